@@ -1,0 +1,21 @@
+"""Settings shared by the tests and the doctests."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+jax.config.update("jax_num_cpu_devices", 4)
+# Accelerators multiply float32 matrices at lower precision unless told otherwise.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+import lampjax as lj  # noqa: E402  (the device count must be set first)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, lj=lj, nn=lj.nn, np=np, optax=optax)

@@ -1,0 +1,126 @@
+"""Index checks. They raise eagerly and under `checked_jit`; plain `jax.jit` gets NaN instead."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax.core.convert import is_float
+from lampjax.core.marks import Tag, collect, mark
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds(Tag):
+    """Marks integers that must lie in [low, size)."""
+
+    op: str
+    noun: str
+    low: int
+    size: int
+
+    def _outside(self, x: Any) -> Any:
+        return (x < self.low) | (x >= self.size)
+
+    def on_value(self, x: Any) -> None:
+        x = np.asarray(x)
+        if (outside := self._outside(x)).any():
+            raise IndexError(
+                f"{self.op}: {self.noun} {x[outside][0]} is out of range for size {self.size}. "
+                f"It must be from {self.low} to {self.size - 1}."
+            )
+
+    def collected(self, x: jax.Array, live: jax.Array | None) -> jax.Array:
+        """An offending index, or 0. It is unsigned, so that a maximum keeps negative ones too."""
+        outside = self._outside(x)
+        if live is not None and x.shape[: live.ndim] == live.shape:
+            outside &= jnp.expand_dims(live, range(live.ndim, x.ndim))
+        return jnp.where(outside, x, 0).view(jax.dtypes.canonicalize_dtype("uint64")).max(initial=0)
+
+
+def check_index(
+    index: jax.Array, size: int, op: str, noun: str = "index", *, from_end: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """`index` made safe to gather or scatter with, and where it was in range.
+
+    Pass the second result to `poison`. With `from_end`, a negative index counts from the end.
+    """
+    if size == 0 and index.size:
+        raise IndexError(f"{op}: any {noun} is out of range for size 0.")
+    if index.dtype == jnp.uint32:  # The cast must not wrap a huge index round to a valid one.
+        index = jnp.minimum(index, jnp.iinfo(jnp.int32).max)
+    low = -size if from_end else 0
+    index = mark(index.astype(int), Bounds(op, noun, low, size))
+    valid = (index >= low) & (index < size)
+    if from_end:
+        index = jnp.where(index < 0, index + size, index)
+    return jnp.where(valid, index, 0), valid
+
+
+def poison(x: jax.Array, valid: jax.Array) -> jax.Array:
+    """`x`, with NaN for value and gradient where `valid` (which broadcasts to it) is false.
+
+    Integers have no NaN, and get the value furthest from zero.
+    """
+    if is_float(x.dtype):
+        return x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        limits = jnp.iinfo(x.dtype)
+        return jnp.where(valid, x, x.dtype.type(limits.min or limits.max))
+    return x
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Faults:
+    """For each index check of a computation, an offending index, or 0."""
+
+    checks: tuple[Bounds, ...] = dataclasses.field(metadata={"static": True})
+    offenders: jax.Array | None
+
+    def any(self) -> jax.Array:
+        return jnp.asarray(False) if self.offenders is None else self.offenders.any()
+
+    def raise_first(self) -> None:
+        """Raises for the first fault. Under a transform, that is left to the transform."""
+        offenders: Any = self.offenders
+        if not isinstance(offenders, jax.core.Tracer):
+            offenders = np.asarray(offenders)
+            if not offenders.any():
+                return
+        for i, check in enumerate(self.checks):
+            mark(offenders[i], check)
+
+
+def with_faults(f: Callable[[], Any]) -> tuple[Any, Faults]:
+    """`f()`, and the outcome of its index checks as data."""
+    result, found = collect(f, Bounds)
+    if not found:
+        return result, Faults((), None)
+    offenders = jnp.stack([value.max(initial=0) for _, value in found])
+    signed = offenders.view(jax.dtypes.canonicalize_dtype(int))
+    return result, Faults(tuple(check for check, _ in found), signed)
+
+
+def checked_jit(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit(f, **options)` that raises IndexError where `f` would."""
+
+    @functools.wraps(f, updated=())
+    def traced(*args: Any, **kwargs: Any) -> tuple[Any, Faults | None]:
+        result, faults = with_faults(lambda: f(*args, **kwargs))
+        return result, faults if faults.checks else None
+
+    if "out_shardings" in options:
+        options["out_shardings"] = (options["out_shardings"], None)
+    compiled = jax.jit(traced, **options)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result, faults = compiled(*args, **kwargs)
+        if faults is not None:
+            faults.raise_first()
+        return result
+
+    return call

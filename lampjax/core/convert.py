@@ -1,0 +1,136 @@
+"""The one door through which data becomes an array. Nothing is narrowed to a different number."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+
+from lampjax.core.storage import Storage, unwrap
+
+_X64_REPAIR = 'call jax.config.update("jax_enable_x64", True) at start-up'
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_half(dtype: Any) -> bool:
+    """Whether `dtype` is a float too short to accumulate in."""
+    return is_float(dtype) and dtype.itemsize < 4
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in float32 if it is in half precision, otherwise as it is."""
+    return x.astype(jnp.float32) if is_half(x.dtype) else x
+
+
+def as_dtype(dtype: Any) -> np.dtype[Any]:
+    """The dtype that `dtype` names. Raises where JAX would quietly use a narrower one."""
+    if dtype is float or dtype is int or dtype is complex:
+        return jax.dtypes.canonicalize_dtype(dtype)
+    resolved = jnp.dtype(dtype)
+    if jax.dtypes.canonicalize_dtype(resolved) != resolved:
+        raise ValueError(f"dtype {resolved} needs JAX's x64 mode: {_X64_REPAIR}.")
+    return resolved
+
+
+def to_numpy(data: Any) -> npt.NDArray[Any]:
+    """Numeric `data` as a NumPy array of its own dtype, without a copy where it is one already."""
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise TypeError("a masked array would lose its mask. Pass data.filled(value).")
+    array = np.asarray(data)
+    if array.dtype == object:  # A table whose columns differ in type.
+        array = np.array(array.tolist())
+    if array.dtype.kind in "mM" or not (
+        array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.number)
+    ):
+        raise TypeError(f"expected numbers but got {type(data).__name__} of dtype {array.dtype}.")
+    return array
+
+
+def narrow(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """`array` in the dtype that JAX will hold it in. Raises if its numbers do not survive that."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    if dtype.itemsize < array.dtype.itemsize and array.size:
+        if dtype.kind in "iu":
+            _check_fits(array, dtype)
+        else:
+            _check_survives_float32(array.real)
+    return array.astype(dtype, copy=False)
+
+
+def _check_fits(array: npt.NDArray[Any], dtype: np.dtype[Any]) -> None:
+    limits = jnp.iinfo(dtype)
+    for extreme in (array.min().item(), array.max().item()):
+        if not limits.min - 1 < extreme < limits.max + 1:
+            raise ValueError(
+                f"{extreme} does not fit in {dtype}. Bring the data into range, or for 64-bit "
+                f"integers {_X64_REPAIR}."
+            )
+
+
+def _check_survives_float32(array: npt.NDArray[Any]) -> None:
+    exact_below = 2.0**24
+    if not max(np.fmax.reduce(array, None), -np.fmin.reduce(array, None)) > exact_below:
+        return
+    large = array[np.isfinite(array) & (np.abs(array) > exact_below)]
+    with np.errstate(over="ignore"):
+        short = large.astype(np.float32)
+    # Past 2**63 a number is a magnitude, such as the -1e30 of a mask, and not a count.
+    spoiled = (large == np.floor(large)) & (np.abs(large) < 2.0**63) & (short != large)
+    spoiled |= np.isinf(short)
+    if not spoiled.any() and np.unique(short).size < 0.99 * np.unique(large).size:
+        spoiled = short != large  # Close values, such as timestamps with fractions, would merge.
+    if spoiled.any():
+        raise ValueError(
+            f"the float64 value {large[spoiled][0]} would become {float(short[spoiled][0])} in "
+            'float32. Rescale the data, name the dtype to accept that (dtype="float32", or '
+            f'.astype("float32")), or {_X64_REPAIR}.'
+        )
+
+
+def to_operand(data: Any) -> Any:
+    """`data` as something a jitted function takes. A Python number keeps its weak type."""
+    if isinstance(data, Storage):
+        return data.value
+    if isinstance(data, jax.Array | int):
+        return data
+    if isinstance(data, float):
+        if _FLOAT32_MAX < abs(data) < np.inf:
+            narrow(np.array(data))
+        return float(data)
+    if isinstance(data, list | tuple) and _holds_arrays(data):
+        return jnp.asarray(unwrap(data))
+    return narrow(to_numpy(data))
+
+
+def _holds_arrays(data: Any) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(data))
+
+
+def to_array(data: Any, dtype: Any = None) -> jax.Array:
+    """`data` as a JAX array that shares no memory with it. A named dtype permits rounding."""
+    if isinstance(data, list | tuple) and _holds_arrays(data):
+        data = jnp.asarray(unwrap(data))
+    if isinstance(data, Storage):
+        data = data.value
+    if isinstance(data, jax.Array):
+        return data if dtype is None else data.astype(as_dtype(dtype))
+    array = to_numpy(data)
+    if dtype is None:
+        return jnp.array(narrow(array))
+    dtype = as_dtype(dtype)
+    if dtype.kind in "iu" and array.size:
+        _check_fits(array, dtype)
+    with np.errstate(over="ignore"):
+        return jnp.asarray(array.astype(dtype))
+
+
+def narrow_leaves(tree: Any) -> Any:
+    """`tree` with its NumPy arrays narrowed, before a JAX transform does so without a check."""
+    return jax.tree.map(
+        lambda x: narrow(to_numpy(x)) if isinstance(x, np.ndarray | np.generic) else x, tree
+    )

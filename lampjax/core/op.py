@@ -1,0 +1,244 @@
+"""The one place where ops are wrapped, checked, compiled and recorded.
+
+An op is a function on bare JAX arrays whose annotations say which arguments are tensors:
+
+    @op(widen=True)
+    def softmax(x: Floats, axis: int = -1) -> Array: ...
+
+Callers may pass any `TensorLike` for those, and get a Variable back. Every other argument is an
+option. Options are static, with lists turned into tuples, unless they are traced or named `key`.
+"""
+
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeAlias, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax.core import context
+from lampjax.core.bounds import checked_jit
+from lampjax.core.convert import is_float, is_half, to_operand, widened
+from lampjax.core.errors import ShapeError
+from lampjax.core.storage import Storage, unwrap, wrap
+
+if TYPE_CHECKING:
+    from lampjax.variable import Variable
+
+P = ParamSpec("P")
+
+#: A tensor of any dtype.
+Tensor: TypeAlias = Annotated[Any, "tensor"]
+#: A non-empty list of tensors.
+Tensors: TypeAlias = Annotated[Any, "tensors"]
+#: A tensor of floats. Integers and booleans take the dtype of the op's other floats.
+Floats: TypeAlias = Annotated[Any, "floats"]
+#: An int or a tensor of integers. An op that takes one raises when its `check_index` fails.
+Index: TypeAlias = Annotated[Any, "index"]
+#: A tensor of booleans.
+Mask: TypeAlias = Annotated[Any, "mask"]
+
+_Options: TypeAlias = tuple[tuple[str, type, Any], ...]
+# JAX reports wrong shapes as TypeError or ValueError, in these words.
+_JAX_SHAPE_ERROR = re.compile(
+    r"incompatible shapes|same shape|cannot reshape|cannot concatenate|array of dimension"
+    r"|cannot broadcast|size of label|must have shape",
+    re.IGNORECASE,
+)
+
+
+@overload
+def op(body: Callable[P, Any], /) -> "Callable[P, Variable]": ...
+@overload
+def op(
+    *, widen: bool = False, jit: bool = True, name: str | None = None
+) -> "Callable[[Callable[P, Any]], Callable[P, Variable]]": ...
+def op(
+    body: Any = None, /, *, widen: bool = False, jit: bool = True, name: str | None = None
+) -> Any:
+    """Makes an op of `body`.
+
+    `widen` computes half precision in float32 and rounds once at the end. `jit=False` is for a body
+    that needs concrete values or takes a function. `name` replaces the body's own in messages.
+    """
+    if body is None:
+        return functools.partial(op, widen=widen, jit=jit, name=name)
+    call = _Op(body, name or body.__name__, widen, jit).call
+
+    @functools.wraps(body)
+    def wrapper(*args: Any, **kwargs: Any) -> "Variable":
+        return call(args, kwargs)
+
+    return wrapper
+
+
+def _kind(annotation: Any) -> str | None:
+    """Which tensor annotation this is, looking through `| None`."""
+    for candidate in (annotation, *typing.get_args(annotation)):
+        if typing.get_origin(candidate) is Annotated:
+            return candidate.__metadata__[0]
+    return None
+
+
+def _static(option: Any) -> Any:
+    if isinstance(option, Storage | jax.Array | np.ndarray | np.generic):
+        option = np.asarray(option).tolist()
+    if isinstance(option, list | tuple | range):
+        return tuple(_static(item) for item in option)
+    return option
+
+
+class _Op:
+    def __init__(self, body: Callable[..., Any], name: str, widen: bool, jit: bool) -> None:
+        self.body, self.name, self.widen, self.jit = body, name, widen, jit
+        self.signature = inspect.signature(body)
+        parameters = self.signature.parameters.values()
+        self.kinds = {p.name: kind for p in parameters if (kind := _kind(p.annotation))}
+        self.positional = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+        self.rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+        if self.rest:
+            self.kinds[self.rest] = "tensors"
+        self.checks_indices = "index" in self.kinds.values()
+
+    @functools.cached_property
+    def compiled(self) -> Callable[..., Any]:
+        def run(plan: tuple[tuple[str, ...], _Options], *operands: Any) -> Any:
+            return self.run(plan, *operands)
+
+        run.__name__ = run.__qualname__ = self.name
+        jit = checked_jit if self.checks_indices else jax.jit
+        return jit(run, static_argnums=0, inline=True)
+
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The arguments as pairs of name and value."""
+        if not kwargs and len(args) <= len(self.positional):
+            return zip(self.positional, args, strict=False)
+        named = dict(zip(self.positional, args, strict=False), **kwargs)
+        if self.rest or len(named) < len(args) + len(kwargs):
+            return self.signature.bind(*args, **kwargs).arguments.items()
+        return named.items()
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Variable":
+        names: list[str] = []
+        operands: list[Any] = []
+        options: list[tuple[str, type, Any]] = []
+        has_constant = has_variable = False
+        try:
+            for name, value in self.named(args, kwargs):
+                kind = self.kinds.get(name) if value is not None else None
+                if kind == "tensors":
+                    if not isinstance(value, list | tuple):
+                        raise TypeError(f"{name} is a list of tensors, not {type(value).__name__}.")
+                    operand: Any = [to_operand(item) for item in value]
+                elif kind:
+                    operand = value.value if isinstance(value, Storage) else to_operand(value)
+                elif name == "key" or _is_traced(value):
+                    operand = unwrap(value)
+                else:
+                    options.append((name, type(value), _static(value)))
+                    # A function may close over something differentiable.
+                    has_variable |= not self.jit and callable(value)
+                    continue
+                names.append(name)
+                operands.append(operand)
+                if isinstance(value, Storage):
+                    has_variable |= value.needs_grad
+                    has_constant |= not value.needs_grad
+                elif name != "key" and not has_variable:
+                    has_variable, constant = _sources(value)
+                    has_constant |= constant
+            plan = (tuple(names), tuple(options))
+            observer = context.current().observer
+            if observer is not None:
+                result = observer.op(self.name, lambda: self.run(plan, *operands))
+            elif not self.jit or (self.checks_indices and _any_traced(operands)):
+                result = self.run(plan, *operands)
+            else:
+                result = self.compiled(plan, *operands)
+        except (TypeError, ValueError, IndexError, OverflowError) as error:
+            raise self.explained(error, names, operands) from None
+        return wrap(result, has_variable or not has_constant)
+
+    def run(self, plan: tuple[tuple[str, ...], _Options], *operands: Any) -> Any:
+        """The body on its operands, once they have been checked against their annotations."""
+        names, options = plan
+        given = dict(zip(names, operands, strict=True))
+        tensors = jax.tree.map(jnp.asarray, {n: x for n, x in given.items() if n in self.kinds})
+        floats = [x for x in jax.tree.leaves(tensors) if is_float(x.dtype)]
+        dtype = jnp.result_type(*floats or [jnp.float32])
+        tensors = {name: self.checked(name, x, dtype) for name, x in tensors.items()}
+        widen = self.widen and is_half(dtype)
+        if self.widen:
+            tensors = jax.tree.map(widened, tensors)
+        arguments = given | tensors | {name: value for name, _, value in options}
+        if self.rest:
+            leading = [arguments.pop(name) for name in self.positional]
+            result = self.body(*leading, *arguments.pop(self.rest, ()), **arguments)
+        else:
+            result = self.body(**arguments)
+        result = jnp.asarray(unwrap(result))
+        return result.astype(dtype) if widen and is_float(result.dtype) else result
+
+    def checked(self, name: str, x: Any, float_dtype: Any) -> Any:
+        match self.kinds[name]:
+            case "tensors" if not x:
+                raise ValueError(f"{name} is empty; it needs at least one tensor.")
+            case "floats" if not jnp.issubdtype(x.dtype, jnp.inexact):
+                return x.astype(jnp.float32 if self.widen and is_half(float_dtype) else float_dtype)
+            case "index" if not jnp.issubdtype(x.dtype, jnp.integer):
+                if x.size:
+                    raise TypeError(f"{name} must hold integers but has dtype {x.dtype}.")
+                return x.astype(int)
+            case "mask" if x.dtype != bool:
+                raise TypeError(
+                    f"{name} must be boolean but has dtype {x.dtype}. "
+                    f"Make one with a comparison, such as {name} == 0 or {name} != 0."
+                )
+        return x
+
+    def explained(self, error: Exception, names: list[str], operands: list[Any]) -> Exception:
+        """`error` with the op's name and operands in its message, as a ShapeError if it is one."""
+        message = str(error)
+        if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+            return error
+        if message.startswith(f"{self.name}: ") or (isinstance(error, IndexError) and not self.jit):
+            return error
+        kind: type[Exception] = ValueError
+        if isinstance(error, ShapeError) or _JAX_SHAPE_ERROR.search(message):
+            kind = ShapeError
+        elif isinstance(error, IndexError | TypeError):
+            kind = IndexError if isinstance(error, IndexError) else TypeError
+        got = ", ".join(
+            f"{name}={_describe(x)}"
+            for name, x in zip(names, operands, strict=True)
+            if name in self.kinds
+        )
+        message = f"{self.name}: {message.rstrip('.')}." + (f" Got {got}." if got else "")
+        return kind(message).with_traceback(error.__traceback__)
+
+
+def _sources(value: Any) -> tuple[bool, bool]:
+    """Whether `value` holds something that may carry a gradient, and whether it holds a Constant."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, jax.Array), False
+    leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Storage))
+    constants = [x for x in leaves if isinstance(x, Storage) and not x.needs_grad]
+    return sum(isinstance(x, Storage | jax.Array) for x in leaves) > len(constants), bool(constants)
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value.value if isinstance(value, Storage) else value, jax.core.Tracer)
+
+
+def _any_traced(operands: list[Any]) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands))
+
+
+def _describe(x: Any) -> str:
+    if isinstance(x, list):
+        return f"[{', '.join(map(_describe, x[:8]))}{', ...' if len(x) > 8 else ''}]"
+    return f"{x.dtype}{tuple(x.shape)}" if hasattr(x, "shape") else repr(x)

@@ -1,0 +1,70 @@
+"""Checks of shapes and axes. They run while tracing and cost nothing at run time."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+
+from lampjax.core.errors import ShapeError
+
+Shape: TypeAlias = tuple[int, ...]
+#: One axis, several, or None for all of them.
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def as_shape(shape: int | Sequence[int]) -> Shape:
+    lengths: Any = shape if isinstance(shape, Sequence) else (shape,)
+    return tuple(operator.index(length) for length in lengths)
+
+
+def as_axis(axis: int, ndim: int) -> int:
+    """`axis` counted from the front."""
+    if isinstance(axis, bool) or not isinstance(axis, int):
+        raise TypeError(f"an axis is one integer, but got {axis!r}.")
+    if not -ndim <= axis < ndim:
+        raise ShapeError(f"axis {axis} is out of range for a tensor of rank {ndim}.")
+    return axis % ndim
+
+
+def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
+    """The axes that `axis` names, counted from the front, in the order given."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple(as_axis(a, ndim) for a in (axis if isinstance(axis, Sequence) else (axis,)))
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"axes {axis} name one axis twice.")
+    return axes
+
+
+def check_broadcast(*arrays: Any) -> Shape:
+    """The shape that `arrays` broadcast to. A column against a vector of its length is refused."""
+    shapes = [jnp.shape(array) for array in arrays]
+    for a, b in itertools.permutations(shapes, 2):
+        if len(a) > len(b) > 0 and a[-2:] == (b[-1], 1) and b[-1] not in (0, 1):
+            raise ShapeError(
+                f"shapes {a} and {b} would broadcast to all pairs. To pair them one to one, "
+                "squeeze the last axis of the first: a.squeeze(-1). For all pairs, give the "
+                "second the same rank: b[None]."
+            )
+    try:
+        return jnp.broadcast_shapes(*shapes)
+    except (TypeError, ValueError):
+        raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast.") from None
+
+
+def check_shape(shape: Shape, pattern: Sequence[int | EllipsisType | None]) -> None:
+    """Raises unless `shape` fits `pattern`: None is any length, and `...` any number of axes."""
+    full = list(pattern)
+    if full.count(...) > 1:
+        raise ValueError("a shape pattern takes at most one '...'.")
+    if ... in full:
+        at = full.index(...)
+        full[at : at + 1] = [None] * (len(shape) - len(full) + 1)
+    if len(full) != len(shape) or any(
+        want is not None and want != got for want, got in zip(full, shape, strict=True)
+    ):
+        wanted = ", ".join("..." if length is ... else str(length) for length in pattern)
+        raise ShapeError(f"expected shape ({wanted}) but got {shape}.")
