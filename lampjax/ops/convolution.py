@@ -1,0 +1,114 @@
+"""Convolutions over sequences and images, channels last."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, op
+from lampjax.ops.kernels.convolution import Geometry, convolve
+from lampjax.ops.kernels.products import add_bias
+from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding, spans
+
+
+@op
+def conv1d(
+    x: Floats,
+    w: Floats,
+    bias: Floats | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "valid",
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Array:
+    """Slides w (K, C / groups, O) along x (N, T, C), and adds bias (O,). See `conv2d`.
+
+    >>> lj.conv1d([[[1.0], [2.0], [4.0]]], [[[-1.0]], [[1.0]]]).numpy().ravel()
+    array([1., 2.], dtype=float32)
+    """
+    _check(x, w, bias, groups, "(N, T, C)", "(K, C / groups, O)")
+    strides, dilations = per_axis("stride", stride, 1), per_axis("dilation", dilation, 1)
+    pads = resolve_padding(padding, x.shape[1:2], spans(w.shape[:1], dilations), strides)
+    geometry = Geometry((1, *strides), ((0, 0), *pads), (1, *dilations), groups=groups)
+    return _convolve(x[:, None], w[None], bias, geometry)[:, 0]
+
+
+@op
+def conv2d(
+    x: Floats,
+    w: Floats,
+    bias: Floats | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "valid",
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Array:
+    """Slides w (KH, KW, C / groups, O) over x (N, H, W, C), unflipped, and adds bias (O,).
+
+    `padding` is "valid" (none), "same" (ceil(n / stride) outputs, any odd cell at the end) or a
+    number of zeros on both sides. Sizes are an int or (height, width). With `groups`, each block
+    of output channels reads the matching block of input channels.
+
+    >>> lj.conv2d(lj.Variable(np.ones((8, 28, 28, 3))), np.ones((3, 3, 3, 16)), stride=2).shape
+    (8, 13, 13, 16)
+    """
+    _check(x, w, bias, groups, "(N, H, W, C)", "(KH, KW, C / groups, O)")
+    strides, dilations = per_axis("stride", stride, 2), per_axis("dilation", dilation, 2)
+    pads = resolve_padding(padding, x.shape[1:3], spans(w.shape[:2], dilations), strides)
+    return _convolve(x, w, bias, Geometry(strides, pads, dilations, groups=groups))
+
+
+@op
+def conv2d_transpose(
+    x: Floats,
+    w: Floats,
+    bias: Floats | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    dilation: Sizes = 1,
+) -> Array:
+    """Spreads each cell of x (N, H, W, C) over the output through w (KH, KW, C, O).
+
+    x[n, i, j, c] * w[a, b, c, o] lands in row i * stride + a * dilation - padding, and likewise
+    for columns. There are (H - 1) * stride - 2 * padding + (KH - 1) * dilation + 1 +
+    output_padding rows.
+
+    >>> lj.conv2d_transpose(np.ones((8, 7, 7, 3)), np.ones((4, 4, 3, 5)), stride=2, padding=1).shape
+    (8, 14, 14, 5)
+    """
+    _check(x, w, bias, 1, "(N, H, W, C)", "(KH, KW, C, O)")
+    strides, dilations = per_axis("stride", stride, 2), per_axis("dilation", dilation, 2)
+    trims = per_axis("padding", padding, 2, least=0)
+    extras = per_axis("output_padding", output_padding, 2, least=0)
+    pads = []
+    for axis, span in enumerate(spans(w.shape[:2], dilations)):
+        trim, extra = trims[axis], extras[axis]
+        if (x.shape[1 + axis] - 1) * strides[axis] + span + extra <= 2 * trim:
+            raise ShapeError(f"padding {padding} trims away the whole output. Use less.")
+        pads.append((span - 1 - trim, span - 1 - trim + extra))
+    geometry = Geometry((1, 1), tuple(pads), dilations, spread=strides)
+    return _convolve(x, w[::-1, ::-1], bias, geometry)
+
+
+def _check(x: Array, w: Array, bias: Array | None, groups: int, x_form: str, w_form: str) -> None:
+    rank = x_form.count(",") + 1
+    if x.ndim != rank or w.ndim != rank or 0 in w.shape:
+        raise ShapeError(f"x must be {x_form} and w a non-empty {w_form}.")
+    per_axis("groups", groups, 1)
+    if x.shape[-1] != w.shape[-2] * groups:
+        raise ShapeError(
+            f"w, as {w_form}, reads {w.shape[-2] * groups} channels but x has {x.shape[-1]}. "
+            f"Channels go last: x is {x_form}."
+        )
+    if w.shape[-1] % groups:
+        raise ShapeError(f"{w.shape[-1]} output channels do not divide into {groups} groups.")
+    if bias is not None and bias.shape != w.shape[-1:]:
+        raise ShapeError(f"bias must be ({w.shape[-1]},), one entry for each output channel.")
+
+
+def _convolve(x: Array, w: Array, bias: Array | None, geometry: Geometry) -> Array:
+    dtype = jnp.result_type(x, w)
+    return add_bias(convolve(x.astype(dtype), w.astype(dtype), geometry), bias)

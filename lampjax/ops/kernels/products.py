@@ -1,0 +1,22 @@
+"""Matrix products and biases."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.convert import widened
+
+
+def project(x: Array, weight: Array) -> Array:
+    """x (..., in) times weight (in, out)."""
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return (rows @ weight).reshape(*x.shape[:-1], weight.shape[1])
+
+
+def add_bias(x: Array, bias: Array | None) -> Array:
+    """x (..., features) plus bias (features,). The bias's gradient is summed in float32."""
+    if bias is None:
+        return x
+    wide = widened(x)
+    return (wide + jnp.broadcast_to(widened(bias), x.shape)).astype(jnp.result_type(x, bias))

@@ -1,0 +1,23 @@
+"""The affine map of a dense layer."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, op
+from lampjax.ops.kernels.products import add_bias, project
+
+
+@op
+def linear(x: Floats, weight: Floats, bias: Floats | None = None) -> Array:
+    """x @ weight + bias, for x (..., in), weight (in, out) and bias (out,).
+
+    >>> lj.linear([[1.0, 2.0]], [[1.0], [10.0]], [0.5]).numpy()
+    array([[21.5]], dtype=float32)
+    """
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[:1]:
+        raise ShapeError("x must be (..., in) and weight (in, out).")
+    if bias is not None and bias.shape != weight.shape[1:]:
+        raise ShapeError(f"bias must be ({weight.shape[1]},), one entry for each output.")
+    dtype = jnp.result_type(x, weight)
+    return add_bias(project(x.astype(dtype), weight.astype(dtype)), bias)
