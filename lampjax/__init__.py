@@ -1,7 +1,12 @@
 """Functional autodiff and neural networks on JAX."""
 
-from lampjax import nn
-from lampjax.core.errors import NonFiniteError, ShapeError
-from lampjax.core.storage import TensorLike
-from lampjax.ops import *  # noqa: F403  (ops.__all__ lists them, for editors too)
-from lampjax.variable import Constant, Variable
+from lampjax import nn as nn
+from lampjax.autodiff import *  # noqa: F403  (each package's __all__ lists its names)
+from lampjax.core.errors import NonFiniteError as NonFiniteError
+from lampjax.core.errors import ShapeError as ShapeError
+from lampjax.core.storage import TensorLike as TensorLike
+from lampjax.ops import *  # noqa: F403
+from lampjax.params import *  # noqa: F403
+from lampjax.params import init as init
+from lampjax.variable import Constant as Constant
+from lampjax.variable import Variable as Variable

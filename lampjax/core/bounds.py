@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.core.convert import is_float
-from lampjax.core.marks import Tag, collect, mark
+from lampjax.core.marks import Tag, collect, compiling, mark
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +103,15 @@ def with_faults(f: Callable[[], Any]) -> tuple[Any, Faults]:
     offenders = jnp.stack([value.max(initial=0) for _, value in found])
     signed = offenders.view(jax.dtypes.canonicalize_dtype(int))
     return result, Faults(tuple(check for check, _ in found), signed)
+
+
+def raising(f: Callable[[], Any]) -> Any:
+    """`f()`, raising for a bad index even inside a loop or branch that JAX compiles by itself."""
+    if compiling():
+        return f()
+    result, faults = with_faults(f)
+    faults.raise_first()
+    return result
 
 
 def checked_jit(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:

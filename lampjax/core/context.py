@@ -26,6 +26,8 @@ class Context(NamedTuple):
     #: The layouts of the Registries that an enclosing `lj.grad` differentiates.
     differentiated: frozenset[str] = frozenset()
     in_training_pass: bool = False
+    #: Ops keep to ordinary primitives, with no form per platform, so that converters can read them.
+    portable: bool = False
 
 
 _context = jax.make_user_context(Context())

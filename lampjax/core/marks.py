@@ -43,6 +43,11 @@ def mark(x: Any, tag: Tag) -> jax.Array:
     return mark_p.bind(x, tag=tag)
 
 
+def compiling() -> bool:
+    """Whether ops are being traced into a program rather than run, as they are under eager grad."""
+    return isinstance(mark(0, Tag()), jax.core.Tracer)
+
+
 def _mark_value(x: Any, *, tag: Tag) -> Any:
     tag.on_value(x)
     return x

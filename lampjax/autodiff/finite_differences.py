@@ -1,0 +1,74 @@
+"""`check_grad`: derivatives against finite differences."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax.autodiff.arguments import Arguments
+from lampjax.core.convert import is_float
+from lampjax.core.storage import unwrap
+
+
+def check_grad(
+    f: Callable[..., Any], *args: Any, order: int = 1, rtol: float = 1e-4, atol: float = 1e-6
+) -> bool:
+    """Returns True if `f`'s gradient matches finite differences, or raises AssertionError.
+
+    The arguments are converted to float64, and each is moved along a few seeded random directions.
+    `order=2` also checks the derivative of the gradient.
+
+    >>> lj.check_grad(lambda x: (x * x).sum(), lj.Variable([1.0, 2.0]), order=2)
+    True
+    """
+    if order < 1:
+        raise ValueError(f"order must be at least 1 but is {order}.")
+    arguments = Arguments(args, range(len(args))).require_some()
+    paths, structure = jax.tree.flatten_with_path(arguments.primals)
+    labels = [f"input {path[0].idx}{jax.tree_util.keystr(path[1:])}" for path, _ in paths]
+
+    def outputs(leaves: list[jax.Array]) -> list[jax.Array]:
+        out, _ = arguments.call(f, structure.unflatten(leaves))
+        return [y for y in map(jnp.asarray, jax.tree.leaves(unwrap(out))) if is_float(y.dtype)]
+
+    rng = np.random.default_rng(0)
+    with jax.enable_x64(True):
+        point = [jnp.asarray(np.asarray(x), jnp.float64) for _, x in paths]
+        function: Callable[[list[jax.Array]], Any] = outputs
+        for level in range(1, order + 1):
+            scalar = _projected(function, point, rng)
+            function = jax.grad(scalar)
+            for i, gradient in enumerate(function(point)):
+                for _ in range(3):
+                    direction = rng.standard_normal(point[i].shape)
+                    exact = float(np.sum(np.asarray(gradient) * direction))
+                    numeric = _slope(scalar, point, i, direction)
+                    if not abs(exact - numeric) <= atol + rtol * abs(numeric):
+                        raise AssertionError(
+                            f"the derivative of order {level} along a direction of {labels[i]} is "
+                            f"{exact:.8g}, but finite differences give {numeric:.8g}."
+                        )
+    return True
+
+
+def _projected(
+    f: Callable[[list[jax.Array]], Any], point: list[jax.Array], rng: np.random.Generator
+) -> Callable[[list[jax.Array]], jax.Array]:
+    """A random weighted sum of all the outputs of `f`."""
+    weights = [rng.standard_normal(y.shape) for y in f(point)]
+    if not weights:
+        raise TypeError("the function returns no floats, so it has no gradient to check.")
+    return lambda x: jnp.stack([(y * w).sum() for y, w in zip(f(x), weights, strict=True)]).sum()
+
+
+def _slope(
+    f: Callable[[list[jax.Array]], jax.Array], point: list[jax.Array], i: int, direction: Any
+) -> float:
+    step = 1e-6
+
+    def at(offset: float) -> float:
+        return float(f([*point[:i], point[i] + offset * direction, *point[i + 1 :]]))
+
+    return (at(step) - at(-step)) / (2 * step)

@@ -1,0 +1,171 @@
+"""Gradients of pure functions of Variables, Registries and Scopes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax.autodiff.arguments import Arguments
+from lampjax.core.convert import is_float, to_array, to_operand
+from lampjax.core.errors import ShapeError
+from lampjax.core.storage import Storage, is_variable, unwrap
+
+
+def as_loss(value: Any) -> jax.Array:
+    """The one float that `value` holds, as an array of rank 0."""
+    if not isinstance(value, Storage | jax.Array | np.ndarray | np.generic | float | int):
+        extra = " For (loss, extras), pass has_aux=True." if isinstance(value, tuple) else ""
+        raise TypeError(f"a loss must be a scalar, but got {type(value).__name__}.{extra}")
+    array = jnp.asarray(to_operand(value))
+    if array.size != 1:
+        raise ShapeError(
+            f"a loss must be a scalar, but got shape {array.shape}. Reduce it, with .mean() say."
+        )
+    if not is_float(array.dtype):
+        raise TypeError(f"a loss must be a float, but got dtype {array.dtype}.")
+    return array.reshape(())
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """A function that gives `f`'s result and its gradient, as `grad` describes it.
+
+    >>> lj.value_and_grad(lambda x: (x * x).sum())(lj.Variable([1.0, 2.0]))
+    (Variable(5., dtype=float32), Variable([2., 4.], dtype=float32))
+    """
+
+    @functools.wraps(f, updated=())
+    def call(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        arguments = Arguments(args, argnums).require_some()
+
+        def loss(primals: list[Any]) -> tuple[jax.Array, Any]:
+            out, writes = arguments.call(f, primals, **kwargs)
+            if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+                raise TypeError("with has_aux=True the function must return a pair (loss, aux).")
+            return as_loss(out[0] if has_aux else out), (out, writes)
+
+        grads, (out, writes) = jax.grad(loss, has_aux=True)(arguments.primals)
+        arguments.commit(writes)
+        return out, arguments.like_arguments(grads)
+
+    return call
+
+
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that gives the gradient of `f`, whose result has one element.
+
+    The gradient has the structure of the argument. For a Registry or a Scope it is a Registry of
+    the trainable entries; elsewhere a Constant or an integer gets None.
+
+    >>> lj.grad(lambda x: x["a"] * x["n"])({"a": lj.Variable(2.0), "n": 3})
+    {'a': Variable(3., dtype=float32), 'n': None}
+    """
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        out, grads = both(*args, **kwargs)
+        return (grads, out[1]) if has_aux else grads
+
+    return call
+
+
+def backprop(f: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """`f(params, *args)`, and its gradient with respect to `params`.
+
+    >>> value, grads = lj.backprop(lambda p, x: p["w"] * x, lj.Registry({"w": 2.0}), 5.0)
+    >>> value.item(), grads["w"].item()
+    (10.0, 5.0)
+    """
+    return value_and_grad(f)(params, *args, **kwargs)
+
+
+def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
+    """`f(*args)`, and a pullback from a gradient of that (ones by default) to one per argument.
+
+    >>> y, pullback = lj.vjp(lambda x: x * x, lj.Variable([1.0, 2.0]))
+    >>> pullback([1.0, 10.0])
+    (Variable([ 2., 40.], dtype=float32),)
+    """
+    arguments = Arguments(args, range(len(args))).require_some()
+
+    def outputs(primals: list[Any]) -> tuple[Any, Any]:
+        out, writes = arguments.call(f, primals)
+        return unwrap(out), (out, writes)
+
+    bare, pull, (out, writes) = jax.vjp(outputs, arguments.primals, has_aux=True)
+    arguments.commit(writes)
+
+    def pullback(g: Any = None) -> tuple[Any, ...]:
+        given = jax.tree.map(jnp.ones_like, bare) if g is None else g
+        (grads,) = pull(jax.tree.map(_cotangent, bare, given, is_leaf=is_variable))
+        return arguments.like_arguments(grads)
+
+    return out, pullback
+
+
+def _cotangent(out: jax.Array, g: Any) -> Any:
+    if not jnp.issubdtype(out.dtype, jnp.inexact):
+        return np.zeros(out.shape, jax.dtypes.float0)
+    g = to_array(g, out.dtype)
+    if g.shape != out.shape:
+        raise ShapeError(f"the pullback takes a gradient of shape {out.shape} but got {g.shape}.")
+    return g
+
+
+def _derivative(
+    f: Callable[..., Any], argnums: int | Sequence[int], differentiate: Callable[..., Any]
+) -> Callable[..., Any]:
+    @functools.wraps(f, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments(args, argnums).require_some()
+
+        def outputs(primals: list[Any]) -> tuple[Any, Any]:
+            out, writes = arguments.call(f, primals, **kwargs)
+            return unwrap(out), (unwrap(out), writes)
+
+        blocks, (out, writes) = differentiate(outputs, has_aux=True)(arguments.primals)
+        arguments.commit(writes)
+        dressed = [
+            arguments.like_arguments(block, always_wrap=True)
+            for block in jax.tree.structure(out).flatten_up_to(blocks)
+        ]
+        return jax.tree.structure(out).unflatten(dressed)
+
+    return call
+
+
+def jacobian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+    """A function that gives the Jacobian of `f`, with shape `output.shape + argument.shape`.
+
+    >>> lj.jacobian(lambda x: x * x)(lj.Variable([1.0, 2.0])).numpy()
+    array([[2., 0.],
+           [0., 4.]], dtype=float32)
+    """
+    return _derivative(f, argnums, jax.jacrev)
+
+
+def hessian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+    """A function that gives the Hessian of `f`, with shape `output.shape + 2 * argument.shape`.
+
+    >>> lj.hessian(lambda x: (x * x * x).sum())(lj.Variable([1.0, 2.0])).numpy()
+    array([[ 6.,  0.],
+           [ 0., 12.]], dtype=float32)
+    """
+    return _derivative(jacobian(f, argnums), argnums, jax.jacfwd)
+
+
+def zero_grad(tree: Any) -> Any:
+    """Zeros in the structure of `tree`'s gradient, to accumulate into.
+
+    >>> lj.zero_grad([lj.Variable([1.0, 2.0]), lj.Constant(1.0)])
+    [Variable([0., 0.], dtype=float32), None]
+    """
+    arguments = Arguments([tree], 0)
+    return arguments.like_arguments(jax.tree.map(jnp.zeros_like, arguments.primals))

@@ -1,0 +1,127 @@
+"""`jit`, `vmap` and `remat`: JAX's own, for functions that take a Registry or a Scope."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax.autodiff.passes import Writes, commit, reopening, with_tickets
+from lampjax.core.bounds import checked_jit
+from lampjax.core.convert import is_float, narrow_leaves, widened
+from lampjax.params import Registry, Scope
+from lampjax.params.scope import Ticket
+
+_MAY_HOLD_NUMPY = (np.ndarray, np.generic, tuple, list, dict)
+
+
+def _crossing(args: Sequence[Any]) -> list[Any]:
+    """Arguments ready for a JAX transform."""
+    return [narrow_leaves(x) if isinstance(x, _MAY_HOLD_NUMPY) else x for x in with_tickets(args)]
+
+
+def _carrying(f: Callable[..., Any], transformed: Callable[..., Any]) -> Callable[..., Any]:
+    """A function like `f` that calls `transformed`, a transform of `reopening(f)`."""
+
+    @functools.wraps(f, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        names = sorted(kwargs)
+        values = [kwargs[name] for name in names]
+        named = dict(zip(names, _crossing(values), strict=True))
+        out, writes = transformed(*_crossing(args), **named)
+        if writes:
+            commit([*args, *values], writes)
+        return out
+
+    return call
+
+
+def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
+    """`jax.jit` that raises IndexError for an index out of range, as running eagerly does.
+
+    It takes `jax.jit`'s options. A function without index checks pays nothing for them; one with
+    them waits for its result.
+
+    >>> lj.jit(lj.lookup)(np.eye(4), 4)
+    Traceback (most recent call last):
+    IndexError: lookup: id 4 is out of range for size 4. It must be from 0 to 3.
+    """
+    if f is None:
+        return functools.partial(jit, **options)
+    if options:
+        if "out_shardings" in options:
+            options["out_shardings"] = (options["out_shardings"], None)
+        return _carrying(f, checked_jit(reopening(f), **options))
+    return _carrying(f, _shared_jit(f))
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_jit(f: Callable[..., Any]) -> Callable[..., Any]:
+    # As with jax.jit, wrapping the same function or an equal model again compiles nothing new.
+    return checked_jit(reopening(f))
+
+
+def remat(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.checkpoint`: the backward pass computes `f` again, with the same keys, to save memory.
+
+    >>> lj.grad(lj.remat(lambda x: x * x))(3.0).item()
+    6.0
+    """
+
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        # Flags such as causal=True stay Python values, and JAX finds the arrays in the closure.
+        return jax.checkpoint(lambda: reopening(f)(*args, **kwargs), **options)()
+
+    return _carrying(f, transformed)
+
+
+def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """`jax.vmap` that shares the params among the examples and gives each its own keys.
+
+    `in_axes` is one axis, or one for each argument after the params. A Buffer that the examples
+    write becomes the mean of their values. Keyword arguments are shared.
+
+    >>> layer = nn.Linear(3, 2)
+    >>> lj.vmap(layer)(layer.init(jax.random.key(0)), np.ones((5, 3))).shape
+    (5, 2)
+    """
+
+    def transformed(*args: Any, **kwargs: Any) -> tuple[Any, Writes]:
+        axes = _axes(args, in_axes)
+        count = jax.eval_shape(lambda: jax.vmap(lambda *_: 0, axes)(*args)).shape[0]
+
+        def one(i: jax.Array, *args: Any) -> tuple[Any, Writes, Writes]:
+            named = {name: for_example(x, i) for name, x in kwargs.items()}
+            out, writes = reopening(f)(*(for_example(x, i) for x in args), **named)
+            floats = [{n: x for n, x in w.items() if is_float(x.dtype)} for w in writes]
+            counts = [{n: x for n, x in w.items() if not is_float(x.dtype)} for w in writes]
+            return out, floats, counts
+
+        mapped = jax.vmap(one, (0, *axes), (out_axes, 0, None))
+        out, floats, counts = mapped(jnp.arange(count), *args)
+        means = jax.tree.map(lambda x: widened(x).mean(0).astype(x.dtype), floats)
+        return out, [a | b for a, b in zip(means, counts, strict=True)]
+
+    return _carrying(f, transformed)
+
+
+def for_example(arg: Any, i: jax.Array) -> Any:
+    """If `arg` is a ticket, the same with keys for example or step `i` alone."""
+    if not isinstance(arg, Ticket) or arg.key is None:
+        return arg
+    return dataclasses.replace(arg, key=jax.random.fold_in(arg.key, i))
+
+
+def _axes(args: Sequence[Any], in_axes: Any) -> tuple[Any, ...]:
+    shared = [isinstance(arg, Registry | Scope | Ticket) for arg in args]
+    if not isinstance(in_axes, tuple | list):
+        return tuple(None if is_shared else in_axes for is_shared in shared)
+    axes = (None, *in_axes) if shared[0] and len(in_axes) == len(args) - 1 else tuple(in_axes)
+    if len(axes) != len(args):
+        raise ValueError(f"lj.vmap got in_axes {in_axes} for {len(args)} arguments.")
+    if any(isinstance(a, Ticket) and axis is not None for a, axis in zip(args, axes, strict=True)):
+        raise ValueError("lj.vmap shares a Scope among the examples; its in_axes must be None.")
+    return axes

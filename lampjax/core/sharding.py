@@ -1,0 +1,41 @@
+"""How arrays are laid out over a mesh of devices."""
+
+from collections.abc import Sequence
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+
+def checked_mesh(mesh: Mesh) -> Mesh:
+    """`mesh` with Auto axes, on which the compiler works out the layout of every op."""
+    if not isinstance(mesh, Mesh):
+        raise TypeError(
+            f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}. "
+            'For all devices: jax.make_mesh((jax.device_count(),), ("data",)).'
+        )
+    devices = list(mesh.devices.flat)
+    if not devices or not set(devices) <= set(jax.devices()) or len(set(devices)) < len(devices):
+        raise ValueError(
+            f"the mesh must hold distinct devices out of jax.devices(), {jax.devices()}, "
+            f"but holds {devices}."
+        )
+    if not mesh.local_devices:
+        raise ValueError(f"the mesh holds no device of this process ({jax.process_index()}).")
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def split_along(mesh: Mesh, axis: int) -> NamedSharding:
+    """One axis of an array divided among all the devices of `mesh`."""
+    return NamedSharding(mesh, PartitionSpec(*[None] * axis, mesh.axis_names))
+
+
+def split_weight(mesh: Mesh, shape: Sequence[int]) -> NamedSharding:
+    """A weight divided along its longest axis that divides evenly; replicated if it has none."""
+    even = [axis for axis, length in enumerate(shape) if length and length % mesh.size == 0]
+    if not even:
+        return replicated(mesh)
+    return split_along(mesh, max(even, key=lambda axis: shape[axis]))

@@ -1,0 +1,37 @@
+"""What every layer does with its sizes and its input."""
+
+import operator
+from typing import Any
+
+from lampjax.core.convert import is_half
+from lampjax.core.errors import ShapeError
+from lampjax.core.storage import TensorLike
+from lampjax.params import Module
+from lampjax.params.module import describe
+from lampjax.variable import Variable
+
+
+def positive(layer: Module, name: str, size: Any) -> int:
+    """`size` as an int of at least 1."""
+    if isinstance(size, bool) or not hasattr(size, "__index__"):
+        raise TypeError(f"{describe(layer)}: {name} must be an integer but is {size!r}.")
+    if size < 1:
+        raise ValueError(f"{describe(layer)}: {name} must be at least 1 but is {size}.")
+    return operator.index(size)
+
+
+def as_variable(x: TensorLike) -> Variable:
+    return x if isinstance(x, Variable) else Variable(x)
+
+
+def with_features(layer: Module, x: TensorLike, features: int) -> Variable:
+    """`x`, whose last axis must have that many features."""
+    x = as_variable(x)
+    if x.shape[-1:] != (features,):
+        raise ShapeError(f"{describe(layer)} takes {features} features but got shape {x.shape}.")
+    return x
+
+
+def in_dtype_of(weight: Variable, x: Variable) -> Variable:
+    """`x` ready to be multiplied by `weight`: half-precision weights compute in half precision."""
+    return x.astype(weight.dtype) if is_half(weight.dtype) and x.dtype != weight.dtype else x

@@ -1,0 +1,28 @@
+"""Fully connected layers."""
+
+from lampjax.core.storage import TensorLike
+from lampjax.nn.inputs import in_dtype_of, positive, with_features
+from lampjax.ops.linear import linear
+from lampjax.params import Module, Parameter, Params, init
+from lampjax.variable import Variable
+
+
+class Linear(Module):
+    """x @ weight + bias, from (..., in_features) to (..., out_features).
+
+    >>> layer = nn.Linear(3, 2)
+    >>> layer(layer.init(jax.random.key(0)), np.ones((5, 3))).shape
+    (5, 2)
+    """
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        self.in_features = positive(self, "in_features", in_features)
+        self.out_features = positive(self, "out_features", out_features)
+        start = init.uniform(-(in_features**-0.5), in_features**-0.5)
+        self.weight = Parameter((in_features, out_features), init=start)
+        self.bias = Parameter((out_features,), init=start) if bias else None
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        weight = params[self.weight]
+        x = in_dtype_of(weight, with_features(self, x, self.in_features))
+        return linear(x, weight, params[self.bias] if self.bias else None)

@@ -1,0 +1,43 @@
+"""Many layers of one kind, compiled once."""
+
+from typing import Any
+
+from lampjax import autodiff
+from lampjax.autodiff.control import scan_entries
+from lampjax.core.storage import TensorLike
+from lampjax.nn.inputs import as_variable, positive
+from lampjax.params import Module, Parameter, Params
+from lampjax.params.module import map_parameters
+from lampjax.variable import Variable
+
+
+class Repeat(Module):
+    """`n` layers like `layer`, one after another, as one scan over stacked entries.
+
+    Each has its own values, keys and Buffers. The output must have the input's shape. Further
+    arguments go to every layer. With `remat`, the backward pass computes each layer again.
+
+    >>> blocks = nn.Repeat(nn.Linear(4, 4), 3)
+    >>> blocks.init(jax.random.key(0))["layer.weight"].shape
+    (3, 4, 4)
+    """
+
+    def __init__(self, layer: Module, n: int, remat: bool = False) -> None:
+        if not isinstance(layer, Module):
+            raise TypeError(f"Repeat takes a Module but got {type(layer).__name__}.")
+        self.n, self.remat = positive(self, "n", n), remat
+        self.layer = map_parameters(layer, self._stacked)
+
+    def _stacked(self, parameter: Parameter) -> Parameter:
+        if parameter.kind == "lookup":
+            raise ValueError("Repeat cannot stack a sparse table. Build it with sparse=False.")
+        return parameter.changed(stack=(self.n, *parameter.stack))
+
+    def __call__(self, params: Params, x: TensorLike, *args: Any, **kwargs: Any) -> Variable:
+        layer = autodiff.remat(self.layer, prevent_cse=False) if self.remat else self.layer
+
+        def one(params: Params, x: Variable, _: None) -> tuple[Variable, None]:
+            return layer(params, x, *args, **kwargs), None
+
+        names = self.layer.parameters()
+        return scan_entries(one, params, names, as_variable(x), length=self.n)[0]

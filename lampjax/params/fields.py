@@ -1,0 +1,110 @@
+"""The fields of a Module: walking containers, taking immutable copies, and comparing by value."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from lampjax.core.storage import Storage
+from lampjax.params.parameter import Parameter, fingerprint
+
+
+def _refuse(self: object, *args: object, **kwargs: object) -> NoReturn:
+    raise TypeError("a Module is frozen once built. Build a new one, or use model.replace.")
+
+
+class FrozenList(list[Any]):
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenList, (list(self),)
+
+
+class FrozenDict(dict[Any, Any]):
+    clear = pop = popitem = setdefault = update = _refuse
+    __setitem__ = __delitem__ = __ior__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenDict, (dict(self),)
+
+
+# A frozen container still has to be a container to JAX, and so to every op.
+jax.tree_util.register_pytree_node(FrozenList, lambda xs: (xs, None), lambda _, xs: list(xs))
+jax.tree_util.register_pytree_node(
+    FrozenDict, lambda d: (d.values(), tuple(d)), lambda keys, xs: dict(zip(keys, xs, strict=True))
+)
+
+
+def join(path: str, part: object) -> str:
+    return f"{path}.{part}" if path else str(part)
+
+
+def _members(value: Any) -> list[tuple[Any, Any]] | None:
+    """The keys and members of a container, or None for anything else."""
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if dataclasses.is_dataclass(value) and not callable(value):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return None
+
+
+def rebuilt(value: Any, path: str, leaf: Callable[[Any, str], Any]) -> Any:
+    """An immutable copy of `value`, with `leaf(member, path)` for each member of its containers."""
+    members = _members(value)
+    if members is None:
+        return leaf(value, path)
+    new = {key: rebuilt(member, join(path, key), leaf) for key, member in members}
+    if isinstance(value, dict):
+        return FrozenDict(new)
+    if isinstance(value, list):
+        return FrozenList(new.values())
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(new.values())
+    value = copy.copy(value)
+    for name, member in new.items():
+        object.__setattr__(value, name, member)
+    return value
+
+
+def settled(value: Any, path: str) -> Any:
+    """A plain field in a form that its owner cannot change afterwards."""
+    if isinstance(value, np.ndarray):
+        if value.flags.writeable or value.base is not None:
+            value = value.copy()
+            value.flags.writeable = False
+        return value
+    if isinstance(value, set):
+        value = frozenset(value)
+    if isinstance(value, frozenset) and any(isinstance(x, Parameter) for x in value):
+        raise TypeError(f"{path} is a set, whose members have no names. Use a list or a dict.")
+    if not isinstance(value, Hashable | Storage | jax.Array):
+        raise TypeError(
+            f"the field {path} holds a {type(value).__name__}, which could change after the model "
+            "is compiled. Use a dataclass, a dict, a tuple or an array."
+        )
+    return value
+
+
+def identity(value: Any) -> Hashable:
+    """What equal fields share: type and value, or for a function, the function itself."""
+    members = _members(value)
+    if members is not None:
+        return type(value), tuple((key, identity(member)) for key, member in members)
+    if isinstance(value, functools.partial):
+        return functools.partial, identity((value.func, value.args, value.keywords))
+    if isinstance(value, Storage):
+        return type(value), identity(value.value)
+    if isinstance(value, jax.core.Tracer):
+        return id(value)
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    if isinstance(value, np.ndarray | jax.Array):
+        return isinstance(value, jax.Array), fingerprint(np.asarray(value))
+    return type(value), value

@@ -1,0 +1,32 @@
+"""The one way of selecting by name: shell patterns, in which `*` also crosses dots."""
+
+import fnmatch
+from collections.abc import Collection, Sequence
+
+from lampjax.core.errors import did_you_mean
+
+
+def matching(globs: Sequence[str], names: Collection[str], noun: str = "parameter") -> set[str]:
+    """The names that any of `globs` matches. A glob that matches none raises KeyError."""
+    if not globs:
+        raise TypeError(f"give at least one pattern; '*' matches every {noun}.")
+    found: set[str] = set()
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise TypeError(f"a pattern is a string such as 'encoder.*', but got {glob!r}.")
+        matches = [glob] if glob in names else [n for n in names if fnmatch.fnmatchcase(n, glob)]
+        if not matches:
+            raise KeyError(f"no {noun} matches {glob!r}.{did_you_mean(glob, _patterns(names))}")
+        found.update(matches)
+    return found
+
+
+def _patterns(names: Collection[str]) -> set[str]:
+    """Each name, and a pattern for each of its prefixes and suffixes."""
+    patterns = set(names)
+    for name in names:
+        parts = name.split(".")
+        for cut in range(1, len(parts)):
+            patterns.add(".".join([*parts[:cut], "*"]))
+            patterns.add(".".join(["*", *parts[cut:]]))
+    return patterns

@@ -1,0 +1,246 @@
+"""The Module: an immutable description of a model, which names its Parameters."""
+
+import abc
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ClassVar, Self
+
+import jax
+from jax.sharding import Mesh
+
+from lampjax.core import context
+from lampjax.params import fields
+from lampjax.params.globs import matching
+from lampjax.params.parameter import Parameter
+from lampjax.params.registry import Registry, initialize
+from lampjax.params.spec import layout_of
+
+
+class _FreezesAfterInit(abc.ABCMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        module = super().__call__(*args, **kwargs)
+        names = tuple(vars(module))
+        vars(module).update(_lj_fields=names, _lj_path="", _lj_token=object())
+        _make_root(module)
+        return module
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        init = cls.__init__  # type: ignore[misc]
+        found = [] if init is object.__init__ else inspect.signature(init).parameters.values()
+        return inspect.Signature(list(found)[1:])
+
+
+class Module(metaclass=_FreezesAfterInit):
+    """The base of every model and layer. Assign Parameters and sub-modules in `__init__`.
+
+    It holds no trained values, is frozen once built, and compares by structure. Every call takes
+    the registry of the whole model.
+
+    >>> class Scale(lj.Module):
+    ...     def __init__(self):
+    ...         self.gain = lj.Parameter((2,), init=lj.init.constant(3.0))
+    ...     def __call__(self, params, x):
+    ...         return params[self.gain] * x
+    >>> model = Scale()
+    >>> model(model.init(jax.random.key(0)), 2.0)
+    Variable([6., 6.], dtype=float32)
+    """
+
+    #: A field whose own name is left out of the names below it, as nn.Sequential's layers are.
+    _unnamed_field: ClassVar[str | None] = None
+    _lj_fields: tuple[str, ...]
+    _lj_path: str
+    _lj_token: object
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        jax.tree_util.register_static(cls)
+        if inspect.isfunction(call := vars(cls).get("__call__")):
+            cls.__call__ = _observed(call)  # type: ignore[method-assign]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if "_lj_fields" in vars(self):
+            raise AttributeError(
+                f"{describe(self)} is frozen, so {name} cannot be set. Keep state in an lj.Buffer; "
+                "for another architecture, build a new model or use model.replace."
+            )
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, None)
+        super().__delattr__(name)
+
+    def parameters(self) -> dict[str, Parameter]:
+        """The declarations by full name, in the order that they were made."""
+        return {x.name: x for _, x in walk(self) if isinstance(x, Parameter) and x.name}
+
+    def init(self, key: jax.Array, dtype: Any = "float32", *, mesh: Mesh | None = None) -> Registry:
+        """Starting values. With a `mesh`, each is made already split over its devices."""
+        declared = self.parameters()
+        layout = next((parameter.layout for parameter in declared.values()), None)
+        return initialize(declared, key, dtype, layout, mesh)
+
+    def reinit(self, params: Registry, key: jax.Array, *globs: str) -> Registry:
+        """`params` with fresh values, from the init methods, for the matching entries."""
+        declared = self.parameters()
+        fresh = {
+            name: declared[name].draw(key, name, params.entry(declared[name]).dtype)
+            for name in matching(globs, declared)
+        }
+        return params.set(fresh)
+
+    def replace(self, glob: str, fn: Callable[[Any], Any]) -> Self:
+        """A new model, with each matching sub-module passed through `fn`. Ties are kept.
+
+        Where a module and one inside it both match, only the outer one is passed.
+        """
+        below = {path: x for path, x in walk(self) if isinstance(x, Module)}
+        chosen = {below[path]._lj_token for path in matching([glob], below, "sub-module")}
+        done: dict[object, Any] = {}
+
+        def swap(x: Any, path: str) -> Any:
+            if not isinstance(x, Module):
+                return x
+            if x._lj_token not in done:
+                done[x._lj_token] = fn(x) if x._lj_token in chosen else _remade(x, path, swap)
+                if not callable(done[x._lj_token]) and callable(x):
+                    raise TypeError(f"replace: fn gave {done[x._lj_token]!r} for {describe(x)}.")
+            return done[x._lj_token]
+
+        return _make_root(_remade(self, self._lj_path, swap))
+
+    @functools.cached_property
+    def _lj_identity(self) -> tuple[int, Hashable]:
+        identity = (type(self), self._lj_path, fields.identity(fields_of(self)))
+        return hash(identity), identity
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Module) and self._lj_identity == other._lj_identity
+
+    def __hash__(self) -> int:
+        return self._lj_identity[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_lj_fields", "_lj_path", "_lj_token")
+        return {name: vars(self)[name] for name in (*self._lj_fields, *own)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """An independent layer, as if built alone: it shares no entry with the original."""
+        new = memo[id(self)] = object.__new__(type(self))
+        vars(new).update(copy.deepcopy(self.__getstate__(), memo))
+        return _make_root(new)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self.parameters())} parameters)"
+
+
+def path_of(module: Module) -> str:
+    """The module's dotted name in its model; empty for the model itself."""
+    return module._lj_path
+
+
+def describe(module: Module) -> str:
+    """The module as errors name it, such as `encoder.0 (Linear)`."""
+    path, kind = vars(module).get("_lj_path"), type(module).__name__
+    return f"{path} ({kind})" if path else kind
+
+
+def fields_of(module: Module) -> dict[str, Any]:
+    """What the module's `__init__` assigned."""
+    return {name: vars(module)[name] for name in module._lj_fields}
+
+
+def children(module: Module, path: str | None = None) -> list[tuple[str, Module | Parameter]]:
+    """The modules and Parameters directly inside `module`, with their paths."""
+    found: list[tuple[str, Module | Parameter]] = []
+
+    def note(x: Any, at: str) -> Any:
+        if isinstance(x, Module | Parameter):
+            found.append((at, x))
+        return x
+
+    _mapped_fields(module, module._lj_path if path is None else path, note)
+    return found
+
+
+def walk(module: Module, path: str | None = None) -> Iterator[tuple[str, Module | Parameter]]:
+    """Every module and Parameter below `module` with its path, a tied one at each of its places."""
+    for at, child in children(module, path):
+        yield at, child
+        if isinstance(child, Module):
+            yield from walk(child, at)
+
+
+def map_parameters(module: Module, fn: Callable[[Parameter], Parameter]) -> Any:
+    """A copy of `module` with each Parameter passed through `fn`."""
+
+    def leaf(x: Any, path: str) -> Any:
+        if isinstance(x, Module):
+            return _remade(x, path, leaf)
+        return fn(x) if isinstance(x, Parameter) else x
+
+    return _make_root(leaf(module, ""))
+
+
+def _mapped_fields(module: Module, path: str, leaf: Callable[[Any, str], Any]) -> dict[str, Any]:
+    return {
+        name: fields.rebuilt(
+            value, path if name == module._unnamed_field else fields.join(path, name), leaf
+        )
+        for name, value in fields_of(module).items()
+    }
+
+
+def _remade(module: Any, path: str, leaf: Callable[[Any, str], Any], token: object = None) -> Any:
+    new = object.__new__(type(module))
+    vars(new).update(_mapped_fields(module, path, leaf))
+    vars(new).update(_lj_fields=module._lj_fields, _lj_path=path, _lj_token=token or object())
+    return new
+
+
+def _make_root(root: Any) -> Any:
+    """Gives `root` its own copies of everything below it, named from itself. Returns `root`."""
+    first: dict[object, tuple[str, Parameter]] = {}
+    for path, x in walk(root, ""):
+        if isinstance(x, Parameter):
+            name, tied = first.setdefault(x.token, (path, x))
+            if tied.stack != x.stack:
+                raise ValueError(
+                    f"{name} and {path} are one Parameter, but nn.Repeat stacks them differently. "
+                    "Use copy.deepcopy(layer) for an independent layer."
+                )
+    names = [name for name, _ in first.values()]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"two Parameters of {describe(root)} are both named {twice!r}.")
+    layout = layout_of((name, x.stored_shape) for name, x in first.values())
+    named = {token: x.changed(name=name, layout=layout) for token, (name, x) in first.items()}
+
+    def adopt(x: Any, path: str) -> Any:
+        if isinstance(x, Module):
+            return _remade(x, path, adopt, x._lj_token)
+        return named[x.token] if isinstance(x, Parameter) else fields.settled(x, path)
+
+    vars(root).update(_mapped_fields(root, "", adopt), _lj_path="")
+    vars(root).pop("_lj_identity", None)
+    return root
+
+
+def _observed(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def observed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        observer = context.current().observer
+        try:
+            if observer is None or type(self).__call__ is not observed:
+                return call(self, *args, **kwargs)
+            return observer.layer(self, lambda: call(self, *args, **kwargs))
+        except (TypeError, ValueError, IndexError) as error:
+            name = describe(self)
+            if path_of(self) and not hasattr(error, "__notes__") and name not in str(error):
+                error.add_note(f"in the layer {name}")
+            raise
+
+    return observed

@@ -1,0 +1,314 @@
+"""The Registry: an immutable mapping from dotted names to values, and a pytree of bare arrays."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from lampjax import ops
+from lampjax.core import context
+from lampjax.core.convert import as_dtype, is_float, to_array, to_operand
+from lampjax.core.errors import ShapeError, did_you_mean
+from lampjax.core.keys import check_key
+from lampjax.core.sharding import checked_mesh
+from lampjax.core.storage import TensorLike, wrap
+from lampjax.params.globs import matching
+from lampjax.params.parameter import Parameter
+from lampjax.params.spec import Entry, Spec
+from lampjax.variable import Variable
+
+
+class Registry(Mapping[str, Variable]):
+    """The values of a model's parameters. It comes from `model.init`, a file, or a mapping.
+
+    >>> params = lj.Registry({"w": [1.0, 2.0], "b": 0.5}).freeze("b")
+    >>> params["w"]
+    Variable([1., 2.], dtype=float32)
+    >>> list(params.trainable)
+    ['w']
+    """
+
+    __slots__ = ("_leaves", "_spec")
+    _leaves: tuple[Any, ...]
+    _spec: Spec
+
+    def __init__(self, values: Mapping[str, TensorLike]) -> None:
+        arrays = {name: to_array(value) for name, value in values.items()}
+        self._spec = Spec(
+            Entry(name, x.shape, x.dtype.name, "parameter" if is_float(x.dtype) else "buffer")
+            for name, x in arrays.items()
+        )
+        self._leaves = tuple(arrays[name] for name in self._spec.positions)
+
+    @staticmethod
+    def from_entries(pairs: Iterable[tuple[Entry, Any]], layout: str | None = None) -> "Registry":
+        """A Registry of these entries and arrays. `layout` defaults to that of the entries."""
+        arrays = dict(pairs)
+        spec = Spec(arrays, layout)
+        return _unflatten(spec, [arrays[entry] for entry in spec.entries])
+
+    @staticmethod
+    def init(key: jax.Array, /, **parameters: Parameter) -> "Registry":
+        """A Registry without a Module, for plain functions that read it by name."""
+        return initialize(parameters, key, "float32")
+
+    # Reading
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._spec.positions)
+
+    def __len__(self) -> int:
+        return len(self._leaves)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._spec.positions
+
+    def __getitem__(self, key: str | Parameter) -> Variable:
+        position = self._position(key)
+        leaf = self._leaves[position]
+        if isinstance(leaf, np.ndarray | np.generic):
+            leaf = to_array(leaf)
+        if not isinstance(leaf, jax.Array):  # A tree of labels, masks or shapes.
+            return leaf
+        if isinstance(key, Parameter) and leaf.shape != key.shape:
+            raise ShapeError(
+                f"{key.name} is declared with shape {key.shape} but holds {leaf.shape}. Call a "
+                "stack of registries under jax.vmap, and a repeated layer through its nn.Repeat."
+            )
+        return wrap(leaf, self._spec.entries[position].trainable)
+
+    def _position(self, key: str | Parameter) -> int:
+        if not isinstance(key, Parameter):
+            return self._spec.position(key)
+        if key.name is None:
+            raise KeyError(
+                f"{key!r} belongs to no model. Read a Module's own attribute, "
+                "params[self.weight], or read by name."
+            )
+        if key.layout != self._spec.layout:
+            raise KeyError(
+                f"{key.name!r} was declared in a model whose names and shapes differ from this "
+                "registry's. Call a layer through the model that made the registry "
+                "(model.encoder(params, x)), take a sub-model's part with params.under(prefix), "
+                "or move values across with model.init(key).merge(params)."
+            )
+        return self._spec.position(key.name)
+
+    def rows(self, table: str | Parameter, ids: TensorLike) -> Variable:
+        """The rows `ids` of a table, with shape `ids.shape + table.shape[1:]`."""
+        return ops.lookup(self[table], ids)
+
+    def entry(self, key: str | Parameter) -> Entry:
+        """The name, shape, dtype, kind and frozen flag of one entry."""
+        return self._spec.entries[self._position(key)]
+
+    def is_frozen(self, key: str | Parameter) -> bool:
+        return self.entry(key).frozen
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        return self._spec.entries
+
+    @property
+    def layout(self) -> str:
+        """A digest of the names and shapes of the whole model that these values belong to."""
+        return self._spec.layout
+
+    @property
+    def count(self) -> int:
+        """The number of scalars."""
+        return sum(math.prod(np.shape(leaf)) for leaf in self._leaves)
+
+    def arrays(self) -> dict[str, Any]:
+        """The bare arrays by name."""
+        return dict(zip(self, self._leaves, strict=True))
+
+    # A Registry does inference
+
+    @property
+    def training(self) -> bool:
+        """False. Where that may well be a mistake, it raises and asks for the mode."""
+        now = context.current()
+        if now.in_training_pass or self.layout in now.differentiated:
+            where = "inside another training pass" if now.in_training_pass else "under lj.grad"
+            raise ValueError(
+                f"a layer that differs in training, such as Dropout or BatchNorm, got a bare "
+                f"Registry {where}. State the mode: lj.apply(f, params, *args, key=key, "
+                "training=True), or training=False for inference."
+            )
+        return False
+
+    @property
+    def step(self) -> int:
+        return 0
+
+    def next_key(self) -> NoReturn:
+        raise ValueError("a Registry has no keys. Run this as lj.apply(f, params, ..., key=key).")
+
+    def update(self, buffer: str | Parameter, value: TensorLike) -> NoReturn:
+        raise ValueError(
+            "a Registry is immutable. To write Buffers, run this as "
+            "out, params = lj.apply(f, params, ...)."
+        )
+
+    # New values
+
+    def with_arrays(self, arrays: Mapping[str, Any]) -> "Registry":
+        """These entries with some arrays replaced, unchecked. `set` is the checked form."""
+        leaves = list(self._leaves)
+        for name, array in arrays.items():
+            leaves[self._spec.position(name)] = array
+        return _unflatten(self._spec, leaves)
+
+    def fitted(self, name: str, value: TensorLike) -> jax.Array:
+        """`value` in the dtype of the entry `name`, whose shape it must have."""
+        old, new = self._leaves[self._spec.position(name)], to_operand(value)
+        if np.shape(new) != old.shape:
+            raise ShapeError(f"{name} has shape {old.shape} but was given {np.shape(new)}.")
+        if old.dtype.kind in "biu" and is_float(jax.numpy.result_type(new)):
+            raise TypeError(f"{name} holds {old.dtype} but was given floats.")
+        return to_array(new, old.dtype)
+
+    def set(self, values: Mapping[str, TensorLike]) -> "Registry":
+        """New values for the named entries, which keep their shapes, dtypes and flags."""
+        return self.with_arrays({name: self.fitted(name, x) for name, x in values.items()})
+
+    def merge(self, other: Mapping[str, TensorLike], at: str = "") -> "Registry":
+        """These entries and flags, with the values of `other` placed under the prefix `at`."""
+        prefix = at.removesuffix(".") + "." if at else ""
+        return self.set({prefix + name: value for name, value in other.items()})
+
+    def apply_updates(self, updates: Mapping[str, TensorLike]) -> "Registry":
+        """Adds an optimizer's updates to the entries that they name."""
+        for name in updates:
+            if not self.entry(name).trainable:
+                raise ValueError(
+                    f"{name} is not trainable but has an update. Give the optimizer "
+                    "params.trainable, and gradients from lj.grad."
+                )
+        old = self.arrays()
+        return self.with_arrays({n: old[n] + self.fitted(n, x) for n, x in updates.items()})
+
+    def astype(self, dtype: Any) -> "Registry":
+        """The same entries with their floats converted."""
+        dtype = as_dtype(dtype)
+        if not is_float(dtype):
+            raise TypeError(f"weights convert to a float dtype, not to {dtype}.")
+        pairs = (
+            (entry._replace(dtype=dtype.name), x.astype(dtype)) if is_float(x.dtype) else (entry, x)
+            for entry, x in self._pairs()
+        )
+        return Registry.from_entries(pairs, self.layout)
+
+    # Flags and parts
+
+    def _pairs(self) -> Iterator[tuple[Entry, Any]]:
+        return zip(self._spec.entries, self._leaves, strict=True)
+
+    def _flagged(self, names: Collection[str], frozen: bool) -> "Registry":
+        entries = (e._replace(frozen=frozen) if e.name in names else e for e in self.entries)
+        return _unflatten(Spec(entries, self.layout), self._leaves)
+
+    def freeze(self, *globs: str) -> "Registry":
+        """Matching weights are no longer trained, and matching Buffers no longer written."""
+        return self._flagged(matching(globs, self), True)
+
+    def unfreeze(self, *globs: str) -> "Registry":
+        """The reverse of `freeze`. A Buffer is written again; it never becomes trainable."""
+        return self._flagged(matching(globs, self), False)
+
+    def select(self, *globs: str) -> "Registry":
+        """The matching entries, under the same names."""
+        names = matching(globs, self)
+        return Registry.from_entries((p for p in self._pairs() if p[0].name in names), self.layout)
+
+    @property
+    def trainable(self) -> "Registry":
+        """The entries that an optimizer updates."""
+        return _unflatten(self._spec.trainable, [x for e, x in self._pairs() if e.trainable])
+
+    def under(self, prefix: str) -> "Registry":
+        """The entries below `prefix`, without it: the registry of that sub-model built alone."""
+        start = prefix.removesuffix(".") + "."
+        pairs = [
+            (entry._replace(name=entry.name.removeprefix(start)), x)
+            for entry, x in self._pairs()
+            if entry.name.startswith(start)
+        ]
+        if not pairs:
+            prefixes = {name[:i] for name in self for i, c in enumerate(name) if c == "."}
+            raise KeyError(f"no parameter is under {prefix!r}.{did_you_mean(prefix, prefixes)}")
+        return Registry.from_entries(pairs)
+
+    def labels(self, labels: Mapping[str, Any], default: Any = None) -> Any:
+        """A label for each trainable entry, for `optax.partition`. The first matching glob wins."""
+        found: dict[str, Any] = {}
+        for glob, label in labels.items():
+            found = dict.fromkeys(matching([glob], self), label) | found
+        if default is None and (rest := [name for name in self.trainable if name not in found]):
+            raise KeyError(f"no pattern labels {', '.join(rest)}. Add one, or pass default=.")
+        return self._per_trainable(lambda name: found.get(name, default))
+
+    def mask(self, *globs: str) -> Any:
+        """Whether each trainable entry matches, for the `mask` of optax's weight decay."""
+        return self._per_trainable(matching(globs, self).__contains__)
+
+    def _per_trainable(self, leaf: Callable[[str], Any]) -> "Registry":
+        return _unflatten(self._spec.trainable, map(leaf, self._spec.trainable.positions))
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the structure and every number are the same."""
+        return (
+            isinstance(other, Registry)
+            and self._spec == other._spec
+            and all(map(np.array_equal, self._leaves, other._leaves))
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unflatten, (self._spec, self._leaves)
+
+    def __repr__(self) -> str:
+        return f"Registry({len(self)} entries)"
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+
+def initialize(
+    parameters: Mapping[str, Parameter],
+    key: jax.Array,
+    dtype: Any,
+    layout: str | None = None,
+    mesh: Mesh | None = None,
+) -> Registry:
+    """A Registry with a starting value for each declaration."""
+    check_key(key)
+    dtype = as_dtype(dtype)
+    if not is_float(dtype):
+        raise TypeError(f"weights are initialised in a float dtype, not in {dtype}.")
+    mesh = None if mesh is None else checked_mesh(mesh)
+    pairs = []
+    for name, declared in parameters.items():
+        if not isinstance(declared, Parameter):
+            raise TypeError(f"{name} must be an lj.Parameter, not {type(declared).__name__}.")
+        x = declared.draw(key, name, dtype, mesh)
+        frozen = not declared.trainable and declared.kind != "buffer"
+        pairs.append((Entry(name, x.shape, x.dtype.name, declared.kind, frozen), x))
+    return Registry.from_entries(pairs, layout)
+
+
+def _unflatten(spec: Spec, leaves: Iterable[Any]) -> Registry:
+    registry = object.__new__(Registry)
+    registry._spec, registry._leaves = spec, tuple(leaves)
+    return registry
+
+
+jax.tree_util.register_pytree_with_keys(
+    Registry,
+    lambda r: (tuple(zip(r._spec.key_paths, r._leaves, strict=True)), r._spec),
+    _unflatten,
+    lambda r: (r._leaves, r._spec),
+)

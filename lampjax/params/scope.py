@@ -1,0 +1,231 @@
+"""The Scope: a Registry for the length of one pass, with random keys and writable Buffers."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from lampjax import ops
+from lampjax.core.convert import is_float
+from lampjax.core.storage import TensorLike, detach
+from lampjax.params.parameter import Parameter
+from lampjax.params.registry import Registry
+from lampjax.variable import Variable
+
+_THREADED_FORMS = (
+    "inside a plain JAX transform, which would reuse one key for every step or example, and lose "
+    "what is written. Use lj.scan, lj.vmap, lj.cond, lj.remat, lj.jit, lj.grad or lj.vjp, and "
+    "inside it use the params that it passes to your function."
+)
+
+
+class RowSource(Protocol):
+    """Stands in for a sparse table during a training step. It is a pytree."""
+
+    def rows(self, table: Variable, ids: TensorLike) -> Variable: ...
+
+
+class Mode(NamedTuple):
+    training: bool
+    #: The dtype that weights are read in, under mixed precision.
+    compute_dtype: str | None = None
+    #: Set once a plain JAX transform lies between this pass and the `lj.apply` that began it.
+    sealed: bool = False
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ticket:
+    """A Scope as a pytree: what crosses into a transform, where it is opened again."""
+
+    registry: Registry
+    key: jax.Array | None
+    step: Any
+    sparse: dict[str, RowSource]
+    mode: Mode = dataclasses.field(metadata={"static": True})
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator["Scope"]:
+        state = _Pass(get_opaque_trace_state())
+        try:
+            yield Scope(self, state)
+        finally:
+            state.ended = True
+
+
+@dataclasses.dataclass
+class _Pass:
+    """What changes during a pass. Scopes derived from one another share it."""
+
+    trace: Any
+    draws: int = 0
+    written: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    ended: bool = False
+
+
+class Scope(Mapping[str, Variable]):
+    """What `lj.apply` passes to its function in place of the Registry."""
+
+    def __init__(self, ticket: Ticket, state: _Pass) -> None:
+        self._ticket, self._pass = ticket, state
+
+    # Reading
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._ticket.registry)
+
+    def __len__(self) -> int:
+        return len(self._ticket.registry)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._ticket.registry
+
+    def __getitem__(self, key: str | Parameter) -> Variable:
+        entry = self._ticket.registry.entry(key)
+        if entry.name in self._ticket.sparse:
+            raise _not_sparse(entry.name, "read whole")
+        if entry.kind == "buffer":
+            return self._current()[key]
+        return self._in_compute_dtype(self._ticket.registry[key])
+
+    def rows(self, table: str | Parameter, ids: TensorLike) -> Variable:
+        """The rows `ids` of a table. In the Trainer, a LookupParameter is updated in these only."""
+        entry = self._ticket.registry.entry(table)
+        if entry.kind == "buffer":
+            return ops.lookup(self[table], ids)
+        source = self._ticket.sparse.get(entry.name) if entry.trainable else None
+        read = ops.lookup if source is None else source.rows
+        # Rows are converted after the lookup, so that repeated ids add up in float32.
+        return self._in_compute_dtype(read(self._ticket.registry[table], ids))
+
+    def _in_compute_dtype(self, x: Variable) -> Variable:
+        dtype = self._ticket.mode.compute_dtype
+        return x.astype(dtype) if dtype and is_float(x.dtype) else x
+
+    def _current(self) -> Registry:
+        return self._ticket.registry.with_arrays(self._pass.written)
+
+    def _whole(self, use: str) -> Registry:
+        for name in self._ticket.sparse:
+            if self._ticket.registry.entry(name).trainable:
+                raise _not_sparse(name, use)
+        return self._current()
+
+    def is_frozen(self, key: str | Parameter) -> bool:
+        return self._ticket.registry.is_frozen(key)
+
+    @property
+    def training(self) -> bool:
+        return self._ticket.mode.training
+
+    @property
+    def step(self) -> Any:
+        """The number of training steps taken so far, for schedules inside a loss."""
+        if self._ticket.step is None:
+            raise ValueError(f"params.step was read {_THREADED_FORMS}")
+        return self._ticket.step
+
+    @property
+    def trainable(self) -> Registry:
+        return self._whole("part of params.trainable").trainable
+
+    # Keys and Buffers
+
+    def _sealed(self) -> bool:
+        return self._ticket.mode.sealed or self._pass.trace != get_opaque_trace_state()
+
+    def _check_open(self, action: str) -> None:
+        if self._pass.ended:
+            raise ValueError(f"{action} after the call that this Scope belongs to had returned.")
+        if self._sealed():
+            raise ValueError(f"{action} {_THREADED_FORMS}")
+
+    def next_key(self) -> jax.Array:
+        """A random key that no other call in this pass gets."""
+        self._check_open("a random key was drawn")
+        if self._ticket.key is None:
+            raise ValueError(
+                "this pass needs a random key and was given none. Pass key= to lj.apply, "
+                "trainer.evaluate or lj.predict; inside another pass, key=params.next_key()."
+            )
+        self._pass.draws += 1
+        return jax.random.fold_in(self._ticket.key, self._pass.draws)
+
+    def update(self, buffer: str | Parameter, value: TensorLike) -> None:
+        """Writes a Buffer, unless it is frozen. Later reads and `lj.apply`'s result see it."""
+        entry = self._ticket.registry.entry(buffer)
+        if entry.kind != "buffer":
+            raise TypeError(f"{entry.name} is a weight; only an lj.Buffer is written in a pass.")
+        if not entry.frozen:
+            self.commit({entry.name: detach(self._ticket.registry.fitted(entry.name, value))})
+
+    # Other weights in the same pass
+
+    def _derived(self, registry: Registry) -> "Scope":
+        return Scope(dataclasses.replace(self._ticket, registry=registry), self._pass)
+
+    def set(self, values: Mapping[str, TensorLike]) -> "Scope":
+        """This pass with other weights. Keys and Buffers stay shared with it."""
+        self._check_settable(values)
+        return self._derived(self._ticket.registry.set(values))
+
+    def apply_updates(self, updates: Mapping[str, TensorLike]) -> "Scope":
+        """This pass with `updates` added to the weights, as in MAML's inner step."""
+        self._check_settable(updates)
+        return self._derived(self._ticket.registry.apply_updates(updates))
+
+    def freeze(self, *globs: str) -> "Scope":
+        """This pass with no gradient to the matching weights, and no writes to such Buffers."""
+        return self._derived(self._ticket.registry.freeze(*globs))
+
+    def _check_settable(self, values: Mapping[str, Any]) -> None:
+        for name in values:
+            if name in self._ticket.sparse:
+                raise _not_sparse(name, "replaced whole")
+            if self._ticket.registry.entry(name).kind == "buffer":
+                raise TypeError(f"{name} is a Buffer; in a pass, write it with params.update.")
+
+    # For transforms
+
+    def ticket(self) -> Ticket:
+        """This pass for a transform to carry on, with keys of its own."""
+        sealed = self._pass.ended or self._sealed()
+        key = None if sealed or self._ticket.key is None else self.next_key()
+        mode = self._ticket.mode._replace(sealed=sealed)
+        return dataclasses.replace(self._ticket, registry=self._current(), key=key, mode=mode)
+
+    @property
+    def written(self) -> dict[str, jax.Array]:
+        """The Buffers written so far."""
+        return self._pass.written
+
+    def commit(self, written: Mapping[str, jax.Array]) -> None:
+        """Takes over what a transform wrote."""
+        if written:
+            self._check_open(f"the Buffer {next(iter(written))} was written")
+            self._pass.written.update(written)
+
+    def __repr__(self) -> str:
+        return f"Scope({len(self)} entries, training={self.training})"
+
+
+def _not_sparse(name: str, use: str) -> ValueError:
+    return ValueError(
+        f"the sparse table {name} is {use}, so its update would not be sparse. Read it only "
+        "through params.rows, or make it dense: nn.Embedding(..., sparse=False), or lj.Parameter."
+    )
+
+
+# Through a plain JAX transform a Scope comes out read-only. Its leaves are the values alone, so
+# that a penalty over `jax.tree.leaves(params)` sees no key and no step count.
+jax.tree_util.register_pytree_node(
+    Scope,
+    lambda scope: (
+        (scope._whole("among the leaves given to a plain JAX function"),),
+        scope._ticket.mode._replace(sealed=True),
+    ),
+    lambda mode, children: Scope(Ticket(next(iter(children)), None, None, {}, mode), _Pass(None)),
+)

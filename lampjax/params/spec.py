@@ -1,0 +1,79 @@
+"""The tree structure of a Registry: everything about it but the numbers."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+
+from lampjax.core.errors import did_you_mean
+from lampjax.core.shapes import Shape
+
+
+class Entry(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: str
+    #: "parameter", "buffer" or "lookup".
+    kind: str = "parameter"
+    #: A frozen weight is not trained, and a frozen Buffer is not written.
+    frozen: bool = False
+
+    @property
+    def trainable(self) -> bool:
+        return not self.frozen and self.kind != "buffer"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+
+
+def layout_of(shapes: Iterable[tuple[str, Shape]]) -> str:
+    """A digest of names and shapes. Models that share it can use each other's registries."""
+    return _digest(sorted(shapes))
+
+
+def _natural(entry: Entry) -> tuple[list[Any], str]:
+    parts = re.split(r"([0-9]+)", entry.name)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], entry.name
+
+
+class Spec:
+    """Entries in the order of their names, compared by one digest so that dispatch stays cheap."""
+
+    def __init__(self, entries: Iterable[Entry], layout: str | None = None) -> None:
+        self.entries = tuple(sorted(entries, key=_natural))
+        self.positions = {entry.name: i for i, entry in enumerate(self.entries)}
+        self.layout = layout or layout_of((entry.name, entry.shape) for entry in self.entries)
+        self.digest = _digest((self.layout, [tuple(entry) for entry in self.entries]))
+
+    def position(self, name: str) -> int:
+        try:
+            return self.positions[name]
+        except KeyError:
+            hint = did_you_mean(str(name), self.positions)
+            raise KeyError(f"no parameter is named {name!r}.{hint}") from None
+
+    @functools.cached_property
+    def trainable(self) -> "Spec":
+        entries = [entry for entry in self.entries if entry.trainable]
+        return self if len(entries) == len(self.entries) else Spec(entries, self.layout)
+
+    @functools.cached_property
+    def key_paths(self) -> tuple[Any, ...]:
+        return tuple(jax.tree_util.DictKey(name) for name in self.positions)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spec, (self.entries, self.layout)
+
+    def __repr__(self) -> str:
+        trainable = len(self.trainable.entries)
+        return f"{len(self.entries)} entries, {trainable} trainable, digest {self.digest[:8]}"
