@@ -58,7 +58,8 @@ def narrow(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
         if dtype.kind in "iu":
             _check_fits(array, dtype)
         else:
-            _check_survives_float32(array.real)
+            for part in (array.real, array.imag) if dtype.kind == "c" else (array,):
+                check_survives_float32(part)
     return array.astype(dtype, copy=False)
 
 
@@ -72,7 +73,8 @@ def _check_fits(array: npt.NDArray[Any], dtype: np.dtype[Any]) -> None:
             )
 
 
-def _check_survives_float32(array: npt.NDArray[Any]) -> None:
+def check_survives_float32(array: npt.NDArray[Any]) -> None:
+    """Raises if float32 would change a whole number of this non-empty array, or overflow."""
     exact_below = 2.0**24
     if not max(np.fmax.reduce(array, None), -np.fmin.reduce(array, None)) > exact_below:
         return

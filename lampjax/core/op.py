@@ -22,7 +22,7 @@ import numpy as np
 
 from lampjax.core import context
 from lampjax.core.bounds import checked_jit
-from lampjax.core.convert import is_float, is_half, to_operand, widened
+from lampjax.core.convert import is_float, is_half, to_array, to_operand, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import Storage, unwrap, wrap
 
@@ -41,8 +41,14 @@ Floats: TypeAlias = Annotated[Any, "floats"]
 Index: TypeAlias = Annotated[Any, "index"]
 #: A tensor of booleans.
 Mask: TypeAlias = Annotated[Any, "mask"]
+#: A tensor of which the op reads a part. A large NumPy array, such as a mapped file, reaches the
+#: body as it is, so that only that part is copied.
+Source: TypeAlias = Annotated[Any, "source"]
+#: An option that is a number, or a tensor of numbers that has no say in the result's dtype.
+Numbers: TypeAlias = Annotated[Any, "numbers"]
 
 _Options: TypeAlias = tuple[tuple[str, type, Any], ...]
+_LARGE_BYTES = 1 << 20
 # JAX reports wrong shapes as TypeError or ValueError, in these words.
 _JAX_SHAPE_ERROR = re.compile(
     r"incompatible shapes|same shape|cannot reshape|cannot concatenate|array of dimension"
@@ -55,19 +61,26 @@ _JAX_SHAPE_ERROR = re.compile(
 def op(body: Callable[P, Any], /) -> "Callable[P, Variable]": ...
 @overload
 def op(
-    *, widen: bool = False, jit: bool = True, name: str | None = None
+    *, widen: bool = False, jit: bool = True, checks: bool = False, name: str | None = None
 ) -> "Callable[[Callable[P, Any]], Callable[P, Variable]]": ...
 def op(
-    body: Any = None, /, *, widen: bool = False, jit: bool = True, name: str | None = None
+    body: Any = None,
+    /,
+    *,
+    widen: bool = False,
+    jit: bool = True,
+    checks: bool = False,
+    name: str | None = None,
 ) -> Any:
     """Makes an op of `body`.
 
     `widen` computes half precision in float32 and rounds once at the end. `jit=False` is for a body
-    that needs concrete values or takes a function. `name` replaces the body's own in messages.
+    that needs concrete values or takes a function. `checks` is for a body that checks values
+    although it takes no Index. `name` replaces the body's own in messages.
     """
     if body is None:
-        return functools.partial(op, widen=widen, jit=jit, name=name)
-    call = _Op(body, name or body.__name__, widen, jit).call
+        return functools.partial(op, widen=widen, jit=jit, checks=checks, name=name)
+    call = _Op(body, name or body.__name__, widen, jit, checks).call
 
     @functools.wraps(body)
     def wrapper(*args: Any, **kwargs: Any) -> "Variable":
@@ -93,16 +106,21 @@ def _static(option: Any) -> Any:
 
 
 class _Op:
-    def __init__(self, body: Callable[..., Any], name: str, widen: bool, jit: bool) -> None:
+    def __init__(
+        self, body: Callable[..., Any], name: str, widen: bool, jit: bool, checks: bool
+    ) -> None:
         self.body, self.name, self.widen, self.jit = body, name, widen, jit
         self.signature = inspect.signature(body)
         parameters = self.signature.parameters.values()
-        self.kinds = {p.name: kind for p in parameters if (kind := _kind(p.annotation))}
+        kinds = {p.name: kind for p in parameters if (kind := _kind(p.annotation))}
+        self.kinds = {name: kind for name, kind in kinds.items() if kind != "numbers"}
+        self.numbers = kinds.keys() - self.kinds.keys()
+        self.optional = {p.name for p in parameters if type(None) in typing.get_args(p.annotation)}
         self.positional = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
         self.rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
-        if self.rest:
+        if self.rest is not None and self.rest in self.kinds:
             self.kinds[self.rest] = "tensors"
-        self.checks_indices = "index" in self.kinds.values()
+        self.checks_indices = checks or "index" in self.kinds.values()
 
     @functools.cached_property
     def compiled(self) -> Callable[..., Any]:
@@ -126,16 +144,21 @@ class _Op:
         names: list[str] = []
         operands: list[Any] = []
         options: list[tuple[str, type, Any]] = []
-        has_constant = has_variable = False
+        has_constant = has_variable = has_wide_int = on_host = False
         try:
             for name, value in self.named(args, kwargs):
-                kind = self.kinds.get(name) if value is not None else None
+                kind = None if value is None and name in self.optional else self.kinds.get(name)
                 if kind == "tensors":
                     if not isinstance(value, list | tuple):
                         raise TypeError(f"{name} is a list of tensors, not {type(value).__name__}.")
                     operand: Any = [to_operand(item) for item in value]
-                elif kind:
-                    operand = value.value if isinstance(value, Storage) else to_operand(value)
+                elif kind and isinstance(value, Storage):
+                    operand = value.value
+                elif kind == "source" and _is_large(value):
+                    operand, on_host = value, True
+                elif kind or (name in self.numbers and np.ndim(value)):
+                    operand = to_operand(value)
+                    has_wide_int |= type(value) is int and not 0 <= value < 128
                 elif name == "key" or _is_traced(value):
                     operand = unwrap(value)
                 else:
@@ -151,11 +174,16 @@ class _Op:
                 elif name != "key" and not has_variable:
                     has_variable, constant = _sources(value)
                     has_constant |= constant
+            if has_wide_int:
+                operands = [
+                    _fitted(x, self.kinds[name], operands) if type(x) is int else x
+                    for name, x in zip(names, operands, strict=True)
+                ]
             plan = (tuple(names), tuple(options))
             observer = context.current().observer
             if observer is not None:
                 result = observer.op(self.name, lambda: self.run(plan, *operands))
-            elif not self.jit or (self.checks_indices and _any_traced(operands)):
+            elif not self.jit or on_host or (self.checks_indices and _any_traced(operands)):
                 result = self.run(plan, *operands)
             else:
                 result = self.compiled(plan, *operands)
@@ -167,7 +195,11 @@ class _Op:
         """The body on its operands, once they have been checked against their annotations."""
         names, options = plan
         given = dict(zip(names, operands, strict=True))
-        tensors = jax.tree.map(jnp.asarray, {n: x for n, x in given.items() if n in self.kinds})
+        tensors = {
+            name: x if kind == "source" and _is_large(x) else jax.tree.map(jnp.asarray, x)
+            for name, x in given.items()
+            if (kind := self.kinds.get(name))
+        }
         floats = [x for x in jax.tree.leaves(tensors) if is_float(x.dtype)]
         dtype = jnp.result_type(*floats or [jnp.float32])
         tensors = {name: self.checked(name, x, dtype) for name, x in tensors.items()}
@@ -175,12 +207,12 @@ class _Op:
         if self.widen:
             tensors = jax.tree.map(widened, tensors)
         arguments = given | tensors | {name: value for name, _, value in options}
-        if self.rest:
+        if self.rest is not None and self.rest in arguments:
             leading = [arguments.pop(name) for name in self.positional]
-            result = self.body(*leading, *arguments.pop(self.rest, ()), **arguments)
+            result = self.body(*leading, *arguments.pop(self.rest), **arguments)
         else:
             result = self.body(**arguments)
-        result = jnp.asarray(unwrap(result))
+        result = to_array(result)
         return result.astype(dtype) if widen and is_float(result.dtype) else result
 
     def checked(self, name: str, x: Any, float_dtype: Any) -> Any:
@@ -205,7 +237,7 @@ class _Op:
         message = str(error)
         if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
             return error
-        if message.startswith(f"{self.name}: ") or (isinstance(error, IndexError) and not self.jit):
+        if message.startswith(f"{self.name}: "):
             return error
         kind: type[Exception] = ValueError
         if isinstance(error, ShapeError) or _JAX_SHAPE_ERROR.search(message):
@@ -228,6 +260,21 @@ def _sources(value: Any) -> tuple[bool, bool]:
     leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Storage))
     constants = [x for x in leaves if isinstance(x, Storage) and not x.needs_grad]
     return sum(isinstance(x, Storage | jax.Array) for x in leaves) > len(constants), bool(constants)
+
+
+def _fitted(number: int, kind: str, operands: list[Any]) -> Any:
+    """A Python int in a type that holds it. JAX would wrap 300 round to meet a uint8 tensor."""
+    dtypes = [jnp.result_type(x) for x in operands if isinstance(x, float | jax.Array | np.ndarray)]
+    if kind == "floats" or (kind != "index" and any(map(is_float, dtypes))):
+        return number if abs(number) < 2**31 else to_operand(float(number))
+    limits = [jnp.iinfo(dtype) for dtype in (*dtypes, jnp.result_type(int)) if dtype.kind in "iu"]
+    if all(limit.min <= number <= limit.max for limit in limits):
+        return number
+    return to_operand(np.asarray(number))
+
+
+def _is_large(value: Any) -> bool:
+    return type(value) in (np.ndarray, np.memmap) and value.nbytes > _LARGE_BYTES
 
 
 def _is_traced(value: Any) -> bool:

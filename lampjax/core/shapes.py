@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 
 from lampjax.core.errors import ShapeError
@@ -16,8 +17,9 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 
 def as_shape(shape: int | Sequence[int]) -> Shape:
+    """`shape` as a tuple. A length may be symbolic, as the batch size of an export is."""
     lengths: Any = shape if isinstance(shape, Sequence) else (shape,)
-    return tuple(operator.index(length) for length in lengths)
+    return tuple(n if jax.export.is_symbolic_dim(n) else operator.index(n) for n in lengths)
 
 
 def as_axis(axis: int, ndim: int) -> int:
@@ -42,7 +44,7 @@ def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
 def check_broadcast(*arrays: Any) -> Shape:
     """The shape that `arrays` broadcast to. A column against a vector of its length is refused."""
     shapes = [jnp.shape(array) for array in arrays]
-    for a, b in itertools.permutations(shapes, 2):
+    for a, b in itertools.permutations(dict.fromkeys(shapes), 2):
         if len(a) > len(b) > 0 and a[-2:] == (b[-1], 1) and b[-1] not in (0, 1):
             raise ShapeError(
                 f"shapes {a} and {b} would broadcast to all pairs. To pair them one to one, "
@@ -55,7 +57,23 @@ def check_broadcast(*arrays: Any) -> Shape:
         raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast.") from None
 
 
-def check_shape(shape: Shape, pattern: Sequence[int | EllipsisType | None]) -> None:
+def broadcast_to(x: jax.Array, shape: Shape, name: str) -> jax.Array:
+    """`x`, the argument called `name`, stretched to `shape`."""
+    if x.ndim > len(shape) or any(
+        got not in (1, want) for got, want in zip(x.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ShapeError(f"{name} has shape {x.shape}, which does not broadcast to {shape}.")
+    return jnp.broadcast_to(x, shape)
+
+
+def along(vector: jax.Array, axis: int, ndim: int) -> jax.Array:
+    """`vector` laid along one axis of a tensor of rank `ndim`, ready to broadcast."""
+    return jnp.expand_dims(vector, [i for i in range(ndim) if i != axis])
+
+
+def check_shape(
+    shape: Shape, pattern: Sequence[int | EllipsisType | None], name: str | None = None
+) -> None:
     """Raises unless `shape` fits `pattern`: None is any length, and `...` any number of axes."""
     full = list(pattern)
     if full.count(...) > 1:
@@ -67,4 +85,5 @@ def check_shape(shape: Shape, pattern: Sequence[int | EllipsisType | None]) -> N
         want is not None and want != got for want, got in zip(full, shape, strict=True)
     ):
         wanted = ", ".join("..." if length is ... else str(length) for length in pattern)
-        raise ShapeError(f"expected shape ({wanted}) but got {shape}.")
+        subject = f" for {name}" if name else ""
+        raise ShapeError(f"expected shape ({wanted}){subject} but got {shape}.")

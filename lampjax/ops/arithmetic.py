@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 from jax import Array
 
-from lampjax.core.convert import is_half, widened
+from lampjax.core.bounds import poison
+from lampjax.core.convert import is_float, is_half, widened
 from lampjax.core.op import Floats, Mask, Tensor, op
 from lampjax.core.shapes import check_broadcast
+from lampjax.core.storage import TensorLike
+from lampjax.ops.checks import require
 
 if TYPE_CHECKING:
     from lampjax.variable import Variable
@@ -18,7 +21,7 @@ def broadcasting(fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Arr
     """`fn(x, y)`. The gradient of a broadcast is a sum, which half precision does in float32."""
     check_broadcast(x, y)
     dtype = jnp.result_type(x, y)
-    if x.shape != y.shape and is_half(dtype) and not (x.weak_type or y.weak_type):
+    if is_half(dtype) and (x.shape != y.shape or x.dtype != y.dtype):
         return fn(widened(x), widened(y)).astype(dtype)
     return fn(x, y)
 
@@ -53,7 +56,7 @@ def multiply(x: Tensor, y: Tensor) -> Array:
     return broadcasting(jnp.multiply, x, y)
 
 
-@op
+@op(widen=True)
 def divide(x: Floats, y: Floats) -> Array:
     """x / y, elementwise, with broadcasting.
 
@@ -61,6 +64,80 @@ def divide(x: Floats, y: Floats) -> Array:
     array([0.25, 0.5 ], dtype=float32)
     """
     return broadcasting(jnp.divide, x, y)
+
+
+@op(checks=True)
+def floor_divide(x: Tensor, y: Tensor) -> Array:
+    """x // y, elementwise, with broadcasting. An integer division by zero raises.
+
+    >>> lj.floor_divide([7, -7], 2).tolist()
+    [3, -4]
+    """
+    return _dividing(jnp.floor_divide, x, y, "floor_divide")
+
+
+@op(checks=True)
+def remainder(x: Tensor, y: Tensor) -> Array:
+    """x % y, which has y's sign; elementwise, with broadcasting. An integer y of zero raises.
+
+    >>> lj.remainder([7, -7], 3).tolist()
+    [1, 2]
+    """
+    return _dividing(jnp.remainder, x, y, "remainder")
+
+
+def _dividing(fn: Callable[[Array, Array], Array], x: Array, y: Array, name: str) -> Array:
+    result = broadcasting(fn, x, y)
+    if is_float(result.dtype):
+        return result
+    return poison(result, require(y != 0, name, "integer division by zero."))
+
+
+def pow(x: TensorLike, y: TensorLike) -> "Variable":
+    """x ** y, elementwise, with broadcasting. A whole-number y allows x <= 0.
+
+    Integers stay integers when y is a Python int that is not negative.
+
+    >>> lj.pow([-2.0, 3.0], 2).tolist()
+    [4.0, 9.0]
+    """
+    if isinstance(y, int | float) and abs(y) < 2**31 and y == int(y):
+        return _whole_power(x, y)
+    return _power(x, y)
+
+
+@op(widen=True, name="pow")
+def _whole_power(x: Tensor, y: float) -> Array:
+    if not jnp.issubdtype(x.dtype, jnp.inexact) and (y < 0 or isinstance(y, float)):
+        x = x.astype(jnp.float32)
+    return x ** int(y)
+
+
+@op(widen=True, name="pow")
+def _power(x: Floats, y: Floats) -> Array:
+    check_broadcast(x, y)
+    # The slope y * x ** (y - 1) would be 0 * inf at 0 ** 0.
+    return jnp.where((x == 0) & (y == 0), 1, x) ** y
+
+
+@op
+def minimum(x: Tensor, y: Tensor) -> Array:
+    """The smaller of x and y, elementwise, with broadcasting. A tie halves the gradient.
+
+    >>> lj.minimum([1.0, 5.0], 3).tolist()
+    [1.0, 3.0]
+    """
+    return broadcasting(jnp.minimum, x, y)
+
+
+@op
+def maximum(x: Tensor, y: Tensor) -> Array:
+    """The larger of x and y, elementwise, with broadcasting. A tie halves the gradient.
+
+    >>> lj.maximum([1.0, 5.0], 3).tolist()
+    [3.0, 5.0]
+    """
+    return broadcasting(jnp.maximum, x, y)
 
 
 @op
@@ -73,7 +150,7 @@ def negative(x: Tensor) -> Array:
     return -x
 
 
-@op
+@op(widen=True)
 def where(mask: Mask, x: Tensor, y: Tensor) -> Array:
     """x where `mask` is true and y elsewhere. All three broadcast.
 
@@ -82,6 +159,12 @@ def where(mask: Mask, x: Tensor, y: Tensor) -> Array:
     """
     check_broadcast(mask, x, y)
     return jnp.where(mask, x, y)
+
+
+@op
+def invert(x: Tensor) -> Array:
+    """~x, elementwise: the opposite of a mask, or an integer with its bits flipped."""
+    return ~x
 
 
 def operator_op(fn: Callable[[Array, Array], Array], name: str) -> "Callable[[Any, Any], Variable]":

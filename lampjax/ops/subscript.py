@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lampjax.core.bounds import check_index
-from lampjax.core.convert import to_operand, widened
+from lampjax.core.bounds import check_index, poison
+from lampjax.core.convert import to_operand
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Tensor, op
 from lampjax.core.storage import unwrap
+from lampjax.ops.gathering import gathered
 
 if TYPE_CHECKING:
     from lampjax.variable import Variable
@@ -33,13 +34,21 @@ class _Subscript:
 def _getitem(x: Tensor, subscript: _Subscript) -> Array:
     parts = [_as_part(part) for part in subscript.parts]
     spans = [_axes_taken(part) for part in parts]
+    if sum(part is ... for part in parts) > 1:
+        raise IndexError("an index takes at most one '...'.")
     if sum(spans) > x.ndim:
         raise IndexError(f"getitem: {sum(spans)} indices are too many for shape {x.shape}.")
-    axis, gathers = 0, False
+    axis = 0
+    indices: dict[int, Array] = {}
     for i, (part, span) in enumerate(zip(parts, spans, strict=True)):
         if part is ...:
             span = x.ndim - sum(spans)
         elif _is_mask(part):
+            if isinstance(part, jax.core.Tracer):
+                raise IndexError(
+                    "a traced mask leaves the result's length unknown. Use lj.where, or "
+                    "lj.mask_select with size=."
+                )
             if part.shape != x.shape[axis : axis + span]:
                 raise ShapeError(f"a mask of shape {part.shape} does not fit at axis {axis}.")
         elif isinstance(part, int):
@@ -49,12 +58,19 @@ def _getitem(x: Tensor, subscript: _Subscript) -> Array:
                 )
         elif isinstance(part, jax.Array | np.ndarray):
             safe, valid = check_index(jnp.asarray(part), x.shape[axis], "getitem", from_end=True)
-            parts[i], gathers = jnp.where(valid, safe, x.shape[axis]), True
+            indices[i] = jnp.where(valid, safe, x.shape[axis])
         axis += span
-    if not gathers:
+    if not indices:
         return x[tuple(parts)]
-    # Repeated indices add up in the gradient, which half precision does in float32.
-    return widened(x).at[tuple(parts)].get(mode="fill").astype(x.dtype)
+
+    def read(x: Array, indices: dict[int, Array], mode: str = "clip") -> Array:
+        place = tuple(indices.get(i, part) for i, part in enumerate(parts))
+        return x.at[place].get(mode=mode, fill_value=False if mode == "fill" else None)
+
+    result = gathered(read, x, indices)
+    if not any(isinstance(index, jax.core.Tracer) for index in indices.values()):
+        return result
+    return poison(result, read(jnp.ones(x.shape, bool), indices, "fill"))
 
 
 def _as_part(part: Any) -> Any:

@@ -1,0 +1,79 @@
+"""Checks of options and values that several families of ops share."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from lampjax.core.bounds import Bounds, poison
+from lampjax.core.convert import is_float
+from lampjax.core.marks import mark
+
+
+class DomainError(IndexError, ValueError):
+    """A tensor holds a value that the op has no answer for. It travels as an index fault does."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Requirement(Bounds):
+    """Marks flags that must all be 0. `noun` is the whole complaint."""
+
+    def on_value(self, x: Any) -> None:
+        if np.asarray(x).any():
+            raise DomainError(f"{self.op}: {self.noun}")
+
+
+def require(ok: Array, op: str, complaint: str) -> Array:
+    """`ok`, to pass to `poison`. Where it is false, this raises wherever a bad index would."""
+    return mark((~ok).astype(int), _Requirement(op, complaint, 0, 1)) == 0
+
+
+def check_range(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> Any:
+    """`value`, if it is from `low` to `high`. A number that is not raises; a tensor gets NaN."""
+    if isinstance(value, jax.Array):
+        value = value if is_float(value.dtype) else value.astype(jnp.float32)
+        return poison(value, (value >= low) & (value <= high))
+    if not isinstance(value, int | float):
+        raise TypeError(f"{name} is a number, but got {value!r}.")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be {_span(low, high)}, but got {value}.")
+    return value
+
+
+def check_count(name: str, value: Any, low: int = 0, high: float = math.inf) -> int:
+    """`value`, which must be an int from `low` to `high`."""
+    if jax.export.is_symbolic_dim(value):
+        return value
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is an int that is known while tracing, but got {value!r}.")
+    return check_range(name, value, low, high)
+
+
+def _span(low: float, high: float) -> str:
+    if high < math.inf:
+        return f"from {low} to {high}"
+    return f"at least {low}" if low > -math.inf else "a number"
+
+
+def as_fill(value: Any, dtype: Any) -> Array:
+    """The number `value` in `dtype`. Raises where integers cannot hold it."""
+    if np.ndim(value):
+        raise TypeError("the value to fill with is one number. For a tensor, use lj.where.")
+    if not jnp.issubdtype(dtype, jnp.inexact) and not isinstance(value, jax.Array):
+        low, high = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+        if not (low <= value <= high and value == int(value)):
+            raise ValueError(f"{value} does not fit in {dtype}. Cast the tensor first.")
+    with np.errstate(over="ignore"):
+        return jnp.asarray(value, dtype)
+
+
+def check_key(key: Any) -> Array:
+    if not isinstance(key, jax.Array) or not (
+        jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.dtype == jnp.uint32
+    ):
+        raise TypeError("key must be a JAX random key, such as jax.random.key(0).")
+    return key

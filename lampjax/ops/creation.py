@@ -1,0 +1,157 @@
+"""New tensors. The dtype is float32 unless one is named; it is never inferred from the values."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from lampjax.core.convert import (
+    as_dtype,
+    check_survives_float32,
+    to_array,
+    to_numpy,
+    to_operand,
+    widened,
+)
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import op
+from lampjax.core.shapes import Shape, as_shape, check_shape
+from lampjax.core.storage import TensorLike, wrap
+from lampjax.ops.checks import check_count
+
+if TYPE_CHECKING:
+    from lampjax.variable import Variable
+
+
+class _Default(str):
+    """A dtype that the caller did not name, and which so permits no loss of whole numbers."""
+
+
+_FLOAT32 = _Default("float32")
+
+
+@contextlib.contextmanager
+def _named(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if isinstance(error, jax.errors.JAXTypeError):
+            raise
+        raise type(error)(f"{name}: {error}") from None
+
+
+def _converted(data: TensorLike, dtype: Any) -> Array:
+    if dtype is _FLOAT32 and not any(isinstance(x, jax.Array) for x in jax.tree.leaves(data)):
+        if type(data) is float:  # A literal may round, as it does in arithmetic.
+            to_operand(data)
+        elif (array := to_numpy(data)).size:
+            check_survives_float32(array.astype(np.float64, copy=False))
+    return to_array(data, dtype)
+
+
+def _lengths(shape: int | Sequence[int]) -> Shape:
+    lengths = as_shape(shape)
+    if any(n < 0 for n in lengths):
+        raise ShapeError(f"shape {lengths} has a negative length.")
+    return lengths
+
+
+@op(jit=False)
+def zeros(shape: int | Sequence[int], dtype: Any = "float32") -> Array:
+    """A tensor of 0 in that shape.
+
+    >>> lj.zeros((1, 2)).tolist()
+    [[0.0, 0.0]]
+    """
+    return jnp.zeros(_lengths(shape), as_dtype(dtype))
+
+
+@op(jit=False)
+def ones(shape: int | Sequence[int], dtype: Any = "float32") -> Array:
+    """A tensor of 1 in that shape.
+
+    >>> lj.ones(2, "int32").tolist()
+    [1, 1]
+    """
+    return jnp.ones(_lengths(shape), as_dtype(dtype))
+
+
+@op(jit=False)
+def eye(n: int, dtype: Any = "float32") -> Array:
+    """The identity matrix, of shape (n, n).
+
+    >>> lj.eye(2).tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
+    """
+    return jnp.eye(check_count("n", n), dtype=as_dtype(dtype))
+
+
+@op(jit=False)
+def convert_axes_to_tensor(shape: Sequence[int]) -> Array:
+    """The lengths of `shape` as an int32 vector.
+
+    >>> lj.convert_axes_to_tensor((2, 3)).tolist()
+    [2, 3]
+    """
+    return jnp.asarray(as_shape(shape), jnp.int32)
+
+
+def full(shape: int | Sequence[int], value: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
+    """A tensor of the number `value` in that shape.
+
+    >>> lj.full((2,), 7).tolist()
+    [7.0, 7.0]
+    """
+    with _named("full"):
+        number = _converted(value, dtype)
+        check_shape(number.shape, (), "value")
+        return wrap(jnp.broadcast_to(widened(number), _lengths(shape)).astype(number.dtype))
+
+
+def scalar(value: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
+    """The number `value` as a tensor of shape ().
+
+    >>> lj.scalar(2)
+    Variable(2., dtype=float32)
+    """
+    with _named("scalar"):
+        number = _converted(value, dtype)
+        check_shape(number.shape, (), "value")
+        return wrap(number)
+
+
+def vector(data: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
+    """A flat list of n numbers as a tensor of shape (n,).
+
+    >>> lj.vector([1, 2]).tolist()
+    [1.0, 2.0]
+    """
+    with _named("vector"):
+        flat = _converted(data, dtype)
+        check_shape(flat.shape, (None,), "data")
+        return wrap(flat)
+
+
+def matrix(
+    data: TensorLike, height: int, width: int, *, offset: int = 0, dtype: Any = _FLOAT32
+) -> "Variable":
+    """A tensor of shape (height, width), read row by row from a flat list from `offset` on.
+
+    >>> lj.matrix([0, 1, 2, 3, 4, 5], 2, 2, offset=1).tolist()
+    [[1.0, 2.0], [3.0, 4.0]]
+    """
+    with _named("matrix"):
+        flat = _converted(data, dtype)
+        check_shape(flat.shape, (None,), "data")
+        height, width = _lengths((height, width))
+        end = check_count("offset", *as_shape(offset)) + height * width
+        if end > len(flat):
+            raise ShapeError(
+                f"{height} rows of {width} from offset {offset} need {end} numbers, "
+                f"but data has {len(flat)}."
+            )
+        return wrap(flat[offset:end].reshape(height, width))

@@ -1,0 +1,105 @@
+"""Ops that leave a value as it is and change the gradient that flows back through it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from lampjax.core import jaxprs
+from lampjax.core.convert import is_float, to_array
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, Tensor, op
+
+
+@op
+def stop_gradient(x: Tensor) -> Array:
+    """x, through which no gradient flows.
+
+    >>> lj.grad(lambda x: x * lj.stop_gradient(x))(3.0).item()
+    3.0
+    """
+    return lax.stop_gradient(x)
+
+
+@jax.custom_jvp
+def _flipped(x: Array) -> Array:
+    return x
+
+
+_flipped.defjvp(lambda primals, tangents: (_flipped(*primals), -tangents[0]))
+
+
+@op
+def flip_gradient(x: Floats) -> Array:
+    """x, with the gradient negated.
+
+    >>> lj.grad(lambda x: 2 * lj.flip_gradient(x))(3.0).item()
+    -2.0
+    """
+    return _flipped(x)
+
+
+@op
+def assign(x: Tensor, other: Tensor) -> Array:
+    """`other`, whatever the shape of x, which gets a gradient of zero.
+
+    >>> lj.assign([1.0, 2.0], 5.0).item()
+    5.0
+    """
+    return other
+
+
+# An identity whose transpose is `rule(g, *consts)`. jax.custom_vjp would rule out forward mode.
+_rerouted = core.Primitive("lampjax_zip_backward")
+
+
+def _rerouted_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rule: Any) -> Any:
+    tangent = _rerouted.bind(ad.instantiate_zeros(tangents[0]), *primals[1:], rule=rule)
+    return _rerouted.bind(*primals, rule=rule), tangent
+
+
+def _rerouted_transpose(g: Any, x: Any, *consts: Any, rule: Any) -> list[Any]:
+    gradient = rule(ad.instantiate_zeros(g), *consts) if ad.is_undefined_primal(x) else None
+    return [gradient, *(None for _ in consts)]
+
+
+def _rerouted_batch(args: Sequence[Any], axes: Sequence[int | None], *, rule: Any) -> Any:
+    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
+    x = batching.bdim_at_front(args[0], axes[0], size)
+    return _rerouted.bind(x, *args[1:], rule=jax.vmap(rule, (0, *axes[1:]))), 0
+
+
+_rerouted.def_impl(lambda x, *consts, rule: x)
+_rerouted.def_abstract_eval(lambda x, *consts, rule: x)
+mlir.register_lowering(_rerouted, lambda ctx, x, *consts, rule: [x], cacheable=False)
+ad.primitive_jvps[_rerouted] = _rerouted_jvp
+ad.primitive_transposes[_rerouted] = _rerouted_transpose
+batching.primitive_batchers[_rerouted] = _rerouted_batch
+
+
+@op(jit=False)
+def zip_backward(x: Tensor, fn: Callable[[Any], Any]) -> Array:
+    """x, where the gradient g that flows back becomes fn(g). Forward mode passes unchanged.
+
+    `fn` is traced: it gets a JAX array of x's shape, and returns a tensor of that shape.
+
+    >>> clipped = lambda x: lj.zip_backward(x, lambda g: lj.clip(g, -1, 1))
+    >>> lj.grad(lambda x: 5 * clipped(x))(3.0).item()
+    1.0
+    """
+    if not is_float(x.dtype):
+        return x
+    traced = jax.make_jaxpr(lambda g: to_array(fn(g)).astype(x.dtype))(x)
+    if (shape := traced.out_avals[0].shape) != x.shape:
+        raise ShapeError(f"fn must keep the gradient's shape, but returned shape {shape}.")
+    program = traced.jaxpr
+
+    # What fn closes over goes in as operands, so that it outlives the trace that made it.
+    def rule(g: Array, *consts: Any) -> Array:
+        return jaxprs.run(core.ClosedJaxpr(program, consts), [g])[0]
+
+    return _rerouted.bind(x, *map(jnp.asarray, traced.consts), rule=rule)

@@ -1,0 +1,119 @@
+"""Inverses, factors and solvers, on the last two axes. Batch axes broadcast."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.bounds import poison
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, Tensor, op
+from lampjax.core.shapes import check_shape
+from lampjax.ops.checks import check_range
+
+
+def _square(x: Array, name: str = "x") -> Array:
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ShapeError(f"{name} must be square in its last two axes, but has shape {x.shape}.")
+    return x
+
+
+def _has_no_nan(x: Array) -> Array:
+    return ~jnp.isnan(x).any((-2, -1), keepdims=True)
+
+
+def _system(a: Array, b: Array) -> tuple[Array, Array]:
+    """A matrix and its right-hand sides, as columns, with one batch shape and one dtype."""
+    size = a.shape[-1]
+    check_shape(b.shape, (size,) if b.ndim == 1 else (..., size, None), "b")
+    b = b[:, None] if b.ndim == 1 else b
+    batch, dtype = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]), jnp.result_type(a, b)
+    a, b = (jnp.broadcast_to(x, batch + x.shape[-2:]).astype(dtype) for x in (a, b))
+    return a, b
+
+
+@op
+def diag(x: Tensor, offset: int = 0) -> Array:
+    """A vector as the diagonal of a square matrix, or a matrix's diagonal as a vector.
+
+    A positive `offset` is above the main diagonal.
+
+    >>> lj.diag([[1, 2], [3, 4]], offset=1).tolist()
+    [2]
+    """
+    if x.ndim not in (1, 2):
+        raise ShapeError(f"x must have rank 1 or 2, not {x.ndim}.")
+    return jnp.diag(x, offset)
+
+
+@op(widen=True)
+def inv(x: Floats) -> Array:
+    """x⁻¹: (..., n, n) gives (..., n, n).
+
+    >>> lj.inv([[2.0]]).tolist()
+    [[0.5]]
+    """
+    return jnp.linalg.inv(_square(x))
+
+
+@op(widen=True)
+def logdet(x: Floats) -> Array:
+    """ln det x: (..., n, n) gives (...). A determinant of 0 gives -inf, a negative one NaN.
+
+    >>> round(lj.logdet([[2.0, 0.0], [0.0, 1.0]]).item(), 3)
+    0.693
+    """
+    sign, magnitude = jnp.linalg.slogdet(_square(x))
+    return poison(magnitude, (sign >= 0) & _has_no_nan(x)[..., 0, 0])
+
+
+@op(widen=True)
+def pinv(x: Floats, rcond: float = 1e-5) -> Array:
+    """The pseudo-inverse: (..., n, m) gives (..., m, n).
+
+    Singular values below `rcond` times the largest count as 0.
+
+    >>> lj.pinv([[2.0, 0.0]]).tolist()
+    [[0.5], [0.0]]
+    """
+    check_shape(x.shape, (..., None, None), "x")
+    # LAPACK may never return from a matrix that holds an infinity.
+    finite = jnp.isfinite(x).all((-2, -1), keepdims=True)
+    result = jnp.linalg.pinv(jnp.where(finite, x, 0), rtol=check_range("rcond", rcond, 0))
+    return poison(result, finite)
+
+
+@op(widen=True)
+def cholesky(x: Floats) -> Array:
+    """The lower triangular L with L @ Lᵀ = (x + xᵀ) / 2, in x's shape (..., n, n).
+
+    A matrix that is not positive definite gives NaN.
+
+    >>> lj.cholesky([[4.0, 2.0], [2.0, 2.0]]).tolist()
+    [[2.0, 0.0], [1.0, 1.0]]
+    """
+    return jnp.linalg.cholesky(_square(x))
+
+
+@op(widen=True)
+def solve(a: Floats, b: Floats) -> Array:
+    """The X with a @ X = b. a is (..., n, n), and b is a vector (n,) or else (..., n, k).
+
+    >>> lj.solve([[2.0, 0.0], [0.0, 4.0]], [2.0, 2.0]).tolist()
+    [1.0, 0.5]
+    """
+    x = jnp.linalg.solve(*_system(_square(a, "a"), b))
+    return x[..., 0] if b.ndim == 1 else x
+
+
+@op(widen=True)
+def cholesky_solve(b: Floats, factor: Floats) -> Array:
+    """solve(L @ Lᵀ, b), where L is the lower triangle of `factor`, (..., n, n).
+
+    b is a vector (n,) or else (..., n, k). The upper triangle is never read.
+
+    >>> lj.cholesky_solve([8.0], [[2.0]]).tolist()
+    [2.0]
+    """
+    lower, x = _system(jnp.tril(_square(factor, "factor")), b)
+    for transpose in (False, True):
+        x = lax.linalg.triangular_solve(lower, x, left_side=True, lower=True, transpose_a=transpose)
+    return x[..., 0] if b.ndim == 1 else x

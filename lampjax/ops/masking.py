@@ -1,0 +1,114 @@
+"""Elementwise ops that bound, mask, convert or map."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from lampjax.core.bounds import poison
+from lampjax.core.convert import as_dtype, is_float, to_array, to_numpy, widened
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Mask, Numbers, Tensor, op
+from lampjax.core.shapes import check_broadcast
+from lampjax.core.storage import TensorLike, unwrap
+from lampjax.ops.checks import as_fill, require
+
+if TYPE_CHECKING:
+    from lampjax.variable import Variable
+
+
+@op(widen=True)
+def clip(x: Tensor, min: Numbers | None = None, max: Numbers | None = None) -> Array:
+    """x held between the bounds, elementwise. The gradient is 1 inside and on them, 0 outside.
+
+    >>> lj.clip([-2.0, 0.5, 2.0], 0, 1).tolist()
+    [0.0, 0.5, 1.0]
+    """
+    check_broadcast(x, *(bound for bound in (min, max) if bound is not None))
+    if isinstance(min, int | float) and isinstance(max, int | float) and min > max:
+        raise ValueError(f"min {min} is above max {max}.")
+    for bound, beyond in ((min, jnp.less), (max, jnp.greater)):
+        if bound is None:
+            continue
+        if is_float(x.dtype):
+            bound = jnp.asarray(bound, x.dtype)
+        elif isinstance(bound, int) and x.dtype != bool:  # JAX would wrap 300 round to a uint8.
+            bound = int(np.clip(bound, jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max))
+        x = jnp.where(beyond(x, bound) | jnp.isnan(bound), bound, x)
+    return x
+
+
+@op(widen=True)
+def mask_fill(x: Tensor, mask: Mask, value: float) -> Array:
+    """The number `value` where `mask` is true, and x elsewhere. x and `mask` broadcast.
+
+    >>> lj.mask_fill([1.0, 2.0], [True, False], -1).tolist()
+    [-1.0, 2.0]
+    """
+    check_broadcast(x, mask)
+    return jnp.where(mask, as_fill(value, x.dtype), x)
+
+
+@op
+def make_boolean_mask(x: Tensor, value: Tensor) -> Array:
+    """x == value, elementwise.
+
+    >>> lj.make_boolean_mask([1, 2, 1], 1).tolist()
+    [True, False, True]
+    """
+    check_broadcast(x, value)
+    return x == value
+
+
+def cast(x: TensorLike, dtype: Any) -> "Variable":
+    """x in another dtype, elementwise. Between floats, the gradient passes through.
+
+    Floats become integers by truncation toward 0. A value that the integers cannot hold, such as
+    NaN, raises.
+
+    >>> lj.cast([1.9, -1.9], "int32").tolist()
+    [1, -1]
+    """
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
+        try:  # With the dtype named, 64-bit data may be rounded on its way in.
+            x = to_array(to_numpy(x), dtype)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"cast: {error}") from None
+    return _cast(x, dtype)
+
+
+@op(checks=True, name="cast")
+def _cast(x: Tensor, dtype: Any) -> Array:
+    dtype = as_dtype(dtype)
+    if dtype.kind not in "iu" or (not is_float(x.dtype) and np.can_cast(x.dtype, dtype)):
+        return x.astype(dtype)
+    limits = jnp.iinfo(dtype)
+    if is_float(x.dtype):
+        whole = jnp.trunc(widened(x))
+        fits = (whole >= float(limits.min)) & (whole < float(limits.max + 1))
+    else:
+        own = jnp.iinfo(x.dtype)
+        low, high = max(limits.min, own.min), min(limits.max, own.max)
+        fits = (x >= x.dtype.type(low)) & (x <= x.dtype.type(high))
+    complaint = f"a value is NaN or does not fit in {dtype}. Clip it first, or use a wider dtype."
+    return poison(x.astype(dtype), require(fits, "cast", complaint))
+
+
+@op(widen=True, jit=False)
+def map2(x: Tensor, y: Tensor, fn: Callable[[Any, Any], Any]) -> Array:
+    """fn(a, b) for each pair of elements, once x and y are broadcast.
+
+    `fn` is traced: it gets two JAX scalars and returns a scalar.
+
+    >>> lj.map2([1.0, 2.0], 10.0, lambda a, b: a * b + 1).tolist()
+    [11.0, 21.0]
+    """
+    shape = check_broadcast(x, y)
+    flat = [jnp.broadcast_to(operand, shape).ravel() for operand in (x, y)]
+    result = jax.vmap(lambda a, b: jnp.asarray(unwrap(fn(a, b))))(*flat)
+    if result.ndim != 1:
+        raise ShapeError(f"fn must return a scalar, but returned shape {result.shape[1:]}.")
+    return result.reshape(shape)

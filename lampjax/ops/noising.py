@@ -1,0 +1,78 @@
+"""Dropout and noise. Equal keys give equal results, and `train=False` returns x."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.op import Floats, Numbers, op
+from lampjax.core.shapes import Axes, Shape, as_axes, as_axis, broadcast_to
+from lampjax.ops.checks import check_key, check_range
+
+
+def _dropped(x: Array, rate: float, key: Array | None, train: bool, draws: Shape) -> Array:
+    rate = check_range("rate", rate, 0, 1)
+    if not train or (not isinstance(rate, jax.Array) and rate == 0):
+        return x
+    dropped = jax.random.uniform(check_key(key), draws, jnp.float32) < rate
+    scale = jnp.asarray(1 / (1 - rate + (rate == 1)), x.dtype)
+    # A NaN is never dropped: that would hide it on some steps and not on others.
+    return jnp.where(dropped & ~jnp.isnan(x), 0, x * scale)
+
+
+@op(widen=True)
+def dropout(x: Floats, rate: float, *, key: Array | None, train: bool = True) -> Array:
+    """Each entry becomes 0 with probability `rate`, and otherwise x / (1 - rate).
+
+    >>> sorted(set(lj.dropout(lj.ones(100), 0.5, key=jax.random.key(0)).tolist()))
+    [0.0, 2.0]
+    """
+    return _dropped(x, rate, key, train, x.shape)
+
+
+@op(widen=True)
+def dropout_dim(
+    x: Floats, axis: Axes, rate: float, *, key: Array | None, train: bool = True
+) -> Array:
+    """`dropout` whose draw is shared along `axis`, and independent over the other axes.
+
+    >>> y = lj.dropout_dim(lj.ones((2, 8)), 0, 0.5, key=jax.random.key(0))
+    >>> y[0].tolist() == y[1].tolist()
+    True
+    """
+    shared = as_axes(axis, x.ndim)
+    draws = tuple(1 if i in shared else n for i, n in enumerate(x.shape))
+    return _dropped(x, rate, key, train, draws)
+
+
+@op(widen=True)
+def dropout_batch(x: Floats, rate: float, *, key: Array | None, train: bool = True) -> Array:
+    """`dropout` with one draw for each entry of axis 0, so that whole examples are dropped.
+
+    >>> y = lj.dropout_batch(lj.ones((8, 2)), 0.5, key=jax.random.key(0))
+    >>> y[:, 0].tolist() == y[:, 1].tolist()
+    True
+    """
+    return _dropped(x, rate, key, train, (x.shape[as_axis(0, x.ndim)],) + (1,) * (x.ndim - 1))
+
+
+@op(widen=True)
+def block_dropout(x: Floats, rate: float, *, key: Array | None, train: bool = True) -> Array:
+    """`dropout` with one draw for the whole tensor.
+
+    >>> lj.block_dropout([1.0, 2.0], 0.5, key=jax.random.key(0)).tolist() in ([0, 0], [2, 4])
+    True
+    """
+    return _dropped(x, rate, key, train, ())
+
+
+@op(widen=True)
+def noise(x: Floats, stddev: Numbers, *, key: Array | None, train: bool = True) -> Array:
+    """x + stddev * N(0, 1), drawn for each entry.
+
+    >>> lj.noise([1.0, 2.0], 0.1, key=jax.random.key(0)).round().tolist()
+    [1.0, 2.0]
+    """
+    stddev = broadcast_to(jnp.asarray(check_range("stddev", stddev, 0), x.dtype), x.shape, "stddev")
+    if not train:
+        return x
+    return x + stddev * jax.random.normal(check_key(key), x.shape, jnp.float32)

@@ -1,0 +1,113 @@
+"""Ops that turn scores into probabilities. `axis` is one axis, several, or None for all."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.bounds import check_index, poison
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, Tensor, op
+from lampjax.core.shapes import Axes, along, as_axes, broadcast_to
+from lampjax.ops.checks import require
+
+
+def peak(x: Array, axes: tuple[int, ...]) -> Array:
+    """What to subtract from x so that eˣ cannot overflow. It passes no gradient."""
+    top = lax.stop_gradient(x).max(axes, keepdims=True, initial=-jnp.inf)
+    return jnp.where(jnp.isinf(top), 0, top)
+
+
+def _divisor(total: Array) -> Array:
+    """A sum of exponentials is 0 only where every score is -inf; 1 keeps NaN out of there."""
+    return jnp.where(total == 0, 1, total)
+
+
+def log_probabilities(x: Array, axes: tuple[int, ...]) -> Array:
+    shifted = x - peak(x, axes)
+    return shifted - jnp.log(_divisor(jnp.exp(shifted).sum(axes, keepdims=True)))
+
+
+def class_set(classes: Array, x: Array, axes: tuple[int, ...], name: str) -> tuple[Array, Array]:
+    """A vector of classes, or a mask, as a mask of x's shape; and where it is a proper set."""
+    if classes.dtype == bool:
+        mask = broadcast_to(classes, x.shape, "the mask of classes")
+        return mask, require(mask.any(axes, keepdims=True), name, "an example has no class.")
+    if classes.ndim > 1 or classes.size == 0 or len(axes) != 1:
+        raise ShapeError("classes are a non-empty vector for one axis, or else a boolean mask.")
+    if not jnp.issubdtype(classes.dtype, jnp.integer):
+        raise TypeError(f"classes are integers or a boolean mask, not {classes.dtype}.")
+    size = x.shape[axes[0]]
+    safe, valid = check_index(classes, size, name, "class")
+    counts = jnp.zeros(size, int).at[safe].add(valid.astype(int))
+    distinct = require(counts.max() <= 1, name, "a class is listed twice. A mask must be boolean.")
+    return jnp.broadcast_to(along(counts > 0, axes[0], x.ndim), x.shape), valid.all() & distinct
+
+
+@op(widen=True)
+def logsumexp(x: Floats, axis: Axes = None, keepdims: bool = False) -> Array:
+    """ln Σeˣ over `axis`, which is dropped. It is -inf, with gradient 0, if every x is.
+
+    >>> lj.logsumexp([1000.0, -np.inf]).item()
+    1000.0
+    """
+    axes = as_axes(axis, x.ndim)
+    shift = peak(x, axes)
+    total = jnp.exp(x - shift).sum(axes, keepdims=True)
+    result = jnp.where(total == 0, -jnp.inf, jnp.log(_divisor(total)) + shift)
+    return result if keepdims else result.squeeze(axes)
+
+
+@op(widen=True)
+def softmax(x: Floats, axis: Axes = -1) -> Array:
+    """eˣ / Σeˣ over `axis`. The shape is x's, and an entry of -inf gives 0.
+
+    >>> lj.softmax([1000.0, 1000.0, -np.inf]).tolist()
+    [0.5, 0.5, 0.0]
+    """
+    axes = as_axes(axis, x.ndim)
+    weights = jnp.exp(x - peak(x, axes))
+    return weights / _divisor(weights.sum(axes, keepdims=True))
+
+
+@op(widen=True, checks=True)
+def log_softmax(x: Floats, axis: Axes = -1, *, restrict: Tensor | None = None) -> Array:
+    """x - logsumexp(x) over `axis`. The shape is x's.
+
+    `restrict` is a vector of distinct classes, or a mask that broadcasts to x. Only those classes
+    are normalised; the others give -inf and pass no gradient.
+
+    >>> lj.log_softmax([1.0, 2.0, 3.0], restrict=[1]).tolist()
+    [-inf, 0.0, -inf]
+    """
+    axes = as_axes(axis, x.ndim)
+    if restrict is None:
+        return log_probabilities(x, axes)
+    mask, valid = class_set(restrict, x, axes, "log_softmax")
+    result = log_probabilities(jnp.where(mask, x, -jnp.inf), axes)
+    return poison(jnp.where(mask, result, -jnp.inf), valid)
+
+
+def onto_simplex(x: Array) -> Array:
+    """The nearest probability vector to x, along the last axis."""
+    x = x - peak(x, (-1,))
+    falling = -jnp.sort(-lax.stop_gradient(x))
+    ranks = jnp.arange(1, x.shape[-1] + 1, dtype=x.dtype)
+    threshold = ((falling.cumsum(-1) - 1) / ranks).max(-1, keepdims=True, initial=-jnp.inf)
+    # The threshold again from the support alone, whose gradient needs no sort. NaN counts as in.
+    support = ~(x <= threshold) | jnp.isposinf(x)
+    count = jnp.maximum(support.sum(-1, keepdims=True), 1).astype(x.dtype)
+    threshold = (jnp.where(support, x, 0).sum(-1, keepdims=True) - 1) / count
+    return jnp.where(support, x - threshold, 0)
+
+
+@op(widen=True)
+def sparsemax(x: Floats, axis: Axes = -1) -> Array:
+    """max(x - τ, 0), with the τ that makes the sum over `axis` 1. The shape is x's.
+
+    >>> lj.sparsemax([1.0, 1.5, -2.0]).tolist()
+    [0.25, 0.75, 0.0]
+    """
+    axes = as_axes(axis, x.ndim)
+    kept = x.ndim - len(axes)
+    last = tuple(range(kept, x.ndim))
+    moved = jnp.moveaxis(x, axes, last)
+    return jnp.moveaxis(onto_simplex(lax.collapse(moved, kept)).reshape(moved.shape), last, axes)

@@ -1,0 +1,83 @@
+"""Ops whose result's length depends on the data. Under `jit`, `size=` must fix that length."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from lampjax.core.bounds import poison
+from lampjax.core.convert import to_operand
+from lampjax.core.op import Index, Mask, Tensor, op
+from lampjax.core.shapes import as_axis, broadcast_to
+from lampjax.core.storage import TensorLike
+from lampjax.ops.checks import check_count, require
+
+if TYPE_CHECKING:
+    from lampjax.variable import Variable
+
+
+def _tally(counts: TensorLike, size: int | None, name: str, noun: str) -> int | None:
+    """The sum of `counts`, if `size` leaves the length to them."""
+    if size is not None:
+        return None
+    known: Any = to_operand(counts)
+    if isinstance(known, jax.core.Tracer):
+        raise ValueError(
+            f"{name}: the result's length depends on {noun}, whose values are unknown under jit "
+            "or vmap. Pass size= to fix the length; the result is cut or padded with zeros."
+        )
+    known = np.asarray(known)
+    return max(int(known.sum()), 0) if known.dtype.kind in "biu" else 0
+
+
+def _repeated(x: Array, counts: Array, axis: int, size: int) -> Array:
+    """Slice i of x counts[i] times, cut or padded with zeros to `size`."""
+    zero = jnp.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
+    # Each slice that ends at or before a place moves that place's source on by one.
+    ends = jnp.zeros(check_count("size", size), int).at[counts.cumsum()].add(1, mode="drop")
+    return jnp.take(jnp.concatenate([x, zero], axis), ends.cumsum(), axis, mode="clip")
+
+
+def mask_select(x: TensorLike, mask: TensorLike, *, size: int | None = None) -> "Variable":
+    """A vector of x's entries where `mask`, which broadcasts to x, is true; in row-major order.
+
+    With `size`, the vector is cut to that length, or padded with zeros that pass no gradient.
+
+    >>> lj.mask_select([1.0, 2.0, 3.0], [True, False, True], size=3).tolist()
+    [1.0, 3.0, 0.0]
+    """
+    return _mask_select(x, mask, size, _tally(mask, size, "mask_select", "mask"))
+
+
+@op(name="mask_select")
+def _mask_select(x: Tensor, mask: Mask, size: Any, tally: int | None) -> Array:
+    counts = broadcast_to(mask, x.shape, "mask").ravel().astype(int)
+    if tally is not None:
+        size = tally * (x.size // max(mask.size, 1))
+    return _repeated(x.ravel(), counts, 0, size)
+
+
+def repeat_interleave(
+    x: TensorLike, repeats: TensorLike, axis: int = 0, *, size: int | None = None
+) -> "Variable":
+    """Slice i along `axis` repeats[i] times in a row. One int applies to every slice.
+
+    With `size`, the axis is cut to that length, or padded with zeros that pass no gradient.
+
+    >>> lj.repeat_interleave([1.0, 2.0, 3.0], [2, 0, 1]).tolist()
+    [1.0, 1.0, 3.0]
+    """
+    tally = _tally(repeats, size, "repeat_interleave", "repeats")
+    return _repeat_interleave(x, repeats, axis, size, tally)
+
+
+@op(widen=True, name="repeat_interleave")
+def _repeat_interleave(x: Tensor, repeats: Index, axis: int, size: Any, tally: int | None) -> Array:
+    axis = as_axis(axis, x.ndim)
+    counts = broadcast_to(repeats, (x.shape[axis],), "repeats").astype(int)
+    if tally is not None:
+        size = tally * (x.shape[axis] // max(repeats.size, 1))
+    valid = require(counts >= 0, "repeat_interleave", "repeats cannot be negative.")
+    return poison(_repeated(x, counts, axis, size), valid.all())

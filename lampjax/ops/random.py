@@ -1,0 +1,76 @@
+"""Random float32 tensors. Equal keys give equal results.
+
+A distribution's parameters are numbers, or tensors that broadcast to `shape`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.bounds import poison
+from lampjax.core.op import Numbers, op
+from lampjax.core.shapes import Shape, as_shape, broadcast_to
+from lampjax.ops.checks import check_key, check_range
+
+__all__ = ["bernoulli", "gumbel", "normal", "uniform"]
+
+
+def _spread(name: str, value: Any, shape: Shape, *bounds: float) -> Array:
+    return broadcast_to(jnp.asarray(check_range(name, value, *bounds), jnp.float32), shape, name)
+
+
+@op(name="random.normal")
+def normal(
+    key: Array, shape: int | Sequence[int], mean: Numbers = 0.0, stddev: Numbers = 1.0
+) -> Array:
+    """mean + stddev * N(0, 1), drawn for each entry of `shape`.
+
+    >>> lj.random.normal(jax.random.key(0), (2, 3)).shape
+    (2, 3)
+    """
+    draw = jax.random.normal(check_key(key), as_shape(shape), jnp.float32)
+    return _spread("mean", mean, draw.shape) + _spread("stddev", stddev, draw.shape, 0) * draw
+
+
+@op(name="random.uniform")
+def uniform(
+    key: Array, shape: int | Sequence[int], low: Numbers = 0.0, high: Numbers = 1.0
+) -> Array:
+    """A number from [low, high), drawn for each entry of `shape`.
+
+    >>> (lj.random.uniform(jax.random.key(0), (100,), 2, 3) < 3).all().item()
+    True
+    """
+    draw = jax.random.uniform(check_key(key), as_shape(shape), jnp.float32)
+    width = _spread("high - low", high - low, draw.shape, 0)
+    low, high = _spread("low", low, draw.shape), _spread("high", high, draw.shape)
+    sample = low + width * draw
+    return jnp.where(sample >= high, low, sample)  # The sum can round up to high.
+
+
+@op(name="random.bernoulli")
+def bernoulli(
+    key: Array, shape: int | Sequence[int], p: Numbers = 0.5, scale: Numbers = 1.0
+) -> Array:
+    """`scale` with probability p and otherwise 0, drawn for each entry of `shape`.
+
+    >>> lj.random.bernoulli(jax.random.key(0), (2,), p=1.0, scale=3.0).tolist()
+    [3.0, 3.0]
+    """
+    draw = jax.random.uniform(check_key(key), as_shape(shape), jnp.float32)
+    p = _spread("p", p, draw.shape, 0, 1)
+    return poison(jnp.where(draw < p, _spread("scale", scale, draw.shape), 0), ~jnp.isnan(p))
+
+
+@op(name="random.gumbel")
+def gumbel(key: Array, shape: int | Sequence[int], mu: Numbers = 0.0, beta: Numbers = 1.0) -> Array:
+    """mu - beta * ln(-ln U) for a uniform U, drawn for each entry of `shape`. Always finite.
+
+    >>> lj.random.gumbel(jax.random.key(0), (2, 3)).shape
+    (2, 3)
+    """
+    draw = jax.random.gumbel(check_key(key), as_shape(shape), jnp.float32)
+    return _spread("mu", mu, draw.shape) + _spread("beta", beta, draw.shape, 0) * draw

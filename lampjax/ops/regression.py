@@ -1,0 +1,105 @@
+"""Losses that compare each entry with its own target, and then take a mean or a sum.
+
+A target has x's shape, apart from axes of length 1. It is reshaped and never broadcast.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, op
+from lampjax.core.shapes import check_shape
+from lampjax.ops.checks import check_range
+from lampjax.ops.elementwise import magnitude
+
+
+def paired(x: Array, target: Array) -> Array:
+    """`target` in x's shape, entry for entry."""
+    if not pairs_up(x, target):
+        raise ShapeError(
+            f"a target of shape {target.shape} does not pair up with shape {x.shape}. "
+            "They may differ only in axes of length 1."
+        )
+    return target.reshape(x.shape)
+
+
+def pairs_up(x: Array, target: Array) -> bool:
+    return [n for n in x.shape if n != 1] == [n for n in target.shape if n != 1]
+
+
+def weighted(weight: Array, value: Array) -> Array:
+    """weight * value, where a weight of 0 cancels an infinite value."""
+    return weight * jnp.where((weight == 0) & jnp.isinf(value), 0, value)
+
+
+def huber(difference: Array, corner: float) -> Array:
+    """d²/2 for d = |difference| below `corner`, and the tangent line beyond."""
+    distance = magnitude(difference)
+    near = distance < corner
+    parabola = jnp.square(jnp.where(near, difference, 0)) / 2
+    return jnp.where(near, parabola, corner * (distance - corner / 2))
+
+
+def _reduced(losses: Array, reduction: str) -> Array:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction is "mean", "sum" or "none", not {reduction!r}.')
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
+
+
+@op(widen=True)
+def mse_loss(x: Floats, target: Floats, reduction: str = "mean") -> Array:
+    """(x - target)²: its "mean", its "sum", or with "none" each entry in x's shape.
+
+    >>> lj.mse_loss([[1.0], [4.0]], [1.0, 2.0]).item()
+    2.0
+    """
+    return _reduced(jnp.square(x - paired(x, target)), reduction)
+
+
+@op(widen=True)
+def l1_loss(x: Floats, target: Floats, reduction: str = "mean") -> Array:
+    """|x - target|: its "mean", its "sum", or with "none" each entry in x's shape.
+
+    >>> lj.l1_loss([1.0, 4.0], [1.0, 2.0]).item()
+    1.0
+    """
+    return _reduced(magnitude(x - paired(x, target)), reduction)
+
+
+@op(widen=True)
+def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: float = 1.0) -> Array:
+    """d² / (2 beta) where d = |x - target| is below beta, else d - beta/2. beta=0 is `l1_loss`.
+
+    The result is the "mean", the "sum", or with "none" each entry in x's shape.
+
+    >>> lj.smooth_l1_loss([0.5, 3.0], [0.0, 0.0], "none").tolist()
+    [0.125, 2.5]
+    """
+    difference, beta = x - paired(x, target), check_range("beta", beta, 0)
+    corner = beta + (beta == 0)
+    smooth = huber(difference, corner) / corner
+    return _reduced(jnp.where(beta == 0, magnitude(difference), smooth), reduction)
+
+
+@op(widen=True)
+def binary_cross_entropy_with_logits_loss(
+    x: Floats, target: Floats, pos_weights: Floats | None = None, reduction: str = "mean"
+) -> Array:
+    """pos_weights * target * softplus(-x) + (1 - target) * softplus(x), for logits x.
+
+    `pos_weights` has an entry for each class (the last axis) and gets no gradient. The result is
+    the "mean" of all entries, the "sum", or with "none" each entry in x's shape.
+
+    >>> round(lj.binary_cross_entropy_with_logits_loss([0.0, 0.0], [1, 0]).item(), 3)
+    0.693
+    """
+    positive = target = paired(x, target)
+    if pos_weights is not None:
+        if pos_weights.ndim:
+            check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")
+        positive = target * lax.stop_gradient(pos_weights)
+    losses = weighted(positive, jax.nn.softplus(-x)) + weighted(1 - target, jax.nn.softplus(x))
+    return _reduced(losses, reduction)

@@ -1,0 +1,96 @@
+"""Ops that write entries by index. An index out of range raises, or under `jax.jit` gives NaN."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.bounds import check_index, poison
+from lampjax.core.convert import as_dtype
+from lampjax.core.op import Floats, Index, Tensor, op
+from lampjax.core.shapes import along, as_axis, as_shape, check_shape
+from lampjax.ops.checks import as_fill, check_count, require
+from lampjax.ops.gathering import as_vector
+
+
+def _totals(x: Array, axis: int, size: int) -> Array:
+    """Zeros to add x into. Booleans and short integers add up in the type that `sum` uses."""
+    return jnp.zeros((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.sum(()).dtype)
+
+
+@op(widen=True)
+def index_add(x: Tensor, index: Index, axis: int, size: int) -> Array:
+    """Adds slice i of x to slice index[i] of zeros, which are like x but `size` long on `axis`.
+
+    >>> lj.index_add([1.0, 2.0, 3.0], [2, 0, 2], 0, 3).tolist()
+    [2.0, 0.0, 4.0]
+    """
+    axis, index = as_axis(axis, x.ndim), as_vector(index)
+    check_shape(index.shape, (x.shape[axis],), "index")
+    totals = _totals(x, axis, check_count("size", size))
+    safe, valid = check_index(index, size, "index_add")
+    x = poison(x.astype(totals.dtype), along(valid, axis, x.ndim))
+    return totals.at[(slice(None),) * axis + (safe,)].add(x)
+
+
+@op(widen=True)
+def scatter_add(x: Tensor, index: Index, axis: int, size: int) -> Array:
+    """`index_add` entry by entry, with `index` in x's shape.
+
+    For axis 0, out[index[i, j], j] += x[i, j], and out is `size` long on that axis.
+
+    >>> lj.scatter_add([[1.0, 2.0], [3.0, 4.0]], [[0, 1], [0, 0]], 0, 2).tolist()
+    [[4.0, 4.0], [0.0, 2.0]]
+    """
+    axis = as_axis(axis, x.ndim)
+    check_shape(index.shape, x.shape, "index")
+    totals = _totals(x, axis, check_count("size", size))
+    safe, valid = check_index(index, size, "scatter_add")
+    places = [safe if i == axis else along(jnp.arange(n), i, x.ndim) for i, n in enumerate(x.shape)]
+    return totals.at[tuple(places)].add(poison(x.astype(totals.dtype), valid))
+
+
+@op
+def index_fill(x: Tensor, index: Index, axis: int, value: float) -> Array:
+    """x with the slices that `index` lists along `axis` set to the number `value`.
+
+    >>> lj.index_fill([1.0, 2.0, 3.0], [0, -1], 0, 9).tolist()
+    [9.0, 2.0, 9.0]
+    """
+    axis = as_axis(axis, x.ndim)
+    safe, valid = check_index(as_vector(index), x.shape[axis], "index_fill", from_end=True)
+    listed = jnp.zeros(x.shape[axis], bool).at[safe].set(True)
+    filled = jnp.where(along(listed, axis, x.ndim), as_fill(value, x.dtype), x)
+    return poison(filled, valid.all())
+
+
+@op
+def one_hot(x: Index, num_classes: int, dtype: Any = "float32") -> Array:
+    """1 at class x and 0 at the others, along a new last axis: (...) gives (..., num_classes).
+
+    >>> lj.one_hot([2, 0], 3).tolist()
+    [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
+    """
+    safe, valid = check_index(x, check_count("num_classes", num_classes), "one_hot", "class")
+    hot = (safe[..., None] == jnp.arange(num_classes)) & valid[..., None]
+    return poison(hot.astype(as_dtype(dtype)), valid[..., None])
+
+
+@op
+def sparse_input(values: Floats, ids: Index, shape: Sequence[int], fill: float = 0.0) -> Array:
+    """A tensor of `shape` that holds `fill`, but values[i] at flat row-major position ids[i].
+
+    The ids are distinct.
+
+    >>> lj.sparse_input([5.0, 7.0], [3, 0], (2, 2)).tolist()
+    [[7.0, 0.0], [0.0, 5.0]]
+    """
+    shape = tuple(check_count("a length", n) for n in as_shape(shape))
+    check_shape(values.shape, ids.shape, "values")
+    safe, valid = check_index(ids.ravel(), math.prod(shape), "sparse_input", "id")
+    ordered = jnp.sort(ids.ravel())
+    distinct = require(ordered[1:] != ordered[:-1], "sparse_input", "an id is listed twice.")
+    flat = jnp.full(math.prod(shape), as_fill(fill, values.dtype)).at[safe].set(values.ravel())
+    return poison(flat.reshape(shape), valid.all() & distinct.all())

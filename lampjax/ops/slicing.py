@@ -1,0 +1,158 @@
+"""Ops that cut a regular part out of a tensor. A position out of range is never clamped."""
+
+import builtins
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.bounds import check_index, poison
+from lampjax.core.convert import to_array
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Source, Tensor, op
+from lampjax.core.shapes import as_axis, as_shape
+from lampjax.core.storage import TensorLike
+from lampjax.ops.checks import check_count
+from lampjax.ops.gathering import take
+
+if TYPE_CHECKING:
+    from lampjax.variable import Variable
+
+_ALL = builtins.slice(None)
+
+
+def _position(name: str, value: Any, low: int, high: int, size: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is one int that is known while tracing, but got {value!r}.")
+    if not low <= value <= high:
+        raise IndexError(f"{name} {value} is out of range for size {size}.")
+    return value
+
+
+def _range(size: int, start: int | None, stop: int | None, step: int = 1) -> Any:
+    if start is not None:
+        _position("start", start, -size, size if step > 0 else size - 1, size)
+    if stop is not None:
+        _position("stop", stop, -size, size, size)
+    return builtins.slice(start, stop, step)
+
+
+def _traced_position(name: str, value: Array) -> Array:
+    if value.ndim or not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} is one int, but got {value.dtype}{value.shape}.")
+    return value
+
+
+# These are not compiled, since each new position would compile again.
+@op(jit=False)
+def select(x: Source, axis: int, index: int) -> Array:
+    """The slice at one position of `axis`, which is dropped. `index` may be traced.
+
+    >>> lj.select([[1, 2], [3, 4]], 1, -1).tolist()
+    [2, 4]
+    """
+    axis = as_axis(axis, x.ndim)
+    if isinstance(index, jax.Array):
+        return take(x, _traced_position("index", index), axis, "select")
+    size = x.shape[axis]
+    return x[(_ALL,) * axis + (_position("index", index, -size, size - 1, size),)]
+
+
+@op(jit=False)
+def slice(x: Source, axis: int, start: int, length: int = 1) -> Array:
+    """`length` entries along `axis` from `start`, which is not negative and may be traced.
+
+    A length of -1 runs to the end, -2 stops one short of it, and so on.
+
+    >>> lj.slice([1, 2, 3, 4], 0, 1, -2).tolist()
+    [2, 3]
+    """
+    axis = as_axis(axis, x.ndim)
+    size = x.shape[axis]
+    if isinstance(start, jax.Array):
+        starts = size - _position("with a traced start, length", length, 0, size, size) + 1
+        safe, valid = check_index(_traced_position("start", start), starts, "slice", "start")
+        return poison(lax.dynamic_slice_in_dim(to_array(x), safe, length, axis), valid)
+    left = size - _position("start", start, 0, size, size)
+    _position(f"from start {start}, length", length, -left - 1, left, size)
+    stop = start + length if length >= 0 else size + length + 1
+    return x[(_ALL,) * axis + (builtins.slice(start, stop),)]
+
+
+@op(jit=False)
+def pick_range(x: Source, start: int, stop: int, axis: int = -1) -> Array:
+    """The entries start:stop along `axis`.
+
+    >>> lj.pick_range([1, 2, 3, 4], 1, -1).tolist()
+    [2, 3]
+    """
+    axis = as_axis(axis, x.ndim)
+    return x[(_ALL,) * axis + (_range(x.shape[axis], start, stop),)]
+
+
+@op(jit=False)
+def strided_select(
+    x: Source, strides: Sequence[int], start: Sequence[int] = (), stop: Sequence[int] = ()
+) -> Array:
+    """start[i]:stop[i]:strides[i] along each axis i. What a list leaves out is not restricted.
+
+    >>> lj.strided_select([0, 1, 2, 3, 4], [2], start=[1]).tolist()
+    [1, 3]
+    """
+    lists = [as_shape(entries) for entries in (start, stop, strides)]
+    if max(map(len, lists)) > x.ndim:
+        raise ShapeError("strides, start and stop take at most one entry for each axis.")
+    if 0 in lists[-1]:
+        raise ValueError("a stride cannot be 0.")
+    axes = itertools.zip_longest(x.shape, *lists)
+    return x[tuple(_range(size, first, last, step or 1) for size, first, last, step in axes)]
+
+
+def split(x: TensorLike, parts: int, axis: int = 0) -> "tuple[Variable, ...]":
+    """x cut along `axis` into `parts` tensors of equal length.
+
+    >>> [part.tolist() for part in lj.split([1, 2, 3, 4], 2)]
+    [[1, 2], [3, 4]]
+    """
+    first = _part(x, parts, axis, 0)
+    return first, *(_part(x, parts, axis, i) for i in range(1, parts))
+
+
+@op(jit=False, name="split")
+def _part(x: Source, parts: int, axis: int, i: int) -> Array:
+    axis = as_axis(axis, x.ndim)
+    length, surplus = divmod(x.shape[axis], check_count("parts", parts, 1))
+    if surplus:
+        raise ShapeError(f"length {x.shape[axis]} does not divide into {parts} equal parts.")
+    return x[(_ALL,) * axis + (builtins.slice(i * length, (i + 1) * length),)]
+
+
+@op(widen=True)
+def as_strided(
+    x: Tensor, shape: Sequence[int], strides: Sequence[int] | None = None, offset: int = 0
+) -> Array:
+    """out[i, j, ...] = flat x at offset + i * strides[0] + j * strides[1] + ..., in `shape`.
+
+    Strides count entries, and default to row-major. They may be 0, or make entries overlap.
+
+    >>> lj.as_strided([1, 2, 3], (2, 2), (1, 1)).tolist()
+    [[1, 2], [2, 3]]
+    """
+    shape = tuple(check_count("a length", n) for n in as_shape(shape))
+    if strides is None:
+        strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+    strides = as_shape(strides)
+    if len(strides) != len(shape):
+        raise ShapeError(f"shape {shape} needs {len(shape)} strides, but got {strides}.")
+    if 0 in shape:
+        return jnp.zeros(shape, x.dtype)
+    reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+    for side in (min, max):
+        extreme = offset + sum(side(reach, 0) for reach in reaches)
+        _position("position", extreme, 0, x.size - 1, x.size)
+    steps = (lax.broadcasted_iota(int, shape, i) * stride for i, stride in enumerate(strides))
+    return x.ravel()[offset + sum(steps)]
