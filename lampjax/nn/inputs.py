@@ -1,12 +1,15 @@
 """What every layer does with its sizes and its input."""
 
+import math
+import numbers
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from lampjax.core.convert import is_half
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
-from lampjax.params import Module
+from lampjax.params import Module, Parameter, Params
 from lampjax.params.module import describe
 from lampjax.variable import Variable
 
@@ -35,3 +38,25 @@ def with_features(layer: Module, x: TensorLike, features: int) -> Variable:
 def in_dtype_of(weight: Variable, x: Variable) -> Variable:
     """`x` ready to be multiplied by `weight`: half-precision weights compute in half precision."""
     return x.astype(weight.dtype) if is_half(weight.dtype) and x.dtype != weight.dtype else x
+
+
+def as_rate(layer: Module, name: str, rate: Any) -> float:
+    """`rate` as a float from 0 to 1."""
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real):
+        raise TypeError(f"{describe(layer)}: {name} must be a number but is {rate!r}.")
+    if not 0 <= float(rate) <= 1:
+        raise ValueError(f"{describe(layer)}: {name} must be from 0 to 1 but is {rate}.")
+    return float(rate)
+
+
+def optional(params: Params, declared: Parameter | None) -> Variable | None:
+    return None if declared is None else params[declared]
+
+
+def with_one_batch_axis(fn: Callable[[Variable], Variable], x: Variable, rank: int) -> Variable:
+    """`fn`, which takes exactly one batch axis, on any number of examples that have `rank` axes."""
+    if x.ndim == rank + 1:
+        return fn(x)
+    batch, example = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
+    y = fn(x.reshape((math.prod(batch), *example)))
+    return y.reshape(batch + y.shape[1:])

@@ -1,8 +1,9 @@
 """Fully connected layers."""
 
 from lampjax.core.storage import TensorLike
-from lampjax.nn.inputs import in_dtype_of, positive, with_features
+from lampjax.nn.inputs import in_dtype_of, optional, positive, with_features
 from lampjax.ops.linear import linear
+from lampjax.ops.normalization import weight_norm
 from lampjax.params import Module, Parameter, Params, init
 from lampjax.variable import Variable
 
@@ -25,4 +26,26 @@ class Linear(Module):
     def __call__(self, params: Params, x: TensorLike) -> Variable:
         weight = params[self.weight]
         x = in_dtype_of(weight, with_features(self, x, self.in_features))
-        return linear(x, weight, params[self.bias] if self.bias else None)
+        return linear(x, weight, optional(params, self.bias))
+
+
+class WeightNormLinear(Module):
+    """A Linear whose matrix is gain * weight / norm(weight), with one norm for each output.
+
+    It starts with columns of the length that Linear's have on average.
+
+    >>> list(nn.WeightNormLinear(3, 2).parameters())
+    ['weight', 'gain', 'bias']
+    """
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        base = Linear(in_features, out_features, bias)
+        self.in_features, self.out_features = base.in_features, base.out_features
+        self.weight = base.weight
+        self.gain = Parameter((out_features,), init=init.constant(3**-0.5))
+        self.bias = base.bias
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        weight = weight_norm(params[self.weight], params[self.gain], axis=0)
+        x = in_dtype_of(weight, with_features(self, x, self.in_features))
+        return linear(x, weight, optional(params, self.bias))

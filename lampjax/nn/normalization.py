@@ -1,0 +1,195 @@
+"""Normalisation layers. Statistics are taken in float32 or better, whatever the weights' dtype."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.convert import widened
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, op
+from lampjax.core.storage import TensorLike
+from lampjax.nn.inputs import (
+    as_rate,
+    in_dtype_of,
+    optional,
+    positive,
+    with_features,
+    with_one_batch_axis,
+)
+from lampjax.ops.normalization import group_norm, layer_norm, rms_norm
+from lampjax.params import Buffer, Module, Parameter, Params, init
+from lampjax.params.module import describe
+from lampjax.variable import Variable
+
+
+class _Norm(Module):
+    """What the norms share: a gain and a shift for each feature."""
+
+    def __init__(self, features: int, eps: float, affine: bool, bias: bool) -> None:
+        self.features = positive(self, "features", features)
+        self.eps = as_rate(self, "eps", eps)
+        self.weight = Parameter((features,), init=init.ones) if affine else None
+        self.bias = Parameter((features,), init=init.zeros) if affine and bias else None
+
+    def _affine(self, params: Params) -> tuple[Variable | None, Variable | None]:
+        return optional(params, self.weight), optional(params, self.bias)
+
+
+def _rounded(y: Variable, weight: Variable | None) -> Variable:
+    # The output is rounded and not the input, whose spread may be too fine for half precision.
+    return y if weight is None else in_dtype_of(weight, y)
+
+
+class LayerNorm(_Norm):
+    """Gives each vector along the last axis mean 0 and variance 1, then scales and shifts it.
+
+    >>> layer = nn.LayerNorm(4)
+    >>> layer(layer.init(jax.random.key(0)), [10000, 10001, 10002, 10003]).numpy().round(3)
+    array([-1.342, -0.447,  0.447,  1.342], dtype=float32)
+    """
+
+    def __init__(
+        self, features: int, eps: float = 1e-5, *, affine: bool = True, bias: bool = True
+    ) -> None:
+        super().__init__(features, eps, affine, bias)
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        x, (weight, bias) = with_features(self, x, self.features), self._affine(params)
+        return _rounded(layer_norm(x, weight, bias, eps=self.eps), weight)
+
+
+class RMSNorm(_Norm):
+    """Divides each vector along the last axis by its root mean square, then scales it.
+
+    As in PyTorch, `eps` defaults to the machine epsilon of the dtype that it computes in.
+
+    >>> layer = nn.RMSNorm(2)
+    >>> layer(layer.init(jax.random.key(0)), [1.0, 7.0]).numpy().round(3)
+    array([0.2, 1.4], dtype=float32)
+    """
+
+    def __init__(self, features: int, eps: float | None = None, *, affine: bool = True) -> None:
+        super().__init__(features, 2.0**-23 if eps is None else eps, affine, bias=False)
+        self.eps_in_float64 = 2.0**-52 if eps is None else self.eps
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        x, weight = with_features(self, x, self.features), optional(params, self.weight)
+        eps = self.eps_in_float64 if x.dtype == jnp.float64 else self.eps
+        return _rounded(rms_norm(x, weight, eps=eps), weight)
+
+
+class GroupNorm(_Norm):
+    """Normalises each example over its positions and a block of its features at a time.
+
+    The first axis is the batch and the rest are one example. For any other number of batch axes,
+    such as none under `vmap`, give `spatial_axes`: 2 for images, 1 for sequences.
+
+    >>> layer = nn.GroupNorm(2, 4)
+    >>> layer(layer.init(jax.random.key(0)), [[1.0, 3.0, 10.0, 30.0]]).numpy().round(3)
+    array([[-1.,  1., -1.,  1.]], dtype=float32)
+    """
+
+    def __init__(
+        self,
+        groups: int,
+        features: int,
+        eps: float = 1e-5,
+        *,
+        affine: bool = True,
+        spatial_axes: int | None = None,
+    ) -> None:
+        super().__init__(features, eps, affine, bias=True)
+        self.groups = positive(self, "groups", groups)
+        if features % groups:
+            raise ValueError(
+                f"GroupNorm(groups, features): {features} features do not divide into {groups} "
+                "groups."
+            )
+        self.spatial_axes = spatial_axes and positive(self, "spatial_axes", spatial_axes)
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        x, (weight, bias) = with_features(self, x, self.features), self._affine(params)
+        rank = max(x.ndim - 1, 1) if self.spatial_axes is None else self.spatial_axes + 1
+        if x.ndim < rank:
+            raise ShapeError(
+                f"{describe(self)} takes {self.spatial_axes} spatial axes and {self.features} "
+                f"features but got shape {x.shape}."
+            )
+        y = with_one_batch_axis(
+            lambda x: group_norm(x, self.groups, weight, bias, eps=self.eps), x, rank
+        )
+        return _rounded(y, weight)
+
+
+class BatchNorm(_Norm):
+    """Normalises each feature over all other axes, then scales and shifts it.
+
+    Training uses the batch's statistics, and moves `running_mean` and `running_var` (unbiased)
+    towards them by `momentum`. Inference uses those Buffers, and so does training once they are
+    frozen.
+
+    >>> layer = nn.BatchNorm(1)
+    >>> y, params = lj.apply(layer, layer.init(jax.random.key(0)), [[1.0], [3.0]], training=True)
+    >>> y.numpy().round(3).ravel(), params["running_mean"]
+    (array([-1.,  1.], dtype=float32), Constant([0.2], dtype=float32))
+    """
+
+    def __init__(
+        self, features: int, eps: float = 1e-5, momentum: float = 0.1, *, affine: bool = True
+    ) -> None:
+        super().__init__(features, eps, affine, bias=True)
+        self.momentum = as_rate(self, "momentum", momentum)
+        self.running_mean = Buffer((features,), init=init.zeros)
+        self.running_var = Buffer((features,), init=init.ones)
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        x, (weight, bias) = with_features(self, x, self.features), self._affine(params)
+        frozen = params.is_frozen(self.running_mean) and params.is_frozen(self.running_var)
+        if frozen or not params.training:
+            mean, var = params[self.running_mean], params[self.running_var]
+        else:
+            mean, var = self._measure(params, x)
+        return _batch_norm(x, mean, var, weight, bias, self.eps)
+
+    def _measure(self, params: Params, x: Variable) -> tuple[Variable, Variable]:
+        count = math.prod(x.shape[:-1])
+        if count < 2:
+            raise ShapeError(
+                f"{describe(self)} needs more than one value per feature to train but got shape "
+                f"{x.shape}. Use a larger batch, freeze its Buffers, or use LayerNorm."
+            )
+        mean = _batch_mean(x)
+        var = _batch_variance(x, mean)
+        for buffer, value, scale in (
+            (self.running_mean, mean, 1.0),
+            (self.running_var, var, count / (count - 1)),
+        ):
+            params.update(buffer, _moved(params[buffer], value.detached(), self.momentum, scale))
+        return mean, var
+
+
+@op(name="batch_mean")
+def _batch_mean(x: Floats) -> Array:
+    return widened(x).mean(range(x.ndim - 1))
+
+
+@op(name="batch_variance")
+def _batch_variance(x: Floats, mean: Floats) -> Array:
+    return jnp.square(widened(x) - mean).mean(range(x.ndim - 1))
+
+
+@op(name="running_average")
+def _moved(old: Floats, new: Floats, momentum: float, scale: float) -> Array:
+    return (1 - momentum) * widened(old) + momentum * scale * new
+
+
+@op(name="batch_norm")
+def _batch_norm(
+    x: Floats, mean: Floats, var: Floats, weight: Floats | None, bias: Floats | None, eps: float
+) -> Array:
+    scale = lax.rsqrt(widened(var) + eps)
+    if weight is None or bias is None:
+        return ((widened(x) - mean) * scale).astype(x.dtype)
+    y = (widened(x) - mean) * (scale * weight) + bias
+    return y.astype(weight.dtype if weight.dtype.itemsize < 4 else jnp.result_type(x, weight))
