@@ -1,5 +1,6 @@
 """Functional autodiff and neural networks on JAX."""
 
+from lampjax import io as io
 from lampjax import nn as nn
 from lampjax.autodiff import *  # noqa: F403  (each package's __all__ lists its names)
 from lampjax.core.errors import NonFiniteError as NonFiniteError

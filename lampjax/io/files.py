@@ -1,0 +1,104 @@
+"""Paths, atomic writes, and moving numbers between bytes and arrays."""
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from lampjax.core.convert import to_numpy
+from lampjax.core.storage import TensorLike, unwrap
+
+PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Bytes: TypeAlias = npt.NDArray[np.uint8]
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"expected a path, as a string or a Path, but got {type(path).__name__}.")
+    return Path(os.fsdecode(path)).expanduser()
+
+
+def _check_regular(path: Path) -> None:
+    mode = path.stat().st_mode
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(errno.EISDIR, "Is a folder; name a file", str(path))
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EINVAL, "Is a pipe or a device, not a regular file", str(path))
+
+
+def mapped(path: Path) -> Bytes:
+    """The file's bytes, read-only. A page is read when it is first touched."""
+    _check_regular(path)
+    with path.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:  # The system refuses to map nothing.
+            return np.frombuffer(b"", np.uint8)
+        return np.asarray(np.memmap(file, mode="r"))
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path to write, which takes the place of `path` if the block ends without error.
+
+    As with `open`, a link is followed, and an existing file keeps its permissions.
+    """
+    target = Path(os.path.realpath(path))
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            _check_regular(target)
+            if not os.access(target, os.W_OK):
+                raise PermissionError(errno.EACCES, "The file is read-only")
+        # A folder, so that whatever a writer puts beside the file is cleared away too.
+        with tempfile.TemporaryDirectory(prefix=".lampjax-", dir=target.parent) as folder:
+            scratch, fresh = Path(folder, "new"), Path(folder, "default-permissions")
+            fresh.touch()
+            yield scratch
+            with scratch.open("r+b") as file:
+                os.fsync(file.fileno())
+            shutil.copymode(target if target.exists() else fresh, scratch)
+            os.replace(scratch, target)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    # Makes the rename survive a power cut, on the systems where a folder can be synced.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def on_host(x: TensorLike, what: str) -> npt.NDArray[Any]:
+    """All of `x` as a row-major, little-endian NumPy array. `what` names it in errors."""
+    data = unwrap(x)
+    if isinstance(data, jax.core.Tracer):
+        raise TypeError(f"{what} is being traced and has no values yet. Save outside jit and grad.")
+    if isinstance(data, jax.Array) and not data.is_fully_addressable:
+        from jax.experimental import multihost_utils
+
+        data = multihost_utils.process_allgather(data, tiled=True)
+    try:
+        array = to_numpy(data)
+    except TypeError as error:
+        raise TypeError(f"{what} cannot be saved: {error}") from None
+    return np.asarray(array, array.dtype.newbyteorder("<"), order="C")
+
+
+def bytes_of(array: npt.NDArray[Any]) -> Bytes:
+    """The bytes of a row-major array, without a copy."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def copied(view: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """`view` in memory of its own, where each true is the byte 1, as XLA assumes."""
+    return np.array(view.view(np.uint8) != 0 if view.dtype == bool else view, order="C")
