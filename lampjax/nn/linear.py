@@ -4,24 +4,35 @@ from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import in_dtype_of, optional, positive, with_features
 from lampjax.ops.linear import linear
 from lampjax.ops.normalization import weight_norm
-from lampjax.params import Module, Parameter, Params, init
+from lampjax.params import Module, Parameter, Params
+from lampjax.params.init import InitMethod, constant, uniform
 from lampjax.variable import Variable
 
 
 class Linear(Module):
     """x @ weight + bias, from (..., in_features) to (..., out_features).
 
+    By default both start uniform on plus or minus 1 / sqrt(in_features).
+
     >>> layer = nn.Linear(3, 2)
     >>> layer(layer.init(jax.random.key(0)), np.ones((5, 3))).shape
     (5, 2)
     """
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        init: InitMethod | None = None,
+        bias_init: InitMethod | None = None,
+    ) -> None:
         self.in_features = positive(self, "in_features", in_features)
         self.out_features = positive(self, "out_features", out_features)
-        start = init.uniform(-(in_features**-0.5), in_features**-0.5)
-        self.weight = Parameter((in_features, out_features), init=start)
-        self.bias = Parameter((out_features,), init=start) if bias else None
+        start = uniform(-(in_features**-0.5), in_features**-0.5)
+        self.weight = Parameter((in_features, out_features), init=init or start)
+        self.bias = Parameter((out_features,), init=bias_init or start) if bias else None
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
         weight = params[self.weight]
@@ -42,7 +53,7 @@ class WeightNormLinear(Module):
         base = Linear(in_features, out_features, bias)
         self.in_features, self.out_features = base.in_features, base.out_features
         self.weight = base.weight
-        self.gain = Parameter((out_features,), init=init.constant(3**-0.5))
+        self.gain = Parameter((out_features,), init=constant(3**-0.5))
         self.bias = base.bias
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:

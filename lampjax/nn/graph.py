@@ -1,0 +1,186 @@
+"""Layers that pass messages along the edges of a graph.
+
+Nodes are (..., nodes, features). Edge i runs from `senders[..., i]` to `receivers[..., i]`, so an
+undirected graph lists each edge both ways. `mask` is false for edges that are only padding. A node
+with no edge to itself is given one.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.bounds import check_index, poison
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, Index, Mask, op
+from lampjax.core.storage import TensorLike
+from lampjax.nn.inputs import as_variable, in_dtype_of, optional, positive
+from lampjax.ops.linear import linear
+from lampjax.params import Module, Parameter, Params, init
+from lampjax.params.module import describe
+from lampjax.variable import Variable
+
+
+class _GraphLayer(Module):
+    def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
+        self.in_features = positive(self, "in_features", in_features)
+        self.out_features = positive(self, "out_features", out_features)
+        self.weight = Parameter((in_features, out_features), init=init.glorot_uniform())
+        self.bias = Parameter((out_features,), init=init.zeros) if bias else None
+
+    def _messages(self, params: Params, x: TensorLike) -> Variable:
+        x, weight = as_variable(x), params[self.weight]
+        if x.ndim < 2 or x.shape[-1] != self.in_features:
+            raise ShapeError(
+                f"{describe(self)} takes shape (..., nodes, {self.in_features}) but got shape "
+                f"{x.shape}."
+            )
+        return linear(in_dtype_of(weight, x), weight)
+
+
+class GraphConv(_GraphLayer):
+    """Kipf and Welling's convolution: node r sums x[s] @ weight / sqrt(degree[s] * degree[r]).
+
+    A node's degree counts the edges that reach it, or adds up their `weights`.
+
+    >>> layer = nn.GraphConv(3, 8)
+    >>> layer(layer.init(jax.random.key(0)), np.ones((4, 3)), [0, 1, 2], [1, 2, 3]).shape
+    (4, 8)
+    """
+
+    def __call__(
+        self,
+        params: Params,
+        x: TensorLike,
+        senders: TensorLike,
+        receivers: TensorLike,
+        *,
+        weights: TensorLike | None = None,
+        mask: TensorLike | None = None,
+    ) -> Variable:
+        messages, bias = self._messages(params, x), optional(params, self.bias)
+        y = _graph_conv(messages, senders, receivers, weights, mask, bias)
+        return in_dtype_of(messages, y)
+
+
+class GraphAttention(_GraphLayer):
+    """Graph attention: each node takes a softmax-weighted mean of h = x @ weight over its senders.
+
+    The heads divide `out_features` among them. A head scores an edge from s to r as
+    leaky_relu(h[s] . sender_score + h[r] . receiver_score).
+
+    >>> layer = nn.GraphAttention(3, 8, heads=2)
+    >>> layer(layer.init(jax.random.key(0)), np.ones((4, 3)), [0, 1, 2], [1, 2, 3]).shape
+    (4, 8)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        heads: int = 1,
+        bias: bool = True,
+        *,
+        negative_slope: float = 0.2,
+    ) -> None:
+        super().__init__(in_features, out_features, bias)
+        self.heads, self.negative_slope = positive(self, "heads", heads), float(negative_slope)
+        if out_features % heads:
+            raise ValueError(
+                f"{describe(self)}: {out_features} features do not divide into {heads} heads."
+            )
+        self.sender_score = Parameter((heads, out_features // heads), init=init.glorot_uniform())
+        self.receiver_score = Parameter((heads, out_features // heads), init=init.glorot_uniform())
+
+    def __call__(
+        self,
+        params: Params,
+        x: TensorLike,
+        senders: TensorLike,
+        receivers: TensorLike,
+        *,
+        mask: TensorLike | None = None,
+    ) -> Variable:
+        messages, bias = self._messages(params, x), optional(params, self.bias)
+        scores = params[self.sender_score], params[self.receiver_score]
+        return _graph_attention(
+            messages, senders, receivers, mask, *scores, bias, self.negative_slope
+        )
+
+
+def _edges(
+    x: Array, senders: Array, receivers: Array, mask: Array | None, weights: Array | None, name: str
+) -> tuple[Array, Array, Array, Array]:
+    """Safe senders and receivers, which edges count, and which graphs have only valid ids."""
+    given = [a for a in (senders, receivers, mask, weights) if a is not None]
+    batch = x.shape[:-2]
+    if senders.ndim == 0 or any(
+        a.shape not in (senders.shape[-1:], batch + senders.shape[-1:]) for a in given
+    ):
+        raise ShapeError(
+            f"senders, receivers, mask and weights must each be (edges,), or {batch} + (edges,) "
+            "for graphs that differ."
+        )
+    live = jnp.ones(senders.shape[-1], bool) if mask is None else mask
+    senders, known_sender = check_index(jnp.where(live, senders, 0), x.shape[-2], name, "node")
+    receivers, known = check_index(jnp.where(live, receivers, 0), x.shape[-2], name, "node")
+    return senders, receivers, live, (known_sender & known).all(-1)[..., None, None]
+
+
+def _lacks_loop(senders: Array, receivers: Array, live: Array, nodes: int) -> Array:
+    loops = (live & (senders == receivers)).astype(int)
+    return jax.ops.segment_sum(loops, receivers, nodes) == 0
+
+
+@op(widen=True, name="graph_conv")
+def _graph_conv(
+    x: Floats,
+    senders: Index,
+    receivers: Index,
+    weights: Floats | None,
+    mask: Mask | None,
+    bias: Floats | None,
+) -> Array:
+    senders, receivers, live, valid = _edges(x, senders, receivers, mask, weights, "graph_conv")
+    weights = jnp.where(live, 1 if weights is None else weights, 0).astype(x.dtype)
+
+    def one(x: Array, senders: Array, receivers: Array, live: Array, weights: Array) -> Array:
+        own = _lacks_loop(senders, receivers, live, len(x)).astype(x.dtype)
+        degree = own.at[receivers].add(weights)
+        scale = jnp.where(degree == 0, 0, lax.rsqrt(jnp.where(degree == 0, 1, degree)))[:, None]
+        x = x * scale
+        sent = jnp.where(live[:, None], x[senders], 0) * weights[:, None]
+        return (x * own[:, None]).at[receivers].add(sent) * scale
+
+    each = jnp.vectorize(one, signature="(n,f),(e),(e),(e),(e)->(n,f)")
+    y = poison(each(x, senders, receivers, live, weights), valid)
+    return y if bias is None else y + bias
+
+
+@op(widen=True, name="graph_attention")
+def _graph_attention(
+    x: Floats,
+    senders: Index,
+    receivers: Index,
+    mask: Mask | None,
+    sender_score: Floats,
+    receiver_score: Floats,
+    bias: Floats | None,
+    slope: float,
+) -> Array:
+    senders, receivers, live, valid = _edges(x, senders, receivers, mask, None, "graph_attention")
+
+    def one(x: Array, senders: Array, receivers: Array, live: Array) -> Array:
+        h, nodes = x.reshape(len(x), *sender_score.shape), jnp.arange(len(x))
+        live = jnp.append(live, _lacks_loop(senders, receivers, live, len(x)))[:, None]
+        senders, receivers = jnp.append(senders, nodes), jnp.append(receivers, nodes)
+        scores = (h * sender_score).sum(-1)[senders] + (h * receiver_score).sum(-1)[receivers]
+        scores = jnp.where(live, jax.nn.leaky_relu(scores, slope), -jnp.inf)
+        top = jax.ops.segment_max(lax.stop_gradient(scores), receivers, len(x))
+        shares = jnp.exp(scores - top[receivers])[..., None]
+        total = jax.ops.segment_sum(shares, receivers, len(x))
+        sent = shares * jnp.where(live[..., None], h[senders], 0)
+        return (jax.ops.segment_sum(sent, receivers, len(x)) / total).reshape(x.shape)
+
+    each = jnp.vectorize(one, signature="(n,f),(e),(e),(e)->(n,f)")
+    y = poison(each(x, senders, receivers, live), valid)
+    return y if bias is None else y + bias

@@ -1,0 +1,103 @@
+"""The arithmetic of attention layers, on projections whose heads lie side by side."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.bounds import check_index, poison
+from lampjax.core.convert import widened
+from lampjax.core.op import Floats, Index, Mask, Tensor, op
+from lampjax.ops.attention import attention
+from lampjax.ops.noising import dropout
+
+
+@op(name="mask_positions")
+def visible(x: Floats, mask: Mask, across: int) -> Array:
+    """x, with zeros at the positions that the mask hides for every head and all along `across`."""
+    return jnp.where(mask.any((-3, across))[..., None], x, 0)
+
+
+@op(name="attention")
+def attend(
+    q: Floats,
+    k: Floats,
+    v: Floats,
+    mask: Mask | None,
+    heads: int,
+    causal: bool,
+    rate: float,
+    *,
+    key: Array | None,
+) -> Array:
+    """Attention from q (..., T, dim) to k and v. With a key, dropout of the attention weights."""
+    width = q.shape[-1] // heads
+    return _attend(q, _split(k, width), _split(v, width), mask, causal, rate, key)
+
+
+@op(name="update_cache")
+def stored(cache: Floats, new: Floats, position: Tensor) -> Array:
+    """The cache (..., heads, length, width) with `new` (..., T, heads * width) from `position`."""
+    dtype = jnp.result_type(cache, new)
+    new = _split(new, cache.shape[-1]).swapaxes(-2, -3).astype(dtype)
+    return lax.dynamic_update_slice_in_dim(cache.astype(dtype), new, position, cache.ndim - 2)
+
+
+@op(name="attention")
+def attend_to_cache(
+    q: Floats,
+    keys: Floats,
+    values: Floats,
+    position: Index,
+    mask: Mask | None,
+    rate: float,
+    *,
+    key: Array | None,
+) -> Array:
+    """Causal `attend`, where the first query stands at `position` of the cache."""
+    length, at = keys.shape[-2], position + jnp.arange(q.shape[-2])
+    at, fits = check_index(at, length, "decode overflows its cache", "position")
+    allowed = jnp.expand_dims(jnp.arange(length) <= at[:, None], range(q.ndim - 1))
+    allowed = allowed if mask is None else allowed & mask
+    y = _attend(q, keys.swapaxes(-2, -3), values.swapaxes(-2, -3), allowed, False, rate, key)
+    # A write that overflows is moved back over earlier positions, so all the rows are spoiled.
+    return poison(y, fits.all())
+
+
+def _split(x: Array, width: int) -> Array:
+    return x.reshape(*x.shape[:-1], x.shape[-1] // width, width)
+
+
+def _attend(
+    q: Array, k: Array, v: Array, mask: Array | None, causal: bool, rate: float, key: Array | None
+) -> Array:
+    shape, batch = q.shape, q.shape[:-2]
+
+    def flat(x: Array) -> Array:
+        return jnp.broadcast_to(x, batch + x.shape[-3:]).reshape(math.prod(batch), *x.shape[-3:])
+
+    q, k, v = flat(_split(q, k.shape[-1])), flat(k), flat(v)
+    if mask is not None and len(batch) != 1:
+        mask = flat(mask)
+    if key is None:
+        return attention(q, k, v, mask=mask, causal=causal).value.reshape(shape)
+    return _with_dropout(q, k, v, mask, causal, rate, key).reshape(shape)
+
+
+def _with_dropout(
+    q: Array, k: Array, v: Array, mask: Array | None, causal: bool, rate: float, key: Array
+) -> Array:
+    """`lj.attention` with the weights written out, so that some can be dropped."""
+    dtype = jnp.result_type(q, k, v)
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+    q, k, v = (widened(x).swapaxes(1, 2) for x in (q, k, v))
+    allowed = jnp.tri(q.shape[2], k.shape[2], 0 if causal else k.shape[2], dtype=bool)
+    allowed = allowed if mask is None else allowed & mask
+    # A non-finite key or value spoils, through its score, just the queries that may see it.
+    sound = jnp.isfinite(k).all(-1, keepdims=True) & jnp.isfinite(v).all(-1, keepdims=True)
+    k, v = jnp.where(sound, k, 0), jnp.where(sound, v, 0)
+    scores = q * q.shape[-1] ** -0.5 @ k.mT + jnp.where(sound.mT, 0, jnp.nan)
+    scores = jnp.where(allowed, scores, jnp.finfo(scores.dtype).min)
+    weights = jnp.where(allowed, jax.nn.softmax(scores), 0)
+    return (dropout(weights, rate, key=key).value @ v).swapaxes(1, 2).astype(dtype)

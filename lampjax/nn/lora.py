@@ -1,0 +1,84 @@
+"""Low-rank adaptation of Linear layers."""
+
+import math
+
+import jax.numpy as jnp
+
+from lampjax.core.convert import widened
+from lampjax.core.storage import TensorLike
+from lampjax.nn.dropout import Dropout
+from lampjax.nn.inputs import in_dtype_of, optional, positive, with_features
+from lampjax.nn.linear import Linear
+from lampjax.ops.linear import linear as project
+from lampjax.params import Module, Parameter, Params, Registry, init
+from lampjax.params.module import children, describe, walk
+from lampjax.variable import Variable
+
+
+class LoRA(Module):
+    """linear(x) + alpha / rank * x @ lora_a @ lora_b. `alpha` defaults to `rank`.
+
+    `weight` and `bias` keep their names, and `lora_b` starts at zero, so that the adapted model
+    starts as the base model.
+
+    >>> base = nn.MLP([4, 8, 2])
+    >>> pretrained = base.init(jax.random.key(0))
+    >>> model = base.replace("layers.0", lambda linear: nn.LoRA(linear, rank=2))
+    >>> params = model.init(jax.random.key(1)).merge(pretrained).freeze(*pretrained)
+    >>> list(params.trainable)
+    ['layers.0.lora_a', 'layers.0.lora_b']
+    >>> list(nn.LoRA.fold(model, params)) == list(pretrained)
+    True
+    """
+
+    def __init__(
+        self, linear: Linear, rank: int, alpha: float | None = None, dropout: float = 0.0
+    ) -> None:
+        if not isinstance(linear, Linear) or type(linear).__call__ is not Linear.__call__:
+            got = describe(linear) if isinstance(linear, Module) else type(linear).__name__
+            raise TypeError(
+                f"LoRA adapts an nn.Linear but got {got}. Use a pattern that matches only Linear "
+                "layers, such as '*.attn.query'."
+            )
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.rank = positive(self, "rank", rank)
+        self.scale = 1.0 if alpha is None else alpha / self.rank
+        if not math.isfinite(self.scale):
+            raise ValueError(f"LoRA: alpha must be finite but is {alpha}.")
+        self.weight, self.bias = linear.weight, linear.bias
+        bound = self.in_features**-0.5
+        a = Parameter((self.in_features, rank), init=init.uniform(-bound, bound))
+        b = Parameter((rank, self.out_features), init=init.zeros)
+        # Inside an nn.Repeat, each of the layers gets factors of its own.
+        self.lora_a, self.lora_b = (x.changed(stack=linear.weight.stack) for x in (a, b))
+        self.dropout = Dropout(dropout)
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        weight = params[self.weight]
+        x = in_dtype_of(weight, with_features(self, x, self.in_features))
+        low = project(self.dropout(params, x), params[self.lora_a]) * self.scale
+        return project(x, weight, optional(params, self.bias)) + project(low, params[self.lora_b])
+
+    @staticmethod
+    def fold(model: Module, params: Registry) -> Registry:
+        """The registry for the model before LoRA, with each update added to its weight."""
+        modules = [model, *(x for _, x in walk(model) if isinstance(x, Module))]
+        adapters = {x.weight.name: x for x in modules if isinstance(x, LoRA)}
+        if not adapters:
+            raise ValueError(f"{describe(model)} has no LoRA layer. Pass the adapted model.")
+        for module in modules:
+            for path, x in children(module):
+                adapter = adapters.get(x.name) if isinstance(x, Parameter) else None
+                if adapter and getattr(module, "lora_a", None) != adapter.lora_a:
+                    raise ValueError(
+                        f"{describe(adapter)} cannot be folded: its weight is also used, without "
+                        f"that update, as {path}."
+                    )
+        arrays = params.arrays()
+        for adapter in adapters.values():
+            name, a, b = (
+                params.entry(x).name for x in (adapter.weight, adapter.lora_a, adapter.lora_b)
+            )
+            update = jnp.matmul(widened(arrays.pop(a)), widened(arrays.pop(b)), precision="highest")
+            arrays[name] = (arrays[name] + adapter.scale * update).astype(arrays[name].dtype)
+        return Registry.from_entries((params.entry(name), x) for name, x in arrays.items())
