@@ -1,0 +1,105 @@
+"""`capture`: the outputs of a model's layers, without editing the model."""
+
+import collections
+import dataclasses
+import fnmatch
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from lampjax.autodiff.passes import commit, reopening, with_tickets
+from lampjax.core.bounds import raising
+from lampjax.core.marks import Tag, collect, mark
+from lampjax.debug.tracing import Watcher
+from lampjax.params import Module
+from lampjax.params.globs import matching
+from lampjax.params.module import path_of
+
+Out = TypeVar("Out")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Output(Tag):
+    """Marks one leaf of what one call of a layer gave."""
+
+    call: int
+    leaf: int
+    while_error = (
+        "lj.capture cannot collect a layer's outputs from a while loop, whose number of steps is "
+        "not known. Use lj.scan, or capture inside the loop's body."
+    )
+
+
+class _Marker(Watcher):
+    def __init__(self, globs: Sequence[str]) -> None:
+        self.globs = globs
+        self.seen: set[str] = set()
+        #: For each marked call: the layer's name, and its output's leaves and structure.
+        self.calls: list[tuple[str, list[Any], Any]] = []
+
+    def layer(self, module: Module, run: Callable[[], Any]) -> Any:
+        out = run()
+        if not (name := path_of(module)):
+            return out
+        self.seen.add(name)
+        if not any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in self.globs):
+            return out
+        leaves, structure = jax.tree.flatten(out)
+        marked = [
+            mark(x, _Output(len(self.calls), i)) if isinstance(x, jax.Array) else x
+            for i, x in enumerate(leaves)
+        ]
+        others = [None if isinstance(x, jax.Array) else x for x in leaves]
+        self.calls.append((name, others, structure))
+        return structure.unflatten(marked)
+
+    def outputs(self, found: Sequence[tuple[_Output, jax.Array]]) -> dict[str, Any]:
+        by_name = collections.defaultdict(list)
+        pending: dict[int, list[Any]] = {}
+        for tag, value in found:
+            name, others, structure = self.calls[tag.call]
+            leaves = pending.setdefault(tag.call, list(others))
+            leaves[tag.leaf] = value
+            if all(leaf is not None for leaf in leaves):
+                by_name[name].append(structure.unflatten(pending.pop(tag.call)))
+        if lost := matching(self.globs, self.seen, "called layer") - set(by_name):
+            raise ValueError(
+                f"the output of {min(lost)} is out of reach: it holds no array, or a transform "
+                "dropped it. Call lj.capture inside lj.grad or shard_map, not around it."
+            )
+        return {name: outs[0] if len(outs) == 1 else outs for name, outs in by_name.items()}
+
+
+def capture(f: Callable[..., Out], *globs: str) -> Callable[..., tuple[Out, dict[str, Any]]]:
+    """A function that gives `f`'s result, and the outputs of the matching layers by name.
+
+    It can be jitted and differentiated. Each enclosing `nn.Repeat`, scan or vmap adds a leading
+    axis. A layer that is called several times gives a list, and one in a branch of `lj.cond` that
+    is not taken gives zeros. A pattern that matches no called layer raises KeyError.
+
+    >>> model = nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2))
+    >>> out, seen = lj.capture(model, "0")(model.init(jax.random.key(0)), np.ones((5, 3)))
+    >>> seen["0"].shape
+    (5, 8)
+    """
+    if not globs or not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"lj.capture takes patterns such as 'blocks.*' or '*', but got {globs}.")
+
+    @functools.wraps(f, updated=())
+    def call(*args: Any, **kwargs: Any) -> tuple[Out, dict[str, Any]]:
+        marker, tickets = _Marker(globs), with_tickets(args)
+
+        def collecting(run: Callable[[], Any]) -> Any:
+            def with_outputs() -> Any:
+                result, found = collect(run, _Output)
+                return result, marker.outputs(found)
+
+            return raising(with_outputs)
+
+        (out, writes), outputs = marker.watch(collecting, lambda: reopening(f)(*tickets, **kwargs))
+        commit(args, writes)
+        return out, outputs
+
+    return call

@@ -1,0 +1,204 @@
+"""Running a traced program one equation at a time, with every check on."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax.core import jaxprs, markup
+from lampjax.core.bounds import with_faults
+from lampjax.core.stats import stats_of, unreadable
+from lampjax.debug.blame import FRESH, Origin, Value, by_kind, labels_in, spoiled, spread
+from lampjax.debug.sites import Path, Recorder, plain_call
+
+#: An equation in a loop gets an Origin for each of this many steps, and one for all later ones.
+_MOST_STEPS = 16
+#: Primitives that hand a value on, and so say nothing of who uses it.
+_CARRIERS = ("stop_gradient", "convert_element_type", "broadcast_in_dim", "copy")
+
+
+class Inquest:
+    """Runs programs on Values. A bad index raises; NaN and infinities are put down to Origins."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.origins: dict[int, Origin] = {}
+        self._made: dict[Any, list[int]] = collections.defaultdict(list)
+        self._compiled: dict[int, Any] = {}
+
+    def ranked(self, values: Sequence[Value]) -> list[int]:
+        """The Origins in `values`: the earliest first, and masks last."""
+        return sorted(labels_in(values), key=lambda label: (self.origins[label].is_mask, label))
+
+    def _add(self, origin: Origin) -> int:
+        self.origins[len(self.origins) + 1] = origin
+        return len(self.origins)
+
+    def entering(self, array: Any, name: str | None = None, key: Any = None) -> Value:
+        """A Value for an argument or, without a `name`, for a constant of the program."""
+        if isinstance(array, Value):
+            return array
+        if (bad := spoiled(array)) is None:
+            return Value(array)
+        if name is None:
+            name = f"an input or constant of shape {bad.shape}" if bad.ndim else "a constant"
+        blame = np.zeros(bad.shape, np.int32)
+        for kind, entries in by_kind(array, bad).items():
+            if not (made := self._made[key or object(), kind]):
+                first = ", ".join(map(str, np.unravel_index(entries.argmax(), bad.shape)))
+                facts = f"{name}, at [{first}]" if bad.ndim else name
+                is_mask = kind == "-inf" or (kind == "inf" and name == "a constant")
+                made.append(self._add(Origin(kind, None, facts, is_mask=is_mask)))
+            blame[entries] = made[0]
+        return Value(array, blame)
+
+    def run(self, program: Any, args: Sequence[Value], path: Path = ()) -> list[Value]:
+        def rule(eqn: Any, operands: list[Any]) -> Sequence[Value]:
+            here = (*(id(outer) for outer, _ in path), id(eqn))
+            values = [self.entering(x, key=(here, i)) for i, x in enumerate(operands)]
+            return self._equation(eqn, values, path)
+
+        results = jaxprs.run(program, args, rule)
+        return [self.entering(x, key=(id(program), i)) for i, x in enumerate(results)]
+
+    def _equation(self, eqn: Any, operands: list[Value], path: Path) -> Sequence[Value]:
+        here: Path = (*path, (eqn, None))
+        name = eqn.primitive.name
+        if name == "while" or (name == "scan" and eqn.params["length"]):
+            loop = self._scan if name == "scan" else self._while
+            whole = functools.partial(jaxprs.bind, eqn)
+            return self._at_once(eqn, whole, operands) or loop(eqn, operands, path)
+        if name == "cond":
+            return self.run(eqn.params["branches"][int(operands[0].array)], operands[1:], here)
+        if (program := plain_call(eqn)) is not None:
+            return self.run(program, operands, here)
+        return self._primitive(eqn, operands, here)
+
+    def _primitive(self, eqn: Any, operands: list[Value], path: Path) -> list[Value]:
+        run = functools.partial(jaxprs.bind, eqn)
+        try:
+            results = run([value.array for value in operands])
+        except IndexError as error:
+            raise located(error, self._recorder.place(path).described()) from None
+        if all(spoiled(result) is None for result in results):
+            return [Value(result) for result in results]
+        causes = self.ranked(operands)
+        for origin in map(self.origins.__getitem__, causes):
+            if origin.place is None and eqn.primitive.name not in _CARRIERS:
+                origin.place = self._recorder.place(path)
+        values = spread(run, operands, results, causes)
+        for array, blame in values:
+            if blame is None:
+                continue
+            for kind, entries in by_kind(array, blame == FRESH).items():
+                blame[entries] = self._begun(kind, entries, operands, path)
+            for mask in (cause for cause in causes if self.origins[cause].is_mask):
+                if (entries := (blame == mask) & np.isnan(np.asarray(array))).any():
+                    blame[entries] = self._begun("NaN", entries, operands, path, mask)
+        return values
+
+    def _begun(
+        self, kind: str, entries: Any, operands: list[Value], path: Path, mask: int | None = None
+    ) -> int:
+        """The Origin of `entries`, which the last equation of `path` has just spoiled."""
+        made = self._made[tuple(id(eqn) for eqn, _ in path), kind, mask]
+        if len(made) <= _MOST_STEPS:
+            place, primitive = self._recorder.place(path), path[-1][0].primitive.name
+            if len(made) == _MOST_STEPS:
+                place = place._replace(steps=tuple(f"{step} or another" for step in place.steps))
+            facts = (
+                f"{primitive}({', '.join(_range(value.array) for value in operands[:3])}) is {kind}"
+                + (f" in {entries.sum():,} of {entries.size:,} entries." if entries.ndim else ".")
+            )
+            cause = None if mask is None else self.origins[mask]
+            made.append(self._add(Origin(kind, place, facts, primitive, mask=cause)))
+        return made[-1]
+
+    def _at_once(
+        self, owner: Any, f: Callable[[list[Any]], Sequence[Any]], operands: list[Value]
+    ) -> list[Value] | None:
+        """A loop or its body, compiled whole. None if something goes wrong inside it."""
+        if id(owner) not in self._compiled:
+            compiled = jax.jit(lambda arrays: with_faults(lambda: f(arrays)))
+            self._compiled[id(owner)] = (compiled, owner)  # Kept alive, so that the id stays its.
+        compiled = self._compiled[id(owner)][0]
+        results, faults = compiled([value.array for value in operands])
+        if faults.checks and faults.any():
+            return None
+        causes = [label for label in self.ranked(operands) if not self.origins[label].is_mask]
+        values = spread(lambda arrays: compiled(arrays)[0], operands, results, causes)
+        fresh = any(blame is not None and (blame == FRESH).any() for _, blame in values)
+        return None if fresh else values
+
+    def _step(self, body: Any, args: list[Value], path: Path) -> list[Value]:
+        whole = functools.partial(jaxprs.run, body)
+        return self._at_once(body, whole, args) or self.run(body, args, path)
+
+    def _scan(self, eqn: Any, operands: list[Value], path: Path) -> list[Value]:
+        consts, carry, xs = jaxprs.split_scan(eqn, operands)
+        xs = [Value(_on_host(array), blame) for array, blame in xs]
+        order = slice(None, None, -1 if eqn.params["reverse"] else 1)
+        ys = []
+        for i in range(eqn.params["length"])[order]:
+            x = [_trimmed(array[i], None if blame is None else blame[i]) for array, blame in xs]
+            results = self._step(eqn.params["jaxpr"], [*consts, *carry, *x], (*path, (eqn, i)))
+            carry = results[: len(carry)]
+            ys.append(results[len(carry) :])
+        return [*carry, *map(_stacked, zip(*ys[order], strict=True))]
+
+    def _while(self, eqn: Any, operands: list[Value], path: Path) -> list[Value]:
+        cond_consts, body_consts, carry = jaxprs.split_while(eqn, operands)
+        for i in itertools.count():
+            here = (*path, (eqn, i))
+            (test,) = self.run(eqn.params["cond_jaxpr"], [*cond_consts, *carry], here)
+            if not (live := np.asarray(test.array)).any():
+                break
+            new = self._step(eqn.params["body_jaxpr"], [*body_consts, *carry], here)
+            carry = new if live.all() else [_lanes(live, *p) for p in zip(new, carry, strict=True)]
+        return carry
+
+
+def located(error: IndexError, where: list[str]) -> IndexError:
+    return IndexError("\n".join([str(error), "It happened in the forward pass", *where]))
+
+
+def _range(array: Any) -> str:
+    array = _on_host(array)
+    if unreadable(array):
+        return "..."
+    stats = stats_of(array)
+    if stats.low is None or stats.high is None:
+        return markup.number(array.ravel()[0].item())
+    return " to ".join(dict.fromkeys(map(markup.number, (stats.low, stats.high))))
+
+
+def _on_host(array: Any) -> Any:
+    is_key = isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.extended)
+    return array if is_key else np.asarray(array)
+
+
+def _labels(value: Value) -> Any:
+    return np.zeros(np.shape(value.array), np.int32) if value.blame is None else value.blame
+
+
+def _trimmed(array: Any, blame: Any) -> Value:
+    return Value(array, np.asarray(blame) if blame is not None and blame.any() else None)
+
+
+def _stacked(values: Sequence[Value]) -> Value:
+    arrays = [_on_host(value.array) for value in values]
+    array = np.stack(arrays) if isinstance(arrays[0], np.ndarray) else jnp.stack(arrays)
+    clean = all(value.blame is None for value in values)
+    return Value(array, None if clean else np.stack([_labels(value) for value in values]))
+
+
+def _lanes(live: Any, new: Value, old: Value) -> Value:
+    """Under vmap a while loop goes on until its last lane ends; the others keep their values."""
+    live = live.reshape(live.shape + (1,) * (np.ndim(new.array) - live.ndim))
+    blame = np.where(live, _labels(new), _labels(old))
+    return _trimmed(jnp.where(live, new.array, old.array), blame)

@@ -1,0 +1,138 @@
+"""Which op, layer and line an equation of a traced program comes from.
+
+Each op and layer is traced inside a `jax.named_scope` that numbers its Site. JAX carries scopes
+through every transform, into the backward pass too.
+"""
+
+import copy
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import jax
+
+from lampjax.core import context, jaxprs
+from lampjax.debug.lines import Line, lines_of, users_line
+from lampjax.debug.tracing import Watcher
+from lampjax.nn import Repeat
+from lampjax.params import Module
+from lampjax.params.module import describe
+
+_SCOPE = re.compile(r"lampjax_site_(\d+)")
+
+#: An equation, after the loops and calls that it is inside. A loop comes with its current step.
+Path = tuple[tuple[Any, int | None], ...]
+
+
+class Site(NamedTuple):
+    """One call of an op or, where `op` is None, of a layer."""
+
+    op: str | None
+    layer: Module | None
+    line: Line | None
+
+
+class Place(NamedTuple):
+    #: The lampjax op; for plain JAX code, the function or the primitive.
+    op: str | None = None
+    layer: Module | None = None
+    line: Line | None = None
+    #: Such as "repeat 2", from the outermost loop inwards.
+    steps: tuple[str, ...] = ()
+    #: The number of the Site, inside a lampjax op.
+    site: int | None = None
+
+    def described(self) -> list[str]:
+        """The lines of an error message that say where this is."""
+        within = [f"the layer {describe(self.layer)}"] if self.layer is not None else []
+        within += self.steps
+        lines = [f"  in {', '.join(within)}"] if within else []
+        if self.line:
+            lines.append(f"  at {self.line}: {self.line.text}".removesuffix(": "))
+        return lines
+
+
+class Recorder(Watcher):
+    """Notes the Sites while a function is traced, and finds them again from its equations."""
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+        #: The Sites being run now. After an exception, those that it passed through.
+        self.open: list[Site] = []
+        self._forward: dict[Any, list[str]] = {}
+
+    def run_op(self, name: str, run: Callable[[], Any]) -> Any:
+        site = Site(name, *_caller())
+        if self.open and self.open[-1].op and self.open[-1].line == site.line:
+            return run()  # It is part of another op.
+        return self.within(site, run)
+
+    def layer(self, module: Module, run: Callable[[], Any]) -> Any:
+        # A new observer is a new cache key: a body that two layers share is traced for each.
+        with context.changed(observer=copy.copy(self)):
+            return self.within(Site(None, module, _caller()[1]), run)
+
+    def within(self, site: Site, run: Callable[[], Any]) -> Any:
+        depth = len(self.open)
+        self.sites.append(site)
+        self.open.append(site)
+        with jax.named_scope(f"lampjax_site_{len(self.sites) - 1}"):
+            result = run()
+        del self.open[depth:]
+        return result
+
+    def remember(self, program: Any) -> None:
+        """Notes plain JAX primitives, so that their derivatives can go by their names."""
+        for eqn in jaxprs.equations(program):
+            if eqn.source_info.traceback and not _is_call(eqn):
+                self._forward.setdefault(eqn.source_info.traceback, []).append(eqn.primitive.name)
+
+    def place(self, path: Path) -> Place:
+        place = Place()
+        for eqn, step in path:
+            for number in map(int, _SCOPE.findall(str(eqn.source_info.name_stack))):
+                op, layer, line = self.sites[number]
+                layer = place.layer if layer is None else layer
+                place = Place(op, layer, line or place.line, place.steps, number if op else None)
+            if place.site is not None:
+                continue
+            if line := users_line(lines_of(eqn)):
+                place = place._replace(op=None, line=line)
+            place = place._replace(op=place.op or self._name(eqn))
+            if step is not None:
+                repeat = isinstance(place.layer, Repeat)
+                words = f"repeat {step}" if repeat else f"step {step} of a loop"
+                place = place._replace(steps=(*place.steps, words))
+        return place
+
+    def _name(self, eqn: Any) -> str | None:
+        if _is_call(eqn):
+            return str(eqn.params.get("name", "")).lstrip("_") or None
+        forward = self._forward.get(eqn.source_info.traceback, [eqn.primitive.name])
+        return eqn.primitive.name if eqn.primitive.name in forward else forward[-1]
+
+
+def _is_call(eqn: Any) -> bool:
+    return eqn.primitive.name in ("scan", "while", "cond") or plain_call(eqn) is not None
+
+
+def plain_call(eqn: Any) -> Any:
+    """The program that `eqn` does nothing but call, or None."""
+    program = jaxprs.called(eqn)
+    inputs: Sequence[Any] = getattr(program, "jaxpr", program).invars if program else ()
+    return program if len(inputs) == len(eqn.invars) else None
+
+
+def _caller() -> tuple[Module | None, Line | None]:
+    """The innermost Module that has a method running, and the user's innermost line."""
+    layer, lines = None, []
+    frame: FrameType | None = inspect.currentframe()
+    while frame is not None:
+        lines.append(Line(frame.f_code.co_filename, frame.f_lineno))
+        if layer is None and frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            layer = owner if isinstance(owner, Module) and "_lj_path" in vars(owner) else None
+        frame = frame.f_back
+    return layer, users_line(lines)
