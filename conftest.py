@@ -19,3 +19,17 @@ import lampjax as lj  # noqa: E402  (the device count must be set first)
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, lj=lj, nn=lj.nn, np=np, optax=optax)
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains the name of each program that XLA compiles."""
+    names = []
+
+    def note(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)

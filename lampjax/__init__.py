@@ -1,6 +1,9 @@
 """Functional autodiff and neural networks on JAX."""
 
+from lampjax import interop as interop
+from lampjax import data as data
 from lampjax import io as io
+from lampjax import models as models
 from lampjax import nn as nn
 from lampjax.autodiff import *  # noqa: F403  (each package's __all__ lists its names)
 from lampjax.core.errors import NonFiniteError as NonFiniteError
@@ -10,5 +13,6 @@ from lampjax.debug import *  # noqa: F403
 from lampjax.ops import *  # noqa: F403
 from lampjax.params import *  # noqa: F403
 from lampjax.params import init as init
+from lampjax.train import *  # noqa: F403
 from lampjax.variable import Constant as Constant
 from lampjax.variable import Variable as Variable

@@ -28,6 +28,9 @@ class Repeat(Module):
         self.n, self.remat = positive(self, "n", n), remat
         self.layer = map_parameters(layer, self._stacked)
 
+    def _stack(self) -> tuple[int, ...]:
+        return (self.n,)
+
     def _stacked(self, parameter: Parameter) -> Parameter:
         if parameter.kind == "lookup":
             raise ValueError("Repeat cannot stack a sparse table. Build it with sparse=False.")

@@ -11,7 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from lampjax.core import context
-from lampjax.params import fields
+from lampjax.params import display, fields
 from lampjax.params.globs import matching
 from lampjax.params.parameter import Parameter
 from lampjax.params.registry import Registry, initialize
@@ -101,16 +101,24 @@ class Module(metaclass=_FreezesAfterInit):
         chosen = {below[path]._lj_token for path in matching([glob], below, "sub-module")}
         done: dict[object, Any] = {}
 
-        def swap(x: Any, path: str) -> Any:
+        def rebuild(x: Module, path: str, stack: Shape) -> Any:
+            inside = stack + x._stack()
+            return _remade(x, path, lambda child, at: swap(child, at, inside))
+
+        def swap(x: Any, path: str, stack: Shape) -> Any:
             if not isinstance(x, Module):
                 return x
-            if x._lj_token not in done:
-                done[x._lj_token] = fn(x) if x._lj_token in chosen else _remade(x, path, swap)
-                if not callable(done[x._lj_token]) and callable(x):
-                    raise TypeError(f"replace: fn gave {done[x._lj_token]!r} for {describe(x)}.")
-            return done[x._lj_token]
+            if (token := x._lj_token) not in done:
+                done[token] = (
+                    _replaced(x, fn, stack) if token in chosen else rebuild(x, path, stack)
+                )
+            return done[token]
 
-        return _make_root(_remade(self, self._lj_path, swap))
+        return _make_root(rebuild(self, self._lj_path, ()))
+
+    def _stack(self) -> Shape:
+        """The leading axes that this module adds to the entries below it, as nn.Repeat does."""
+        return ()
 
     @functools.cached_property
     def _lj_identity(self) -> tuple[int, Hashable]:
@@ -134,7 +142,10 @@ class Module(metaclass=_FreezesAfterInit):
         return _make_root(new)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self.parameters())} parameters)"
+        return display.module_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.module_html(self)
 
 
 def path_of(module: Module) -> str:
@@ -183,6 +194,17 @@ def map_parameters(module: Module, fn: Callable[[Parameter], Parameter]) -> Any:
         return fn(x) if isinstance(x, Parameter) else x
 
     return _make_root(leaf(module, ""))
+
+
+def _replaced(module: Module, fn: Callable[[Any], Any], stack: Shape) -> Any:
+    """`fn(module)`. Inside nn.Repeat, `fn` sees one layer, and what it gives is stacked again."""
+    single = map_parameters(module, lambda x: x.changed(stack=x.stack[len(stack) :]))
+    new = fn(single if stack else module)
+    if not isinstance(new, Module):
+        if not callable(new):
+            raise TypeError(f"replace needs a layer for {describe(module)}, but fn gave {new!r}.")
+        return new
+    return map_parameters(new, lambda x: x.changed(stack=stack + x.stack)) if stack else new
 
 
 def _mapped_fields(module: Module, path: str, leaf: Callable[[Any, str], Any]) -> dict[str, Any]:

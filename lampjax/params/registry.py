@@ -15,6 +15,7 @@ from lampjax.core.errors import ShapeError, did_you_mean
 from lampjax.core.keys import check_key
 from lampjax.core.sharding import checked_mesh
 from lampjax.core.storage import TensorLike, wrap
+from lampjax.params import display
 from lampjax.params.globs import matching
 from lampjax.params.parameter import Parameter
 from lampjax.params.spec import Entry, Spec
@@ -271,7 +272,10 @@ class Registry(Mapping[str, Variable]):
         return _unflatten, (self._spec, self._leaves)
 
     def __repr__(self) -> str:
-        return f"Registry({len(self)} entries)"
+        return display.registry_text(self.entries, self.arrays())
+
+    def _repr_html_(self) -> str:
+        return display.registry_html(self.entries, self.arrays())
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)

@@ -1,0 +1,92 @@
+"""Arrays cut into batches."""
+
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from lampjax.core.convert import narrow, to_numpy
+from lampjax.core.errors import ShapeError
+from lampjax.data.epochs import Epochs, Rows
+
+
+class Batches(Epochs):
+    """Tuples of `size` rows from each of `arrays`, which have one row per example.
+
+    They may be NumPy, JAX or memory-mapped arrays, pandas objects, or dicts of those. The last
+    batch is short unless `drop_last`; a lone last example joins the batch before it.
+
+    >>> [x.tolist() for x, _ in lj.data.Batches((np.arange(7), np.ones(7)), size=3)]
+    [[0, 1, 2], [3, 4, 5, 6]]
+    """
+
+    def __init__(
+        self,
+        arrays: Any,
+        size: int,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        given = tuple(arrays) if isinstance(arrays, tuple | list) else (arrays,)
+        fields, self.structure = jax.tree.flatten(
+            given, is_leaf=lambda x: x is not given and not isinstance(x, dict)
+        )
+        self.arrays = [_as_column(field) for field in fields]
+        super().__init__([len(array) for array in self.arrays], size, shuffle, seed)
+        _check_aligned(fields)
+        whole, rest = divmod(self.examples, self.size)
+        if drop_last and not whole:
+            raise ValueError(f"drop_last leaves no batch of {size} from {self.examples} examples.")
+        self._cuts = np.arange(whole + 1) * self.size
+        if rest and not drop_last:
+            kept = self._cuts[:-1] if rest == 1 and whole else self._cuts
+            self._cuts = np.append(kept, self.examples)
+
+    def __len__(self) -> int:
+        return len(self._cuts) - 1
+
+    def plan(self, epoch: int) -> tuple[Rows, Rows]:
+        if self.shuffle:
+            return self._generator(epoch).permutation(self.examples), self._cuts
+        return np.arange(self.examples), self._cuts
+
+    def take(self, rows: Rows) -> tuple[Any, ...]:
+        return self.structure.unflatten([narrow(array[rows]) for array in self.arrays])
+
+    def take_into(self, rows: Rows, targets: Sequence[npt.NDArray[Any]]) -> None:
+        """Writes those examples straight into one array for each field."""
+        for array, target in zip(self.arrays, targets, strict=True):
+            if array.dtype == target.dtype and array.flags.c_contiguous and array.flags.aligned:
+                # Any other mode goes through a buffer, and any other layout copies the whole array.
+                np.take(array, rows, axis=0, out=target, mode="clip")
+            else:
+                target[...] = narrow(array[rows])
+
+
+def _as_column(field: Any) -> npt.NDArray[Any]:
+    array = to_numpy(field)
+    if not array.ndim:
+        raise ShapeError(f"Batches takes arrays with one row per example, but got {field!r}.")
+    # A mapped file may be larger than memory, so it is narrowed a batch at a time.
+    return array if _is_mapped(array) else narrow(array)
+
+
+def _is_mapped(array: Any) -> bool:
+    while array is not None and not isinstance(array, mmap.mmap):
+        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+    return array is not None
+
+
+def _check_aligned(fields: list[Any]) -> None:
+    """Rows pair up by position, which a pandas user who sorted one field would not expect."""
+    indexes = [field.index for field in fields if hasattr(field, "iloc")]
+    for index in indexes[1:]:
+        if not index.equals(indexes[0]) and index.isin(indexes[0]).all():
+            raise ValueError(
+                "the pandas objects have the same index in different orders, and Batches pairs "
+                "rows by position. Align them (y.loc[x.index]), or pass .to_numpy()."
+            )

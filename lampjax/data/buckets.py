@@ -1,0 +1,142 @@
+"""Sequences of different lengths, padded into batches of a few shapes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from lampjax.core.convert import narrow, to_numpy
+from lampjax.core.errors import ShapeError
+from lampjax.data.epochs import Epochs, Rows
+
+# Each width is one compilation, so widths are added only while the padding is above this share.
+_MOST_WIDTHS = 9
+_LITTLE_PADDING = 0.15
+
+
+class Buckets(Epochs):
+    """Batches `(*padded, lengths)` of sequences of similar length, in at most ten shapes.
+
+    `fields` are lists with one sequence per example, of the same length in every field. `pad` has
+    the padding value of each field, such as 0 for ids and -100 for labels. A field whose pad is
+    None, or that holds one number per example, is batched as it is.
+
+    >>> words, tags = [[5, 6, 7], [8]], [[1, 0, 1], [0]]
+    >>> [x.tolist() for x in next(iter(lj.data.Buckets((words, tags), size=2, pad=(0, -100))))]
+    [[[8, 0, 0], [5, 6, 7]], [[0, -100, -100], [1, 0, 1]], [1, 3]]
+    """
+
+    def __init__(
+        self,
+        fields: Sequence[Sequence[Any]],
+        size: int,
+        *,
+        pad: Sequence[float | None],
+        shuffle: bool = False,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(pad, tuple | list) or len(pad) != len(fields):
+            raise ValueError(
+                f"Buckets takes a tuple of fields and one pad value for each, but got "
+                f"{len(fields)} fields and pad={pad!r}. For one field: Buckets((ids,), pad=(0,))."
+            )
+        super().__init__([len(field) for field in fields], size, shuffle, seed)
+        self._fields = [_Field(i, field, pad[i]) for i, field in enumerate(fields)]
+        self._lengths = _common_lengths(self._fields)
+        self._by_length = np.argsort(self._lengths, kind="stable")
+        self._cuts = np.append(np.arange(0, self.examples, self.size), self.examples)
+        needed = np.maximum(self._lengths[self._by_length[self._cuts[1:] - 1]], 1)
+        whole = self.examples // self.size
+        tokens = self._lengths[self._by_length[: whole * self.size]].sum()
+        widths = np.append(_widths(needed[:whole], tokens / self.size), needed[whole:])
+        self._width = np.empty(self.examples, np.intp)
+        self._width[self._by_length] = np.repeat(widths, np.diff(self._cuts))
+
+    def __len__(self) -> int:
+        return len(self._cuts) - 1
+
+    def plan(self, epoch: int) -> tuple[Rows, Rows]:
+        if not self.shuffle:
+            return self._by_length, self._cuts
+        generator = self._generator(epoch)
+        # The short batch holds the longest examples. The others are dealt anew within each width.
+        whole = self.examples // self.size * self.size
+        dealt = generator.permutation(self._by_length[:whole])
+        dealt = dealt[np.argsort(self._width[dealt], kind="stable")]
+        batches = np.split(np.append(dealt, self._by_length[whole:]), self._cuts[1:-1])
+        batches = [batches[i] for i in generator.permutation(len(batches))]
+        return np.concatenate(batches), np.cumsum([0, *map(len, batches)])
+
+    def take(self, rows: Rows) -> tuple[Any, ...]:
+        width = self._width[rows].max()
+        return (*(field.take(rows, width) for field in self._fields), narrow(self._lengths[rows]))
+
+
+class _Field:
+    """One field, with its sequences laid end to end."""
+
+    def __init__(self, number: int, examples: Sequence[Any], pad: float | None) -> None:
+        items = [to_numpy(example) for example in examples]
+        self.lengths: Rows | None = None
+        ragged = pad is not None and items[0].ndim > 0
+        for i, item in enumerate(items):
+            if item.shape[ragged:] != items[0].shape[ragged:] or item.ndim != items[0].ndim:
+                raise ShapeError(
+                    f"field {number} of Buckets has shape {items[0].shape} in example 0 but "
+                    f"{item.shape} in example {i}. Only the first axis of a padded field may vary."
+                )
+        if not ragged:
+            self.values = narrow(np.stack(items))
+            return
+        self.lengths = np.array([len(item) for item in items], np.intp)
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        # An empty list has no dtype of its own, and must not turn ids into floats.
+        values = narrow(np.concatenate([item for item in items if len(item)] or items))
+        filler: Any = np.full((1, *values.shape[1:]), pad)
+        if values.dtype.kind in "biu" and not np.array_equal(filler.astype(values.dtype), filler):
+            raise ValueError(f"the pad value {pad} does not fit field {number}, of {values.dtype}.")
+        self.values = np.concatenate([values, filler.astype(values.dtype)])
+
+    def take(self, rows: Rows, width: int) -> npt.NDArray[Any]:
+        if self.lengths is None:
+            return self.values[rows]
+        offsets = np.arange(width)
+        real = offsets < self.lengths[rows, None]
+        return self.values[np.where(real, self.starts[rows, None] + offsets, -1)]
+
+
+def _common_lengths(fields: list[_Field]) -> Rows:
+    ragged = [(i, field.lengths) for i, field in enumerate(fields) if field.lengths is not None]
+    if not ragged:
+        raise ValueError("Buckets got no field of sequences to pad. For plain arrays, use Batches.")
+    first, lengths = ragged[0]
+    for number, other in ragged[1:]:
+        for i in np.flatnonzero(other != lengths):
+            raise ValueError(
+                f"example {i} has length {lengths[i]} in field {first} of Buckets but {other[i]} "
+                f"in field {number}. The padded fields of an example share one length."
+            )
+    return lengths
+
+
+def _widths(needed: Rows, filled: float) -> Rows:
+    """A width for each batch, at least what it needs, with the least padding for so few widths."""
+    options, counts = np.unique(needed, return_counts=True)
+    if not len(options):
+        return needed
+    before = np.append(0, np.cumsum(counts))
+    # best[j] is the least total width of the batches that need one of the first j options.
+    best, choices = np.append(0, before[1:] * options), [np.zeros(len(options) + 1, np.intp)]
+    while len(choices) < _MOST_WIDTHS and best[-1] * (1 - _LITTLE_PADDING) > filled:
+        costs = (best[:j] + (before[j] - before[:j]) * w for j, w in enumerate(options, 1))
+        found = np.array([(0, 0), *((cost.min(), cost.argmin()) for cost in costs)])
+        best = found[:, 0]
+        choices.append(found[:, 1])
+    chosen, j = [], len(options)
+    for choice in reversed(choices):
+        if j:
+            chosen.append(options[j - 1])
+            j = choice[j]
+    widths = np.array(chosen[::-1])
+    return widths[np.searchsorted(widths, needed)]

@@ -1,0 +1,66 @@
+"""What Batches and Buckets share: an epoch is a list of row numbers for each batch."""
+
+import abc
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Rows = npt.NDArray[np.intp]
+
+
+def at_least(name: str, value: Any, least: int) -> int:
+    """`value` as an int, which must be `least` or more."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer but is {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least} but is {value}.")
+    return operator.index(value)
+
+
+class Epochs(abc.ABC):
+    """Batches whose order depends on a seed and the epoch's number, and on nothing else."""
+
+    def __init__(self, lengths: Sequence[int], size: int, shuffle: bool, seed: int) -> None:
+        name = type(self).__name__
+        if not lengths:
+            raise ValueError(f"{name} needs at least one field of data.")
+        if len(set(lengths)) > 1:
+            raise ValueError(
+                f"{name} needs one entry per example in every field, but their lengths are "
+                f"{', '.join(map(str, lengths))}."
+            )
+        if not lengths[0]:
+            raise ValueError(f"{name} got no examples.")
+        self.examples = lengths[0]
+        self.size = at_least("size", size, 1)
+        self.shuffle, self.seed = shuffle, at_least("seed", seed, 0)
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The number of batches in an epoch."""
+
+    @abc.abstractmethod
+    def plan(self, epoch: int) -> tuple[Rows, Rows]:
+        """The examples in order, and the cuts: batch i is `order[cuts[i]:cuts[i + 1]]`."""
+
+    @abc.abstractmethod
+    def take(self, rows: Rows) -> tuple[Any, ...]:
+        """The batch of those examples."""
+
+    def _generator(self, epoch: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, epoch])
+
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[tuple[Any, ...]]:
+        """The batches of one epoch, as `Trainer.fit` takes them, from batch `start` on."""
+        order, cuts = self.plan(epoch)
+        return (self.take(order[cuts[i] : cuts[i + 1]]) for i in range(start, len(self)))
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        """Epoch 0. In a loop of your own, `epoch(n)` gives a new shuffle for each n."""
+        return self.epoch(0)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.examples} examples in {len(self)} batches)"

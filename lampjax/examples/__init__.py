@@ -1,0 +1,1 @@
+"""Runnable programs: `python -m lampjax.examples.digits`, `python -m lampjax.examples.text`."""

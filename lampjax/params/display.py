@@ -1,0 +1,208 @@
+"""How Registries and Modules show, as text and in a notebook."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lampjax.core import markup
+from lampjax.core.stats import BINS, Stats, histogram, stats_of, unreadable
+from lampjax.params import fields
+from lampjax.params.parameter import Parameter
+from lampjax.params.spec import Entry
+
+if TYPE_CHECKING:
+    from lampjax.params.module import Module
+
+_MOST_BYTES = 190_000
+#: A longer table has its histograms in block characters, which take a third of the bytes.
+_MOST_DRAWN = 300
+_BAR = 60
+
+
+def _role(entry: Entry) -> str:
+    if entry.kind == "buffer":
+        return "frozen buffer" if entry.frozen else "buffer"
+    return (
+        "frozen" if entry.frozen else "trainable" + (", sparse" if entry.kind == "lookup" else "")
+    )
+
+
+def _totals(entries: Sequence[Entry], leaves: Mapping[str, Any]) -> list[str]:
+    sizes = {entry: math.prod(x.shape) for entry in entries if _is_array(x := leaves[entry.name])}
+    totals = [markup.counted(len(entries), "entry", "entries")]
+    if sizes:
+        trainable = sum(size for entry, size in sizes.items() if entry.trainable)
+        size = sum(size * leaves[entry.name].dtype.itemsize for entry, size in sizes.items())
+        totals.append(markup.counted(sum(sizes.values()), "value"))
+        totals += [f"{trainable:,} trainable", markup.size_in_bytes(size)]
+    return totals
+
+
+def _is_array(leaf: Any) -> bool:
+    """False for the leaves of a tree of labels or masks."""
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+
+
+def registry_text(entries: Sequence[Entry], leaves: Mapping[str, Any]) -> str:
+    """Names, shapes and flags. It reads no values, so it never waits for the device."""
+    rows = [
+        (entry.name, f"{x.dtype}{x.shape}" if _is_array(x) else repr(x), _role(entry))
+        for entry, x in zip(entries, leaves.values(), strict=True)
+    ]
+    lines = markup.text_table(("", "", ""), rows, limit=12).splitlines()[1:]
+    return "\n  ".join([f"Registry({', '.join(_totals(entries, leaves))})", *lines])
+
+
+def registry_html(entries: Sequence[Entry], leaves: Mapping[str, Any]) -> str:
+    """A row an entry. Bars on one log scale make a vanishing or exploding entry stand out."""
+    stats = {name: stats_of(np.asarray(x)) for name, x in leaves.items() if not unreadable(x)}
+    sizes = [math.log10(found.rms) for found in stats.values() if found.rms]
+    top = max(sizes, default=0)
+    decades = max(top - min(sizes, default=0), 3)
+
+    def cells(entry: Entry) -> Iterator[str]:
+        x, found = leaves[entry.name], stats.get(entry.name)
+        yield markup.text(entry.name)
+        yield from map(markup.text, (x.shape, x.dtype) if _is_array(x) else (entry.shape, ""))
+        yield _role(entry)
+        if found is None:
+            yield markup.text(unreadable(x) if _is_array(x) else repr(x))
+            return
+        yield _histogram(np.asarray(x), found, drawn=len(entries) <= _MOST_DRAWN)
+        ends = dict.fromkeys(_short(end) for end in (found.low, found.high) if end is not None)
+        alarm = found.faults and markup.alarm(found.faults)
+        yield ", ".join(filter(None, (" to ".join(ends), alarm)))
+        yield "" if found.rms is None else _short(found.rms)
+        if found.rms:
+            length = 2 + (_BAR - 2) * (1 - (top - math.log10(found.rms)) / decades)
+            yield f'<i style="width:{length:.0f}px"></i>'
+        else:
+            yield ""
+
+    facts = _totals(entries, leaves)
+    if spoiled := sum(bool(found.faults) for found in stats.values()):
+        facts.append(markup.alarm(f"NaN or inf in {markup.counted(spoiled, 'entry', 'entries')}"))
+    header = ("name", "shape", "dtype", "role", "values", "range", "rms", "log scale")
+    rows = markup.within_size([markup.row(cells(entry)) for entry in entries], _MOST_BYTES)
+    return markup.frame("Registry", facts, markup.table(header, rows) if rows else "")
+
+
+def _short(x: float) -> str:
+    return str(x) if isinstance(x, int) else f"{x:.3g}"
+
+
+def _histogram(x: Any, stats: Stats, drawn: bool) -> str:
+    counts = histogram(x, stats, BINS if drawn else 8)
+    heights = np.ceil(counts / max(counts.max(), 1) * (16 if drawn else 8)).astype(int)
+    if not drawn:
+        return "".join(" ▁▂▃▄▅▆▇█"[height] for height in heights)
+    outline = "".join(f"V{16 - height}h5" for height in heights)
+    return f'<svg viewBox="0 0 80 16"><path d="M0 16{outline}V16"/></svg>'
+
+
+class Outline:
+    """A Module as its displays need it."""
+
+    def __init__(self, module: "Module") -> None:
+        self.type, self.path = type(module).__name__, module._lj_path
+        self.settings: dict[str, Any] = {}
+        #: What is inside it, by name: Outlines, Parameters and the functions among them.
+        self.parts: list[tuple[str, Any]] = []
+        for field in module._lj_fields:
+            value, unnamed = vars(module)[field], field == module._unnamed_field
+            members = _members(value, "" if unnamed else field)
+            if unnamed or any(isinstance(x, Parameter) or _is_module(x) for _, x in members):
+                self.parts += [(name, Outline(x) if _is_module(x) else x) for name, x in members]
+            else:
+                self.settings[field] = value
+
+    def call(self) -> str:
+        shown = (f"{name}={_setting(x)}" for name, x in self.settings.items() if x is not None)
+        return f"({markup.shorten(', '.join(shown), 110)})"
+
+    def parameters(self) -> dict[str | None, Parameter]:
+        found: dict[str | None, Parameter] = {}
+        for _, part in self.parts:
+            if isinstance(part, Outline):
+                found |= part.parameters()
+            elif isinstance(part, Parameter):
+                found[part.name] = part
+        return found
+
+    def count(self) -> int:
+        return sum(math.prod(x.stored_shape) for x in self.parameters().values())
+
+
+def _is_module(x: Any) -> bool:
+    return hasattr(x, "_lj_fields")
+
+
+def _members(value: Any, path: str) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+    fields.rebuilt(value, path, lambda member, at: found.append((at, member)))
+    return found
+
+
+def _setting(x: Any) -> str:
+    if _is_array(x) and x.shape:
+        return f"{x.dtype}{x.shape}"
+    return str(getattr(x, "__name__", None) or repr(x))
+
+
+def _leaf(outline: Outline, name: str, part: Any) -> str:
+    if not isinstance(part, Parameter):
+        return _setting(part)
+    here = f"{outline.path}.{name}".removeprefix(".")
+    return repr(part) if part.name == here else f"tied to {part.name}"
+
+
+def module_text(module: "Module", most_lines: int = 40) -> str:
+    def lines(outline: Outline, label: str, indent: str) -> Iterator[str]:
+        head = f"{indent}{label}{outline.type}{outline.call()}"
+        yield head.removesuffix("()") if outline.parts else head
+        for name, part in outline.parts:
+            if isinstance(part, Outline):
+                yield from lines(part, f"{name}: ", indent + "  ")
+            else:
+                yield f"{indent}  {name}: {_leaf(outline, name, part)}"
+
+    found = [markup.shorten(line, 160) for line in lines(Outline(module), "", "")]
+    if len(found) > most_lines:
+        found[most_lines:] = [f"  ... {len(found) - most_lines:,} more lines"]
+    return "\n".join(found)
+
+
+def module_html(module: "Module") -> str:
+    """A tree that folds. A large model starts with its inner layers folded."""
+    outline = Outline(module)
+    unfold = len(outline.parameters()) <= 24
+    left = _MOST_BYTES - 20_000
+
+    def spent(html: str) -> str:
+        nonlocal left
+        left -= len(html.encode())
+        return html
+
+    def parts(outline: Outline) -> str:
+        shown = []
+        for i, (name, part) in enumerate(outline.parts):
+            if left < 0:
+                shown.append(markup.note(f"… {len(outline.parts) - i:,} more"))
+                break
+            if not isinstance(part, Outline):
+                leaf = markup.note(markup.text(_leaf(outline, name, part), 200))
+                shown.append(spent(f"<div>{markup.text(name)} {leaf}</div>"))
+                continue
+            head = f"{markup.text(name)} <b>{markup.text(part.type)}</b>{markup.text(part.call())}"
+            if not part.parts:
+                shown.append(spent(f"<div>{head}</div>"))
+                continue
+            head = f"{head.removesuffix('()')} {markup.note(f'{part.count():,}')}"
+            opening = spent(f"<details{' open' * unfold}><summary>{head}</summary><div>")
+            shown.append(opening + parts(part) + spent("</div></details>"))
+        return "".join(shown)
+
+    facts = [markup.text(outline.call()[1:-1]), markup.counted(outline.count(), "parameter")]
+    return markup.frame(outline.type, facts, f'<div class="lj-tree">{parts(outline)}</div>')

@@ -1,0 +1,101 @@
+"""Why a step was not sound. The step is run again with every check on, so it may be slow."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax.core.bounds import raising
+from lampjax.core.convert import is_float
+from lampjax.core.errors import NonFiniteError
+from lampjax.data.epochs import Rows
+from lampjax.debug import explain
+from lampjax.params import Registry
+from lampjax.params.scope import Ticket
+from lampjax.train.measures import measure
+from lampjax.train.placement import Placement
+from lampjax.train.step import spoiled_buffers
+
+
+def diagnose(
+    place: str,
+    loss: Callable[..., Any],
+    ticket: Ticket,
+    batch: tuple[Any, ...],
+    placement: Placement,
+    rows: Rows | None = None,
+) -> Exception:
+    """The error for a bad step on `batch`, which holds the examples `rows` of the data."""
+    inputs = _bad_inputs(loss, batch, rows)
+    if placement.mesh is not None:
+        ticket, batch = _on_one_device((ticket, jax.tree.map(placement.batch, batch)), placement)
+    batch = jax.tree.map(jnp.asarray, batch)
+
+    def value(params: Registry) -> jax.Array:
+        return measure(loss, dataclasses.replace(ticket, registry=params), batch)[0].loss
+
+    try:
+        explain(value, ticket.registry, gradient=ticket.mode.training)
+        measures, written = raising(lambda: measure(loss, ticket, batch))
+    except IndexError as error:
+        return IndexError(f"{place}: {error}")
+    except NonFiniteError as error:
+        return NonFiniteError(f"{place}: {inputs}{error}")
+    if not 0 <= measures.weight < np.inf:
+        return ValueError(
+            f"{place}: the loss gave the weight {measures.weight}, which is no count."
+        )
+    spoiled = spoiled_buffers(ticket.registry.arrays(), written)
+    for name, is_spoiled in zip(written, spoiled, strict=True):
+        if is_spoiled:
+            return NonFiniteError(f"{place}: {inputs}the Buffer {name} would not stay finite.")
+    return NonFiniteError(
+        f"{place}: {inputs}the loss or its gradient is not finite once compiled, though it is op by "
+        "op. Some value is on the edge of overflow."
+    )
+
+
+def bad_update(place: str, weights: Registry) -> Exception | None:
+    """The error for weights that are not finite, if there are any."""
+    for name, x in weights.arrays().items():
+        if not jnp.isfinite(x).all():
+            return NonFiniteError(
+                f"{place}: the optimizer made {name} non-finite from a finite gradient. "
+                "Check the learning rate and its schedule."
+            )
+    return None
+
+
+def _on_one_device(tree: Any, placement: Placement) -> Any:
+    def one(x: Any) -> Any:
+        if not isinstance(x, jax.Array):
+            return x
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(
+                one(jax.random.key_data(x)), impl=jax.random.key_impl(x)
+            )
+        return jnp.asarray(placement.to_host(x))
+
+    return jax.tree.map(one, tree)
+
+
+def _bad_inputs(loss: Callable[..., Any], batch: tuple[Any, ...], rows: Rows | None) -> str:
+    """A sentence on each input that is not finite."""
+    parameters = list(inspect.signature(loss).parameters.values())[1:]
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    found = ""
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        if not is_float(leaf.dtype) or not getattr(leaf, "is_fully_addressable", True):
+            continue
+        x, i = np.atleast_1d(leaf), path[0].idx
+        for at in np.argwhere(~np.isfinite(x))[:1]:
+            inside = jax.tree_util.keystr(path[1:])
+            name = f" ({names[i]}{inside})" if i < len(names) else inside
+            row = f"row {at[0]} of the batch" if rows is None else f"row {rows[at[0]]} of the data"
+            value = "NaN" if np.isnan(x[tuple(at)]) else x[tuple(at)]
+            found += f"input {i}{name} holds {value} in {row}. "
+    return found

@@ -1,0 +1,104 @@
+"""The progress bar: redrawn in a terminal, a line now and then in a log, curves in a notebook."""
+
+import html
+import sys
+import time
+from typing import Any
+
+from lampjax.train.history import History
+
+
+class Progress:
+    """Shows nothing. Its subclasses draw."""
+
+    interval = float("inf")
+
+    def __init__(self, total: int | None, done: int) -> None:
+        self.total, self.initial = total, done
+        self._started = self._drawn = time.monotonic()
+
+    def update(self, history: History, epoch: str, final: bool = False) -> None:
+        now = time.monotonic()
+        if final or now - self._drawn >= self.interval:
+            self._drawn = now
+            self.draw(history, epoch, final)
+
+    def draw(self, history: History, epoch: str, final: bool) -> None:
+        pass
+
+    def meter(self, history: History, epoch: str, **options: Any) -> str:
+        from tqdm import tqdm
+
+        return tqdm.format_meter(
+            history.steps.count,
+            self.total,
+            time.monotonic() - self._started,
+            prefix=epoch,
+            unit="step",
+            postfix=_scores(history),
+            initial=self.initial,
+            **options,
+        )
+
+
+class _Terminal(Progress):
+    interval = 0.1
+
+    def __init__(self, total: int | None, done: int) -> None:
+        from tqdm import tqdm
+
+        super().__init__(total, done)
+        self._bar = tqdm(total=total, initial=done, unit="step", dynamic_ncols=True)
+
+    def draw(self, history: History, epoch: str, final: bool) -> None:
+        self._bar.n = history.steps.count
+        self._bar.set_description_str(epoch, refresh=False)
+        self._bar.set_postfix_str(_scores(history))
+        if final:
+            self._bar.close()
+
+
+class _Log(Progress):
+    interval = 1.0
+
+    def draw(self, history: History, epoch: str, final: bool) -> None:
+        print(self.meter(history, epoch, ascii=True), file=sys.stderr, flush=True)
+        self.interval = min(2 * self.interval, 60)
+
+
+class _Notebook(Progress):
+    """Plain HTML that is replaced in place. Unlike a widget, it is still there once saved."""
+
+    interval = 0.5
+
+    def __init__(self, total: int | None, done: int) -> None:
+        super().__init__(total, done)
+        display = sys.modules["IPython.display"].display
+        self._handle = display(self._bundle(History(), "compiling"), raw=True, display_id=True)
+
+    def _bundle(self, history: History, epoch: str) -> dict[str, str]:
+        text = self.meter(history, epoch, ncols=0)
+        count = history.steps.count
+        bar = f'<progress value="{count}" max="{self.total}"></progress> ' if self.total else ""
+        curves = history._repr_html_() if count else ""
+        markup = f"<div>{bar}<code>{html.escape(text)}</code></div>{curves}"
+        return {"text/plain": text, "text/html": markup}
+
+    def draw(self, history: History, epoch: str, final: bool) -> None:
+        self._handle.update(self._bundle(history, epoch), raw=True)
+
+
+def _scores(history: History) -> str:
+    scores = history.latest()
+    if not scores and history.steps.count:
+        scores = {"loss": history.steps.since("loss", -100).mean()}
+    return ", ".join(f"{name}={value:.4g}" for name, value in scores.items())
+
+
+def progress_bar(show: bool, total: int | None, done: int) -> Progress:
+    if not show or sys.stderr is None:
+        return Progress(total, done)
+    shell = sys.modules["IPython"].get_ipython() if "IPython.display" in sys.modules else None
+    if hasattr(shell, "kernel"):
+        return _Notebook(total, done)
+    return _Terminal(total, done) if sys.stderr.isatty() else _Log(total, done)

@@ -1,0 +1,160 @@
+"""Whether an optimizer can update some rows of a table without seeing the others.
+
+Only what is known to be right passes. Any state kept per row must be of a listed kind, and the
+traced update may use a table's rows only elementwise, or in a sum that rows without a gradient
+would add nothing to, such as the global norm.
+"""
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from lampjax.core import jaxprs
+from lampjax.params import Registry
+from lampjax.train import sparse
+
+# optax's states that hold running moments of each element. Others store whole updates for later.
+_MOMENTS = {
+    "ScaleByAdaDeltaState",
+    "ScaleByAdamState",
+    "ScaleByAmsgradState",
+    "ScaleByBeliefState",
+    "ScaleByLionState",
+    "ScaleByRStdDevState",
+    "ScaleByRStdDevWithCountState",
+    "ScaleByRmsState",
+    "ScaleByRmsWithCountState",
+    "ScaleByRssState",
+    "TraceState",
+}
+_KEEP_ZERO = {
+    "abs",
+    "conj",
+    "convert_element_type",
+    "copy",
+    "neg",
+    "real",
+    "sign",
+    "sqrt",
+    "square",
+}
+_ELEMENTWISE = _KEEP_ZERO | {
+    *("add", "sub", "mul", "div", "pow", "integer_pow", "rsqrt", "exp", "log", "tanh"),
+    *("max", "min", "clamp", "select_n", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not"),
+}
+
+
+class _Rows(enum.Enum):
+    """What a value in the traced update has to do with the rows of a table."""
+
+    NOTHING = enum.auto()
+    #: One row for each, and zero wherever the gradient is.
+    GRADIENT = enum.auto()
+    #: One row for each.
+    OTHER = enum.auto()
+
+
+def check_rowwise(optimizer: Any, weights: Registry) -> None:
+    """Raises unless `optimizer` is known to treat the sparse tables of `weights` row by row."""
+    shapes = {name: weights.entry(name).shape for name in sparse.tables(weights)}
+    if not shapes:
+        return
+    state = jax.eval_shape(optimizer.init, weights)
+    try:
+        for owner, held in _registries(state):
+            for name, x in held.arrays().items():
+                known = type(owner).__name__ in _MOMENTS and "optax" in type(owner).__module__
+                if (
+                    name in shapes
+                    and hasattr(x, "shape")
+                    and not (known and x.shape == shapes[name])
+                ):
+                    raise _NotRowwise(f"it keeps a {type(owner).__name__}")
+        few, more = (_trace(optimizer, weights, state, dict.fromkeys(shapes, n)) for n in (3, 5))
+        if _literals(few) != _literals(more):
+            raise _NotRowwise("it takes a mean over the rows")
+    except _NotRowwise as reason:
+        raise ValueError(
+            f"the optimizer is not known to update the sparse table {', '.join(shapes)} row by "
+            f"row: {reason}. Use one that does (sgd, adam, adamw, adagrad, rmsprop, lion, with "
+            "clipping and schedules), Trainer(accumulate=) in place of MultiSteps, or a dense "
+            "table: nn.Embedding(..., sparse=False)."
+        ) from None
+
+
+class _NotRowwise(Exception):
+    pass
+
+
+def _registries(node: Any) -> Iterator[tuple[Any, Registry]]:
+    """Each Registry below `node`, with the container that holds it."""
+    if isinstance(node, Registry):
+        yield node, node
+        return
+    for child in jax.tree.leaves(node, is_leaf=lambda x: x is not node):
+        if isinstance(child, Registry):
+            yield node, child
+        elif child is not node:
+            yield from _registries(child)
+
+
+def _trace(optimizer: Any, weights: Registry, state: Any, rows: dict[str, int]) -> Any:
+    def cut(name: str, x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((rows[name], *x.shape[1:]), x.dtype)
+
+    def update(grads: Registry, state: Any, view: Registry) -> Any:
+        return optimizer.update(
+            grads, state, view, value=jnp.zeros(()), grad=grads, value_fn=refuse
+        )
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise _NotRowwise("it evaluates the loss again")
+
+    def labelled(tree: Any, label: _Rows) -> list[_Rows]:
+        marked = sparse.map_tables(lambda name, x: label, rows, tree)
+        return [x if x is label else _Rows.NOTHING for x in jax.tree.leaves(marked)]
+
+    view, state = sparse.map_tables(cut, rows, (weights, state))
+    program = jax.make_jaxpr(update)(view, state, view)
+    labels = labelled(view, _Rows.GRADIENT) + labelled((state, view), _Rows.OTHER)
+    jaxprs.run(program, labels, _follow)
+    return program
+
+
+def _literals(program: Any) -> list[str]:
+    atoms = (atom for eqn in jaxprs.equations(program) for atom in eqn.invars)
+    return [str(atom.val) for atom in atoms if isinstance(atom, core.Literal)]
+
+
+def _follow(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    """The labels of an equation's results. A literal operand comes as its value."""
+    name = eqn.primitive.name
+    if (program := jaxprs.called(eqn)) is not None:
+        return jaxprs.run(program, operands, _follow)
+    if not any(x is _Rows.GRADIENT or x is _Rows.OTHER for x in operands):
+        return operands if name == "convert_element_type" else [_Rows.NOTHING] * len(eqn.outvars)
+    zero = [x is _Rows.GRADIENT for x in operands]
+    if name == "reduce_sum" and all(zero) and not eqn.outvars[0].aval.shape:
+        return [_Rows.NOTHING]
+    if name not in _ELEMENTWISE:
+        raise _NotRowwise(f"it applies {name} across the rows")
+    stays_zero = {
+        "mul": any(zero),
+        "div": zero[0],
+        "select_n": all(zero[1:]),
+        "integer_pow": zero[0] and eqn.params.get("y", 0) > 0,
+        "max": any(zero) and _is_bound(operands, -1),
+        "min": any(zero) and _is_bound(operands, 1),
+    }.get(name, all(zero) and name in _KEEP_ZERO | {"add", "sub"})
+    return [_Rows.GRADIENT if stays_zero else _Rows.OTHER]
+
+
+def _is_bound(operands: list[Any], sign: int) -> bool:
+    return any(
+        not isinstance(x, _Rows) and bool(np.all(sign * np.asarray(x) >= 0)) for x in operands
+    )

@@ -1,0 +1,123 @@
+"""Sparse tables: a step works on a small table of just the rows that its batch looks up.
+
+The loss is traced twice. The first trace only yields the ids, and the compiler drops the rest of
+it. The second reads from the small table, so its gradient, with repeated ids already summed, and
+the optimizer's work are as large as the batch and not as the table.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.bounds import check_index, poison
+from lampjax.core.marks import Tag, collect, mark
+from lampjax.core.op import Floats, Index, Tensor, op
+from lampjax.core.storage import TensorLike
+from lampjax.params import Registry
+from lampjax.params.scope import Ticket
+from lampjax.variable import Variable
+
+
+def tables(params: Registry) -> list[str]:
+    return [entry.name for entry in params.entries if entry.kind == "lookup" and entry.trainable]
+
+
+@dataclasses.dataclass(frozen=True)
+class _LookedUp(Tag):
+    table: str
+    absent: ClassVar[int] = -1
+    while_error: ClassVar[str] = (
+        "a sparse table is looked up inside a while loop, so the number of its rows is unknown. "
+        "Use lj.scan, or make the table dense: nn.Embedding(..., sparse=False)."
+    )
+
+
+@op(name="lookup")
+def _noting(table: Floats, ids: Index, name: str) -> Array:
+    safe, _ = check_index(ids, len(table), "lookup", "id")
+    return table[mark(safe, _LookedUp(name))]
+
+
+@op(name="lookup")
+def _from_rows(rows: Floats, known: Tensor, ids: Index, size: int) -> Array:
+    safe, valid = check_index(ids, size, "lookup", "id")
+    places = jnp.searchsorted(known, safe, method="scan_unrolled")
+    valid &= known[places] == safe
+    return poison(rows[places], jnp.expand_dims(valid, range(ids.ndim, ids.ndim + rows.ndim - 1)))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Noting:
+    name: str
+
+    def rows(self, table: Variable, ids: TensorLike) -> Variable:
+        return _noting(table, ids, self.name)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Gathered:
+    known: Array
+    values: Array
+
+    def rows(self, table: Variable, ids: TensorLike) -> Variable:
+        return _from_rows(self.values, self.known, ids, len(table))
+
+
+def distinct(ids: Array, size: int) -> Array:
+    """The ids below `size`, sorted and each once, filled up with `size` to a fixed length."""
+    ids = jnp.append(jnp.where(ids < 0, size, jnp.minimum(ids, size)), size).astype(jnp.int32)
+    return jnp.unique(ids, size=max(1, min(len(ids) - 1, size)), fill_value=size)
+
+
+def looked_up(run: Callable[[Ticket], Any], ticket: Ticket) -> dict[str, Array]:
+    """For each sparse table, the distinct ids that `run` reads."""
+    names = tables(ticket.registry)
+    if not names:
+        return {}
+    noting = dataclasses.replace(ticket, sparse={name: _Noting(name) for name in names})
+    _, found = collect(lambda: run(noting), _LookedUp)
+    none = jnp.zeros(0, int)
+    return {
+        name: distinct(
+            jnp.concatenate([none, *(ids.ravel() for tag, ids in found if tag.table == name)]),
+            ticket.registry.entry(name).shape[0],
+        )
+        for name in names
+    }
+
+
+def reading(ticket: Ticket, view: Registry, ids: Mapping[str, Array]) -> Ticket:
+    """`ticket` with the weights of `view`, whose tables hold just the rows `ids`."""
+    arrays = view.arrays()
+    sources: Any = {name: _Gathered(known, arrays.pop(name)) for name, known in ids.items()}
+    return dataclasses.replace(ticket, registry=ticket.registry.with_arrays(arrays), sparse=sources)
+
+
+def map_tables(fn: Callable[..., Any], names: Mapping[str, Any], tree: Any, *others: Any) -> Any:
+    """The last of the trees, with `fn(name, *arrays)` for each table in each of its Registries."""
+
+    def visit(*nodes: Any) -> Any:
+        if not isinstance(nodes[0], Registry):
+            return nodes[-1]
+        arrays = [node.arrays() for node in nodes]
+        # A masked optimizer holds a placeholder for the entries that it leaves to another.
+        held = [name for name in names if hasattr(arrays[0].get(name), "shape")]
+        return nodes[-1].with_arrays({n: fn(n, *(each[n] for each in arrays)) for n in held})
+
+    return jax.tree.map(visit, tree, *others, is_leaf=lambda x: isinstance(x, Registry))
+
+
+def gathered(tree: Any, ids: Mapping[str, Array]) -> Any:
+    """`tree`, of weights or optimizer state, with each table cut down to the rows `ids`."""
+    return map_tables(lambda n, x: x.at[ids[n]].get(mode="fill", fill_value=0), ids, tree)
+
+
+def scattered(tree: Any, view: Any, ids: Mapping[str, Array]) -> Any:
+    """The reverse of `gathered`: `view`, with its rows put back into the tables of `tree`."""
+    return map_tables(lambda n, x, rows: x.at[ids[n]].set(rows, mode="drop"), ids, tree, view)
