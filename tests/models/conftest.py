@@ -1,0 +1,27 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.models.make_references import DATA
+
+
+@pytest.fixture(scope="session")
+def expected():
+    """What transformers computes from the tiny checkpoints."""
+    return dict(np.load(DATA / "tiny.npz"))
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """Makes a copy of a tiny checkpoint with its weights passed through `change`, and options set."""
+
+    def make(name, change=dict, **options):
+        config = json.loads((DATA / name / "config.json").read_text()) | options
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        arrays = change(load_file(DATA / name / "model.safetensors"))
+        save_file(arrays, tmp_path / "model.safetensors")
+        return tmp_path
+
+    return make
