@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
@@ -34,14 +35,13 @@ def tensor_html(type_name: str, array: Any) -> str:
         facts.append(f"{what} {markup.number(stats.low)} to {markup.number(stats.high)}")
     if stats.faults:
         facts.append(markup.alarm(stats.faults))
-    elif jax.dtypes.issubdtype(values.dtype, np.inexact):
+    elif jnp.issubdtype(values.dtype, np.inexact):
         facts.append(markup.note("0 NaN"))
     return markup.frame(type_name, facts, _picture(values, stats))
 
 
 def _picture(values: npt.NDArray[Any], stats: Stats) -> str:
-    axes = [length for length in values.shape if length > 1] if values.ndim > 2 else values.shape
-    grid = values.reshape(-1, axes[-1] if axes else 1)
+    grid = values.reshape(-1, _columns(values.shape))
     notes = [f"shown as {grid.shape}"] if values.ndim > 2 else []
     if grid.shape[0] <= _NUMBERS[0] and grid.shape[1] <= _NUMBERS[1]:
         picture = _numbers(grid, stats)
@@ -56,6 +56,15 @@ def _picture(values: npt.NDArray[Any], stats: Stats) -> str:
         }
         notes += [f'<span style="color:{c}">■</span> {k}' for k, (c, used) in keys.items() if used]
     return picture + (f"<div>{markup.note(' &ensp;'.join(notes))}</div>" if notes else "")
+
+
+def _columns(shape: tuple[int, ...]) -> int:
+    """The last axis, with those before it where it is as short as an image's channels."""
+    if len(shape) <= 2:
+        return math.prod(shape[-1:])
+    axes = [length for length in shape if length > 1]
+    is_short = math.prod(shape) > math.prod(_NUMBERS) and len(axes) > 2 and axes[-1] <= 4
+    return math.prod(axes[-2:] if is_short else axes[-1:])
 
 
 def _colour(x: float, stats: Stats, strongest: int = 255) -> str:

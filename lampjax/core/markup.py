@@ -5,10 +5,12 @@ dark themes. Nothing needs JavaScript.
 """
 
 import html
+import itertools
 from collections.abc import Iterable, Sequence
 
 BLUE, AMBER, ALARM = "#3b8bf0", "#e8890c", "#e8388f"
 RULE = "#8885"
+_ALARM = '<span class="lj-bad">'
 
 _STYLE = (
     "<style>"
@@ -52,7 +54,7 @@ def note(markup: str) -> str:
 
 
 def alarm(markup: str) -> str:
-    return f'<span class="lj-bad">{markup}</span>'
+    return f"{_ALARM}{markup}</span>"
 
 
 def frame(title: str, facts: Iterable[str], body: str = "") -> str:
@@ -71,6 +73,18 @@ def table(header: Sequence[str], rows: Iterable[str]) -> str:
     head = "".join(f"<th>{name}</th>" for name in header)
     body = "".join(rows)
     return f'<table class="lj-rows"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+
+
+def within_size(rows: Sequence[str], most_bytes: int) -> list[str]:
+    """Table rows that fit. Those with an alarm stay first, then those nearest to either end."""
+    order = sorted(range(len(rows)), key=lambda i: (_ALARM not in rows[i], min(i, len(rows) - i)))
+    sizes = itertools.accumulate(len(rows[i].encode()) + 100 * (_ALARM in rows[i]) for i in order)
+    kept = {i for i, size in zip(order, sizes, strict=True) if size <= most_bytes}
+    shown: list[str] = []
+    for is_kept, run in itertools.groupby(range(len(rows)), kept.__contains__):
+        stretch = [rows[i] for i in run]
+        shown += stretch if is_kept else [row([note(f"… {len(stretch):,} more")])]
+    return shown
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], limit: int = 40) -> str:

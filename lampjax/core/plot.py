@@ -11,7 +11,7 @@ from lampjax.core import markup
 from lampjax.core.markup import ALARM, AMBER, BLUE, RULE
 
 _WIDTH, _HEIGHT = 340, 190
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 326, 44, 156
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 316, 44, 156
 _MOST_PANELS = 16
 #: A long series is cut into this many stretches, of which the extremes are drawn.
 _STRETCHES = 140

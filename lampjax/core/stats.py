@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
@@ -41,7 +42,7 @@ def unreadable(x: Any) -> str | None:
         return "deleted (donated)"
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         return "spread over hosts"
-    if x.dtype != bool and not jax.dtypes.issubdtype(x.dtype, np.number):
+    if x.dtype != bool and not jnp.issubdtype(x.dtype, np.number):
         return "not numbers"
     return None if x.size else "empty"
 
@@ -52,7 +53,7 @@ def real(x: npt.NDArray[Any]) -> npt.NDArray[Any]:
         return np.abs(x)
     if x.dtype.kind in "iu":
         return x
-    if x.dtype == bool or jax.dtypes.issubdtype(x.dtype, np.integer):
+    if x.dtype == bool or jnp.issubdtype(x.dtype, np.integer):
         return x.astype(np.int8)
     return x if x.dtype.itemsize >= 4 else x.astype(np.float32)
 

@@ -2,5 +2,7 @@
 
 from lampjax.debug.activations import capture
 from lampjax.debug.diagnosis import explain
+from lampjax.debug.listing import wengert
+from lampjax.debug.overview import summary
 
-__all__ = ["capture", "explain"]
+__all__ = ["capture", "explain", "summary", "wengert"]

@@ -53,7 +53,7 @@ class _Marker(Watcher):
         ]
         others = [None if isinstance(x, jax.Array) else x for x in leaves]
         self.calls.append((name, others, structure))
-        return structure.unflatten(marked)
+        return jax.tree.unflatten(structure, marked)
 
     def outputs(self, found: Sequence[tuple[_Output, jax.Array]]) -> dict[str, Any]:
         by_name = collections.defaultdict(list)
@@ -63,7 +63,7 @@ class _Marker(Watcher):
             leaves = pending.setdefault(tag.call, list(others))
             leaves[tag.leaf] = value
             if all(leaf is not None for leaf in leaves):
-                by_name[name].append(structure.unflatten(pending.pop(tag.call)))
+                by_name[name].append(jax.tree.unflatten(structure, pending.pop(tag.call)))
         if lost := matching(self.globs, self.seen, "called layer") - set(by_name):
             raise ValueError(
                 f"the output of {min(lost)} is out of reach: it holds no array, or a transform "

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
@@ -47,7 +47,7 @@ class Origin:
 def spoiled(array: Any) -> npt.NDArray[np.bool_] | None:
     """Which entries are NaN or infinite; None if there is none."""
     inexact = isinstance(array, float | complex) or (
-        hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, np.inexact)
+        hasattr(array, "dtype") and jnp.issubdtype(array.dtype, np.inexact)
     )
     if not inexact:
         return None

@@ -82,7 +82,7 @@ def explain(
         grads = inquest.run(_gradient(program, arrays, wanted, outputs), values)
         names = [f"the gradient of {_named(inputs[i])}" for i in wanted]
         _raise_if_spoiled(inquest, grads, names, "backward")
-    return jax.tree.structure(shapes).unflatten(jnp.asarray(value.array) for value in results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), [jnp.asarray(x) for x, _ in results])
 
 
 def _named(x: Input) -> str:

@@ -63,11 +63,15 @@ class Recorder(Watcher):
         self.open: list[Site] = []
         self._forward: dict[Any, list[str]] = {}
 
-    def run_op(self, name: str, run: Callable[[], Any]) -> Any:
+    def run_op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
         site = Site(name, *_caller())
         if self.open and self.open[-1].op and self.open[-1].line == site.line:
             return run()  # It is part of another op.
-        return self.within(site, run)
+        return self.within(site, lambda: self.as_step(run, operands))
+
+    def as_step(self, run: Callable[[], Any], operands: Any) -> Any:
+        """Runs an op that is not part of another, inside its scope."""
+        return run()
 
     def layer(self, module: Module, run: Callable[[], Any]) -> Any:
         # A new observer is a new cache key: a body that two layers share is traced for each.
@@ -92,7 +96,7 @@ class Recorder(Watcher):
     def place(self, path: Path) -> Place:
         place = Place()
         for eqn, step in path:
-            for number in map(int, _SCOPE.findall(str(eqn.source_info.name_stack))):
+            for number in site_numbers(eqn):
                 op, layer, line = self.sites[number]
                 layer = place.layer if layer is None else layer
                 place = Place(op, layer, line or place.line, place.steps, number if op else None)
@@ -112,6 +116,11 @@ class Recorder(Watcher):
             return str(eqn.params.get("name", "")).lstrip("_") or None
         forward = self._forward.get(eqn.source_info.traceback, [eqn.primitive.name])
         return eqn.primitive.name if eqn.primitive.name in forward else forward[-1]
+
+
+def site_numbers(eqn: Any) -> list[int]:
+    """The Sites that an equation is inside within its own program, from the outside in."""
+    return [int(number) for number in _SCOPE.findall(str(eqn.source_info.name_stack))]
 
 
 def _is_call(eqn: Any) -> bool:

@@ -57,7 +57,7 @@ def inputs_of(f: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Input], 
 
     def call(*arrays: Any) -> Any:
         given = dict(zip(found, arrays, strict=True))
-        return f(*structure.unflatten(given.get(i, x) for i, x in enumerate(leaves)))
+        return f(*jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)]))
 
     return list(found.values()), call
 
@@ -81,11 +81,11 @@ class Watcher:
     def layer(self, module: Module, run: Callable[[], Any]) -> Any:
         return run()
 
-    def run_op(self, name: str, run: Callable[[], Any]) -> Any:
+    def run_op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
         return run()
 
-    def op(self, name: str, run: Callable[[], Any]) -> Any:
-        result = self.run_op(name, run)
+    def op(self, name: str, run: Callable[[], Any], operands: Any = ()) -> Any:
+        result = self.run_op(name, run, operands)
         if not _is_decision(result) or get_opaque_trace_state() != self._level:
             return result
         if self._replayed is not None:

@@ -1,0 +1,109 @@
+"""A directed acyclic graph as inline SVG, drawn in rows from the top down."""
+
+import collections
+import itertools
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lampjax.core import markup
+
+_ROW, _BOX, _GAP, _LANE, _LETTER = 54, 34, 12, 4, 6.7
+
+
+class Node(NamedTuple):
+    title: str
+    detail: str
+    tooltip: str
+    colour: str
+    #: Positions of earlier nodes.
+    parents: Sequence[int]
+
+
+#: A node's number and a row: its box in its own row, and the lane of its edges in those below.
+_Slot = tuple[int, int]
+
+
+def graph_svg(nodes: Sequence[Node]) -> str:
+    if not nodes:
+        return ""
+    rows = _rows(nodes)
+    above: dict[_Slot, list[_Slot]] = {}
+    for i, node in enumerate(nodes):
+        above[i, rows[i]] = [(parent, rows[i] - 1) for parent in dict.fromkeys(node.parents)]
+        for parent in node.parents:
+            for row in range(rows[parent] + 1, rows[i]):
+                above[parent, row] = [(parent, row - 1)]
+    widths = {(i, row): _width(nodes[i]) if row == rows[i] else _LANE for i, row in above}
+    x = _columns(above, widths)
+
+    edges, arrows = [], []
+    for (i, row), sources in above.items():
+        top, sources = row * _ROW + 1, sorted(sources, key=x.__getitem__)
+        for k, source in enumerate(sources):
+            start, end = x[source], x[i, row] + round((k - (len(sources) - 1) / 2) * 12)
+            gap, shift = _ROW - _BOX, end - start
+            bend = f"c0 {gap - 6} {shift} 0 {shift} {gap}" if shift else f"v{gap}"
+            edges.append(f"M{start} {top - gap}{bend}" + ("" if row == rows[i] else f"v{_BOX}"))
+            if row == rows[i]:
+                arrows.append(f"M{end} {top}l-3-5h6z")
+    boxes = (_box(node, x[i, rows[i]], rows[i] * _ROW + 1) for i, node in enumerate(nodes))
+    width = max(x[slot] + widths[slot] // 2 for slot in x) + 2
+    return (
+        f'<svg width="{width}" height="{max(rows) * _ROW + _BOX + 2}" role="img" '
+        'fill="currentColor" text-anchor="middle" '
+        'style="font:11px ui-monospace,Menlo,Consolas,monospace;max-width:none;margin:0">'
+        f'<path d="{"".join(edges)}" fill="none" stroke="#888" stroke-width="1.2"/>'
+        f'<path d="{"".join(arrows)}" fill="#888"/>{"".join(boxes)}</svg>'
+    )
+
+
+def _rows(nodes: Sequence[Node]) -> list[int]:
+    """Each node goes below its parents. One without any goes just above its first child."""
+    rows: list[int] = []
+    children = collections.defaultdict(list)
+    for i, node in enumerate(nodes):
+        rows.append(1 + max((rows[parent] for parent in node.parents), default=-1))
+        for parent in node.parents:
+            children[parent].append(rows[i])
+    return [row or min(children[i], default=1) - 1 for i, row in enumerate(rows)]
+
+
+def _columns(above: dict[_Slot, list[_Slot]], widths: dict[_Slot, int]) -> dict[_Slot, int]:
+    """Centres: near those of what leads to a slot, and to the right of the rest if nothing does."""
+    x: dict[_Slot, float] = {}
+    by_row = itertools.groupby(sorted(above, key=lambda slot: slot[1]), key=lambda slot: slot[1])
+    for _, group in by_row:
+        slots = list(group)
+        wanted = {}
+        for slot in slots:
+            # Following only computed parents keeps a chain of layers in one column.
+            parents = [parent for parent in above[slot] if above[parent]] or above[slot][:1]
+            if parents:
+                wanted[slot] = statistics.fmean(x[parent] for parent in parents)
+        slots.sort(key=lambda slot: (wanted.get(slot, float("inf")), widths[slot]))
+        edge = None
+        for slot in slots:
+            free = wanted.get(slot, 0) if edge is None else edge + _GAP + widths[slot] / 2
+            x[slot] = max(free, wanted.get(slot, free))
+            edge = x[slot] + widths[slot] / 2
+        if wanted:
+            drift = statistics.fmean(x[slot] - wanted[slot] for slot in wanted)
+            x.update({slot: x[slot] - drift for slot in slots})
+    left = min(x[slot] - widths[slot] / 2 for slot in x)
+    return {slot: round(x[slot] - left) + 1 for slot in x}
+
+
+def _width(node: Node) -> int:
+    return round(min(max(len(node.title), len(node.detail)), 36) * _LETTER) + 16
+
+
+def _box(node: Node, x: int, y: int) -> str:
+    width = _width(node)
+    return (
+        f'<g transform="translate({x} {y})"><title>{markup.text(node.tooltip, 200)}</title>'
+        f'<rect x="{-width // 2}" width="{width}" height="{_BOX}" rx="6" fill="{node.colour}22" '
+        f'stroke="{node.colour}"/>'
+        f'<text y="14" font-weight="700">{markup.text(node.title, 36)}</text>'
+        f'<text y="27" opacity=".75">{markup.text(node.detail, 36)}</text></g>'
+    )

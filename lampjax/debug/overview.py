@@ -1,0 +1,139 @@
+"""`summary`: a table of a model's layers, output shapes and sizes, with nothing computed."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from lampjax.autodiff import apply
+from lampjax.core import markup
+from lampjax.debug.tracing import Watcher, inputs_of
+from lampjax.params import Module, Parameter, Registry
+from lampjax.params.module import children, path_of, walk
+from lampjax.params.spec import Entry
+
+_HEADER = ("layer", "type", "output", "parameters", "size")
+_MOST_BYTES = 180_000
+
+
+class Row(NamedTuple):
+    #: The layer's dotted name; empty for the model itself.
+    name: str
+    type: str
+    depth: int
+    #: The shapes of the arrays that its first call gave. None if it was not called.
+    output: tuple[tuple[int, ...], ...] | None
+    calls: int
+    #: The scalars and bytes in it and in the layers inside it, without those that it borrows.
+    parameters: int
+    bytes: int
+    #: Whether it uses weights that are counted at another layer.
+    tied: bool
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    rows: tuple[Row, ...]
+    #: The number of scalars, as `params.count` has it; how many of them train; their bytes.
+    count: int
+    trainable: int
+    bytes: int
+
+    def _totals(self) -> list[str]:
+        size = markup.size_in_bytes(self.bytes)
+        return [markup.counted(self.count, "parameter"), f"{self.trainable:,} trainable", size]
+
+    def __repr__(self) -> str:
+        table = markup.text_table(_HEADER, [*map(_cells, self.rows)], limit=200)
+        return f"{table}\n{', '.join(self._totals())}"
+
+    def _repr_html_(self) -> str:
+        rows = [markup.row(map(markup.text, _cells(row))) for row in self.rows]
+        table = markup.table(_HEADER, markup.within_size(rows, _MOST_BYTES))
+        return markup.frame(f"{self.rows[0].type} summary", self._totals(), table)
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    output = ", ".join(map(str, row.output or ())) + (f" ×{row.calls}" if row.calls > 1 else "")
+    count = (f"{row.parameters:,} " if row.parameters else "") + ("(tied)" if row.tied else "")
+    size = markup.size_in_bytes(row.bytes) if row.bytes else ""
+    return "  " * row.depth + (row.name or "(model)"), row.type, output, count.strip(), size
+
+
+class _Shapes(Watcher):
+    def __init__(self) -> None:
+        self.outputs: dict[Module, list[Any]] = collections.defaultdict(list)
+
+    def layer(self, module: Module, run: Callable[[], Any]) -> Any:
+        out = run()
+        self.outputs[module].append(tuple(jnp.shape(x) for x in jax.tree.leaves(out)))
+        return out
+
+
+def summary(model: Module, /, *example_inputs: Any, **kwargs: Any) -> Summary:
+    """The layers of `model`, with their output shapes, parameter counts and bytes.
+
+    No weight is made and nothing is computed, so an input may be a `jax.ShapeDtypeStruct`. Without
+    inputs there are no shapes. A Registry before the inputs gives its dtypes and frozen flags.
+
+    >>> lj.summary(nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2)), np.ones((5, 3)))
+    layer    type        output  parameters  size
+    (model)  Sequential  (5, 2)  50          200 B
+      0      Linear      (5, 8)  32          128 B
+      2      Linear      (5, 2)  18          72 B
+    50 parameters, 50 trainable, 200 B
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"lj.summary takes a Module but got {type(model).__name__}.")
+    given = bool(example_inputs) and isinstance(example_inputs[0], Registry)
+    params, *examples = example_inputs if given else (_abstract(model), *example_inputs)
+    shapes = _Shapes()
+    if examples or kwargs:
+
+        def run(params: Registry, *args: Any) -> None:
+            layer: Any = model
+            apply(layer, params, *args, key=jax.random.key(0), training=False, **kwargs)
+
+        inputs, call = inputs_of(run, (params, *examples))
+        shapes.watch(jax.eval_shape, call, [x.array for x in inputs])
+    rows = tuple(_rows(model, 0, params, shapes.outputs, set()))
+    entries = map(params.entry, model.parameters().values())
+    trainable = sum(math.prod(entry.shape) for entry in entries if entry.trainable)
+    return Summary(rows, rows[0].parameters, trainable, rows[0].bytes)
+
+
+def _abstract(model: Module) -> Registry:
+    """The model's Registry, with shapes for values."""
+    pairs, layout = [], None
+    for name, x in model.parameters().items():
+        dtype, layout = jnp.dtype("float32" if x.dtype is None else x.dtype), x.layout
+        entry = Entry(name, x.stored_shape, dtype.name, x.kind, not x.trainable)
+        pairs.append((entry, jax.ShapeDtypeStruct(entry.shape, dtype)))
+    return Registry.from_entries(pairs, layout)
+
+
+def _rows(
+    module: Module, depth: int, params: Registry, outputs: dict[Module, Any], counted: set[str]
+) -> Iterator[Row]:
+    used = {params.entry(x) for _, x in walk(module) if isinstance(x, Parameter)}
+    own = [entry for entry in used if entry.name not in counted]
+    calls = outputs.get(module, [])
+    yield Row(
+        name=path_of(module),
+        type=type(module).__name__,
+        depth=depth,
+        output=calls[0] if calls else None,
+        calls=len(calls),
+        parameters=sum(math.prod(entry.shape) for entry in own),
+        bytes=sum(math.prod(entry.shape) * jnp.dtype(entry.dtype).itemsize for entry in own),
+        tied=len(own) < len(used),
+    )
+    for _, child in children(module):
+        if isinstance(child, Module):
+            yield from _rows(child, depth + 1, params, outputs, counted)
+        else:
+            counted.add(params.entry(child).name)
