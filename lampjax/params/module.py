@@ -11,6 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from lampjax.core import context
+from lampjax.core.shapes import Shape
 from lampjax.params import display, fields
 from lampjax.params.globs import matching
 from lampjax.params.parameter import Parameter
