@@ -186,7 +186,7 @@ class Variable(Storage):
         shape = f", shape={x.shape}" if x.size > _SHOWN or not x.size else ""
         return f"{name}({text}{shape}, dtype={x.dtype})"
 
-    def _repr_html_(self) -> str | None:
+    def _repr_html_(self) -> str:
         return display.tensor_html(type(self).__name__, self._value)
 
     def __len__(self) -> int:
@@ -252,6 +252,9 @@ class Variable(Storage):
 
     def __rmatmul__(self, other: TensorLike) -> "Variable":
         return ops.matmul(other, self)
+
+    def __round__(self, ndigits: int = 0) -> "Variable":
+        return ops.round(self, ndigits)
 
     def __pos__(self) -> "Variable":
         return self

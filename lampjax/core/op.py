@@ -163,8 +163,6 @@ class _Op:
                     operand = unwrap(value)
                 else:
                     options.append((name, type(value), _static(value)))
-                    # A function may close over something differentiable.
-                    has_variable |= not self.jit and callable(value)
                     continue
                 names.append(name)
                 operands.append(operand)
@@ -254,7 +252,7 @@ class _Op:
 
 
 def _sources(value: Any) -> tuple[bool, bool]:
-    """Whether `value` holds something that may carry a gradient, and whether it holds a Constant."""
+    """Whether `value` holds something that may carry a gradient, and whether a Constant."""
     if not isinstance(value, list | tuple):
         return isinstance(value, jax.Array), False
     leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Storage))
@@ -264,8 +262,8 @@ def _sources(value: Any) -> tuple[bool, bool]:
 
 def _fitted(number: int, kind: str, operands: list[Any]) -> Any:
     """A Python int in a type that holds it. JAX would wrap 300 round to meet a uint8 tensor."""
-    dtypes = [jnp.result_type(x) for x in operands if isinstance(x, float | jax.Array | np.ndarray)]
-    if kind == "floats" or (kind != "index" and any(map(is_float, dtypes))):
+    dtypes = [x.dtype for x in operands if hasattr(x, "dtype")]
+    if kind == "floats" or (kind != "index" and any(dtype.kind not in "biu" for dtype in dtypes)):
         return number if abs(number) < 2**31 else to_operand(float(number))
     limits = [jnp.iinfo(dtype) for dtype in (*dtypes, jnp.result_type(int)) if dtype.kind in "iu"]
     if all(limit.min <= number <= limit.max for limit in limits):

@@ -16,10 +16,14 @@ Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = int | Sequence[int] | None
 
 
+def is_symbolic(length: Any) -> bool:
+    """Whether `length` is left open, as the batch size of an exported function is."""
+    return jax.export.is_symbolic_dim(length)
+
+
 def as_shape(shape: int | Sequence[int]) -> Shape:
-    """`shape` as a tuple. A length may be symbolic, as the batch size of an export is."""
     lengths: Any = shape if isinstance(shape, Sequence) else (shape,)
-    return tuple(n if jax.export.is_symbolic_dim(n) else operator.index(n) for n in lengths)
+    return tuple(n if is_symbolic(n) else operator.index(n) for n in lengths)
 
 
 def as_axis(axis: int, ndim: int) -> int:

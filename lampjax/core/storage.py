@@ -1,4 +1,4 @@
-"""The storage beneath Variable and Constant, so that ops can wrap results without importing them."""
+"""The storage beneath Variable and Constant, so that ops wrap results without importing them."""
 
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, Union
 

@@ -120,6 +120,11 @@ def _power(x: Floats, y: Floats) -> Array:
     return jnp.where((x == 0) & (y == 0), 1, x) ** y
 
 
+def _choosing(fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    # On CPU, XLA's minimum and maximum skip NaN once they are fused into a large reduction.
+    return poison(broadcasting(fn, x, y), ~(jnp.isnan(x) | jnp.isnan(y)))
+
+
 @op
 def minimum(x: Tensor, y: Tensor) -> Array:
     """The smaller of x and y, elementwise, with broadcasting. A tie halves the gradient.
@@ -127,7 +132,7 @@ def minimum(x: Tensor, y: Tensor) -> Array:
     >>> lj.minimum([1.0, 5.0], 3).tolist()
     [1.0, 3.0]
     """
-    return broadcasting(jnp.minimum, x, y)
+    return _choosing(jnp.minimum, x, y)
 
 
 @op
@@ -137,7 +142,7 @@ def maximum(x: Tensor, y: Tensor) -> Array:
     >>> lj.maximum([1.0, 5.0], 3).tolist()
     [3.0, 5.0]
     """
-    return broadcasting(jnp.maximum, x, y)
+    return _choosing(jnp.maximum, x, y)
 
 
 @op

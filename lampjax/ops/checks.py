@@ -12,6 +12,7 @@ from jax import Array
 from lampjax.core.bounds import Bounds, poison
 from lampjax.core.convert import is_float
 from lampjax.core.marks import mark
+from lampjax.core.shapes import is_symbolic
 
 
 class DomainError(IndexError, ValueError):
@@ -46,7 +47,7 @@ def check_range(name: str, value: Any, low: float = -math.inf, high: float = mat
 
 def check_count(name: str, value: Any, low: int = 0, high: float = math.inf) -> int:
     """`value`, which must be an int from `low` to `high`."""
-    if jax.export.is_symbolic_dim(value):
+    if is_symbolic(value):
         return value
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} is an int that is known while tracing, but got {value!r}.")

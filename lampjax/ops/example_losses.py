@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.bounds import check_index, poison
+from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Tensor, op
 from lampjax.core.shapes import as_axis, broadcast_to, check_broadcast
 from lampjax.ops.checks import check_range
@@ -37,7 +38,7 @@ def _positive_part(x: Array) -> Array:
 
 
 @op(widen=True)
-def cross_entropy(x: Floats, target: Floats) -> Array:
+def cross_entropy(x: Floats, target: Tensor) -> Array:
     """-Σ x * target, for log-probabilities x and probabilities `target`, both (..., classes).
 
     An x of -inf is harmless where the target is 0. For logits and integer labels, use
@@ -46,7 +47,11 @@ def cross_entropy(x: Floats, target: Floats) -> Array:
     >>> lj.cross_entropy([[-0.5, -np.inf]], [[1.0, 0.0]]).tolist()
     [0.5]
     """
-    # A vector of labels, one per example, must never pass for a column of probabilities.
+    if jnp.issubdtype(target.dtype, jnp.integer) and target.shape == x.shape[:-1]:
+        raise ShapeError(
+            "target looks like one label for each example, but must be a probability for each "
+            "class. Use lj.nll_loss, or for logits lj.softmax_cross_entropy."
+        )
     check_broadcast(x, target)
     return -weighted(_target(x, target), x).sum(-1)
 

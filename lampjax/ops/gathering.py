@@ -40,9 +40,9 @@ def take(
 ) -> Array:
     """The slices of x at `index`, whose axes replace `axis`. x may be a NumPy array."""
     safe, valid = check_index(index, x.shape[axis], name, noun, from_end=from_end)
-    before = (slice(None),) * axis
     if isinstance(x, np.ndarray) and not isinstance(safe, jax.core.Tracer):
-        return to_array(x[(*before, np.asarray(safe))])
+        place: Any = (slice(None),) * axis + (np.asarray(safe),)
+        return to_array(x[place])
     result = gathered(lambda x, i: jnp.take(x, i, axis, mode="clip"), to_array(x), safe)
     return poison(result, valid.reshape(valid.shape + (1,) * (x.ndim - axis - 1)))
 

@@ -97,8 +97,7 @@ def _cast(x: Tensor, dtype: Any) -> Array:
     return poison(x.astype(dtype), require(fits, "cast", complaint))
 
 
-@op(widen=True, jit=False)
-def map2(x: Tensor, y: Tensor, fn: Callable[[Any, Any], Any]) -> Array:
+def map2(x: TensorLike, y: TensorLike, fn: Callable[[Any, Any], Any]) -> "Variable":
     """fn(a, b) for each pair of elements, once x and y are broadcast.
 
     `fn` is traced: it gets two JAX scalars and returns a scalar.
@@ -106,6 +105,18 @@ def map2(x: Tensor, y: Tensor, fn: Callable[[Any, Any], Any]) -> Array:
     >>> lj.map2([1.0, 2.0], 10.0, lambda a, b: a * b + 1).tolist()
     [11.0, 21.0]
     """
+    result = _map2(x, y, fn)
+    if result.needs_grad:
+        return result
+    # On Constants, a gradient may still flow into something that fn closes over.
+    scalars = [np.zeros((), to_array(operand).dtype) for operand in (x, y)]
+    if any(isinstance(c, jax.core.Tracer) for c in jax.make_jaxpr(fn)(*scalars).consts):
+        return _map2(to_array(x), y, fn)
+    return result
+
+
+@op(widen=True, jit=False, name="map2")
+def _map2(x: Tensor, y: Tensor, fn: Callable[[Any, Any], Any]) -> Array:
     shape = check_broadcast(x, y)
     flat = [jnp.broadcast_to(operand, shape).ravel() for operand in (x, y)]
     result = jax.vmap(lambda a, b: jnp.asarray(unwrap(fn(a, b))))(*flat)

@@ -158,4 +158,5 @@ def cross(x: Floats, y: Floats, axis: int = -1) -> Array:
     back = as_axis(axis, ndim) - ndim
     if any(operand.ndim < -back or operand.shape[back] != 3 for operand in (x, y)):
         raise ShapeError(f"axis {axis} must have length 3 in both.")
-    return jnp.cross(*jnp.broadcast_arrays(x, y), axis=back)
+    x, y = jnp.broadcast_arrays(x, y)
+    return jnp.cross(x, y, axis=back)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.bounds import poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Tensor, op
 from lampjax.core.shapes import Axes, as_axes, as_axis
@@ -58,6 +59,12 @@ def _occupied(x: Array, axis: Axes) -> tuple[int, ...]:
     return axes
 
 
+def _extreme(find: Callable[..., Array], x: Array, axis: Axes, keepdims: bool) -> Array:
+    axes = _occupied(x, axis)
+    # On CPU, XLA's reduction of a large tensor skips NaN, though that of a small one keeps it.
+    return poison(find(x, axes, keepdims=keepdims), ~jnp.isnan(x).any(axes, keepdims=keepdims))
+
+
 @op(widen=True)
 def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     """The largest value over `axis`, which is dropped. Ties share the gradient equally.
@@ -65,7 +72,7 @@ def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     >>> lj.max([[1.0, 5.0], [3.0, 4.0]], axis=1).tolist()
     [5.0, 4.0]
     """
-    return x.max(_occupied(x, axis), keepdims=keepdims)
+    return _extreme(jnp.max, x, axis, keepdims)
 
 
 @op(widen=True)
@@ -75,7 +82,7 @@ def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     >>> lj.min([[1.0, 5.0], [3.0, 4.0]], axis=1).tolist()
     [1.0, 3.0]
     """
-    return x.min(_occupied(x, axis), keepdims=keepdims)
+    return _extreme(jnp.min, x, axis, keepdims)
 
 
 def _position(find: Callable[..., Array], x: Array, axis: int | None, keepdims: bool) -> Array:

@@ -75,7 +75,8 @@ def one_hot(x: Index, num_classes: int, dtype: Any = "float32") -> Array:
     """
     safe, valid = check_index(x, check_count("num_classes", num_classes), "one_hot", "class")
     hot = (safe[..., None] == jnp.arange(num_classes)) & valid[..., None]
-    return poison(hot.astype(as_dtype(dtype)), valid[..., None])
+    # Added, since XLA turns a product with a converted mask into a select, which drops the NaN.
+    return hot.astype(as_dtype(dtype)) + poison(jnp.zeros((), dtype), valid[..., None])
 
 
 @op

@@ -1,4 +1,4 @@
-"""Ops that slide along, fold or rank one axis, by default the time axis of (..., time, features)."""
+"""Ops that slide along, fold or rank one axis, mostly the time axis of (..., time, features)."""
 
 import jax.numpy as jnp
 import numpy as np
