@@ -9,6 +9,7 @@ from lampjax.nn.graph import GraphAttention, GraphConv
 from lampjax.nn.linear import Linear, WeightNormLinear
 from lampjax.nn.lora import LoRA
 from lampjax.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from lampjax.nn.recurrent import GRU, LSTM, RNN
 from lampjax.nn.repeat import Repeat
 from lampjax.nn.transformer import TransformerBlock
 
@@ -19,16 +20,19 @@ __all__ = [
     "ConvTranspose2d",
     "Dropout",
     "Embedding",
+    "GRU",
     "GraphAttention",
     "GraphConv",
     "GroupNorm",
     "KeyValueCache",
+    "LSTM",
     "LayerNorm",
     "Linear",
     "LoRA",
     "MLP",
     "MultiHeadAttention",
     "RMSNorm",
+    "RNN",
     "Repeat",
     "Residual",
     "Sequential",

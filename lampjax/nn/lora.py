@@ -47,10 +47,8 @@ class LoRA(Module):
             raise ValueError(f"LoRA: alpha must be finite but is {alpha}.")
         self.weight, self.bias = linear.weight, linear.bias
         bound = self.in_features**-0.5
-        a = Parameter((self.in_features, rank), init=init.uniform(-bound, bound))
-        b = Parameter((rank, self.out_features), init=init.zeros)
-        # Inside an nn.Repeat, each of the layers gets factors of its own.
-        self.lora_a, self.lora_b = (x.changed(stack=linear.weight.stack) for x in (a, b))
+        self.lora_a = Parameter((self.in_features, rank), init=init.uniform(-bound, bound))
+        self.lora_b = Parameter((rank, self.out_features), init=init.zeros)
         self.dropout = Dropout(dropout)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:

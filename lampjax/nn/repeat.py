@@ -4,10 +4,11 @@ from typing import Any
 
 from lampjax import autodiff
 from lampjax.autodiff.control import scan_entries
+from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import as_variable, positive
 from lampjax.params import Module, Parameter, Params
-from lampjax.params.module import map_parameters
+from lampjax.params.module import describe, map_parameters
 from lampjax.variable import Variable
 
 
@@ -40,7 +41,13 @@ class Repeat(Module):
         layer = autodiff.remat(self.layer, prevent_cse=False) if self.remat else self.layer
 
         def one(params: Params, x: Variable, _: None) -> tuple[Variable, None]:
-            return layer(params, x, *args, **kwargs), None
+            y = layer(params, x, *args, **kwargs)
+            if (shape := getattr(y, "shape", type(y).__name__)) != x.shape:
+                raise ShapeError(
+                    f"{describe(self)} feeds its layer's output, {shape}, back in, so it must have "
+                    f"the input's shape, {x.shape}."
+                )
+            return y, None
 
         names = self.layer.parameters()
         return scan_entries(one, params, names, as_variable(x), length=self.n)[0]
