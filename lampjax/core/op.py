@@ -180,7 +180,7 @@ class _Op:
             plan = (tuple(names), tuple(options))
             observer = context.current().observer
             if observer is not None:
-                result = observer.op(self.name, lambda: self.run(plan, *operands))
+                result = observer.op(self.name, lambda: self.run(plan, *operands), operands)
             elif not self.jit or on_host or (self.checks_indices and _any_traced(operands)):
                 result = self.run(plan, *operands)
             else:

@@ -28,7 +28,8 @@ def lift(fn: Callable[..., Any]) -> Callable[..., Any]:
             return unwrap(fn(*args, **kwargs))
 
         observer = context.current().observer
-        result = observer.op(getattr(fn, "__name__", "lift"), run) if observer else run()
+        name = getattr(fn, "__name__", "lift")
+        result = observer.op(name, run, (args, kwargs)) if observer else run()
         return jax.tree.map(lambda x: wrap(x) if isinstance(x, jax.Array) else x, result)
 
     return lifted

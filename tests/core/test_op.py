@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import jax
 import jax.numpy as jnp
@@ -66,11 +67,12 @@ def test_an_observer_sees_each_op():
     assert names == ["pow", "exp"]
 
 
-def test_variables_trace_to_the_same_arithmetic_as_arrays():
+def test_variables_lower_to_the_same_arithmetic_as_arrays():
     def f(x):
         return (-(x @ x) * x + x / x - x**2).sum()
 
     def primitives(x):
-        return [eqn.primitive.name for eqn in jax.make_jaxpr(f)(x).eqns]
+        return sorted(re.findall(r"stablehlo\.\w+", jax.jit(f).lower(x).as_text()))
 
+    assert "stablehlo.dot_general" in primitives(lj.ones((2, 2)))
     assert primitives(lj.ones((2, 2))) == primitives(jnp.ones((2, 2)))
