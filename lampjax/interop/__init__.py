@@ -1,0 +1,6 @@
+"""Flax both ways, and export to StableHLO and ONNX."""
+
+from lampjax.interop.exporting import export
+from lampjax.interop.flax import from_flax, to_flax
+
+__all__ = ["export", "from_flax", "to_flax"]

@@ -1,0 +1,67 @@
+"""ONNX through jax2onnx, and running the result in onnxruntime."""
+
+import contextlib
+import importlib.util
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from lampjax.core import jaxprs
+from lampjax.interop.plain import plain
+
+
+def check_installed() -> None:
+    if not all(map(importlib.util.find_spec, ("jax2onnx", "onnxruntime"))):
+        raise ImportError(
+            'ONNX export needs jax2onnx and onnxruntime: pip install "lampjax[onnx]".'
+        )
+
+
+def convert(f: Callable[..., Any], inputs: Sequence[Any]) -> bytes:
+    """The ONNX model of `f`, whose inputs and outputs are the leaves of those of `f`."""
+    specs = jax.tree.leaves(inputs)
+    traced = jax.make_jaxpr(f)(*inputs)
+    # The converter swaps JAX's functions for its own while it traces. Replaying primitives that
+    # were traced beforehand keeps those out of the model's code and out of JAX's caches.
+    program = jax.make_jaxpr(lambda *args: plain(traced, args))(*specs)
+    with _contained():
+        import jax2onnx
+
+        model = jax2onnx.to_onnx(
+            lambda *args: jaxprs.run(program, args),
+            specs,
+            model_name="lampjax",
+            enable_double_precision=jax.dtypes.canonicalize_dtype(float) == "float64",
+        )
+    return model.SerializeToString()
+
+
+def load(model: bytes) -> Callable[..., Any]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Its errors are raised as well as logged.
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    names = [x.name for x in session.get_inputs()]
+    return lambda *args: session.run(None, dict(zip(names, jax.tree.leaves(args), strict=True)))
+
+
+@contextlib.contextmanager
+def _contained() -> Iterator[None]:
+    """Keeps jax2onnx from changing the process.
+
+    Its first use replaces `jnp.cumsum` for good and configures the root logger. It also logs a
+    traceback for each of its Flax plugins that cannot be imported, none of which is needed here.
+    """
+    cumsum, silence = jnp.cumsum, logging.NullHandler()
+    logging.root.addHandler(silence)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        jnp.cumsum = cumsum
+        logging.root.removeHandler(silence)
