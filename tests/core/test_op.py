@@ -57,7 +57,7 @@ def test_an_observer_sees_each_op():
     class Names(list):
         __hash__ = object.__hash__
 
-        def op(self, name, run):
+        def op(self, name, run, *operands):
             self.append(name)
             return run()
 
