@@ -14,8 +14,8 @@ import jax
 class Observer(Protocol):
     """Sees each op and each layer call while a function is traced."""
 
-    def op(self, name: str, run: Callable[[], Any]) -> Any:
-        """Returns `run()`, which computes the op `name` and gives its bare result."""
+    def op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
+        """Returns `run()`, the bare result of the op `name` on `operands`."""
 
     def layer(self, module: Any, run: Callable[[], Any]) -> Any:
         """Returns `run()`, which calls `module`."""

@@ -16,7 +16,7 @@ _LITTLE_PADDING = 0.15
 
 
 class Buckets(Epochs):
-    """Batches `(*padded, lengths)` of sequences of similar length, in at most ten shapes.
+    """Batches `(*padded, lengths)` of sequences of similar length, in at most 11 shapes.
 
     `fields` are lists with one sequence per example, of the same length in every field. `pad` has
     the padding value of each field, such as 0 for ids and -100 for labels. A field whose pad is
@@ -45,11 +45,12 @@ class Buckets(Epochs):
         self._fields = [_Field(i, field, pad[i]) for i, field in enumerate(fields)]
         self._lengths = _common_lengths(self._fields)
         self._by_length = np.argsort(self._lengths, kind="stable")
-        self._cuts = np.append(np.arange(0, self.examples, self.size), self.examples)
-        needed = np.maximum(self._lengths[self._by_length[self._cuts[1:] - 1]], 1)
-        whole = self.examples // self.size
-        tokens = self._lengths[self._by_length[: whole * self.size]].sum()
-        widths = np.append(_widths(needed[:whole], tokens / self.size), needed[whole:])
+        ordered = self._lengths[self._by_length]
+        self._cuts = _cuts(ordered, self.size)
+        widths = np.maximum(ordered[self._cuts[1:] - 1], 1)
+        full = np.diff(self._cuts) == self.size
+        self._in_full = np.repeat(full, np.diff(self._cuts))
+        widths[full] = _widths(widths[full], ordered[self._in_full].sum() / self.size)
         self._width = np.empty(self.examples, np.intp)
         self._width[self._by_length] = np.repeat(widths, np.diff(self._cuts))
 
@@ -60,11 +61,11 @@ class Buckets(Epochs):
         if not self.shuffle:
             return self._by_length, self._cuts
         generator = self._generator(epoch)
-        # The short batch holds the longest examples. The others are dealt anew within each width.
-        whole = self.examples // self.size * self.size
-        dealt = generator.permutation(self._by_length[:whole])
-        dealt = dealt[np.argsort(self._width[dealt], kind="stable")]
-        batches = np.split(np.append(dealt, self._by_length[whole:]), self._cuts[1:-1])
+        # The examples of the full batches are dealt anew within each width.
+        order = self._by_length.copy()
+        dealt = generator.permutation(order[self._in_full])
+        order[self._in_full] = dealt[np.argsort(self._width[dealt], kind="stable")]
+        batches = np.split(order, self._cuts[1:-1])
         batches = [batches[i] for i in generator.permutation(len(batches))]
         return np.concatenate(batches), np.cumsum([0, *map(len, batches)])
 
@@ -118,6 +119,22 @@ def _common_lengths(fields: list[_Field]) -> Rows:
                 f"in field {number}. The padded fields of an example share one length."
             )
     return lengths
+
+
+def _cuts(ordered: Rows, size: int) -> Rows:
+    """Where to cut sorted lengths into batches, of which only the first and last may be short."""
+
+    def ending_with(last: int) -> Rows:
+        return np.append(0, np.append(np.arange(len(ordered) - last, 0, -size)[::-1], len(ordered)))
+
+    def cells(cuts: Rows) -> int:
+        return int(np.diff(cuts) @ ordered[cuts[1:] - 1])
+
+    plain = ending_with(len(ordered) % size or size)
+    if cells(plain) * (1 - _LITTLE_PADDING) <= ordered.sum() or len(ordered) <= size:
+        return plain
+    # A few very long examples get a batch to themselves, rather than pad a whole one.
+    return min([plain, *map(ending_with, range(2, size + 1))], key=cells)
 
 
 def _widths(needed: Rows, filled: float) -> Rows:

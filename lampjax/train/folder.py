@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -21,6 +22,7 @@ from lampjax.train.placement import Placement
 
 FORMAT = 1
 _KEPT = 3
+_METADATA = "_CHECKPOINT_METADATA"
 _FINISHED = re.compile(r"checkpoint-(\d{8,})")
 _UNFINISHED = re.compile(r"checkpoint-\d{8,}\.(orbax-checkpoint-tmp.*|pruned)")
 
@@ -70,8 +72,6 @@ class Folder:
         return sorted(ours, key=_number)
 
     def save(self, arrays: Mapping[str, Any], record: dict[str, Any]) -> None:
-        import orbax.checkpoint as ocp
-
         listed = self._listed()
         path = self.path / f"checkpoint-{_number(listed[-1]) + 1 if listed else 1:08d}"
         index = [
@@ -82,13 +82,15 @@ class Folder:
         manifest = {"lampjax_format": FORMAT, "sha256": _sha256(FORMAT, body), "body": body}
         # Orbax refuses empty arrays, and the index describes them in full.
         stored = {str(i): x for i, x in enumerate(arrays.values()) if x.size}
-        contents = ocp.args.Composite(
-            arrays=ocp.args.PyTreeSave(stored), manifest=ocp.args.JsonSave(manifest)
-        )
         self._remove_unfinished()
+        others = set(threading.enumerate())
         try:
-            self._checkpointer().save(path, args=contents)
+            self._checkpointer().save(path, stored, custom_metadata=manifest)
+            _manifest(path)
         except Exception as error:
+            # Orbax raises at the first failure, while its other writers are still at work.
+            for writer in set(threading.enumerate()) - others:
+                writer.join(timeout=1)
             self._remove_unfinished()
             raise OSError(
                 f"the checkpoint {path} could not be written (is the disk full?): {error}\n"
@@ -103,25 +105,18 @@ class Folder:
         if self._placement.processes < jax.process_count():  # This run is one process's own.
             me = jax.process_index()
             options = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-        registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-        # Weights barely compress, and trying doubles the time of a save.
-        arrays = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
-        registry.add("arrays", ocp.args.PyTreeSave, arrays)
-        registry.add("arrays", ocp.args.PyTreeRestore, arrays)
-        text = ocp.JsonCheckpointHandler(multiprocessing_options=options)
-        registry.add("manifest", ocp.args.JsonSave, text)
-        composite = ocp.CompositeCheckpointHandler(
-            handler_registry=registry,
-            composite_options=ocp.handlers.CompositeOptions(multiprocessing_options=options),
+        # Weights barely compress, so trying would only slow the save.
+        handler = ocp.PyTreeCheckpointHandler(
+            use_compression=False, multiprocessing_options=options
         )
-        return ocp.Checkpointer(composite, multiprocessing_options=options)
+        return ocp.Checkpointer(handler, multiprocessing_options=options)
 
     def _prune(self) -> None:
         if self._placement.leads:
             listed = self._listed()
             oldest_kept = [path for path in listed if path not in self._damaged][-_KEPT:][0]
             for path in listed[: listed.index(oldest_kept)]:
-                if (path / "manifest").is_dir() or path in self._damaged:
+                if (path / _METADATA).exists() or path in self._damaged:
                     # Renamed first, so that a crash never leaves half a checkpoint.
                     path.rename(path.with_suffix(".pruned"))
         self._remove_unfinished()
@@ -165,8 +160,7 @@ class Folder:
                 sharding = self._placement.sharding(like)
                 requests[str(i)] = ocp.ArrayRestoreArgs(sharding=sharding)
         try:
-            wanted = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(restore_args=requests))
-            stored = dict(self._checkpointer().restore(path, args=wanted)["arrays"])
+            stored = self._checkpointer().restore(path, restore_args=requests)
         except (PermissionError, MemoryError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax and TensorStore report damage in many types.
@@ -191,7 +185,7 @@ def _sha256(version: object, body: str) -> str:
 
 def _manifest(path: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads((path / "manifest" / "metadata").read_bytes())
+        manifest = json.loads((path / _METADATA).read_bytes())["custom_metadata"]
         version, body = manifest["lampjax_format"], manifest["body"]
         whole = manifest["sha256"] == _sha256(version, body)
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:

@@ -136,9 +136,11 @@ def _follow(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     name = eqn.primitive.name
     if (program := jaxprs.called(eqn)) is not None:
         return jaxprs.run(program, operands, _follow)
+    zero = [x is _Rows.GRADIENT or not (isinstance(x, _Rows) or np.any(x)) for x in operands]
     if not any(x is _Rows.GRADIENT or x is _Rows.OTHER for x in operands):
-        return operands if name == "convert_element_type" else [_Rows.NOTHING] * len(eqn.outvars)
-    zero = [x is _Rows.GRADIENT for x in operands]
+        same = name in ("convert_element_type", "broadcast_in_dim")
+        same |= name in _KEEP_ZERO and all(zero)
+        return operands if same else [_Rows.NOTHING] * len(eqn.outvars)
     if name == "reduce_sum" and all(zero) and not eqn.outvars[0].aval.shape:
         return [_Rows.NOTHING]
     if name not in _ELEMENTWISE:

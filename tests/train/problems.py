@@ -1,0 +1,53 @@
+"""Small training problems that the tests share."""
+
+import jax
+import numpy as np
+
+import lampjax as lj
+from lampjax import nn
+
+KEY = jax.random.key(0)
+MODEL = nn.Sequential(
+    nn.Linear(4, 8, bias=False), nn.BatchNorm(8), lj.tanh, nn.Dropout(0.25), nn.Linear(8, 3)
+)
+
+
+def classes(rows=40, seed=0):
+    x = np.random.default_rng(seed).normal(size=(rows, 4)).astype(np.float32)
+    return x, x[:, :3].argmax(1).astype(np.int32)
+
+
+def classifier_loss(params, x, y):
+    logits = MODEL(params, x)
+    return lj.softmax_cross_entropy(logits, y), {"accuracy": (logits.argmax(-1) == y).mean()}
+
+
+def scaled_mean(params, x):
+    return (params["w"] * x).mean()
+
+
+def one_weight(trainer, w=1.0):
+    return trainer.init(lj.Registry({"w": w}), KEY)
+
+
+def fit(trainer, state, batches, **options):
+    return trainer.fit(state, batches, progress=False, **options)
+
+
+def _numbers(tree):
+    def plain(x):
+        is_key = isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(x) if is_key else x)
+
+    return {jax.tree_util.keystr(path): plain(x) for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def assert_close(a, b, tolerance=1e-5):
+    a, b = _numbers(a), _numbers(b)
+    assert a.keys() == b.keys()
+    for name in a:
+        np.testing.assert_allclose(a[name], b[name], tolerance, tolerance / 10, err_msg=name)
+
+
+def assert_identical(a, b):
+    assert_close(a, b, tolerance=0)

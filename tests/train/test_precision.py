@@ -1,0 +1,47 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import lampjax as lj
+from tests.train.problems import KEY, MODEL, classes, fit, one_weight, scaled_mean
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_the_model_computes_in_half_precision_over_float32_state(precision):
+    def loss(params, x, y):
+        logits = MODEL(params, x)
+        assert logits.dtype == precision
+        return lj.softmax_cross_entropy(logits, y)
+
+    trainer = lj.Trainer(loss, optax.adam(0.05), precision=precision)
+    state, history = fit(trainer, trainer.init(MODEL.init(KEY), KEY), [classes()], epochs=60)
+    dtypes = {x.dtype.name for x in jax.tree.leaves((state.params, state.opt_state))}
+    assert dtypes == {"float32", "int32"}
+    assert history["loss"][-1] < history["loss"][0] / 3
+
+
+def test_updates_too_small_for_bfloat16_still_add_up():
+    trainer = lj.Trainer(lambda p: p["w"], optax.sgd(0.001), precision="bfloat16")
+    state, _ = fit(trainer, one_weight(trainer), [()], steps=100)
+    assert state.params["w"].item() == pytest.approx(0.9, abs=1e-4)
+
+
+def test_the_loss_scale_saves_small_gradients_and_an_overflow_skips_the_step():
+    trainer = lj.Trainer(scaled_mean, optax.sgd(1.0), precision="float16")
+    start = one_weight(trainer, 0.0)
+    state, _ = fit(trainer, start, [(np.full(1, 1e-9),)])
+    assert state.params["w"].item() == pytest.approx(-1e-9, rel=2e-3)
+    # 8 times the scale fits float16 once the scale has halved three times.
+    state, _ = fit(trainer, start, [(np.full(1, 8.0),)], steps=4)
+    assert (state.step, state.loss_scale.skipped, state.params["w"].item()) == (4, 3, -8)
+    state, _ = fit(trainer, state, [(np.zeros(1),)] * 2000)
+    assert state.loss_scale.scale == 2**13
+    with pytest.raises(lj.NonFiniteError, match="step 0.*input 0"):
+        fit(trainer, start, [(np.full(1, np.nan),)])
+
+
+def test_a_gradient_that_no_scale_can_save_raises():
+    trainer = lj.Trainer(lambda p: p["w"].sqrt(), optax.sgd(1.0), precision="float16")
+    with pytest.raises(lj.NonFiniteError, match="sqrt"):
+        fit(trainer, one_weight(trainer, 0.0), [()], steps=100)

@@ -1,0 +1,126 @@
+"""One process of a training run, for the tests that kill it or run two.
+
+python -m tests.train.worker FOLDER RESULT [--process I --port P] ...
+"""
+
+import argparse
+import os
+import pickle
+import signal
+import threading
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+
+def problem(mesh=None, **options):
+    import optax
+
+    import lampjax as lj
+    from lampjax import nn
+
+    model = nn.Sequential(
+        nn.Embedding(32, 4, sparse=True), nn.BatchNorm(4), nn.Dropout(0.25), nn.Linear(4, 3)
+    )
+
+    def loss(params, ids, y):
+        return lj.softmax_cross_entropy(model(params, ids), y)
+
+    trainer = lj.Trainer(loss, optax.adam(0.02), mesh=mesh, **options)
+    key = jax.random.key(0)
+    return model, trainer, trainer.init(model.init(key, mesh=mesh), key)
+
+
+def data(rows=22):
+    ids = np.random.default_rng(0).integers(0, 32, rows)
+    return ids, ids % 3
+
+
+def train(trainer, state, folder=None, epochs=6, **options):
+    import lampjax as lj
+
+    batches = lj.data.Batches(data(40), size=8, shuffle=True)
+    held_out = [(data(8)[0], (data(8)[1] + np.arange(8) % 2) % 3)]
+    options = {"validation": held_out, "patience": 9, "progress": False} | options
+    return trainer.fit(state, batches, epochs=epochs, checkpoint=folder, **options)
+
+
+def kill_after(folder, saves, delay):
+    """Kills this process `delay` seconds after its save number `saves` has begun."""
+    seen = set(Path(folder).glob("*.orbax-checkpoint-tmp*"))
+    saves += len(seen)
+    while len(seen) < saves:
+        seen.update(Path(folder).glob("*.orbax-checkpoint-tmp*"))
+        time.sleep(0.001)
+    time.sleep(delay)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def alone(options):
+    _, trainer, state = problem()
+    if options.kill:
+        saves, delay = options.kill
+        threading.Thread(
+            target=kill_after, args=(options.folder, saves, delay), daemon=True
+        ).start()
+    state, history = train(trainer, state, options.folder, checkpoint_every=2)
+    return {"state": state, "history": history}
+
+
+def together(options):
+    jax.config.update("jax_num_cpu_devices", 2)
+    address = f"127.0.0.1:{options.port}"
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=options.process,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        heartbeat_timeout_seconds=20,
+    )
+    import lampjax as lj
+
+    model, trainer, state = problem(jax.make_mesh((4,), ("data",)), shard_params=True)
+    whole = lj.data.Batches(data(), size=8)
+    own = [np.concatenate([np.split(b[i], 2)[options.process] for b in whole]) for i in (0, 1)]
+    batches = lj.data.Batches(own, size=4)
+    refusals = []
+    for uneven in (
+        lj.data.Batches([x[options.process :] for x in own], size=4),
+        iter(list(batches)[: 1 + options.process]),
+    ):
+        try:
+            trainer.fit(state, uneven, progress=False)
+        except ValueError as error:
+            refusals.append(str(error))
+
+    def on_epoch(state, history):
+        if options.kill and state.epoch == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        epochs.append(state.epoch)
+
+    epochs = []
+    state, history = trainer.fit(
+        state, batches, epochs=3, checkpoint=options.folder, checkpoint_every=2, on_epoch=on_epoch
+    )
+    return {
+        "refusals": refusals,
+        "epochs": epochs,
+        "history": history,
+        "scores": trainer.evaluate(state.params, batches),
+        "ids": own[0],
+        "outputs": lj.predict(model, state.params, own[0], batch_size=4),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder")
+    parser.add_argument("result", type=Path)
+    parser.add_argument("--kill", type=float, nargs=2)
+    parser.add_argument("--process", type=int)
+    parser.add_argument("--port", type=int)
+    options = parser.parse_args()
+    options.result.write_bytes(pickle.dumps((together if options.port else alone)(options)))
