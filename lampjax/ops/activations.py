@@ -1,5 +1,6 @@
 """Activation functions. Each is elementwise, and turns a NaN into a NaN."""
 
+import functools
 import math
 
 import jax
@@ -63,12 +64,31 @@ def gelu(x: Floats, approximate: bool = False) -> Array:
     >>> lj.gelu([-1.0, 0.0, 1.0]).numpy().round(3)
     array([-0.159,  0.   ,  0.841], dtype=float32)
     """
-    if approximate:
-        bounded = lax.clamp(x.dtype.type(-10), x, x.dtype.type(10))  # The cube must not overflow.
-        step = jnp.tanh(math.sqrt(2 / math.pi) * (bounded + 0.044715 * bounded**3))
-    else:
-        step = lax.erf(x * math.sqrt(0.5))
-    return x * (0.5 + 0.5 * step)
+    return _gelu(x, bool(approximate))
+
+
+def _normal_cdf(x: Array, approximate: bool) -> tuple[Array, Array]:
+    """Twice the normal distribution function less one, which is odd, and its slope."""
+    if not approximate:
+        return lax.erf(x * math.sqrt(0.5)), math.sqrt(2 / math.pi) * jnp.exp(-0.5 * x * x)
+    x = jnp.clip(x, -10, 10)  # The cube must not overflow.
+    step = jnp.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))
+    return step, math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x * x) * (1 - step * step)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _gelu(x: Array, approximate: bool) -> Array:
+    return x * (0.5 + 0.5 * _normal_cdf(x, approximate)[0])
+
+
+@_gelu.defjvp
+def _gelu_jvp(
+    approximate: bool, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    # Taken at -x, or XLA would store the forward pass's erf, which costs more than a second one.
+    step, slope = _normal_cdf(-x, approximate)
+    return _gelu(x, approximate), tangent * (0.5 * (1 - step + x * slope))
 
 
 @op(widen=True)

@@ -6,6 +6,7 @@ from jax import Array
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Mask, op
 from lampjax.ops.kernels.attention import attend
+from lampjax.ops.kernels.products import promoted
 
 
 @op
@@ -44,5 +45,4 @@ def attention(
                 "For padding given as (B, S), pass mask[:, None, None, :]."
             )
         mask = jnp.expand_dims(mask, range(4 - mask.ndim))
-    dtype = jnp.result_type(q, k, v)
-    return attend(q.astype(dtype), k.astype(dtype), v.astype(dtype), mask, bool(causal))
+    return attend(*promoted(q, k, v), mask, bool(causal))

@@ -1,12 +1,11 @@
 """Convolutions over sequences and images, channels last."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
-from lampjax.ops.kernels.convolution import Geometry, convolve
-from lampjax.ops.kernels.products import add_bias
+from lampjax.ops.kernels.convolution import convolve, convolve_transposed
+from lampjax.ops.kernels.products import add_bias, promoted
 from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding, spans
 
 
@@ -29,8 +28,9 @@ def conv1d(
     _check(x, w, bias, groups, "(N, T, C)", "(K, C / groups, O)")
     strides, dilations = per_axis("stride", stride, 1), per_axis("dilation", dilation, 1)
     pads = resolve_padding(padding, x.shape[1:2], spans(w.shape[:1], dilations), strides)
-    geometry = Geometry((1, *strides), ((0, 0), *pads), (1, *dilations), groups=groups)
-    return _convolve(x[:, None], w[None], bias, geometry)[:, 0]
+    x, w = promoted(x[:, None], w[None])
+    y = convolve(x, w, (1, *strides), ((0, 0), *pads), (1, *dilations), groups)
+    return add_bias(y[:, 0], bias)
 
 
 @op
@@ -56,7 +56,7 @@ def conv2d(
     _check(x, w, bias, groups, "(N, H, W, C)", "(KH, KW, C / groups, O)")
     strides, dilations = per_axis("stride", stride, 2), per_axis("dilation", dilation, 2)
     pads = resolve_padding(padding, x.shape[1:3], spans(w.shape[:2], dilations), strides)
-    return _convolve(x, w, bias, Geometry(strides, pads, dilations, groups=groups))
+    return add_bias(convolve(*promoted(x, w), strides, pads, dilations, groups), bias)
 
 
 @op
@@ -83,14 +83,11 @@ def conv2d_transpose(
     strides, dilations = per_axis("stride", stride, 2), per_axis("dilation", dilation, 2)
     trims = per_axis("padding", padding, 2, least=0)
     extras = per_axis("output_padding", output_padding, 2, least=0)
-    pads = []
+    edges = tuple((trim, trim - extra) for trim, extra in zip(trims, extras, strict=True))
     for axis, span in enumerate(spans(w.shape[:2], dilations)):
-        trim, extra = trims[axis], extras[axis]
-        if (x.shape[1 + axis] - 1) * strides[axis] + span + extra <= 2 * trim:
+        if (x.shape[1 + axis] - 1) * strides[axis] + span <= sum(edges[axis]):
             raise ShapeError(f"padding {padding} trims away the whole output. Use less.")
-        pads.append((span - 1 - trim, span - 1 - trim + extra))
-    geometry = Geometry((1, 1), tuple(pads), dilations, spread=strides)
-    return _convolve(x, w[::-1, ::-1], bias, geometry)
+    return add_bias(convolve_transposed(*promoted(x, w), strides, edges, dilations), bias)
 
 
 def _check(x: Array, w: Array, bias: Array | None, groups: int, x_form: str, w_form: str) -> None:
@@ -107,8 +104,3 @@ def _check(x: Array, w: Array, bias: Array | None, groups: int, x_form: str, w_f
         raise ShapeError(f"{w.shape[-1]} output channels do not divide into {groups} groups.")
     if bias is not None and bias.shape != w.shape[-1:]:
         raise ShapeError(f"bias must be ({w.shape[-1]},), one entry for each output channel.")
-
-
-def _convolve(x: Array, w: Array, bias: Array | None, geometry: Geometry) -> Array:
-    dtype = jnp.result_type(x, w)
-    return add_bias(convolve(x.astype(dtype), w.astype(dtype), geometry), bias)

@@ -1,11 +1,10 @@
 """The affine map of a dense layer."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
-from lampjax.ops.kernels.products import add_bias, project
+from lampjax.ops.kernels.products import add_bias, project, promoted
 
 
 @op
@@ -19,5 +18,4 @@ def linear(x: Floats, weight: Floats, bias: Floats | None = None) -> Array:
         raise ShapeError("x must be (..., in) and weight (in, out).")
     if bias is not None and bias.shape != weight.shape[1:]:
         raise ShapeError(f"bias must be ({weight.shape[1]},), one entry for each output.")
-    dtype = jnp.result_type(x, weight)
-    return add_bias(project(x.astype(dtype), weight.astype(dtype)), bias)
+    return add_bias(project(*promoted(x, weight)), bias)

@@ -28,7 +28,7 @@ def layer_norm(
     array([-1.342, -0.447,  0.447,  1.342], dtype=float32)
     """
     _check(x, eps, gain, bias)
-    return scale_and_shift(standardize(x, as_axes(axis, x.ndim), eps), gain, bias)
+    return scale_and_shift(standardize(x, eps, as_axes(axis, x.ndim), 0), gain, bias)
 
 
 @op(widen=True)
@@ -68,7 +68,7 @@ def group_norm(
         raise ShapeError(f"gain and bias must be ({channels},), one entry for each channel.")
     _check(x, eps)
     blocks = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), groups, channels // groups)
-    return scale_and_shift(standardize(blocks, (1, 3), eps).reshape(x.shape), gain, bias)
+    return scale_and_shift(standardize(blocks, eps, (1, 3), 0).reshape(x.shape), gain, bias)
 
 
 @op(widen=True)
@@ -82,7 +82,7 @@ def normalize(x: Floats, axis: Axes = -1, eps: float = 1e-6) -> Array:
     axes = as_axes(axis, x.ndim)
     if math.prod(x.shape[a] for a in axes) == 1:
         raise ShapeError(f"one value has no unbiased variance. Choose another axis than {axis}.")
-    return standardize(x, axes, eps, ddof=1)
+    return standardize(x, eps, axes, 1)
 
 
 @op(widen=True)

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from lampjax.core.errors import ShapeError
+from lampjax.ops.kernels.taps import Pads
 
 #: One number for every spatial axis, or a number each.
 Sizes: TypeAlias = int | Sequence[int]
 #: "valid", "same", or the cells on both sides.
 Padding: TypeAlias = str | Sizes
-#: The cells before and after, for each spatial axis.
-Pads: TypeAlias = tuple[tuple[int, int], ...]
 
 
 def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...]:

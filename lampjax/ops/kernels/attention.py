@@ -1,24 +1,41 @@
-"""Attention."""
+"""Attention: in tiles on a CPU, and on other devices whole unless the scores are too many."""
+
+import functools
+import math
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from lampjax.core.convert import widened
+from lampjax.ops.kernels.choice import by_platform, tunable
+from lampjax.ops.kernels.scores import allowed_keys, softmax_terms, split_values
+from lampjax.ops.kernels.tiles import attend_in_tiles
+
+#: How many scores a tile holds: what a CPU's cache takes, and what keeps an accelerator busy.
+_CPU_TILE, _ACCELERATOR_TILE = 2**20, 2**28
 
 
 def attend(q: Array, k: Array, v: Array, mask: Array | None, causal: bool) -> Array:
-    dtype = q.dtype
-    k, v = (jnp.repeat(a, q.shape[2] // a.shape[2], 2) for a in (k, v))
-    q, k, v = (widened(a).swapaxes(1, 2) for a in (q, k, v))
-    allowed = jnp.ones((1, 1, 1, k.shape[2]), bool) if mask is None else mask
-    if causal:
-        allowed &= jnp.tri(q.shape[2], k.shape[2], dtype=bool)
-    sound = jnp.isfinite(k).all(-1, keepdims=True) & jnp.isfinite(v).all(-1, keepdims=True)
-    k, v = jnp.where(sound, k, 0), jnp.where(sound, v, 0)
-    some = allowed.any(-1, keepdims=True)
-    scores = jnp.where(some, q, 0) * q.shape[-1] ** -0.5 @ k.mT + jnp.where(sound.mT, 0, jnp.nan)
-    scores = jnp.where(allowed, scores, -jnp.inf)
-    top = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
-    weights = jnp.exp(scores - jnp.where(some, top, 0))
-    total = jnp.where(some, weights.sum(-1, keepdims=True), 1)
-    return (weights @ v / total).swapaxes(1, 2).astype(dtype)
+    """q (B, T, H, D), k (B, S, G, D), v (B, S, G, E) and a mask of rank 4 give (B, T, H, E)."""
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    tiled = functools.partial(_tiled, causal=causal)
+    plain = functools.partial(_whole, causal=causal)
+    if tunable(q, k, v) and math.prod(q.shape[:3]) * k.shape[2] > _ACCELERATOR_TILE:
+        plain = functools.partial(tiled, tile=_ACCELERATOR_TILE)
+    cpu = functools.partial(tiled, tile=_CPU_TILE)
+    return by_platform(q, k, v, mask, cpu=cpu, plain=plain).swapaxes(1, 2)
+
+
+def _tiled(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, tile: int) -> Array:
+    scaled = widened(q) * q.shape[-1] ** -0.5
+    return attend_in_tiles(scaled, widened(k), widened(v), mask, causal, tile).astype(q.dtype)
+
+
+def _whole(q: Array, k: Array, v: Array, mask: Array | None, causal: bool) -> Array:
+    """Half precision stays so in the two products, which an accelerator accumulates in float32."""
+    allowed = allowed_keys(mask, causal, jnp.arange(q.shape[2]), k.shape[2])
+    v, spoiled = split_values(v, hides=causal or mask is not None)
+    terms, _, total = softmax_terms(q * q.shape[-1] ** -0.5, k, spoiled, allowed)
+    # The second mask keeps a huge hidden value, whose product may overflow, out of the gradient.
+    return jnp.where(allowed, terms / total, 0).astype(v.dtype) @ v

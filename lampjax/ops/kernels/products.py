@@ -8,6 +8,12 @@ from jax import Array
 from lampjax.core.convert import widened
 
 
+def promoted(*arrays: Array) -> list[Array]:
+    """`arrays` in their common dtype."""
+    dtype = jnp.result_type(*arrays)
+    return [x.astype(dtype) for x in arrays]
+
+
 def project(x: Array, weight: Array) -> Array:
     """x (..., in) times weight (in, out)."""
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
@@ -20,3 +26,8 @@ def add_bias(x: Array, bias: Array | None) -> Array:
         return x
     wide = widened(x)
     return (wide + jnp.broadcast_to(widened(bias), x.shape)).astype(jnp.result_type(x, bias))
+
+
+def inner_over_rows(a: Array, b: Array) -> Array:
+    """a.T @ b, for a (..., rows, m) and b (..., rows, n)."""
+    return jnp.einsum("...rm,...rn->...mn", a, b)

@@ -1,0 +1,106 @@
+"""Runs the sides of a workload in turn, round after round, so that drift falls on all alike."""
+
+import contextlib
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+SIDES = {
+    "lampjax": "with_lampjax",
+    "jax": "with_linen",
+    "nnx": "with_nnx",
+    "equinox": "with_equinox",
+    "torch": "with_torch",
+    "torch.compile": "with_torch_compile",
+}
+
+
+class Unavailable(Exception):
+    """A side is not installed, or cannot run a workload."""
+
+
+class Worker:
+    def __init__(self, side, workload, python):
+        self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115  (see `close`)
+        self.process = subprocess.Popen(
+            [python, "-m", "benchmarks.worker", SIDES[side], workload],
+            cwd=Path(__file__).parent.parent,
+            # Several workers share a GPU.
+            env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            text=True,
+        )
+
+    def run(self, steps):
+        with contextlib.suppress(BrokenPipeError):
+            print(steps, file=self.process.stdin, flush=True)
+        if answer := self.process.stdout.readline():
+            return json.loads(answer)
+        self.log.seek(0)
+        raise Unavailable(self.log.read().strip() or f"exit status {self.process.wait()}")
+
+    def steps_for(self, seconds):
+        """How many steps take about that long. Finding out also warms the side up."""
+        steps = 2
+        while (took := self.run(steps)["seconds"]) < 0.7 * seconds:
+            steps = math.ceil(steps * min(seconds / took, 30))
+        return steps
+
+    def close(self):
+        self.process.kill()
+        self.process.communicate()
+        self.log.close()
+
+
+def check_agreement(workload, results):
+    """Raises unless all sides got one result from the same weights."""
+    (name, first), *others = results.items()
+    # A GPU multiplies float32 matrices with ten bits of mantissa.
+    tolerance = 2e-5 if first["device"] == "cpu" else 2e-3
+    for side, other in others:
+        if not np.allclose(other["result"], first["result"], rtol=tolerance, atol=tolerance):
+            raise SystemExit(
+                f"{workload}: {name} computed {first['result']} but {side} {other['result']}."
+            )
+
+
+def race(workload, pythons, rounds, seconds):
+    """The figures of each side of `pythons` (a side's name to its interpreter) that can run."""
+    with contextlib.ExitStack() as stack:
+        workers, first = {}, {}
+        for side, python in pythons.items():
+            worker = stack.enter_context(contextlib.closing(Worker(side, workload, python)))
+            try:
+                first[side], workers[side] = worker.run(1), worker
+            except Unavailable as error:
+                if side == "lampjax":
+                    raise
+                reason = [line for line in str(error).splitlines() if "Error" in line] or [error]
+                print(f"{workload}: {side} did not run: {reason[-1]}", file=sys.stderr)
+        if first:
+            check_agreement(workload, first)
+        steps = {side: worker.steps_for(seconds) for side, worker in workers.items()}
+        runs = [{side: workers[side].run(n) for side, n in steps.items()} for _ in range(rounds)]
+    figures = {}
+    for side, count in steps.items():
+        times = [1000 * run[side]["seconds"] / count for run in runs]
+        median = statistics.median(times)
+        figures[side] = {
+            "ms": median,
+            "rounds_ms": times,
+            "steps": count,
+            "compile_s": max(first[side]["seconds"] - median / 1000, 0),
+            "peak_mb": runs[-1][side]["peak_bytes"] / 1e6,
+            "version": first[side]["version"],
+            "device": first[side]["device"],
+        }
+    return figures

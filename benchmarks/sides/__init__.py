@@ -1,0 +1,6 @@
+"""Each library's way to run a workload.
+
+A side is a module with `VERSION`, `device()`, `device_peak_bytes()` and a class `Training`, which
+is built from a workload. Its `run(steps)` trains, waits for the result and returns the loss of the
+first of those steps.
+"""

@@ -1,0 +1,94 @@
+"""lampjax as a user meets it: a whole `trainer.fit` call over NumPy arrays, with no option set."""
+
+import jax
+
+import lampjax as lj
+from benchmarks import layers
+from benchmarks.sides.jax_common import ADAM
+from benchmarks.sides.jax_common import device as device
+from benchmarks.sides.jax_common import device_peak_bytes as device_peak_bytes
+from lampjax import nn
+
+VERSION = f"jax {jax.__version__}"
+
+
+class Transformer(lj.Module):
+    def __init__(self, layer):
+        self.tokens = nn.Embedding(*layer.tokens.shape)
+        self.positions = lj.Parameter(layer.positions.shape)
+        width = layer.tokens.shape[1]
+        self.blocks = [nn.TransformerBlock(width, block.heads) for block in layer.blocks]
+        self.norm = nn.LayerNorm(width)
+
+    def __call__(self, params, ids):
+        x = self.tokens(params, ids) + params[self.positions]
+        for block in self.blocks:
+            x = block(params, x, causal=True)
+        return self.tokens.attend(params, self.norm(params, x))
+
+
+def build(layer):
+    match layer:
+        case list():
+            return nn.Sequential(*map(build, layer))
+        case layers.Linear(weight):
+            return nn.Linear(*weight.shape)
+        case layers.Conv(_, bias, stride, groups):
+            return nn.Conv2d(*layer.sizes, stride, layer.padding, 1, groups, bias is not None)
+        case layers.Relu():
+            return lj.relu
+        case layers.MaxPool(window, stride, padding):
+            return lambda x: lj.max_pool2d(x, window, stride=stride, padding=padding)
+        case layers.Flatten():
+            return lambda x: x.flatten(1)
+        case layers.GlobalMean():
+            return lambda x: x.mean((1, 2))
+        case layers.BatchNorm(features):
+            return nn.BatchNorm(features)
+        case layers.Residual(body, shortcut):
+            return nn.Residual(build(body), shortcut=build(shortcut) if shortcut else None)
+        case layers.Recurrent(cell):
+            rnn = (nn.LSTM if cell == "lstm" else nn.GRU)(*layer.sizes)
+            return nn.Sequential(rnn, lambda outputs_and_state: outputs_and_state[0])
+        case layers.Table(weight):
+            return nn.Embedding(*weight.shape, sparse=True)
+        case layers.Transformer():
+            return Transformer(layer)
+
+
+def values(layer):
+    """The starting weights by name. Norms start as they do everywhere, and are left out."""
+    match layer:
+        case list():
+            parts = dict(enumerate(layer))
+        case layers.Linear() | layers.Conv() | layers.Table():
+            return {k: v for k in ("weight", "bias") if (v := getattr(layer, k, None)) is not None}
+        case layers.Residual(body, shortcut):
+            parts = {"layer": body, "shortcut": shortcut}
+        case layers.Recurrent(_, weight_ih, weight_hh, bias):
+            names = "0.weight_ih_l0", "0.weight_hh_l0", "0.bias_ih_l0", "0.bias_hh_l0"
+            return dict(zip(names, (weight_ih, weight_hh, bias, 0 * bias), strict=True))
+        case layers.Block():
+            parts = {f"attn.{k}": getattr(layer, k) for k in ("query", "key", "value", "out")}
+            parts["mlp.layers"] = [layer.up, layer.down]
+        case layers.Transformer(tokens, positions, blocks):
+            inner = {f"blocks.{name}": value for name, value in values(blocks).items()}
+            return {"tokens.weight": tokens, "positions": positions, **inner}
+        case _:
+            parts = {}
+    return {f"{at}.{k}": v for at, part in parts.items() for k, v in values(part).items()}
+
+
+class Training:
+    def __init__(self, workload):
+        model = build(workload.layers)
+        params = model.init(jax.random.key(0)).set(values(workload.layers))
+        self.trainer = lj.Trainer(lambda p, x, y: lj.softmax_cross_entropy(model(p, x), y), ADAM)
+        self.state = self.trainer.init(params, jax.random.key(1))
+        arrays = tuple(a.reshape(-1, *a.shape[2:]) for a in (workload.x, workload.y))
+        self.batches = lj.data.Batches(arrays, size=workload.x.shape[1])
+
+    def run(self, steps):
+        self.state, history = self.trainer.fit(self.state, self.batches, steps=steps)
+        jax.block_until_ready(self.state)
+        return float(history.steps["loss"][0])

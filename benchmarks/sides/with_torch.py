@@ -1,0 +1,125 @@
+"""PyTorch: fused Adam, channels-last images, its own attention kernel, and SparseAdam for a table."""
+
+import itertools
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from benchmarks import layers
+from benchmarks.workloads import LEARNING_RATE
+
+VERSION = f"torch {torch.__version__}"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# XLA does both by default: it flushes denormals on a CPU, and multiplies in TF32 on a GPU.
+torch.set_flush_denormal(True)
+torch.backends.cuda.matmul.allow_tf32 = True
+
+
+def device():
+    return torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu"
+
+
+def device_peak_bytes():
+    return torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None
+
+
+def loaded(module, **values):
+    module.load_state_dict({k: torch.from_numpy(v) for k, v in values.items() if v is not None})
+    return module
+
+
+class Apply(nn.Module):
+    """`function(x, *modules)` as a module."""
+
+    def __init__(self, function, *modules):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(modules)
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
+
+
+class Block(nn.Module):
+    def __init__(self, block, width):
+        super().__init__()
+        self.heads, self.first, self.out = block.heads, nn.LayerNorm(width), build(block.out)
+        self.inputs = nn.ModuleList(map(build, (block.query, block.key, block.value)))
+        self.mlp = nn.Sequential(nn.LayerNorm(width), build(block.up), nn.GELU(), build(block.down))
+
+    def forward(self, x):
+        h = self.first(x)
+        q, k, v = (part(h).unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.inputs)
+        h = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(h.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Transformer(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        width = layer.tokens.shape[1]
+        self.tokens = loaded(nn.Embedding(*layer.tokens.shape), weight=layer.tokens)
+        self.positions = nn.Parameter(torch.tensor(layer.positions))
+        self.blocks = nn.Sequential(*(Block(b, width) for b in layer.blocks), nn.LayerNorm(width))
+
+    def forward(self, ids):
+        return functional.linear(self.blocks(self.tokens(ids) + self.positions), self.tokens.weight)
+
+
+def build(layer):
+    match layer:
+        case list():
+            return nn.Sequential(*map(build, layer))
+        case layers.Linear(weight, bias):
+            return loaded(nn.Linear(*weight.shape), weight=weight.T, bias=bias)
+        case layers.Conv(weight, bias, stride, groups):
+            conv = nn.Conv2d(*layer.sizes, stride, layer.padding, 1, groups, bias is not None)
+            return loaded(conv, weight=weight.transpose(3, 2, 0, 1), bias=bias)
+        case layers.Relu():
+            return nn.ReLU(inplace=True)
+        case layers.MaxPool(window, stride, padding):
+            return nn.MaxPool2d(window, stride, padding)
+        case layers.Flatten():
+            return Apply(lambda x: x.permute(0, 2, 3, 1).flatten(1))
+        case layers.GlobalMean():
+            return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        case layers.BatchNorm(features):
+            return nn.BatchNorm2d(features)
+        case layers.Residual(body, shortcut):
+            return Apply(lambda x, f, g: f(x) + g(x), build(body), build(shortcut))
+        case layers.Recurrent(cell, weight_ih, weight_hh, bias):
+            rnn = (nn.LSTM if cell == "lstm" else nn.GRU)(*layer.sizes, batch_first=True)
+            weights = {"weight_ih_l0": weight_ih.T, "weight_hh_l0": weight_hh.T}
+            loaded(rnn, **weights, bias_ih_l0=bias, bias_hh_l0=0 * bias)
+            return Apply(lambda x, rnn: rnn(x)[0], rnn)
+        case layers.Table(weight):
+            return loaded(nn.Embedding(*weight.shape, sparse=True), weight=weight)
+        case layers.Transformer():
+            return Transformer(layer)
+
+
+class Training:
+    def __init__(self, workload):
+        model = build(workload.layers).to(DEVICE, memory_format=torch.channels_last)
+        x, y = torch.from_numpy(workload.x).to(DEVICE), torch.from_numpy(workload.y).to(DEVICE)
+        x = x.permute(0, 1, 4, 2, 3) if x.ndim == 5 else x
+        self.batches = itertools.cycle(list(zip(x, y.long(), strict=True)))
+        if isinstance(workload.layers[0], layers.Table):
+            self.optimizer = torch.optim.SparseAdam(model.parameters(), LEARNING_RATE)
+        else:
+            self.optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
+        self.loss = lambda x, y: functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
+
+    def step(self, x, y):
+        self.optimizer.zero_grad()
+        loss = self.loss(x, y)
+        loss.backward()
+        self.optimizer.step()
+        return loss.detach()
+
+    def run(self, steps):
+        first = self.step(*next(self.batches))
+        for batch in itertools.islice(self.batches, steps - 1):
+            self.step(*batch)
+        return first.item()  # On a GPU, the copy waits for all the work before it.

@@ -1,0 +1,48 @@
+"""One side of one workload, in a process of its own, so that threads and memory are its own too.
+
+It answers each line of its input, a number of steps, with a line of JSON.
+"""
+
+import importlib
+import json
+import os
+import resource
+import sys
+import time
+
+from benchmarks import inference, workloads
+
+
+def _peak_bytes():
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def main(module, name):
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever a library prints stays out of the answers.
+    side = importlib.import_module(f"benchmarks.sides.{module}")
+    if name in inference.TASKS:
+        start, task = side.Inference, inference.TASKS[name]()
+    else:
+        start, task = side.Training, workloads.build(name)
+    before = _peak_bytes()
+    job = start(task)
+    for line in sys.stdin:
+        steps = int(line)
+        if steps > 1:  # After a pause, threads take a moment to spread over the cores.
+            job.run(max(steps // 5, 1))
+        began = time.perf_counter()
+        result = job.run(steps)
+        answer = {
+            "seconds": time.perf_counter() - began,
+            "result": result,
+            "peak_bytes": side.device_peak_bytes() or _peak_bytes() - before,
+            "version": side.VERSION,
+            "device": side.device(),
+        }
+        print(json.dumps(answer), file=answers)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

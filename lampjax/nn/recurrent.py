@@ -1,0 +1,225 @@
+"""Recurrent layers.
+
+Entries have PyTorch's names (`weight_ih_l0`, `bias_hh_l1_reverse`) and gate order. Weights are
+(in, gates * hidden), which is the transpose of PyTorch's.
+"""
+
+import math
+from typing import TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.bounds import check_index, poison
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, Index, op
+from lampjax.core.storage import TensorLike
+from lampjax.nn.inputs import as_variable, in_dtype_of, optional, positive, with_features
+from lampjax.ops.kernels.cells import CELLS
+from lampjax.ops.kernels.products import promoted
+from lampjax.ops.kernels.recurrence import unroll
+from lampjax.ops.joining import concatenate, stack
+from lampjax.params import Module, Parameter, Params, init
+from lampjax.params.module import describe
+from lampjax.variable import Variable
+
+_States: TypeAlias = tuple[TensorLike, ...] | None
+
+
+class _Recurrent(Module):
+    def __init__(
+        self, cell: str, in_features: int, hidden: int, layers: int, bidirectional: bool, bias: bool
+    ) -> None:
+        self.cell = cell
+        self.in_features = positive(self, "in_features", in_features)
+        self.hidden = positive(self, "hidden", hidden)
+        self.layers = positive(self, "layers", layers)
+        self.bidirectional = bool(bidirectional)
+        start, width = init.uniform(-(hidden**-0.5), hidden**-0.5), CELLS[cell].gates * hidden
+        for layer in range(layers):
+            reads = hidden * (1 + self.bidirectional) if layer else in_features
+            for suffix in self._suffixes(layer):
+                for name, rows in (("ih", reads), ("hh", hidden)):
+                    setattr(self, f"weight_{name}{suffix}", Parameter((rows, width), init=start))
+                for name in ("ih", "hh"):
+                    declared = Parameter((width,), init=start) if bias else None
+                    setattr(self, f"bias_{name}{suffix}", declared)
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+
+    def _run(
+        self, params: Params, x: TensorLike, lengths: TensorLike | None, state: _States
+    ) -> tuple[Variable, list[Variable]]:
+        x = with_features(self, x, self.in_features)
+        if x.ndim < 2:
+            raise ShapeError(f"{describe(self)} takes (..., time, features) but got {x.shape}.")
+        *batch, time, _ = x.shape
+        if lengths is not None and (given := as_variable(lengths).shape) != tuple(batch):
+            raise ShapeError(
+                f"{describe(self)} takes one length for each sequence of x {x.shape}, in shape "
+                f"{tuple(batch)}, but got shape {given}."
+            )
+        starts = self._starts(state, batch)
+        ends: list[Variable] = []
+        for layer in range(self.layers):
+            directions = []
+            for suffix in self._suffixes(layer):
+                weights = [params[getattr(self, f"weight_{n}{suffix}")] for n in ("ih", "hh")]
+                biases = [
+                    optional(params, getattr(self, f"bias_{n}{suffix}")) for n in ("ih", "hh")
+                ]
+                start = None if starts is None else in_dtype_of(weights[0], starts[len(ends)])
+                inputs = (in_dtype_of(weights[0], x), start, lengths, *weights, *biases)
+                packed = _recurrence(*inputs, cell=self.cell, reverse=bool(directions))
+                directions.append(packed[..., :time, :])
+                ends.append(packed[..., time:, :])
+            x = concatenate(directions, -1) if self.bidirectional else directions[0]
+        end = stack(ends)
+        return x, [end[..., i, :] for i in range(CELLS[self.cell].states)]
+
+    def _starts(self, state: _States, batch: list[int]) -> Variable | None:
+        """The parts of `state`, stacked on the last axis but one."""
+        if state is None:
+            return None
+        shape = (self.layers * (1 + self.bidirectional), *batch, self.hidden)
+        parts = [as_variable(part) for part in state]
+        for part in parts:
+            if part.shape != shape:
+                raise ShapeError(
+                    f"{describe(self)} takes a state of shape (layers * directions, ..., hidden), "
+                    f"here {shape}, but got {part.shape}."
+                )
+        return stack(parts, -2)
+
+
+class _OneState(_Recurrent):
+    def __call__(
+        self,
+        params: Params,
+        x: TensorLike,
+        lengths: TensorLike | None = None,
+        state: TensorLike | None = None,
+    ) -> tuple[Variable, Variable]:
+        outputs, (end,) = self._run(params, x, lengths, None if state is None else (state,))
+        return outputs, end
+
+
+class RNN(_OneState):
+    """h = tanh(x @ weight_ih + h @ weight_hh + biases), or with `nonlinearity="relu"`.
+
+    It is called as `GRU` is.
+
+    >>> rnn = nn.RNN(3, 8)
+    >>> sorted(rnn.parameters())
+    ['bias_hh_l0', 'bias_ih_l0', 'weight_hh_l0', 'weight_ih_l0']
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: int,
+        layers: int = 1,
+        bidirectional: bool = False,
+        *,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f'RNN: nonlinearity is "tanh" or "relu", but got {nonlinearity!r}.')
+        super().__init__(nonlinearity, in_features, hidden, layers, bidirectional, bias)
+
+
+class GRU(_OneState):
+    """Gated recurrent units: `(params, x, lengths=None, state=None)` gives `(outputs, state)`.
+
+    x is (..., time, in_features) and the outputs (..., time, directions * hidden). A state is
+    (layers * directions, ..., hidden), and zeros if not given. `lengths` (...) counts the real
+    steps of each sequence: the padding after them is never read, and its outputs are zeros.
+
+    >>> gru = nn.GRU(3, 8)
+    >>> outputs, state = gru(gru.init(jax.random.key(0)), np.ones((2, 5, 3)), lengths=[5, 2])
+    >>> outputs.shape, state.shape, bool((state[0, 1] == outputs[1, 1]).numpy().all())
+    ((2, 5, 8), (1, 2, 8), True)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: int,
+        layers: int = 1,
+        bidirectional: bool = False,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__("gru", in_features, hidden, layers, bidirectional, bias)
+
+
+class LSTM(_Recurrent):
+    """Long short-term memory. It is called as `GRU` is, but its state is a pair `(h, c)`.
+
+    >>> lstm = nn.LSTM(3, 8)
+    >>> outputs, (h, c) = lstm(lstm.init(jax.random.key(0)), np.ones((2, 5, 3)))
+    >>> outputs.shape, h.shape
+    ((2, 5, 8), (1, 2, 8))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: int,
+        layers: int = 1,
+        bidirectional: bool = False,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__("lstm", in_features, hidden, layers, bidirectional, bias)
+
+    def __call__(
+        self,
+        params: Params,
+        x: TensorLike,
+        lengths: TensorLike | None = None,
+        state: tuple[TensorLike, TensorLike] | None = None,
+    ) -> tuple[Variable, tuple[Variable, Variable]]:
+        if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+            raise TypeError(f"{describe(self)} takes its state as a pair (h, c).")
+        outputs, (h, c) = self._run(params, x, lengths, state)
+        return outputs, (h, c)
+
+
+@op(name="recurrence", widen=True)
+def _recurrence(
+    x: Floats,
+    start: Floats | None,
+    lengths: Index | None,
+    weight_ih: Floats,
+    weight_hh: Floats,
+    bias_ih: Floats | None,
+    bias_hh: Floats | None,
+    cell: str,
+    reverse: bool,
+) -> Array:
+    """One direction of one layer. Along the time axis, the final states follow the outputs."""
+    *batch, time, features = x.shape
+    rows, hidden, states = math.prod(batch), len(weight_hh), CELLS[cell].states
+    if start is None:
+        # Derived from x, so that under `shard_map` it varies over the devices as x does.
+        start = jnp.zeros_like(x, shape=(*batch, states, hidden))
+    x, start, weight_ih, weight_hh = promoted(x, start, weight_ih, weight_hh)
+    active = None
+    if lengths is not None:
+        lengths, valid = check_index(lengths, time + 1, "recurrence", "length")
+        active = jnp.arange(time)[:, None, None] < lengths.reshape(rows, 1)
+    outputs, end = unroll(
+        CELLS[cell],
+        x.reshape(rows, time, features).swapaxes(0, 1),
+        tuple(jnp.unstack(start.reshape(rows, states, hidden), axis=1)),
+        (weight_ih, weight_hh),
+        (bias_ih, bias_hh),
+        active,
+        reverse,
+    )
+    packed = jnp.concatenate([outputs.swapaxes(0, 1), jnp.stack(end, 1)], 1)
+    packed = packed.reshape(*batch, time + states, hidden)
+    return packed if lengths is None else poison(packed, valid[..., None, None])

@@ -1,0 +1,30 @@
+"""Windows over images (N, H, W, C), as slices that XLA fuses into whatever reads them."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from jax import Array, lax
+
+#: The cells before and after, for each spatial axis.
+Pads: TypeAlias = tuple[tuple[int, int], ...]
+
+
+def padded(x: Array, pads: Pads, fill: float = 0) -> Array:
+    """`x` with `fill` round it. A negative number drops cells."""
+    if not any(cells for pad in pads for cells in pad):
+        return x
+    return lax.pad(x, x.dtype.type(fill), [(*pad, 0) for pad in ((0, 0), *pads, (0, 0))])
+
+
+def taps(
+    x: Array, window: Sequence[int], stride: Sequence[int], dilation: Sequence[int] = (1, 1)
+) -> list[Array]:
+    """For each cell of a window, in row-major order, its value in every window."""
+    n, height, width, channels = x.shape
+    rows, columns = (range(0, k * d, d) for k, d in zip(window, dilation, strict=True))
+    height, width = height - rows[-1], width - columns[-1]
+    return [
+        lax.slice(x, (0, a, b, 0), (n, height + a, width + b, channels), (1, *stride, 1))
+        for a in rows
+        for b in columns
+    ]
