@@ -1,5 +1,6 @@
 """`explain`: the op, layer, line and direction at which a computation goes wrong."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -28,6 +29,11 @@ _REPAIRS = {
     "exp": "It overflows. Take the maximum off its input first, or stay with logarithms.",
     "convert_element_type": "The value is too large for the dtype. Scale it, or use a wider one.",
 }
+#: Primitives that go wrong only by overflow.
+_GROWING = (
+    *("add", "add_any", "sub", "mul", "reduce_sum", "dot_general", "conv_general_dilated"),
+    *("exp", "convert_element_type"),
+)
 _OVERFLOW = "If these inputs are huge, lower the learning rate, clip gradients or scale the data."
 _NO_DERIVATIVE = (
     "The result is finite, but this op has no finite derivative at its input. Discarding its "
@@ -145,7 +151,7 @@ def _report(origin: Origin, spoils: str, direction: str) -> str:
     place = origin.place or Place()
     if origin.primitive is None:
         reader = f" It is first read by {place.op}" if place.op else ""
-        first = f"{origin.kind} in {origin.facts}, spoils {spoils} in the {direction} pass.{reader}"
+        first = f"{origin.kind} in {origin.facts} spoils {spoils} in the {direction} pass.{reader}"
         return "\n".join([first, *place.described()])
     lines = [
         f"{place.op} gave {origin.kind} in the {direction} pass, which spoils {spoils}.",
@@ -156,8 +162,8 @@ def _report(origin: Origin, spoils: str, direction: str) -> str:
             f"It was given {origin.mask.kind} from {origin.mask.facts}. As a mask that is sound, "
             "but not if it hides a whole row, or is multiplied by 0."
         )
-    elif direction == "backward" and origin.primitive not in ("dot_general", "add_any", "exp"):
+    elif direction == "backward" and origin.primitive not in _GROWING:
         repair = _NO_DERIVATIVE
     else:
         repair = _REPAIRS.get(origin.primitive, _OVERFLOW if "inf" in origin.kind else "")
-    return "\n".join([*lines, f"{origin.facts} {repair}".strip()])
+    return "\n".join([*lines, f"  {origin.facts}", *textwrap.wrap(repair, 96)])

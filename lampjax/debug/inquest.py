@@ -51,7 +51,7 @@ class Inquest:
         for kind, entries in by_kind(array, bad).items():
             if not (made := self._made[key or object(), kind]):
                 first = ", ".join(map(str, np.unravel_index(entries.argmax(), bad.shape)))
-                facts = f"{name}, at [{first}]" if bad.ndim else name
+                facts = f"{name} at [{first}]" if bad.ndim else name
                 is_mask = kind == "-inf" or (kind == "inf" and name == "a constant")
                 made.append(self._add(Origin(kind, None, facts, is_mask=is_mask)))
             blame[entries] = made[0]
@@ -122,7 +122,7 @@ class Inquest:
     def _at_once(
         self, owner: Any, f: Callable[[list[Any]], Sequence[Any]], operands: list[Value]
     ) -> list[Value] | None:
-        """A loop or its body, compiled whole. None if something goes wrong inside it."""
+        """A loop or its body, compiled whole. None if a fault begins, or is first read, inside it."""
         if id(owner) not in self._compiled:
             compiled = jax.jit(lambda arrays: with_faults(lambda: f(arrays)))
             self._compiled[id(owner)] = (compiled, owner)  # Kept alive, so that the id stays its.
@@ -133,7 +133,8 @@ class Inquest:
         causes = [label for label in self.ranked(operands) if not self.origins[label].is_mask]
         values = spread(lambda arrays: compiled(arrays)[0], operands, results, causes)
         fresh = any(blame is not None and (blame == FRESH).any() for _, blame in values)
-        return None if fresh else values
+        unread = not fresh and any(self.origins[i].place is None for i in labels_in(values))
+        return None if fresh or unread else values
 
     def _step(self, body: Any, args: list[Value], path: Path) -> list[Value]:
         whole = functools.partial(jaxprs.run, body)
@@ -164,7 +165,7 @@ class Inquest:
 
 
 def located(error: IndexError, where: list[str]) -> IndexError:
-    return IndexError("\n".join([str(error), "It happened in the forward pass", *where]))
+    return type(error)("\n".join([str(error), "It happened in the forward pass", *where]))
 
 
 def _range(array: Any) -> str:

@@ -65,6 +65,6 @@ def _title(step: Step, arguments: str = "") -> str:
 
 
 def _node(step: Step) -> Node:
-    detail = f"{step.layer} {step.shape}".strip()
+    detail = f"{step.layer}: {step.shape}".removeprefix(": ")
     tooltip = f"step {step.id}: {step.op}, {step.dtype}{step.shape} {step.source}"
     return Node(_title(step), detail, tooltip, _COLOURS.get(step.op, markup.BLUE), step.parents)

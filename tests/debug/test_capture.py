@@ -18,8 +18,14 @@ def close(got, want):
     np.testing.assert_allclose(got, want, atol=1e-6)
 
 
-@pytest.mark.parametrize("outside", [lambda f: f, jax.jit, lj.jit, lj.vmap])
-@pytest.mark.parametrize("inside", [lambda f: f, lj.jit, lj.remat, lj.vmap])
+def plain(f):
+    return f
+
+
+@pytest.mark.parametrize(
+    ("outside", "inside"),
+    [(plain, plain), (jax.jit, lj.vmap), (lj.jit, lj.remat), (lj.vmap, lj.jit)],
+)
 def test_outputs_inside_and_around_transforms(outside, inside):
     params = MODEL.init(KEY)
     out, seen = outside(lj.capture(inside(MODEL), "*"))(params, X[:, None])

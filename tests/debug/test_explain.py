@@ -165,10 +165,19 @@ def test_a_spoiled_argument_parameter_or_closure_is_named():
     model = Model(nn.Linear(3, 3))
     params, bad = model.init(KEY), np.array([0, np.nan, 0], np.float32)
     message = failure(model, params, bad)
-    assert message.startswith("NaN in the argument x, at [1]")
+    assert message.startswith("NaN in the argument x at [1]")
     assert "inner (Linear)" in message
-    assert "parameter inner.bias, at [1]" in failure(model, params.set({"inner.bias": bad}), MIXED)
-    assert "shape (3,), at [1]" in failure(lambda p: model(p, bad), params)
+    assert "parameter inner.bias at [1]" in failure(model, params.set({"inner.bias": bad}), MIXED)
+    assert "shape (3,) at [1]" in failure(lambda p: model(p, bad), params)
+
+
+def test_a_spoiled_parameter_is_followed_into_its_repeat():
+    model = Model(nn.Repeat(Root(), 4))
+    shifts = np.ones((4, 3))
+    shifts[2, 1] = np.nan
+    message = failure(model, model.init(KEY).set({"inner.layer.shift": shifts}), np.ones(3))
+    assert message.startswith("NaN in the parameter inner.layer.shift at [2, 1]")
+    assert "first read by add\n  in the layer inner.layer (Root), repeat 2" in message
 
 
 def test_data_and_frozen_entries_are_not_differentiated():
