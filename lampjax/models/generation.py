@@ -57,9 +57,21 @@ def generate(
 
 
 @functools.partial(autodiff.jit, static_argnames=("count", "top_k"))
-def _compiled(model: "GPT2", params: Any, *args: Any, count: int, top_k: int | None) -> Any:
+def _compiled(
+    model: "GPT2",
+    params: Any,
+    ids: Array,
+    mask: Array | None,
+    *args: Any,
+    count: int,
+    top_k: int | None,
+) -> tuple[Array, Array]:
+    # XLA reshapes batch axes of length 1 away by itself, and then copies the cache at every step.
+    lone = [axis for axis, size in enumerate(ids.shape[:-1]) if size == 1]
+    prompts = ids.squeeze(lone), None if mask is None else mask.squeeze(lone)
     run = functools.partial(_continue, model, count, top_k)
-    return autodiff.apply(run, params.freeze("*"), *args, training=False)[0]
+    (tokens, sound), _ = autodiff.apply(run, params.freeze("*"), *prompts, *args, training=False)
+    return jnp.expand_dims(tokens, lone), sound
 
 
 def _continue(

@@ -25,6 +25,8 @@ def as_ids(model: Module, ids: TensorLike, max_length: int) -> Variable:
             f"{describe(model)} takes ids of shape (..., time), with at least one token, but got "
             f"shape {ids.shape}."
         )
+    if ids.dtype.kind not in "iu":
+        raise TypeError(f"{describe(model)} takes integer ids but got dtype {ids.dtype}.")
     if ids.shape[-1] > max_length:
         raise ShapeError(
             f"{describe(model)} has {max_length} positions but got ids of shape {ids.shape}. "

@@ -1,5 +1,7 @@
 """Lookup tables."""
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -42,5 +44,5 @@ class Embedding(Module):
 
 @op(name="attend")
 def _attend(x: Floats, table: Floats) -> Array:
-    rows = x.reshape(-1, x.shape[-1])
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     return jnp.einsum("nd,vd->nv", rows, table).reshape(*x.shape[:-1], len(table))

@@ -2,14 +2,13 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.bounds import check_index, poison
-from lampjax.core.convert import widened
 from lampjax.core.op import Floats, Index, Mask, Tensor, op
 from lampjax.ops.attention import attention
+from lampjax.ops.kernels.scores import allowed_keys, softmax_terms, split_values
 from lampjax.ops.noising import dropout
 
 
@@ -60,9 +59,24 @@ def attend_to_cache(
     at, fits = check_index(at, length, "decode overflows its cache", "position")
     allowed = jnp.expand_dims(jnp.arange(length) <= at[:, None], range(q.ndim - 1))
     allowed = allowed if mask is None else allowed & mask
-    y = _attend(q, keys.swapaxes(-2, -3), values.swapaxes(-2, -3), allowed, False, rate, key)
+    if q.shape[-2] == 1 and key is None:
+        y = _one_query(q, keys, values, allowed, hides=mask is not None)
+    else:
+        y = _attend(q, keys.swapaxes(-2, -3), values.swapaxes(-2, -3), allowed, False, rate, key)
     # A write that overflows is moved back over earlier positions, so all the rows are spoiled.
     return poison(y, fits.all())
+
+
+def _one_query(q: Array, keys: Array, values: Array, allowed: Array, hides: bool) -> Array:
+    """Reads the cache in its own shape: given a reshape, XLA copies all of it at every step."""
+    *batch, groups, length, width = keys.shape
+    grouped = (*batch, groups, q.shape[-1] // (groups * width))
+    allowed = jnp.broadcast_to(allowed, (*batch, q.shape[-1] // width, 1, length))
+    # Without a mask, the only hidden positions are the empty ones, which hold zeros.
+    values, spoiled = split_values(values, hides)
+    queries = q.reshape(*grouped, width) * width**-0.5
+    terms, _, total = softmax_terms(queries, keys, spoiled, allowed.reshape(*grouped, length))
+    return ((terms / total).astype(values.dtype) @ values).reshape(q.shape)
 
 
 def _split(x: Array, width: int) -> Array:
@@ -91,13 +105,8 @@ def _with_dropout(
     """`lj.attention` with the weights written out, so that some can be dropped."""
     dtype = jnp.result_type(q, k, v)
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
-    q, k, v = (widened(x).swapaxes(1, 2) for x in (q, k, v))
-    allowed = jnp.tri(q.shape[2], k.shape[2], 0 if causal else k.shape[2], dtype=bool)
-    allowed = allowed if mask is None else allowed & mask
-    # A non-finite key or value spoils, through its score, just the queries that may see it.
-    sound = jnp.isfinite(k).all(-1, keepdims=True) & jnp.isfinite(v).all(-1, keepdims=True)
-    k, v = jnp.where(sound, k, 0), jnp.where(sound, v, 0)
-    scores = q * q.shape[-1] ** -0.5 @ k.mT + jnp.where(sound.mT, 0, jnp.nan)
-    scores = jnp.where(allowed, scores, jnp.finfo(scores.dtype).min)
-    weights = jnp.where(allowed, jax.nn.softmax(scores), 0)
-    return (dropout(weights, rate, key=key).value @ v).swapaxes(1, 2).astype(dtype)
+    q, k, v = (x.astype(dtype).swapaxes(1, 2) for x in (q, k, v))
+    allowed = allowed_keys(mask, causal, jnp.arange(q.shape[2]), k.shape[2])
+    v, spoiled = split_values(v, hides=causal or mask is not None)
+    terms, _, total = softmax_terms(q * q.shape[-1] ** -0.5, k, spoiled, allowed)
+    return (dropout(terms / total, rate, key=key).value.astype(dtype) @ v).swapaxes(1, 2)

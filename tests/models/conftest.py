@@ -15,7 +15,7 @@ def expected():
 
 @pytest.fixture
 def edited(tmp_path):
-    """Makes a copy of a tiny checkpoint with its weights passed through `change`, and options set."""
+    """Copies a tiny checkpoint, with its weights passed through `change` and options set."""
 
     def make(name, change=dict, **options):
         config = json.loads((DATA / name / "config.json").read_text()) | options

@@ -11,7 +11,7 @@ from lampjax import nn
 from tests.nn.values import normal, random_params
 
 X = normal(2, 5, 3)
-# Two graphs, with a repeated edge, an edge to itself, a lone node, and padding that is out of range.
+# Two graphs, with a repeated edge, an edge to itself, a lone node, and out-of-range padding.
 SENDERS = np.array([[0, 1, 1, 2, 3, 0], [4, 3, 2, 1, -1, 9]])
 RECEIVERS = np.array([[1, 2, 2, 2, 0, 3], [0, 0, 0, 4, 9, -1]])
 MASK = np.arange(6) < np.array([[6], [4]])
