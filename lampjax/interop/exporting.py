@@ -12,7 +12,7 @@ import numpy as np
 
 from lampjax.core import context
 from lampjax.core.bounds import checked_jit
-from lampjax.core.convert import is_half, to_array
+from lampjax.core.convert import is_half, to_array, widened
 from lampjax.core.storage import is_variable, unwrap
 from lampjax.interop import onnx
 from lampjax.io.files import PathLike, as_path, on_host, replacing
@@ -47,6 +47,7 @@ def export(
         )
     if to_onnx:
         onnx.check_installed()
+        params = jax.tree.map(widened, params)  # onnxruntime has few half-precision kernels.
     # Off their mesh, so that the program needs one device.
     params = jax.tree.map(lambda x: to_array(on_host(x, "export's params")), params)
     inputs = jax.tree.map(

@@ -10,17 +10,15 @@ from typing import Any
 import jax
 from flax import errors, linen
 
-from lampjax.core import jaxprs
 from lampjax.core.convert import narrow_leaves
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import unwrap
 from lampjax.interop import bridge
+from lampjax.interop.pruning import run_for
 from lampjax.params import Params, fields
 
 
 class LinenLayer(bridge.FlaxLayer):
-    structure: Any
-
     def __init__(
         self, module: linen.Module, args: Any, kwargs: Any, variables: Mapping[str, Any] | None
     ) -> None:
@@ -29,7 +27,7 @@ class LinenLayer(bridge.FlaxLayer):
             variables = bound if variables is None else variables
         self.linen = _Linen(module, *narrow_leaves(unwrap((args, kwargs))))
         shapes = self.linen.start[1]
-        paths, self.structure = jax.tree.flatten_with_path(shapes)
+        paths = jax.tree.leaves_with_path(shapes)
         if variables is None:
             starts: Any = [{"init": _Draw(self.linen, i)} for i in range(len(paths))]
         else:
@@ -43,11 +41,13 @@ class LinenLayer(bridge.FlaxLayer):
             self.entries[name] = bridge.declare(like, trained, **start)
 
     def __call__(self, params: Params, *args: Any, **kwargs: Any) -> Any:
+        structure: Any = jax.tree.structure(self.linen.start[1])
+
         def run(values: dict[str, Any], args: Any, kwargs: Any) -> Any:
-            variables = self.structure.unflatten([values[name] for name in self.entries])
+            variables = structure.unflatten([values[name] for name in self.entries])
             state = [name for name in variables if name != "params" and bridge.writes_state(params)]
             output, changed = self._apply(params, variables, state, args, kwargs)
-            after = self.structure.flatten_up_to(variables | linen.meta.unbox(changed))
+            after = structure.flatten_up_to(variables | linen.meta.unbox(changed))
             pairs = zip(self.entries, after, strict=True)
             return output, {name: x for name, x in pairs if x is not values[name]}
 
@@ -187,17 +187,7 @@ class _Draw:
     index: int
 
     def __call__(self, key: jax.Array, shape: Any, dtype: Any) -> jax.Array:
-        program = self.linen.start[0]
-        needed, kept = {id(program.jaxpr.outvars[self.index])}, set()
-        for eqn in reversed(program.eqns):
-            if needed.intersection(map(id, eqn.outvars)):
-                needed.update(map(id, eqn.invars))
-                kept.add(id(eqn))
-
-        def rule(eqn: Any, operands: list[Any]) -> Any:
-            return jaxprs.bind(eqn, operands) if id(eqn) in kept else [None] * len(eqn.outvars)
-
-        return jaxprs.run(program, [key], rule)[self.index]
+        return run_for([self.index], self.linen.start[0], [key])[0]
 
     def __repr__(self) -> str:
         return f"{self.linen}.init"

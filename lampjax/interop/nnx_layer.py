@@ -1,4 +1,7 @@
-"""A Flax NNX module as a layer."""
+"""A Flax NNX module as a layer.
+
+NNX is imported in the functions, as with some versions of JAX it cannot be imported at all.
+"""
 
 import dataclasses
 import math
@@ -7,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from lampjax.core import jaxprs
 from lampjax.interop import bridge
@@ -15,7 +17,9 @@ from lampjax.params import Params
 
 
 class NNXLayer(bridge.FlaxLayer):
-    def __init__(self, module: nnx.Module) -> None:
+    def __init__(self, module: Any) -> None:
+        from flax import nnx
+
         graph, state = nnx.split(module)
         self.entries, slots = {}, []
         for name, variable, x in _arrays(state):
@@ -27,6 +31,8 @@ class NNXLayer(bridge.FlaxLayer):
         self.nnx = _Skeleton(type(module), graph, jax.tree.structure(state), tuple(slots))
 
     def __call__(self, params: Params, *args: Any, method: str = "__call__", **kwargs: Any) -> Any:
+        from flax import nnx
+
         def run(values: dict[str, Any], args: Any, kwargs: Any) -> Any:
             def call(keys: _Keys) -> Any:
                 module = self.nnx(values, keys)
@@ -49,7 +55,9 @@ class NNXLayer(bridge.FlaxLayer):
 
         return self._run(params, self.nnx.kind, run, args, kwargs)
 
-    def _set_mode(self, root: nnx.Module, params: Params) -> None:
+    def _set_mode(self, root: Any, params: Params) -> None:
+        from flax import nnx
+
         for path, module in nnx.iter_graph(root):
             if not isinstance(module, nnx.Module) or bridge.never_drops(module):
                 continue
@@ -81,6 +89,7 @@ class _Skeleton:
 
     def __call__(self, values: dict[str, Any], keys: _Keys) -> Any:
         """A new module around `values`, whose random streams start afresh from `keys`."""
+        from flax import nnx
 
         def leaf(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
             if name in values:
@@ -92,6 +101,8 @@ class _Skeleton:
 
 def _arrays(state: Any) -> Iterator[tuple[str, Any, Any]]:
     """The name, the Variable and the array of each leaf, in the order of the state's leaves."""
+    from flax import nnx
+
     for path, variable in jax.tree.leaves_with_path(state, lambda x: isinstance(x, nnx.Variable)):
         for inner, x in jax.tree.leaves_with_path(variable):
             yield bridge.dotted(path + inner[1:]), variable, jnp.asarray(x)

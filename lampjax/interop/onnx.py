@@ -5,13 +5,14 @@ import importlib.util
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from lampjax.core import jaxprs
 from lampjax.interop.plain import plain
+from lampjax.interop.pruning import run_for
 
 
 def check_installed() -> None:
@@ -28,16 +29,22 @@ def convert(f: Callable[..., Any], inputs: Sequence[Any]) -> bytes:
     # The converter swaps JAX's functions for its own while it traces. Replaying primitives that
     # were traced beforehand keeps those out of the model's code and out of JAX's caches.
     program = jax.make_jaxpr(lambda *args: plain(traced, args))(*specs)
-    with _contained():
+    x64 = jax.dtypes.canonicalize_dtype(float) == "float64"
+    double = any(x.dtype == "float64" for x in (*specs, *program.out_avals))
+
+    def replay(*args: Any) -> list[Any]:
+        with jax.enable_x64(x64):  # The converter ties this to whether all floats are doubles.
+            return run_for(range(len(program.out_avals)), program, args)
+
+    @_contained()
+    def to_onnx() -> Any:
         import jax2onnx
 
-        model = jax2onnx.to_onnx(
-            lambda *args: jaxprs.run(program, args),
-            specs,
-            model_name="lampjax",
-            enable_double_precision=jax.dtypes.canonicalize_dtype(float) == "float64",
-        )
-    return model.SerializeToString()
+        return jax2onnx.to_onnx(replay, specs, model_name="lampjax", enable_double_precision=double)
+
+    # In this thread, it would make the setting of an enclosing `with jax.enable_x64()` global.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(to_onnx).result().SerializeToString()
 
 
 def load(model: bytes) -> Callable[..., Any]:

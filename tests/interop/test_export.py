@@ -84,6 +84,7 @@ def test_what_the_converter_lacks_is_rewritten(tmp_path):
     kernel = floats(3, 3, 2, 2)
 
     def f(params, x):
+        jax.random.split(jax.random.key(0))  # Has no ONNX form, but nothing depends on it.
         window = (1, 3, 2, 1), (1, 2, 1, 1), "SAME"
         return (
             lax.reduce_window(x, -np.inf, lax.max, *window),
@@ -99,6 +100,17 @@ def test_what_the_converter_lacks_is_rewritten(tmp_path):
     export(f, NOTHING, x[1:], path=tmp_path / "f.onnx")
     for got, want in zip(run_onnx(tmp_path / "f.onnx", x), jax.jit(f)(NOTHING, x), strict=True):
         np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+@needs_onnx
+@pytest.mark.parametrize(("weights", "data"), [("bfloat16", "float32"), ("float64", "float64")])
+def test_onnx_in_other_precisions(tmp_path, weights, data):
+    x = floats(3, 2).astype(data)
+    with jax.enable_x64():
+        params = lj.Registry({"w": np.eye(2) * 2}).astype(weights)
+        export(lambda p, x: x @ p["w"], params, x[:1], path=tmp_path / "f.onnx")
+    np.testing.assert_array_equal(run_onnx(tmp_path / "f.onnx", x)[0], 2 * x, strict=True)
+    assert jax.dtypes.canonicalize_dtype(float) == "float32", "x64 mode was left on"
 
 
 def test_stablehlo_with_sharded_weights_and_several_inputs(tmp_path):
