@@ -79,7 +79,9 @@ def _selected(eqn: core.JaxprEqn, index: Any, *args: Any) -> list[Any]:
     results = plain(branches[0], args)
     for i, branch in enumerate(branches[1:], 1):
         pairs = zip(plain(branch, args), results, strict=True)
-        results = [jnp.where(index == i, new, old) for new, old in pairs]
+        results = [
+            lax.select(lax.eq(index, lax.full_like(index, i)), new, old) for new, old in pairs
+        ]
     return results
 
 
