@@ -1,6 +1,7 @@
 """Trains a small character model on a text file: python -m lampjax.examples.text FILE"""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -90,4 +91,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    # A console that lacks one of the file's characters should not cost the user the sample.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     main()

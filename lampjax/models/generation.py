@@ -70,7 +70,7 @@ def _compiled(
     lone = [axis for axis, size in enumerate(ids.shape[:-1]) if size == 1]
     prompts = ids.squeeze(lone), None if mask is None else mask.squeeze(lone)
     run = functools.partial(_continue, model, count, top_k)
-    (tokens, sound), _ = autodiff.apply(run, params.freeze("*"), *prompts, *args, training=False)
+    tokens, sound = autodiff.apply(run, params.freeze("*"), *prompts, *args, training=False)[0]
     return jnp.expand_dims(tokens, lone), sound
 
 
