@@ -55,7 +55,7 @@ def test_it_is_saved_with_a_picture_and_nothing_private(name):
     assert path.stat().st_size < 200_000
 
 
-MODEL_CELL = """
+MODEL_CELL = """\
 class Model(lj.Module):
     def __init__(self):
         self.hidden = nn.Linear(2, 1)
@@ -93,7 +93,7 @@ def test_a_session_in_a_kernel(client):
     run(MODEL_CELL.format("lj.log(0 * self.hidden(params, x))"))
     run("params, x = model.init(jax.random.key(0)), np.ones((4, 2))")
     failed, _ = run("lj.explain(model, params, x)")
-    assert "at In[2]:7: return lj.log(0 * self.hidden(params, x))" in failed["evalue"]
+    assert "at In[2]:6: return lj.log(0 * self.hidden(params, x))" in failed["evalue"]
 
     # The class is defined anew, and the old Registry still fits it.
     run(MODEL_CELL.format("self.hidden(params, x)"))

@@ -42,6 +42,8 @@ class Origin:
     is_mask: bool = False
     #: The mask that `primitive` turned into NaN.
     mask: "Origin | None" = None
+    #: Whether it has passed through the backward pass of a gradient.
+    backward: bool = False
 
 
 def spoiled(array: Any) -> npt.NDArray[np.bool_] | None:

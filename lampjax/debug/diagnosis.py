@@ -36,9 +36,9 @@ _GROWING = (
 )
 _OVERFLOW = "If these inputs are huge, lower the learning rate, clip gradients or scale the data."
 _NO_DERIVATIVE = (
-    "The result is finite, but this op has no finite derivative at its input. Discarding its "
-    "output does not help, since 0 * NaN is NaN. Make the input safe instead: add a small number, "
-    "or replace the entries that are not used by 1."
+    "This op has no finite derivative at its input. Discarding its output does not help, since "
+    "0 * NaN is NaN. Make the input safe instead: add a small number, or replace the entries that "
+    "are not used by 1."
 )
 
 
@@ -144,7 +144,9 @@ def _raise_if_spoiled(
             origin = inquest.origins[label]
             # Masked scores are a sound result. An infinite loss or gradient is not.
             if not (origin.is_mask and direction == "forward" and np.size(value.array) > 1):
-                raise NonFiniteError(_report(origin, name, direction))
+                raise NonFiniteError(
+                    _report(origin, name, "backward" if origin.backward else direction)
+                )
 
 
 def _report(origin: Origin, spoils: str, direction: str) -> str:

@@ -1,6 +1,7 @@
 """Running a traced program one equation at a time, with every check on."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from lampjax.core import jaxprs, markup
 from lampjax.core.bounds import with_faults
 from lampjax.core.stats import stats_of, unreadable
 from lampjax.debug.blame import FRESH, Origin, Value, by_kind, labels_in, spoiled, spread
-from lampjax.debug.sites import Path, Recorder, plain_call
+from lampjax.debug.sites import Path, Recorder, is_backward, plain_call
 
 #: An equation in a loop gets an Origin for each of this many steps, and one for all later ones.
 _MOST_STEPS = 16
@@ -61,10 +62,23 @@ class Inquest:
         def rule(eqn: Any, operands: list[Any]) -> Sequence[Value]:
             here = (*(id(outer) for outer, _ in path), id(eqn))
             values = [self.entering(x, key=(here, i)) for i, x in enumerate(operands)]
-            return self._equation(eqn, values, path)
+            results = self._equation(eqn, values, path)
+            return [*map(self._gone_backward, results)] if is_backward(eqn) else results
 
         results = jaxprs.run(program, args, rule)
         return [self.entering(x, key=(id(program), i)) for i, x in enumerate(results)]
+
+    def _gone_backward(self, value: Value) -> Value:
+        """`value`, put down to twins of its Origins that say so. `f` may take gradients itself."""
+        if value.blame is None:
+            return value
+        blame = value.blame.copy()
+        for label in self.ranked([value]):
+            if not (origin := self.origins[label]).backward:
+                if not (made := self._made[label]):
+                    made.append(self._add(dataclasses.replace(origin, backward=True)))
+                blame[value.blame == label] = made[0]
+        return Value(value.array, blame)
 
     def _equation(self, eqn: Any, operands: list[Value], path: Path) -> Sequence[Value]:
         here: Path = (*path, (eqn, None))
@@ -122,7 +136,7 @@ class Inquest:
     def _at_once(
         self, owner: Any, f: Callable[[list[Any]], Sequence[Any]], operands: list[Value]
     ) -> list[Value] | None:
-        """A loop or its body, compiled whole. None if a fault begins, or is first read, inside it."""
+        """A loop or its body, compiled whole. None if a fault begins or is first read there."""
         if id(owner) not in self._compiled:
             compiled = jax.jit(lambda arrays: with_faults(lambda: f(arrays)))
             self._compiled[id(owner)] = (compiled, owner)  # Kept alive, so that the id stays its.

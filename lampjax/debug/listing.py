@@ -14,7 +14,7 @@ import numpy as np
 from lampjax.core import jaxprs
 from lampjax.core.marks import Tag, mark, mark_p
 from lampjax.debug.lines import callers, is_ours, lines_of
-from lampjax.debug.sites import Path, Place, Recorder, plain_call, site_numbers
+from lampjax.debug.sites import Path, Place, Recorder, is_backward, plain_call, site_numbers
 from lampjax.debug.steps import Step, WengertList
 from lampjax.debug.tracing import inputs_of, program_of
 from lampjax.params.module import path_of
@@ -64,7 +64,7 @@ class _Operand(Tag):
 class _Marker(Recorder):
     def as_step(self, run: Callable[[], Any], operands: Any) -> Any:
         for x in jax.tree.leaves(operands):
-            if isinstance(x, jax.Array):
+            if isinstance(x, jax.Array | np.ndarray):
                 mark(x, _Operand())
         return jax.tree.map(lambda x: mark(x, _Result()) if isinstance(x, jax.Array) else x, run())
 
@@ -124,8 +124,7 @@ class _Lister:
             results := self._inside(eqn, operands, path)
         ):
             return results
-        backward = any("transpose(" in str(outer.source_info.name_stack) for outer, _ in path)
-        if backward and place.site is not None:
+        if place.site is not None and any(is_backward(outer) for outer, _ in path):
             parents = _merged(operands, place.site)
             for parent in parents:
                 self.listed(parent)
@@ -172,10 +171,9 @@ def _merged(operands: Sequence[_Flow], backward_of: int | None = None) -> Any:
 
 
 def _in_order(read: Any, given: Any) -> Any:
-    """What an op read, with its operands in their order. NumPy arrays and closures stay put."""
-    operands = iter(given)
-    order = [next(operands) if flow in given else flow for flow in read]
-    return collections.Counter({flow: given[flow] or read[flow] for flow in (*order, *operands)})
+    """An op's operands, then what its closures read. Its own constants are left out."""
+    rest = {flow: 1 for flow in read if flow not in given and flow.pending.op != "constant"}
+    return given + collections.Counter(rest)
 
 
 def _step(var: Any, place: Place, path: Path) -> Step:

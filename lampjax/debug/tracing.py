@@ -84,7 +84,7 @@ class Watcher:
     def run_op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
         return run()
 
-    def op(self, name: str, run: Callable[[], Any], operands: Any = ()) -> Any:
+    def op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
         result = self.run_op(name, run, operands)
         if not _is_decision(result) or get_opaque_trace_state() != self._level:
             return result

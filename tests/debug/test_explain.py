@@ -106,6 +106,15 @@ def test_a_bad_index_is_found_though_its_nan_is_swallowed(transform):
     assert line_of(f, "lj.lookup") in message
 
 
+def test_a_gradient_inside_the_function_is_a_backward_pass():
+    def f(x):
+        return lj.where(x > 0, lj.sqrt(x), 0).sum()
+
+    x = lj.Variable(MIXED)
+    assert failure(lj.grad(f), x).startswith("sqrt gave NaN in the backward pass")
+    assert "forward" in failure(lj.value_and_grad(lambda x: lj.sqrt(x).sum()), x)
+
+
 def test_a_python_index_names_its_line():
     def f(x):
         return x[5]

@@ -82,6 +82,13 @@ def test_plain_jax_lifted_functions_and_closures():
     ]
 
 
+def test_parents_are_the_operands_in_their_order():
+    steps = lj.wengert(lambda x, y: lj.softmax_cross_entropy(x * x, y), X, np.arange(2))
+    assert outline(steps)[2:] == [("multiply", (0, 0)), ("softmax_cross_entropy", (2, 1))]
+    lstm = nn.LSTM(3, 2)
+    assert "constant" not in [step.op for step in lj.wengert(lstm, lstm.init(KEY), X[None])]
+
+
 def test_backward_steps():
     steps = lj.wengert(lj.grad(lambda x: x.tanh().sum()), X)
     assert [step.op for step in steps] == ["input", "tanh", "sum", "sum backward", "tanh backward"]
