@@ -104,18 +104,21 @@ def to_operand(data: Any) -> Any:
         if _FLOAT32_MAX < abs(data) < np.inf:
             narrow(np.array(data))
         return float(data)
-    if isinstance(data, list | tuple) and _holds_arrays(data):
+    if _holds_arrays(data):
         return jnp.asarray(unwrap(data))
     return narrow(to_numpy(data))
 
 
 def _holds_arrays(data: Any) -> bool:
+    """Whether JAX must convert `data`: a list with arrays in it, or a symbolic length."""
+    if not isinstance(data, list | tuple):
+        return jax.export.is_symbolic_dim(data)
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(data))
 
 
 def to_array(data: Any, dtype: Any = None) -> jax.Array:
     """`data` as a JAX array that shares no memory with it. A named dtype permits rounding."""
-    if isinstance(data, list | tuple) and _holds_arrays(data):
+    if _holds_arrays(data):
         data = jnp.asarray(unwrap(data))
     if isinstance(data, Storage):
         data = data.value

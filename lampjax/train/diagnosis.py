@@ -28,8 +28,8 @@ def diagnose(
     batch: tuple[Any, ...],
     placement: Placement,
     rows: Rows | None = None,
-) -> Exception:
-    """The error for a bad step on `batch`, which holds the examples `rows` of the data."""
+) -> Exception | None:
+    """What is wrong with the pass over `batch`, which holds the examples `rows` of the data."""
     inputs = _bad_inputs(loss, batch, rows)
     if placement.mesh is not None:
         ticket, batch = _on_one_device((ticket, jax.tree.map(placement.batch, batch)), placement)
@@ -42,7 +42,7 @@ def diagnose(
         explain(value, ticket.registry, gradient=ticket.mode.training)
         measures, written = raising(lambda: measure(loss, ticket, batch))
     except IndexError as error:
-        return IndexError(f"{place}: {error}")
+        return type(error)(f"{place}: {error}")
     except NonFiniteError as error:
         return NonFiniteError(f"{place}: {inputs}{error}")
     if not 0 <= measures.weight < np.inf:
@@ -53,21 +53,26 @@ def diagnose(
     for name, is_spoiled in zip(written, spoiled, strict=True):
         if is_spoiled:
             return NonFiniteError(f"{place}: {inputs}the Buffer {name} would not stay finite.")
+    return None
+
+
+def unexplained(place: str) -> Exception:
     return NonFiniteError(
-        f"{place}: {inputs}the loss or its gradient is not finite once compiled, though it is op by "
-        "op. Some value is on the edge of overflow."
+        f"{place}: the loss or its gradient is not finite once compiled, though it is op by op. "
+        "Some value is on the edge of overflow."
     )
 
 
-def bad_update(place: str, weights: Registry) -> Exception | None:
-    """The error for weights that are not finite, if there are any."""
-    for name, x in weights.arrays().items():
-        if not jnp.isfinite(x).all():
-            return NonFiniteError(
-                f"{place}: the optimizer made {name} non-finite from a finite gradient. "
-                "Check the learning rate and its schedule."
-            )
-    return None
+def spoiled_entry(weights: Registry) -> str | None:
+    """The name of an entry that is not finite, if there is one."""
+    return next((name for name, x in weights.arrays().items() if not jnp.isfinite(x).all()), None)
+
+
+def bad_update(place: str, name: str) -> Exception:
+    return NonFiniteError(
+        f"{place}: the optimizer made {name} non-finite from a finite gradient. "
+        "Check the learning rate and its schedule."
+    )
 
 
 def _on_one_device(tree: Any, placement: Placement) -> Any:

@@ -1,17 +1,24 @@
 """A Trainer's compiled functions. Each Trainer has its own, so that it traces its loss afresh."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from lampjax.core.errors import NonFiniteError
+from lampjax.data import Buckets
+from lampjax.data.epochs import Rows
 from lampjax.train import sparse
+from lampjax.train.diagnosis import bad_update, diagnose, spoiled_entry, unexplained
 from lampjax.train.evaluation import Evaluator
 from lampjax.train.loop import Loop
 from lampjax.train.placement import Placement
 from lampjax.train.state import Fixed, Moving, TrainState, split
 from lampjax.train.step import Step, all_finite
+
+_MOST_BYTES_TO_COPY = 2**27
 
 
 def copied(tree: Any) -> Any:
@@ -27,7 +34,9 @@ def _dense_weights_finite(moving: Moving) -> Array:
 class Engine:
     def __init__(self, step: Step, placement: Placement) -> None:
         self.step, self.placement = step, placement
-        self.loop = Loop(step.__call__, placement, _dense_weights_finite)
+        self._guarded = Loop(step.__call__, placement, _dense_weights_finite)
+        unguarded = functools.partial(step, guarded=False)
+        self._rewinding = Loop(unguarded, placement, _dense_weights_finite, rewinds=True)
         self.evaluate = Evaluator(step.loss, step.compute_dtype, placement)
         self.single = jax.jit(self._single)
         self.single_donating = jax.jit(self._single, donate_argnums=0)
@@ -35,11 +44,41 @@ class Engine:
         self.copy = jax.jit(lambda tree: placement.constrain(copied(tree)))
         self._ids = jax.jit(step.ids)
 
+    def loop(self, moving: Moving, batches: object = None) -> Loop:
+        """The cheaper way to keep a bad step out of this state.
+
+        Guarding each update can cost a third of a small model's step. Keeping a copy of the state
+        for the length of a call costs next to nothing, if it is small and a call has many steps.
+        """
+        small = sum(x.nbytes for x in jax.tree.leaves(moving)) <= _MOST_BYTES_TO_COPY
+        skips_updates = moving.pending is not None or moving.loss_scale is not None
+        if (
+            skips_updates
+            or not small
+            or sparse.tables(moving.weights)
+            or isinstance(batches, Buckets)
+        ):
+            return self._guarded
+        return self._rewinding
+
     def _single(self, moving: Moving, fixed: Fixed, batch: Any) -> tuple[Moving, Array]:
         """The new state, and the loss, which is NaN if the step was not sound."""
         moving, measures, sound = self.step(moving, fixed, batch)
         value = jnp.where(sound & _dense_weights_finite(moving), measures.loss, jnp.nan)
         return self.placement.constrain(moving), self.placement.share(value)
+
+    def diagnose(
+        self, place: str, moving: Moving, fixed: Fixed, batch: Any, rows: Rows | None = None
+    ) -> Exception:
+        """The error for a step from this state that was not sound."""
+        if name := spoiled_entry(moving.weights):
+            return NonFiniteError(f"{place}: the weight {name} is not finite before the step.")
+        ticket = self.step.ticket(moving, fixed)
+        if error := diagnose(place, self.step.loss, ticket, batch, self.placement, rows):
+            return error
+        after, _ = self.single(moving, fixed, jax.tree.map(self.placement.batch, batch))
+        name = spoiled_entry(after.weights)
+        return bad_update(place, name) if name else unexplained(place)
 
     def parts(self, state: TrainState) -> tuple[Moving, Fixed]:
         """`state` split and on its devices, once it is known to suit this Trainer."""

@@ -11,7 +11,7 @@ from jax import Array
 from lampjax.core.bounds import with_faults
 from lampjax.params import Registry
 from lampjax.params.scope import Mode, Ticket
-from lampjax.train.diagnosis import diagnose
+from lampjax.train.diagnosis import diagnose, unexplained
 from lampjax.train.feed import Feed
 from lampjax.train.history import Steps, weighted_means
 from lampjax.train.loop import Loop, Queue
@@ -52,7 +52,8 @@ class Evaluator:
                 i, place = len(counted), f"batch {steps.count} of {feed.name}"
                 rows = None if chunk.rows is None else chunk.rows[i]
                 ticket = self._ticket(steps.count, fixed)
-                raise diagnose(place, self._loss, ticket, chunk.batch(i), self._placement, rows)
+                error = diagnose(place, self._loss, ticket, chunk.batch(i), self._placement, rows)
+                raise error or unexplained(place)
 
         self._placement.agree(f"the length of {feed.name}", feed.describe())
         feed.seek(0, 0)

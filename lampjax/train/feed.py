@@ -73,6 +73,14 @@ class Chunk:
     def batch(self, i: int) -> tuple[Any, ...]:
         return self.structure.unflatten([buffer[i, ...] for buffer in self.buffers])
 
+    def only(self, i: int) -> "Chunk":
+        """Batch `i` as a chunk of its own."""
+        one = Chunk.empty(*_signature([buffer[i, ...] for buffer in self.buffers], self.structure))
+        for target, buffer in zip(one.buffers, self.buffers, strict=True):
+            target[0] = buffer[i]
+        one.count, one.rows = 1, None if self.rows is None else self.rows[i : i + 1]
+        return one
+
     def __str__(self) -> str:
         shapes = ", ".join(f"{x.dtype}{x.shape[1:]}" for x in self.buffers)
         return f"{self.count} batches of {shapes}"

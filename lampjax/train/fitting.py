@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from lampjax.train.checkpoints import Checkpoints
-from lampjax.train.diagnosis import bad_update, diagnose
+from lampjax.train.diagnosis import bad_update, spoiled_entry
 from lampjax.train.engine import Engine
 from lampjax.train.feed import Feed
 from lampjax.train.history import History, Steps
@@ -37,7 +37,8 @@ class Fit:
     def __init__(self, engine: Engine, plan: Plan, start: TrainState) -> None:
         self.engine, self.plan, self.feed = engine, plan, plan.batches
         self._before, fixed = engine.parts(start)
-        self.queue = Queue(engine.loop, engine.copy(self._before), fixed)
+        loop = engine.loop(self._before, self.feed.source)
+        self.queue = Queue(loop, engine.copy(self._before), fixed)
         epoch, (position, length) = int(start.epoch), map(int, start.position)
         if self.feed.one_shot or length != (self.feed.length or 0):
             position = 0  # An iterator keeps its own place, and other data starts at its top.
@@ -105,7 +106,7 @@ class Fit:
         sent, checkpoints = self.record.steps, self._checkpoints
         ended = False
         while not ended and sent != self.plan.steps:
-            most = self.engine.loop.steps_a_call
+            most = self.queue.loop.steps_a_call
             if self.plan.steps is not None:
                 most = min(most, self.plan.steps - sent)
             if checkpoints is not None and checkpoints.every is not None:
@@ -139,6 +140,11 @@ class Fit:
             result = self.queue.receive()
             self._account(result)
         if not result.sound:
+            if self.queue.loop.rewinds and result.chunk.count > 1:
+                for i in range(result.chunk.count):  # One at a time, up to the bad one.
+                    self._send(result.chunk.only(i))
+                    self._receive()
+                raise RuntimeError("a step failed, then passed when repeated: is the loss pure?")
             raise self._diagnose(result)
         self._bar.update(self.record.history, self._label())
 
@@ -148,15 +154,13 @@ class Fit:
     def _diagnose(self, result: Result) -> Exception:
         moving, chunk, i = self.queue.carry, result.chunk, len(result.weights)
         step = self._first_step + self.record.steps
-        spoiled = bad_update(f"step {step - 1}", moving.weights)
-        if spoiled is not None and bad_update("", self._before.weights) is None:
-            return spoiled
+        if not self.queue.loop.rewinds and not spoiled_entry(self._before.weights):
+            if name := spoiled_entry(moving.weights):
+                return bad_update(f"by step {step - 1}", name)
         i = min(i, chunk.count - 1)
         place = f"step {step} (epoch {self.record.epoch}, batch {self.record.position})"
-        ticket = self.engine.step.ticket(moving, self.queue.fixed)
         rows = None if chunk.rows is None else chunk.rows[i]
-        loss, placement = self.engine.step.loss, self.engine.placement
-        return diagnose(place, loss, ticket, chunk.batch(i), placement, rows)
+        return self.engine.diagnose(place, moving, self.queue.fixed, chunk.batch(i), rows)
 
     # Epochs
 

@@ -14,6 +14,7 @@ from jax import Array, lax
 from lampjax.train.feed import MOST_STEPS, Chunk, Feed
 from lampjax.train.measures import Measures
 from lampjax.train.placement import Placement
+from lampjax.train.step import select
 
 #: (carry, fixed, batch) -> (carry, measures, whether the step was sound)
 StepFunction = Callable[[Any, Any, Any], tuple[Any, Measures, Array]]
@@ -28,7 +29,8 @@ class Loop:
     """`step` over the batches of a chunk, up to the first one that is not sound.
 
     The bounds are dynamic: one program serves every count, with the same bits however the steps are
-    split. The carry is donated. `check(carry)` runs once at the end of each call.
+    split. The carry is donated. `check(carry)` runs once at the end of each call. With `rewinds`, a
+    call in which anything went wrong counts for nothing, and returns the carry that it was given.
     """
 
     def __init__(
@@ -36,8 +38,9 @@ class Loop:
         step: StepFunction,
         placement: Placement,
         check: Callable[[Any], Any] = lambda carry: True,
+        rewinds: bool = False,
     ) -> None:
-        self.placement = placement
+        self.placement, self.rewinds = placement, rewinds
         self._step, self._check = jax.jit(step, inline=True), check
         self.compiled = jax.jit(self._run, donate_argnums=0)
         self._seconds_a_step: float | None = None
@@ -55,11 +58,14 @@ class Loop:
         zero = jnp.uint32(0)
         measures = jax.eval_shape(self._step, carry, fixed, batch(zero))[1]
         table = jnp.zeros((MOST_STEPS, len(jax.tree.leaves(measures))), measures.loss.dtype)
-        done, going, carry, table = lax.while_loop(
+        done, going, new, table = lax.while_loop(
             lambda state: (state[0] < count) & state[1], body, (zero, going, carry, table)
         )
-        report = self.placement.share((going & self._check(carry), done, table))
-        return self.placement.constrain(carry), report, _Names(sorted(measures.metrics))
+        going &= self._check(new)
+        if self.rewinds:
+            new, done = select(going, (new, done), (carry, zero))
+        report = self.placement.share((going, done, table))
+        return self.placement.constrain(new), report, _Names(sorted(measures.metrics))
 
     @property
     def steps_a_call(self) -> int:
@@ -93,7 +99,7 @@ class Queue:
 
     def __init__(self, loop: Loop, carry: Any, fixed: Any) -> None:
         self.loop, self.carry, self.fixed = loop, carry, fixed
-        self._going = loop.placement.put(jnp.asarray(True))
+        self._going = self._go = loop.placement.put(jnp.asarray(True))
         self._calls: collections.deque[tuple[Chunk, Any, _Names]] = collections.deque()
         self._clock = 0.0
 
@@ -133,6 +139,7 @@ class Queue:
         self._clock = now
         if not sound:
             self._calls.clear()
+            self._going = self._go
         loss, weights, *metrics = table[:done].astype(np.float64).T
         values = {"loss": loss, **dict(zip(names, metrics, strict=True))}
         return Result(chunk, values, weights, bool(sound))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from lampjax.train.checksums import checksum, digest
 from lampjax.train.state import TrainState, joined, split
@@ -14,7 +15,7 @@ _ANY_SHAPE = "pending/rows/"
 
 def _tree(state: TrainState) -> dict[str, Any]:
     moving, fixed = split(state)
-    key = jax.random.key_data(fixed.key)
+    key = np.asarray(jax.random.key_data(fixed.key))  # On the host, it is never split.
     return {**moving._asdict(), "frozen": fixed.frozen, "key": key}
 
 

@@ -1,4 +1,4 @@
-"""One training step as a pure function. A bad step returns the state that it was given."""
+"""One training step as a pure function."""
 
 import dataclasses
 import functools
@@ -15,16 +15,19 @@ from lampjax.params.scope import Mode, Ticket
 from lampjax.train import sparse
 from lampjax.train.carrying import corrected
 from lampjax.train.measures import Measures, measure
+from lampjax.train.propagation import shows_bad_gradients
 from lampjax.train.state import Fixed, Moving, params_of
 
 
 def all_finite(tree: Any) -> Array:
-    # x * 0 is NaN just where x is not finite, and a sum is the fastest reduction there is.
-    return sum((jnp.sum(x * 0) for x in jax.tree.leaves(tree)), jnp.zeros((), jnp.float32)) == 0
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()
 
 
-def _where(condition: Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(b.dtype), new, old)
+def select(condition: Array | bool, new: Any, old: Any) -> Any:
+    """The tree `new` in the dtypes of `old` if `condition` holds, otherwise `old`."""
+    if condition is not True:
+        new = jax.tree.map(functools.partial(jnp.where, condition), new, old)
+    return jax.tree.map(lambda a, b: jnp.astype(a, b.dtype), new, old)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,8 +47,14 @@ class Step:
         """The rows of each sparse table that this step reads."""
         return sparse.looked_up(lambda t: measure(self.loss, t, batch), self.ticket(moving, fixed))
 
-    def __call__(self, moving: Moving, fixed: Fixed, batch: Any) -> tuple[Moving, Measures, Array]:
-        """The new state, the batch's measures, and whether the step was sound."""
+    def __call__(
+        self, moving: Moving, fixed: Fixed, batch: Any, guarded: bool = True
+    ) -> tuple[Moving, Measures, Array]:
+        """The new state, the batch's measures, and whether the step was sound.
+
+        A guarded step that is not sound returns the state that it was given. Without the guard, the
+        caller must be able to go back, and must check that the weights are still finite.
+        """
         ticket, ids = self.ticket(moving, fixed), self.ids(moving, fixed, batch)
         scaling = moving.loss_scale
 
@@ -62,23 +71,27 @@ class Step:
             lambda: jax.grad(scaled_loss, has_aux=True)(view)
         )
         sound = measures.sound & ~faults.any() & ~spoiled_buffers(moving.buffers, written).any()
-        applies = sound & all_finite(grads)
-        if scaling is None:
-            sound = applies
+        applies: Array | bool = True
+        if not guarded:
+            if not shows_bad_gradients(self.optimizer, view, moving.opt_state):
+                sound &= all_finite(grads)
+        elif scaling is None:
+            applies = sound = sound & all_finite(grads)
         else:
+            applies = sound & all_finite(grads)
             grads = jax.tree.map(lambda g: g / scaling.scale, grads)
             sound &= applies | scaling.can_shrink
-            scaling = _where(sound, scaling.after(~applies), scaling)
+            scaling = select(sound, scaling.after(~applies), scaling)
 
         if moving.pending is None:
             extras = {"value": measures.loss, "value_fn": lambda view: run(view)[0].loss}
             moving = self._update(moving, grads, ids, extras, applies)
         else:
             pending = moving.pending.plus(grads, ids, measures.loss, measures.weight)
-            moving = moving._replace(pending=_where(applies, pending, moving.pending))
+            moving = moving._replace(pending=select(applies, pending, moving.pending))
             moving = self.flush(moving, at_least=self.accumulate)
-        buffers = _where(applies, moving.buffers | written, moving.buffers)
-        step = moving.step + sound
+        buffers = select(applies, moving.buffers | written, moving.buffers)
+        step = moving.step + (sound if guarded else 1)
         return moving._replace(buffers=buffers, step=step, loss_scale=scaling), measures, sound
 
     def flush(self, moving: Moving, at_least: int = 1) -> Moving:
@@ -88,7 +101,7 @@ class Step:
         due = pending.batches >= at_least
         grads, ids, loss = pending.mean(moving.weights)
         moving = self._update(moving, grads, ids, {"value": loss, "value_fn": _no_value_fn}, due)
-        return moving._replace(pending=_where(due, pending.emptied(), pending))
+        return moving._replace(pending=select(due, pending.emptied(), pending))
 
     def _update(
         self,
@@ -96,7 +109,7 @@ class Step:
         grads: Registry,
         ids: Mapping[str, Array],
         extras: dict[str, Any],
-        applies: Array,
+        applies: Array | bool,
     ) -> Moving:
         def updated(weights: Registry, opt_state: Any, ema: Any, late: Any) -> Any:
             updates, opt_state = self.optimizer.update(
@@ -111,14 +124,11 @@ class Step:
         whole = (moving.weights, moving.opt_state, moving.ema, moving.late)
         old = sparse.gathered(whole, ids)
         if self.accumulate == 1:  # Nearly always true, and a select costs less than a branch.
-            new = _where(applies, updated(*old), old)
+            new = select(applies, updated(*old), old)
         else:
-            new = lax.cond(applies, lambda: _like(updated(*old), old), lambda: old)
+            new = lax.cond(applies, lambda: select(True, updated(*old), old), lambda: old)
         weights, opt_state, ema, late = sparse.scattered(whole, new, ids)
         return moving._replace(weights=weights, opt_state=opt_state, ema=ema, late=late)
-
-
-_like = functools.partial(jax.tree.map, lambda new, old: jnp.astype(new, old.dtype))
 
 
 def spoiled_buffers(old: Mapping[str, Array], written: Mapping[str, Array]) -> Array:

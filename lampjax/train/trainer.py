@@ -17,7 +17,6 @@ from lampjax.data.epochs import at_least
 from lampjax.params import Registry
 from lampjax.train import carrying, checkpoints, sparse
 from lampjax.train.accumulation import Pending
-from lampjax.train.diagnosis import bad_update, diagnose
 from lampjax.train.engine import Engine, copied
 from lampjax.train.feed import Feed, as_batch
 from lampjax.train.fitting import Fit, Plan
@@ -145,15 +144,12 @@ class Trainer:
         if engine.placement.processes > 1:
             engine.placement.agree("the batch's shapes", jax.tree.map(np.shape, batch))
         compiled = engine.single_donating if donate else engine.single
-        moving, value = compiled(moving, fixed, jax.tree.map(engine.placement.batch, batch))
-        new = joined(moving, fixed, state.epoch, state.position)
+        after, value = compiled(moving, fixed, jax.tree.map(engine.placement.batch, batch))
+        new = joined(after, fixed, state.epoch, state.position)
         if not isinstance(value, jax.core.Tracer) and np.isnan(np.asarray(value)):
-            error: Any = None
-            if not donate and moving.step > state.step:
-                error, new = bad_update(f"step {state.step}", moving.weights), state
-            ticket, place = engine.step.ticket(moving, fixed), f"step {moving.step}"
-            error = error or diagnose(place, engine.step.loss, ticket, batch, engine.placement)
-            error.state = new
+            moving = after if donate else moving
+            error = engine.diagnose(f"step {moving.step}", moving, fixed, batch)
+            vars(error).update(state=new if donate else state)
             raise error
         return new, wrap(value)
 

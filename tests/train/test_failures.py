@@ -80,6 +80,25 @@ def test_a_nan_gradient_names_the_op_the_direction_and_the_line():
         assert word in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adam(0.1),
+        optax.chain(optax.clip_by_global_norm(1.0), SGD),
+        optax.chain(optax.clip(1.0), SGD),
+        optax.chain(optax.zero_nans(), optax.sign_sgd(0.1)),
+    ],
+    ids=["adam", "global norm", "clip", "sign"],
+)
+def test_an_infinite_gradient_is_caught_whatever_the_optimizer_makes_of_it(optimizer):
+    trainer = lj.Trainer(lambda p, x: (p["w"] - p["w"].detached() + x).sqrt(), optimizer)
+    state, good = one_weight(trainer), [(1.0,)] * 20
+    expected, _ = fit(trainer, state, good)
+    with pytest.raises(lj.NonFiniteError, match="step 20") as caught:
+        fit(trainer, state, [*good, (0.0,), *good])
+    assert_identical(caught.value.state.params, expected.params)
+
+
 def test_a_nan_from_the_optimizer_is_blamed_on_it():
     trainer = lj.Trainer(scaled_mean, optax.sgd(lambda step: 1 / step))
     state = one_weight(trainer)
@@ -103,7 +122,7 @@ def test_a_buffer_that_overflows_stops_the_run():
 @pytest.mark.parametrize("moment", ["loading", "dispatching"])
 def test_ctrl_c_keeps_a_whole_state(moment, monkeypatch):
     trainer = lj.Trainer(scaled_mean, optax.sgd(1.0))
-    loop = trainer._engine.loop
+    loop = trainer._engine._rewinding
     compiled, calls = loop.compiled, []
 
     def interrupted_call(*args):

@@ -86,6 +86,7 @@ def test_a_whole_step_lowers_for_accelerators(platform):
         exported = jax.export.export(jax.jit(trainer.step), platforms=[platform])(state, *batch)
         assert exported.platforms == (platform,) and "dot_general" in exported.mlir_module()
         chunk = tuple(x[None] for x in batch)
-        loop, parts = trainer._engine.loop.compiled, trainer._engine.parts(state)
+        parts = trainer._engine.parts(state)
+        loop = trainer._engine.loop(parts[0]).compiled
         fused = jax.export.export(loop, platforms=[platform])(*parts, chunk, np.uint32(1), True)
         assert "stablehlo.while" in fused.mlir_module()

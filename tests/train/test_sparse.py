@@ -67,7 +67,11 @@ def test_a_step_needs_no_memory_in_proportion_to_the_table(accumulate):
     engine = trainer._engine
     moving, fixed = engine.parts(trainer.init(registry(rows=100_000), KEY))
     moving = engine.with_room(moving, fixed, (IDS,))
-    program = engine.loop.compiled.lower(moving, fixed, (IDS[None],), np.uint32(1), True).compile()
+    program = (
+        engine.loop(moving)
+        .compiled.lower(moving, fixed, (IDS[None],), np.uint32(1), True)
+        .compile()
+    )
     assert program.memory_analysis().temp_size_in_bytes < 50_000
 
 

@@ -1,0 +1,54 @@
+"""Whether a non-finite gradient is sure to leave a non-finite weight behind.
+
+Such a weight stays non-finite, so one look at the weights after many steps stands for a check of
+every gradient. That holds for SGD and the Adam family, and not where the update clips or takes signs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from lampjax.core import jaxprs
+from lampjax.params import Registry
+
+_FROM_ANY_OPERAND = {"add", "sub", "mul", "neg", "copy"}
+
+
+class _NeedsLoss(Exception):
+    pass
+
+
+def shows_bad_gradients(optimizer: Any, weights: Registry, opt_state: Any) -> bool:
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        raise _NeedsLoss
+
+    def update(grads: Registry) -> Registry:
+        extras = {"value": jnp.zeros(()), "grad": grads, "value_fn": refuse}
+        return optimizer.update(grads, opt_state, weights, **extras)[0]
+
+    try:
+        program = jax.make_jaxpr(update)(weights)
+    except _NeedsLoss:
+        return False
+    updates = jaxprs.run(program, [{name} for name in weights], _follow)
+    return all(name in _sources(x) for name, x in zip(weights, updates, strict=True))
+
+
+def _sources(x: Any) -> set[str]:
+    """The gradients whose non-finite elements make the same elements of `x` non-finite."""
+    return x if isinstance(x, set) else set()
+
+
+def _follow(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    if (program := jaxprs.called(eqn)) is not None:
+        return jaxprs.run(program, operands, _follow)
+    name, sources = eqn.primitive.name, [_sources(x) for x in operands]
+    if name in _FROM_ANY_OPERAND or (name == "integer_pow" and eqn.params["y"] > 0):
+        return [set.union(*sources)]
+    if name == "select_n":
+        return [set.intersection(*sources[1:])]
+    to_float = name == "convert_element_type" and eqn.outvars[0].aval.dtype.kind in "fV"
+    return [sources[0]] if name == "div" or to_float else [set() for _ in eqn.outvars]
