@@ -1,7 +1,7 @@
 """Functional autodiff and neural networks on JAX."""
 
-from lampjax import interop as interop
 from lampjax import data as data
+from lampjax import interop as interop
 from lampjax import io as io
 from lampjax import models as models
 from lampjax import nn as nn

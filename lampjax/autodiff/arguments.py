@@ -76,7 +76,7 @@ class Arguments:
     def call(self, f: Callable[..., Any], primals: list[Any], **kwargs: Any) -> tuple[Any, Writes]:
         """`f` on the arguments with these primals in place, and what its Scopes wrote."""
         args = list(self._args)
-        chosen = self._structure.unflatten(map(_restored, self._leaves, primals))
+        chosen = jax.tree.unflatten(self._structure, map(_restored, self._leaves, primals))
         for i, arg in zip(self._positions, chosen, strict=True):
             args[i] = arg
         layouts = {leaf.layout for leaf in self._leaves if isinstance(leaf, Registry)}
@@ -92,5 +92,5 @@ class Arguments:
             wrap(g) if isinstance(g, jax.Array) and (always_wrap or isinstance(x, Storage)) else g
             for x, g in zip(self._leaves, grads, strict=True)
         )
-        gradients = self._structure.unflatten(dressed)
+        gradients = jax.tree.unflatten(self._structure, dressed)
         return gradients[0] if self._single else gradients

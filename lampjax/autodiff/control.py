@@ -78,9 +78,7 @@ def scan_entries(
     try:
         (_, carry, buffers), (ys, sliced) = loop(unwrap(init))
     except _WiderCarry as wider:
-        (_, carry, buffers), (ys, sliced) = loop(
-            jax.tree.map(jnp.astype, unwrap(init), wider.dtypes)
-        )
+        (_, carry, buffers), (ys, sliced) = loop(_converted(unwrap(init), wider.dtypes))
     if isinstance(params, Scope):
         params.commit({name: (buffers | sliced)[name] for name in last["written"]})
     return _rewrapped(carry, last["carry"]), ys
@@ -93,21 +91,22 @@ class _WiderCarry(TypeError):
 
 
 def _as_carry(new: Any, old: Any) -> Any:
-    """`new` in the dtypes of `old`, so that one body serves in any precision. Nothing is rounded."""
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    """`new` in the dtypes of `old`, without rounding, so that one body serves in any precision."""
+    structure: Any = jax.tree.structure(old)
+    if structure != jax.tree.structure(new):
         return new  # JAX explains the difference.
-
-    def common(a: Any, b: jax.Array) -> Any:
-        return jnp.result_type(a, b) if is_float(b.dtype) and not b.weak_type else None
-
-    dtypes = jax.tree.map(lambda a, b: common(a, b) or b.dtype, new, old)
-    if any(
-        d != b.dtype for d, b in zip(jax.tree.leaves(dtypes), jax.tree.leaves(old), strict=True)
-    ):
+    pairs = list(zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True))
+    settled = [is_float(b.dtype) and not b.weak_type for _, b in pairs]  # JAX promotes the rest.
+    dtypes = [jnp.result_type(*pair) if s else None for pair, s in zip(pairs, settled, strict=True)]
+    if any(d is not None and d != b.dtype for d, (_, b) in zip(dtypes, pairs, strict=True)):
         raise _WiderCarry(dtypes)
-    return jax.tree.map(
-        lambda a, b: a if common(a, b) is None else jnp.astype(a, b.dtype), new, old
-    )
+    return _converted(new, dtypes)
+
+
+def _converted(tree: Any, dtypes: list[Any]) -> Any:
+    leaves = zip(jax.tree.leaves(tree), dtypes, strict=True)
+    converted = [x if dtype is None else jnp.astype(x, dtype) for x, dtype in leaves]
+    return jax.tree.unflatten(jax.tree.structure(tree), converted)
 
 
 def cond(
@@ -154,7 +153,6 @@ def _rewrapped(bare: Any, *models: Any) -> Any:
     """`bare` with a Variable wherever one of `models` has a Variable or a Constant."""
     leaves, structure = jax.tree.flatten(bare)
     places = zip(*(jax.tree.leaves(model, is_leaf=is_variable) for model in models), strict=True)
-    return structure.unflatten(
-        wrap(x) if any(map(is_variable, there)) else x
-        for x, there in zip(leaves, places, strict=True)
-    )
+    pairs = zip(leaves, places, strict=True)
+    wrapped = [wrap(x) if any(map(is_variable, there)) else x for x, there in pairs]
+    return jax.tree.unflatten(structure, wrapped)

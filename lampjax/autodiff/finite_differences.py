@@ -30,7 +30,7 @@ def check_grad(
     labels = [f"input {path[0].idx}{jax.tree_util.keystr(path[1:])}" for path, _ in paths]
 
     def outputs(leaves: list[jax.Array]) -> list[jax.Array]:
-        out, _ = arguments.call(f, structure.unflatten(leaves))
+        out, _ = arguments.call(f, jax.tree.unflatten(structure, leaves))
         return [y for y in map(jnp.asarray, jax.tree.leaves(unwrap(out))) if is_float(y.dtype)]
 
     rng = np.random.default_rng(0)

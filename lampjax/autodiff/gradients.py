@@ -132,11 +132,12 @@ def _derivative(
 
         blocks, (out, writes) = differentiate(outputs, has_aux=True)(arguments.primals)
         arguments.commit(writes)
+        structure: Any = jax.tree.structure(out)
         dressed = [
             arguments.like_arguments(block, always_wrap=True)
-            for block in jax.tree.structure(out).flatten_up_to(blocks)
+            for block in structure.flatten_up_to(blocks)
         ]
-        return jax.tree.structure(out).unflatten(dressed)
+        return structure.unflatten(dressed)
 
     return call
 

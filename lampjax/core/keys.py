@@ -1,8 +1,15 @@
 """Random keys."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+
+
+def is_key(x: Any) -> bool:
+    """Whether `x` is an array of typed JAX keys."""
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def check_key(key: Any) -> jax.Array:
@@ -10,7 +17,14 @@ def check_key(key: Any) -> jax.Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype == "uint32" and shape == (2,):
         return jax.random.wrap_key_data(key)
-    if dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or shape != ():
+    if not is_key(key) or shape != ():
         got = f"{dtype}{shape}" if dtype is not None else type(key).__name__
-        raise TypeError(f"expected one random key, such as jax.random.key(0), but got {got}.")
+        raise TypeError(f"key must be one random key, such as jax.random.key(0), but got {got}.")
     return key
+
+
+def on_data(fn: Callable[[Any], jax.Array], x: Any) -> jax.Array:
+    """`fn(x)`; for keys, which NumPy cannot hold, the keys made of `fn` of their bits."""
+    if not is_key(x):
+        return fn(x)
+    return jax.random.wrap_key_data(fn(jax.random.key_data(x)), impl=jax.random.key_impl(x))

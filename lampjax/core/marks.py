@@ -120,7 +120,7 @@ class _Collector:
     def _scan(self, eqn: core.JaxprEqn, operands: list[Any]) -> _Outcome:
         consts, init, xs = jaxprs.split_scan(eqn, operands)
 
-        def body(carry: Sequence[Any], x: list[Any]) -> tuple[Sequence[Any], _Outcome]:
+        def body(carry: Any, x: Any) -> tuple[Any, Any]:
             results, values = self.run(eqn.params["jaxpr"], [*consts, *carry, *x])
             return results[: len(init)], (results[len(init) :], values)
 

@@ -1,7 +1,7 @@
 """Line charts as inline SVG."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,11 @@ _STRETCHES = 140
 _Series = npt.NDArray[np.float64]
 
 
-def curves_html(curves: Mapping[str, Sequence[float]], x_label: str) -> str:
+def curves_html(curves: Mapping[str, npt.ArrayLike], x_label: str) -> str:
     """A panel for each series, against 1, 2, ...; `val_NAME` shares the panel of `NAME`."""
     panels: dict[str, dict[str, _Series]] = {}
     for name, values in curves.items():
-        if len(values):
-            series = np.asarray(values, np.float64)
+        if len(series := np.asarray(values, np.float64)):
             panels.setdefault(str(name).removeprefix("val_"), {})[str(name)] = series
     shown = "".join(_panel(series, x_label) for series in list(panels.values())[:_MOST_PANELS])
     if len(panels) > _MOST_PANELS:

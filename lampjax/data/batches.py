@@ -55,7 +55,7 @@ class Batches(Epochs):
         return np.arange(self.examples), self._cuts
 
     def take(self, rows: Rows) -> tuple[Any, ...]:
-        return self.structure.unflatten([narrow(array[rows]) for array in self.arrays])
+        return jax.tree.unflatten(self.structure, [narrow(array[rows]) for array in self.arrays])
 
     def take_into(self, rows: Rows, targets: Sequence[npt.NDArray[Any]]) -> None:
         """Writes those examples straight into one array for each field."""

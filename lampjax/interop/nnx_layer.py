@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from lampjax.core import jaxprs
+from lampjax.core.keys import is_key
 from lampjax.interop import bridge
 from lampjax.params import Params
 
@@ -24,7 +25,7 @@ class NNXLayer(bridge.FlaxLayer):
         self.entries, slots = {}, []
         for name, variable, x in _arrays(state):
             if isinstance(variable, nnx.RngState):
-                slots.append((name, x.shape, None if _is_key(x) else x.dtype))
+                slots.append((name, x.shape, None if is_key(x) else x.dtype))
             else:
                 self.entries[name] = bridge.declare(x, isinstance(variable, nnx.Param), value=x)
                 slots.append((name, x.shape, x.dtype))
@@ -106,10 +107,6 @@ def _arrays(state: Any) -> Iterator[tuple[str, Any, Any]]:
     for path, variable in jax.tree.leaves_with_path(state, lambda x: isinstance(x, nnx.Variable)):
         for inner, x in jax.tree.leaves_with_path(variable):
             yield bridge.dotted(path + inner[1:]), variable, jnp.asarray(x)
-
-
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _draws(f: Any) -> bool:

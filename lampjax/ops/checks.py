@@ -70,11 +70,3 @@ def as_fill(value: Any, dtype: Any) -> Array:
             raise ValueError(f"{value} does not fit in {dtype}. Cast the tensor first.")
     with np.errstate(over="ignore"):
         return jnp.asarray(value, dtype)
-
-
-def check_key(key: Any) -> Array:
-    if not isinstance(key, jax.Array) or not (
-        jnp.issubdtype(key.dtype, jax.dtypes.prng_key) or key.dtype == jnp.uint32
-    ):
-        raise TypeError("key must be a JAX random key, such as jax.random.key(0).")
-    return key

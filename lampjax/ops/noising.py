@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from lampjax.core.keys import check_key
 from lampjax.core.op import Floats, Numbers, op
 from lampjax.core.shapes import Axes, Shape, as_axes, as_axis, broadcast_to
-from lampjax.ops.checks import check_key, check_range
+from lampjax.ops.checks import check_range
 
 
 def _dropped(x: Array, rate: float, key: Array | None, train: bool, draws: Shape) -> Array:

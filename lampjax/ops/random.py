@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.bounds import poison
+from lampjax.core.keys import check_key
 from lampjax.core.op import Numbers, op
 from lampjax.core.shapes import Shape, as_shape, broadcast_to
-from lampjax.ops.checks import check_key, check_range
+from lampjax.ops.checks import check_range
 
 __all__ = ["bernoulli", "gumbel", "normal", "uniform"]
 

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from lampjax.core.keys import is_key
 from lampjax.core.storage import Storage
 from lampjax.params.parameter import Parameter, fingerprint
 
@@ -34,9 +35,11 @@ class FrozenDict(dict[Any, Any]):
 
 
 # A frozen container still has to be a container to JAX, and so to every op.
-jax.tree_util.register_pytree_node(FrozenList, lambda xs: (xs, None), lambda _, xs: list(xs))
+jax.tree_util.register_pytree_node(FrozenList, lambda xs: (xs, None), lambda _, xs: FrozenList(xs))
 jax.tree_util.register_pytree_node(
-    FrozenDict, lambda d: (d.values(), tuple(d)), lambda keys, xs: dict(zip(keys, xs, strict=True))
+    FrozenDict,
+    lambda d: (list(d.values()), tuple(d.keys())),
+    lambda keys, xs: FrozenDict(zip(keys, xs, strict=True)),
 )
 
 
@@ -92,7 +95,7 @@ def settled(value: Any, path: str) -> Any:
     return value
 
 
-def identity(value: Any) -> Hashable:
+def identity(value: Any) -> Any:
     """What equal fields share: type and value, or for a function, the function itself."""
     members = _members(value)
     if members is not None:
@@ -103,7 +106,7 @@ def identity(value: Any) -> Hashable:
         return type(value), identity(value.value)
     if isinstance(value, jax.core.Tracer):
         return id(value)
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if is_key(value):
         value = jax.random.key_data(value)
     if isinstance(value, np.ndarray | jax.Array):
         return isinstance(value, jax.Array), fingerprint(np.asarray(value))

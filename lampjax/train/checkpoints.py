@@ -96,7 +96,7 @@ class Checkpoints:
             differs |= earlier["batch"] != first["batch"]
         if self._placement.anywhere(differs):
             raise self._another_run(
-                "its first step came out differently, so the data, the loss or the optimizer differs"
+                "its first step came out differently, so its data, loss or optimizer differs"
             )
         self._run["first"] = earlier
         state, best = (

@@ -1,6 +1,7 @@
 """Why a step was not sound. The step is run again with every check on, so it may be slow."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from lampjax.core.bounds import raising
 from lampjax.core.convert import is_float
 from lampjax.core.errors import NonFiniteError
+from lampjax.core.keys import on_data
 from lampjax.data.epochs import Rows
 from lampjax.debug import explain
 from lampjax.params import Registry
@@ -35,11 +37,12 @@ def diagnose(
         ticket, batch = _on_one_device((ticket, jax.tree.map(placement.batch, batch)), placement)
     batch = jax.tree.map(jnp.asarray, batch)
 
-    def value(params: Registry) -> jax.Array:
+    @functools.wraps(loss, updated=())  # So that the report has the names of its arguments.
+    def value(params: Registry, *batch: Any) -> jax.Array:
         return measure(loss, dataclasses.replace(ticket, registry=params), batch)[0].loss
 
     try:
-        explain(value, ticket.registry, gradient=ticket.mode.training)
+        explain(value, ticket.registry, *batch, gradient=ticket.mode.training, argnums=0)
         measures, written = raising(lambda: measure(loss, ticket, batch))
     except IndexError as error:
         return type(error)(f"{place}: {error}")
@@ -76,16 +79,10 @@ def bad_update(place: str, name: str) -> Exception:
 
 
 def _on_one_device(tree: Any, placement: Placement) -> Any:
-    def one(x: Any) -> Any:
-        if not isinstance(x, jax.Array):
-            return x
-        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(
-                one(jax.random.key_data(x)), impl=jax.random.key_impl(x)
-            )
+    def moved(x: Any) -> jax.Array:
         return jnp.asarray(placement.to_host(x))
 
-    return jax.tree.map(one, tree)
+    return jax.tree.map(lambda x: on_data(moved, x) if isinstance(x, jax.Array) else x, tree)
 
 
 def _bad_inputs(loss: Callable[..., Any], batch: tuple[Any, ...], rows: Rows | None) -> str:

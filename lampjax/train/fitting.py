@@ -1,4 +1,4 @@
-"""One call of `Trainer.fit`: epochs, validation, early stopping, and keeping the work on failure."""
+"""One call of `Trainer.fit`: epochs, validation, early stopping, and keeping what is done."""
 
 import dataclasses
 from collections.abc import Callable
@@ -154,9 +154,8 @@ class Fit:
     def _diagnose(self, result: Result) -> Exception:
         moving, chunk, i = self.queue.carry, result.chunk, len(result.weights)
         step = self._first_step + self.record.steps
-        if not self.queue.loop.rewinds and not spoiled_entry(self._before.weights):
-            if name := spoiled_entry(moving.weights):
-                return bad_update(f"by step {step - 1}", name)
+        if (name := spoiled_entry(moving.weights)) and not spoiled_entry(self._before.weights):
+            return bad_update(f"by step {step - 1}", name)
         i = min(i, chunk.count - 1)
         place = f"step {step} (epoch {self.record.epoch}, batch {self.record.position})"
         rows = None if chunk.rows is None else chunk.rows[i]

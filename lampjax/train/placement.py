@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 from jax.sharding import Mesh, NamedSharding
 
+from lampjax.core.keys import on_data
 from lampjax.core.sharding import checked_mesh, replicated, split_along, split_weight
 
 
@@ -53,10 +53,7 @@ class Placement:
             if isinstance(x, jax.core.Tracer) or getattr(x, "sharding", None) == sharding:
                 return x
             if self.processes > 1 and getattr(x, "is_fully_addressable", False):
-                if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-                    data = jax.device_put(np.asarray(jax.random.key_data(x)), sharding)
-                    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-                x = np.asarray(x)
+                return on_data(lambda data: jax.device_put(np.asarray(data), sharding), x)
             return jax.device_put(x, sharding)
 
         return jax.tree.map(one, tree)
@@ -131,7 +128,7 @@ class Placement:
         return condition if self.processes == 1 else bool(_from_all(np.array(condition)).any())
 
 
-def _from_all(x: npt.NDArray[Any]) -> Sequence[Any] | Any:
+def _from_all(x: npt.NDArray[Any]) -> npt.NDArray[Any]:
     from jax.experimental import multihost_utils
 
     return multihost_utils.process_allgather(x)

@@ -1,7 +1,7 @@
 """Whether a non-finite gradient is sure to leave a non-finite weight behind.
 
 Such a weight stays non-finite, so one look at the weights after many steps stands for a check of
-every gradient. That holds for SGD and the Adam family, and not where the update clips or takes signs.
+every gradient. That holds for SGD and the Adam family, but not after clipping or taking signs.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from lampjax.core import jaxprs
+from lampjax.core.convert import is_float
 from lampjax.params import Registry
 
 _FROM_ANY_OPERAND = {"add", "sub", "mul", "neg", "copy"}
@@ -50,5 +51,5 @@ def _follow(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         return [set.union(*sources)]
     if name == "select_n":
         return [set.intersection(*sources[1:])]
-    to_float = name == "convert_element_type" and eqn.outvars[0].aval.dtype.kind in "fV"
+    to_float = name == "convert_element_type" and is_float(eqn.params["new_dtype"])
     return [sources[0]] if name == "div" or to_float else [set() for _ in eqn.outvars]

@@ -141,7 +141,7 @@ def _follow(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         same = name in ("convert_element_type", "broadcast_in_dim")
         same |= name in _KEEP_ZERO and all(zero)
         return operands if same else [_Rows.NOTHING] * len(eqn.outvars)
-    if name == "reduce_sum" and all(zero) and not eqn.outvars[0].aval.shape:
+    if name == "reduce_sum" and all(zero) and 0 in eqn.params["axes"]:
         return [_Rows.NOTHING]
     if name not in _ELEMENTWISE:
         raise _NotRowwise(f"it applies {name} across the rows")

@@ -81,7 +81,7 @@ class Step:
             applies = sound & all_finite(grads)
             grads = jax.tree.map(lambda g: g / scaling.scale, grads)
             sound &= applies | scaling.can_shrink
-            scaling = select(sound, scaling.after(~applies), scaling)
+            moving = moving._replace(loss_scale=select(sound, scaling.after(~applies), scaling))
 
         if moving.pending is None:
             extras = {"value": measures.loss, "value_fn": lambda view: run(view)[0].loss}
@@ -92,7 +92,7 @@ class Step:
             moving = self.flush(moving, at_least=self.accumulate)
         buffers = select(applies, moving.buffers | written, moving.buffers)
         step = moving.step + (sound if guarded else 1)
-        return moving._replace(buffers=buffers, step=step, loss_scale=scaling), measures, sound
+        return moving._replace(buffers=buffers, step=step), measures, sound
 
     def flush(self, moving: Moving, at_least: int = 1) -> Moving:
         """Makes one update from the accumulated gradients, if there are that many batches."""

@@ -122,12 +122,15 @@ class Trainer:
                 "used yet. Carry a state from the end of an epoch or of an accumulation."
             )
         carrying.check_same_optimizer(fresh.opt_state, old.opt_state)
-        kept = carrying.carried(fresh._replace(weights=None, buffers=None, pending=None), old)
+        opt_state, ema, scale = carrying.carried(
+            (fresh.opt_state, fresh.ema, fresh.loss_scale), (old.opt_state, old.ema, old.loss_scale)
+        )
         optimizer = self._engine.step.optimizer
         late = {name: facts for name, facts in old.late.items() if name in fresh.weights}
-        late |= carrying.late_entries(optimizer, fresh.weights, fresh.opt_state, kept.opt_state)
-        parts = {"weights": fresh.weights, "buffers": fresh.buffers, "pending": fresh.pending}
-        return self._engine.copy(kept._replace(late=late, **parts))
+        late |= carrying.late_entries(optimizer, fresh.weights, fresh.opt_state, opt_state)
+        return self._engine.copy(
+            fresh._replace(opt_state=opt_state, step=old.step, ema=ema, loss_scale=scale, late=late)
+        )
 
     def step(
         self, state: TrainState, *batch: Any, donate: bool = False

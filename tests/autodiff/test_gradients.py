@@ -30,10 +30,7 @@ def test_jit_vmap_and_grad_compose_in_any_order(order, library):
         return x.sin() * x
 
     for name in order:
-        if name == "grad":
-            f = lj.grad(lambda x, f=f: f(x).sum())
-        else:
-            f = getattr(library, name)(f)
+        f = lj.grad(lambda x, f=f: f(x).sum()) if name == "grad" else getattr(library, name)(f)
     x = np.array([0.5, 2.0], np.float32)
     np.testing.assert_allclose(f(lj.Variable(x)), np.cos(x) * x + np.sin(x), rtol=1e-5)
 
