@@ -5,6 +5,7 @@ import os
 import platform
 from pathlib import Path
 
+from benchmarks import inference
 from benchmarks.race import SIDES
 
 COLORS = dict(
@@ -25,17 +26,22 @@ def table(header, rows):
 def _by_side(results, cell):
     sides = [side for side in SIDES if any(side in row for row in results.values())]
     rows = [
-        [f"`{name}`", *(cell(row, side) if side in row else "" for side in sides)]
+        [f"`{name}`", *(cell(name, row, side) if side in row else "" for side in sides)]
         for name, row in results.items()
     ]
     return table(["", *sides], rows)
 
 
-def _time(row, side):
+def _time(name, row, side):
     text = number(row[side]["ms"])
     if side == "lampjax" or "lampjax" not in row:
         return text
     return f"{text} ({number(row[side]['ms'] / row['lampjax']['ms'])}×)"
+
+
+def _rate(name, row, side):
+    amount, unit = inference.TASKS[name]().work
+    return f"{number(1000 * amount / row[side]['ms'])} {unit} a second"
 
 
 def machine():
@@ -56,10 +62,12 @@ def tables(results):
         "Milliseconds a step (and how many times faster lampjax is):",
         _by_side(results, _time),
         "Seconds to compile:",
-        _by_side(results, lambda row, side: f"{row[side]['compile_s']:.1f}"),
+        _by_side(results, lambda name, row, side: f"{row[side]['compile_s']:.1f}"),
         "Peak memory in MB:",
-        _by_side(results, lambda row, side: f"{row[side]['peak_mb']:,.0f}"),
+        _by_side(results, lambda name, row, side: f"{row[side]['peak_mb']:,.0f}"),
     ]
+    if rates := {name: row for name, row in results.items() if name in inference.TASKS}:
+        parts += ["Inference:", _by_side(rates, _rate)]
     return "\n\n".join(parts)
 
 

@@ -3,7 +3,7 @@
 import jax
 
 import lampjax as lj
-from benchmarks import layers
+from benchmarks import inference, layers
 from benchmarks.sides.jax_common import ADAM
 from benchmarks.sides.jax_common import device as device
 from benchmarks.sides.jax_common import device_peak_bytes as device_peak_bytes
@@ -92,3 +92,22 @@ class Training:
         self.state, history = self.trainer.fit(self.state, self.batches, steps=steps)
         jax.block_until_ready(self.state)
         return float(history.steps["loss"][0])
+
+
+class Inference:
+    def __init__(self, task):
+        if isinstance(task, inference.Generation):
+            model, params = lj.models.gpt2(task.source)
+            self.step = lambda: model.generate(params, task.prompt, task.new_tokens)
+        else:
+            model, params = lj.models.bert(task.source)
+
+            @lj.jit
+            def embed(params, ids, mask):
+                states = model(params, ids, mask)[..., :8] * mask[..., None]
+                return states.sum(1) / mask.sum(1, keepdims=True)
+
+            self.step = lambda: embed(params, task.ids, task.mask)
+
+    def run(self, steps):
+        return [self.step().numpy() for _ in range(steps)][0].tolist()

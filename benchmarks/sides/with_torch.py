@@ -1,4 +1,4 @@
-"""PyTorch: fused Adam, channels-last images, its own attention kernel, and SparseAdam for a table."""
+"""PyTorch: fused Adam, channels-last images, its attention kernel, and SparseAdam for a table."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks import layers
+from benchmarks import inference, layers
 from benchmarks.workloads import LEARNING_RATE
 
 VERSION = f"torch {torch.__version__}"
@@ -123,3 +123,27 @@ class Training:
         for batch in itertools.islice(self.batches, steps - 1):
             self.step(*batch)
         return first.item()  # On a GPU, the copy waits for all the work before it.
+
+
+class Inference:
+    def __init__(self, task):
+        import transformers
+
+        if isinstance(task, inference.Generation):
+            model = transformers.AutoModelForCausalLM.from_pretrained(task.source).to(DEVICE)
+            options = {"max_new_tokens": task.new_tokens, "do_sample": False, "eos_token_id": None}
+            prompt = torch.from_numpy(task.prompt).long().to(DEVICE)
+            self.step = lambda: model.generate(prompt, **options)
+        else:
+            model = transformers.AutoModel.from_pretrained(task.source).to(DEVICE)
+            ids, mask = (torch.from_numpy(x).long().to(DEVICE) for x in (task.ids, task.mask))
+
+            def embed():
+                states = model(ids, mask).last_hidden_state[..., :8] * mask[..., None]
+                return states.sum(1) / mask.sum(1, keepdim=True)
+
+            self.step = embed
+
+    @torch.inference_mode()
+    def run(self, steps):
+        return [self.step().cpu() for _ in range(steps)][0].tolist()

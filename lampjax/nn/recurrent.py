@@ -15,10 +15,10 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, op
 from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import as_variable, in_dtype_of, optional, positive, with_features
+from lampjax.ops.joining import concatenate, stack
 from lampjax.ops.kernels.cells import CELLS
 from lampjax.ops.kernels.products import promoted
 from lampjax.ops.kernels.recurrence import unroll
-from lampjax.ops.joining import concatenate, stack
 from lampjax.params import Module, Parameter, Params, init
 from lampjax.params.module import describe
 from lampjax.variable import Variable
@@ -63,15 +63,15 @@ class _Recurrent(Module):
         starts = self._starts(state, batch)
         ends: list[Variable] = []
         for layer in range(self.layers):
-            directions = []
+            directions: list[Variable] = []
             for suffix in self._suffixes(layer):
-                weights = [params[getattr(self, f"weight_{n}{suffix}")] for n in ("ih", "hh")]
-                biases = [
+                w_ih, w_hh = (params[getattr(self, f"weight_{n}{suffix}")] for n in ("ih", "hh"))
+                b_ih, b_hh = (
                     optional(params, getattr(self, f"bias_{n}{suffix}")) for n in ("ih", "hh")
-                ]
-                start = None if starts is None else in_dtype_of(weights[0], starts[len(ends)])
-                inputs = (in_dtype_of(weights[0], x), start, lengths, *weights, *biases)
-                packed = _recurrence(*inputs, cell=self.cell, reverse=bool(directions))
+                )
+                start = None if starts is None else in_dtype_of(w_ih, starts[len(ends)])
+                x, reverse = in_dtype_of(w_ih, x), bool(directions)
+                packed = _recurrence(x, start, lengths, w_ih, w_hh, b_ih, b_hh, self.cell, reverse)
                 directions.append(packed[..., :time, :])
                 ends.append(packed[..., time:, :])
             x = concatenate(directions, -1) if self.bidirectional else directions[0]

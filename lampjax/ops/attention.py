@@ -45,4 +45,5 @@ def attention(
                 "For padding given as (B, S), pass mask[:, None, None, :]."
             )
         mask = jnp.expand_dims(mask, range(4 - mask.ndim))
-    return attend(*promoted(q, k, v), mask, bool(causal))
+    q, k, v = promoted(q, k, v)
+    return attend(q, k, v, mask, bool(causal))

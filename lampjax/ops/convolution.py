@@ -56,7 +56,8 @@ def conv2d(
     _check(x, w, bias, groups, "(N, H, W, C)", "(KH, KW, C / groups, O)")
     strides, dilations = per_axis("stride", stride, 2), per_axis("dilation", dilation, 2)
     pads = resolve_padding(padding, x.shape[1:3], spans(w.shape[:2], dilations), strides)
-    return add_bias(convolve(*promoted(x, w), strides, pads, dilations, groups), bias)
+    x, w = promoted(x, w)
+    return add_bias(convolve(x, w, strides, pads, dilations, groups), bias)
 
 
 @op
@@ -87,7 +88,8 @@ def conv2d_transpose(
     for axis, span in enumerate(spans(w.shape[:2], dilations)):
         if (x.shape[1 + axis] - 1) * strides[axis] + span <= sum(edges[axis]):
             raise ShapeError(f"padding {padding} trims away the whole output. Use less.")
-    return add_bias(convolve_transposed(*promoted(x, w), strides, edges, dilations), bias)
+    x, w = promoted(x, w)
+    return add_bias(convolve_transposed(x, w, strides, edges, dilations), bias)
 
 
 def _check(x: Array, w: Array, bias: Array | None, groups: int, x_form: str, w_form: str) -> None:

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -27,6 +28,8 @@ def attend(q: Array, k: Array, v: Array, mask: Array | None, causal: bool) -> Ar
     return by_platform(q, k, v, mask, cpu=cpu, plain=plain).swapaxes(1, 2)
 
 
+# As a function of its own, it is traced and differentiated once for all the layers of a model.
+@functools.partial(jax.jit, static_argnames=("causal", "tile"))
 def _tiled(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, tile: int) -> Array:
     scaled = widened(q) * q.shape[-1] ** -0.5
     return attend_in_tiles(scaled, widened(k), widened(v), mask, causal, tile).astype(q.dtype)

@@ -40,12 +40,14 @@ def with_backward(
         moving = [i for i, t in enumerate(given) if not isinstance(t, SymbolicZero)]
 
         def push(known: Sequence[Array], tangents: Sequence[Array], split: bool) -> list[Array]:
-            inputs, fixed, _ = known_tree.unflatten(known)
+            inputs, fixed, _ = jax.tree.unflatten(known_tree, known)
             leaves = dict(enumerate(jax.tree.leaves(inputs)))
 
             def flat(*moved: Array) -> list[Array]:
                 changed = leaves | dict(zip(moving, moved, strict=True))
-                return jax.tree.leaves(forward(input_tree.unflatten(changed.values()), fixed)[0])
+                return jax.tree.leaves(
+                    forward(jax.tree.unflatten(input_tree, changed.values()), fixed)[0]
+                )
 
             at = [leaves[i] for i in moving]
             if split:
@@ -53,13 +55,16 @@ def with_backward(
             return jax.jvp(flat, at, list(tangents))[1]
 
         def pull(known: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
-            grads = backward(known_tree.unflatten(known)[2], output_tree.unflatten(cotangents))
+            grads = backward(
+                jax.tree.unflatten(known_tree, known)[2],
+                jax.tree.unflatten(output_tree, cotangents),
+            )
             return [jax.tree.leaves(grads)[i] for i in moving]
 
         types = tuple(jax.typeof(leaf) for leaf in output_leaves)
         linear_map = _LinearMap(push, pull, len(known), types)
         results = _tangent_p.bind(*known, *(given[i] for i in moving), linear_map=linear_map)
-        return outputs, output_tree.unflatten(results)
+        return outputs, jax.tree.unflatten(output_tree, results)
 
     outputs_of.defjvp(rule, symbolic_zeros=True)
     return outputs_of(inputs, fixed)
@@ -69,7 +74,7 @@ def with_backward(
 class _LinearMap:
     """From tangents to tangents, given some known arrays, which come first among the operands."""
 
-    #: With `split` true, it keeps the linear work apart from the rest, so that JAX can transpose it.
+    #: With `split` true, it keeps the linear work apart, so that JAX can transpose that.
     push: Callable[[Sequence[Array], Sequence[Array], bool], list[Array]]
     pull: Callable[[Sequence[Array], Sequence[Array]], list[Array]]
     known: int

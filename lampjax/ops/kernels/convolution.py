@@ -80,6 +80,7 @@ def _compute(a: Array, b: Array, *, role: str, geometry: Geometry) -> Array:
 
 def _result_type(a: Any, b: Any, *, role: str, geometry: Geometry) -> Any:
     image, kernel, stride, pads, dilation, groups, _ = geometry
+    shape: tuple[int, ...]
     if role == "y":
         room = [image[i] + sum(pads[i]) - _span(kernel[i], dilation[i]) for i in (0, 1)]
         shape = (a.shape[0], room[0] // stride[0] + 1, room[1] // stride[1] + 1, b.shape[3])

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.ops.kernels import choice
-from lampjax.ops.kernels.products import inner_over_rows
+from lampjax.ops.kernels.products import inner_over_rows, project
 from lampjax.ops.kernels.taps import Pads, padded, taps
 
 LAYOUT = ("NHWC", "HWIO", "NHWC")
@@ -41,16 +41,38 @@ def output(x: Array, w: Array, geometry: Geometry) -> Array:
         cells = taps(padded(x, pads), w.shape[:2], stride, dilation)
         terms = [cell * row for cell, row in zip(cells, w.reshape(-1, groups), strict=True)]
         return sum(terms[1:], terms[0])
+    if groups == 1 and w.shape[:2] == (1, 1):
+        return project(taps(padded(x, pads), (1, 1), stride)[0], w[0, 0])
     x = padded(x, tuple((min(before, 0), min(after, 0)) for before, after in pads))
     pads = tuple((max(before, 0), max(after, 0)) for before, after in pads)
-    if choice.EARLY_XLA and not sharded and stride[1] == groups == 1 and min(w.shape[2:]) >= 8:
-        # Threads share the cells of a row, so interleave the batch into one wide image.
-        n, height, _, channels = x.shape
-        wide = x.transpose(1, 2, 0, 3).reshape(1, height, -1, channels)
-        pads = (pads[0], (pads[1][0] * n, pads[1][1] * n))
-        y = _convolve(wide, w, stride, pads, (dilation[0], dilation[1] * n), 1)
-        return y.reshape(y.shape[1], -1, n, y.shape[3]).transpose(2, 0, 1, 3)
+    if choice.EARLY_XLA and not sharded and groups == 1 and min(w.shape[2:]) >= 8:
+        # There, threads share only the cells of a row, so make the batch into one wide image.
+        return (_interleaved if stride[1] == 1 else _side_by_side)(x, w, stride, pads, dilation)
     return _convolve(x, w, stride, pads, dilation, groups)
+
+
+def _interleaved(
+    x: Array, w: Array, stride: Sequence[int], pads: Pads, dilation: Sequence[int]
+) -> Array:
+    n, height, _, channels = x.shape
+    wide = x.transpose(1, 2, 0, 3).reshape(1, height, -1, channels)
+    pads = (pads[0], (pads[1][0] * n, pads[1][1] * n))
+    y = _convolve(wide, w, stride, pads, (dilation[0], dilation[1] * n), 1)
+    return y.reshape(y.shape[1], -1, n, y.shape[3]).transpose(2, 0, 1, 3)
+
+
+def _side_by_side(
+    x: Array, w: Array, stride: Sequence[int], pads: Pads, dilation: Sequence[int]
+) -> Array:
+    n, height, width, channels = x.shape
+    width, overhang = width + sum(pads[1]), (w.shape[1] - 1) * dilation[1]
+    columns = (width - overhang - 1) // stride[1] + 1
+    if overhang > columns:  # Too many of the windows would straddle two images, for nothing.
+        return _convolve(x, w, stride, pads, dilation, 1)
+    x = padded(x, ((0, 0), (pads[1][0], pads[1][1] + -width % stride[1])))
+    wide = x.swapaxes(0, 1).reshape(1, height, -1, channels)
+    y = _convolve(wide, w, stride, (pads[0], (0, overhang)), dilation, 1)
+    return y.reshape(y.shape[1], n, -1, y.shape[3])[:, :, :columns].swapaxes(0, 1)
 
 
 def _convolve(
@@ -72,13 +94,18 @@ def kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
             (cell * g).sum((0, 1, 2)) for cell in taps(padded(x, pads), kernel, stride, dilation)
         ]
         return jnp.stack(sums).reshape(*kernel, 1, outputs)
-    if groups == 1 and (area == 1 or area * channels <= 32):
-        patches = jnp.concatenate(taps(padded(x, pads), kernel, stride, dilation), -1)
-        rows = patches.reshape(-1, area * channels), g.reshape(-1, outputs)
-        return inner_over_rows(*rows).reshape(*kernel, channels, outputs)
+    if groups == 1 and area == 1:
+        (cells,) = taps(padded(x, pads), kernel, stride)
+        return inner_over_rows(lax.collapse(cells, 0, 3), lax.collapse(g, 0, 3))[None, None]
+    if groups == 1 and area * channels <= 32:  # So few channels would leave the vector units idle.
+        images = padded(x.transpose(3, 0, 1, 2).reshape(-1, height, width, 1), pads)
+        patches = jnp.stack(taps(images, kernel, stride, dilation))
+        flat = patches.reshape(area * channels, -1) @ lax.collapse(g, 0, 3)
+        return flat.reshape(*kernel, channels, outputs)
     # The batch and the channels trade places, and g is the kernel.
     x = x.reshape(n, height, width, groups, -1).transpose(4, 1, 2, 3, 0)
     x = x.reshape(-1, height, width, groups * n)
+    x = x if choice.EARLY_XLA else lax.optimization_barrier(x)
     swapped = geometry._replace(stride=dilation, dilation=stride)
     return output(x, g.transpose(1, 2, 0, 3), swapped).transpose(1, 2, 0, 3)
 
@@ -94,36 +121,39 @@ def input_gradient(g: Array, w: Array, geometry: Geometry) -> Array:
     if max(stride) > 1 and max(dilation) > 1:
         g = lax.pad(g, g.dtype.type(0), [(0, 0, s - 1) for s in (1, *stride, 1)])
         stride = (1, 1)
-    # In blocks of `stride` cells, which blocks of the padded x hold the real one.
-    first = [before // s for (before, _), s in zip(pads, stride, strict=True)]
-    blocks = [(pads[i][0] + image[i] - 1) // stride[i] - first[i] + 1 for i in (0, 1)]
+    # The barrier keeps the transpose apart from the flip: fused, they are a scalar loop.
+    w = w.reshape(*w.shape[:3], groups, -1).transpose(0, 1, 4, 3, 2)
+    w = lax.optimization_barrier(lax.collapse(w, 3, 5))
+    blocks = [math.ceil(length / s) for length, s in zip(image, stride, strict=True)]
 
-    def convolved(rows: "_Phases", columns: "_Phases") -> Array:
-        shape = (n, *blocks, groups, len(rows.phases), len(columns.phases), w.shape[2])
+    def convolved(rows: _Phases, columns: _Phases) -> Array:
+        shape = (n, *blocks, groups, len(rows.offsets), len(columns.offsets), channels // groups)
         if not rows.taps * columns.taps:
             return jnp.zeros(shape, g.dtype)
         part = columns.take(rows.take(w, 0), 2)
-        part = part.reshape(*part.shape[:-1], groups, -1).transpose(0, 2, 6, 5, 1, 3, 4)
+        part = part.reshape(*part.shape[:-1], groups, -1).transpose(0, 2, 4, 5, 1, 3, 6)
         margins = tuple(
-            ((p.taps - 1) * dilation[i] - first[i], first[i] + blocks[i] - g.shape[1 + i])
+            ((p.taps - 1) * dilation[i] - p.shift, p.shift + blocks[i] - g.shape[1 + i])
             for i, p in enumerate((rows, columns))
         )
         unit = geometry._replace(stride=(1, 1), pads=margins)
         return output(g, part.reshape(*part.shape[:3], -1), unit).reshape(shape)
 
-    row_sets, column_sets = (_phases(k, s) for k, s in zip(kernel, stride, strict=True))
+    row_sets, column_sets = (_phases(kernel[i], stride[i], pads[i][0]) for i in (0, 1))
     strips = [jnp.concatenate([convolved(r, c) for c in column_sets], 5) for r in row_sets]
     x = jnp.concatenate(strips, 4).transpose(0, 1, 4, 2, 5, 3, 6)
     x = x.reshape(n, blocks[0] * stride[0], blocks[1] * stride[1], channels)
-    top, left = (before % s for (before, _), s in zip(pads, stride, strict=True))
-    return x[:, top : top + image[0], left : left + image[1]]
+    return x[:, : image[0], : image[1]]
 
 
 class _Phases(NamedTuple):
-    """Along one axis, the phases that the same number of the kernel's cells reach."""
+    """Along one axis, neighbouring phases of x that one convolution can compute together."""
 
-    phases: range
+    #: For each phase, the first cell of the kernel that reaches it.
+    offsets: list[int]
     taps: int
+    #: Through those first cells, block m of x is reached from g[m + shift].
+    shift: int
     stride: int
 
     def take(self, w: Array, axis: int) -> Array:
@@ -131,14 +161,13 @@ class _Phases(NamedTuple):
         edges = [(0, 0, 0)] * w.ndim
         edges[axis] = (0, self.taps * self.stride - w.shape[axis], 0)
         w = lax.pad(w, w.dtype.type(0), edges)
-        w = w.reshape(*w.shape[:axis], self.taps, self.stride, *w.shape[axis + 1 :])
-        return lax.slice_in_dim(jnp.flip(w, axis), self.phases.start, self.phases.stop, 1, axis + 1)
+        w = jnp.flip(w.reshape(*w.shape[:axis], self.taps, self.stride, *w.shape[axis + 1 :]), axis)
+        return lax.slice_in_dim(w, self.offsets[0], self.offsets[-1] + 1, 1, axis + 1)
 
 
-def _phases(kernel: int, stride: int) -> Sequence[_Phases]:
-    fewest, longer = divmod(kernel, stride)
-    sets = (
-        _Phases(range(longer), fewest + 1, stride),
-        _Phases(range(longer, stride), fewest, stride),
-    )
-    return [each for each in sets if each.phases]
+def _phases(kernel: int, stride: int, before: int) -> list[_Phases]:
+    sets: dict[tuple[int, int], list[int]] = {}
+    for phase in range(stride):
+        shift, offset = divmod(before + phase, stride)
+        sets.setdefault((len(range(offset, kernel, stride)), shift), []).append(offset)
+    return [_Phases(offsets, taps, shift, stride) for (taps, shift), offsets in sets.items()]

@@ -26,7 +26,8 @@ def _forward(logits: Array, labels: Array, kept: Array) -> tuple[Array, Array, A
 def _jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     logits, labels, kept = primals
     losses, top, log_total = _forward(*primals)
-    chances = jnp.exp(logits - top[..., None] - log_total[..., None])
+    # The other way round from the forward pass, or XLA would store the difference for both.
+    chances = jnp.exp(-(top[..., None] - logits + log_total[..., None]))
     is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
     slopes = jnp.where(kept[..., None], jnp.where(is_label, chances - 1, chances), 0)
     return losses, jnp.where(kept, (slopes * tangents[0]).sum(-1), 0)

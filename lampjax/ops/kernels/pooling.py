@@ -1,18 +1,17 @@
 """Pooling. The gradient of `reduce_window` is a scalar loop on a CPU, so there it is a mask."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from lampjax.core import context
 from lampjax.core.convert import widened
+from lampjax.ops.kernels.backward import with_backward
 from lampjax.ops.kernels.choice import by_platform, tunable
 from lampjax.ops.kernels.taps import Pads, padded, taps
 
@@ -24,6 +23,11 @@ class Windows(NamedTuple):
     size: tuple[int, ...]
     stride: tuple[int, ...]
     pads: Pads
+
+    @property
+    def reach(self) -> tuple[int, ...]:
+        """How many windows can overlap along each axis."""
+        return tuple(math.ceil(k / s) for k, s in zip(self.size, self.stride, strict=True))
 
     def reduce(self, x: Array, start: float, combine: Callable[[Array, Array], Array]) -> Array:
         shape, strides = (1, *self.size, 1), (1, *self.stride, 1)
@@ -44,7 +48,8 @@ def window_max(x: Array, windows: Windows) -> Array:
 
     def cpu(x: Array) -> Array:
         if tunable(x) and math.prod(windows.size) <= _MOST_TAPS:
-            return _max(x, windows)
+            backward = functools.partial(_spread, windows, x.shape)
+            return with_backward(functools.partial(_max_and_winner, windows), backward, x)
         # The library that XLA calls for this maximum skips NaNs.
         return plain(x) + windows.reduce(
             jnp.where(jnp.isnan(x), lax.stop_gradient(x), 0), 0, lax.add
@@ -61,58 +66,55 @@ def window_sum(x: Array, windows: Windows) -> Array:
     def plain(x: Array) -> Array:
         return windows.reduce(x, 0, lax.add)
 
-    if (
-        math.prod(-(-k // s) for k, s in zip(windows.size, windows.stride, strict=True))
-        > _MOST_TAPS
-    ):
-        return plain(x)
-    return by_platform(
-        x, cpu=lambda x: _sum_chosen(x, windows, lambda cell: cell >= 0), plain=plain
+    def cpu(x: Array) -> Array:
+        backward = functools.partial(_spread, windows, x.shape)
+        return with_backward(lambda x, _: (plain(x), None), backward, x)
+
+    return (
+        by_platform(x, cpu=cpu, plain=plain) if math.prod(windows.reach) <= _MOST_TAPS else plain(x)
     )
 
 
 def _first_larger(best: Array, cell: Array) -> Array:
+    """Unlike `lax.max`, this keeps a NaN even where XLA fuses it into a large sum."""
     return jnp.where((cell > best) | jnp.isnan(cell), cell, best)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _max(x: Array, windows: Windows) -> Array:
-    return functools.reduce(lax.max, windows.cells(x, -np.inf))
-
-
-@_max.defjvp
-def _max_jvp(
-    windows: Windows, primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[Array, Array]:
-    (x,), (tangent,) = primals, tangents
-    best = _max(x, windows)
-    # The padding is NaN here, so that it cannot tie with a real -inf.
-    cells = windows.cells(lax.stop_gradient(x), np.nan)
+def _max_and_winner(windows: Windows, x: Array, _: None) -> tuple[Array, Array]:
+    """Each window's maximum, and the row-major number of the first cell that holds it."""
+    cells = windows.cells(x, -np.inf)
+    best = functools.reduce(_first_larger, cells)
+    real = windows.cells(jnp.ones((1, *x.shape[1:3], 1), bool), False)
     winner = jnp.full(best.shape, len(cells) - 1, jnp.int8)
     for i in reversed(range(len(cells) - 1)):
-        winner = jnp.where(cells[i] == best, i, winner)
-    winner = winner[:, :, None, :, None]
-    return best, _sum_chosen(tangent, windows, lambda cell: cell == winner)
+        winner = jnp.where((cells[i] == best) & real[i], i, winner)
+    return best, winner
 
 
-def _sum_chosen(x: Array, windows: Windows, chosen: Callable[[Array], Array]) -> Array:
-    """The sum over each window of the cells whose row-major numbers are `chosen`.
+def _spread(windows: Windows, shape: tuple[int, ...], winner: Array | None, g: Array) -> Array:
+    """The gradient of an input of that shape: g goes to each window's winner, or to all its cells.
 
-    It reads x in blocks of one stride, as (N, row, cell's row, column, cell's column, C), so that
-    its transpose is a broadcast and a mask, with no scatter and no spread-out zeros.
+    The padded input is cut into blocks of one stride, (N, row, cell's row, column, cell's column,
+    C). Each block gathers from the few windows that reach it, so nothing is scattered.
     """
     size, stride, pads = windows
-    counts = [(x.shape[1 + i] + sum(pads[i]) - size[i]) // stride[i] + 1 for i in (0, 1)]
-    reach = [-(-size[i] // stride[i]) for i in (0, 1)]
-    blocks = [counts[i] + reach[i] - 1 for i in (0, 1)]
-    fit = tuple((pads[i][0], blocks[i] * stride[i] - pads[i][0] - x.shape[1 + i]) for i in (0, 1))
-    x = padded(x, fit).reshape(len(x), blocks[0], stride[0], blocks[1], stride[1], x.shape[3])
+    margins = tuple((reach - 1, reach - 1) for reach in windows.reach)
+
+    def shifted(x: Array) -> list[Array]:
+        return [y[:, :, None, :, None] for y in taps(padded(x, margins), windows.reach, (1, 1))]
+
+    gradients = shifted(g)[::-1]
+    winners = None if winner is None else shifted(winner)[::-1]
     terms = []
-    for a, b in itertools.product(*map(range, reach)):
-        shape = (1, 1, stride[0], 1, stride[1], 1)
-        row = a * stride[0] + lax.broadcasted_iota(jnp.int32, shape, 2)
-        column = b * stride[1] + lax.broadcasted_iota(jnp.int32, shape, 4)
+    for i, (a, b) in enumerate(np.ndindex(windows.reach)):
+        block = (1, 1, stride[0], 1, stride[1], 1)
+        row = a * stride[0] + lax.broadcasted_iota(jnp.int32, block, 2)
+        column = b * stride[1] + lax.broadcasted_iota(jnp.int32, block, 4)
         cell = jnp.where((row < size[0]) & (column < size[1]), row * size[1] + column, -1)
-        part = x[:, a : a + counts[0], :, b : b + counts[1]]
-        terms.append(jnp.where(chosen(cell), part, 0).sum((2, 4)))
-    return functools.reduce(lax.add, terms)
+        terms.append(
+            jnp.where(cell >= 0 if winners is None else cell == winners[i], gradients[i], 0)
+        )
+    x = lax.collapse(lax.collapse(functools.reduce(lax.add, terms), 3, 5), 1, 3)
+    return padded(
+        x, tuple((-pads[i][0], shape[1 + i] + pads[i][0] - x.shape[1 + i]) for i in (0, 1))
+    )

@@ -3,9 +3,10 @@
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lampjax.core.convert import widened
+from lampjax.ops.kernels.choice import by_platform
 
 
 def promoted(*arrays: Array) -> list[Array]:
@@ -30,4 +31,9 @@ def add_bias(x: Array, bias: Array | None) -> Array:
 
 def inner_over_rows(a: Array, b: Array) -> Array:
     """a.T @ b, for a (..., rows, m) and b (..., rows, n)."""
-    return jnp.einsum("...rm,...rn->...mn", a, b)
+
+    def cpu(a: Array, b: Array) -> Array:
+        # A left factor stored by rows is faster. The barrier keeps XLA from folding the copy away.
+        return lax.optimization_barrier(a.mT) @ b
+
+    return by_platform(a, b, cpu=cpu, plain=lambda a, b: a.mT @ b)

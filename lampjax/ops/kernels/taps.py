@@ -11,9 +11,13 @@ Pads: TypeAlias = tuple[tuple[int, int], ...]
 
 def padded(x: Array, pads: Pads, fill: float = 0) -> Array:
     """`x` with `fill` round it. A negative number drops cells."""
-    if not any(cells for pad in pads for cells in pad):
-        return x
-    return lax.pad(x, x.dtype.type(fill), [(*pad, 0) for pad in ((0, 0), *pads, (0, 0))])
+    if any(cells > 0 for pad in pads for cells in pad):
+        edges = [(max(a, 0), max(b, 0), 0) for a, b in ((0, 0), *pads, (0, 0))]
+        x = lax.pad(x, x.dtype.type(fill), edges)
+    for axis, (before, after) in enumerate(pads, 1):
+        if min(before, after) < 0:
+            x = lax.slice_in_dim(x, max(-before, 0), x.shape[axis] + min(after, 0), 1, axis)
+    return x
 
 
 def taps(

@@ -26,10 +26,10 @@ _LEAST_ROWS = 64
 
 
 class _Strip(NamedTuple):
-    """`count` tiles of `rows` queries each, from query `first` on, against the first `keys`."""
+    """`tiles` runs of `rows` queries each, from query `first` on, against the first `keys`."""
 
     first: int
-    count: int
+    tiles: int
     rows: int
     keys: int
 
@@ -84,7 +84,7 @@ def _allowed(plan: _Plan, strip: _Strip, mask: Array | None, group: Array, row: 
 
 
 def _first_rows(strip: _Strip) -> Array:
-    return strip.first + strip.rows * jnp.arange(strip.count)
+    return strip.first + strip.rows * jnp.arange(strip.tiles)
 
 
 def _rows(x: Array, row: Array, strip: _Strip) -> Array:
