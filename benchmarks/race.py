@@ -43,6 +43,9 @@ class Worker:
     def run(self, steps):
         with contextlib.suppress(BrokenPipeError):
             print(steps, file=self.process.stdin, flush=True)
+        return self.answer()
+
+    def answer(self):
         if answer := self.process.stdout.readline():
             return json.loads(answer)
         self.log.seek(0)
@@ -50,7 +53,7 @@ class Worker:
 
     def steps_for(self, seconds):
         """How many steps take about that long. Finding out also warms the side up."""
-        steps = 2
+        steps = 1
         while (took := self.run(steps)["seconds"]) < 0.7 * seconds:
             steps = math.ceil(steps * min(seconds / took, 30))
         return steps
@@ -73,19 +76,30 @@ def check_agreement(workload, results):
             )
 
 
+def _ask_each(workload, workers, ask):
+    """Each worker's answer. A peer that fails is reported, and dropped from `workers`."""
+    answers = {}
+    for side in list(workers):
+        try:
+            answers[side] = ask(workers[side])
+        except Unavailable as error:
+            if side == "lampjax":
+                raise
+            reason = [line for line in str(error).splitlines() if "Error" in line] or [error]
+            print(f"{workload}: {side} did not run: {reason[-1]}", file=sys.stderr)
+            del workers[side]
+    return answers
+
+
 def race(workload, pythons, rounds, seconds):
     """The figures of each side of `pythons` (a side's name to its interpreter) that can run."""
     with contextlib.ExitStack() as stack:
-        workers, first = {}, {}
-        for side, python in pythons.items():
-            worker = stack.enter_context(contextlib.closing(Worker(side, workload, python)))
-            try:
-                first[side], workers[side] = worker.run(1), worker
-            except Unavailable as error:
-                if side == "lampjax":
-                    raise
-                reason = [line for line in str(error).splitlines() if "Error" in line] or [error]
-                print(f"{workload}: {side} did not run: {reason[-1]}", file=sys.stderr)
+        workers = {
+            side: stack.enter_context(contextlib.closing(Worker(side, workload, python)))
+            for side, python in pythons.items()
+        }
+        _ask_each(workload, workers, Worker.answer)  # They load together, and compile one by one.
+        first = _ask_each(workload, workers, lambda worker: worker.run(1))
         if first:
             check_agreement(workload, first)
         steps = {side: worker.steps_for(seconds) for side, worker in workers.items()}

@@ -1,6 +1,6 @@
 """One side of one workload, in a process of its own, so that threads and memory are its own too.
 
-It answers each line of its input, a number of steps, with a line of JSON.
+It says when it is ready, then answers each line of its input, a number of steps, in JSON.
 """
 
 import importlib
@@ -28,10 +28,11 @@ def main(module, name):
         start, task = side.Training, workloads.build(name)
     before = _peak_bytes()
     job = start(task)
+    print("{}", file=answers)
     for line in sys.stdin:
         steps = int(line)
-        if steps > 1:  # After a pause, threads take a moment to spread over the cores.
-            job.run(max(steps // 5, 1))
+        if steps >= 5:  # After a pause, threads take a moment to spread over the cores.
+            job.run(steps // 5)
         began = time.perf_counter()
         result = job.run(steps)
         answer = {
