@@ -52,11 +52,18 @@ class Worker:
         raise Unavailable(self.log.read().strip() or f"exit status {self.process.wait()}")
 
     def steps_for(self, seconds):
-        """How many steps take about that long. Finding out also warms the side up."""
-        steps = 1
-        while (took := self.run(steps)["seconds"]) < 0.7 * seconds:
-            steps = math.ceil(steps * min(seconds / took, 30))
-        return steps
+        """How many steps take about that long. Finding out also warms the side up.
+
+        A side that pays a cost for each run, as `fit` does to copy its state, gets up to five times
+        as long, so that this is about a tenth of its time.
+        """
+        once, steps = self.run(1)["seconds"], 2
+        while True:
+            took = self.run(steps)["seconds"]
+            goal = min(max(seconds, 10 * (once - took / steps)), 5 * seconds)
+            steps = math.ceil(steps * min(goal / took, 30))
+            if took >= 0.7 * goal:
+                return steps
 
     def close(self):
         self.process.kill()
