@@ -121,6 +121,7 @@ def race(workload, pythons, rounds, seconds):
             "steps": count,
             "compile_s": max(first[side]["seconds"] - median / 1000, 0),
             "peak_mb": runs[-1][side]["peak_bytes"] / 1e6,
+            "working_mb": (runs[-1][side]["working_bytes"] or 0) / 1e6,
             "version": first[side]["version"],
             "device": first[side]["device"],
         }

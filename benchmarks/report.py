@@ -39,6 +39,11 @@ def _time(name, row, side):
     return f"{text} ({number(row[side]['ms'] / row['lampjax']['ms'])}×)"
 
 
+def _memory(name, row, side):
+    peak, working = row[side]["peak_mb"], row[side]["working_mb"]
+    return f"{peak:,.0f}" + (f" ({working:,.0f})" if working else "")
+
+
 def _rate(name, row, side):
     amount, unit = inference.TASKS[name]().work
     return f"{number(1000 * amount / row[side]['ms'])} {unit} a second"
@@ -63,8 +68,8 @@ def tables(results):
         _by_side(results, _time),
         "Seconds to compile:",
         _by_side(results, lambda name, row, side: f"{row[side]['compile_s']:.1f}"),
-        "Peak memory in MB:",
-        _by_side(results, lambda name, row, side: f"{row[side]['peak_mb']:,.0f}"),
+        "Peak memory in MB (and what the steps add once they are compiled):",
+        _by_side(results, _memory),
     ]
     if rates := {name: row for name, row in results.items() if name in inference.TASKS}:
         parts += ["Inference:", _by_side(rates, _rate)]

@@ -6,16 +6,10 @@ It says when it is ready, then answers each line of its input, a number of steps
 import importlib
 import json
 import os
-import resource
 import sys
 import time
 
-from benchmarks import inference, workloads
-
-
-def _peak_bytes():
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+from benchmarks import inference, memory, workloads
 
 
 def main(module, name):
@@ -26,7 +20,7 @@ def main(module, name):
         start, task = side.Inference, inference.TASKS[name]()
     else:
         start, task = side.Training, workloads.build(name)
-    before = _peak_bytes()
+    gauge = memory.Gauge()
     job = start(task)
     print("{}", file=answers)
     for line in sys.stdin:
@@ -38,10 +32,12 @@ def main(module, name):
         answer = {
             "seconds": time.perf_counter() - began,
             "result": result,
-            "peak_bytes": side.device_peak_bytes() or _peak_bytes() - before,
+            "peak_bytes": side.device_peak_bytes() or gauge.peak(),
+            "working_bytes": None if side.device_peak_bytes() else gauge.working(),
             "version": side.VERSION,
             "device": side.device(),
         }
+        gauge.settle()
         print(json.dumps(answer), file=answers)
 
 

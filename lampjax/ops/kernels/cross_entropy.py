@@ -4,15 +4,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.ops.kernels.choice import tunable
+
 
 def picked(x: Array, labels: Array) -> Array:
     """x[..., label] for labels that are in range."""
     return jnp.take_along_axis(x, labels[..., None], -1, mode="promise_in_bounds")[..., 0]
 
 
-@jax.custom_jvp
 def cross_entropies(logits: Array, labels: Array, kept: Array) -> Array:
     """-log_softmax(logits)[label] for each row that is `kept`. Other rows give 0, unread."""
+    if not tunable(logits):
+        return _losses(logits, labels, kept)
+    # As rows, the shape of the product that made them, large logits take less memory on a CPU.
+    rows = logits.reshape(-1, logits.shape[-1])
+    return _losses(rows, labels.ravel(), kept.ravel()).reshape(labels.shape)
+
+
+@jax.custom_jvp
+def _losses(logits: Array, labels: Array, kept: Array) -> Array:
     return _forward(logits, labels, kept)[0]
 
 
@@ -22,12 +32,12 @@ def _forward(logits: Array, labels: Array, kept: Array) -> tuple[Array, Array, A
     return jnp.where(kept, log_total - (picked(logits, labels) - top), 0), top, log_total
 
 
-@cross_entropies.defjvp
+@_losses.defjvp
 def _jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     logits, labels, kept = primals
     losses, top, log_total = _forward(*primals)
-    # The other way round from the forward pass, or XLA would store the difference for both.
-    chances = jnp.exp(-(top[..., None] - logits + log_total[..., None]))
+    # If this were the forward pass's own `top`, XLA would store logits - top for the two to share.
+    chances = jnp.exp(logits - jnp.where(kept, top, 0)[..., None] - log_total[..., None])
     is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
     slopes = jnp.where(kept[..., None], jnp.where(is_label, chances - 1, chances), 0)
     return losses, jnp.where(kept, (slopes * tangents[0]).sum(-1), 0)
