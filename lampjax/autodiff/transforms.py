@@ -42,7 +42,7 @@ def _carrying(f: Callable[..., Any], transformed: Callable[..., Any]) -> Callabl
 def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
     """`jax.jit` that raises IndexError for an index out of range, as running eagerly does.
 
-    It takes `jax.jit`'s options. A function without index checks pays nothing for them; one with
+    It takes `jax.jit`'s options, and has its `lower`. A function without index checks pays nothing for them; one with
     them waits for its result.
 
     >>> lj.jit(lj.lookup)(np.eye(4), 4)
@@ -51,11 +51,12 @@ def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Callable[...,
     """
     if f is None:
         return functools.partial(jit, **options)
-    if options:
-        if "out_shardings" in options:
-            options["out_shardings"] = (options["out_shardings"], None)
-        return _carrying(f, checked_jit(reopening(f), **options))
-    return _carrying(f, _shared_jit(f))
+    if "out_shardings" in options:
+        options["out_shardings"] = (options["out_shardings"], None)
+    compiled: Any = checked_jit(reopening(f), **options) if options else _shared_jit(f)
+    call = _carrying(f, compiled)
+    vars(call).update(lower=compiled.lower)
+    return call
 
 
 @functools.lru_cache(maxsize=64)

@@ -132,4 +132,5 @@ def checked_jit(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
             faults.raise_first()
         return result
 
+    vars(call).update(lower=compiled.lower)
     return call

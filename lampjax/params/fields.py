@@ -53,7 +53,8 @@ def _members(value: Any) -> list[tuple[Any, Any]] | None:
         return list(value.items())
     if isinstance(value, list | tuple):
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if dataclasses.is_dataclass(value) and not callable(value):
+    is_module = callable(value) or hasattr(value, "_lj_fields")
+    if dataclasses.is_dataclass(value) and not is_module:
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     return None
 

@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator
@@ -16,11 +17,16 @@ from lampjax.params import display, fields
 from lampjax.params.globs import matching
 from lampjax.params.parameter import Parameter
 from lampjax.params.registry import Registry, initialize
+from lampjax.params.scope import Scope
 from lampjax.params.spec import layout_of
 
 
 class _FreezesAfterInit(abc.ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if dataclasses.is_dataclass(cls) and cls.__eq__ is not Module.__eq__:
+            # A dataclass compares its declared fields alone, so two layers could share a jit cache.
+            for name in ("__eq__", "__hash__"):
+                setattr(cls, name, getattr(Module, name))
         module = super().__call__(*args, **kwargs)
         names = tuple(vars(module))
         vars(module).update(_lj_fields=names, _lj_path="", _lj_token=object())
@@ -253,6 +259,8 @@ def _make_root(root: Any) -> Any:
 
 
 def _observed(call: Callable[..., Any]) -> Callable[..., Any]:
+    takes_params = call.__code__.co_varnames[1:2] == ("params",)
+
     @functools.wraps(call)
     def observed(self: Any, *args: Any, **kwargs: Any) -> Any:
         observer = context.current().observer
@@ -260,8 +268,13 @@ def _observed(call: Callable[..., Any]) -> Callable[..., Any]:
             if observer is None or type(self).__call__ is not observed:
                 return call(self, *args, **kwargs)
             return observer.layer(self, lambda: call(self, *args, **kwargs))
-        except (TypeError, ValueError, IndexError) as error:
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
             name = describe(self)
+            if takes_params and args and not isinstance(args[0], Registry | Scope):
+                raise TypeError(
+                    f"{name} is called as model(params, ...), with the Registry from model.init or "
+                    f"state.params first, but got {type(args[0]).__name__}."
+                ) from None
             if path_of(self) and not hasattr(error, "__notes__") and name not in str(error):
                 error.add_note(f"in the layer {name}")
             raise

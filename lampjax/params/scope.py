@@ -108,11 +108,12 @@ class Scope(Mapping[str, Variable]):
     def _current(self) -> Registry:
         return self._ticket.registry.with_arrays(self._pass.written)
 
-    def _whole(self, use: str) -> Registry:
+    def _whole(self, use: str, *globs: str) -> Registry:
+        registry = self._current().select(*globs) if globs else self._current()
         for name in self._ticket.sparse:
-            if self._ticket.registry.entry(name).trainable:
+            if name in registry and registry.entry(name).trainable:
                 raise _not_sparse(name, use)
-        return self._current()
+        return registry
 
     def is_frozen(self, key: str | Parameter) -> bool:
         return self._ticket.registry.is_frozen(key)
@@ -131,6 +132,10 @@ class Scope(Mapping[str, Variable]):
     @property
     def trainable(self) -> Registry:
         return self._whole("part of params.trainable").trainable
+
+    def select(self, glob: str, *globs: str) -> Registry:
+        """The matching entries as a Registry, for a penalty on some of the weights, say."""
+        return self._whole("part of params.select(...)", glob, *globs)
 
     # Keys and Buffers
 

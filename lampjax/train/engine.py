@@ -14,6 +14,7 @@ from lampjax.train import sparse
 from lampjax.train.diagnosis import bad_update, diagnose, spoiled_entry, unexplained
 from lampjax.train.evaluation import Evaluator
 from lampjax.train.loop import Loop
+from lampjax.train.memory import jit_into_huge_pages
 from lampjax.train.placement import Placement
 from lampjax.train.state import Fixed, Moving, TrainState, split
 from lampjax.train.step import Step, all_finite
@@ -41,8 +42,9 @@ class Engine:
         self.single = jax.jit(self._single)
         self.single_donating = jax.jit(self._single, donate_argnums=0)
         self.flush = jax.jit(lambda x: placement.constrain(step.flush(x)), donate_argnums=0)
-        self.copy = jax.jit(lambda tree: placement.constrain(copied(tree)))
+        self.copy = jit_into_huge_pages(lambda tree: placement.constrain(copied(tree)))
         self._ids = jax.jit(step.ids)
+        self._opt_structures: dict[Any, Any] = {}
 
     def loop(self, moving: Moving, batches: object = None) -> Loop:
         """The cheaper way to keep a bad step out of this state.
@@ -93,6 +95,15 @@ class Engine:
                     f"this state comes from a Trainer with another `{setting}`. Make one for this "
                     "Trainer: trainer.init(state.params, key, carry=state)."
                 )
+        structure = jax.tree.structure(moving.weights)
+        if structure not in self._opt_structures:
+            fresh = jax.eval_shape(self.step.optimizer.init, moving.weights)
+            self._opt_structures[structure] = jax.tree.structure(fresh)
+        if self._opt_structures[structure] != jax.tree.structure(moving.opt_state):
+            raise ValueError(
+                "this state's optimizer state is of another optimizer, or of other frozen flags. "
+                "Make a state with trainer.init(params, key), and carry=state to keep the moments."
+            )
         return self.placement.put((moving, fixed))
 
     def with_room(self, moving: Moving, fixed: Fixed, batch: Any) -> Moving:

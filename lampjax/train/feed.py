@@ -14,7 +14,7 @@ from lampjax.core.convert import narrow, to_numpy
 from lampjax.data import Batches
 from lampjax.data.epochs import Epochs, Rows
 
-_CHUNK_BYTES = 16 * 2**20
+_CHUNK_BYTES = 32 * 2**20
 MOST_STEPS = 1024
 _ALIGNMENT = 64  # What XLA needs to use host memory without a copy.
 

@@ -229,4 +229,5 @@ class Fit:
 
     def _save(self, finished: bool = False) -> None:
         if self._checkpoints is not None:
-            self._checkpoints.save(self.state(own=False), self.record, finished)
+            with uninterrupted():
+                self._checkpoints.save(self.state(own=False), self.record, finished)

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from lampjax.core.keys import is_key, on_data
 from lampjax.train.checksums import checksum, digest
-from lampjax.train.state import TrainState, joined, split
+from lampjax.train.state import Fixed, Moving, TrainState, joined, split
 
 # How many rows wait for a sparse update depends on the batches seen, not on the model.
 _ANY_SHAPE = "pending/rows/"
@@ -15,16 +16,19 @@ _ANY_SHAPE = "pending/rows/"
 
 def _tree(state: TrainState) -> dict[str, Any]:
     moving, fixed = split(state)
-    key = np.asarray(jax.random.key_data(fixed.key))  # On the host, it is never split.
-    return {**moving._asdict(), "frozen": fixed.frozen, "key": key}
+    return moving._asdict() | fixed._asdict()
 
 
 def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def arrays_of(state: TrainState, prefix: str = "") -> dict[str, jax.Array]:
-    return {prefix + _name(path): x for path, x in jax.tree.leaves_with_path(_tree(state))}
+def arrays_of(state: TrainState, prefix: str = "") -> dict[str, Any]:
+    # Keys are stored as their bits, and on the host, where they are never split.
+    return {
+        prefix + _name(path): np.asarray(jax.random.key_data(x)) if is_key(x) else x
+        for path, x in jax.tree.leaves_with_path(_tree(state))
+    }
 
 
 def facts_of(state: TrainState) -> dict[str, Any]:
@@ -59,10 +63,9 @@ def state_from(
 ) -> TrainState:
     late = {name.removeprefix("late/"): 0 for name in facts["shapes"] if name.startswith("late/")}
     tree = jax.tree.map_with_path(
-        lambda path, _: arrays[prefix + _name(path)], _tree(like) | {"late": late}
+        lambda path, x: on_data(lambda _: arrays[prefix + _name(path)], x),
+        _tree(like) | {"late": late},
     )
-    moving, fixed = split(like)
-    key = jax.random.wrap_key_data(tree.pop("key"), impl=jax.random.key_impl(like.key))
-    fixed = fixed._replace(frozen=tree.pop("frozen"), key=key)
+    fixed = Fixed(tree.pop("frozen"), tree.pop("key"))
     done, length = facts["position"]
-    return joined(moving._replace(**tree), fixed, facts["epoch"], (done, length))
+    return joined(Moving(**tree), fixed, facts["epoch"], (done, length))

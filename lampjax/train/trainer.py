@@ -22,6 +22,7 @@ from lampjax.train.feed import Feed, as_batch
 from lampjax.train.fitting import Fit, Plan
 from lampjax.train.folder import Folder
 from lampjax.train.history import History
+from lampjax.train.memory import jit_into_huge_pages
 from lampjax.train.placement import Placement
 from lampjax.train.precision import LossScale, check_master_weights, compute_dtype
 from lampjax.train.prediction import check_registry
@@ -74,9 +75,17 @@ class Trainer:
             ema,
         )
         self._engine = Engine(step, Placement(mesh, shard_params))
-        self._fresh = jax.jit(self._fresh_state)
+        self._fresh = jit_into_huge_pages(self._fresh_state)
         #: `(state, history)` as the last `fit` left them, if an error or Ctrl-C ended it.
         self.unfinished: tuple[TrainState, History] | None = None
+
+    @property
+    def loss(self) -> Callable[..., Any]:
+        return self._engine.step.loss
+
+    @property
+    def optimizer(self) -> optax.GradientTransformation:
+        return self._engine.step.optimizer
 
     def init(
         self, params: Registry, key: jax.Array, *, carry: TrainState | None = None

@@ -115,6 +115,7 @@ def test_mode_and_step_pass_into_nested_calls(params):
 def test_the_leaves_of_a_scope_are_its_values(params):
     total, _ = lj.apply(lambda p: sum(jax.tree.leaves(p)), params, key=KEY, step=100)
     assert total == 2
+    assert lj.apply(lambda p: p.select("w"), params)[0] == params.select("w")
 
 
 def test_a_frozen_buffer_is_not_written(params):
@@ -189,3 +190,4 @@ def test_vmap_axes_count_from_after_the_params(params):
 def test_jit_takes_the_options_of_jax_jit(params):
     f = lj.jit(lambda p, n, *, kind: p["w"] * n * len(kind), static_argnames=("n", "kind"))
     assert f(params, 3, kind="ab").item() == 12
+    assert "multiply" in f.lower(params, 3, kind="ab").as_text()

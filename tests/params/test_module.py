@@ -108,6 +108,29 @@ def test_equal_models_never_recompile(compilations):
     assert compilations == []
 
 
+def test_a_dataclass_module_compares_as_a_module_does():
+    @dataclasses.dataclass
+    class Scale(lj.Module):
+        width: int
+
+        def __post_init__(self):
+            self.gain = lj.Parameter((self.width,))
+
+        def __call__(self, params):
+            return params[self.gain]
+
+    model = Holder(a=Scale(2), b=Scale(2))
+    params = model.init(KEY)
+    assert jax.jit(model.a)(params).tolist() == params["a.gain"].tolist()
+    assert jax.jit(model.b)(params).tolist() == params["b.gain"].tolist()
+
+
+def test_a_call_without_params_first_says_so():
+    layer = nn.Linear(2, 2)
+    with pytest.raises(TypeError, match=r"model\(params, ...\).*got ndarray"):
+        layer(X, layer.init(KEY))
+
+
 def test_a_stacked_ensemble_needs_vmap():
     layer = nn.Linear(2, 2)
     stack = jax.vmap(layer.init)(jax.random.split(KEY, 2))

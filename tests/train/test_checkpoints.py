@@ -115,6 +115,14 @@ def test_a_folder_from_another_run_is_refused_and_untouched(tmp_path, change):
     assert contents(tmp_path) == before
 
 
+def test_an_optimizer_with_a_key_of_its_own_resumes(tmp_path):
+    trainer = lj.Trainer(scaled_mean, optax.noisy_sgd(0.1, key=0))
+    start, batches = one_weight(trainer), [(np.ones(1),)]
+    fit(trainer, start, batches, epochs=2, checkpoint=tmp_path)
+    resumed, _ = fit(trainer, start, batches, epochs=4, checkpoint=tmp_path)
+    assert_identical(resumed, fit(trainer, start, batches, epochs=4)[0])
+
+
 def test_two_runs_cannot_share_a_folder(run, tmp_path):
     with pytest.raises(RuntimeError, match="another run is using"):
         train(*run, tmp_path, on_epoch=lambda *_: train(*run, tmp_path))

@@ -191,6 +191,7 @@ def test_mistakes_in_a_call_name_their_cause(loss, options, words):
         (lambda t, p: lj.Trainer(scaled_mean, SGD, mesh=jax.devices()), "jax.sharding.Mesh"),
         (lambda t, p: t.init(p.astype("bfloat16"), KEY), 'precision="bfloat16"'),
         (lambda t, p: t.init(p.freeze("*"), KEY), "nothing to train"),
+        (lambda t, p: lj.Trainer(t.loss, optax.adam(1)).step(t.init(p, KEY)), "another optimizer"),
         (lambda t, p: t.step(p, 1.0), "trainer.init"),
         (lambda t, p: t.evaluate(t.init(p, KEY), ONE), "state.params"),
         (lambda t, p: lj.Trainer(scaled_mean, SGD, ema=0.9).step(t.init(p, KEY)), "another `ema`"),

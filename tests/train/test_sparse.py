@@ -75,6 +75,18 @@ def test_a_step_needs_no_memory_in_proportion_to_the_table(accumulate):
     assert program.memory_analysis().temp_size_in_bytes < 50_000
 
 
+def test_a_large_table_is_copied_whole_and_its_original_stays_valid():
+    table = np.arange(2**22, dtype=np.float32).reshape(-1, 64)
+    params = lj.Registry.init(KEY, table=lj.LookupParameter(value=table))
+    trainer = lj.Trainer(simple, optax.sgd(1.0, momentum=0.5))
+    start = trainer.init(params, KEY)
+    state, _ = fit(trainer, start, [(np.array([3]),)])
+    assert np.array_equal(start.params["table"], table)
+    table[3] -= 1
+    assert np.array_equal(state.params["table"], table)
+    assert np.count_nonzero(state.opt_state[0].trace["table"]) == 64
+
+
 def test_repeated_ids_add_up_in_float32_and_a_bad_id_raises():
     trainer = lj.Trainer(simple, optax.sgd(1.0), precision="bfloat16")
     state = trainer.init(registry().set({"table": np.zeros((20, 2))}), KEY)

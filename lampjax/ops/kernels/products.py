@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
-from lampjax.ops.kernels.choice import by_platform
+from lampjax.ops.kernels.backward import with_backward
+from lampjax.ops.kernels.choice import by_platform, on_several_devices, tunable
 
 
 def promoted(*arrays: Array) -> list[Array]:
@@ -18,7 +19,18 @@ def promoted(*arrays: Array) -> list[Array]:
 def project(x: Array, weight: Array) -> Array:
     """x (..., in) times weight (in, out)."""
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return (rows @ weight).reshape(*x.shape[:-1], weight.shape[1])
+    narrow = tunable(x, weight) and weight.shape[1] < 32 and weight.shape[0] >= 128
+    if narrow and not on_several_devices(x, weight):
+        # XLA's own gradient for such a weight, as a classifier's last one is, is slow on a CPU.
+        y = with_backward(lambda pair, _: (pair[0] @ pair[1], pair), _backward, (rows, weight))
+    else:
+        y = rows @ weight
+    return y.reshape(*x.shape[:-1], weight.shape[1])
+
+
+def _backward(pair: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    rows, weight = pair
+    return grad @ weight.T, inner_over_rows(rows, grad)
 
 
 def add_bias(x: Array, bias: Array | None) -> Array:

@@ -1,0 +1,52 @@
+"""Large state on a CPU, held in huge pages where Linux offers them on request.
+
+NumPy asks for them for its large arrays, and XLA does not. With ordinary pages, copying a large
+table is mostly page faults, and reading its rows at random is mostly address translation.
+"""
+
+import ctypes
+import functools
+import mmap
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+_LEAST_BYTES = 2**24
+
+
+def _advise(context: Any, buffer: Any) -> None:
+    array = np.asarray(buffer)
+    start = array.ctypes.data - array.ctypes.data % mmap.PAGESIZE
+    size = ctypes.c_size_t(array.nbytes)
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def _allocator(shape: tuple[int, ...], dtype: Any) -> Callable[[], jax.Array]:
+    # The advice must come before the first write, and only a callback's result is not yet written.
+    return jax.jit(buffer_callback(_advise, jax.ShapeDtypeStruct(shape, dtype)))
+
+
+def jit_into_huge_pages(f: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`jax.jit(f)`, whose large results are written into buffers that were advised beforehand."""
+    compiled = jax.jit(lambda homes, x: f(x), donate_argnums=0, keep_unused=True)
+
+    def call(x: Any) -> Any:
+        large = [leaf for leaf in jax.tree.leaves(x) if getattr(leaf, "nbytes", 0) >= _LEAST_BYTES]
+        homes = []
+        if sys.platform == "linux" and large and all(map(_is_on_default_cpu, large)):
+            results = jax.tree.leaves(compiled.eval_shape([], x))
+            wanted = [y for y in results if y.size * y.dtype.itemsize >= _LEAST_BYTES]
+            homes = [_allocator(y.shape, y.dtype)() for y in wanted]
+        return compiled(homes, x)
+
+    return call
+
+
+def _is_on_default_cpu(x: Any) -> bool:
+    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return concrete and not x.committed and jax.default_backend() == "cpu"
