@@ -9,6 +9,9 @@ import optax
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# The tests spend their time compiling. Set this to 0 to run them on fully optimised code.
+if os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1":
+    jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4)
 # Accelerators multiply float32 matrices at lower precision unless told otherwise.
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -78,7 +78,7 @@ def together(options):
         process_id=options.process,
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
-        heartbeat_timeout_seconds=20,
+        heartbeat_timeout_seconds=15,
     )
     import lampjax as lj
 
