@@ -41,6 +41,7 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str], placement: Placement) -> None:
         self.path, self._placement = Path(path).expanduser().resolve(), placement
         self._damaged: set[Path] = set()
+        self._checkpointer = _checkpointer(placement)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -85,7 +86,7 @@ class Folder:
         self._remove_unfinished()
         others = set(threading.enumerate())
         try:
-            self._checkpointer().save(path, stored, custom_metadata=manifest)
+            self._checkpointer.save(path, stored, custom_metadata=manifest)
             _manifest(path)
         except Exception as error:
             # Orbax raises at the first failure, while its other writers are still at work.
@@ -97,19 +98,6 @@ class Folder:
                 "The earlier checkpoints are untouched."
             ) from error
         self._prune()
-
-    def _checkpointer(self) -> Any:
-        import orbax.checkpoint as ocp
-
-        options = ocp.options.MultiprocessingOptions()
-        if self._placement.processes < jax.process_count():  # This run is one process's own.
-            me = jax.process_index()
-            options = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-        # Weights barely compress, so trying would only slow the save.
-        handler = ocp.PyTreeCheckpointHandler(
-            use_compression=False, multiprocessing_options=options
-        )
-        return ocp.Checkpointer(handler, multiprocessing_options=options)
 
     def _prune(self) -> None:
         if self._placement.leads:
@@ -160,8 +148,8 @@ class Folder:
                 sharding = self._placement.sharding(like)
                 requests[str(i)] = ocp.ArrayRestoreArgs(sharding=sharding)
         try:
-            stored = self._checkpointer().restore(path, restore_args=requests)
-        except (PermissionError, MemoryError, jax.errors.JaxRuntimeError):
+            stored = self._checkpointer.restore(path, restore_args=requests)
+        except (PermissionError, MemoryError, Warning, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:  # Orbax and TensorStore report damage in many types.
             raise _Damaged(str(error).split(" [source locations")[0][:300]) from error
@@ -173,6 +161,18 @@ class Folder:
                 raise _Damaged(f"{name} does not match its checksum")
             arrays[name] = x
         return arrays
+
+
+def _checkpointer(placement: Placement) -> Any:
+    import orbax.checkpoint as ocp
+
+    options = ocp.options.MultiprocessingOptions()
+    if placement.processes < jax.process_count():  # This run is one process's own.
+        me = jax.process_index()
+        options = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    # Weights barely compress, so trying would only slow the save.
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=options)
+    return ocp.Checkpointer(handler, multiprocessing_options=options)
 
 
 def _number(path: Path) -> int:
