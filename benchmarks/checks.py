@@ -30,7 +30,7 @@ def unchecked(workload):
 
 def seconds(training, steps):
     began = time.perf_counter()
-    training.run(steps)
+    training.trainer.fit(training.state, training.batches, steps=steps, progress=False)
     return time.perf_counter() - began
 
 

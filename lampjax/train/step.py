@@ -73,7 +73,8 @@ class Step:
         sound = measures.sound & ~faults.any() & ~spoiled_buffers(moving.buffers, written).any()
         applies: Array | bool = True
         if not guarded:
-            if not shows_bad_gradients(self.optimizer, view, moving.opt_state):
+            opt_state = sparse.gathered(moving.opt_state, ids)
+            if not shows_bad_gradients(self.optimizer, view, opt_state):
                 sound &= all_finite(grads)
         elif scaling is None:
             applies = sound = sound & all_finite(grads)
