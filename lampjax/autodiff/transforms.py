@@ -42,8 +42,8 @@ def _carrying(f: Callable[..., Any], transformed: Callable[..., Any]) -> Callabl
 def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
     """`jax.jit` that raises IndexError for an index out of range, as running eagerly does.
 
-    It takes `jax.jit`'s options, and has its `lower`. A function without index checks pays nothing for them; one with
-    them waits for its result.
+    It takes `jax.jit`'s options, and has its `lower`. A function without index checks pays nothing
+    for them; one with them waits for its result.
 
     >>> lj.jit(lj.lookup)(np.eye(4), 4)
     Traceback (most recent call last):
