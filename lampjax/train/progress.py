@@ -1,6 +1,7 @@
 """The progress bar: redrawn in a terminal, a line now and then in a log, curves in a notebook."""
 
 import html
+import shutil
 import sys
 import time
 from typing import Any
@@ -48,7 +49,9 @@ class _Terminal(Progress):
         from tqdm import tqdm
 
         super().__init__(total, done)
-        self._bar = tqdm(total=total, initial=done, unit="step", dynamic_ncols=True)
+        # Left to itself, tqdm draws nothing on a terminal that reports no size.
+        columns, lines = shutil.get_terminal_size()
+        self._bar = tqdm(total=total, initial=done, unit="step", ncols=columns - 1, nrows=lines)
 
     def draw(self, history: History, epoch: str, final: bool) -> None:
         self._bar.n = history.steps.count

@@ -1,3 +1,5 @@
+import io
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -225,6 +227,18 @@ def test_progress_in_a_log_is_plain_lines(capsys):
     assert repr(history) == "History(50 epochs, 50 steps, loss=0)"
     with pytest.raises(KeyError, match="Did you mean 'loss'"):
         history["los"]
+
+
+def test_progress_in_a_terminal_is_one_bar_redrawn(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    trainer = lj.Trainer(scaled_mean, optax.sgd(0.1))
+    trainer.fit(one_weight(trainer), UNEVEN[:1], epochs=5)
+    text = terminal.getvalue()
+    assert text.count("\n") == 1 and "epoch 5/5: 100%" in text.split("\r")[-1]
 
 
 def test_history_plots_itself():
