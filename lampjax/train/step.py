@@ -125,7 +125,10 @@ class Step:
         whole = (moving.weights, moving.opt_state, moving.ema, moving.late)
         old = sparse.gathered(whole, ids)
         if self.accumulate == 1:  # Nearly always true, and a select costs less than a branch.
-            new = select(applies, updated(*old), old)
+            new = select(True, updated(*old), old)
+            # Rows need no select: for a step that does not apply, the scatter drops them all.
+            new = sparse.map_tables(lambda _, rows, __: rows, ids, new, select(applies, new, old))
+            ids = {name: jnp.where(applies, x, jnp.iinfo(x.dtype).max) for name, x in ids.items()}
         else:
             new = lax.cond(applies, lambda: select(True, updated(*old), old), lambda: old)
         weights, opt_state, ema, late = sparse.scattered(whole, new, ids)
