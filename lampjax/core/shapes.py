@@ -21,6 +21,15 @@ def is_symbolic(length: Any) -> bool:
     return jax.export.is_symbolic_dim(length)
 
 
+def at_least(name: str, value: Any, least: int) -> int:
+    """`value` as an int, which must be `least` or more."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer but is {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least} but is {value}.")
+    return operator.index(value)
+
+
 def as_shape(shape: int | Sequence[int]) -> Shape:
     lengths: Any = shape if isinstance(shape, Sequence) else (shape,)
     return tuple(n if is_symbolic(n) else operator.index(n) for n in lengths)

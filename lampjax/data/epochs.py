@@ -1,23 +1,15 @@
 """What Batches and Buckets share: an epoch is a list of row numbers for each batch."""
 
 import abc
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from lampjax.core.shapes import at_least
+
 Rows = npt.NDArray[np.intp]
-
-
-def at_least(name: str, value: Any, least: int) -> int:
-    """`value` as an int, which must be `least` or more."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer but is {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least} but is {value}.")
-    return operator.index(value)
 
 
 class Epochs(abc.ABC):

@@ -2,12 +2,12 @@
 
 import math
 import numbers
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from lampjax.core.convert import is_half
 from lampjax.core.errors import ShapeError
+from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike
 from lampjax.params import Module, Parameter, Params
 from lampjax.params.module import describe
@@ -16,11 +16,7 @@ from lampjax.variable import Variable
 
 def positive(layer: Module, name: str, size: Any) -> int:
     """`size` as an int of at least 1."""
-    if isinstance(size, bool) or not hasattr(size, "__index__"):
-        raise TypeError(f"{describe(layer)}: {name} must be an integer but is {size!r}.")
-    if size < 1:
-        raise ValueError(f"{describe(layer)}: {name} must be at least 1 but is {size}.")
-    return operator.index(size)
+    return at_least(f"{describe(layer)}: {name}", size, 1)
 
 
 def as_variable(x: TensorLike) -> Variable:

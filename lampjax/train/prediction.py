@@ -10,9 +10,9 @@ from jax.sharding import Mesh, NamedSharding
 from lampjax import autodiff
 from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
+from lampjax.core.shapes import at_least
 from lampjax.core.storage import unwrap
 from lampjax.data import Batches
-from lampjax.data.epochs import at_least
 from lampjax.params import Module, Registry
 from lampjax.train.placement import Placement
 

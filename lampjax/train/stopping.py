@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from lampjax.core.errors import did_you_mean
-from lampjax.data.epochs import at_least
+from lampjax.core.shapes import at_least
 
 
 @dataclasses.dataclass(frozen=True)

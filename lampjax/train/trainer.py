@@ -12,8 +12,8 @@ import optax
 from jax.sharding import Mesh
 
 from lampjax.core.keys import check_key
+from lampjax.core.shapes import at_least
 from lampjax.core.storage import wrap
-from lampjax.data.epochs import at_least
 from lampjax.params import Registry
 from lampjax.train import carrying, checkpoints, sparse
 from lampjax.train.accumulation import Pending
