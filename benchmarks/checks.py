@@ -1,50 +1,82 @@
-"""What the Trainer's checks cost: `fit` beside the same loop with every check compiled out.
+"""What the checks cost: the compiled loop of `fit` beside the same loop with no check in it.
 
 python -m benchmarks.checks [workload ...]
 """
 
+import contextlib
 import sys
 import time
+from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import workloads
 from benchmarks.report import number, table
 from benchmarks.sides.with_lampjax import Training
+from lampjax.core import bounds
+from lampjax.train.feed import Feed
 from lampjax.train.loop import Loop
 
-
-def unchecked(workload):
-    training = Training(workload)
-    engine = training.trainer._engine
-
-    def step(*args):
-        moving, measures, _ = engine.step(*args, guarded=False)
-        return moving, measures, jnp.asarray(True)
-
-    loop = Loop(step, engine.placement)
-    engine.loop = lambda *_: loop
-    return training
+PAIRS = 60
+SECONDS_A_CALL = 0.15
+LEAST_STEPS_A_CALL = 8
 
 
-def seconds(training, steps):
-    began = time.perf_counter()
-    training.trainer.fit(training.state, training.batches, steps=steps, progress=False)
-    return time.perf_counter() - began
+@contextlib.contextmanager
+def ops_without_index_checks():
+    modules = [module for name, module in sys.modules.items() if name.startswith("lampjax.")]
+    stand_ins = {
+        "check_index": lambda index, *args, **kwargs: (index, jnp.ones(index.shape, bool)),
+        "poison": lambda x, valid: x,
+    }
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            for name, stand_in in stand_ins.items():
+                if module is not bounds and hasattr(module, name):
+                    stack.enter_context(mock.patch.object(module, name, stand_in))
+        stack.callback(jax.clear_caches)
+        jax.clear_caches()
+        yield
 
 
-def row(name, rounds=9):
-    workload = workloads.build(name)
-    sides = [Training(workload), unchecked(workload)]
-    steps = 2
-    while min([seconds(side, steps) for side in sides]) < 0.5 or steps == 2:
-        steps *= 2
-    times = np.array([[seconds(side, steps) for side in sides] for _ in range(rounds)])
-    cost = np.median(times[:, 0] / times[:, 1]) - 1
-    return [f"`{name}`", *map(number, 1000 * np.median(times, 0) / steps), f"{cost:+.0%}"]
+def row(name):
+    training = Training(workloads.build(name))
+    engine, feed = training.trainer._engine, Feed(training.batches)
+    moving, fixed = engine.parts(training.state)
+    feed.seek(0, 0)
+    chunk = feed.take(len(training.batches))
+    batches, go = jax.device_put(tuple(chunk.buffers)), jnp.asarray(True)
+    example = (moving, fixed, batches, np.uint32(1), go)
+
+    checked = engine.loop(moving).compiled.lower(*example).compile()
+    with ops_without_index_checks():
+        loop = Loop(lambda *args: (*engine.step(*args, guarded=False)[:2], go), engine.placement)
+        unchecked = loop.compiled.lower(*example).compile()
+
+    carry = engine.copy(moving)  # Both sides work in the same memory.
+
+    def seconds_a_step(program, steps):
+        nonlocal carry
+        began = time.perf_counter()
+        carry, (sound, *_), _ = program(carry, fixed, batches, np.uint32(steps), go)
+        assert sound
+        return (time.perf_counter() - began) / steps
+
+    guess = min(seconds_a_step(side, min(8, chunk.count)) for side in (checked, unchecked) * 2)
+    steps = min(chunk.count, max(LEAST_STEPS_A_CALL, int(SECONDS_A_CALL / guess)))
+    times = np.empty((PAIRS, 2))
+    for pair in range(PAIRS):
+        for side in (0, 1) if pair % 2 else (1, 0):
+            times[pair, side] = seconds_a_step((checked, unchecked)[side], steps)
+    costs = times[:, 0] / times[:, 1] - 1
+    medians = np.median(np.random.default_rng(0).choice(costs, (2000, PAIRS)), 1)
+    low, high = np.percentile(medians, [2.5, 97.5])
+    figures = map(number, 1000 * np.median(times, 0))
+    return [f"`{name}`", *figures, f"{np.median(costs):+.1%}", f"{low:+.1%} to {high:+.1%}"]
 
 
 if __name__ == "__main__":
     rows = [row(name) for name in sys.argv[1:] or workloads.MAIN]
-    print(table(["", "ms a step", "without checks", "cost"], rows))
+    print(table(["", "ms a step", "without checks", "cost", "95% interval"], rows))

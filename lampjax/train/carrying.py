@@ -1,6 +1,5 @@
 """Carrying an optimizer's state across a change of frozen flags."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.params import Registry
+from lampjax.train.optimizers import nodes
 
 
 def carried(fresh: Any, old: Any) -> Any:
@@ -23,20 +23,13 @@ def carried(fresh: Any, old: Any) -> Any:
 
 def check_same_optimizer(fresh: Any, old: Any) -> None:
     def kinds(state: Any) -> set[str]:
-        return {type(node).__name__ for node in _nodes(state) if hasattr(node, "_fields")}
+        return {type(node).__name__ for _, node in nodes(state) if hasattr(node, "_fields")}
 
     if lost := sorted(kinds(old) - kinds(fresh) - {"EmptyState", "MaskedNode"}):
         raise ValueError(
             f"carry comes from another optimizer: this one has no {', '.join(lost)}. "
             "To start the optimizer afresh, leave carry out."
         )
-
-
-def _nodes(node: Any) -> Iterator[Any]:
-    yield node
-    for child in jax.tree.leaves(node, is_leaf=lambda x: x is not node):
-        if child is not node:
-            yield from _nodes(child)
 
 
 def _is_adam(node: Any) -> bool:

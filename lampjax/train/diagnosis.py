@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from lampjax.params import Registry
 from lampjax.params.scope import Ticket
 from lampjax.train.measures import measure
 from lampjax.train.placement import Placement
-from lampjax.train.step import spoiled_buffers
+from lampjax.train.soundness import spoiled_buffers
 
 
 def diagnose(
@@ -71,10 +71,14 @@ def spoiled_entry(weights: Registry) -> str | None:
     return next((name for name, x in weights.arrays().items() if not jnp.isfinite(x).all()), None)
 
 
-def bad_update(place: str, name: str) -> Exception:
+def bad_update(place: str, finite: Mapping[str, jax.Array]) -> Exception | None:
+    """The error for an update that did not leave all of the `learned` values finite."""
+    if not (spoiled := [name for name, is_finite in finite.items() if not is_finite]):
+        return None
+    name = min(spoiled, key=len)  # A weight goes before its moments.
     return NonFiniteError(
-        f"{place}: the optimizer made {name} non-finite from a finite gradient. "
-        "Check the learning rate and its schedule."
+        f"{place}: the optimizer made {name} non-finite from a finite gradient, so the update was "
+        "left out. Check the learning rate and its schedule, or clip the gradients."
     )
 
 

@@ -16,8 +16,9 @@ from lampjax.train.evaluation import Evaluator
 from lampjax.train.loop import Loop
 from lampjax.train.memory import jit_into_huge_pages
 from lampjax.train.placement import Placement
+from lampjax.train.soundness import all_finite, learned
 from lampjax.train.state import Fixed, Moving, TrainState, split
-from lampjax.train.step import Step, all_finite
+from lampjax.train.step import Step
 
 _MOST_BYTES_TO_COPY = 2**27
 
@@ -27,21 +28,20 @@ def copied(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x), copy=True), tree)
 
 
-def _dense_weights_finite(moving: Moving) -> Array:
-    tables = sparse.tables(moving.weights)
-    return all_finite([x for name, x in moving.weights.arrays().items() if name not in tables])
+def _stayed_finite(moving: Moving) -> Array:
+    return all_finite(learned(moving.weights, moving.opt_state))
 
 
 class Engine:
     def __init__(self, step: Step, placement: Placement) -> None:
         self.step, self.placement = step, placement
-        self._guarded = Loop(step.__call__, placement, _dense_weights_finite)
+        self._guarded = Loop(lambda *args: step(*args)[:3], placement)
         unguarded = functools.partial(step, guarded=False)
-        self._rewinding = Loop(unguarded, placement, _dense_weights_finite, rewinds=True)
+        self._rewinding = Loop(lambda *args: unguarded(*args)[:3], placement, _stayed_finite)
         self.evaluate = Evaluator(step.loss, step.compute_dtype, placement)
         self.single = jax.jit(self._single)
         self.single_donating = jax.jit(self._single, donate_argnums=0)
-        self.flush = jax.jit(lambda x: placement.constrain(step.flush(x)), donate_argnums=0)
+        self.flush = jax.jit(self._flush, donate_argnums=0)
         self.copy = jit_into_huge_pages(lambda tree: placement.constrain(copied(tree)))
         self._ids = jax.jit(step.ids)
         self._opt_structures: dict[Any, Any] = {}
@@ -65,9 +65,13 @@ class Engine:
 
     def _single(self, moving: Moving, fixed: Fixed, batch: Any) -> tuple[Moving, Array]:
         """The new state, and the loss, which is NaN if the step was not sound."""
-        moving, measures, sound = self.step(moving, fixed, batch)
-        value = jnp.where(sound & _dense_weights_finite(moving), measures.loss, jnp.nan)
+        moving, measures, sound, _ = self.step(moving, fixed, batch)
+        value = jnp.where(sound, measures.loss, jnp.nan)
         return self.placement.constrain(moving), self.placement.share(value)
+
+    def _flush(self, moving: Moving) -> tuple[Moving, dict[str, Array]]:
+        moving, finite = self.step.flush(moving)
+        return self.placement.constrain(moving), self.placement.share(finite)
 
     def diagnose(
         self, place: str, moving: Moving, fixed: Fixed, batch: Any, rows: Rows | None = None
@@ -78,9 +82,9 @@ class Engine:
         ticket = self.step.ticket(moving, fixed)
         if error := diagnose(place, self.step.loss, ticket, batch, self.placement, rows):
             return error
-        after, _ = self.single(moving, fixed, jax.tree.map(self.placement.batch, batch))
-        name = spoiled_entry(after.weights)
-        return bad_update(place, name) if name else unexplained(place)
+        finite = jax.jit(lambda *args: self.placement.share(self.step(*args).finite))
+        batch = jax.tree.map(self.placement.batch, batch)
+        return bad_update(place, finite(moving, fixed, batch)) or unexplained(place)
 
     def parts(self, state: TrainState) -> tuple[Moving, Fixed]:
         """`state` split and on its devices, once it is known to suit this Trainer."""

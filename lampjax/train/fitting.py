@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from lampjax.train.checkpoints import Checkpoints
-from lampjax.train.diagnosis import bad_update, spoiled_entry
+from lampjax.train.diagnosis import bad_update
 from lampjax.train.engine import Engine
 from lampjax.train.feed import Feed
 from lampjax.train.history import History, Steps
@@ -154,9 +154,6 @@ class Fit:
     def _diagnose(self, result: Result) -> Exception:
         moving, chunk, i = self.queue.carry, result.chunk, len(result.weights)
         step = self._first_step + self.record.steps
-        if (name := spoiled_entry(moving.weights)) and not spoiled_entry(self._before.weights):
-            return bad_update(f"by step {step - 1}", name)
-        i = min(i, chunk.count - 1)
         place = f"step {step} (epoch {self.record.epoch}, batch {self.record.position})"
         rows = None if chunk.rows is None else chunk.rows[i]
         return self.engine.diagnose(place, moving, self.queue.fixed, chunk.batch(i), rows)
@@ -169,7 +166,9 @@ class Fit:
             raise self.feed.empty_error(again=record.steps > 0)
         if ended and self.queue.carry.pending is not None:
             with uninterrupted():
-                self.queue.carry = self.engine.flush(self.queue.carry)
+                self.queue.carry, finite = self.engine.flush(self.queue.carry)
+            if error := bad_update(f"the end of epoch {record.epoch}", finite):
+                raise error
         scores = self._scores() if record.open_steps.count else {}
         with uninterrupted():
             record.history.add_epoch(scores)

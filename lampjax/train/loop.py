@@ -29,18 +29,14 @@ class Loop:
     """`step` over the batches of a chunk, up to the first one that is not sound.
 
     The bounds are dynamic: one program serves every count, with the same bits however the steps are
-    split. The carry is donated. `check(carry)` runs once at the end of each call. With `rewinds`, a
+    split. The carry is donated. With a `check(carry)` for the end of each call, the loop rewinds: a
     call in which anything went wrong counts for nothing, and returns the carry that it was given.
     """
 
     def __init__(
-        self,
-        step: StepFunction,
-        placement: Placement,
-        check: Callable[[Any], Any] = lambda carry: True,
-        rewinds: bool = False,
+        self, step: StepFunction, placement: Placement, check: Callable[[Any], Array] | None = None
     ) -> None:
-        self.placement, self.rewinds = placement, rewinds
+        self.placement, self.rewinds = placement, check is not None
         self._step, self._check = jax.jit(step, inline=True), check
         self.compiled = jax.jit(self._run, donate_argnums=0)
         self._seconds_a_step: float | None = None
@@ -61,8 +57,8 @@ class Loop:
         done, going, new, table = lax.while_loop(
             lambda state: (state[0] < count) & state[1], body, (zero, going, carry, table)
         )
-        going &= self._check(new)
-        if self.rewinds:
+        if self._check is not None:
+            going &= self._check(new)
             new, done = select(going, (new, done), (carry, zero))
         report = self.placement.share((going, done, table))
         return self.placement.constrain(new), report, _Names(sorted(measures.metrics))

@@ -1,41 +1,30 @@
 """Whether a non-finite gradient is sure to leave a non-finite weight behind.
 
-Such a weight stays non-finite, so one look at the weights after many steps stands for a check of
-every gradient. That holds for SGD and the Adam family, but not after clipping or taking signs.
+Such a weight stays non-finite, so one look at the weights, even many steps on, stands for a check
+of every gradient. That holds for SGD and the Adam family, but not after clipping or taking signs.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
 from lampjax.core import jaxprs
 from lampjax.core.convert import is_float
 from lampjax.params import Registry
+from lampjax.train.optimizers import traced_update
 
 _FROM_ANY_OPERAND = {"add", "sub", "mul", "neg", "copy"}
 
 
-class _NeedsLoss(Exception):
-    pass
-
-
 def shows_bad_gradients(optimizer: Any, weights: Registry, opt_state: Any) -> bool:
-    def refuse(*args: Any, **kwargs: Any) -> Any:
-        raise _NeedsLoss
-
-    def update(grads: Registry) -> Registry:
-        extras = {"value": jnp.zeros(()), "grad": grads, "value_fn": refuse}
-        return optimizer.update(grads, opt_state, weights, **extras)[0]
-
-    try:
-        program = jax.make_jaxpr(update)(weights)
-    except _NeedsLoss:
+    program = traced_update(optimizer, weights, opt_state)
+    if program is None:
         return False
-    updates = jaxprs.run(program, [{name} for name in weights], _follow)
-    return all(name in _sources(x) for name, x in zip(weights, updates, strict=True))
+    others = [None] * len(jax.tree.leaves((opt_state, weights)))
+    updates = jaxprs.run(program, [*({name} for name in weights), *others], _follow)
+    return all(name in _sources(x) for name, x in zip(weights, updates, strict=False))
 
 
 def _sources(x: Any) -> set[str]:

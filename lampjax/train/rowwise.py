@@ -6,17 +6,17 @@ would add nothing to, such as the global norm.
 """
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
 from lampjax.core import jaxprs
 from lampjax.params import Registry
 from lampjax.train import sparse
+from lampjax.train.optimizers import registries, traced_update
 
 # optax's states that hold running moments of each element. Others store whole updates for later.
 _MOMENTS = {
@@ -66,7 +66,7 @@ def check_rowwise(optimizer: Any, weights: Registry) -> None:
         return
     state = jax.eval_shape(optimizer.init, weights)
     try:
-        for owner, held in _registries(state):
+        for owner, held in registries(state):
             for name, x in held.arrays().items():
                 known = type(owner).__name__ in _MOMENTS and "optax" in type(owner).__module__
                 if (
@@ -91,36 +91,18 @@ class _NotRowwise(Exception):
     pass
 
 
-def _registries(node: Any) -> Iterator[tuple[Any, Registry]]:
-    """Each Registry below `node`, with the container that holds it."""
-    if isinstance(node, Registry):
-        yield node, node
-        return
-    for child in jax.tree.leaves(node, is_leaf=lambda x: x is not node):
-        if isinstance(child, Registry):
-            yield node, child
-        elif child is not node:
-            yield from _registries(child)
-
-
 def _trace(optimizer: Any, weights: Registry, state: Any, rows: dict[str, int]) -> Any:
     def cut(name: str, x: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows[name], *x.shape[1:]), x.dtype)
-
-    def update(grads: Registry, state: Any, view: Registry) -> Any:
-        return optimizer.update(
-            grads, state, view, value=jnp.zeros(()), grad=grads, value_fn=refuse
-        )
-
-    def refuse(*args: Any, **kwargs: Any) -> Any:
-        raise _NotRowwise("it evaluates the loss again")
 
     def labelled(tree: Any, label: _Rows) -> list[_Rows]:
         marked = sparse.map_tables(lambda name, x: label, rows, tree)
         return [x if x is label else _Rows.NOTHING for x in jax.tree.leaves(marked)]
 
     view, state = sparse.map_tables(cut, rows, (weights, state))
-    program = jax.make_jaxpr(update)(view, state, view)
+    program = traced_update(optimizer, view, state)
+    if program is None:
+        raise _NotRowwise("it evaluates the loss again")
     labels = labelled(view, _Rows.GRADIENT) + labelled((state, view), _Rows.OTHER)
     jaxprs.run(program, labels, _follow)
     return program

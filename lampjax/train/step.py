@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,16 @@ from lampjax.train import sparse
 from lampjax.train.carrying import corrected
 from lampjax.train.measures import Measures, measure
 from lampjax.train.propagation import shows_bad_gradients
+from lampjax.train.soundness import all_finite, learned, spoiled_buffers
 from lampjax.train.state import Fixed, Moving, params_of
 
 
-def all_finite(tree: Any) -> Array:
-    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()
+class Outcome(NamedTuple):
+    moving: Moving
+    measures: Measures
+    sound: Array
+    #: For each of the `learned` values, whether the update left it finite. Empty without the guard.
+    finite: dict[str, Array]
 
 
 def select(condition: Array | bool, new: Any, old: Any) -> Any:
@@ -47,13 +52,11 @@ class Step:
         """The rows of each sparse table that this step reads."""
         return sparse.looked_up(lambda t: measure(self.loss, t, batch), self.ticket(moving, fixed))
 
-    def __call__(
-        self, moving: Moving, fixed: Fixed, batch: Any, guarded: bool = True
-    ) -> tuple[Moving, Measures, Array]:
-        """The new state, the batch's measures, and whether the step was sound.
+    def __call__(self, moving: Moving, fixed: Fixed, batch: Any, guarded: bool = True) -> Outcome:
+        """A guarded step that is not sound returns the state that it was given.
 
-        A guarded step that is not sound returns the state that it was given. Without the guard, the
-        caller must be able to go back, and must check that the weights are still finite.
+        Without the guard, which accumulation and loss scaling need, the caller must be able to go
+        back, and must check that the `learned` values are still finite.
         """
         ticket, ids = self.ticket(moving, fixed), self.ids(moving, fixed, batch)
         scaling = moving.loss_scale
@@ -71,38 +74,48 @@ class Step:
             lambda: jax.grad(scaled_loss, has_aux=True)(view)
         )
         sound = measures.sound & ~faults.any() & ~spoiled_buffers(moving.buffers, written).any()
-        applies: Array | bool = True
-        if not guarded:
-            opt_state = sparse.gathered(moving.opt_state, ids)
-            if not shows_bad_gradients(self.optimizer, view, opt_state):
-                sound &= all_finite(grads)
-        elif scaling is None:
-            applies = sound = sound & all_finite(grads)
-        else:
+        applies, opt_state = sound, sparse.gathered(moving.opt_state, ids)
+        if scaling is not None:
             applies = sound & all_finite(grads)
             grads = jax.tree.map(lambda g: g / scaling.scale, grads)
             sound &= applies | scaling.can_shrink
-            moving = moving._replace(loss_scale=select(sound, scaling.after(~applies), scaling))
+        elif moving.pending is not None or not shows_bad_gradients(self.optimizer, view, opt_state):
+            applies = sound = sound & all_finite(grads)
 
         if moving.pending is None:
             extras = {"value": measures.loss, "value_fn": lambda view: run(view)[0].loss}
-            moving = self._update(moving, grads, ids, extras, applies)
+            new, finite = self._update(moving, grads, ids, extras, applies if guarded else None)
         else:
             pending = moving.pending.plus(grads, ids, measures.loss, measures.weight)
-            moving = moving._replace(pending=select(applies, pending, moving.pending))
-            moving = self.flush(moving, at_least=self.accumulate)
-        buffers = select(applies, moving.buffers | written, moving.buffers)
-        step = moving.step + (sound if guarded else 1)
-        return moving._replace(buffers=buffers, step=step), measures, sound
+            due = applies & (pending.batches >= self.accumulate)
+            new, finite = self._flush(moving._replace(pending=pending), due)
+        if not guarded:
+            buffers = select(True, moving.buffers | written, moving.buffers)
+            return Outcome(new._replace(buffers=buffers, step=moving.step + 1), measures, sound, {})
 
-    def flush(self, moving: Moving, at_least: int = 1) -> Moving:
-        """Makes one update from the accumulated gradients, if there are that many batches."""
+        sound &= _all(finite) | ~applies
+        if scaling is not None:
+            new = new._replace(loss_scale=select(sound, scaling.after(~applies), scaling))
+        new = new._replace(
+            pending=select(applies & sound, new.pending, moving.pending),
+            buffers=select(applies & sound, moving.buffers | written, moving.buffers),
+            step=moving.step + sound,
+        )
+        return Outcome(new, measures, sound, finite)
+
+    def flush(self, moving: Moving) -> tuple[Moving, dict[str, Array]]:
+        """One update from the gradients accumulated so far, and what it left finite."""
+        assert moving.pending is not None
+        return self._flush(moving, moving.pending.batches > 0)
+
+    def _flush(self, moving: Moving, due: Array) -> tuple[Moving, dict[str, Array]]:
         pending = moving.pending
         assert pending is not None
-        due = pending.batches >= at_least
         grads, ids, loss = pending.mean(moving.weights)
-        moving = self._update(moving, grads, ids, {"value": loss, "value_fn": _no_value_fn}, due)
-        return moving._replace(pending=select(due, pending.emptied(), pending))
+        new, finite = self._update(
+            moving, grads, ids, {"value": loss, "value_fn": _no_value_fn}, due
+        )
+        return new._replace(pending=select(due & _all(finite), pending.emptied(), pending)), finite
 
     def _update(
         self,
@@ -110,35 +123,47 @@ class Step:
         grads: Registry,
         ids: Mapping[str, Array],
         extras: dict[str, Any],
-        applies: Array | bool,
-    ) -> Moving:
-        def updated(weights: Registry, opt_state: Any, ema: Any, late: Any) -> Any:
-            updates, opt_state = self.optimizer.update(
-                grads, opt_state, weights, grad=grads, **extras
-            )
-            updates, late = corrected(updates, late)
-            weights = jax.tree.map(lambda x, u: x + u.astype(x.dtype), weights, updates)
-            if (decay := self.ema) is not None:
-                ema = jax.tree.map(lambda mean, x: mean + (1 - decay) * (x - mean), ema, weights)
-            return weights, opt_state, ema, late
-
+        applies: Array | None,
+    ) -> tuple[Moving, dict[str, Array]]:
+        """Updates if that `applies` and leaves all finite. With None, it updates unchecked."""
         whole = (moving.weights, moving.opt_state, moving.ema, moving.late)
         old = sparse.gathered(whole, ids)
-        if self.accumulate == 1:  # Nearly always true, and a select costs less than a branch.
-            new = select(True, updated(*old), old)
-            # Rows need no select: for a step that does not apply, the scatter drops them all.
-            new = sparse.map_tables(lambda _, rows, __: rows, ids, new, select(applies, new, old))
-            ids = {name: jnp.where(applies, x, jnp.iinfo(x.dtype).max) for name, x in ids.items()}
+
+        def guarded(applies: Array) -> tuple[Any, dict[str, Array]]:
+            new = self._updated(grads, extras, old)
+            finite = {name: all_finite(x) for name, x in learned(*new[:2]).items()}
+            # Rows need no select: for an update that is not kept, the scatter drops them all.
+            dense = select(applies & _all(finite), new, old)
+            return sparse.map_tables(lambda _, rows, __: rows, ids, new, dense), finite
+
+        def skipped(_: Array) -> tuple[Any, dict[str, Array]]:
+            return old, dict.fromkeys(learned(*old[:2]), jnp.asarray(True))
+
+        finite: dict[str, Array] = {}
+        if applies is None:
+            new = self._updated(grads, extras, old)
         else:
-            new = lax.cond(applies, lambda: select(True, updated(*old), old), lambda: old)
+            if self.accumulate == 1:  # Nearly always true, and a select costs less than a branch.
+                new, finite = guarded(applies)
+            else:
+                new, finite = lax.cond(applies, guarded, skipped, applies)
+            kept = applies & _all(finite)
+            ids = {name: jnp.where(kept, x, jnp.iinfo(x.dtype).max) for name, x in ids.items()}
         weights, opt_state, ema, late = sparse.scattered(whole, new, ids)
-        return moving._replace(weights=weights, opt_state=opt_state, ema=ema, late=late)
+        return moving._replace(weights=weights, opt_state=opt_state, ema=ema, late=late), finite
+
+    def _updated(self, grads: Registry, extras: dict[str, Any], old: Any) -> Any:
+        weights, opt_state, ema, late = old
+        updates, opt_state = self.optimizer.update(grads, opt_state, weights, grad=grads, **extras)
+        updates, late = corrected(updates, late)
+        weights = jax.tree.map(lambda x, u: x + u.astype(x.dtype), weights, updates)
+        if (decay := self.ema) is not None:
+            ema = jax.tree.map(lambda mean, x: mean + (1 - decay) * (x - mean), ema, weights)
+        return select(True, (weights, opt_state, ema, late), old)
 
 
-def spoiled_buffers(old: Mapping[str, Array], written: Mapping[str, Array]) -> Array:
-    """For each written Buffer, whether finite values in it were replaced by others."""
-    lost = [(jnp.isfinite(old[name]) & ~jnp.isfinite(x)).any() for name, x in written.items()]
-    return jnp.array(lost, bool)
+def _all(finite: Mapping[str, Array]) -> Array:
+    return functools.reduce(jnp.logical_and, finite.values())
 
 
 def _no_value_fn(*args: Any, **kwargs: Any) -> Array:

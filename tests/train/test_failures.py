@@ -1,12 +1,15 @@
 import signal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import lampjax as lj
-from lampjax.data import Batches
+from lampjax.data import Batches, Buckets
+from lampjax.train import engine
+from lampjax.train.soundness import all_finite
 from tests.train.problems import (
     KEY,
     MODEL,
@@ -102,10 +105,69 @@ def test_an_infinite_gradient_is_caught_whatever_the_optimizer_makes_of_it(optim
 def test_a_nan_from_the_optimizer_is_blamed_on_it():
     trainer = lj.Trainer(scaled_mean, optax.sgd(lambda step: 1 / step))
     state = one_weight(trainer)
-    for call in (lambda: fit(trainer, state, ONE), lambda: trainer.step(state, *ONE[0])):
+    calls = [
+        lambda: fit(trainer, state, ONE),
+        lambda: trainer.step(state, *ONE[0]),
+        lambda: trainer.step(one_weight(trainer), *ONE[0], donate=True),
+    ]
+    for call in calls:
         with pytest.raises(lj.NonFiniteError, match="step 0.*the optimizer made w") as caught:
             call()
         assert_identical(caught.value.state, state)
+
+
+@pytest.mark.parametrize(
+    "way", ["plain", "large", "sparse", "accumulate", "sparse accumulate", "float16", "buckets"]
+)
+def test_a_schedule_that_runs_out_keeps_the_work_before_it(way, monkeypatch):
+    if way == "large":
+        monkeypatch.setattr(engine, "_MOST_BYTES_TO_COPY", 0)
+    table = lj.nn.Embedding(7, 2, sparse="sparse" in way)
+    accumulate = 2 if "accumulate" in way else 1
+    trainer = lj.Trainer(
+        lambda params, ids, *lengths: table(params, ids).mean() / 4,
+        optax.adam(lambda count: 0.1 * (1 - count / 4) ** 0.5),
+        accumulate=accumulate,
+        precision="float16" if way == "float16" else None,
+        ema=None if "sparse" in way else 0.9,
+    )
+    state, ids = trainer.init(table.init(KEY), KEY), np.arange(80).reshape(40, 2) % 7
+    batches = (
+        Buckets((list(ids),), size=2, pad=(0,)) if way == "buckets" else Batches((ids,), size=2)
+    )
+    bad_step = 6 * accumulate - 1
+    expected, _ = fit(trainer, state, batches, steps=bad_step)
+    with pytest.raises(lj.NonFiniteError, match=f"step {bad_step} .*made weight non") as caught:
+        fit(trainer, state, batches)
+    assert_identical(caught.value.state, expected)
+
+
+def test_a_bad_update_from_an_epochs_leftover_gradients_is_caught():
+    trainer = lj.Trainer(scaled_mean, optax.sgd(lambda count: 1 / (1 - count)), accumulate=2)
+    with pytest.raises(lj.NonFiniteError, match="end of epoch 0.*made w") as caught:
+        fit(trainer, one_weight(trainer), ONE * 3)
+    assert caught.value.state.params["w"].item() == 0
+    assert caught.value.state.pending.batches == 1
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_moment_that_overflows_does_not_stop_its_weight_in_silence(accumulate):
+    trainer = lj.Trainer(scaled_mean, optax.adam(0.1), accumulate=accumulate)
+    with pytest.raises(lj.NonFiniteError, match="step 3.*its moments of w") as caught:
+        fit(trainer, one_weight(trainer), [*ONE * 3, (np.full(2, 2.0**80, np.float32),), *ONE * 2])
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(caught.value.state.opt_state))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "complex64"])
+@pytest.mark.parametrize("shape", [(), (5,), (300, 70), (2, 3, 40, 40)])
+def test_one_bad_element_is_found_among_the_largest_numbers(dtype, shape):
+    x = np.full(shape, jnp.finfo(dtype).max, jnp.dtype(dtype))
+    check, rng = jax.jit(all_finite), np.random.default_rng(0)
+    assert check([x, np.arange(3), np.ones((2, 0))])
+    for value in (np.nan, np.inf, -np.inf):
+        spoiled = x.copy()
+        spoiled.flat[rng.integers(x.size)] = value
+        assert not check([spoiled, np.arange(3), np.ones((2, 0))])
 
 
 def test_a_buffer_that_overflows_stops_the_run():
