@@ -21,11 +21,18 @@ def layer(module):
     return lambda x: lj.apply(model, model.init(KEY), x)[0]
 
 
+def bce(target, reduction="mean"):
+    return lj.binary_cross_entropy_with_logits_loss(COLUMN, target, reduction=reduction)
+
+
 REFUSED = {
     "id past the end": (lambda i: lj.lookup(np.eye(4), i), [4], IndexError, "id 4.*size 4"),
     "negative id": (layer(nn.Embedding(4, 2)), [-1], IndexError, "id -1.*size 4"),
     "label": (lambda y: lj.softmax_cross_entropy(np.eye(3)[:1], y), [3], IndexError, "3"),
     "negative label": (lambda y: lj.nll_loss(np.eye(3)[:1], y), [-1], IndexError, "-1"),
+    "binary label": (bce, [1, -1, 1], IndexError, "target is not from 0 to 1"),
+    "binary class": (lambda y: lj.binary_log_loss(VECTOR / 4, y), VECTOR, IndexError, "target"),
+    "logits as p": (lambda p: lj.binary_log_loss(p, [0, 1, 0]), VECTOR, IndexError, "For logits"),
     "scatter": (lambda i: lj.index_add(np.ones(1), i, 0, 4), [5], IndexError, "5.*size 4"),
     "target": (lambda y: lj.mse_loss(COLUMN, y), np.ones((3, 3)), lj.ShapeError, r"\(3, 3\)"),
     "column": (lambda y: lj.Variable(COLUMN) - y, VECTOR, lj.ShapeError, "all pairs"),
@@ -68,10 +75,25 @@ def thousand_lookups(table):
     return lj.lookup(table.astype("bfloat16"), np.zeros(1000, int)).sum()
 
 
+def thousand_steps(w):
+    params = lj.Registry({"w": w.astype("bfloat16")})
+    return lj.scan(lambda p, carry, _: (carry, p["w"]), params, 0.0, length=1000)[1].sum()
+
+
 # The function, its input, its value, and the gradient of the value's sum.
 ANSWERED = {
     "paired targets": (lambda x: lj.mse_loss(x, VECTOR), COLUMN, 0, 0),
     "offset": (lj.layer_norm, 1e4 + np.arange(4), [-1.342, -0.447, 0.447, 1.342], 0),
+    "far offset": (lj.layer_norm, 1.6e7 + np.arange(4), [-1.342, -0.447, 0.447, 1.342], 0),
+    "equal values": (lj.layer_norm, np.full(1024, 12345.678), 0, 0),
+    "equal in a group": (lambda x: lj.group_norm(x, 1), np.full((1, 512, 2), 12345.678), 0, 0),
+    "masked label": (
+        lambda y: lj.where(y[:, None] >= 0, bce(y, "none"), 0).sum(),
+        [1.0, -1.0, -100.0],
+        np.log1p(np.exp(-1)),
+        [-1, 0, 0],
+    ),
+    "shared by a loop": (thousand_steps, [1.0], 1000, 1000),
     "zero norm": (lambda x: lj.l2_norm(x) ** 2, np.zeros(2), 0, 0),
     "zero distance": (lambda x: lj.euclidean_distance(x, VECTOR), VECTOR, 0, 0),
     "masked logit": (lambda x: lj.softmax_cross_entropy(x, [0]), [[0, -np.inf]], 0, 0),
@@ -95,3 +117,22 @@ def test_it_has_the_right_value_and_gradient(name):
         out, slope = call(lj.Variable(x))
         np.testing.assert_allclose(out, value, atol=1e-3)
         np.testing.assert_allclose(slope, gradient, atol=1e-3)
+
+
+def test_batch_norm_of_equal_values_is_zero():
+    assert not layer(nn.BatchNorm(1))(np.full((1000, 1), 12345.678)).any()
+
+
+@pytest.mark.parametrize("norm", [lj.layer_norm, lj.rms_norm, lj.normalize])
+def test_a_norm_whose_squares_overflow_is_not_zero(norm):
+    with pytest.raises(lj.NonFiniteError, match=norm.__name__):
+        lj.explain(norm, lj.Variable([1e20, 2e20, 4e20]))
+
+
+def test_a_loop_over_half_precision_keeps_its_higher_derivatives():
+    def power(w):
+        return lj.scan(lambda _, h, __: (h * w, None), lj.Registry({}), w, length=2)[0]
+
+    w = lj.Variable(2.0, "bfloat16")
+    assert (lj.grad(power)(w).item(), lj.hessian(power)(w).item()) == (12, 12)
+    assert jax.jvp(power, (w,), (w / 2,))[1].item() == 12

@@ -1,6 +1,7 @@
 """`scan` and `cond`: compiled control flow that carries a pass along."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax import lax
 
 from lampjax.autodiff.passes import commit, reopening, ticket_of, with_tickets
 from lampjax.autodiff.transforms import for_example
+from lampjax.autodiff.wide_sums import with_wide_sums
 from lampjax.core.bounds import raising
 from lampjax.core.convert import is_float, narrow_leaves, to_operand
 from lampjax.core.errors import ShapeError
@@ -73,7 +75,8 @@ def scan_entries(
 
     def loop(start: Any) -> Any:
         state = (jnp.uint32(0), start, carried)
-        return raising(lambda: lax.scan(body, state, (xs, slices), length, reverse))
+        plain = functools.partial(lax.scan, body, state, (xs, slices), length, reverse)
+        return raising(lambda: with_wide_sums(plain))
 
     try:
         (_, carry, buffers), (ys, sliced) = loop(unwrap(init))

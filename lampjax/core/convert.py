@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from lampjax.core.storage import Storage, unwrap
+from lampjax.core.storage import Storage
 
 _X64_REPAIR = 'call jax.config.update("jax_enable_x64", True) at start-up'
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -105,7 +105,7 @@ def to_operand(data: Any) -> Any:
             narrow(np.array(data))
         return float(data)
     if _holds_arrays(data):
-        return jnp.asarray(unwrap(data))
+        return _joined(data)
     return narrow(to_numpy(data))
 
 
@@ -116,10 +116,23 @@ def _holds_arrays(data: Any) -> bool:
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(data))
 
 
+def _joined(data: Any, dtype: Any = None) -> jax.Array:
+    """A nested list with JAX arrays in it as one array. The other parts go through the checks."""
+
+    def checked(part: Any) -> Any:
+        if isinstance(part, list | tuple) and _holds_arrays(part):
+            return [checked(item) for item in part]
+        if jax.export.is_symbolic_dim(part):
+            return part
+        return to_operand(part) if dtype is None else to_array(part, dtype)
+
+    return jnp.asarray(checked(data))
+
+
 def to_array(data: Any, dtype: Any = None) -> jax.Array:
     """`data` as a JAX array that shares no memory with it. A named dtype permits rounding."""
     if _holds_arrays(data):
-        data = jnp.asarray(unwrap(data))
+        data = _joined(data, dtype)
     if isinstance(data, Storage):
         data = data.value
     if isinstance(data, jax.Array):
@@ -135,7 +148,10 @@ def to_array(data: Any, dtype: Any = None) -> jax.Array:
 
 
 def narrow_leaves(tree: Any) -> Any:
-    """`tree` with its NumPy arrays narrowed, before a JAX transform does so without a check."""
-    return jax.tree.map(
-        lambda x: narrow(to_numpy(x)) if isinstance(x, np.ndarray | np.generic) else x, tree
-    )
+    """`tree` with the arrays that are not JAX's narrowed, before JAX does so without a check."""
+
+    def is_foreign(x: Any) -> bool:
+        # Classes such as np.float32 have the method too.
+        return hasattr(x, "__array__") and not isinstance(x, jax.Array | type)
+
+    return jax.tree.map(lambda x: narrow(to_numpy(x)) if is_foreign(x) else x, tree)

@@ -82,6 +82,11 @@ def split_scan(eqn: core.JaxprEqn, operands: list[Any]) -> tuple[list[Any], list
     return operands[:start], operands[start:stop], operands[stop:]
 
 
+def scan_options(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """What `lax.scan` needs to loop as this equation does."""
+    return {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+
+
 def split_while(eqn: core.JaxprEqn, operands: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
     """A while loop's operands as the condition's constants, the body's constants and the carry."""
     start = eqn.params["cond_nconsts"]

@@ -124,8 +124,7 @@ class _Collector:
             results, values = self.run(eqn.params["jaxpr"], [*consts, *carry, *x])
             return results[: len(init)], (results[len(init) :], values)
 
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        carry, (ys, values) = lax.scan(body, init, xs, **options)
+        carry, (ys, values) = lax.scan(body, init, xs, **jaxprs.scan_options(eqn))
         return [*carry, *ys], values
 
     def _blank(self, program: Any, args: Sequence[Any]) -> list[Any]:

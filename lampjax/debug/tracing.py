@@ -40,7 +40,7 @@ def inputs_of(f: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Input], 
     kinds: tuple[type, ...] = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
     if not any(isinstance(x, Registry) for _, x in holders):
         kinds += (float,)
-    names = _argument_names(f, len(args))
+    names = argument_names(f, len(args))
     described: list[tuple[str, int, Storage | Entry | None]] = []
     for (first, *rest), x in holders:
         if isinstance(x, Registry):
@@ -62,7 +62,7 @@ def inputs_of(f: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Input], 
     return list(found.values()), call
 
 
-def _argument_names(f: Callable[..., Any], count: int) -> list[str]:
+def argument_names(f: Callable[..., Any], count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(f).parameters.values())
     except ValueError:  # A built-in function may have no signature.

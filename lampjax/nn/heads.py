@@ -8,7 +8,9 @@ from jax import Array, lax
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.op import Floats, Index, Mask, Tensor, op
 from lampjax.ops.attention import attention
-from lampjax.ops.kernels.scores import allowed_keys, softmax_terms, split_values
+from lampjax.ops.kernels.attention import by_head, weights_and_values
+from lampjax.ops.kernels.products import promoted
+from lampjax.ops.kernels.scores import softmax_terms, split_values
 from lampjax.ops.noising import dropout
 
 
@@ -96,17 +98,6 @@ def _attend(
         mask = flat(mask)
     if key is None:
         return attention(q, k, v, mask=mask, causal=causal).value.reshape(shape)
-    return _with_dropout(q, k, v, mask, causal, rate, key).reshape(shape)
-
-
-def _with_dropout(
-    q: Array, k: Array, v: Array, mask: Array | None, causal: bool, rate: float, key: Array
-) -> Array:
-    """`lj.attention` with the weights written out, so that some can be dropped."""
-    dtype = jnp.result_type(q, k, v)
-    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
-    q, k, v = (x.astype(dtype).swapaxes(1, 2) for x in (q, k, v))
-    allowed = allowed_keys(mask, causal, jnp.arange(q.shape[2]), k.shape[2])
-    v, spoiled = split_values(v, hides=causal or mask is not None)
-    terms, _, total = softmax_terms(q * q.shape[-1] ** -0.5, k, spoiled, allowed)
-    return (dropout(terms / total, rate, key=key).value.astype(dtype) @ v).swapaxes(1, 2)
+    q, k, v = by_head(*promoted(q, k, v))
+    weights, v = weights_and_values(q, k, v, mask, causal)
+    return (dropout(weights, rate, key=key).value.astype(v.dtype) @ v).swapaxes(1, 2).reshape(shape)

@@ -17,6 +17,7 @@ from lampjax.nn.inputs import (
     with_features,
     with_one_batch_axis,
 )
+from lampjax.ops.kernels.normalization import first
 from lampjax.ops.normalization import group_norm, layer_norm, rms_norm
 from lampjax.params import Buffer, Module, Parameter, Params, init
 from lampjax.params.module import describe
@@ -171,7 +172,9 @@ class BatchNorm(_Norm):
 
 @op(name="batch_mean")
 def _batch_mean(x: Floats) -> Array:
-    return widened(x).mean(range(x.ndim - 1))
+    axes = range(x.ndim - 1)
+    offset = widened(first(x, axes))
+    return offset.ravel() + (widened(x) - offset).mean(axes)
 
 
 @op(name="batch_variance")

@@ -10,6 +10,10 @@ from jax import Array, lax
 from lampjax.core.op import Floats, op
 
 
+def positive_part(x: Array) -> Array:
+    return jnp.where(x <= 0, 0, x)
+
+
 @op
 def relu(x: Floats) -> Array:
     """max(x, 0), with gradient 0 at 0.
@@ -17,7 +21,7 @@ def relu(x: Floats) -> Array:
     >>> lj.relu([-1.0, 0.0, 2.0]).numpy()
     array([0., 0., 2.], dtype=float32)
     """
-    return jnp.where(x <= 0, 0, x)
+    return positive_part(x)
 
 
 @op

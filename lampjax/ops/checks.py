@@ -54,6 +54,16 @@ def check_count(name: str, value: Any, low: int = 0, high: float = math.inf) -> 
     return check_range(name, value, low, high)
 
 
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction is "mean", "sum" or "none", but got {reduction!r}.')
+
+
+def as_probability(x: Array, op: str, complaint: str) -> Array:
+    """x, which raises where it lies clearly outside 0 to 1. Finite differences step just beyond."""
+    return poison(x, require(~((x < -0.1) | (x > 1.1)), op, complaint))
+
+
 def _span(low: float, high: float) -> str:
     if high < math.inf:
         return f"from {low} to {high}"

@@ -8,6 +8,7 @@ from jax import Array, lax
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, op
+from lampjax.ops.checks import check_reduction
 from lampjax.ops.kernels.cross_entropy import cross_entropies, picked
 
 
@@ -84,8 +85,7 @@ def _classification_loss(
     reduction: str,
 ) -> Array:
     """Checks the arguments, and reduces `losses(labels in range, which are kept, weights)`."""
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f'reduction is "mean", "sum" or "none", but got {reduction!r}.')
+    check_reduction(reduction)
     if x.ndim == 0 or labels.shape != x.shape[:-1]:
         raise ShapeError(
             f"labels must have shape {x.shape[:-1]}: one class number for each row of scores, "

@@ -9,9 +9,10 @@ from lampjax.core.bounds import check_index, poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Tensor, op
 from lampjax.core.shapes import as_axis, broadcast_to, check_broadcast
-from lampjax.ops.checks import check_range
+from lampjax.ops.activations import positive_part
+from lampjax.ops.checks import as_probability, check_range
 from lampjax.ops.probabilities import class_set, log_probabilities, onto_simplex, peak
-from lampjax.ops.regression import paired, pairs_up, weighted
+from lampjax.ops.regression import binary_target, paired, pairs_up, weighted
 
 _FLOOR = 2.0**-126
 
@@ -30,11 +31,6 @@ def _chosen(x: Array, index: Array, name: str) -> tuple[Array, Array]:
     size = x.shape[as_axis(-1, x.ndim)]
     safe, valid = check_index(broadcast_to(index, x.shape[:-1], "index"), size, name)
     return safe[..., None] == jnp.arange(size), valid
-
-
-def _positive_part(x: Array) -> Array:
-    """max(0, x), with gradient 0 at 0. NaN passes."""
-    return jnp.where(x <= 0, 0, x)
 
 
 @op(widen=True)
@@ -71,7 +67,7 @@ def _hinge(x: Array, index: Array, margin: float, name: str) -> Array:
     chosen, valid = _chosen(x, index, name)
     x = poison(x, valid[..., None])
     score = jnp.where(chosen, x, 0).sum(-1, keepdims=True)
-    gaps = _positive_part(check_range("margin", margin) + (x - score))
+    gaps = positive_part(check_range("margin", margin) + (x - score))
     return jnp.where(chosen & ~jnp.isnan(x), 0, gaps).sum(-1)
 
 
@@ -113,16 +109,19 @@ def sparsemax_loss(x: Floats, support: Tensor) -> Array:
     return ((q * q - p * p) / 2 + weighted(p - q, x)).sum(-1)
 
 
-@op(widen=True)
+@op(widen=True, checks=True)
 def binary_log_loss(p: Floats, target: Floats) -> Array:
     """-Σ(target * ln p + (1 - target) * ln(1 - p)), for probabilities p: (..., n) gives (...).
 
-    What goes into a log is floored at 2⁻¹²⁶, and passes no gradient there.
+    What goes into a log is floored at 2⁻¹²⁶, and passes no gradient there. A p or a target such as
+    -1 or 2 raises.
 
     >>> round(lj.binary_log_loss([0.5, 1.0], [0, 1]).item(), 3)
     0.693
     """
-    target = _target(p, target)
+    target = binary_target(_target(p, target), "binary_log_loss")
+    complaint = "p is not from 0 to 1. For logits, use lj.binary_cross_entropy_with_logits_loss."
+    p = as_probability(p, "binary_log_loss", complaint)
     low, high = p < _FLOOR, 1 - p < _FLOOR
     log_yes = jnp.where(low, math.log(_FLOOR), jnp.log(jnp.where(low, 1, p)))
     log_no = jnp.where(high, math.log(_FLOOR), jnp.log1p(-jnp.where(high, 0, p)))
@@ -148,4 +147,4 @@ def pairwise_rank_loss(x: Floats, y: Floats, margin: float = 1.0) -> Array:
     [0.0, 1.5]
     """
     axis = as_axis(-1, len(check_broadcast(x, y)))
-    return _positive_part(check_range("margin", margin) + (y - x)).sum(axis)
+    return positive_part(check_range("margin", margin) + (y - x)).sum(axis)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
 from lampjax.core.shapes import Axes, as_axes, check_broadcast
-from lampjax.ops.kernels.normalization import scale_and_shift, standardize
+from lampjax.ops.kernels.normalization import inverse_root, scale_and_shift, standardize
 
 
 @op(widen=True)
@@ -40,7 +40,7 @@ def rms_norm(x: Floats, gain: Floats | None = None, *, axis: Axes = -1, eps: flo
     """
     _check(x, eps, gain)
     mean_square = jnp.square(x).mean(as_axes(axis, x.ndim), keepdims=True)
-    return scale_and_shift(x * lax.rsqrt(mean_square + eps), gain, None)
+    return scale_and_shift(x * inverse_root(mean_square + eps), gain, None)
 
 
 @op(widen=True)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
 from lampjax.core.shapes import check_shape
-from lampjax.ops.checks import check_range
+from lampjax.ops.checks import as_probability, check_range, check_reduction
 from lampjax.ops.elementwise import magnitude
 
 
@@ -28,6 +28,15 @@ def pairs_up(x: Array, target: Array) -> bool:
     return [n for n in x.shape if n != 1] == [n for n in target.shape if n != 1]
 
 
+def binary_target(target: Array, op: str) -> Array:
+    return as_probability(
+        target,
+        op,
+        "a target is not from 0 to 1. For labels of -1 and 1, pass target > 0. To leave some "
+        "out, replace them with lj.where and mask their losses.",
+    )
+
+
 def weighted(weight: Array, value: Array) -> Array:
     """weight * value, where a weight of 0 cancels an infinite value."""
     return weight * jnp.where((weight == 0) & jnp.isinf(value), 0, value)
@@ -42,8 +51,7 @@ def huber(difference: Array, corner: float) -> Array:
 
 
 def _reduced(losses: Array, reduction: str) -> Array:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f'reduction is "mean", "sum" or "none", not {reduction!r}.')
+    check_reduction(reduction)
     if reduction == "none":
         return losses
     return losses.mean() if reduction == "mean" else losses.sum()
@@ -84,19 +92,23 @@ def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: flo
     return _reduced(jnp.where(beta == 0, magnitude(difference), smooth), reduction)
 
 
-@op(widen=True)
+@op(widen=True, checks=True)
 def binary_cross_entropy_with_logits_loss(
     x: Floats, target: Floats, pos_weights: Floats | None = None, reduction: str = "mean"
 ) -> Array:
     """pos_weights * target * softplus(-x) + (1 - target) * softplus(x), for logits x.
 
     `pos_weights` has an entry for each class (the last axis) and gets no gradient. The result is
-    the "mean" of all entries, the "sum", or with "none" each entry in x's shape.
+    the "mean" of all entries, the "sum", or with "none" each entry in x's shape. A target such as
+    -1 or 2 raises, except with "none", where the caller may mask its loss.
 
     >>> round(lj.binary_cross_entropy_with_logits_loss([0.0, 0.0], [1, 0]).item(), 3)
     0.693
     """
-    positive = target = paired(x, target)
+    target = paired(x, target)
+    if reduction != "none":
+        target = binary_target(target, "binary_cross_entropy_with_logits_loss")
+    positive = target
     if pos_weights is not None:
         if pos_weights.ndim:
             check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")

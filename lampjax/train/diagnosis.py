@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from lampjax.core.errors import NonFiniteError
 from lampjax.core.keys import on_data
 from lampjax.data.epochs import Rows
 from lampjax.debug import explain
+from lampjax.debug.tracing import argument_names
 from lampjax.params import Registry
 from lampjax.params.scope import Ticket
 from lampjax.train.measures import measure
@@ -91,17 +91,15 @@ def _on_one_device(tree: Any, placement: Placement) -> Any:
 
 def _bad_inputs(loss: Callable[..., Any], batch: tuple[Any, ...], rows: Rows | None) -> str:
     """A sentence on each input that is not finite."""
-    parameters = list(inspect.signature(loss).parameters.values())[1:]
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = argument_names(loss, 1 + len(batch))[1:]
     found = ""
     for path, leaf in jax.tree.leaves_with_path(batch):
         if not is_float(leaf.dtype) or not getattr(leaf, "is_fully_addressable", True):
             continue
         x, i = np.atleast_1d(leaf), path[0].idx
         for at in np.argwhere(~np.isfinite(x))[:1]:
-            inside = jax.tree_util.keystr(path[1:])
-            name = f" ({names[i]}{inside})" if i < len(names) else inside
+            name = names[i] + jax.tree_util.keystr(path[1:])
             row = f"row {at[0]} of the batch" if rows is None else f"row {rows[at[0]]} of the data"
             value = "NaN" if np.isnan(x[tuple(at)]) else x[tuple(at)]
-            found += f"input {i}{name} holds {value} in {row}. "
+            found += f"input {i} ({name}) holds {value} in {row}. "
     return found

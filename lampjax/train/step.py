@@ -64,21 +64,26 @@ class Step:
         def run(view: Registry) -> tuple[Measures, dict[str, Array]]:
             return measure(self.loss, sparse.reading(ticket, view, ids), batch)
 
-        def scaled_loss(view: Registry) -> tuple[Array, Any]:
+        @functools.partial(jax.grad, has_aux=True)
+        def gradient(view: Registry, scale: Array | None) -> tuple[Array, Any]:
             measures, written = run(view)
-            loss = measures.loss if scaling is None else measures.loss * scaling.scale
-            return loss, (measures, written)
+            return measures.loss if scale is None else measures.loss * scale, (measures, written)
 
         view = sparse.gathered(moving.weights, ids)
         (grads, (measures, written)), faults = with_faults(
-            lambda: jax.grad(scaled_loss, has_aux=True)(view)
+            lambda: gradient(view, None if scaling is None else scaling.scale)
         )
         sound = measures.sound & ~faults.any() & ~spoiled_buffers(moving.buffers, written).any()
         applies, opt_state = sound, sparse.gathered(moving.opt_state, ids)
         if scaling is not None:
             applies = sound & all_finite(grads)
             grads = jax.tree.map(lambda g: g / scaling.scale, grads)
-            sound &= applies | scaling.can_shrink
+            # An overflow vanishes at a scale of 0, and the NaN of a missing derivative does not.
+            sound &= lax.cond(
+                applies,
+                lambda: True,
+                lambda: scaling.can_shrink & all_finite(gradient(view, 0 * scaling.scale)[0]),
+            )
         elif moving.pending is not None or not shows_bad_gradients(self.optimizer, view, opt_state):
             applies = sound = sound & all_finite(grads)
 

@@ -23,6 +23,25 @@ def test_numbers_that_would_change_are_refused(door, data):
         door(data)
 
 
+@pytest.mark.parametrize("door", [to_array, to_operand])
+@pytest.mark.parametrize("data", [np.array([2**32 + 1]), np.array([1.7e9 + 1]), [1e300]])
+def test_a_list_that_also_holds_jax_arrays_is_checked(door, data):
+    beside = jax.numpy.ones(1, int)
+    with pytest.raises(ValueError, match="x64"):
+        door([[beside, data]])
+    assert door([[beside, np.array([2])]]).tolist() == [[[1], [2]]]
+
+
+def test_another_librarys_array_is_checked_on_its_way_into_a_transform():
+    class Column:
+        def __array__(self, dtype=None, copy=None):
+            return np.array([2**32 + 1])
+
+    with pytest.raises(ValueError, match="x64"):
+        narrow_leaves([Column()])
+    assert narrow_leaves([np.float32, "same"]) == [np.float32, "same"]
+
+
 @pytest.mark.parametrize("data", [[0.1, -1e30, np.inf, np.nan], [2.0**40], [], [1, -(2**31)]])
 def test_ordinary_data_becomes_32_bits(data):
     array = to_array(np.array(data))

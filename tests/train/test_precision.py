@@ -41,6 +41,29 @@ def test_the_loss_scale_saves_small_gradients_and_an_overflow_skips_the_step():
         fit(trainer, start, [(np.full(1, np.nan),)])
 
 
+def test_one_nan_gradient_is_not_skipped_as_an_overflow():
+    def loss(params, x):
+        return lj.where(x > 0, (params["w"] * x).sqrt(), 0).mean()
+
+    trainer = lj.Trainer(loss, optax.sgd(0.01), precision="float16")
+    good = [(np.ones(2),)] * 3
+    expected, _ = fit(trainer, one_weight(trainer), good)
+    with pytest.raises(lj.NonFiniteError, match="step 3.*sqrt.*backward") as caught:
+        fit(trainer, one_weight(trainer), [*good, (-np.ones(2),), *good])
+    assert caught.value.state.params["w"].item() == expected.params["w"].item() < 1
+    assert caught.value.state.loss_scale == expected.loss_scale
+
+
+def test_a_weight_read_outside_a_loop_gets_the_whole_sum_of_its_gradients():
+    def loss(params, x):
+        w = params["w"]
+        return lj.scan(lambda _, carry, x: (carry, w * x), params, 0.0, x)[1].sum()
+
+    trainer = lj.Trainer(loss, optax.sgd(1.0), precision="bfloat16")
+    state, _ = trainer.step(one_weight(trainer, 0.0), np.ones(1000, int))
+    assert state.params["w"].item() == -1000
+
+
 def test_a_gradient_that_no_scale_can_save_raises():
     trainer = lj.Trainer(lambda p: p["w"].sqrt(), optax.sgd(1.0), precision="float16")
     with pytest.raises(lj.NonFiniteError, match="sqrt"):

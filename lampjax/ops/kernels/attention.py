@@ -16,10 +16,15 @@ from lampjax.ops.kernels.tiles import attend_in_tiles
 _CPU_TILE, _ACCELERATOR_TILE = 2**20, 2**28
 
 
+def by_head(q: Array, k: Array, v: Array) -> list[Array]:
+    """Each as (B, H, time, features), with the keys and values repeated for their query heads."""
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+    return [x.swapaxes(1, 2) for x in (q, k, v)]
+
+
 def attend(q: Array, k: Array, v: Array, mask: Array | None, causal: bool) -> Array:
     """q (B, T, H, D), k (B, S, G, D), v (B, S, G, E) and a mask of rank 4 give (B, T, H, E)."""
-    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
-    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    q, k, v = by_head(q, k, v)
     tiled = functools.partial(_tiled, causal=causal)
     plain = functools.partial(_whole, causal=causal)
     if tunable(q, k, v) and math.prod(q.shape[:3]) * k.shape[2] > _ACCELERATOR_TILE:
@@ -37,8 +42,16 @@ def _tiled(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, tile:
 
 def _whole(q: Array, k: Array, v: Array, mask: Array | None, causal: bool) -> Array:
     """Half precision stays so in the two products, which an accelerator accumulates in float32."""
+    weights, v = weights_and_values(q, k, v, mask, causal)
+    return weights.astype(v.dtype) @ v
+
+
+def weights_and_values(
+    q: Array, k: Array, v: Array, mask: Array | None, causal: bool
+) -> tuple[Array, Array]:
+    """The two factors of attention on (B, H, time, features)."""
     allowed = allowed_keys(mask, causal, jnp.arange(q.shape[2]), k.shape[2])
     v, spoiled = split_values(v, hides=causal or mask is not None)
     terms, _, total = softmax_terms(q * q.shape[-1] ** -0.5, k, spoiled, allowed)
     # The second mask keeps a huge hidden value, whose product may overflow, out of the gradient.
-    return jnp.where(allowed, terms / total, 0).astype(v.dtype) @ v
+    return jnp.where(allowed, terms / total, 0), v

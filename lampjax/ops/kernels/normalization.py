@@ -2,10 +2,22 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+
+def first(x: Array, axes: Sequence[int]) -> Array:
+    """What to subtract before a mean over `axes`, so that its rounding is not that of an offset."""
+    place = tuple(slice(1) if axis in axes else slice(None) for axis in range(x.ndim))
+    return lax.stop_gradient(x)[place]
+
+
+def inverse_root(mean_square: Array) -> Array:
+    """1 / sqrt(mean_square). Where the squares overflowed it is NaN, as 0 would look plausible."""
+    return lax.rsqrt(jnp.where(jnp.isinf(mean_square), jnp.nan, mean_square))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
@@ -15,9 +27,10 @@ def standardize(x: Array, eps: float, axes: tuple[int, ...], ddof: int) -> Array
 
 
 def _forward(x: Array, eps: float, axes: tuple[int, ...], ddof: int) -> tuple[Array, Array, int]:
-    centred = x - x.mean(axes, keepdims=True)
+    shifted = x - first(x, axes)
+    centred = shifted - shifted.mean(axes, keepdims=True)
     count = math.prod(x.shape[a] for a in axes) - ddof
-    scale = lax.rsqrt((centred * centred).sum(axes, keepdims=True) / count + eps)
+    scale = inverse_root((centred * centred).sum(axes, keepdims=True) / count + eps)
     return centred * scale, scale, count
 
 
