@@ -73,7 +73,7 @@ class Fit:
             self._bar.update(self.record.history, self._label(), final=True)
         return self.record.best or self.state(own=False), self.record.history
 
-    def save_after_interrupt(self) -> None:
+    def save_unfinished(self) -> None:
         if self.engine.placement.processes == 1:  # A save needs every process at the same step.
             self._save()
 

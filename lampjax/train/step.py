@@ -89,7 +89,8 @@ class Step:
 
         if moving.pending is None:
             extras = {"value": measures.loss, "value_fn": lambda view: run(view)[0].loss}
-            new, finite = self._update(moving, grads, ids, extras, applies if guarded else None)
+            guard = applies if guarded else None
+            new, finite = self._update(moving, lambda: grads, ids, extras, guard)
         else:
             pending = moving.pending.plus(grads, ids, measures.loss, measures.weight)
             due = applies & (pending.batches >= self.accumulate)
@@ -116,26 +117,30 @@ class Step:
     def _flush(self, moving: Moving, due: Array) -> tuple[Moving, dict[str, Array]]:
         pending = moving.pending
         assert pending is not None
-        grads, ids, loss = pending.mean(moving.weights)
+        _, ids, loss = pending.mean(moving.weights)
+        extras = {"value": loss, "value_fn": _no_value_fn}
         new, finite = self._update(
-            moving, grads, ids, {"value": loss, "value_fn": _no_value_fn}, due
+            moving, lambda: pending.mean(moving.weights)[0], ids, extras, due
         )
         return new._replace(pending=select(due & _all(finite), pending.emptied(), pending)), finite
 
     def _update(
         self,
         moving: Moving,
-        grads: Registry,
+        grads: Callable[[], Registry],
         ids: Mapping[str, Array],
         extras: dict[str, Any],
         applies: Array | None,
     ) -> tuple[Moving, dict[str, Array]]:
-        """Updates if that `applies` and leaves all finite. With None, it updates unchecked."""
+        """Updates if that `applies` and leaves all finite. With None, it updates unchecked.
+
+        `grads` is a function, so that a batch which only accumulates does not compute their mean.
+        """
         whole = (moving.weights, moving.opt_state, moving.ema, moving.late)
         old = sparse.gathered(whole, ids)
 
         def guarded(applies: Array) -> tuple[Any, dict[str, Array]]:
-            new = self._updated(grads, extras, old)
+            new = self._updated(grads(), extras, old)
             finite = {name: all_finite(x) for name, x in learned(*new[:2]).items()}
             # Rows need no select: for an update that is not kept, the scatter drops them all.
             dense = select(applies & _all(finite), new, old)
@@ -146,7 +151,7 @@ class Step:
 
         finite: dict[str, Array] = {}
         if applies is None:
-            new = self._updated(grads, extras, old)
+            new = self._updated(grads(), extras, old)
         else:
             if self.accumulate == 1:  # Nearly always true, and a select costs less than a branch.
                 new, finite = guarded(applies)

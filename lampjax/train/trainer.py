@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
+from lampjax.core.errors import NonFiniteError
 from lampjax.core.keys import check_key
 from lampjax.core.shapes import at_least
 from lampjax.core.storage import wrap
@@ -235,8 +236,8 @@ class Trainer:
                     f"The work so far ({fit.record.steps} steps) is kept in this exception's "
                     ".state and .history, and as: state, history = trainer.unfinished"
                 )
-                if isinstance(error, KeyboardInterrupt):
-                    fit.save_after_interrupt()
+                if isinstance(error, KeyboardInterrupt | NonFiniteError | IndexError):
+                    fit.save_unfinished()
                 raise
 
     def _settings(self, plan: Plan) -> dict[str, Any]:

@@ -99,6 +99,19 @@ def test_a_stream_is_wound_forward_and_ctrl_c_saves(tmp_path):
     assert (state.params["w"].item(), state.step, state.epoch) == (-511, 9, 1)
 
 
+@pytest.mark.parametrize("again_from", ["the start", "the error's state"])
+def test_the_work_before_a_bad_step_is_saved_and_goes_on_with_mended_data(tmp_path, again_from):
+    trainer = lj.Trainer(scaled_mean, optax.sgd(1.0))
+    start = one_weight(trainer, 0.0)
+    batches = [(np.full(1, 2.0**i),) for i in range(9)]
+    with pytest.raises(lj.NonFiniteError, match="step 7") as caught:
+        fit(trainer, start, [*batches[:7], (np.full(1, np.nan),), batches[8]], checkpoint=tmp_path)
+    assert_identical(trainer.restore(tmp_path, like=start), caught.value.state)
+    state = start if again_from == "the start" else caught.value.state
+    state, _ = fit(trainer, state, batches, checkpoint=tmp_path)
+    assert (state.params["w"].item(), state.step, state.epoch) == (-511, 9, 1)
+
+
 @pytest.mark.parametrize(
     "change",
     [{"w": 2.0}, {"rate": 0.2}, {"x": 3.0}, {"batches": 3}, {"loss": lambda p, x: -p["w"]}],

@@ -18,6 +18,8 @@ from lampjax.ops.kernels.taps import Pads, padded, taps
 LAYOUT = ("NHWC", "HWIO", "NHWC")
 #: Beyond this, a slice for each cell of the kernel takes too long to compile.
 _MOST_TAPS = 49
+#: A convolution that reads so few values for each output cell would leave the vector units idle.
+_FEW_INPUTS = 32
 
 
 class Geometry(NamedTuple):
@@ -43,12 +45,24 @@ def output(x: Array, w: Array, geometry: Geometry) -> Array:
         return sum(terms[1:], terms[0])
     if groups == 1 and w.shape[:2] == (1, 1):
         return project(taps(padded(x, pads), (1, 1), stride)[0], w[0, 0])
+    if choice.EARLY_XLA and not sharded and groups == 1 and math.prod(w.shape[:3]) <= _FEW_INPUTS:
+        patches = _patches(x, w.shape[:2], geometry)
+        y = lax.collapse(patches, 1).T @ lax.collapse(w, 0, 3)
+        return y.reshape(*patches.shape[1:], w.shape[3])
     x = padded(x, tuple((min(before, 0), min(after, 0)) for before, after in pads))
     pads = tuple((max(before, 0), max(after, 0)) for before, after in pads)
     if choice.EARLY_XLA and not sharded and groups == 1 and min(w.shape[2:]) >= 8:
         # There, threads share only the cells of a row, so make the batch into one wide image.
         return (_interleaved if stride[1] == 1 else _side_by_side)(x, w, stride, pads, dilation)
     return _convolve(x, w, stride, pads, dilation, groups)
+
+
+def _patches(x: Array, kernel: Sequence[int], geometry: Geometry) -> Array:
+    """What each output cell reads, as (the kernel's cells and channels, N, H, W)."""
+    n, height, width, channels = x.shape
+    images = padded(x.transpose(3, 0, 1, 2).reshape(-1, height, width, 1), geometry.pads)
+    patches = jnp.stack(taps(images, kernel, geometry.stride, geometry.dilation))
+    return patches.reshape(len(patches) * channels, n, *patches.shape[2:4])
 
 
 def _interleaved(
@@ -97,10 +111,8 @@ def kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
     if groups == 1 and area == 1:
         (cells,) = taps(padded(x, pads), kernel, stride)
         return inner_over_rows(lax.collapse(cells, 0, 3), lax.collapse(g, 0, 3))[None, None]
-    if groups == 1 and area * channels <= 32:  # So few channels would leave the vector units idle.
-        images = padded(x.transpose(3, 0, 1, 2).reshape(-1, height, width, 1), pads)
-        patches = jnp.stack(taps(images, kernel, stride, dilation))
-        flat = patches.reshape(area * channels, -1) @ lax.collapse(g, 0, 3)
+    if groups == 1 and area * channels <= _FEW_INPUTS:
+        flat = lax.collapse(_patches(x, kernel, geometry), 1) @ lax.collapse(g, 0, 3)
         return flat.reshape(*kernel, channels, outputs)
     # The batch and the channels trade places, and g is the kernel.
     x = x.reshape(n, height, width, groups, -1).transpose(4, 1, 2, 3, 0)
