@@ -9,6 +9,7 @@ from lampjax.autodiff import *  # noqa: F403  (each package's __all__ lists its 
 from lampjax.core.errors import NonFiniteError as NonFiniteError
 from lampjax.core.errors import ShapeError as ShapeError
 from lampjax.core.storage import TensorLike as TensorLike
+from lampjax.core.version import __version__ as __version__
 from lampjax.debug import *  # noqa: F403
 from lampjax.ops import *  # noqa: F403
 from lampjax.params import *  # noqa: F403

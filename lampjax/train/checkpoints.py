@@ -1,5 +1,6 @@
 """Checkpoints of `fit`: when to save, and whether a folder belongs to this run."""
 
+import os
 import time
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.core.convert import is_float, widened
+from lampjax.core.version import __version__
 from lampjax.train import snapshots
 from lampjax.train.checksums import checksum
 from lampjax.train.feed import Chunk
@@ -19,6 +21,10 @@ from lampjax.train.state import Moving, TrainState
 # By default saving takes at most a twentieth of the time, and a long epoch is saved on the way.
 _WORK_PER_SAVE = 20
 _LONGEST_UNSAVED = 600.0
+# How far other hardware or versions may move the first step's loss, its change of the weights and
+# that of the optimizer's state. Adam makes a whole update of a gradient that is only rounding, as
+# that of a bias before a BatchNorm is.
+_OTHER_ROUNDING = np.array([0.01, 0.2, 0.01])
 
 
 def restore(folder: Folder, like: TrainState) -> TrainState:
@@ -76,12 +82,12 @@ class Checkpoints:
         self, chunk: Chunk, loss: float, before: Moving, after: Moving
     ) -> tuple[TrainState, Record] | None:
         """Notes how the first step came out. Returns the point to go on from, if there is one."""
-        device = jax.devices()[0]
         mesh = self._placement.mesh
+        hardware = [jax.devices()[0].device_kind, mesh.size if mesh else 1, os.cpu_count()]
         first: dict[str, Any] = {
             "numbers": [loss, *np.asarray(_changes(before, after)).tolist()],
             "batch": [checksum(buffer[0, ...]) for buffer in chunk.buffers],
-            "machine": [jax.__version__, device.device_kind, mesh.size if mesh else 1],
+            "machine": [jax.__version__, *hardware, __version__],
             "processes": self._placement.processes,
         }
         self._run["first"] = first
@@ -89,8 +95,7 @@ class Checkpoints:
             return None
         saved, self._earlier = self._earlier, None
         earlier = saved.record["run"]["first"]
-        # Other hardware rounds differently.
-        tolerance = 2e-5 if earlier["machine"] == first["machine"] else 1e-2
+        tolerance: Any = 2e-5 if earlier["machine"] == first["machine"] else _OTHER_ROUNDING
         differs = not np.allclose(first["numbers"], earlier["numbers"], rtol=tolerance, atol=1e-12)
         if self._placement.leads and earlier["processes"] == first["processes"]:
             differs |= earlier["batch"] != first["batch"]

@@ -8,7 +8,7 @@ import pytest
 
 import lampjax as lj
 from lampjax.train import folder as folder_module
-from tests.train.problems import KEY, assert_identical, fit, one_weight, scaled_mean
+from tests.train.problems import KEY, assert_identical, classes, fit, one_weight, scaled_mean
 from tests.train.worker import problem, train
 
 
@@ -208,3 +208,19 @@ def test_a_stored_checkpoint_of_format_1_opens_and_resumes(tmp_path):
     assert trainer.restore(folder, like=start).params["w"].item() == -0.25
     state, history = fit(trainer, start, [(np.ones(2),)], epochs=3, checkpoint=folder)
     assert (history["loss"], state.params["w"].item()) == ([1, 0.5, -0.25], -1.125)
+
+
+def batch_norm_run(folder, epochs, rate=0.01):
+    model = lj.nn.Sequential(lj.nn.Linear(4, 3), lj.nn.BatchNorm(3))
+    values = {"0.weight": np.cos(np.arange(12.0)).reshape(4, 3), "0.bias": [0.3, -0.7, 0.1]}
+    trainer = lj.Trainer(lambda p, x, y: lj.softmax_cross_entropy(model(p, x), y), optax.adam(rate))
+    start = trainer.init(model.init(KEY).set(values), KEY)
+    return fit(trainer, start, [classes()], epochs=epochs, checkpoint=folder)[1]
+
+
+def test_a_run_that_a_release_with_other_rounding_began_resumes(tmp_path):
+    """Release 0.1.0 stored one epoch. The first bias has a gradient of rounding errors alone."""
+    folder = shutil.copytree(Path(__file__).with_name("format_1_batch_norm"), tmp_path / "run")
+    with pytest.raises(ValueError, match="another run"):
+        batch_norm_run(folder, 3, rate=0.02)
+    assert batch_norm_run(folder, 3)["loss"] == pytest.approx(batch_norm_run(None, 3)["loss"])
