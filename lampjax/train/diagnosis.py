@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,7 +20,8 @@ from lampjax.params import Registry
 from lampjax.params.scope import Ticket
 from lampjax.train.measures import measure
 from lampjax.train.placement import Placement
-from lampjax.train.soundness import spoiled_buffers
+from lampjax.train.soundness import learned, spoiled_buffers
+from lampjax.train.state import Moving
 
 
 def diagnose(
@@ -71,11 +72,13 @@ def spoiled_entry(weights: Registry) -> str | None:
     return next((name for name, x in weights.arrays().items() if not jnp.isfinite(x).all()), None)
 
 
-def bad_update(place: str, finite: Mapping[str, jax.Array]) -> Exception | None:
-    """The error for an update that did not leave all of the `learned` values finite."""
-    if not (spoiled := [name for name, is_finite in finite.items() if not is_finite]):
-        return None
-    name = min(spoiled, key=len)  # A weight goes before its moments.
+def bad_update(place: str, after: Moving) -> Exception:
+    """The error for an update that would have led to the state `after`."""
+    values = learned(after.weights, after.opt_state)
+    leaves = ((name, x) for name, held in values.items() for x in jax.tree.leaves(held))
+    name = next((name for name, x in leaves if not jnp.isfinite(x).all()), None)
+    if name is None:
+        return unexplained(place)
     return NonFiniteError(
         f"{place}: the optimizer made {name} non-finite from a finite gradient, so the update was "
         "left out. Check the learning rate and its schedule, or clip the gradients."

@@ -1,5 +1,6 @@
 """A Trainer's compiled functions. Each Trainer has its own, so that it traces its loss afresh."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,7 +12,7 @@ from lampjax.core.errors import NonFiniteError
 from lampjax.data import Buckets
 from lampjax.data.epochs import Rows
 from lampjax.train import sparse
-from lampjax.train.diagnosis import bad_update, diagnose, spoiled_entry, unexplained
+from lampjax.train.diagnosis import bad_update, diagnose, spoiled_entry
 from lampjax.train.evaluation import Evaluator
 from lampjax.train.loop import Loop
 from lampjax.train.memory import jit_into_huge_pages
@@ -35,9 +36,10 @@ def _stayed_finite(moving: Moving) -> Array:
 class Engine:
     def __init__(self, step: Step, placement: Placement) -> None:
         self.step, self.placement = step, placement
-        self._guarded = Loop(lambda *args: step(*args)[:3], placement)
+        self._guarded = Loop(step.__call__, placement)
         unguarded = functools.partial(step, guarded=False)
-        self._rewinding = Loop(lambda *args: unguarded(*args)[:3], placement, _stayed_finite)
+        self._rewinding = Loop(unguarded, placement, _stayed_finite)
+        self._careless = dataclasses.replace(step, checks_updates=False)
         self.evaluate = Evaluator(step.loss, step.compute_dtype, placement)
         self.single = jax.jit(self._single)
         self.single_donating = jax.jit(self._single, donate_argnums=0)
@@ -65,11 +67,11 @@ class Engine:
 
     def _single(self, moving: Moving, fixed: Fixed, batch: Any) -> tuple[Moving, Array]:
         """The new state, and the loss, which is NaN if the step was not sound."""
-        moving, measures, sound, _ = self.step(moving, fixed, batch)
+        moving, measures, sound = self.step(moving, fixed, batch)
         value = jnp.where(sound, measures.loss, jnp.nan)
         return self.placement.constrain(moving), self.placement.share(value)
 
-    def _flush(self, moving: Moving) -> tuple[Moving, dict[str, Array]]:
+    def _flush(self, moving: Moving) -> tuple[Moving, Array]:
         moving, finite = self.step.flush(moving)
         return self.placement.constrain(moving), self.placement.share(finite)
 
@@ -82,9 +84,13 @@ class Engine:
         ticket = self.step.ticket(moving, fixed)
         if error := diagnose(place, self.step.loss, ticket, batch, self.placement, rows):
             return error
-        finite = jax.jit(lambda *args: self.placement.share(self.step(*args).finite))
         batch = jax.tree.map(self.placement.batch, batch)
-        return bad_update(place, finite(moving, fixed, batch)) or unexplained(place)
+        after, _, _ = jax.jit(self._careless.__call__)(moving, fixed, batch)
+        return bad_update(place, after)
+
+    def diagnose_flush(self, place: str, moving: Moving) -> Exception:
+        """The error for a `flush` from this state that did not stay finite."""
+        return bad_update(place, jax.jit(self._careless.flush)(moving)[0])
 
     def parts(self, state: TrainState) -> tuple[Moving, Fixed]:
         """`state` split and on its devices, once it is known to suit this Trainer."""

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from lampjax.train.checkpoints import Checkpoints
-from lampjax.train.diagnosis import bad_update
 from lampjax.train.engine import Engine
 from lampjax.train.feed import Feed
 from lampjax.train.history import History, Steps
@@ -167,8 +166,9 @@ class Fit:
         if ended and self.queue.carry.pending is not None:
             with uninterrupted():
                 self.queue.carry, finite = self.engine.flush(self.queue.carry)
-            if error := bad_update(f"the end of epoch {record.epoch}", finite):
-                raise error
+            if not finite:
+                place = f"the end of epoch {record.epoch}"
+                raise self.engine.diagnose_flush(place, self.queue.carry)
         scores = self._scores() if record.open_steps.count else {}
         with uninterrupted():
             record.history.add_epoch(scores)

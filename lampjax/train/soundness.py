@@ -13,15 +13,17 @@ from lampjax.train.optimizers import registries
 
 def all_finite(tree: Any) -> Array:
     inexact = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    return jnp.isfinite(sum(_small_sum(jnp.atleast_1d(x)) for x in inexact))
+    # One reduction for all: one for each array would double a deep model's compile time.
+    parts = [(_small_sums(x) if x.size > 4096 else x).ravel() for x in inexact]
+    return jnp.isfinite(_small_sums(jnp.concatenate(parts)))
 
 
-def _small_sum(x: Array) -> Array:
-    """A sum that is scaled so far down that only a non-finite element can make it non-finite.
+def _small_sums(x: Array) -> Array:
+    """Sums over the last axis, scaled so far down that they are finite if their terms are.
 
-    As a product with a vector, it takes a CPU a fifth of the time of isfinite(x).all(), or less.
+    As a product with a vector, they take a CPU a fraction of the time of isfinite(x).all().
     """
-    return (x @ jnp.full(x.shape[-1], 2.0**-64, jnp.promote_types(x.dtype, jnp.float32))).sum()
+    return x @ jnp.full(x.shape[-1], 2.0**-64, jnp.promote_types(x.dtype, jnp.float32))
 
 
 def learned(weights: Registry, opt_state: Any) -> dict[str, Any]:

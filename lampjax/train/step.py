@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,6 @@ from lampjax.train.soundness import all_finite, learned, spoiled_buffers
 from lampjax.train.state import Fixed, Moving, params_of
 
 
-class Outcome(NamedTuple):
-    moving: Moving
-    measures: Measures
-    sound: Array
-    #: For each of the `learned` values, whether the update left it finite. Empty without the guard.
-    finite: dict[str, Array]
-
-
 def select(condition: Array | bool, new: Any, old: Any) -> Any:
     """The tree `new` in the dtypes of `old` if `condition` holds, otherwise `old`."""
     if condition is not True:
@@ -42,6 +34,8 @@ class Step:
     accumulate: int
     compute_dtype: str | None
     ema: float | None
+    #: Off only to see what an update that was left out would have spoiled.
+    checks_updates: bool = True
 
     def ticket(self, moving: Moving, fixed: Fixed) -> Ticket:
         key = jax.random.fold_in(fixed.key, moving.step)
@@ -52,11 +46,14 @@ class Step:
         """The rows of each sparse table that this step reads."""
         return sparse.looked_up(lambda t: measure(self.loss, t, batch), self.ticket(moving, fixed))
 
-    def __call__(self, moving: Moving, fixed: Fixed, batch: Any, guarded: bool = True) -> Outcome:
-        """A guarded step that is not sound returns the state that it was given.
+    def __call__(
+        self, moving: Moving, fixed: Fixed, batch: Any, guarded: bool = True
+    ) -> tuple[Moving, Measures, Array]:
+        """The new state, the batch's measures, and whether the step was sound.
 
-        Without the guard, which accumulation and loss scaling need, the caller must be able to go
-        back, and must check that the `learned` values are still finite.
+        A guarded step that is not sound returns the state that it was given. Without the guard,
+        which accumulation and loss scaling need, the caller must be able to go back, and must check
+        that the `learned` values are still finite.
         """
         ticket, ids = self.ticket(moving, fixed), self.ids(moving, fixed, batch)
         scaling = moving.loss_scale
@@ -97,9 +94,9 @@ class Step:
             new, finite = self._flush(moving._replace(pending=pending), due)
         if not guarded:
             buffers = select(True, moving.buffers | written, moving.buffers)
-            return Outcome(new._replace(buffers=buffers, step=moving.step + 1), measures, sound, {})
+            return new._replace(buffers=buffers, step=moving.step + 1), measures, sound
 
-        sound &= _all(finite) | ~applies
+        sound &= finite | ~applies
         if scaling is not None:
             new = new._replace(loss_scale=select(sound, scaling.after(~applies), scaling))
         new = new._replace(
@@ -107,14 +104,14 @@ class Step:
             buffers=select(applies & sound, moving.buffers | written, moving.buffers),
             step=moving.step + sound,
         )
-        return Outcome(new, measures, sound, finite)
+        return new, measures, sound
 
-    def flush(self, moving: Moving) -> tuple[Moving, dict[str, Array]]:
-        """One update from the gradients accumulated so far, and what it left finite."""
+    def flush(self, moving: Moving) -> tuple[Moving, Array]:
+        """One update from the gradients accumulated so far, and whether it stayed finite."""
         assert moving.pending is not None
         return self._flush(moving, moving.pending.batches > 0)
 
-    def _flush(self, moving: Moving, due: Array) -> tuple[Moving, dict[str, Array]]:
+    def _flush(self, moving: Moving, due: Array) -> tuple[Moving, Array]:
         pending = moving.pending
         assert pending is not None
         _, ids, loss = pending.mean(moving.weights)
@@ -122,7 +119,7 @@ class Step:
         new, finite = self._update(
             moving, lambda: pending.mean(moving.weights)[0], ids, extras, due
         )
-        return new._replace(pending=select(due & _all(finite), pending.emptied(), pending)), finite
+        return new._replace(pending=select(due & finite, pending.emptied(), pending)), finite
 
     def _update(
         self,
@@ -131,7 +128,7 @@ class Step:
         ids: Mapping[str, Array],
         extras: dict[str, Any],
         applies: Array | None,
-    ) -> tuple[Moving, dict[str, Array]]:
+    ) -> tuple[Moving, Array]:
         """Updates if that `applies` and leaves all finite. With None, it updates unchecked.
 
         `grads` is a function, so that a batch which only accumulates does not compute their mean.
@@ -139,25 +136,22 @@ class Step:
         whole = (moving.weights, moving.opt_state, moving.ema, moving.late)
         old = sparse.gathered(whole, ids)
 
-        def guarded(applies: Array) -> tuple[Any, dict[str, Array]]:
+        def guarded(applies: Array) -> tuple[Any, Array]:
             new = self._updated(grads(), extras, old)
-            finite = {name: all_finite(x) for name, x in learned(*new[:2]).items()}
+            finite = all_finite(learned(*new[:2])) | (not self.checks_updates)
             # Rows need no select: for an update that is not kept, the scatter drops them all.
-            dense = select(applies & _all(finite), new, old)
+            dense = select(applies & finite, new, old)
             return sparse.map_tables(lambda _, rows, __: rows, ids, new, dense), finite
 
-        def skipped(_: Array) -> tuple[Any, dict[str, Array]]:
-            return old, dict.fromkeys(learned(*old[:2]), jnp.asarray(True))
-
-        finite: dict[str, Array] = {}
+        finite = jnp.asarray(True)
         if applies is None:
             new = self._updated(grads(), extras, old)
         else:
             if self.accumulate == 1:  # Nearly always true, and a select costs less than a branch.
                 new, finite = guarded(applies)
             else:
-                new, finite = lax.cond(applies, guarded, skipped, applies)
-            kept = applies & _all(finite)
+                new, finite = lax.cond(applies, guarded, lambda _: (old, finite), applies)
+            kept = applies & finite
             ids = {name: jnp.where(kept, x, jnp.iinfo(x.dtype).max) for name, x in ids.items()}
         weights, opt_state, ema, late = sparse.scattered(whole, new, ids)
         return moving._replace(weights=weights, opt_state=opt_state, ema=ema, late=late), finite
@@ -170,10 +164,6 @@ class Step:
         if (decay := self.ema) is not None:
             ema = jax.tree.map(lambda mean, x: mean + (1 - decay) * (x - mean), ema, weights)
         return select(True, (weights, opt_state, ema, late), old)
-
-
-def _all(finite: Mapping[str, Array]) -> Array:
-    return functools.reduce(jnp.logical_and, finite.values())
 
 
 def _no_value_fn(*args: Any, **kwargs: Any) -> Array:
