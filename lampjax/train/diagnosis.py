@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -67,16 +67,15 @@ def unexplained(place: str) -> Exception:
     )
 
 
-def spoiled_entry(weights: Registry) -> str | None:
-    """The name of an entry that is not finite, if there is one."""
-    return next((name for name, x in weights.arrays().items() if not jnp.isfinite(x).all()), None)
+def spoiled_entry(values: Mapping[str, Any]) -> str | None:
+    """The first name that holds an array which is not finite, if there is one."""
+    leaves = ((name, x) for name, held in values.items() for x in jax.tree.leaves(held))
+    return next((name for name, x in leaves if not jnp.isfinite(x).all()), None)
 
 
 def bad_update(place: str, after: Moving) -> Exception:
     """The error for an update that would have led to the state `after`."""
-    values = learned(after.weights, after.opt_state)
-    leaves = ((name, x) for name, held in values.items() for x in jax.tree.leaves(held))
-    name = next((name for name, x in leaves if not jnp.isfinite(x).all()), None)
+    name = spoiled_entry(learned(after.weights, after.opt_state))
     if name is None:
         return unexplained(place)
     return NonFiniteError(

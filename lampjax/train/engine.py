@@ -79,7 +79,7 @@ class Engine:
         self, place: str, moving: Moving, fixed: Fixed, batch: Any, rows: Rows | None = None
     ) -> Exception:
         """The error for a step from this state that was not sound."""
-        if name := spoiled_entry(moving.weights):
+        if name := spoiled_entry(moving.weights.arrays()):
             return NonFiniteError(f"{place}: the weight {name} is not finite before the step.")
         ticket = self.step.ticket(moving, fixed)
         if error := diagnose(place, self.step.loss, ticket, batch, self.placement, rows):
