@@ -9,8 +9,8 @@ import lampjax
 
 #: Each part may import only from those before it.
 ORDER = [
-    *("core", "ops", "variable", "params", "autodiff", "nn", "io", "data", "debug", "train"),
-    *("interop", "models", "__init__", "examples"),
+    *("core", "kernels", "ops", "variable", "params", "autodiff", "nn", "io", "data", "debug"),
+    *("train", "interop", "models", "__init__", "examples"),
 ]
 PACKAGE = Path(lampjax.__file__).parent
 
@@ -46,6 +46,11 @@ def test_imports_run_one_way():
         if rank([*name, "__init__"][1]) > ORDER.index(Path(path.parts[0]).stem)
     ]
     assert upward == []
+
+
+def test_only_ops_reach_the_kernels():
+    users = {path.parts[0] for path, name in all_imports() if name[:2] == ["lampjax", "kernels"]}
+    assert users == {"kernels", "ops"}
 
 
 def test_no_private_module_of_a_dependency_is_imported():

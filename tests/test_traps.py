@@ -14,6 +14,7 @@ from lampjax import nn
 KEY = jax.random.key(0)
 COLUMN, VECTOR = np.array([[1.0], [2.0], [3.0]]), np.array([1.0, 2.0, 3.0])
 HEADS = np.ones((1, 2, 1, 2))
+BLOCK = nn.TransformerBlock(2, 1)
 
 
 def layer(module):
@@ -48,6 +49,24 @@ REFUSED = {
         [0, -np.inf],
         TypeError,
         "boolean",
+    ),
+    "causal with a cache": (
+        lambda q: lj.attention(q, HEADS, HEADS, causal=True),
+        HEADS[:, :1],
+        lj.ShapeError,
+        '"end".*"start"',
+    ),
+    "causal hides the source": (
+        lambda x: BLOCK(BLOCK.init(KEY), x, 2 * x, causal=True),
+        HEADS[0],
+        ValueError,
+        "DecoderBlock",
+    ),
+    "padding as a square mask": (
+        lambda mask: lj.attention(*[np.ones((2, 2, 1, 2))] * 3, mask=mask),
+        np.tri(2, dtype=bool),
+        lj.ShapeError,
+        "ambiguous",
     ),
     "one value": (layer(nn.BatchNorm(2)), np.ones((1, 2)), ValueError, "BatchNorm"),
 }

@@ -1,9 +1,10 @@
 """How arrays are laid out over a mesh of devices."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 
 def checked_mesh(mesh: Mesh) -> Mesh:
@@ -22,6 +23,17 @@ def checked_mesh(mesh: Mesh) -> Mesh:
     if not mesh.local_devices:
         raise ValueError(f"the mesh holds no device of this process ({jax.process_index()}).")
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def meshes_of(arrays: Any) -> list[AbstractMesh]:
+    """The ambient mesh, and those in the types of a pytree of arrays. Each may be empty."""
+    own = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
+    return [jax.sharding.get_abstract_mesh(), *own]
+
+
+def mesh_of(arrays: Any) -> AbstractMesh | None:
+    """The mesh of several devices that the compiler may split the arrays over, if there is one."""
+    return next((mesh for mesh in meshes_of(arrays) if mesh.size > 1 and mesh.auto_axes), None)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

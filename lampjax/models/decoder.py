@@ -96,23 +96,31 @@ class GPT2(Module):
         """Empty caches for `decode`, with room for `length` tokens."""
         return tuple(block.init_cache(batch, length, dtype) for block in self.blocks)
 
-    def decode(self, params: Params, ids: TensorLike, cache: Caches) -> tuple[Variable, Caches]:
-        """The logits for the next ids (..., time), and the cache after them."""
-        ids = as_ids(self, ids, self.max_length)
-        positions = cache[0].position + jnp.arange(ids.shape[-1])
-        features, cache = self.advance(params, ids, positions, cache)
+    def decode(
+        self, params: Params, ids: TensorLike, cache: Caches, mask: TensorLike | None = None
+    ) -> tuple[Variable, Caches]:
+        """The logits for the next ids (..., time), and the cache after them.
+
+        `mask` marks the real ones among these ids. The cache remembers it for later calls.
+        """
+        features, cache = self.advance(params, ids, cache, mask)
         return self.logits(params, features), cache
 
     def advance(
-        self,
-        params: Params,
-        ids: TensorLike,
-        positions: TensorLike,
-        cache: Caches,
-        mask: TensorLike | None = None,
+        self, params: Params, ids: TensorLike, cache: Caches, mask: TensorLike | None = None
     ) -> tuple[Variable, Caches]:
-        """`decode` at given positions, giving features. `mask` is that of the blocks' `decode`."""
-        x, after = self._embed(params, ids, positions), []
+        """`decode`, giving features."""
+        ids = as_ids(self, ids, self.max_length)
+        if (batch := cache[0].real.shape[:-1]) != ids.shape[:-1]:
+            raise ShapeError(
+                f"{describe(self)} got ids of shape {ids.shape} with a cache for a batch of shape "
+                f"{batch}. Make it with init_cache({ids.shape[:-1]}, length)."
+            )
+        mask = None if mask is None else like_ids(self, "mask", mask, ids)
+        real = jnp.ones(ids.shape, bool) if mask is None else mask.value != 0
+        x, after = self._embed(params, ids, cache[0].positions(real)), []
+        if mask is not None:
+            x, mask = key_mask(x, mask)
         for block, before in zip(self.blocks, cache, strict=True):
             x, filled = block.decode(params, x, before, mask=mask)
             after.append(filled)

@@ -86,16 +86,14 @@ def _continue(
     stop_id: Array | None,
 ) -> tuple[Array, Array]:
     batch, prompt = ids.shape[:-1], ids.shape[-1]
-    sound, allowed, positions = jnp.ones(batch, bool), None, jnp.arange(prompt)
+    sound = jnp.ones(batch, bool)
     if mask is not None:
         mask, valid = check_index(mask, 2, "generate", "mask value")
-        sound, positions = valid.all(-1) & mask.any(-1), positions_of(mask)
-        allowed = jnp.concatenate([mask == 1, jnp.ones((*batch, count - 1), bool)], -1)
-        allowed = allowed[..., None, None, :]
+        sound, mask = valid.all(-1) & mask.any(-1), mask == 1
 
     dtype = params[model.positions.weight].dtype
     cache = model.init_cache(batch, prompt + count - 1, dtype)
-    features, cache = model.advance(params, ids, positions, cache, allowed)
+    features, cache = model.advance(params, ids, cache, mask)
     if mask is None:
         features = features[..., -1:, :]
     else:
@@ -116,7 +114,7 @@ def _continue(
     def step(state: Any) -> Any:
         i, tokens, cache, done, sound = state
         newest = lax.dynamic_slice_in_dim(tokens, i - 1, 1, len(batch))
-        features, cache = model.advance(params, newest, positions[..., -1:] + i, cache, allowed)
+        features, cache = model.advance(params, newest, cache)
         token, done, sound = chosen(i, features, done, sound)
         return i + 1, tokens.at[..., i].set(token), cache, done, sound
 

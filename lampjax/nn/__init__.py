@@ -1,7 +1,8 @@
 """Layers, a file per family. Each is called as `layer(params, x)`."""
 
-from lampjax.nn.attention import KeyValueCache, MultiHeadAttention
-from lampjax.nn.containers import MLP, Residual, Sequential
+from lampjax.nn.attention import MultiHeadAttention
+from lampjax.nn.cache import KeyValueCache
+from lampjax.nn.containers import MLP, GatedMLP, Residual, Sequential
 from lampjax.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
 from lampjax.nn.dropout import Dropout
 from lampjax.nn.embedding import Embedding
@@ -11,16 +12,20 @@ from lampjax.nn.lora import LoRA
 from lampjax.nn.normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from lampjax.nn.recurrent import GRU, LSTM, RNN
 from lampjax.nn.repeat import Repeat
-from lampjax.nn.transformer import TransformerBlock
+from lampjax.nn.rotary import DynamicScaling, LinearScaling, Llama3Scaling, Rotary, YarnScaling
+from lampjax.nn.transformer import DecoderBlock, TransformerBlock
 
 __all__ = [
     "BatchNorm",
     "Conv1d",
     "Conv2d",
     "ConvTranspose2d",
+    "DecoderBlock",
     "Dropout",
+    "DynamicScaling",
     "Embedding",
     "GRU",
+    "GatedMLP",
     "GraphAttention",
     "GraphConv",
     "GroupNorm",
@@ -28,6 +33,8 @@ __all__ = [
     "LSTM",
     "LayerNorm",
     "Linear",
+    "LinearScaling",
+    "Llama3Scaling",
     "LoRA",
     "MLP",
     "MultiHeadAttention",
@@ -35,7 +42,9 @@ __all__ = [
     "RNN",
     "Repeat",
     "Residual",
+    "Rotary",
     "Sequential",
     "TransformerBlock",
     "WeightNormLinear",
+    "YarnScaling",
 ]

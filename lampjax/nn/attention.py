@@ -1,46 +1,40 @@
-"""Multi-head attention, and its cache for decoding."""
+"""Multi-head attention."""
 
-import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lampjax.core.convert import as_dtype, is_float
 from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, Mask, op
 from lampjax.core.shapes import Shape, as_shape
 from lampjax.core.storage import TensorLike
-from lampjax.nn.heads import attend, attend_to_cache, stored, visible
+from lampjax.nn.cache import KeyValueCache
 from lampjax.nn.inputs import as_rate, as_variable, positive
 from lampjax.nn.linear import Linear
+from lampjax.nn.normalization import NormLike, new_norm
+from lampjax.nn.rotary import Rotary
+from lampjax.ops.attention import Causal, attention, cached_attention, over_scores
 from lampjax.params import Module, Params, init
 from lampjax.params.module import describe
 from lampjax.variable import Variable
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class KeyValueCache:
-    """What attention has decoded so far. It is a pytree of fixed shape, so a loop can carry it."""
-
-    #: Both are (..., key heads, length, head width).
-    keys: Array
-    values: Array
-    #: How many positions are filled.
-    position: Array
+_PROJECTIONS = ("query", "key", "value", "out")
 
 
 class MultiHeadAttention(Module):
     """Attention from x (..., T, dim) to itself, or to a context (..., S, context_dim).
 
-    `mask` is true where a query may attend, and broadcasts to (..., heads, T, S); for padding given
-    as (batch, S), pass `mask[:, None, None, :]`. With fewer `key_heads`, groups of query heads
-    share their keys and values. `dropout` applies to the attention weights.
+    Heads are `head_dim` wide, by default dim / heads. With fewer `key_heads`, groups of query heads
+    share their keys and values. `bias` may name the projections that have one. Each head's queries
+    and keys pass through a `qk_norm`, such as `nn.RMSNorm`, and then `rotary`. `dropout`, `scale`
+    and `window`, and a call's `mask`, `causal` and `bias`, are those of `lj.attention`.
 
-    >>> layer = nn.MultiHeadAttention(8, 2)
+    >>> layer = nn.MultiHeadAttention(8, 2, rotary=nn.Rotary())
     >>> params = layer.init(jax.random.key(0))
     >>> layer(params, np.ones((3, 5, 8)), causal=True).shape
     (3, 5, 8)
@@ -55,9 +49,14 @@ class MultiHeadAttention(Module):
         heads: int,
         dropout: float = 0.0,
         *,
-        bias: bool = True,
+        bias: bool | Collection[str] = True,
         context_dim: int | None = None,
         key_heads: int | None = None,
+        head_dim: int | None = None,
+        rotary: Rotary | None = None,
+        qk_norm: NormLike | None = None,
+        scale: float | None = None,
+        window: int | None = None,
     ) -> None:
         self.dim, self.heads = positive(self, "dim", dim), positive(self, "heads", heads)
         self.key_heads = positive(self, "key_heads", heads if key_heads is None else key_heads)
@@ -65,42 +64,95 @@ class MultiHeadAttention(Module):
             self, "context_dim", dim if context_dim is None else context_dim
         )
         self.dropout = as_rate(self, "the dropout rate", dropout)
-        if dim % heads:
-            raise ValueError(f"{describe(self)}: dim {dim} does not divide into {heads} heads.")
+        if head_dim is None and dim % heads:
+            raise ValueError(
+                f"{describe(self)}: dim {dim} does not divide into {heads} heads. Give head_dim."
+            )
         if heads % self.key_heads:
             raise ValueError(f"{describe(self)}: key_heads {key_heads} must divide {heads} heads.")
-        shared = self.key_heads * dim // heads
+        self.head_dim = positive(self, "head_dim", dim // heads if head_dim is None else head_dim)
+        self.scale = None if scale is None else float(scale)
+        self.window = None if window is None else positive(self, "window", window)
+        biased = set(bias) if isinstance(bias, Collection) else set(_PROJECTIONS if bias else ())
+        if not biased <= set(_PROJECTIONS):
+            raise ValueError(
+                f"{describe(self)}: bias is True, False or a list out of {_PROJECTIONS}, but got "
+                f"{bias!r}."
+            )
+        inner, shared = heads * self.head_dim, self.key_heads * self.head_dim
         # Glorot's bound for the three projections taken as one matrix, as in PyTorch.
         bound = math.sqrt(6 / (self.context_dim + 3 * dim))
         start = {"init": init.uniform(-bound, bound), "bias_init": init.zeros}
-        self.query = Linear(dim, dim, bias, **start)
-        self.key = Linear(self.context_dim, shared, bias, **start)
-        self.value = Linear(self.context_dim, shared, bias, **start)
-        self.out = Linear(dim, dim, bias, bias_init=init.zeros)
+        self.query = Linear(dim, inner, "query" in biased, **start)
+        self.key = Linear(self.context_dim, shared, "key" in biased, **start)
+        self.value = Linear(self.context_dim, shared, "value" in biased, **start)
+        self.out = Linear(inner, dim, "out" in biased, bias_init=init.zeros)
+        self.query_norm, self.key_norm = (
+            None if qk_norm is None else new_norm(self, qk_norm, self.head_dim) for _ in range(2)
+        )
+        if rotary is not None and not isinstance(rotary, Module):
+            raise TypeError(
+                f"{describe(self)}: rotary is a layer, nn.Rotary(), but got {rotary!r}."
+            )
+        if isinstance(rotary, Rotary):
+            rotary.features(self.head_dim)
+        self.rotary = rotary
 
     def __call__(
         self,
         params: Params,
         x: TensorLike,
-        context: TensorLike | None = None,
+        context: TensorLike | KeyValueCache | None = None,
         *,
         mask: TensorLike | None = None,
-        causal: bool = False,
+        causal: Causal = False,
+        bias: TensorLike | None = None,
+        positions: TensorLike | None = None,
     ) -> Variable:
+        """`context` may come from `context_cache`. `positions` (..., T) are for `rotary`."""
         x = self._sequence(x, self.dim)
+        if context is not None:
+            self._check_takes_context()
+        if positions is not None and self.rotary is None:
+            raise ValueError(f"{describe(self)} got positions but has no rotary= to use them.")
+        if isinstance(context, KeyValueCache):
+            self._check_cache(x, context)
+            if causal or self.window is not None:
+                raise ValueError(
+                    f"{describe(self)} reads all of a context's cache, so it takes no causal= or "
+                    "window=. Pass the context itself, or for self-attention use decode."
+                )
+            mask = self._mask(mask, x.shape, context.real.shape[-1])
+            q = self._queries(params, _visible(x, mask, -1), None)
+            return self._attend_to_cache(params, q, context, None, mask, bias)
         source = self._sequence(x if context is None else context, self.context_dim)
         if source.shape[:-2] != x.shape[:-2]:
             raise ShapeError(
                 f"{describe(self)} needs the same batch axes on x, {x.shape}, and on its context, "
                 f"{source.shape}."
             )
-        if mask is not None:
-            mask = self._full_rank(mask, x.shape, source.shape[-2])
-            # A hidden NaN would otherwise reach the gradients of the projections.
-            x, source = visible(x, mask, -1), visible(source, mask, -2)
-        q, k, v = self.query(params, x), self.key(params, source), self.value(params, source)
-        key = params.next_key() if self.dropout and params.training else None
-        return self.out(params, attend(q, k, v, mask, self.heads, causal, self.dropout, key=key))
+        mask = self._mask(mask, x.shape, source.shape[-2])
+        q = self._queries(params, _visible(x, mask, -1), positions)
+        k, v = self._keys_and_values(params, _visible(source, mask, -2), positions)
+        attend = functools.partial(attention, causal=causal, window=self.window)
+        return self._attend(params, attend, q, k, v, mask, bias)
+
+    def context_cache(
+        self, params: Params, context: TensorLike, *, mask: TensorLike | None = None
+    ) -> KeyValueCache:
+        """The keys and values of a context, to pass in its place. It keeps a `mask` of padding."""
+        self._check_takes_context()
+        context = self._sequence(context, self.context_dim)
+        *batch, length, _ = context.shape
+        padding = self._mask(mask, context.shape, length)
+        if padding is not None and not _is_padding(padding):
+            raise ShapeError(
+                f"{describe(self)}: a context's cache keeps only a mask of padding, such as "
+                f"mask[:, None, None, :], but got shape {padding.shape}."
+            )
+        k, v = self._keys_and_values(params, _visible(context, padding, -2), None)
+        empty = self.init_cache(batch, length, k.dtype)
+        return empty.extended(k, v, _real(padding, (*batch, length)))
 
     def init_cache(
         self, batch: int | Sequence[int], length: int, dtype: Any = "float32"
@@ -109,34 +161,119 @@ class MultiHeadAttention(Module):
         length, dtype = positive(self, "the cache's length", length), as_dtype(dtype)
         if not is_float(dtype):
             raise TypeError(f"{describe(self)}: a cache holds floats, not {dtype}.")
-        shape = (*as_shape(batch), self.key_heads, length, self.dim // self.heads)
-        return KeyValueCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.int32(0))
+        shape = (*as_shape(batch), self.key_heads, length, self.head_dim)
+        real = jnp.zeros((*as_shape(batch), length), bool)
+        return KeyValueCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), real, jnp.int32(0))
 
     def decode(
-        self, params: Params, x: TensorLike, cache: KeyValueCache, *, mask: TensorLike | None = None
+        self,
+        params: Params,
+        x: TensorLike,
+        cache: KeyValueCache,
+        *,
+        mask: TensorLike | None = None,
+        bias: TensorLike | None = None,
     ) -> tuple[Variable, KeyValueCache]:
         """Causal self-attention for the next positions, x (..., T, dim), and the cache after them.
 
-        `mask` broadcasts to (..., heads, T, the cache's length). Running out of room raises
-        IndexError, or under plain `jax.jit` gives NaN.
+        A `mask` (..., 1, 1, T) marks the real tokens of padded sequences. The cache remembers it,
+        and each sequence goes on as it would alone. Any other mask, and `bias`, broadcast to
+        (..., heads, T, the cache's length). Running out of room raises IndexError, or under plain
+        `jax.jit` gives NaN.
         """
-        x, (*batch, heads, length, width) = self._sequence(x, self.dim), cache.keys.shape
-        if (tuple(batch), heads, width) != (x.shape[:-2], self.key_heads, self.dim // self.heads):
-            raise ShapeError(
-                f"{describe(self)} got shape {x.shape} with a cache of shape {cache.keys.shape}. "
-                f"Make it with this layer's init_cache({x.shape[:-2]}, length)."
-            )
-        if x.shape[-2] > length:
+        x = self._sequence(x, self.dim)
+        self._check_cache(x, cache)
+        count, length = x.shape[-2], cache.real.shape[-1]
+        if count > length:
             raise IndexError(
-                f"{describe(self)}: {x.shape[-2]} positions overflow a cache of length {length}."
+                f"{describe(self)}: {count} positions overflow a cache of length {length}."
             )
-        mask = None if mask is None else self._full_rank(mask, x.shape, length)
-        keys = stored(cache.keys, self.key(params, x), cache.position).value
-        values = stored(cache.values, self.value(params, x), cache.position).value
-        key = params.next_key() if self.dropout and params.training else None
-        q = self.query(params, x)
-        y = attend_to_cache(q, keys, values, cache.position, mask, self.dropout, key=key)
-        return self.out(params, y), KeyValueCache(keys, values, cache.position + x.shape[-2])
+        real, mask = self._new_tokens(mask, x.shape, cache)
+        positions = cache.positions(real)
+        after = cache.extended(*self._keys_and_values(params, x, positions), real)
+        if self.window is not None:  # It counts tokens, so padding takes up none of it.
+            near = after.real.cumsum(-1)[..., None, :] > positions[..., None] + 1 - self.window
+            mask = as_variable(
+                near[..., None, :, :] if mask is None else mask & near[..., None, :, :]
+            )
+        q = self._queries(params, x, positions)
+        return self._attend_to_cache(params, q, after, cache.position, mask, bias), after
+
+    def _new_tokens(
+        self, mask: TensorLike | None, x: Shape, cache: KeyValueCache
+    ) -> tuple[Array, Variable | None]:
+        """Which of the tokens given to `decode` are real, and what else its mask has to say."""
+        count, length = x[-2], cache.real.shape[-1]
+        mask = None if mask is None else as_variable(mask)
+        if mask is not None and _is_padding(mask) and mask.shape[-1:] == (count,):
+            return _real(self._mask(mask, x, count), x[:-1]), None
+        mask = self._mask(mask, x, length)
+        # Only these two count tokens. For the rest, a mask over the cache does all that is needed.
+        if mask is None or not _is_padding(mask) or (self.rotary is None and self.window is None):
+            return _real(None, x[:-1]), mask
+        slots = _real(mask, cache.real.shape)
+        return lax.dynamic_slice_in_dim(slots, cache.position, count, slots.ndim - 1), mask
+
+    def _queries(self, params: Params, x: Variable, positions: TensorLike | None) -> Variable:
+        return self._placed(params, self._split(self.query(params, x)), self.query_norm, positions)
+
+    def _keys_and_values(
+        self, params: Params, x: Variable, positions: TensorLike | None
+    ) -> tuple[Variable, Variable]:
+        """Both as a cache holds them, (..., key heads, time, width)."""
+        keys = self._placed(params, self._split(self.key(params, x)), self.key_norm, positions)
+        return keys.transpose(-2, -3), self._split(self.value(params, x)).transpose(-2, -3)
+
+    def _split(self, x: Variable) -> Variable:
+        return x.reshape((*x.shape[:-1], x.shape[-1] // self.head_dim, self.head_dim))
+
+    def _placed(
+        self, params: Params, x: Variable, norm: Any, positions: TensorLike | None
+    ) -> Variable:
+        x = x if norm is None else norm(params, x)
+        return x if self.rotary is None else self.rotary(params, x, positions)
+
+    def _attend_to_cache(
+        self,
+        params: Params,
+        q: Variable,
+        cache: KeyValueCache,
+        position: Array | None,
+        mask: Variable | None,
+        bias: TensorLike | None,
+    ) -> Variable:
+        real = _flat(Variable(cache.real[..., None, None, :]), q.shape[:-3])
+        attend = functools.partial(cached_attention, real=real, position=position)
+        return self._attend(
+            params, attend, q, Variable(cache.keys), Variable(cache.values), mask, bias
+        )
+
+    def _attend(
+        self,
+        params: Params,
+        attend: Callable[..., Variable],
+        q: Variable,
+        k: Variable,
+        v: Variable,
+        mask: Variable | None,
+        bias: TensorLike | None,
+    ) -> Variable:
+        """The output projection of `attend`, an op that takes exactly one batch axis."""
+        batch, (queries, heads, width) = q.shape[:-3], q.shape[-3:]
+        if bias is not None:
+            bias = self._over_scores("bias", bias, (*batch, heads, queries, k.shape[-2]))
+        rate = self.dropout if self.dropout and params.training else 0.0
+        y = attend(
+            _flat(q, batch),
+            # After the reshape, so that it cancels the op's own, and a cache is read in place.
+            *(_flat(x, batch).transpose(1, 2) for x in (k, v)),
+            mask=None if mask is None else _flat(mask, batch),
+            bias=None if bias is None else _flat(bias, batch),
+            scale=self.scale,
+            dropout=rate,
+            key=params.next_key() if rate else None,
+        )
+        return self.out(params, y.reshape((*batch, queries, heads * width)))
 
     def _sequence(self, x: TensorLike, features: int) -> Variable:
         x = as_variable(x)
@@ -146,24 +283,64 @@ class MultiHeadAttention(Module):
             )
         return x
 
-    def _full_rank(self, mask: TensorLike, x: Shape, keys: int) -> Variable:
-        mask, full = as_variable(mask), (*x[:-2], self.heads, x[-2], keys)
+    def _check_takes_context(self) -> None:
+        if self.rotary is not None:
+            raise ValueError(
+                f"{describe(self)} has rotary positions, which relate x to itself, so it takes no "
+                "context. To attend to earlier positions of the same sequence, use decode."
+            )
+
+    def _check_cache(self, x: Variable, cache: KeyValueCache) -> None:
+        *batch, heads, _, width = cache.keys.shape
+        if (tuple(batch), heads, width) != (x.shape[:-2], self.key_heads, self.head_dim):
+            raise ShapeError(
+                f"{describe(self)} got shape {x.shape} with a cache of shape {cache.keys.shape}. "
+                f"Make it with this layer, for a batch of shape {x.shape[:-2]}."
+            )
+
+    def _mask(self, mask: TensorLike | None, x: Shape, keys: int) -> Variable | None:
+        if mask is None:
+            return None
+        mask = as_variable(mask)
         if mask.dtype != bool:
             raise TypeError(
                 f"{describe(self)}: the mask must be boolean, true where a query may attend, but "
                 f"has dtype {mask.dtype}. Make one with a comparison."
             )
-        shape = (1,) * (len(full) - mask.ndim) + mask.shape
-        fits = len(shape) == len(full) and all(
-            n in (1, m) for n, m in zip(shape, full, strict=True)
-        )
-        # Such a mask fits by coincidence if its first axis was meant for the batch.
-        unclear = len(x) > 2 and 1 < mask.ndim < len(full) and mask.shape[0] == x[0] != 1
-        if unclear or not fits:
-            raise ShapeError(
-                f"{describe(self)} takes a mask that broadcasts to (..., heads, queries, keys) = "
-                f"{full} but got shape {mask.shape}{', which is ambiguous' if fits else ''}. "
-                "Pass mask[:, None, None, :] for (batch, keys), mask[:, None] for (batch, queries, "
-                "keys), or mask[None, None] for (queries, keys)."
-            )
-        return mask.reshape(shape)
+        return self._over_scores("mask", mask, (*x[:-2], self.heads, x[-2], keys))
+
+    def _over_scores(self, name: str, x: TensorLike, scores: Shape) -> Variable:
+        x = as_variable(x)
+        try:
+            return x.reshape(over_scores(name, x.shape, scores))
+        except ShapeError as error:
+            raise ShapeError(f"{describe(self)}: {error}") from None
+
+
+def _flat(x: Variable, batch: Shape) -> Variable:
+    """`x`, whose last three axes are an example, with one batch axis. It stays shared if it is."""
+    if len(batch) == 1:
+        return x
+    if any(n != 1 for n in x.shape[:-3]):
+        x = x.expand((*batch, *x.shape[-3:]))
+    return x.reshape((math.prod(x.shape[:-3]), *x.shape[-3:]))
+
+
+def _is_padding(mask: Variable) -> bool:
+    """Whether all heads and queries share it."""
+    return all(n == 1 for n in mask.shape[-3:-1])
+
+
+def _real(padding: Variable | None, shape: Shape) -> Array:
+    return jnp.broadcast_to(True if padding is None else padding.value[..., 0, 0, :], shape)
+
+
+def _visible(x: Variable, mask: Variable | None, across: int) -> Variable:
+    # A hidden NaN would otherwise reach the gradients of the projections.
+    return x if mask is None else _zeroed(x, mask, across)
+
+
+@op(name="mask_positions")
+def _zeroed(x: Floats, mask: Mask, across: int) -> Array:
+    """x, with zeros at the positions that the mask hides for every head and all along `across`."""
+    return jnp.where(mask.any((-3, across))[..., None], x, 0)

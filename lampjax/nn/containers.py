@@ -11,7 +11,7 @@ from lampjax.core.storage import TensorLike
 from lampjax.nn.dropout import Dropout
 from lampjax.nn.inputs import as_variable
 from lampjax.nn.linear import Linear
-from lampjax.ops.activations import relu
+from lampjax.ops.activations import relu, swish1
 from lampjax.ops.lifting import lift
 from lampjax.params import Module, Params
 from lampjax.params.module import describe
@@ -127,3 +127,29 @@ class MLP(Module):
         for layer in self.layers[:-1]:
             x = self.dropout(params, run_stage(self.activation, params, layer(params, x)))
         return self.layers[-1](params, x)
+
+
+class GatedMLP(Module):
+    """down(activation(gate(x)) * up(x)), on (..., dim). With the default, SiLU, it is SwiGLU.
+
+    >>> list(nn.GatedMLP(8, 16).parameters())
+    ['gate.weight', 'up.weight', 'down.weight']
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        hidden: int,
+        activation: Stage = swish1,
+        dropout: float = 0.0,
+        *,
+        bias: bool = False,
+    ) -> None:
+        self.gate, self.up = Linear(dim, hidden, bias), Linear(dim, hidden, bias)
+        self.down = Linear(hidden, dim, bias)
+        self.activation = checked_stage(self, activation)
+        self.dropout = Dropout(dropout)
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        gate = run_stage(self.activation, params, self.gate(params, x))
+        return self.down(params, self.dropout(params, self.up(params, x) * gate))

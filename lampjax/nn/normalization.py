@@ -1,13 +1,13 @@
 """Normalisation layers. Statistics are taken in float32 or better, whatever the weights' dtype."""
 
+import copy
 import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
-from jax import Array, lax
 
-from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, op
 from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import (
     as_rate,
@@ -17,11 +17,27 @@ from lampjax.nn.inputs import (
     with_features,
     with_one_batch_axis,
 )
-from lampjax.ops.kernels.normalization import first
+from lampjax.ops.batch_norm import batch_mean, batch_norm, batch_variance, running_average
 from lampjax.ops.normalization import group_norm, layer_norm, rms_norm
 from lampjax.params import Buffer, Module, Parameter, Params, init
 from lampjax.params.module import describe
 from lampjax.variable import Variable
+
+#: A norm's class, a function of the number of features that builds one, or a built one to copy.
+NormLike: TypeAlias = Callable[..., Any]
+
+
+def new_norm(owner: Module, norm: NormLike, features: int, eps: float | None = None) -> Any:
+    """A norm with entries of its own, for a layer that takes the kind as an option."""
+    if isinstance(norm, Module):
+        if eps is not None:
+            raise ValueError(f"{describe(owner)} got eps and a built norm. Give eps to the norm.")
+        return copy.deepcopy(norm)
+    settings = {} if eps is None else {"eps": eps}
+    built = norm(features, **settings) if callable(norm) else norm
+    if not isinstance(built, Module):
+        raise TypeError(f"{describe(owner)} takes a norm such as nn.RMSNorm, but got {norm!r}.")
+    return built
 
 
 class _Norm(Module):
@@ -151,7 +167,7 @@ class BatchNorm(_Norm):
             mean, var = params[self.running_mean], params[self.running_var]
         else:
             mean, var = self._measure(params, x)
-        return _batch_norm(x, mean, var, weight, bias, self.eps)
+        return batch_norm(x, mean, var, weight, bias, self.eps)
 
     def _measure(self, params: Params, x: Variable) -> tuple[Variable, Variable]:
         count = math.prod(x.shape[:-1])
@@ -160,39 +176,13 @@ class BatchNorm(_Norm):
                 f"{describe(self)} needs more than one value per feature to train but got shape "
                 f"{x.shape}. Use a larger batch, freeze its Buffers, or use LayerNorm."
             )
-        mean = _batch_mean(x)
-        var = _batch_variance(x, mean)
+        mean = batch_mean(x)
+        var = batch_variance(x, mean)
         for buffer, value, scale in (
             (self.running_mean, mean, 1.0),
             (self.running_var, var, count / (count - 1)),
         ):
-            params.update(buffer, _moved(params[buffer], value.detached(), self.momentum, scale))
+            params.update(
+                buffer, running_average(params[buffer], value.detached(), self.momentum, scale)
+            )
         return mean, var
-
-
-@op(name="batch_mean")
-def _batch_mean(x: Floats) -> Array:
-    axes = range(x.ndim - 1)
-    offset = widened(first(x, axes))
-    return offset.ravel() + (widened(x) - offset).mean(axes)
-
-
-@op(name="batch_variance")
-def _batch_variance(x: Floats, mean: Floats) -> Array:
-    return jnp.square(widened(x) - mean).mean(range(x.ndim - 1))
-
-
-@op(name="running_average")
-def _moved(old: Floats, new: Floats, momentum: float, scale: float) -> Array:
-    return (1 - momentum) * widened(old) + momentum * scale * new
-
-
-@op(name="batch_norm")
-def _batch_norm(
-    x: Floats, mean: Floats, var: Floats, weight: Floats | None, bias: Floats | None, eps: float
-) -> Array:
-    scale = lax.rsqrt(widened(var) + eps)
-    if weight is None or bias is None:
-        return ((widened(x) - mean) * scale).astype(x.dtype)
-    y = (widened(x) - mean) * (scale * weight) + bias
-    return y.astype(weight.dtype if weight.dtype.itemsize < 4 else jnp.result_type(x, weight))

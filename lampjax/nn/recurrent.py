@@ -4,21 +4,13 @@ Entries have PyTorch's names (`weight_ih_l0`, `bias_hh_l1_reverse`) and gate ord
 (in, gates * hidden), which is the transpose of PyTorch's.
 """
 
-import math
 from typing import TypeAlias
 
-import jax.numpy as jnp
-from jax import Array
-
-from lampjax.core.bounds import check_index, poison
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Index, op
 from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import as_variable, in_dtype_of, optional, positive, with_features
 from lampjax.ops.joining import concatenate, stack
-from lampjax.ops.kernels.cells import CELLS
-from lampjax.ops.kernels.products import promoted
-from lampjax.ops.kernels.recurrence import unroll
+from lampjax.ops.recurrence import CELLS, recurrence
 from lampjax.params import Module, Parameter, Params, init
 from lampjax.params.module import describe
 from lampjax.variable import Variable
@@ -71,7 +63,7 @@ class _Recurrent(Module):
                 )
                 start = None if starts is None else in_dtype_of(w_ih, starts[len(ends)])
                 x, reverse = in_dtype_of(w_ih, x), bool(directions)
-                packed = _recurrence(x, start, lengths, w_ih, w_hh, b_ih, b_hh, self.cell, reverse)
+                packed = recurrence(x, start, lengths, w_ih, w_hh, b_ih, b_hh, self.cell, reverse)
                 directions.append(packed[..., :time, :])
                 ends.append(packed[..., time:, :])
             x = concatenate(directions, -1) if self.bidirectional else directions[0]
@@ -186,40 +178,3 @@ class LSTM(_Recurrent):
             raise TypeError(f"{describe(self)} takes its state as a pair (h, c).")
         outputs, (h, c) = self._run(params, x, lengths, state)
         return outputs, (h, c)
-
-
-@op(name="recurrence", widen=True)
-def _recurrence(
-    x: Floats,
-    start: Floats | None,
-    lengths: Index | None,
-    weight_ih: Floats,
-    weight_hh: Floats,
-    bias_ih: Floats | None,
-    bias_hh: Floats | None,
-    cell: str,
-    reverse: bool,
-) -> Array:
-    """One direction of one layer. Along the time axis, the final states follow the outputs."""
-    *batch, time, features = x.shape
-    rows, hidden, states = math.prod(batch), len(weight_hh), CELLS[cell].states
-    if start is None:
-        # Derived from x, so that under `shard_map` it varies over the devices as x does.
-        start = jnp.zeros_like(x, shape=(*batch, states, hidden))
-    x, start, weight_ih, weight_hh = promoted(x, start, weight_ih, weight_hh)
-    active = None
-    if lengths is not None:
-        lengths, valid = check_index(lengths, time + 1, "recurrence", "length")
-        active = jnp.arange(time)[:, None, None] < lengths.reshape(rows, 1)
-    outputs, end = unroll(
-        CELLS[cell],
-        x.reshape(rows, time, features).swapaxes(0, 1),
-        tuple(jnp.unstack(start.reshape(rows, states, hidden), axis=1)),
-        (weight_ih, weight_hh),
-        (bias_ih, bias_hh),
-        active,
-        reverse,
-    )
-    packed = jnp.concatenate([outputs.swapaxes(0, 1), jnp.stack(end, 1)], 1)
-    packed = packed.reshape(*batch, time + states, hidden)
-    return packed if lengths is None else poison(packed, valid[..., None, None])

@@ -1,67 +1,31 @@
-"""The transformer block."""
+"""Transformer blocks."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
-from lampjax.nn.attention import KeyValueCache, MultiHeadAttention
-from lampjax.nn.containers import MLP, Stage
+from lampjax.nn.attention import MultiHeadAttention
+from lampjax.nn.cache import KeyValueCache
+from lampjax.nn.containers import MLP, Stage, checked_stage, run_stage
 from lampjax.nn.dropout import Dropout
-from lampjax.nn.inputs import with_features
-from lampjax.nn.normalization import LayerNorm
+from lampjax.nn.inputs import positive, with_features
+from lampjax.nn.normalization import LayerNorm, NormLike, new_norm
 from lampjax.ops.activations import gelu
+from lampjax.ops.attention import Causal
 from lampjax.params import Module, Params
+from lampjax.params.module import describe
 from lampjax.variable import Variable
 
 
-class TransformerBlock(Module):
-    """x + attn(norm1(x)), then x + mlp(norm2(x)), on (..., time, dim).
+class _Block(Module):
+    """What the blocks share: residual branches, each with a norm, and parts that may be given."""
 
-    `hidden` defaults to 4 * dim. `dropout` applies to the output of both branches and, unless
-    `attention_dropout` is given, to the attention weights. With `norm_first=False` each norm
-    follows its sum instead. `context`, `mask` and `causal` are those of `MultiHeadAttention`.
-
-    >>> block = nn.TransformerBlock(8, 2)
-    >>> block(block.init(jax.random.key(0)), np.ones((3, 5, 8)), causal=True).shape
-    (3, 5, 8)
-    """
-
-    def __init__(
-        self,
-        dim: int,
-        heads: int,
-        hidden: int | None = None,
-        dropout: float = 0.0,
-        *,
-        activation: Stage = gelu,
-        norm_first: bool = True,
-        eps: float = 1e-5,
-        attention_dropout: float | None = None,
-        context_dim: int | None = None,
-        key_heads: int | None = None,
-    ) -> None:
-        rate = dropout if attention_dropout is None else attention_dropout
-        self.norm_first = norm_first
-        self.norm1 = LayerNorm(dim, eps)
-        self.attn = MultiHeadAttention(
-            dim, heads, rate, context_dim=context_dim, key_heads=key_heads
-        )
-        self.norm2 = LayerNorm(dim, eps)
-        self.mlp = MLP([dim, 4 * dim if hidden is None else hidden, dim], activation)
-        self.dropout = Dropout(dropout)
-
-    def __call__(
-        self,
-        params: Params,
-        x: TensorLike,
-        context: TensorLike | None = None,
-        *,
-        mask: TensorLike | None = None,
-        causal: bool = False,
-    ) -> Variable:
-        x = with_features(self, x, self.norm1.features)
-        attended = self.attn(params, self._queries(params, x), context, mask=mask, causal=causal)
-        return self._after_attention(params, x, attended)
+    dim: int
+    norm_first: bool
+    attn: MultiHeadAttention
+    mlp: Stage
+    dropout: Dropout
 
     def init_cache(
         self, batch: int | Sequence[int], length: int, dtype: Any = "float32"
@@ -69,20 +33,223 @@ class TransformerBlock(Module):
         """An empty cache with room for `length` positions. `batch` is a size or a shape."""
         return self.attn.init_cache(batch, length, dtype)
 
+    def _attention(
+        self, given: MultiHeadAttention | None, heads: int | None, rate: float, **options: Any
+    ) -> Any:
+        if given is not None:
+            self._check_unused("attention", options)
+            if heads not in (None, getattr(given, "heads", heads)):
+                raise ValueError(
+                    f"{describe(self)} got {heads} heads, and an attention with {given.heads}."
+                )
+            return checked_stage(self, given)
+        if heads is None:
+            raise TypeError(f"{describe(self)} needs a number of heads, or its attention built.")
+        own = options.pop("attention_dropout")
+        return MultiHeadAttention(self.dim, heads, rate if own is None else own, **options)
+
+    def _mlp(self, given: Stage | None, hidden: int | None, activation: Stage | None) -> Stage:
+        if given is not None:
+            self._check_unused("mlp", {"hidden": hidden, "activation": activation})
+            return checked_stage(self, given)
+        sizes = [self.dim, 4 * self.dim if hidden is None else hidden, self.dim]
+        return MLP(sizes, gelu if activation is None else activation)
+
+    def _check_unused(self, part: str, options: dict[str, Any]) -> None:
+        if unused := [name for name, value in options.items() if value is not None]:
+            raise ValueError(
+                f"{describe(self)} got its {part} built, which {' and '.join(unused)} would not "
+                f"reach. Set that on the {part}."
+            )
+
+    def _entering(self, params: Params, norm: Any, x: Variable) -> Variable:
+        return norm(params, x) if self.norm_first else x
+
+    def _leaving(self, params: Params, norm: Any, x: Variable, branch: Variable) -> Variable:
+        if branch.shape != x.shape:
+            raise ShapeError(
+                f"{describe(self)} adds each part's output to its input, {x.shape}, but one gave "
+                f"shape {branch.shape}."
+            )
+        x = x + self.dropout(params, branch)
+        return x if self.norm_first else norm(params, x)
+
+    def _branch(
+        self, params: Params, norm: Any, part: Stage, x: TensorLike, *args: Any, **options: Any
+    ) -> Variable:
+        x = with_features(self, x, self.dim)
+        y = run_stage(part, params, self._entering(params, norm, x), *args, **options)
+        return self._leaving(params, norm, x, y)
+
+    def _decoded(
+        self, params: Params, norm: Any, x: TensorLike, cache: KeyValueCache, **options: Any
+    ) -> tuple[Variable, KeyValueCache]:
+        x = with_features(self, x, self.dim)
+        y, cache = self.attn.decode(params, self._entering(params, norm, x), cache, **options)
+        return self._leaving(params, norm, x, y), cache
+
+
+class TransformerBlock(_Block):
+    """x + attn(norm1(x)), then x + mlp(norm2(x)), on (..., time, dim).
+
+    By default the norms are LayerNorm, and the MLP has 4 * dim `hidden` units with GELU. `dropout`
+    applies to the output of both branches and, unless `attention_dropout` is given, to the
+    attention weights. With `norm_first=False` each norm follows its sum instead.
+
+    `norm` is another kind of norm. A built `attention` or `mlp` replaces that part, and the options
+    for it. A call's `context` and keywords are those of `MultiHeadAttention`.
+
+    >>> attention = nn.MultiHeadAttention(8, 2, bias=False, rotary=nn.Rotary())
+    >>> llama = nn.TransformerBlock(8, norm=nn.RMSNorm, attention=attention, mlp=nn.GatedMLP(8, 24))
+    >>> llama(llama.init(jax.random.key(0)), np.ones((3, 5, 8)), causal=True).shape
+    (3, 5, 8)
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int | None = None,
+        hidden: int | None = None,
+        dropout: float = 0.0,
+        *,
+        activation: Stage | None = None,
+        norm_first: bool = True,
+        eps: float | None = None,
+        attention_dropout: float | None = None,
+        context_dim: int | None = None,
+        key_heads: int | None = None,
+        norm: NormLike = LayerNorm,
+        attention: MultiHeadAttention | None = None,
+        mlp: Stage | None = None,
+    ) -> None:
+        self.dim, self.norm_first = positive(self, "dim", dim), norm_first
+        self.norm1 = new_norm(self, norm, dim, eps)
+        self.attn = self._attention(
+            attention,
+            heads,
+            dropout,
+            attention_dropout=attention_dropout,
+            context_dim=context_dim,
+            key_heads=key_heads,
+        )
+        self.norm2 = new_norm(self, norm, dim, eps)
+        self.mlp = self._mlp(mlp, hidden, activation)
+        self.dropout = Dropout(dropout)
+
+    def __call__(
+        self,
+        params: Params,
+        x: TensorLike,
+        context: TensorLike | KeyValueCache | None = None,
+        *,
+        mask: TensorLike | None = None,
+        causal: Causal = False,
+        **options: TensorLike | None,
+    ) -> Variable:
+        if context is not None and causal and not isinstance(causal, str):
+            raise ValueError(
+                f"{describe(self)} has one attention, which reads the context instead of x, so "
+                "causal=True would hide the later part of the context. For a decoder, use "
+                'nn.DecoderBlock. If the two are one sequence, pass causal="start" or "end".'
+            )
+        x = self._branch(
+            params, self.norm1, self.attn, x, context, mask=mask, causal=causal, **options
+        )
+        return self._branch(params, self.norm2, self.mlp, x)
+
     def decode(
-        self, params: Params, x: TensorLike, cache: KeyValueCache, *, mask: TensorLike | None = None
+        self, params: Params, x: TensorLike, cache: KeyValueCache, **options: TensorLike | None
     ) -> tuple[Variable, KeyValueCache]:
         """The causal block on the next positions, x (..., T, dim), and the cache after them."""
-        x = with_features(self, x, self.norm1.features)
-        attended, cache = self.attn.decode(params, self._queries(params, x), cache, mask=mask)
-        return self._after_attention(params, x, attended), cache
+        x, cache = self._decoded(params, self.norm1, x, cache, **options)
+        return self._branch(params, self.norm2, self.mlp, x), cache
 
-    def _queries(self, params: Params, x: Variable) -> Variable:
-        return self.norm1(params, x) if self.norm_first else x
 
-    def _after_attention(self, params: Params, x: Variable, attended: Variable) -> Variable:
-        x = x + self.dropout(params, attended)
-        if self.norm_first:
-            return x + self.dropout(params, self.mlp(params, self.norm2(params, x)))
-        x = self.norm1(params, x)
-        return self.norm2(params, x + self.dropout(params, self.mlp(params, x)))
+class DecoderBlock(_Block):
+    """Causal self-attention, then attention to a context (..., S, context_dim), then an MLP.
+
+    Its options are those of `TransformerBlock`, and a built `cross_attention` replaces that part.
+    In a call, `context_mask` is for the context, and the other keywords are for the self-attention.
+
+    >>> block = nn.DecoderBlock(8, 2, context_dim=6)
+    >>> block(block.init(jax.random.key(0)), np.ones((3, 5, 8)), np.ones((3, 9, 6))).shape
+    (3, 5, 8)
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int | None = None,
+        hidden: int | None = None,
+        dropout: float = 0.0,
+        *,
+        activation: Stage | None = None,
+        norm_first: bool = True,
+        eps: float | None = None,
+        attention_dropout: float | None = None,
+        context_dim: int | None = None,
+        key_heads: int | None = None,
+        norm: NormLike = LayerNorm,
+        attention: MultiHeadAttention | None = None,
+        cross_attention: MultiHeadAttention | None = None,
+        mlp: Stage | None = None,
+    ) -> None:
+        self.dim, self.norm_first = positive(self, "dim", dim), norm_first
+        shared = {"attention_dropout": attention_dropout, "key_heads": key_heads}
+        self.norm1 = new_norm(self, norm, dim, eps)
+        self.attn = self._attention(attention, heads, dropout, **shared)
+        self.norm2 = new_norm(self, norm, dim, eps)
+        if heads is None and cross_attention is None:
+            heads = self.attn.heads
+        self.cross_attn = self._attention(
+            cross_attention, heads, dropout, context_dim=context_dim, **shared
+        )
+        self.norm3 = new_norm(self, norm, dim, eps)
+        self.mlp = self._mlp(mlp, hidden, activation)
+        self.dropout = Dropout(dropout)
+
+    def __call__(
+        self,
+        params: Params,
+        x: TensorLike,
+        context: TensorLike | KeyValueCache,
+        *,
+        mask: TensorLike | None = None,
+        context_mask: TensorLike | None = None,
+        causal: Causal = True,
+        **options: TensorLike | None,
+    ) -> Variable:
+        x = self._branch(params, self.norm1, self.attn, x, mask=mask, causal=causal, **options)
+        return self._after_self(params, x, context, context_mask)
+
+    def context_cache(
+        self, params: Params, context: TensorLike, *, mask: TensorLike | None = None
+    ) -> KeyValueCache:
+        """The keys and values of a context, to pass in its place. It keeps a `mask` of padding."""
+        return self.cross_attn.context_cache(params, context, mask=mask)
+
+    def decode(
+        self,
+        params: Params,
+        x: TensorLike,
+        cache: KeyValueCache,
+        context: TensorLike | KeyValueCache,
+        *,
+        context_mask: TensorLike | None = None,
+        **options: TensorLike | None,
+    ) -> tuple[Variable, KeyValueCache]:
+        """The block on the next positions, x (..., T, dim), and the cache after them."""
+        x, cache = self._decoded(params, self.norm1, x, cache, **options)
+        return self._after_self(params, x, context, context_mask), cache
+
+    def _after_self(
+        self,
+        params: Params,
+        x: Variable,
+        context: TensorLike | KeyValueCache,
+        mask: TensorLike | None,
+    ) -> Variable:
+        if context is None:
+            raise TypeError(f"{describe(self)} needs a context. Without one, use TransformerBlock.")
+        x = self._branch(params, self.norm2, self.cross_attn, x, context, mask=mask)
+        return self._branch(params, self.norm3, self.mlp, x)

@@ -1,30 +1,123 @@
 """Scaled dot-product attention."""
 
+import math
+from typing import Any, Literal, TypeAlias
+
 import jax.numpy as jnp
 from jax import Array
 
+from lampjax import kernels
+from lampjax.core.bounds import check_index, poison
+from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Mask, op
-from lampjax.ops.kernels.attention import attend
-from lampjax.ops.kernels.products import promoted
+from lampjax.core.keys import check_key
+from lampjax.core.op import Floats, Index, Mask, Tensor, op
+from lampjax.core.shapes import Shape
+from lampjax.kernels.reference.attention import Operands, Options
+from lampjax.kernels.reference.dropout import Draws
+from lampjax.kernels.reference.products import promoted
+from lampjax.ops.checks import check_count, check_range
+
+Causal: TypeAlias = bool | Literal["start", "end"]
 
 
 @op
 def attention(
-    q: Floats, k: Floats, v: Floats, *, mask: Mask | None = None, causal: bool = False
+    q: Floats,
+    k: Floats,
+    v: Floats,
+    *,
+    mask: Mask | None = None,
+    causal: Causal = False,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    dropout: float = 0.0,
+    key: Array | None = None,
 ) -> Array:
-    """softmax(q @ k.T / sqrt(D)) @ v for each head.
+    """softmax(q @ k.T * scale + bias) @ v for each head.
 
     q (B, T, H, D), k (B, S, G, D) and v (B, S, G, E) give (B, T, H, E). Head h reads key and value
-    head h // (H / G). `mask` broadcasts to (B, H, T, S) and is true where a query may attend;
-    `causal` also hides key j from query i when j > i. Nothing is read from a hidden key or value,
-    not even a NaN, and a query with no key gives zeros.
+    head h // (H / G), and `scale` defaults to 1 / sqrt(D). `mask` and `bias` broadcast to
+    (B, H, T, S). The mask is true where a query may attend.
+
+    `causal` hides the keys after a query, and `window=n` those more than n - 1 before it. Unless
+    T equals S, `causal` says how they line up: "start" puts the first query at the first key, and
+    "end" the last at the last, as a cache needs. `dropout` is the rate for the weights, drawn from
+    `key`. Nothing is read from a hidden key or value, not even a NaN, and a query with no key
+    gives zeros.
 
     >>> q = k = np.zeros((1, 3, 1, 4))
     >>> v = np.array([1.0, 3.0, 8.0]).reshape(1, 3, 1, 1)
     >>> lj.attention(q, k, v, causal=True).numpy().ravel()
     array([1., 2., 4.], dtype=float32)
+    >>> lj.attention(q[:, 2:], k, v, causal="end", window=2).item()
+    5.5
     """
+    x = _operands(q, k, v, mask, bias)
+    if (causal or False) not in (False, True, "start", "end"):
+        raise ValueError(f'causal is True, False, "start" or "end", but got {causal!r}.')
+    queries, keys = q.shape[1], k.shape[1]
+    if (causal or window is not None) and not isinstance(causal, str) and queries != keys:
+        raise ShapeError(
+            f"{'causal=True' if causal else 'a window'} needs as many queries as keys, but there "
+            f'are {queries} and {keys}. Pass causal="end" if the queries are the last positions, '
+            'as with a cache, or causal="start" if they are the first.'
+        )
+    if window is not None:
+        window = min(check_count("window", window, 1), 2**30)
+    first = keys - queries if causal == "end" else 0
+    return _attend(x, scale, dropout, key, causal=bool(causal), window=window, first=first)
+
+
+@op(name="attention")
+def cached_attention(
+    q: Floats,
+    k: Floats,
+    v: Floats,
+    real: Mask,
+    position: Index | None,
+    *,
+    mask: Mask | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    key: Array | None = None,
+) -> Array:
+    """`attention` to the `real` slots (B, 1, 1, S) of a cache, whose other values are zeros.
+
+    With a `position`, it is causal, and the first query stands at that slot.
+    """
+    x = _operands(q, k, v, real if mask is None else real & mask, bias)
+    if position is None:
+        return _attend(x, scale, dropout, key, hides_zeros=mask is None)
+    places = position + jnp.arange(q.shape[1])
+    _, fits = check_index(places, k.shape[1], "decode overflows its cache", "position")
+    x, hides_zeros = x._replace(position=position), mask is None and q.shape[1] == 1
+    y = _attend(x, scale, dropout, key, causal=True, hides_zeros=hides_zeros)
+    # A write that overflows is moved back over earlier positions, so all the rows are spoiled.
+    return poison(y, fits.all())
+
+
+def over_scores(name: str, given: Shape, scores: Shape) -> Shape:
+    """The shape of a mask or a bias, with the rank of the scores (..., heads, queries, keys)."""
+    shape = (1,) * (len(scores) - len(given)) + given
+    fits = len(shape) == len(scores) and all(
+        n in (1, m) for n, m in zip(shape, scores, strict=True)
+    )
+    # Such an array fits by coincidence if its first axis was meant for the batch.
+    unclear = len(scores) > 3 and 1 < len(given) < len(scores) and given[0] == scores[0] != 1
+    if unclear or not fits:
+        raise ShapeError(
+            f"{name} must broadcast to (..., heads, queries, keys) = {scores} but has shape "
+            f"{given}{', which is ambiguous' if fits else ''}. Pass {name}[:, None, None, :] for "
+            f"(batch, keys), {name}[:, None] for (batch, queries, keys), {name}[None] for (heads, "
+            f"queries, keys), or {name}[None, None] for (queries, keys)."
+        )
+    return shape
+
+
+def _operands(q: Array, k: Array, v: Array, mask: Array | None, bias: Array | None) -> Operands:
     if not (
         q.ndim == k.ndim == v.ndim == 4
         and q.shape[::3] == k.shape[::3]
@@ -35,15 +128,32 @@ def attention(
     batch, queries, heads, _ = q.shape
     if heads % k.shape[2]:
         raise ShapeError(f"{heads} query heads do not divide among {k.shape[2]} key heads.")
+    scores = (batch, heads, queries, k.shape[1])
     if mask is not None:
-        full = (batch, heads, queries, k.shape[1])
-        if mask.ndim > 4 or any(
-            got not in (1, want) for got, want in zip(mask.shape[::-1], full[::-1], strict=False)
-        ):
-            raise ShapeError(
-                f"mask must broadcast to (B, H, T, S) = {full}. "
-                "For padding given as (B, S), pass mask[:, None, None, :]."
-            )
-        mask = jnp.expand_dims(mask, range(4 - mask.ndim))
-    q, k, v = promoted(q, k, v)
-    return attend(q, k, v, mask, bool(causal))
+        mask = mask.reshape(over_scores("mask", mask.shape, scores))
+    if bias is not None:
+        if bias.dtype.kind in "bc":
+            raise TypeError("bias is real numbers to add to the scores. Pass booleans as mask=.")
+        bias = bias.reshape(over_scores("bias", bias.shape, scores)) * 1.0
+    q, k, v = (x.swapaxes(1, 2) for x in promoted(q, k, v))
+    return Operands(q, k, v, bias, mask)
+
+
+def _attend(
+    x: Operands, scale: float | Array | None, rate: float | Array, key: Array | None, **rules: Any
+) -> Array:
+    width = x.q.shape[3]
+    scale = check_range("scale", width**-0.5 if scale is None else scale)
+    if isinstance(scale, Array):
+        if scale.ndim:
+            raise ShapeError("scale is one number. For one a head, multiply q by them.")
+        x, scale = x._replace(q=(widened(x.q) * scale).astype(x.q.dtype)), 1.0
+    elif math.isinf(scale):
+        raise ValueError(f"scale must be finite, but got {scale}.")
+    options = Options(float(scale), **rules)
+    rate = check_range("dropout", rate, 0, 1)
+    if not isinstance(rate, Array) and rate == 0:
+        return kernels.attend(options, x).swapaxes(1, 2)
+    draws = Draws.of(check_key(key), rate, x.q.shape[:3])
+    y = kernels.attend(options, x._replace(dropout=draws)).swapaxes(1, 2)
+    return (widened(y) / (1 - rate + (rate == 1))).astype(y.dtype)

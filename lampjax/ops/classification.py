@@ -8,8 +8,9 @@ from jax import Array, lax
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, op
+from lampjax.kernels import cross_entropies
+from lampjax.kernels.reference.cross_entropy import picked
 from lampjax.ops.checks import check_reduction
-from lampjax.ops.kernels.cross_entropy import cross_entropies, picked
 
 
 @op(widen=True)
@@ -58,7 +59,7 @@ def softmax_cross_entropy(
         raise ValueError(f"label_smoothing must be from 0 to 1, but got {label_smoothing}.")
 
     def losses(labels: Array, kept: Array, weights: Array | None) -> Array:
-        sharp = cross_entropies(logits, labels, kept)
+        sharp = cross_entropies(None, logits, labels, kept)
         if not traced and label_smoothing == 0:
             return _weighted(sharp, labels, weights)
         read = jnp.where(kept[..., None], logits, 0)

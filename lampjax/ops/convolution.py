@@ -4,8 +4,9 @@ from jax import Array
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
-from lampjax.ops.kernels.convolution import convolve, convolve_transposed
-from lampjax.ops.kernels.products import add_bias, promoted
+from lampjax.kernels import convolve, convolve_transposed
+from lampjax.kernels.reference.convolution import Sliding
+from lampjax.kernels.reference.products import add_bias, promoted
 from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding, spans
 
 
@@ -29,7 +30,7 @@ def conv1d(
     strides, dilations = per_axis("stride", stride, 1), per_axis("dilation", dilation, 1)
     pads = resolve_padding(padding, x.shape[1:2], spans(w.shape[:1], dilations), strides)
     x, w = promoted(x[:, None], w[None])
-    y = convolve(x, w, (1, *strides), ((0, 0), *pads), (1, *dilations), groups)
+    y = convolve(Sliding((1, *strides), ((0, 0), *pads), (1, *dilations), groups), x, w)
     return add_bias(y[:, 0], bias)
 
 
@@ -57,7 +58,7 @@ def conv2d(
     strides, dilations = per_axis("stride", stride, 2), per_axis("dilation", dilation, 2)
     pads = resolve_padding(padding, x.shape[1:3], spans(w.shape[:2], dilations), strides)
     x, w = promoted(x, w)
-    return add_bias(convolve(x, w, strides, pads, dilations, groups), bias)
+    return add_bias(convolve(Sliding(strides, pads, dilations, groups), x, w), bias)
 
 
 @op
@@ -89,7 +90,7 @@ def conv2d_transpose(
         if (x.shape[1 + axis] - 1) * strides[axis] + span <= sum(edges[axis]):
             raise ShapeError(f"padding {padding} trims away the whole output. Use less.")
     x, w = promoted(x, w)
-    return add_bias(convolve_transposed(x, w, strides, edges, dilations), bias)
+    return add_bias(convolve_transposed(Sliding(strides, edges, dilations), x, w), bias)
 
 
 def _check(x: Array, w: Array, bias: Array | None, groups: int, x_form: str, w_form: str) -> None:

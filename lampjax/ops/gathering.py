@@ -13,6 +13,12 @@ from lampjax.core.convert import is_half, to_array, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Index, Source, Tensor, op
 from lampjax.core.shapes import as_axis, broadcast_to
+from lampjax.kernels import take_rows
+
+
+def clipped_rows(table: Array, ids: Array) -> Array:
+    """table[ids] for ids (N,), unchecked: one beyond the end gets the last row."""
+    return take_rows(None, table, ids)
 
 
 def gathered(read: Callable[[Array, Any], Array], x: Array, indices: Any) -> Array:

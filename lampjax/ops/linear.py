@@ -1,10 +1,13 @@
 """The affine map of a dense layer."""
 
+import math
+
 from jax import Array
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
-from lampjax.ops.kernels.products import add_bias, project, promoted
+from lampjax.kernels import product
+from lampjax.kernels.reference.products import add_bias, promoted
 
 
 @op
@@ -19,3 +22,9 @@ def linear(x: Floats, weight: Floats, bias: Floats | None = None) -> Array:
     if bias is not None and bias.shape != weight.shape[1:]:
         raise ShapeError(f"bias must be ({weight.shape[1]},), one entry for each output.")
     return add_bias(project(*promoted(x, weight)), bias)
+
+
+def project(x: Array, weight: Array) -> Array:
+    """x (..., in) times weight (in, out), as one matrix product."""
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return product(None, rows, weight).reshape(*x.shape[:-1], weight.shape[1])

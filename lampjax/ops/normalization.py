@@ -8,7 +8,11 @@ from jax import Array, lax
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
 from lampjax.core.shapes import Axes, as_axes, check_broadcast
-from lampjax.ops.kernels.normalization import inverse_root, scale_and_shift, standardize
+from lampjax.kernels.reference.normalization import (
+    inverse_root,
+    scale_and_shift,
+    standardize,
+)
 
 
 @op(widen=True)

@@ -7,7 +7,8 @@ from jax import Array
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
-from lampjax.ops.kernels.pooling import Windows, window_max, window_sum
+from lampjax.kernels import window_max, window_sum
+from lampjax.kernels.reference.pooling import Windows
 from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding
 
 
@@ -24,7 +25,7 @@ def max_pool2d(
     array([[ 5.,  7.],
            [13., 15.]], dtype=float32)
     """
-    return window_max(x, _windows(x, window, stride, padding))
+    return window_max(_windows(x, window, stride, padding), x)
 
 
 @op(widen=True)
@@ -47,8 +48,8 @@ def avg_pool2d(
     """
     windows = _windows(x, window, stride, padding)
     if count_include_pad:
-        return window_sum(x, windows) / math.prod(windows.size)
-    return window_sum(x, windows) / window_sum(jnp.ones((1, *x.shape[1:3], 1), x.dtype), windows)
+        return window_sum(windows, x) / math.prod(windows.size)
+    return window_sum(windows, x) / window_sum(windows, jnp.ones((1, *x.shape[1:3], 1), x.dtype))
 
 
 def _windows(x: Array, window: Sizes, stride: Sizes | None, padding: Padding) -> Windows:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from lampjax.core.errors import ShapeError
-from lampjax.ops.kernels.taps import Pads
+from lampjax.kernels.reference.taps import Pads
 
 #: One number for every spatial axis, or a number each.
 Sizes: TypeAlias = int | Sequence[int]

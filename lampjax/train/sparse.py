@@ -17,7 +17,7 @@ from lampjax.core.bounds import check_index, poison
 from lampjax.core.marks import Tag, collect, mark
 from lampjax.core.op import Floats, Index, Tensor, op
 from lampjax.core.storage import TensorLike
-from lampjax.ops.kernels.choice import EARLY_XLA, by_platform
+from lampjax.ops.gathering import clipped_rows
 from lampjax.params import Registry
 from lampjax.params.scope import Ticket
 from lampjax.variable import Variable
@@ -119,21 +119,8 @@ def map_tables(fn: Callable[..., Any], names: Mapping[str, Any], tree: Any, *oth
 
 def gathered(tree: Any, ids: Mapping[str, Array]) -> Any:
     """`tree`, of weights or optimizer state, with each table cut down to the rows `ids`."""
-    return map_tables(lambda n, x: by_platform(x, ids[n], cpu=_prefetched, plain=_rows), ids, tree)
-
-
-def _rows(table: Array, ids: Array) -> Array:
-    """The filler ids get the last row, which has no gradient and is never written back."""
-    return table.at[ids].get(mode="clip")
-
-
-def _prefetched(table: Array, ids: Array) -> Array:
-    """`_rows`, after a loop that only touches each cache line, and so waits for many at once."""
-    if EARLY_XLA or table.ndim != 2:
-        return _rows(table, ids)
-    touched = table.at[ids, :: 64 // table.dtype.itemsize].get(mode="clip").sum(1)
-    # Both choices give the same rows. Choosing makes the second read wait for the first.
-    return _rows(table, jnp.where(jnp.isnan(touched), ids, jnp.minimum(ids, len(table) - 1)))
+    # The filler ids get the last row, which has no gradient and is never written back.
+    return map_tables(lambda name, x: clipped_rows(x, ids[name]), ids, tree)
 
 
 def scattered(tree: Any, view: Any, ids: Mapping[str, Array]) -> Any:

@@ -53,6 +53,15 @@ def test_padded_prompts_and_stop_id(gpt2, expected):
         assert_array_equal(tokens[:, 8:], np.where((greedy == stop).cumsum(1), stop, greedy))
 
 
+def test_decode_remembers_the_padding_of_its_prompts(gpt2):
+    model, params = gpt2
+    decode, real = lj.jit(model.decode), np.array([[0, 1, 1], [1, 1, 0]])
+    _, cache = decode(params, IDS[:, :3], model.init_cache(2, 4), real)
+    logits, _ = decode(params, IDS[:, 3:4], cache)
+    alone = jax.jit(model)(params, np.array([IDS[0, [1, 2, 3]], IDS[1, [0, 1, 3]]]))
+    np.testing.assert_allclose(logits[:, 0], alone[:, -1], atol=1e-5)
+
+
 def test_decode_in_pieces_equals_one_pass(gpt2, expected):
     model, params = gpt2
     decode, cache, pieces = lj.jit(model.decode), model.init_cache(2, 6), []

@@ -1,8 +1,9 @@
 """Writes pytorch.npz: weights, inputs, outputs and gradients of PyTorch's layers, in our layouts.
 
-It needs torch; the tests do not.
+It needs torch and transformers; the tests do not.
 """
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -43,18 +44,74 @@ def attention(tensors):
 
 
 def block(tensors):
-    inner = attention({name.removeprefix("self_attn."): x for name, x in tensors.items()})
-    return {f"attn.{name}": x for name, x in inner.items()} | {
+    ours = {}
+    for theirs, prefix in (("self_attn.", "attn"), ("multihead_attn.", "cross_attn")):
+        if inner := {n.removeprefix(theirs): x for n, x in tensors.items() if n.startswith(theirs)}:
+            ours |= {f"{prefix}.{name}": x for name, x in attention(inner).items()}
+    return ours | {
         name.replace("linear1", "mlp.layers.0").replace("linear2", "mlp.layers.1"): x
         for name, x in transposed(tensors).items()
-        if not name.startswith("self_attn")
+        if "_attn." not in name
     }
+
+
+def llama_block(tensors):
+    names = {
+        "layers.0.": "",
+        "self_attn": "attn",
+        "q_proj": "query",
+        "k_proj": "key",
+        "v_proj": "value",
+        "o_proj": "out",
+        "q_norm": "query_norm",
+        "k_norm": "key_norm",
+        "_proj": "",
+        "input_layernorm": "norm1",
+        "post_attention_layernorm": "norm2",
+    }
+    return {
+        functools.reduce(lambda name, pair: name.replace(*pair), names.items(), name): x
+        for name, x in transposed(tensors).items()
+        if name.startswith("layers.")
+    }
+
+
+def llama_case(family="Llama", rope=(), **options):
+    """One block of a decoder from transformers, on 12 positions."""
+    import torch
+    import transformers
+
+    config = getattr(transformers, f"{family}Config")(
+        hidden_size=8,
+        intermediate_size=12,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        vocab_size=4,
+        rms_norm_eps=1e-6,
+        rope_parameters={"rope_type": "default", "rope_theta": 100.0, **dict(rope)},
+        **options,
+    )
+    model = getattr(transformers, f"{family}Model")(config)
+    model.norm = model.embed_tokens = torch.nn.Identity()
+    return model, [(2, 12, 8)], lambda f, x: f(inputs_embeds=x).last_hidden_state, llama_block
 
 
 def cases():
     """By name: the layer, its inputs' shapes, how it is called, and its tensors in our layout."""
     import torch
     from torch import nn
+
+    stretched = {"factor": 4.0, "original_max_position_embeddings": 64}
+
+    def decoder(norm_first):
+        return nn.TransformerDecoderLayer(
+            8, 2, 12, 0.0, "gelu", batch_first=True, norm_first=norm_first
+        )
+
+    def decode(layer, x, memory):
+        return layer(x, memory, future, memory_key_padding_mask=padding)
 
     def call(layer, x):
         return layer(x)
@@ -121,6 +178,28 @@ def cases():
         ),
         "block": (encoder(True), sequence, lambda layer, x: layer(x, future), block),
         "post_norm_block": (encoder(False), sequence, lambda f, x: f(x, None, padding), block),
+        "decoder_block": (decoder(True), [(2, 5, 8)] * 2, decode, block),
+        "post_norm_decoder_block": (decoder(False), [(2, 5, 8)] * 2, decode, block),
+        "llama": llama_case(),
+        "mistral": llama_case("Mistral", sliding_window=3),
+        "qwen2": llama_case("Qwen2"),
+        "qwen3": llama_case("Qwen3"),
+        "linear_scaling": llama_case(rope={"rope_type": "linear", "factor": 4.0}),
+        "dynamic_scaling": llama_case(
+            rope={"rope_type": "dynamic", "factor": 4.0}, max_position_embeddings=8
+        ),
+        "llama3_scaling": llama_case(
+            rope={
+                "rope_type": "llama3",
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **stretched,
+            },
+            max_position_embeddings=256,
+        ),
+        "yarn_scaling": llama_case(
+            rope={"rope_type": "yarn", "beta_fast": 4.0, **stretched}, max_position_embeddings=256
+        ),
     }
 
 
@@ -143,7 +222,7 @@ def main():
         y.backward(cotangent)
         groups = {
             "params": before,
-            "buffers": arrays(layer.named_buffers()),
+            "buffers": arrays((n, x) for n, x in layer.named_buffers() if "running" in n),
             "grads": convert(arrays((name, x.grad) for name, x in layer.named_parameters())),
             "inputs": arrays(enumerate(inputs)),
             "input_grads": arrays(enumerate(x.grad for x in inputs)),

@@ -17,6 +17,7 @@ from tests.nn.values import KEY, normal, random_params
 
 VECTORS, SEQUENCES, IMAGES = normal(3, 4), normal(3, 5, 4), normal(3, 5, 6, 4)
 EDGES = np.array([0, 1, 2, 4]), np.array([1, 2, 1, 0])
+ITSELF = object()
 
 #: A way to build each layer, a batch of three inputs, and any further arguments.
 LAYERS = [
@@ -24,9 +25,11 @@ LAYERS = [
     (lambda: nn.Conv1d(4, 2, 3), SEQUENCES),
     (lambda: nn.Conv2d(4, 2, 3, padding="same"), IMAGES),
     (lambda: nn.ConvTranspose2d(4, 2, 3, stride=2), IMAGES),
+    (lambda: nn.DecoderBlock(4, 2, dropout=0.1), SEQUENCES, ITSELF),
     (lambda: nn.Dropout(0.5), VECTORS),
     (lambda: nn.Embedding(5, 4, sparse=True), np.array([4, 0, 4])),
     (lambda: nn.GRU(4, 3), SEQUENCES),
+    (lambda: nn.GatedMLP(4, 6, dropout=0.1), VECTORS),
     (lambda: nn.GraphAttention(4, 6, heads=2), SEQUENCES, *EDGES),
     (lambda: nn.GraphConv(4, 2), SEQUENCES, *EDGES),
     (lambda: nn.GroupNorm(2, 4, spatial_axes=2), IMAGES),
@@ -35,11 +38,15 @@ LAYERS = [
     (lambda: nn.Linear(4, 2), VECTORS),
     (lambda: nn.LoRA(nn.Linear(4, 3), 2, dropout=0.1), VECTORS),
     (lambda: nn.MLP([4, 5, 2], dropout=0.1), VECTORS),
-    (lambda: nn.MultiHeadAttention(4, 2, key_heads=1), SEQUENCES),
+    (
+        lambda: nn.MultiHeadAttention(4, 2, key_heads=1, qk_norm=nn.RMSNorm, rotary=nn.Rotary()),
+        SEQUENCES,
+    ),
     (lambda: nn.RMSNorm(4), VECTORS),
     (lambda: nn.RNN(4, 3), SEQUENCES),
     (lambda: nn.Repeat(nn.Linear(4, 4), 2), VECTORS),
     (lambda: nn.Residual(nn.Linear(4, 4)), VECTORS),
+    (lambda: nn.Rotary(scaling=nn.DynamicScaling(2, 3)), IMAGES),
     (lambda: nn.Sequential(nn.Linear(4, 2), lj.tanh), VECTORS),
     (lambda: nn.TransformerBlock(4, 2, dropout=0.1), SEQUENCES),
     (lambda: nn.WeightNormLinear(4, 2), VECTORS),
@@ -48,7 +55,7 @@ every_layer = pytest.mark.parametrize("case", LAYERS, ids=lambda case: type(case
 
 
 def output(layer, rest, params, x):
-    y = layer(params, x, *rest)
+    y = layer(params, x, *(x if arg is ITSELF else arg for arg in rest))
     return y[0] if isinstance(y, tuple) else y
 
 
@@ -120,7 +127,7 @@ def test_naming(case):
     if layer.parameters() and x.dtype == np.float32:
         narrow = x[..., :3]
         with pytest.raises(lj.ShapeError, match=rf"^1\b.*\b4\b.*{re.escape(str(narrow.shape))}"):
-            model[1](params, narrow, *rest)
+            output(model[1], rest, params, narrow)
 
 
 @every_layer

@@ -11,6 +11,28 @@ from tests.nn.make_references import IDS, REAL_KEYS, RESULTS
 from tests.nn.values import KEY, random_params
 
 PADDING = REAL_KEYS[:, None, None, :]
+
+
+def llama(bias=False, scaling=None, **options):
+    rotary = nn.Rotary(base=100, scaling=scaling)
+    attention = nn.MultiHeadAttention(
+        8, 4, bias=bias, key_heads=2, head_dim=16, rotary=rotary, **options
+    )
+    return nn.TransformerBlock(
+        8, norm=nn.RMSNorm, eps=1e-6, attention=attention, mlp=nn.GatedMLP(8, 12)
+    )
+
+
+LLAMAS = {
+    "llama": llama(),
+    "mistral": llama(window=3),
+    "qwen2": llama(bias=["query", "key", "value"]),
+    "qwen3": llama(qk_norm=nn.RMSNorm(16, 1e-6)),
+    "linear_scaling": llama(scaling=nn.LinearScaling(4)),
+    "dynamic_scaling": llama(scaling=nn.DynamicScaling(4, 8)),
+    "llama3_scaling": llama(scaling=nn.Llama3Scaling(4, 64)),
+    "yarn_scaling": llama(scaling=nn.YarnScaling(4, 64, fast=4)),
+}
 CASES = {
     "linear": nn.Linear(8, 3),
     "sequential": nn.Sequential(nn.Linear(8, 4), lj.tanh, nn.Linear(4, 3, bias=False)),
@@ -29,13 +51,20 @@ CASES = {
     "cross_attention": nn.MultiHeadAttention(8, 2, context_dim=6),
     "block": nn.TransformerBlock(8, 2, 12),
     "post_norm_block": nn.TransformerBlock(8, 2, 12, norm_first=False),
+    "decoder_block": nn.DecoderBlock(8, 2, 12),
+    "post_norm_decoder_block": nn.DecoderBlock(8, 2, 12, norm_first=False),
+    **LLAMAS,
 }
 CALLS = {
     "embedding": lambda layer, p: layer(p, IDS),
     "rms_norm": lambda layer, p, x: layer(p, x / 1000),  # Small enough for eps to matter.
     "causal_attention": lambda layer, p, x: layer(p, x, causal=True),
     "cross_attention": lambda layer, p, x, context: layer(p, x, context, mask=PADDING),
-    "block": lambda layer, p, x: layer(p, x, causal=True),
+    **dict.fromkeys(["block", *LLAMAS], lambda layer, p, x: layer(p, x, causal=True)),
+    **dict.fromkeys(
+        ["decoder_block", "post_norm_decoder_block"],
+        lambda layer, p, x, memory: layer(p, x, memory, context_mask=PADDING),
+    ),
     "post_norm_block": lambda layer, p, x: layer(p, x, mask=PADDING),
 }
 

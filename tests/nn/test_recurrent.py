@@ -8,7 +8,7 @@ import pytest
 
 import lampjax as lj
 from lampjax import nn
-from tests.ops.kernels.compare import (
+from tests.kernels.compare import (
     assert_close,
     assert_same,
     higher_order,

@@ -1,0 +1,33 @@
+"""The arithmetic behind the ops, on bare arrays. Kernels trust their arguments: ops check them.
+
+This is the table of all kernels, each with its reference form and its entries, best first.
+"""
+
+from lampjax.kernels.common.attention import TILES, TILES_IN_CACHE
+from lampjax.kernels.common.cross_entropy import AS_ROWS
+from lampjax.kernels.common.recurrence import ONE_PRODUCT_A_STEP
+from lampjax.kernels.cpu.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
+from lampjax.kernels.cpu.pooling import MASKED_MAXIMUM, MASKED_SUM
+from lampjax.kernels.cpu.products import NARROW_PRODUCT
+from lampjax.kernels.cpu.rows import PREFETCHED_ROWS
+from lampjax.kernels.cuda.attention import CUDNN_ATTENTION
+from lampjax.kernels.dispatch import Kernel
+from lampjax.kernels.reference import (
+    attention,
+    convolution,
+    cross_entropy,
+    pooling,
+    products,
+    recurrence,
+    rows,
+)
+
+attend = Kernel(attention.attend, CUDNN_ATTENTION, TILES_IN_CACHE, TILES)
+convolve = Kernel(convolution.convolve, CONVOLUTION)
+convolve_transposed = Kernel(convolution.convolve_transposed, TRANSPOSED_CONVOLUTION)
+cross_entropies = Kernel(cross_entropy.cross_entropies, AS_ROWS)
+product = Kernel(products.product, NARROW_PRODUCT)
+take_rows = Kernel(rows.take_rows, PREFETCHED_ROWS)
+unroll = Kernel(recurrence.unroll, ONE_PRODUCT_A_STEP)
+window_max = Kernel(pooling.window_max, MASKED_MAXIMUM)
+window_sum = Kernel(pooling.window_sum, MASKED_SUM)

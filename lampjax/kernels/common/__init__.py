@@ -1,0 +1,1 @@
+"""Entries in plain JAX that serve every platform."""

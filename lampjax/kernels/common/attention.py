@@ -1,0 +1,186 @@
+"""Attention a tile at a time, so that its memory grows with the length and not with its square.
+
+The backward pass computes a tile's weights, and its dropout, again.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.convert import widened
+from lampjax.kernels.common.tiling import Box, Plan, Strip, plan_of
+from lampjax.kernels.cpu.products import inner_over_rows
+from lampjax.kernels.entry import Entry
+from lampjax.kernels.reference.attention import (
+    Operands,
+    Options,
+    allowed_keys,
+    by_group,
+    dot_products,
+    finite,
+    first_place,
+    may_hide_nan,
+    scores_of,
+    softmax_terms,
+    split_values,
+    weighted_sums,
+)
+
+
+class _Tile(NamedTuple):
+    """Where a tile's queries and keys are in its block, where its scores are, and their rules."""
+
+    rows: Box
+    keys: Box
+    scores: Box
+    bias: Array | None
+    allowed: Array
+    kept: Array | None
+
+    def dropped(self, x: Array) -> Array:
+        return x if self.kept is None else jnp.where(self.kept, x, 0)
+
+
+def _tile(
+    options: Options, x: Operands, plan: Plan, strip: Strip, block: Array, row: Array
+) -> _Tile:
+    examples, heads = x.q.shape[0] // plan.blocks[0], x.q.shape[1] // plan.blocks[1]
+    place = first_place(options, x) + row
+    column: Any = 0
+    if plan.slides:
+        column = jnp.clip(place + strip.rows - strip.keys, 0, x.k.shape[2] - strip.keys)
+    corner = block // plan.blocks[1] * examples, block % plan.blocks[1] * heads, row, column
+    scores = Box(corner, (examples, heads, strip.rows, strip.keys))
+    bias, mask, draws = jax.tree.map(scores.of, (x.bias, x.mask, x.dropout))
+    keys, width = column + jnp.arange(strip.keys), max(x.k.shape[3], x.v.shape[3])
+    return _Tile(
+        Box((0, 0, row, 0), (examples, heads, strip.rows, width)),
+        Box((0, 0, column, 0), (examples, heads, strip.keys, width)),
+        scores,
+        bias,
+        allowed_keys(options, mask, place + jnp.arange(strip.rows), keys),
+        None if draws is None else draws.kept(keys),
+    )
+
+
+def _joined(strips: list[Array]) -> Array:
+    """(examples, heads, queries, width) from each strip's (tiles, examples, heads, rows, width)."""
+    return jnp.concatenate([lax.collapse(jnp.moveaxis(x, 0, 2), 2, 4) for x in strips], 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiled:
+    #: How many scores a tile holds.
+    scores: int
+    #: Up to so many scores in all, the reference is as fast and takes as little memory.
+    least: int
+    #: Up to so many keys, the weights are kept for the backward pass.
+    kept_keys: int
+    #: Whether half precision is widened before the products.
+    widens: bool
+
+    def entry(self, name: str, platform: str | None) -> Entry:
+        return Entry(name, platform, self._forward, self._backward, self._supports)
+
+    def _supports(self, options: Options, x: Operands) -> bool:
+        # The scores of a single query are no larger than its keys.
+        return x.q.shape[2] > 1 and math.prod(x.q.shape[:3]) * x.k.shape[2] > self.least
+
+    def _blocks(self, plan: Plan, *arrays: Array) -> tuple[Array, ...]:
+        split = [plan.split(widened(a) if self.widens else a) for a in arrays]
+        return jnp.arange(len(split[0])), *split
+
+    def _forward(self, options: Options, x: Operands) -> tuple[Array, Any]:
+        plan = plan_of(options, x, self.scores)
+
+        def of_block(arrays: tuple[Array, ...]) -> tuple[Array, list[Any]]:
+            block, q, k, v = arrays
+            v, spoiled = split_values(v, may_hide_nan(options, x))
+
+            def of_tile(strip: Strip, row: Array) -> tuple[Array, Any]:
+                tile = _tile(options, x, plan, strip, block, row)
+                nans = None if spoiled is None else tile.keys.of(spoiled.mT).mT
+                queries, keys = tile.rows.of(q), tile.keys.of(k)
+                scores = scores_of(queries, keys, options.scale, nans, tile.bias, tile.allowed)
+                terms, top, total = softmax_terms(scores)
+                output = weighted_sums(tile.dropped(terms), tile.keys.of(v)) / total
+                return output.astype(v.dtype), (terms if self._keeps(x) else top, total)
+
+            done = [lax.map(functools.partial(of_tile, s), s.first_rows()) for s in plan.strips]
+            return _joined([output for output, _ in done]), [kept for _, kept in done]
+
+        output, kept = lax.map(of_block, self._blocks(plan, x.q, x.k, x.v))
+        return plan.joined(output).astype(x.q.dtype), (output, kept)
+
+    def _keeps(self, x: Operands) -> bool:
+        return x.k.shape[2] <= self.kept_keys
+
+    def _backward(
+        self, options: Options, arrays: tuple[Operands], saved: Any, cotangent: Array
+    ) -> tuple[Operands]:
+        (x,), (output, kept) = arrays, saved
+        plan = plan_of(options, x, self.scores)
+        blocks = self._blocks(plan, x.q, x.k, x.v, cotangent)
+        if not self._keeps(x):  # Otherwise XLA may keep the forward pass's scores to use again.
+            blocks, draws = lax.optimization_barrier((blocks, x.dropout))
+            x = x._replace(dropout=draws)
+
+        def of_block(of_bias: Array | None, arrays: Any) -> tuple[Array | None, Any]:
+            block, q, k, v, cotangent, output, kept = arrays
+            expected = (widened(output) * cotangent).sum(-1, keepdims=True)
+
+            def of_tile(strip: Strip, sums: Any, this: Any) -> tuple[Any, Array]:
+                (of_k, of_v, of_bias), (row, (terms, total)) = sums, this
+                tile = _tile(options, x, plan, strip, block, row)
+                queries, keys = tile.rows.of(q), tile.keys.of(k)
+                if not self._keeps(x):
+                    scores = scores_of(queries, keys, options.scale, None, tile.bias, tile.allowed)
+                    terms = jnp.exp(scores - terms)
+                g = by_group(tile.rows.of(cotangent) / total, k).astype(v.dtype)
+                gaps = tile.dropped(dot_products(g, tile.keys.of(v)).reshape(terms.shape))
+                gaps -= tile.rows.of(expected) / total
+                of_scores = jnp.where(tile.allowed, terms * gaps, 0)
+                sums = (
+                    _plus(of_k, tile, by_group(finite(queries), k), by_group(of_scores, k)),
+                    _plus(of_v, tile, g, by_group(tile.dropped(terms), k)),
+                    None if of_bias is None else tile.scores.added_to(of_bias, of_scores),
+                )
+                return sums, weighted_sums(of_scores, finite(keys))
+
+            sums: Any = (*(jnp.zeros_like(a.mT[..., :0], expected.dtype) for a in (k, v)), of_bias)
+            of_queries = []
+            for strip, tiles in zip(plan.strips, kept, strict=True):
+                sums = (*_grown(sums[:2], k.shape[2] if plan.slides else strip.keys), sums[2])
+                step = functools.partial(of_tile, strip)
+                sums, part = lax.scan(step, sums, (strip.first_rows(), tiles))
+                of_queries.append(part)
+            of_k, of_v = (a.mT for a in _grown(sums[:2], k.shape[2]))
+            return sums[2], (_joined(of_queries) * options.scale, of_k * options.scale, of_v)
+
+        wide = widened(cotangent).dtype
+        of_bias = None if x.bias is None else jnp.zeros_like(x.bias, wide)
+        of_bias, grads = lax.scan(of_block, of_bias, (*blocks, output, kept))
+        of_q, of_k, of_v = (plan.joined(a.astype(x.q.dtype)) for a in grads)
+        of_bias = jax.tree.map(lambda g, bias: g.astype(bias.dtype), of_bias, x.bias)
+        return (x._replace(q=of_q, k=of_k, v=of_v, bias=of_bias),)
+
+
+def _plus(total: Array, tile: _Tile, small: Array, large: Array) -> Array:
+    """The gradient of keys or values, held transposed so that the large factor never is."""
+    share = inner_over_rows(small, large.astype(small.dtype), total.dtype)
+    if share.shape == total.shape:
+        return total + share
+    return Box((0, 0, 0, tile.scores.corner[3]), share.shape).added_to(total, share)
+
+
+def _grown(sums: tuple[Array, ...], keys: int) -> list[Array]:
+    return [jnp.pad(x, [(0, 0)] * 3 + [(0, keys - x.shape[3])]) for x in sums]
+
+
+TILES_IN_CACHE = Tiled(2**20, 2**12, kept_keys=256, widens=True).entry("tiles in cache", "cpu")
+TILES = Tiled(2**26, 2**18, kept_keys=0, widens=False).entry("tiles", None)

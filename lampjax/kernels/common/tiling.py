@@ -1,0 +1,108 @@
+"""Cutting attention's scores (B, H, T, S) into tiles.
+
+A tile is a block of examples and heads, some queries, and all the keys that those may see.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.sharding import mesh_of
+from lampjax.kernels.reference.attention import Operands, Options
+
+#: Causal attention skips hidden keys in this many steps. Each step is compiled separately.
+_STRIPS = 4
+_LEAST_ROWS, _MOST_ROWS = 64, 1024
+
+
+class Strip(NamedTuple):
+    """`tiles` runs of `rows` queries each, from query `first` on, against `keys` keys."""
+
+    first: int
+    tiles: int
+    rows: int
+    keys: int
+
+    def first_rows(self) -> Array:
+        return self.first + self.rows * jnp.arange(self.tiles)
+
+
+class Plan(NamedTuple):
+    #: How many blocks there are along the batch, and along the heads.
+    blocks: tuple[int, int]
+    strips: tuple[Strip, ...]
+    #: Whether a tile's keys start where its first query's window does, and not at 0.
+    slides: bool
+
+    def split(self, x: Array) -> Array:
+        """x (B, heads, time, width) as (blocks, examples, heads, time, width)."""
+        return x.reshape(math.prod(self.blocks), len(x) // self.blocks[0], -1, *x.shape[2:])
+
+    def joined(self, x: Array) -> Array:
+        """The reverse of `split`."""
+        return x.reshape(self.blocks[0] * x.shape[1], -1, *x.shape[3:])
+
+
+def plan_of(options: Options, x: Operands, scores: int) -> Plan:
+    """Tiles of about so many scores."""
+    (batch, heads, queries, _), (_, groups, keys, _) = x.q.shape, x.k.shape
+    # A loop over a batch that is split over devices would give each device all of the work.
+    on_mesh = mesh_of(x) is not None
+    fewest_heads = batch * heads if on_mesh else heads // groups
+    reach = options.window if options.causal and options.window else keys
+    slides = reach + _LEAST_ROWS <= keys // 2
+    most_rows = min(max(scores // ((2 * reach if slides else keys) * fewest_heads), 16), _MOST_ROWS)
+    if slides:
+        rows = min(most_rows, max(reach // 2, _LEAST_ROWS))
+        strips = [Strip(*run, run[2] + reach - 1) for run in _runs(queries, rows, 1)]
+    elif options.causal and x.position is None:
+        rows = min(most_rows, max(math.ceil(queries / _STRIPS), _LEAST_ROWS))
+        strips = [
+            Strip(first, tiles, rows, min(max(options.first + first + tiles * rows, 1), keys))
+            for first, tiles, rows in _runs(queries, rows, _STRIPS)
+        ]
+    else:
+        strips = [Strip(*run, keys) for run in _runs(queries, most_rows, 1)]
+    if on_mesh:
+        return Plan((1, 1), tuple(strips), slides)
+    most_groups = max(scores // (queries * strips[-1].keys * fewest_heads), 1)
+    blocks = _fewest_parts(batch, most_groups // groups), _fewest_parts(groups, most_groups)
+    return Plan(blocks, tuple(strips), slides)
+
+
+def _runs(queries: int, rows: int, steps: int) -> Iterator[tuple[int, int, int]]:
+    """The first query, the tiles and their rows, for each of `steps` strips and for the rest."""
+    rows = min(rows, queries)
+    tiles, rest = divmod(queries, rows)
+    per_strip = math.ceil(tiles / steps)
+    for tile in range(0, tiles, per_strip):
+        yield tile * rows, min(per_strip, tiles - tile), rows
+    if rest:
+        yield queries - rest, 1, rest
+
+
+def _fewest_parts(length: int, most: int) -> int:
+    return next(n for n in range(1, length + 1) if length % n == 0 and length // n <= max(most, 1))
+
+
+class Box(NamedTuple):
+    """A part of an array. Where an array has length 1, to be broadcast, all of that is meant."""
+
+    corner: tuple[Array | int, ...]
+    shape: tuple[int, ...]
+
+    def _within(self, x: Array) -> "Box":
+        corner = [at if n > 1 else 0 for at, n in zip(self.corner, x.shape, strict=True)]
+        return Box(tuple(map(jnp.int32, corner)), tuple(map(min, self.shape, x.shape)))
+
+    def of(self, x: Array) -> Array:
+        return lax.dynamic_slice(x, *self._within(x), allow_negative_indices=False)
+
+    def added_to(self, x: Array, part: Array) -> Array:
+        """`x` with `part` added here, summed over the axes along which `x` is broadcast."""
+        part = part.sum([axis for axis, n in enumerate(x.shape) if n == 1], keepdims=True)
+        corner = self._within(x).corner
+        return lax.dynamic_update_slice(x, self.of(x) + part, corner, allow_negative_indices=False)

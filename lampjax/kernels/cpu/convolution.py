@@ -1,0 +1,115 @@
+"""Convolution as a primitive with fast gradients.
+
+A convolution relates three arrays: the input x, the kernel w and the output y. Any two give the
+third, linearly in each, so one primitive with three roles is its own derivative and transpose.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from lampjax.core.convert import widened
+from lampjax.core.sharding import mesh_of
+from lampjax.kernels.cpu import correlation
+from lampjax.kernels.cpu.correlation import Geometry
+from lampjax.kernels.entry import Entry
+from lampjax.kernels.reference.convolution import Sliding, span
+
+#: For each role that the primitive can compute, the roles of its operands.
+_OPERANDS = {"y": "xw", "x": "yw", "w": "xy"}
+_FORMS = {
+    "y": correlation.output,
+    "x": correlation.input_gradient,
+    "w": correlation.kernel_gradient,
+}
+
+
+def _convolve(sliding: Sliding, x: Array, w: Array) -> Array:
+    stride, pads, dilation, groups = sliding
+    fitted = []
+    for axis, (before, after) in enumerate(pads):
+        room = before + x.shape[1 + axis] + after - span(w.shape[axis], dilation[axis])
+        fitted.append((before, after - room % stride[axis]))
+    geometry = Geometry(x.shape[1:3], w.shape[:2], stride, tuple(fitted), dilation, groups)
+    return _in_float32(x, w, "y", geometry)
+
+
+def _convolve_transposed(sliding: Sliding, x: Array, w: Array) -> Array:
+    stride, trims, dilation, _ = sliding
+    spans = list(map(span, w.shape, dilation))
+    image = tuple((x.shape[1 + i] - 1) * stride[i] + spans[i] - sum(trims[i]) for i in (0, 1))
+    return _in_float32(x, w.mT, "x", Geometry(image, w.shape[:2], stride, trims, dilation))
+
+
+CONVOLUTION = Entry("convolution in one layout", "cpu", _convolve)
+TRANSPOSED_CONVOLUTION = Entry("convolution by phases", "cpu", _convolve_transposed)
+
+
+def _in_float32(a: Array, b: Array, role: str, geometry: Geometry) -> Array:
+    geometry = geometry._replace(sharded=mesh_of((a, b)) is not None)
+    return _convolution_p.bind(widened(a), widened(b), role=role, geometry=geometry).astype(a.dtype)
+
+
+def _compute(a: Array, b: Array, *, role: str, geometry: Geometry) -> Array:
+    return _FORMS[role](a, b, geometry)
+
+
+def _result_type(a: Any, b: Any, *, role: str, geometry: Geometry) -> Any:
+    image, kernel, stride, pads, dilation, groups, _ = geometry
+    shape: tuple[int, ...]
+    if role == "y":
+        room = [image[i] + sum(pads[i]) - span(kernel[i], dilation[i]) for i in (0, 1)]
+        shape = (a.shape[0], room[0] // stride[0] + 1, room[1] // stride[1] + 1, b.shape[3])
+    elif role == "x":
+        shape = (a.shape[0], *image, b.shape[2] * groups)
+    else:
+        shape = (*kernel, a.shape[3] // groups, b.shape[3])
+    return a.update(shape=shape, weak_type=False)
+
+
+def _transpose(cotangent: Any, a: Any, b: Any, *, role: str, geometry: Geometry) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    arrays = dict(zip(_OPERANDS[role], (a, b), strict=True)) | {role: cotangent}
+
+    def gradient(of: str) -> Array | None:
+        if not ad.is_undefined_primal(arrays[of]):
+            return None
+        return _convolution_p.bind(*(arrays[r] for r in _OPERANDS[of]), role=of, geometry=geometry)
+
+    return [gradient(of) for of in _OPERANDS[role]]
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, role: str, geometry: Geometry
+) -> tuple[Array, int]:
+    bind = functools.partial(_convolution_p.bind, role=role, geometry=geometry)
+    pairs = list(zip(operands, axes, strict=True))
+    a, b = (x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
+    if axes[1] is None and role != "w":
+        result = bind(lax.collapse(a, 0, 2), b)
+        return result.reshape(*a.shape[:2], *result.shape[1:]), 0
+    if axes[0] is None:
+        return lax.map(lambda b: bind(a, b), b), 0
+    if axes[1] is None:
+        return lax.map(lambda a: bind(a, b), a), 0
+    return lax.map(lambda pair: bind(*pair), (a, b)), 0
+
+
+_convolution_p = core.Primitive("lampjax_convolution")
+_convolution_p.def_impl(jax.jit(_compute, static_argnames=("role", "geometry")))
+_convolution_p.def_abstract_eval(_result_type)
+mlir.register_lowering(_convolution_p, mlir.lower_fun(_compute, multiple_results=False))
+ad.defjvp(
+    _convolution_p,
+    lambda tangent, a, b, **params: _convolution_p.bind(tangent, b, **params),
+    lambda tangent, a, b, **params: _convolution_p.bind(a, tangent, **params),
+)
+ad.primitive_transposes[_convolution_p] = _transpose
+batching.primitive_batchers[_convolution_p] = _batch

@@ -1,0 +1,185 @@
+"""A convolution and its two gradients, each in the form that XLA runs fastest on a CPU.
+
+XLA has fast code only for NHWC images and HWIO kernels. It moves other layouts into that one
+everywhere except in a loop, where JAX's own gradients therefore run some 30 times slower.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.kernels.cpu.products import EARLY_XLA, inner_over_rows
+from lampjax.kernels.reference.convolution import LAYOUT
+from lampjax.kernels.reference.taps import Pads, padded, taps
+
+#: Beyond this, a slice for each cell of the kernel takes too long to compile.
+_MOST_TAPS = 49
+#: A convolution that reads so few values for each output cell would leave the vector units idle.
+_FEW_INPUTS = 32
+
+
+class Geometry(NamedTuple):
+    """A convolution's sizes, as (height, width). The last window ends where the padding does."""
+
+    image: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    #: A negative number drops cells.
+    pads: Pads
+    dilation: tuple[int, ...]
+    groups: int = 1
+    #: The batch may be split over devices, so it has to remain an axis of its own.
+    sharded: bool = False
+
+
+def output(x: Array, w: Array, geometry: Geometry) -> Array:
+    """The convolution of x with w."""
+    _, _, stride, pads, dilation, groups, sharded = geometry
+    if groups == x.shape[3] == w.shape[3] and math.prod(w.shape[:2]) <= _MOST_TAPS:
+        cells = taps(padded(x, pads), w.shape[:2], stride, dilation)
+        terms = [cell * row for cell, row in zip(cells, w.reshape(-1, groups), strict=True)]
+        return sum(terms[1:], terms[0])
+    if groups == 1 and w.shape[:2] == (1, 1):
+        (x,) = taps(padded(x, pads), (1, 1), stride)
+        return (lax.collapse(x, 0, 3) @ w[0, 0]).reshape(*x.shape[:3], w.shape[3])
+    if EARLY_XLA and not sharded and groups == 1 and math.prod(w.shape[:3]) <= _FEW_INPUTS:
+        patches = _patches(x, w.shape[:2], geometry)
+        y = lax.collapse(patches, 1).T @ lax.collapse(w, 0, 3)
+        return y.reshape(*patches.shape[1:], w.shape[3])
+    x = padded(x, tuple((min(before, 0), min(after, 0)) for before, after in pads))
+    pads = tuple((max(before, 0), max(after, 0)) for before, after in pads)
+    if EARLY_XLA and not sharded and groups == 1 and min(w.shape[2:]) >= 8:
+        # There, threads share only the cells of a row, so make the batch into one wide image.
+        return (_interleaved if stride[1] == 1 else _side_by_side)(x, w, stride, pads, dilation)
+    return _convolve(x, w, stride, pads, dilation, groups)
+
+
+def _patches(x: Array, kernel: Sequence[int], geometry: Geometry) -> Array:
+    """What each output cell reads, as (the kernel's cells and channels, N, H, W)."""
+    n, height, width, channels = x.shape
+    images = padded(x.transpose(3, 0, 1, 2).reshape(-1, height, width, 1), geometry.pads)
+    patches = jnp.stack(taps(images, kernel, geometry.stride, geometry.dilation))
+    return patches.reshape(len(patches) * channels, n, *patches.shape[2:4])
+
+
+def _interleaved(
+    x: Array, w: Array, stride: Sequence[int], pads: Pads, dilation: Sequence[int]
+) -> Array:
+    n, height, _, channels = x.shape
+    wide = x.transpose(1, 2, 0, 3).reshape(1, height, -1, channels)
+    pads = (pads[0], (pads[1][0] * n, pads[1][1] * n))
+    y = _convolve(wide, w, stride, pads, (dilation[0], dilation[1] * n), 1)
+    return y.reshape(y.shape[1], -1, n, y.shape[3]).transpose(2, 0, 1, 3)
+
+
+def _side_by_side(
+    x: Array, w: Array, stride: Sequence[int], pads: Pads, dilation: Sequence[int]
+) -> Array:
+    n, height, width, channels = x.shape
+    width, overhang = width + sum(pads[1]), (w.shape[1] - 1) * dilation[1]
+    columns = (width - overhang - 1) // stride[1] + 1
+    if overhang > columns:  # Too many of the windows would straddle two images, for nothing.
+        return _convolve(x, w, stride, pads, dilation, 1)
+    x = padded(x, ((0, 0), (pads[1][0], pads[1][1] + -width % stride[1])))
+    wide = x.swapaxes(0, 1).reshape(1, height, -1, channels)
+    y = _convolve(wide, w, stride, (pads[0], (0, overhang)), dilation, 1)
+    return y.reshape(y.shape[1], n, -1, y.shape[3])[:, :, :columns].swapaxes(0, 1)
+
+
+def _convolve(
+    x: Array, w: Array, stride: Sequence[int], pads: Pads, dilation: Sequence[int], groups: int
+) -> Array:
+    if math.prod(w.shape[:2]) > math.prod(x.shape[1:3]):
+        # Given an image smaller than the kernel, XLA would swap the two into a slow layout.
+        x, pads = lax.optimization_barrier(padded(x, pads)), ((0, 0), (0, 0))
+    return lax.conv_general_dilated(x, w, stride, pads, None, dilation, LAYOUT, groups)
+
+
+def kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
+    """The gradient of w, where g is the output's."""
+    _, kernel, stride, pads, dilation, groups, _ = geometry
+    n, height, width, channels = x.shape
+    area, outputs = math.prod(kernel), g.shape[3]
+    if groups == channels == outputs and area <= _MOST_TAPS:
+        sums = [
+            (cell * g).sum((0, 1, 2)) for cell in taps(padded(x, pads), kernel, stride, dilation)
+        ]
+        return jnp.stack(sums).reshape(*kernel, 1, outputs)
+    if groups == 1 and area == 1:
+        (cells,) = taps(padded(x, pads), kernel, stride)
+        return inner_over_rows(lax.collapse(cells, 0, 3), lax.collapse(g, 0, 3))[None, None]
+    if groups == 1 and area * channels <= _FEW_INPUTS:
+        flat = lax.collapse(_patches(x, kernel, geometry), 1) @ lax.collapse(g, 0, 3)
+        return flat.reshape(*kernel, channels, outputs)
+    # The batch and the channels trade places, and g is the kernel.
+    x = x.reshape(n, height, width, groups, -1).transpose(4, 1, 2, 3, 0)
+    x = x.reshape(-1, height, width, groups * n)
+    x = x if EARLY_XLA else lax.optimization_barrier(x)
+    swapped = geometry._replace(stride=dilation, dilation=stride)
+    return output(x, g.transpose(1, 2, 0, 3), swapped).transpose(1, 2, 0, 3)
+
+
+def input_gradient(g: Array, w: Array, geometry: Geometry) -> Array:
+    """The gradient of x, where g is the output's: a transposed convolution.
+
+    With a stride s, the cells of x fall into s phases, each reached by every s-th cell of the
+    kernel. Convolving phase by phase saves multiplying by the zeros of a spread-out g.
+    """
+    image, kernel, stride, pads, dilation, groups, _ = geometry
+    n, channels = len(g), w.shape[2] * groups
+    if max(stride) > 1 and max(dilation) > 1:
+        g = lax.pad(g, g.dtype.type(0), [(0, 0, s - 1) for s in (1, *stride, 1)])
+        stride = (1, 1)
+    # The barrier keeps the transpose apart from the flip: fused, they are a scalar loop.
+    w = w.reshape(*w.shape[:3], groups, -1).transpose(0, 1, 4, 3, 2)
+    w = lax.optimization_barrier(lax.collapse(w, 3, 5))
+    blocks = [math.ceil(length / s) for length, s in zip(image, stride, strict=True)]
+
+    def convolved(rows: _Phases, columns: _Phases) -> Array:
+        shape = (n, *blocks, groups, len(rows.offsets), len(columns.offsets), channels // groups)
+        if not rows.taps * columns.taps:
+            return jnp.zeros(shape, g.dtype)
+        part = columns.take(rows.take(w, 0), 2)
+        part = part.reshape(*part.shape[:-1], groups, -1).transpose(0, 2, 4, 5, 1, 3, 6)
+        margins = tuple(
+            ((p.taps - 1) * dilation[i] - p.shift, p.shift + blocks[i] - g.shape[1 + i])
+            for i, p in enumerate((rows, columns))
+        )
+        unit = geometry._replace(stride=(1, 1), pads=margins)
+        return output(g, part.reshape(*part.shape[:3], -1), unit).reshape(shape)
+
+    row_sets, column_sets = (_phases(kernel[i], stride[i], pads[i][0]) for i in (0, 1))
+    strips = [jnp.concatenate([convolved(r, c) for c in column_sets], 5) for r in row_sets]
+    x = jnp.concatenate(strips, 4).transpose(0, 1, 4, 2, 5, 3, 6)
+    x = x.reshape(n, blocks[0] * stride[0], blocks[1] * stride[1], channels)
+    return x[:, : image[0], : image[1]]
+
+
+class _Phases(NamedTuple):
+    """Along one axis, neighbouring phases of x that one convolution can compute together."""
+
+    #: For each phase, the first cell of the kernel that reaches it.
+    offsets: list[int]
+    taps: int
+    #: Through those first cells, block m of x is reached from g[m + shift].
+    shift: int
+    stride: int
+
+    def take(self, w: Array, axis: int) -> Array:
+        """`w` with `axis` split into these taps, last first, and these phases."""
+        edges = [(0, 0, 0)] * w.ndim
+        edges[axis] = (0, self.taps * self.stride - w.shape[axis], 0)
+        w = lax.pad(w, w.dtype.type(0), edges)
+        w = jnp.flip(w.reshape(*w.shape[:axis], self.taps, self.stride, *w.shape[axis + 1 :]), axis)
+        return lax.slice_in_dim(w, self.offsets[0], self.offsets[-1] + 1, 1, axis + 1)
+
+
+def _phases(kernel: int, stride: int, before: int) -> list[_Phases]:
+    sets: dict[tuple[int, int], list[int]] = {}
+    for phase in range(stride):
+        shift, offset = divmod(before + phase, stride)
+        sets.setdefault((len(range(offset, kernel, stride)), shift), []).append(offset)
+    return [_Phases(offsets, taps, shift, stride) for (taps, shift), offsets in sets.items()]

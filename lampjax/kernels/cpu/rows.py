@@ -1,0 +1,24 @@
+"""Reading rows after a loop that only touches each cache line, and so waits for many at once."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.kernels.cpu.products import EARLY_XLA
+from lampjax.kernels.entry import Entry
+from lampjax.kernels.reference.rows import take_rows
+
+
+def _prefetched(_: None, table: Array, ids: Array) -> Array:
+    touched = table.at[ids, :: 64 // table.dtype.itemsize].get(mode="clip").sum(1)
+    # Both choices give the same rows. Choosing makes the second read wait for the first.
+    ids = jnp.where(jnp.isnan(touched), ids, jnp.minimum(ids, len(table) - 1))
+    return take_rows(None, table, ids)
+
+
+PREFETCHED_ROWS = Entry(
+    "prefetched rows",
+    "cpu",
+    _prefetched,
+    supports=lambda _, table, ids: table.ndim == 2,
+    available=lambda: not EARLY_XLA,
+)

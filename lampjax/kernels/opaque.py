@@ -1,0 +1,112 @@
+"""Running an entry that JAX cannot see into, under every transform and on a mesh.
+
+Each of its two passes is one primitive that also holds a stand-in in plain JAX. Differentiating,
+mapping or exporting the primitive uses the stand-in. Whatever replaces the forward pass also
+replaces the backward pass, which takes the same arrays, so no stand-in needs what the entry saved.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+
+from lampjax.core import jaxprs
+from lampjax.core.convert import is_float
+from lampjax.core.sharding import mesh_of
+from lampjax.kernels.backward import jvp_of_some, with_backward
+from lampjax.kernels.entry import Entry
+
+
+def divides(arrays: Any) -> bool:
+    """Whether each device of the arrays' mesh, if they are on one, can take an equal share."""
+    mesh = mesh_of(arrays)
+    return mesh is None or len(jax.tree.leaves(arrays)[0]) % mesh.size == 0
+
+
+def call(entry: Entry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:
+    """`entry(options, *arrays)`, where `plain` computes the same in plain JAX."""
+    passes = functools.partial(_forward, entry, plain), functools.partial(_backward, entry, plain)
+
+    def run(*arrays: Any) -> Any:
+        return with_backward(*passes, options, arrays)
+
+    mesh = mesh_of(arrays)
+    if mesh is None:
+        return run(*arrays)
+    # The compiler cannot split what it cannot see into, and would gather the batch on each device.
+    split = PartitionSpec(mesh.axis_names)
+    specs = jax.tree.map(lambda x: split if x.ndim and len(x) > 1 else PartitionSpec(), arrays)
+    return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(*arrays)
+
+
+def _forward(entry: Entry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:
+    return _either(
+        functools.partial(entry.forward, options), functools.partial(plain, options), arrays
+    )
+
+
+def _backward(entry: Entry, plain: Callable[..., Any], options: Hashable, *operands: Any) -> Any:
+    def fast(arrays: Any, saved: Any, cotangent: Any) -> Any:
+        assert entry.backward is not None
+        return _where_floats(arrays, entry.backward(options, arrays, saved, cotangent))
+
+    def stand_in(arrays: Any, saved: Any, cotangent: Any) -> Any:
+        pullback = jax.vjp(functools.partial(plain, options), *arrays)[1]
+        return _where_floats(arrays, pullback(cotangent))
+
+    return _either(fast, stand_in, operands)
+
+
+def _where_floats(arrays: Any, gradients: Any) -> Any:
+    return jax.tree.map(lambda x, g: g if is_float(x.dtype) else None, arrays, gradients)
+
+
+def _either(fast: Callable[..., Any], stand_in: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """`fast(*args)`. `stand_in` gives the first of its results, and NaN takes the others' place."""
+    operands, structure = jax.tree.flatten(args)
+    program, shapes = jax.make_jaxpr(fast, return_shape=True)(*args)
+
+    def plain(*operands: Array) -> list[Array]:
+        results = jax.tree.leaves(stand_in(*jax.tree.unflatten(structure, operands)))
+        others = program.out_avals[len(results) :]
+        return results + [
+            jnp.full(t.shape, jnp.nan if is_float(t.dtype) else 0, t.dtype) for t in others
+        ]
+
+    # As a jaxpr, `fast` is where JAX looks for primitives that need to know their devices.
+    results = _opaque_p.bind(*operands, fast=program, plain=plain)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _run(*operands: Array, fast: core.ClosedJaxpr, plain: object) -> list[Array]:
+    return jaxprs.run(fast, operands)
+
+
+def _lower(ctx: Any, *operands: Any, fast: core.ClosedJaxpr, plain: Callable[..., Any]) -> Any:
+    exporting = ctx.module_context.lowering_parameters.for_export
+    form = plain if exporting else functools.partial(_run, fast=fast, plain=plain)
+    return mlir.lower_fun(form)(ctx, *operands)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **forms: Any) -> Any:
+    return jvp_of_some(forms["plain"], primals, tangents)
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], **forms: Any) -> Any:
+    results = jax.vmap(forms["plain"], tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+_opaque_p = core.Primitive("lampjax_opaque")
+_opaque_p.multiple_results = True
+_opaque_p.def_impl(_run)
+_opaque_p.def_abstract_eval(lambda *operands, fast, plain: fast.out_avals)
+mlir.register_lowering(_opaque_p, _lower)
+ad.primitive_jvps[_opaque_p] = _jvp
+batching.primitive_batchers[_opaque_p] = _batch

@@ -1,0 +1,37 @@
+"""Cross-entropy whose gradient is one pass over the logits, and keeps no array of their size."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def picked(x: Array, labels: Array) -> Array:
+    """x[..., label] for labels that are in range."""
+    return jnp.take_along_axis(x, labels[..., None], -1, mode="promise_in_bounds")[..., 0]
+
+
+def cross_entropies(_: None, logits: Array, labels: Array, kept: Array) -> Array:
+    """-log_softmax(logits)[label] for each row that is `kept`. Other rows give 0, unread."""
+    return _losses(logits, labels, kept)
+
+
+@jax.custom_jvp
+def _losses(logits: Array, labels: Array, kept: Array) -> Array:
+    return _forward(logits, labels, kept)[0]
+
+
+def _forward(logits: Array, labels: Array, kept: Array) -> tuple[Array, Array, Array]:
+    top = lax.stop_gradient(logits).max(-1)
+    log_total = jnp.log(jnp.exp(logits - top[..., None]).sum(-1))
+    return jnp.where(kept, log_total - (picked(logits, labels) - top), 0), top, log_total
+
+
+@_losses.defjvp
+def _jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    logits, labels, kept = primals
+    losses, top, log_total = _forward(*primals)
+    # If this were the forward pass's own `top`, XLA would store logits - top for the two to share.
+    chances = jnp.exp(logits - jnp.where(kept, top, 0)[..., None] - log_total[..., None])
+    is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
+    slopes = jnp.where(kept[..., None], jnp.where(is_label, chances - 1, chances), 0)
+    return losses, jnp.where(kept, (slopes * tangents[0]).sum(-1), 0)

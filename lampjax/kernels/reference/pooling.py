@@ -1,0 +1,61 @@
+"""Pooling. For exports it is slices, since converters do not read `reduce_window`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from lampjax.core import context
+from lampjax.core.convert import widened
+from lampjax.kernels.reference.taps import Pads, padded, taps
+
+
+class Windows(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    pads: Pads
+
+    @property
+    def reach(self) -> tuple[int, ...]:
+        """How many windows can overlap along each axis."""
+        return tuple(math.ceil(k / s) for k, s in zip(self.size, self.stride, strict=True))
+
+    def reduce(self, x: Array, start: float, combine: Callable[[Array, Array], Array]) -> Array:
+        shape, strides = (1, *self.size, 1), (1, *self.stride, 1)
+        pads = ((0, 0), *self.pads, (0, 0))
+        return lax.reduce_window(x, np.array(start, x.dtype), combine, shape, strides, pads)
+
+    def cells(self, x: Array, fill: float) -> list[Array]:
+        return taps(padded(x, self.pads, fill), self.size, self.stride)
+
+
+def window_max(windows: Windows, x: Array) -> Array:
+    """The maximum of each window. Its first maximum takes the gradient."""
+    if context.current().portable:
+        return functools.reduce(first_larger, windows.cells(x, -np.inf))
+
+    def plain(x: Array) -> Array:
+        return windows.reduce(x, -np.inf, lax.max)
+
+    def cpu(x: Array) -> Array:
+        # The library that XLA calls for this maximum skips NaNs.
+        nans = jnp.where(jnp.isnan(x), lax.stop_gradient(x), 0)
+        return plain(x) + windows.reduce(nans, 0, lax.add)
+
+    return lax.platform_dependent(widened(x), cpu=cpu, default=plain).astype(x.dtype)
+
+
+def window_sum(windows: Windows, x: Array) -> Array:
+    """The sum of each window."""
+    if context.current().portable:
+        return functools.reduce(lax.add, windows.cells(x, 0))
+    return windows.reduce(x, 0, lax.add)
+
+
+def first_larger(best: Array, cell: Array) -> Array:
+    """Unlike `lax.max`, this keeps a NaN even where XLA fuses it into a large sum."""
+    return jnp.where((cell > best) | jnp.isnan(cell), cell, best)

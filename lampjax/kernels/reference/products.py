@@ -1,0 +1,25 @@
+"""Matrix products and biases."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.convert import widened
+
+
+def promoted(*arrays: Array) -> list[Array]:
+    """`arrays` in their common dtype."""
+    dtype = jnp.result_type(*arrays)
+    return [x.astype(dtype) for x in arrays]
+
+
+def product(_: None, rows: Array, weight: Array) -> Array:
+    """rows (N, in) times weight (in, out)."""
+    return rows @ weight
+
+
+def add_bias(x: Array, bias: Array | None) -> Array:
+    """x (..., features) plus bias (features,). The bias's gradient is summed in float32."""
+    if bias is None:
+        return x
+    wide = widened(x)
+    return (wide + jnp.broadcast_to(widened(bias), x.shape)).astype(jnp.result_type(x, bias))

@@ -1,0 +1,52 @@
+"""One direction of one recurrent layer, after the input has been multiplied by its weight."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.kernels.reference.cells import Cell, State
+from lampjax.kernels.reference.products import add_bias
+
+
+class Direction(NamedTuple):
+    cell: Cell
+    reverse: bool
+
+
+def unroll(direction: Direction, *arrays: Any) -> tuple[Array, State]:
+    """The hidden vectors (time, batch, hidden), and the last state. `steps` names the arrays."""
+    return steps(direction, *arrays)[0]
+
+
+def steps(
+    direction: Direction,
+    projected: Array,
+    start: State,
+    weight: Array,
+    biases: tuple[Array | None, Array | None],
+    active: Array | None,
+) -> tuple[tuple[Array, State], Any]:
+    """The result of `unroll`, then each step's state and what its cell saved.
+
+    `projected` (time, batch, gates * hidden) is the input's share of the gates, and `weight` gives
+    the state's. Each has a bias. A step that is not `active` (time, batch, 1) keeps the state.
+    """
+
+    def step(state: State, now: tuple[Array, Array | None]) -> tuple[State, Any]:
+        shares = add_bias(now[0], biases[0]), add_bias(state[0] @ weight, biases[1])
+        new, saved = direction.cell.step(state, *shares)
+        return where_active(now[1], new, state), (state, saved)
+
+    end, (states, saved) = lax.scan(step, start, (projected, active), reverse=direction.reverse)
+    if direction.reverse:
+        outputs = jnp.concatenate([end[0][None], states[0]])[:-1]
+    else:
+        outputs = jnp.concatenate([states[0], end[0][None]])[1:]
+    return (outputs, end), (states, saved)
+
+
+def where_active(active: Array | None, new: State, old: State) -> State:
+    if active is None:
+        return new
+    return tuple(jnp.where(active, a, b) for a, b in zip(new, old, strict=True))

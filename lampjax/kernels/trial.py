@@ -1,0 +1,77 @@
+"""Checking an opaque entry against the reference, on this machine, before it is trusted."""
+
+import concurrent.futures
+import functools
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax.core.convert import is_float, widened
+from lampjax.kernels.entry import OpaqueEntry
+
+
+def passes(
+    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, arrays: tuple[Any, ...]
+) -> bool:
+    """Whether `entry` is right on a small call like this one. If not, it warns, once."""
+    return _passes(entry, reference, *entry.trial(options, *arrays))
+
+
+@functools.cache
+def _passes(
+    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[Any, ...]
+) -> bool:
+    # Another thread is outside the caller's trace, mesh and settings.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        error = thread.submit(_compare, entry, reference, options, shapes).exception()
+    if error is not None:
+        warnings.warn(
+            f"lampjax will not use {entry.name} for calls like {options}, since it failed a check "
+            f"against the reference: {type(error).__name__}: {error}\nThe results stay right, and "
+            "those calls are slower.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return error is None
+
+
+def _compare(
+    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[Any, ...]
+) -> None:
+    rng = np.random.default_rng(0)
+
+    def drawn(x: jax.ShapeDtypeStruct) -> Any:
+        values = rng.standard_normal(x.shape)
+        return values.astype(x.dtype) if is_float(x.dtype) else (values > -0.5).astype(x.dtype)
+
+    arrays = jax.tree.map(drawn, shapes)
+    floats = [x.dtype for x in jax.tree.leaves(arrays) if is_float(x.dtype)]
+    tolerance = max(1e-4, *(4 * float(jnp.finfo(dtype).eps) for dtype in floats))
+    with jax.default_device(jax.local_devices(backend=entry.platform)[0]):
+        got = _measured(entry, options, arrays)
+        with jax.default_matmul_precision("highest"):
+            expected = _measured(reference, options, jax.tree.map(widened, arrays))
+    for a, b in zip(got, expected, strict=True):
+        if not (gap := np.abs(a - b).max()) <= tolerance * np.abs(b).max():
+            raise ArithmeticError(
+                f"it is off by {gap:.3g} in values of up to {np.abs(b).max():.3g}."
+            )
+
+
+def _measured(form: Callable[..., Any], options: Hashable, arrays: tuple[Any, ...]) -> list[Any]:
+    """The result, and the gradients of the floats for a fixed cotangent."""
+
+    def pattern(y: jax.Array) -> jax.Array:
+        return (jnp.arange(y.size) % 7 - 3).reshape(y.shape).astype(y.dtype)
+
+    @jax.jit
+    def run(*arrays: Any) -> list[jax.Array]:
+        result, pullback = jax.vjp(functools.partial(form, options), *arrays)
+        found = jax.tree.leaves((result, pullback(jax.tree.map(pattern, result))))
+        return [x for x in found if is_float(x.dtype)]
+
+    return [np.asarray(x, np.float64) for x in run(*arrays)]

@@ -1,0 +1,65 @@
+"""The keys and values that attention keeps while it decodes."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, Mask, Tensor, op
+from lampjax.core.storage import TensorLike
+from lampjax.nn.inputs import as_variable
+from lampjax.ops.gathering import lookup
+from lampjax.variable import Variable
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KeyValueCache:
+    """What attention has read so far. It is a pytree of fixed shape, so a loop can carry it."""
+
+    #: Both are (..., key heads, length, head width).
+    keys: Array
+    values: Array
+    #: (..., length): true where a slot holds a token, and not padding or nothing. The
+    #: others hold zeros.
+    real: Array
+    #: How many slots are filled, which is the same for every sequence.
+    position: Array
+
+    def reorder(self, order: TensorLike) -> "KeyValueCache":
+        """The cache whose sequence i is this one's `order[i]`. Sequences may repeat, or drop out.
+
+        >>> nn.MultiHeadAttention(8, 2).init_cache(2, 5).reorder([0, 0, 1]).keys.shape
+        (3, 2, 5, 4)
+        """
+        order = as_variable(order)
+        if self.real.ndim < 2 or order.ndim != 1:
+            raise ShapeError(
+                f"reorder takes a vector of indices into the cache's first batch axis, but got "
+                f"shape {order.shape} for a batch of shape {self.real.shape[:-1]}."
+            )
+        keys, values, real = (lookup(x, order).value for x in (self.keys, self.values, self.real))
+        return KeyValueCache(keys, values, real, self.position)
+
+    def positions(self, real: Array) -> Array:
+        """For the next tokens, of which some are `real` (..., T), their places among those."""
+        filled = lax.broadcasted_iota(int, self.real.shape, self.real.ndim - 1) < self.position
+        return jnp.maximum((self.real & filled).sum(-1, keepdims=True) + real.cumsum(-1) - 1, 0)
+
+    def extended(self, keys: Variable, values: Variable, real: Array) -> "KeyValueCache":
+        """With keys and values (..., key heads, T, head width) in the next slots."""
+        return KeyValueCache(
+            _stored(self.keys, keys, self.position, real).value,
+            _stored(self.values, values, self.position, real).value,
+            lax.dynamic_update_slice_in_dim(self.real, real, self.position, real.ndim - 1),
+            self.position + real.shape[-1],
+        )
+
+
+@op(name="update_cache")
+def _stored(cache: Floats, new: Floats, position: Tensor, real: Mask) -> Array:
+    dtype = jnp.result_type(cache, new)
+    cache, new = cache.astype(dtype), jnp.where(real[..., None, :, None], new, 0).astype(dtype)
+    return lax.dynamic_update_slice_in_dim(cache, new, position, cache.ndim - 2)

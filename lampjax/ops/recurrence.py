@@ -1,0 +1,52 @@
+"""The op behind the recurrent layers."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.bounds import check_index, poison
+from lampjax.core.op import Floats, Index, op
+from lampjax.kernels import unroll
+from lampjax.kernels.reference.cells import CELLS as CELLS
+from lampjax.kernels.reference.products import promoted
+from lampjax.kernels.reference.recurrence import Direction
+from lampjax.ops.linear import project
+
+
+@op(widen=True)
+def recurrence(
+    x: Floats,
+    start: Floats | None,
+    lengths: Index | None,
+    weight_ih: Floats,
+    weight_hh: Floats,
+    bias_ih: Floats | None,
+    bias_hh: Floats | None,
+    cell: str,
+    reverse: bool,
+) -> Array:
+    """One direction of one layer. Along the time axis, the final states follow the outputs."""
+    *batch, time, features = x.shape
+    rows, hidden, states = math.prod(batch), len(weight_hh), CELLS[cell].states
+    if start is None:
+        # Derived from x, so that under `shard_map` it varies over the devices as x does.
+        start = jnp.zeros_like(x, shape=(*batch, states, hidden))
+    x, start, weight_ih, weight_hh = promoted(x, start, weight_ih, weight_hh)
+    x, active = x.reshape(rows, time, features).swapaxes(0, 1), None
+    if lengths is not None:
+        lengths, valid = check_index(lengths, time + 1, "recurrence", "length")
+        active = jnp.arange(time)[:, None, None] < lengths.reshape(rows, 1)
+        x = jnp.where(active, x, 0)
+    outputs, end = unroll(
+        Direction(CELLS[cell], reverse),
+        project(x, weight_ih),
+        tuple(jnp.unstack(start.reshape(rows, states, hidden), axis=1)),
+        weight_hh,
+        (bias_ih, bias_hh),
+        active,
+    )
+    outputs = outputs if active is None else jnp.where(active, outputs, 0)
+    packed = jnp.concatenate([outputs.swapaxes(0, 1), jnp.stack(end, 1)], 1)
+    packed = packed.reshape(*batch, time + states, hidden)
+    return packed if lengths is None else poison(packed, valid[..., None, None])

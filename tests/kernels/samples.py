@@ -1,0 +1,125 @@
+"""For each kernel, a function from a random generator to the options and arrays of a call."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax.kernels.reference.attention import Operands, Options
+from lampjax.kernels.reference.cells import CELLS
+from lampjax.kernels.reference.convolution import Sliding
+from lampjax.kernels.reference.dropout import Draws
+from lampjax.kernels.reference.pooling import Windows
+from lampjax.kernels.reference.recurrence import Direction
+
+
+def one_of(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def sizes(rng, *ranges):
+    return tuple(int(rng.integers(low, high + 1)) for low, high in ranges)
+
+
+def floats(rng, *shape, dtype=np.float32):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def attend(rng):
+    batch, groups, shared, keys = sizes(rng, (1, 3), (1, 2), (1, 3), (20, 330))
+    queries = one_of(rng, keys, keys, int(rng.integers(2, 300)))
+    heads, width = groups * shared, one_of(rng, 5, 8, 16)
+    dtype = one_of(rng, np.float32, np.float32, jnp.bfloat16)
+    scores = (batch, heads, queries, keys)
+
+    def some_axes():
+        return [one_of(rng, 1, n, n) for n in scores]
+
+    def sometimes(value, chance=0.4):
+        return value if rng.random() < chance else None
+
+    words = rng.integers(2**32, size=(2, *scores[:3], 1), dtype=np.uint32)
+    operands = Operands(
+        floats(rng, batch, heads, queries, width, dtype=dtype),
+        floats(rng, batch, groups, keys, width, dtype=dtype),
+        floats(rng, batch, groups, keys, one_of(rng, width, 3), dtype=dtype),
+        bias=sometimes(floats(rng, *some_axes())),
+        mask=sometimes(rng.random(some_axes()) < 0.7, 0.5),
+        dropout=sometimes(Draws(*words, np.full((1, 1, 1, 1), 2**22, np.uint32))),
+        position=sometimes(np.int32(rng.integers(20)), 0.15),
+    )
+    options = Options(
+        scale=one_of(rng, width**-0.5, 0.2),
+        causal=one_of(rng, True, True, False),
+        window=sometimes(int(rng.integers(2, 40))),
+        first=one_of(rng, 0, keys - queries),
+    )
+    return options, (operands,)
+
+
+def _sliding(rng, groups):
+    pads = tuple(sizes(rng, (0, 2), (0, 2)) for _ in range(2))
+    return Sliding(sizes(rng, (1, 3), (1, 2)), pads, sizes(rng, (1, 2), (1, 2)), groups)
+
+
+def convolve(rng):
+    groups, reads, writes = sizes(rng, (1, 2), (1, 10), (1, 10))
+    x = floats(rng, *sizes(rng, (1, 3), (5, 9), (5, 9)), groups * reads)
+    w = floats(rng, *sizes(rng, (1, 3), (1, 3)), reads, groups * writes)
+    return _sliding(rng, groups), (x, w / np.float32(w[..., 0].size ** 0.5))
+
+
+def convolve_transposed(rng):
+    x = floats(rng, *sizes(rng, (1, 3), (5, 7), (5, 7), (1, 9)))
+    w = floats(rng, *sizes(rng, (1, 3), (1, 3)), x.shape[3], *sizes(rng, (1, 9)))
+    return _sliding(rng, 1), (x, w / 4)
+
+
+def cross_entropies(rng):
+    *rows, classes = sizes(rng, *[(1, 9)] * int(rng.integers(1, 4)))
+    labels = rng.integers(classes, size=rows, dtype=np.int32)
+    return None, (floats(rng, *rows, classes), labels, np.asarray(rng.random(rows) < 0.8))
+
+
+def product(rng):
+    rows, inputs, outputs = sizes(rng, (1, 20), (100, 200), (1, 40))
+    return None, (floats(rng, rows, inputs), floats(rng, inputs, outputs) / 12)
+
+
+def take_rows(rng):
+    table = floats(rng, *sizes(rng, (1, 20), (1, 40)))
+    return None, (table, rng.integers(len(table) + 1, size=sizes(rng, (1, 9)), dtype=np.int32))
+
+
+def unroll(rng):
+    cell, (time, batch, hidden) = one_of(rng, *CELLS.values()), sizes(rng, (1, 6), (1, 4), (1, 9))
+    width = cell.gates * hidden
+    return Direction(cell, one_of(rng, False, True)), (
+        floats(rng, time, batch, width),
+        tuple(floats(rng, batch, hidden) for _ in range(cell.states)),
+        floats(rng, hidden, width) / 3,
+        tuple(one_of(rng, None, floats(rng, width)) for _ in range(2)),
+        one_of(rng, None, rng.random((time, batch, 1)) < 0.7),
+    )
+
+
+def window_max(rng):
+    size = sizes(rng, (1, 4), (1, 3))
+    pads = tuple(sizes(rng, (0, n - 1), (0, n - 1)) for n in size)
+    x = floats(rng, *sizes(rng, (1, 3), (4, 9), (4, 9), (1, 5)))
+    return Windows(size, sizes(rng, (1, 3), (1, 3)), pads), (x,)
+
+
+window_sum = window_max
+
+
+def on_floats(form, options, arrays):
+    """`form` as a function of the float arrays alone, with a flat float32 result; and those."""
+    leaves, structure = jax.tree.flatten(arrays)
+    places = [i for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)]
+
+    def call(*given):
+        merged = dict(enumerate(map(jnp.asarray, leaves))) | dict(zip(places, given, strict=True))
+        result = form(options, *structure.unflatten(merged.values()))
+        return jnp.concatenate([y.ravel() for y in jax.tree.leaves(result)]).astype(np.float32)
+
+    return call, [leaves[i] for i in places]

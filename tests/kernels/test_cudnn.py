@@ -1,0 +1,270 @@
+"""All that is round cuDNN: on a GPU with cuDNN itself, and elsewhere with JAX's "xla" in its place."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import lampjax as lj
+from lampjax import kernels, nn
+from lampjax.core import jaxprs
+from lampjax.kernels.cuda import attention as cuda
+from tests.kernels.compare import (
+    assert_close_in_half,
+    bare,
+    first_order,
+    mapped,
+    normal,
+    quickly,
+)
+from tests.kernels.test_attention import KEY, random_mask, reference
+
+HAS_CUDNN = cuda.CUDNN_ATTENTION.available()
+ENTRY = cuda.CUDNN_ATTENTION if HAS_CUDNN else cuda.fused_attention("xla", jax.default_backend())
+_entry_in_use = jax.make_user_context(None)
+
+
+@contextlib.contextmanager
+def using(entry):
+    """Puts `entry` in cuDNN's place. The context keeps what is traced meanwhile out of JAX's caches."""
+    with pytest.MonkeyPatch.context() as patch, _entry_in_use(entry):
+        patch.setattr(kernels.attend, "entries", (entry, *kernels.attend.entries[1:]))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def fused(monkeypatch):
+    """The stand-in has cuDNN's demands, and masks as it does, by adding a large number."""
+    call = jax.nn.dot_product_attention
+
+    def as_cudnn(q, k, v, *, implementation, mask=None, **options):
+        if implementation == "xla" and mask is not None:
+            assert mask.shape[2:] == (q.shape[1], k.shape[1])
+            assert q.shape[1] % 128 == k.shape[1] % 128 == 0
+            mask, options["bias"] = None, jnp.where(mask, 0, -(2.0**41)).astype(q.dtype)
+        if implementation == "xla" and q.dtype == np.float16:  # A CPU has no such product.
+            return call(*widened((q, k, v)), **options).astype(q.dtype)
+        return call(q, k, v, implementation=implementation, mask=mask, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", as_cudnn)
+    with using(ENTRY):
+        yield
+
+
+def halves(queries=32, keys=32, batch=4, width=16, dtype=jnp.bfloat16):
+    shapes = (batch, queries, 4, width), *[(batch, keys, 2, width)] * 2
+    return [x.astype(dtype) for x in normal(0, *shapes)]
+
+
+def widened(arrays):
+    return [x.astype(np.float32) for x in arrays]
+
+
+def fused_passes(f, *args):
+    program = jax.make_jaxpr(f)(*args)
+    return sum(eqn.primitive.name == "lampjax_opaque" for eqn in jaxprs.equations(program))
+
+
+PADDING = (np.arange(32) < np.array([[32], [20], [1], [0]]))[:, None, None]
+CALLS = {
+    "plain": (halves(20, 45), {}),
+    "causal": (halves(), {"causal": True}),
+    "window in float16": (halves(dtype=np.float16), {"causal": True, "window": 5}),
+    "padding": (halves(), {"mask": PADDING}),
+    "padding on the left": (halves(), {"mask": PADDING[..., ::-1], "causal": True}),
+    "after a cache": (halves(17, 64), {"causal": "end", "window": 30}),
+    "any mask": (halves(), {"mask": random_mask(1, 4, 32, 32)}),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_it_is_used_and_keeps_the_rules_for_what_is_hidden(name):
+    arrays, options = CALLS[name]
+    measure = functools.partial(first_order, bare(functools.partial(lj.attention, **options)))
+    assert fused_passes(measure, *arrays) == 2
+    measure, formula = quickly(measure), functools.partial(reference, **options)
+    clean = quickly(functools.partial(first_order, formula))(*widened(arrays))
+    assert_close_in_half(measure(*arrays), clean)
+
+    unseen_queries, unseen_keys = (~np.asarray(x).any(-1) for x in (clean[0], clean[1][2]))
+    for junk in (np.nan, np.inf, -3e38, 1e15) if arrays[0].dtype == jnp.bfloat16 else (np.nan,):
+        q, k, v = (x.copy() for x in arrays)
+        q[unseen_queries] = k[unseen_keys] = v[unseen_keys] = junk
+        assert_close_in_half(measure(q, k, v), clean)
+
+    q, k, v = widened(arrays)
+    v[:, 19] += 100
+    seeing = np.abs(formula(q, k, v) - clean[0]) > 1e-4
+    assert seeing.any()
+    for which in (1, 2):
+        spoiled = [x.copy() for x in arrays]
+        spoiled[which][:, 19, :, 0] = np.nan
+        value, (of_q, _, _) = measure(*spoiled)
+        assert_close_in_half(value, np.where(seeing, np.nan, clean[0]))
+        assert np.isnan(np.asarray(of_q, np.float32)[seeing]).all()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options"),
+    [
+        (halves(dtype=np.float32), {}),
+        (halves(width=12), {}),
+        (halves(width=264), {}),
+        (halves(1), {}),
+        (halves(dtype=np.float16), {"mask": PADDING}),
+        (halves(keys=1024), {"mask": np.arange(1024) < 9}),
+        (halves(), {"bias": np.zeros(32)}),
+        (halves(), {"dropout": 0.1, "key": KEY}),
+    ],
+)
+def test_what_it_does_not_support_goes_elsewhere(arrays, options):
+    assert fused_passes(functools.partial(lj.attention, **options), *arrays) == 0
+
+
+def attend(q, k, v):
+    return lj.attention(q, k, v, causal=True).value
+
+
+def formula(q, k, v):
+    return reference(q, k, v, causal=True)
+
+
+def scanned(f, *args):
+    """The gradients through a loop of recomputed steps, for a stack of inputs."""
+
+    def twice(q, k, v):
+        return jax.lax.scan(lambda q, _: (jax.checkpoint(f)(q, k, v), None), q, length=2)[0]
+
+    return first_order(twice, *args), mapped((None, 0, None))(twice, *args)
+
+
+def many_cotangents(f, *args):
+    value, pullback = jax.vjp(f, *args)
+    return jax.vmap(pullback)(jnp.stack([jnp.ones_like(value), jnp.sign(args[0])]))
+
+
+@pytest.mark.parametrize("measure", [scanned, many_cotangents])
+def test_under_transforms(measure):
+    got = quickly(functools.partial(measure, attend))(*halves())
+    assert_close_in_half(got, quickly(functools.partial(measure, formula))(*widened(halves())))
+
+
+def test_eagerly_and_under_explain():
+    assert_close_in_half(first_order(attend, *halves()), first_order(formula, *widened(halves())))
+    q, k, v = halves()
+    k[0, 3] = np.nan
+    with pytest.raises(lj.NonFiniteError, match="attention"):
+        lj.explain(lambda q, k, v: lj.attention(q, k, v).sum(), q, k, v)
+
+
+@pytest.mark.parametrize(("batch", "passes"), [(4, 2), (3, 0)])
+def test_on_a_mesh_each_device_takes_its_share(batch, passes):
+    if jax.device_count() < 4:
+        pytest.skip("needs more devices")
+    mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("a", "b"))
+    arrays, options = halves(batch=batch), {"mask": random_mask(32)}
+    placed = jax.device_put(arrays, NamedSharding(mesh, P(("a", "b")) if passes else P()))
+    measure = functools.partial(first_order, bare(functools.partial(lj.attention, **options)))
+    assert fused_passes(measure, *placed) == passes
+    compiled = quickly(measure).lower(*placed).compile()
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+    expected = first_order(functools.partial(reference, **options), *widened(arrays))
+    assert_close_in_half(compiled(*placed), expected)
+
+
+def wrong_forward(options, x):
+    return ENTRY.forward(options._replace(causal=False), x)
+
+
+def wrong_backward(*args):
+    (grads,) = ENTRY.backward(*args)
+    return (grads._replace(k=grads.k * np.nan),)
+
+
+def missing(*args):
+    raise RuntimeError("no plan was found")
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ({"forward": wrong_forward}, "off by"),
+        ({"backward": wrong_backward}, "off by nan"),
+        ({"forward": missing}, "no plan was found"),
+    ],
+)
+def test_one_that_fails_its_check_says_so_once_and_is_not_used(fault, words):
+    with using(dataclasses.replace(ENTRY, **fault)):
+        with pytest.warns(RuntimeWarning, match=f"not use cuDNN's attention.*{words}"):
+            got = quickly(functools.partial(first_order, attend))(*halves())
+        assert fused_passes(attend, *halves(batch=2)) == 0
+    assert_close_in_half(got, first_order(formula, *widened(halves())))
+
+
+BLOCK = nn.TransformerBlock(32, 2, key_heads=1)
+
+
+def loss(params, x, real):
+    return (BLOCK(params, x, mask=real[:, None, None], causal=True) ** 2).mean()
+
+
+BATCH = normal(0, (4, 32, 32))[0], PADDING[:, 0, 0]
+
+
+@pytest.mark.parametrize("on_mesh", [False, True])
+def test_the_trainer_gives_what_it_gives_without(on_mesh):
+    def losses(mesh):
+        options = {"precision": "bfloat16", "mesh": mesh, "shard_params": mesh is not None}
+        trainer = lj.Trainer(loss, optax.sgd(0.5), **options)
+        state = trainer.init(BLOCK.init(KEY), KEY)
+        return np.array(trainer.fit(state, [BATCH] * 3, progress=False)[1].steps["loss"])
+
+    asked = []
+    with using(
+        dataclasses.replace(ENTRY, backward=lambda *a: asked.append(1) or ENTRY.backward(*a))
+    ):
+        got = losses(Mesh(jax.devices(), "data") if on_mesh else None)
+    assert len(asked) > 1  # One is its check.
+    with using(dataclasses.replace(ENTRY, available=lambda: False)):
+        assert_close_in_half(got, losses(None))
+
+
+@pytest.mark.parametrize("on_mesh", [False, True])
+def test_a_step_lowers_to_cudnn_itself_and_an_export_does_not(monkeypatch, on_mesh):
+    if not HAS_CUDNN:
+        monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91200)
+        monkeypatch.setattr(kernels.trial, "passes", lambda *args: True)
+    mesh = Mesh(jax.devices(), "data") if on_mesh else None
+    trainer = lj.Trainer(loss, optax.adam(0.1), precision="bfloat16", mesh=mesh)
+    arrays, structure = jax.tree.flatten(trainer.init(BLOCK.init(KEY), KEY))
+
+    @jax.jit
+    def step(*arrays):
+        return jax.tree.leaves(trainer.step(structure.unflatten(arrays), *BATCH))
+
+    with using(dataclasses.replace(cuda.CUDNN_ATTENTION, available=lambda: True)):
+        traced = step.trace(*arrays)
+        cuda_text, tpu_text = (
+            traced.lower(lowering_platforms=(name,)).as_text() for name in ("cuda", "tpu")
+        )
+        exported = jax.export.export(step, platforms=["cuda", "tpu"])(*arrays).mlir_module()
+    calls = re.findall(r"custom_call @(__cudnn\S+?)\(", cuda_text.replace('"', ""))
+    assert sorted(calls) == ["__cudnn$fmhaScaleBiasSoftmax", "__cudnn$fmhaScaleBiasSoftmaxBackward"]
+    assert not re.search("__cudnn|CustomSPMD", tpu_text + exported)
+
+
+def test_a_written_model_runs_without_it(tmp_path):
+    params, x = BLOCK.init(KEY).astype("bfloat16"), BATCH[0].astype(jnp.bfloat16)
+    assert fused_passes(BLOCK, params, x) == 1
+    lj.interop.export(BLOCK, params, x, path=tmp_path / "block")
+    written = jax.export.deserialize((tmp_path / "block").read_bytes())
+    assert_close_in_half(written.call(x), BLOCK(params, x).value)
