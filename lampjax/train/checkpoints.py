@@ -25,6 +25,8 @@ _LONGEST_UNSAVED = 600.0
 # that of the optimizer's state. Adam makes a whole update of a gradient that is only rounding, as
 # that of a bias before a BatchNorm is.
 _OTHER_ROUNDING = np.array([0.01, 0.2, 0.01])
+# And how far other draws of attention's dropout may.
+_OTHER_DRAWS = 0.5
 
 
 def restore(folder: Folder, like: TrainState) -> TrainState:
@@ -78,8 +80,16 @@ class Checkpoints:
         elif self._run["origin"] not in ends:
             raise self._another_run("it neither starts nor ends with this state")
 
+    @property
+    def predates_tiled_dropout(self) -> bool:
+        """Whether the run began before 0.3, when attention drew other masks from the same keys."""
+        if self._earlier is None:
+            return False
+        release = self._earlier.record["run"]["first"]["machine"][4:]  # 0.1.0 recorded none.
+        return release in ([], ["0.2.0"])
+
     def after_first_step(
-        self, chunk: Chunk, loss: float, before: Moving, after: Moving
+        self, chunk: Chunk, loss: float, before: Moving, after: Moving, redrawn: bool
     ) -> tuple[TrainState, Record] | None:
         """Notes how the first step came out. Returns the point to go on from, if there is one."""
         mesh = self._placement.mesh
@@ -96,6 +106,7 @@ class Checkpoints:
         saved, self._earlier = self._earlier, None
         earlier = saved.record["run"]["first"]
         tolerance: Any = 2e-5 if earlier["machine"] == first["machine"] else _OTHER_ROUNDING
+        tolerance = _OTHER_DRAWS if redrawn else tolerance
         differs = not np.allclose(first["numbers"], earlier["numbers"], rtol=tolerance, atol=1e-12)
         if self._placement.leads and earlier["processes"] == first["processes"]:
             differs |= earlier["batch"] != first["batch"]

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.errors import NonFiniteError
+from lampjax.core.marks import collect
 from lampjax.data import Buckets
 from lampjax.data.epochs import Rows
+from lampjax.ops.attention import AttentionDropout
 from lampjax.train import sparse
 from lampjax.train.diagnosis import bad_update, diagnose, spoiled_entry
 from lampjax.train.evaluation import Evaluator
@@ -18,10 +20,8 @@ from lampjax.train.loop import Loop
 from lampjax.train.memory import jit_into_huge_pages
 from lampjax.train.placement import Placement
 from lampjax.train.soundness import all_finite, learned
-from lampjax.train.state import Fixed, Moving, TrainState, split
+from lampjax.train.state import Fixed, Moving, TrainState, is_large, split
 from lampjax.train.step import Step
-
-_MOST_BYTES_TO_COPY = 2**27
 
 
 def copied(tree: Any) -> Any:
@@ -54,11 +54,10 @@ class Engine:
         Guarding each update can cost a third of a small model's step. Keeping a copy of the state
         for the length of a call costs next to nothing, if it is small and a call has many steps.
         """
-        small = sum(x.nbytes for x in jax.tree.leaves(moving)) <= _MOST_BYTES_TO_COPY
         skips_updates = moving.pending is not None or moving.loss_scale is not None
         if (
             skips_updates
-            or not small
+            or is_large(moving)
             or sparse.tables(moving.weights)
             or isinstance(batches, Buckets)
         ):
@@ -91,6 +90,14 @@ class Engine:
     def diagnose_flush(self, place: str, moving: Moving) -> Exception:
         """The error for a `flush` from this state that did not stay finite."""
         return bad_update(place, jax.jit(self._careless.flush)(moving)[0])
+
+    def drops_attention(self, moving: Moving, fixed: Fixed, batch: Any) -> bool:
+        def marks() -> list[Array]:
+            return [
+                x for _, x in collect(lambda: self.step(moving, fixed, batch), AttentionDropout)[1]
+            ]
+
+        return bool(jax.eval_shape(marks))
 
     def parts(self, state: TrainState) -> tuple[Moving, Fixed]:
         """`state` split and on its devices, once it is known to suit this Trainer."""

@@ -57,9 +57,11 @@ class Evaluator:
 
         self._placement.agree(f"the length of {feed.name}", feed.describe())
         feed.seek(0, 0)
-        while chunk := queue.fetch(feed, self._loop.steps_a_call):
+        queue.ask(feed, self._loop.steps_a_call)
+        while chunk := queue.fetch(feed):
             while queue.full:
                 receive()
+            queue.ask(feed, self._loop.steps_a_call)
             queue.send(chunk)
         while queue:
             receive()

@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ import numpy.typing as npt
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.data import Batches
 from lampjax.data.epochs import Epochs, Rows
+from lampjax.train.background import Background
 
 _CHUNK_BYTES = 32 * 2**20
 MOST_STEPS = 1024
@@ -59,6 +61,8 @@ class Chunk:
     count: int = 0
     #: Which examples of the data set each batch holds, where that is known.
     rows: Rows | None = None
+    #: The buffers on the devices, once they have been sent there.
+    arrays: list[jax.Array] | None = None
 
     @staticmethod
     def empty(structure: Any, shapes: list[tuple[tuple[int, ...], Any]]) -> "Chunk":
@@ -94,7 +98,7 @@ def _aligned(shape: tuple[int, ...], dtype: Any) -> npt.NDArray[Any]:
 
 
 class Feed:
-    """Reads `source` one epoch after another, from any position in an epoch."""
+    """Reads `source` one epoch after another, from any position, on a thread of its own."""
 
     def __init__(self, source: Iterable[Any], name: str = "batches") -> None:
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
@@ -104,6 +108,12 @@ class Feed:
         self.length = _length(source)
         self._taken = 0
         self._held: tuple[Buffers, Any] | None = None
+        self._background, self._closed = Background(), False
+
+    def close(self) -> None:
+        """Ends the thread, after the batch that it is reading."""
+        self._closed = True
+        self._background.close()
 
     def describe(self) -> str:
         if isinstance(self.source, Epochs):
@@ -118,12 +128,32 @@ class Feed:
         elif self.one_shot:
             self._batches = iter(self.source)
         else:
-            self._batches, self._held = itertools.islice(self.source, position, None), None
+            lazy = itertools.chain(self.source)  # So that the reading thread calls its __iter__.
+            self._batches, self._held = itertools.islice(lazy, position, None), None
 
     def skip_to(self, taken: int) -> None:
         """Passes over batches of a one-shot iterator until so many are gone since the start."""
-        while self.one_shot and self._taken < taken and self.take(1):
+        while self.one_shot and self._taken < taken and self.ask(1).result():
             pass
+
+    def ask(self, most: int, then: Callable[[Chunk], object] = id) -> Future[Chunk | None]:
+        """Starts `take(most)` on the reading thread, which passes the chunk to `then`."""
+
+        def job() -> Chunk | None:
+            try:
+                chunk = self.take(most)
+            except Exception as error:
+                if "thread" in str(error).lower():
+                    error.add_note(
+                        f"lampjax reads {self.name} on a thread of its own. Open a connection that "
+                        "is bound to one thread inside the loader's __iter__, or the generator."
+                    )
+                raise
+            if chunk is not None:
+                then(chunk)
+            return chunk
+
+        return self._background.submit(job)
 
     def take(self, most: int) -> Chunk | None:
         """Up to `most` further batches of this epoch, or None at its end."""
@@ -153,7 +183,7 @@ class Feed:
 
     def _stack(self, most: int) -> Chunk | None:
         chunk, signature, rows = None, None, []
-        while chunk is None or chunk.count < min(most, chunk.capacity):
+        while chunk is None or (chunk.count < min(most, chunk.capacity) and not self._closed):
             batch = self._held = self._held or self._next()
             if batch is None or (chunk is not None and _signature(*batch) != signature):
                 break

@@ -8,7 +8,7 @@ import jax
 
 from lampjax.train.checkpoints import Checkpoints
 from lampjax.train.engine import Engine
-from lampjax.train.feed import Feed
+from lampjax.train.feed import Chunk, Feed
 from lampjax.train.history import History, Steps
 from lampjax.train.interrupts import uninterrupted
 from lampjax.train.loop import Queue, Result
@@ -103,28 +103,34 @@ class Fit:
     def _train_epoch(self) -> bool:
         """Trains to the end of the epoch or to the last step. Returns whether the epoch ended."""
         sent, checkpoints = self.record.steps, self._checkpoints
-        ended = False
-        while not ended and sent != self.plan.steps:
-            most = self.queue.loop.steps_a_call
-            if self.plan.steps is not None:
-                most = min(most, self.plan.steps - sent)
-            if checkpoints is not None and checkpoints.every is not None:
-                most = min(most, checkpoints.every - sent % checkpoints.every)
-            chunk = self.queue.fetch(self.feed, most)
-            ended = chunk is None
-            if chunk is not None:
-                self._send(chunk)
-                sent += chunk.count
-                if checkpoints is not None and checkpoints.due(sent, at_epoch_end=False):
-                    self._drain()
-                    if self.record.position != self.feed.length:
-                        self._save()
+        self._ask(sent)
+        while sent != self.plan.steps:
+            chunk = self.queue.fetch(self.feed)
+            if chunk is None:
+                break
+            sent += chunk.count
+            while self.queue.full:
+                self._receive()
+            self._ask(sent)  # Before the call, which on a GPU returns only when its loop ends.
+            self._send(chunk)
+            if checkpoints is not None and checkpoints.due(sent, at_epoch_end=False):
+                self._drain()
+                if self.record.position != self.feed.length:
+                    self._save()
         self._drain()
-        return ended or self.record.position == self.feed.length
+        return sent != self.plan.steps or self.record.position == self.feed.length
 
-    def _send(self, chunk: Any) -> None:
-        while self.queue.full:
-            self._receive()
+    def _ask(self, sent: int) -> None:
+        """Starts on the batches after so many steps, up to the next save or the last step."""
+        most, checkpoints = self.queue.loop.steps_a_call, self._checkpoints
+        if self.plan.steps is not None:
+            most = min(most, self.plan.steps - sent)
+        if checkpoints is not None and checkpoints.every is not None:
+            most = min(most, checkpoints.every - sent % checkpoints.every)
+        if most:
+            self.queue.ask(self.feed, most)
+
+    def _send(self, chunk: Chunk) -> None:
         with uninterrupted():
             queue = self.queue
             queue.carry = self.engine.with_room(queue.carry, queue.fixed, chunk.batch(0))
@@ -203,13 +209,18 @@ class Fit:
 
     def _resume(self, checkpoints: Checkpoints) -> None:
         """Takes the first step, by which a run is known, and jumps to its last checkpoint."""
-        chunk = self.queue.fetch(self.feed, 1)
+        self.queue.ask(self.feed, 1)
+        chunk = self.queue.fetch(self.feed)
         if chunk is None:
             raise self.feed.empty_error(again=self.record.position > 0)
         self._send(chunk)
         self._drain()
         loss = float(self.record.history.steps["loss"][0])
-        found = checkpoints.after_first_step(chunk, loss, self._before, self.queue.carry)
+        after, fixed = self.queue.carry, self.queue.fixed
+        redrawn = checkpoints.predates_tiled_dropout and self.engine.drops_attention(
+            after, fixed, chunk.batch(0)
+        )
+        found = checkpoints.after_first_step(chunk, loss, self._before, after, redrawn)
         if found is not None:
             with uninterrupted():
                 state, self.record = found

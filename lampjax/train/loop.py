@@ -108,15 +108,25 @@ class Queue:
         steps = sum(chunk.count for chunk, _, _ in self._calls)
         return len(self) >= 3 or (steps > 0 and self.loop.is_long(steps))
 
-    def fetch(self, feed: Feed, most: int) -> Chunk | None:
-        """The next chunk of the epoch, which every process must have in the same shape."""
-        chunk = feed.take(most)
+    def ask(self, feed: Feed, most: int) -> None:
+        """Has the epoch's next chunk read and sent to the devices, while this thread goes on."""
+        # Sending it among processes may take collectives, which all must start in one order.
+        alone = self.loop.placement.processes == 1
+        self._coming = feed.ask(most, self._placed) if alone else feed.ask(most)
+
+    def fetch(self, feed: Feed) -> Chunk | None:
+        """The chunk that was asked for, which every process must have in the same shape."""
+        chunk = self._coming.result()
         self.loop.placement.agree(f"what comes next in {feed.name}", chunk or "nothing more")
         return chunk
 
+    def _placed(self, chunk: Chunk) -> Any:
+        if chunk.arrays is None:
+            chunk.arrays = [self.loop.placement.chunk(x, chunk.count) for x in chunk.buffers]
+        return chunk.structure.unflatten(chunk.arrays)
+
     def send(self, chunk: Chunk) -> None:
-        arrays = [self.loop.placement.chunk(x, chunk.count) for x in chunk.buffers]
-        batches, count = chunk.structure.unflatten(arrays), np.uint32(chunk.count)
+        batches, count = self._placed(chunk), np.uint32(chunk.count)
         if not self._calls:
             self._clock = time.perf_counter()
         self.carry, report, names = self.loop.compiled(

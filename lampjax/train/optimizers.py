@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from lampjax.core import jaxprs
 from lampjax.params import Registry
 
 
@@ -41,3 +42,12 @@ def traced_update(optimizer: Any, weights: Registry, state: Any) -> core.ClosedJ
         return jax.make_jaxpr(update)(weights, state, weights)
     except _NeedsLoss:
         return None
+
+
+def is_cheap_to_repeat(optimizer: Any, weights: Registry, state: Any) -> bool:
+    """Whether its update is arithmetic that XLA fuses, which takes less time than storing it."""
+    program = traced_update(optimizer, weights, state)
+    if program is None or program.effects:
+        return False
+    names = {eqn.primitive.name for eqn in jaxprs.equations(program)}
+    return not names & {"dot_general", "cond", "scan", "while", "sort"}

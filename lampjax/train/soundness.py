@@ -10,6 +10,8 @@ from jax import Array
 from lampjax.params import Registry
 from lampjax.train.optimizers import registries
 
+_MOMENTS = "its moments of "
+
 
 def all_finite(tree: Any) -> Array:
     inexact = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
@@ -26,6 +28,19 @@ def _small_sums(x: Array) -> Array:
     return x @ jnp.full(x.shape[-1], 2.0**-64, jnp.promote_types(x.dtype, jnp.float32))
 
 
+def finite_as_computed(values: Mapping[str, Any]) -> Array:
+    """`all_finite(values)` as reductions that XLA fuses with the arithmetic, storing nothing.
+
+    A weight and its moments share one, since they are computed from the same arrays.
+    """
+    flags: dict[tuple[str, tuple[int, ...]], Array] = {}
+    for name, held in values.items():
+        for x in jax.tree.leaves(held):
+            key = name.removeprefix(_MOMENTS), x.shape
+            flags[key] = flags.get(key, True) & jnp.isfinite(x)
+    return jnp.stack([each.all() for each in flags.values()]).all()
+
+
 def learned(weights: Registry, opt_state: Any) -> dict[str, Any]:
     """The weights and the optimizer's moments, by what an error calls them.
 
@@ -33,7 +48,7 @@ def learned(weights: Registry, opt_state: Any) -> dict[str, Any]:
     other state is left out: a best value so far, for one, starts at infinity.
     """
     held = [moments.arrays() for _, moments in registries(opt_state)]
-    moments = {f"its moments of {name}": [each.get(name) for each in held] for name in weights}
+    moments = {_MOMENTS + name: [each.get(name) for each in held] for name in weights}
     return weights.arrays() | moments
 
 

@@ -9,6 +9,8 @@ from lampjax.params import Registry
 from lampjax.train.accumulation import Pending
 from lampjax.train.precision import LossScale
 
+_MOST_BYTES_TO_COPY = 2**27
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -59,6 +61,11 @@ class Fixed(NamedTuple):
 
     frozen: Registry
     key: jax.Array
+
+
+def is_large(state: Any) -> bool:
+    """Whether a second copy of it is too much to hold."""
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) > _MOST_BYTES_TO_COPY
 
 
 def split(state: TrainState) -> tuple[Moving, Fixed]:

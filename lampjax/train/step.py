@@ -15,9 +15,10 @@ from lampjax.params.scope import Mode, Ticket
 from lampjax.train import sparse
 from lampjax.train.carrying import corrected
 from lampjax.train.measures import Measures, measure
+from lampjax.train.optimizers import is_cheap_to_repeat
 from lampjax.train.propagation import shows_bad_gradients
-from lampjax.train.soundness import all_finite, learned, spoiled_buffers
-from lampjax.train.state import Fixed, Moving, params_of
+from lampjax.train.soundness import all_finite, finite_as_computed, learned, spoiled_buffers
+from lampjax.train.state import Fixed, Moving, is_large, params_of
 
 
 def select(condition: Array | bool, new: Any, old: Any) -> Any:
@@ -137,7 +138,13 @@ class Step:
         old = sparse.gathered(whole, ids)
 
         def guarded(applies: Array) -> tuple[Any, Array]:
-            new = self._updated(grads(), extras, old)
+            update = functools.partial(self._updated, grads(), extras)
+            new = update(old)
+            if is_large(old) and is_cheap_to_repeat(self.optimizer, *old[:2]):
+                # Storing the new state, reading it back and selecting would take three passes and
+                # a second copy. This only reads the state to check, and then updates it in place.
+                finite = finite_as_computed(learned(*new[:2])) | (not self.checks_updates)
+                return lax.cond(applies & finite, update, lambda old: old, old), finite
             finite = all_finite(learned(*new[:2])) | (not self.checks_updates)
             # Rows need no select: for an update that is not kept, the scatter drops them all.
             dense = select(applies & finite, new, old)

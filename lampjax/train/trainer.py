@@ -219,6 +219,8 @@ class Trainer:
         placement.agree("how long to train", f"epochs={epochs} steps={steps} patience={patience}")
         self.unfinished = None
         with contextlib.ExitStack() as stack:
+            for feed in filter(None, (plan.batches, plan.validation)):
+                stack.callback(feed.close)
             fit, saver = Fit(engine, plan, state), None
             if checkpoint is not None:
                 folder = Folder(checkpoint, placement)
@@ -261,7 +263,8 @@ class Trainer:
         """
         check_registry(params, "trainer.evaluate")
         key = None if key is None else check_key(key)
-        return self._engine.evaluate(params, Feed(batches), key, jnp.asarray(np.int32(0)))
+        with contextlib.closing(Feed(batches)) as feed:
+            return self._engine.evaluate(params, feed, key, jnp.asarray(np.int32(0)))
 
     def restore(self, folder: str | os.PathLike[str], *, like: TrainState) -> TrainState:
         """The state that the checkpoints in `folder` end with, on this Trainer's devices.

@@ -1,4 +1,4 @@
-"""All that is round cuDNN: on a GPU with cuDNN itself, and elsewhere with JAX's "xla" in its place."""
+"""All that is round cuDNN. Where that is not available, JAX's "xla" takes its place."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ _entry_in_use = jax.make_user_context(None)
 
 @contextlib.contextmanager
 def using(entry):
-    """Puts `entry` in cuDNN's place. The context keeps what is traced meanwhile out of JAX's caches."""
+    """Puts `entry` in cuDNN's place. The context gives what is traced meanwhile its own caches."""
     with pytest.MonkeyPatch.context() as patch, _entry_in_use(entry):
         patch.setattr(kernels.attend, "entries", (entry, *kernels.attend.entries[1:]))
         yield

@@ -224,3 +224,24 @@ def test_a_run_that_a_release_with_other_rounding_began_resumes(tmp_path):
     with pytest.raises(ValueError, match="another run"):
         batch_norm_run(folder, 3, rate=0.02)
     assert batch_norm_run(folder, 3)["loss"] == pytest.approx(batch_norm_run(None, 3)["loss"])
+
+
+def attention_run(folder, epochs, rate=0.01):
+    layer, x = (
+        lj.nn.MultiHeadAttention(4, 1, dropout=0.1, bias=False),
+        classes(32)[0].reshape(4, 8, 4),
+    )
+    trainer = lj.Trainer(lambda p, x: lj.mse_loss(layer(p, x), x), optax.adam(rate))
+    return fit(
+        trainer, trainer.init(layer.init(KEY), KEY), [(x,)], epochs=epochs, checkpoint=folder
+    )
+
+
+def test_a_run_that_a_release_with_other_attention_dropout_began_resumes(tmp_path):
+    """Release 0.2.0 stored one epoch."""
+    folder = shutil.copytree(Path(__file__).with_name("format_1_attention"), tmp_path / "run")
+    with pytest.raises(ValueError, match="another run"):
+        attention_run(folder, 3, rate=0.02)
+    state, history = attention_run(folder, 3)
+    assert state.step == 3
+    assert history["loss"][0] == pytest.approx(0.8446552)

@@ -8,8 +8,9 @@ import pytest
 
 import lampjax as lj
 from lampjax.data import Batches, Buckets
-from lampjax.train import engine
+from lampjax.train.optimizers import is_cheap_to_repeat
 from lampjax.train.soundness import all_finite
+from lampjax.train.state import split
 from tests.train.problems import (
     KEY,
     MODEL,
@@ -117,11 +118,15 @@ def test_a_nan_from_the_optimizer_is_blamed_on_it():
 
 
 @pytest.mark.parametrize(
-    "way", ["plain", "large", "sparse", "accumulate", "sparse accumulate", "float16", "buckets"]
+    "way",
+    [
+        *("plain", "sparse", "accumulate", "sparse accumulate", "float16", "buckets"),
+        *("large", "large sparse", "large accumulate"),
+    ],
 )
 def test_a_schedule_that_runs_out_keeps_the_work_before_it(way, monkeypatch):
-    if way == "large":
-        monkeypatch.setattr(engine, "_MOST_BYTES_TO_COPY", 0)
+    if "large" in way:
+        monkeypatch.setattr("lampjax.train.state._MOST_BYTES_TO_COPY", 0)
     table = lj.nn.Embedding(7, 2, sparse="sparse" in way)
     accumulate = 2 if "accumulate" in way else 1
     trainer = lj.Trainer(
@@ -150,12 +155,41 @@ def test_a_bad_update_from_an_epochs_leftover_gradients_is_caught():
     assert caught.value.state.pending.batches == 1
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_moment_that_overflows_does_not_stop_its_weight_in_silence(accumulate):
+@pytest.mark.parametrize(("accumulate", "large"), [(1, False), (2, False), (1, True)])
+def test_a_moment_that_overflows_does_not_stop_its_weight_in_silence(
+    accumulate, large, monkeypatch
+):
+    if large:
+        monkeypatch.setattr("lampjax.train.state._MOST_BYTES_TO_COPY", 0)
     trainer = lj.Trainer(scaled_mean, optax.adam(0.1), accumulate=accumulate)
     with pytest.raises(lj.NonFiniteError, match="step 3.*its moments of w") as caught:
         fit(trainer, one_weight(trainer), [*ONE * 3, (np.full(2, 2.0**80, np.float32),), *ONE * 2])
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(caught.value.state.opt_state))
+
+
+def test_the_guard_of_a_large_state_holds_no_second_copy_of_it():
+    trainer = lj.Trainer(
+        lambda params, x: sum(scaled_mean({"w": w}, x) for w in params.values()), optax.adam(0.1)
+    )
+    weights = lj.Registry(dict.fromkeys("abcdefgh", np.broadcast_to(np.float32(1), (2048, 1024))))
+    state = jax.eval_shape(trainer.init, weights, KEY)
+    step = jax.jit(trainer._engine.step.__call__, donate_argnums=0)
+    scratch = step.lower(*split(state), (1.0,)).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 1.5 * 4 * weights.count  # The gradients take 1, and a copy would take 3 more.
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "repeated"),
+    [(optax.adamw(0.1), True), (optax.contrib.muon(0.1), False), (optax.lbfgs(), False)],
+)
+def test_only_a_cheap_update_is_computed_twice(optimizer, repeated):
+    weights, optimizer = (
+        lj.Registry({"w": np.ones((2, 2))}),
+        optax.with_extra_args_support(optimizer),
+    )
+    assert (
+        is_cheap_to_repeat(optimizer, weights, jax.eval_shape(optimizer.init, weights)) == repeated
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "complex64"])

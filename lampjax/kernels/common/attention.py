@@ -50,6 +50,8 @@ def _tile(
     options: Options, x: Operands, plan: Plan, strip: Strip, block: Array, row: Array
 ) -> _Tile:
     examples, heads = x.q.shape[0] // plan.blocks[0], x.q.shape[1] // plan.blocks[1]
+    # What does not depend on the block, jax 0.10 computes before the loop, for all tiles at once.
+    row += 0 * block
     place = first_place(options, x) + row
     column: Any = 0
     if plan.slides:

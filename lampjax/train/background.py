@@ -1,0 +1,52 @@
+"""A thread that reads and prepares data while the calling one keeps the device busy."""
+
+import contextvars
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import jax
+
+T = TypeVar("T")
+#: How long to wait for a loader that is in the middle of a batch. It may be stuck for good.
+_PATIENCE_SECONDS = 5.0
+
+
+class Background:
+    """Runs jobs in order. Unlike an executor's, its thread never keeps the program from ending."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        settings = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run,
+            args=(self._work, *settings),
+            name="lampjax-reader",
+            daemon=True,
+        )
+
+    def _work(self, x64: bool, device: object) -> None:
+        with jax.enable_x64(x64), jax.default_device(device):  # JAX keeps these for each thread.
+            for job in iter(self._jobs.get, None):
+                job()
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(job())
+            except BaseException as error:
+                result.set_exception(error)
+
+        if self._thread.ident is None:
+            self._thread.start()
+        self._jobs.put(run)
+        return result
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        if self._thread.ident is not None:
+            self._thread.join(_PATIENCE_SECONDS)
