@@ -9,9 +9,15 @@ import sys
 from pathlib import Path
 
 from benchmarks import inference, report, workloads
-from benchmarks.race import SIDES, race
+from benchmarks.race import SIDES, modules_for, race
 
-GROUPS = {"main": workloads.MAIN, "shapes": workloads.OTHER_SHAPES, "inference": inference.TASKS}
+GROUPS = {
+    "main": workloads.MAIN,
+    "shapes": workloads.OTHER_SHAPES,
+    "inference": inference.TASKS,
+    "gpu": workloads.GPU,
+    "gpu-tiny": workloads.GPU_TINY,
+}
 
 
 def arguments():
@@ -41,7 +47,7 @@ def main():
         pythons = {
             side: args.torch_python if side.startswith("torch") else sys.executable
             for side in args.sides
-            if name not in inference.TASKS or side in inference.SIDES
+            if side in modules_for(name)
         }
         results[name] = race(name, pythons, args.rounds, args.seconds)
         times = (f"{side} {report.number(row['ms'])} ms" for side, row in results[name].items())

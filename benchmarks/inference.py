@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-SIDES = ("lampjax", "torch")
-
 
 class Generation(NamedTuple):
     """Continues a prompt greedily. The result is the tokens."""

@@ -50,6 +50,11 @@ class MaxPool:
 
 
 @record
+class Pixels:
+    """Bytes as floats from -1 to 1."""
+
+
+@record
 class Flatten:
     pass
 
@@ -93,7 +98,7 @@ class Table:
 
 @record
 class Block:
-    """Causal attention and then a GELU network, each behind a layer norm and inside a residual."""
+    """Attention and then a GELU network, each with a layer norm and inside a residual."""
 
     heads: int
     query: Linear
@@ -106,8 +111,23 @@ class Block:
 
 @record
 class Transformer:
-    """Its output layer is its token table."""
+    """Causal, with each norm before its branch. Its output layer is its token table."""
 
     tokens: np.ndarray
     positions: np.ndarray
     blocks: list[Block]
+    tanh_gelu: bool = False
+
+
+@record
+class Encoder:
+    """BERT and a classifier. The id 0 is padding, which comes last. Each norm follows its sum."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    #: A table of one row, since every token is of the first type.
+    token_types: np.ndarray
+    blocks: list[Block]
+    pooler: Linear
+    head: Linear
+    dropout: float

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import inference, workloads
+
 SIDES = {
     "lampjax": "with_lampjax",
     "jax": "with_linen",
@@ -22,6 +24,19 @@ SIDES = {
 }
 
 
+MIXED = workloads.GPU | workloads.GPU_TINY
+
+
+def modules_for(workload):
+    """The sides that take part in a workload, each with its module."""
+    if workload in MIXED:
+        sides = ("lampjax", "jax", "torch", "torch.compile")
+        return {side: SIDES[side] for side in sides} | {"jax": "with_jax"}
+    if workload in inference.TASKS or workload == "dropout-4096":
+        return {side: SIDES[side] for side in ("lampjax", "torch")}
+    return SIDES
+
+
 class Unavailable(Exception):
     """A side is not installed, or cannot run a workload."""
 
@@ -30,7 +45,7 @@ class Worker:
     def __init__(self, side, workload, python):
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115  (see `close`)
         self.process = subprocess.Popen(
-            [python, "-m", "benchmarks.worker", SIDES[side], workload],
+            [python, "-m", "benchmarks.worker", modules_for(workload)[side], workload],
             cwd=Path(__file__).parent.parent,
             # Several workers share a GPU.
             env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ},
@@ -76,6 +91,7 @@ def check_agreement(workload, results):
     (name, first), *others = results.items()
     # A GPU multiplies float32 matrices with ten bits of mantissa.
     tolerance = 2e-5 if first["device"] == "cpu" else 2e-3
+    tolerance = 2**-7 if workload in MIXED else tolerance  # One rounding of bfloat16.
     for side, other in others:
         if not np.allclose(other["result"], first["result"], rtol=tolerance, atol=tolerance):
             raise SystemExit(

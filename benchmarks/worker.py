@@ -22,6 +22,9 @@ def main(module, name):
         start, task = side.Training, workloads.build(name)
     gauge = memory.Gauge()
     job = start(task)
+    is_training = name not in inference.TASKS
+    # Each side draws its own masks, so with dropout they are compared on a loss without.
+    agreed = job.loss_in_inference() if is_training and task.has_dropout else None
     print("{}", file=answers)
     for line in sys.stdin:
         steps = int(line)
@@ -29,11 +32,13 @@ def main(module, name):
             job.run(steps // 5)
         began = time.perf_counter()
         result = job.run(steps)
+        seconds, on_device = time.perf_counter() - began, side.device_peak_bytes()
+        data_bytes = job.data_bytes if is_training else 0
         answer = {
-            "seconds": time.perf_counter() - began,
-            "result": result,
-            "peak_bytes": side.device_peak_bytes() or gauge.peak(),
-            "working_bytes": None if side.device_peak_bytes() else gauge.working(),
+            "seconds": seconds,
+            "result": result if agreed is None else agreed,
+            "peak_bytes": on_device - data_bytes if on_device else gauge.peak(),
+            "working_bytes": None if on_device else gauge.working(),
             "version": side.VERSION,
             "device": side.device(),
         }

@@ -1,4 +1,4 @@
-"""The training workloads: float32, cross-entropy on the model's output, and Adam."""
+"""The training workloads. The loss is cross-entropy on the model's output."""
 
 import functools
 import itertools
@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks import layers
 
 LEARNING_RATE = 1e-3
+MIXED_LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
 
 
 class Workload(NamedTuple):
@@ -17,6 +18,12 @@ class Workload(NamedTuple):
     #: The inputs and the labels, each (batches, batch size, ...).
     x: np.ndarray
     y: np.ndarray
+    #: bfloat16 over float32 weights with AdamW, and not float32 with Adam.
+    mixed: bool = False
+
+    @property
+    def has_dropout(self):
+        return isinstance(self.layers[0], layers.Encoder)
 
 
 def _normal(rng, shape, std=1.0):
@@ -69,10 +76,12 @@ def depthwise(rng):
     return _labelled(rng, model, (64, 32, 32, 32, 3))
 
 
-def resnet18(rng):
-    def unit(inputs, outputs, width=3, stride=1):
-        return [_conv(rng, inputs, outputs, width, stride, bias=False), layers.BatchNorm(outputs)]
+def _unit(rng, inputs, outputs, width=3, stride=1):
+    return [_conv(rng, inputs, outputs, width, stride, bias=False), layers.BatchNorm(outputs)]
 
+
+def resnet18(rng):
+    unit = functools.partial(_unit, rng)
     model = [*unit(3, 64, 7, 2), layers.Relu(), layers.MaxPool(3, 2, 1)]
     for inputs, outputs in itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512)):
         stride = outputs // inputs
@@ -83,6 +92,21 @@ def resnet18(rng):
     return _labelled(rng, model, (16, 16, 112, 112, 3))
 
 
+def resnet50(rng, depths=(3, 4, 6, 3), stem=64, batch=128, side=224, classes=1000):
+    unit, relu, inputs = functools.partial(_unit, rng), layers.Relu(), stem
+    model = [layers.Pixels(), *unit(3, stem, 7, 2), relu, layers.MaxPool(3, 2, 1)]
+    for stage, depth in enumerate(depths):
+        for i in range(depth):
+            width, stride = stem << stage, 2 if stage and not i else 1
+            body = [*unit(inputs, width, 1), relu, *unit(width, width, 3, stride), relu]
+            shortcut = [] if i else unit(inputs, 4 * width, 1, stride)
+            model += [layers.Residual(body + unit(width, 4 * width, 1), shortcut), relu]
+            inputs = 4 * width
+    model += [layers.GlobalMean(), _linear(rng, inputs, classes)]
+    images = rng.integers(256, size=(32, batch, side, side, 3), dtype=np.uint8)
+    return Workload(model, images, rng.integers(classes, size=(32, batch), dtype=np.int32))
+
+
 def recurrent(rng, cell, gates, width=128):
     weights = [_normal(rng, (width, gates * width), width**-0.5) for _ in range(2)]
     model = [layers.Recurrent(cell, *weights, _normal(rng, gates * width, 0.1))]
@@ -91,15 +115,30 @@ def recurrent(rng, cell, gates, width=128):
     return Workload(model, _normal(rng, (*shape, width)), labels)
 
 
-def transformer(rng, depth=4, batch=16, tokens=128, vocabulary=256, width=128):
-    def block():
-        attention = [_linear(rng, width, width) for _ in range(4)]
-        network = _linear(rng, width, 4 * width), _linear(rng, 4 * width, width)
-        return layers.Block(4, *attention, *network)
+def _block(rng, width, heads):
+    attention = [_linear(rng, width, width) for _ in range(4)]
+    return layers.Block(
+        heads, *attention, _linear(rng, width, 4 * width), _linear(rng, 4 * width, width)
+    )
 
+
+def transformer(
+    rng, depth=4, batch=16, tokens=128, vocabulary=256, width=128, heads=4, tanh_gelu=False
+):
     tables = [_normal(rng, (rows, width), width**-0.5) for rows in (vocabulary, tokens)]
-    model = [layers.Transformer(*tables, [block() for _ in range(depth)])]
+    model = [
+        layers.Transformer(*tables, [_block(rng, width, heads) for _ in range(depth)], tanh_gelu)
+    ]
     return Workload(model, *rng.integers(vocabulary, size=(2, 64, batch, tokens), dtype=np.int32))
+
+
+def bert(rng, depth=12, batch=64, tokens=128, vocabulary=30_522, width=768, heads=12):
+    tables = [_normal(rng, (rows, width)) for rows in (vocabulary, max(tokens, 512), 1)]
+    blocks = [_block(rng, width, heads) for _ in range(depth)]
+    model = layers.Encoder(*tables, blocks, _linear(rng, width, width), _linear(rng, width, 2), 0.1)
+    ids = rng.integers(1, vocabulary, size=(64, batch, tokens), dtype=np.int32)
+    ids *= np.arange(tokens) < rng.integers(tokens // 2, tokens + 1, size=(64, batch, 1))
+    return Workload([model], ids, rng.integers(2, size=(64, batch), dtype=np.int32))
 
 
 def lookup(rng, rows=500_000, width=64):
@@ -124,9 +163,29 @@ OTHER_SHAPES = {
     "tokens-1024": functools.partial(transformer, batch=4, tokens=1024),
     "tokens-8192": functools.partial(transformer, depth=1, batch=1, tokens=8192),
     "words-50000": functools.partial(transformer, depth=1, vocabulary=50_000),
+    "dropout-4096": functools.partial(
+        bert, depth=2, batch=1, tokens=4096, vocabulary=256, width=256, heads=8
+    ),
+}
+_BASE = {"width": 768, "heads": 12}
+GPU = {
+    "gpt2": functools.partial(
+        transformer, depth=12, batch=8, tokens=1024, vocabulary=50_257, tanh_gelu=True, **_BASE
+    ),
+    "long": functools.partial(transformer, batch=2, tokens=8192, vocabulary=8192, **_BASE),
+    "bert": bert,
+    "resnet": resnet50,
+}
+_TINY_TEXT = {"depth": 1, "batch": 2, "tokens": 32, "vocabulary": 64, "width": 32, "heads": 2}
+#: The same programs at a size that shows on any machine, in seconds, that they work.
+GPU_TINY = {
+    **{f"{name}-tiny": functools.partial(GPU[name], **_TINY_TEXT) for name in ("gpt2", "bert")},
+    "long-tiny": functools.partial(GPU["long"], **_TINY_TEXT | {"tokens": 320}),
+    "resnet-tiny": functools.partial(resnet50, depths=(1,), stem=8, batch=4, side=16, classes=10),
 }
 
 
 def build(name):
     """The same weights and data in every process."""
-    return (MAIN | OTHER_SHAPES)[name](np.random.default_rng(0))
+    workload = (MAIN | OTHER_SHAPES | GPU | GPU_TINY)[name](np.random.default_rng(0))
+    return workload._replace(mixed=name in GPU | GPU_TINY)

@@ -5,9 +5,10 @@ import itertools
 import jax
 import optax
 
-from benchmarks.workloads import LEARNING_RATE
+from benchmarks.workloads import LEARNING_RATE, MIXED_LEARNING_RATE, WEIGHT_DECAY
 
 ADAM = optax.adam(LEARNING_RATE)
+ADAMW = optax.adamw(MIXED_LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 
 
 def device():
@@ -33,6 +34,7 @@ class StepByStep:
 
     def __init__(self, x, y):
         self.batches = itertools.cycle(jax.device_put(list(zip(x, y, strict=True))))
+        self.data_bytes = x.nbytes + y.nbytes
 
     def run(self, steps):
         losses = [self.step(*batch) for batch in itertools.islice(self.batches, steps)]

@@ -1,10 +1,12 @@
-"""lampjax as a user meets it: a whole `trainer.fit` call over NumPy arrays, with no option set."""
+"""lampjax as a user meets it: a whole `trainer.fit` call over NumPy arrays."""
+
+import functools
 
 import jax
 
 import lampjax as lj
 from benchmarks import inference, layers
-from benchmarks.sides.jax_common import ADAM
+from benchmarks.sides.jax_common import ADAM, ADAMW
 from benchmarks.sides.jax_common import device as device
 from benchmarks.sides.jax_common import device_peak_bytes as device_peak_bytes
 from lampjax import nn
@@ -17,7 +19,8 @@ class Transformer(lj.Module):
         self.tokens = nn.Embedding(*layer.tokens.shape)
         self.positions = lj.Parameter(layer.positions.shape)
         width = layer.tokens.shape[1]
-        self.blocks = [nn.TransformerBlock(width, block.heads) for block in layer.blocks]
+        gelu = functools.partial(lj.gelu, approximate=layer.tanh_gelu)
+        self.blocks = [nn.TransformerBlock(width, b.heads, activation=gelu) for b in layer.blocks]
         self.norm = nn.LayerNorm(width)
 
     def __call__(self, params, ids):
@@ -25,6 +28,18 @@ class Transformer(lj.Module):
         for block in self.blocks:
             x = block(params, x, causal=True)
         return self.tokens.attend(params, self.norm(params, x))
+
+
+class Encoder(lj.Module):
+    def __init__(self, layer):
+        (words, width), blocks = layer.tokens.shape, layer.blocks
+        sizes = words, len(layer.positions), width, len(blocks), blocks[0].heads
+        self.bert = lj.models.BERT(*sizes, dropout=layer.dropout, token_types=1)
+        self.dropout, self.head = nn.Dropout(layer.dropout), build(layer.head)
+
+    def __call__(self, params, ids):
+        pooled = self.bert.pool(params, self.bert(params, ids, ids != 0))
+        return self.head(params, self.dropout(params, pooled))
 
 
 def build(layer):
@@ -39,6 +54,8 @@ def build(layer):
             return lj.relu
         case layers.MaxPool(window, stride, padding):
             return lambda x: lj.max_pool2d(x, window, stride=stride, padding=padding)
+        case layers.Pixels():
+            return lambda x: x / 127.5 - 1
         case layers.Flatten():
             return lambda x: x.flatten(1)
         case layers.GlobalMean():
@@ -54,6 +71,8 @@ def build(layer):
             return nn.Embedding(*weight.shape, sparse=True)
         case layers.Transformer():
             return Transformer(layer)
+        case layers.Encoder():
+            return Encoder(layer)
 
 
 def values(layer):
@@ -74,19 +93,32 @@ def values(layer):
         case layers.Transformer(tokens, positions, blocks):
             inner = {f"blocks.{name}": value for name, value in values(blocks).items()}
             return {"tokens.weight": tokens, "positions": positions, **inner}
+        case layers.Encoder():
+            tables = ("tokens", "positions", "token_types")
+            parts = {f"bert.{name}": layers.Table(getattr(layer, name)) for name in tables}
+            parts |= {"bert.blocks": layer.blocks, "bert.pooler": layer.pooler, "head": layer.head}
         case _:
             parts = {}
     return {f"{at}.{k}": v for at, part in parts.items() for k, v in values(part).items()}
 
 
 class Training:
+    data_bytes = 0
+
     def __init__(self, workload):
         model = build(workload.layers)
         params = model.init(jax.random.key(0)).set(values(workload.layers))
-        self.trainer = lj.Trainer(lambda p, x, y: lj.softmax_cross_entropy(model(p, x), y), ADAM)
+        self.trainer = lj.Trainer(
+            lambda p, x, y: lj.softmax_cross_entropy(model(p, x), y),
+            ADAMW if workload.mixed else ADAM,
+            precision="bfloat16" if workload.mixed else None,
+        )
         self.state = self.trainer.init(params, jax.random.key(1))
         arrays = tuple(a.reshape(-1, *a.shape[2:]) for a in (workload.x, workload.y))
         self.batches = lj.data.Batches(arrays, size=workload.x.shape[1])
+
+    def loss_in_inference(self):
+        return self.trainer.evaluate(self.state.params, [next(iter(self.batches))])["loss"]
 
     def run(self, steps):
         self.state, history = self.trainer.fit(self.state, self.batches, steps=steps)

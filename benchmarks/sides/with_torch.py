@@ -7,13 +7,14 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks import inference, layers
-from benchmarks.workloads import LEARNING_RATE
+from benchmarks.workloads import LEARNING_RATE, MIXED_LEARNING_RATE, WEIGHT_DECAY
 
 VERSION = f"torch {torch.__version__}"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # XLA does both by default: it flushes denormals on a CPU, and multiplies in TF32 on a GPU.
 torch.set_flush_denormal(True)
 torch.backends.cuda.matmul.allow_tf32 = True
+torch.backends.cudnn.benchmark = True  # As XLA does, it times the ways to convolve.
 
 
 def device():
@@ -41,18 +42,46 @@ class Apply(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, block, width):
+    def __init__(self, block, width, tanh_gelu=False, eps=1e-5, dropout=0.0):
         super().__init__()
-        self.heads, self.first, self.out = block.heads, nn.LayerNorm(width), build(block.out)
+        self.heads, self.out, self.dropout = block.heads, build(block.out), nn.Dropout(dropout)
+        self.first, self.second = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
         self.inputs = nn.ModuleList(map(build, (block.query, block.key, block.value)))
-        self.mlp = nn.Sequential(nn.LayerNorm(width), build(block.up), nn.GELU(), build(block.down))
+        gelu = nn.GELU("tanh" if tanh_gelu else "none")
+        self.mlp = nn.Sequential(build(block.up), gelu, build(block.down))
+
+    def attend(self, x, **options):
+        q, k, v = (part(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.inputs)
+        h = functional.scaled_dot_product_attention(q, k, v, **options)
+        return self.out(h.transpose(1, 2).flatten(2))
 
     def forward(self, x):
-        h = self.first(x)
-        q, k, v = (part(h).unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.inputs)
-        h = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(h.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+        x = x + self.attend(self.first(x), is_causal=True)
+        return x + self.mlp(self.second(x))
+
+    def encode(self, x, mask):
+        rate = self.dropout.p if self.training else 0.0
+        x = self.first(x + self.dropout(self.attend(x, attn_mask=mask, dropout_p=rate)))
+        return self.second(x + self.dropout(self.mlp(x)))
+
+
+class Encoder(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        width, options = layer.tokens.shape[1], {"eps": 1e-12, "dropout": layer.dropout}
+        self.tokens = loaded(nn.Embedding(*layer.tokens.shape), weight=layer.tokens)
+        self.positions = nn.Parameter(torch.tensor(layer.positions))
+        self.token_types = nn.Parameter(torch.tensor(layer.token_types))
+        self.norm = nn.Sequential(nn.LayerNorm(width, 1e-12), nn.Dropout(layer.dropout))
+        self.blocks = nn.ModuleList(Block(block, width, **options) for block in layer.blocks)
+        pooler = build(layer.pooler), nn.Tanh(), nn.Dropout(layer.dropout)
+        self.head = nn.Sequential(*pooler, build(layer.head))
+
+    def forward(self, ids):
+        x = self.norm(self.tokens(ids) + self.token_types + self.positions[: ids.shape[1]])
+        for block in self.blocks:
+            x = block.encode(x, (ids != 0)[:, None, None])
+        return self.head(x[:, 0])
 
 
 class Transformer(nn.Module):
@@ -61,7 +90,8 @@ class Transformer(nn.Module):
         width = layer.tokens.shape[1]
         self.tokens = loaded(nn.Embedding(*layer.tokens.shape), weight=layer.tokens)
         self.positions = nn.Parameter(torch.tensor(layer.positions))
-        self.blocks = nn.Sequential(*(Block(b, width) for b in layer.blocks), nn.LayerNorm(width))
+        blocks = (Block(block, width, layer.tanh_gelu) for block in layer.blocks)
+        self.blocks = nn.Sequential(*blocks, nn.LayerNorm(width))
 
     def forward(self, ids):
         return functional.linear(self.blocks(self.tokens(ids) + self.positions), self.tokens.weight)
@@ -80,6 +110,8 @@ def build(layer):
             return nn.ReLU(inplace=True)
         case layers.MaxPool(window, stride, padding):
             return nn.MaxPool2d(window, stride, padding)
+        case layers.Pixels():
+            return Apply(lambda x: x / 127.5 - 1)
         case layers.Flatten():
             return Apply(lambda x: x.permute(0, 2, 3, 1).flatten(1))
         case layers.GlobalMean():
@@ -97,6 +129,8 @@ def build(layer):
             return loaded(nn.Embedding(*weight.shape, sparse=True), weight=weight)
         case layers.Transformer():
             return Transformer(layer)
+        case layers.Encoder():
+            return Encoder(layer)
 
 
 class Training:
@@ -105,11 +139,29 @@ class Training:
         x, y = torch.from_numpy(workload.x).to(DEVICE), torch.from_numpy(workload.y).to(DEVICE)
         x = x.permute(0, 1, 4, 2, 3) if x.ndim == 5 else x
         self.batches = itertools.cycle(list(zip(x, y.long(), strict=True)))
+        self.model, self.first = model, (x[0], y[0].long())
+        self.data_bytes = x.nbytes + y.long().nbytes
         if isinstance(workload.layers[0], layers.Table):
             self.optimizer = torch.optim.SparseAdam(model.parameters(), LEARNING_RATE)
+        elif workload.mixed:
+            self.optimizer = torch.optim.AdamW(
+                model.parameters(), MIXED_LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
+            )
         else:
             self.optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
-        self.loss = lambda x, y: functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
+
+        def loss(x, y):
+            return functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
+
+        self.loss = torch.autocast(DEVICE, torch.bfloat16)(loss) if workload.mixed else loss
+
+    @torch.no_grad()
+    @torch.compiler.set_stance("force_eager")
+    def loss_in_inference(self):
+        self.model.eval()
+        loss = self.loss(*self.first).item()
+        self.model.train()
+        return loss
 
     def step(self, x, y):
         self.optimizer.zero_grad()

@@ -232,9 +232,9 @@ def attention_run(folder, epochs, rate=0.01):
         classes(32)[0].reshape(4, 8, 4),
     )
     trainer = lj.Trainer(lambda p, x: lj.mse_loss(layer(p, x), x), optax.adam(rate))
-    return fit(
-        trainer, trainer.init(layer.init(KEY), KEY), [(x,)], epochs=epochs, checkpoint=folder
-    )
+    params = layer.init(KEY)
+    params = params.set(dict(zip(params, classes(16, 1)[0].reshape(4, 4, 4) / 2, strict=True)))
+    return fit(trainer, trainer.init(params, KEY), [(x,)], epochs=epochs, checkpoint=folder)
 
 
 def test_a_run_that_a_release_with_other_attention_dropout_began_resumes(tmp_path):
@@ -244,4 +244,4 @@ def test_a_run_that_a_release_with_other_attention_dropout_began_resumes(tmp_pat
         attention_run(folder, 3, rate=0.02)
     state, history = attention_run(folder, 3)
     assert state.step == 3
-    assert history["loss"][0] == pytest.approx(0.8446552)
+    assert history["loss"][0] == pytest.approx(1.0086186)
