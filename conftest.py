@@ -1,5 +1,6 @@
 """Settings shared by the tests and the doctests."""
 
+import gc
 import os
 
 import jax
@@ -8,6 +9,8 @@ import numpy as np
 import optax
 import pytest
 
+# Tracing makes millions of small objects. By default, collecting takes a quarter of the time.
+gc.set_threshold(100_000, 20, 100)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # The tests spend their time compiling. Set this to 0 to run them on fully optimised code.
 if os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1":
@@ -17,6 +20,11 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 
 import lampjax as lj  # noqa: E402  (the device count must be set first)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
+        pytest.skip("it is about the code for CPUs")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.sharding import auto_axes
 
 from lampjax.core import context
 from lampjax.core.sharding import meshes_of
@@ -24,6 +25,14 @@ class Kernel:
     def __call__(self, options: Hashable, *arrays: Any) -> Any:
         if not _suits_entries(arrays):
             return self.reference(options, *arrays)
+        run = functools.partial(self._by_platform, options)
+        if any(mesh.explicit_axes for mesh in meshes_of(arrays)):
+            # Entries do not follow a sharding in an array's type. The reference gives the result's.
+            results = jax.eval_shape(functools.partial(self.reference, options), *arrays)
+            run = auto_axes(run, out_sharding=jax.tree.map(lambda y: y.sharding, results))
+        return run(*_varying_alike(arrays))
+
+    def _by_platform(self, options: Hashable, *arrays: Any) -> Any:
         platforms = dict.fromkeys(entry.platform for entry in self.entries)
         default = self._form(None, options, arrays)
         forms = {name: self._form(name, options, arrays) for name in platforms if name}
@@ -48,7 +57,7 @@ class Kernel:
                 continue
             if not isinstance(entry, OpaqueEntry):
                 return entry
-            if opaque.divides(arrays) and trial.passes(entry, self.reference, options, arrays):
+            if opaque.can_split(arrays) and trial.passes(entry, self.reference, options, arrays):
                 return functools.partial(
                     opaque.call, entry, self._form(platform, options, arrays, i + 1)
                 )
@@ -56,15 +65,22 @@ class Kernel:
 
 
 def _suits_entries(arrays: Any) -> bool:
-    """Whether any entry may take `arrays`.
-
-    Entries plan by sizes, so they need concrete ones, and they do not follow the sharding that
-    `shard_map` and explicit meshes put in an array's type.
-    """
+    """Whether any entry may take `arrays`. Entries plan by sizes, so they need concrete ones."""
     types = [jax.typeof(x) for x in jax.tree.leaves(arrays)]
     return (
         not context.current().portable
         and all(isinstance(n, int) and n > 0 for t in types for n in t.shape)
         and not any(t.dtype.kind == "c" for t in types)
-        and not any(mesh.explicit_axes or mesh.manual_axes for mesh in meshes_of(arrays))
     )
+
+
+def _varying_alike(arrays: Any) -> Any:
+    """Inside `shard_map`, all vary over the devices that any does, as a loop's carry must."""
+
+    def axes(x: Any) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    every = frozenset().union(*map(axes, jax.tree.leaves(arrays)))
+    if not every:
+        return arrays
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(every - axes(x)), to="varying"), arrays)

@@ -18,13 +18,15 @@ from jax.sharding import PartitionSpec
 
 from lampjax.core import jaxprs
 from lampjax.core.convert import is_float
-from lampjax.core.sharding import mesh_of
+from lampjax.core.sharding import mesh_of, meshes_of
 from lampjax.kernels.backward import jvp_of_some, with_backward
 from lampjax.kernels.entry import Entry
 
 
-def divides(arrays: Any) -> bool:
+def can_split(arrays: Any) -> bool:
     """Whether each device of the arrays' mesh, if they are on one, can take an equal share."""
+    if any(mesh.manual_axes for mesh in meshes_of(arrays)):
+        return False  # Inside the caller's own shard_map, whose types a library's call ignores.
     mesh = mesh_of(arrays)
     return mesh is None or len(jax.tree.leaves(arrays)[0]) % mesh.size == 0
 

@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
 _LEAST_BYTES = 2**24
 
@@ -27,6 +26,8 @@ def _advise(context: Any, buffer: Any) -> None:
 
 @functools.cache
 def _allocator(shape: tuple[int, ...], dtype: Any) -> Callable[[], jax.Array]:
+    from jax.experimental.buffer_callback import buffer_callback
+
     # The advice must come before the first write, and only a callback's result is not yet written.
     return jax.jit(buffer_callback(_advise, jax.ShapeDtypeStruct(shape, dtype)))
 

@@ -79,6 +79,7 @@ def test_a_nan_reaches_only_the_cells_that_the_kernel_spreads_it_to():
     assert (np.isnan(lj.conv2d_transpose(x, w, stride=2).numpy()[0, :, :, 0]) == expected).all()
 
 
+@pytest.mark.cpu
 def test_gradients_inside_a_loop_keep_the_layout_that_has_fast_code():
     def loss(w, x):
         return lj.conv2d(lj.conv2d(x, w, stride=2, padding=1), w, padding=1).square().sum().value

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import lampjax as lj
@@ -74,6 +74,23 @@ def test_inside_shard_map(expected):
         gradient, mesh=Mesh(jax.devices(), "data"), in_specs=specs, out_specs=specs
     )
     assert_close(quickly(split)(W, X), expected)
+
+
+def test_on_an_explicit_mesh(expected):
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        assert_close(quickly(gradient)(W, jax.device_put(X, P("data"))), expected)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_attention_holds_no_scores_where_types_have_the_sharding(manual):
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Explicit,))
+    shape = (mesh.size, 16384, 1, 8)
+    x = jax.ShapeDtypeStruct(shape, np.float32, sharding=NamedSharding(mesh, P("data")))
+    f = jax.grad(lambda x: lj.attention(x, x, x).value.sum())
+    f = jax.shard_map(f, mesh=mesh, out_specs=P("data")) if manual else f
+    with jax.set_mesh(mesh):
+        assert "16384x16384" not in jax.jit(f).lower(x).as_text()
 
 
 def test_half_precision_keeps_its_dtype_and_stays_close():

@@ -167,6 +167,7 @@ def test_a_moment_that_overflows_does_not_stop_its_weight_in_silence(
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(caught.value.state.opt_state))
 
 
+@pytest.mark.cpu
 def test_the_guard_of_a_large_state_holds_no_second_copy_of_it():
     trainer = lj.Trainer(
         lambda params, x: sum(scaled_mean({"w": w}, x) for w in params.values()), optax.adam(0.1)

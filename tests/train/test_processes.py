@@ -15,6 +15,8 @@ import lampjax as lj
 from tests.train.problems import assert_close, assert_identical, fit
 from tests.train.worker import data, problem
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture
 def start(tmp_path):

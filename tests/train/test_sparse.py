@@ -61,6 +61,7 @@ def simple(params, ids):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.cpu
 def test_a_step_needs_no_memory_in_proportion_to_the_table(accumulate):
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
     trainer = lj.Trainer(simple, optimizer, accumulate=accumulate)
