@@ -15,6 +15,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # The tests spend their time compiling. Set this to 0 to run them on fully optimised code.
 if os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1":
     jax.config.update("jax_disable_most_optimizations", True)
+    flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):  # Later versions have only the slower code generator.
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join(flags).strip()
 jax.config.update("jax_num_cpu_devices", 4)
 # Accelerators multiply float32 matrices at lower precision unless told otherwise.
 jax.config.update("jax_default_matmul_precision", "highest")
