@@ -1,8 +1,10 @@
 """Functional autodiff and neural networks on JAX."""
 
+from lampjax import callbacks as callbacks
 from lampjax import data as data
 from lampjax import interop as interop
 from lampjax import io as io
+from lampjax import metrics as metrics
 from lampjax import models as models
 from lampjax import nn as nn
 from lampjax.autodiff import *  # noqa: F403  (each package's __all__ lists its names)

@@ -10,7 +10,7 @@ import lampjax
 #: Each part may import only from those before it.
 ORDER = [
     *("core", "kernels", "ops", "variable", "params", "autodiff", "nn", "io", "data", "debug"),
-    *("train", "interop", "models", "__init__", "examples"),
+    *("metrics", "train", "callbacks", "interop", "models", "__init__", "examples"),
 ]
 PACKAGE = Path(lampjax.__file__).parent
 

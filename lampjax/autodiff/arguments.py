@@ -8,21 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lampjax.autodiff.passes import Writes, commit, reopening, with_tickets
+from lampjax.autodiff.passes import Writes, commit, reopening, with_states
 from lampjax.core import context
 from lampjax.core.convert import to_array
 from lampjax.core.storage import Storage, wrap
 from lampjax.params import Registry, Scope
-from lampjax.params.scope import Ticket
+from lampjax.params.scope import PassState
 
 
 def _is_whole(x: Any) -> bool:
-    return isinstance(x, Storage | Registry | Scope | Ticket)
+    return isinstance(x, Storage | Registry | Scope | PassState)
 
 
 def _primal(leaf: Any) -> Any:
     """What JAX differentiates of `leaf`: an array, a Registry, or None."""
-    if isinstance(leaf, Ticket):
+    if isinstance(leaf, PassState):
         with leaf.open() as scope:
             return scope.trainable
     if isinstance(leaf, Registry | Scope):
@@ -40,7 +40,7 @@ def _primal(leaf: Any) -> Any:
 def _restored(leaf: Any, primal: Any) -> Any:
     if primal is None:
         return leaf
-    if isinstance(leaf, Ticket):
+    if isinstance(leaf, PassState):
         return dataclasses.replace(leaf, registry=_restored(leaf.registry, primal))
     if isinstance(leaf, Registry):
         return leaf.with_arrays(primal.arrays())
@@ -53,7 +53,7 @@ class Arguments:
     """A call's arguments, split into `primals` for JAX to differentiate and the rest."""
 
     def __init__(self, args: Sequence[Any], argnums: int | Sequence[int]) -> None:
-        self._given, self._args = args, with_tickets(args)
+        self._given, self._args = args, with_states(args)
         self._single = isinstance(argnums, int)
         wanted = [argnums] if isinstance(argnums, int) else list(argnums)
         if not all(-len(args) <= i < len(args) for i in wanted):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lampjax.autodiff.passes import commit, reopening, ticket_of, with_tickets
+from lampjax.autodiff.passes import commit, reopening, state_of, with_states
 from lampjax.autodiff.transforms import for_example
 from lampjax.autodiff.wide_sums import with_wide_sums
 from lampjax.core.bounds import raising
@@ -17,7 +17,7 @@ from lampjax.core.convert import is_float, narrow_leaves, to_operand
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import is_variable, unwrap, wrap
 from lampjax.params import Params, Registry, Scope
-from lampjax.params.scope import Ticket
+from lampjax.params.scope import PassState
 
 
 def scan(
@@ -51,17 +51,17 @@ def scan_entries(
     reverse: bool = False,
 ) -> tuple[Any, Any]:
     """`scan`, where step i sees slice i of the entries named in `stacked`."""
-    ticket = ticket_of(params, "lj.scan")
-    arrays = ticket.registry.arrays()
-    slices = {name: arrays[ticket.registry.entry(name).name] for name in stacked}
-    carried = {n: arrays[n] for n in _writable(ticket.registry) if n not in slices}
+    state = state_of(params, "lj.scan")
+    arrays = state.registry.arrays()
+    slices = {name: arrays[state.registry.entry(name).name] for name in stacked}
+    carried = {n: arrays[n] for n in _writable(state.registry) if n not in slices}
     init, xs = narrow_leaves((init, xs))
     last: dict[str, Any] = {}
 
-    def body(state: Any, inputs: Any) -> tuple[Any, Any]:
-        (i, carry, buffers), (x, sliced) = state, inputs
-        registry = ticket.registry.with_arrays(buffers | sliced)
-        here = for_example(dataclasses.replace(ticket, registry=registry), i)
+    def body(so_far: Any, inputs: Any) -> tuple[Any, Any]:
+        (i, carry, buffers), (x, sliced) = so_far, inputs
+        registry = state.registry.with_arrays(buffers | sliced)
+        here = for_example(dataclasses.replace(state, registry=registry), i)
         result, writes = reopening(f)(
             here if isinstance(params, Scope) else registry, _rewrapped(carry, init), x
         )
@@ -126,9 +126,9 @@ def cond(
         raise ShapeError(f"lj.cond takes one truth value but got shape {pred.shape}; see lj.where.")
     if pred.dtype != bool:
         raise TypeError(f"lj.cond takes a boolean but got dtype {pred.dtype}. Use a comparison.")
-    (first,) = with_tickets([params])
+    (first,) = with_states([params])
     registry = (
-        first.registry if isinstance(first, Ticket) else ticket_of(params, "lj.cond").registry
+        first.registry if isinstance(first, PassState) else state_of(params, "lj.cond").registry
     )
     before = {name: registry[name].value for name in _writable(registry)}
     results: list[Any] = []

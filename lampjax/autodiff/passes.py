@@ -11,7 +11,7 @@ import jax
 from lampjax.core import context
 from lampjax.core.keys import check_key
 from lampjax.params import Registry, Scope
-from lampjax.params.scope import Mode, Ticket
+from lampjax.params.scope import Mode, PassState
 
 Out = TypeVar("Out")
 ParamsT = TypeVar("ParamsT")
@@ -40,49 +40,49 @@ def apply(
     >>> params["running_mean"]
     Constant([0.2], dtype=float32)
     """
-    ticket = ticket_of(params, "lj.apply")
-    ticket = dataclasses.replace(
-        ticket,
-        key=ticket.key if key is None else check_key(key),
-        step=ticket.step if step is None else step,
-        mode=ticket.mode._replace(training=training, sealed=ticket.mode.sealed and key is None),
+    state = state_of(params, "lj.apply")
+    state = dataclasses.replace(
+        state,
+        key=state.key if key is None else check_key(key),
+        step=state.step if step is None else step,
+        mode=state.mode._replace(training=training, sealed=state.mode.sealed and key is None),
     )
-    out, written = run_pass(f, ticket, *args, **kwargs)
+    out, written = run_pass(f, state, *args, **kwargs)
     if isinstance(params, Scope):
         params.commit(written)
         return out, params
-    result: Any = ticket.registry.with_arrays(written)
+    result: Any = state.registry.with_arrays(written)
     return out, result
 
 
 def run_pass(
-    f: Callable[..., Out], ticket: Ticket, /, *args: Any, **kwargs: Any
+    f: Callable[..., Out], state: PassState, /, *args: Any, **kwargs: Any
 ) -> tuple[Out, dict[str, jax.Array]]:
-    """`f` on the opened ticket: its result, and the Buffers that it wrote."""
-    in_training = ticket.mode.training or context.current().in_training_pass
-    with context.changed(in_training_pass=in_training), ticket.open() as scope:
+    """`f` on the opened pass: its result, and the Buffers that it wrote."""
+    in_training = state.mode.training or context.current().in_training_pass
+    with context.changed(in_training_pass=in_training), state.open() as scope:
         return f(scope, *args, **kwargs), scope.written
 
 
-def ticket_of(params: object, caller: str) -> Ticket:
-    """A Scope's ticket, or a ticket for inference on a Registry."""
+def state_of(params: object, caller: str) -> PassState:
+    """A Scope's PassState, or one for inference on a Registry."""
     if isinstance(params, Scope):
-        return params.ticket()
+        return params.pass_state()
     if isinstance(params, Registry):
-        return Ticket(params, None, 0, {}, Mode(training=False))
+        return PassState(params, None, 0, {}, Mode(training=False))
     raise TypeError(
         f"{caller} takes the params, a Registry or a Scope, after the function, but got "
         f"{type(params).__name__}."
     )
 
 
-def with_tickets(args: Sequence[Any]) -> list[Any]:
-    """The arguments with each Scope as a ticket, which can cross into a JAX transform."""
-    return [arg.ticket() if isinstance(arg, Scope) else arg for arg in args]
+def with_states(args: Sequence[Any]) -> list[Any]:
+    """The arguments with each Scope as a PassState, which can cross into a JAX transform."""
+    return [arg.pass_state() if isinstance(arg, Scope) else arg for arg in args]
 
 
 def reopening(f: Callable[..., Out]) -> Callable[..., tuple[Out, Writes]]:
-    """`f` for the far side of a transform: it takes tickets, and also returns what was written."""
+    """`f` for the far side of a transform: it takes PassStates, and also returns the writes."""
 
     @functools.wraps(f, updated=())
     def reopened(*args: Any, **kwargs: Any) -> tuple[Out, Writes]:
@@ -90,7 +90,7 @@ def reopening(f: Callable[..., Out]) -> Callable[..., tuple[Out, Writes]]:
         with contextlib.ExitStack() as stack:
 
             def opened(arg: Any) -> Any:
-                if not isinstance(arg, Ticket):
+                if not isinstance(arg, PassState):
                     return arg
                 scope = stack.enter_context(arg.open())
                 writes.append(scope.written)
@@ -103,7 +103,7 @@ def reopening(f: Callable[..., Out]) -> Callable[..., tuple[Out, Writes]]:
 
 
 def commit(args: Sequence[Any], writes: Writes) -> None:
-    """Hands what a transform wrote to the Scopes that its tickets came from."""
+    """Hands what a transform wrote to the Scopes that its PassStates came from."""
     scopes = [arg for arg in args if isinstance(arg, Scope)]
     for scope, written in zip(scopes, writes, strict=True):
         scope.commit(written)

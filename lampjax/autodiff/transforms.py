@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lampjax.autodiff.passes import Writes, commit, reopening, with_tickets
+from lampjax.autodiff.passes import Writes, commit, reopening, with_states
 from lampjax.core.bounds import checked_jit
 from lampjax.core.convert import is_float, narrow_leaves, widened
 from lampjax.params import Registry, Scope
-from lampjax.params.scope import Ticket
+from lampjax.params.scope import PassState
 
 _MAY_HOLD_NUMPY = (np.ndarray, np.generic, tuple, list, dict)
 
 
 def _crossing(args: Sequence[Any]) -> list[Any]:
     """Arguments ready for a JAX transform."""
-    return [narrow_leaves(x) if isinstance(x, _MAY_HOLD_NUMPY) else x for x in with_tickets(args)]
+    return [narrow_leaves(x) if isinstance(x, _MAY_HOLD_NUMPY) else x for x in with_states(args)]
 
 
-def _carrying(f: Callable[..., Any], transformed: Callable[..., Any]) -> Callable[..., Any]:
+def _threading(f: Callable[..., Any], transformed: Callable[..., Any]) -> Callable[..., Any]:
     """A function like `f` that calls `transformed`, a transform of `reopening(f)`."""
 
     @functools.wraps(f, updated=())
@@ -54,7 +54,7 @@ def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Callable[...,
     if "out_shardings" in options:
         options["out_shardings"] = (options["out_shardings"], None)
     compiled: Any = checked_jit(reopening(f), **options) if options else _shared_jit(f)
-    call = _carrying(f, compiled)
+    call = _threading(f, compiled)
     vars(call).update(lower=compiled.lower)
     return call
 
@@ -76,7 +76,7 @@ def remat(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         # Flags such as causal=True stay Python values, and JAX finds the arrays in the closure.
         return jax.checkpoint(lambda: reopening(f)(*args, **kwargs), **options)()
 
-    return _carrying(f, transformed)
+    return _threading(f, transformed)
 
 
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -106,23 +106,25 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         means = jax.tree.map(lambda x: widened(x).mean(0).astype(x.dtype), floats)
         return out, [a | b for a, b in zip(means, counts, strict=True)]
 
-    return _carrying(f, transformed)
+    return _threading(f, transformed)
 
 
 def for_example(arg: Any, i: jax.Array) -> Any:
-    """If `arg` is a ticket, the same with keys for example or step `i` alone."""
-    if not isinstance(arg, Ticket) or arg.key is None:
+    """If `arg` is a PassState, the same with keys for example or step `i` alone."""
+    if not isinstance(arg, PassState) or arg.key is None:
         return arg
     return dataclasses.replace(arg, key=jax.random.fold_in(arg.key, i))
 
 
 def _axes(args: Sequence[Any], in_axes: Any) -> tuple[Any, ...]:
-    shared = [isinstance(arg, Registry | Scope | Ticket) for arg in args]
+    shared = [isinstance(arg, Registry | Scope | PassState) for arg in args]
     if not isinstance(in_axes, tuple | list):
         return tuple(None if is_shared else in_axes for is_shared in shared)
     axes = (None, *in_axes) if shared[0] and len(in_axes) == len(args) - 1 else tuple(in_axes)
     if len(axes) != len(args):
         raise ValueError(f"lj.vmap got in_axes {in_axes} for {len(args)} arguments.")
-    if any(isinstance(a, Ticket) and axis is not None for a, axis in zip(args, axes, strict=True)):
+    if any(
+        isinstance(a, PassState) and axis is not None for a, axis in zip(args, axes, strict=True)
+    ):
         raise ValueError("lj.vmap shares a Scope among the examples; its in_axes must be None.")
     return axes

@@ -8,37 +8,36 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.extend import core
 
-from lampjax.core import jaxprs
 from lampjax.core.convert import is_half, widened
+from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.jaxprs import Equation, Scan
+from lampjax.core.tracing.visitor import Visitor, replay
 
 
 def with_wide_sums(loop: Callable[[], Any]) -> Any:
     """`loop()`, which calls `lax.scan`."""
     program, structure = jaxprs.trace(loop)
-    return jax.tree.unflatten(structure, jaxprs.run(program, [], _rule))
+    return jax.tree.unflatten(structure, _WideSums().run(program, []))
 
 
-def _rule(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-    if eqn.primitive.name != "scan":
-        return jaxprs.bind(eqn, operands)
-    shared, init, xs = jaxprs.split_scan(eqn, operands)
-    pairs = {
-        i: (lax.stop_gradient(x), widened(x))
-        for i, x in enumerate(shared)
-        if isinstance(x, jax.core.Tracer) and is_half(x.dtype)
-    }
-    if not pairs:
-        return jaxprs.bind(eqn, operands)
+class _WideSums(Visitor[Any]):
+    def scan(self, eqn: Equation, loop: Scan) -> Sequence[Any]:
+        pairs = {
+            i: (lax.stop_gradient(x), widened(x))
+            for i, x in enumerate(loop.consts)
+            if isinstance(x, jax.core.Tracer) and is_half(x.dtype)
+        }
+        if not pairs:
+            return super().scan(eqn, loop)
 
-    def body(carry: Any, x: Any) -> tuple[Any, Any]:
-        read = [_read(*pairs[i]) if i in pairs else value for i, value in enumerate(shared)]
-        results = jaxprs.run(eqn.params["jaxpr"], [*read, *carry, *x])
-        return results[: len(init)], results[len(init) :]
+        def body(carry: Any, x: Any) -> tuple[Any, Any]:
+            read = [_read(*pairs[i]) if i in pairs else c for i, c in enumerate(loop.consts)]
+            results = replay(loop.body, [*read, *carry, *x])
+            return results[: len(carry)], results[len(carry) :]
 
-    carry, ys = lax.scan(body, init, xs, **jaxprs.scan_options(eqn))
-    return [*carry, *ys]
+        carry, ys = lax.scan(body, loop.carry, loop.xs, **loop.options)
+        return [*carry, *ys]
 
 
 @jax.custom_jvp

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.core.convert import is_float
-from lampjax.core.marks import Tag, collect, compiling, mark
+from lampjax.core.tracing.marks import Tag, collect, compiling, mark
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,6 +53,8 @@ def to_numpy(data: Any) -> npt.NDArray[Any]:
 
 def narrow(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
     """`array` in the dtype that JAX will hold it in. Raises if its numbers do not survive that."""
+    if array.dtype == bool:  # XLA takes each true to be the byte 1, which a file's need not be.
+        return np.asarray(array.view(np.uint8) != 0)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype.itemsize < array.dtype.itemsize and array.size:
         if dtype.kind in "iu":

@@ -11,6 +11,7 @@ import numpy.typing as npt
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.errors import ShapeError
 from lampjax.data.epochs import Epochs, Rows
+from lampjax.data.fields import check_aligned, columns_of, with_dicts
 
 
 class Batches(Epochs):
@@ -31,13 +32,14 @@ class Batches(Epochs):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        given = tuple(arrays) if isinstance(arrays, tuple | list) else (arrays,)
+        given = with_dicts(tuple(arrays) if isinstance(arrays, tuple | list) else (arrays,))
         fields, self.structure = jax.tree.flatten(
             given, is_leaf=lambda x: x is not given and not isinstance(x, dict)
         )
         self.arrays = [_as_column(field) for field in fields]
         super().__init__([len(array) for array in self.arrays], size, shuffle, seed)
-        _check_aligned(fields)
+        check_aligned(fields)
+        self.columns = columns_of(fields)
         whole, rest = divmod(self.examples, self.size)
         if drop_last and not whole:
             raise ValueError(f"drop_last leaves no batch of {size} from {self.examples} examples.")
@@ -57,10 +59,14 @@ class Batches(Epochs):
     def take(self, rows: Rows) -> tuple[Any, ...]:
         return jax.tree.unflatten(self.structure, [narrow(array[rows]) for array in self.arrays])
 
+    def contents(self) -> list[npt.NDArray[Any]]:
+        return self.arrays
+
     def take_into(self, rows: Rows, targets: Sequence[npt.NDArray[Any]]) -> None:
         """Writes those examples straight into one array for each field."""
         for array, target in zip(self.arrays, targets, strict=True):
-            if array.dtype == target.dtype and array.flags.c_contiguous and array.flags.aligned:
+            is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype != bool
+            if is_plain and array.dtype == target.dtype:
                 # Any other mode goes through a buffer, and any other layout copies the whole array.
                 np.take(array, rows, axis=0, out=target, mode="clip")
             else:
@@ -79,14 +85,3 @@ def _is_mapped(array: Any) -> bool:
     while array is not None and not isinstance(array, mmap.mmap):
         array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
     return array is not None
-
-
-def _check_aligned(fields: list[Any]) -> None:
-    """Rows pair up by position, which a pandas user who sorted one field would not expect."""
-    indexes = [field.index for field in fields if hasattr(field, "iloc")]
-    for index in indexes[1:]:
-        if not index.equals(indexes[0]) and index.isin(indexes[0]).all():
-            raise ValueError(
-                "the pandas objects have the same index in different orders, and Batches pairs "
-                "rows by position. Align them (y.loc[x.index]), or pass .to_numpy()."
-            )

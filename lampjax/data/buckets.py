@@ -9,6 +9,7 @@ import numpy.typing as npt
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.errors import ShapeError
 from lampjax.data.epochs import Epochs, Rows
+from lampjax.data.fields import check_aligned
 
 # Each width is one compilation, so widths are added only while the padding is above this share.
 _MOST_WIDTHS = 9
@@ -42,6 +43,7 @@ class Buckets(Epochs):
                 f"{len(fields)} fields and pad={pad!r}. For one field: Buckets((ids,), pad=(0,))."
             )
         super().__init__([len(field) for field in fields], size, shuffle, seed)
+        check_aligned(fields)
         self._fields = [_Field(i, field, pad[i]) for i, field in enumerate(fields)]
         self._lengths = _common_lengths(self._fields)
         self._by_length = np.argsort(self._lengths, kind="stable")
@@ -72,6 +74,9 @@ class Buckets(Epochs):
     def take(self, rows: Rows) -> tuple[Any, ...]:
         width = self._width[rows].max()
         return (*(field.take(rows, width) for field in self._fields), narrow(self._lengths[rows]))
+
+    def contents(self) -> list[npt.NDArray[Any]]:
+        return [self._lengths, *(field.values for field in self._fields)]
 
 
 class _Field:

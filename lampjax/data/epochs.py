@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from lampjax.core.shapes import at_least
+from lampjax.data.fields import Columns
 
 Rows = npt.NDArray[np.intp]
 
@@ -27,6 +28,7 @@ class Epochs(abc.ABC):
         if not lengths[0]:
             raise ValueError(f"{name} got no examples.")
         self.examples = lengths[0]
+        self.columns: Columns = {}
         self.size = at_least("size", size, 1)
         self.shuffle, self.seed = shuffle, at_least("seed", seed, 0)
 
@@ -41,6 +43,10 @@ class Epochs(abc.ABC):
     @abc.abstractmethod
     def take(self, rows: Rows) -> tuple[Any, ...]:
         """The batch of those examples."""
+
+    @abc.abstractmethod
+    def contents(self) -> list[npt.NDArray[Any]]:
+        """Arrays that hold all of the examples, by which a checkpoint knows its data."""
 
     def _generator(self, epoch: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, epoch])

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from lampjax.autodiff.passes import commit, reopening, with_tickets
+from lampjax.autodiff.passes import commit, reopening, with_states
 from lampjax.core.bounds import raising
-from lampjax.core.marks import Tag, collect, mark
+from lampjax.core.tracing.marks import Tag, collect, mark
 from lampjax.debug.tracing import Watcher
 from lampjax.params import Module
 from lampjax.params.globs import matching
@@ -89,7 +89,7 @@ def capture(f: Callable[..., Out], *globs: str) -> Callable[..., tuple[Out, dict
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> tuple[Out, dict[str, Any]]:
-        marker, tickets = _Marker(globs), with_tickets(args)
+        marker, states = _Marker(globs), with_states(args)
 
         def collecting(run: Callable[[], Any]) -> Any:
             def with_outputs() -> Any:
@@ -98,7 +98,7 @@ def capture(f: Callable[..., Out], *globs: str) -> Callable[..., tuple[Out, dict
 
             return raising(with_outputs)
 
-        (out, writes), outputs = marker.watch(collecting, lambda: reopening(f)(*tickets, **kwargs))
+        (out, writes), outputs = marker.watch(collecting, lambda: reopening(f)(*states, **kwargs))
         commit(args, writes)
         return out, outputs
 

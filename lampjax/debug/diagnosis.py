@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lampjax.core import jaxprs
 from lampjax.core.convert import is_float
 from lampjax.core.errors import NonFiniteError
 from lampjax.core.storage import Storage
+from lampjax.core.tracing.visitor import replay
 from lampjax.debug.blame import Origin, Value
 from lampjax.debug.inquest import Inquest, located
 from lampjax.debug.sites import Place, Recorder
@@ -123,7 +123,7 @@ def _gradient(program: Any, arrays: list[Any], wanted: list[int], outputs: list[
     def gradient(*given: Any) -> Any:
         def forward(primals: list[Any]) -> list[Any]:
             args = dict(enumerate(given)) | dict(zip(wanted, primals, strict=True))
-            results = jaxprs.run(program, list(args.values()))
+            results = replay(program, list(args.values()))
             return [results[i] for i in outputs]
 
         results, pullback = jax.vjp(forward, [given[i] for i in wanted])

@@ -11,11 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lampjax.core import jaxprs, markup
+from lampjax.core import markup
 from lampjax.core.bounds import with_faults
 from lampjax.core.stats import stats_of, unreadable
+from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
+from lampjax.core.tracing.visitor import Path, Visitor, replay
 from lampjax.debug.blame import FRESH, Origin, Value, by_kind, labels_in, spoiled, spread
-from lampjax.debug.sites import Path, Recorder, is_backward, plain_call
+from lampjax.debug.sites import Recorder, is_backward
 
 #: An equation in a loop gets an Origin for each of this many steps, and one for all later ones.
 _MOST_STEPS = 16
@@ -23,7 +26,7 @@ _MOST_STEPS = 16
 _CARRIERS = ("stop_gradient", "convert_element_type", "broadcast_in_dim", "copy")
 
 
-class Inquest:
+class Inquest(Visitor[Any]):
     """Runs programs on Values. A bad index raises; NaN and infinities are put down to Origins."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -58,15 +61,15 @@ class Inquest:
             blame[entries] = made[0]
         return Value(array, blame)
 
-    def run(self, program: Any, args: Sequence[Value], path: Path = ()) -> list[Value]:
-        def rule(eqn: Any, operands: list[Any]) -> Sequence[Value]:
-            here = (*(id(outer) for outer, _ in path), id(eqn))
-            values = [self.entering(x, key=(here, i)) for i, x in enumerate(operands)]
-            results = self._equation(eqn, values, path)
-            return [*map(self._gone_backward, results)] if is_backward(eqn) else results
-
-        results = jaxprs.run(program, args, rule)
+    def run(self, program: Program, args: Sequence[Value]) -> list[Value]:
+        results = super().run(program, args)
         return [self.entering(x, key=(id(program), i)) for i, x in enumerate(results)]
+
+    def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Value]:
+        here = (*(id(outer) for outer, _ in self.path), id(eqn))
+        values = [self.entering(x, key=(here, i)) for i, x in enumerate(operands)]
+        results = super().visit(eqn, values)
+        return [*map(self._gone_backward, results)] if is_backward(eqn) else results
 
     def _gone_backward(self, value: Value) -> Value:
         """`value`, put down to twins of its Origins that say so. `f` may take gradients itself."""
@@ -80,20 +83,13 @@ class Inquest:
                 blame[value.blame == label] = made[0]
         return Value(value.array, blame)
 
-    def _equation(self, eqn: Any, operands: list[Value], path: Path) -> Sequence[Value]:
-        here: Path = (*path, (eqn, None))
-        name = eqn.primitive.name
-        if name == "while" or (name == "scan" and eqn.params["length"]):
-            loop = self._scan if name == "scan" else self._while
-            whole = functools.partial(jaxprs.bind, eqn)
-            return self._at_once(eqn, whole, operands) or loop(eqn, operands, path)
-        if name == "cond":
-            return self.run(eqn.params["branches"][int(operands[0].array)], operands[1:], here)
-        if (program := plain_call(eqn)) is not None:
-            return self.run(program, operands, here)
-        return self._primitive(eqn, operands, here)
+    def cond(
+        self, eqn: Equation, branches: Sequence[Program], index: Value, args: list[Value]
+    ) -> list[Value]:
+        return self.run_inside(eqn, branches[int(index.array)], args)
 
-    def _primitive(self, eqn: Any, operands: list[Value], path: Path) -> list[Value]:
+    def primitive(self, eqn: Equation, operands: list[Value]) -> list[Value]:
+        path: Path = (*self.path, (eqn, None))
         run = functools.partial(jaxprs.bind, eqn)
         try:
             results = run([value.array for value in operands])
@@ -150,30 +146,34 @@ class Inquest:
         unread = not fresh and any(self.origins[i].place is None for i in labels_in(values))
         return None if fresh or unread else values
 
-    def _step(self, body: Any, args: list[Value], path: Path) -> list[Value]:
-        whole = functools.partial(jaxprs.run, body)
-        return self._at_once(body, whole, args) or self.run(body, args, path)
+    def _step(self, eqn: Equation, body: Program, args: list[Value], i: int) -> list[Value]:
+        whole = functools.partial(replay, body)
+        return self._at_once(body, whole, args) or self.run_inside(eqn, body, args, i)
 
-    def _scan(self, eqn: Any, operands: list[Value], path: Path) -> list[Value]:
-        consts, carry, xs = jaxprs.split_scan(eqn, operands)
-        xs = [Value(_on_host(array), blame) for array, blame in xs]
-        order = slice(None, None, -1 if eqn.params["reverse"] else 1)
-        ys = []
-        for i in range(eqn.params["length"])[order]:
+    def scan(self, eqn: Equation, loop: Scan) -> list[Value]:
+        if not loop.options["length"]:
+            return self.primitive(eqn, loop.operands)
+        if results := self._at_once(eqn, functools.partial(jaxprs.bind, eqn), loop.operands):
+            return results
+        xs = [Value(_on_host(array), blame) for array, blame in loop.xs]
+        order = slice(None, None, -1 if loop.options["reverse"] else 1)
+        carry, ys = loop.carry, []
+        for i in range(loop.options["length"])[order]:
             x = [_trimmed(array[i], None if blame is None else blame[i]) for array, blame in xs]
-            results = self._step(eqn.params["jaxpr"], [*consts, *carry, *x], (*path, (eqn, i)))
+            results = self._step(eqn, loop.body, [*loop.consts, *carry, *x], i)
             carry = results[: len(carry)]
             ys.append(results[len(carry) :])
         return [*carry, *map(_stacked, zip(*ys[order], strict=True))]
 
-    def _while(self, eqn: Any, operands: list[Value], path: Path) -> list[Value]:
-        cond_consts, body_consts, carry = jaxprs.split_while(eqn, operands)
+    def while_loop(self, eqn: Equation, loop: While) -> list[Value]:
+        if results := self._at_once(eqn, functools.partial(jaxprs.bind, eqn), loop.operands):
+            return results
+        carry = loop.carry
         for i in itertools.count():
-            here = (*path, (eqn, i))
-            (test,) = self.run(eqn.params["cond_jaxpr"], [*cond_consts, *carry], here)
+            (test,) = self.run_inside(eqn, loop.test, [*loop.test_consts, *carry], i)
             if not (live := np.asarray(test.array)).any():
                 break
-            new = self._step(eqn.params["body_jaxpr"], [*body_consts, *carry], here)
+            new = self._step(eqn, loop.body, [*loop.body_consts, *carry], i)
             carry = new if live.all() else [_lanes(live, *p) for p in zip(new, carry, strict=True)]
         return carry
 

@@ -11,10 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from lampjax.core import jaxprs
-from lampjax.core.marks import Tag, mark, mark_p
+from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
+from lampjax.core.tracing.marks import Tag, mark, mark_p
+from lampjax.core.tracing.visitor import Path, Visitor
 from lampjax.debug.lines import callers, is_ours, lines_of
-from lampjax.debug.sites import Path, Place, Recorder, is_backward, plain_call, site_numbers
+from lampjax.debug.sites import Place, Recorder, is_backward, site_numbers
 from lampjax.debug.steps import Step, WengertList
 from lampjax.debug.tracing import inputs_of, program_of
 from lampjax.params.module import path_of
@@ -45,7 +47,7 @@ def wengert(f: Callable[..., Any], /, *args: Any) -> WengertList:
         flows.append(_Flow(pending=Step(0, op, (), aval.shape, aval.dtype, name=x.name)))
         if op == "input":  # A parameter is listed where it is first read.
             lister.listed(flows[-1])
-    for flow in lister.run(program, flows, ()):
+    for flow in lister.run(program, flows):
         lister.listed(flow)
     uses = collections.Counter(parent for step in lister.steps for parent in step.parents)
     return WengertList(dataclasses.replace(step, uses=uses[step.id]) for step in lister.steps)
@@ -82,7 +84,7 @@ class _Flow:
     backward_of: int | None = None
 
 
-class _Lister:
+class _Lister(Visitor[_Flow]):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.steps: list[Step] = []
@@ -98,21 +100,14 @@ class _Lister:
             self.steps.append(dataclasses.replace(flow.pending, id=flow.id, parents=parents))
         return flow.id
 
-    def run(self, program: Any, args: Sequence[_Flow], path: Path) -> list[_Flow]:
-        def rule(eqn: Any, operands: list[Any]) -> Sequence[_Flow]:
-            return self._equation(eqn, [*map(self._flow, operands)], (*path, (eqn, None)))
-
-        return [*map(self._flow, jaxprs.run(program, args, rule))]
-
-    def _flow(self, x: Any) -> _Flow:
-        if isinstance(x, _Flow):
-            return x
+    def constant(self, x: Any) -> _Flow:
         if not np.ndim(x):
             return _Flow()
         constant = _Flow(pending=Step(0, "constant", (), x.shape, x.dtype))
         return self._constants.setdefault(id(x), constant)
 
-    def _equation(self, eqn: Any, operands: list[_Flow], path: Path) -> Sequence[_Flow]:
+    def visit(self, eqn: Equation, operands: list[_Flow]) -> Sequence[_Flow]:
+        path: Path = (*self.path, (eqn, None))
         place = self._recorder.place(path)
         if _is_result(eqn):
             parents = _in_order(_merged(operands), _merged(self._given.pop(place.site, [])))
@@ -120,10 +115,13 @@ class _Lister:
         if eqn.primitive is mark_p and isinstance(eqn.params["tag"], _Operand):
             self._given[place.site] += operands
         worth_opening = _is_the_users if place.site is None else _is_result
-        if any(map(worth_opening, jaxprs.inner_equations(eqn))) and (
-            results := self._inside(eqn, operands, path)
-        ):
-            return results
+        if any(map(worth_opening, jaxprs.inner_equations(eqn))):
+            return super().visit(eqn, operands)
+        return self.primitive(eqn, operands)
+
+    def primitive(self, eqn: Equation, operands: list[_Flow]) -> Sequence[_Flow]:
+        path: Path = (*self.path, (eqn, None))
+        place = self._recorder.place(path)
         if place.site is not None and any(is_backward(outer) for outer, _ in path):
             parents = _merged(operands, place.site)
             for parent in parents:
@@ -140,22 +138,22 @@ class _Lister:
             self.listed(flow)
         return flows
 
-    def _inside(self, eqn: Any, operands: list[_Flow], path: Path) -> list[_Flow] | None:
-        match eqn.primitive.name:
-            case "scan":
-                return self.run(eqn.params["jaxpr"], operands, path)
-            case "while":
-                _, consts, carry = jaxprs.split_while(eqn, operands)
-                return self.run(eqn.params["body_jaxpr"], [*consts, *carry], path)
-            case "cond":
-                taken = [self.run(branch, operands[1:], path) for branch in eqn.params["branches"]]
-                place = self._recorder.place(path)._replace(op="cond")
-                return [
-                    _Flow(_merged([operands[0], *each]), _step(var, place, path))
-                    for var, each in zip(eqn.outvars, zip(*taken, strict=True), strict=True)
-                ]
-        program = plain_call(eqn)
-        return None if program is None else self.run(program, operands, path)
+    def scan(self, eqn: Equation, loop: Scan) -> list[_Flow]:
+        return self.run_inside(eqn, loop.body, loop.operands)
+
+    def while_loop(self, eqn: Equation, loop: While) -> list[_Flow]:
+        return self.run_inside(eqn, loop.body, [*loop.body_consts, *loop.carry])
+
+    def cond(
+        self, eqn: Equation, branches: Sequence[Program], index: _Flow, args: list[_Flow]
+    ) -> list[_Flow]:
+        path: Path = (*self.path, (eqn, None))
+        taken = [self.run_inside(eqn, branch, args) for branch in branches]
+        place = self._recorder.place(path)._replace(op="cond")
+        return [
+            _Flow(_merged([index, *each]), _step(var, place, path))
+            for var, each in zip(eqn.outvars, zip(*taken, strict=True), strict=True)
+        ]
 
 
 def _merged(operands: Sequence[_Flow], backward_of: int | None = None) -> Any:

@@ -7,13 +7,15 @@ through every transform, into the backward pass too.
 import copy
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
 
-from lampjax.core import context, jaxprs
+from lampjax.core import context
+from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.visitor import Path
 from lampjax.debug.lines import Line, lines_of, users_line
 from lampjax.debug.tracing import Watcher
 from lampjax.nn import Repeat
@@ -21,9 +23,6 @@ from lampjax.params import Module
 from lampjax.params.module import describe
 
 _SCOPE = re.compile(r"lampjax_site_(\d+)")
-
-#: An equation, after the loops and calls that it is inside. A loop comes with its current step.
-Path = tuple[tuple[Any, int | None], ...]
 
 
 class Site(NamedTuple):
@@ -128,14 +127,7 @@ def is_backward(eqn: Any) -> bool:
 
 
 def _is_call(eqn: Any) -> bool:
-    return eqn.primitive.name in ("scan", "while", "cond") or plain_call(eqn) is not None
-
-
-def plain_call(eqn: Any) -> Any:
-    """The program that `eqn` does nothing but call, or None."""
-    program = jaxprs.called(eqn)
-    inputs: Sequence[Any] = getattr(program, "jaxpr", program).invars if program else ()
-    return program if len(inputs) == len(eqn.invars) else None
+    return eqn.primitive.name in ("scan", "while", "cond") or jaxprs.called(eqn) is not None
 
 
 def _caller() -> tuple[Module | None, Line | None]:

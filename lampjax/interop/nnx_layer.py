@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lampjax.core import jaxprs
 from lampjax.core.keys import is_key
+from lampjax.core.tracing import jaxprs
 from lampjax.interop import bridge
 from lampjax.params import Params
 

@@ -7,91 +7,81 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 
-from lampjax.core import jaxprs
-from lampjax.core.marks import mark_p
+from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
+from lampjax.core.tracing.marks import mark_p
+from lampjax.core.tracing.visitor import Visitor
 
 _IDENTITIES = {mark_p.name, "device_put", "optimization_barrier", "sharding_constraint", "stage"}
 
 
-def plain(program: Any, args: Sequence[Any]) -> list[Any]:
+def plain(program: Program, args: Sequence[Any]) -> list[Any]:
     """The results of `program`, with no marks, inner calls, scans, branches or pooling."""
-    return jaxprs.run(program, args, _equation)
+    return _Plain().run(program, args)
 
 
-def _equation(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-    if eqn.primitive.name in _IDENTITIES:
-        return operands
-    match eqn.primitive.name:
-        case "scan":
-            return _unrolled(eqn, operands)
-        case "cond":
-            return _selected(eqn, *operands)
-        case "while":
-            return _loop(eqn, operands)
-        case "platform_index":  # `_selected` does not read it.
-            return [0]
-        case "stack":
-            return [_stacked(operands, eqn.params["axis"])]
-        case "unstack":
-            x, axis = operands[0], eqn.params["axis"]
-            return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
-        case "tile":
-            x = operands[0]
-            for axis, times in enumerate(eqn.params["reps"]):
-                x = lax.concatenate([x] * times, axis)
-            return [x]
-        case "pad":
-            return [_padded(operands[0], operands[1], eqn.params["padding_config"])]
-        case "conv_general_dilated":
-            return _convolution(eqn, *operands)
-        case "reduce_window_max":
-            return [_by_slices(eqn, operands[0], lax.max, -jnp.inf)]
-        case "reduce_window_min":
-            return [_by_slices(eqn, operands[0], lax.min, jnp.inf)]
-        case "reduce_window_sum":
-            return [_by_slices(eqn, operands[0], lax.add, 0)]
-    if (inner := jaxprs.called(eqn)) is not None and not eqn.primitive.name.startswith("reduce"):
-        return plain(inner, operands)
-    return jaxprs.bind(eqn, operands)
+class _Plain(Visitor[Any]):
+    def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        if eqn.primitive.name in _IDENTITIES:
+            return operands
+        match eqn.primitive.name:
+            case "platform_index":  # `cond` does not read it.
+                return [0]
+            case "stack":
+                return [_stacked(operands, eqn.params["axis"])]
+            case "unstack":
+                x, axis = operands[0], eqn.params["axis"]
+                return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+            case "tile":
+                x = operands[0]
+                for axis, times in enumerate(eqn.params["reps"]):
+                    x = lax.concatenate([x] * times, axis)
+                return [x]
+            case "pad":
+                return [_padded(operands[0], operands[1], eqn.params["padding_config"])]
+            case "conv_general_dilated":
+                return _convolution(eqn, *operands)
+            case "reduce_window_max":
+                return [_by_slices(eqn, operands[0], lax.max, -jnp.inf)]
+            case "reduce_window_min":
+                return [_by_slices(eqn, operands[0], lax.min, jnp.inf)]
+            case "reduce_window_sum":
+                return [_by_slices(eqn, operands[0], lax.add, 0)]
+        return jaxprs.bind(eqn, operands)
 
+    def scan(self, eqn: Equation, loop: Scan) -> Sequence[Any]:
+        length, order = loop.options["length"], -1 if loop.options["reverse"] else 1
+        if not isinstance(length, int):
+            raise ValueError("it has a scan over the batch axis")
+        carry, steps = loop.carry, []
+        for i in range(length)[::order]:
+            at = [lax.index_in_dim(x, i, keepdims=False) for x in loop.xs]
+            results = self.run(loop.body, [*loop.consts, *carry, *at])
+            carry = results[: len(carry)]
+            steps.append(results[len(carry) :])
+        return [*carry, *(_stacked(ys[::order], 0) for ys in zip(*steps, strict=True))]
 
-def _unrolled(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
-    length, order = eqn.params["length"], -1 if eqn.params["reverse"] else 1
-    if not isinstance(length, int):
-        raise ValueError("it has a scan over the batch axis")
-    consts, carry, xs = jaxprs.split_scan(eqn, operands)
-    steps = []
-    for i in range(length)[::order]:
-        at = [lax.index_in_dim(x, i, keepdims=False) for x in xs]
-        results = plain(eqn.params["jaxpr"], [*consts, *carry, *at])
-        carry = results[: len(carry)]
-        steps.append(results[len(carry) :])
-    return [*carry, *(_stacked(ys[::order], 0) for ys in zip(*steps, strict=True))]
+    def cond(
+        self, eqn: Equation, branches: Sequence[Program], index: Any, args: list[Any]
+    ) -> Sequence[Any]:
+        if platforms := eqn.params.get("branches_platforms"):
+            chosen = next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
+            return self.run(branches[chosen], args)
+        results = self.run(branches[0], args)
+        for i, branch in enumerate(branches[1:], 1):
+            pairs = zip(self.run(branch, args), results, strict=True)
+            results = [
+                lax.select(lax.eq(index, lax.full_like(index, i)), new, old) for new, old in pairs
+            ]
+        return results
 
-
-def _selected(eqn: core.JaxprEqn, index: Any, *args: Any) -> list[Any]:
-    branches = eqn.params["branches"]
-    if platforms := eqn.params.get("branches_platforms"):
-        chosen = next(i for i, names in enumerate(platforms) if names is None or "cpu" in names)
-        return plain(branches[chosen], args)
-    results = plain(branches[0], args)
-    for i, branch in enumerate(branches[1:], 1):
-        pairs = zip(plain(branch, args), results, strict=True)
-        results = [
-            lax.select(lax.eq(index, lax.full_like(index, i)), new, old) for new, old in pairs
-        ]
-    return results
-
-
-def _loop(eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
-    cond_consts, body_consts, init = jaxprs.split_while(eqn, operands)
-    return lax.while_loop(
-        lambda carry: plain(eqn.params["cond_jaxpr"], [*cond_consts, *carry])[0],
-        lambda carry: plain(eqn.params["body_jaxpr"], [*body_consts, *carry]),
-        init,
-    )
+    def while_loop(self, eqn: Equation, loop: While) -> Sequence[Any]:
+        return lax.while_loop(
+            lambda carry: self.run(loop.test, [*loop.test_consts, *carry])[0],
+            lambda carry: self.run(loop.body, [*loop.body_consts, *carry]),
+            loop.carry,
+        )
 
 
 def _stacked(xs: Sequence[Any], axis: int) -> jax.Array:
@@ -118,7 +108,7 @@ def _padded(x: jax.Array, value: Any, padding: Sequence[tuple[int, int, int]]) -
     return x
 
 
-def _convolution(eqn: core.JaxprEqn, x: jax.Array, kernel: jax.Array) -> Sequence[Any]:
+def _convolution(eqn: Equation, x: jax.Array, kernel: jax.Array) -> Sequence[Any]:
     """A transposed convolution as an ordinary one, over an input with zeros spread through it."""
     options = eqn.params
     if max(options["lhs_dilation"], default=1) > 1 or min(map(min, options["padding"])) < 0:
@@ -131,7 +121,7 @@ def _convolution(eqn: core.JaxprEqn, x: jax.Array, kernel: jax.Array) -> Sequenc
 
 
 def _by_slices(
-    eqn: core.JaxprEqn, x: jax.Array, combine: Callable[..., jax.Array], neutral: float
+    eqn: Equation, x: jax.Array, combine: Callable[..., jax.Array], neutral: float
 ) -> jax.Array:
     """A window reduction, one axis at a time. The converter's pooling nodes fail to run."""
     if not jnp.issubdtype(x.dtype, jnp.floating) and neutral:

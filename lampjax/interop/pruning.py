@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lampjax.core import jaxprs
+from jax.extend.core import ClosedJaxpr
+
+from lampjax.core.tracing.jaxprs import Equation
+from lampjax.core.tracing.visitor import Replay
 
 
-def run_for(outputs: Iterable[int], program: Any, args: Sequence[Any]) -> list[Any]:
+def run_for(outputs: Iterable[int], program: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
     """The results of `program` at those positions."""
     outputs = list(outputs)
     needed, kept = {id(program.jaxpr.outvars[i]) for i in outputs}, set()
@@ -15,8 +18,9 @@ def run_for(outputs: Iterable[int], program: Any, args: Sequence[Any]) -> list[A
             needed.update(map(id, eqn.invars))
             kept.add(id(eqn))
 
-    def rule(eqn: Any, operands: list[Any]) -> Sequence[Any]:
-        return jaxprs.bind(eqn, operands) if id(eqn) in kept else [None] * len(eqn.outvars)
+    class Pruned(Replay):
+        def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+            return super().visit(eqn, operands) if id(eqn) in kept else [None] * len(eqn.outvars)
 
-    results = jaxprs.run(program, args, rule)
+    results = Pruned().run(program, args)
     return [results[i] for i in outputs]

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -24,7 +25,13 @@ Bytes: TypeAlias = npt.NDArray[np.uint8]
 def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"expected a path, as a string or a Path, but got {type(path).__name__}.")
-    return Path(os.fsdecode(path)).expanduser()
+    text = os.fsdecode(path)
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", text):  # A Path has made one slash of the two.
+        raise ValueError(
+            f"{text} is a URL, and lampjax reads and writes only the file system. Mount the bucket "
+            "(with gcsfuse or mountpoint-s3, say) and give its folder, or copy the file."
+        )
+    return Path(text).expanduser()
 
 
 def _check_regular(path: Path) -> None:

@@ -1,31 +1,34 @@
-"""Saving and loading Registries."""
+"""Saving and loading Registries, and pytrees that hold them."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax.sharding import Mesh
+from jax.sharding import NamedSharding
 
 from lampjax.core.convert import as_dtype, is_float, narrow
 from lampjax.core.errors import ShapeError
+from lampjax.core.keys import is_key
 from lampjax.core.shapes import Shape
-from lampjax.core.sharding import checked_mesh, split_weight
-from lampjax.core.storage import TensorLike
-from lampjax.io import container
+from lampjax.core.sharding import checked_mesh, replicated
+from lampjax.io import container, trees
 from lampjax.io.files import PathLike, as_path, copied, on_host
 from lampjax.io.manifest import Manifest, metadata_for, stored_name, verified
 from lampjax.params import Module, Registry
+from lampjax.params.sharding import MeshLike, Sharding, new_layouts
 from lampjax.params.spec import Entry
 
+Tree = TypeVar("Tree")
 #: Entries with their arrays, by name.
 _Found = dict[str, tuple[Entry, npt.NDArray[Any]]]
 
 
-def save(path: PathLike, params: Mapping[str, TensorLike]) -> None:
-    """Writes a Registry, or a mapping from names to tensors, as one safetensors file.
+def save(path: PathLike, params: Any) -> None:
+    """Writes a Registry, or any pytree of arrays, Registries and keys, as one safetensors file.
 
     Kinds, frozen flags and a checksum go into its metadata. If the save fails or is killed, an
     earlier file stays whole.
@@ -37,30 +40,47 @@ def save(path: PathLike, params: Mapping[str, TensorLike]) -> None:
     True
     """
     target = as_path(path)
-    if not isinstance(params, Mapping) or not all(
-        isinstance(name, str) and not isinstance(x, Mapping) for name, x in params.items()
-    ):
-        raise TypeError(
-            "save takes a Registry, such as model.init(key) or state.params, or a flat mapping "
-            f"from names to tensors, but got a {type(params).__name__} that is neither."
-        )
-    params = params if isinstance(params, Registry) else Registry(params)
-    arrays = {}
-    for name, x in params.arrays().items():
-        array = on_host(x, name)
-        # NumPy leaves, which a tree map can leave, are saved as the Registry would read them.
-        arrays[stored_name(name)] = array if isinstance(x, jax.Array) else narrow(array)
-    manifest = Manifest(list(params.entries), params.layout)
+    if isinstance(params, Module):
+        raise TypeError("a model holds no values. Save its Registry, such as state.params.")
+    if _is_flat(params):
+        registry = params if isinstance(params, Registry) else Registry(params)
+        pairs, layout = [], registry.layout
+        for entry, x in zip(registry.entries, registry.arrays().values(), strict=True):
+            array = on_host(x, entry.name)
+            # NumPy leaves, which a tree map can leave, are saved as the Registry would read them.
+            pairs.append((entry, array if isinstance(x, jax.Array) else narrow(array)))
+    else:
+        pairs, layout = trees.flattened(params), None
+    arrays = {stored_name(entry.name): x for entry, x in pairs}
+    manifest = Manifest([entry for entry, _ in pairs], layout)
     container.write(target, arrays, metadata_for(manifest, arrays))
 
 
-def load(
-    path: PathLike, like: Module | Registry | None = None, *, mesh: Mesh | None = None
-) -> Registry:
-    """The Registry in a safetensors file, which `save` or another tool wrote.
+def _is_flat(tree: Any) -> bool:
+    """Whether it is a Registry, or maps names to tensors as one does."""
 
-    With `like`, names, shapes and dtypes must be those of that model or Registry, and the error
-    lists every difference. With a `mesh`, each entry is read straight into its shards.
+    def is_tensor(x: Any) -> bool:
+        if isinstance(x, list | tuple):
+            return all(isinstance(n, int | float) for n in jax.tree.leaves(x)) and type(x) is list
+        return isinstance(x, int | float) or (hasattr(x, "__array__") and not is_key(x))
+
+    return isinstance(tree, Registry) or (
+        isinstance(tree, Mapping)
+        and all(isinstance(k, str) and is_tensor(x) for k, x in tree.items())
+    )
+
+
+@overload
+def load(
+    path: PathLike, like: Module | Registry | None = None, *, mesh: MeshLike | None = None
+) -> Registry: ...
+@overload
+def load(path: PathLike, like: Tree, *, mesh: MeshLike | None = None) -> Tree: ...
+def load(path: PathLike, like: Any = None, *, mesh: MeshLike | None = None) -> Any:
+    """The Registry in a safetensors file, which `save` or another tool wrote, or the pytree `like`.
+
+    With `like`, names, shapes and dtypes must be those of that model, Registry or tree, and the
+    error lists every difference. With a `mesh`, each entry is read straight into its shards.
 
     >>> path = getfixture("tmp_path") / "weights.safetensors"
     >>> model = nn.Linear(3, 2)
@@ -69,8 +89,6 @@ def load(
     ['bias', 'weight']
     """
     path = as_path(path)
-    wanted = None if like is None else _wanted(like)
-    mesh = None if mesh is None else checked_mesh(mesh)
     contents = container.read(path)
     manifest = verified(path, contents)
     if manifest is None:
@@ -78,23 +96,50 @@ def load(
     else:
         found = {e.name: (e, contents.arrays[stored_name(e.name)]) for e in manifest.entries}
         layout = manifest.layout
-    if wanted is not None:
+    if not isinstance(like, Module | Registry | None):
+        return _tree_like(like, path, found, mesh)
+    if like is not None:
+        wanted = _wanted(like)
         _check_same(path, found, wanted.entries)
         found = {
             name: (wanted.entries[name].adopt(entry, flagged=manifest is not None), x)
             for name, (entry, x) in found.items()
         }
         layout = wanted.layout
-
-    pairs = []
-    for name, (entry, x) in found.items():
-        try:
-            if manifest is not None:
-                as_dtype(x.dtype)  # Our own 64-bit weights come back exactly or not at all.
-            pairs.append((entry, _on_devices(x, mesh)))
-        except ValueError as error:
-            raise ValueError(f"{path}: {name}: {error}") from None
+    layouts = new_layouts(mesh, {name: x.shape for name, (_, x) in found.items()})
+    pairs = [
+        (entry, _on_devices(f"{path}: {name}", x, layouts.get(name), exact=manifest is not None))
+        for name, (entry, x) in found.items()
+    ]
     return Registry.from_entries(pairs, layout)
+
+
+def _tree_like(like: Tree, path: Path, found: _Found, mesh: MeshLike | None) -> Tree:
+    if _is_flat(like):  # Its lists are tensors, as they were for `save`.
+        like = {k: np.array(x) if isinstance(x, list) else x for k, x in like.items()}  # type: ignore[attr-defined,assignment]
+    leaves = trees.leaves_of(like)
+    wanted = {}
+    for name, leaf in leaves.items():
+        x = leaf.data
+        if not jnp.issubdtype(x.dtype, jnp.number) and x.dtype != bool:
+            raise TypeError(f"like is a model or a pytree of arrays, but holds {leaf.value!r}.")
+        wanted[name] = _WantedEntry(Entry(name, x.shape, x.dtype.name), x.shape, x.dtype)
+    _check_same(path, found, wanted)
+    # A moment of another shape than its weight is not split as that is.
+    entries = {n: x.entry for n, x in leaves.items() if x.entry and x.entry.shape == x.data.shape}
+    layouts = new_layouts(mesh, {entry.name: entry.shape for entry in entries.values()})
+    values = {}
+    for name, leaf in leaves.items():
+        x, sharding = found[name][1], getattr(leaf.value, "sharding", None)
+        if not isinstance(leaf.value, jax.Array | jax.ShapeDtypeStruct):
+            values[name] = copied(x)
+            continue
+        if mesh is not None:
+            whole = replicated(mesh.mesh if isinstance(mesh, Sharding) else checked_mesh(mesh))
+            sharding = layouts[entries[name].name] if name in entries else whole
+        sharding = sharding if isinstance(sharding, NamedSharding) else None
+        values[name] = _on_devices(f"{path}: {name}", x, sharding, exact=True)
+    return trees.rebuilt(like, values, {name: entry.frozen for name, (entry, _) in found.items()})
 
 
 def _foreign(name: str, x: npt.NDArray[Any]) -> tuple[Entry, npt.NDArray[Any]]:
@@ -102,12 +147,18 @@ def _foreign(name: str, x: npt.NDArray[Any]) -> tuple[Entry, npt.NDArray[Any]]:
     return Entry(name, x.shape, dtype.name, "parameter" if is_float(dtype) else "buffer"), x
 
 
-def _on_devices(x: npt.NDArray[Any], mesh: Mesh | None) -> jax.Array:
-    # On CPU a device array may share a NumPy array's memory, which must not be the file's.
-    if mesh is None:
-        return jax.device_put(narrow(copied(x)))
-    sharding = split_weight(mesh, x.shape)
-    return jax.make_array_from_callback(x.shape, sharding, lambda at: narrow(copied(x[at])))
+def _on_devices(
+    what: str, x: npt.NDArray[Any], sharding: NamedSharding | None, exact: bool
+) -> jax.Array:
+    try:
+        if exact:
+            as_dtype(x.dtype)  # Our own 64-bit weights come back exactly or not at all.
+        # On CPU a device array may share a NumPy array's memory, which must not be the file's.
+        if sharding is None:
+            return jax.device_put(narrow(copied(x)))
+        return jax.make_array_from_callback(x.shape, sharding, lambda at: narrow(copied(x[at])))
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from None
 
 
 class _WantedEntry(NamedTuple):
@@ -133,8 +184,6 @@ def _wanted(like: Module | Registry) -> _Wanted:
     if isinstance(like, Registry):
         pairs = zip(like.entries, like.arrays().values(), strict=True)
         return _Wanted({e.name: _WantedEntry(e, x.shape, x.dtype) for e, x in pairs}, like.layout)
-    if not isinstance(like, Module):
-        raise TypeError(f"like must be a Module or a Registry, not {type(like).__name__}.")
     entries, layout = {}, None
     for name, declared in like.parameters().items():
         frozen = not declared.trainable and declared.kind != "buffer"

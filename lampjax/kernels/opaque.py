@@ -16,9 +16,9 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
-from lampjax.core import jaxprs
 from lampjax.core.convert import is_float
 from lampjax.core.sharding import mesh_of, meshes_of
+from lampjax.core.tracing.visitor import replay
 from lampjax.kernels.backward import jvp_of_some, with_backward
 from lampjax.kernels.entry import Entry
 
@@ -87,7 +87,7 @@ def _either(fast: Callable[..., Any], stand_in: Callable[..., Any], args: Sequen
 
 
 def _run(*operands: Array, fast: core.ClosedJaxpr, plain: object) -> list[Array]:
-    return jaxprs.run(fast, operands)
+    return replay(fast, operands)
 
 
 def _lower(ctx: Any, *operands: Any, fast: core.ClosedJaxpr, plain: Callable[..., Any]) -> Any:

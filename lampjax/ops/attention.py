@@ -1,6 +1,5 @@
 """Scaled dot-product attention."""
 
-import dataclasses
 import math
 from typing import Any, Literal, TypeAlias
 
@@ -12,7 +11,6 @@ from lampjax.core.bounds import check_index, poison
 from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
-from lampjax.core.marks import Tag, mark
 from lampjax.core.op import Floats, Index, Mask, Tensor, op
 from lampjax.core.shapes import Shape
 from lampjax.kernels.reference.attention import Operands, Options
@@ -21,11 +19,6 @@ from lampjax.kernels.reference.products import promoted
 from lampjax.ops.checks import check_count, check_range
 
 Causal: TypeAlias = bool | Literal["start", "end"]
-
-
-@dataclasses.dataclass(frozen=True)
-class AttentionDropout(Tag):
-    """Marks a program that drops attention weights."""
 
 
 @op
@@ -161,6 +154,6 @@ def _attend(
     rate = check_range("dropout", rate, 0, 1)
     if not isinstance(rate, Array) and rate == 0:
         return kernels.attend(options, x).swapaxes(1, 2)
-    draws = Draws.of(check_key(key), mark(rate, AttentionDropout()), x.q.shape[:3])
+    draws = Draws.of(check_key(key), rate, x.q.shape[:3])
     y = kernels.attend(options, x._replace(dropout=draws)).swapaxes(1, 2)
     return (widened(y) / (1 - rate + (rate == 1))).astype(y.dtype)

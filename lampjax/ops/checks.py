@@ -11,8 +11,8 @@ from jax import Array
 
 from lampjax.core.bounds import Bounds, poison
 from lampjax.core.convert import is_float
-from lampjax.core.marks import mark
 from lampjax.core.shapes import is_symbolic
+from lampjax.core.tracing.marks import mark
 
 
 class DomainError(IndexError, ValueError):

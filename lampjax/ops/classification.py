@@ -11,6 +11,7 @@ from lampjax.core.op import Floats, Index, op
 from lampjax.kernels import cross_entropies
 from lampjax.kernels.reference.cross_entropy import picked
 from lampjax.ops.checks import check_reduction
+from lampjax.ops.means import mean_loss
 
 
 @op(widen=True)
@@ -107,5 +108,4 @@ def _classification_loss(
         return each
     if reduction == "sum":
         return each.sum()
-    total = _weighted(kept.astype(each.dtype), labels, weights).sum()
-    return each.sum() / jnp.where(total == 0, 1, total)
+    return mean_loss(each, _weighted(kept.astype(each.dtype), labels, weights).sum())

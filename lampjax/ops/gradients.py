@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from lampjax.core import jaxprs
 from lampjax.core.convert import is_float, to_array
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Tensor, op
+from lampjax.core.tracing.visitor import replay
 
 
 @op
@@ -100,6 +100,6 @@ def zip_backward(x: Tensor, fn: Callable[[Any], Any]) -> Array:
 
     # What fn closes over goes in as operands, so that it outlives the trace that made it.
     def rule(g: Array, *consts: Any) -> Array:
-        return jaxprs.run(core.ClosedJaxpr(program, consts), [g])[0]
+        return replay(core.ClosedJaxpr(program, consts), [g])[0]
 
     return _rerouted.bind(x, *map(jnp.asarray, traced.consts), rule=rule)

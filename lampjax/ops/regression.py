@@ -12,6 +12,7 @@ from lampjax.core.op import Floats, op
 from lampjax.core.shapes import check_shape
 from lampjax.ops.checks import as_probability, check_range, check_reduction
 from lampjax.ops.elementwise import magnitude
+from lampjax.ops.means import mean_loss
 
 
 def paired(x: Array, target: Array) -> Array:
@@ -54,7 +55,7 @@ def _reduced(losses: Array, reduction: str) -> Array:
     check_reduction(reduction)
     if reduction == "none":
         return losses
-    return losses.mean() if reduction == "mean" else losses.sum()
+    return mean_loss(losses) if reduction == "mean" else losses.sum()
 
 
 @op(widen=True)

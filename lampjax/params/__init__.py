@@ -5,5 +5,15 @@ from lampjax.params.parameter import Buffer, LookupParameter, Parameter
 from lampjax.params.protocol import Params
 from lampjax.params.registry import Registry
 from lampjax.params.scope import Scope
+from lampjax.params.sharding import Sharding
 
-__all__ = ["Buffer", "LookupParameter", "Module", "Parameter", "Params", "Registry", "Scope"]
+__all__ = [
+    "Buffer",
+    "LookupParameter",
+    "Module",
+    "Parameter",
+    "Params",
+    "Registry",
+    "Scope",
+    "Sharding",
+]

@@ -6,6 +6,10 @@ from collections.abc import Collection, Sequence
 from lampjax.core.errors import did_you_mean
 
 
+def matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatch.fnmatchcase(name, glob)
+
+
 def matching(globs: Sequence[str], names: Collection[str], noun: str = "parameter") -> set[str]:
     """The names that any of `globs` matches. A glob that matches none raises KeyError."""
     if not globs:
@@ -14,10 +18,10 @@ def matching(globs: Sequence[str], names: Collection[str], noun: str = "paramete
     for glob in globs:
         if not isinstance(glob, str):
             raise TypeError(f"a pattern is a string such as 'encoder.*', but got {glob!r}.")
-        matches = [glob] if glob in names else [n for n in names if fnmatch.fnmatchcase(n, glob)]
-        if not matches:
+        chosen = [glob] if glob in names else [name for name in names if matches(name, glob)]
+        if not chosen:
             raise KeyError(f"no {noun} matches {glob!r}.{did_you_mean(glob, _patterns(names))}")
-        found.update(matches)
+        found.update(chosen)
     return found
 
 

@@ -5,11 +5,10 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
-from jax.sharding import Mesh
 
 from lampjax.core import context
 from lampjax.core.shapes import Shape
@@ -18,7 +17,8 @@ from lampjax.params.globs import matching
 from lampjax.params.parameter import Parameter
 from lampjax.params.registry import Registry, initialize
 from lampjax.params.scope import Scope
-from lampjax.params.spec import layout_of
+from lampjax.params.sharding import MeshLike
+from lampjax.params.spec import layout_of, stacked_axes
 
 
 class _FreezesAfterInit(abc.ABCMeta):
@@ -84,7 +84,9 @@ class Module(metaclass=_FreezesAfterInit):
         """The declarations by full name, in the order that they were made."""
         return {x.name: x for _, x in walk(self) if isinstance(x, Parameter) and x.name}
 
-    def init(self, key: jax.Array, dtype: Any = "float32", *, mesh: Mesh | None = None) -> Registry:
+    def init(
+        self, key: jax.Array, dtype: Any = "float32", *, mesh: MeshLike | None = None
+    ) -> Registry:
         """Starting values. With a `mesh`, each is made already split over its devices."""
         declared = self.parameters()
         layout = next((parameter.layout for parameter in declared.values()), None)
@@ -99,13 +101,19 @@ class Module(metaclass=_FreezesAfterInit):
         }
         return params.set(fresh)
 
-    def replace(self, glob: str, fn: Callable[[Any], Any]) -> Self:
+    def replace(self, glob: str | Sequence[str], *more: Any, fn: Any = None) -> Self:
         """A new model, with each matching sub-module passed through `fn`. Ties are kept.
 
-        Where a module and one inside it both match, only the outer one is passed.
+        The patterns come first, singly or as a list, and then the function. Where a module and one
+        inside it both match, only the outer one is passed.
         """
+        if fn is None and more:
+            more, fn = more[:-1], more[-1]
+        if not callable(fn):
+            raise TypeError(f"replace takes patterns and then a function, but got {fn!r}.")
+        globs = [*(glob if isinstance(glob, list | tuple) else [glob]), *more]
         below = {path: x for path, x in walk(self) if isinstance(x, Module)}
-        chosen = {below[path]._lj_token for path in matching([glob], below, "sub-module")}
+        chosen = {below[path]._lj_token for path in matching(globs, below, "sub-module")}
         done: dict[object, Any] = {}
 
         def rebuild(x: Module, path: str, stack: Shape) -> Any:
@@ -246,6 +254,8 @@ def _make_root(root: Any) -> Any:
         twice = next(name for name in names if names.count(name) > 1)
         raise ValueError(f"two Parameters of {describe(root)} are both named {twice!r}.")
     layout = layout_of((name, x.stored_shape) for name, x in first.values())
+    if stacked := {name: len(x.stack) for name, x in first.values() if x.stack}:
+        stacked_axes[layout] = stacked
     named = {token: x.changed(name=name, layout=layout) for token, (name, x) in first.items()}
 
     def adopt(x: Any, path: str) -> Any:

@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax.sharding import Mesh
+from jax.sharding import NamedSharding
 
 from lampjax.core.convert import as_dtype, is_float, narrow, to_array, to_numpy
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape, as_shape
-from lampjax.core.sharding import split_weight
 from lampjax.core.storage import TensorLike, unwrap
 from lampjax.params.init import Initializer, InitMethod, uniform, zeros
 
@@ -109,10 +108,11 @@ class Parameter:
         dtype = "" if self.dtype is None else f", dtype={self.dtype}"
         return f"{type(self).__name__}({self.stored_shape}, {start}{frozen}{dtype})"
 
-    def draw(self, key: jax.Array, name: str, dtype: Any, mesh: Mesh | None = None) -> jax.Array:
+    def draw(
+        self, key: jax.Array, name: str, dtype: Any, sharding: NamedSharding | None = None
+    ) -> jax.Array:
         """A starting value. It depends on `key` and `name` alone, not on the other parameters."""
         dtype = dtype if self.dtype is None else self.dtype
-        sharding = None if mesh is None else split_weight(mesh, self.stored_shape)
         if self.value is not None:
             whole = np.broadcast_to(self.value, self.stored_shape)
             if sharding is None:
@@ -122,7 +122,7 @@ class Parameter:
             )
         words = np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4")
         try:
-            compiles = mesh is not None or isinstance(self.init, Initializer)
+            compiles = sharding is not None or isinstance(self.init, Initializer)
             draw = _compiled_draw(sharding) if compiles else _draw
             return draw(key, words, self.init, self.stack, self.shape, dtype)
         except (TypeError, ValueError) as error:

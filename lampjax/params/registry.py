@@ -1,24 +1,23 @@
 """The Registry: an immutable mapping from dotted names to values, and a pytree of bare arrays."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from lampjax import ops
 from lampjax.core import context
 from lampjax.core.convert import as_dtype, is_float, to_array, to_operand
 from lampjax.core.errors import ShapeError, did_you_mean
 from lampjax.core.keys import check_key
-from lampjax.core.sharding import checked_mesh
 from lampjax.core.storage import TensorLike, wrap
 from lampjax.params import display
 from lampjax.params.globs import matching
 from lampjax.params.parameter import Parameter
-from lampjax.params.spec import Entry, Spec
+from lampjax.params.sharding import MeshLike, new_layouts
+from lampjax.params.spec import Entry, Spec, stacked_axes
 from lampjax.variable import Variable
 
 
@@ -244,18 +243,44 @@ class Registry(Mapping[str, Variable]):
             raise KeyError(f"no parameter is under {prefix!r}.{did_you_mean(prefix, prefixes)}")
         return Registry.from_entries(pairs)
 
-    def labels(self, labels: Mapping[str, Any], default: Any = None) -> Any:
-        """A label for each trainable entry, for `optax.partition`. The first matching glob wins."""
+    def labels(
+        self,
+        labels: Mapping[str, Any],
+        default: Any = None,
+        *,
+        but: str | Sequence[str] = (),
+        min_rank: int = 0,
+    ) -> Any:
+        """A label for each trainable entry, for `optax.partition`. The first matching glob wins.
+
+        Entries that match `but`, or have fewer axes than `min_rank`, get the default.
+        """
         found: dict[str, Any] = {}
         for glob, label in labels.items():
-            found = dict.fromkeys(matching([glob], self), label) | found
+            found = dict.fromkeys(self._chosen([glob], but, min_rank), label) | found
         if default is None and (rest := [name for name in self.trainable if name not in found]):
             raise KeyError(f"no pattern labels {', '.join(rest)}. Add one, or pass default=.")
         return self._per_trainable(lambda name: found.get(name, default))
 
-    def mask(self, *globs: str) -> Any:
-        """Whether each trainable entry matches, for the `mask` of optax's weight decay."""
-        return self._per_trainable(matching(globs, self).__contains__)
+    def mask(self, *globs: str, but: str | Sequence[str] = (), min_rank: int = 0) -> Any:
+        """Whether each trainable entry matches, for the `mask` of optax's weight decay.
+
+        It leaves out those that match `but`, and those with fewer axes than `min_rank`, not
+        counting the axis that `nn.Repeat` adds. With either, the globs default to all entries.
+
+        >>> nn.Linear(3, 2).init(jax.random.key(0)).mask(min_rank=2).arrays()
+        {'bias': False, 'weight': True}
+        """
+        globs = globs or ("*",) * bool(but or min_rank)
+        return self._per_trainable(self._chosen(globs, but, min_rank).__contains__)
+
+    def _chosen(
+        self, globs: Sequence[str], but: str | Sequence[str], min_rank: int
+    ) -> Collection[str]:
+        names, stacked = matching(globs, self), stacked_axes.get(self.layout, {})
+        if but:
+            names -= matching([but] if isinstance(but, str) else but, self)
+        return {n for n in names if len(self.entry(n).shape) - stacked.get(n, 0) >= min_rank}
 
     def _per_trainable(self, leaf: Callable[[str], Any]) -> "Registry":
         return _unflatten(self._spec.trainable, map(leaf, self._spec.trainable.positions))
@@ -286,19 +311,20 @@ def initialize(
     key: jax.Array,
     dtype: Any,
     layout: str | None = None,
-    mesh: Mesh | None = None,
+    mesh: MeshLike | None = None,
 ) -> Registry:
     """A Registry with a starting value for each declaration."""
     check_key(key)
     dtype = as_dtype(dtype)
     if not is_float(dtype):
         raise TypeError(f"weights are initialised in a float dtype, not in {dtype}.")
-    mesh = None if mesh is None else checked_mesh(mesh)
-    pairs = []
     for name, declared in parameters.items():
         if not isinstance(declared, Parameter):
             raise TypeError(f"{name} must be an lj.Parameter, not {type(declared).__name__}.")
-        x = declared.draw(key, name, dtype, mesh)
+    layouts = new_layouts(mesh, {name: x.stored_shape for name, x in parameters.items()})
+    pairs = []
+    for name, declared in parameters.items():
+        x = declared.draw(key, name, dtype, layouts.get(name))
         frozen = not declared.trainable and declared.kind != "buffer"
         pairs.append((Entry(name, x.shape, x.dtype.name, declared.kind, frozen), x))
     return Registry.from_entries(pairs, layout)

@@ -38,7 +38,7 @@ class Mode(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Ticket:
+class PassState:
     """A Scope as a pytree: what crosses into a transform, where it is opened again."""
 
     registry: Registry
@@ -49,11 +49,11 @@ class Ticket:
 
     @contextlib.contextmanager
     def open(self) -> Iterator["Scope"]:
-        state = _Pass(get_opaque_trace_state())
+        progress = _Pass(get_opaque_trace_state())
         try:
-            yield Scope(self, state)
+            yield Scope(self, progress)
         finally:
-            state.ended = True
+            progress.ended = True
 
 
 @dataclasses.dataclass
@@ -69,65 +69,65 @@ class _Pass:
 class Scope(Mapping[str, Variable]):
     """What `lj.apply` passes to its function in place of the Registry."""
 
-    def __init__(self, ticket: Ticket, state: _Pass) -> None:
-        self._ticket, self._pass = ticket, state
+    def __init__(self, state: PassState, progress: _Pass) -> None:
+        self._state, self._pass = state, progress
 
     # Reading
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._ticket.registry)
+        return iter(self._state.registry)
 
     def __len__(self) -> int:
-        return len(self._ticket.registry)
+        return len(self._state.registry)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._ticket.registry
+        return name in self._state.registry
 
     def __getitem__(self, key: str | Parameter) -> Variable:
-        entry = self._ticket.registry.entry(key)
-        if entry.name in self._ticket.sparse:
+        entry = self._state.registry.entry(key)
+        if entry.name in self._state.sparse:
             raise _not_sparse(entry.name, "read whole")
         if entry.kind == "buffer":
             return self._current()[key]
-        return self._in_compute_dtype(self._ticket.registry[key])
+        return self._in_compute_dtype(self._state.registry[key])
 
     def rows(self, table: str | Parameter, ids: TensorLike) -> Variable:
         """The rows `ids` of a table. In the Trainer, a LookupParameter is updated in these only."""
-        entry = self._ticket.registry.entry(table)
+        entry = self._state.registry.entry(table)
         if entry.kind == "buffer":
             return ops.lookup(self[table], ids)
-        source = self._ticket.sparse.get(entry.name) if entry.trainable else None
+        source = self._state.sparse.get(entry.name) if entry.trainable else None
         read = ops.lookup if source is None else source.rows
         # Rows are converted after the lookup, so that repeated ids add up in float32.
-        return self._in_compute_dtype(read(self._ticket.registry[table], ids))
+        return self._in_compute_dtype(read(self._state.registry[table], ids))
 
     def _in_compute_dtype(self, x: Variable) -> Variable:
-        dtype = self._ticket.mode.compute_dtype
+        dtype = self._state.mode.compute_dtype
         return x.astype(dtype) if dtype and is_float(x.dtype) else x
 
     def _current(self) -> Registry:
-        return self._ticket.registry.with_arrays(self._pass.written)
+        return self._state.registry.with_arrays(self._pass.written)
 
     def _whole(self, use: str, *globs: str) -> Registry:
         registry = self._current().select(*globs) if globs else self._current()
-        for name in self._ticket.sparse:
+        for name in self._state.sparse:
             if name in registry and registry.entry(name).trainable:
                 raise _not_sparse(name, use)
         return registry
 
     def is_frozen(self, key: str | Parameter) -> bool:
-        return self._ticket.registry.is_frozen(key)
+        return self._state.registry.is_frozen(key)
 
     @property
     def training(self) -> bool:
-        return self._ticket.mode.training
+        return self._state.mode.training
 
     @property
     def step(self) -> Any:
         """The number of training steps taken so far, for schedules inside a loss."""
-        if self._ticket.step is None:
+        if self._state.step is None:
             raise ValueError(f"params.step was read {_THREADED_FORMS}")
-        return self._ticket.step
+        return self._state.step
 
     @property
     def trainable(self) -> Registry:
@@ -140,7 +140,7 @@ class Scope(Mapping[str, Variable]):
     # Keys and Buffers
 
     def _sealed(self) -> bool:
-        return self._ticket.mode.sealed or self._pass.trace != get_opaque_trace_state()
+        return self._state.mode.sealed or self._pass.trace != get_opaque_trace_state()
 
     def _check_open(self, action: str) -> None:
         if self._pass.ended:
@@ -151,56 +151,56 @@ class Scope(Mapping[str, Variable]):
     def next_key(self) -> jax.Array:
         """A random key that no other call in this pass gets."""
         self._check_open("a random key was drawn")
-        if self._ticket.key is None:
+        if self._state.key is None:
             raise ValueError(
                 "this pass needs a random key and was given none. Pass key= to lj.apply, "
                 "trainer.evaluate or lj.predict; inside another pass, key=params.next_key()."
             )
         self._pass.draws += 1
-        return jax.random.fold_in(self._ticket.key, self._pass.draws)
+        return jax.random.fold_in(self._state.key, self._pass.draws)
 
     def update(self, buffer: str | Parameter, value: TensorLike) -> None:
         """Writes a Buffer, unless it is frozen. Later reads and `lj.apply`'s result see it."""
-        entry = self._ticket.registry.entry(buffer)
+        entry = self._state.registry.entry(buffer)
         if entry.kind != "buffer":
             raise TypeError(f"{entry.name} is a weight; only an lj.Buffer is written in a pass.")
         if not entry.frozen:
-            self.commit({entry.name: detach(self._ticket.registry.fitted(entry.name, value))})
+            self.commit({entry.name: detach(self._state.registry.fitted(entry.name, value))})
 
     # Other weights in the same pass
 
     def _derived(self, registry: Registry) -> "Scope":
-        return Scope(dataclasses.replace(self._ticket, registry=registry), self._pass)
+        return Scope(dataclasses.replace(self._state, registry=registry), self._pass)
 
     def set(self, values: Mapping[str, TensorLike]) -> "Scope":
         """This pass with other weights. Keys and Buffers stay shared with it."""
         self._check_settable(values)
-        return self._derived(self._ticket.registry.set(values))
+        return self._derived(self._state.registry.set(values))
 
     def apply_updates(self, updates: Mapping[str, TensorLike]) -> "Scope":
         """This pass with `updates` added to the weights, as in MAML's inner step."""
         self._check_settable(updates)
-        return self._derived(self._ticket.registry.apply_updates(updates))
+        return self._derived(self._state.registry.apply_updates(updates))
 
     def freeze(self, *globs: str) -> "Scope":
         """This pass with no gradient to the matching weights, and no writes to such Buffers."""
-        return self._derived(self._ticket.registry.freeze(*globs))
+        return self._derived(self._state.registry.freeze(*globs))
 
     def _check_settable(self, values: Mapping[str, Any]) -> None:
         for name in values:
-            if name in self._ticket.sparse:
+            if name in self._state.sparse:
                 raise _not_sparse(name, "replaced whole")
-            if self._ticket.registry.entry(name).kind == "buffer":
+            if self._state.registry.entry(name).kind == "buffer":
                 raise TypeError(f"{name} is a Buffer; in a pass, write it with params.update.")
 
     # For transforms
 
-    def ticket(self) -> Ticket:
+    def pass_state(self) -> PassState:
         """This pass for a transform to carry on, with keys of its own."""
         sealed = self._pass.ended or self._sealed()
-        key = None if sealed or self._ticket.key is None else self.next_key()
-        mode = self._ticket.mode._replace(sealed=sealed)
-        return dataclasses.replace(self._ticket, registry=self._current(), key=key, mode=mode)
+        key = None if sealed or self._state.key is None else self.next_key()
+        mode = self._state.mode._replace(sealed=sealed)
+        return dataclasses.replace(self._state, registry=self._current(), key=key, mode=mode)
 
     @property
     def written(self) -> dict[str, jax.Array]:
@@ -230,7 +230,9 @@ jax.tree_util.register_pytree_node(
     Scope,
     lambda scope: (
         (scope._whole("among the leaves given to a plain JAX function"),),
-        scope._ticket.mode._replace(sealed=True),
+        scope._state.mode._replace(sealed=True),
     ),
-    lambda mode, children: Scope(Ticket(next(iter(children)), None, None, {}, mode), _Pass(None)),
+    lambda mode, children: Scope(
+        PassState(next(iter(children)), None, None, {}, mode), _Pass(None)
+    ),
 )

@@ -35,6 +35,11 @@ def layout_of(shapes: Iterable[tuple[str, Shape]]) -> str:
     return _digest(sorted(shapes))
 
 
+#: By layout, how many leading axes `nn.Repeat` gave to which entries. A Registry from a file knows
+#: only its layout, so building a model notes this for all of its Registries.
+stacked_axes: dict[str, dict[str, int]] = {}
+
+
 def _natural(entry: Entry) -> tuple[list[Any], str]:
     parts = re.split(r"([0-9]+)", entry.name)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], entry.name

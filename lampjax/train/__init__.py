@@ -1,8 +1,10 @@
 """The Trainer, its state and history, and batched prediction."""
 
 from lampjax.train.history import History
-from lampjax.train.prediction import predict
+from lampjax.train.loop.goal import count_updates
+from lampjax.train.phase import Phase
+from lampjax.train.predict import predict
 from lampjax.train.state import TrainState
 from lampjax.train.trainer import Trainer
 
-__all__ = ["History", "TrainState", "Trainer", "predict"]
+__all__ = ["History", "Phase", "TrainState", "Trainer", "count_updates", "predict"]

@@ -1,4 +1,4 @@
-"""A thread that reads and prepares data while the calling one keeps the device busy."""
+"""A thread that reads data, or writes checkpoints, while the calling one keeps the device busy."""
 
 import contextvars
 import queue
@@ -17,13 +17,14 @@ _PATIENCE_SECONDS = 5.0
 class Background:
     """Runs jobs in order. Unlike an executor's, its thread never keeps the program from ending."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._closed = False
         settings = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
             args=(self._work, *settings),
-            name="lampjax-reader",
+            name=name,
             daemon=True,
         )
 
@@ -48,5 +49,6 @@ class Background:
 
     def close(self) -> None:
         self._jobs.put(None)
-        if self._thread.ident is not None:
+        if self._thread.ident is not None and not self._closed:
+            self._closed = True
             self._thread.join(_PATIENCE_SECONDS)

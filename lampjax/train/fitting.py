@@ -1,243 +1,306 @@
-"""One call of `Trainer.fit`: epochs, validation, early stopping, and keeping what is done."""
+"""Putting one call of `fit` together, checking it before the first step, and keeping its work."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import jax
-
-from lampjax.train.checkpoints import Checkpoints
-from lampjax.train.engine import Engine
-from lampjax.train.feed import Chunk, Feed
-from lampjax.train.history import History, Steps
-from lampjax.train.interrupts import uninterrupted
-from lampjax.train.loop import Queue, Result
-from lampjax.train.progress import Progress, progress_bar
-from lampjax.train.record import Record
-from lampjax.train.state import TrainState, joined, params_of
-from lampjax.train.stopping import Stopping
-
-_VALIDATION_KEY = 2**32 - 1  # No step has this number.
+from lampjax.data.fields import Columns
+from lampjax.io.files import PathLike
+from lampjax.metrics.metric import Mode
+from lampjax.train.checkpoint.folder import Folder
+from lampjax.train.checkpoint.resuming import Lineage
+from lampjax.train.checkpoint.saving import Checkpoints
+from lampjax.train.history import History
+from lampjax.train.loop.callback import Answer, Callback, Run, may_measure
+from lampjax.train.loop.chunks import Chunk
+from lampjax.train.loop.evaluate import Evaluation
+from lampjax.train.loop.feed import Feed
+from lampjax.train.loop.fit import Fit
+from lampjax.train.loop.goal import Goal
+from lampjax.train.loop.progress import progress_bar
+from lampjax.train.loop.record import Record
+from lampjax.train.loop.rounds import Rounds, evaluated
+from lampjax.train.loop.signals import Signals
+from lampjax.train.loop.source import Source
+from lampjax.train.loop.stalls import Stalls
+from lampjax.train.loop.stopping import EarlyStopping
+from lampjax.train.loop.training import Training
+from lampjax.train.placement import Placement
+from lampjax.train.programs import Programs
+from lampjax.train.state import TrainState, split
+from lampjax.train.step.preview import Preview
+from lampjax.train.step.step import Step
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    batches: Feed
-    validation: Feed | None
-    #: One of these two is None.
+    """The arguments of `fit`."""
+
+    batches: Iterable[Any]
     epochs: int | None
     steps: int | None
-    stopping: Stopping | None
+    validation: Iterable[Any] | None
+    validate_every: int | None
+    monitor: str | None
+    mode: Mode | None
+    patience: int | None
+    checkpoint: PathLike | None
+    checkpoint_every: int | None
     on_epoch: Callable[[TrainState, History], Any] | None
+    callbacks: Sequence[Callback]
     progress: bool
 
 
-class Fit:
-    def __init__(self, engine: Engine, plan: Plan, start: TrainState) -> None:
-        self.engine, self.plan, self.feed = engine, plan, plan.batches
-        self._before, fixed = engine.parts(start)
-        loop = engine.loop(self._before, self.feed.source)
-        self.queue = Queue(loop, engine.copy(self._before), fixed)
-        epoch, (position, length) = int(start.epoch), map(int, start.position)
-        if self.feed.one_shot or length != (self.feed.length or 0):
-            position = 0  # An iterator keeps its own place, and other data starts at its top.
-        elif position == self.feed.length:
-            epoch, position = epoch + 1, 0
-        self.record = Record(epoch, position)
-        self._first_epoch, self._first_position = epoch, position
-        self._first_step = int(start.step)
-        self._checkpoints: Checkpoints | None = None
-        self._bar = Progress(None, 0)
+class Unfinished(tuple[TrainState, History]):
+    """`(state, history)` as a failed `fit` left them."""
 
-    def state(self, own: bool = True) -> TrainState:
-        """The state so far. Unless it has buffers of its own, the next step invalidates it."""
-        moving = self.engine.copy(self.queue.carry) if own else self.queue.carry
-        position = (self.record.position, self.feed.length or 0) if self.record.position else (0, 0)
-        return joined(moving, self.queue.fixed, self.record.epoch, position)
+    #: Under `monitor` or `patience`, the best state so far.
+    best: TrainState | None
+    #: What was watched, and its values, for a call that goes on from here.
+    _watched: tuple[object, list[float]]
+    _folder: object
 
-    def run(self, checkpoints: Checkpoints | None) -> tuple[TrainState, History]:
-        self.feed.seek(self.record.epoch, self.record.position)
-        try:
-            if checkpoints is not None and not self._is_done():
-                self._resume(checkpoints)
-            show = self.plan.progress and self.engine.placement.leads
-            self._bar = progress_bar(show, self._total_steps(), self.record.steps)
-            while not self._is_done() or self.record.open_steps.count:
-                self._close_epoch(ended=self._train_epoch())
-            self._save(finished=True)
-        finally:
-            with uninterrupted():
-                while self.queue:
-                    self._account(self.queue.receive())
-            self._bar.update(self.record.history, self._label(), final=True)
-        return self.record.best or self.state(own=False), self.record.history
 
-    def save_unfinished(self) -> None:
-        if self.engine.placement.processes == 1:  # A save needs every process at the same step.
-            self._save()
+@dataclasses.dataclass
+class Memory:
+    """What a Trainer keeps from one call to the next."""
 
-    # The goal
+    programs: Programs = dataclasses.field(default_factory=Programs)
+    unfinished: Unfinished | None = None
+    #: A one-shot iterator, and the batches that were read from it but not trained on.
+    unread: tuple[object, list[Chunk]] = (None, [])
+    #: The entries that have been reported as unused.
+    reported: set[str] = dataclasses.field(default_factory=set)
+    #: The columns of the tables that it has trained on.
+    columns: Columns = dataclasses.field(default_factory=dict)
 
-    def _is_done(self) -> bool:
-        plan, record = self.plan, self.record
-        if plan.stopping and plan.stopping.is_over(record.history.get(plan.stopping.monitor, [])):
-            return True
-        return self._beyond_goal() >= 0
+    def keep_unread(self, feed: Feed) -> None:
+        unread = feed.unread()
+        self.unread = feed.source.batches if unread else None, unread
 
-    def _beyond_goal(self) -> int:
-        if self.plan.epochs is not None:
-            return self.record.epoch - self._first_epoch - self.plan.epochs
-        return self.record.steps - (self.plan.steps or 0)
 
-    def _total_steps(self) -> int | None:
-        if self.plan.epochs is None or self.feed.length is None:
-            return self.plan.steps
-        return max(0, self.plan.epochs * self.feed.length - self._first_position)
+class _OnEpoch(Callback):
+    def __init__(self, fn: Callable[[TrainState, History], Any]) -> None:
+        self._fn = fn
 
-    def _label(self) -> str:
-        number = self.record.epoch - self._first_epoch + bool(self.record.position)
-        return f"epoch {max(1, number)}" + (f"/{self.plan.epochs}" if self.plan.epochs else "")
+    def on_epoch(self, run: Run) -> Answer:
+        return self._fn(run.state, run.history)
 
-    # Steps
 
-    def _train_epoch(self) -> bool:
-        """Trains to the end of the epoch or to the last step. Returns whether the epoch ended."""
-        sent, checkpoints = self.record.steps, self._checkpoints
-        self._ask(sent)
-        while sent != self.plan.steps:
-            chunk = self.queue.fetch(self.feed)
-            if chunk is None:
-                break
-            sent += chunk.count
-            while self.queue.full:
-                self._receive()
-            self._ask(sent)  # Before the call, which on a GPU returns only when its loop ends.
-            self._send(chunk)
-            if checkpoints is not None and checkpoints.due(sent, at_epoch_end=False):
-                self._drain()
-                if self.record.position != self.feed.length:
-                    self._save()
-        self._drain()
-        return sent != self.plan.steps or self.record.position == self.feed.length
-
-    def _ask(self, sent: int) -> None:
-        """Starts on the batches after so many steps, up to the next save or the last step."""
-        most, checkpoints = self.queue.loop.steps_a_call, self._checkpoints
-        if self.plan.steps is not None:
-            most = min(most, self.plan.steps - sent)
-        if checkpoints is not None and checkpoints.every is not None:
-            most = min(most, checkpoints.every - sent % checkpoints.every)
-        if most:
-            self.queue.ask(self.feed, most)
-
-    def _send(self, chunk: Chunk) -> None:
-        with uninterrupted():
-            queue = self.queue
-            queue.carry = self.engine.with_room(queue.carry, queue.fixed, chunk.batch(0))
-            queue.send(chunk)
-
-    def _drain(self) -> None:
-        while self.queue:
-            self._receive()
-
-    def _receive(self) -> None:
-        with uninterrupted():
-            result = self.queue.receive()
-            self._account(result)
-        if not result.sound:
-            if self.queue.loop.rewinds and result.chunk.count > 1:
-                for i in range(result.chunk.count):  # One at a time, up to the bad one.
-                    self._send(result.chunk.only(i))
-                    self._receive()
-                raise RuntimeError("a step failed, then passed when repeated: is the loss pure?")
-            raise self._diagnose(result)
-        self._bar.update(self.record.history, self._label())
-
-    def _account(self, result: Result) -> None:
-        self.record.add_steps(result.values, result.weights)
-
-    def _diagnose(self, result: Result) -> Exception:
-        moving, chunk, i = self.queue.carry, result.chunk, len(result.weights)
-        step = self._first_step + self.record.steps
-        place = f"step {step} (epoch {self.record.epoch}, batch {self.record.position})"
-        rows = None if chunk.rows is None else chunk.rows[i]
-        return self.engine.diagnose(place, moving, self.queue.fixed, chunk.batch(i), rows)
-
-    # Epochs
-
-    def _close_epoch(self, ended: bool) -> None:
-        record, plan = self.record, self.plan
-        if not record.open_steps.count and not record.position:
-            raise self.feed.empty_error(again=record.steps > 0)
-        if ended and self.queue.carry.pending is not None:
-            with uninterrupted():
-                self.queue.carry, finite = self.engine.flush(self.queue.carry)
-            if not finite:
-                place = f"the end of epoch {record.epoch}"
-                raise self.engine.diagnose_flush(place, self.queue.carry)
-        scores = self._scores() if record.open_steps.count else {}
-        with uninterrupted():
-            record.history.add_epoch(scores)
-            record.open_steps = Steps()
-            if ended:
-                record.epoch, record.position = record.epoch + 1, 0
-            if plan.stopping is not None and scores:
-                plan.stopping.check(scores)
-                values = record.history[plan.stopping.monitor]
-                if plan.stopping.best_epoch(values) == len(values) - 1:
-                    record.best = self.state()
-        self._bar.update(record.history, self._label())
-        if plan.on_epoch is not None and scores:
-            plan.on_epoch(self.state(), record.history)
-        if not self._is_done():
-            if self._checkpoints is not None and self._checkpoints.due(record.steps, True):
-                self._save()
-            self.feed.seek(record.epoch, 0)
-
-    def _scores(self) -> dict[str, float]:
-        scores = self.record.open_means()
-        if self.plan.validation is not None:
-            moving, fixed = self.queue.carry, self.queue.fixed
-            key = jax.random.fold_in(fixed.key, _VALIDATION_KEY)
-            again = self.record.history.epochs > 0
-            params = params_of(moving, fixed)
-            found = self.engine.evaluate(params, self.plan.validation, key, moving.step, again)
-            scores |= {f"val_{name}": value for name, value in found.items()}
-        return scores
-
-    # Checkpoints
-
-    def _resume(self, checkpoints: Checkpoints) -> None:
-        """Takes the first step, by which a run is known, and jumps to its last checkpoint."""
-        self.queue.ask(self.feed, 1)
-        chunk = self.queue.fetch(self.feed)
-        if chunk is None:
-            raise self.feed.empty_error(again=self.record.position > 0)
-        self._send(chunk)
-        self._drain()
-        loss = float(self.record.history.steps["loss"][0])
-        after, fixed = self.queue.carry, self.queue.fixed
-        redrawn = checkpoints.predates_tiled_dropout and self.engine.drops_attention(
-            after, fixed, chunk.batch(0)
+class Fitting:
+    def __init__(
+        self, plan: Plan, start: TrainState, step: Step, placement: Placement, memory: Memory
+    ) -> None:
+        self._plan, self._start, self._step = plan, start, step
+        self._placement, self._memory = placement, memory
+        self._signals = Signals(placement.processes, saves=plan.checkpoint is not None)
+        self._folder = (
+            None if plan.checkpoint is None else Folder(plan.checkpoint, placement.processes)
         )
-        found = checkpoints.after_first_step(chunk, loss, self._before, after, redrawn)
-        if found is not None:
-            with uninterrupted():
-                state, self.record = found
-                self.queue.carry = self.engine.copy(self.engine.parts(state)[0])
-            partway = self.plan.epochs is not None and self.record.position > 0
-            if self._beyond_goal() + partway > 0:
-                raise ValueError(
-                    f"the run in {checkpoints.folder.path} has gone further than this call asks: "
-                    f"{self.record.steps} steps. Ask for at least as much, or use a new folder."
-                )
-            self.feed.skip_to(self.record.steps)
-            self.feed.seek(self.record.epoch, self.record.position)
-        self._checkpoints = checkpoints
-        if found is None and checkpoints.every == 1:
-            self._save()
+        self._checkpoints: Checkpoints | None = None
+        earlier = memory.unfinished
+        self._goes_on_from = earlier if earlier is not None and earlier[0] is start else None
+        if not start.step:
+            memory.columns = {}
 
-    def _save(self, finished: bool = False) -> None:
+    def run(self) -> tuple[TrainState, History]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._signals)
+            self._build(stack)
+            try:
+                if not self._fit.is_done:
+                    self._prepare(stack)
+                    self._fit.run(self._callbacks(), self._save_for_signal)
+                    if self._stopping is not None:
+                        self._stopping.check_known()
+                self._fit.end(None)
+            except BaseException as error:
+                with self._signals.held():
+                    self._keep(error)
+                raise
+            self._memory.unfinished = None
+            return self._record.best or self._training.train_state(), self._record.history
+
+    def _build(self, stack: contextlib.ExitStack) -> None:
+        plan, start, placement, memory = self._plan, self._start, self._placement, self._memory
+        source = Source(plan.batches, "batches", memory.columns)
+        held_out = (
+            None
+            if plan.validation is None
+            else Source(plan.validation, "validation", memory.columns)
+        )
+        placement.processes.agree("the length of the data", source.describe())
+        placement.processes.agree(
+            "the length of the validation data", held_out and held_out.describe()
+        )
+        periods = [plan.validate_every, plan.checkpoint_every, *(c.every for c in plan.callbacks)]
+        how_long = (
+            f"epochs={plan.epochs} steps={plan.steps} patience={plan.patience} every={periods}"
+        )
+        placement.processes.agree("how long to train, and the callbacks", how_long)
+
+        position, length = map(int, start.position)
+        if source.one_shot or length != (source.length or 0):
+            position = 0  # An iterator keeps its own place, and other data starts at its top.
+        self._record = record = Record(int(start.step), int(start.epoch), position)
+        unread = memory.unread[1] if memory.unread[0] is plan.batches else []
+        feed = Feed(source, placement, unread)
+        stack.callback(memory.keep_unread, feed)
+        moving, fixed = placement.put(split(start))
+        self._training = Training(
+            self._step,
+            placement.copy(moving),
+            fixed,
+            feed,
+            placement,
+            memory.programs,
+            self._signals,
+            record,
+        )
+        stack.callback(self._training.close)
+        if position == source.length != 0:
+            self._training.end_epoch()
+        self._validation = None
+        if held_out is not None:
+            feed_of_validation = Feed(held_out, placement)
+            self._validation = Evaluation(
+                self._step, evaluated(moving, fixed), feed_of_validation, placement, memory.programs
+            )
+            stack.callback(self._validation.close)
+        self._goal = Goal(plan.epochs, plan.steps, record.epoch, record.position)
+        self._fit = Fit(self._goal, record, self._training, self._signals)
+        self._users = [
+            Callback() if plan.on_epoch is None else _OnEpoch(plan.on_epoch),
+            *plan.callbacks,
+        ]
+        self._stopping = None
+        if plan.monitor is not None:
+            self._stopping = EarlyStopping(
+                plan.monitor, plan.mode, plan.patience, record, placement.processes
+            )
+
+    def _prepare(self, stack: contextlib.ExitStack) -> None:
+        """Traces the first batches, so that a mistake shows now, and goes to the checkpoint."""
+        record, training, validation = self._record, self._training, self._validation
+        lineage = None
+        if (folder := self._folder) is not None:
+            stack.enter_context(folder.locked())
+            goes_on = self._goes_on_from is not None and self._goes_on_from._folder == folder.path
+            lineage = Lineage(folder, self._start, goes_on, record, training, validation)
+        training.feed.begin(record.epoch, record.position)
+        first = training.feed.peek()
+        if first is None:
+            raise training.feed.source.empty_error(again=record.position > 0)
+        modes = _modes(training.loops.traced(first.signature))
+        if validation is not None:
+            modes |= {f"val_{name}": mode for name, mode in _modes(validation.check()).items()}
+        self._fit.own_names = set(modes)
+        if self._stopping is not None:
+            self._stopping.choose_mode(modes, may_come=any(map(may_measure, self._users)))
+            if self._goes_on_from is not None and self._goes_on_from._watched[0] == self._watched():
+                record.best, record.earlier_values = (
+                    self._goes_on_from.best,
+                    self._goes_on_from._watched[1],
+                )
+        if folder is not None and lineage is not None:
+            lineage.take_up(self._goal, self._settings(), first)
+            self._fit.name, every = lineage.run["name"], self._plan.checkpoint_every
+            self._checkpoints = Checkpoints(folder, every, lineage, record, training, self._signals)
+
+    def _callbacks(self) -> list[Callback]:
+        """A checkpoint knows the callbacks by their places, so the optional ones come last."""
+        plan, record, training = self._plan, self._record, self._training
+        rounds = Rounds(plan.validate_every, record, training, self._validation, self._signals)
+        total = self._goal.total_steps(training.feed.source.length)
+        shows = plan.progress and self._placement.processes.leads
+        optional = (
+            self._stopping,
+            progress_bar(total, functools.partial(self._goal.label, record)) if shows else Callback(),
+            self._checkpoints,
+        )
+        return [
+            rounds,
+            Stalls(record, training, self._memory.reported),
+            *self._users,
+            *filter(None, optional),
+        ]
+
+    def _settings(self) -> dict[str, Any]:
+        """What a run must have in common with the one whose checkpoint it takes up."""
+        step, stopping = self._step, self._stopping
+        return {
+            "accumulate": step.accumulate,
+            "precision": step.compute_dtype,
+            "ema": step.ema and float(step.ema),
+            "ema_warmup": step.ema_warmup or None,
+            "phases": [f"{p.name} every {p.every}" for p in step.phases] if step.by_phase else None,
+            "number of batches": self._training.feed.source.length,
+            "validation": self._validation is not None,
+            "validate_every": self._plan.validate_every,
+            "early stopping": stopping and f"{stopping.mode} {stopping.monitor}",
+        }
+
+    def _watched(self) -> object:
+        held_out, stopping = self._validation, self._stopping
+        return stopping and (
+            stopping.monitor,
+            stopping.mode,
+            held_out and held_out.feed.source.describe(),
+        )
+
+    def _save_for_signal(self) -> None:
         if self._checkpoints is not None:
-            with uninterrupted():
-                self._checkpoints.save(self.state(own=False), self.record, finished)
+            self._checkpoints.save_and_wait()
+
+    def _keep(self, error: BaseException) -> None:
+        """Saves the work so far, and hands it over. Nothing here takes the place of `error`."""
+        record, training = self._record, self._training
+        training.feed.close()
+        alone = self._placement.processes.count == 1
+        if alone and not isinstance(error, Exception) and not training.is_lost:
+            with _noted(error, "Training on the batches that were already read"):
+                self._fit.use_up_iterator()
+        with _noted(error, "Saving the work so far, or a callback's on_end,"):
+            self._fit.end(error)
+        if training.is_lost:
+            vars(error).update(state=None, history=record.history, best=record.best)
+            saved = self._checkpoints and self._checkpoints.saved_step
+            error.add_note(
+                "The state was too large to keep a copy of, and went with the call that failed. "
+                + (
+                    f"The checkpoint of step {saved} stands."
+                    if saved
+                    else "This call saved no checkpoint."
+                )
+            )
+            return
+        unfinished = Unfinished((training.train_state(), record.history))
+        unfinished.best, unfinished._folder = record.best, self._folder and self._folder.path
+        unfinished._watched = self._watched(), self._stopping.values if self._stopping else []
+        vars(error).update(state=unfinished[0], history=record.history, best=record.best)
+        if record.steps or self._memory.unfinished is None:
+            self._memory.unfinished = unfinished
+        if record.steps:
+            error.add_note(
+                f"The work so far ({record.steps} steps) is kept in this exception's .state and "
+                ".history, and as: state, history = trainer.unfinished"
+                + ". The best state is trainer.unfinished.best"
+                * (record.best is not None)
+            )
+
+
+def _modes(preview: Preview) -> dict[str, Mode | None]:
+    """For each measure, which way is better, if that is known."""
+    modes: dict[str, Mode | None] = dict.fromkeys(preview.scalars)
+    modes |= dict.fromkeys(preview.scalars[: preview.losses], "min")
+    return modes | {name: metric.mode for name, metric in preview.metrics.items()}
+
+
+@contextlib.contextmanager
+def _noted(error: BaseException, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as further:
+        error.add_note(f"{doing} failed too: {type(further).__name__}: {further}")

@@ -1,14 +1,22 @@
-"""What training measured, by epoch and by step."""
+"""What training measured, by round and by step."""
 
 import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from lampjax.core.errors import did_you_mean
+from lampjax.core.errors import ShapeError, did_you_mean
 from lampjax.core.plot import curves_html
+from lampjax.metrics.metric import Value
+
+
+def changed_metrics(before: Iterable[str], now: Iterable[str]) -> ValueError:
+    return ValueError(
+        f"the loss gave the metrics {sorted(before)} for one batch and {sorted(now)} for another. "
+        "It must always give the same ones."
+    )
 
 
 class Steps(Mapping[str, npt.NDArray[np.float64]]):
@@ -19,10 +27,7 @@ class Steps(Mapping[str, npt.NDArray[np.float64]]):
 
     def extend(self, values: Mapping[str, npt.NDArray[np.float64]]) -> None:
         if self._columns and self._columns.keys() != values.keys():
-            raise ValueError(
-                f"the loss gave the metrics {sorted(self._columns)} for one batch and "
-                f"{sorted(values)} for another. It must always give the same ones."
-            )
+            raise changed_metrics(self._columns, values)
         for name, column in values.items():
             self._columns.setdefault(name, array.array("d")).frombytes(column.tobytes())
 
@@ -43,61 +48,95 @@ class Steps(Mapping[str, npt.NDArray[np.float64]]):
         return len(self._columns)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Steps) and self._columns == other._columns
+        return (
+            isinstance(other, Steps)
+            and self.keys() == other.keys()
+            and all(np.array_equal(self[name], other[name], equal_nan=True) for name in self)
+        )
 
     def __repr__(self) -> str:
         return f"Steps({self.count} of {', '.join(self)})"
 
 
-def weighted_means(steps: Steps, weights: npt.NDArray[np.float64]) -> dict[str, float]:
-    """The mean of each column over its last `len(weights)` steps. Weight 0 leaves a step out."""
-    counted, start = weights > 0, steps.count - len(weights)
-    total = weights.sum() or 1.0
-    return {
-        name: float(np.sum(steps.since(name, start)[counted] * weights[counted]) / total)
-        for name in steps
-    }
+class History(Mapping[str, list[Any]]):
+    """One value a round of the loss and each metric, and of `val_loss` and so on.
 
-
-class History(Mapping[str, list[float]]):
-    """One value an epoch of the loss and each metric, and of `val_loss` and so on.
-
-    `history.steps` has one value a step. A run that ends inside an epoch adds a value for the part.
+    A round is an epoch, or `validate_every` steps, and a run that ends inside one adds a value for
+    the part. What callbacks return is here too, each time that they do. `history.steps` has one
+    value a step of the loss and the plain scalars.
     """
 
     def __init__(self) -> None:
-        self._epochs: dict[str, list[float]] = {}
+        self._values: dict[str, list[Value]] = {}
+        self._at: dict[str, list[int]] = {}
         self.steps = Steps()
+        #: The number of rounds.
+        self.epochs = 0
+        #: What a round is called.
+        self.unit = "epoch"
+        #: Each `state.step` at which something was measured, in order, with those measures.
+        self.rows: list[tuple[int, dict[str, Value]]] = []
 
-    def add_epoch(self, scores: Mapping[str, float]) -> None:
-        for name, value in scores.items():
-            self._epochs.setdefault(name, []).append(value)
+    def add_epoch(self, scores: Mapping[str, Value], step: int | None = None) -> None:
+        """Adds a round."""
+        self.epochs += 1
+        self.add(scores, self.epochs if step is None else step)
 
-    @property
-    def epochs(self) -> int:
-        return len(self._epochs.get("loss", ()))
+    def add(self, measures: Mapping[str, Value], step: int) -> None:
+        for name, value in measures.items():
+            if name in self._values and np.shape(value) != np.shape(self._values[name][0]):
+                shapes = np.shape(self._values[name][0]), np.shape(value)
+                raise ShapeError(
+                    f"the measure {name!r} had shape {shapes[0]}, and now {shapes[1]}."
+                )
+        for name, value in measures.items():
+            values, at = self._values.setdefault(name, []), self._at.setdefault(name, [])
+            if at[-1:] == [step]:
+                del values[-1], at[-1]
+            values.append(value)
+            at.append(step)
+        if measures:
+            earlier = self.rows.pop()[1] if self.rows and self.rows[-1][0] == step else {}
+            self.rows.append((step, {**earlier, **measures}))
+
+    def at(self, name: str) -> list[int]:
+        """The `state.step` of each of that measure's values."""
+        return list(_find(self._at, name))
 
     def latest(self) -> dict[str, float]:
-        """The last epoch's values."""
-        return {name: values[-1] for name, values in self._epochs.items()}
+        """The last value of each measure that is a number."""
+        last = {name: values[-1] for name, values in self._values.items()}
+        return {name: x for name, x in last.items() if not isinstance(x, np.ndarray)}
 
-    def __getitem__(self, name: str) -> list[float]:
-        if name in self.steps and not self._epochs:
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Mapping)
+            and self.keys() == other.keys()
+            and all(np.array_equal(self[name], other[name], equal_nan=True) for name in self)
+        )
+
+    def __getitem__(self, name: str) -> list[Any]:
+        if name in self.steps and not self._values:
             return []
-        return list(_find(self._epochs, name))
+        return list(_find(self._values, name))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._epochs)
+        return iter(self._values)
 
     def __len__(self) -> int:
-        return len(self._epochs)
+        return len(self._values)
 
     def __repr__(self) -> str:
         last = "".join(f", {name}={value:.4g}" for name, value in self.latest().items())
-        return f"History({self.epochs} epochs, {self.steps.count} steps{last})"
+        return f"History({self.epochs} {self.unit}s, {self.steps.count} steps{last})"
 
     def _repr_html_(self) -> str:
-        return curves_html(self, "epoch") if self.epochs > 1 else curves_html(self.steps, "step")
+        return curves_html(*self._curves())
+
+    def _curves(self) -> tuple[Mapping[str, Any], str]:
+        if self.epochs > 1:
+            return {name: self[name] for name in self.latest()}, self.unit
+        return self.steps, "step"
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)
@@ -106,8 +145,8 @@ class History(Mapping[str, list[float]]):
         """A matplotlib figure with a panel for each measure. It needs the `plots` extra."""
         from matplotlib import pyplot
 
-        curves, unit = (self, "epoch") if self.epochs > 1 else (self.steps, "step")
-        names = [name for name in curves if not name.startswith("val_")] or ["loss"]
+        curves, unit = self._curves()
+        names = [*dict.fromkeys(name.removeprefix("val_") for name in curves)] or ["loss"]
         figure, panels = pyplot.subplots(
             1, len(names), figsize=(4.5 * len(names), 3), squeeze=False, layout="constrained"
         )

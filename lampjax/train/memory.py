@@ -1,4 +1,4 @@
-"""Large state on a CPU, held in huge pages where Linux offers them on request.
+"""Copies of the state. On a CPU a large one is in huge pages, where Linux offers them on request.
 
 NumPy asks for them for its large arrays, and XLA does not. With ordinary pages, copying a large
 table is mostly page faults, and reading its rows at random is mostly address translation.
@@ -12,9 +12,25 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 _LEAST_BYTES = 2**24
+_MOST_BYTES_TO_COPY = 2**27
+
+
+def bytes_in(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def is_large(state: Any) -> bool:
+    """Whether a second copy of it is too much to hold."""
+    return bytes_in(state) > _MOST_BYTES_TO_COPY
+
+
+def copied(tree: Any) -> Any:
+    """`tree` in buffers of its own, which can be donated. Weak types become strong."""
+    return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x), copy=True), tree)
 
 
 def _advise(context: Any, buffer: Any) -> None:

@@ -1,137 +1,187 @@
 """Where state and batches live: on the default device, or over a mesh that may span processes."""
 
+import collections
+import contextlib
+import dataclasses
 import functools
-import hashlib
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lampjax.core.keys import on_data
+from lampjax.core.shapes import Shape
 from lampjax.core.sharding import checked_mesh, replicated, split_along, split_weight
+from lampjax.core.tracing.marks import compiling
+from lampjax.params import Registry
+from lampjax.params.sharding import MeshLike, Sharding, divides
+from lampjax.train.memory import copied, jit_into_huge_pages
+from lampjax.train.processes import Processes
+
+Tree = TypeVar("Tree")
 
 
+@dataclasses.dataclass(frozen=True)
 class Placement:
-    def __init__(self, mesh: Mesh | None = None, shard_params: bool = False) -> None:
-        if shard_params and mesh is None:
-            raise ValueError("shard_params=True needs a mesh to split the weights over.")
-        self.mesh = None if mesh is None else checked_mesh(mesh)
-        self.shard_params = shard_params
-        owners = [] if self.mesh is None else [d.process_index for d in self.mesh.devices.flat]
-        #: How many processes feed the mesh.
-        self.processes = len(set(owners)) or 1
-        if self.processes > 1:
-            share = len(owners) // jax.process_count()
-            if owners != [p for p in range(jax.process_count()) for _ in range(share)]:
-                raise ValueError(
-                    "a mesh across processes needs as many devices from each of them, in the order "
-                    f"of jax.devices(); its devices belong to processes {owners}."
-                )
+    mesh: Mesh | None = None
+    #: The axes of the mesh that batches are split over.
+    batch_axes: tuple[str, ...] = ()
+    shard_params: bool = False
+    processes: Processes = Processes()
+    rules: Sharding | None = None
+    #: The entries that have a layout of their own, by name and shape. See `of_entries`.
+    layouts: frozenset[tuple[tuple[str, Shape], NamedSharding]] = frozenset()
 
-    @property
-    def leads(self) -> bool:
-        """Whether this process shows progress and looks after the checkpoint folder."""
-        return self.processes == 1 or jax.process_index() == 0
+    @staticmethod
+    def on(given: MeshLike | None, shard_params: bool = False) -> "Placement":
+        if given is None:
+            if shard_params:
+                raise ValueError("shard_params=True needs a mesh to split the weights over.")
+            return Placement()
+        rules = given if isinstance(given, Sharding) else None
+        mesh = given.mesh if isinstance(given, Sharding) else checked_mesh(given)
+        owners = collections.Counter(device.process_index for device in mesh.devices.flat)
+        if len(owners) > 1 and (len(owners) != jax.process_count() or len({*owners.values()}) > 1):
+            raise ValueError(
+                f"a mesh across processes needs as many devices from each of the "
+                f"{jax.process_count()}, but has, by process, {dict(owners)}."
+            )
+        axes = rules.batch if rules else mesh.axis_names
+        return Placement(mesh, axes, shard_params, Processes(len(owners)), rules)
+
+    def active(self) -> contextlib.AbstractContextManager[object]:
+        """Under `jax.set_mesh`, puts our form of the mesh, with Auto axes, in its place."""
+        if self.mesh is None or jax.sharding.get_abstract_mesh().empty or compiling():
+            return contextlib.nullcontext()
+        return jax.set_mesh(self.mesh)
 
     # State
 
-    def sharding(self, x: Any) -> NamedSharding | None:
+    def of_entries(self, params: Registry, strict: bool = True) -> "Placement":
+        """With the layouts of these entries: a rule's, or else the split that one has already."""
         if self.mesh is None:
-            return None
-        return split_weight(self.mesh, x.shape) if self.shard_params else replicated(self.mesh)
+            return self
+        arrays = params.arrays()
+        shapes = tuple((name, x.shape) for name, x in arrays.items())
+        layouts = dict(_matched(self.rules, shapes)) if self.rules else {}
+        for name, x in arrays.items():
+            had = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+            if name in layouts or not isinstance(had, NamedSharding) or had.is_fully_replicated:
+                continue
+            if divides(self.mesh, had.spec, x.shape):
+                layouts[name] = NamedSharding(self.mesh, had.spec)
+            elif strict and not had.is_equivalent_to(split_weight(had.mesh, x.shape), x.ndim):
+                raise ValueError(
+                    f"{name} is split as {had.spec} over the mesh {dict(had.mesh.shape)}, which "
+                    f"cannot be kept on {dict(self.mesh.shape)}. Give it a rule: "
+                    f"mesh=lj.Sharding(mesh, {{{name!r}: jax.P(...)}})."
+                )
+        found = frozenset(((name, arrays[name].shape), s) for name, s in layouts.items())
+        return dataclasses.replace(self, layouts=found)
 
-    def put(self, tree: Any) -> Any:
+    def shardings(self, tree: Any) -> Any:
+        """For each array of a state, its layout. What is kept for an entry is laid out as that."""
+        mesh, layouts = self.mesh, dict(self.layouts)
+        assert mesh is not None
+
+        def one(path: tuple[Any, ...], x: Any) -> NamedSharding:
+            name = getattr(path[-1], "key", None) if path else None
+            if (name, x.shape) in layouts:
+                return layouts[name, x.shape]  # type: ignore[index]
+            return split_weight(mesh, x.shape) if self.shard_params else replicated(mesh)
+
+        return jax.tree.map_with_path(one, tree)
+
+    def put(self, tree: Tree) -> Tree:
         """`tree` laid out as state is. Arrays already in place are not copied."""
-        if self.mesh is None:
-            return tree
+        return tree if self.mesh is None else jax.tree.map(self._put, tree, self.shardings(tree))
 
-        def one(x: Any) -> Any:
-            sharding = self.sharding(x)
-            if isinstance(x, jax.core.Tracer) or getattr(x, "sharding", None) == sharding:
-                return x
-            if self.processes > 1 and getattr(x, "is_fully_addressable", False):
-                return on_data(lambda data: jax.device_put(np.asarray(data), sharding), x)
-            return jax.device_put(x, sharding)
+    def _put(self, x: Any, sharding: NamedSharding) -> Any:
+        if isinstance(x, jax.core.Tracer) or getattr(x, "sharding", None) == sharding:
+            return x
+        if self.processes.count > 1 and getattr(x, "is_fully_addressable", False):
+            return on_data(lambda data: jax.device_put(np.asarray(data), sharding), x)
+        return jax.device_put(x, sharding)
 
-        return jax.tree.map(one, tree)
-
-    def constrain(self, tree: Any) -> Any:
+    def constrain(self, tree: Tree) -> Tree:
         """Inside a compiled function: `tree` laid out as state is."""
         if self.mesh is None:
             return tree
-        return jax.lax.with_sharding_constraint(tree, jax.tree.map(self.sharding, tree))
+        return jax.lax.with_sharding_constraint(tree, self.shardings(tree))
 
-    def share(self, tree: Any) -> Any:
+    def share(self, tree: Tree) -> Tree:
         """Inside a compiled function: `tree` whole on every device, for each process to read."""
         if self.mesh is None:
             return tree
         return jax.lax.with_sharding_constraint(tree, replicated(self.mesh))
 
+    def copy(self, tree: Tree) -> Tree:
+        """A state in buffers of its own."""
+        return _copier(self)(tree)
+
     # Batches
+
+    def whole_shape(self, shape: Shape) -> Shape:
+        """The shape of a batch's array, from that of one process's part."""
+        return (shape[0] * self.processes.count, *shape[1:]) if shape else ()
 
     def batch(self, x: Any, axis: int = 0) -> Any:
         """This process's examples, along `axis` of `x`, as part of the whole batch."""
-        if self.mesh is None or isinstance(x, jax.core.Tracer):
+        mesh, count = self.mesh, self.processes.count
+        if mesh is None or isinstance(x, jax.core.Tracer):
             return x
         if not getattr(x, "is_fully_addressable", True):
             return x
-        has_examples = np.ndim(x) > axis
-        divides = has_examples and x.shape[axis] * self.processes % self.mesh.size == 0
-        sharding = split_along(self.mesh, axis) if divides else replicated(self.mesh)
-        if self.processes == 1:
+        size = x.shape[axis] * count if np.ndim(x) > axis else None
+        sharding = replicated(mesh)
+        if size and size % math.prod(mesh.shape[name] for name in self.batch_axes) == 0:
+            sharding = NamedSharding(mesh, PartitionSpec(*[None] * axis, self.batch_axes))
+        if count == 1:
             return jax.device_put(x, sharding)
         x = np.asarray(x)
-        if has_examples and not divides:
-            x = np.concatenate(list(_from_all(x)), axis)
-        return jax.make_array_from_process_local_data(sharding, x)
+        if size is None or size % mesh.size:
+            x = x if size is None else np.concatenate(list(self.processes.gather(x)), axis)
+            return jax.make_array_from_callback(x.shape, sharding, lambda part: x[part])
+        # The batch is the processes' parts in order, which a pod's mesh need not follow.
+        in_order = split_along(_by_process(mesh), axis)
+        return jax.device_put(jax.make_array_from_process_local_data(in_order, x), sharding)
 
     def chunk(self, x: npt.NDArray[Any], count: int) -> jax.Array:
         """A buffer of batches on the devices. Only its first `count` batches are ever read."""
         if self.mesh is None and jax.default_backend() == "cpu":
             return jax.device_put(x)  # Shares the memory, so the unused part costs nothing.
         sent = self.batch(x[: _round_up(count)], axis=1)
-        return _lengthener(getattr(sent, "sharding", None))(sent, len(x))
+        return _lengthener(len(x), sent.shape, getattr(sent, "sharding", None))(sent)
 
     def local(self, x: jax.Array) -> npt.NDArray[Any]:
         """This process's examples out of a whole batch."""
-        whole = self.to_host(x)
-        return (
-            whole if self.processes == 1 else np.split(whole, self.processes)[jax.process_index()]
-        )
+        whole, processes = self.to_host(x), self.processes
+        return whole if processes.count == 1 else np.split(whole, processes.count)[processes.index]
 
-    def to_host(self, x: jax.Array) -> npt.NDArray[Any]:
-        if self.mesh is not None and not x.is_fully_addressable and not x.is_fully_replicated:
+    def to_host(self, x: Any) -> npt.NDArray[Any]:
+        if self.mesh is not None and not getattr(x, "is_fully_addressable", True):
             x = jax.device_put(x, replicated(self.mesh))
         return np.asarray(x)
 
-    # Agreement between processes
 
-    def agree(self, what: str, value: object) -> None:
-        """Raises in every process unless `value` prints the same in all of them."""
-        if self.processes == 1:
-            return
-        text = str(value).encode()
-        message = (hashlib.sha256(text).digest() + text[:200]).ljust(232)
-        views = [bytes(row) for row in _from_all(np.frombuffer(message, np.uint8))]
-        if len(set(views)) > 1:
-            told = "; ".join(
-                f"process {i} has {view[32:].decode(errors='replace').rstrip()}"
-                for i, view in enumerate(views)
-            )
-            raise ValueError(f"the processes disagree on {what}: {told}.")
-
-    def anywhere(self, condition: bool) -> bool:
-        """Whether `condition` holds in any process."""
-        return condition if self.processes == 1 else bool(_from_all(np.array(condition)).any())
+@functools.lru_cache(maxsize=16)
+def _matched(rules: Sharding, shapes: tuple[tuple[str, Shape], ...]) -> Mapping[str, NamedSharding]:
+    return rules.matched(dict(shapes))
 
 
-def _from_all(x: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    from jax.experimental import multihost_utils
+@functools.lru_cache(maxsize=16)
+def _copier(placement: Placement) -> Callable[[Any], Any]:
+    return jit_into_huge_pages(lambda tree: placement.constrain(copied(tree)))
 
-    return multihost_utils.process_allgather(x)
+
+def _by_process(mesh: Mesh) -> Mesh:
+    devices = sorted(mesh.devices.flat, key=lambda device: device.process_index)
+    return Mesh(np.reshape(devices, mesh.devices.shape), mesh.axis_names, mesh.axis_types)
 
 
 def _round_up(count: int) -> int:
@@ -139,10 +189,7 @@ def _round_up(count: int) -> int:
     return 4 ** (((count - 1).bit_length() + 1) // 2)
 
 
-def _lengthened(x: jax.Array, length: int) -> jax.Array:
-    return jnp.pad(x, [(0, length - len(x))] + [(0, 0)] * (x.ndim - 1))
-
-
-@functools.cache
-def _lengthener(sharding: NamedSharding | None) -> Any:
-    return jax.jit(_lengthened, static_argnums=1, out_shardings=sharding)
+@functools.lru_cache(maxsize=256)  # One function for each shape, so that old ones are dropped.
+def _lengthener(length: int, shape: Shape, sharding: NamedSharding | None) -> Callable[[Any], Any]:
+    widths = [(0, length - shape[0])] + [(0, 0)] * (len(shape) - 1)
+    return jax.jit(lambda x: jnp.pad(x, widths), out_shardings=sharding)

@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 import jax
 
 from lampjax.params import Registry
-from lampjax.train.accumulation import Pending
-from lampjax.train.precision import LossScale
-
-_MOST_BYTES_TO_COPY = 2**27
+from lampjax.train.optim.states import OptState, evaluation_point
+from lampjax.train.step.precision import LossScale
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainState:
-    """Everything that training needs to go on. It comes from `Trainer.init` and is a pytree."""
+    """Everything that training needs to go on. It comes from `Trainer.init` and is a pytree.
+
+    With phases, `opt_state`, `pending` and `late` are dicts with a part for each.
+    """
 
     params: Registry
-    opt_state: Any
+    opt_state: OptState
     #: Each step's keys derive from this and `step`.
     key: jax.Array
     #: The number of batches trained on.
@@ -30,11 +31,16 @@ class TrainState:
     #: How many batches of an unfinished epoch are done, and how many it has (0 if unknown).
     position: tuple[int, int] = (0, 0)
     #: Gradients that wait for their update, under `accumulate`.
-    pending: Pending | None = None
+    pending: Any = None
     #: The loss scale and the count of skipped steps, under float16.
     loss_scale: LossScale | None = None
-    #: Corrections for entries that joined a running optimizer, from `carry`.
-    late: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    #: The updates that entries missed before they joined a running optimizer, through `carry`.
+    late: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def eval_params(self) -> Registry:
+        """The weights to evaluate: `params`, unless the optimizer is schedule-free."""
+        return evaluation_point(self.opt_state, self.params)
 
     def replace(self, **fields: Any) -> "TrainState":
         return dataclasses.replace(self, **fields)
@@ -48,12 +54,12 @@ class Moving(NamedTuple):
 
     weights: Registry
     buffers: dict[str, jax.Array]
-    opt_state: Any
+    opt_state: OptState
     step: jax.Array
     ema: Registry | None
-    pending: Pending | None
+    pending: Any
     loss_scale: LossScale | None
-    late: dict[str, jax.Array]
+    late: dict[str, Any]
 
 
 class Fixed(NamedTuple):
@@ -63,17 +69,16 @@ class Fixed(NamedTuple):
     key: jax.Array
 
 
-def is_large(state: Any) -> bool:
-    """Whether a second copy of it is too much to hold."""
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) > _MOST_BYTES_TO_COPY
-
-
-def split(state: TrainState) -> tuple[Moving, Fixed]:
+def check_state(state: object) -> None:
     if not isinstance(state, TrainState):
         raise TypeError(
             f"expected a TrainState but got {type(state).__name__}. "
             "Make one with state = trainer.init(params, key)."
         )
+
+
+def split(state: TrainState) -> tuple[Moving, Fixed]:
+    check_state(state)
     params = state.params
     pairs = list(zip(params.entries, params.arrays().values(), strict=True))
     buffers = {entry.name: x for entry, x in pairs if entry.kind == "buffer" and not entry.frozen}

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import lampjax as lj
 from lampjax import kernels, nn
-from lampjax.core import jaxprs
+from lampjax.core.tracing import jaxprs
 from lampjax.kernels.cuda import attention as cuda
 from tests.kernels.compare import (
     assert_close_in_half,

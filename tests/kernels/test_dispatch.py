@@ -11,7 +11,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import lampjax as lj
-from lampjax.core import context, jaxprs
+from lampjax.core import context
+from lampjax.core.tracing import jaxprs
 from tests.kernels.compare import assert_close, normal, quickly
 
 W, X = normal(0, (3, 3, 8, 8), (4, 6, 6, 8))

@@ -5,6 +5,13 @@ import numpy as np
 
 import lampjax as lj
 from lampjax import nn
+from lampjax.train.loop.feed import Feed
+from lampjax.train.loop.record import Record
+from lampjax.train.loop.signals import Signals
+from lampjax.train.loop.source import Source
+from lampjax.train.loop.training import Training
+from lampjax.train.programs import Signature
+from lampjax.train.state import split
 
 KEY = jax.random.key(0)
 MODEL = nn.Sequential(
@@ -32,6 +39,31 @@ def one_weight(trainer, w=1.0):
 
 def fit(trainer, state, batches, **options):
     return trainer.fit(state, batches, progress=False, **options)
+
+
+def compiled_loop(trainer, state, batch):
+    """The function that `fit` would compile for such batches, and arguments for it."""
+    placement, signature = trainer._placement, Signature.of(batch)
+    feed, signals = Feed(Source([], "batches", {}), placement), Signals(placement.processes)
+    training = Training(
+        trainer._step, *split(state), feed, placement, trainer._memory.programs, signals, Record(0, 0, 0)
+    )
+    moving = training.with_room(signature)
+    chunk, span = jax.tree.map(lambda x: x[None], batch), np.array([0, 1], np.uint32)
+    return training.loops.program(signature).run, (moving, training.fixed, chunk, span, True)
+
+
+def around_each_call(monkeypatch, wrapper):
+    """Has `wrapper(call)` make each of the compiled calls of `fit`."""
+    compile = Training.compile
+
+    def wrapped(self, *args):
+        loop = compile(self, *args)
+        run = loop.run
+        loop.run = lambda *args: wrapper(lambda: run(*args))
+        return loop
+
+    monkeypatch.setattr(Training, "compile", wrapped)
 
 
 def _numbers(tree):

@@ -7,9 +7,12 @@ import optax
 import pytest
 
 import lampjax as lj
-from lampjax.train import folder as folder_module
+from lampjax.train.checkpoint import folder as folder_module
 from tests.train.problems import KEY, assert_identical, classes, fit, one_weight, scaled_mean
 from tests.train.worker import problem, train
+
+
+of_format_1 = pytest.mark.filterwarnings("ignore:the checkpoint is of format 1")
 
 
 class Crash(Exception):
@@ -193,13 +196,14 @@ def test_restore_lists_every_difference(run, crashed, tmp_path):
 def test_a_newer_format_is_refused(run, crashed):
     path = saved(crashed)[-1] / "_CHECKPOINT_METADATA"
     body = json.loads(path.read_text())["custom_metadata"]["body"]
-    digest = folder_module._sha256(2, body)
-    manifest = {"lampjax_format": 2, "sha256": digest, "body": body}
+    digest = folder_module._sha256(3, body)
+    manifest = {"lampjax_format": 3, "sha256": digest, "body": body}
     path.write_text(json.dumps({"custom_metadata": manifest}))
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 3"):
         run[0].restore(crashed, like=run[1])
 
 
+@of_format_1
 def test_a_stored_checkpoint_of_format_1_opens_and_resumes(tmp_path):
     """It holds two epochs of this same call."""
     folder = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "run")
@@ -218,6 +222,7 @@ def batch_norm_run(folder, epochs, rate=0.01):
     return fit(trainer, start, [classes()], epochs=epochs, checkpoint=folder)[1]
 
 
+@of_format_1
 def test_a_run_that_a_release_with_other_rounding_began_resumes(tmp_path):
     """Release 0.1.0 stored one epoch. The first bias has a gradient of rounding errors alone."""
     folder = shutil.copytree(Path(__file__).with_name("format_1_batch_norm"), tmp_path / "run")
@@ -237,6 +242,7 @@ def attention_run(folder, epochs, rate=0.01):
     return fit(trainer, trainer.init(params, KEY), [(x,)], epochs=epochs, checkpoint=folder)
 
 
+@of_format_1
 def test_a_run_that_a_release_with_other_attention_dropout_began_resumes(tmp_path):
     """Release 0.2.0 stored one epoch."""
     folder = shutil.copytree(Path(__file__).with_name("format_1_attention"), tmp_path / "run")

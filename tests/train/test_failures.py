@@ -8,12 +8,13 @@ import pytest
 
 import lampjax as lj
 from lampjax.data import Batches, Buckets
-from lampjax.train.optimizers import is_cheap_to_repeat
-from lampjax.train.soundness import all_finite
+from lampjax.train.optim.optimizer import Optimizer
+from lampjax.train.step.finite import all_finite
 from lampjax.train.state import split
 from tests.train.problems import (
     KEY,
     MODEL,
+    around_each_call,
     assert_identical,
     classes,
     classifier_loss,
@@ -126,7 +127,7 @@ def test_a_nan_from_the_optimizer_is_blamed_on_it():
 )
 def test_a_schedule_that_runs_out_keeps_the_work_before_it(way, monkeypatch):
     if "large" in way:
-        monkeypatch.setattr("lampjax.train.state._MOST_BYTES_TO_COPY", 0)
+        monkeypatch.setattr("lampjax.train.memory._MOST_BYTES_TO_COPY", 0)
     table = lj.nn.Embedding(7, 2, sparse="sparse" in way)
     accumulate = 2 if "accumulate" in way else 1
     trainer = lj.Trainer(
@@ -160,7 +161,7 @@ def test_a_moment_that_overflows_does_not_stop_its_weight_in_silence(
     accumulate, large, monkeypatch
 ):
     if large:
-        monkeypatch.setattr("lampjax.train.state._MOST_BYTES_TO_COPY", 0)
+        monkeypatch.setattr("lampjax.train.memory._MOST_BYTES_TO_COPY", 0)
     trainer = lj.Trainer(scaled_mean, optax.adam(0.1), accumulate=accumulate)
     with pytest.raises(lj.NonFiniteError, match="step 3.*its moments of w") as caught:
         fit(trainer, one_weight(trainer), [*ONE * 3, (np.full(2, 2.0**80, np.float32),), *ONE * 2])
@@ -174,7 +175,7 @@ def test_the_guard_of_a_large_state_holds_no_second_copy_of_it():
     )
     weights = lj.Registry(dict.fromkeys("abcdefgh", np.broadcast_to(np.float32(1), (2048, 1024))))
     state = jax.eval_shape(trainer.init, weights, KEY)
-    step = jax.jit(trainer._engine.step.__call__, donate_argnums=0)
+    step = jax.jit(trainer._step.__call__, donate_argnums=0)
     scratch = step.lower(*split(state), (1.0,)).compile().memory_analysis().temp_size_in_bytes
     assert scratch < 1.5 * 4 * weights.count  # The gradients take 1, and a copy would take 3 more.
 
@@ -184,13 +185,9 @@ def test_the_guard_of_a_large_state_holds_no_second_copy_of_it():
     [(optax.adamw(0.1), True), (optax.contrib.muon(0.1), False), (optax.lbfgs(), False)],
 )
 def test_only_a_cheap_update_is_computed_twice(optimizer, repeated):
-    weights, optimizer = (
-        lj.Registry({"w": np.ones((2, 2))}),
-        optax.with_extra_args_support(optimizer),
-    )
-    assert (
-        is_cheap_to_repeat(optimizer, weights, jax.eval_shape(optimizer.init, weights)) == repeated
-    )
+    weights, optimizer = lj.Registry({"w": np.ones((2, 2))}), Optimizer(optimizer)
+    state = jax.eval_shape(optimizer.init, weights)
+    assert optimizer.traced(weights, state).is_cheap_to_repeat == repeated
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "complex64"])
@@ -227,11 +224,10 @@ def ctrl_c_raises():
 @pytest.mark.parametrize("moment", ["loading", "dispatching"])
 def test_ctrl_c_keeps_a_whole_state(moment, monkeypatch, ctrl_c_raises):
     trainer = lj.Trainer(scaled_mean, optax.sgd(1.0))
-    loop = trainer._engine._rewinding
-    compiled, calls = loop.compiled, []
+    calls = []
 
-    def interrupted_call(*args):
-        results = compiled(*args)
+    def interrupted_call(call):
+        results = call()
         calls.append(signal.raise_signal(signal.SIGINT) if len(calls) == 2 else None)
         return results
 
@@ -242,7 +238,7 @@ def test_ctrl_c_keeps_a_whole_state(moment, monkeypatch, ctrl_c_raises):
             yield ONE[0]
 
     if moment == "dispatching":
-        monkeypatch.setattr(loop, "compiled", interrupted_call)
+        around_each_call(monkeypatch, interrupted_call)
     with pytest.raises(KeyboardInterrupt):
         fit(trainer, one_weight(trainer, 0.0), batches())
     state, history = trainer.unfinished

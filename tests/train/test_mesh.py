@@ -6,7 +6,7 @@ import pytest
 import lampjax as lj
 from lampjax import nn
 from lampjax.data import Batches
-from tests.train.problems import KEY, MODEL, assert_close, classes, classifier_loss, fit
+from tests.train.problems import KEY, MODEL, assert_close, classes, classifier_loss, compiled_loop, fit
 from tests.train.worker import data, problem
 
 # 8, 8 and 6 examples: the last batch does not divide among 4 devices.
@@ -85,8 +85,6 @@ def test_a_whole_step_lowers_for_accelerators(platform):
     ):
         exported = jax.export.export(jax.jit(trainer.step), platforms=[platform])(state, *batch)
         assert exported.platforms == (platform,) and "dot_general" in exported.mlir_module()
-        chunk = tuple(x[None] for x in batch)
-        parts = trainer._engine.parts(state)
-        loop = trainer._engine.loop(parts[0]).compiled
-        fused = jax.export.export(loop, platforms=[platform])(*parts, chunk, np.uint32(1), True)
+        loop, arguments = compiled_loop(trainer, state, jax.tree.map(jax.numpy.asarray, batch))
+        fused = jax.export.export(loop, platforms=[platform])(*arguments)
         assert "stablehlo.while" in fused.mlir_module()

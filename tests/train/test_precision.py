@@ -33,9 +33,10 @@ def test_the_loss_scale_saves_small_gradients_and_an_overflow_skips_the_step():
     state, _ = fit(trainer, start, [(np.full(1, 1e-9),)])
     assert state.params["w"].item() == pytest.approx(-1e-9, rel=2e-3)
     # 8 times the scale fits float16 once the scale has halved three times.
-    state, _ = fit(trainer, start, [(np.full(1, 8.0),)], steps=4)
+    with pytest.warns(UserWarning, match="no weight moved.*2 steps overflowed float16"):
+        state, _ = fit(trainer, start, [(np.full(1, 8.0),)], steps=4)
     assert (state.step, state.loss_scale.skipped, state.params["w"].item()) == (4, 3, -8)
-    state, _ = fit(trainer, state, [(np.zeros(1),)] * 2000)
+    state, _ = fit(trainer, state, [(np.full(1, 1e-3),)] * 2000)
     assert state.loss_scale.scale == 2**13
     with pytest.raises(lj.NonFiniteError, match="step 0.*input 0"):
         fit(trainer, start, [(np.full(1, np.nan),)])

@@ -12,7 +12,7 @@ import pytest
 
 import lampjax as lj
 from lampjax.train import background
-from tests.train.problems import fit, one_weight, scaled_mean
+from tests.train.problems import around_each_call, fit, one_weight, scaled_mean
 
 TRAINER = lj.Trainer(scaled_mean, optax.sgd(1.0))
 
@@ -22,20 +22,19 @@ def readers():
 
 
 def test_the_next_batch_is_read_while_a_call_holds_the_calling_thread(monkeypatch):
-    loop, second_is_read = TRAINER._engine._rewinding, threading.Event()
-    compiled = loop.compiled
+    trainer, second_is_read = lj.Trainer(scaled_mean, optax.sgd(1.0)), threading.Event()
 
-    def blocking_call(*args):
+    def blocking_call(call):
         assert second_is_read.wait(60)
-        return compiled(*args)
+        return call()
 
     def batches():
         yield (np.ones(1),)
         second_is_read.set()
         yield (np.ones(2),)
 
-    monkeypatch.setattr(loop, "compiled", blocking_call)
-    assert fit(TRAINER, one_weight(TRAINER), batches())[0].step == 2
+    around_each_call(monkeypatch, blocking_call)
+    assert fit(trainer, one_weight(trainer), batches())[0].step == 2
 
 
 def test_nothing_is_read_beyond_the_last_step():
@@ -74,13 +73,16 @@ def test_a_loaders_error_reaches_the_caller_with_the_work_so_far(error):
 
 def test_a_loader_that_is_stuck_does_not_hold_back_an_error(monkeypatch):
     monkeypatch.setattr(background, "_PATIENCE_SECONDS", 0.01)
-    trainer, released = lj.Trainer(lambda params, x: x, optax.sgd(1.0)), threading.Event()
+    trainer, released = lj.Trainer(scaled_mean, optax.sgd(1.0)), threading.Event()
+    is_stuck = threading.Event()
+    around_each_call(monkeypatch, lambda call: is_stuck.wait(60) and call())
 
     def batches():
-        yield (np.ones(2),)
+        yield (np.full(2, np.nan),)
+        is_stuck.set()
         released.wait(60)
 
-    with pytest.raises(lj.ShapeError, match="scalar"):
+    with pytest.raises(lj.NonFiniteError):
         fit(trainer, one_weight(trainer), batches())
     (stuck,) = readers()
     released.set()

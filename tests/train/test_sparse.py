@@ -5,7 +5,9 @@ import optax
 import pytest
 
 import lampjax as lj
-from tests.train.problems import KEY, assert_close, assert_identical, fit
+from tests.train.problems import KEY, assert_close, assert_identical, compiled_loop, fit
+
+pytestmark = pytest.mark.filterwarnings("ignore:no gradient reaches w")
 
 IDS = np.array([[3, 3, 7], [1, 3, 9]])
 
@@ -65,14 +67,8 @@ def simple(params, ids):
 def test_a_step_needs_no_memory_in_proportion_to_the_table(accumulate):
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
     trainer = lj.Trainer(simple, optimizer, accumulate=accumulate)
-    engine = trainer._engine
-    moving, fixed = engine.parts(trainer.init(registry(rows=100_000), KEY))
-    moving = engine.with_room(moving, fixed, (IDS,))
-    program = (
-        engine.loop(moving)
-        .compiled.lower(moving, fixed, (IDS[None],), np.uint32(1), True)
-        .compile()
-    )
+    loop, arguments = compiled_loop(trainer, trainer.init(registry(rows=100_000), KEY), (IDS,))
+    program = loop.lower(*arguments).compile()
     assert program.memory_analysis().temp_size_in_bytes < 50_000
 
 

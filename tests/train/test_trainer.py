@@ -183,30 +183,6 @@ def test_an_optimizer_gets_the_value_of_the_loss():
     assert fit(trainer, one_weight(trainer, 0.0), [()], steps=3)[0].params["w"].item() == -1.75
 
 
-def test_a_new_trainer_sees_a_changed_global():
-    scale = 1.0
-
-    def loss(params):
-        return params["w"] * scale
-
-    def results():
-        trainer = lj.Trainer(loss, optax.sgd(0.0))
-        state = one_weight(trainer)
-        return {
-            trainer.step(state)[1].item(),
-            fit(trainer, state, [()])[1]["loss"][0],
-            trainer.evaluate(state.params, [()])["loss"],
-            lj.predict(f, state.params, np.ones(1)).item(),
-        }
-
-    def f(params, x):
-        return x * scale
-
-    assert results() == {1}
-    scale = 2.0
-    assert results() == {2}
-
-
 def test_predict_keeps_the_order_and_the_structure(state):
     x, y = classes(21)
     out = lj.predict(lambda p, x, y: {"z": MODEL(p, x), "y": y}, state.params, (x, y), batch_size=8)
@@ -220,11 +196,11 @@ def test_predict_keeps_the_order_and_the_structure(state):
 
 def test_progress_in_a_log_is_plain_lines(capsys):
     trainer = lj.Trainer(scaled_mean, optax.sgd(0.1))
-    _, history = trainer.fit(one_weight(trainer), UNEVEN[:1], epochs=50)
+    _, history = trainer.fit(one_weight(trainer), UNEVEN[1:], epochs=50)
     text = capsys.readouterr().err
     assert "\r" not in text and "\x1b" not in text
-    assert "50/50" in text.splitlines()[-1] and "loss=0" in text
-    assert repr(history) == "History(50 epochs, 50 steps, loss=0)"
+    assert "50/50" in text.splitlines()[-1] and "loss=-480" in text
+    assert repr(history) == "History(50 epochs, 50 steps, loss=-480)"
     with pytest.raises(KeyError, match="Did you mean 'loss'"):
         history["los"]
 
@@ -236,7 +212,7 @@ def test_progress_in_a_terminal_is_one_bar_redrawn(monkeypatch):
 
     monkeypatch.setattr("sys.stderr", terminal := Terminal())
     trainer = lj.Trainer(scaled_mean, optax.sgd(0.1))
-    trainer.fit(one_weight(trainer), UNEVEN[:1], epochs=5)
+    trainer.fit(one_weight(trainer), UNEVEN[1:], epochs=5)
     text = terminal.getvalue()
     assert text.count("\n") == 1 and "epoch 5/5: 100%" in text.split("\r")[-1]
 

@@ -1,0 +1,7 @@
+"""What `fit` calls as it goes: your own functions, and logs."""
+
+from lampjax.callbacks.every import Every
+from lampjax.callbacks.logs import CSV, TensorBoard
+from lampjax.train.loop.callback import STOP, Callback, Run
+
+__all__ = ["CSV", "STOP", "Callback", "Every", "Run", "TensorBoard"]

@@ -1,0 +1,105 @@
+"""Reading traced programs, in the terms that all supported JAX versions share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+from jax.extend import core, source_info_util
+
+Program: TypeAlias = core.Jaxpr | core.ClosedJaxpr
+Equation: TypeAlias = core.JaxprEqn
+
+
+def trace(f: Callable[[], Any]) -> tuple[core.ClosedJaxpr, Any]:
+    """The program that `f()` runs, and the tree structure of its result."""
+    program, shapes = jax.make_jaxpr(f, return_shape=True)()
+    return program, jax.tree.structure(shapes)
+
+
+def opened(program: Program) -> tuple[core.Jaxpr, Sequence[Any]]:
+    """The program's equations and variables, and the values of its constants."""
+    if isinstance(program, core.ClosedJaxpr):
+        return program.jaxpr, program.consts
+    return program, ()
+
+
+def equations(program: Program) -> Iterator[Equation]:
+    """The equations of `program`, and of the programs inside it."""
+    for eqn in program.eqns:
+        yield eqn
+        yield from inner_equations(eqn)
+
+
+def inner_equations(eqn: Equation) -> Iterator[Equation]:
+    for inner in core.jaxprs_in_params(eqn.params):
+        yield from equations(inner)
+
+
+def bind(eqn: Equation, operands: Sequence[Any]) -> Sequence[Any]:
+    """Runs an equation as it stands."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def called(eqn: Equation) -> Program | None:
+    """The program that a plain call (jit, remat, a custom derivative) runs; None for the rest."""
+    if eqn.primitive.name.startswith(("scan", "shard_map", "reduce")):
+        return None
+    program = eqn.params.get("call_jaxpr", eqn.params.get("jaxpr"))
+    fits = program is not None and len(opened(program)[0].invars) == len(eqn.invars)
+    return program if fits else None
+
+
+class Scan(NamedTuple):
+    """A scan's body and operands."""
+
+    body: Program
+    consts: list[Any]
+    carry: list[Any]
+    xs: list[Any]
+    #: What `lax.scan` needs to loop as it does: length, reverse and unroll.
+    options: dict[str, Any]
+
+    @staticmethod
+    def of(eqn: Equation, operands: list[Any]) -> "Scan":
+        # JAX versions record the split differently. Ranks tell it in all of them: what is scanned
+        # has one axis more outside the body than inside.
+        def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+            return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+
+        body, _ = opened(eqn.params["jaxpr"])
+        stop = unscanned(eqn.invars, body.invars)
+        start = stop - unscanned(eqn.outvars, body.outvars)
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        parts = operands[:start], operands[start:stop], operands[stop:]
+        return Scan(eqn.params["jaxpr"], *parts, options)
+
+    @property
+    def operands(self) -> list[Any]:
+        return [*self.consts, *self.carry, *self.xs]
+
+
+class While(NamedTuple):
+    """A while loop's two programs and its operands."""
+
+    test: Program
+    body: Program
+    test_consts: list[Any]
+    body_consts: list[Any]
+    carry: list[Any]
+
+    @staticmethod
+    def of(eqn: Equation, operands: list[Any]) -> "While":
+        start = eqn.params["cond_nconsts"]
+        stop = start + eqn.params["body_nconsts"]
+        parts = operands[:start], operands[start:stop], operands[stop:]
+        return While(eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"], *parts)
+
+    @property
+    def operands(self) -> list[Any]:
+        return [*self.test_consts, *self.body_consts, *self.carry]

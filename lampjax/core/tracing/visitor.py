@@ -1,0 +1,91 @@
+"""The one way to walk a traced program, with values of any kind in place of its arrays."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from jax.extend import core
+
+from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
+
+V = TypeVar("V")
+#: Equations from the outside in, each with the step of its loop if that is known.
+Path: TypeAlias = tuple[tuple[Equation, int | None], ...]
+
+
+class Visitor(Generic[V]):
+    """Runs a program as it stands, with its plain calls opened. Subclasses replace parts of that.
+
+    Each method gets an equation's operands and returns its results.
+    """
+
+    #: The equations round the one that is being visited.
+    path: Path = ()
+
+    def run(self, program: Program, args: Sequence[V]) -> list[V]:
+        jaxpr, consts = jaxprs.opened(program)
+        given = [*map(self.constant, consts), *args]
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+
+        def read(atom: Any) -> V:
+            return self.constant(atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+        for eqn in jaxpr.eqns:
+            results = self.visit(eqn, [read(atom) for atom in eqn.invars])
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def run_inside(
+        self, eqn: Equation, program: Program, args: Sequence[V], step: int | None = None
+    ) -> list[V]:
+        """`run` for a program that `eqn` holds."""
+        outer, self.path = self.path, (*self.path, (eqn, step))
+        try:
+            return self.run(program, args)
+        finally:
+            self.path = outer
+
+    def constant(self, value: Any) -> V:
+        return value
+
+    def visit(self, eqn: Equation, operands: list[V]) -> Sequence[V]:
+        match eqn.primitive.name:
+            case "scan":
+                return self.scan(eqn, Scan.of(eqn, operands))
+            case "while":
+                return self.while_loop(eqn, While.of(eqn, operands))
+            case "cond":
+                return self.cond(eqn, eqn.params["branches"], operands[0], operands[1:])
+        program = jaxprs.called(eqn)
+        if program is None:
+            return self.primitive(eqn, operands)
+        return self.call(eqn, program, operands)
+
+    def call(self, eqn: Equation, program: Program, operands: list[V]) -> Sequence[V]:
+        return self.run_inside(eqn, program, operands)
+
+    def scan(self, eqn: Equation, loop: Scan) -> Sequence[V]:
+        return self.primitive(eqn, loop.operands)
+
+    def while_loop(self, eqn: Equation, loop: While) -> Sequence[V]:
+        return self.primitive(eqn, loop.operands)
+
+    def cond(
+        self, eqn: Equation, branches: Sequence[Program], index: V, args: list[V]
+    ) -> Sequence[V]:
+        return self.primitive(eqn, [index, *args])
+
+    def primitive(self, eqn: Equation, operands: list[V]) -> Sequence[V]:
+        return jaxprs.bind(eqn, operands)
+
+
+class Replay(Visitor[Any]):
+    """Keeps calls closed, and with them their derivative rules and their remat."""
+
+    def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        return jaxprs.bind(eqn, operands)
+
+
+def replay(program: Program, args: Sequence[Any]) -> list[Any]:
+    """The results of `program` on `args`."""
+    return Replay().run(program, args)

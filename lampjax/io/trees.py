@@ -1,0 +1,85 @@
+"""Any pytree as a flat Registry whose names are its paths, and back."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from lampjax.core.keys import is_key
+from lampjax.core.storage import Storage
+from lampjax.io.files import on_host
+from lampjax.params import Registry
+from lampjax.params.spec import Entry
+
+
+class Leaf(NamedTuple):
+    value: Any
+    #: Its entry, if a Registry holds it.
+    entry: Entry | None
+
+    @property
+    def data(self) -> Any:
+        """An array, or a shape and dtype, for it. A key is its bits."""
+        if is_key(self.value):
+            return jax.random.key_data(self.value)
+        if jax.dtypes.issubdtype(getattr(self.value, "dtype", bool), jax.dtypes.prng_key):
+            return jax.eval_shape(jax.random.key_data, self.value)
+        return self.value if hasattr(self.value, "shape") else np.asarray(self.value)
+
+
+def _is_whole(node: Any) -> bool:
+    return isinstance(node, Registry | Storage)
+
+
+def leaves_of(tree: Any) -> dict[str, Leaf]:
+    """The leaves in the tree's order, under names such as `opt_state/0/mu/head.bias`."""
+    named = []
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_whole):
+        place = jax.tree_util.keystr(path, simple=True, separator="/")
+        if isinstance(node, Registry):
+            held = zip(node.entries, node.arrays().values(), strict=True)
+            named += [
+                (f"{place}/{entry.name}", Leaf(x, entry))
+                for entry, value in held
+                for x in jax.tree.leaves(value)  # A masked optimizer has none for some entries.
+            ]
+        else:
+            named.append((place, Leaf(node.value if isinstance(node, Storage) else node, None)))
+    for name, count in collections.Counter(name for name, _ in named).items():
+        if count > 1:
+            raise ValueError(f"two leaves of the tree have the path {name!r}. Rename one's key.")
+    return dict(named)
+
+
+def flattened(tree: Any) -> list[tuple[Entry, npt.NDArray[Any]]]:
+    pairs = []
+    for name, leaf in leaves_of(tree).items():
+        x = on_host(leaf.data, name or "the tree")
+        entry = leaf.entry or Entry(name, x.shape, x.dtype.name, "buffer")
+        pairs.append((entry._replace(name=name), x))
+    return pairs
+
+
+def rebuilt(like: Any, values: Mapping[str, Any], frozen: Mapping[str, bool]) -> Any:
+    """`like` with these values, each of the type that `like` has there, and these frozen flags."""
+
+    def typed(old: Any, new: Any) -> Any:
+        if jax.dtypes.issubdtype(getattr(old, "dtype", bool), jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(new, dtype=old.dtype)
+        return new if hasattr(old, "shape") else new.item()
+
+    def flagged(path: Any, node: Any) -> Any:
+        if not isinstance(node, Registry):
+            return node
+        place = jax.tree_util.keystr(path, simple=True, separator="/")
+        entries = (
+            e._replace(frozen=frozen.get(f"{place}/{e.name}", e.frozen)) for e in node.entries
+        )
+        return Registry.from_entries(zip(entries, node.arrays().values(), strict=True), node.layout)
+
+    leaves = [typed(leaf.value, values[name]) for name, leaf in leaves_of(like).items()]
+    tree = jax.tree.unflatten(jax.tree.structure(like), leaves)
+    return jax.tree.map_with_path(flagged, tree, is_leaf=_is_whole)

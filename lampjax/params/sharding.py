@@ -1,0 +1,91 @@
+"""Sharding by name: which entries are split over which axes of a mesh."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from lampjax.core.shapes import Shape
+from lampjax.core.sharding import checked_mesh, replicated, split_weight
+from lampjax.params.globs import matching
+
+
+class Sharding:
+    """A mesh with rules, for wherever `mesh=` is taken.
+
+    An entry, and its optimizer state, is split by the first rule whose pattern matches its name.
+    Batches are split over the `batch` axis, or axes, of the mesh.
+
+    >>> mesh = jax.make_mesh((1, 1), ("data", "model"), devices=jax.devices()[:1])
+    >>> sharding = lj.Sharding(mesh, {"*.weight": jax.P(None, "model")})
+    >>> params = nn.MLP([4, 8]).init(jax.random.key(0), mesh=sharding)
+    >>> tuple(params["layers.0.weight"].value.sharding.spec)
+    (None, 'model')
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        rules: Mapping[str, PartitionSpec],
+        batch: str | Sequence[str] | None = "data",
+    ) -> None:
+        self.mesh = checked_mesh(mesh)
+        if not isinstance(rules, Mapping):
+            raise TypeError(f"rules is a dict from patterns to PartitionSpecs, but got {rules!r}.")
+        self.rules, self.batch = dict(rules), _axes(batch)
+        self._check_axes("batch", self.batch)
+        for glob, spec in self.rules.items():
+            if not isinstance(spec, PartitionSpec):
+                raise TypeError(
+                    f'the rule for {glob!r} must be such as jax.P(None, "model"), but is {spec!r}.'
+                )
+            self._check_axes(f"the rule for {glob!r}", [a for part in spec for a in _axes(part)])
+
+    def _check_axes(self, what: str, axes: Sequence[str]) -> None:
+        if not set(axes) <= set(self.mesh.axis_names) or len(set(axes)) < len(axes):
+            raise ValueError(
+                f"{what} names {list(axes)}, but must name distinct axes of the mesh, which has "
+                f"{list(self.mesh.axis_names)}."
+            )
+
+    def matched(self, shapes: Mapping[str, Shape]) -> dict[str, NamedSharding]:
+        """The layout of each entry that a rule matches. Each rule must match, and divide."""
+        found: dict[str, NamedSharding] = {}
+        for glob, spec in self.rules.items():
+            for name in sorted(matching([glob], shapes) - found.keys()):
+                if not divides(self.mesh, spec, shapes[name]):
+                    raise ValueError(
+                        f"the rule {glob!r}: {spec} does not divide {name}, of shape "
+                        f"{shapes[name]}, over the mesh {dict(self.mesh.shape)}."
+                    )
+                found[name] = NamedSharding(self.mesh, spec)
+        return found
+
+    def __repr__(self) -> str:
+        return f"Sharding({dict(self.mesh.shape)}, {self.rules}, batch={self.batch})"
+
+
+MeshLike: TypeAlias = Mesh | Sharding
+
+
+def _axes(part: str | Sequence[str] | None) -> tuple[str, ...]:
+    return tuple(part) if isinstance(part, tuple | list) else () if part is None else (str(part),)
+
+
+def divides(mesh: Mesh, spec: PartitionSpec, shape: Shape) -> bool:
+    """Whether `mesh` has the axes of `spec`, and they split `shape` into equal parts."""
+    return len(spec) <= len(shape) and all(
+        set(axes) <= set(mesh.axis_names) and n % math.prod(mesh.shape[a] for a in axes) == 0
+        for axes, n in zip(map(_axes, spec), shape, strict=False)
+    )
+
+
+def new_layouts(mesh: MeshLike | None, shapes: Mapping[str, Shape]) -> dict[str, NamedSharding]:
+    """Where `init` and `load` put entries: by the rules, or on a plain mesh split evenly."""
+    if isinstance(mesh, Sharding):
+        return dict.fromkeys(shapes, replicated(mesh.mesh)) | mesh.matched(shapes)
+    if mesh is None:
+        return {}
+    mesh = checked_mesh(mesh)
+    return {name: split_weight(mesh, shape) for name, shape in shapes.items()}

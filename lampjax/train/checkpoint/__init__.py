@@ -1,0 +1,1 @@
+"""Checkpoints: which run a folder holds, how it is stored, and when it is written."""

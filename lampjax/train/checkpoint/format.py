@@ -1,0 +1,155 @@
+"""A TrainState, and the Record of a call, as named arrays and plain facts, and back."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax.core.keys import is_key, on_data
+from lampjax.metrics.metric import as_value
+from lampjax.train.checkpoint.checksums import checksum, digest
+from lampjax.train.loop.record import Call, Record
+from lampjax.train.loop.totals import Totals
+from lampjax.train.state import Fixed, Moving, TrainState, joined, split
+
+Arrays = Mapping[str, Any]
+Facts = dict[str, Any]
+
+# How many rows wait for a sparse update depends on the batches seen, not on the model.
+_ANY_SHAPE = re.compile(r"pending/(.*/)?rows/")
+# Format 1 lacks it, and a state must have one fingerprint in every format.
+RATIO = "pending/ratio"
+
+
+def tree_of(state: TrainState) -> dict[str, Any]:
+    """Its keys, and the fields of `Pending` and `LossScale`, are names on disk."""
+    moving, fixed = split(state)
+    return {
+        "weights": moving.weights,
+        "buffers": moving.buffers,
+        "frozen": fixed.frozen,
+        "opt_state": moving.opt_state,
+        "step": moving.step,
+        "key": fixed.key,
+        "ema": moving.ema,
+        "pending": moving.pending,
+        "loss_scale": moving.loss_scale,
+    }
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def by_name(tree: dict[str, Any]) -> dict[str, Any]:
+    return {_name(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def arrays_of(state: TrainState, prefix: str = "") -> dict[str, Any]:
+    # Keys are stored as their bits, and on the host, where they are never split.
+    return {
+        prefix + name: np.asarray(jax.random.key_data(x)) if is_key(x) else x
+        for name, x in by_name(tree_of(state)).items()
+    }
+
+
+def facts_of(
+    state: TrainState, checksums: Mapping[str, int] | None = None, prefix: str = ""
+) -> Facts:
+    """What a state holds beside its arrays, and a fingerprint of the whole."""
+    arrays, late = arrays_of(state), jax.tree.map(int, state.late)
+    facts: Facts = {"epoch": int(state.epoch), "position": [int(n) for n in state.position]}
+    contents = {
+        name: (x.shape, x.dtype.name, checksums[prefix + name] if checksums else checksum(x))
+        for name, x in arrays.items()
+        if name != RATIO
+    }
+    fingerprint = digest(contents | facts | ({"late": late} if late else {}))
+    shapes = {name: [list(x.shape), x.dtype.name] for name, x in arrays.items()}
+    return {**facts, "late": late, "shapes": shapes, "fingerprint": fingerprint}
+
+
+def differences(facts: Facts, like: TrainState) -> list[str]:
+    """Between the structure of a saved state and that of `like`."""
+    saved = {n: f"{dtype}{tuple(shape)}" for n, (shape, dtype) in facts["shapes"].items()}
+    wanted = {name: f"{x.dtype.name}{x.shape}" for name, x in arrays_of(like).items()}
+    return [
+        f"  {name}: saved {saved.get(name, 'nothing')}, expected {wanted.get(name, 'nothing')}"
+        for name in sorted(saved | wanted)
+        if saved.get(name) != wanted.get(name)
+        and not (_ANY_SHAPE.match(name) and name in saved and name in wanted)
+        and not name.startswith(("late/", RATIO))  # These differ in format 1.
+    ]
+
+
+def check_like(facts: Facts, like: TrainState) -> None:
+    if found := differences(facts, like):
+        raise ValueError(
+            "the checkpoint is of another model, frozen flags or optimizer:\n" + "\n".join(found)
+        )
+
+
+def state_from(arrays: Arrays, facts: Facts, like: TrainState, prefix: str) -> TrainState:
+    tree = jax.tree.map_with_path(
+        lambda path, x: on_data(lambda _: arrays[prefix + _name(path)], x), tree_of(like)
+    )
+    fixed = Fixed(tree.pop("frozen"), tree.pop("key"))
+    late = jax.tree.map(lambda n: jnp.asarray(np.int32(n)), facts["late"])
+    return joined(Moving(**tree, late=late), fixed, facts["epoch"], tuple(facts["position"]))
+
+
+def record_parts(record: Record) -> tuple[dict[str, Any], Facts]:
+    """Copies of all in it but the best state."""
+    history, totals = record.history, record.totals
+    groups: dict[str, Mapping[str, Any]] = {
+        "steps": history.steps,
+        "epochs": history,
+        "at": {name: history.at(name) for name in history},
+        "totals": totals.scalars,
+        "ratios": totals.ratios,
+        "metrics": {
+            f"{i}/{name}": np.concatenate(parts) if len(parts) > 1 else parts[0]
+            for name, leaves in totals.metrics.items()
+            for i, parts in enumerate(leaves)
+        },
+    }
+    arrays = {
+        f"history/{g}/{name}": np.array(x)
+        for g, named in groups.items()
+        for name, x in named.items()
+    }
+    return arrays, {
+        "first_step": record.first_step,
+        "rounds": history.epochs,
+        "open_steps": totals.steps,
+        "due": sorted(record.due | {record.stopper} - {None}),  # type: ignore[type-var]
+        "reported": record.reported,
+        "earlier_values": record.earlier_values,
+        "met_bad_batch": record.met_bad_batch,
+    }
+
+
+def record_from(arrays: Arrays, facts: Facts, state: TrainState, best: TrainState | None) -> Record:
+    def group(name: str) -> dict[str, Any]:
+        prefix = f"history/{name}/"
+        return {n.removeprefix(prefix): x for n, x in arrays.items() if n.startswith(prefix)}
+
+    record = Record(facts["first_step"], state.epoch, state.position[0], best=best)
+    record.totals = Totals(facts["open_steps"], group("totals"), group("ratios"))
+    for name, x in group("metrics").items():
+        record.totals.metrics.setdefault(name.partition("/")[2], []).append([x])
+    record.due = {Call(*call) for call in facts["due"]}
+    record.reported, record.met_bad_batch = facts["reported"], facts["met_bad_batch"]
+    record.earlier_values = facts["earlier_values"]
+    record.history.steps.extend(group("steps"))
+    rows: dict[int, dict[str, Any]] = {}
+    for name, at in group("at").items():
+        for step, value in zip(at.tolist(), arrays[f"history/epochs/{name}"], strict=True):
+            rows.setdefault(step, {})[name] = as_value(value, name)
+    for step in sorted(rows):
+        record.history.add(rows[step], step)
+    record.history.epochs = facts["rounds"]
+    return record

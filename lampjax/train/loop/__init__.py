@@ -1,0 +1,1 @@
+"""Running steps over batches: `fit`, `evaluate`, and what they share."""

@@ -1,0 +1,122 @@
+"""A chunk: a run of batches of one shape, stacked for one compiled call."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from lampjax.core.convert import narrow, to_numpy
+from lampjax.data.epochs import Rows
+from lampjax.data.fields import Columns, check_aligned, columns_of, with_dicts
+from lampjax.train.programs import Signature
+from lampjax.train.step.measures import Batch
+
+_CHUNK_BYTES = 32 * 2**20
+MOST_STEPS = 1024
+_ALIGNMENT = 64  # What XLA needs to use host memory without a copy.
+
+Array = npt.NDArray[Any]
+
+
+def _is_tensor(x: Any) -> bool:
+    return isinstance(x, list) and all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(x))
+
+
+def _fields(batch: Any) -> tuple[list[Any], Any]:
+    if isinstance(batch, Mapping):
+        batch = (batch,)
+    if not isinstance(batch, tuple | list):
+        raise TypeError(
+            f"a batch is a tuple of the loss's arguments, but got {type(batch).__name__}. "
+            "To train on arrays, pass lj.data.Batches((x, y), size=...), or [(x, y)] for one batch."
+        )
+    fields, structure = jax.tree.flatten(with_dicts(tuple(batch)), is_leaf=_is_tensor)
+    check_aligned(fields)
+    return fields, structure
+
+
+def as_batch(batch: Any) -> Batch:
+    """The arguments of one step, with all data in them as checked arrays."""
+    fields, structure = _fields(batch)
+    return structure.unflatten(
+        x if isinstance(x, jax.Array) else narrow(to_numpy(x)) for x in fields
+    )
+
+
+class HostBatch(NamedTuple):
+    arrays: list[Array]
+    signature: Signature
+    columns: Columns
+
+    @staticmethod
+    def of(batch: Any) -> "HostBatch":
+        fields, structure = _fields(batch)
+        arrays = [narrow(to_numpy(field)) for field in fields]
+        signature = Signature(structure, tuple((x.shape, x.dtype) for x in arrays))
+        return HostBatch(arrays, signature, columns_of(fields))
+
+
+@dataclasses.dataclass
+class Chunk:
+    """The batches from `start` to `stop` in buffers whose length depends on their shape alone."""
+
+    signature: Signature
+    buffers: list[Array]
+    start: int = 0
+    stop: int = 0
+    #: Which examples of the data set each batch of the buffers holds, where that is known.
+    rows: list[Rows] | Rows | None = None
+    #: The buffers on the devices, once they have been sent there.
+    placed: list[jax.Array] | None = None
+    #: What a checkpoint knows each batch by, if it has asked for that.
+    sketches: Array | None = None
+
+    @staticmethod
+    def empty(signature: Signature) -> "Chunk":
+        length = capacity(signature)
+        buffers = [_aligned((length, *shape), dtype) for shape, dtype in signature.arrays]
+        return Chunk(signature, buffers)
+
+    @staticmethod
+    def of(batch: HostBatch) -> "Chunk":
+        """One batch, for the host alone."""
+        return Chunk(batch.signature, [x[None] for x in batch.arrays], stop=1)
+
+    @property
+    def count(self) -> int:
+        return self.stop - self.start
+
+    def append(self, batch: HostBatch) -> None:
+        for buffer, array in zip(self.buffers, batch.arrays, strict=True):
+            buffer[self.stop] = array
+        self.stop += 1
+
+    def split(self, count: int) -> tuple["Chunk", "Chunk"]:
+        """Its first batches and the rest, which share its buffers."""
+        cut = min(self.start + count, self.stop)
+        return dataclasses.replace(self, stop=cut), dataclasses.replace(self, start=cut)
+
+    def first_batch(self) -> Batch:
+        return self.signature.structure.unflatten(x[self.start, ...] for x in self.buffers)
+
+    def first_rows(self) -> Rows | None:
+        return None if self.rows is None else self.rows[self.start]
+
+    def __str__(self) -> str:
+        return f"{self.count} batches of {self.signature}"
+
+
+def capacity(signature: Signature) -> int:
+    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in signature.arrays)
+    return max(1, min(MOST_STEPS, _CHUNK_BYTES // max(1, size)))
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,93 @@
+"""An optax optimizer as the Trainer runs it, and the refusal of those that it cannot."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.extend.core import ClosedJaxpr
+
+from lampjax.core.tracing import jaxprs
+from lampjax.params import Registry
+from lampjax.train.optim import states
+from lampjax.train.optim.states import OptState
+
+#: The loss of the same batch at other weights, for a line search.
+ValueFunction = Callable[[Registry], jax.Array]
+
+
+class TracedUpdate(NamedTuple):
+    #: (gradients, state, weights) -> (updates, state)
+    program: ClosedJaxpr
+    evaluates_loss: bool
+
+    @property
+    def is_cheap_to_repeat(self) -> bool:
+        """Whether it is arithmetic that XLA fuses, which takes less time than storing it."""
+        names = {eqn.primitive.name for eqn in jaxprs.equations(self.program)}
+        costly = names & {"dot_general", "cond", "scan", "while", "sort"}
+        return not (self.evaluates_loss or self.program.effects or costly)
+
+
+class Optimizer:
+    def __init__(self, given: optax.GradientTransformation) -> None:
+        if not (hasattr(given, "init") and hasattr(given, "update")):
+            raise TypeError(f"optimizer must be one such as optax.adam(1e-3), not {given!r}.")
+        self.optax = optax.with_extra_args_support(given)
+
+    def init(self, weights: Registry) -> OptState:
+        return self.optax.init(weights)
+
+    def update(
+        self,
+        grads: Registry,
+        state: OptState,
+        weights: Registry,
+        value: jax.Array,
+        value_fn: ValueFunction,
+    ) -> tuple[Registry, OptState]:
+        return self.optax.update(grads, state, weights, value=value, grad=grads, value_fn=value_fn)
+
+    def traced(self, weights: Registry, state: OptState) -> TracedUpdate:
+        calls: list[None] = []
+
+        def value_fn(*args: object, **kwargs: object) -> jax.Array:
+            calls.append(None)
+            return jnp.zeros(())
+
+        def update(grads: Registry, state: OptState, weights: Registry) -> object:
+            return self.update(grads, state, weights, jnp.zeros(()), value_fn)
+
+        return TracedUpdate(jax.make_jaxpr(update)(weights, state, weights), bool(calls))
+
+    def check(self, weights: Registry) -> None:
+        """Raises unless the Trainer can train these weights with it."""
+        state = jax.eval_shape(self.init, weights)
+        if reason := states.refusal(state):
+            raise ValueError(
+                f"the Trainer cannot run {reason}. Use it in a loop of your own, with lj.backprop."
+            )
+        has_moments = {name for _, _, held in states.per_weight(state) for name in held}
+        may_be_raw = states.is_masked(state) and len(has_moments) < len(weights)
+        if may_be_raw and (raw := self._given_their_gradients(weights)):
+            raise ValueError(
+                f"the optimizer adds their raw gradients to {', '.join(raw)}, which makes the loss "
+                "rise: optax.masked hands on what it leaves out. To keep them as they are, "
+                "freeze them: params.freeze(...). To train them otherwise, use optax.partition."
+            )
+
+    def _given_their_gradients(self, weights: Registry) -> list[str]:
+        """The entries that are updated by just their gradient, one too small to be clipped."""
+        small = 2.0**-30
+
+        def is_raw() -> list[jax.Array]:
+            zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), weights)
+            grads = jax.tree.map(lambda x: x + small, zeros)
+            loss = jnp.zeros(())
+            updates, _ = self.update(grads, self.init(zeros), zeros, loss, lambda _: loss)
+            return [(x.ravel()[:1] == small).any() for x in updates.arrays().values()]
+
+        flags = jax.jit(is_raw).lower().compile()()  # It runs also if the caller is being traced.
+        return [name for name, raw in zip(weights, flags, strict=True) if np.asarray(raw)]

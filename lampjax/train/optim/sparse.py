@@ -1,0 +1,135 @@
+"""Sparse tables: a step works on a small table of just the rows that its batch looks up.
+
+The loss is traced twice. The first trace only yields the ids, and the compiler drops the rest of
+it. The second reads from the small table, so its gradient, with repeated ids already summed, and
+the optimizer's work are as large as the batch and not as the table.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.bounds import check_index, poison
+from lampjax.core.op import Floats, Index, Tensor, op
+from lampjax.core.storage import TensorLike
+from lampjax.core.tracing.marks import Tag, collect, mark
+from lampjax.ops.gathering import clipped_rows
+from lampjax.params import Registry
+from lampjax.params.scope import PassState
+from lampjax.variable import Variable
+
+Tree = TypeVar("Tree")
+#: For each sparse table, the rows that a step works on.
+Ids: TypeAlias = dict[str, Array]
+
+
+def tables(params: Registry) -> list[str]:
+    return [entry.name for entry in params.entries if entry.kind == "lookup" and entry.trainable]
+
+
+@dataclasses.dataclass(frozen=True)
+class _LookedUp(Tag):
+    table: str
+    absent: ClassVar[int] = -1
+    while_error: ClassVar[str] = (
+        "a sparse table is looked up inside a while loop, so the number of its rows is unknown. "
+        "Use lj.scan, or make the table dense: nn.Embedding(..., sparse=False)."
+    )
+
+
+@op(name="lookup")
+def _noting(table: Floats, ids: Index, name: str) -> Array:
+    safe, _ = check_index(ids, len(table), "lookup", "id")
+    return table[mark(safe, _LookedUp(name))]
+
+
+@op(name="lookup")
+def _from_rows(rows: Floats, known: Tensor, ids: Index, size: int) -> Array:
+    safe, valid = check_index(ids, size, "lookup", "id")
+    places = jnp.searchsorted(known, safe)
+    valid &= known[places] == safe
+    return poison(rows[places], jnp.expand_dims(valid, range(ids.ndim, ids.ndim + rows.ndim - 1)))
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Noting:
+    name: str
+
+    def rows(self, table: Variable, ids: TensorLike) -> Variable:
+        return _noting(table, ids, self.name)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Gathered:
+    known: Array
+    values: Array
+
+    def rows(self, table: Variable, ids: TensorLike) -> Variable:
+        return _from_rows(self.values, self.known, ids, len(table))
+
+
+def distinct(ids: Array, size: int) -> Array:
+    """The ids below `size`, sorted and each once, filled up with `size` to a fixed length."""
+    # Two plain sorts take a quarter of the time of jnp.unique.
+    ids = jnp.where(ids < 0, size, jnp.minimum(ids, size)).astype(jnp.int32)
+    ids = lax.sort(jnp.append(ids, size), is_stable=False)
+    firsts = jnp.where(ids != jnp.roll(ids, 1), ids, size)
+    return lax.sort(firsts, is_stable=False)[: max(1, min(len(ids) - 1, size))]
+
+
+def noting(state: PassState, names: list[str]) -> PassState:
+    """`state`, in which those tables may only be looked up, and their ids are marked."""
+    return dataclasses.replace(state, sparse={name: _Noting(name) for name in names})
+
+
+def looked_up(run: Callable[[PassState], object], state: PassState, names: list[str]) -> Ids:
+    """For each of those tables, the distinct ids that `run` reads."""
+    if not names:
+        return {}
+    _, found = collect(lambda: run(noting(state, names)), _LookedUp)
+    none = jnp.zeros(0, int)
+    return {
+        name: distinct(
+            jnp.concatenate([none, *(ids.ravel() for tag, ids in found if tag.table == name)]),
+            state.registry.entry(name).shape[0],
+        )
+        for name in names
+    }
+
+
+def reading(state: PassState, view: Registry, ids: Ids) -> PassState:
+    """`state` with the weights of `view`, whose tables hold just the rows `ids`."""
+    arrays = view.arrays()
+    sources: Any = {name: _Gathered(known, arrays.pop(name)) for name, known in ids.items()}
+    return dataclasses.replace(state, registry=state.registry.with_arrays(arrays), sparse=sources)
+
+
+def map_entries(fn: Callable[..., Any], names: Collection[str], tree: Any, *others: Any) -> Any:
+    """The last of the trees, with `fn(name, *arrays)` for those entries of its Registries."""
+
+    def visit(*nodes: Any) -> Any:
+        if not isinstance(nodes[0], Registry):
+            return nodes[-1]
+        arrays = [node.arrays() for node in nodes]
+        # A masked optimizer holds a placeholder for the entries that it leaves to another.
+        held = [name for name in names if jax.tree.leaves(arrays[0].get(name))]
+        return nodes[-1].with_arrays({n: fn(n, *(each[n] for each in arrays)) for n in held})
+
+    return jax.tree.map(visit, tree, *others, is_leaf=lambda x: isinstance(x, Registry))
+
+
+def gathered(tree: Tree, ids: Ids) -> Tree:
+    """`tree`, of weights or optimizer state, with each table cut down to the rows `ids`."""
+    # The filler ids get the last row, which has no gradient and is never written back.
+    return map_entries(lambda name, x: clipped_rows(x, ids[name]), ids, tree)
+
+
+def scattered(tree: Tree, view: Tree, ids: Ids) -> Tree:
+    """The reverse of `gathered`: `view`, with its rows put back into the tables of `tree`."""
+    return map_entries(lambda n, x, rows: x.at[ids[n]].set(rows, mode="drop"), ids, tree, view)

@@ -1,0 +1,170 @@
+"""What optax keeps in its states. No other module names one of its classes or fields."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from lampjax.params import Registry
+
+#: A pytree of NamedTuples, which holds a Registry wherever it keeps something for each weight.
+OptState: TypeAlias = Any
+
+#: States of running moments of each element, with the fields that count their updates.
+_ELEMENTWISE: dict[str, tuple[str, ...]] = {
+    "ScaleByAdaDeltaState": (),
+    "ScaleByAdamState": ("count",),
+    "ScaleByAmsgradState": ("count",),
+    "ScaleByBeliefState": ("count",),
+    "ScaleByLionState": ("count",),
+    "ScaleByRStdDevState": (),
+    "ScaleByRStdDevWithCountState": ("count",),
+    "ScaleByRmsState": (),
+    "ScaleByRmsWithCountState": ("count",),
+    "ScaleByRssState": (),
+    "TraceState": (),
+}
+#: Those, and the others in which what a weight keeps depends on nothing but those counts.
+_SEPARABLE = _ELEMENTWISE | {
+    "EmaState": ("count",),
+    "FactoredState": ("count",),
+    "MultiStepsState": (),
+    "MuonState": ("count",),
+    "ScaleByAdanState": ("t",),
+    "ScaleByAdemamixState": ("count", "count_m2"),
+    "ScaleByNovogradState": ("count",),
+    "ScaleByRpropState": (),
+    "ScaleBySM3State": (),
+    "ZeroNansState": (),
+}
+#: Fields that hold what the optimizer was built with, and not what it has learned.
+_SETTINGS = {
+    "InjectHyperparamsState": "hyperparams",
+    "InjectStatefulHyperparamsState": "hyperparams",
+    "MuonState": "ns_coeffs",
+}
+_REFUSED = {
+    "LookaheadState": "optax.lookahead, which needs two sets of weights",
+    "SAMState": "optax.contrib.sam, which needs gradients at other weights",
+    "HutchinsonState": "optax.contrib.sophia, which needs second derivatives of the loss",
+}
+
+
+def _is_registry(node: object) -> bool:
+    return isinstance(node, Registry)
+
+
+def kind(node: object) -> str:
+    """The name of its class, with the module unless that is optax's."""
+    module, name = type(node).__module__, type(node).__name__
+    return name if module.startswith("optax") else f"{module}.{name}"
+
+
+def _nodes(node: Any, owner: Any = None, place: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """`node` and all below it, each with its place and the nearest NamedTuple round it."""
+    yield place, owner, node
+    if not _is_registry(node):
+        owner = node if hasattr(node, "_fields") else owner
+        for path, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
+            if child is not node:
+                yield from _nodes(child, owner, place + jax.tree_util.keystr(path))
+
+
+def kinds(state: OptState) -> set[str]:
+    """The kinds of state in it that hold anything."""
+    found = {kind(node) for _, _, node in _nodes(state) if hasattr(node, "_fields")}
+    return found - {"EmptyState", "MaskedNode"}
+
+
+def refusal(state: OptState) -> str | None:
+    """The optimizer that the Trainer cannot run, and why, if `state` is of one."""
+    return next((_REFUSED[name] for name in sorted(kinds(state) & _REFUSED.keys())), None)
+
+
+def is_masked(state: OptState) -> bool:
+    return "MaskedState" in kinds(state)
+
+
+def per_weight(state: OptState) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    """What `state` keeps for each weight: its place, the state that owns it, and the arrays."""
+    for place, owner, node in _nodes(state):
+        if _is_registry(node):
+            # A masked optimizer holds an empty node for the entries that it leaves to another.
+            yield place, owner, {n: x for n, x in node.arrays().items() if jax.tree.leaves(x)}
+
+
+def other_arrays(state: OptState) -> list[Any]:
+    """What it keeps in other forms, as `optax.flatten` does, apart from single numbers."""
+    leaves = jax.tree.leaves(state, is_leaf=_is_registry)
+    return [x for x in leaves if not _is_registry(x) and x.ndim]
+
+
+def is_elementwise(owner: object) -> bool:
+    return kind(owner) in _ELEMENTWISE
+
+
+def is_separable(owner: object) -> bool:
+    return kind(owner) in _SEPARABLE
+
+
+def _fields(state: OptState, of: Callable[[str], Any]) -> set[str]:
+    return {f"{place}.{field}" for place, _, node in _nodes(state) for field in of(kind(node))}
+
+
+def counts(state: OptState) -> dict[str, jax.Array]:
+    """By their places, the counts by which moments are corrected. A schedule's is not one."""
+    places = _fields(state, lambda name: _SEPARABLE.get(name, ()))
+    return {place: x for place, _, x in _nodes(state) if place in places}
+
+
+def settings(state: OptState) -> tuple[str, ...]:
+    """The places that hold the optimizer's settings, such as an injected learning rate."""
+    return tuple(_fields(state, lambda name: [_SETTINGS[name]] if name in _SETTINGS else []))
+
+
+def map_places(fn: Callable[[str, Any], Any], state: OptState) -> OptState:
+    """`state` with `fn(place, leaf)` for each leaf."""
+    return jax.tree.map_with_path(lambda path, x: fn(jax.tree_util.keystr(path), x), state)
+
+
+def by_name(state: OptState, weights: Registry) -> OptState:
+    """`state` with each vector of `optax.flatten` as a Registry."""
+    shapes = {name: x.shape for name, x in weights.arrays().items()}
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+
+    def named(x: Any) -> Any:
+        if _is_registry(x) or x.shape != (ends[-1],):
+            return x
+        parts = zip(shapes.items(), jnp.split(x, ends[:-1]), strict=True)
+        return weights.with_arrays({name: part.reshape(shape) for (name, shape), part in parts})
+
+    return jax.tree.map(named, state, is_leaf=_is_registry)
+
+
+def in_form_of(like: OptState, state: OptState) -> OptState:
+    """The reverse of `by_name`."""
+
+    def formed(old: Any, new: Any) -> Any:
+        is_flat = _is_registry(new) and not _is_registry(old)
+        return jnp.concatenate([x.ravel() for x in new.arrays().values()]) if is_flat else new
+
+    return jax.tree.map(formed, like, state, is_leaf=_is_registry)
+
+
+def evaluation_point(state: OptState, params: Registry) -> Registry:
+    """The weights to evaluate, which a schedule-free optimizer does not train at."""
+    if "ScheduleFreeState" not in kinds(state):
+        return params
+    arrays = {}
+    for _, _, node in _nodes(by_name(state, params.trainable)):
+        if kind(node) == "ScheduleFreeState":
+            if not _is_registry(node.z):
+                raise ValueError("a schedule-free optimizer cannot be flattened for some entries.")
+            ((_, _, z),) = per_weight(node.z)
+            trained = {name: params.arrays()[name] for name in z}
+            arrays |= optax.contrib.schedule_free_eval_params(node._replace(z=z), trained)
+    return params.with_arrays(arrays)

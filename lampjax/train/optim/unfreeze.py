@@ -1,0 +1,107 @@
+"""Keeping an optimizer's state across a change of frozen flags.
+
+Adam and its kin correct all their moments by one count. For moments that start at zero when the
+count is high, that makes the first updates up to six times too large. So entries that join late
+take their updates from a second run of the optimizer, with the counts turned back.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+
+from lampjax.params import Registry
+from lampjax.train.optim import states
+from lampjax.train.optim.sparse import map_entries
+from lampjax.train.optim.states import OptState
+
+#: For each group of entries, as a JSON list of names, the updates that it missed of each count.
+Late: TypeAlias = dict[str, dict[str, jax.Array]]
+Update: TypeAlias = Callable[[OptState], tuple[Registry, OptState]]
+
+
+def carried(fresh: Any, old: Any, settings: tuple[str, ...] = ()) -> Any:
+    """`fresh`, with each leaf that `old` has in the same place and shape taken from there."""
+    kept = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(old)}
+
+    def choose(place: str, x: jax.Array) -> jax.Array:
+        same = place in kept and (kept[place].shape, kept[place].dtype) == (x.shape, x.dtype)
+        return kept[place] if same and not place.startswith(settings) else x
+
+    return states.map_places(choose, fresh)
+
+
+def carried_state(
+    fresh: OptState,
+    weights: Registry,
+    old: OptState,
+    old_weights: Registry,
+    late: Late,
+    new_settings: bool,
+) -> tuple[OptState, Late]:
+    """The state `old` for other weights, and which of those are late now."""
+    if lost := sorted(states.kinds(old) - states.kinds(fresh)):
+        raise ValueError(
+            f"carry comes from another optimizer: this one has no {', '.join(lost)}. "
+            "To start the optimizer afresh, leave carry out."
+        )
+    named, old = states.by_name(fresh, weights), states.by_name(old, old_weights)
+    state = carried(named, old, states.settings(fresh) if new_settings else ())
+    joining = _joining(state, old)
+    if list(weights) != list(old_weights) and _shapes(state) - _shapes(old) and _shapes(old):
+        raise _refusal("optax.flatten over a part of the weights", "any entry")
+    counts = states.counts(state)
+    groups = {}
+    for group, missed in late.items():
+        if names := [n for n in json.loads(group) if n in weights and n not in joining]:
+            groups[json.dumps(names)] = {at: n for at, n in missed.items() if at in counts}
+    if joining and any(count > 0 for count in counts.values()):
+        groups[json.dumps(sorted(joining))] = counts
+    return states.in_form_of(fresh, state), groups
+
+
+def _shapes(state: OptState) -> set[tuple[int, ...]]:
+    return {x.shape for x in states.other_arrays(state)}
+
+
+def _joining(state: OptState, old: OptState) -> set[str]:
+    """The entries that are new to a part of `state` which goes on from `old`."""
+    before = {place: held for place, _, held in states.per_weight(old)}
+    joining = set()
+    for place, owner, held in states.per_weight(state):
+        for name, x in held.items() if place in before else ():
+            shapes = jax.tree.map(lambda x: x.shape, (x, before[place].get(name)))
+            if shapes[0] != shapes[1]:
+                if not states.is_separable(owner):
+                    raise _refusal(f"a {states.kind(owner)}", name)
+                joining.add(name)
+    return joining
+
+
+def _refusal(what: str, name: str) -> ValueError:
+    return ValueError(
+        f"carry cannot add {name} to an optimizer with {what}, which is not known to treat each "
+        "entry by itself. To start the optimizer afresh, leave carry out."
+    )
+
+
+def with_late(
+    update: Update, state: OptState, weights: Registry, late: Late
+) -> tuple[Registry, OptState]:
+    """`update(state)`, where each late entry moves as under an optimizer that began with it."""
+    updates, new = update(state)
+    for group, missed in late.items():
+        own_updates, own = update(_turned_back(state, missed))
+        updates, merged = map_entries(
+            lambda _, theirs, __: theirs,
+            json.loads(group),
+            (own_updates, states.by_name(own, weights)),
+            (updates, states.by_name(new, weights)),
+        )
+        new = states.in_form_of(new, merged)
+    return updates, new
+
+
+def _turned_back(state: OptState, missed: dict[str, jax.Array]) -> OptState:
+    return states.map_places(lambda at, x: x - missed[at] if at in missed else x, state)

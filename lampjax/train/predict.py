@@ -1,0 +1,155 @@
+"""`predict`: a function over more data than fits in one call."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from lampjax import autodiff
+from lampjax.core.bounds import checked_jit
+from lampjax.core.errors import ShapeError
+from lampjax.core.keys import check_key
+from lampjax.core.shapes import at_least
+from lampjax.core.storage import unwrap
+from lampjax.core.tracing.outline import Outline, outline_of
+from lampjax.data import Batches
+from lampjax.data.epochs import Epochs, Rows
+from lampjax.params import Registry
+from lampjax.params.sharding import MeshLike
+from lampjax.train.loop.chunks import Array
+from lampjax.train.loop.feed import Feed
+from lampjax.train.loop.source import Source
+from lampjax.train.placement import Placement
+from lampjax.train.programs import ByShape, Programs, Signature
+from lampjax.train.step.measures import Batch
+
+_programs = Programs()
+
+
+def predict(
+    f: Callable[..., Any],
+    params: Registry,
+    x: Any,
+    *,
+    batch_size: int = 256,
+    key: jax.Array | None = None,
+    mesh: MeshLike | None = None,
+) -> Any:
+    """`f(params, x)` in inference mode, compiled and a batch at a time, as NumPy in `x`'s order.
+
+    `x` is an array or a Mapping of them, or a tuple of those for several arguments. It may also be
+    batches, as `fit` takes them; those of `lj.data` come back in the order of their examples.
+    Batches are split over `mesh`, which defaults to the one that the params are on.
+
+    >>> layer = nn.Linear(3, 2)
+    >>> lj.predict(layer, layer.init(jax.random.key(0)), np.ones((10, 3)), batch_size=4).shape
+    (10, 2)
+    """
+    check_registry(params, "lj.predict")
+    key, size = None if key is None else check_key(key), at_least("batch_size", batch_size, 1)
+    source = Source(
+        x if _is_batches(x) else Batches(x if isinstance(x, tuple) else (x,), size), "x", {}
+    )
+    placement = Placement.on(_mesh_of(params) if mesh is None else mesh)
+    placement.processes.agree("the length of x", source.describe())
+    with placement.active():
+        placement = placement.of_entries(params)
+        results = _results(f, *placement.put((params, key)), source, placement)
+        return _joined(results, source)
+
+
+def _is_batches(x: Any) -> bool:
+    """Whether `x` is a source of batches. An array is not, nor are lists of numbers."""
+    if isinstance(x, list):
+        fields = [*x[0].values()] if x and isinstance(x[0], Mapping) else x[0] if x else ()
+        is_tuple = bool(x) and isinstance(x[0], tuple | Mapping)
+        return is_tuple and any(isinstance(field, Mapping) or np.ndim(field) for field in fields)
+    is_data = isinstance(x, tuple | Mapping | range | str) or hasattr(x, "__array__")
+    return isinstance(x, Iterable) and not is_data
+
+
+class _Traced(NamedTuple):
+    outline: Outline
+
+
+def _results(
+    f: Callable[..., Any], params: Registry, key: Any, source: Source, placement: Placement
+) -> Iterator[tuple[Any, Rows | None]]:
+    """For each batch, its results on the host, and which examples they are if that is known."""
+
+    def trace(signature: Signature) -> _Traced:
+        batch = signature.whole_batch(placement)
+        run = functools.partial(_run, f)
+        program, out = jax.make_jaxpr(run, return_shape=True)(params, batch, key, np.int32(0))
+        outline = outline_of(program)
+        outline.asides += (jax.tree.structure(out),)
+        return _Traced(outline)
+
+    def build(signature: Signature, traced: _Traced) -> Callable[..., Any]:
+        return checked_jit(functools.partial(_run, f))
+
+    programs = ByShape(_programs, (jax.tree.structure(params), placement), trace, build)
+    with contextlib.closing(Feed(source, placement, sends=False)) as feed:
+        feed.seek(0)
+        index = 0
+        for chunk in feed.chunks():
+            while chunk.count:
+                batch = jax.tree.map(placement.batch, chunk.first_batch())
+                out = programs.program(chunk.signature)(params, batch, key, np.int32(index))
+                sizes = {shape[0] for shape, _ in chunk.signature.arrays if shape}
+                yield _rows_of(jax.tree.map(placement.local, out), sizes), chunk.first_rows()
+                chunk, index = chunk.split(1)[1], index + 1
+
+
+def _run(f: Callable[..., Any], params: Registry, batch: Batch, key: Any, index: Any) -> Any:
+    key = None if key is None else jax.random.fold_in(key, index)
+    return unwrap(autodiff.apply(f, params, *batch, key=key, training=False)[0])
+
+
+def _rows_of(out: Any, sizes: set[int]) -> Any:
+    for part in jax.tree.leaves(out):
+        if not part.ndim or len(part) not in sizes:
+            raise ShapeError(
+                f"lj.predict needs one row for each example, but a batch of "
+                f"{max(sizes, default=0)} gave shape {part.shape}."
+            )
+    return out
+
+
+def _joined(results: Iterator[tuple[Any, Rows | None]], source: Source) -> Any:
+    """One array for each of `f`'s results. That of known examples is filled as they come."""
+    known = source.batches.examples if isinstance(source.batches, Epochs) else None
+    first, parts = None, []
+    for out, rows in results:
+        if first is None:
+            first = jax.tree.map(lambda y: np.empty((known or 0, *y.shape[1:]), y.dtype), out)
+        jax.tree.map(functools.partial(_fill, rows), first, out)
+        parts += [out] if rows is None else []
+    if first is None:
+        raise source.empty_error(again=False)
+    return jax.tree.map(lambda *each: np.concatenate(each), *parts) if parts else first
+
+
+def _fill(rows: Rows | None, whole: Array, part: Array) -> None:
+    if part.shape[1:] != whole.shape[1:]:
+        raise ShapeError(
+            f"lj.predict needs one shape for each example, but got {whole.shape[1:]} and then "
+            f"{part.shape[1:]}. Pad the results to one shape in the function."
+        )
+    if rows is not None:
+        whole[rows] = part
+
+
+def _mesh_of(params: Registry) -> Mesh | None:
+    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(params))
+    return next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)  # type: ignore[misc]
+
+
+def check_registry(params: object, caller: str) -> None:
+    if not isinstance(params, Registry):
+        repair = "state.params" if hasattr(params, "params") else "model.init(key)"
+        raise TypeError(f"{caller} takes a Registry ({repair}), but got {type(params).__name__}.")

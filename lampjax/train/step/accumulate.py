@@ -1,0 +1,96 @@
+"""Gradients summed over several batches, each by its weight."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.params import Registry
+from lampjax.train.optim import sparse
+from lampjax.train.optim.sparse import Ids
+from lampjax.train.step.measures import Measures
+from lampjax.train.step.weighing import RATIO_TOLERANCE, Weighed
+
+# Marks a slot that holds no row. It is beyond every table.
+_NO_ROW = jnp.iinfo(jnp.int32).max
+
+
+class Pending(NamedTuple):
+    dense: dict[str, Array]
+    #: For each sparse table, the ids and the gradient rows of each batch so far.
+    rows: dict[str, tuple[Array, Array]]
+    loss: Array
+    weight: Array
+    batches: Array
+    #: The `Weighed.ratio` that the batches share. It is infinite in a checkpoint of format 1, whose
+    #: batches weighed by their examples, as the rest of that update's then do.
+    ratio: Array
+
+    @staticmethod
+    def start(weights: Registry, batches: int) -> "Pending":
+        arrays, tables = weights.arrays(), sparse.tables(weights)
+        rows = {
+            name: (
+                jnp.zeros((batches, 0), jnp.int32),
+                jnp.zeros((batches, 0, *x.shape[1:]), x.dtype),
+            )
+            for name, x in arrays.items()
+            if name in tables
+        }
+        dense = {name: jnp.zeros_like(x) for name, x in arrays.items() if name not in tables}
+        zero = jnp.zeros((), jnp.result_type(*arrays.values())).real
+        return Pending(dense, rows, zero, zero, jnp.int32(0), zero)
+
+    def with_room(self, counts: Mapping[str, int]) -> "Pending":
+        """With space for batches that look up so many rows of each table."""
+        rows = {
+            name: (_padded(ids, counts[name], 1, _NO_ROW), _padded(grads, counts[name], 1, 0))
+            for name, (ids, grads) in self.rows.items()
+        }
+        return self._replace(rows=rows)
+
+    def agrees_with(self, loss: Weighed) -> Array:
+        """Whether each of the ways to weigh this batch gives it one share among the others."""
+        is_free = (self.weight == 0) | (loss.weight == 0) | jnp.isinf(self.ratio)
+        return is_free | (jnp.abs(loss.ratio - self.ratio) <= RATIO_TOLERANCE)
+
+    def plus(self, grads: Registry, ids: Ids, measures: Measures, loss: Weighed) -> "Pending":
+        weight = jnp.where(jnp.isinf(self.ratio), measures.examples, loss.weight)
+        weighted = {name: x * weight.astype(x.dtype) for name, x in grads.arrays().items()}
+        rows = {}
+        for name, (all_ids, all_grads) in self.rows.items():
+            room = all_ids.shape[1]
+            rows[name] = (
+                all_ids.at[self.batches].set(_padded(ids[name], room, 0, _NO_ROW)),
+                all_grads.at[self.batches].set(_padded(weighted[name], room, 0, 0)),
+            )
+        dense = {name: total + weighted[name] for name, total in self.dense.items()}
+        totals = self.loss + loss.value * weight, self.weight + weight, self.batches + 1
+        return Pending(dense, rows, *totals, jnp.where(self.weight > 0, self.ratio, loss.ratio))
+
+    def mean(self, weights: Registry) -> tuple[Registry, Ids, Array]:
+        """The gradients, the ids that those of the tables belong to, and the loss."""
+        totals, ids = dict(self.dense), {}
+        for name, (all_ids, grads) in self.rows.items():
+            size = weights.entry(name).shape[0]
+            ids[name] = sparse.distinct(all_ids.ravel(), size)
+            places = jnp.searchsorted(ids[name], all_ids.ravel())
+            flat = grads.reshape(all_ids.size, *grads.shape[2:])
+            totals[name] = jax.ops.segment_sum(flat, places, len(ids[name]))
+        weight = jnp.where(self.weight > 0, self.weight, 1)
+        means = {name: total / weight.astype(total.dtype) for name, total in totals.items()}
+        return weights.with_arrays(means), ids, self.loss / weight
+
+    def emptied(self) -> "Pending":
+        empty = jax.tree.map(jnp.zeros_like, self)
+        rows = {name: (jnp.full_like(ids, _NO_ROW), x) for name, (ids, x) in empty.rows.items()}
+        return empty._replace(rows=rows)
+
+
+def _padded(x: Array, length: int, axis: int, value: int) -> Array:
+    if x.shape[axis] >= length:
+        return x
+    widths = [(0, length - x.shape[axis] if i == axis else 0) for i in range(x.ndim)]
+    return jnp.pad(x, widths, constant_values=value)

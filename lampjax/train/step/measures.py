@@ -1,0 +1,116 @@
+"""Calling a phase's loss, and reading what it returns."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.autodiff.gradients import as_loss
+from lampjax.autodiff.passes import run_pass
+from lampjax.core.convert import to_operand, widened
+from lampjax.core.errors import ShapeError
+from lampjax.core.tracing.marks import collect_in
+from lampjax.metrics import Metric
+from lampjax.ops.means import Denominator
+from lampjax.params.scope import PassState
+from lampjax.train.phase import Phase
+from lampjax.train.step.weighing import Weighed, candidates_of, weighed
+
+#: The arguments of a loss after the params.
+Batch: TypeAlias = tuple[Any, ...]
+Buffers: TypeAlias = dict[str, Array]
+
+
+class Returned(NamedTuple):
+    """What a loss returned, checked, and the Buffers that it wrote."""
+
+    #: The loss, under the phase's name, and the metrics that are plain scalars.
+    scalars: dict[str, Array]
+    metrics: dict[str, Metric]
+    weight: Array | None
+    written: Buffers
+
+
+def call_loss(phase: Phase, state: PassState, batch: Batch) -> Returned:
+    out, written = run_pass(phase.loss, state, *batch)
+    extras: Mapping[Any, Any] = {}
+    if isinstance(out, tuple):
+        if len(out) != 2 or not isinstance(out[1], Mapping):
+            kinds = ", ".join(type(part).__name__ for part in out)
+            raise TypeError(
+                f"a loss returns a scalar, or (scalar, {{name: scalar}}), but got ({kinds})."
+            )
+        out, extras = out
+    value = widened(as_loss(out))
+    scalars, metrics = {phase.name: value.astype(value.dtype)}, {}
+    for name, x in extras.items():
+        if not isinstance(name, str) or name == phase.name or name.startswith("val_"):
+            raise ValueError(
+                f"a metric needs a name other than {phase.name!r} and 'val_...', but has {name!r}."
+            )
+        if isinstance(x, Metric) and name != "weight":
+            metrics[name] = x
+        else:
+            scalars[name] = _as_scalar(name, x).astype(value.dtype)
+    weight = scalars.pop("weight", None)
+    return Returned(scalars, metrics, weight, written)
+
+
+def _as_scalar(name: str, value: Any) -> Array:
+    array = jnp.asarray(to_operand(value))
+    if array.size != 1:
+        raise ShapeError(
+            f"the metric {name!r} must be a scalar or from lj.metrics, but has shape {array.shape}."
+        )
+    return array.reshape(())
+
+
+class Measures(NamedTuple):
+    """What one batch adds to the History."""
+
+    scalars: dict[str, Weighed]
+    #: For each Metric, whether its phase ran, and the leaves of its sums.
+    sums: dict[str, tuple[Array, list[Array]]]
+    #: The metric "weight", or else the first axis of the batch's first array.
+    examples: Array
+
+    def is_sound(self, loss: str) -> Array:
+        value, weight, _ = self.scalars[loss]
+        return jnp.isfinite(value) & jnp.isfinite(weight) & (weight >= 0)
+
+    def skipped(self) -> "Measures":
+        """Measures like these, of a phase that did not run."""
+        zeros: Measures = jax.tree.map(jnp.zeros_like, self)
+        blank = {name: x._replace(value=x.value + jnp.nan) for name, x in zeros.scalars.items()}
+        return zeros._replace(scalars=blank)
+
+    @staticmethod
+    def joined(parts: Iterable["Measures"]) -> "Measures":
+        first, *others = parts
+        for other in others:
+            first = Measures(first.scalars | other.scalars, first.sums | other.sums, first.examples)
+        return first
+
+
+def measure(phase: Phase, state: PassState, batch: Batch) -> tuple[Measures, Buffers]:
+    """One pass of the loss over `batch`: its measures, and the Buffers that it wrote."""
+    program, shapes = jax.make_jaxpr(
+        lambda batch: call_loss(phase, state, batch), return_shape=True
+    )(batch)
+    results, marked = collect_in(program, jax.tree.leaves(batch), Denominator)
+    out: Returned = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    if out.weight is None:
+        candidates = candidates_of(program, marked, batch)
+    else:
+        candidates = [[out.weight]] * len(out.scalars)
+    # The scalars are the program's first results, in the order of their names.
+    pairs = zip(sorted(out.scalars), candidates, strict=False)
+    scalars = {name: weighed(out.scalars[name], counts) for name, counts in pairs}
+    sums = {name: (jnp.asarray(True), jax.tree.leaves(x)) for name, x in out.metrics.items()}
+    rows = next((x.shape[0] for x in jax.tree.leaves(batch) if jnp.ndim(x)), 1)
+    examples = jnp.asarray(
+        rows if out.weight is None else out.weight, out.scalars[phase.name].dtype
+    )
+    return Measures(scalars, sums, examples), out.written
