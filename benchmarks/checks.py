@@ -4,6 +4,7 @@ python -m benchmarks.checks [workload ...]
 """
 
 import contextlib
+import dataclasses
 import sys
 import time
 from unittest import mock
@@ -16,8 +17,15 @@ from benchmarks import workloads
 from benchmarks.report import number, table
 from benchmarks.sides.with_lampjax import Training
 from lampjax.core import bounds
-from lampjax.train.feed import Feed
-from lampjax.train.loop import Loop
+from lampjax.train.loop.compiled import Loop
+from lampjax.train.loop.feed import Feed
+from lampjax.train.loop.record import Record
+from lampjax.train.loop.signals import Signals
+from lampjax.train.loop.source import Source
+from lampjax.train.loop.training import Training as Runner
+from lampjax.train.placement import Placement
+from lampjax.train.programs import Programs
+from lampjax.train.state import split
 
 PAIRS = 60
 SECONDS_A_CALL = 0.15
@@ -43,25 +51,31 @@ def ops_without_index_checks():
 
 def row(name):
     training = Training(workloads.build(name))
-    engine, feed = training.trainer._engine, Feed(training.batches)
-    moving, fixed = engine.parts(training.state)
-    feed.seek(0, 0)
-    chunk = feed.take(len(training.batches))
-    batches, go = jax.device_put(tuple(chunk.buffers)), jnp.asarray(True)
-    example = (moving, fixed, batches, np.uint32(1), go)
+    step, placement = training.trainer._step, Placement()
+    moving, fixed = split(training.state)
+    feed = Feed(Source(training.batches, "batches", {}), placement)
+    feed.seek(0)
+    chunk = feed.peek(len(training.batches))
+    batches, go = tuple(chunk.placed), jnp.asarray(True)
+    example = (moving, fixed, batches, np.zeros(2, np.uint32), go)
+    signals, record = Signals(placement.processes), Record(0, 0, 0)
+    runner = Runner(step, moving, fixed, feed, placement, Programs(), signals, record)
 
-    checked = engine.loop(moving).compiled.lower(*example).compile()
+    checked = runner.loops.program(chunk.signature).run.lower(*example).compile()
     with ops_without_index_checks():
-        loop = Loop(lambda *args: (*engine.step(*args, guarded=False)[:2], go), engine.placement)
-        unchecked = loop.compiled.lower(*example).compile()
+        bare, preview = dataclasses.replace(step, checked=False), runner.preview(chunk.signature)
+        loop = Loop(lambda *args: (*bare(*args)[:2], go), preview, placement)
+        unchecked = loop.run.lower(*example).compile()
 
-    carry = engine.copy(moving)  # Both sides work in the same memory.
+    carry = placement.copy(moving)  # Both sides work in the same memory.
 
     def seconds_a_step(program, steps):
         nonlocal carry
         began = time.perf_counter()
-        carry, (sound, *_), _ = program(carry, fixed, batches, np.uint32(steps), go)
-        assert sound
+        if program is checked and runner.rewinds:
+            placement.copy(carry)
+        carry, report = program(carry, fixed, batches, np.array([0, steps], np.uint32), go)
+        assert report.sound
         return (time.perf_counter() - began) / steps
 
     guess = min(seconds_a_step(side, min(8, chunk.count)) for side in (checked, unchecked) * 2)

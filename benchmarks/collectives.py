@@ -36,15 +36,15 @@ def collectives(devices, shard_params):
         mesh=mesh,
         shard_params=shard_params,
     )
-    engine, key = trainer._engine, jax.random.key(0)
-    parts = jax.eval_shape(lambda: engine.parts(trainer.init(MODEL.init(key), key)))
-    parts = jax.tree.map(lambda x: x.update(sharding=engine.placement.sharding(x)), parts)
-    split = jax.NamedSharding(engine.placement.mesh, jax.P("data"))
+    placement, key = trainer._placement, jax.random.key(0)
+    state = jax.eval_shape(lambda: trainer.init(MODEL.init(key), key))
+    state = jax.tree.map(lambda x, s: x.update(sharding=s), state, placement.shardings(state))
+    split = jax.NamedSharding(placement.mesh, jax.P("data"))
     batch = (
         jax.ShapeDtypeStruct((128 * devices, 1024), np.float32, sharding=split),
         jax.ShapeDtypeStruct((128 * devices,), np.int32, sharding=split),
     )
-    text = engine.single.lower(*parts, batch).compile().as_text()
+    text = jax.jit(trainer.step).lower(state, *batch).compile().as_text()
     found = collections.Counter()
     for result, kind in re.findall(rf" = (.*?) ({'|'.join(SENT)})(?:-start)?\(", text):
         for bits, shape in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result):

@@ -22,6 +22,7 @@ from lampjax.train.loop.goal import Goal
 from lampjax.train.loop.progress import progress_bar
 from lampjax.train.loop.record import Record
 from lampjax.train.loop.rounds import Rounds, evaluated
+from lampjax.train.loop.runner import ALL
 from lampjax.train.loop.signals import Signals
 from lampjax.train.loop.source import Source
 from lampjax.train.loop.stalls import Stalls
@@ -51,6 +52,14 @@ class Plan:
     on_epoch: Callable[[TrainState, History], Any] | None
     callbacks: Sequence[Callback]
     progress: bool
+
+    @property
+    def periods(self) -> list[int | None]:
+        return [self.validate_every, self.checkpoint_every, *(c.every for c in self.callbacks)]
+
+    def first_pause(self, step: int) -> int:
+        """After how many steps from that one the call may end."""
+        return min([self.steps or ALL, *(n - step % n for n in self.periods if n)])
 
 
 class Unfinished(tuple[TrainState, History]):
@@ -135,9 +144,8 @@ class Fitting:
         placement.processes.agree(
             "the length of the validation data", held_out and held_out.describe()
         )
-        periods = [plan.validate_every, plan.checkpoint_every, *(c.every for c in plan.callbacks)]
         how_long = (
-            f"epochs={plan.epochs} steps={plan.steps} patience={plan.patience} every={periods}"
+            f"epochs={plan.epochs} steps={plan.steps} patience={plan.patience} every={plan.periods}"
         )
         placement.processes.agree("how long to train, and the callbacks", how_long)
 
@@ -149,6 +157,7 @@ class Fitting:
         feed = Feed(source, placement, unread)
         stack.callback(memory.keep_unread, feed)
         moving, fixed = placement.put(split(start))
+        self._start_weights = moving.weights
         self._training = Training(
             self._step,
             placement.copy(moving),
@@ -190,7 +199,7 @@ class Fitting:
             goes_on = self._goes_on_from is not None and self._goes_on_from._folder == folder.path
             lineage = Lineage(folder, self._start, goes_on, record, training, validation)
         training.feed.begin(record.epoch, record.position)
-        first = training.feed.peek()
+        first = training.feed.peek(min(training.steps_a_call, self._plan.first_pause(record.step)))
         if first is None:
             raise training.feed.source.empty_error(again=record.position > 0)
         modes = _modes(training.loops.traced(first.signature))
@@ -217,12 +226,14 @@ class Fitting:
         shows = plan.progress and self._placement.processes.leads
         optional = (
             self._stopping,
-            progress_bar(total, functools.partial(self._goal.label, record)) if shows else Callback(),
+            progress_bar(total, functools.partial(self._goal.label, record))
+            if shows
+            else Callback(),
             self._checkpoints,
         )
         return [
             rounds,
-            Stalls(record, training, self._memory.reported),
+            Stalls(self._start_weights, record, training, self._memory.reported),
             *self._users,
             *filter(None, optional),
         ]

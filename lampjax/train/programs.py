@@ -92,7 +92,7 @@ class ByShape(Generic[Traced, Built]):
     def traced(self, signature: Signature) -> Traced:
         if signature not in self.traces:
             traced = self._trace(signature)
-            key = (self._setting, signature, traced.outline.exact, traced.outline.asides)
+            key = (self._setting, signature, traced.outline.key)
             if key not in self._programs:
                 self._check_repeats(signature, traced.outline)
                 self._count(signature)

@@ -1,5 +1,7 @@
 """Small training problems that the tests share."""
 
+import csv
+
 import jax
 import numpy as np
 
@@ -46,7 +48,13 @@ def compiled_loop(trainer, state, batch):
     placement, signature = trainer._placement, Signature.of(batch)
     feed, signals = Feed(Source([], "batches", {}), placement), Signals(placement.processes)
     training = Training(
-        trainer._step, *split(state), feed, placement, trainer._memory.programs, signals, Record(0, 0, 0)
+        trainer._step,
+        *split(state),
+        feed,
+        placement,
+        trainer._memory.programs,
+        signals,
+        Record(0, 0, 0),
     )
     moving = training.with_room(signature)
     chunk, span = jax.tree.map(lambda x: x[None], batch), np.array([0, 1], np.uint32)
@@ -83,3 +91,20 @@ def assert_close(a, b, tolerance=1e-5):
 
 def assert_identical(a, b):
     assert_close(a, b, tolerance=0)
+
+
+def csv_rows(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def tensorboard_steps(folder):
+    """The steps of each tag, from all the events, without TensorBoard's own purging."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    steps = {}
+    for path in sorted(folder.glob("events.*")):
+        for event in LegacyEventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                steps.setdefault(value.tag, []).append(event.step)
+    return steps

@@ -11,7 +11,6 @@ from lampjax.train.checkpoint import folder as folder_module
 from tests.train.problems import KEY, assert_identical, classes, fit, one_weight, scaled_mean
 from tests.train.worker import problem, train
 
-
 of_format_1 = pytest.mark.filterwarnings("ignore:the checkpoint is of format 1")
 
 
@@ -58,11 +57,11 @@ def crashed(crashed_once, tmp_path):
     return shutil.copytree(crashed_once, tmp_path / "données")
 
 
-def test_the_same_call_goes_on_from_inside_an_epoch_and_an_accumulation(run, unbroken, crashed):
+def test_the_same_call_goes_on_from_a_failed_callback(run, unbroken, crashed):
     trainer, start = run
     (crashed / "notes.txt").write_text("mine")
     (crashed / "checkpoint-00000000").mkdir()
-    assert trainer.restore(crashed, like=start).step == 18
+    assert trainer.restore(crashed, like=start).step == 20
     epochs = []
     state, history = train(*run, crashed, on_epoch=lambda state, _: epochs.append(state.epoch))
     assert epochs == [4, 5, 6]
@@ -177,11 +176,11 @@ def test_a_failed_write_loses_nothing(run, crashed):
     with pytest.raises(OSError, match="could not be written.*disk full") as caught:
         try:
             resource.setrlimit(resource.RLIMIT_FSIZE, (600, limits[1]))
-            train(*run, crashed)
+            train(*run, crashed, checkpoint_every=1)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(crashed) == before
-    assert caught.value.state.step == 20
+    assert caught.value.state.step == 22
 
 
 def test_restore_lists_every_difference(run, crashed, tmp_path):

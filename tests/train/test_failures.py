@@ -9,8 +9,8 @@ import pytest
 import lampjax as lj
 from lampjax.data import Batches, Buckets
 from lampjax.train.optim.optimizer import Optimizer
-from lampjax.train.step.finite import all_finite
 from lampjax.train.state import split
+from lampjax.train.step.finite import all_finite
 from tests.train.problems import (
     KEY,
     MODEL,

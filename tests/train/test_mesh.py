@@ -6,7 +6,15 @@ import pytest
 import lampjax as lj
 from lampjax import nn
 from lampjax.data import Batches
-from tests.train.problems import KEY, MODEL, assert_close, classes, classifier_loss, compiled_loop, fit
+from tests.train.problems import (
+    KEY,
+    MODEL,
+    assert_close,
+    classes,
+    classifier_loss,
+    compiled_loop,
+    fit,
+)
 from tests.train.worker import data, problem
 
 # 8, 8 and 6 examples: the last batch does not divide among 4 devices.

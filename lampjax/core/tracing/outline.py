@@ -39,6 +39,11 @@ class Outline:
     #: What else compiled code depends on: prints, shardings, and the functions that it calls back.
     asides: tuple[Hashable, ...] = ()
 
+    @property
+    def key(self) -> Hashable:
+        """Programs with one key may share compiled code."""
+        return self.exact, self.asides
+
 
 def outline_of(*programs: Program) -> Outline:
     writer = _Writer()

@@ -224,7 +224,9 @@ class Folder:
             elif all(shape):
                 requests[str(i)] = ocp.ArrayRestoreArgs(sharding=sharding)
         wanted = ocp.args.PyTreeRestore(dict.fromkeys(requests, 0), requests, partial_restore=True)
-        stored = _read(path, lambda: self._checkpointer.handler.restore(_as_orbax(path), args=wanted))
+        stored = _read(
+            path, lambda: self._checkpointer.handler.restore(_as_orbax(path), args=wanted)
+        )
         arrays = {}
         for i, (name, shape, dtype, expected, on_host) in index.items():
             x = stored.pop(str(i)) if str(i) in stored else np.zeros(shape, jnp.dtype(dtype))

@@ -91,13 +91,16 @@ def programs_of(training: Training, signature: Signature) -> Facts:
     with context.changed(portable=True):
         loss = preview_step(training.step, state, fixed, signature, placement).outline
     shapes = [[placement.whole_shape(shape), dtype.name] for shape, dtype in signature.arrays]
-    outlines = {"loss": _stored(loss), "optimizer": _stored(training.optimizers)}
+    outlines = {"loss": _stored(loss), "optimizer": _stored(*training.optimizers)}
     return {"environment": environment(), "batch": shapes, **outlines}
 
 
-def _stored(outline: Outline) -> Facts:
-    arrays = [*map(ArraySketch.of, outline.arrays)]
-    return {"structure": outline.structure, "numbers": outline.numbers, "arrays": arrays}
+def _stored(*outlines: Outline) -> Facts:
+    return {
+        "structure": " ".join(outline.structure for outline in outlines),
+        "numbers": [x for outline in outlines for x in outline.numbers],
+        "arrays": [ArraySketch.of(x) for outline in outlines for x in outline.arrays],
+    }
 
 
 def check_programs(saved: Facts, programs_for: Callable[[list[Any]], Facts]) -> None:

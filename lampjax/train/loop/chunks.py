@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import mmap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +18,6 @@ from lampjax.train.step.measures import Batch
 
 _CHUNK_BYTES = 32 * 2**20
 MOST_STEPS = 1024
-_ALIGNMENT = 64  # What XLA needs to use host memory without a copy.
 
 Array = npt.NDArray[Any]
 
@@ -78,7 +78,7 @@ class Chunk:
     @staticmethod
     def empty(signature: Signature) -> "Chunk":
         length = capacity(signature)
-        buffers = [_aligned((length, *shape), dtype) for shape, dtype in signature.arrays]
+        buffers = [_mapped((length, *shape), dtype) for shape, dtype in signature.arrays]
         return Chunk(signature, buffers)
 
     @staticmethod
@@ -115,8 +115,8 @@ def capacity(signature: Signature) -> int:
     return max(1, min(MOST_STEPS, _CHUNK_BYTES // max(1, size)))
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
+def _mapped(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Aligned, so that XLA uses it without a copy. Each reading thread's heap would hoard it."""
+    count = math.prod(shape)
+    memory = mmap.mmap(-1, max(1, count * dtype.itemsize), access=mmap.ACCESS_COPY)
+    return np.frombuffer(memory, dtype, count).reshape(shape)

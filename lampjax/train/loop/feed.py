@@ -3,7 +3,7 @@
 import collections
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 from lampjax.train.background import Background
 from lampjax.train.loop.chunks import MOST_STEPS, Array, Chunk
@@ -81,6 +81,11 @@ class Feed:
     def _wait(self) -> None:
         if self._reading is not None:
             self._reading.result()
+
+    def is_slow(self) -> bool:
+        """Whether the read is still going on after a moment. Processes must not differ on that."""
+        reading = self._reading if self._processes.count == 1 else None
+        return reading is not None and not wait([reading], timeout=0.1).done
 
     def peek(self, most: int = 1) -> Chunk | None:
         """The next chunk, which stays in the queue, or None at the end of the epoch."""

@@ -95,6 +95,8 @@ class Runner(abc.ABC, Generic[State, Fixed]):
         """
         try:
             while steps:
+                while self._calls and self.feed.is_slow():
+                    self._receive()
                 chunk = self.feed.peek(min(steps, self.steps_a_call))
                 if chunk is None:
                     return True

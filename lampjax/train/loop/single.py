@@ -12,7 +12,7 @@ from lampjax.core.storage import wrap
 from lampjax.train.loop.chunks import as_batch
 from lampjax.train.loop.failures import bad_step
 from lampjax.train.loop.stalls import report_unused
-from lampjax.train.loop.training import optimizers_outline, preview_step, room_maker
+from lampjax.train.loop.training import optimizer_outlines, preview_step, room_maker
 from lampjax.train.placement import Placement
 from lampjax.train.programs import ByShape, Programs, Signature
 from lampjax.train.state import Fixed, Moving, TrainState, joined, split
@@ -75,6 +75,6 @@ class SingleSteps:
             compiled = jax.jit(run, donate_argnums=(0,) * donate)
             return lambda moving, fixed, batch: compiled(with_room(moving), fixed, batch)
 
-        optimizers = optimizers_outline(step, shapes[0])
-        setting = ("single", optimizers.exact, optimizers.asides, placement, donate)
+        optimizers = optimizer_outlines(step, shapes[0])
+        setting = ("single", *(x.key for x in optimizers), placement, donate)
         return ByShape(self._programs, setting, trace, build)

@@ -16,6 +16,7 @@ from lampjax.train.step.preview import Preview
 #: By then it has seen enough kinds of batch, in an epoch that may take hours.
 _ENOUGH_STEPS = 1000
 _NAMES_SHOWN = 8
+_SAMPLED = 4096
 
 
 def report_unused(weights: Registry, previews: Iterable[Preview], reported: set[str]) -> None:
@@ -33,20 +34,25 @@ def report_unused(weights: Registry, previews: Iterable[Preview], reported: set[
 
 
 class Stalls(Callback):
-    """`reported` has the entries that a Trainer has named already."""
+    """`start` are the caller's weights. `reported` has the entries that a Trainer has named."""
 
-    def __init__(self, record: Record, training: Training, reported: set[str]) -> None:
-        self._record, self._training, self._reported = record, training, reported
+    def __init__(
+        self, start: Registry, record: Record, training: Training, reported: set[str]
+    ) -> None:
+        self._start, self._record, self._training, self._reported = (
+            start,
+            record,
+            training,
+            reported,
+        )
 
     def on_start(self, run: Run) -> None:
-        self._since, self._began = run.step, run.step
-        self._bits: jax.Array | None = _sum_of_bits(self._training.state.weights)
+        self._since = self._began = run.step
+        self._sample: jax.Array | None = _sample(self._training.state.weights)
 
     def on_progress(self, run: Run) -> None:
-        if (
-            run.step - self._began >= _ENOUGH_STEPS
-            and self._training.placement.processes.count == 1
-        ):
+        alone = self._training.placement.processes.count == 1
+        if alone and run.step - self._began >= _ENOUGH_STEPS:
             self._report_unused()
 
     def _report_unused(self) -> None:
@@ -55,33 +61,45 @@ class Stalls(Callback):
 
     def on_epoch(self, run: Run) -> None:
         self._report_unused()
-        step = self._training.step
-        # One update may be the first of a warm-up from 0, so it counts only if it is the whole run.
-        has_several = run.step - self._since > step.accumulate * max(p.every for p in step.phases)
-        is_all = run.is_done and self._since == self._began and not self._record.position
-        if self._bits is None or not (has_several or (is_all and self._has_an_epoch(run))):
+        if self._sample is None or not self._has_updates(run):
             return
-        before, self._bits = self._bits, _sum_of_bits(self._training.state.weights)
-        first, self._since = self._since, run.step
-        if int(before) == int(self._bits):
-            self._bits = None
+        state, first = self._training.state, self._since
+        before, self._sample, self._since = self._sample, _sample(state.weights), run.step
+        if int(before) != int(self._sample):
+            return
+        self._sample = None
+        # Until the sample has moved once, it may just have missed the weights that do.
+        if first > self._began or _are_equal(self._start, state.weights):
             cause = "The learning rate is 0, or too small to count, or the gradients are 0."
-            if (scale := self._training.state.loss_scale) is not None and scale.skipped > 0:
-                cause = f"So far {scale.skipped} steps overflowed float16 and were skipped."
-            warnings.warn(
-                f"no weight moved from step {first} to {run.step}. {cause}",
-                stacklevel=2,
-            )
+            if state.loss_scale is not None and state.loss_scale.skipped > 0:
+                cause = (
+                    f"So far {state.loss_scale.skipped} steps overflowed float16 and were skipped."
+                )
+            warnings.warn(f"no weight moved from step {first} to {run.step}. {cause}", stacklevel=2)
 
-    def _has_an_epoch(self, run: Run) -> bool:
-        return run.step - self._began >= (self._training.feed.source.length or 1)
+    def _has_updates(self, run: Run) -> bool:
+        """One may be the first of a warm-up from 0, so it counts only as a whole run of an epoch."""
+        step, steps = self._training.step, run.step - self._since
+        if steps > step.accumulate * max(phase.every for phase in step.phases):
+            return True
+        is_epoch = not self._record.position and steps >= (self._training.feed.source.length or 1)
+        return is_epoch and run.is_done and self._since == self._began
 
 
 @jax.jit
-def _sum_of_bits(weights: Registry) -> jax.Array:
-    def total(x: jax.Array) -> jax.Array:
-        words = lax.bitcast_convert_type(x.real, jnp.uint32)
-        # Mixed, since equal steps up and down would cancel in a plain sum.
-        return jnp.sum((words ^ (words >> 13)) * (words | 1), dtype=jnp.uint32)
+def _sample(weights: Registry) -> jax.Array:
+    """A checksum of some thousands of elements from all over each weight."""
 
-    return jnp.stack([*map(total, weights.arrays().values())]).sum(dtype=jnp.uint32)
+    def spread(x: jax.Array) -> jax.Array:
+        most = round(_SAMPLED ** (1 / max(1, x.ndim)))
+        return lax.slice(x, [0] * x.ndim, x.shape, [max(1, n // most) for n in x.shape]).ravel()
+
+    values = jnp.concatenate([spread(x).real for x in weights.arrays().values()])
+    words = lax.bitcast_convert_type(values, jnp.uint32)
+    # Mixed, since equal steps up and down would cancel in a plain sum.
+    return jnp.sum((words ^ (words >> 13)) * (words | 1), dtype=jnp.uint32)
+
+
+@jax.jit
+def _are_equal(a: Registry, b: Registry) -> jax.Array:
+    return jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all()

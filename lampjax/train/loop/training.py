@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from lampjax.core.tracing.outline import Outline, outline_of
+from lampjax.core.tracing.outline import Outline
 from lampjax.data import Buckets
 from lampjax.train.loop.chunks import Chunk
 from lampjax.train.loop.compiled import Loop, Report
@@ -33,9 +33,11 @@ _SPARE_BYTES_A_STEP = 2**16
 _LEAST_SPARE_BYTES = 2**22
 
 
-def optimizers_outline(step: Step, moving: Moving) -> Outline:
-    parts = ((p, p.weights_of(moving.weights), step.own(p, moving.opt_state)) for p in step.phases)
-    return outline_of(*(p.optimizer.traced(weights, state).program for p, weights, state in parts))
+def optimizer_outlines(step: Step, moving: Moving) -> list[Outline]:
+    return [
+        phase.optimizer.outline(phase.weights_of(moving.weights), step.own(phase, moving.opt_state))
+        for phase in step.phases
+    ]
 
 
 def preview_step(
@@ -95,8 +97,8 @@ class Training(Runner[Moving, Fixed]):
             or isinstance(feed.source.batches, Buckets)
         )
         self.step, self._record, self._programs = step, record, programs
-        self.optimizers = optimizers_outline(step, moving)
-        self._setting = (self.rewinds, self.optimizers.exact, self.optimizers.asides)
+        self.optimizers = optimizer_outlines(step, moving)
+        self._setting = (self.rewinds, *(x.key for x in self.optimizers))
         super().__init__(moving, fixed, feed, placement, programs, self._setting, signals)
         self._room: dict[Signature, Callable[[Moving], Moving]] = {}
 
@@ -110,7 +112,9 @@ class Training(Runner[Moving, Fixed]):
 
     def with_room(self, signature: Signature) -> Moving:
         if signature not in self._room:
-            self._room[signature] = room_maker(self.step, self.state, self.fixed, signature, self.placement)
+            self._room[signature] = room_maker(
+                self.step, self.state, self.fixed, signature, self.placement
+            )
         return self._room[signature](self.state)
 
     def before_call(self, chunk: Chunk, loop: Loop) -> Moving | None:

@@ -1,6 +1,9 @@
 """An optax optimizer as the Trainer runs it, and the refusal of those that it cannot."""
 
-from collections.abc import Callable
+import functools
+import numbers
+import types
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
@@ -10,6 +13,7 @@ import optax
 from jax.extend.core import ClosedJaxpr
 
 from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.outline import Outline, outline_of
 from lampjax.params import Registry
 from lampjax.train.optim import states
 from lampjax.train.optim.states import OptState
@@ -36,6 +40,7 @@ class Optimizer:
         if not (hasattr(given, "init") and hasattr(given, "update")):
             raise TypeError(f"optimizer must be one such as optax.adam(1e-3), not {given!r}.")
         self.optax = optax.with_extra_args_support(given)
+        self._outlines: dict[Hashable, Outline] = {}
 
     def init(self, weights: Registry) -> OptState:
         return self.optax.init(weights)
@@ -61,6 +66,13 @@ class Optimizer:
             return self.update(grads, state, weights, jnp.zeros(()), value_fn)
 
         return TracedUpdate(jax.make_jaxpr(update)(weights, state, weights), bool(calls))
+
+    def outline(self, weights: Registry, state: OptState) -> Outline:
+        """What its update computes now. Tracing is slow, and only the user's code can change."""
+        key = jax.tree.structure((weights, state)), jax.dtypes.canonicalize_dtype(float)
+        if key not in self._outlines or not _is_all_optax(self.optax, set()):
+            self._outlines[key] = outline_of(self.traced(weights, state).program)
+        return self._outlines[key]
 
     def check(self, weights: Registry) -> None:
         """Raises unless the Trainer can train these weights with it."""
@@ -91,3 +103,21 @@ class Optimizer:
 
         flags = jax.jit(is_raw).lower().compile()()  # It runs also if the caller is being traced.
         return [name for name, raw in zip(weights, flags, strict=True) if np.asarray(raw)]
+
+
+def _is_all_optax(x: object, seen: set[int]) -> bool:
+    """Whether it is made of nothing but optax's and JAX's functions, and constants."""
+    if id(x) in seen or isinstance(x, numbers.Number | str | jax.Array | np.dtype | type | None):
+        return True
+    seen.add(id(x))
+    if isinstance(x, tuple | list | dict):
+        parts = [*(x.values() if isinstance(x, dict) else x)]
+    elif isinstance(x, functools.partial):
+        parts = [x.func, *x.args, *x.keywords.values()]
+    elif isinstance(x, types.FunctionType) and x.__globals__.get("__name__", "").startswith(
+        ("optax.", "jax.")
+    ):
+        parts = [cell.cell_contents for cell in x.__closure__ or ()]
+    else:
+        return False
+    return all(_is_all_optax(part, seen) for part in parts)

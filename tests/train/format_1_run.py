@@ -1,0 +1,41 @@
+"""A run with all that a checkpoint can hold. Release 0.2.0 ran this file for `format_1_unfinished`.
+
+It stops inside an epoch and an accumulation, with a best state, an average and a late entry.
+"""
+
+import sys
+
+import jax
+import numpy as np
+import optax
+
+import lampjax as lj
+
+X = np.cos(np.arange(60.0)).reshape(20, 3)
+BATCHES = lj.data.Batches((X, X[:, :2] * 2), size=4, shuffle=True)
+
+
+def loss(params, x, y):
+    out = x @ params["w"] + params["b"]
+    return lj.mse_loss(out, y), {"size": abs(out).mean()}
+
+
+def start():
+    trainer = lj.Trainer(loss, optax.adam(0.05), accumulate=2, ema=0.5)
+    params, key = lj.Registry({"w": X[:3, :2], "b": [0.5, -0.5]}), jax.random.key(0)
+    before, _ = trainer.fit(trainer.init(params.freeze("b"), key), BATCHES, progress=False)
+    return trainer, trainer.init(before.params.unfreeze("b"), key, carry=before)
+
+
+def train(trainer, state, folder=None, **options):
+    options |= {"validation": [(X, X[:, :2] * 2)], "patience": 5, "progress": False}
+    return trainer.fit(state, BATCHES, epochs=4, checkpoint=folder, **options)
+
+
+def crash(state, history):
+    if history.epochs == 3:
+        raise SystemExit
+
+
+if __name__ == "__main__":
+    train(*start(), sys.argv[1], checkpoint_every=13, on_epoch=crash)

@@ -1,0 +1,120 @@
+"""What a batch weighs: means do not depend on how the data is cut."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import lampjax as lj
+from tests.train.problems import KEY, assert_close, fit, one_weight, scaled_mean
+
+SGD = optax.sgd(0.1)
+PARAMS = lj.Registry({"w": np.array([[1.0, -1.0], [0.5, 2.0]])})
+X = np.cos(np.arange(16.0)).reshape(8, 2)
+IGNORED = np.array([0, 0, 0, 0, 1, -100, -100, -100])
+MIXED = np.array([0, 0, 0, 0, 1, 1, 0, 1])
+
+
+def entropy(params, x, y, **options):
+    return lj.softmax_cross_entropy(x @ params["w"], y, **options)
+
+
+LOSSES = {
+    "ignored labels": (entropy, IGNORED),
+    "class weights": (lambda *a: entropy(*a, weights=[1.0, 9.0]), MIXED),
+    "nll": (lambda p, x, y: lj.nll_loss(lj.log_softmax(x @ p["w"]), y), IGNORED),
+    "in lj.jit and remat": (lambda *a: lj.remat(lj.jit(entropy))(*a), IGNORED),
+    "with a penalty": (lambda p, *a: entropy(p, *a) + lj.mse_loss(p["w"], np.eye(2)), IGNORED),
+    "twice": (lambda p, x, y: entropy(p, x, y) + entropy(p, 2 * x, y), IGNORED),
+    "for each example": (lambda *a: lj.vmap(entropy)(*a).mean(), IGNORED),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_losss_own_denominator_weighs_its_batch(name):
+    loss, y = LOSSES[name]
+    halves = [(X[:4], y[:4]), (X[4:], y[4:])]
+    value, grads = lj.backprop(lj.jit(loss), PARAMS, X, y)
+    trainer = lj.Trainer(loss, SGD, accumulate=2)
+    assert trainer.evaluate(PARAMS, halves)["loss"] == pytest.approx(value.item(), rel=1e-5)
+    state, _ = fit(trainer, trainer.init(PARAMS, KEY), halves)
+    assert_close(state.params["w"].value, (PARAMS["w"] - 0.1 * grads["w"]).value)
+
+
+def test_each_scalar_has_a_weight_of_its_own():
+    def loss(params, x, y):
+        others = {"plain": (y == 0).mean(), "even": entropy(params, x, y)}
+        return entropy(params, x, y, weights=[1.0, 9.0]), others
+
+    found = lj.Trainer(loss, SGD).evaluate(PARAMS, [(X[:3], MIXED[:3]), (X[3:], MIXED[3:])])
+    value, others = loss(PARAMS, X, MIXED)
+    assert found == pytest.approx({"loss": value.item()} | {k: float(x) for k, x in others.items()})
+
+
+def two_tasks(params, x, y):
+    return entropy(params, x, y) + lj.mse_loss(x @ params["w"], x)
+
+
+def test_denominators_that_disagree_raise_only_where_it_matters():
+    uneven, even = ([(X[:5], y[:5]), (X[5:], y[5:])] for y in (IGNORED, MIXED))
+    trainer = lj.Trainer(two_tasks, SGD, accumulate=2)
+    start = trainer.init(PARAMS, KEY)
+    for call in (lambda b: trainer.evaluate(PARAMS, b), lambda b: fit(trainer, start, b)):
+        with pytest.raises(ValueError, match='"weight": count'):
+            call(uneven)
+        call(even)
+    assert trainer.evaluate(PARAMS, even)["loss"] == pytest.approx(
+        two_tasks(PARAMS, X, MIXED).item()
+    )
+    plain = lj.Trainer(two_tasks, SGD)
+    assert fit(plain, plain.init(PARAMS, KEY), uneven)[0].step == 2
+    given = lj.Trainer(lambda p, x, y: (two_tasks(p, x, y), {"weight": len(y)}), SGD)
+    parts = [two_tasks(PARAMS, *batch).item() for batch in uneven]
+    assert given.evaluate(PARAMS, uneven)["loss"] == pytest.approx(
+        np.average(parts, weights=[5, 3])
+    )
+
+
+def graph(x):
+    return {"edges": np.zeros((2, 5), int), "x": np.array(x)}
+
+
+@pytest.mark.parametrize(
+    ("loss", "batches"),
+    [
+        (lambda p, g: scaled_mean(p, g["x"]), [graph([0.0] * 4), graph([10.0])]),
+        (scaled_mean, [(np.zeros((3, 4)),), (np.full((3, 1), 10.0),)]),
+        (lambda p, x: scaled_mean(p, x.mean(1)), [(np.zeros((4, 3)),), (np.full((1, 7), 10.0),)]),
+        (lambda p, x: scaled_mean(p, x.mean(0)), [(np.zeros((4, 3)),), (np.full((1, 3), 10.0),)]),
+        (lambda p, x: p["w"] * x.sum() / len(x), [(np.zeros(4),), (np.full(1, 10.0),)]),
+    ],
+    ids=["graph", "time-major", "by example", "over the batch first", "sum by length"],
+)
+def test_a_plain_mean_is_weighed_by_what_it_is_over(loss, batches):
+    assert lj.Trainer(loss, SGD).evaluate(lj.Registry({"w": 1.0}), batches) == {"loss": 2}
+
+
+def test_first_axes_that_disagree_raise_only_where_it_matters():
+    trainer = lj.Trainer(lambda p, g: p["w"] * jnp.median(g["x"]), SGD)
+    params = lj.Registry({"w": 1.0})
+    assert trainer.evaluate(params, [graph([0.0] * 4), graph([10.0] * 4)]) == {"loss": 5}
+    with pytest.raises(ValueError, match="unclear what each batch weighs"):
+        trainer.evaluate(params, [graph([0.0] * 4), graph([10.0])])
+
+
+def test_tables_are_not_paired_by_position_in_silence():
+    table = pd.DataFrame({"a": [1.0, 2.0], "b": [3.0, 4.0]})
+    trainer = lj.Trainer(lambda p, x, *_: scaled_mean(p, x), SGD)
+    start, batches = one_weight(trainer), lj.data.Batches(table, size=2)
+    for validation in (lj.data.Batches(table[["b", "a"]], size=2), [(table[["b", "a"]],)]):
+        with pytest.raises(ValueError, match="'b' is column 0 .* validation, but was column 1"):
+            fit(trainer, start, batches, validation=validation)
+    state, _ = fit(trainer, start, batches, validation=[(table.rename(columns={"b": "c"}),)])
+    with pytest.raises(ValueError, match="one order"):
+        trainer.evaluate(state.params, [(table[["b", "a"]],)])
+    for call in (lambda *b: fit(trainer, start, [b]), lambda *b: trainer.step(start, *b)):
+        with pytest.raises(ValueError, match="different orders"):
+            call(table, table["a"].iloc[::-1])
+    assert jax.tree.leaves(trainer.step(start, table, table["a"])[1]) == [2.5]
