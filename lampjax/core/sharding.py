@@ -1,10 +1,12 @@
 """How arrays are laid out over a mesh of devices."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+Tree = TypeVar("Tree")
 
 
 def checked_mesh(mesh: Mesh) -> Mesh:
@@ -34,6 +36,11 @@ def meshes_of(arrays: Any) -> list[AbstractMesh]:
 def mesh_of(arrays: Any) -> AbstractMesh | None:
     """The mesh of several devices that the compiler may split the arrays over, if there is one."""
     return next((mesh for mesh in meshes_of(arrays) if mesh.size > 1 and mesh.auto_axes), None)
+
+
+def shapes_of(tree: Tree) -> Tree:
+    """The shapes and dtypes of the arrays, on no mesh."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
@@ -25,9 +26,14 @@ class Leaf(NamedTuple):
         """An array, or a shape and dtype, for it. A key is its bits."""
         if is_key(self.value):
             return jax.random.key_data(self.value)
-        if jax.dtypes.issubdtype(getattr(self.value, "dtype", bool), jax.dtypes.prng_key):
+        if _holds_keys(self.value):
             return jax.eval_shape(jax.random.key_data, self.value)
         return self.value if hasattr(self.value, "shape") else np.asarray(self.value)
+
+
+def _holds_keys(x: Any) -> bool:
+    """Also for a shape and dtype."""
+    return jnp.issubdtype(getattr(x, "dtype", bool), jax.dtypes.prng_key)
 
 
 def _is_whole(node: Any) -> bool:
@@ -67,7 +73,7 @@ def rebuilt(like: Any, values: Mapping[str, Any], frozen: Mapping[str, bool]) ->
     """`like` with these values, each of the type that `like` has there, and these frozen flags."""
 
     def typed(old: Any, new: Any) -> Any:
-        if jax.dtypes.issubdtype(getattr(old, "dtype", bool), jax.dtypes.prng_key):
+        if _holds_keys(old):
             return jax.random.wrap_key_data(new, dtype=old.dtype)
         return new if hasattr(old, "shape") else new.item()
 

@@ -14,12 +14,12 @@ from lampjax.core.convert import as_dtype, is_float, narrow
 from lampjax.core.errors import ShapeError
 from lampjax.core.keys import is_key
 from lampjax.core.shapes import Shape
-from lampjax.core.sharding import checked_mesh, replicated
+from lampjax.core.sharding import replicated
 from lampjax.io import container, trees
 from lampjax.io.files import PathLike, as_path, copied, on_host
 from lampjax.io.manifest import Manifest, metadata_for, stored_name, verified
 from lampjax.params import Module, Registry
-from lampjax.params.sharding import MeshLike, Sharding, new_layouts
+from lampjax.params.sharding import MeshLike, mesh_in, new_layouts
 from lampjax.params.spec import Entry
 
 Tree = TypeVar("Tree")
@@ -128,17 +128,18 @@ def _tree_like(like: Tree, path: Path, found: _Found, mesh: MeshLike | None) -> 
     # A moment of another shape than its weight is not split as that is.
     entries = {n: x.entry for n, x in leaves.items() if x.entry and x.entry.shape == x.data.shape}
     layouts = new_layouts(mesh, {entry.name: entry.shape for entry in entries.values()})
-    values = {}
+    values: dict[str, Any] = {}
     for name, leaf in leaves.items():
         x, sharding = found[name][1], getattr(leaf.value, "sharding", None)
         if not isinstance(leaf.value, jax.Array | jax.ShapeDtypeStruct):
             values[name] = copied(x)
             continue
         if mesh is not None:
-            whole = replicated(mesh.mesh if isinstance(mesh, Sharding) else checked_mesh(mesh))
+            whole = replicated(mesh_in(mesh))
             sharding = layouts[entries[name].name] if name in entries else whole
         sharding = sharding if isinstance(sharding, NamedSharding) else None
-        values[name] = _on_devices(f"{path}: {name}", x, sharding, exact=True)
+        # A weak type is that of a Python number that has been through a transform.
+        values[name] = _on_devices(f"{path}: {name}", x, sharding, exact=not leaf.data.weak_type)
     return trees.rebuilt(like, values, {name: entry.frozen for name, (entry, _) in found.items()})
 
 

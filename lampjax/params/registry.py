@@ -12,11 +12,12 @@ from lampjax.core import context
 from lampjax.core.convert import as_dtype, is_float, to_array, to_operand
 from lampjax.core.errors import ShapeError, did_you_mean
 from lampjax.core.keys import check_key
+from lampjax.core.sharding import meshes_of, replicated
 from lampjax.core.storage import TensorLike, wrap
 from lampjax.params import display
 from lampjax.params.globs import matching
 from lampjax.params.parameter import Parameter
-from lampjax.params.sharding import MeshLike, new_layouts
+from lampjax.params.sharding import MeshLike, in_place_of_ambient, mesh_in, new_layouts
 from lampjax.params.spec import Entry, Spec, stacked_axes
 from lampjax.variable import Variable
 
@@ -322,9 +323,12 @@ def initialize(
         if not isinstance(declared, Parameter):
             raise TypeError(f"{name} must be an lj.Parameter, not {type(declared).__name__}.")
     layouts = new_layouts(mesh, {name: x.stored_shape for name, x in parameters.items()})
+    if mesh is not None and any(x.explicit_axes for x in meshes_of(key)):
+        key = jax.device_put(key, replicated(mesh_in(mesh)))
     pairs = []
     for name, declared in parameters.items():
-        x = declared.draw(key, name, dtype, layouts.get(name))
+        with in_place_of_ambient(mesh):
+            x = declared.draw(key, name, dtype, layouts.get(name))
         frozen = not declared.trainable and declared.kind != "buffer"
         pairs.append((Entry(name, x.shape, x.dtype.name, declared.kind, frozen), x))
     return Registry.from_entries(pairs, layout)

@@ -1,13 +1,16 @@
 """Sharding by name: which entries are split over which axes of a mesh."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
+import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lampjax.core.shapes import Shape
 from lampjax.core.sharding import checked_mesh, replicated, split_weight
+from lampjax.core.tracing.marks import compiling
 from lampjax.params.globs import matching
 
 
@@ -67,6 +70,17 @@ class Sharding:
 
 
 MeshLike: TypeAlias = Mesh | Sharding
+
+
+def mesh_in(given: MeshLike) -> Mesh:
+    return given.mesh if isinstance(given, Sharding) else checked_mesh(given)
+
+
+def in_place_of_ambient(given: MeshLike | None) -> contextlib.AbstractContextManager[object]:
+    """Under `jax.set_mesh`, puts our form of the mesh, with Auto axes, in the place of that."""
+    if given is None or jax.sharding.get_abstract_mesh().empty or compiling():
+        return contextlib.nullcontext()
+    return jax.set_mesh(mesh_in(given))
 
 
 def _axes(part: str | Sequence[str] | None) -> tuple[str, ...]:

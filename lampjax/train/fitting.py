@@ -30,7 +30,7 @@ from lampjax.train.loop.stopping import EarlyStopping
 from lampjax.train.loop.training import Training
 from lampjax.train.placement import Placement
 from lampjax.train.programs import Programs
-from lampjax.train.state import TrainState, split
+from lampjax.train.state import TrainState, joined, split
 from lampjax.train.step.preview import Preview
 from lampjax.train.step.step import Step
 
@@ -102,7 +102,8 @@ class Fitting:
     def __init__(
         self, plan: Plan, start: TrainState, step: Step, placement: Placement, memory: Memory
     ) -> None:
-        self._plan, self._start, self._step = plan, start, step
+        self._plan, self._step = plan, step
+        self._start = joined(*placement.put(split(start)), start.epoch, start.position)
         self._placement, self._memory = placement, memory
         self._signals = Signals(placement.processes, saves=plan.checkpoint is not None)
         self._folder = (
@@ -156,7 +157,7 @@ class Fitting:
         unread = memory.unread[1] if memory.unread[0] is plan.batches else []
         feed = Feed(source, placement, unread)
         stack.callback(memory.keep_unread, feed)
-        moving, fixed = placement.put(split(start))
+        moving, fixed = split(start)
         self._start_weights = moving.weights
         self._training = Training(
             self._step,
@@ -206,8 +207,9 @@ class Fitting:
         if validation is not None:
             modes |= {f"val_{name}": mode for name, mode in _modes(validation.check()).items()}
         self._fit.own_names = set(modes)
+        self._fit.unheard = {id(callback) for callback in self._users if may_measure(callback)}
         if self._stopping is not None:
-            self._stopping.choose_mode(modes, may_come=any(map(may_measure, self._users)))
+            self._stopping.choose_mode(modes, may_come=bool(self._fit.unheard))
             if self._goes_on_from is not None and self._goes_on_from._watched[0] == self._watched():
                 record.best, record.earlier_values = (
                     self._goes_on_from.best,

@@ -1,7 +1,6 @@
 """Where state and batches live: on the default device, or over a mesh that may span processes."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import math
@@ -19,7 +18,7 @@ from lampjax.core.shapes import Shape
 from lampjax.core.sharding import checked_mesh, replicated, split_along, split_weight
 from lampjax.core.tracing.marks import compiling
 from lampjax.params import Registry
-from lampjax.params.sharding import MeshLike, Sharding, divides
+from lampjax.params.sharding import MeshLike, Sharding, divides, mesh_in
 from lampjax.train.memory import copied, jit_into_huge_pages
 from lampjax.train.processes import Processes
 
@@ -44,7 +43,7 @@ class Placement:
                 raise ValueError("shard_params=True needs a mesh to split the weights over.")
             return Placement()
         rules = given if isinstance(given, Sharding) else None
-        mesh = given.mesh if isinstance(given, Sharding) else checked_mesh(given)
+        mesh = mesh_in(given)
         owners = collections.Counter(device.process_index for device in mesh.devices.flat)
         if len(owners) > 1 and (len(owners) != jax.process_count() or len({*owners.values()}) > 1):
             raise ValueError(
@@ -53,12 +52,6 @@ class Placement:
             )
         axes = rules.batch if rules else mesh.axis_names
         return Placement(mesh, axes, shard_params, Processes(len(owners)), rules)
-
-    def active(self) -> contextlib.AbstractContextManager[object]:
-        """Under `jax.set_mesh`, puts our form of the mesh, with Auto axes, in its place."""
-        if self.mesh is None or jax.sharding.get_abstract_mesh().empty or compiling():
-            return contextlib.nullcontext()
-        return jax.set_mesh(self.mesh)
 
     # State
 
@@ -75,7 +68,7 @@ class Placement:
                 continue
             if divides(self.mesh, had.spec, x.shape):
                 layouts[name] = NamedSharding(self.mesh, had.spec)
-            elif strict and not had.is_equivalent_to(split_weight(had.mesh, x.shape), x.ndim):
+            elif strict and not _is_split_evenly(had, x.shape):
                 raise ValueError(
                     f"{name} is split as {had.spec} over the mesh {dict(had.mesh.shape)}, which "
                     f"cannot be kept on {dict(self.mesh.shape)}. Give it a rule: "
@@ -107,6 +100,18 @@ class Placement:
         if self.processes.count > 1 and getattr(x, "is_fully_addressable", False):
             return on_data(lambda data: jax.device_put(np.asarray(data), sharding), x)
         return jax.device_put(x, sharding)
+
+    def handed_back(self, tree: Tree) -> Tree:
+        """`tree` on the caller's form of the mesh, if `jax.set_mesh` has set one."""
+        if self.mesh is None or not jax.sharding.get_abstract_mesh().explicit_axes or compiling():
+            return tree
+        theirs = jax.sharding.get_mesh()
+
+        def one(x: Any) -> Any:
+            is_ours = isinstance(x, jax.Array) and getattr(x.sharding, "mesh", None) == self.mesh
+            return jax.device_put(x, NamedSharding(theirs, x.sharding.spec)) if is_ours else x
+
+        return jax.tree.map(one, tree) if checked_mesh(theirs) == self.mesh else tree
 
     def constrain(self, tree: Tree) -> Tree:
         """Inside a compiled function: `tree` laid out as state is."""
@@ -167,6 +172,12 @@ class Placement:
         if self.mesh is not None and not getattr(x, "is_fully_addressable", True):
             x = jax.device_put(x, replicated(self.mesh))
         return np.asarray(x)
+
+
+def _is_split_evenly(sharding: NamedSharding, shape: Shape) -> bool:
+    """Whether it is the layout that `shard_params` gives, which nobody chose by hand."""
+    assert isinstance(sharding.mesh, Mesh)
+    return sharding.is_equivalent_to(split_weight(sharding.mesh, shape), len(shape))
 
 
 @functools.lru_cache(maxsize=16)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from lampjax import autodiff
 from lampjax.core.bounds import checked_jit
@@ -19,7 +19,7 @@ from lampjax.core.tracing.outline import Outline, outline_of
 from lampjax.data import Batches
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.params import Registry
-from lampjax.params.sharding import MeshLike
+from lampjax.params.sharding import MeshLike, in_place_of_ambient
 from lampjax.train.loop.chunks import Array
 from lampjax.train.loop.feed import Feed
 from lampjax.train.loop.source import Source
@@ -56,7 +56,7 @@ def predict(
     )
     placement = Placement.on(_mesh_of(params) if mesh is None else mesh)
     placement.processes.agree("the length of x", source.describe())
-    with placement.active():
+    with in_place_of_ambient(placement.mesh):
         placement = placement.of_entries(params)
         results = _results(f, *placement.put((params, key)), source, placement)
         return _joined(results, source)
@@ -146,7 +146,8 @@ def _fill(rows: Rows | None, whole: Array, part: Array) -> None:
 
 def _mesh_of(params: Registry) -> Mesh | None:
     shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(params))
-    return next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)  # type: ignore[misc]
+    meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
+    return next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
 
 
 def check_registry(params: object, caller: str) -> None:

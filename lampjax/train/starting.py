@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lampjax.core.sharding import shapes_of
 from lampjax.params import Registry
 from lampjax.train.memory import copied, jit_into_huge_pages
 from lampjax.train.optim import sparse
@@ -30,7 +31,7 @@ class Starter:
         self._opt_structures: dict[object, object] = {}
 
     def fresh(self, params: Registry, key: jax.Array, placement: Placement) -> TrainState:
-        step, weights = self._step, params.trainable
+        step, weights = self._step, shapes_of(params.trainable)
         for phase in step.phases if step.by_phase else ():
             phase.check(params)
         if not weights:
@@ -104,7 +105,7 @@ class Starter:
                 )
         structure = jax.tree.structure(weights)
         if structure not in self._opt_structures:
-            fresh = jax.eval_shape(step.new_opt_state, weights)
+            fresh = jax.eval_shape(step.new_opt_state, shapes_of(weights))
             self._opt_structures[structure] = jax.tree.structure(fresh)
         if self._opt_structures[structure] != jax.tree.structure(state.opt_state):
             raise ValueError(

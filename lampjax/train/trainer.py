@@ -15,7 +15,7 @@ from lampjax.core.shapes import at_least
 from lampjax.io.files import PathLike
 from lampjax.metrics.metric import Mode
 from lampjax.params import Registry
-from lampjax.params.sharding import MeshLike
+from lampjax.params.sharding import MeshLike, in_place_of_ambient
 from lampjax.train.checkpoint.folder import Folder
 from lampjax.train.checkpoint.resuming import restore
 from lampjax.train.fitting import Fitting, Memory, Plan, Unfinished
@@ -103,10 +103,11 @@ class Trainer:
 
     @contextlib.contextmanager
     def _placed(self, params: Registry, strict: bool = True) -> Iterator[Placement]:
-        with self._placement.active():
+        with in_place_of_ambient(self._placement.mesh):
             yield self._placement.of_entries(params, strict)
 
     def _own(self, state: TrainState) -> TrainState:
+        state = self._placement.handed_back(state)
         self._made[id(state.step)] = state.step
         return state
 
@@ -220,7 +221,8 @@ class Trainer:
         """
         check_state(like)
         with self._placed(like.params, strict=False) as placement:
-            return restore(Folder(folder, placement.processes), like, placement)
+            state = restore(Folder(folder, placement.processes), like, placement)
+        return placement.handed_back(state)
 
 
 def _phases(loss: Any, optimizer: Any) -> tuple[Phase, ...]:

@@ -146,6 +146,9 @@ def test_replace_keeps_ties_and_leaves_the_original():
     shapes = {name: declared.shape for name, declared in new.parameters().items()}
     assert shapes == {"a.x.weight": (2, 5), "c.weight": (2, 2)}
     assert model.b.weight.shape == (2, 2)
+    for globs in (["a.*", "c"], [["a.*", "c"]]):
+        new = model.replace(*globs, lambda old: nn.Linear(2, 5, bias=False))
+        assert [declared.shape for declared in new.parameters().values()] == [(2, 5)] * 2
     with pytest.raises(KeyError, match="no sub-module matches 'd'"):
         model.replace("d", lambda old: old)
 

@@ -56,14 +56,16 @@ def test_a_reloaded_module_and_a_changed_derivative_rule_are_seen():
     Model.__call__ = lambda self, params, x: lj.Variable(2 * x)
     assert lj.predict(model, params, np.ones(1)) == 2
 
+    settings = {}
     reverse = jax.custom_vjp(lambda x: jnp.sign(x) * (x > 0))
-    reverse.defvjp(lambda x: (x, None), lambda _, g: (-strength * g,))
+    reverse.defvjp(lambda x: (x, None), lambda _, g: (-settings["strength"] * g,))
     for loss in (
         lambda p: reverse(p["w"].value),
-        lambda p: lj.zip_backward(p["w"], lambda g: -strength * g),
+        lambda p: lj.zip_backward(p["w"], lambda g: -settings["strength"] * g),
     ):
         trainer = lj.Trainer(loss, SGD)
         for strength in (1.0, 5.0):
+            settings["strength"] = strength
             assert fit(trainer, one_weight(trainer), [()])[0].params["w"].item() == 1 + strength
 
 

@@ -213,14 +213,6 @@ def test_a_buffer_that_overflows_stops_the_run():
         fit(trainer, trainer.init(params, KEY), [()], steps=3)
 
 
-@pytest.fixture
-def ctrl_c_raises():
-    """A process that was started in the background ignores the signal."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
 @pytest.mark.parametrize("moment", ["loading", "dispatching"])
 def test_ctrl_c_keeps_a_whole_state(moment, monkeypatch, ctrl_c_raises):
     trainer = lj.Trainer(scaled_mean, optax.sgd(1.0))

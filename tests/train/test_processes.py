@@ -78,16 +78,19 @@ def test_two_processes_fail_together_resume_and_equal_one(start, tmp_path):
     survivor, victim = pair("--kill", 0, 0)
     finish(victim, -signal.SIGKILL)
     finish(survivor, None)
+    for process in pair("--terminate", 7):
+        finish(process, -signal.SIGTERM)
+    model, trainer, like = problem()
+    assert trainer.restore(tmp_path / "run", like=like).step == 7
     logs = [finish(process) for process in pair()]
     assert ["9/9" in log for log in logs] == [True, False]
 
-    model, trainer, like = problem()
     batches = lj.data.Batches(data(), size=8)
     state, history = fit(trainer, like, batches, epochs=3)
     assert_close(trainer.restore(tmp_path / "run", like=like), state, 1e-4)
     for name in "01":
         result = pickle.loads((tmp_path / name).read_bytes())
-        assert result["epochs"] == [2, 3]
+        assert result["epochs"] == [3]
         early, late = result["refusals"]
         assert "process 0 has 11 examples" in early and "process 1 has 10 examples" in early
         assert "disagree on what comes next" in late

@@ -1,3 +1,4 @@
+import collections
 import io
 
 import jax
@@ -225,3 +226,15 @@ def test_history_plots_itself():
     figure = history.plot()
     assert [list(line.get_ydata()) for line in figure.axes[0].lines] == [[2, 1], [3, 2]]
     pyplot.close(figure)
+
+
+def test_predict_takes_what_fit_takes_and_any_mapping():
+    x, none = np.arange(10.0), lj.Registry({})
+    shuffled = lj.data.Batches((x, 2 * x), size=4, shuffle=True)
+    for batches in (shuffled, [(x[:3], 2 * x[:3]), (x[3:], 2 * x[3:])], iter([(x, 2 * x)])):
+        assert_identical(lj.predict(lambda _, a, b: a + b, none, batches), np.float32(3 * x))
+    buckets = lj.data.Buckets(([[1, 2, 3], [4], [5, 6]],), size=2, pad=(0,), shuffle=True)
+    assert lj.predict(lambda _, ids, lengths: ids.sum(1), none, buckets).tolist() == [6, 4, 11]
+    encoding = collections.UserDict(ids=x, mask=x > 4)
+    for given in (encoding, [encoding]):
+        assert lj.predict(lambda _, e: e["ids"] * e["mask"], none, given, batch_size=3).sum() == 35

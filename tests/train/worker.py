@@ -82,7 +82,9 @@ def together(options):
     )
     import lampjax as lj
 
-    model, trainer, state = problem(jax.make_mesh((4,), ("data",)), shard_params=True)
+    # As on a pod, the mesh does not have the devices in the order of their processes.
+    devices = np.array(jax.devices())[[2, 0, 1, 3]]
+    model, trainer, state = problem(jax.sharding.Mesh(devices, ("data",)), shard_params=True)
     whole = lj.data.Batches(data(), size=8)
     own = [np.concatenate([np.split(b[i], 2)[options.process] for b in whole]) for i in (0, 1)]
     batches = lj.data.Batches(own, size=4)
@@ -101,9 +103,13 @@ def together(options):
             os.kill(os.getpid(), signal.SIGKILL)
         epochs.append(state.epoch)
 
-    epochs = []
+    def terminate(state, history):
+        if state.step == options.terminate:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    epochs, callbacks = [], {"on_epoch": on_epoch, "callbacks": [lj.callbacks.Every(7, terminate)]}
     state, history = trainer.fit(
-        state, batches, epochs=3, checkpoint=options.folder, checkpoint_every=2, on_epoch=on_epoch
+        state, batches, epochs=3, checkpoint=options.folder, checkpoint_every=2, **callbacks
     )
     return {
         "refusals": refusals,
@@ -120,6 +126,7 @@ if __name__ == "__main__":
     parser.add_argument("folder")
     parser.add_argument("result", type=Path)
     parser.add_argument("--kill", type=float, nargs=2)
+    parser.add_argument("--terminate", type=int)
     parser.add_argument("--process", type=int)
     parser.add_argument("--port", type=int)
     options = parser.parse_args()

@@ -19,6 +19,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from lampjax.io.files import PathLike, as_path
+from lampjax.train.checkpoint import orbax
 from lampjax.train.checkpoint.checksums import checksum
 from lampjax.train.processes import Processes
 
@@ -52,10 +53,11 @@ class _Damaged(Exception):
 class Folder:
     def __init__(self, path: PathLike, processes: Processes) -> None:
         self.path, self._processes = as_path(path).resolve(), processes
+        orbax.check_name(self.path)
         self._damaged: dict[Path, str] = {}
         #: For each checkpoint, the fingerprint of the state that its call began with.
         self._origins: dict[Path, str] = {}
-        self._checkpointer = _checkpointer(processes)
+        self._checkpointer = orbax.checkpointer(processes)
         self._last = self._written = 0
 
     @contextlib.contextmanager
@@ -212,21 +214,14 @@ class Folder:
         return ValueError(f"{self._problems()}. The folder has no whole checkpoint of this run.")
 
     def _arrays(self, path: Path, index: dict[int, list[Any]], layouts: Layouts) -> dict[str, Any]:
-        import orbax.checkpoint as ocp
-
         requests, shardings = {}, {}
         for i, (name, shape, dtype, _, on_host) in index.items():
             if not on_host and jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(dtype):
                 raise ValueError(f"{name} was saved as {dtype}, which needs JAX's x64 mode.")
-            sharding = shardings[name] = None if on_host else layouts(name, tuple(shape))
-            if all(shape) and sharding is None:
-                requests[str(i)] = ocp.RestoreArgs(restore_type=np.ndarray)
-            elif all(shape):
-                requests[str(i)] = ocp.ArrayRestoreArgs(sharding=sharding)
-        wanted = ocp.args.PyTreeRestore(dict.fromkeys(requests, 0), requests, partial_restore=True)
-        stored = _read(
-            path, lambda: self._checkpointer.handler.restore(_as_orbax(path), args=wanted)
-        )
+            shardings[name] = None if on_host else layouts(name, tuple(shape))
+            if all(shape):
+                requests[str(i)] = shardings[name]
+        stored = _read(path, lambda: orbax.read(self._checkpointer, path, requests))
         arrays = {}
         for i, (name, shape, dtype, expected, on_host) in index.items():
             x = stored.pop(str(i)) if str(i) in stored else np.zeros(shape, jnp.dtype(dtype))
@@ -256,32 +251,6 @@ def _read(path: Path, read: Callable[[], Any]) -> Any:
             ) from failure
         cause = cause.__cause__
     raise _Damaged(str(failure).split(" [source locations")[0][:300]) from failure
-
-
-def _as_orbax(path: Path) -> Any:
-    from etils import epath
-
-    return epath.Path(path)
-
-
-def _checkpointer(processes: Processes) -> Any:
-    import orbax.checkpoint as ocp
-
-    options = ocp.options.MultiprocessingOptions()
-    if processes.count < jax.process_count():  # This run is one process's own.
-        me = jax.process_index()
-        options = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
-    # Orbax finds its notes on each array by a glob, which a bracket in the folder's name defeats.
-    arrays = ocp.type_handlers.ArrayHandler(
-        primary_host=options.primary_host, array_metadata_store=None
-    )
-    handlers = (jax.Array, arrays), (np.ndarray, ocp.type_handlers.NumpyHandler())
-    handler = ocp.PyTreeCheckpointHandler(
-        use_compression=False,  # Weights barely compress, so trying would only slow the save.
-        multiprocessing_options=options,
-        type_handler_registry=ocp.type_handlers.create_type_handler_registry(*handlers),
-    )
-    return ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
 
 
 def _number(path: Path) -> int:

@@ -125,7 +125,7 @@ def record_parts(record: Record) -> tuple[dict[str, Any], Facts]:
         "first_step": record.first_step,
         "rounds": history.epochs,
         "open_steps": totals.steps,
-        "due": sorted(record.due | {record.stopper} - {None}),  # type: ignore[type-var]
+        "due": sorted(record.owed),
         "reported": record.reported,
         "earlier_values": record.earlier_values,
         "met_bad_batch": record.met_bad_batch,

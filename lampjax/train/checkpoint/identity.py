@@ -15,6 +15,7 @@ import numpy as np
 import optax
 
 from lampjax.core import context
+from lampjax.core.sharding import shapes_of
 from lampjax.core.tracing.outline import Outline
 from lampjax.core.version import __version__
 from lampjax.train.checkpoint import format
@@ -85,9 +86,7 @@ def check_settings(saved: Facts, settings: Facts) -> None:
 def programs_of(training: Training, signature: Signature) -> Facts:
     """The loss on such a batch, in the plain forms that are the same on every device, and more."""
     placement = training.placement
-    state, fixed = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (training.state, training.fixed)
-    )
+    state, fixed = shapes_of((training.state, training.fixed))
     with context.changed(portable=True):
         loss = preview_step(training.step, state, fixed, signature, placement).outline
     shapes = [[placement.whole_shape(shape), dtype.name] for shape, dtype in signature.arrays]

@@ -96,7 +96,7 @@ class Lineage:
         self.is_pruned = False
         self._saved = self._find(goes_on)
         processes = training.placement.processes
-        facts = self._saved and self._saved.record.get("batches")
+        facts = self._saved.record.get("batches") if self._saved else None
         self.batches = TrainingData(training.feed, processes, record, facts)
         self.validation = validation and ValidationData(validation.feed, processes, record)
         #: What identifies the call.

@@ -47,8 +47,7 @@ class Checkpoints(Callback):
     def _point(self, finished: bool) -> tuple[object, ...]:
         """Differs whenever there is something new to save."""
         r = self._record
-        owed = frozenset(r.due | {r.stopper} - {None})
-        return r.steps, r.epoch, r.history.epochs, owed, r.met_bad_batch, finished
+        return r.steps, r.epoch, r.history.epochs, r.owed, r.met_bad_batch, finished
 
     def on_start(self, run: Run) -> None:
         self._last = self._point(self._lineage.was_finished)

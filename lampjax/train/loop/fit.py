@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from lampjax.metrics.metric import as_value
 from lampjax.train.history import History
-from lampjax.train.loop.callback import STOP, Callback, may_measure, overrides
+from lampjax.train.loop.callback import STOP, Callback, overrides
 from lampjax.train.loop.chunks import Chunk
 from lampjax.train.loop.goal import Goal
 from lampjax.train.loop.record import Call, Record
@@ -37,8 +37,8 @@ class Fit:
         self.leads = self._processes.leads
         #: The names of the measures that rounds give, which no callback may take.
         self.own_names: set[str] = set()
-        #: The callbacks that may give measures, and have not yet been called.
-        self._unheard: set[int] = set()
+        #: The ids of the user's callbacks that may give measures, and have not yet been called.
+        self.unheard: set[int] = set()
         self._started: list[Callback] = []
         self._stopped = False
         self._copy: TrainState | None = None
@@ -64,12 +64,11 @@ class Fit:
 
     @property
     def has_heard_all(self) -> bool:
-        return not self._unheard
+        return not self.unheard
 
     def run(self, callbacks: Sequence[Callback], save: Callable[[], None]) -> None:
         """`save` is for a signal that waits."""
         self._callbacks = callbacks
-        self._unheard = {i for i, callback in enumerate(callbacks) if may_measure(callback)}
         # A call that a resumed run still owes may be to a callback that is no longer there.
         self._record.due &= {_CLOSE_ROUND, *self._calls("on_steps"), *self._calls("on_epoch")}
         for callback in self._callbacks:
@@ -153,7 +152,7 @@ class Fit:
                 if answer is STOP:
                     record.stopper, self._stopped = call, True
                 record.due.remove(call)
-                self._unheard.discard(call.callback)
+                self.unheard.discard(id(self._callbacks[call.callback]))
 
     def _ask(self, callback: Callback, hook: str) -> object:
         with self._processes.together():

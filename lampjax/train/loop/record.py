@@ -51,6 +51,11 @@ class Record:
         """`state.step`."""
         return self.first_step + self.steps
 
+    @property
+    def owed(self) -> frozenset[Call]:
+        """The calls that a run resumed from here must make first."""
+        return frozenset(self.due if self.stopper is None else {*self.due, self.stopper})
+
     def add_steps(self, report: Report, count: int, preview: Preview) -> None:
         self.totals.add(report, count, preview)
         values = np.asarray(report.scalars[:count, :, 0], np.float64).T

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lampjax.core.sharding import shapes_of
 from lampjax.core.storage import wrap
 from lampjax.train.loop.chunks import as_batch
 from lampjax.train.loop.failures import bad_step
@@ -56,11 +57,11 @@ class SingleSteps:
         self, moving: Moving, fixed: Fixed, placement: Placement, donate: bool
     ) -> ByShape[Preview, _Compiled]:
         step, reported = self._step, self._reported
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (moving, fixed))
+        moving, fixed = shapes_of((moving, fixed))
 
         def trace(signature: Signature) -> Preview:
-            preview = preview_step(step, *shapes, signature, placement)
-            report_unused(shapes[0].weights, [preview], reported)
+            preview = preview_step(step, moving, fixed, signature, placement)
+            report_unused(moving.weights, [preview], reported)
             return preview
 
         def build(signature: Signature, _: Preview) -> _Compiled:
@@ -71,10 +72,10 @@ class SingleSteps:
                 )
                 return placement.constrain(moving), *placement.share((values, sound))
 
-            with_room = room_maker(step, *shapes, signature, placement)
+            with_room = room_maker(step, moving, fixed, signature, placement)
             compiled = jax.jit(run, donate_argnums=(0,) * donate)
             return lambda moving, fixed, batch: compiled(with_room(moving), fixed, batch)
 
-        optimizers = optimizer_outlines(step, shapes[0])
+        optimizers = optimizer_outlines(step, moving)
         setting = ("single", *(x.key for x in optimizers), placement, donate)
         return ByShape(self._programs, setting, trace, build)

@@ -78,7 +78,7 @@ class Stalls(Callback):
             warnings.warn(f"no weight moved from step {first} to {run.step}. {cause}", stacklevel=2)
 
     def _has_updates(self, run: Run) -> bool:
-        """One may be the first of a warm-up from 0, so it counts only as a whole run of an epoch."""
+        """A lone one may begin a warm-up from 0, so it counts only if it is the whole run."""
         step, steps = self._training.step, run.step - self._since
         if steps > step.accumulate * max(phase.every for phase in step.phases):
             return True

@@ -159,7 +159,7 @@ def evaluation_point(state: OptState, params: Registry) -> Registry:
     """The weights to evaluate, which a schedule-free optimizer does not train at."""
     if "ScheduleFreeState" not in kinds(state):
         return params
-    arrays = {}
+    arrays: dict[str, jax.Array] = {}
     for _, _, node in _nodes(by_name(state, params.trainable)):
         if kind(node) == "ScheduleFreeState":
             if not _is_registry(node.z):

@@ -1,9 +1,7 @@
-"""A run with all that a checkpoint can hold. Release 0.2.0 ran this file for `format_1_unfinished`.
+"""A run with all that a checkpoint can hold. The folders `format_N_unfinished` have 13 steps of it.
 
-It stops inside an epoch and an accumulation, with a best state, an average and a late entry.
+That is inside an epoch and an accumulation, with a best state, an average and a late entry.
 """
-
-import sys
 
 import jax
 import numpy as np
@@ -27,15 +25,6 @@ def start():
     return trainer, trainer.init(before.params.unfreeze("b"), key, carry=before)
 
 
-def train(trainer, state, folder=None, **options):
-    options |= {"validation": [(X, X[:, :2] * 2)], "patience": 5, "progress": False}
+def train(trainer, state, folder):
+    options = {"validation": [(X, X[:, :2] * 2)], "patience": 5, "progress": False}
     return trainer.fit(state, BATCHES, epochs=4, checkpoint=folder, **options)
-
-
-def crash(state, history):
-    if history.epochs == 3:
-        raise SystemExit
-
-
-if __name__ == "__main__":
-    train(*start(), sys.argv[1], checkpoint_every=13, on_epoch=crash)
