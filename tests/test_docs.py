@@ -37,6 +37,10 @@ def test_its_code_runs(page, tmp_path, monkeypatch):
             if not downloads(block):
                 raise
             pytest.skip(f"offline: {error}")
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            pytest.skip("the rest of the page needs PyTorch")
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
