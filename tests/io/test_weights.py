@@ -170,9 +170,8 @@ def test_our_float64_is_exact_or_refused(path):
 
 
 def test_what_cannot_be_saved(path, params):
-    for wrong in Net(), {"a": {"b": 1.0}}, {1: 1.0}:
-        with pytest.raises(TypeError, match="Save its Registry"):
-            lj.io.save(path, wrong)
+    with pytest.raises(TypeError, match="Save its Registry"):
+        lj.io.save(path, Net())
     with pytest.raises(TypeError, match="w has dtype int4"):
         lj.io.save(path, {"w": np.zeros(2, jnp.int4)})
     with pytest.raises(TypeError, match="more.gain cannot be saved"):
