@@ -69,8 +69,10 @@ class Source:
         self._position = position
         batches: Iterable[Any] = self.batches
         if isinstance(self.batches, Epochs):
-            self._order, self._cuts = self.batches.plan(epoch)
-            batches = map(self.batches.take, map(self._rows, range(position, len(self.batches))))
+            # Nothing here refers back to this object, whose order is freed as soon as it is.
+            order, cuts = self._order, self._cuts = self.batches.plan(epoch)
+            rows = (order[start:stop] for start, stop in itertools.pairwise(cuts[position:]))
+            batches = map(self.batches.take, rows)
         elif not self.one_shot:
             # Lazily, so that the reading thread calls its __iter__.
             batches = itertools.islice(itertools.chain(batches), position, None)
