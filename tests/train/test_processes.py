@@ -13,7 +13,7 @@ import pytest
 
 import lampjax as lj
 from tests.train.problems import assert_close, assert_identical, fit
-from tests.train.worker import data, problem
+from tests.train.worker import data, problem, train
 
 pytestmark = pytest.mark.cpu
 
@@ -53,17 +53,14 @@ def finish(process, code=0):
     return errors
 
 
-def test_a_run_killed_at_random_moments_ends_bit_identical(start, tmp_path):
-    finish(start("unbroken", "expected"))
-    rng = np.random.default_rng(0)
+def test_a_run_killed_during_its_saves_ends_bit_identical(start, tmp_path):
+    rng, run = np.random.default_rng(0), problem()[1:]
     for delay in (0, *rng.uniform(0, 0.08, 2)):
         finish(start("run", "result", "--kill", rng.integers(2, 4), delay), -signal.SIGKILL)
         assert list((tmp_path / "run").glob("checkpoint-????????"))
-    finish(start("run", "result"))
-    result, expected = (pickle.loads((tmp_path / n).read_bytes()) for n in ("result", "expected"))
-    assert_identical(result["state"], expected["state"])
-    assert result["history"] == expected["history"]
-    assert result["history"].steps == expected["history"].steps
+    (state, history), expected = train(*run, tmp_path / "run", checkpoint_every=2), train(*run)
+    assert_identical(state, expected[0])
+    assert (history, history.steps) == (expected[1], expected[1].steps)
     assert len(list((tmp_path / "run").glob("checkpoint-*"))) == 3
 
 

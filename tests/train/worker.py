@@ -59,14 +59,11 @@ def kill_after(folder, saves, delay):
 
 
 def alone(options):
+    import conftest  # noqa: F401  (it must compute as the tests do)
+
     _, trainer, state = problem()
-    if options.kill:
-        saves, delay = options.kill
-        threading.Thread(
-            target=kill_after, args=(options.folder, saves, delay), daemon=True
-        ).start()
-    state, history = train(trainer, state, options.folder, checkpoint_every=2)
-    return {"state": state, "history": history}
+    threading.Thread(target=kill_after, args=(options.folder, *options.kill), daemon=True).start()
+    train(trainer, state, options.folder, checkpoint_every=2)
 
 
 def together(options):
