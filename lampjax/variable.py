@@ -13,14 +13,16 @@ import numpy.typing as npt
 
 from lampjax import ops
 from lampjax.core import display, shapes
-from lampjax.core.convert import to_array
+from lampjax.core.convert import is_inexact, to_array
 from lampjax.core.errors import ShapeError
+from lampjax.core.op import Tensor
 from lampjax.core.storage import Storage, TensorLike, detach, is_variable, wrap
-from lampjax.ops.arithmetic import invert, operator_op
+from lampjax.core.tracing.marks import compiling
+from lampjax.ops.arithmetic import conj, imag, invert, operator_op, real
 from lampjax.ops.subscript import getitem
 
-_equal = operator_op(jnp.equal, "equal")
-_not_equal = operator_op(jnp.not_equal, "not_equal")
+_equal = operator_op(jnp.equal, "equal", Tensor)
+_not_equal = operator_op(jnp.not_equal, "not_equal", Tensor)
 _less = operator_op(jnp.less, "less")
 _less_equal = operator_op(jnp.less_equal, "less_equal")
 _greater = operator_op(jnp.greater, "greater")
@@ -90,6 +92,14 @@ class Variable(Storage):
         return ops.transpose(self, -2, -1)
 
     @property
+    def real(self) -> "Variable":
+        return real(self)
+
+    @property
+    def imag(self) -> "Variable":
+        return imag(self)
+
+    @property
     def sizes(self) -> tuple[int, ...]:
         """The shape."""
         return self.shape
@@ -139,10 +149,20 @@ class Variable(Storage):
         return np.atleast_2d(self.numpy())
 
     def item(self) -> Any:
-        return self._value.item()
+        return self._as_data().item()
 
     def tolist(self) -> Any:
-        return self._value.tolist()
+        return self._as_data().tolist()
+
+    def _as_data(self) -> Any:
+        x = self.value
+        if isinstance(x, jax.core.Tracer) and is_inexact(x.dtype) and not compiling():
+            x.item(0)  # Under vmap, JAX has its own error.
+            raise TypeError(
+                "a Python number has no gradient, so this term would be dropped from it. Compute "
+                "with ops, such as lj.exp for math.exp. To only look, use x.detached().item()."
+            )
+        return x
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return np.array(self._value, dtype=dtype, copy=copy)
@@ -166,7 +186,10 @@ class Variable(Storage):
         return float(self.item())
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(self._value.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
 
     def __index__(self) -> int:
         return operator.index(self._value)
@@ -272,6 +295,7 @@ class Variable(Storage):
     cast = ops.cast
     cat = ops.cat
     clip = ops.clip
+    conj = conj
     col_sum = ops.col_sum
     cos = ops.cos
     cross_entropy = ops.cross_entropy

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from lampjax.core.convert import to_array
 from lampjax.core.storage import Storage, wrap
 from lampjax.params import Registry, Scope
 from lampjax.params.scope import PassState
+
+Tree = TypeVar("Tree")
 
 
 def _is_whole(x: Any) -> bool:
@@ -31,7 +33,7 @@ def _primal(leaf: Any) -> Any:
         return None
     if not isinstance(leaf, Storage | jax.Array | np.ndarray | np.generic | float | complex):
         return None
-    if isinstance(leaf, float):
+    if isinstance(leaf, float | complex):
         return jnp.asarray(leaf)  # Weakly typed, as under jax.grad.
     array = to_array(leaf)
     return array if jnp.issubdtype(array.dtype, jnp.inexact) else None
@@ -47,6 +49,11 @@ def _restored(leaf: Any, primal: Any) -> Any:
     if isinstance(leaf, Scope):
         return leaf.set(primal)
     return wrap(primal) if isinstance(leaf, Storage) else primal
+
+
+def conjugated(tree: Tree) -> Tree:
+    """JAX's derivative for a complex number as a gradient, against which a step descends."""
+    return jax.tree.map(lambda x: x.conj() if x.dtype.kind == "c" else x, tree)
 
 
 class Arguments:

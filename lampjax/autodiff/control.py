@@ -11,7 +11,7 @@ from jax import lax
 
 from lampjax.autodiff.passes import commit, reopening, state_of, with_states
 from lampjax.autodiff.transforms import for_example
-from lampjax.autodiff.wide_sums import with_wide_sums
+from lampjax.autodiff.wide_sums import summing_widely
 from lampjax.core.bounds import raising
 from lampjax.core.convert import is_float, narrow_leaves, to_operand
 from lampjax.core.errors import ShapeError
@@ -76,7 +76,7 @@ def scan_entries(
     def loop(start: Any) -> Any:
         state = (jnp.uint32(0), start, carried)
         plain = functools.partial(lax.scan, body, state, (xs, slices), length, reverse)
-        return raising(lambda: with_wide_sums(plain))
+        return raising(lambda: summing_widely(plain))
 
     try:
         (_, carry, buffers), (ys, sliced) = loop(unwrap(init))

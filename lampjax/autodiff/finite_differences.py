@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.autodiff.arguments import Arguments
-from lampjax.core.convert import is_float
+from lampjax.core.convert import is_inexact
 from lampjax.core.storage import unwrap
 
 
@@ -31,19 +31,21 @@ def check_grad(
 
     def outputs(leaves: list[jax.Array]) -> list[jax.Array]:
         out, _ = arguments.call(f, jax.tree.unflatten(structure, leaves))
-        return [y for y in map(jnp.asarray, jax.tree.leaves(unwrap(out))) if is_float(y.dtype)]
+        return [y for y in map(jnp.asarray, jax.tree.leaves(unwrap(out))) if is_inexact(y.dtype)]
 
     rng = np.random.default_rng(0)
     with jax.enable_x64(True):
-        point = [jnp.asarray(np.asarray(x), jnp.float64) for _, x in paths]
+        point = [
+            jnp.asarray(np.asarray(x), jnp.promote_types(x.dtype, jnp.float64)) for _, x in paths
+        ]
         function: Callable[[list[jax.Array]], Any] = outputs
         for level in range(1, order + 1):
             scalar = _projected(function, point, rng)
             function = jax.grad(scalar)
             for i, gradient in enumerate(function(point)):
                 for _ in range(3):
-                    direction = rng.standard_normal(point[i].shape)
-                    exact = float(np.sum(np.asarray(gradient) * direction))
+                    direction = _random_like(point[i], rng)
+                    exact = float(np.sum(np.asarray(gradient) * direction).real)
                     numeric = _slope(scalar, point, i, direction)
                     if not abs(exact - numeric) <= atol + rtol * abs(numeric):
                         raise AssertionError(
@@ -53,14 +55,21 @@ def check_grad(
     return True
 
 
+def _random_like(x: jax.Array, rng: np.random.Generator) -> Any:
+    real = rng.standard_normal(x.shape)
+    return real + 1j * rng.standard_normal(x.shape) if x.dtype.kind == "c" else real
+
+
 def _projected(
     f: Callable[[list[jax.Array]], Any], point: list[jax.Array], rng: np.random.Generator
 ) -> Callable[[list[jax.Array]], jax.Array]:
     """A random weighted sum of all the outputs of `f`."""
-    weights = [rng.standard_normal(y.shape) for y in f(point)]
+    weights = [_random_like(y, rng) for y in f(point)]
     if not weights:
         raise TypeError("the function returns no floats, so it has no gradient to check.")
-    return lambda x: jnp.stack([(y * w).sum() for y, w in zip(f(x), weights, strict=True)]).sum()
+    return lambda x: jnp.stack(
+        [(y * w).real.sum() for y, w in zip(f(x), weights, strict=True)]
+    ).sum()
 
 
 def _slope(

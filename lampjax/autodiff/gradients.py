@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lampjax.autodiff.arguments import Arguments
+from lampjax.autodiff.arguments import Arguments, conjugated
 from lampjax.core.convert import is_float, to_array, to_operand
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import Storage, is_variable, unwrap
@@ -50,7 +50,7 @@ def value_and_grad(
 
         grads, (out, writes) = jax.grad(loss, has_aux=True)(arguments.primals)
         arguments.commit(writes)
-        return out, arguments.like_arguments(grads)
+        return out, arguments.like_arguments(conjugated(grads))
 
     return call
 
@@ -61,7 +61,8 @@ def grad(
     """A function that gives the gradient of `f`, whose result has one element.
 
     The gradient has the structure of the argument. For a Registry or a Scope it is a Registry of
-    the trainable entries; elsewhere a Constant or an integer gets None.
+    the trainable entries; elsewhere a Constant or an integer gets None. For a complex number it
+    is ∂f/∂x + i ∂f/∂y, the conjugate of `jax.grad`'s, so that a step against it descends.
 
     >>> lj.grad(lambda x: x["a"] * x["n"])({"a": lj.Variable(2.0), "n": 3})
     {'a': Variable(3., dtype=float32), 'n': None}
@@ -104,8 +105,8 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[..., tuple[Any
 
     def pullback(g: Any = None) -> tuple[Any, ...]:
         given = jax.tree.map(jnp.ones_like, bare) if g is None else g
-        (grads,) = pull(jax.tree.map(_cotangent, bare, given, is_leaf=is_variable))
-        return arguments.like_arguments(grads)
+        (grads,) = pull(conjugated(jax.tree.map(_cotangent, bare, given, is_leaf=is_variable)))
+        return arguments.like_arguments(conjugated(grads))
 
     return out, pullback
 
@@ -134,7 +135,7 @@ def _derivative(
         arguments.commit(writes)
         structure: Any = jax.tree.structure(out)
         dressed = [
-            arguments.like_arguments(block, always_wrap=True)
+            arguments.like_arguments(conjugated(block), always_wrap=True)
             for block in structure.flatten_up_to(blocks)
         ]
         return structure.unflatten(dressed)

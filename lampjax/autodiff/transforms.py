@@ -7,20 +7,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from lampjax.autodiff.audit import auditing
 from lampjax.autodiff.passes import Writes, commit, reopening, with_states
 from lampjax.core.bounds import checked_jit
-from lampjax.core.convert import is_float, narrow_leaves, widened
+from lampjax.core.convert import is_inexact, narrow_leaves, widened
+from lampjax.core.storage import Storage
 from lampjax.params import Registry, Scope
 from lampjax.params.scope import PassState
 
-_MAY_HOLD_NUMPY = (np.ndarray, np.generic, tuple, list, dict)
+_READY = (jax.Array, Storage, Registry, PassState, int, float)
+
+
+def _narrowed(x: Any) -> Any:
+    return narrow_leaves(x) if isinstance(x, tuple | list | dict) or hasattr(x, "__array__") else x
 
 
 def _crossing(args: Sequence[Any]) -> list[Any]:
     """Arguments ready for a JAX transform."""
-    return [narrow_leaves(x) if isinstance(x, _MAY_HOLD_NUMPY) else x for x in with_states(args)]
+    return [x if isinstance(x, _READY) else _narrowed(x) for x in with_states(args)]
 
 
 def _threading(f: Callable[..., Any], transformed: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,7 +45,7 @@ def _threading(f: Callable[..., Any], transformed: Callable[..., Any]) -> Callab
 
 
 def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
-    """`jax.jit` that raises IndexError for an index out of range, as running eagerly does.
+    """`jax.jit` that raises for an index out of range, and for other mistakes that a trace shows.
 
     It takes `jax.jit`'s options, and has its `lower`. A function without index checks pays nothing
     for them; one with them waits for its result.
@@ -53,7 +58,7 @@ def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Callable[...,
         return functools.partial(jit, **options)
     if "out_shardings" in options:
         options["out_shardings"] = (options["out_shardings"], None)
-    compiled: Any = checked_jit(reopening(f), **options) if options else _shared_jit(f)
+    compiled: Any = checked_jit(auditing(reopening(f)), **options) if options else _shared_jit(f)
     call = _threading(f, compiled)
     vars(call).update(lower=compiled.lower)
     return call
@@ -62,7 +67,7 @@ def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Callable[...,
 @functools.lru_cache(maxsize=64)
 def _shared_jit(f: Callable[..., Any]) -> Callable[..., Any]:
     # As with jax.jit, wrapping the same function or an equal model again compiles nothing new.
-    return checked_jit(reopening(f))
+    return checked_jit(auditing(reopening(f)))
 
 
 def remat(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -97,8 +102,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         def one(i: jax.Array, *args: Any) -> tuple[Any, Writes, Writes]:
             named = {name: for_example(x, i) for name, x in kwargs.items()}
             out, writes = reopening(f)(*(for_example(x, i) for x in args), **named)
-            floats = [{n: x for n, x in w.items() if is_float(x.dtype)} for w in writes]
-            counts = [{n: x for n, x in w.items() if not is_float(x.dtype)} for w in writes]
+            floats = [{n: x for n, x in w.items() if is_inexact(x.dtype)} for w in writes]
+            counts = [{n: x for n, x in w.items() if not is_inexact(x.dtype)} for w in writes]
             return out, floats, counts
 
         mapped = jax.vmap(one, (0, *axes), (out_axes, 0, None))

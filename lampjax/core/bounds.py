@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lampjax.core.convert import is_float
+from lampjax.core.convert import is_inexact
 from lampjax.core.tracing.marks import Tag, collect, compiling, mark
 
 
@@ -65,7 +65,7 @@ def poison(x: jax.Array, valid: jax.Array) -> jax.Array:
 
     Integers have no NaN, and get the value furthest from zero.
     """
-    if is_float(x.dtype):
+    if is_inexact(x.dtype):
         return x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
     if jnp.issubdtype(x.dtype, jnp.integer):
         limits = jnp.iinfo(x.dtype)

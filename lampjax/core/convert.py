@@ -1,5 +1,6 @@
 """The one door through which data becomes an array. Nothing is narrowed to a different number."""
 
+import sys
 from typing import Any
 
 import jax
@@ -15,6 +16,11 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_inexact(dtype: Any) -> bool:
+    """Whether `dtype` has gradients: a float, or a complex number."""
+    return jnp.issubdtype(dtype, jnp.inexact)
 
 
 def is_half(dtype: Any) -> bool:
@@ -39,16 +45,47 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
 
 def to_numpy(data: Any) -> npt.NDArray[Any]:
     """Numeric `data` as a NumPy array of its own dtype, without a copy where it is one already."""
-    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
-        raise TypeError("a masked array would lose its mask. Pass data.filled(value).")
-    array = np.asarray(data)
+    array = np.asarray(_readable(data))
     if array.dtype == object:  # A table whose columns differ in type.
-        array = np.array(array.tolist())
+        array = np.array(_readable(array.tolist()))
     if array.dtype.kind in "mM" or not (
         array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.number)
     ):
-        raise TypeError(f"expected numbers but got {type(data).__name__} of dtype {array.dtype}.")
+        raise TypeError(_not_numbers(data, array))
     return array
+
+
+def _not_numbers(data: Any, array: npt.NDArray[Any]) -> str:
+    if hasattr(data, "columns") and hasattr(data, "items"):
+        for name, column in data.items():
+            try:
+                to_numpy(column)
+            except TypeError as error:
+                return f"the column {name!r}: {error}"
+    items = np.asarray(data, None if array.dtype.kind in "mM" else object).flat
+    odd = next((x for x in items if not isinstance(x, int | float | np.floating)), None)
+    return (
+        f"expected numbers but got {type(data).__name__} of dtype {array.dtype}, with {odd!r:.60}. "
+        "Encode strings and dates as numbers, and fill or drop missing values."
+    )
+
+
+def _readable(data: Any) -> Any:
+    """`data` as something that NumPy converts without loss."""
+    if isinstance(data, list | tuple):
+        return data if {*map(type, data)} <= {bool, int, float} else [*map(_readable, data)]
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise TypeError("a masked array would lose its mask. Pass data.filled(value).")
+    if (torch := sys.modules.get("torch")) and isinstance(data, torch.Tensor):
+        if data.dtype == torch.bfloat16:
+            return data.view(torch.int16).numpy(force=True).view(jnp.bfloat16)
+        return data.numpy(force=True)
+    return data
+
+
+def check_keeps_imaginary(source: np.dtype[Any], target: np.dtype[Any]) -> None:
+    if source.kind == "c" and target.kind != "c":
+        raise TypeError(f"{target} would drop the imaginary part. Take the .real or abs() first.")
 
 
 def narrow(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
@@ -76,7 +113,7 @@ def _check_fits(array: npt.NDArray[Any], dtype: np.dtype[Any]) -> None:
 
 
 def check_survives_float32(array: npt.NDArray[Any]) -> None:
-    """Raises if float32 would change a whole number of this non-empty array, or overflow."""
+    """Raises if float32 would overflow, or change a count or an offset. It is not empty."""
     exact_below = 2.0**24
     if not max(np.fmax.reduce(array, None), -np.fmin.reduce(array, None)) > exact_below:
         return
@@ -86,8 +123,13 @@ def check_survives_float32(array: npt.NDArray[Any]) -> None:
     # Past 2**63 a number is a magnitude, such as the -1e30 of a mask, and not a count.
     spoiled = (large == np.floor(large)) & (np.abs(large) < 2.0**63) & (short != large)
     spoiled |= np.isinf(short)
-    if not spoiled.any() and np.unique(short).size < 0.99 * np.unique(large).size:
-        spoiled = short != large  # Close values, such as timestamps with fractions, would merge.
+    if large.size and not spoiled.any():
+        # Values that would merge, or that stand together far above the rest, as timestamps do,
+        # have their meaning in their differences.
+        top = np.abs(large).max()
+        is_offset = top < 2.0**63 and not ((abs(array) > top / 64) & (abs(array) < top / 2)).any()
+        if is_offset or np.unique(short).size < 0.99 * np.unique(large).size:
+            spoiled = short != large
     if spoiled.any():
         raise ValueError(
             f"the float64 value {large[spoiled][0]} would become {float(short[spoiled][0])} in "
@@ -101,6 +143,8 @@ def to_operand(data: Any) -> Any:
     if isinstance(data, Storage):
         return data.value
     if isinstance(data, jax.Array | int):
+        return data
+    if type(data) is complex:
         return data
     if isinstance(data, float):
         if _FLOAT32_MAX < abs(data) < np.inf:
@@ -138,11 +182,13 @@ def to_array(data: Any, dtype: Any = None) -> jax.Array:
     if isinstance(data, Storage):
         data = data.value
     if isinstance(data, jax.Array):
-        return data if dtype is None else data.astype(as_dtype(dtype))
+        if dtype is not None:
+            check_keeps_imaginary(data.dtype, dtype := as_dtype(dtype))
+        return data if dtype is None else data.astype(dtype)
     array = to_numpy(data)
     if dtype is None:
         return jnp.array(narrow(array))
-    dtype = as_dtype(dtype)
+    check_keeps_imaginary(array.dtype, dtype := as_dtype(dtype))
     if dtype.kind in "iu" and array.size:
         _check_fits(array, dtype)
     with np.errstate(over="ignore"):

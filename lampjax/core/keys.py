@@ -15,8 +15,11 @@ def is_key(x: Any) -> bool:
 def check_key(key: Any) -> jax.Array:
     """`key` as one typed JAX key."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype == "uint32" and shape == (2,):
-        return jax.random.wrap_key_data(key)
+    if dtype == "uint32" and shape in ((2,), (4,)):
+        # The bits do not say which generator they are for, so it is the default if that fits.
+        default = jax.config.values["jax_default_prng_impl"]
+        of_four = default if "rbg" in default else "rbg"
+        return jax.random.wrap_key_data(key, impl="threefry2x32" if shape == (2,) else of_four)
     if not is_key(key) or shape != ():
         got = f"{dtype}{shape}" if dtype is not None else type(key).__name__
         raise TypeError(f"key must be one random key, such as jax.random.key(0), but got {got}.")

@@ -9,6 +9,7 @@ Callers may pass any `TensorLike` for those, and get a Variable back. Every othe
 option. Options are static, with lists turned into tuples, unless they are traced or named `key`.
 """
 
+import contextlib
 import functools
 import inspect
 import re
@@ -35,8 +36,12 @@ P = ParamSpec("P")
 Tensor: TypeAlias = Annotated[Any, "tensor"]
 #: A non-empty list of tensors.
 Tensors: TypeAlias = Annotated[Any, "tensors"]
-#: A tensor of floats. Integers and booleans take the dtype of the op's other floats.
+#: A tensor of any dtype but a complex one, whose numbers have no order.
+Reals: TypeAlias = Annotated[Any, "reals"]
+#: A tensor of real floats. Integers and booleans take the dtype of the op's other floats.
 Floats: TypeAlias = Annotated[Any, "floats"]
+#: Floats, or complex numbers.
+Inexact: TypeAlias = Annotated[Any, "inexact"]
 #: An int or a tensor of integers. An op that takes one raises when its `check_index` fails.
 Index: TypeAlias = Annotated[Any, "index"]
 #: A tensor of booleans.
@@ -48,6 +53,7 @@ Source: TypeAlias = Annotated[Any, "source"]
 Numbers: TypeAlias = Annotated[Any, "numbers"]
 
 _Options: TypeAlias = tuple[tuple[str, type, Any], ...]
+_OPERATORS = ("add", "subtract", "multiply", "divide")
 _LARGE_BYTES = 1 << 20
 # JAX reports wrong shapes as TypeError or ValueError, in these words.
 _JAX_SHAPE_ERROR = re.compile(
@@ -200,24 +206,34 @@ class _Op:
         }
         floats = [x for x in jax.tree.leaves(tensors) if is_float(x.dtype)]
         dtype = jnp.result_type(*floats or [jnp.float32])
+        if is_half(dtype):  # It would round whole numbers above 256.
+            numbers = {name: x for name, x in tensors.items() if self.kinds[name] != "index"}
+            if any(map(_is_long_integer, jax.tree.leaves(numbers))):
+                tensors, dtype = jax.tree.map(widened, tensors), np.dtype(np.float32)
         tensors = {name: self.checked(name, x, dtype) for name, x in tensors.items()}
         widen = self.widen and is_half(dtype)
         if self.widen:
             tensors = jax.tree.map(widened, tensors)
         arguments = given | tensors | {name: value for name, _, value in options}
+        leading = []
         if self.rest is not None and self.rest in arguments:
-            leading = [arguments.pop(name) for name in self.positional]
-            result = self.body(*leading, *arguments.pop(self.rest), **arguments)
-        else:
-            result = self.body(**arguments)
-        result = to_array(result)
+            leading = [*map(arguments.pop, self.positional), *arguments.pop(self.rest)]
+        # A user who forbids rank promotion means that of `x + y`, not that inside a layer norm.
+        with (
+            contextlib.nullcontext()
+            if self.name in _OPERATORS
+            else jax.numpy_rank_promotion("allow")
+        ):
+            result = to_array(self.body(*leading, **arguments))
         return result.astype(dtype) if widen and is_float(result.dtype) else result
 
     def checked(self, name: str, x: Any, float_dtype: Any) -> Any:
         match self.kinds[name]:
             case "tensors" if not x:
                 raise ValueError(f"{name} is empty; it needs at least one tensor.")
-            case "floats" if not jnp.issubdtype(x.dtype, jnp.inexact):
+            case "floats" | "reals" if x.dtype.kind == "c":
+                raise TypeError(f"{name} is complex, and must be real. Take its .real or abs().")
+            case "floats" | "inexact" if not jnp.issubdtype(x.dtype, jnp.inexact):
                 return x.astype(jnp.float32 if self.widen and is_half(float_dtype) else float_dtype)
             case "index" if not jnp.issubdtype(x.dtype, jnp.integer):
                 if x.size:
@@ -263,12 +279,18 @@ def _sources(value: Any) -> tuple[bool, bool]:
 def _fitted(number: int, kind: str, operands: list[Any]) -> Any:
     """A Python int in a type that holds it. JAX would wrap 300 round to meet a uint8 tensor."""
     dtypes = [x.dtype for x in operands if hasattr(x, "dtype")]
-    if kind == "floats" or (kind != "index" and any(dtype.kind not in "biu" for dtype in dtypes)):
+    if kind in ("floats", "inexact") or (
+        kind != "index" and any(dtype.kind not in "biu" for dtype in dtypes)
+    ):
         return number if abs(number) < 2**31 else to_operand(float(number))
     limits = [jnp.iinfo(dtype) for dtype in (*dtypes, jnp.result_type(int)) if dtype.kind in "iu"]
     if all(limit.min <= number <= limit.max for limit in limits):
         return number
     return to_operand(np.asarray(number))
+
+
+def _is_long_integer(x: Any) -> bool:
+    return x.dtype.kind in "iu" and x.dtype.itemsize > 1 and not getattr(x, "weak_type", False)
 
 
 def _is_large(value: Any) -> bool:

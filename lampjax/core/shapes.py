@@ -54,11 +54,16 @@ def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
     return axes
 
 
+def makes_all_pairs(column: Shape, vector: Shape) -> bool:
+    is_column = len(column) > len(vector) > 0 and column[-2:] == (vector[-1], 1)
+    return is_column and vector[-1] not in (0, 1)
+
+
 def check_broadcast(*arrays: Any) -> Shape:
     """The shape that `arrays` broadcast to. A column against a vector of its length is refused."""
     shapes = [jnp.shape(array) for array in arrays]
     for a, b in itertools.permutations(dict.fromkeys(shapes), 2):
-        if len(a) > len(b) > 0 and a[-2:] == (b[-1], 1) and b[-1] not in (0, 1):
+        if makes_all_pairs(a, b):
             raise ShapeError(
                 f"shapes {a} and {b} would broadcast to all pairs. To pair them one to one, "
                 "squeeze the last axis of the first: a.squeeze(-1). For all pairs, give the "

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.errors import ShapeError
 from lampjax.data.epochs import Epochs, Rows
-from lampjax.data.fields import check_aligned, columns_of, with_dicts
+from lampjax.data.fields import check_aligned, columns_of, naming, with_dicts
 
 
 class Batches(Epochs):
@@ -36,7 +36,8 @@ class Batches(Epochs):
         fields, self.structure = jax.tree.flatten(
             given, is_leaf=lambda x: x is not given and not isinstance(x, dict)
         )
-        self.arrays = [_as_column(field) for field in fields]
+        with naming(fields, self.structure):
+            self.arrays = [_as_column(field) for field in fields]
         super().__init__([len(array) for array in self.arrays], size, shuffle, seed)
         check_aligned(fields)
         self.columns = columns_of(fields)

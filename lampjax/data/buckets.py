@@ -9,7 +9,7 @@ import numpy.typing as npt
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.errors import ShapeError
 from lampjax.data.epochs import Epochs, Rows
-from lampjax.data.fields import check_aligned
+from lampjax.data.fields import check_aligned, described
 
 # Each width is one compilation, so widths are added only while the padding is above this share.
 _MOST_WIDTHS = 9
@@ -44,7 +44,12 @@ class Buckets(Epochs):
             )
         super().__init__([len(field) for field in fields], size, shuffle, seed)
         check_aligned(fields)
-        self._fields = [_Field(i, field, pad[i]) for i, field in enumerate(fields)]
+        self._fields = []
+        for i, field in enumerate(fields):
+            try:
+                self._fields.append(_Field(field, pad[i]))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{described(f'field {i}', field)} of Buckets: {error}") from None
         self._lengths = _common_lengths(self._fields)
         self._by_length = np.argsort(self._lengths, kind="stable")
         ordered = self._lengths[self._by_length]
@@ -82,14 +87,14 @@ class Buckets(Epochs):
 class _Field:
     """One field, with its sequences laid end to end."""
 
-    def __init__(self, number: int, examples: Sequence[Any], pad: float | None) -> None:
+    def __init__(self, examples: Sequence[Any], pad: float | None) -> None:
         items = [to_numpy(example) for example in examples]
         self.lengths: Rows | None = None
         ragged = pad is not None and items[0].ndim > 0
         for i, item in enumerate(items):
             if item.shape[ragged:] != items[0].shape[ragged:] or item.ndim != items[0].ndim:
                 raise ShapeError(
-                    f"field {number} of Buckets has shape {items[0].shape} in example 0 but "
+                    f"it has shape {items[0].shape} in example 0 but "
                     f"{item.shape} in example {i}. Only the first axis of a padded field may vary."
                 )
         if not ragged:
@@ -101,7 +106,7 @@ class _Field:
         values = narrow(np.concatenate([item for item in items if len(item)] or items))
         filler: Any = np.full((1, *values.shape[1:]), pad)
         if values.dtype.kind in "biu" and not np.array_equal(filler.astype(values.dtype), filler):
-            raise ValueError(f"the pad value {pad} does not fit field {number}, of {values.dtype}.")
+            raise ValueError(f"the pad value {pad} does not fit its {values.dtype}.")
         self.values = np.concatenate([values, filler.astype(values.dtype)])
 
     def take(self, rows: Rows, width: int) -> npt.NDArray[Any]:

@@ -1,10 +1,12 @@
 """The fields of a batch or a data set: Mappings as dicts, and the checks on pandas objects."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 
+from lampjax.core.convert import narrow, to_numpy
 from lampjax.params import Registry
 
 #: For each field that is a table, by its place among the fields, the names of its columns.
@@ -17,6 +19,35 @@ def with_dicts(fields: Any) -> Any:
         is_known = not isinstance(fields, dict) and not jax.tree_util.all_leaves([fields])
         return fields if is_known else {name: with_dicts(x) for name, x in fields.items()}
     return tuple(map(with_dicts, fields)) if type(fields) is tuple else fields
+
+
+@contextlib.contextmanager
+def naming(fields: Sequence[Any], structure: Any) -> Iterator[None]:
+    """If the block cannot convert the fields, which `structure` holds, the error says which."""
+    try:
+        yield
+    except (TypeError, ValueError):
+        paths = jax.tree.leaves_with_path(structure.unflatten(range(len(fields))))
+        for path, i in paths:
+            name = f"field {path[0].idx}{jax.tree_util.keystr(path[1:])}"
+            _check_numbers(name, fields[i])
+        raise
+
+
+def described(name: str, field: Any) -> str:
+    column = getattr(field, "name", None)
+    return name if column is None else f"{name}, column {column!r}"
+
+
+def _check_numbers(name: str, field: Any) -> None:
+    if hasattr(field, "columns") and hasattr(field, "items"):
+        for _, column in field.items():
+            _check_numbers(name, column)
+    try:
+        if not isinstance(field, jax.Array):
+            narrow(to_numpy(field))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{described(name, field)}: {error}") from None
 
 
 def check_aligned(fields: Sequence[Any]) -> None:

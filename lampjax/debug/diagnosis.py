@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lampjax.core.convert import is_float
+from lampjax.core.convert import is_inexact
 from lampjax.core.errors import NonFiniteError
 from lampjax.core.storage import Storage
 from lampjax.core.tracing.visitor import replay
@@ -83,7 +83,7 @@ def explain(
 
     wanted = _differentiated(inputs, argnums, len(args)) if gradient else []
     main = shapes[0] if isinstance(shapes, tuple) and shapes else shapes
-    outputs = [i for i, x in enumerate(jax.tree.leaves(main)) if is_float(x.dtype)]
+    outputs = [i for i, x in enumerate(jax.tree.leaves(main)) if is_inexact(x.dtype)]
     if wanted and outputs:
         grads = inquest.run(_gradient(program, arrays, wanted, outputs), values)
         names = [f"the gradient of {_named(inputs[i])}" for i in wanted]

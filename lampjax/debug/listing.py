@@ -13,9 +13,9 @@ import numpy as np
 
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
+from lampjax.core.tracing.lines import callers, is_ours, lines_of
 from lampjax.core.tracing.marks import Tag, mark, mark_p
 from lampjax.core.tracing.visitor import Path, Visitor
-from lampjax.debug.lines import callers, is_ours, lines_of
 from lampjax.debug.sites import Place, Recorder, is_backward, site_numbers
 from lampjax.debug.steps import Step, WengertList
 from lampjax.debug.tracing import inputs_of, program_of

@@ -15,8 +15,8 @@ import jax
 
 from lampjax.core import context
 from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.lines import Line, lines_of, users_line
 from lampjax.core.tracing.visitor import Path
-from lampjax.debug.lines import Line, lines_of, users_line
 from lampjax.debug.tracing import Watcher
 from lampjax.nn import Repeat
 from lampjax.params import Module

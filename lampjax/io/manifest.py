@@ -13,7 +13,8 @@ from lampjax.io.container import Contents, damaged
 from lampjax.io.files import bytes_of
 from lampjax.params.spec import Entry, layout_of
 
-VERSION = 1
+#: Version 2 lets an entry have a scale. A file without one is written as version 1.
+VERSION = 2
 # Any one of these marks a file as ours, so damage to one cannot turn the checks off.
 _VERSION, _REGISTRY, _CHECKSUM = _KEYS = "lampjax.version", "lampjax.registry", "lampjax.sha256"
 
@@ -31,9 +32,10 @@ def stored_name(name: str) -> str:
 
 def metadata_for(manifest: Manifest, arrays: Mapping[str, npt.NDArray[Any]]) -> dict[str, str]:
     whole = manifest.layout == layout_of((entry.name, entry.shape) for entry in manifest.entries)
-    entries = [entry._asdict() for entry in manifest.entries]
+    entries = [{k: x for k, x in e._asdict().items() if x is not None} for e in manifest.entries]
+    version = 2 if any("scale" in entry for entry in entries) else 1
     registry = _compact({"entries": entries, "layout": None if whole else manifest.layout})
-    return {_VERSION: str(VERSION), _REGISTRY: registry, _CHECKSUM: _checksum(registry, arrays)}
+    return {_VERSION: str(version), _REGISTRY: registry, _CHECKSUM: _checksum(registry, arrays)}
 
 
 def verified(path: Path, contents: Contents) -> Manifest | None:
@@ -47,7 +49,7 @@ def verified(path: Path, contents: Contents) -> Manifest | None:
             f"{path} has format version {version}, which is newer than the version {VERSION} "
             "that this lampjax reads. Upgrade lampjax."
         )
-    if version != str(VERSION) or not all(key in metadata for key in _KEYS):
+    if version not in ("1", "2") or not all(key in metadata for key in _KEYS):
         raise damaged(path, "its format version, its list of entries or its checksum is missing")
     if not contents.header.rstrip(b" ").endswith(b"}"):
         raise damaged(path, "its header's padding has changed")
@@ -55,6 +57,8 @@ def verified(path: Path, contents: Contents) -> Manifest | None:
         raise damaged(path, "its checksum does not match, so it has changed since it was saved")
     registry = json.loads(metadata[_REGISTRY])
     entries = [Entry(**entry | {"shape": tuple(entry["shape"])}) for entry in registry["entries"]]
+    if (version == "2") != any(entry.scale is not None for entry in entries):
+        raise damaged(path, "its format version does not fit its entries")
     return Manifest(entries, registry["layout"])
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 from jax.sharding import NamedSharding
 
-from lampjax.core.convert import as_dtype, is_float, narrow
+from lampjax.core.convert import as_dtype, is_inexact, narrow
 from lampjax.core.errors import ShapeError
 from lampjax.core.keys import is_key
 from lampjax.core.shapes import Shape
@@ -20,7 +20,7 @@ from lampjax.io.files import PathLike, as_path, copied, on_host
 from lampjax.io.manifest import Manifest, metadata_for, stored_name, verified
 from lampjax.params import Module, Registry
 from lampjax.params.sharding import MeshLike, mesh_in, new_layouts
-from lampjax.params.spec import Entry
+from lampjax.params.spec import Entry, kind_of, other_scale
 
 Tree = TypeVar("Tree")
 #: Entries with their arrays, by name.
@@ -123,7 +123,9 @@ def _tree_like(like: Tree, path: Path, found: _Found, mesh: MeshLike | None) -> 
         x = leaf.data
         if not jnp.issubdtype(x.dtype, jnp.number) and x.dtype != bool:
             raise TypeError(f"like is a model or a pytree of arrays, but holds {leaf.value!r}.")
-        wanted[name] = _WantedEntry(Entry(name, x.shape, x.dtype.name), x.shape, x.dtype)
+        wanted[name] = _WantedEntry(
+            leaf.entry or Entry(name, x.shape, x.dtype.name), x.shape, x.dtype
+        )
     _check_same(path, found, wanted)
     # A moment of another shape than its weight is not split as that is.
     entries = {n: x.entry for n, x in leaves.items() if x.entry and x.entry.shape == x.data.shape}
@@ -145,7 +147,7 @@ def _tree_like(like: Tree, path: Path, found: _Found, mesh: MeshLike | None) -> 
 
 def _foreign(name: str, x: npt.NDArray[Any]) -> tuple[Entry, npt.NDArray[Any]]:
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-    return Entry(name, x.shape, dtype.name, "parameter" if is_float(dtype) else "buffer"), x
+    return Entry(name, x.shape, dtype.name, kind_of(dtype)), x
 
 
 def _on_devices(
@@ -187,8 +189,7 @@ def _wanted(like: Module | Registry) -> _Wanted:
         return _Wanted({e.name: _WantedEntry(e, x.shape, x.dtype) for e, x in pairs}, like.layout)
     entries, layout = {}, None
     for name, declared in like.parameters().items():
-        frozen = not declared.trainable and declared.kind != "buffer"
-        entry = Entry(name, declared.stored_shape, "", declared.kind, frozen)
+        entry = declared.entry(name, "")
         entries[name], layout = _WantedEntry(entry, entry.shape, declared.dtype), declared.layout
     return _Wanted(entries, layout)
 
@@ -210,8 +211,10 @@ def _differences(found: _Found, wanted: Mapping[str, _WantedEntry]) -> Iterator[
         x = found[name][1]
         if x.shape != want.shape:
             yield f"{name} has shape {x.shape} in the file, but {want.shape} is expected"
-        if want.dtype is None and not is_float(x.dtype):
+        if want.dtype is None and not is_inexact(x.dtype):
             yield f"{name} has dtype {x.dtype} in the file, but a float is expected"
+        if complaint := other_scale(name, found[name][0].scale, want.entry.scale):
+            yield complaint
         held = jax.dtypes.canonicalize_dtype
         if want.dtype is not None and held(x.dtype) != held(want.dtype):
             yield f"{name} has dtype {x.dtype} in the file, but {want.dtype} is expected"

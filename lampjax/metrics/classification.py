@@ -18,6 +18,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike
 from lampjax.metrics.metric import Metric, ratio
+from lampjax.ops.checks import as_logits
 from lampjax.ops.classification import softmax_cross_entropy
 
 Average: TypeAlias = Literal["binary", "macro", "micro", "weighted"] | None
@@ -43,7 +44,7 @@ def _examples(name: str, logits: TensorLike, labels: TensorLike) -> _Examples:
     if not is_float(x.dtype):
         raise TypeError(f"{name} takes the logits themselves, but got {x.dtype}. Leave argmax out.")
     if x.shape in (y.shape, (*y.shape, 1)) and (x.ndim < 2 or x.shape[-1] == 1):
-        x = jnp.stack([jnp.zeros(x.size, x.dtype), x.ravel()], -1)
+        x = jnp.stack([jnp.zeros(x.size, x.dtype), as_logits(x, name).ravel()], -1)
     elif x.ndim == 0 or y.shape != x.shape[:-1]:
         raise ShapeError(
             f"{name}: logits of shape {x.shape} take labels of shape {x.shape[:-1]}, but got "

@@ -1,6 +1,7 @@
 """Reading a published config.json so that no option goes unnoticed."""
 
 import functools
+import math
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
@@ -43,6 +44,8 @@ _GENERATION = """
     return_dict_in_generate suppress_tokens temperature top_k top_p typical_p
 """
 _NOT_THE_MODEL = frozenset(" ".join([_BOOKKEEPING, _HOW_TO_RUN, _TOKEN_IDS, _GENERATION]).split())
+# A model is built before its weights are read, which for a damaged number would never end.
+_MOST_LAYERS, _MOST_LABELS = 1000, 10**7
 
 
 class Config:
@@ -51,6 +54,11 @@ class Config:
     def __init__(self, source: Source, model_type: str) -> None:
         self.where, self.options = f"{source.name}: config.json", source.config()
         self.unread = set(self.options)
+        if "model_type" not in self.options and {"architecture", "pretrained_cfg"} & self.unread:
+            raise ValueError(
+                f"{source.name} is a checkpoint of timm, whose weights have other names. Use one "
+                "in the format of transformers, such as 'microsoft/resnet-50'."
+            )
         if (found := self.get("model_type", model_type)) != model_type:
             raise ValueError(f"{self.where} has model_type {found!r}, not {model_type!r}.")
         self.choice("add_cross_attention", False)
@@ -73,16 +81,26 @@ class Config:
             )
         return value
 
-    def size(self, name: str, default: int) -> int:
+    def size(self, name: str, default: int, most: float = math.inf) -> int:
         value = default if self.get(name, None) is None else self.options[name]
         if not _is_size(value):
             self._malformed(name, "a positive integer")
+        if value > most:
+            self._malformed(name, f"at most {most:,}")
         return value
+
+    def depth(self, name: str, default: int) -> int:
+        return self.size(name, default, _MOST_LAYERS)
 
     def sizes(self, name: str, default: list[int]) -> list[int]:
         value = self.get(name, default)
         if not isinstance(value, list) or not all(map(_is_size, value)):
             self._malformed(name, "a list of positive integers")
+        return value
+
+    def depths(self, name: str, default: list[int]) -> list[int]:
+        if sum(value := self.sizes(name, default)) > _MOST_LAYERS:
+            self._malformed(name, f"at most {_MOST_LAYERS:,} in all")
         return value
 
     def fraction(self, name: str, default: float) -> float:
@@ -101,7 +119,7 @@ class Config:
     def labels(self) -> list[str]:
         """The names of the classes, in order."""
         if (names := self.get("id2label", None)) is None:
-            return [f"LABEL_{i}" for i in range(self.size("num_labels", 2))]
+            return [f"LABEL_{i}" for i in range(self.size("num_labels", 2, _MOST_LABELS))]
         if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
             self._malformed("id2label", "a name for each class from 0")
         return [str(names[str(i)]) for i in range(len(names))]

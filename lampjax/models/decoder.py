@@ -133,7 +133,7 @@ class GPT2(Module):
         max_new_tokens: int,
         *,
         key: jax.Array | None = None,
-        temperature: float = 1.0,
+        temperature: float | None = None,
         top_k: int | None = None,
         stop_id: int | None = None,
         mask: TensorLike | None = None,
@@ -141,8 +141,9 @@ class GPT2(Module):
         """The prompts (..., time) and their continuations, from one compiled loop.
 
         Without a key it takes the likeliest token each time. With one it samples from
-        softmax(logits / temperature), among the `top_k` likeliest if that is given. A sequence that
-        produces `stop_id` repeats it to the end. `mask` marks the real tokens of padded prompts.
+        softmax(logits / temperature), by default at 1, and among the `top_k` likeliest if that is
+        given. A sequence that produces `stop_id` repeats it to the end. `mask` marks the real
+        tokens of padded prompts.
         """
         ids = as_ids(self, ids, self.max_length)
         count = max_new_tokens and positive(self, "max_new_tokens", max_new_tokens)

@@ -32,16 +32,24 @@ def generate(
     mask: Variable | None,
     count: int,
     key: Array | None,
-    temperature: float,
+    temperature: float | None,
     top_k: int | None,
     stop_id: int | None,
 ) -> Variable:
     """`GPT2.generate`, once the sizes have been checked."""
     key = None if key is None else check_key(key)
+    samples = temperature is not None or top_k is not None
+    temperature = 1.0 if temperature is None else temperature
     if not isinstance(temperature, jax.core.Tracer):
         temperature = float(temperature)
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be finite and at least 0, but is {temperature}.")
+        samples &= temperature > 0
+    if key is None and samples and top_k != 1:
+        raise ValueError(
+            "temperature and top_k are for sampling, which needs key=jax.random.key(...). For the "
+            "likeliest tokens, leave them out."
+        )
     if count == 0:
         return ids
     real = None if mask is None else mask.value

@@ -58,7 +58,7 @@ def gpt2(
         config.size("vocab_size", 50257),
         config.size("n_positions", 1024),
         dim,
-        config.size("n_layer", 12),
+        config.depth("n_layer", 12),
         config.size("n_head", 12),
         config.size("n_inner", 4 * dim),
         config.fraction("resid_pdrop", 0.1),
@@ -119,7 +119,7 @@ def bert(
         config.size("vocab_size", 30522),
         config.size("max_position_embeddings", 512),
         config.size("hidden_size", 768),
-        config.size("num_hidden_layers", 12),
+        config.depth("num_hidden_layers", 12),
         config.size("num_attention_heads", 12),
         config.size("intermediate_size", 3072),
         config.fraction("hidden_dropout_prob", 0.1),
@@ -165,7 +165,7 @@ def resnet(
     config.choice("hidden_act", "relu")
     model = ResNet(
         None if config.saved_as("ResNetModel", "ResNetBackbone") else config.labels(),
-        config.sizes("depths", [3, 4, 6, 3]),
+        config.depths("depths", [3, 4, 6, 3]),
         config.sizes("hidden_sizes", [256, 512, 1024, 2048]),
         bottleneck=config.choice("layer_type", "bottleneck", "basic") == "bottleneck",
         channels=config.size("num_channels", 3),

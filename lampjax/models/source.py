@@ -37,7 +37,9 @@ class Source:
 
     def arrays(self) -> dict[str, npt.NDArray[Any]]:
         """Every tensor by its published name, as a read-only view of its file."""
-        if (path := self._find(_WEIGHTS)) is not None:
+        # Offline, the cache of a sharded model may not know that there is no single file.
+        is_sharded = self._is_cached(_INDEX)
+        if not is_sharded and (path := self._find(_WEIGHTS)) is not None:
             return container.read(path).arrays
         if (index := self._find(_INDEX)) is None:
             raise FileNotFoundError(
@@ -59,20 +61,32 @@ class Source:
             arrays |= found
         return arrays
 
-    def _find(self, name: str) -> Path | None:
+    def _is_cached(self, name: str) -> bool:
         if self.folder is not None:
-            return self.folder / name if (self.folder / name).is_file() else None
+            return False
+        found = self._hub().try_to_load_from_cache(self.name, name, revision=self.revision)
+        return isinstance(found, str)
+
+    def _hub(self) -> Any:
         try:
-            from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+            import huggingface_hub
         except ImportError:
             raise ImportError(
                 f"{self.name} is not a folder, and reading it from the hub needs huggingface_hub: "
                 "pip install 'lampjax[hub]'."
             ) from None
+        return huggingface_hub
+
+    def _find(self, name: str) -> Path | None:
+        if self.folder is not None:
+            return self.folder / name if (self.folder / name).is_file() else None
+        hub = self._hub()
+        from huggingface_hub import errors
+
         try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
+            return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
         except errors.LocalEntryNotFoundError as error:
-            if try_to_load_from_cache(self.name, name, revision=self.revision) is not None:
+            if hub.try_to_load_from_cache(self.name, name, revision=self.revision) is not None:
                 return None  # The cache remembers that the repository has no such file.
             raise ConnectionError(
                 f"{self.name} is not a folder, its {name} has not been downloaded, and the hub "

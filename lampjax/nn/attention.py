@@ -80,12 +80,16 @@ class MultiHeadAttention(Module):
                 f"{bias!r}."
             )
         inner, shared = heads * self.head_dim, self.key_heads * self.head_dim
-        # Glorot's bound for the three projections taken as one matrix, as in PyTorch.
-        bound = math.sqrt(6 / (self.context_dim + 3 * dim))
-        start = {"init": init.uniform(-bound, bound), "bias_init": init.zeros}
-        self.query = Linear(dim, inner, "query" in biased, **start)
-        self.key = Linear(self.context_dim, shared, "key" in biased, **start)
-        self.value = Linear(self.context_dim, shared, "value" in biased, **start)
+
+        def projection(name: str, inputs: int, outputs: int) -> Linear:
+            # Glorot's bound. As in PyTorch, projections of one width count as one matrix.
+            bound = math.sqrt(6 / (inputs + (3 if self.context_dim == dim else 1) * dim))
+            start = init.uniform(-bound, bound)
+            return Linear(inputs, outputs, name in biased, init=start, bias_init=init.zeros)
+
+        self.query = projection("query", dim, inner)
+        self.key = projection("key", self.context_dim, shared)
+        self.value = projection("value", self.context_dim, shared)
         self.out = Linear(inner, dim, "out" in biased, bias_init=init.zeros)
         self.query_norm, self.key_norm = (
             None if qk_norm is None else new_norm(self, qk_norm, self.head_dim) for _ in range(2)

@@ -11,6 +11,7 @@ from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike
 from lampjax.params import Module, Parameter, Params
 from lampjax.params.module import describe
+from lampjax.params.scope import in_compute_dtype
 from lampjax.variable import Variable
 
 
@@ -33,7 +34,8 @@ def with_features(layer: Module, x: TensorLike, features: int) -> Variable:
 
 def in_dtype_of(weight: Variable, x: Variable) -> Variable:
     """`x` ready to be multiplied by `weight`: half-precision weights compute in half precision."""
-    return x.astype(weight.dtype) if is_half(weight.dtype) and x.dtype != weight.dtype else x
+    converts = is_half(weight.dtype) and x.dtype != weight.dtype and x.dtype.kind != "c"
+    return x.astype(weight.dtype) if converts else x
 
 
 def as_rate(layer: Module, name: str, rate: Any) -> float:
@@ -46,7 +48,8 @@ def as_rate(layer: Module, name: str, rate: Any) -> float:
 
 
 def optional(params: Params, declared: Parameter | None) -> Variable | None:
-    return None if declared is None else params[declared]
+    """A layer's bias or gain, which follows its weights into half precision, frozen or not."""
+    return None if declared is None else in_compute_dtype(params, params[declared])
 
 
 def with_one_batch_axis(fn: Callable[[Variable], Variable], x: Variable, rank: int) -> Variable:

@@ -6,6 +6,7 @@ from lampjax.ops.linear import linear
 from lampjax.ops.normalization import weight_norm
 from lampjax.params import Module, Parameter, Params
 from lampjax.params.init import InitMethod, constant, uniform
+from lampjax.params.scope import in_compute_dtype
 from lampjax.variable import Variable
 
 
@@ -57,6 +58,8 @@ class WeightNormLinear(Module):
         self.bias = base.bias
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
-        weight = weight_norm(params[self.weight], params[self.gain], axis=0)
+        weight = weight_norm(
+            params[self.weight], in_compute_dtype(params, params[self.gain]), axis=0
+        )
         x = in_dtype_of(weight, with_features(self, x, self.in_features))
         return linear(x, weight, optional(params, self.bias))

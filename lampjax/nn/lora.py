@@ -48,14 +48,17 @@ class LoRA(Module):
         self.weight, self.bias = linear.weight, linear.bias
         bound = self.in_features**-0.5
         self.lora_a = Parameter((self.in_features, rank), init=init.uniform(-bound, bound))
-        self.lora_b = Parameter((rank, self.out_features), init=init.zeros)
+        self.lora_b = Parameter((rank, self.out_features), init=init.zeros).changed(
+            scale=float(self.scale)
+        )
         self.dropout = Dropout(dropout)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
         weight = params[self.weight]
         x = in_dtype_of(weight, with_features(self, x, self.in_features))
         low = project(self.dropout(params, x), params[self.lora_a]) * self.scale
-        return project(x, weight, optional(params, self.bias)) + project(low, params[self.lora_b])
+        base = project(x, weight, optional(params, self.bias))
+        return base + project(low, params[self.lora_b]).astype(base.dtype)
 
     @staticmethod
     def fold(model: Module, params: Registry) -> Registry:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lampjax.core.op import Floats, op
+from lampjax.core.op import Floats, Inexact, op
 
 
 def positive_part(x: Array) -> Array:
@@ -96,7 +96,7 @@ def _gelu_jvp(
 
 
 @op(widen=True)
-def sigmoid(x: Floats) -> Array:
+def sigmoid(x: Inexact) -> Array:
     """1 / (1 + exp(-x)).
 
     >>> lj.sigmoid([-1000.0, 0.0, 1000.0]).numpy()

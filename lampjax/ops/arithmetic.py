@@ -8,7 +8,7 @@ from jax import Array
 
 from lampjax.core.bounds import poison
 from lampjax.core.convert import is_float, is_half, widened
-from lampjax.core.op import Floats, Mask, Tensor, op
+from lampjax.core.op import Inexact, Mask, Reals, Tensor, op
 from lampjax.core.shapes import check_broadcast
 from lampjax.core.storage import TensorLike
 from lampjax.ops.checks import require
@@ -26,6 +26,16 @@ def broadcasting(fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Arr
     return fn(x, y)
 
 
+def roomy(x: Array) -> Array:
+    """x, as int32 if it is a shorter integer: 0 - 128 on the bytes of an image must not wrap."""
+    return x.astype(jnp.int32) if x.dtype.kind in "iu" and x.dtype.itemsize < 4 else x
+
+
+def with_room(*xs: Array) -> tuple[Array, ...]:
+    """Operands for arithmetic. Beside a float, an integer is converted anyway."""
+    return tuple(map(roomy, xs)) if jnp.result_type(*xs).kind in "iu" else xs
+
+
 @op
 def add(x: Tensor, y: Tensor) -> Array:
     """x + y, elementwise, with broadcasting.
@@ -33,7 +43,7 @@ def add(x: Tensor, y: Tensor) -> Array:
     >>> lj.add([1.0, 2.0], 10).numpy()
     array([11., 12.], dtype=float32)
     """
-    return broadcasting(jnp.add, x, y)
+    return broadcasting(jnp.add, *with_room(x, y))
 
 
 @op
@@ -43,7 +53,7 @@ def subtract(x: Tensor, y: Tensor) -> Array:
     >>> lj.subtract(10, [1.0, 2.0]).numpy()
     array([9., 8.], dtype=float32)
     """
-    return broadcasting(jnp.subtract, x, y)
+    return broadcasting(jnp.subtract, *with_room(x, y))
 
 
 @op
@@ -53,11 +63,11 @@ def multiply(x: Tensor, y: Tensor) -> Array:
     >>> lj.multiply([1.0, 2.0], 3).numpy()
     array([3., 6.], dtype=float32)
     """
-    return broadcasting(jnp.multiply, x, y)
+    return broadcasting(jnp.multiply, *with_room(x, y))
 
 
 @op(widen=True)
-def divide(x: Floats, y: Floats) -> Array:
+def divide(x: Inexact, y: Inexact) -> Array:
     """x / y, elementwise, with broadcasting.
 
     >>> lj.divide([1, 2], 4).numpy()
@@ -67,7 +77,7 @@ def divide(x: Floats, y: Floats) -> Array:
 
 
 @op(checks=True)
-def floor_divide(x: Tensor, y: Tensor) -> Array:
+def floor_divide(x: Reals, y: Reals) -> Array:
     """x // y, elementwise, with broadcasting. An integer division by zero raises.
 
     >>> lj.floor_divide([7, -7], 2).tolist()
@@ -77,7 +87,7 @@ def floor_divide(x: Tensor, y: Tensor) -> Array:
 
 
 @op(checks=True)
-def remainder(x: Tensor, y: Tensor) -> Array:
+def remainder(x: Reals, y: Reals) -> Array:
     """x % y, which has y's sign; elementwise, with broadcasting. An integer y of zero raises.
 
     >>> lj.remainder([7, -7], 3).tolist()
@@ -110,11 +120,11 @@ def pow(x: TensorLike, y: TensorLike) -> "Variable":
 def _whole_power(x: Tensor, y: float) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.inexact) and (y < 0 or isinstance(y, float)):
         x = x.astype(jnp.float32)
-    return x ** int(y)
+    return roomy(x) ** int(y)
 
 
 @op(widen=True, name="pow")
-def _power(x: Floats, y: Floats) -> Array:
+def _power(x: Inexact, y: Inexact) -> Array:
     check_broadcast(x, y)
     # The slope y * x ** (y - 1) would be 0 * inf at 0 ** 0.
     return jnp.where((x == 0) & (y == 0), 1, x) ** y
@@ -126,7 +136,7 @@ def _choosing(fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
 
 
 @op
-def minimum(x: Tensor, y: Tensor) -> Array:
+def minimum(x: Reals, y: Reals) -> Array:
     """The smaller of x and y, elementwise, with broadcasting. A tie halves the gradient.
 
     >>> lj.minimum([1.0, 5.0], 3).tolist()
@@ -136,7 +146,7 @@ def minimum(x: Tensor, y: Tensor) -> Array:
 
 
 @op
-def maximum(x: Tensor, y: Tensor) -> Array:
+def maximum(x: Reals, y: Reals) -> Array:
     """The larger of x and y, elementwise, with broadcasting. A tie halves the gradient.
 
     >>> lj.maximum([1.0, 5.0], 3).tolist()
@@ -152,7 +162,7 @@ def negative(x: Tensor) -> Array:
     >>> lj.negative([1.0, -2.0]).numpy()
     array([-1.,  2.], dtype=float32)
     """
-    return -x
+    return -roomy(x)
 
 
 @op(widen=True)
@@ -172,10 +182,28 @@ def invert(x: Tensor) -> Array:
     return ~x
 
 
-def operator_op(fn: Callable[[Array, Array], Array], name: str) -> "Callable[[Any, Any], Variable]":
+@op
+def real(x: Tensor) -> Array:
+    return x.real
+
+
+@op
+def imag(x: Tensor) -> Array:
+    return x.imag
+
+
+@op
+def conj(x: Tensor) -> Array:
+    """The complex conjugate, elementwise."""
+    return x.conj()
+
+
+def operator_op(
+    fn: Callable[[Array, Array], Array], name: str, kind: Any = Reals
+) -> "Callable[[Any, Any], Variable]":
     """An op for an operator that has no free function, such as `<`."""
 
-    def body(x: Tensor, y: Tensor) -> Array:
+    def body(x: kind, y: kind) -> Array:
         check_broadcast(x, y)
         return fn(x, y)
 

@@ -11,7 +11,7 @@ from lampjax.core.bounds import check_index, poison
 from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
-from lampjax.core.op import Floats, Index, Mask, Tensor, op
+from lampjax.core.op import Floats, Index, Mask, Reals, op
 from lampjax.core.shapes import Shape
 from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.dropout import Draws
@@ -29,7 +29,7 @@ def attention(
     *,
     mask: Mask | None = None,
     causal: Causal = False,
-    bias: Tensor | None = None,
+    bias: Reals | None = None,
     scale: float | None = None,
     window: int | None = None,
     dropout: float = 0.0,
@@ -79,7 +79,7 @@ def cached_attention(
     position: Index | None,
     *,
     mask: Mask | None = None,
-    bias: Tensor | None = None,
+    bias: Reals | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
     key: Array | None = None,

@@ -12,7 +12,7 @@ from jax import Array
 from lampjax.core.bounds import Bounds, poison
 from lampjax.core.convert import is_float
 from lampjax.core.shapes import is_symbolic
-from lampjax.core.tracing.marks import mark
+from lampjax.core.tracing.marks import Tag, mark
 
 
 class DomainError(IndexError, ValueError):
@@ -62,6 +62,28 @@ def check_reduction(reduction: str) -> None:
 def as_probability(x: Array, op: str, complaint: str) -> Array:
     """x, which raises where it lies clearly outside 0 to 1. Finite differences step just beyond."""
     return poison(x, require(~((x < -0.1) | (x > 1.1)), op, complaint))
+
+
+def as_log_probabilities(x: Array, op: str, read: Array | bool = True) -> Array:
+    """x, which raises if it is above 0 anywhere in a row that is `read`."""
+    complaint = (
+        "x holds a number above 0, which is no log-probability. For logits, use "
+        "lj.softmax_cross_entropy, which takes soft labels too; for probabilities, pass x.log()."
+    )
+    return poison(x, require(~((x > 1e-3).any(-1) & read), op, complaint)[..., None])
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores(Tag):
+    """Marks what `op` takes for logits, or else for the probabilities of a binary classifier."""
+
+    op: str
+    are_logits: bool = True
+
+
+def as_logits(x: Array, op: str) -> Array:
+    """x. A compiled program in which it comes straight from a softmax or a sigmoid is refused."""
+    return mark(x, Scores(op))
 
 
 def _span(low: float, high: float) -> str:

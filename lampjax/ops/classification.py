@@ -1,17 +1,31 @@
-"""Losses over classes, with integer labels."""
+"""Losses over classes."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.bounds import check_index, poison
+from lampjax.core.convert import is_float, to_operand
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, op
+from lampjax.core.storage import TensorLike
 from lampjax.kernels import cross_entropies
 from lampjax.kernels.reference.cross_entropy import picked
-from lampjax.ops.checks import check_reduction
+from lampjax.ops.checks import (
+    as_log_probabilities,
+    as_logits,
+    check_range,
+    check_reduction,
+    require,
+)
 from lampjax.ops.means import mean_loss
+from lampjax.ops.probabilities import log_probabilities
+from lampjax.ops.regression import weighted
+
+if TYPE_CHECKING:
+    from lampjax.variable import Variable
 
 
 @op(widen=True)
@@ -25,39 +39,66 @@ def nll_loss(
     """-weights[y] * x[y] for each label y, where x (..., classes) holds log-probabilities.
 
     A label equal to `ignore` costs 0. `reduction` is "sum", "none" or "mean", which divides by the
-    total weight of the labels kept, and is 0 if there are none. `weights` gets no gradient.
+    total weight of the labels kept, and is 0 if there are none. `weights` gets no gradient. An x
+    above 0 raises.
 
     >>> float(lj.nll_loss([[-1.0, -2.0], [-3.0, -4.0], [-5.0, -6.0]], [0, 1, -100]))
     2.5
     """
 
     def losses(labels: Array, kept: Array, weights: Array | None) -> Array:
-        return _weighted(jnp.where(kept, -picked(x, labels), 0), labels, weights)
+        each = picked(as_log_probabilities(x, "nll_loss", kept), labels)
+        return _weighted(jnp.where(kept, -each, 0), labels, weights)
 
     return _classification_loss("nll_loss", losses, x, labels, weights, ignore, reduction)
 
 
-@op(widen=True)
 def softmax_cross_entropy(
-    logits: Floats,
-    labels: Index,
+    logits: TensorLike,
+    labels: TensorLike,
     *,
-    weights: Floats | None = None,
+    weights: TensorLike | None = None,
     ignore: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
-) -> Array:
+) -> "Variable":
     """-log_softmax(logits)[y] for each label y, with logits (..., classes) and labels (...).
 
     `weights`, `ignore` and `reduction` are as in `nll_loss`. `label_smoothing` moves that share of
-    the target from the label to all classes evenly.
+    the target from the label to all classes evenly. Floats in the shape of `logits` are soft
+    labels: each row sums to 1, or to 0 if it is to be ignored.
 
     >>> round(float(lj.softmax_cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, -100])), 4)
     0.6931
     """
-    traced = isinstance(label_smoothing, Array)
-    if not traced and not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be from 0 to 1, but got {label_smoothing}.")
+    if _are_soft(logits, labels):
+        return _with_soft_labels(logits, labels, weights, label_smoothing, reduction)
+    return _with_labels(logits, labels, weights, ignore, label_smoothing, reduction)
+
+
+def _are_soft(logits: TensorLike, labels: TensorLike) -> bool:
+    try:
+        given = to_operand(labels)
+        return is_float(jnp.result_type(given)) and jnp.shape(given) == jnp.shape(
+            to_operand(logits)
+        )
+    except (TypeError, ValueError):  # The op raises it again, with its name.
+        return False
+
+
+@op(widen=True, name="softmax_cross_entropy")
+def _with_labels(
+    logits: Floats,
+    labels: Index,
+    weights: Floats | None,
+    ignore: int,
+    label_smoothing: float,
+    reduction: str,
+) -> Array:
+    name, traced = "softmax_cross_entropy", isinstance(label_smoothing, Array)
+    if not traced:
+        check_range("label_smoothing", label_smoothing, 0, 1)
+    logits = as_logits(logits, name)
 
     def losses(labels: Array, kept: Array, weights: Array | None) -> Array:
         sharp = cross_entropies(None, logits, labels, kept)
@@ -69,8 +110,39 @@ def softmax_cross_entropy(
         spread = (every if weights is None else every * weights).mean(-1)
         return (1 - label_smoothing) * _weighted(sharp, labels, weights) + label_smoothing * spread
 
-    name = "softmax_cross_entropy"
     return _classification_loss(name, losses, logits, labels, weights, ignore, reduction)
+
+
+@op(widen=True, checks=True, name="softmax_cross_entropy")
+def _with_soft_labels(
+    logits: Floats, labels: Floats, weights: Floats | None, label_smoothing: float, reduction: str
+) -> Array:
+    name, weights = "softmax_cross_entropy", _class_weights(logits, weights)
+    if logits.shape[-1:] <= (1,):
+        raise ShapeError("one logit has no softmax. Use binary_cross_entropy_with_logits_loss.")
+    total = labels.sum(-1)
+    kept = total != 0
+    is_bad = (labels < -1e-3).any(-1) | (kept & (jnp.abs(total - 1) > 0.02))
+    valid = require(~is_bad, name, "soft labels must be probabilities that sum to 1 in each row.")
+    share = check_range("label_smoothing", label_smoothing, 0, 1)
+    target = (1 - share) * labels + share * total[..., None] / logits.shape[-1]
+    scores = log_probabilities(jnp.where(kept[..., None], as_logits(logits, name), 0), (-1,))
+    each = -weighted(target if weights is None else target * weights, scores).sum(-1)
+    count = kept if weights is None else lax.stop_gradient(labels) @ weights
+    return _reduced(poison(each, valid), count, reduction)
+
+
+def _class_weights(x: Array, weights: Array | None) -> Array | None:
+    if weights is not None and weights.shape != x.shape[-1:]:
+        raise ShapeError(f"weights must be {x.shape[-1:]}, one entry for each class.")
+    return lax.stop_gradient(weights)
+
+
+def _reduced(losses: Array, counts: Array, reduction: str) -> Array:
+    check_reduction(reduction)
+    if reduction == "none":
+        return losses
+    return losses.sum() if reduction == "sum" else mean_loss(losses, counts.sum(dtype=losses.dtype))
 
 
 def _weighted(losses: Array, labels: Array, weights: Array | None) -> Array:
@@ -87,16 +159,12 @@ def _classification_loss(
     reduction: str,
 ) -> Array:
     """Checks the arguments, and reduces `losses(labels in range, which are kept, weights)`."""
-    check_reduction(reduction)
     if x.ndim == 0 or labels.shape != x.shape[:-1]:
         raise ShapeError(
             f"labels must have shape {x.shape[:-1]}: one class number for each row of scores, "
             "whose classes are on the last axis."
         )
-    if weights is not None:
-        if weights.shape != x.shape[-1:]:
-            raise ShapeError(f"weights must be ({x.shape[-1]},), one entry for each class.")
-        weights = lax.stop_gradient(weights)
+    weights = _class_weights(x, weights)
     limits = jnp.iinfo(labels.dtype)
     if isinstance(ignore, Array) or limits.min <= ignore <= limits.max:
         kept = labels != ignore
@@ -104,8 +172,4 @@ def _classification_loss(
         kept = jnp.ones(labels.shape, bool)
     labels, valid = check_index(jnp.where(kept, labels, 0), x.shape[-1], name, "label")
     each = poison(losses(labels, kept, weights), valid)
-    if reduction == "none":
-        return each
-    if reduction == "sum":
-        return each.sum()
-    return mean_loss(each, _weighted(kept.astype(each.dtype), labels, weights).sum())
+    return _reduced(each, _weighted(kept, labels, weights), reduction)

@@ -3,7 +3,7 @@
 from jax import Array
 
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, op
+from lampjax.core.op import Inexact, op
 from lampjax.kernels import convolve, convolve_transposed
 from lampjax.kernels.reference.convolution import Sliding
 from lampjax.kernels.reference.products import add_bias, promoted
@@ -12,9 +12,9 @@ from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding, spans
 
 @op
 def conv1d(
-    x: Floats,
-    w: Floats,
-    bias: Floats | None = None,
+    x: Inexact,
+    w: Inexact,
+    bias: Inexact | None = None,
     *,
     stride: Sizes = 1,
     padding: Padding = "valid",
@@ -36,9 +36,9 @@ def conv1d(
 
 @op
 def conv2d(
-    x: Floats,
-    w: Floats,
-    bias: Floats | None = None,
+    x: Inexact,
+    w: Inexact,
+    bias: Inexact | None = None,
     *,
     stride: Sizes = 1,
     padding: Padding = "valid",
@@ -63,9 +63,9 @@ def conv2d(
 
 @op
 def conv2d_transpose(
-    x: Floats,
-    w: Floats,
-    bias: Floats | None = None,
+    x: Inexact,
+    w: Inexact,
+    bias: Inexact | None = None,
     *,
     stride: Sizes = 1,
     padding: Sizes = 0,

@@ -1,12 +1,11 @@
 """Distances between vectors along the last axis, which is dropped. x and y broadcast."""
 
-import jax.numpy as jnp
 from jax import Array
 
-from lampjax.core.op import Floats, op
+from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import Axes, as_axes, as_axis, check_broadcast
 from lampjax.ops.checks import check_range
-from lampjax.ops.elementwise import magnitude
+from lampjax.ops.elementwise import magnitude, squared_magnitude
 from lampjax.ops.reductions import length
 from lampjax.ops.regression import huber
 
@@ -17,17 +16,17 @@ def _difference(x: Array, y: Array) -> Array:
 
 
 @op(widen=True)
-def squared_distance(x: Floats, y: Floats) -> Array:
+def squared_distance(x: Inexact, y: Inexact) -> Array:
     """Σ(x - y)²: (..., n) gives (...).
 
     >>> lj.squared_distance([4.0, 5.0], [1.0, 1.0]).item()
     25.0
     """
-    return jnp.square(_difference(x, y)).sum(-1)
+    return squared_magnitude(_difference(x, y)).sum(-1)
 
 
 @op(widen=True)
-def l1_distance(x: Floats, y: Floats) -> Array:
+def l1_distance(x: Inexact, y: Inexact) -> Array:
     """Σ|x - y|: (..., n) gives (...). The gradient is 0 where the two are equal.
 
     >>> lj.l1_distance([4.0, 5.0], [1.0, 1.0]).item()
@@ -47,7 +46,7 @@ def huber_distance(x: Floats, y: Floats, c: float = 1.345) -> Array:
 
 
 @op(widen=True)
-def euclidean_distance(x: Floats, y: Floats, axis: Axes = -1, keepdims: bool = False) -> Array:
+def euclidean_distance(x: Inexact, y: Inexact, axis: Axes = -1, keepdims: bool = False) -> Array:
     """√Σ(x - y)² over `axis`, which is dropped. Between equal points the gradient is 0.
 
     >>> lj.euclidean_distance([4.0, 5.0], [1.0, 1.0]).item()

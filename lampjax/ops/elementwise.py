@@ -4,12 +4,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import is_float
-from lampjax.core.op import Floats, Tensor, op
+from lampjax.core.op import Floats, Inexact, Reals, Tensor, op
+from lampjax.ops.arithmetic import roomy
 
 
 def magnitude(x: Array) -> Array:
     """|x|, with slope 0 at 0 where JAX's has slope 1."""
     return x * jnp.sign(x) if is_float(x.dtype) else jnp.abs(x)
+
+
+def squared_magnitude(x: Array) -> Array:
+    """|x|², which is real."""
+    return jnp.square(x.real) + jnp.square(x.imag) if x.dtype.kind == "c" else jnp.square(x)
 
 
 @op
@@ -19,7 +25,7 @@ def abs(x: Tensor) -> Array:
     >>> lj.abs([-2.0, 3.0]).tolist()
     [2.0, 3.0]
     """
-    return magnitude(x)
+    return magnitude(roomy(x) if x.dtype.kind == "i" else x)
 
 
 @op
@@ -33,7 +39,7 @@ def sign(x: Tensor) -> Array:
 
 
 @op
-def floor(x: Tensor) -> Array:
+def floor(x: Reals) -> Array:
     """The largest whole number not above x, elementwise. The gradient is 0.
 
     >>> lj.floor([-1.5, 1.5]).tolist()
@@ -43,7 +49,7 @@ def floor(x: Tensor) -> Array:
 
 
 @op
-def square(x: Floats) -> Array:
+def square(x: Inexact) -> Array:
     """x², elementwise.
 
     >>> lj.square([-2.0, 3.0]).tolist()
@@ -53,7 +59,7 @@ def square(x: Floats) -> Array:
 
 
 @op(widen=True)
-def cube(x: Floats) -> Array:
+def cube(x: Inexact) -> Array:
     """x³, elementwise.
 
     >>> lj.cube([-2.0, 3.0]).tolist()
@@ -63,7 +69,7 @@ def cube(x: Floats) -> Array:
 
 
 @op
-def sqrt(x: Floats) -> Array:
+def sqrt(x: Inexact) -> Array:
     """√x, elementwise.
 
     >>> lj.sqrt([4.0, 9.0]).tolist()
@@ -73,7 +79,7 @@ def sqrt(x: Floats) -> Array:
 
 
 @op
-def exp(x: Floats) -> Array:
+def exp(x: Inexact) -> Array:
     """eˣ, elementwise.
 
     >>> print(lj.exp([0.0, 1.0]).numpy().round(3))
@@ -83,7 +89,7 @@ def exp(x: Floats) -> Array:
 
 
 @op
-def log(x: Floats) -> Array:
+def log(x: Inexact) -> Array:
     """ln x, elementwise.
 
     >>> print(lj.log([1.0, 2.0]).numpy().round(3))
@@ -93,7 +99,7 @@ def log(x: Floats) -> Array:
 
 
 @op
-def log1p(x: Floats) -> Array:
+def log1p(x: Inexact) -> Array:
     """ln(1 + x), elementwise, and accurate near 0.
 
     >>> print(lj.log1p([0.0, 1.0]).numpy().round(3))
@@ -103,7 +109,7 @@ def log1p(x: Floats) -> Array:
 
 
 @op
-def sin(x: Floats) -> Array:
+def sin(x: Inexact) -> Array:
     """The sine of x in radians, elementwise.
 
     >>> print(lj.sin([0.0, 1.0]).numpy().round(3))
@@ -113,7 +119,7 @@ def sin(x: Floats) -> Array:
 
 
 @op
-def cos(x: Floats) -> Array:
+def cos(x: Inexact) -> Array:
     """The cosine of x in radians, elementwise.
 
     >>> print(lj.cos([0.0, 1.0]).numpy().round(3))
@@ -123,7 +129,7 @@ def cos(x: Floats) -> Array:
 
 
 @op
-def tan(x: Floats) -> Array:
+def tan(x: Inexact) -> Array:
     """sin x / cos x, elementwise.
 
     >>> print(lj.tan([0.0, 1.0]).numpy().round(3))
@@ -133,7 +139,7 @@ def tan(x: Floats) -> Array:
 
 
 @op
-def atan(x: Floats) -> Array:
+def atan(x: Inexact) -> Array:
     """The angle in (-π/2, π/2) whose tangent is x, elementwise.
 
     >>> print(lj.atan([0.0, 1.0]).numpy().round(3))
@@ -143,7 +149,7 @@ def atan(x: Floats) -> Array:
 
 
 @op
-def tanh(x: Floats) -> Array:
+def tanh(x: Inexact) -> Array:
     """(eˣ - e⁻ˣ) / (eˣ + e⁻ˣ), elementwise.
 
     >>> print(lj.tanh([0.0, 1.0]).numpy().round(3))

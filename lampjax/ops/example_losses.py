@@ -6,11 +6,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.bounds import check_index, poison
+from lampjax.core.convert import to_array
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Index, Tensor, op
+from lampjax.core.op import Floats, Index, Numbers, Reals, op
 from lampjax.core.shapes import as_axis, broadcast_to, check_broadcast
+from lampjax.core.tracing.marks import mark
 from lampjax.ops.activations import positive_part
-from lampjax.ops.checks import as_probability, check_range
+from lampjax.ops.checks import Scores, as_log_probabilities, as_logits, as_probability, check_range
 from lampjax.ops.probabilities import class_set, log_probabilities, onto_simplex, peak
 from lampjax.ops.regression import binary_target, paired, pairs_up, weighted
 
@@ -33,11 +35,11 @@ def _chosen(x: Array, index: Array, name: str) -> tuple[Array, Array]:
     return safe[..., None] == jnp.arange(size), valid
 
 
-@op(widen=True)
-def cross_entropy(x: Floats, target: Tensor) -> Array:
+@op(widen=True, checks=True)
+def cross_entropy(x: Floats, target: Reals) -> Array:
     """-Σ x * target, for log-probabilities x and probabilities `target`, both (..., classes).
 
-    An x of -inf is harmless where the target is 0. For logits and integer labels, use
+    An x of -inf is harmless where the target is 0, and one above 0 raises. For logits, use
     `softmax_cross_entropy`.
 
     >>> lj.cross_entropy([[-0.5, -np.inf]], [[1.0, 0.0]]).tolist()
@@ -49,7 +51,7 @@ def cross_entropy(x: Floats, target: Tensor) -> Array:
             "class. Use lj.nll_loss, or for logits lj.softmax_cross_entropy."
         )
     check_broadcast(x, target)
-    return -weighted(_target(x, target), x).sum(-1)
+    return -weighted(_target(x, target), as_log_probabilities(x, "cross_entropy")).sum(-1)
 
 
 @op(widen=True)
@@ -59,6 +61,7 @@ def pick_neg_log_softmax(x: Floats, index: Index) -> Array:
     >>> round(lj.pick_neg_log_softmax([0.0, 0.0], 1).item(), 3)
     0.693
     """
+    x = as_logits(x, "pick_neg_log_softmax")
     chosen, valid = _chosen(x, index, "pick_neg_log_softmax")
     return poison(-jnp.where(chosen, log_probabilities(x, (-1,)), 0).sum(-1), valid)
 
@@ -92,7 +95,7 @@ def hinge_dim(x: Floats, index: Index, axis: int = -2, margin: float = 1.0) -> A
 
 
 @op(widen=True, checks=True)
-def sparsemax_loss(x: Floats, support: Tensor) -> Array:
+def sparsemax_loss(x: Floats, support: Numbers) -> Array:
     """½Σ(q - x)² - ½Σ(p - x)², with p = sparsemax(x) and q uniform on `support`.
 
     x is (..., classes). `support` is a vector of distinct classes, or a mask that broadcasts to x.
@@ -102,7 +105,7 @@ def sparsemax_loss(x: Floats, support: Tensor) -> Array:
     0.25
     """
     axes = (as_axis(-1, x.ndim),)
-    mask, valid = class_set(support, x, axes, "sparsemax_loss")
+    mask, valid = class_set(jnp.asarray(support), x, axes, "sparsemax_loss")
     x = poison(x - peak(x, axes), valid)
     p, q = onto_simplex(x), mask / mask.sum(-1, keepdims=True, dtype=x.dtype)
     # With the squares multiplied out, x² cancels and cannot swamp the rest.
@@ -121,7 +124,7 @@ def binary_log_loss(p: Floats, target: Floats) -> Array:
     """
     target = binary_target(_target(p, target), "binary_log_loss")
     complaint = "p is not from 0 to 1. For logits, use lj.binary_cross_entropy_with_logits_loss."
-    p = as_probability(p, "binary_log_loss", complaint)
+    p = as_probability(mark(p, Scores("binary_log_loss", False)), "binary_log_loss", complaint)
     low, high = p < _FLOOR, 1 - p < _FLOOR
     log_yes = jnp.where(low, math.log(_FLOOR), jnp.log(jnp.where(low, 1, p)))
     log_no = jnp.where(high, math.log(_FLOOR), jnp.log1p(-jnp.where(high, 0, p)))
@@ -129,13 +132,13 @@ def binary_log_loss(p: Floats, target: Floats) -> Array:
 
 
 @op(widen=True)
-def poisson_loss(x: Floats, counts: Floats) -> Array:
+def poisson_loss(x: Floats, counts: Numbers) -> Array:
     """Σ(eˣ - counts * x + ln counts!), for log rates x: (..., n) gives (...).
 
     >>> round(lj.poisson_loss([0.0], [2]).item(), 3)
     1.693
     """
-    counts = _target(x, counts)
+    counts = _target(x, to_array(counts, x.dtype))
     return (jnp.exp(x) - weighted(counts, x) + lax.lgamma(counts + 1)).sum(-1)
 
 

@@ -103,11 +103,14 @@ def select_cols(x: Source, index: Index) -> Array:
 def pick(x: Tensor, index: Index, axis: int = -1) -> Array:
     """One entry along `axis` for each other position. `index` broadcasts to x less that axis.
 
+    A Python int may count from the end. A tensor holds labels, which may not.
+
     >>> lj.pick([[1, 2], [3, 4]], [1, 0]).tolist()
     [2, 3]
     """
     axis = as_axis(axis, x.ndim)
+    is_position = not index.ndim and index.weak_type
     index = broadcast_to(index, x.shape[:axis] + x.shape[axis + 1 :], "index")
-    safe, valid = check_index(index, x.shape[axis], "pick", from_end=True)
+    safe, valid = check_index(index, x.shape[axis], "pick", from_end=is_position)
     picked = jnp.take_along_axis(x, jnp.expand_dims(safe, axis), axis, mode="clip")
     return poison(picked.squeeze(axis), valid)

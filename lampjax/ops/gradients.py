@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from lampjax.core.convert import is_float, to_array
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Tensor, op
+from lampjax.core.op import Inexact, Reals, Tensor, op
 from lampjax.core.tracing.visitor import replay
 
 
@@ -34,7 +34,7 @@ _flipped.defjvp(lambda primals, tangents: (_flipped(*primals), -tangents[0]))
 
 
 @op
-def flip_gradient(x: Floats) -> Array:
+def flip_gradient(x: Inexact) -> Array:
     """x, with the gradient negated.
 
     >>> lj.grad(lambda x: 2 * lj.flip_gradient(x))(3.0).item()
@@ -82,7 +82,7 @@ batching.primitive_batchers[_rerouted] = _rerouted_batch
 
 
 @op(jit=False)
-def zip_backward(x: Tensor, fn: Callable[[Any], Any]) -> Array:
+def zip_backward(x: Reals, fn: Callable[[Any], Any]) -> Array:
     """x, where the gradient g that flows back becomes fn(g). Forward mode passes unchanged.
 
     `fn` is traced: it gets a JAX array of x's shape, and returns a tensor of that shape.

@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from lampjax.core.bounds import poison
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Tensor, op
+from lampjax.core.op import Floats, Inexact, Tensor, op
 from lampjax.core.shapes import check_shape
 from lampjax.ops.checks import check_range
 
@@ -45,7 +45,7 @@ def diag(x: Tensor, offset: int = 0) -> Array:
 
 
 @op(widen=True)
-def inv(x: Floats) -> Array:
+def inv(x: Inexact) -> Array:
     """x⁻¹: (..., n, n) gives (..., n, n).
 
     >>> lj.inv([[2.0]]).tolist()
@@ -66,7 +66,7 @@ def logdet(x: Floats) -> Array:
 
 
 @op(widen=True)
-def pinv(x: Floats, rcond: float = 1e-5) -> Array:
+def pinv(x: Inexact, rcond: float = 1e-5) -> Array:
     """The pseudo-inverse: (..., n, m) gives (..., m, n).
 
     Singular values below `rcond` times the largest count as 0.
@@ -82,7 +82,7 @@ def pinv(x: Floats, rcond: float = 1e-5) -> Array:
 
 
 @op(widen=True)
-def cholesky(x: Floats) -> Array:
+def cholesky(x: Inexact) -> Array:
     """The lower triangular L with L @ Lᵀ = (x + xᵀ) / 2, in x's shape (..., n, n).
 
     A matrix that is not positive definite gives NaN.
@@ -94,7 +94,7 @@ def cholesky(x: Floats) -> Array:
 
 
 @op(widen=True)
-def solve(a: Floats, b: Floats) -> Array:
+def solve(a: Inexact, b: Inexact) -> Array:
     """The X with a @ X = b. a is (..., n, n), and b is a vector (n,) or else (..., n, k).
 
     >>> lj.solve([[2.0, 0.0], [0.0, 4.0]], [2.0, 2.0]).tolist()

@@ -5,13 +5,13 @@ import math
 from jax import Array
 
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, op
+from lampjax.core.op import Inexact, op
 from lampjax.kernels import product
 from lampjax.kernels.reference.products import add_bias, promoted
 
 
 @op
-def linear(x: Floats, weight: Floats, bias: Floats | None = None) -> Array:
+def linear(x: Inexact, weight: Inexact, bias: Inexact | None = None) -> Array:
     """x @ weight + bias, for x (..., in), weight (in, out) and bias (out,).
 
     >>> lj.linear([[1.0, 2.0]], [[1.0], [10.0]], [0.5]).numpy()

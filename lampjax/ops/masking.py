@@ -9,9 +9,16 @@ import numpy as np
 from jax import Array
 
 from lampjax.core.bounds import poison
-from lampjax.core.convert import as_dtype, is_float, to_array, to_numpy, widened
+from lampjax.core.convert import (
+    as_dtype,
+    check_keeps_imaginary,
+    is_float,
+    to_array,
+    to_numpy,
+    widened,
+)
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Mask, Numbers, Tensor, op
+from lampjax.core.op import Mask, Numbers, Reals, Tensor, op
 from lampjax.core.shapes import check_broadcast
 from lampjax.core.storage import TensorLike, unwrap
 from lampjax.ops.checks import as_fill, require
@@ -21,7 +28,7 @@ if TYPE_CHECKING:
 
 
 @op(widen=True)
-def clip(x: Tensor, min: Numbers | None = None, max: Numbers | None = None) -> Array:
+def clip(x: Reals, min: Numbers | None = None, max: Numbers | None = None) -> Array:
     """x held between the bounds, elementwise. The gradient is 1 inside and on them, 0 outside.
 
     >>> lj.clip([-2.0, 0.5, 2.0], 0, 1).tolist()
@@ -83,6 +90,7 @@ def cast(x: TensorLike, dtype: Any) -> "Variable":
 @op(checks=True, name="cast")
 def _cast(x: Tensor, dtype: Any) -> Array:
     dtype = as_dtype(dtype)
+    check_keeps_imaginary(x.dtype, dtype)
     if dtype.kind not in "iu" or (not is_float(x.dtype) and np.can_cast(x.dtype, dtype)):
         return x.astype(dtype)
     limits = jnp.iinfo(dtype)

@@ -6,14 +6,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Tensors, op
+from lampjax.core.op import Inexact, Tensors, op
 from lampjax.core.shapes import Axes, as_axes, check_broadcast
 from lampjax.ops.checks import check_count, check_range
+from lampjax.ops.elementwise import squared_magnitude
 from lampjax.ops.reductions import length
 
 
 @op(widen=True)
-def mean(x: Floats, axis: Axes = None, keepdims: bool = False) -> Array:
+def mean(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
     """Σx / N over `axis`, which is dropped, or left with length 1 by `keepdims`.
 
     >>> lj.mean([[1.0, 2.0], [3.0, 4.0]], axis=0).tolist()
@@ -40,18 +41,18 @@ def _deviations(x: Array, axes: tuple[int, ...], ddof: int) -> tuple[Array, Arra
     if isinstance(count, int) and count <= ddof:
         raise ShapeError(f"a spread with ddof={ddof} needs more than {count} values.")
     # After this shift, equal values deviate by exactly 0, however their mean would round.
-    x = x - lax.stop_gradient(x).max(axes, keepdims=True)
-    return x - x.mean(axes, keepdims=True), jnp.asarray(count, x.dtype) - ddof
+    x = x - lax.stop_gradient(x).real.max(axes, keepdims=True)
+    return x - x.mean(axes, keepdims=True), jnp.asarray(count, x.real.dtype) - ddof
 
 
 def _variance(x: Array, axis: Axes, keepdims: bool, ddof: int) -> Array:
     axes = as_axes(axis, x.ndim)
     deviations, count = _deviations(x, axes, ddof)
-    return jnp.square(deviations).sum(axes, keepdims=keepdims) / count
+    return squared_magnitude(deviations).sum(axes, keepdims=keepdims) / count
 
 
 @op(widen=True)
-def var(x: Floats, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
+def var(x: Inexact, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
     """Σ(x - mean)² / (N - ddof) over `axis`, which is dropped.
 
     >>> lj.var([1.0, 5.0]).item()
@@ -61,7 +62,7 @@ def var(x: Floats, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) 
 
 
 @op(widen=True)
-def variance(x: Floats, axis: Axes = None, keepdims: bool = False) -> Array:
+def variance(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
     """The unbiased variance, Σ(x - mean)² / (N - 1), over `axis`, which is dropped.
 
     >>> lj.variance([1.0, 5.0]).item()
@@ -71,7 +72,7 @@ def variance(x: Floats, axis: Axes = None, keepdims: bool = False) -> Array:
 
 
 @op(widen=True)
-def std(x: Floats, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
+def std(x: Inexact, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
     """√var over `axis`, which is dropped. Where it is 0, so is its gradient.
 
     >>> round(lj.std([1.0, 5.0]).item(), 4)
@@ -84,7 +85,7 @@ def std(x: Floats, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) 
 
 @op(widen=True)
 def moment(
-    x: Floats, order: int, axis: Axes = None, keepdims: bool = False, *, n: int | None = None
+    x: Inexact, order: int, axis: Axes = None, keepdims: bool = False, *, n: int | None = None
 ) -> Array:
     """Σx^order / n over `axis`, which is dropped. It is not centred, and n defaults to N.
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.keys import check_key
-from lampjax.core.op import Floats, Numbers, op
+from lampjax.core.op import Floats, Inexact, Numbers, op
 from lampjax.core.shapes import Axes, Shape, as_axes, as_axis, broadcast_to
 from lampjax.ops.checks import check_range
 
@@ -21,7 +21,7 @@ def _dropped(x: Array, rate: float, key: Array | None, train: bool, draws: Shape
 
 
 @op(widen=True)
-def dropout(x: Floats, rate: float, *, key: Array | None, train: bool = True) -> Array:
+def dropout(x: Inexact, rate: float, *, key: Array | None, train: bool = True) -> Array:
     """Each entry becomes 0 with probability `rate`, and otherwise x / (1 - rate).
 
     >>> sorted(set(lj.dropout(lj.ones(100), 0.5, key=jax.random.key(0)).tolist()))
@@ -32,7 +32,7 @@ def dropout(x: Floats, rate: float, *, key: Array | None, train: bool = True) ->
 
 @op(widen=True)
 def dropout_dim(
-    x: Floats, axis: Axes, rate: float, *, key: Array | None, train: bool = True
+    x: Inexact, axis: Axes, rate: float, *, key: Array | None, train: bool = True
 ) -> Array:
     """`dropout` whose draw is shared along `axis`, and independent over the other axes.
 
@@ -46,7 +46,7 @@ def dropout_dim(
 
 
 @op(widen=True)
-def dropout_batch(x: Floats, rate: float, *, key: Array | None, train: bool = True) -> Array:
+def dropout_batch(x: Inexact, rate: float, *, key: Array | None, train: bool = True) -> Array:
     """`dropout` with one draw for each entry of axis 0, so that whole examples are dropped.
 
     >>> y = lj.dropout_batch(lj.ones((8, 2)), 0.5, key=jax.random.key(0))
@@ -57,7 +57,7 @@ def dropout_batch(x: Floats, rate: float, *, key: Array | None, train: bool = Tr
 
 
 @op(widen=True)
-def block_dropout(x: Floats, rate: float, *, key: Array | None, train: bool = True) -> Array:
+def block_dropout(x: Inexact, rate: float, *, key: Array | None, train: bool = True) -> Array:
     """`dropout` with one draw for the whole tensor.
 
     >>> lj.block_dropout([1.0, 2.0], 0.5, key=jax.random.key(0)).tolist() in ([0, 0], [2, 4])

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, op
+from lampjax.core.op import Floats, Inexact, op
 from lampjax.kernels import window_max, window_sum
 from lampjax.kernels.reference.pooling import Windows
 from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding
@@ -30,7 +30,7 @@ def max_pool2d(
 
 @op(widen=True)
 def avg_pool2d(
-    x: Floats,
+    x: Inexact,
     window: Sizes,
     *,
     stride: Sizes | None = None,

@@ -5,9 +5,9 @@ from jax import Array, lax
 
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Tensor, op
+from lampjax.core.op import Floats, Numbers, op
 from lampjax.core.shapes import Axes, along, as_axes, broadcast_to
-from lampjax.ops.checks import require
+from lampjax.ops.checks import as_logits, require
 
 
 def peak(x: Array, axes: tuple[int, ...]) -> Array:
@@ -69,7 +69,7 @@ def softmax(x: Floats, axis: Axes = -1) -> Array:
 
 
 @op(widen=True, checks=True)
-def log_softmax(x: Floats, axis: Axes = -1, *, restrict: Tensor | None = None) -> Array:
+def log_softmax(x: Floats, axis: Axes = -1, *, restrict: Numbers | None = None) -> Array:
     """x - logsumexp(x) over `axis`. The shape is x's.
 
     `restrict` is a vector of distinct classes, or a mask that broadcasts to x. Only those classes
@@ -79,9 +79,10 @@ def log_softmax(x: Floats, axis: Axes = -1, *, restrict: Tensor | None = None) -
     [-inf, 0.0, -inf]
     """
     axes = as_axes(axis, x.ndim)
+    x = as_logits(x, "log_softmax")
     if restrict is None:
         return log_probabilities(x, axes)
-    mask, valid = class_set(restrict, x, axes, "log_softmax")
+    mask, valid = class_set(jnp.asarray(restrict), x, axes, "log_softmax")
     result = log_probabilities(jnp.where(mask, x, -jnp.inf), axes)
     return poison(jnp.where(mask, result, -jnp.inf), valid)
 

@@ -4,8 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Tensor, Tensors, op
+from lampjax.core.op import Inexact, Tensor, Tensors, op
 from lampjax.core.shapes import as_axis, check_broadcast, check_shape
+from lampjax.ops.arithmetic import with_room
 
 
 def _product(x: Array, y: Array) -> Array:
@@ -16,14 +17,14 @@ def _product(x: Array, y: Array) -> Array:
         raise ShapeError(f"the inner lengths {x.shape[-1]} and {inner} differ.")
     jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     # Not widened: XLA accumulates half-precision products in float32 by itself.
-    return x @ y
+    return jnp.matmul(*with_room(x, y))
 
 
 def _biased(x: Array, bias: Array | None) -> Array:
     if bias is None:
         return x
     check_broadcast(x, bias)
-    return x + bias
+    return jnp.add(*with_room(x, bias))
 
 
 @op
@@ -45,7 +46,7 @@ def mm(x: Tensor, y: Tensor) -> Array:
     """
     check_shape(x.shape, (None, None), "x")
     check_shape(y.shape, (x.shape[1], None), "y")
-    return x @ y
+    return jnp.matmul(*with_room(x, y))
 
 
 @op
@@ -57,7 +58,7 @@ def bmm(x: Tensor, y: Tensor) -> Array:
     """
     check_shape(x.shape, (None, None, None), "x")
     check_shape(y.shape, (x.shape[0], x.shape[2], None), "y")
-    return x @ y
+    return jnp.matmul(*with_room(x, y))
 
 
 @op(widen=True)
@@ -67,11 +68,11 @@ def einsum(spec: str, *xs: Tensor) -> Array:
     >>> lj.einsum("ij,j->i", [[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0]).tolist()
     [3.0, 7.0]
     """
-    return jnp.einsum(spec, *xs)
+    return jnp.einsum(spec, *with_room(*xs))
 
 
 @op(widen=True)
-def dot_product(x: Floats, y: Floats) -> Array:
+def dot_product(x: Inexact, y: Inexact) -> Array:
     """Σ x * y over the last axis: (..., n) and (..., n) give (...).
 
     >>> lj.dot_product([1.0, 2.0], [3.0, 4.0]).item()
@@ -82,7 +83,7 @@ def dot_product(x: Floats, y: Floats) -> Array:
 
 
 @op(widen=True)
-def trace_of_product(x: Floats, y: Floats) -> Array:
+def trace_of_product(x: Inexact, y: Inexact) -> Array:
     """trace(x @ yᵀ), which is Σ x * y over both axes: (..., n, m) and (..., n, m) give (...).
 
     >>> lj.trace_of_product([[1.0, 2.0]], [[3.0, 4.0]]).item()
@@ -116,7 +117,7 @@ def colwise_add(x: Tensor, bias: Tensor) -> Array:
     [[11.0, 12.0], [23.0, 24.0]]
     """
     check_shape(bias.shape, (..., x.shape[as_axis(-2, x.ndim)]), "bias")
-    return x + bias[..., None]
+    return jnp.add(*with_room(x, bias[..., None]))
 
 
 def _contracted(x: Array, y: Array) -> Array:
@@ -126,7 +127,7 @@ def _contracted(x: Array, y: Array) -> Array:
 
 
 @op(widen=True)
-def contract3d_1d(x: Floats, y: Floats, bias: Floats | None = None) -> Array:
+def contract3d_1d(x: Inexact, y: Inexact, bias: Inexact | None = None) -> Array:
     """out[..., i, j] = Σₖ x[..., i, j, k] * y[..., k] + bias[..., i, j].
 
     >>> lj.contract3d_1d([[[1.0, 2.0], [3.0, 4.0]]], [1.0, 1.0]).tolist()
@@ -136,7 +137,7 @@ def contract3d_1d(x: Floats, y: Floats, bias: Floats | None = None) -> Array:
 
 
 @op(widen=True)
-def contract3d_1d_1d(x: Floats, y: Floats, z: Floats, bias: Floats | None = None) -> Array:
+def contract3d_1d_1d(x: Inexact, y: Inexact, z: Inexact, bias: Inexact | None = None) -> Array:
     """out[..., i] = Σⱼₖ x[..., i, j, k] * y[..., k] * z[..., j] + bias[..., i].
 
     >>> lj.contract3d_1d_1d([[[1.0, 2.0], [3.0, 4.0]]], [1.0, 1.0], [1.0, 0.0]).tolist()
@@ -148,7 +149,7 @@ def contract3d_1d_1d(x: Floats, y: Floats, z: Floats, bias: Floats | None = None
 
 
 @op(widen=True)
-def cross(x: Floats, y: Floats, axis: int = -1) -> Array:
+def cross(x: Inexact, y: Inexact, axis: int = -1) -> Array:
     """The cross product along an axis of length 3. The other axes broadcast.
 
     >>> lj.cross([1.0, 2.0, 3.0], [4.0, 5.0, 6.0]).tolist()

@@ -7,8 +7,9 @@ from jax import Array, lax
 
 from lampjax.core.bounds import poison
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Tensor, op
+from lampjax.core.op import Inexact, Reals, Tensor, op
 from lampjax.core.shapes import Axes, as_axes, as_axis
+from lampjax.ops.elementwise import squared_magnitude
 
 
 @op(widen=True)
@@ -66,7 +67,7 @@ def _extreme(find: Callable[..., Array], x: Array, axis: Axes, keepdims: bool) -
 
 
 @op(widen=True)
-def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
+def max(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
     """The largest value over `axis`, which is dropped. Ties share the gradient equally.
 
     >>> lj.max([[1.0, 5.0], [3.0, 4.0]], axis=1).tolist()
@@ -76,7 +77,7 @@ def max(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
 
 
 @op(widen=True)
-def min(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
+def min(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
     """The smallest value over `axis`, which is dropped. Ties share the gradient equally.
 
     >>> lj.min([[1.0, 5.0], [3.0, 4.0]], axis=1).tolist()
@@ -92,7 +93,7 @@ def _position(find: Callable[..., Array], x: Array, axis: int | None, keepdims: 
 
 
 @op
-def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Array:
+def argmax(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
     """Where the first maximum (or NaN) is along `axis`, which is dropped; for None, in flat x.
 
     >>> lj.argmax([[1.0, 5.0], [4.0, 4.0]], axis=1).tolist()
@@ -102,7 +103,7 @@ def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Array:
 
 
 @op
-def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Array:
+def argmin(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
     """Where the first minimum (or NaN) is along `axis`, which is dropped; for None, in flat x.
 
     >>> lj.argmin([[5.0, 1.0], [4.0, 4.0]], axis=1).tolist()
@@ -132,23 +133,23 @@ def all(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
 
 
 @op(widen=True)
-def squared_frobenius(x: Floats) -> Array:
+def squared_frobenius(x: Inexact) -> Array:
     """Σx² over every axis: a scalar.
 
     >>> lj.squared_frobenius([[1.0, 2.0], [3.0, 4.0]]).item()
     30.0
     """
-    return jnp.square(x).sum()
+    return squared_magnitude(x).sum()
 
 
 @op(widen=True)
-def squared_norm(x: Floats, axis: Axes = -1, keepdims: bool = False) -> Array:
+def squared_norm(x: Inexact, axis: Axes = -1, keepdims: bool = False) -> Array:
     """Σx² over `axis`, which is dropped.
 
     >>> lj.squared_norm([3.0, 4.0]).item()
     25.0
     """
-    return jnp.square(x).sum(as_axes(axis, x.ndim), keepdims=keepdims)
+    return squared_magnitude(x).sum(as_axes(axis, x.ndim), keepdims=keepdims)
 
 
 def length(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
@@ -156,13 +157,13 @@ def length(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     least = float(jnp.finfo(x.dtype).tiny) ** 0.5
     largest = jnp.abs(lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
     scale = jnp.clip(largest, least, 4 / least)
-    total = jnp.square(x / scale).sum(axes, keepdims=True)
+    total = squared_magnitude(x / scale).sum(axes, keepdims=True)
     root = jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total))) * scale
     return root if keepdims else root.squeeze(axes)
 
 
 @op(widen=True)
-def l2_norm(x: Floats, axis: Axes = -1, keepdims: bool = False) -> Array:
+def l2_norm(x: Inexact, axis: Axes = -1, keepdims: bool = False) -> Array:
     """√Σx² over `axis`, which is dropped. The gradient at the zero vector is 0.
 
     >>> lj.l2_norm([3.0, 4.0]).item()

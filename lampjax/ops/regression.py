@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, op
+from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import check_shape
-from lampjax.ops.checks import as_probability, check_range, check_reduction
-from lampjax.ops.elementwise import magnitude
+from lampjax.ops.checks import as_logits, as_probability, check_range, check_reduction
+from lampjax.ops.elementwise import magnitude, squared_magnitude
 from lampjax.ops.means import mean_loss
 
 
@@ -59,17 +59,17 @@ def _reduced(losses: Array, reduction: str) -> Array:
 
 
 @op(widen=True)
-def mse_loss(x: Floats, target: Floats, reduction: str = "mean") -> Array:
+def mse_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
     """(x - target)²: its "mean", its "sum", or with "none" each entry in x's shape.
 
     >>> lj.mse_loss([[1.0], [4.0]], [1.0, 2.0]).item()
     2.0
     """
-    return _reduced(jnp.square(x - paired(x, target)), reduction)
+    return _reduced(squared_magnitude(x - paired(x, target)), reduction)
 
 
 @op(widen=True)
-def l1_loss(x: Floats, target: Floats, reduction: str = "mean") -> Array:
+def l1_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
     """|x - target|: its "mean", its "sum", or with "none" each entry in x's shape.
 
     >>> lj.l1_loss([1.0, 4.0], [1.0, 2.0]).item()
@@ -106,7 +106,7 @@ def binary_cross_entropy_with_logits_loss(
     >>> round(lj.binary_cross_entropy_with_logits_loss([0.0, 0.0], [1, 0]).item(), 3)
     0.693
     """
-    target = paired(x, target)
+    x, target = as_logits(x, "binary_cross_entropy_with_logits_loss"), paired(x, target)
     if reduction != "none":
         target = binary_target(target, "binary_cross_entropy_with_logits_loss")
     positive = target

@@ -9,7 +9,7 @@ from jax import Array
 
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.convert import as_dtype
-from lampjax.core.op import Floats, Index, Tensor, op
+from lampjax.core.op import Index, Inexact, Tensor, op
 from lampjax.core.shapes import along, as_axis, as_shape, check_shape
 from lampjax.ops.checks import as_fill, check_count, require
 from lampjax.ops.gathering import as_vector
@@ -80,7 +80,7 @@ def one_hot(x: Index, num_classes: int, dtype: Any = "float32") -> Array:
 
 
 @op
-def sparse_input(values: Floats, ids: Index, shape: Sequence[int], fill: float = 0.0) -> Array:
+def sparse_input(values: Inexact, ids: Index, shape: Sequence[int], fill: float = 0.0) -> Array:
     """A tensor of `shape` that holds `fill`, but values[i] at flat row-major position ids[i].
 
     The ids are distinct.

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from lampjax.core.convert import is_float
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Tensor, op
+from lampjax.core.op import Inexact, Reals, Tensor, op
 from lampjax.core.shapes import as_axis, check_shape
 from lampjax.ops.checks import check_count
 
@@ -29,7 +29,7 @@ def _largest(x: Array, k: int, axis: int, *, in_order: bool) -> Array:
 
 
 @op
-def top_k(x: Tensor, k: int, axis: int = -1) -> Array:
+def top_k(x: Reals, k: int, axis: int = -1) -> Array:
     """The k largest values along `axis`, which takes length k, from the largest down.
 
     The earlier of a tie comes first, and NaN counts as the largest of all.
@@ -41,7 +41,7 @@ def top_k(x: Tensor, k: int, axis: int = -1) -> Array:
 
 
 @op
-def kmax_pooling(x: Tensor, k: int, axis: int = -2) -> Array:
+def kmax_pooling(x: Reals, k: int, axis: int = -2) -> Array:
     """The k largest values along `axis`, which takes length k, in the order in which they stand.
 
     The earlier of a tie is kept, and NaN counts as the largest of all.
@@ -53,7 +53,7 @@ def kmax_pooling(x: Tensor, k: int, axis: int = -2) -> Array:
 
 
 @op(widen=True)
-def filter1d_narrow(x: Floats, f: Floats) -> Array:
+def filter1d_narrow(x: Inexact, f: Inexact) -> Array:
     """out[..., t, o] = Σ x[..., t + k, c] * f[k, c, o] over k and c.
 
     x (..., T, F) and f (K, F, O) give (..., T - K + 1, O). An f of shape (K, F) means O = 1.
@@ -71,7 +71,7 @@ def filter1d_narrow(x: Floats, f: Floats) -> Array:
 
 
 @op(widen=True)
-def kmh_ngram(x: Floats, n: int, axis: int = -2) -> Array:
+def kmh_ngram(x: Inexact, n: int, axis: int = -2) -> Array:
     """out[t] = x[t] + ... + x[t + n - 1] along `axis`, whose length T becomes T - n + 1.
 
     >>> lj.kmh_ngram([1.0, 2.0, 4.0], 2, axis=0).tolist()

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, MappingView
 from typing import Any, NoReturn
 
 import jax
@@ -77,8 +77,24 @@ def rebuilt(value: Any, path: str, leaf: Callable[[Any, str], Any]) -> Any:
     return value
 
 
+def _holds_layers(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype == object and any(map(_holds_layers, value.flat))
+    members = value if isinstance(value, set | frozenset) else dict(_members(value) or ()).values()
+    is_layer = isinstance(value, Parameter) or hasattr(value, "_lj_fields")
+    return is_layer or any(map(_holds_layers, members))
+
+
 def settled(value: Any, path: str) -> Any:
     """A plain field in a form that its owner cannot change afterwards."""
+    if isinstance(value, Iterator | MappingView):
+        raise TypeError(
+            f"the field {path} holds a {type(value).__name__}, in which layers would not be found. "
+            "Make it a list: list(...)."
+        )
+    if isinstance(value, np.ndarray | set | frozenset) and _holds_layers(value):
+        kind = "an array" if isinstance(value, np.ndarray) else "a set"
+        raise TypeError(f"{path} is {kind}, whose members have no names. Use a list or a dict.")
     if isinstance(value, np.ndarray):
         if value.flags.writeable or value.base is not None:
             value = value.copy()
@@ -86,8 +102,6 @@ def settled(value: Any, path: str) -> Any:
         return value
     if isinstance(value, set):
         value = frozenset(value)
-    if isinstance(value, frozenset) and any(isinstance(x, Parameter) for x in value):
-        raise TypeError(f"{path} is a set, whose members have no names. Use a list or a dict.")
     if not isinstance(value, Hashable | Storage | jax.Array):
         raise TypeError(
             f"the field {path} holds a {type(value).__name__}, which could change after the model "

@@ -51,8 +51,14 @@ class Initializer:
         if self.name in ("zeros", "ones"):
             return jnp.full(shape, self.name == "ones", dtype)
         if self.name == "constant":
-            return jnp.full(shape, self.args[0], dtype)
+            value = self.args[0]
+            return jnp.full(
+                shape, value, jnp.result_type(dtype, 1j) if jnp.iscomplexobj(value) else dtype
+            )
         drawn = jnp.promote_types(dtype, jnp.float32)
+        if drawn.kind == "c" and self.name in ("uniform", "truncated_normal"):
+            parts = (self(k, shape, jnp.finfo(drawn).dtype) for k in jax.random.split(key))
+            return jax.lax.complex(*parts)
         if self.name == "uniform":
             return jax.random.uniform(key, shape, drawn, *self.args).astype(dtype)
         return getattr(initializers, self.name)(*self.args)(key, shape, drawn).astype(dtype)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 import jax
 
 from lampjax.core import context
+from lampjax.core.keys import check_key
 from lampjax.core.shapes import Shape
 from lampjax.params import display, fields
 from lampjax.params.globs import matching
@@ -70,9 +71,15 @@ class Module(metaclass=_FreezesAfterInit):
 
     def __setattr__(self, name: str, value: object) -> None:
         if "_lj_fields" in vars(self):
+            repair = "Keep state in an lj.Buffer"
+            if isinstance(value, Parameter):
+                repair = (
+                    "To tie weights, use one layer twice, or read its Parameter in __call__: "
+                    "x @ params[self.a.weight].T. An Embedding has attend for that"
+                )
             raise AttributeError(
-                f"{describe(self)} is frozen, so {name} cannot be set. Keep state in an lj.Buffer; "
-                "for another architecture, build a new model or use model.replace."
+                f"{describe(self)} is frozen, so {name} cannot be set. {repair}; for another "
+                "architecture, build a new model or use model.replace."
             )
         super().__setattr__(name, value)
 
@@ -84,17 +91,15 @@ class Module(metaclass=_FreezesAfterInit):
         """The declarations by full name, in the order that they were made."""
         return {x.name: x for _, x in walk(self) if isinstance(x, Parameter) and x.name}
 
-    def init(
-        self, key: jax.Array, dtype: Any = "float32", *, mesh: MeshLike | None = None
-    ) -> Registry:
-        """Starting values. With a `mesh`, each is made already split over its devices."""
+    def init(self, key: jax.Array, dtype: Any = None, *, mesh: MeshLike | None = None) -> Registry:
+        """Starting values, by default in float32. With a `mesh`, each is made in its shards."""
         declared = self.parameters()
         layout = next((parameter.layout for parameter in declared.values()), None)
         return initialize(declared, key, dtype, layout, mesh)
 
     def reinit(self, params: Registry, key: jax.Array, *globs: str) -> Registry:
         """`params` with fresh values, from the init methods, for the matching entries."""
-        declared = self.parameters()
+        declared, key = self.parameters(), check_key(key)
         fresh = {
             name: declared[name].draw(key, name, params.entry(declared[name]).dtype)
             for name in matching(globs, declared)

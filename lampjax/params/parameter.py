@@ -12,11 +12,20 @@ import numpy as np
 import numpy.typing as npt
 from jax.sharding import NamedSharding
 
-from lampjax.core.convert import as_dtype, is_float, narrow, to_array, to_numpy
+from lampjax.core.convert import (
+    as_dtype,
+    check_keeps_imaginary,
+    is_float,
+    narrow,
+    to_array,
+    to_numpy,
+    to_operand,
+)
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape, as_shape
 from lampjax.core.storage import TensorLike, unwrap
 from lampjax.params.init import Initializer, InitMethod, uniform, zeros
+from lampjax.params.spec import Entry
 
 _SMALL_UNIFORM = uniform(-0.05, 0.05)
 
@@ -24,7 +33,8 @@ _SMALL_UNIFORM = uniform(-0.05, 0.05)
 class Parameter:
     """Declares a weight, by `shape` and `init` method or by its starting `value`.
 
-    Without a `dtype` it takes the one given to `model.init`.
+    Without a `dtype` it takes the one given to `model.init`. If there is none either, a value keeps
+    its 64 bits in x64 mode, and all else is float32. A complex start stays complex.
 
     >>> lj.Parameter((3, 2), init=lj.init.he_normal())
     Parameter((3, 2), init=he_normal())
@@ -42,6 +52,8 @@ class Parameter:
     layout: str | None = None
     #: Leading axes that the stored value has beyond `shape`, one for each enclosing `nn.Repeat`.
     stack: Shape = ()
+    #: See `Entry.scale`.
+    scale: float | None = None
     #: Shared by all copies of one declaration, which are therefore one entry.
     token: object
 
@@ -66,6 +78,8 @@ class Parameter:
             raise ShapeError(f"a {what} of shape {shape} got a value of shape {start.shape}.")
         if not callable(init):
             raise TypeError(f"init must be callable as (key, shape, dtype), but got {init!r}.")
+        if dtype is not None and start is not None:
+            check_keeps_imaginary(start.dtype, dtype)
         if dtype is None and start is not None and not is_float(start.dtype):
             keeps_dtype = not trainable or start.dtype.kind == "c"
             dtype = narrow(start).dtype if keeps_dtype else None
@@ -91,9 +105,13 @@ class Parameter:
     def stored_shape(self) -> Shape:
         return self.stack + self.shape
 
+    def entry(self, name: str, dtype: str) -> Entry:
+        frozen = not self.trainable and self.kind != "buffer"
+        return Entry(name, self.stored_shape, dtype, self.kind, frozen, self.scale)
+
     def _identity(self) -> tuple[Any, ...]:
         value = None if self.value is None else fingerprint(self.value)
-        place = (self.name, self.layout, self.stack)
+        place = (self.name, self.layout, self.stack, self.scale)
         return (type(self), self.shape, self.init, value, self.trainable, str(self.dtype), place)
 
     def __eq__(self, other: object) -> bool:
@@ -113,6 +131,9 @@ class Parameter:
     ) -> jax.Array:
         """A starting value. It depends on `key` and `name` alone, not on the other parameters."""
         dtype = dtype if self.dtype is None else self.dtype
+        if dtype is None:
+            is_wide = self.value is not None and self.value.dtype == np.float64
+            dtype = as_dtype(float if is_wide else "float32")
         if self.value is not None:
             whole = np.broadcast_to(self.value, self.stored_shape)
             if sharding is None:
@@ -175,7 +196,9 @@ def _draw(
     key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
 
     def one(key: jax.Array) -> jax.Array:
-        value = to_array(unwrap(init(key, shape, dtype)), dtype)
+        value = unwrap(init(key, shape, dtype))
+        is_complex = jnp.iscomplexobj(value if hasattr(value, "dtype") else to_operand(value))
+        value = to_array(value, jnp.promote_types(dtype, "complex64") if is_complex else dtype)
         if value.shape != shape:
             raise ShapeError(f"the init method gave shape {value.shape} instead of {shape}.")
         return value

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from lampjax import ops
 from lampjax.core import context
-from lampjax.core.convert import as_dtype, is_float, to_array, to_operand
+from lampjax.core.convert import as_dtype, is_float, is_half, is_inexact, to_array, to_operand
 from lampjax.core.errors import ShapeError, did_you_mean
 from lampjax.core.keys import check_key
 from lampjax.core.sharding import meshes_of, replicated
@@ -18,7 +19,7 @@ from lampjax.params import display
 from lampjax.params.globs import matching
 from lampjax.params.parameter import Parameter
 from lampjax.params.sharding import MeshLike, in_place_of_ambient, mesh_in, new_layouts
-from lampjax.params.spec import Entry, Spec, stacked_axes
+from lampjax.params.spec import Entry, Spec, kind_of, other_scale, stacked_axes
 from lampjax.variable import Variable
 
 
@@ -39,8 +40,7 @@ class Registry(Mapping[str, Variable]):
     def __init__(self, values: Mapping[str, TensorLike]) -> None:
         arrays = {name: to_array(value) for name, value in values.items()}
         self._spec = Spec(
-            Entry(name, x.shape, x.dtype.name, "parameter" if is_float(x.dtype) else "buffer")
-            for name, x in arrays.items()
+            Entry(name, x.shape, x.dtype.name, kind_of(x.dtype)) for name, x in arrays.items()
         )
         self._leaves = tuple(arrays[name] for name in self._spec.positions)
 
@@ -54,7 +54,7 @@ class Registry(Mapping[str, Variable]):
     @staticmethod
     def init(key: jax.Array, /, **parameters: Parameter) -> "Registry":
         """A Registry without a Module, for plain functions that read it by name."""
-        return initialize(parameters, key, "float32")
+        return initialize(parameters, key, None)
 
     # Reading
 
@@ -96,7 +96,10 @@ class Registry(Mapping[str, Variable]):
                 "(model.encoder(params, x)), take a sub-model's part with params.under(prefix), "
                 "or move values across with model.init(key).merge(params)."
             )
-        return self._spec.position(key.name)
+        position = self._spec.position(key.name)
+        if complaint := other_scale(key.name, self.entries[position].scale, key.scale):
+            raise ValueError(f"{complaint}, or take bare values: params.set(other.arrays()).")
+        return position
 
     def rows(self, table: str | Parameter, ids: TensorLike) -> Variable:
         """The rows `ids` of a table, with shape `ids.shape + table.shape[1:]`."""
@@ -169,18 +172,32 @@ class Registry(Mapping[str, Variable]):
         old, new = self._leaves[self._spec.position(name)], to_operand(value)
         if np.shape(new) != old.shape:
             raise ShapeError(f"{name} has shape {old.shape} but was given {np.shape(new)}.")
-        if old.dtype.kind in "biu" and is_float(jax.numpy.result_type(new)):
+        if old.dtype.kind in "biu" and is_float(jnp.result_type(new)):
             raise TypeError(f"{name} holds {old.dtype} but was given floats.")
         return to_array(new, old.dtype)
 
     def set(self, values: Mapping[str, TensorLike]) -> "Registry":
         """New values for the named entries, which keep their shapes, dtypes and flags."""
-        return self.with_arrays({name: self.fitted(name, x) for name, x in values.items()})
+        return self._set(values, "")
 
     def merge(self, other: Mapping[str, TensorLike], at: str = "") -> "Registry":
-        """These entries and flags, with the values of `other` placed under the prefix `at`."""
+        """These entries and flags, with the values of `other` placed under the prefix `at`.
+
+        The values take the dtypes of these entries. Only the base of a LoRA keeps its own.
+        """
         prefix = at.removesuffix(".") + "." if at else ""
-        return self.set({prefix + name: value for name, value in other.items()})
+        theirs = {prefix + e.name: e for e in other.entries} if isinstance(other, Registry) else {}
+        is_adapted = any(e.scale is not None and e.name not in theirs for e in self.entries)
+        halves = {name: e.dtype for name, e in theirs.items() if is_half(jnp.dtype(e.dtype))}
+        into = self._converted(halves) if is_adapted else self
+        return into._set(other, prefix)
+
+    def _set(self, values: Mapping[str, TensorLike], prefix: str) -> "Registry":
+        for entry in values.entries if isinstance(values, Registry) else ():
+            name = prefix + entry.name
+            if complaint := other_scale(name, entry.scale, self.entry(name).scale):
+                raise ValueError(f"{complaint}, or take bare values: params.set(other.arrays()).")
+        return self.with_arrays({prefix + n: self.fitted(prefix + n, x) for n, x in values.items()})
 
     def apply_updates(self, updates: Mapping[str, TensorLike]) -> "Registry":
         """Adds an optimizer's updates to the entries that they name."""
@@ -190,6 +207,11 @@ class Registry(Mapping[str, Variable]):
                     f"{name} is not trainable but has an update. Give the optimizer "
                     "params.trainable, and gradients from lj.grad."
                 )
+            if is_half(dtype := self._leaves[self._spec.position(name)].dtype):
+                raise TypeError(
+                    f"{name} is {dtype}, in which small updates round to nothing. Train "
+                    'params.astype("float32"), and convert to half precision inside the loss.'
+                )
         old = self.arrays()
         return self.with_arrays({n: old[n] + self.fitted(n, x) for n, x in updates.items()})
 
@@ -198,9 +220,14 @@ class Registry(Mapping[str, Variable]):
         dtype = as_dtype(dtype)
         if not is_float(dtype):
             raise TypeError(f"weights convert to a float dtype, not to {dtype}.")
+        return self._converted(dict.fromkeys(self, dtype.name))
+
+    def _converted(self, dtypes: Mapping[str, str]) -> "Registry":
         pairs = (
-            (entry._replace(dtype=dtype.name), x.astype(dtype)) if is_float(x.dtype) else (entry, x)
-            for entry, x in self._pairs()
+            (e._replace(dtype=dtypes[e.name]), x.astype(dtypes[e.name]))
+            if e.name in dtypes and is_float(x.dtype)
+            else (e, x)
+            for e, x in self._pairs()
         )
         return Registry.from_entries(pairs, self.layout)
 
@@ -315,9 +342,8 @@ def initialize(
     mesh: MeshLike | None = None,
 ) -> Registry:
     """A Registry with a starting value for each declaration."""
-    check_key(key)
-    dtype = as_dtype(dtype)
-    if not is_float(dtype):
+    key, dtype = check_key(key), None if dtype is None else as_dtype(dtype)
+    if dtype is not None and not is_inexact(dtype):
         raise TypeError(f"weights are initialised in a float dtype, not in {dtype}.")
     for name, declared in parameters.items():
         if not isinstance(declared, Parameter):
@@ -329,8 +355,7 @@ def initialize(
     for name, declared in parameters.items():
         with in_place_of_ambient(mesh):
             x = declared.draw(key, name, dtype, layouts.get(name))
-        frozen = not declared.trainable and declared.kind != "buffer"
-        pairs.append((Entry(name, x.shape, x.dtype.name, declared.kind, frozen), x))
+        pairs.append((declared.entry(name, x.dtype.name), x))
     return Registry.from_entries(pairs, layout)
 
 

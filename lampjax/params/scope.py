@@ -17,8 +17,9 @@ from lampjax.variable import Variable
 
 _THREADED_FORMS = (
     "inside a plain JAX transform, which would reuse one key for every step or example, and lose "
-    "what is written. Use lj.scan, lj.vmap, lj.cond, lj.remat, lj.jit, lj.grad or lj.vjp, and "
-    "inside it use the params that it passes to your function."
+    "what is written. Use lj.scan, lj.vmap, lj.cond, lj.remat, lj.jit, lj.grad or lj.vjp. If you "
+    "did, your function closes over the outer params. Pass them as an argument, and use the ones "
+    "that it gets: lj.grad(lambda params, x: ..., argnums=1)(params, x)."
 )
 
 
@@ -89,7 +90,10 @@ class Scope(Mapping[str, Variable]):
             raise _not_sparse(entry.name, "read whole")
         if entry.kind == "buffer":
             return self._current()[key]
-        return self._in_compute_dtype(self._state.registry[key])
+        x = self._state.registry[key]
+        # A frozen vector, such as one of frequencies, is a setting, which rounding would change.
+        is_setting = entry.frozen and x.ndim <= 1
+        return x if is_setting else self._in_compute_dtype(x)
 
     def rows(self, table: str | Parameter, ids: TensorLike) -> Variable:
         """The rows `ids` of a table. In the Trainer, a LookupParameter is updated in these only."""
@@ -215,6 +219,11 @@ class Scope(Mapping[str, Variable]):
 
     def __repr__(self) -> str:
         return f"Scope({len(self)} entries, training={self.training})"
+
+
+def in_compute_dtype(params: object, x: Variable) -> Variable:
+    """`x` in the dtype that `params` gives its weights under mixed precision."""
+    return params._in_compute_dtype(x) if isinstance(params, Scope) else x
 
 
 def _not_sparse(name: str, use: str) -> ValueError:

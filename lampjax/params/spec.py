@@ -2,12 +2,14 @@
 
 import functools
 import hashlib
+import math
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 
+from lampjax.core.convert import is_inexact
 from lampjax.core.errors import did_you_mean
 from lampjax.core.shapes import Shape
 
@@ -20,10 +22,27 @@ class Entry(NamedTuple):
     kind: str = "parameter"
     #: A frozen weight is not trained, and a frozen Buffer is not written.
     frozen: bool = False
+    #: What its model multiplies it by, if that is a setting, as a LoRA's alpha / rank is.
+    scale: float | None = None
 
     @property
     def trainable(self) -> bool:
         return not self.frozen and self.kind != "buffer"
+
+
+def kind_of(dtype: Any) -> str:
+    """The kind of an entry that nothing declares."""
+    return "parameter" if is_inexact(dtype) else "buffer"
+
+
+def other_scale(name: str, made_for: float | None, used_with: float | None) -> str | None:
+    """The complaint, if values that were trained for one scale would be used with another."""
+    if made_for is None or used_with is None or math.isclose(made_for, used_with):
+        return None
+    return (
+        f"{name} was made for a scale (a LoRA's alpha / rank) of {made_for:g}, but the model has "
+        f"{used_with:g}. Build the model with the same alpha"
+    )
 
 
 def _digest(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from lampjax import autodiff
+from lampjax.autodiff.audit import auditing
 from lampjax.core.bounds import checked_jit
 from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
@@ -51,6 +53,7 @@ def predict(
     """
     check_registry(params, "lj.predict")
     key, size = None if key is None else check_key(key), at_least("batch_size", batch_size, 1)
+    _check_not_arguments(f, x)
     source = Source(
         x if _is_batches(x) else Batches(x if isinstance(x, tuple) else (x,), size), "x", {}
     )
@@ -60,6 +63,18 @@ def predict(
         placement = placement.of_entries(params)
         results = _results(f, *placement.put((params, key)), source, placement)
         return _joined(results, source)
+
+
+def _check_not_arguments(f: Callable[..., Any], x: Any) -> None:
+    """A list of arrays is one of examples, unless it could as well be `f`'s arguments."""
+    if isinstance(x, list) and len(x) > 1 and all(getattr(item, "ndim", 0) for item in x):
+        parameters = [*inspect.signature(f).parameters.values()][1:]
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        if len(x) <= len(names):
+            raise TypeError(
+                f"x is a list of {len(x)} arrays, which could be examples or the arguments "
+                f"{', '.join(names[: len(x)])}. Pass tuple(x) for arguments, or np.stack(x)."
+            )
 
 
 def _is_batches(x: Any) -> bool:
@@ -90,7 +105,7 @@ def _results(
         return _Traced(outline)
 
     def build(signature: Signature, traced: _Traced) -> Callable[..., Any]:
-        return checked_jit(functools.partial(_run, f))
+        return checked_jit(auditing(functools.partial(_run, f)))
 
     programs = ByShape(_programs, (jax.tree.structure(params), placement), trace, build)
     with contextlib.closing(Feed(source, placement, sends=False)) as feed:

@@ -93,6 +93,11 @@ def test_bad_options(gpt2):
     for options in [{"temperature": -1}, {"temperature": np.nan}, {"top_k": 0}]:
         with pytest.raises(ValueError, match=next(iter(options))):
             model.generate(params, IDS, 1, key=KEY, **options)
+    for options in [{"temperature": 5}, {"top_k": 10}, {"temperature": 5, "top_k": 10}]:
+        with pytest.raises(ValueError, match="for sampling, which needs key="):
+            model.generate(params, IDS, 1, **options)
+    for greedy in [{"temperature": 0, "top_k": 10}, {"top_k": 1}]:
+        assert_array_equal(model.generate(params, IDS, 1, **greedy), model.generate(params, IDS, 1))
     with pytest.raises(ValueError, match="max_new_tokens"):
         model.generate(params, IDS, -1)
     with pytest.raises(TypeError, match="random key"):

@@ -1,6 +1,7 @@
 """Checkpoints in their other forms, and those that must be refused."""
 
 import json
+import shutil
 import sys
 
 import jax.numpy as jnp
@@ -56,7 +57,7 @@ def test_other_spellings_give_the_same_model(family, change, options, edited):
     assert load(family, str(edited(family, change, **options))) == load(family)
 
 
-def test_shards(edited):
+def test_shards(edited, monkeypatch):
     folder = edited("bert")
     arrays = load_file(folder / "model.safetensors")
     (folder / "model.safetensors").unlink()
@@ -65,6 +66,14 @@ def test_shards(edited):
         save_file({n: x for n, x in arrays.items() if shards[n] == shard}, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     assert load("bert", folder) == load("bert")
+    # The hub's cache, as `hf download` leaves it.
+    cached, commit = folder / "cache" / "models--some--bert", "0" * 40
+    shutil.copytree(folder, cached / "snapshots" / commit, ignore=shutil.ignore_patterns("cache"))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
+    assert load("bert", "some/bert") == load("bert")
     (folder / "part-1.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match="part-1.safetensors"):
         load("bert", folder)
@@ -92,6 +101,9 @@ def test_a_bert_may_lack_its_pooler(edited):
         ("gpt2", "activation_function", "mish"),
         ("gpt2", "model_type", "llama"),
         ("gpt2", "n_layer", "2"),
+        ("gpt2", "n_layer", 10**9),
+        ("bert", "num_hidden_layers", 10**9),
+        ("resnet", "depths", [1, 10**9]),
         ("gpt2", "attn_pdrop", 2),
         ("bert", "position_embedding_type", "relative_key"),
         ("bert", "is_decoder", True),
@@ -149,6 +161,12 @@ def test_bad_folders(edited, tmp_path):
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(ValueError, match="config.json is not valid JSON"):
         load("gpt2", tmp_path)
+
+
+def test_a_timm_checkpoint_is_called_one(tmp_path):
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {}}')
+    with pytest.raises(ValueError, match="of timm.*microsoft/resnet-50"):
+        load("resnet", tmp_path)
 
 
 def test_without_the_hub(monkeypatch, tmp_path):

@@ -113,6 +113,18 @@ def test_a_float16_training_pass_lowers_for_accelerators(case):
 
 
 @every_layer
+def test_it_needs_no_rank_promotion(case):
+    call, params, x = prepared(case)
+
+    def loss(params, training):
+        return lj.apply(call, params, x, key=KEY, training=training)[0].sum()
+
+    with jax.numpy_rank_promotion("raise"):
+        train = lj.value_and_grad(loss) if params else loss
+        assert jax.tree.leaves(jax.eval_shape(lambda p: (loss(p, False), train(p, True)), params))
+
+
+@every_layer
 def test_naming(case):
     build, x, *rest = case
     layer = build()

@@ -85,7 +85,7 @@ LABELS, A1 = ints(2, 0), Axis(1)
 
 UNARY = """abs atan cos cube elu erf exp floor gelu hard_swish isfinite isnan leaky_relu negative
 relu round selu sigmoid sign sin softplus softsign square swish1 tanh row_sum col_sum"""
-BINARY = """add divide floor_divide maximum minimum multiply remainder subtract cross_entropy
+BINARY = """add divide floor_divide maximum minimum multiply remainder subtract
 dot_product huber_distance l1_distance pairwise_rank_loss squared_distance trace_of_product"""
 ALONG_AN_AXIS = """argmax argmin cumsum flip l2_norm log_softmax logsumexp max mean min normalize
 softmax sparsemax squared_norm std sum var variance"""
@@ -115,7 +115,8 @@ TABLE = [
     # Losses
     *(S(name, X, Y, "none") for name in ("l1_loss", "mse_loss", "smooth_l1_loss")),
     S("binary_cross_entropy_with_logits_loss", X, P, reduction="none"),
-    S("nll_loss", X, LABELS, reduction="none", partial=True, index="id"),
+    S("cross_entropy", -P, Y),
+    S("nll_loss", -P, LABELS, reduction="none", partial=True, index="id"),
     S("softmax_cross_entropy", X, LABELS, reduction="none", index="id"),
     S("pick_neg_log_softmax", X, LABELS, index="id"),
     S("hinge", X, LABELS, 0.7, index="id"),
@@ -147,7 +148,7 @@ TABLE = [
     S("pick_range", X, 0, 2, A1, partial=True),
     S("strided_select", X, (1, 2), batch=NO, partial=True),
     S("as_strided", X, (2, 2), (1, 1), 1, batch=NO, partial=True),
-    S("pick", X, LABELS, A1, partial=True, index="position"),
+    S("pick", X, LABELS, A1, partial=True, index="id"),
     S("index_select", X, A1, ints(2, 2, 0), batch=FIRST, partial=True, index="position"),
     S("select_rows", X, ints(1, 1, 0), batch=FIRST, index="position"),
     S("select_cols", X, LABELS, batch=FIRST, partial=True, index="position"),

@@ -149,6 +149,14 @@ def test_takes_a_symbolic_batch_size(sample):
     assert result.shape == (size, *sample(*sample.tensors).shape)
 
 
+@each(WITH_TENSORS)
+def test_needs_no_rank_promotion(sample):
+    floats = [sample.tensors[i] for i in sample.floats]
+    with jax.numpy_rank_promotion("raise"):
+        gradients = jax.eval_shape(jax.grad(lambda xs: score(sample.on_floats(*xs))), floats)
+    assert [g.shape for g in gradients] == [x.shape for x in floats]
+
+
 @each([sample for sample in WITH_FLOATS if not sample.partial])
 def test_no_nan_is_swallowed(sample):
     if sample(*sample.tensors).dtype != np.float32:

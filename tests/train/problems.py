@@ -45,6 +45,7 @@ def fit(trainer, state, batches, **options):
 
 def compiled_loop(trainer, state, batch):
     """The function that `fit` would compile for such batches, and arguments for it."""
+    batch = jax.tree.map(jax.numpy.asarray, batch)
     placement, signature = trainer._placement, Signature.of(batch)
     feed, signals = Feed(Source([], "batches", {}), placement), Signals(placement.processes)
     training = Training(

@@ -93,6 +93,6 @@ def test_a_whole_step_lowers_for_accelerators(platform):
     ):
         exported = jax.export.export(jax.jit(trainer.step), platforms=[platform])(state, *batch)
         assert exported.platforms == (platform,) and "dot_general" in exported.mlir_module()
-        loop, arguments = compiled_loop(trainer, state, jax.tree.map(jax.numpy.asarray, batch))
+        loop, arguments = compiled_loop(trainer, state, batch)
         fused = jax.export.export(loop, platforms=[platform])(*arguments)
         assert "stablehlo.while" in fused.mlir_module()

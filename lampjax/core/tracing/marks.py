@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
-from lampjax.core.tracing.visitor import Visitor
+from lampjax.core.tracing.visitor import Rewrite
 
 
 class Tag:
@@ -95,7 +95,7 @@ def marks_inside(eqn: Equation, kind: type[Tag]) -> int:
     return sum(is_mark(inner, kind) for inner in jaxprs.inner_equations(eqn))
 
 
-class _Collector(Visitor[Any]):
+class _Collector(Rewrite):
     def __init__(self, kind: type[Tag], live: jax.Array | None) -> None:
         self.kind, self.live = kind, live
         self.found: list[Any] = []
@@ -110,19 +110,14 @@ class _Collector(Visitor[Any]):
     def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         if is_mark(eqn, self.kind):
             self.found.append(eqn.params["tag"].collected(jnp.asarray(operands[0]), self.live))
-        if marks_inside(eqn, self.kind):
-            return super().visit(eqn, operands)
-        return jaxprs.bind(eqn, operands)
+        return super().visit(eqn, operands)
+
+    def enters(self, eqn: Equation) -> bool:
+        return marks_inside(eqn, self.kind) > 0
 
     def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         self.found += [None] * marks_inside(eqn, self.kind)
         return jaxprs.bind(eqn, operands)
-
-    def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[Any]:
-        results = self.run(program, operands)
-        # Any call but a jit stays, for its derivative rule or its remat. XLA keeps of the second
-        # copy only what the marks need.
-        return results if eqn.primitive.name == "jit" else jaxprs.bind(eqn, operands)
 
     def scan(self, eqn: Equation, loop: Scan) -> Sequence[Any]:
         def body(carry: Any, x: Any) -> tuple[Any, Any]:

@@ -1,8 +1,10 @@
 """The one way to walk a traced program, with values of any kind in place of its arrays."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from jax import lax
 from jax.extend import core
 
 from lampjax.core.tracing import jaxprs
@@ -84,6 +86,44 @@ class Replay(Visitor[Any]):
 
     def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         return jaxprs.bind(eqn, operands)
+
+
+class Rewrite(Visitor[Any]):
+    """Builds anew the loops, branches and calls that it `enters`, and keeps the rest closed."""
+
+    def enters(self, eqn: Equation) -> bool:
+        return True
+
+    def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        return super().visit(eqn, operands) if self.enters(eqn) else jaxprs.bind(eqn, operands)
+
+    def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[Any]:
+        results = self.run(program, operands)
+        # Any call but a jit stays, for its derivative rule or its remat. XLA keeps of the second
+        # copy only what is used.
+        return results if eqn.primitive.name == "jit" else jaxprs.bind(eqn, operands)
+
+    def scan(self, eqn: Equation, loop: Scan) -> Sequence[Any]:
+        def body(carry: Any, x: Any) -> tuple[Any, Any]:
+            results = self.run(loop.body, [*loop.consts, *carry, *x])
+            return results[: len(carry)], results[len(carry) :]
+
+        carry, ys = lax.scan(body, loop.carry, loop.xs, **loop.options)
+        return [*carry, *ys]
+
+    def while_loop(self, eqn: Equation, loop: While) -> Sequence[Any]:
+        if getattr(jaxprs.opened(loop.test)[0].outvars[0].aval, "shape", ()):  # Under vmap.
+            return jaxprs.bind(eqn, loop.operands)
+        return lax.while_loop(
+            lambda carry: self.run(loop.test, [*loop.test_consts, *carry])[0],
+            lambda carry: self.run(loop.body, [*loop.body_consts, *carry]),
+            loop.carry,
+        )
+
+    def cond(
+        self, eqn: Equation, branches: Sequence[Program], index: Any, args: list[Any]
+    ) -> Sequence[Any]:
+        return lax.switch(index, [partial(self.run, branch, args) for branch in branches])
 
 
 def replay(program: Program, args: Sequence[Any]) -> list[Any]:

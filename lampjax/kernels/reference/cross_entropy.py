@@ -32,6 +32,8 @@ def _jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array
     losses, top, log_total = _forward(*primals)
     # If this were the forward pass's own `top`, XLA would store logits - top for the two to share.
     chances = jnp.exp(logits - jnp.where(kept, top, 0)[..., None] - log_total[..., None])
-    is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
+    is_label = (
+        lax.broadcasted_iota(labels.dtype, logits.shape, logits.ndim - 1) == labels[..., None]
+    )
     slopes = jnp.where(kept[..., None], jnp.where(is_label, chances - 1, chances), 0)
     return losses, jnp.where(kept, (slopes * tangents[0]).sum(-1), 0)

@@ -10,6 +10,7 @@ import numpy as np
 
 from lampjax.core.keys import is_key, on_data
 from lampjax.metrics.metric import as_value
+from lampjax.params.spec import other_scale
 from lampjax.train.checkpoint.checksums import checksum, digest
 from lampjax.train.loop.record import Call, Record
 from lampjax.train.loop.totals import Totals
@@ -69,14 +70,17 @@ def facts_of(
     }
     fingerprint = digest(contents | facts | ({"late": late} if late else {}))
     shapes = {name: [list(x.shape), x.dtype.name] for name, x in arrays.items()}
-    return {**facts, "late": late, "shapes": shapes, "fingerprint": fingerprint}
+    scales = {e.name: e.scale for e in state.params.entries if e.scale is not None}
+    return {**facts, "scales": scales, "late": late, "shapes": shapes, "fingerprint": fingerprint}
 
 
 def differences(facts: Facts, like: TrainState) -> list[str]:
     """Between the structure of a saved state and that of `like`."""
     saved = {n: f"{dtype}{tuple(shape)}" for n, (shape, dtype) in facts["shapes"].items()}
     wanted = {name: f"{x.dtype.name}{x.shape}" for name, x in arrays_of(like).items()}
-    return [
+    scales = facts.get("scales", {})
+    others = (other_scale(e.name, scales.get(e.name), e.scale) for e in like.params.entries)
+    return [f"  {complaint}" for complaint in others if complaint] + [
         f"  {name}: saved {saved.get(name, 'nothing')}, expected {wanted.get(name, 'nothing')}"
         for name in sorted(saved | wanted)
         if saved.get(name) != wanted.get(name)

@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.data.epochs import Rows
-from lampjax.data.fields import Columns, check_aligned, columns_of, with_dicts
+from lampjax.data.fields import Columns, check_aligned, columns_of, naming, with_dicts
 from lampjax.train.programs import Signature
 from lampjax.train.step.measures import Batch
 
@@ -42,9 +42,10 @@ def _fields(batch: Any) -> tuple[list[Any], Any]:
 def as_batch(batch: Any) -> Batch:
     """The arguments of one step, with all data in them as checked arrays."""
     fields, structure = _fields(batch)
-    return structure.unflatten(
-        x if isinstance(x, jax.Array) else narrow(to_numpy(x)) for x in fields
-    )
+    with naming(fields, structure):
+        return structure.unflatten(
+            x if isinstance(x, jax.Array) else narrow(to_numpy(x)) for x in fields
+        )
 
 
 class HostBatch(NamedTuple):
@@ -55,7 +56,8 @@ class HostBatch(NamedTuple):
     @staticmethod
     def of(batch: Any) -> "HostBatch":
         fields, structure = _fields(batch)
-        arrays = [narrow(to_numpy(field)) for field in fields]
+        with naming(fields, structure):
+            arrays = [narrow(to_numpy(field)) for field in fields]
         signature = Signature(structure, tuple((x.shape, x.dtype) for x in arrays))
         return HostBatch(arrays, signature, columns_of(fields))
 

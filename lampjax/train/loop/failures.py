@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.core.bounds import raising
-from lampjax.core.convert import is_float
+from lampjax.core.convert import is_inexact
 from lampjax.core.errors import NonFiniteError
 from lampjax.core.keys import on_data
 from lampjax.data.epochs import Rows
@@ -24,7 +24,7 @@ from lampjax.train.phase import Phase
 from lampjax.train.placement import Placement
 from lampjax.train.state import Fixed, Moving
 from lampjax.train.step.finite import learned, spoiled_buffers
-from lampjax.train.step.measures import Batch, call_loss
+from lampjax.train.step.measures import Batch, call_loss, measure
 from lampjax.train.step.step import Step
 from lampjax.train.step.weighing import uneven
 
@@ -87,7 +87,8 @@ def bad_pass(
         batch = jax.tree.map(jnp.asarray, batch)
         try:
             explain(value, state.registry, *batch, gradient=state.mode.training, argnums=0)
-            out = raising(lambda: call_loss(phase, state, batch))
+            raising(lambda: measure(phase, state, batch))
+            out = call_loss(phase, state, batch)
         except IndexError as error:
             return type(error)(f"{place}: {error}")
         except NonFiniteError as error:
@@ -140,7 +141,7 @@ def _bad_inputs(loss: Callable[..., Any], batch: Batch, rows: Rows | None) -> st
     names = argument_names(loss, 1 + len(batch))[1:]
     found = ""
     for path, leaf in jax.tree.leaves_with_path(batch):
-        if not is_float(leaf.dtype) or not getattr(leaf, "is_fully_addressable", True):
+        if not is_inexact(leaf.dtype) or not getattr(leaf, "is_fully_addressable", True):
             continue
         x, i = np.atleast_1d(leaf), path[0].idx
         for at in np.argwhere(~np.isfinite(x))[:1]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 from jax import Array, lax
 
+from lampjax.autodiff.arguments import conjugated
 from lampjax.core.bounds import with_faults
 from lampjax.params import Registry
 from lampjax.params.scope import PassState
@@ -58,7 +59,7 @@ def gradients(
     )
     spoiled = spoiled_buffers(state.registry.arrays(), written)
     sound = measures.is_sound(phase.name) & ~faults.any() & ~spoiled.any()
-    return Gradients(grads, ids, measures, written, value_fn, sound, sound)
+    return Gradients(conjugated(grads), ids, measures, written, value_fn, sound, sound)
 
 
 def scaled_gradients(

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from lampjax.autodiff.audit import audited
 from lampjax.autodiff.gradients import as_loss
 from lampjax.autodiff.passes import run_pass
+from lampjax.autodiff.wide_sums import with_wide_sums
 from lampjax.core.convert import to_operand, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.tracing.marks import collect_in
@@ -99,6 +101,7 @@ def measure(phase: Phase, state: PassState, batch: Batch) -> tuple[Measures, Buf
     program, shapes = jax.make_jaxpr(
         lambda batch: call_loss(phase, state, batch), return_shape=True
     )(batch)
+    program = with_wide_sums(audited(program))
     results, marked = collect_in(program, jax.tree.leaves(batch), Denominator)
     out: Returned = jax.tree.unflatten(jax.tree.structure(shapes), results)
     if out.weight is None:

@@ -3,12 +3,16 @@
 import contextlib
 import linecache
 import os
+import site
 import sys
+import sysconfig
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _EXAMPLES = _PACKAGE + "examples" + os.sep
+_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
 
 class Line(NamedTuple):
@@ -26,8 +30,8 @@ class Line(NamedTuple):
         return f"{cell[1] if cell else self.file}:{self.number}"
 
 
-def _frameworks() -> tuple[str, ...]:
-    loaded = (sys.modules.get(name) for name in ("jax", "jaxlib", "optax", "flax"))
+def _frameworks(*names: str) -> tuple[str, ...]:
+    loaded = map(sys.modules.get, names)
     return (contextlib.__file__, *(module.__path__[0] + os.sep for module in loaded if module))
 
 
@@ -37,13 +41,27 @@ def is_ours(file: str) -> bool:
 
 def callers(lines: Iterable[Line]) -> list[Line]:
     """The lines that are the user's or lampjax's, without those of JAX and its libraries."""
-    frameworks = _frameworks()
+    frameworks = _frameworks("jax", "jaxlib", "optax", "flax")
     return [line for line in lines if not line.file.startswith(frameworks)]
 
 
 def users_line(lines: Iterable[Line]) -> Line | None:
     """The user's innermost line, of a stack given from the inside out."""
     return next((line for line in callers(lines) if not is_ours(line.file)), None)
+
+
+def users_call(eqn: Any) -> tuple[Line, list[str]] | None:
+    """The line that called JAX to make an equation, unless it is ours or an installed library's.
+
+    With it come the names of the functions of JAX that were entered, from the outside in.
+    """
+    frameworks, entered = _frameworks("jax", "jaxlib"), list[str]()
+    for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():
+        if not frame.file_name.startswith(frameworks):
+            is_library = is_ours(frame.file_name) or frame.file_name.startswith(_INSTALLED)
+            return None if is_library else (Line(frame.file_name, frame.line_num), entered[::-1])
+        entered.append(frame.function_name.rpartition(".")[2])
+    return None
 
 
 def lines_of(eqn: Any) -> list[Line]:
