@@ -13,8 +13,7 @@ from lampjax.io.container import Contents, damaged
 from lampjax.io.files import bytes_of
 from lampjax.params.spec import Entry, layout_of
 
-#: Version 2 lets an entry have a scale. A file without one is written as version 1.
-VERSION = 2
+VERSION = 1
 # Any one of these marks a file as ours, so damage to one cannot turn the checks off.
 _VERSION, _REGISTRY, _CHECKSUM = _KEYS = "lampjax.version", "lampjax.registry", "lampjax.sha256"
 
@@ -32,10 +31,12 @@ def stored_name(name: str) -> str:
 
 def metadata_for(manifest: Manifest, arrays: Mapping[str, npt.NDArray[Any]]) -> dict[str, str]:
     whole = manifest.layout == layout_of((entry.name, entry.shape) for entry in manifest.entries)
-    entries = [{k: x for k, x in e._asdict().items() if x is not None} for e in manifest.entries]
-    version = 2 if any("scale" in entry for entry in entries) else 1
-    registry = _compact({"entries": entries, "layout": None if whole else manifest.layout})
-    return {_VERSION: str(version), _REGISTRY: registry, _CHECKSUM: _checksum(registry, arrays)}
+    entries = [entry._asdict() for entry in manifest.entries]
+    # Beside the entries, where every release that reads this version passes over them.
+    scales = {e["name"]: scale for e in entries if (scale := e.pop("scale")) is not None}
+    parts = {"entries": entries, "layout": None if whole else manifest.layout}
+    registry = _compact(parts | ({"scales": scales} if scales else {}))
+    return {_VERSION: str(VERSION), _REGISTRY: registry, _CHECKSUM: _checksum(registry, arrays)}
 
 
 def verified(path: Path, contents: Contents) -> Manifest | None:
@@ -49,16 +50,17 @@ def verified(path: Path, contents: Contents) -> Manifest | None:
             f"{path} has format version {version}, which is newer than the version {VERSION} "
             "that this lampjax reads. Upgrade lampjax."
         )
-    if version not in ("1", "2") or not all(key in metadata for key in _KEYS):
+    if version != str(VERSION) or not all(key in metadata for key in _KEYS):
         raise damaged(path, "its format version, its list of entries or its checksum is missing")
     if not contents.header.rstrip(b" ").endswith(b"}"):
         raise damaged(path, "its header's padding has changed")
     if _checksum(metadata[_REGISTRY], contents.arrays) != metadata[_CHECKSUM]:
         raise damaged(path, "its checksum does not match, so it has changed since it was saved")
     registry = json.loads(metadata[_REGISTRY])
-    entries = [Entry(**entry | {"shape": tuple(entry["shape"])}) for entry in registry["entries"]]
-    if (version == "2") != any(entry.scale is not None for entry in entries):
-        raise damaged(path, "its format version does not fit its entries")
+    entries = [
+        Entry(**e | {"shape": tuple(e["shape"])}, scale=registry.get("scales", {}).get(e["name"]))
+        for e in registry["entries"]
+    ]
     return Manifest(entries, registry["layout"])
 
 

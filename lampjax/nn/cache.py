@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Mask, Tensor, op
+from lampjax.core.op import Floats, Index, Mask, op
 from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import as_variable
 from lampjax.ops.gathering import lookup
@@ -59,7 +59,7 @@ class KeyValueCache:
 
 
 @op(name="update_cache")
-def _stored(cache: Floats, new: Floats, position: Tensor, real: Mask) -> Array:
+def _stored(cache: Floats, new: Floats, position: Index, real: Mask) -> Array:
     dtype = jnp.result_type(cache, new)
     cache, new = cache.astype(dtype), jnp.where(real[..., None, :, None], new, 0).astype(dtype)
     return lax.dynamic_update_slice_in_dim(cache, new, position, cache.ndim - 2)

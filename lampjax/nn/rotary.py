@@ -11,7 +11,7 @@ import numpy.typing as npt
 from jax import Array
 
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Tensor, op
+from lampjax.core.op import Floats, Numbers, op
 from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import as_variable, positive
 from lampjax.params import Module, Params
@@ -194,7 +194,12 @@ class Rotary(Module):
 
 @op(name="rotary", widen=True)
 def _rotated(
-    x: Floats, positions: Tensor, dim: int, base: float, scaling: _Scaling | None, interleaved: bool
+    x: Floats,
+    positions: Numbers,
+    dim: int,
+    base: float,
+    scaling: _Scaling | None,
+    interleaved: bool,
 ) -> Array:
     positions = positions.astype(x.dtype).reshape(
         (1,) * (x.ndim - 2 - positions.ndim) + positions.shape

@@ -190,3 +190,11 @@ def test_a_stored_file_from_pytorch():
     for name, x in loaded.items():
         assert x.dtype == jax.dtypes.canonicalize_dtype(jnp.dtype(name))
         assert np.array_equal(x.numpy(), np.arange(6).reshape(2, 3).astype(x.dtype))
+
+
+def test_a_stored_lora_that_does_not_say_its_scale_opens():
+    """Release 0.2.0 wrote it."""
+    model = nn.LoRA(nn.Linear(2, 2), rank=1, alpha=4)
+    for like in (model, None):
+        params = lj.io.load(HERE / "version1_lora.safetensors", like=like)
+        assert model(params, [1.0, 0.0]).tolist() == [6, 6]

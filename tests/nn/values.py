@@ -4,7 +4,6 @@ import jax
 import numpy as np
 
 import lampjax as lj
-from lampjax.params.spec import Entry
 
 KEY = jax.random.key(0)
 
@@ -19,5 +18,5 @@ def random_params(model):
     for seed, (name, declared) in enumerate(model.parameters().items(), 1):
         value = 0.4 * normal(*declared.stored_shape, seed=seed)
         value = np.exp(value) if name.endswith("running_var") else value
-        pairs.append((Entry(name, value.shape, "float32", declared.kind), jax.device_put(value)))
+        pairs.append((declared.entry(name, "float32"), jax.device_put(value)))
     return lj.Registry.from_entries(pairs)
