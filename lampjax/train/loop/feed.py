@@ -50,7 +50,7 @@ class Feed:
         """Starts to read up to so many batches, unless some are ready or on their way."""
         if (
             most
-            and not (self._ready or self._stopping)
+            and not (self._ready or self._stopping or self.source.has_only_its_end)
             and (self._reading is None or self._reading.done())
         ):
             self._reading = self._background.submit(lambda: self._read(most))
@@ -91,6 +91,8 @@ class Feed:
         """The next chunk, which stays in the queue, or None at the end of the epoch."""
         with self._processes.together():
             self._wait()
+            if self.source.in_memory and not self._ready:
+                self._read(most)  # To wait for another thread would only take longer.
             self.ask(most)
             self._wait()
             if isinstance(chunk := self._ready[0], BaseException):

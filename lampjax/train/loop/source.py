@@ -78,6 +78,11 @@ class Source:
             batches = itertools.islice(itertools.chain(batches), position, None)
         self._iterator = iter(batches)
 
+    @property
+    def has_only_its_end(self) -> bool:
+        """Whether the epoch is known to have no further batch."""
+        return self.in_memory and self._position == self.length
+
     def _rows(self, position: int) -> Rows:
         return self._order[self._cuts[position] : self._cuts[position + 1]]
 

@@ -15,6 +15,8 @@ from lampjax.train.step.preview import Preview
 
 #: By then it has seen enough kinds of batch, in an epoch that may take hours.
 _ENOUGH_STEPS = 1000
+#: After so many, it looks only now and then, since a short epoch takes no longer than a look.
+_EARLY_ROUNDS = 16
 _NAMES_SHOWN = 8
 _SAMPLED = 4096
 
@@ -60,6 +62,9 @@ class Stalls(Callback):
         report_unused(training.state.weights, training.loops.traces.values(), self._reported)
 
     def on_epoch(self, run: Run) -> None:
+        is_early = run.history.epochs <= _EARLY_ROUNDS
+        if not (is_early or run.is_done or run.step - self._since >= _ENOUGH_STEPS):
+            return
         self._report_unused()
         if self._sample is None or not self._has_updates(run):
             return

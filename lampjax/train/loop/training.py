@@ -119,11 +119,12 @@ class Training(Runner[Moving, Fixed]):
 
     def before_call(self, chunk: Chunk, loop: Loop) -> Moving | None:
         self.state = self.with_room(chunk.signature)
+        if self.rewinds:
+            return self.placement.copy(self.state)
         is_cheap = bytes_in(self.state) <= _LEAST_SPARE_BYTES + _SPARE_BYTES_A_STEP * chunk.count
         # Memory runs out in a program's first call, if it ever does.
-        if self.rewinds or is_cheap or not (loop.has_run or is_large(self.state)):
-            return self.placement.copy(self.state)
-        return None
+        is_new = not (loop.has_run or is_large(self.state))
+        return self.placement.copy(self.state) if is_cheap or is_new else None
 
     def account(self, report: Report, steps: int, preview: Preview) -> None:
         self._record.add_steps(report, steps, preview)

@@ -98,10 +98,10 @@ class Measures(NamedTuple):
 
 def measure(phase: Phase, state: PassState, batch: Batch) -> tuple[Measures, Buffers]:
     """One pass of the loss over `batch`: its measures, and the Buffers that it wrote."""
-    program, shapes = jax.make_jaxpr(
+    traced, shapes = jax.make_jaxpr(
         lambda batch: call_loss(phase, state, batch), return_shape=True
     )(batch)
-    program = with_wide_sums(audited(program))
+    program = with_wide_sums(audited(traced))
     results, marked = collect_in(program, jax.tree.leaves(batch), Denominator)
     out: Returned = jax.tree.unflatten(jax.tree.structure(shapes), results)
     if out.weight is None:
