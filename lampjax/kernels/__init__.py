@@ -5,10 +5,11 @@ This is the table of all kernels, each with its reference form and its entries, 
 
 from lampjax.kernels.common.attention import TILES, TILES_IN_CACHE
 from lampjax.kernels.common.cross_entropy import AS_ROWS
+from lampjax.kernels.common.linear_cross_entropy import TILES_OF_CLASSES
 from lampjax.kernels.common.recurrence import ONE_PRODUCT_A_STEP
 from lampjax.kernels.cpu.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
 from lampjax.kernels.cpu.pooling import MASKED_MAXIMUM, MASKED_SUM
-from lampjax.kernels.cpu.products import NARROW_PRODUCT
+from lampjax.kernels.cpu.products import BFLOAT16_PRODUCT, NARROW_PRODUCT
 from lampjax.kernels.cpu.rows import PREFETCHED_ROWS
 from lampjax.kernels.cuda.attention import CUDNN_ATTENTION
 from lampjax.kernels.dispatch import Kernel
@@ -26,7 +27,8 @@ attend = Kernel(attention.attend, CUDNN_ATTENTION, TILES_IN_CACHE, TILES)
 convolve = Kernel(convolution.convolve, CONVOLUTION)
 convolve_transposed = Kernel(convolution.convolve_transposed, TRANSPOSED_CONVOLUTION)
 cross_entropies = Kernel(cross_entropy.cross_entropies, AS_ROWS)
-product = Kernel(products.product, NARROW_PRODUCT)
+linear_cross_entropies = Kernel(cross_entropy.linear_cross_entropies, TILES_OF_CLASSES)
+product = Kernel(products.product, NARROW_PRODUCT, BFLOAT16_PRODUCT)
 take_rows = Kernel(rows.take_rows, PREFETCHED_ROWS)
 unroll = Kernel(recurrence.unroll, ONE_PRODUCT_A_STEP)
 window_max = Kernel(pooling.window_max, MASKED_MAXIMUM)

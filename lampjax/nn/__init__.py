@@ -4,7 +4,7 @@ from lampjax.nn.attention import MultiHeadAttention
 from lampjax.nn.cache import KeyValueCache
 from lampjax.nn.containers import MLP, GatedMLP, Residual, Sequential
 from lampjax.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
-from lampjax.nn.dropout import Dropout
+from lampjax.nn.dropout import Dropout, DropPath
 from lampjax.nn.embedding import Embedding
 from lampjax.nn.graph import GraphAttention, GraphConv
 from lampjax.nn.linear import Linear, WeightNormLinear
@@ -21,6 +21,7 @@ __all__ = [
     "Conv2d",
     "ConvTranspose2d",
     "DecoderBlock",
+    "DropPath",
     "Dropout",
     "DynamicScaling",
     "Embedding",

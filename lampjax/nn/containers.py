@@ -112,14 +112,19 @@ class MLP(Module):
     """
 
     def __init__(
-        self, sizes: Sequence[int], activation: Stage = relu, dropout: float = 0.0
+        self,
+        sizes: Sequence[int],
+        activation: Stage = relu,
+        dropout: float = 0.0,
+        *,
+        bias: bool = True,
     ) -> None:
         if not hasattr(sizes, "__len__") or len(sizes) < 2:
             raise ValueError(
                 f"MLP takes a list of sizes from input to output, such as [64, 128, 10], but got "
                 f"{sizes!r}."
             )
-        self.layers = [Linear(*pair) for pair in itertools.pairwise(sizes)]
+        self.layers = [Linear(*pair, bias) for pair in itertools.pairwise(sizes)]
         self.activation = checked_stage(self, activation)
         self.dropout = Dropout(dropout)
 

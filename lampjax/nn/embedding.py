@@ -3,11 +3,12 @@
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from lampjax.core.op import Floats, op
+from lampjax.core.op import Floats, Inexact, Mask, op
+from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike
-from lampjax.nn.inputs import in_dtype_of, positive, with_features
+from lampjax.nn.inputs import as_variable, in_dtype_of, positive, with_features
 from lampjax.params import LookupParameter, Module, Parameter, Params
 from lampjax.params.init import InitMethod, normal
 from lampjax.variable import Variable
@@ -18,7 +19,8 @@ _UNIT_NORMAL = normal(1.0)
 class Embedding(Module):
     """A table of vectors: ids of any shape give (..., dim).
 
-    With `sparse`, the Trainer updates only the rows that a batch looked up.
+    With `sparse`, the Trainer updates only the rows that a batch looked up. Looking up the row
+    `pad_id` gives it no gradient.
 
     >>> table = nn.Embedding(100, 8)
     >>> params = table.init(jax.random.key(0))
@@ -28,18 +30,35 @@ class Embedding(Module):
     """
 
     def __init__(
-        self, rows: int, dim: int, sparse: bool = False, *, init: InitMethod = _UNIT_NORMAL
+        self,
+        rows: int,
+        dim: int,
+        sparse: bool = False,
+        *,
+        init: InitMethod = _UNIT_NORMAL,
+        pad_id: int | None = None,
     ) -> None:
         self.rows, self.dim = positive(self, "rows", rows), positive(self, "dim", dim)
         self.weight = (LookupParameter if sparse else Parameter)((rows, dim), init=init)
+        self.pad_id = None if pad_id is None else at_least("Embedding: pad_id", pad_id, 0)
+        if self.pad_id is not None and self.pad_id >= rows:
+            raise IndexError(f"Embedding: pad_id {pad_id} is not among the {rows} rows.")
 
     def __call__(self, params: Params, ids: TensorLike) -> Variable:
-        return params.rows(self.weight, ids)
+        vectors = params.rows(self.weight, ids)
+        if self.pad_id is None:
+            return vectors
+        return _held(vectors, as_variable(ids) == self.pad_id)
 
     def attend(self, params: Params, x: TensorLike) -> Variable:
         """The dot product of x (..., dim) with every row: the logits of a tied output layer."""
         table = params[self.weight]
         return _attend(in_dtype_of(table, with_features(self, x, self.dim)), table)
+
+
+@op(name="hold_padding")
+def _held(vectors: Inexact, is_padding: Mask) -> Array:
+    return jnp.where(is_padding[..., None], lax.stop_gradient(vectors), vectors)
 
 
 @op(name="attend")

@@ -27,7 +27,7 @@ from lampjax.ops.arithmetic import (
     where,
 )
 from lampjax.ops.attention import attention
-from lampjax.ops.classification import nll_loss, softmax_cross_entropy
+from lampjax.ops.classification import linear_cross_entropy, nll_loss, softmax_cross_entropy
 from lampjax.ops.convolution import conv1d, conv2d, conv2d_transpose
 from lampjax.ops.creation import (
     convert_axes_to_tensor,
@@ -151,18 +151,18 @@ __all__ = [
     "floor_divide", "fold_rows", "full", "gelu", "group_norm", "hard_swish", "hinge", "hinge_dim",
     "huber_distance", "index_add", "index_fill", "index_select", "inv", "isfinite", "isnan",
     "kmax_pooling", "kmh_ngram", "l1_distance", "l1_loss", "l2_norm", "layer_norm", "leaky_relu",
-    "lgamma", "lift", "linear", "log", "log1p", "log_softmax", "logdet", "logsumexp", "lookup",
-    "make_boolean_mask", "map2", "mask_fill", "mask_select", "matmul", "matrix", "max",
-    "max_pool2d", "maximum", "mean", "min", "minimum", "mm", "moment", "mse_loss", "multiply",
-    "negative", "nll_loss", "noise", "normalize", "one_hot", "ones", "pad", "pairwise_rank_loss",
-    "permute", "pick", "pick_neg_log_softmax", "pick_range", "pinv", "poisson_loss", "pow",
-    "random", "relu", "remainder", "repeat_interleave", "replicate", "reshape", "rms_norm", "round",
-    "row_sum", "scalar", "scatter_add", "select", "select_cols", "select_rows", "selu", "sigmoid",
-    "sign", "sin", "slice", "smooth_l1_loss", "softmax", "softmax_cross_entropy", "softplus",
-    "softsign", "solve", "sparse_input", "sparsemax", "sparsemax_loss", "split", "sqrt", "square",
-    "squared_distance", "squared_frobenius", "squared_norm", "squeeze", "stack", "std",
-    "stop_gradient", "strided_select", "subtract", "sum", "swish1", "t", "tan", "tanh", "top_k",
-    "trace_of_product", "transpose", "unchunk", "unsqueeze", "var", "variance", "vector", "view",
-    "weight_norm", "where", "zeros", "zip_backward",
+    "lgamma", "lift", "linear", "linear_cross_entropy", "log", "log1p", "log_softmax", "logdet",
+    "logsumexp", "lookup", "make_boolean_mask", "map2", "mask_fill", "mask_select", "matmul",
+    "matrix", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mm", "moment", "mse_loss",
+    "multiply", "negative", "nll_loss", "noise", "normalize", "one_hot", "ones", "pad",
+    "pairwise_rank_loss", "permute", "pick", "pick_neg_log_softmax", "pick_range", "pinv",
+    "poisson_loss", "pow", "random", "relu", "remainder", "repeat_interleave", "replicate",
+    "reshape", "rms_norm", "round", "row_sum", "scalar", "scatter_add", "select", "select_cols",
+    "select_rows", "selu", "sigmoid", "sign", "sin", "slice", "smooth_l1_loss", "softmax",
+    "softmax_cross_entropy", "softplus", "softsign", "solve", "sparse_input", "sparsemax",
+    "sparsemax_loss", "split", "sqrt", "square", "squared_distance", "squared_frobenius",
+    "squared_norm", "squeeze", "stack", "std", "stop_gradient", "strided_select", "subtract", "sum",
+    "swish1", "t", "tan", "tanh", "top_k", "trace_of_product", "transpose", "unchunk", "unsqueeze",
+    "var", "variance", "vector", "view", "weight_norm", "where", "zeros", "zip_backward",
 ]
 # fmt: on

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.convert import is_float, to_operand
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, op
 from lampjax.core.storage import TensorLike
-from lampjax.kernels import cross_entropies
+from lampjax.kernels import cross_entropies, linear_cross_entropies
 from lampjax.kernels.reference.cross_entropy import picked
+from lampjax.kernels.reference.products import promoted
 from lampjax.ops.checks import (
     as_log_probabilities,
     as_logits,
@@ -132,7 +133,43 @@ def _with_soft_labels(
     return _reduced(poison(each, valid), count, reduction)
 
 
-def _class_weights(x: Array, weights: Array | None) -> Array | None:
+@op
+def linear_cross_entropy(
+    x: Floats,
+    weight: Floats,
+    labels: Index,
+    bias: Floats | None = None,
+    *,
+    transposed: bool = False,
+    ignore: int = -100,
+    reduction: str = "mean",
+) -> Array:
+    """softmax_cross_entropy(linear(x, weight, bias), labels), without holding all the logits.
+
+    A `transposed` weight is (classes, in), as an Embedding's table is. The logits and the result
+    are float32 or better. `ignore` and `reduction` are as in `nll_loss`.
+
+    >>> round(float(lj.linear_cross_entropy([[1.0, 2.0]], np.ones((2, 4)), [3])), 4)
+    1.3863
+    """
+    if weight.ndim != 2 or x.shape[-1:] != (weight.shape[transposed],):
+        shape = "(classes, in)" if transposed else "(in, classes)"
+        raise ShapeError(f"x must be (..., in) and weight {shape}.")
+    classes = weight.shape[not transposed]
+    if bias is not None and bias.shape != (classes,):
+        raise ShapeError(f"bias must be ({classes},), one entry for each class.")
+
+    def losses(labels: Array, kept: Array, _: Array | None) -> Array:
+        rows = jnp.where(kept[..., None], x, 0).reshape(labels.size, x.shape[-1])
+        each = linear_cross_entropies(transposed, *promoted(rows, weight), bias, labels.ravel())
+        return jnp.where(kept, each.reshape(labels.shape), 0)
+
+    logits = ShapeDtypeStruct((*x.shape[:-1], classes), x.dtype)
+    name = "linear_cross_entropy"
+    return _classification_loss(name, losses, logits, labels, None, ignore, reduction)
+
+
+def _class_weights(x: Array | ShapeDtypeStruct, weights: Array | None) -> Array | None:
     if weights is not None and weights.shape != x.shape[-1:]:
         raise ShapeError(f"weights must be {x.shape[-1:]}, one entry for each class.")
     return lax.stop_gradient(weights)
@@ -152,7 +189,7 @@ def _weighted(losses: Array, labels: Array, weights: Array | None) -> Array:
 def _classification_loss(
     name: str,
     losses: Callable[[Array, Array, Array | None], Array],
-    x: Array,
+    x: Array | ShapeDtypeStruct,
     labels: Array,
     weights: Array | None,
     ignore: int,

@@ -115,7 +115,7 @@ class Outline:
             members = _members(value, "" if unnamed else field)
             if unnamed or any(isinstance(x, Parameter) or _is_module(x) for _, x in members):
                 self.parts += [(name, Outline(x) if _is_module(x) else x) for name, x in members]
-            else:
+            elif not field.startswith("_"):
                 self.settings[field] = value
 
     def call(self) -> str:

@@ -216,6 +216,14 @@ def map_parameters(module: Module, fn: Callable[[Parameter], Parameter]) -> Any:
     return _make_root(leaf(module, ""))
 
 
+def with_fields(module: Module, **values: Any) -> Any:
+    """A copy of `module` in which these fields, old or new, have these values."""
+    new = copy.copy(module)
+    names = tuple(dict.fromkeys((*module._lj_fields, *values)))
+    vars(new).update(values, _lj_fields=names, _lj_token=object())
+    return _make_root(new)
+
+
 def _replaced(module: Module, fn: Callable[[Any], Any], stack: Shape) -> Any:
     """`fn(module)`. Inside nn.Repeat, `fn` sees one layer, and what it gives is stacked again."""
     single = map_parameters(module, lambda x: x.changed(stack=x.stack[len(stack) :]))

@@ -80,9 +80,23 @@ def cross_entropies(rng):
     return None, (floats(rng, *rows, classes), labels, np.asarray(rng.random(rows) < 0.8))
 
 
+def linear_cross_entropies(rng):
+    rows, width, classes = sizes(rng, one_of(rng, (1, 9), (1025, 1100)), (1, 4), (2048, 2500))
+    transposed, dtype = one_of(rng, False, True), one_of(rng, np.float32, np.float32, jnp.bfloat16)
+    weight = floats(rng, classes, width, dtype=dtype)
+    return transposed, (
+        floats(rng, rows, width, dtype=dtype),
+        weight if transposed else weight.T,
+        one_of(rng, None, floats(rng, classes)),
+        rng.integers(classes, size=rows, dtype=np.int32),
+    )
+
+
 def product(rng):
     rows, inputs, outputs = sizes(rng, (1, 20), (100, 200), (1, 40))
-    return None, (floats(rng, rows, inputs), floats(rng, inputs, outputs) / 12)
+    dtype = one_of(rng, np.float32, jnp.bfloat16)
+    weight = (floats(rng, inputs, outputs) / 12).astype(dtype)
+    return None, (floats(rng, rows, inputs, dtype=dtype), weight)
 
 
 def take_rows(rng):

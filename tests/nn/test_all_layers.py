@@ -26,6 +26,7 @@ LAYERS = [
     (lambda: nn.Conv2d(4, 2, 3, padding="same"), IMAGES),
     (lambda: nn.ConvTranspose2d(4, 2, 3, stride=2), IMAGES),
     (lambda: nn.DecoderBlock(4, 2, dropout=0.1), SEQUENCES, ITSELF),
+    (lambda: nn.DropPath(0.5, example_axes=1), VECTORS),
     (lambda: nn.Dropout(0.5), VECTORS),
     (lambda: nn.Embedding(5, 4, sparse=True), np.array([4, 0, 4])),
     (lambda: nn.GRU(4, 3), SEQUENCES),

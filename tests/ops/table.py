@@ -46,14 +46,23 @@ class Sample:
 
     `batch` lists the tensors that may have further leading axes (by default, all). `partial` is for
     an op that does not read every entry, `true_gradient=False` for one that alters gradients, and
-    `index` says whether an integer argument is an "id", never negative, or a "position".
+    `index` says whether an integer argument is an "id", never negative, or a "position". An op
+    that `widens` gives float32 for half precision.
     """
 
     def __init__(
-        self, name, *args, batch=None, partial=False, true_gradient=True, index=None, **kwargs
+        self,
+        name,
+        *args,
+        batch=None,
+        partial=False,
+        true_gradient=True,
+        index=None,
+        widens=False,
+        **kwargs,
     ):
         self.name, self.partial, self.true_gradient = name, partial, true_gradient
-        self.index = index
+        self.index, self.widens = index, widens
         self._leaves, self._structure = jax.tree.flatten((args, kwargs))
         self.tensors = [x for x in self._leaves if isinstance(x, np.ndarray)]
         self.floats = [i for i, x in enumerate(self.tensors) if x.dtype.kind == "f"]
@@ -117,6 +126,16 @@ TABLE = [
     S("binary_cross_entropy_with_logits_loss", X, P, reduction="none"),
     S("cross_entropy", -P, Y),
     S("nll_loss", -P, LABELS, reduction="none", partial=True, index="id"),
+    S(
+        "linear_cross_entropy",
+        X,
+        P.T,
+        ints(1, 0),
+        reduction="none",
+        batch=(0, 2),
+        index="id",
+        widens=True,
+    ),
     S("softmax_cross_entropy", X, LABELS, reduction="none", index="id"),
     S("pick_neg_log_softmax", X, LABELS, index="id"),
     S("hinge", X, LABELS, 0.7, index="id"),

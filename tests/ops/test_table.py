@@ -122,7 +122,8 @@ def test_half_precision_is_kept_and_accurate(sample):
     halves = [[x.astype(dtype) for x in floats] for dtype in (jnp.bfloat16, np.float16)]
     results = quick_jit(lambda halves: [sample.on_floats(*xs) for xs in halves])(halves)
     for xs, got in zip(halves, results, strict=True):
-        assert got.dtype == (xs[0].dtype if want.dtype == np.float32 else want.dtype)
+        keeps = want.dtype == np.float32 and not sample.widens
+        assert got.dtype == (xs[0].dtype if keeps else want.dtype)
         close(got, want, 2 * float(jnp.finfo(xs[0].dtype).eps))
     gradients = jax.eval_shape(jax.grad(lambda xs: score(sample.on_floats(*xs))), halves[0])
     assert {g.dtype for g in gradients} == {halves[0][0].dtype}

@@ -1,4 +1,4 @@
-"""Products whose left factor is transposed, as that of a weight's gradient is."""
+"""Matrix products for which XLA's own choice of library is a slow one."""
 
 import jax
 import jax.numpy as jnp
@@ -34,4 +34,22 @@ def _backward(_: None, arrays: tuple[Array, Array], saved: None, g: Array) -> tu
     return g @ weight.T, inner_over_rows(rows, g)
 
 
+def _is_bfloat16(_: None, rows: Array, weight: Array) -> bool:
+    """Early XLA uses the processor's bfloat16 instructions only if the result is float32."""
+    return EARLY_XLA and rows.dtype == jnp.bfloat16 and len(rows) >= 16
+
+
+def _wide_forward(_: None, rows: Array, weight: Array) -> tuple[Array, None]:
+    return jnp.matmul(rows, weight, preferred_element_type=jnp.float32).astype(rows.dtype), None
+
+
+def _wide_backward(
+    _: None, arrays: tuple[Array, Array], saved: None, g: Array
+) -> tuple[Array, Array]:
+    rows, weight = arrays
+    of_rows = jnp.einsum("no,io->ni", g, weight, preferred_element_type=jnp.float32)
+    return of_rows.astype(rows.dtype), inner_over_rows(rows, g, jnp.float32).astype(weight.dtype)
+
+
 NARROW_PRODUCT = Entry("narrow product", "cpu", _forward, _backward, _is_narrow)
+BFLOAT16_PRODUCT = Entry("bfloat16 product", "cpu", _wide_forward, _wide_backward, _is_bfloat16)

@@ -1,0 +1,100 @@
+"""The cross-entropy of an output layer, a tile of classes at a time.
+
+Tiles cut the classes and not the rows, so that no gradient is summed across them and a batch may be
+split over devices. The forward pass also finds the rows' gradient, which leaves a frozen layer
+nothing to compute again.
+"""
+
+import dataclasses
+from typing import TypeAlias
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.kernels.entry import Entry
+from lampjax.kernels.reference.cross_entropy import wide_logits
+
+_Arrays: TypeAlias = tuple[Array, Array, Array | None, Array]
+#: Each row's log of its total, and the mean of the classes' vectors under its softmax.
+_Saved: TypeAlias = tuple[Array, Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiled:
+    #: The logits of a tile, unless that leaves it fewer classes than a fast product needs.
+    logits: int = 2**21
+    least_classes: int = 1024
+
+    def entry(self, name: str) -> Entry:
+        return Entry(name, None, self.forward, self.backward, self.supports)
+
+    def supports(self, transposed: bool, rows: Array, weight: Array, *_: Array | None) -> bool:
+        return weight.shape[0 if transposed else 1] >= 2 * self._width(rows)
+
+    def forward(
+        self, transposed: bool, rows: Array, weight: Array, bias: Array | None, labels: Array
+    ) -> tuple[Array, _Saved]:
+        wide = jnp.promote_types(rows.dtype, jnp.float32)
+
+        def add(i: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+            top, total, chosen, vectors = sums
+            classes, part, logits = self._tile(i, transposed, rows, weight, bias)
+            is_new = classes >= i * self._width(rows)
+            chosen += jnp.where(is_new & (classes == labels[:, None]), logits, 0).sum(1)
+            logits = jnp.where(is_new, logits, -jnp.inf)
+            higher = jnp.maximum(top, lax.stop_gradient(logits).max(1))
+            terms, shrink = jnp.exp(logits - higher[:, None]), jnp.exp(top - higher)
+            more = wide_logits(not transposed, terms.astype(part.dtype), part, None)
+            return higher, total * shrink + terms.sum(1), chosen, vectors * shrink[:, None] + more
+
+        zeros = jnp.zeros_like(labels, wide)
+        start = (zeros + jnp.finfo(wide).min, zeros, zeros, jnp.zeros_like(rows, wide))
+        count = self._count(transposed, rows, weight)
+        top, total, chosen, vectors = lax.fori_loop(0, count, add, start)
+        return jnp.log(total) - (chosen - top), (top + jnp.log(total), vectors / total[:, None])
+
+    def backward(
+        self, transposed: bool, arrays: _Arrays, saved: _Saved, g: Array
+    ) -> tuple[Array, Array, Array | None, None]:
+        (rows, weight, bias, labels), (log_total, mean) = arrays, saved
+        axis = 0 if transposed else 1
+
+        def fill(i: Array, grads: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
+            classes, _, logits = self._tile(i, transposed, rows, weight, bias)
+            chances = jnp.exp(logits - log_total[:, None])
+            slopes = g[:, None] * jnp.where(classes == labels[:, None], chances - 1, chances)
+            formula = "nd,nc->cd" if transposed else "nd,nc->dc"
+            part = jnp.einsum(
+                formula, rows, slopes.astype(rows.dtype), preferred_element_type=slopes.dtype
+            )
+
+            def put(whole: Array, part: Array, axis: int) -> Array:
+                part = part.astype(whole.dtype)
+                return lax.dynamic_update_slice_in_dim(whole, part, classes[0, 0], axis)
+
+            of_bias = None if grads[1] is None else put(grads[1], slopes.sum(0), 0)
+            return put(grads[0], part, axis), of_bias
+
+        start = (jnp.zeros_like(weight), None if bias is None else jnp.zeros_like(bias))
+        of_weight, of_bias = lax.fori_loop(0, self._count(transposed, rows, weight), fill, start)
+        own = jnp.moveaxis(jnp.take(weight, labels, axis, mode="clip"), axis, 0)
+        return (g[:, None] * (mean - own)).astype(rows.dtype), of_weight, of_bias, None
+
+    def _width(self, rows: Array) -> int:
+        return max(self.logits // len(rows) // self.least_classes, 1) * self.least_classes
+
+    def _count(self, transposed: bool, rows: Array, weight: Array) -> int:
+        return -(-weight.shape[0 if transposed else 1] // self._width(rows))
+
+    def _tile(
+        self, i: Array, transposed: bool, rows: Array, weight: Array, bias: Array | None
+    ) -> tuple[Array, Array, Array]:
+        """Its classes (1, width), weights and logits. The last one overlaps the one before."""
+        axis, width = 0 if transposed else 1, self._width(rows)
+        first = jnp.minimum(i * width, weight.shape[axis] - width)
+        part = lax.dynamic_slice_in_dim(weight, first, width, axis)
+        bias = None if bias is None else lax.dynamic_slice_in_dim(bias, first, width)
+        return first + jnp.arange(width)[None], part, wide_logits(transposed, rows, part, bias)
+
+
+TILES_OF_CLASSES = Tiled().entry("tiles of classes")
