@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import mmap
 import os
 import re
 import shutil
@@ -20,6 +21,7 @@ from lampjax.core.storage import TensorLike, unwrap
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Bytes: TypeAlias = npt.NDArray[np.uint8]
+_ALIGNMENT, _PIECE_BYTES = 64, 2**22
 
 
 def as_path(path: PathLike) -> Path:
@@ -106,6 +108,32 @@ def bytes_of(array: npt.NDArray[Any]) -> Bytes:
     return array.reshape(-1).view(np.uint8)
 
 
-def copied(view: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """`view` in memory of its own, where each true is the byte 1, as XLA assumes."""
-    return np.array(view.view(np.uint8) != 0 if view.dtype == bool else view, order="C")
+def copied(view: npt.NDArray[Any], dtype: npt.DTypeLike | None = None) -> npt.NDArray[Any]:
+    """`view` in memory of its own, which a CPU device can take over without another copy."""
+    dtype = np.dtype(view.dtype if dtype is None else dtype)
+    size = view.size * dtype.itemsize
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    out = room[start : start + size].view(dtype).reshape(view.shape)
+    # Converting makes each true the byte 1, as XLA assumes.
+    source = view.view(np.uint8) if view.dtype == bool else view
+    for part in pieces(view):
+        out[part] = source[part]
+    return out
+
+
+def pieces(view: npt.NDArray[Any], *others: npt.NDArray[Any]) -> Iterator[Any]:
+    """Indices that cover `view`. The files behind these arrays leave memory after each piece."""
+    axis = int(np.argmax(view.strides)) if view.nbytes > _PIECE_BYTES else None
+    parts: list[Any] = [...]
+    if axis is not None:
+        step = max(view.shape[axis] * _PIECE_BYTES // view.nbytes, 1)
+        before = (slice(None),) * axis
+        parts = [(*before, slice(i, i + step)) for i in range(0, view.shape[axis], step)]
+    for part in parts:
+        yield part
+        for base in (view, *others):
+            while isinstance(base, np.ndarray):
+                base = base.base  # type: ignore[assignment]
+            if isinstance(base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+                base.madvise(mmap.MADV_DONTNEED)

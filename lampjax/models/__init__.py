@@ -1,8 +1,53 @@
-"""GPT-2, BERT and ResNet: classes to train from scratch, and functions that load published ones."""
+"""Published models: classes to train from scratch, and checkpoints to load and to hand back."""
 
-from lampjax.models.decoder import GPT2
-from lampjax.models.encoder import BERT
-from lampjax.models.published import bert, gpt2, resnet
-from lampjax.models.vision import ResNet
+from lampjax.models.families import (
+    BERT,
+    GPT2,
+    T5,
+    DINOv2,
+    DistilBERT,
+    Llama,
+    ResNet,
+    RoBERTa,
+    T5Encoder,
+    ViT,
+    Whisper,
+)
+from lampjax.models.generation import Decoder, EncoderDecoder
+from lampjax.models.hub import options
+from lampjax.models.hub.adapters import add_adapter, load_adapter, save_adapter
+from lampjax.models.hub.family import Architecture, Family, register
+from lampjax.models.hub.loading import bert, gpt2, load, resnet
+from lampjax.models.hub.saving import save
+from lampjax.models.language import CausalModel
+from lampjax.models.model import Model
 
-__all__ = ["BERT", "GPT2", "ResNet", "bert", "gpt2", "resnet"]
+__all__ = [
+    "BERT",
+    "GPT2",
+    "T5",
+    "Architecture",
+    "CausalModel",
+    "DINOv2",
+    "Decoder",
+    "DistilBERT",
+    "EncoderDecoder",
+    "Family",
+    "Llama",
+    "Model",
+    "ResNet",
+    "RoBERTa",
+    "T5Encoder",
+    "ViT",
+    "Whisper",
+    "add_adapter",
+    "bert",
+    "gpt2",
+    "load",
+    "load_adapter",
+    "options",
+    "register",
+    "resnet",
+    "save",
+    "save_adapter",
+]

@@ -1,6 +1,4 @@
-"""What the models of text share: their inputs, and how their weights start."""
-
-from typing import Any
+"""The inputs of the models of text: ids, and what goes with each id."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,14 +8,15 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, op
 from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import as_variable
-from lampjax.params import Module, Parameter, init
-from lampjax.params.module import describe, map_parameters
+from lampjax.params import Module
+from lampjax.params.module import describe
 from lampjax.variable import Variable
 
 
-def as_ids(model: Module, ids: TensorLike, max_length: int) -> Variable:
+def as_ids(model: Module, ids: TensorLike, max_length: int | None = None) -> Variable:
     """`ids` as (..., time), with a length that the model has positions for."""
-    if isinstance(ids, str):
+    first = ids[0] if isinstance(ids, list | tuple) and ids else ids
+    if isinstance(first, str):
         raise TypeError(f"{describe(model)} takes token ids, not text. Run a tokenizer first.")
     ids = as_variable(ids)
     if ids.ndim == 0 or ids.shape[-1] == 0:
@@ -27,7 +26,7 @@ def as_ids(model: Module, ids: TensorLike, max_length: int) -> Variable:
         )
     if ids.dtype.kind not in "iu":
         raise TypeError(f"{describe(model)} takes integer ids but got dtype {ids.dtype}.")
-    if ids.shape[-1] > max_length:
+    if max_length is not None and ids.shape[-1] > max_length:
         raise ShapeError(
             f"{describe(model)} has {max_length} positions but got ids of shape {ids.shape}. "
             "Truncate or split the sequence."
@@ -51,27 +50,22 @@ def like_ids(model: Module, name: str, value: TensorLike, ids: Variable) -> Vari
     return value
 
 
-def key_mask(x: Variable, mask: Variable) -> tuple[Variable, Variable]:
-    """x (..., time, dim), and a tokenizer's mask of ones and zeros as an attention mask."""
-    if mask.dtype != bool:
-        x, mask = _checked_against(x, mask), mask != 0
-    return x, mask[..., None, None, :]
+def real_tokens(model: Module, mask: TensorLike | None, ids: Variable) -> Variable | None:
+    """A tokenizer's mask as booleans."""
+    return None if mask is None else like_ids(model, "mask", mask, ids) != 0
 
 
-@op(name="padding_mask")
-def _checked_against(x: Floats, mask: Index) -> Array:
-    return poison(x, jnp.expand_dims(check_index(mask, 2, "padding_mask", "value")[1], -1))
+def checked_against(x: Variable, flags: TensorLike | None, name: str = "mask") -> Variable:
+    """x (..., time, dim), provided that `flags` (..., time) holds only ones and zeros."""
+    is_plain = flags is None or as_variable(flags).dtype == bool
+    return x if is_plain else _checked_against(x, flags, name)
 
 
-def started(layer: Module, std: float, residual_std: float | None = None) -> Any:
-    """`layer` with normal matrices and zero biases. A block's two outputs take `residual_std`."""
+@op(name="flags")
+def _checked_against(x: Floats, flags: Index, name: str) -> Array:
+    return poison(x, jnp.expand_dims(check_index(flags, 2, name, "value")[1], -1))
 
-    def start(parameter: Parameter) -> Parameter:
-        name = str(parameter.name)
-        if name.endswith("bias"):
-            return parameter.changed(init=init.zeros)
-        if residual_std is not None and name in ("attn.out.weight", "mlp.layers.1.weight"):
-            return parameter.changed(init=init.normal(residual_std))
-        return parameter.changed(init=init.normal(std)) if len(parameter.shape) == 2 else parameter
 
-    return map_parameters(layer, start)
+def over_keys(real: Variable | None) -> Variable | None:
+    """The attention mask that hides all but the `real` tokens."""
+    return None if real is None else real[..., None, None, :]

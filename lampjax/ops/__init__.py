@@ -80,7 +80,14 @@ from lampjax.ops.linear import linear
 from lampjax.ops.masking import cast, clip, make_boolean_mask, map2, mask_fill
 from lampjax.ops.moments import average, mean, moment, std, var, variance
 from lampjax.ops.noising import block_dropout, dropout, dropout_batch, dropout_dim, noise
-from lampjax.ops.normalization import group_norm, layer_norm, normalize, rms_norm, weight_norm
+from lampjax.ops.normalization import (
+    group_norm,
+    l2_normalize,
+    layer_norm,
+    normalize,
+    rms_norm,
+    weight_norm,
+)
 from lampjax.ops.pooling import avg_pool2d, max_pool2d
 from lampjax.ops.probabilities import log_softmax, logsumexp, softmax, sparsemax
 from lampjax.ops.products import (
@@ -150,11 +157,11 @@ __all__ = [
     "filter1d_narrow", "flatten", "flatten_last_dimensions", "flip", "flip_gradient", "floor",
     "floor_divide", "fold_rows", "full", "gelu", "group_norm", "hard_swish", "hinge", "hinge_dim",
     "huber_distance", "index_add", "index_fill", "index_select", "inv", "isfinite", "isnan",
-    "kmax_pooling", "kmh_ngram", "l1_distance", "l1_loss", "l2_norm", "layer_norm", "leaky_relu",
-    "lgamma", "lift", "linear", "linear_cross_entropy", "log", "log1p", "log_softmax", "logdet",
-    "logsumexp", "lookup", "make_boolean_mask", "map2", "mask_fill", "mask_select", "matmul",
-    "matrix", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mm", "moment", "mse_loss",
-    "multiply", "negative", "nll_loss", "noise", "normalize", "one_hot", "ones", "pad",
+    "kmax_pooling", "kmh_ngram", "l1_distance", "l1_loss", "l2_norm", "l2_normalize", "layer_norm",
+    "leaky_relu", "lgamma", "lift", "linear", "linear_cross_entropy", "log", "log1p", "log_softmax",
+    "logdet", "logsumexp", "lookup", "make_boolean_mask", "map2", "mask_fill", "mask_select",
+    "matmul", "matrix", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mm", "moment",
+    "mse_loss", "multiply", "negative", "nll_loss", "noise", "normalize", "one_hot", "ones", "pad",
     "pairwise_rank_loss", "permute", "pick", "pick_neg_log_softmax", "pick_range", "pinv",
     "poisson_loss", "pow", "random", "relu", "remainder", "repeat_interleave", "replicate",
     "reshape", "rms_norm", "round", "row_sum", "scalar", "scatter_add", "select", "select_cols",

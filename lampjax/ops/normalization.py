@@ -90,6 +90,22 @@ def normalize(x: Floats, axis: Axes = -1, eps: float = 1e-6) -> Array:
 
 
 @op(widen=True)
+def l2_normalize(x: Floats, axis: Axes = -1) -> Array:
+    """x / l2_norm(x) over `axis`. The zero vector stays, and has no gradient.
+
+    >>> lj.l2_normalize([[3.0, 4.0], [0.0, 0.0]]).numpy()
+    array([[0.6, 0.8],
+           [0. , 0. ]], dtype=float32)
+    """
+    axes = as_axes(axis, x.ndim)
+    # The result does not depend on x's scale, so take that out before squaring can overflow.
+    largest = jnp.abs(lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
+    is_zero = largest == 0
+    x = jnp.where(is_zero, 0, x / jnp.clip(largest + is_zero, max=2.0**120))
+    return x * lax.rsqrt(jnp.square(x).sum(axes, keepdims=True) + is_zero)
+
+
+@op(widen=True)
 def weight_norm(w: Floats, gain: Floats, axis: Axes = None) -> Array:
     """gain * w / l2_norm(w), with the norm taken over `axis`: all of w by default.
 

@@ -6,6 +6,9 @@ from safetensors.numpy import load_file, save_file
 
 from tests.models.make_references import DATA
 
+# Scripts, which need transformers.
+collect_ignore = ["check_way_back.py", "make_cases.py", "make_published.py", "theirs.py"]
+
 
 @pytest.fixture(scope="session")
 def expected():

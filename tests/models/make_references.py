@@ -1,10 +1,8 @@
-"""Writes the tiny checkpoints, and what transformers computes from them and from published models.
+"""Writes the checkpoints that `gpt2`, `bert` and `resnet` are tried on, and what they compute.
 
-It needs torch and transformers; the tests do not. Run it as `python make_references.py tiny` or
-`python make_references.py published`.
+It needs torch and transformers; the tests do not. Run it as `python make_references.py`.
 """
 
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +12,6 @@ DATA = Path(__file__).parent / "data"
 IDS = np.array([[5, 9, 2, 7, 1, 3], [8, 4, 6, 2, 0, 0]])
 MASK = (IDS != 0).astype(np.int64)
 TYPES = np.array([[0, 0, 0, 1, 1, 1], [0, 0, 1, 1, 0, 0]])
-# "The capital of France is", and two sentences in BERT's uncased vocabulary.
-PROMPT = np.array([[464, 3139, 286, 4881, 318]])
-SENTENCES = np.array([[101, 1996, 4937, 2938, 2091, 1012, 102], [101, 7592, 2088, 102, 0, 0, 0]])
-PUBLISHED = {
-    "distilbert/distilgpt2": "gpt2",
-    "openai-community/gpt2": "gpt2",
-    "sentence-transformers/all-MiniLM-L6-v2": "bert",
-    "google-bert/bert-base-uncased": "bert",
-    "microsoft/resnet-50": "resnet",
-}
-LOGIT_STRIDE, STATE_STRIDE = 211, 7
 
 
 def images(batch, size):
@@ -81,29 +68,5 @@ def tiny():
     return results
 
 
-def published():
-    import torch
-    import transformers as hf
-
-    torch.set_grad_enabled(False)
-    results = {}
-    for source, family in PUBLISHED.items():
-        name = source.split("/")[1]
-        if family == "gpt2":
-            model, ids = hf.GPT2LMHeadModel.from_pretrained(source), torch.tensor(PROMPT)
-            results[name] = model(ids).logits[..., ::LOGIT_STRIDE]
-            results[f"{name}.greedy"] = model.generate(ids, max_new_tokens=16, do_sample=False)
-        elif family == "bert":
-            ids = torch.tensor(SENTENCES)
-            out = hf.BertModel.from_pretrained(source)(ids, attention_mask=ids != 0)
-            results[name] = out.last_hidden_state[..., ::STATE_STRIDE]
-        else:
-            model = hf.ResNetForImageClassification.from_pretrained(source)
-            results[name] = model(torch.tensor(images(1, 224)).permute(0, 3, 1, 2)).logits
-    return results
-
-
 if __name__ == "__main__":
-    which = sys.argv[1]
-    found = {"tiny": tiny, "published": published}[which]()
-    np.savez(DATA / f"{which}.npz", **{name: x.numpy() for name, x in found.items()})
+    np.savez(DATA / "tiny.npz", **{name: x.numpy() for name, x in tiny().items()})

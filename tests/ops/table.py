@@ -120,6 +120,7 @@ TABLE = [
     S("layer_norm", X, real(3), real(3), axis=A1, batch=FIRST),
     S("rms_norm", X, real(3), axis=A1, batch=FIRST),
     S("group_norm", CUBE, 2, real(4), real(4), batch=NO),
+    S("l2_normalize", X, A1),
     S("weight_norm", X, real(2, 1), A1),
     # Losses
     *(S(name, X, Y, "none") for name in ("l1_loss", "mse_loss", "smooth_l1_loss")),

@@ -1,0 +1,234 @@
+"""BERT."""
+
+from typing import Any
+
+import numpy as np
+
+from lampjax import nn
+from lampjax.core.storage import TensorLike
+from lampjax.models.heads import Filler, Labels, text_head
+from lampjax.models.hub import options
+from lampjax.models.hub.family import Architecture, Family, Tensors, projections, register, under
+from lampjax.models.model import Model, started
+from lampjax.models.text import as_ids, checked_against, like_ids, over_keys, real_tokens
+from lampjax.nn.containers import Stage
+from lampjax.nn.inputs import as_variable, positive
+from lampjax.ops import gelu
+from lampjax.params import Module, Params
+from lampjax.params.module import describe
+from lampjax.variable import Variable
+
+
+class BERT(Model):
+    """A text encoder: ids (..., time) give states (..., time, dim), or what its head makes of them.
+
+    `mask` is true, or 1, for real tokens, and `token_types` says which segment each is in.
+
+    >>> model = lj.models.BERT(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
+    >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
+    (1, 3, 8)
+    """
+
+    tasks = ("features", "embed", "classify", "tag", "answer", "fill")
+    #: Whether the pooler lies before a classifier.
+    classifies_pooled = True
+
+    def __init__(
+        self,
+        vocabulary: int = 30522,
+        max_length: int = 512,
+        dim: int = 768,
+        layers: int = 12,
+        heads: int = 12,
+        hidden: int | None = None,
+        dropout: float = 0.0,
+        *,
+        attention_dropout: float | None = None,
+        activation: Stage = gelu,
+        eps: float = 1e-12,
+        token_types: int = 2,
+        pooler: bool = True,
+        init_std: float = 0.02,
+        task: str = "features",
+        labels: Labels | None = None,
+        head_dropout: float | None = None,
+        tied: bool = True,
+        pad_id: int | None = None,
+    ) -> None:
+        hidden = 4 * dim if hidden is None else hidden
+        attention_dropout = dropout if attention_dropout is None else attention_dropout
+        super().__init__(given := dict(locals()))
+        self.vocabulary, self.pad_id = positive(self, "vocabulary", vocabulary), pad_id
+        self.max_length = positive(self, "max_length", max_length)
+        self.dim = positive(self, "dim", dim)
+        self.tokens = started(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
+        self.positions = started(self.new_positions(), init_std)
+        self.token_types = started(
+            nn.Embedding(token_types, dim) if token_types else None, init_std
+        )
+        self.norm = nn.LayerNorm(dim, eps)
+        self.dropout = nn.Dropout(dropout)
+        count = positive(self, "layers", layers)
+        self.blocks = [started(self.new_block(given), init_std) for _ in range(count)]
+        if task not in ("features", "embed"):
+            pooler = task == "classify" and self.classifies_pooled
+        self.pooler = started(nn.Linear(dim, dim) if pooler else None, init_std)
+        rate = dropout if head_dropout is None else head_dropout
+        self.head = started(self.new_head(labels, rate, given), init_std)
+
+    def __call__(
+        self,
+        params: Params,
+        ids: TensorLike,
+        mask: TensorLike | None = None,
+        token_types: TensorLike | None = None,
+    ) -> Variable:
+        states = self.features(params, ids, mask, token_types)
+        if self._task == "fill":
+            return self.head(params, states, self.tokens)
+        if self._task == "classify":
+            states = self.pool(params, states) if self.classifies_pooled else states[..., 0, :]
+        return self._output(params, states, real_tokens(self, mask, as_ids(self, ids)))
+
+    def features(
+        self,
+        params: Params,
+        ids: TensorLike,
+        mask: TensorLike | None = None,
+        token_types: TensorLike | None = None,
+    ) -> Variable:
+        """The last hidden states, (..., time, dim)."""
+        ids = as_ids(self, ids, self.max_length)
+        types = 0 if token_types is None else like_ids(self, "token_types", token_types, ids)
+        x, real = self.tokens(params, ids), real_tokens(self, mask, ids)
+        x = x if self.token_types is None else x + self.token_types(params, types)
+        x = x + self.positions(params, self.places(ids))
+        x = checked_against(self.dropout(params, self.norm(params, x)), mask)
+        for block in self.blocks:
+            x = block(params, x, mask=over_keys(real))
+        return x
+
+    def pool(self, params: Params, states: TensorLike) -> Variable:
+        """tanh(pooler(the first token's state)): the input of BERT's classification heads."""
+        if self.pooler is None:
+            raise ValueError(f"{describe(self)} was built or saved without a pooler.")
+        return self.pooler(params, as_variable(states)[..., 0, :]).tanh()
+
+    # What the variants change
+
+    def places(self, ids: Variable) -> TensorLike:
+        return np.arange(ids.shape[-1])
+
+    def new_positions(self) -> nn.Embedding:
+        return nn.Embedding(self.max_length, self.dim)
+
+    def new_block(self, given: options.Arguments) -> Module:
+        sizes = (given[name] for name in ("dim", "heads", "hidden", "dropout"))
+        named = {name: given[name] for name in ("activation", "eps", "attention_dropout")}
+        return nn.TransformerBlock(*sizes, norm_first=False, **named)
+
+    def new_head(
+        self, labels: Labels | None, rate: float, given: options.Arguments
+    ) -> Module | None:
+        if self._task == "fill":
+            return Filler(
+                self.dim, self.vocabulary, given["activation"], given["eps"], given["tied"]
+            )
+        return text_head(self._task, self.dim, labels, rate)
+
+
+def has_pooler(tensors: Tensors) -> dict[str, Any]:
+    weight = tensors.get("pooler.dense.weight")
+    return {"pooler": weight is not None and not np.array_equal(weight, np.eye(len(weight)))}
+
+
+def stand_in_pooler(model: Any, width: int) -> dict[str, Any]:
+    """The bare models of transformers all have one. `has_pooler` knows this one for what it is."""
+    if model.task not in ("features", "embed") or model.pooler is not None:
+        return {}
+    return {"pooler.dense.weight": np.eye(width), "pooler.dense.bias": np.zeros(width)}
+
+
+def fillers(model: BERT, tied_bias: str) -> dict[str, Any]:
+    is_untied = model.task == "fill" and model.head.bias is None
+    bias = {tied_bias: np.zeros(model.vocabulary)} if is_untied else {}
+    return stand_in_pooler(model, model.dim) | bias
+
+
+def architectures(name: str) -> dict[str, Architecture]:
+    """Those that are alike in all the variants."""
+    return {
+        "features": Architecture(f"{name}Model"),
+        "tag": Architecture(f"{name}ForTokenClassification", {"head.out": "classifier"}),
+        "answer": Architecture(f"{name}ForQuestionAnswering", {"head.out": "qa_outputs"}),
+    }
+
+
+OPTIONS = [
+    options.size("hidden_size", "dim", 768),
+    options.depth("num_hidden_layers", "layers", 12),
+    options.size("num_attention_heads", "heads", 12),
+    options.size("intermediate_size", "hidden", 3072),
+    options.fraction("hidden_dropout_prob", "dropout", 0.1),
+    options.fraction("attention_probs_dropout_prob", "attention_dropout", 0.1),
+    options.fraction("classifier_dropout", "head_dropout", None),
+    options.activation("hidden_act", "activation", "gelu"),
+    options.fraction("layer_norm_eps", "eps", 1e-12),
+    options.size("type_vocab_size", "token_types", 2),
+    options.fraction("initializer_range", "init_std", 0.02),
+    options.flag("tie_word_embeddings", "tied", True),
+    options.fixed("position_embedding_type", "absolute"),
+    options.fixed("is_decoder", False),
+    options.fixed("directionality", "bidi"),
+    options.fixed("pooler_type", "first_token_transform"),
+]
+EMBEDDINGS = {
+    "tokens": "embeddings.word_embeddings",
+    "positions": "embeddings.position_embeddings",
+    "token_types": "embeddings.token_type_embeddings",
+    "norm": "embeddings.LayerNorm",
+}
+_ATTENTION = "attention.self.query attention.self.key attention.self.value attention.output.dense"
+_BLOCK = projections("attn", _ATTENTION) | {
+    "norm1": "attention.output.LayerNorm",
+    "mlp.layers.0": "intermediate.dense",
+    "mlp.layers.1": "output.dense",
+    "norm2": "output.LayerNorm",
+}
+_FILLER = {
+    "dense": "transform.dense",
+    "norm": "transform.LayerNorm",
+    "out": "decoder",
+    "bias": "bias",
+}
+FAMILY = Family(
+    "bert",
+    BERT,
+    options=[
+        options.size("vocab_size", "vocabulary", 30522),
+        options.size("max_position_embeddings", "max_length", 512),
+        options.token("pad_token_id", "pad_id", 0),
+        *OPTIONS,
+    ],
+    names=EMBEDDINGS | {"pooler": "pooler.dense"} | under("blocks.*", "encoder.layer.*", _BLOCK),
+    architectures=architectures("Bert")
+    | {
+        "classify": Architecture("BertForSequenceClassification", {"head.out": "classifier"}),
+        "fill": Architecture(
+            "BertForMaskedLM BertForPreTraining", under("head", "cls.predictions", _FILLER)
+        ),
+    },
+    prefix="bert.",
+    # These are left over from the TensorFlow release.
+    harmless="pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head",
+    # The positions 0, 1, 2, ... were once stored. Most heads do not read the pooler.
+    spare=["embeddings.position_ids", "pooler.*", "cls.seq_relationship.*", "cls.predictions.bias"],
+    other_heads={"MultipleChoice": "classifier.*"},
+    copies={
+        "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
+    },
+    inspect=has_pooler,
+    fillers=lambda model: fillers(model, "cls.predictions.bias"),
+)
+register(FAMILY)

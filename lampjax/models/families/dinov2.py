@@ -1,0 +1,160 @@
+"""DINOv2."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from lampjax import nn
+from lampjax.core.op import Floats, op
+from lampjax.core.storage import TensorLike
+from lampjax.models.families import vit
+from lampjax.models.heads import Classifier, Labels
+from lampjax.models.hub import options
+from lampjax.models.hub.family import Architecture, Family, register, under
+from lampjax.models.model import started
+from lampjax.nn.containers import Stage
+from lampjax.nn.inputs import optional, positive
+from lampjax.ops import concatenate, gelu
+from lampjax.params import Buffer, Module, Parameter, Params, init
+from lampjax.variable import Variable
+
+
+class ResizingPatches(vit.Patches):
+    """Patches of images of any size, to which the positions are interpolated."""
+
+    def positions_for(self, params: Params, size: Sequence[int], grid: Sequence[int]) -> Variable:
+        table = params[self.positions]
+        return table if grid == self.grid else _resized(table, self.grid, grid)
+
+
+@op(name="resize_positions", widen=True)
+def _resized(table: Floats, old: Sequence[int], new: Sequence[int]) -> Array:
+    rows, columns = (jnp.asarray(_cubic(*pair), table.dtype) for pair in zip(old, new, strict=True))
+    grid = table[0, 1:].reshape(*old, -1)
+    grid = jnp.einsum("ai,bj,ijd->abd", rows, columns, grid, precision="highest")
+    return jnp.concatenate([table[0, :1], grid.reshape(-1, table.shape[-1])])
+
+
+def _cubic(old: int, new: int) -> np.ndarray[Any, Any]:
+    """The weights (new, old) of PyTorch's cubic kernel, which is not that of `jax.image`."""
+    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
+    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
+    d, weights = abs(centres - taps), np.zeros((new, old))
+    near, far = (1.25 * d - 2.25) * d**2 + 1, -0.75 * (d - 1) * (d - 2) ** 2
+    np.add.at(weights, (np.arange(new)[:, None], taps.clip(0, old - 1)), np.where(d < 1, near, far))
+    return weights
+
+
+class Block(Module):
+    """A transformer block whose two branches each have a learned scale for every feature."""
+
+    def __init__(self, given: options.Arguments) -> None:
+        dim, start = given["dim"], init.constant(given["layer_scale"])
+        self.norm1, self.norm2 = (nn.LayerNorm(dim, given["eps"]) for _ in range(2))
+        self.scale1, self.scale2 = (Parameter((dim,), init=start) for _ in range(2))
+        rate, bias = given["attention_dropout"], given["bias"] or ["out"]
+        self.attn = nn.MultiHeadAttention(dim, given["heads"], rate, bias=bias)
+        hidden = int(dim * given["mlp_ratio"])
+        self.mlp: Any = nn.MLP([dim, hidden, dim], given["activation"])
+        if given["gated"]:
+            self.mlp = nn.GatedMLP(dim, -(-int(hidden * 2 / 3) // 8) * 8, bias=True)
+        self.dropout = nn.Dropout(given["dropout"])
+        self.drop_path = nn.DropPath(given["drop_path"], example_axes=2)
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        y = self.dropout(params, self.attn(params, self.norm1(params, x)))
+        x = self.drop_path(params, y * optional(params, self.scale1)) + x
+        y = self.mlp(params, self.norm2(params, x))
+        return self.drop_path(params, y * optional(params, self.scale2)) + x
+
+
+class DINOv2(vit.ImageTransformer):
+    """A ViT for images of any size. Its classifier also reads the mean of the patches' states.
+
+    >>> model = lj.models.DINOv2(8, 4, dim=8, layers=1, heads=2)
+    >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((2, 12, 8, 3))).shape
+    (2, 7, 8)
+    """
+
+    def __init__(
+        self,
+        image_size: int | Sequence[int] = 518,
+        patch_size: int | Sequence[int] = 14,
+        dim: int = 768,
+        layers: int = 12,
+        heads: int = 12,
+        mlp_ratio: float = 4,
+        dropout: float = 0.0,
+        *,
+        channels: int = 3,
+        attention_dropout: float = 0.0,
+        drop_path: float = 0.0,
+        layer_scale: float = 1.0,
+        activation: Stage = gelu,
+        gated: bool = False,
+        eps: float = 1e-6,
+        bias: bool = True,
+        mask_token: bool = False,
+        init_std: float = 0.02,
+        task: str = "features",
+        labels: Labels | None = None,
+    ) -> None:
+        mlp_ratio = int(mlp_ratio) if mlp_ratio % 1 == 0 else mlp_ratio
+        super().__init__(given := dict(locals()))
+        self.patches = ResizingPatches(image_size, patch_size, channels, dim, init_std)
+        #: Only pretraining reads it. It is kept so that a checkpoint goes back whole.
+        self.mask_token = Buffer((1, dim)) if mask_token else None
+        self.dropout = nn.Dropout(dropout)
+        count = positive(self, "layers", layers)
+        self.blocks = [started(Block(given), init_std) for _ in range(count)]
+        self.norm = nn.LayerNorm(dim, eps)
+        self.head = started(None if labels is None else Classifier(2 * dim, labels), init_std)
+
+    def summary(self, states: Variable) -> Variable:
+        return concatenate([states[..., 0, :], states[..., 1:, :].mean(-2)], -1)
+
+
+_BLOCK = vit.ATTENTION | {
+    "norm1": "norm1",
+    "norm2": "norm2",
+    "scale1": "layer_scale1.lambda1",
+    "scale2": "layer_scale2.lambda1",
+    "mlp.layers.0": "mlp.fc1",
+    "mlp.layers.1": "mlp.fc2",
+    "mlp.gate": "mlp.weights_in",
+    "mlp.up": "mlp.weights_in",
+    "mlp.down": "mlp.weights_out",
+}
+_MODULES = vit.ATTENTION_MODULES | {f"mlp.{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")}
+FAMILY = Family(
+    "dinov2",
+    DINOv2,
+    options=[
+        *vit.OPTIONS,
+        vit.side_or_sides("patch_size", 14),
+        options.number("mlp_ratio", "mlp_ratio", 4),
+        options.fraction("layer_norm_eps", "eps", 1e-6),
+        options.fraction("drop_path_rate", "drop_path", 0.0),
+        options.number("layerscale_value", "layer_scale", 1.0),
+        options.flag("use_swiglu_ffn", "gated", False),
+        options.flag("use_mask_token", "mask_token", True),
+    ],
+    names=vit.NAMES
+    | {"mask_token": "embeddings.mask_token"}
+    | under("blocks.*", "encoder.layer.*", _BLOCK),
+    architectures={
+        "features": Architecture("Dinov2Model"),
+        "classify": Architecture("Dinov2ForImageClassification", {"head": "classifier"}),
+    },
+    prefix="dinov2.",
+    # These are for its use as a backbone in transformers.
+    harmless="""
+        apply_layernorm out_features out_indices reshape_hidden_states stage_names
+        tie_word_embeddings
+    """,
+    modules=under("blocks.*", "encoder.layer.*", _MODULES),
+)
+register(FAMILY)

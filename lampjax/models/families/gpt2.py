@@ -1,0 +1,123 @@
+"""GPT-2."""
+
+import math
+
+from lampjax import nn
+from lampjax.core.storage import TensorLike
+from lampjax.models.heads import Labels
+from lampjax.models.hub import options
+from lampjax.models.hub.family import Architecture, Family, projections, register, under
+from lampjax.models.language import CausalModel
+from lampjax.models.model import started
+from lampjax.nn.containers import Stage
+from lampjax.nn.inputs import positive
+from lampjax.params import Params
+from lampjax.variable import Variable
+
+
+class GPT2(CausalModel):
+    """A causal language model with learned positions. It is called as any `CausalModel`.
+
+    `dropout` also applies to the embeddings and the attention weights, unless they have their own.
+
+    >>> model = lj.models.GPT2(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
+    >>> params = model.init(jax.random.key(0))
+    >>> model.generate(params, [[3, 1, 4]], 5).shape
+    (1, 8)
+    """
+
+    def __init__(
+        self,
+        vocabulary: int = 50257,
+        max_length: int = 1024,
+        dim: int = 768,
+        layers: int = 12,
+        heads: int = 12,
+        hidden: int | None = None,
+        dropout: float = 0.0,
+        *,
+        embedding_dropout: float | None = None,
+        attention_dropout: float | None = None,
+        activation: Stage = options.tanh_gelu,
+        eps: float = 1e-5,
+        tied: bool = True,
+        init_std: float = 0.02,
+        task: str = "generate",
+        labels: Labels | None = None,
+        head_dropout: float = 0.0,
+        pad_id: int | None = None,
+    ) -> None:
+        embedding_dropout = dropout if embedding_dropout is None else embedding_dropout
+        attention_dropout = dropout if attention_dropout is None else attention_dropout
+        super().__init__(locals())
+        self.vocabulary, self.pad_id = positive(self, "vocabulary", vocabulary), pad_id
+        self.max_length = positive(self, "max_length", max_length)
+        self.tokens = started(nn.Embedding(vocabulary, dim), init_std)
+        self.positions = started(nn.Embedding(max_length, dim), init_std)
+        self.dropout = nn.Dropout(embedding_dropout)
+        residual_std = init_std / math.sqrt(2 * positive(self, "layers", layers))
+
+        def block() -> nn.TransformerBlock:
+            rate = attention_dropout
+            return nn.TransformerBlock(
+                dim, heads, hidden, dropout, activation=activation, eps=eps, attention_dropout=rate
+            )
+
+        self.blocks = [started(block(), init_std, residual_std) for _ in range(layers)]
+        self.norm = nn.LayerNorm(dim, eps)
+        self.head = started(self.new_head(dim, labels, tied, head_dropout), init_std)
+
+    def embed(self, params: Params, ids: Variable, positions: TensorLike) -> Variable:
+        return self.dropout(params, self.tokens(params, ids) + self.positions(params, positions))
+
+
+_BLOCK = projections("attn", "attn.c_attn attn.c_attn attn.c_attn attn.c_proj") | {
+    "norm1": "ln_1",
+    "norm2": "ln_2",
+    "mlp.layers.0": "mlp.c_fc",
+    "mlp.layers.1": "mlp.c_proj",
+}
+FAMILY = Family(
+    "gpt2",
+    GPT2,
+    options=[
+        options.size("vocab_size", "vocabulary", 50257),
+        options.size("n_positions", "max_length", 1024),
+        options.size("n_embd", "dim", 768),
+        options.depth("n_layer", "layers", 12),
+        options.size("n_head", "heads", 12),
+        options.size("n_inner", "hidden", None),
+        options.fraction("resid_pdrop", "dropout", 0.1),
+        options.fraction("embd_pdrop", "embedding_dropout", 0.1),
+        options.fraction("attn_pdrop", "attention_dropout", 0.1),
+        options.fraction("classifier_dropout", "head_dropout", 0.1),
+        options.activation("activation_function", "activation", "gelu_new"),
+        options.fraction("layer_norm_epsilon", "eps", 1e-5),
+        options.flag("tie_word_embeddings", "tied", True),
+        options.fraction("initializer_range", "init_std", 0.02),
+        options.token("pad_token_id", "pad_id", None),
+        options.fixed("scale_attn_weights", True),
+        options.fixed("scale_attn_by_inverse_layer_idx", False),
+        options.fixed("n_special", 0),
+    ],
+    names={"tokens": "wte", "positions": "wpe", "norm": "ln_f"} | under("blocks.*", "h.*", _BLOCK),
+    architectures={
+        "generate": Architecture("GPT2LMHeadModel GPT2DoubleHeadsModel", {"head": "lm_head"}),
+        "features": Architecture("GPT2Model"),
+        "classify": Architecture("GPT2ForSequenceClassification", {"head.out": "score"}),
+        "tag": Architecture("GPT2ForTokenClassification", {"head.out": "classifier"}),
+        "answer": Architecture("GPT2ForQuestionAnswering", {"head.out": "qa_outputs"}),
+    },
+    prefix="transformer.",
+    # Scores are always computed in float32, which is all that reorder_and_upcast_attn asks.
+    harmless="""
+        is_decoder n_ctx predict_special_tokens reorder_and_upcast_attn summary_activation
+        summary_first_dropout summary_proj_to_labels summary_type summary_use_proj
+    """,
+    # The causal mask and its fill value were once stored.
+    spare=["h.*.attn.bias", "h.*.attn.masked_bias"],
+    other_heads={"DoubleHeads": "multiple_choice_head.summary.*"},
+    copies={"lm_head.weight": "wte.weight"},
+    untransposed=["blocks.*"],
+)
+register(FAMILY)

@@ -1,0 +1,169 @@
+"""ResNet."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lampjax import nn
+from lampjax.core.storage import TensorLike
+from lampjax.models.heads import Classifier, Labels, as_labels
+from lampjax.models.hub import options
+from lampjax.models.hub.config import MOST_LAYERS
+from lampjax.models.hub.family import Architecture, Family, register, under
+from lampjax.models.hub.weights import places_of
+from lampjax.models.model import Model
+from lampjax.nn.inputs import positive, with_one_batch_axis
+from lampjax.ops import max_pool2d
+from lampjax.params import Module, Params, init
+from lampjax.params.module import describe, map_parameters
+from lampjax.variable import Variable
+
+
+class ConvNorm(Module):
+    """A convolution that keeps the size but for its stride, then BatchNorm."""
+
+    def __init__(self, in_channels: int, out_channels: int, kernel: int, stride: int = 1) -> None:
+        conv = nn.Conv2d(in_channels, out_channels, kernel, stride, kernel // 2, bias=False)
+        start = init.normal((2 / (out_channels * kernel**2)) ** 0.5)
+        self.conv = map_parameters(conv, lambda weight: weight.changed(init=start))
+        self.norm = nn.BatchNorm(out_channels)
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        return self.norm(params, self.conv(params, x))
+
+
+class Block(Module):
+    """relu(shortcut(x) + layers(x)), with a ReLU between the layers."""
+
+    def __init__(
+        self, reads: int, writes: int, stride: int, bottleneck: bool, stride_first: bool
+    ) -> None:
+        if bottleneck:
+            first, second = (stride, 1) if stride_first else (1, stride)
+            self.layers = [
+                ConvNorm(reads, writes // 4, 1, first),
+                ConvNorm(writes // 4, writes // 4, 3, second),
+                ConvNorm(writes // 4, writes, 1),
+            ]
+        else:
+            self.layers = [ConvNorm(reads, writes, 3, stride), ConvNorm(writes, writes, 3)]
+        keeps_shape = reads == writes and stride == 1
+        self.shortcut = None if keeps_shape else ConvNorm(reads, writes, 1, stride)
+
+    def __call__(self, params: Params, x: Variable) -> Variable:
+        y = x
+        for layer in self.layers[:-1]:
+            y = layer(params, y).relu()
+        y = self.layers[-1](params, y)
+        return (y + (x if self.shortcut is None else self.shortcut(params, x))).relu()
+
+
+class ResNet(Model):
+    """An image classifier: images (..., height, width, channels) give logits (..., classes).
+
+    The defaults are ResNet-50's. `classes` is their number or their names, which become
+    `model.labels`; with None there are only `features`, which a call gives for that `task`. Each
+    stage after the first halves the image, and with `downsample_first` so does the first. A
+    bottleneck block strides in its 3 x 3 convolution, or with `stride_first` in the one before it.
+
+    >>> model = lj.models.ResNet(10, depths=[1], widths=[4], stem=4, bottleneck=False)
+    >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((2, 16, 16, 3))).shape
+    (2, 10)
+    """
+
+    tasks = ("classify", "features")
+    reads_text = False
+
+    def __init__(
+        self,
+        classes: Labels | None = 1000,
+        depths: Sequence[int] = (3, 4, 6, 3),
+        widths: Sequence[int] = (256, 512, 1024, 2048),
+        *,
+        bottleneck: bool = True,
+        channels: int = 3,
+        stem: int = 64,
+        downsample_first: bool = False,
+        stride_first: bool = False,
+        task: str = "classify",
+    ) -> None:
+        super().__init__(locals())
+        if len(depths) != len(widths):
+            raise ValueError(f"ResNet needs a width for each depth but got {depths} and {widths}.")
+        self.stem = ConvNorm(channels, stem, 7, 2)
+        self.stages, reads = [], stem
+        for i, (depth, width) in enumerate(zip(depths, widths, strict=True)):
+            blocks = []
+            for j in range(positive(self, "a depth", depth)):
+                stride = 2 if j == 0 and (i > 0 or downsample_first) else 1
+                blocks.append(Block(reads, width, stride, bottleneck, stride_first))
+                reads = width
+            self.stages.append(nn.Sequential(*blocks))
+        self._labels = None if classes is None or task == "features" else as_labels(classes)
+        self.head = None if self._labels is None else Classifier(reads, self._labels)
+
+    @functools.cached_property
+    def task(self) -> str:
+        return "features" if self.head is None else "classify"
+
+    def __call__(self, params: Params, images: TensorLike) -> Variable:
+        if self._task == "features":
+            return self.features(params, images)
+        if self.head is None:
+            raise ValueError(
+                f"{describe(self)} was built or saved without a classifier. Use model.features."
+            )
+        return self.head(params, self.features(params, images))
+
+    def features(self, params: Params, images: TensorLike) -> Variable:
+        """The last stage's output averaged over the image, (..., widths[-1])."""
+        x = self.stem(params, images).relu()
+        x = with_one_batch_axis(lambda x: max_pool2d(x, 3, stride=2, padding=1), x, 3)
+        for stage in self.stages:
+            x = stage(params, x)
+        return x.mean((-3, -2))
+
+
+def _counts(model: ResNet) -> dict[str, Any]:
+    """Each BatchNorm's count of batches, which matters only to one that has no momentum."""
+    places = places_of(model, FAMILY, FAMILY.architecture(model.task).names)
+    norms = (place.tensor for name, place in places.items() if name.endswith(".running_mean"))
+    prefix = FAMILY.prefix_for(model.task)
+    return {prefix + x.replace("running_mean", "num_batches_tracked"): np.array(0) for x in norms}
+
+
+_PAIR = {"conv": "convolution", "norm": "normalization"}
+_BLOCK = under("layers.*", "layer.*", _PAIR) | under("shortcut", "shortcut", _PAIR)
+FAMILY = Family(
+    "resnet",
+    ResNet,
+    options=[
+        options.plain("depths", "depths", lambda c: c.sizes("depths", [3, 4, 6, 3], MOST_LAYERS)),
+        options.plain(
+            "hidden_sizes", "widths", lambda c: c.sizes("hidden_sizes", [256, 512, 1024, 2048])
+        ),
+        options.Option(
+            lambda c: {"bottleneck": c.choice("layer_type", "bottleneck", "basic") != "basic"},
+            lambda given: {"layer_type": "bottleneck" if given["bottleneck"] else "basic"},
+        ),
+        options.size("num_channels", "channels", 3),
+        options.size("embedding_size", "stem", 64),
+        options.flag("downsample_in_first_stage", "downsample_first", False),
+        options.flag("downsample_in_bottleneck", "stride_first", False),
+        options.fixed("hidden_act", "relu"),
+    ],
+    names=under("stem", "embedder.embedder", _PAIR)
+    | under("stages.*.*", "encoder.stages.*.layers.*", _BLOCK),
+    architectures={
+        "classify": Architecture("ResNetForImageClassification", {"head": "classifier.1"}),
+        "features": Architecture("ResNetModel ResNetBackbone"),
+    },
+    prefix="resnet.",
+    harmless="is_decoder out_features out_indices stage_names tie_word_embeddings",
+    spare=["*.normalization.num_batches_tracked"],
+    fillers=_counts,
+    labels="classes",
+)
+register(FAMILY)

@@ -1,0 +1,125 @@
+"""The layers that turn a model's states into the answer to a task."""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax import nn
+from lampjax.core.op import Floats, Mask, op
+from lampjax.core.shapes import at_least
+from lampjax.core.storage import TensorLike
+from lampjax.nn.containers import Stage, run_stage
+from lampjax.nn.inputs import optional
+from lampjax.params import Module, Parameter, Params, init
+from lampjax.variable import Variable
+
+#: A number of classes, or their names.
+Labels: TypeAlias = int | Sequence[str]
+POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+
+
+def as_labels(labels: Labels) -> tuple[str, ...]:
+    if isinstance(labels, str | Set | Mapping):
+        raise TypeError(f"labels is a count, or a list of names in order, but got {labels!r:.80}.")
+    if not hasattr(labels, "__len__"):
+        return tuple(f"LABEL_{i}" for i in range(at_least("labels", labels, 1)))
+    names = tuple(map(str, labels))  # type: ignore[arg-type]
+    at_least("the number of labels", len(names), 1)
+    return names
+
+
+class Classifier(nn.Linear):
+    """A Linear that knows what its outputs are called."""
+
+    def __init__(self, in_features: int, labels: Labels, bias: bool = True) -> None:
+        self.labels = as_labels(labels)
+        super().__init__(in_features, len(self.labels), bias)
+
+
+class Head(Module):
+    """Dropout and a Classifier. With an `activation`, a dense layer comes first."""
+
+    def __init__(
+        self,
+        in_features: int,
+        labels: Labels,
+        dropout: float = 0.0,
+        *,
+        bias: bool = True,
+        activation: Stage | None = None,
+        input_dropout: float = 0.0,
+    ) -> None:
+        self.in_features, self.activation = in_features, activation
+        self.input_dropout = None if activation is None else nn.Dropout(input_dropout)
+        self.dense = None if activation is None else nn.Linear(in_features, in_features)
+        self.dropout = nn.Dropout(dropout)
+        self.out = Classifier(in_features, labels, bias)
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        for stage in (self.input_dropout, self.dense, self.activation, self.dropout):
+            x = x if stage is None else run_stage(stage, params, x)
+        return self.out(params, x)
+
+
+def text_head(task: str, dim: int, labels: Labels | None, dropout: float) -> Module | None:
+    """The usual head for a task, where it has one of its own."""
+    if task == "answer":
+        return Head(dim, ("start", "end"))
+    if task == "embed":
+        return Pooling()
+    return None if labels is None else Head(dim, labels, dropout)
+
+
+class Filler(Module):
+    """The head of a masked language model. If `tied`, its last layer is the table of tokens."""
+
+    def __init__(
+        self, dim: int, vocabulary: int, activation: Stage, eps: float, tied: bool
+    ) -> None:
+        self.dense, self.activation = nn.Linear(dim, dim), activation
+        self.norm = nn.LayerNorm(dim, eps)
+        self.out = None if tied else nn.Linear(dim, vocabulary)
+        self.bias = Parameter((vocabulary,), init=init.zeros) if tied else None
+
+    def __call__(self, params: Params, x: TensorLike, tokens: nn.Embedding) -> Variable:
+        x = self.norm(params, run_stage(self.activation, params, self.dense(params, x)))
+        if self.out is not None:
+            return self.out(params, x)
+        return tokens.attend(params, x) + optional(params, self.bias)
+
+
+class Pooling(Module):
+    """One vector for a text: its states pooled in each of `modes`, joined, and then `layers`."""
+
+    def __init__(self, modes: Sequence[str] = ("mean",), layers: Sequence[Stage] = ()) -> None:
+        self.modes, self.layers = tuple(modes), tuple(layers)
+
+    def __call__(self, params: Params, states: TensorLike, real: TensorLike | None) -> Variable:
+        x = pooled(states, real, self.modes)
+        for layer in self.layers:
+            x = run_stage(layer, params, x)
+        return x
+
+
+@op(name="pool", widen=True)
+def pooled(states: Floats, real: Mask | None, modes: Sequence[str]) -> Array:
+    """states (..., time, dim) pooled over the `real` tokens. A text without any gives zeros."""
+    real = jnp.ones(states.shape[:-1], bool) if real is None else real
+    real, places = real[..., None], real.cumsum(-1)[..., None]
+    count = jnp.maximum(places[..., -1:, :], 1).astype(states.dtype)
+    weights = {
+        "cls": places == 1,
+        "lasttoken": places == places[..., -1:, :],
+        "mean": 1 / count,
+        "mean_sqrt_len_tokens": count**-0.5,
+        "weightedmean": places / (count * (count + 1) / 2),
+    }
+
+    def pool(mode: str) -> Array:
+        if mode == "max":
+            return jnp.where(real.any(-2), jnp.where(real, states, -jnp.inf).max(-2), 0)
+        return (jnp.where(real, states, 0) * weights[mode]).sum(-2)
+
+    return jnp.concatenate([*map(pool, modes)], -1)

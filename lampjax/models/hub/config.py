@@ -1,0 +1,100 @@
+"""Reading a published config so that no option goes unnoticed."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn
+
+# A model is built before its weights are read, which for a damaged number would never end.
+MOST_LAYERS, _MOST_LABELS = 1000, 10**7
+
+
+class Config:
+    """The options in one file. Each must be read, or known not to matter, before `finish`."""
+
+    def __init__(self, where: str, options: Mapping[str, Any]) -> None:
+        self.where, self.options, self.unread = where, options, set(options)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.unread.discard(name)
+        return self.options.get(name, default)
+
+    def choice(self, name: str, *implemented: Any) -> Any:
+        """The option, which must have one of these values. The first is its default."""
+        if (value := self.get(name, implemented[0])) not in implemented:
+            choices = " or ".join(map(repr, implemented))
+            raise ValueError(
+                f"{self.where} sets {name} to {value!r}, which lampjax does not implement. "
+                f"It must be {choices}."
+            )
+        return value
+
+    def size(self, name: str, default: int | None, most: float = math.inf) -> Any:
+        """A positive integer. Null stands for the default."""
+        if (value := self.get(name)) is None:
+            return default
+        if not _is_size(value):
+            self.malformed(name, "a positive integer")
+        if value > most:
+            self.malformed(name, f"at most {most:,}")
+        return value
+
+    def sizes(self, name: str, default: Any, most: float = math.inf) -> list[int]:
+        value = self.get(name, default)
+        if not isinstance(value, list) or not all(map(_is_size, value)):
+            self.malformed(name, "a list of positive integers")
+        if sum(value) > most:
+            self.malformed(name, f"at most {most:,} in all")
+        return value
+
+    def number(self, name: str, default: float | None, most: float = math.inf) -> Any:
+        """A float of at least 0. Null stands for the default."""
+        if (value := self.get(name)) is None:
+            return default
+        if type(value) not in (int, float) or not 0 <= value <= most or math.isinf(value):
+            self.malformed(name, f"a number from 0 to {most}")
+        return float(value)
+
+    def ids(self, name: str) -> tuple[int, ...]:
+        """Tokens, given as one, a list or null."""
+        value = self.get(name)
+        ids = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(type(token) is int for token in ids):
+            self.malformed(name, "a token's id, or a list of them")
+        return tuple(ids)
+
+    def labels(self) -> list[str]:
+        """The names of the classes, in order."""
+        if (names := self.get("id2label")) is None:
+            return [f"LABEL_{i}" for i in range(self.size("num_labels", 2, _MOST_LABELS))]
+        if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
+            self.malformed("id2label", "a name for each class from 0")
+        return [str(names[str(i)]) for i in range(len(names))]
+
+    def inside(self, name: str) -> "Config":
+        """The options nested under `name`, which need a `finish` of their own."""
+        if not isinstance(value := self.get(name) or {}, dict):
+            self.malformed(name, "a JSON object")
+        return Config(f"{self.where}: {name}", value)
+
+    def finish(
+        self, harmless: Collection[str] = (), ignore_options: Collection[str] | None = None
+    ) -> None:
+        """Raises for options that were not read. With `ignore_options`, it offers those."""
+        ignored = {ignore_options} if isinstance(ignore_options, str) else set(ignore_options or ())
+        if unknown := sorted(self.unread - set(harmless) - ignored):
+            found = ", ".join(f"{name}={self.options[name]!r:.60}" for name in unknown)
+            repair = (
+                f" If they do not change what the model computes, pass ignore_options={unknown}."
+            )
+            raise ValueError(
+                f"{self.where} has options that lampjax does not implement: {found}."
+                + ("" if ignore_options is None else repair)
+            )
+
+    def malformed(self, name: str, expected: str) -> NoReturn:
+        value = self.options.get(name)
+        raise ValueError(f"{self.where}: {name} must be {expected} but is {value!r:.60}.")
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and value > 0

@@ -1,0 +1,248 @@
+"""Models and their weights, from checkpoints in the format of the transformers library."""
+
+import os
+from collections.abc import Collection
+from typing import Any, TypeAlias
+
+import jax
+
+from lampjax.core.convert import as_dtype, is_float
+from lampjax.core.keys import check_key
+from lampjax.models.families import BERT, GPT2, ResNet, timm
+from lampjax.models.generation import Decoder
+from lampjax.models.heads import Labels
+from lampjax.models.hub import sentences, special
+from lampjax.models.hub.config import Config
+from lampjax.models.hub.family import FAMILIES, Family, Names, Tensors
+from lampjax.models.hub.options import HARMLESS
+from lampjax.models.hub.source import Source, read_json
+from lampjax.models.hub.weights import Place, Weights, on_devices, places_of
+from lampjax.models.model import LABELLED, Model, notes_of
+from lampjax.params import Registry
+from lampjax.params.module import with_fields
+from lampjax.params.sharding import MeshLike, new_layouts
+
+Where: TypeAlias = str | os.PathLike[str]
+
+
+def load(
+    source: Where,
+    *,
+    task: str | None = None,
+    labels: Labels | None = None,
+    key: jax.Array | None = None,
+    dtype: Any = "float32",
+    revision: str | None = None,
+    mesh: MeshLike | None = None,
+    ignore_options: Collection[str] = (),
+) -> tuple[Any, Registry]:
+    """A model and its weights, from a folder or a Hugging Face name, by default with its own head.
+
+    `task` is "features", "embed", "classify", "tag", "answer", "fill" or "generate". `labels`, a
+    count or names, starts a new head from `key`. `revision` is a branch, tag or commit of the hub.
+    With a `mesh`, each weight is read straight into its shards. A config option that lampjax does
+    not know is an error, unless it is named in `ignore_options`.
+    """
+    checkpoint = Checkpoint(source, revision, ignore_options)
+    task = checkpoint.chosen_task(task, labels, key)
+    model = checkpoint.model(task, labels)
+    if task == "generate" and isinstance(model, Decoder):
+        model = checkpoint.with_rules(model)
+    return model, checkpoint.registry(model, dtype, labels is not None, key, mesh)
+
+
+def gpt2(
+    source: Where,
+    *,
+    dtype: Any = "float32",
+    revision: str | None = None,
+    ignore_options: Collection[str] = (),
+) -> tuple[GPT2, Registry]:
+    """A GPT-2 language model that has no end token of its own."""
+    checkpoint = Checkpoint(source, revision, ignore_options, "gpt2")
+    return (model := checkpoint.model("generate")), checkpoint.registry(model, dtype)
+
+
+def bert(
+    source: Where,
+    *,
+    dtype: Any = "float32",
+    revision: str | None = None,
+    ignore_options: Collection[str] = (),
+) -> tuple[BERT, Registry]:
+    """A BERT's encoder and pooler, without any head."""
+    checkpoint = Checkpoint(source, revision, ignore_options, "bert")
+    return (model := checkpoint.model("features")), checkpoint.registry(model, dtype)
+
+
+def resnet(
+    source: Where,
+    *,
+    dtype: Any = "float32",
+    revision: str | None = None,
+    ignore_options: Collection[str] = (),
+) -> tuple[ResNet, Registry]:
+    """A ResNet classifier. One that was saved without its head has only `model.features`."""
+    checkpoint = Checkpoint(source, revision, ignore_options, "resnet")
+    return (model := checkpoint.model("classify")), checkpoint.registry(model, dtype)
+
+
+def head_names(model: Model, family: Family) -> Names:
+    if model.task == "embed":
+        return sentences.names_of(model.head)
+    return family.architecture(model.task).names
+
+
+class Checkpoint:
+    """One checkpoint on its way in. Its config is checked before any weight is fetched."""
+
+    def __init__(
+        self,
+        source: Where,
+        revision: str | None,
+        ignore_options: Collection[str],
+        model_type: str | None = None,
+    ) -> None:
+        self.source = Source(source, revision)
+        self.ignored = [ignore_options] if isinstance(ignore_options, str) else [*ignore_options]
+        options = read_json(self.source.path("config.json"))
+        self.config = Config(f"{self.source.name}: config.json", options)
+        self.classes = self.config.get("architectures") or []
+        if not isinstance(self.classes, list) or not all(type(x) is str for x in self.classes):
+            self.config.malformed("architectures", "a list of names")
+        self.family = self._family(model_type)
+        self.arguments = self.family.arguments(self.config)
+        self.config.finish({*HARMLESS, *self.family.harmless.split()}, self.ignored)
+        #: The task of its own head, or None for one that lampjax does not have.
+        self.own = self.family.task_of(self.classes)
+
+    def _family(self, wanted: str | None) -> Family:
+        options, name = self.config.options, self.source.name
+        if "model_type" not in options and {"architecture", "pretrained_cfg"} & options.keys():
+            if wanted is not None:
+                raise ValueError(
+                    f"{name} is a checkpoint of timm. Use lj.models.load, or one in the format of "
+                    "transformers, such as 'microsoft/resnet-50'."
+                )
+            return timm.FAMILY
+        found = options.get("model_type", wanted)
+        if wanted not in (None, found):
+            raise ValueError(
+                f"{self.config.where} has model_type {found!r}, not {wanted!r}. For other "
+                "families, use lj.models.load."
+            )
+        if not (families := [x for x in FAMILIES if x.model_type == found]):
+            supported = ", ".join(sorted({x.model_type for x in FAMILIES}))
+            raise ValueError(
+                f"{self.config.where} has model_type {found!r}, a family that lampjax does not "
+                f"support. It supports {supported}, and timm's ResNets."
+            )
+        return next((x for x in families if x.task_of(self.classes)), families[0])
+
+    def chosen_task(self, task: str | None, labels: Labels | None, key: jax.Array | None) -> str:
+        name, tasks = self.source.name, self.family.model.tasks
+        if task is None and labels is not None:
+            task = self.own if self.own in LABELLED else "classify"
+        if task is None and self.own == "features" and "embed" in tasks:
+            task = "embed" if sentences.modules_of(self.source) else None
+        if (task := task or self.own) is None or task not in tasks:
+            has = f"the head of {self.classes[0]}" if task is None else f"no task {task!r}"
+            lacking = ", which lampjax does not implement" if task is None else ""
+            raise ValueError(
+                f"{name} has {has}{lacking}. For {self.family.model_type}, pass one of these as "
+                f"task: {', '.join(map(repr, tasks))}."
+            )
+        if labels is not None and task not in LABELLED:
+            raise ValueError(f'labels are for the tasks "classify" and "tag", not for {task!r}.')
+        if task in LABELLED and labels is None and task != self.own:
+            raise ValueError(
+                f"{name} has no head for the task {task!r}. To start one, pass labels= (a count "
+                "or names) and key=jax.random.key(...)."
+            )
+        if labels is not None and key is None:
+            raise ValueError(
+                "labels start a new head, which needs key=jax.random.key(...). For the "
+                "checkpoint's own head, leave them out."
+            )
+        return task
+
+    def model(self, task: str, labels: Labels | None = None) -> Any:
+        files, head = {"config.json": self.config.options}, None
+        tensors: Tensors = {}
+        if labels is None and task == self.own and task in LABELLED:
+            labels = (
+                timm.labels(self.config) if self.family is timm.FAMILY else self.config.labels()
+            )
+        if task == "embed":
+            head, tensors = sentences.read_pooling(self.source, self.ignored)
+            found = {name: self.source.optional(name) for name in sentences.KEPT}
+            files |= {name: read_json(path) for name, path in found.items() if path}
+        tensors = self.source.arrays() | dict(tensors)
+        self.weights = Weights(self.source.name, tensors, self.family)
+        arguments = {self.family.labels: None} if task == "classify" else {}
+        arguments |= self.arguments | self.family.inspect(self.weights.tensors)
+        model = self.family.built(arguments, task, labels)
+        notes = notes_of(model)
+        notes.source, notes.revision = self.source.name, self.source.revision
+        if self.family is not timm.FAMILY:
+            notes.model_type, notes.files = self.family.model_type, files
+        return model if head is None else with_fields(model, head=head)
+
+    def with_rules(self, model: Any) -> Any:
+        path = self.source.optional(special.FILE)
+        options = special.generation_options(self.config.options, read_json(path) if path else None)
+        notes_of(model).files[special.FILE] = options
+        config = Config(f"{self.source.name}: {special.FILE if path else 'config.json'}", options)
+        fields: dict[str, Any] = {"rules": special.rules_of(config, model.vocabulary, self.ignored)}
+        if hasattr(model, "start_id") and (start := config.ids("decoder_start_token_id")):
+            fields["start_id"] = start[0]
+        return with_fields(model, **fields)
+
+    def registry(
+        self,
+        model: Model,
+        dtype: Any,
+        has_new_labels: bool = False,
+        key: jax.Array | None = None,
+        mesh: MeshLike | None = None,
+    ) -> Registry:
+        if not is_float(dtype := as_dtype(dtype)):
+            raise TypeError(f"weights are loaded in a float dtype, not in {dtype}.")
+        declared = model.parameters()
+        places = places_of(model, self.family, head_names(model, self.family))
+        fresh = notes_of(model).fresh = self._fresh(model.task, places, has_new_labels)
+        if fresh and key is None:
+            raise ValueError(
+                f"{self.source.name} has no head for the task {model.task!r}. To start one, load "
+                "it with key=jax.random.key(...)."
+            )
+        stored = {name: place for name, place in places.items() if name not in fresh}
+        described = f"the {type(model).__name__} that its config.json describes"
+        views = self.weights.views(stored, self._spare(model, fresh), described)
+        layouts = new_layouts(mesh, {name: x.shape for name, x in declared.items()})
+        arrays = {name: on_devices(name, x, dtype, layouts.get(name)) for name, x in views.items()}
+        for name in fresh:
+            # A head is there to be trained, which half precision is too coarse for.
+            wide = jax.numpy.promote_types(dtype, "float32")
+            arrays[name] = declared[name].draw(check_key(key), name, wide, layouts.get(name))
+        return Registry.from_entries(
+            (declared[name].entry(name, x.dtype.name), x) for name, x in arrays.items()
+        )
+
+    def _fresh(self, task: str, places: dict[str, Place], has_new_labels: bool) -> tuple[str, ...]:
+        """The entries of a new head, with the pooler that it reads if the checkpoint has none."""
+        head = [name for name, place in places.items() if place.is_head]
+        absent = [name for name, x in places.items() if x.tensor not in self.weights.tensors]
+        is_stored = task in (self.own, "embed") or not {*head} & {*absent}
+        if is_stored and not has_new_labels:
+            return ()
+        return (*head, *(name for name in absent if name.startswith("pooler.")))
+
+    def _spare(self, model: Model, fresh: Collection[str]) -> list[str]:
+        """Patterns for the tensors that may be left over, such as those of an unwanted head."""
+        heads = self.family.architectures
+        # Checkpoints of other classes often hold the head of their pretraining as well.
+        unwanted = {self.own, "fill"} - ({model.task} if not fresh else set())
+        layers = [x for task in heads.keys() & unwanted for x in heads[task].names.values()]
+        others = [x for kind, x in self.family.other_heads.items() if kind in str(self.classes)]
+        return [*self.family.spare, *others, *layers, *(f"{layer}.*" for layer in layers)]

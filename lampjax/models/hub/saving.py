@@ -1,0 +1,251 @@
+"""Writing a model as transformers does."""
+
+import collections
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax import nn
+from lampjax.core.errors import ShapeError
+from lampjax.io import container
+from lampjax.io.files import PathLike, as_path, on_host, replacing
+from lampjax.models.hub import sentences, special
+from lampjax.models.hub.config import Config
+from lampjax.models.hub.family import FAMILIES, Family, Tensors
+from lampjax.models.hub.loading import head_names
+from lampjax.models.hub.source import ADAPTER_CONFIG, INDEX, WEIGHTS
+from lampjax.models.hub.weights import Place, full_name, joined, places_of
+from lampjax.models.model import LABELLED, Model, notes_of
+from lampjax.params import Module, Parameter, Registry
+from lampjax.params.fields import identity
+from lampjax.params.module import children, describe, fields_of, path_of, walk, with_fields
+
+#: Each file is put together in memory, so a large model is written as several.
+SHARD_BYTES = 2 * 10**9
+_OUTDATED = "_num_labels id2label label2id num_labels rope_parameters transformers_version"
+# These fields affect only training or generation, which a changed model may well do differently.
+_NOT_COMPARED = ("dropout", "labels", "rules", "start_id")
+
+
+def save(folder: PathLike, model: Module, params: Registry) -> None:
+    """Writes config.json and the weights, in their dtypes, for `load` and for transformers.
+
+    A LoRA is folded into its weights, which are then written in float32. To keep it apart, use
+    `save_adapter`. Other files in the folder, such as a tokenizer's, stay.
+    """
+    target = as_path(folder)
+    model, params = checked(model, params, "save")
+    if (target / ADAPTER_CONFIG).exists():
+        raise FileExistsError(
+            f"{target} holds an adapter, which transformers would add to the model. Save the model "
+            "in another folder."
+        )
+    labels = model.labels
+    model, params = folded(model, params, adapted_layers(model))
+    family = family_of(model)
+    arrays, prefix = params.arrays(), family.prefix_for(model.task)
+    tensors: dict[str, list[tuple[Place, str]]] = collections.defaultdict(list)
+    for name, place in places_of(model, family, head_names(model, family)).items():
+        tensors[full_name(place, prefix)].append((place, name))
+    dtype = jnp.result_type(*arrays.values())
+    files = _files(model, family, labels, dtype.name)
+    shards = _shards({k: sum(arrays[name].nbytes for _, name in x) for k, x in tensors.items()})
+    fillers = {
+        name: x.astype(dtype) if x.dtype.kind == "f" else x
+        for name, x in family.fillers(model).items()
+    }
+    if WEIGHTS not in shards:
+        own = {name: file for file, names in shards.items() if "/" not in file for name in names}
+        where = own | dict.fromkeys(fillers, next(iter(shards)))
+        total = sum(x.nbytes for x in (*arrays.values(), *fillers.values()))
+        files[INDEX] = {"metadata": {"total_size": total}, "weight_map": where}
+
+    def contents() -> Iterator[tuple[str, Tensors]]:
+        for i, (file, names) in enumerate(shards.items()):
+            yield (
+                file,
+                {
+                    name.rpartition("/")[2]: joined(
+                        (p, on_host(arrays[x], x)) for p, x in tensors[name]
+                    )
+                    for name in names
+                }
+                | ({} if i else fillers),
+            )
+
+    write_folder(target, contents(), files)
+    # Weights of an earlier save that was split otherwise could be taken for these.
+    for path in target.iterdir() if jax.process_index() == 0 else ():
+        is_weights = path.name in (WEIGHTS, INDEX) or re.fullmatch(
+            r"model-\d+-of-\d+\.safetensors", path.name
+        )
+        if is_weights and path.name not in {*shards, *files}:
+            path.unlink()
+
+
+def write_folder(
+    folder: Path, weights: Iterator[tuple[str, Tensors]], files: Mapping[str, Any]
+) -> None:
+    """No file is replaced until all are written. Every process calls it; the first writes."""
+    texts = {name: json.dumps(x, indent=2, default=_plain) + "\n" for name, x in files.items()}
+    if jax.process_index() != 0:
+        collections.deque(weights, 0)  # The first needs the others, to gather the weights.
+        return
+    with contextlib.ExitStack() as stack:
+
+        def scratch(name: str) -> Path:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            return stack.enter_context(replacing(folder / name))
+
+        for name, text in texts.items():
+            scratch(name).write_text(text, encoding="utf-8")
+        for name, tensors in weights:
+            container.write(scratch(name), tensors, {"format": "pt"})
+
+
+def checked(model: Module, params: Registry, caller: str) -> tuple[Model, Registry]:
+    """The two, as if the model stood alone and not inside another."""
+    if not isinstance(model, Model):
+        got = describe(model) if isinstance(model, Module) else type(model).__name__
+        raise TypeError(
+            f"{caller} takes a model of lj.models, and then its params, but got {got}. Pass the "
+            "part that is one, or use lj.io.save."
+        )
+    if not isinstance(params, Registry):
+        repair = " Pass state.params." if hasattr(params, "params") else ""
+        raise TypeError(f"{caller} takes a Registry but got {type(params).__name__}.{repair}")
+    if path_of(model):
+        is_whole = next(iter(model.parameters())) in params
+        model, params = with_fields(model), params.under(path_of(model)) if is_whole else params
+    declared = model.parameters()
+    for name in sorted(declared.keys() ^ set(params)):
+        lack = "the params lack" if name in declared else f"{describe(model)} lacks"
+        raise KeyError(f"{caller} takes a model and its own params, but {lack} {name}.")
+    for name, x in params.arrays().items():
+        if np.shape(x) != params[declared[name]].shape:
+            raise ShapeError(f"{name} has shape {np.shape(x)}, not {declared[name].shape}.")
+    return model, params
+
+
+def adapted_layers(model: Module) -> dict[str, nn.LoRA]:
+    return {path: layer for path, layer in walk(model) if isinstance(layer, nn.LoRA)}
+
+
+def folded(model: Any, params: Registry, layers: Mapping[str, nn.LoRA]) -> tuple[Any, Registry]:
+    """Without those LoRAs. In half precision, much of an update would be rounded away."""
+    if not layers:
+        return model, params
+    plain = model.replace(list(layers), unadapted)
+    arrays = params.arrays()
+    for path, layer in layers.items():
+        own = params.under(path)
+        own = own.astype(jnp.result_type("float32", *own.arrays().values()))
+        arrays[f"{path}.weight"] = nn.LoRA.fold(with_fields(layer), own).arrays()["weight"]
+    return plain, Registry.from_entries(
+        (params.entry(name)._replace(dtype=arrays[name].dtype.name), arrays[name])
+        for name in plain.parameters()
+    )
+
+
+def unadapted(layer: nn.LoRA) -> nn.Linear:
+    linear = nn.Linear(layer.in_features, layer.out_features)
+    return with_fields(linear, weight=layer.weight, bias=layer.bias)
+
+
+def family_of(model: Model) -> Family:
+    """The family whose config can describe `model`, so that transformers computes the same."""
+    families = [family for family in FAMILIES if family.model is type(model)]
+    own = [family for family in families if family.model_type == notes_of(model).model_type]
+    differences = []
+    for family in own or families:
+        arguments = notes_of(model).arguments
+        written = json.loads(json.dumps(family.config(arguments), default=_plain))
+        decided = {name: arguments[name] for name in family.inspect({})}
+        read = family.arguments(Config("its config.json", written)) | decided
+        labels = model.labels and len(model.labels)
+        rebuilt = family.built(read | {family.labels: None} if labels else read, model.task, labels)
+        if model.task == "embed":
+            rebuilt = with_fields(rebuilt, head=model.head)
+        if (difference := _difference(model, rebuilt)) is None:
+            return family
+        differences.append(difference)
+    reason = f"no config describes {differences[0]}" if differences else "it is of no family"
+    raise ValueError(
+        f"{describe(model)} cannot be saved for transformers, which would compute something else: "
+        f"{reason}. To keep a changed model, use lj.io.save."
+    )
+
+
+def _difference(model: Module, rebuilt: Module) -> str | None:
+    ours, theirs = ({"": x} | dict(walk(x)) for x in (model, rebuilt))
+    for path in ours | theirs:
+        if path not in ours or path not in theirs or _facts(ours[path]) != _facts(theirs[path]):
+            return f"its {path}" if path else "its settings"
+    return None
+
+
+def _facts(x: Module | Parameter) -> Any:
+    if isinstance(x, Parameter):
+        return x.name, x.stored_shape
+    if isinstance(x, nn.Dropout):
+        return None
+    parts = {path.removeprefix(path_of(x)).lstrip(".").split(".")[0] for path, _ in children(x)}
+    settings = {
+        name: value
+        for name, value in fields_of(x).items()
+        if name not in (*parts, *_NOT_COMPARED, x._unnamed_field) and not name.startswith("_")
+    }
+    return type(x).__call__, identity(dict(sorted(settings.items())))
+
+
+def _files(
+    model: Model, family: Family, labels: tuple[str, ...] | None, dtype: str
+) -> dict[str, Any]:
+    notes = notes_of(model)
+    files = dict(notes.files)
+    # Left out, these would be the ids of some other vocabulary.
+    original = files.get("config.json", {"bos_token_id": None, "eos_token_id": None})
+    outdated = _OUTDATED.split() + ["problem_type"] * bool(notes.fresh)
+    config = {key: value for key, value in original.items() if key not in outdated}
+    config |= family.config(notes.arguments) | {
+        "model_type": family.model_type,
+        "architectures": family.architecture(model.task).classes.split()[:1],
+        "dtype": dtype,
+        "torch_dtype": dtype,
+    }
+    if model.task in LABELLED and labels is not None:
+        config["id2label"] = dict(enumerate(labels))
+        config["label2id"] = {name: i for i, name in enumerate(labels)}
+    if model.task == "generate":
+        files[special.FILE] = special.generation_options(config, files.get(special.FILE))
+    if model.task == "embed":
+        files |= sentences.files_of(model.head, model.tokens.dim)  # type: ignore[attr-defined]
+    return files | {"config.json": config}
+
+
+def _shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:
+    """The tensors of each file, given their bytes. Those named with a folder go into that."""
+    parts: list[list[str]] = [[]]
+    apart, filled = collections.defaultdict(list), 0
+    for name, size in sizes.items():
+        if "/" in name:
+            apart[f"{name.partition('/')[0]}/{WEIGHTS}"].append(name)
+            continue
+        if parts[-1] and filled + size > SHARD_BYTES:
+            parts, filled = [*parts, []], 0
+        parts[-1].append(name)
+        filled += size
+    names = [f"model-{i:05}-of-{len(parts):05}.safetensors" for i in range(1, len(parts) + 1)]
+    return dict(zip(names if len(parts) > 1 else [WEIGHTS], parts, strict=True)) | apart
+
+
+def _plain(x: Any) -> Any:
+    """For sizes that were given as NumPy's numbers."""
+    return np.asarray(x).tolist()

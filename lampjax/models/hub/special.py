@@ -1,0 +1,65 @@
+"""The special tokens of a checkpoint: those that end a text, and those forced or suppressed."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from lampjax.models.generation import Rules
+from lampjax.models.hub.config import Config
+from lampjax.models.hub.options import GENERATION
+
+FILE = "generation_config.json"
+# Where there is a file for generation, config.json supplies only these, if the file lacks them.
+_FALLBACKS = ("eos_token_id", "decoder_start_token_id", "forced_decoder_ids")
+
+
+def generation_options(config: Mapping[str, Any], own: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The contents of the file for generation, which is `own` if the checkpoint has one."""
+    keys = GENERATION.split() if own is None else _FALLBACKS
+    given = {key: value for key, value in (own or {}).items() if value is not None}
+    return {key: config[key] for key in keys if config.get(key) is not None} | given
+
+
+def rules_of(config: Config, vocabulary: int, ignore_options: Collection[str]) -> Rules:
+    def possible(*ids: int) -> tuple[int, ...]:
+        return tuple(token for token in ids if 0 <= token < vocabulary)
+
+    def forced(name: str) -> int | None:
+        if (ids := config.ids(name)) != possible(*ids) or len(ids) > 1:
+            config.malformed(name, f"one token out of {vocabulary}")
+        return ids[0] if ids else None
+
+    stop_ids = possible(*config.ids("eos_token_id"))
+    words = [] if "bad_words_ids" in ignore_options else config.get("bad_words_ids", [])
+    if not isinstance(words, list) or not all(isinstance(w, list) and len(w) == 1 for w in words):
+        config.malformed("bad_words_ids", "a list of single tokens, or be in ignore_options,")
+    banned = [token for (token,) in words if token not in stop_ids]
+    languages = config.inside("lang_to_id").options.values()
+    return Rules(
+        stop_ids,
+        possible(*config.ids("suppress_tokens"), *banned),
+        possible(*config.ids("begin_suppress_tokens")),
+        forced("forced_bos_token_id"),
+        forced("forced_eos_token_id"),
+        _opening(config),
+        tuple(sorted(possible(*languages))),
+    )
+
+
+def _opening(config: Config) -> tuple[int | None, ...]:
+    """Whisper's tokens after the first: the language, the task, and that it writes no times."""
+    languages, tasks = (config.inside(name).options for name in ("lang_to_id", "task_to_id"))
+    language, task = config.get("language"), config.get("task")
+    pairs = config.get("forced_decoder_ids", []) if language is None and task is None else []
+    if not isinstance(pairs, list) or not all(
+        isinstance(pair, list) and len(pair) == 2 and pair[0] == i
+        for i, pair in enumerate(pairs, 1)
+    ):
+        config.malformed("forced_decoder_ids", "pairs of a place and a token, for places from 1")
+    tokens: list[int | None] = [token for _, token in pairs] or [None]
+    if language is not None:
+        # The names of languages are the tokenizer's to know. Such a one is detected instead.
+        tokens[0] = languages.get(language, languages.get(f"<|{language}|>"))
+    if task is not None or (language is not None and tasks):
+        tokens.append(tasks[config.choice("task", *dict.fromkeys(["transcribe", *tasks]))])
+    tokens += [token for token in config.ids("no_timestamps_token_id") if token != tokens[-1]]
+    return tuple(x for i, x in enumerate(tokens) if x is not None or (i == 0 and languages))

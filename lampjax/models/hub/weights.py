@@ -1,0 +1,165 @@
+"""Where each entry lies in a checkpoint's tensors, and moving it out of there and back."""
+
+import collections
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpy.typing as npt
+from jax.sharding import NamedSharding
+
+from lampjax import nn
+from lampjax.core.convert import is_float
+from lampjax.core.errors import ShapeError
+from lampjax.core.shapes import Shape
+from lampjax.io.files import copied, pieces
+from lampjax.models.hub.family import Family, Names, Tensors
+from lampjax.params import Module
+from lampjax.params.globs import matches
+from lampjax.params.module import describe, walk
+
+_OLD_ENDINGS = {"gamma": "weight", "beta": "bias"}
+_LISTED = 12
+
+
+class Place(NamedTuple):
+    """An entry is `tensor.transpose(axes)[..., part]`, where that whole has `shape`."""
+
+    tensor: str
+    axes: tuple[int, ...]
+    shape: Shape
+    part: slice
+    is_head: bool
+
+    @property
+    def stored_shape(self) -> Shape:
+        return tuple(self.shape[i] for i in np.argsort(self.axes))
+
+
+def places_of(model: Module, family: Family, head: Names) -> dict[str, Place]:
+    """By the names of the entries. A LoRA's factors have no place."""
+    rules = [(_pattern(ours), theirs) for ours, theirs in {**head, **family.names}.items()]
+    layers, fused = dict(walk(model)), collections.defaultdict(list)
+    for name, declared in model.parameters().items():
+        layer, _, ending = name.rpartition(".")
+        if ending in ("lora_a", "lora_b"):
+            continue
+        found = next(_renamed(rules, name), None) or next(_renamed(rules, layer, ending), None)
+        if found is None or declared.stack:
+            raise ValueError(
+                f"{describe(model)} has an entry {name}, for which a checkpoint of "
+                f"{family.model_type} has no place. To keep a changed model, use lj.io.save."
+            )
+        axes = tuple(range(len(declared.shape)))
+        is_matrix = ending == "weight" and len(axes) > 1
+        is_kept = any(matches(layer, glob) for glob in family.untransposed)
+        if is_matrix and not is_kept and not isinstance(layers.get(layer), nn.Embedding):
+            axes = (*axes[2:], 1, 0)  # PyTorch has (out, in, *kernel).
+        fused[found[1]].append((found[0], name, axes, declared.shape))
+    places = {}
+    for tensor, parts in fused.items():
+        start, total = 0, sum(shape[-1] for *_, shape in parts)
+        for rule, name, axes, shape in sorted(parts):
+            part = slice(start, start := start + shape[-1])
+            places[name] = Place(tensor, axes, (*shape[:-1], total), part, rule < len(head))
+    return places
+
+
+def _pattern(ours: str) -> re.Pattern[str]:
+    return re.compile(re.escape(ours).replace(r"\*", r"(\d+)"))
+
+
+def _renamed(
+    rules: Sequence[tuple[re.Pattern[str], str]], name: str, *ending: str
+) -> Iterator[tuple[int, str]]:
+    for i, (ours, theirs) in enumerate(rules):
+        if match := ours.fullmatch(name):
+            yield i, ".".join([theirs.replace("*", "{}").format(*match.groups()), *ending])
+
+
+def full_name(place: Place, prefix: str) -> str:
+    return place.tensor if place.is_head else prefix + place.tensor
+
+
+def joined(parts: Iterable[tuple[Place, npt.NDArray[Any]]]) -> npt.NDArray[Any]:
+    """The tensor that holds these entries, in the widest of their dtypes."""
+    places, arrays = zip(*parts, strict=True)
+    whole = np.empty(places[0].stored_shape, jax.numpy.result_type(*(x.dtype for x in arrays)))
+    for place, array in zip(places, arrays, strict=True):
+        whole.transpose(place.axes)[..., place.part] = array
+    return whole
+
+
+def are_equal(a: npt.NDArray[Any], b: npt.NDArray[Any]) -> bool:
+    return a.shape == b.shape and all(np.array_equal(a[part], b[part]) for part in pieces(a, b))
+
+
+class Weights:
+    """The tensors of a checkpoint, without the base model's prefix, on their way to a model."""
+
+    def __init__(self, source: str, tensors: Tensors, family: Family) -> None:
+        self.source, self._copies = source, family.copies
+        self.tensors: dict[str, npt.NDArray[Any]] = {}
+        self._published: dict[str, str] = {}
+        for published, array in tensors.items():
+            stem, dot, ending = family.unprefixed(published).rpartition(".")
+            name = stem + dot + _OLD_ENDINGS.get(ending, ending)
+            if (other := self._published.setdefault(name, published)) != published:
+                raise ValueError(f"{source} has one weight twice: {other} and {published}.")
+            self.tensors[name] = array
+
+    def views(self, places: Mapping[str, Place], spare: Collection[str], model: str) -> Tensors:
+        """The entries, still in their files. Each tensor is used, a copy, or matched by `spare`."""
+        used, left = {place.tensor for place in places.values()}, dict(self.tensors)
+        for copy, original in self._copies.items():
+            if copy in left and copy not in used and original in used and original not in left:
+                left[original] = left.pop(copy)
+        views, problems, misshapen = {}, [], False
+        for name, place in places.items():
+            published = self._published.get(place.tensor, place.tensor)
+            if (array := left.get(place.tensor)) is None:
+                problems.append(f"{published} is missing")
+            elif not is_float(array.dtype) or array.dtype.itemsize < 2:
+                problems.append(f"{published} is quantised, to {array.dtype}")
+            elif array.shape != place.stored_shape:
+                misshapen = True
+                problems.append(f"{published} has shape {array.shape}, not {place.stored_shape}")
+            else:
+                views[name] = array.transpose(place.axes)[..., place.part]
+        for name, array in left.items():
+            if name in used or any(matches(name, glob) for glob in spare):
+                continue
+            if (tied := left.get(self._copies.get(name, ""))) is None:
+                problems.append(f"{self._published[name]} has no place in the model")
+            elif not are_equal(array, tied):
+                problems.append(
+                    f"{name} differs from {self._copies[name]}, to which it is tied: set "
+                    "tie_word_embeddings to false"
+                )
+        if problems := list(dict.fromkeys(problems)):
+            more = [f"and {len(problems) - _LISTED} more"] if len(problems) > _LISTED else []
+            raise (ShapeError if misshapen else ValueError)(
+                f"the weights of {self.source} do not fit {model}:\n  "
+                + "\n  ".join(problems[:_LISTED] + more)
+            )
+        return views
+
+
+def on_devices(
+    name: str, view: npt.NDArray[Any], dtype: np.dtype[Any], sharding: NamedSharding | None
+) -> jax.Array:
+    """A copy of `view`. On a CPU it may be NumPy's memory, which must not be the file's."""
+
+    def converted(part: npt.NDArray[Any]) -> npt.NDArray[Any]:
+        with np.errstate(over="ignore"):
+            array = copied(part, dtype)
+        overflows = (np.isinf(array[at]) & ~np.isinf(part[at]) for at in pieces(part))
+        if dtype == np.float16 and part.dtype != dtype and any(map(np.any, overflows)):
+            raise ValueError(f'{name} holds numbers too large for float16. Use dtype="bfloat16".')
+        return array
+
+    if sharding is None:
+        return jax.device_put(converted(view))
+    return jax.make_array_from_callback(view.shape, sharding, lambda at: converted(view[at]))

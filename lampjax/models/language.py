@@ -1,0 +1,271 @@
+"""Models that predict the next token: with a decoder alone, or with an encoder before it."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax import nn
+from lampjax.core.errors import ShapeError
+from lampjax.core.storage import TensorLike
+from lampjax.models.generation import Decoder, EncoderDecoder
+from lampjax.models.heads import Head, Labels, pooled, text_head
+from lampjax.models.model import Model
+from lampjax.models.stack import Caches, Stack, check_batch
+from lampjax.models.text import as_ids, checked_against, like_ids, over_keys, real_tokens
+from lampjax.nn.inputs import optional
+from lampjax.ops import linear_cross_entropy, softmax_cross_entropy, where
+from lampjax.params import Module, Params
+from lampjax.params.module import describe
+from lampjax.variable import Variable
+
+Batch: TypeAlias = int | Sequence[int]
+
+
+class LanguageModel(Model, Decoder):
+    """Its output layer is its `head`, or where that is None, the table of `tokens`."""
+
+    tokens: nn.Embedding
+    pad_id: int | None
+    #: What the states are multiplied by before the output layer.
+    output_scale = 1.0
+
+    def logits(self, params: Params, features: TensorLike) -> Variable:
+        """The output layer alone."""
+        features = self._for_output(features)
+        return (self.tokens.attend if self.head is None else self.head)(params, features)
+
+    def decode(
+        self, params: Params, ids: TensorLike, cache: Any, *args: Any, **kwargs: Any
+    ) -> tuple[Variable, Caches]:
+        """The logits for the next ids (..., time), and the cache after them. See `advance`."""
+        features, cache = self.advance(params, ids, cache, *args, **kwargs)
+        return self.logits(params, features), cache
+
+    def next_logits(
+        self, params: Params, ids: TensorLike, cache: Any, *context: Any, mask: TensorLike
+    ) -> tuple[Variable, Caches]:
+        features, cache = self.advance(params, ids, cache, *context, mask=mask)
+        return self.logits(params, features[..., -1, :]), cache
+
+    @abc.abstractmethod
+    def advance(self, *args: Any, **kwargs: Any) -> tuple[Variable, Caches]: ...
+
+    def _for_output(self, features: Any) -> Any:
+        if self._task != "generate":
+            raise ValueError(
+                f"{describe(self)} has a head for the task {self._task!r}, which predicts no "
+                'tokens. Load or build it with task="generate".'
+            )
+        return features if self.output_scale == 1 else self.output_scale * features
+
+    def _to_score(self, ids: TensorLike) -> Variable:
+        ids = as_ids(self, ids)
+        if ids.shape[-1] < 2:
+            raise ShapeError(
+                f"{describe(self)} scores each token from those before it, so its loss needs at "
+                f"least two, but got shape {ids.shape}."
+            )
+        return ids
+
+    def _loss(
+        self, params: Params, features: Variable, ids: Variable, reduction: str, **flags: Any
+    ) -> Variable:
+        """The cross-entropy of ids[1:], where all the `flags` are set, from those features."""
+        targets = ids[..., 1:].astype(int)
+        for name, given in flags.items():
+            if given is not None:
+                wanted = like_ids(self, name, given, ids)[..., 1:]
+                features = checked_against(features, wanted, name)
+                targets = where(wanted != 0, targets, -100)
+        if self.head is not None and type(self.head) is not nn.Linear:
+            logits = self.logits(params, features).astype(jnp.promote_types(features.dtype, "f4"))
+            return softmax_cross_entropy(logits, targets, reduction=reduction)
+        features, head = self._for_output(features), self.head
+        weight = params[(head or self.tokens).weight]
+        bias = None if head is None else optional(params, head.bias)
+        return linear_cross_entropy(
+            features, weight, targets, bias, transposed=head is None, reduction=reduction
+        )
+
+
+class CausalModel(LanguageModel):
+    """ids (..., time) give next-token logits (..., time, vocabulary), or another task's result.
+
+    `mask` is true, or 1, for real tokens. Padding, on either side, changes no real token's result.
+    A classifier reads the last token that is neither masked nor the `pad_id`.
+    """
+
+    tasks = ("generate", "features", "embed", "classify", "tag", "answer")
+    #: Whether the blocks take the positions, as rotary attention does.
+    blocks_take_positions: ClassVar[bool] = False
+    blocks: Sequence[nn.TransformerBlock]
+    norm: Any
+
+    def __call__(self, params: Params, ids: TensorLike, mask: TensorLike | None = None) -> Variable:
+        states = self.features(params, ids, mask)
+        if self._task == "generate":
+            return self.logits(params, states)
+        ids = as_ids(self, ids)
+        real = real_tokens(self, mask, ids)
+        if self._task == "classify":
+            last = jnp.ones(ids.shape, bool) if real is None else real
+            last = last if self.pad_id is None else (ids != self.pad_id) & last
+            states = pooled(states, last, ["lasttoken"])
+        return self._output(params, states, real)
+
+    def features(self, params: Params, ids: TensorLike, mask: TensorLike | None = None) -> Variable:
+        """The last hidden states, (..., time, dim)."""
+        ids = as_ids(self, ids, self.max_length)
+        real = real_tokens(self, mask, ids)
+        positions: TensorLike = np.arange(ids.shape[-1])
+        if real is not None:
+            positions = jnp.maximum(real.value.cumsum(-1) - 1, 0)
+        x = checked_against(self.embed(params, ids, positions), mask)
+        placed = {"positions": positions} if self.blocks_take_positions else {}
+        for block in self.blocks:
+            x = block(params, x, None, mask=over_keys(real), causal=True, **placed)
+        return self.norm(params, x)
+
+    def loss(
+        self,
+        params: Params,
+        ids: TensorLike,
+        mask: TensorLike | None = None,
+        *,
+        scored: TensorLike | None = None,
+        reduction: str = "mean",
+    ) -> Variable:
+        """The cross-entropy of each real token after the first, without holding all the logits.
+
+        Nothing is shifted by the caller. `scored`, in the shape of `ids`, marks the tokens that
+        count, such as those of a reply.
+        """
+        ids = self._to_score(ids)
+        before = None if mask is None else like_ids(self, "mask", mask, ids)[..., :-1]
+        features = self.features(params, ids[..., :-1], before)
+        real = real_tokens(self, mask, ids)
+        follows = None if real is None else jnp.roll(real.value, 1, -1)
+        return self._loss(params, features, ids, reduction, mask=mask, scored=scored, after=follows)
+
+    def init_cache(self, batch: Batch, length: int, dtype: Any = "float32") -> Caches:
+        """Empty caches for `decode`, with room for `length` tokens."""
+        return tuple(block.init_cache(batch, length, dtype) for block in self.blocks)
+
+    def advance(
+        self, params: Params, ids: TensorLike, cache: Caches, mask: TensorLike | None = None
+    ) -> tuple[Variable, Caches]:
+        """`decode`, giving features. The cache remembers which ids `mask` marks as real."""
+        ids = as_ids(self, ids, self.max_length)
+        check_batch(self, ids, cache)
+        real = real_tokens(self, mask, ids)
+        positions = cache[0].positions(jnp.ones(ids.shape, bool) if real is None else real.value)
+        x, after = checked_against(self.embed(params, ids, positions), mask), []
+        for block, before in zip(self.blocks, cache, strict=True):
+            x, filled = block.decode(params, x, before, mask=over_keys(real))
+            after.append(filled)
+        return self.norm(params, x), tuple(after)
+
+    def embed(self, params: Params, ids: Variable, positions: TensorLike) -> Variable:
+        """The input of the first block."""
+        return self.tokens(params, ids)
+
+    def new_head(
+        self, dim: int, labels: Labels | None, tied: bool, dropout: float
+    ) -> Module | None:
+        """The head for this model's task. `dropout` is that of tagging."""
+        if self._task == "generate":
+            return None if tied else nn.Linear(dim, self.vocabulary, bias=False)
+        if self._task == "classify" and labels is not None:
+            return Head(dim, labels, bias=False)
+        return text_head(self._task, dim, labels, dropout)
+
+
+class SequenceToSequence(LanguageModel, EncoderDecoder):
+    """A source and decoder_ids (..., time) give next-token logits (..., time, vocabulary).
+
+    `decoder_ids` begin with the start token. `mask` is true, or 1, for the source's real tokens.
+    """
+
+    tasks = ("generate", "features")
+    decoder: Stack
+
+    def __call__(
+        self,
+        params: Params,
+        source: TensorLike,
+        decoder_ids: TensorLike,
+        mask: TensorLike | None = None,
+    ) -> Variable:
+        states = self.features(params, source, decoder_ids, mask)
+        return self.logits(params, states) if self._task == "generate" else states
+
+    @abc.abstractmethod
+    def encode(
+        self, params: Params, source: TensorLike, mask: TensorLike | None = None
+    ) -> Variable:
+        """The encoder's last hidden states."""
+
+    def features(
+        self,
+        params: Params,
+        source: TensorLike,
+        decoder_ids: TensorLike,
+        mask: TensorLike | None = None,
+    ) -> Variable:
+        """The decoder's last hidden states, (..., time, dim)."""
+        x = self.tokens(params, as_ids(self, decoder_ids, self.max_length))
+        states = self.encode(params, source, mask)
+        return self.decoder(params, x, states, context_mask=_over_source(mask))
+
+    def loss(
+        self,
+        params: Params,
+        source: TensorLike,
+        decoder_ids: TensorLike,
+        mask: TensorLike | None = None,
+        *,
+        scored: TensorLike | None = None,
+        reduction: str = "mean",
+    ) -> Variable:
+        """The cross-entropy of the `decoder_ids` after the start token, a tile of logits at a time.
+
+        `scored`, in their shape, marks those that count. By default all do but the padding.
+        """
+        ids = self._to_score(decoder_ids)
+        if scored is None and self.pad_id is not None:
+            is_pad = ids.value == self.pad_id
+            # Where the end token also pads, the first of them is part of the text.
+            is_end = self.pad_id in self.rules.stop_ids
+            scored = ~(is_pad & jnp.roll(is_pad, 1, -1) if is_end else is_pad)
+        features = self.features(params, source, ids[..., :-1], mask)
+        return self._loss(params, features, ids, reduction, scored=scored)
+
+    def context(self, params: Params, source: TensorLike, mask: TensorLike | None = None) -> Caches:
+        """The keys and values of the source, for `decode`."""
+        states, mask = self.encode(params, source, mask), _over_source(mask)
+        return tuple(x.context_cache(params, states, mask=mask) for x in self.decoder.blocks)
+
+    def init_cache(self, batch: Batch, length: int, dtype: Any = "float32") -> Caches:
+        """Empty caches for `decode`, with room for `length` tokens."""
+        return tuple(block.init_cache(batch, length, dtype) for block in self.decoder.blocks)
+
+    def advance(
+        self,
+        params: Params,
+        ids: TensorLike,
+        cache: Caches,
+        context: Caches,
+        mask: TensorLike | None = None,
+    ) -> tuple[Variable, Caches]:
+        """`decode`, giving features. `mask` marks the real ids, with any padding before them."""
+        ids = as_ids(self, ids, self.max_length)
+        check_batch(self, ids, cache)
+        x = checked_against(self.tokens(params, ids), mask)
+        return self.decoder.decode(params, x, cache, context, real_tokens(self, mask, ids))
+
+
+def _over_source(mask: TensorLike | None) -> Variable | None:
+    return None if mask is None else over_keys(Variable(mask) != 0)

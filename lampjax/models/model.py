@@ -1,0 +1,102 @@
+"""What all the published architectures share: a task, a head, and what it takes to save them."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from lampjax import nn
+from lampjax.models.heads import Classifier, Labels, as_labels
+from lampjax.params import Module, Parameter, Params, init
+from lampjax.params.module import describe, map_parameters
+from lampjax.variable import Variable
+
+#: The tasks whose heads have `labels`.
+LABELLED = ("classify", "tag")
+
+
+class Notes:
+    """How a model was made. That changes nothing that it computes, so all Notes are equal."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        #: Those of its constructor.
+        self.arguments = {k: x for k, x in arguments.items() if k not in ("self", "__class__")}
+        #: For a loaded model: its family's model_type, and its folder or hub name.
+        self.model_type: str | None = None
+        self.source: str | None = None
+        self.revision: str | None = None
+        #: The checkpoint's JSON files, by name, for the options that are not lampjax's business.
+        self.files: dict[str, Any] = {}
+        #: The entries that the checkpoint did not supply.
+        self.fresh: tuple[str, ...] = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Notes)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+class Model(Module):
+    """The base of the architectures in `lj.models`.
+
+    A constructor takes a `task`, and begins with `super().__init__(locals())`, so that `save` can
+    write its arguments into a config.
+    """
+
+    tasks: ClassVar[tuple[str, ...]]
+    #: Whether its first input is token ids, and not sound or images.
+    reads_text: ClassVar[bool] = True
+    head: Any
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        self._notes, self._task = Notes(arguments), arguments["task"]
+        if self._task not in self.tasks:
+            choices = ", ".join(map(repr, self.tasks))
+            raise ValueError(f"{describe(self)} has no task {self._task!r}. It has {choices}.")
+        labels = arguments.get("labels")
+        if "labels" in arguments and (labels is None) == (self._task in LABELLED):
+            needs = "needs labels, a count or names" if labels is None else "takes no labels"
+            raise ValueError(f"{describe(self)}: the task {self._task!r} {needs}.")
+        self._labels = None if labels is None else as_labels(labels)
+
+    # These two are cached so that a subclass may still use their names for fields.
+    @functools.cached_property
+    def task(self) -> str:
+        return self._task
+
+    @functools.cached_property
+    def labels(self) -> tuple[str, ...] | None:
+        """The names of the classes, in the order of the logits, if the task has any."""
+        if self.task not in LABELLED:
+            return None
+        last = getattr(self.head, "out", self.head)
+        if self._labels is not None and isinstance(last, Classifier | nn.LoRA):
+            return self._labels
+        count: Labels | None = getattr(last, "out_features", None)
+        return None if count is None else as_labels(count)
+
+    def _output(self, params: Params, states: Variable, real: Variable | None) -> Variable:
+        """What the head makes of the `states` of a text, whose `real` tokens are marked."""
+        if self._task == "features":
+            return states
+        if self._task == "embed":
+            return self.head(params, states, real)
+        return self.head(params, states)
+
+
+def notes_of(model: Model) -> Notes:
+    return model._notes
+
+
+def started(layer: Module | None, std: float, residual_std: float | None = None) -> Any:
+    """`layer` with normal matrices and zero biases. A block's two outputs take `residual_std`."""
+
+    def start(parameter: Parameter) -> Parameter:
+        name = str(parameter.name)
+        if name.endswith("bias"):
+            return parameter.changed(init=init.zeros)
+        if residual_std is not None and name in ("attn.out.weight", "mlp.layers.1.weight"):
+            return parameter.changed(init=init.normal(residual_std))
+        return parameter.changed(init=init.normal(std)) if len(parameter.shape) > 1 else parameter
+
+    return None if layer is None else map_parameters(layer, start)

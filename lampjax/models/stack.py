@@ -1,0 +1,78 @@
+"""The encoder, or the decoder, of a model that has both."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax import nn
+from lampjax.core.errors import ShapeError
+from lampjax.core.storage import TensorLike
+from lampjax.models.text import over_keys
+from lampjax.params import Module, Params
+from lampjax.params.module import describe
+from lampjax.variable import Variable
+
+Caches: TypeAlias = tuple[nn.KeyValueCache, ...]
+
+
+class Stack(Module):
+    """Blocks and a last norm, on (..., time, dim).
+
+    Positions come from a table that is added to the input, or from a `bias(params, queries, keys)`
+    on the scores of every block.
+    """
+
+    def __init__(
+        self,
+        blocks: Sequence[Any],
+        norm: Any,
+        dropout: float,
+        *,
+        positions: nn.Embedding | None = None,
+        bias: Any = None,
+        output_dropout: float = 0.0,
+    ) -> None:
+        self.positions, self.bias, self.dropout = positions, bias, nn.Dropout(dropout)
+        self.blocks, self.norm, self.output_dropout = list(blocks), norm, nn.Dropout(output_dropout)
+
+    def __call__(
+        self, params: Params, x: Variable, *context: Variable, **masks: Variable | None
+    ) -> Variable:
+        places = np.arange(x.shape[-2])
+        bias = self._bias(params, x, places, places)
+        x = self._placed(params, x, places)
+        for block in self.blocks:
+            x = block(params, x, *context, bias=bias, **masks)
+        return self.output_dropout(params, self.norm(params, x))
+
+    def decode(
+        self, params: Params, x: Variable, cache: Caches, context: Caches, real: Variable | None
+    ) -> tuple[Variable, Caches]:
+        slots = jnp.arange(cache[0].real.shape[-1])
+        bias = self._bias(params, x, cache[0].position + jnp.arange(x.shape[-2]), slots)
+        places = cache[0].positions(jnp.ones(x.shape[:-1], bool) if real is None else real.value)
+        x, after = self._placed(params, x, places), []
+        for block, before, source in zip(self.blocks, cache, context, strict=True):
+            x, filled = block.decode(params, x, before, source, mask=over_keys(real), bias=bias)
+            after.append(filled)
+        return self.output_dropout(params, self.norm(params, x)), tuple(after)
+
+    def _placed(self, params: Params, x: Variable, places: TensorLike) -> Variable:
+        x = x if self.positions is None else x + self.positions(params, places)
+        return self.dropout(params, x)
+
+    def _bias(self, params: Params, x: Variable, queries: Any, keys: Any) -> Variable | None:
+        if self.bias is None:
+            return None
+        bias = self.bias(params, queries, keys)
+        return bias.reshape((1,) * (x.ndim - 2) + bias.shape)
+
+
+def check_batch(model: Module, ids: Variable, cache: Caches) -> None:
+    if (batch := cache[0].real.shape[:-1]) != ids.shape[:-1]:
+        raise ShapeError(
+            f"{describe(model)} got ids of shape {ids.shape} with a cache for a batch of shape "
+            f"{batch}. Make it with init_cache({ids.shape[:-1]}, length)."
+        )

@@ -1,0 +1,117 @@
+"""Writes the checkpoints of cases.py, and what their own libraries compute from them.
+
+Run it as `python -m tests.models.make_cases`, with the packages that theirs.py needs.
+"""
+
+import shutil
+import tempfile
+import zlib
+
+import peft
+import torch
+import transformers as hf
+from safetensors.numpy import load_file, save_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from tokenizers import Tokenizer, models
+
+from tests.models import theirs
+from tests.models.cases import (
+    ADAPTERS,
+    CASES,
+    DATA,
+    EMBEDDERS,
+    GENERATING,
+    REAL,
+    TEXT,
+    inputs,
+    weighing,
+)
+
+
+def randomize(named):
+    for name, x in named:
+        if name.endswith("running_var"):
+            x.data.uniform_(0.5, 2)
+        elif x.is_floating_point():
+            x.data.normal_(1.0 if x.ndim == 1 and name.endswith("weight") else 0.0, 0.5)
+
+
+def built(name):
+    architecture, options, generation = CASES[name]
+    kind = getattr(hf, architecture)
+    torch.manual_seed(zlib.crc32(name.encode()))
+    model = kind(kind.config_class(**options)).eval()
+    if name == "t5-gated":  # transformers 5 unties T5's table only when a checkpoint has two.
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    randomize(model.state_dict().items())
+    for option, value in generation.items():
+        setattr(model.generation_config, option, value)
+        model.generation_config._from_model_config = False
+    return model
+
+
+def gradients(model):
+    """By the names in its files. The model is spent."""
+    for x in model.parameters():
+        x.data = torch.zeros_like(x) if x.grad is None else x.grad
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return load_file(f"{folder}/model.safetensors")
+
+
+def write_case(name):
+    model, folder = built(name), DATA / "cases" / name
+    model.save_pretrained(folder)
+    out = theirs.output(model, inputs(name))
+    (out * torch.tensor(weighing(name, out.shape))).sum().backward()
+    found = {"output": out.detach().contiguous().numpy()}
+    found |= theirs.searched(model, name) if name in GENERATING else {}
+    found |= {f"gradient of {key}": x for key, x in gradients(model).items()}
+    save_file(found, folder / "expected.safetensors")
+
+
+def write_adapter(name):
+    config = peft.LoraConfig(r=2, lora_alpha=5, **ADAPTERS[name])
+    model, folder = peft.get_peft_model(built(name), config).eval(), DATA / "adapters" / name
+    randomize((key, x) for key, x in model.named_parameters() if x.requires_grad)
+    model.save_pretrained(folder)
+    (folder / "README.md").unlink()
+    output = theirs.output(model, inputs(name)).detach().numpy()
+    save_file({"output": output}, folder / "expected.safetensors")
+
+
+def with_tokenizer(folder):
+    """sentence-transformers opens no model without one."""
+    words = models.WordLevel({str(i): i for i in range(23)}, "0")
+    hf.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), pad_token="1").save_pretrained(
+        folder
+    )
+    return str(folder)
+
+
+def write_embedder(name):
+    (modes, layers), folder = EMBEDDERS[name], DATA / "embedders" / name
+    with tempfile.TemporaryDirectory() as base:
+        built("bert-features").save_pretrained(base)
+        stages = [modules.Transformer(with_tokenizer(base)), modules.Pooling(8, modes)]
+    for i, kind in enumerate(layers):
+        dense = kind != "Normalize" and modules.Dense(8, 8, i == 0, getattr(torch.nn, kind)())
+        stages.append(dense or modules.Normalize())
+    model = SentenceTransformer(modules=stages)
+    model.save(str(folder), create_model_card=False)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    output = theirs.embedded(model, TEXT, REAL).detach().numpy()
+    save_file({"output": output}, folder / "expected.safetensors")
+
+
+if __name__ == "__main__":
+    for kind, names, write in (
+        ("cases", CASES, write_case),
+        ("adapters", ADAPTERS, write_adapter),
+        ("embedders", EMBEDDERS, write_embedder),
+    ):
+        shutil.rmtree(DATA / kind, ignore_errors=True)
+        for name in names:
+            write(name)
