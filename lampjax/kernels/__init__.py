@@ -10,7 +10,7 @@ from lampjax.kernels.common.recurrence import ONE_PRODUCT_A_STEP
 from lampjax.kernels.cpu.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
 from lampjax.kernels.cpu.pooling import MASKED_MAXIMUM, MASKED_SUM
 from lampjax.kernels.cpu.products import BFLOAT16_PRODUCT, NARROW_PRODUCT
-from lampjax.kernels.cpu.rows import PREFETCHED_ROWS
+from lampjax.kernels.cpu.rows import BFLOAT16_ROWS, PREFETCHED_ROWS
 from lampjax.kernels.cuda.attention import CUDNN_ATTENTION
 from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.reference import (
@@ -28,8 +28,8 @@ convolve = Kernel(convolution.convolve, CONVOLUTION)
 convolve_transposed = Kernel(convolution.convolve_transposed, TRANSPOSED_CONVOLUTION)
 cross_entropies = Kernel(cross_entropy.cross_entropies, AS_ROWS)
 linear_cross_entropies = Kernel(cross_entropy.linear_cross_entropies, TILES_OF_CLASSES)
-product = Kernel(products.product, NARROW_PRODUCT, BFLOAT16_PRODUCT)
-take_rows = Kernel(rows.take_rows, PREFETCHED_ROWS)
+product = Kernel(products.product, BFLOAT16_PRODUCT, NARROW_PRODUCT)
+take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)
 unroll = Kernel(recurrence.unroll, ONE_PRODUCT_A_STEP)
 window_max = Kernel(pooling.window_max, MASKED_MAXIMUM)
 window_sum = Kernel(pooling.window_sum, MASKED_SUM)

@@ -1,7 +1,5 @@
 """Lookup tables."""
 
-import math
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -9,6 +7,7 @@ from lampjax.core.op import Floats, Inexact, Mask, op
 from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import as_variable, in_dtype_of, positive, with_features
+from lampjax.ops.linear import project
 from lampjax.params import LookupParameter, Module, Parameter, Params
 from lampjax.params.init import InitMethod, normal
 from lampjax.variable import Variable
@@ -63,5 +62,5 @@ def _held(vectors: Inexact, is_padding: Mask) -> Array:
 
 @op(name="attend")
 def _attend(x: Floats, table: Floats) -> Array:
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return jnp.einsum("nd,vd->nv", rows, table).reshape(*x.shape[:-1], len(table))
+    dtype = jnp.result_type(x, table)
+    return project(x.astype(dtype), table.astype(dtype), transposed=True)

@@ -49,7 +49,13 @@ def take(
     if isinstance(x, np.ndarray) and not isinstance(safe, jax.core.Tracer):
         place: Any = (slice(None),) * axis + (np.asarray(safe),)
         return to_array(x[place])
-    result = gathered(lambda x, i: jnp.take(x, i, axis, mode="clip"), to_array(x), safe)
+
+    def read(x: Array, safe: Array) -> Array:
+        if axis == 0 and x.dtype == jnp.bfloat16:
+            return clipped_rows(x, safe.ravel()).reshape(safe.shape + x.shape[1:])
+        return jnp.take(x, safe, axis, mode="clip")
+
+    result = gathered(read, to_array(x), safe)
     return poison(result, valid.reshape(valid.shape + (1,) * (x.ndim - axis - 1)))
 
 

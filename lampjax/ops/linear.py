@@ -24,7 +24,7 @@ def linear(x: Inexact, weight: Inexact, bias: Inexact | None = None) -> Array:
     return add_bias(project(*promoted(x, weight)), bias)
 
 
-def project(x: Array, weight: Array) -> Array:
-    """x (..., in) times weight (in, out), as one matrix product."""
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return product(None, rows, weight).reshape(*x.shape[:-1], weight.shape[1])
+def project(x: Array, weight: Array, transposed: bool = False) -> Array:
+    """x (..., in) times weight (in, out), or one that is transposed, as one matrix product."""
+    y = product(transposed, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight)
+    return y.reshape(*x.shape[:-1], y.shape[1])

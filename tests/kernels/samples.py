@@ -96,11 +96,12 @@ def product(rng):
     rows, inputs, outputs = sizes(rng, (1, 20), (100, 200), (1, 40))
     dtype = one_of(rng, np.float32, jnp.bfloat16)
     weight = (floats(rng, inputs, outputs) / 12).astype(dtype)
-    return None, (floats(rng, rows, inputs, dtype=dtype), weight)
+    transposed, x = one_of(rng, False, True), floats(rng, one_of(rng, 1, rows), inputs, dtype=dtype)
+    return transposed, (x, weight.T if transposed else weight)
 
 
 def take_rows(rng):
-    table = floats(rng, *sizes(rng, (1, 20), (1, 40)))
+    table = floats(rng, *sizes(rng, (1, 20), (1, 40)), dtype=one_of(rng, np.float32, jnp.bfloat16))
     return None, (table, rng.integers(len(table) + 1, size=sizes(rng, (1, 9)), dtype=np.int32))
 
 

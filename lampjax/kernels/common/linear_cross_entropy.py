@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.kernels.entry import Entry
-from lampjax.kernels.reference.cross_entropy import wide_logits
+from lampjax.kernels.reference.products import add_bias, wide_product
 
 _Arrays: TypeAlias = tuple[Array, Array, Array | None, Array]
 #: Each row's log of its total, and the mean of the classes' vectors under its softmax.
@@ -44,7 +44,7 @@ class Tiled:
             logits = jnp.where(is_new, logits, -jnp.inf)
             higher = jnp.maximum(top, lax.stop_gradient(logits).max(1))
             terms, shrink = jnp.exp(logits - higher[:, None]), jnp.exp(top - higher)
-            more = wide_logits(not transposed, terms.astype(part.dtype), part, None)
+            more = wide_product(not transposed, terms.astype(part.dtype), part)
             return higher, total * shrink + terms.sum(1), chosen, vectors * shrink[:, None] + more
 
         zeros = jnp.zeros_like(labels, wide)
@@ -92,9 +92,11 @@ class Tiled:
         """Its classes (1, width), weights and logits. The last one overlaps the one before."""
         axis, width = 0 if transposed else 1, self._width(rows)
         first = jnp.minimum(i * width, weight.shape[axis] - width)
-        part = lax.dynamic_slice_in_dim(weight, first, width, axis)
+        # Without the barrier, early XLA widens all of a bfloat16 weight before the loop.
+        part = lax.dynamic_slice_in_dim(*lax.optimization_barrier((weight, first)), width, axis)
         bias = None if bias is None else lax.dynamic_slice_in_dim(bias, first, width)
-        return first + jnp.arange(width)[None], part, wide_logits(transposed, rows, part, bias)
+        logits = add_bias(wide_product(transposed, rows, part), bias)
+        return first + jnp.arange(width)[None], part, logits
 
 
 TILES_OF_CLASSES = Tiled().entry("tiles of classes")

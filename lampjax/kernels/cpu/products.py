@@ -7,6 +7,7 @@ from jax.typing import DTypeLike
 
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import Entry
+from lampjax.kernels.reference.products import wide_product
 
 #: In these versions XLA gives a convolution's batch to one thread, and hands a product whose left
 #: side is transposed to a slower library.
@@ -20,36 +21,38 @@ def inner_over_rows(a: Array, b: Array, dtype: DTypeLike | None = None) -> Array
     return jnp.matmul(left, b, preferred_element_type=dtype)
 
 
-def _is_narrow(_: None, rows: Array, weight: Array) -> bool:
+def _is_narrow(transposed: bool, rows: Array, weight: Array) -> bool:
     """As a classifier's last weight is. XLA's own gradient for one is slow."""
-    return weight.shape[1] < 32 and weight.shape[0] >= 128 and mesh_of((rows, weight)) is None
+    is_narrow = not transposed and weight.shape[1] < 32 and weight.shape[0] >= 128
+    return is_narrow and mesh_of((rows, weight)) is None
 
 
-def _forward(_: None, rows: Array, weight: Array) -> tuple[Array, None]:
+def _forward(_: bool, rows: Array, weight: Array) -> tuple[Array, None]:
     return rows @ weight, None
 
 
-def _backward(_: None, arrays: tuple[Array, Array], saved: None, g: Array) -> tuple[Array, Array]:
+def _backward(_: bool, arrays: tuple[Array, Array], saved: None, g: Array) -> tuple[Array, Array]:
     rows, weight = arrays
     return g @ weight.T, inner_over_rows(rows, g)
 
 
-def _is_bfloat16(_: None, rows: Array, weight: Array) -> bool:
-    """Early XLA uses the processor's bfloat16 instructions only if the result is float32."""
-    return EARLY_XLA and rows.dtype == jnp.bfloat16 and len(rows) >= 16
+def _is_bfloat16(_: bool, rows: Array, weight: Array) -> bool:
+    return rows.dtype == jnp.bfloat16
 
 
-def _wide_forward(_: None, rows: Array, weight: Array) -> tuple[Array, None]:
-    return jnp.matmul(rows, weight, preferred_element_type=jnp.float32).astype(rows.dtype), None
+def _wide_forward(transposed: bool, rows: Array, weight: Array) -> tuple[Array, None]:
+    """Unless there are two rows and the result is float32, XLA first widens the whole weight."""
+    padded = jnp.pad(rows, ((0, 1), (0, 0))) if len(rows) == 1 else rows
+    return wide_product(transposed, padded, weight)[: len(rows)].astype(rows.dtype), None
 
 
 def _wide_backward(
-    _: None, arrays: tuple[Array, Array], saved: None, g: Array
+    transposed: bool, arrays: tuple[Array, Array], saved: None, g: Array
 ) -> tuple[Array, Array]:
     rows, weight = arrays
-    of_rows = jnp.einsum("no,io->ni", g, weight, preferred_element_type=jnp.float32)
-    return of_rows.astype(rows.dtype), inner_over_rows(rows, g, jnp.float32).astype(weight.dtype)
+    of_weight = inner_over_rows(*((g, rows) if transposed else (rows, g)), jnp.float32)
+    return _wide_forward(not transposed, g, weight)[0], of_weight.astype(weight.dtype)
 
 
-NARROW_PRODUCT = Entry("narrow product", "cpu", _forward, _backward, _is_narrow)
 BFLOAT16_PRODUCT = Entry("bfloat16 product", "cpu", _wide_forward, _wide_backward, _is_bfloat16)
+NARROW_PRODUCT = Entry("narrow product", "cpu", _forward, _backward, _is_narrow)

@@ -1,7 +1,7 @@
-"""Reading rows after a loop that only touches each cache line, and so waits for many at once."""
+"""Reading the rows of a large table."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lampjax.kernels.cpu.products import EARLY_XLA
 from lampjax.kernels.entry import Entry
@@ -9,12 +9,21 @@ from lampjax.kernels.reference.rows import take_rows
 
 
 def _prefetched(_: None, table: Array, ids: Array) -> Array:
+    """After a loop that only touches each cache line, and so waits for many at once."""
     touched = table.at[ids, :: 64 // table.dtype.itemsize].get(mode="clip").sum(1)
     # Both choices give the same rows. Choosing makes the second read wait for the first.
     ids = jnp.where(jnp.isnan(touched), ids, jnp.minimum(ids, len(table) - 1))
     return take_rows(None, table, ids)
 
 
+def _unwidened(_: None, table: Array, ids: Array) -> Array:
+    """In a loop, early XLA would first widen the whole table. The barrier ties it to the ids."""
+    return take_rows(None, *lax.optimization_barrier((table, ids)))
+
+
+BFLOAT16_ROWS = Entry(
+    "bfloat16 rows", "cpu", _unwidened, supports=lambda _, table, ids: table.dtype == jnp.bfloat16
+)
 PREFETCHED_ROWS = Entry(
     "prefetched rows",
     "cpu",

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.kernels.reference.products import add_bias, wide_product
+
 
 def picked(x: Array, labels: Array) -> Array:
     """x[..., label] for labels that are in range."""
@@ -18,17 +20,9 @@ def cross_entropies(_: None, logits: Array, labels: Array, kept: Array) -> Array
 def linear_cross_entropies(
     transposed: bool, rows: Array, weight: Array, bias: Array | None, labels: Array
 ) -> Array:
-    """The cross-entropy of each of the `wide_logits`."""
-    logits = wide_logits(transposed, rows, weight, bias)
+    """The cross-entropy of each row of a linear layer's result, in float32 or better."""
+    logits = add_bias(wide_product(transposed, rows, weight), bias)
     return _losses(logits, labels, jnp.ones(labels.shape, bool))
-
-
-def wide_logits(transposed: bool, rows: Array, weight: Array, bias: Array | None) -> Array:
-    """rows (N, D) times weight (D, classes), or (classes, D), plus bias, in float32 or better."""
-    wide = jnp.promote_types(rows.dtype, jnp.float32)
-    formula = "nd,cd->nc" if transposed else "nd,dc->nc"
-    logits = jnp.einsum(formula, rows, weight, preferred_element_type=wide)
-    return logits if bias is None else logits + bias[None].astype(wide)
 
 
 @jax.custom_jvp

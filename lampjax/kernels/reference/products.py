@@ -12,9 +12,15 @@ def promoted(*arrays: Array) -> list[Array]:
     return [x.astype(dtype) for x in arrays]
 
 
-def product(_: None, rows: Array, weight: Array) -> Array:
-    """rows (N, in) times weight (in, out)."""
-    return rows @ weight
+def product(transposed: bool, rows: Array, weight: Array) -> Array:
+    """rows (N, in) times weight (in, out), or one that is transposed."""
+    return jnp.einsum("ni,oi->no", rows, weight) if transposed else rows @ weight
+
+
+def wide_product(transposed: bool, rows: Array, weight: Array) -> Array:
+    """`product`, with its result in float32 or better."""
+    formula, wide = "ni,oi->no" if transposed else "ni,io->no", jnp.promote_types(rows.dtype, "f4")
+    return jnp.einsum(formula, rows, weight, preferred_element_type=wide)
 
 
 def add_bias(x: Array, bias: Array | None) -> Array:
