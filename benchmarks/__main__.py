@@ -8,13 +8,13 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import inference, report, workloads
+from benchmarks import published, report, workloads
 from benchmarks.race import SIDES, modules_for, race
 
 GROUPS = {
     "main": workloads.MAIN,
     "shapes": workloads.OTHER_SHAPES,
-    "inference": inference.TASKS,
+    "published": published.TASKS,
     "gpu": workloads.GPU,
     "gpu-tiny": workloads.GPU_TINY,
 }

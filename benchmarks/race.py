@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import inference, workloads
+from benchmarks import published, workloads
 
 SIDES = {
     "lampjax": "with_lampjax",
@@ -32,7 +32,7 @@ def modules_for(workload):
     if workload in MIXED:
         sides = ("lampjax", "jax", "torch", "torch.compile")
         return {side: SIDES[side] for side in sides} | {"jax": "with_jax"}
-    if workload in inference.TASKS or workload == "dropout-4096":
+    if workload in published.TASKS or workload == "dropout-4096":
         return {side: SIDES[side] for side in ("lampjax", "torch")}
     return SIDES
 
@@ -91,7 +91,8 @@ def check_agreement(workload, results):
     (name, first), *others = results.items()
     # A GPU multiplies float32 matrices with ten bits of mantissa.
     tolerance = 2e-5 if first["device"] == "cpu" else 2e-3
-    tolerance = 2**-7 if workload in MIXED else tolerance  # One rounding of bfloat16.
+    if workload in MIXED or workload.endswith("bfloat16"):
+        tolerance = 2**-7  # One rounding.
     for side, other in others:
         if not np.allclose(other["result"], first["result"], rtol=tolerance, atol=tolerance):
             raise SystemExit(

@@ -5,7 +5,7 @@ import os
 import platform
 from pathlib import Path
 
-from benchmarks import inference
+from benchmarks import published
 from benchmarks.race import SIDES
 
 COLORS = dict(
@@ -45,7 +45,7 @@ def _memory(name, row, side):
 
 
 def _rate(name, row, side):
-    amount, unit = inference.TASKS[name]().work
+    amount, unit = published.TASKS[name]().work
     return f"{number(1000 * amount / row[side]['ms'])} {unit} a second"
 
 
@@ -71,8 +71,8 @@ def tables(results):
         "Peak memory in MB (and what the steps add once they are compiled):",
         _by_side(results, _memory),
     ]
-    if rates := {name: row for name, row in results.items() if name in inference.TASKS}:
-        parts += ["Inference:", _by_side(rates, _rate)]
+    if rates := {name: row for name, row in results.items() if name in published.TASKS}:
+        parts += ["Published models:", _by_side(rates, _rate)]
     return "\n\n".join(parts)
 
 

@@ -9,20 +9,21 @@ import os
 import sys
 import time
 
-from benchmarks import inference, memory, workloads
+from benchmarks import memory, published, workloads
 
 
 def main(module, name):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever a library prints stays out of the answers.
     side = importlib.import_module(f"benchmarks.sides.{module}")
-    if name in inference.TASKS:
-        start, task = side.Inference, inference.TASKS[name]()
+    if name in published.TASKS:
+        task = published.TASKS[name]()
+        start = side.Tuning if isinstance(task, published.Tuning) else side.Inference
     else:
         start, task = side.Training, workloads.build(name)
     gauge = memory.Gauge()
     job = start(task)
-    is_training = name not in inference.TASKS
+    is_training = name not in published.TASKS
     # Each side draws its own masks, so with dropout they are compared on a loss without.
     agreed = job.loss_in_inference() if is_training and task.has_dropout else None
     print("{}", file=answers)

@@ -5,7 +5,7 @@ import functools
 import jax
 
 import lampjax as lj
-from benchmarks import inference, layers
+from benchmarks import layers, published
 from benchmarks.sides.jax_common import ADAM, ADAMW
 from benchmarks.sides.jax_common import device as device
 from benchmarks.sides.jax_common import device_peak_bytes as device_peak_bytes
@@ -128,9 +128,9 @@ class Training:
 
 class Inference:
     def __init__(self, task):
-        if isinstance(task, inference.Generation):
-            model, params = lj.models.gpt2(task.source)
-            self.step = lambda: model.generate(params, task.prompt, task.new_tokens)
+        if isinstance(task, published.Generation):
+            model, params = lj.models.load(task.source)
+            self.step = lambda: model.generate(params, task.prompt, task.new_tokens, stop_id=[])
         else:
             model, params = lj.models.bert(task.source)
 
@@ -143,3 +143,13 @@ class Inference:
 
     def run(self, steps):
         return [self.step().numpy() for _ in range(steps)][0].tolist()
+
+
+class Tuning:
+    def __init__(self, task):
+        key, base = jax.random.key(0), lj.models.load(task.source, dtype=task.dtype)
+        model, params = lj.models.add_adapter(*base, key=key, rank=task.rank)
+        self.trainer = lj.Trainer(model.loss, ADAMW)
+        self.state, self.batches = self.trainer.init(params, key), [(task.ids,)]
+
+    run = Training.run

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks import inference, layers
+from benchmarks import layers, published
 from benchmarks.workloads import LEARNING_RATE, MIXED_LEARNING_RATE, WEIGHT_DECAY
 
 VERSION = f"torch {torch.__version__}"
@@ -181,11 +181,12 @@ class Inference:
     def __init__(self, task):
         import transformers
 
-        if isinstance(task, inference.Generation):
-            model = transformers.AutoModelForCausalLM.from_pretrained(task.source).to(DEVICE)
+        if isinstance(task, published.Generation):
+            model = transformers.AutoModelForCausalLM.from_pretrained(task.source, dtype="float32")
+            model = model.to(DEVICE)
             options = {"max_new_tokens": task.new_tokens, "do_sample": False, "eos_token_id": None}
             prompt = torch.from_numpy(task.prompt).long().to(DEVICE)
-            self.step = lambda: model.generate(prompt, **options)
+            self.step = lambda: model.generate(prompt, attention_mask=prompt >= 0, **options)
         else:
             model = transformers.AutoModel.from_pretrained(task.source).to(DEVICE)
             ids, mask = (torch.from_numpy(x).long().to(DEVICE) for x in (task.ids, task.mask))
@@ -199,3 +200,22 @@ class Inference:
     @torch.inference_mode()
     def run(self, steps):
         return [self.step().cpu() for _ in range(steps)][0].tolist()
+
+
+class Tuning(Training):
+    def __init__(self, task):
+        import peft
+        import transformers
+
+        base = transformers.AutoModelForCausalLM.from_pretrained(task.source, dtype=task.dtype)
+        config = peft.LoraConfig(
+            r=task.rank, lora_alpha=task.rank, target_modules=["q_proj", "v_proj"]
+        )
+        model = peft.get_peft_model(base.to(DEVICE), config).train()
+        trained = [x for x in model.parameters() if x.requires_grad]
+        self.optimizer = torch.optim.AdamW(
+            trained, MIXED_LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
+        )
+        ids = torch.from_numpy(task.ids).long().to(DEVICE)
+        self.batches = itertools.repeat((ids, ids))
+        self.loss = lambda x, y: model(x, labels=y, use_cache=False).loss

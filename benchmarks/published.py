@@ -1,4 +1,4 @@
-"""Inference with published models, beside `transformers`. The weights are downloaded once."""
+"""Published models, beside `transformers` and PEFT. The weights are downloaded once."""
 
 from typing import NamedTuple
 
@@ -29,6 +29,33 @@ class Embedding(NamedTuple):
         return len(self.ids), "sentences"
 
 
+class Tuning(NamedTuple):
+    """Steps of AdamW on float32 LoRAs of the queries and values. The result is the first loss."""
+
+    source: str
+    ids: np.ndarray
+    #: That of the frozen weights.
+    dtype: str
+    rank: int = 8
+
+    @property
+    def work(self):
+        return self.ids.size, "tokens"
+
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def smollm2():
+    prompt = np.random.default_rng(0).integers(1000, size=(1, 32), dtype=np.int32)
+    return Generation(SMOLLM2, prompt, new_tokens=64)
+
+
+def lora(dtype):
+    ids = np.random.default_rng(0).integers(1000, 30000, size=(4, 256), dtype=np.int32)
+    return Tuning(SMOLLM2, ids, dtype)
+
+
 def distilgpt2():
     prompt = np.random.default_rng(0).integers(1000, size=(1, 16), dtype=np.int32)
     return Generation("distilbert/distilgpt2", prompt, new_tokens=48)
@@ -41,4 +68,10 @@ def minilm():
     return Embedding("sentence-transformers/all-MiniLM-L6-v2", ids * mask, mask)
 
 
-TASKS = {"distilgpt2": distilgpt2, "minilm": minilm}
+TASKS = {
+    "smollm2": smollm2,
+    "distilgpt2": distilgpt2,
+    "minilm": minilm,
+    "lora": lambda: lora("float32"),
+    "lora-bfloat16": lambda: lora("bfloat16"),
+}
