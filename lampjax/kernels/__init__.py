@@ -5,6 +5,7 @@ This is the table of all kernels, each with its reference form and its entries, 
 
 from lampjax.kernels.common.attention import TILES, TILES_IN_CACHE
 from lampjax.kernels.common.cross_entropy import AS_ROWS
+from lampjax.kernels.common.gating import RECOMPUTED_GATE
 from lampjax.kernels.common.linear_cross_entropy import TILES_OF_CLASSES
 from lampjax.kernels.common.recurrence import ONE_PRODUCT_A_STEP
 from lampjax.kernels.cpu.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
@@ -17,6 +18,7 @@ from lampjax.kernels.reference import (
     attention,
     convolution,
     cross_entropy,
+    gating,
     pooling,
     products,
     recurrence,
@@ -27,6 +29,7 @@ attend = Kernel(attention.attend, CUDNN_ATTENTION, TILES_IN_CACHE, TILES)
 convolve = Kernel(convolution.convolve, CONVOLUTION)
 convolve_transposed = Kernel(convolution.convolve_transposed, TRANSPOSED_CONVOLUTION)
 cross_entropies = Kernel(cross_entropy.cross_entropies, AS_ROWS)
+gated = Kernel(gating.gated, RECOMPUTED_GATE)
 linear_cross_entropies = Kernel(cross_entropy.linear_cross_entropies, TILES_OF_CLASSES)
 product = Kernel(products.product, BFLOAT16_PRODUCT, NARROW_PRODUCT)
 take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.op import Floats, Inexact, op
+from lampjax.kernels import gated
+from lampjax.kernels.reference.products import promoted
 
 
 def positive_part(x: Array) -> Array:
@@ -113,6 +115,12 @@ def swish1(x: Floats) -> Array:
     array([0.   , 0.731], dtype=float32)
     """
     return x * lax.logistic(x)
+
+
+@op
+def swiglu(gate: Floats, up: Floats) -> Array:
+    """swish1(gate) * up, for two tensors of one shape."""
+    return gated(None, *promoted(gate, up))
 
 
 @op(widen=True)

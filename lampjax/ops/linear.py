@@ -21,7 +21,8 @@ def linear(x: Inexact, weight: Inexact, bias: Inexact | None = None) -> Array:
         raise ShapeError("x must be (..., in) and weight (in, out).")
     if bias is not None and bias.shape != weight.shape[1:]:
         raise ShapeError(f"bias must be ({weight.shape[1]},), one entry for each output.")
-    return add_bias(project(*promoted(x, weight)), bias)
+    x, weight = promoted(x, weight)
+    return add_bias(project(x, weight), bias)
 
 
 def project(x: Array, weight: Array, transposed: bool = False) -> Array:

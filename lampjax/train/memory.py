@@ -7,6 +7,7 @@ table is mostly page faults, and reading its rows at random is mostly address tr
 import ctypes
 import functools
 import mmap
+import platform
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -67,3 +68,9 @@ def jit_into_huge_pages(f: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _is_on_default_cpu(x: Any) -> bool:
     concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
     return concrete and not x.committed and jax.default_backend() == "cpu"
+
+
+def release_freed_memory() -> None:
+    """Hands back what glibc holds on to. A large compilation leaves it hundreds of MB."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

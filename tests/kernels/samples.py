@@ -80,6 +80,11 @@ def cross_entropies(rng):
     return None, (floats(rng, *rows, classes), labels, np.asarray(rng.random(rows) < 0.8))
 
 
+def gated(rng):
+    shape, dtype = sizes(rng, (1, 9), (1, 9)), one_of(rng, np.float32, jnp.bfloat16)
+    return None, (floats(rng, *shape, dtype=dtype), floats(rng, *shape, dtype=dtype))
+
+
 def linear_cross_entropies(rng):
     rows, width, classes = sizes(rng, one_of(rng, (1, 9), (1025, 1100)), (1, 4), (2048, 2500))
     transposed, dtype = one_of(rng, False, True), one_of(rng, np.float32, np.float32, jnp.bfloat16)

@@ -21,6 +21,7 @@ def edited(tmp_path):
     """Copies a tiny checkpoint, with its weights passed through `change` and options set."""
 
     def make(name, change=dict, **options):
+        name = name if (DATA / name).exists() else f"cases/{name}"
         config = json.loads((DATA / name / "config.json").read_text()) | options
         (tmp_path / "config.json").write_text(json.dumps(config))
         arrays = change(load_file(DATA / name / "model.safetensors"))

@@ -1,9 +1,13 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lampjax as lj
+from lampjax import nn
+from tests.models.cases import inputs
 from tests.models.make_references import DATA, IDS
 
 KEY = jax.random.key(0)
@@ -102,3 +106,128 @@ def test_bad_options(gpt2):
         model.generate(params, IDS, -1)
     with pytest.raises(TypeError, match="random key"):
         model.generate(params, IDS, 1, key=0)
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return lj.models.load(DATA / "cases" / "llama-generate")
+
+
+def test_samples_follow_the_nucleus(gpt2, expected):
+    model, params = gpt2
+    chances = np.asarray(jax.nn.softmax(expected["gpt2-untied"][0, -1] / 2))
+    order = np.argsort(-chances)
+    nucleus = order[: np.searchsorted(chances[order].cumsum(), 0.6) + 1]
+    prompts = np.tile(IDS[0], (4000, 1))
+    tokens = model.generate(params, prompts, 1, key=KEY, temperature=2, top_p=0.6).numpy()[:, -1]
+    assert 1 < len(nucleus) < 23
+    assert set(tokens) == set(nucleus)
+    found = np.bincount(tokens, minlength=23)[nucleus] / 4000
+    assert_allclose(found, chances[nucleus] / chances[nucleus].sum(), atol=0.03)
+    narrowest = model.generate(params, prompts, 1, key=KEY, temperature=2, top_p=1e-6)
+    assert set(narrowest.numpy()[:, -1]) == {order[0]}
+
+
+def test_a_stream_is_the_new_tokens_up_to_the_stop(llama):
+    model, params = llama
+    options = {"key": KEY, "temperature": 1.5}
+    whole = model.generate(params, [5, 9, 2], 12, stop_id=[], **options).tolist()[3:]
+    assert list(model.stream(params, [5, 9, 2], 12, stop_id=[], **options)) == whole
+    stops = [whole[4], whole[7]]
+    end = min(map(whole.index, stops)) + 1
+    streamed = list(model.stream(params, [5, 9, 2], 12, stop_id=stops, **options))
+    assert streamed == whole[:end]
+    assert {type(token) for token in streamed} == {int}
+    with pytest.raises(ValueError, match="top_p"):
+        model.stream(params, [5, 9, 2], 12, top_p=0.5)
+
+
+def test_a_chat_compiles_a_few_times_and_each_turn_is_right(compilations):
+    model = lj.models.Llama(23, 600, 8, 1, 2, 8, init_std=0.5)
+    params, ids, turns = model.init(KEY), [], []
+    compilations.clear()
+    for turn in range(20):
+        ids += np.random.default_rng(turn).integers(23, size=3 + turn).tolist()
+        reply = list(model.stream(params, ids, 4 + turn % 5))
+        assert model.generate(params, ids, len(reply)).tolist() == ids + reply
+        turns += range(len(ids) - 1, len(ids) - 1 + len(reply))
+        ids += reply
+    assert len(ids) > 300
+    assert len(compilations) == 4
+    likeliest = jax.jit(model)(params, np.array(ids)).numpy().argmax(-1)
+    assert_array_equal(np.array(ids)[1:][turns], likeliest[turns])
+
+
+class Recurrent(lj.models.Decoder):
+    """A decoder of a user's own, whose cache is one vector."""
+
+    def __init__(self):
+        self.vocabulary = 4
+        self.tokens, self.mix = nn.Embedding(4, 6), nn.Linear(6, 6)
+
+    def init_cache(self, batch, length, dtype):
+        return lj.zeros((batch, 6))
+
+    def decode(self, params, ids, cache, mask):
+        def step(params, h, given):
+            new = lj.tanh(self.mix(params, h) + self.tokens(params, given[0]))
+            h = lj.where(given[1][:, None], new, h)
+            return h, self.tokens.attend(params, -h)
+
+        cache, logits = lj.scan(step, params, cache, (ids.T, mask.T))
+        return logits.transpose(0, 1), cache
+
+
+def test_enough_beams_find_the_likeliest_text_of_a_decoder_of_ones_own():
+    model = Recurrent()
+    params, prompts = model.init(KEY), [[1, 2, 0], [3]]
+    found = model.generate(params, prompts, 3, beams=16)
+    for prompt, row in zip(prompts, found, strict=True):
+        texts = np.array([[*prompt, *new] for new in itertools.product(range(4), repeat=3)])
+        logits, _ = model.decode(params, texts, model.init_cache(64, 0, float), texts >= 0)
+        losses = lj.softmax_cross_entropy(logits[:, -4:-1], texts[:, -3:], reduction="none")
+        assert_array_equal(row, texts[losses.numpy().sum(1).argmin()])
+
+
+def test_a_decoder_prompt_replaces_the_opening():
+    model, params = lj.models.load(DATA / "cases" / "whisper-generate")
+    sound = inputs("whisper-generate")["input_features"]
+    found = model.generate(params, sound, 3, decoder_ids=[0, 17, 20, 22], stop_id=[]).numpy()
+    assert found[:, :4].tolist() == [[0, 17, 20, 22]] * 2
+    logits = np.array(jax.jit(model)(params, sound, found))[:, 3:-1]
+    logits[..., model.rules.suppressed] = logits[:, 0, 3] = -np.inf
+    assert_array_equal(found[:, 4:], logits.argmax(-1))
+    with pytest.raises(lj.ShapeError, match="one for each source"):
+        model.generate(params, sound, 3, decoder_ids=[[0], [0], [0]])
+    with pytest.raises(lj.ShapeError, match="swapaxes"):
+        model.generate(params, sound.swapaxes(1, 2), 3)
+
+
+@pytest.mark.parametrize(
+    "options, error, message",
+    [
+        ({"beams": 2, "key": KEY}, ValueError, "do not sample"),
+        ({"beams": 0}, ValueError, "beams"),
+        ({"length_penalty": 2}, ValueError, "needs beams"),
+        ({"top_p": 0, "key": KEY}, ValueError, "top_p must be above 0"),
+        ({"repetition_penalty": 0}, ValueError, "repetition_penalty"),
+        ({"stop_id": [3, 23]}, IndexError, "stop_id 23"),
+        ({"stop_id": "</s>"}, TypeError, "stop_id"),
+        ({"decoder_ids": [0]}, TypeError, "no encoder"),
+        ({"mask": [[1, 1], [1, 0]]}, ValueError, "need no mask"),
+    ],
+)
+def test_more_bad_options(llama, options, error, message):
+    with pytest.raises(error, match=message):
+        llama[0].generate(llama[1], [[1, 2], [3]], 2, **options)
+
+
+def test_bad_prompts(llama):
+    model, params = llama
+    with pytest.raises(lj.ShapeError, match="at least one token"):
+        model.generate(params, [[1, 2], []], 2)
+    with pytest.raises(TypeError, match="tokenizer"):
+        model.generate(params, ["Hi", "Hello"], 2)
+    model, params = lj.models.load(DATA / "cases" / "llama-classify")
+    with pytest.raises(ValueError, match='task="generate"'):
+        model.generate(params, [1, 2], 2)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.kernels.entry import Entry
+from lampjax.kernels.reference.cross_entropy import picked
 from lampjax.kernels.reference.products import add_bias, wide_product
 
 _Arrays: TypeAlias = tuple[Array, Array, Array | None, Array]
@@ -39,9 +40,9 @@ class Tiled:
         def add(i: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
             top, total, chosen, vectors = sums
             classes, part, logits = self._tile(i, transposed, rows, weight, bias)
-            is_new = classes >= i * self._width(rows)
-            chosen += jnp.where(is_new & (classes == labels[:, None]), logits, 0).sum(1)
-            logits = jnp.where(is_new, logits, -jnp.inf)
+            place = jnp.clip(labels - classes[0, 0], 0, classes.size - 1)
+            chosen = jnp.where(classes[0, 0] + place == labels, picked(logits, place), chosen)
+            logits += jnp.where(classes < i * classes.size, -jnp.inf, 0).astype(wide)
             higher = jnp.maximum(top, lax.stop_gradient(logits).max(1))
             terms, shrink = jnp.exp(logits - higher[:, None]), jnp.exp(top - higher)
             more = wide_product(not transposed, terms.astype(part.dtype), part)
@@ -93,7 +94,8 @@ class Tiled:
         axis, width = 0 if transposed else 1, self._width(rows)
         first = jnp.minimum(i * width, weight.shape[axis] - width)
         # Without the barrier, early XLA widens all of a bfloat16 weight before the loop.
-        part = lax.dynamic_slice_in_dim(*lax.optimization_barrier((weight, first)), width, axis)
+        weight, first = lax.optimization_barrier((weight, first))
+        part = lax.dynamic_slice_in_dim(weight, first, width, axis)
         bias = None if bias is None else lax.dynamic_slice_in_dim(bias, first, width)
         logits = add_bias(wide_product(transposed, rows, part), bias)
         return first + jnp.arange(width)[None], part, logits

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.shapes import Shape
 from lampjax.core.storage import TensorLike
 from lampjax.models.text import as_ids, like_ids
@@ -48,15 +49,15 @@ def as_prompts(model: Module, ids: Any, mask: TensorLike | None) -> Prompts:
             raise ValueError(
                 "prompts of different lengths need no mask. Leave it out, or pad them."
             )
-        each = [on_host(as_ids(model, row).value) for row in ids]
+        each = [on_host(as_ids(model, _placed(row)).value) for row in ids]
         xp = _numpy_for(*each)
         padded = xp.stack([xp.pad(row, (0, max(lengths) - len(row))) for row in each])
         real = np.arange(max(lengths))[None] < np.array([[len(row)] for row in each])
         return Prompts(padded, real.astype(np.int32), (len(each),), is_ragged=True)
-    checked = as_ids(model, ids)
+    checked = as_ids(model, _placed(ids))
     real = np.ones(checked.shape, bool)
     if mask is not None:
-        real = on_host(like_ids(model, "mask", mask, checked).value)
+        real = on_host(like_ids(model, "mask", _placed(mask), checked).value)
     shape = (math.prod(checked.shape[:-1]), checked.shape[-1])
     rows = on_host(checked.value).reshape(shape)
     return Prompts(rows, real.astype(np.int32).reshape(shape), checked.shape[:-1])
@@ -72,6 +73,13 @@ def on_host(x: Any) -> Any:
     return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
 
 
+def _placed(x: Any) -> Any:
+    """Even `jnp.array` compiles for each new shape."""
+    if any(isinstance(leaf, str | jax.Array) for leaf in jax.tree.leaves(x)):
+        return x
+    return jax.device_put(np.array(narrow(to_numpy(x))))
+
+
 def _is_sequence(row: Any) -> bool:
     return np.ndim(row) == 1
 
@@ -82,4 +90,4 @@ def _numpy_for(*arrays: Any) -> Any:
 
 def _joined(ids: Any, tokens: Any, shape: Shape = (-1,)) -> Variable:
     joined = _numpy_for(ids, tokens).concatenate([ids.astype(tokens.dtype), tokens], -1)
-    return Variable(joined.reshape(shape))
+    return Variable(_placed(joined.reshape(shape)))

@@ -198,11 +198,11 @@ def _facts(x: Module | Parameter) -> Any:
         return None
     parts = {path.removeprefix(path_of(x)).lstrip(".").split(".")[0] for path, _ in children(x)}
     settings = {
-        name: value
+        name: identity(value) if callable(value) else value
         for name, value in fields_of(x).items()
         if name not in (*parts, *_NOT_COMPARED, x._unnamed_field) and not name.startswith("_")
     }
-    return type(x).__call__, identity(dict(sorted(settings.items())))
+    return type(x).__call__, settings
 
 
 def _files(

@@ -16,6 +16,7 @@ from lampjax.train.loop.chunks import MOST_STEPS, Chunk
 from lampjax.train.loop.compiled import Loop, Report
 from lampjax.train.loop.feed import Feed
 from lampjax.train.loop.signals import Signals
+from lampjax.train.memory import release_freed_memory
 from lampjax.train.placement import Placement
 from lampjax.train.processes import shared
 from lampjax.train.programs import ByShape, Programs, Signature
@@ -148,6 +149,8 @@ class Runner(abc.ABC, Generic[State, Fixed]):
             if any(x.is_deleted() for x in jax.tree.leaves(self.state)):
                 self._go_back(spare)
             raise
+        if not loop.has_run:
+            release_freed_memory()
         loop.has_run, self._going = True, report.sound
         self._calls.append(_Call(chunk, report, spare))
 

@@ -1,0 +1,23 @@
+"""A SwiGLU's gate whose backward pass keeps its two inputs, and nothing computed from them."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.convert import widened
+from lampjax.kernels.entry import Entry
+from lampjax.kernels.reference.gating import gated
+
+
+def _forward(_: None, gate: Array, up: Array) -> tuple[Array, None]:
+    return gated(None, gate, up), None
+
+
+def _backward(_: None, arrays: tuple[Array, Array], saved: None, g: Array) -> tuple[Array, Array]:
+    # Unless the sigmoid depends on g, XLA computes it in the forward pass and keeps it.
+    gate, up = widened(jnp.where(jnp.isnan(g), g, arrays[0])), widened(arrays[1])
+    sigmoid = lax.logistic(gate)
+    share = widened(g) * sigmoid
+    return (share * up * (1 + gate * (1 - sigmoid))).astype(g.dtype), (share * gate).astype(g.dtype)
+
+
+RECOMPUTED_GATE = Entry("recomputed gate", None, _forward, _backward)

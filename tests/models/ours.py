@@ -1,0 +1,39 @@
+"""Models and adapters that begin in lampjax, for the tests of saving and for the way back."""
+
+import jax
+import numpy as np
+
+import lampjax as lj
+from lampjax import models, nn
+from tests.models.cases import DATA
+
+_TEXT = (23, 24, 8, 2, 2, 6)
+_YARN = nn.Rotary(base=100, scaling=nn.YarnScaling(2, 12))
+#: By the model_type that each is saved with. They take the inputs of that family's cases.
+BUILT = {
+    "gpt2": lambda: models.GPT2(*_TEXT, activation=lj.relu),
+    "llama": lambda: models.Llama(*_TEXT, rotary=_YARN, tied=True),
+    "mistral": lambda: models.Llama(*_TEXT, window=3, key_heads=1, task="tag", labels=2),
+    "qwen2": lambda: models.Llama(*_TEXT, window=[4, None], bias=["query", "key", "value"]),
+    "qwen3": lambda: models.Llama(*_TEXT, qk_norm=True, task="features"),
+    "bert": lambda: models.BERT(*_TEXT, pooler=False),
+    "roberta": lambda: models.RoBERTa(*_TEXT, task="classify", labels=["no", "yes"]),
+    "distilbert": lambda: models.DistilBERT(*_TEXT, task="fill"),
+    "t5": lambda: models.T5(23, 8, 1, 2, 6, head_dim=3, gated=True, activation=lj.gelu, tied=False),
+    "whisper": lambda: models.Whisper(*_TEXT, mels=5, source_length=6),
+    "vit": lambda: models.ViT(8, 4, 8, 1, 2),
+    "dinov2": lambda: models.DINOv2(8, 4, 8, 1, 2, task="classify", labels=3),
+    "resnet": lambda: models.ResNet(3, [1, 1], [4, 8], stem=4),
+}
+
+
+def adapted(name):
+    """A case with trained LoRAs of two ranks and a trained norm, and the options of its `load`."""
+    key, options = jax.random.key(0), {"labels": 3} if name.endswith("-fill") else {}
+    base = lj.models.load(DATA / "cases" / name, key=key, **options)
+    model, params = lj.models.add_adapter(*base, "*.0.attn.query", "*attn.out", key=key, rank=2)
+    model, params = lj.models.add_adapter(model, params, "*.value", key=key, rank=3, alpha=7)
+    params = params.unfreeze("*.lora_?", "*blocks.0.norm1.*")
+    rng = np.random.default_rng(0)
+    moved = {k: x + rng.normal(0, 0.3, x.shape) for k, x in params.trainable.items()}
+    return (model, params.set(moved)), options
