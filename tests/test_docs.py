@@ -38,9 +38,9 @@ def test_its_code_runs(page, tmp_path, monkeypatch):
                 raise
             pytest.skip(f"offline: {error}")
         except ModuleNotFoundError as error:
-            if error.name != "torch":
+            if error.name not in ("torch", "transformers"):
                 raise
-            pytest.skip("the rest of the page needs PyTorch")
+            pytest.skip(f"the rest of the page needs {error.name}")
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

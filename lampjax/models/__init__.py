@@ -14,6 +14,7 @@ from lampjax.models.families import (
     Whisper,
 )
 from lampjax.models.generation import Decoder, EncoderDecoder
+from lampjax.models.heads import Classifier
 from lampjax.models.hub import options
 from lampjax.models.hub.adapters import add_adapter, load_adapter, save_adapter
 from lampjax.models.hub.family import Architecture, Family, register
@@ -28,6 +29,7 @@ __all__ = [
     "T5",
     "Architecture",
     "CausalModel",
+    "Classifier",
     "DINOv2",
     "Decoder",
     "DistilBERT",

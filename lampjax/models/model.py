@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from lampjax import nn
-from lampjax.models.heads import Classifier, Labels, as_labels
+from lampjax.models.heads import as_labels
 from lampjax.params import Module, Parameter, Params, init
 from lampjax.params.module import describe, map_parameters
 from lampjax.variable import Variable
@@ -67,13 +67,10 @@ class Model(Module):
     @functools.cached_property
     def labels(self) -> tuple[str, ...] | None:
         """The names of the classes, in the order of the logits, if the task has any."""
-        if self.task not in LABELLED:
-            return None
-        last = getattr(self.head, "out", self.head)
-        if self._labels is not None and isinstance(last, Classifier | nn.LoRA):
-            return self._labels
-        count: Labels | None = getattr(last, "out_features", None)
-        return None if count is None else as_labels(count)
+        last = getattr(self.head, "out", self.head) if self.task in LABELLED else None
+        if isinstance(last, nn.Linear):  # One that `replace` has put in may have no names.
+            return getattr(last, "labels", None) or as_labels(last.out_features)
+        return self._labels
 
     def _output(self, params: Params, states: Variable, real: Variable | None) -> Variable:
         """What the head makes of the `states` of a text, whose `real` tokens are marked."""

@@ -14,6 +14,7 @@ from lampjax.models.hub.family import FAMILIES
 from tests.models import cases
 from tests.models.cases import CASES, DATA, NEW_TOKENS, REAL, SEARCHES, TEXT, inputs, weighing
 
+OWN = [*FAMILIES]  # Before the manual's examples add theirs.
 KEY = jax.random.key(0)
 every_case = pytest.mark.parametrize("name", CASES)
 
@@ -30,7 +31,7 @@ def assert_same_output(name, found, expected):
 
 def test_the_cases_have_every_family():
     saved = {case.architecture for case in CASES.values()}
-    assert [x.model_type for x in FAMILIES if not any(x.task_of([name]) for name in saved)] == []
+    assert [x.model_type for x in OWN if not any(x.task_of([name]) for name in saved)] == []
 
 
 @every_case

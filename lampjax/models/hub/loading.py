@@ -70,9 +70,10 @@ def bert(
     revision: str | None = None,
     ignore_options: Collection[str] = (),
 ) -> tuple[BERT, Registry]:
-    """A BERT's encoder and pooler, without any head."""
+    """A BERT's encoder and pooler, without any head. Its padding token trains like any other."""
     checkpoint = Checkpoint(source, revision, ignore_options, "bert")
-    return (model := checkpoint.model("features")), checkpoint.registry(model, dtype)
+    model = checkpoint.model("features").replace("tokens", lambda x: with_fields(x, pad_id=None))
+    return model, checkpoint.registry(model, dtype)
 
 
 def resnet(

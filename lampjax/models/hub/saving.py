@@ -31,7 +31,7 @@ from lampjax.params.module import children, describe, fields_of, path_of, walk, 
 SHARD_BYTES = 2 * 10**9
 _OUTDATED = "_num_labels id2label label2id num_labels rope_parameters transformers_version"
 # These fields affect only training or generation, which a changed model may well do differently.
-_NOT_COMPARED = ("dropout", "labels", "rules", "start_id")
+_NOT_COMPARED = ("dropout", "labels", "pad_id", "rules", "start_id")
 
 
 def save(folder: PathLike, model: Module, params: Registry) -> None:
