@@ -1,7 +1,7 @@
 """The layers that turn a model's states into the answer to a task."""
 
 from collections.abc import Mapping, Sequence, Set
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,7 +11,7 @@ from lampjax.core.op import Floats, Mask, op
 from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike
 from lampjax.nn.containers import Stage, run_stage
-from lampjax.nn.inputs import optional
+from lampjax.nn.inputs import optional, with_rank_of
 from lampjax.params import Module, Parameter, Params, init
 from lampjax.variable import Variable
 
@@ -80,14 +80,14 @@ class Filler(Module):
     ) -> None:
         self.dense, self.activation = nn.Linear(dim, dim), activation
         self.norm = nn.LayerNorm(dim, eps)
-        self.out = None if tied else nn.Linear(dim, vocabulary)
+        self.out: Any = None if tied else nn.Linear(dim, vocabulary)
         self.bias = Parameter((vocabulary,), init=init.zeros) if tied else None
 
     def __call__(self, params: Params, x: TensorLike, tokens: nn.Embedding) -> Variable:
         x = self.norm(params, run_stage(self.activation, params, self.dense(params, x)))
-        if self.out is not None:
+        if (bias := optional(params, self.bias)) is None:
             return self.out(params, x)
-        return tokens.attend(params, x) + optional(params, self.bias)
+        return tokens.attend(params, x) + with_rank_of(x, bias)
 
 
 class Pooling(Module):

@@ -10,6 +10,7 @@ from lampjax import nn
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
 from lampjax.models.text import over_keys
+from lampjax.nn.inputs import with_rank_of
 from lampjax.params import Module, Params
 from lampjax.params.module import describe
 from lampjax.variable import Variable
@@ -60,7 +61,7 @@ class Stack(Module):
         return self.output_dropout(params, self.norm(params, x)), tuple(after)
 
     def _placed(self, params: Params, x: Variable, places: TensorLike) -> Variable:
-        x = x if self.positions is None else x + self.positions(params, places)
+        x = x if self.positions is None else x + with_rank_of(x, self.positions(params, places))
         return self.dropout(params, x)
 
     def _bias(self, params: Params, x: Variable, queries: Any, keys: Any) -> Variable | None:

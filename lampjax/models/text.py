@@ -1,5 +1,7 @@
 """The inputs of the models of text: ids, and what goes with each id."""
 
+from collections.abc import Mapping
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,6 +20,11 @@ def as_ids(model: Module, ids: TensorLike, max_length: int | None = None) -> Var
     first = ids[0] if isinstance(ids, list | tuple) and ids else ids
     if isinstance(first, str):
         raise TypeError(f"{describe(model)} takes token ids, not text. Run a tokenizer first.")
+    if isinstance(ids, Mapping):
+        raise TypeError(
+            f"{describe(model)} takes token ids, not a tokenizer's whole output. Pass "
+            'x["input_ids"], and x["attention_mask"] as the mask.'
+        )
     ids = as_variable(ids)
     if ids.ndim == 0 or ids.shape[-1] == 0:
         raise ShapeError(

@@ -59,3 +59,8 @@ def with_one_batch_axis(fn: Callable[[Variable], Variable], x: Variable, rank: i
     batch, example = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
     y = fn(x.reshape((math.prod(batch), *example)))
     return y.reshape(batch + y.shape[1:])
+
+
+def with_rank_of(like: Variable, x: Variable) -> Variable:
+    """`x` with leading axes of length 1, so that broadcasting it needs no rank promotion."""
+    return x.reshape((1,) * (like.ndim - x.ndim) + x.shape)

@@ -76,6 +76,13 @@ def mesh_in(given: MeshLike) -> Mesh:
     return given.mesh if isinstance(given, Sharding) else checked_mesh(given)
 
 
+def mesh_under(tree: object) -> Mesh | None:
+    """The mesh that the arrays are on, if there is one."""
+    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(tree))
+    meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
+    return next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
+
+
 def in_place_of_ambient(given: MeshLike | None) -> contextlib.AbstractContextManager[object]:
     """Under `jax.set_mesh`, puts our form of the mesh, with Auto axes, in the place of that."""
     if given is None or jax.sharding.get_abstract_mesh().empty or compiling():

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from lampjax import autodiff
 from lampjax.autodiff.audit import auditing
@@ -21,7 +20,7 @@ from lampjax.core.tracing.outline import Outline, outline_of
 from lampjax.data import Batches
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.params import Registry
-from lampjax.params.sharding import MeshLike, in_place_of_ambient
+from lampjax.params.sharding import MeshLike, in_place_of_ambient, mesh_under
 from lampjax.train.loop.chunks import Array
 from lampjax.train.loop.feed import Feed
 from lampjax.train.loop.source import Source
@@ -57,7 +56,7 @@ def predict(
     source = Source(
         x if _is_batches(x) else Batches(x if isinstance(x, tuple) else (x,), size), "x", {}
     )
-    placement = Placement.on(_mesh_of(params) if mesh is None else mesh)
+    placement = Placement.on(mesh_under(params) if mesh is None else mesh)
     placement.processes.agree("the length of x", source.describe())
     with in_place_of_ambient(placement.mesh):
         placement = placement.of_entries(params)
@@ -157,12 +156,6 @@ def _fill(rows: Rows | None, whole: Array, part: Array) -> None:
         )
     if rows is not None:
         whole[rows] = part
-
-
-def _mesh_of(params: Registry) -> Mesh | None:
-    shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(params))
-    meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
-    return next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
 
 
 def check_registry(params: object, caller: str) -> None:

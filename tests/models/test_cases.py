@@ -42,7 +42,8 @@ def test_outputs_and_gradients(name, tmp_path):
         out = lj.apply(model, params, *inputs(name).values(), training=False)[0]
         return (out * weighing(name, out.shape)).sum(), out
 
-    grads, out = lj.jit(lj.grad(weighed, has_aux=True))(params)
+    with jax.numpy_rank_promotion("raise"):
+        grads, out = lj.jit(lj.grad(weighed, has_aux=True))(params)
     assert_same_output(name, out, expected["output"])
     # Saving puts the gradients under the names, and in the layout, that transformers has.
     zeros = params.set({k: np.zeros(x.shape) for k, x in params.items()})

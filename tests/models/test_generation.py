@@ -228,6 +228,8 @@ def test_bad_prompts(llama):
         model.generate(params, [[1, 2], []], 2)
     with pytest.raises(TypeError, match="tokenizer"):
         model.generate(params, ["Hi", "Hello"], 2)
+    with pytest.raises(TypeError, match="input_ids"):
+        model.generate(params, {"input_ids": [1, 2]}, 2)
     model, params = lj.models.load(DATA / "cases" / "llama-classify")
     with pytest.raises(ValueError, match='task="generate"'):
         model.generate(params, [1, 2], 2)

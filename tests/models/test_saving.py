@@ -166,3 +166,14 @@ def test_other_kinds_of_adapter_are_refused(options, message, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | options))
     with pytest.raises(ValueError, match=message):
         lj.models.load_adapter(tmp_path, *load("roberta-fill"))
+
+
+def test_a_table_that_peft_untied_is_refused(tmp_path):
+    base = load("gpt2-generate")
+    model, params = lj.models.add_adapter(*base, key=KEY)
+    lj.models.save_adapter(tmp_path, model, params.unfreeze("tokens.*"))
+    assert "tokens.weight" in lj.models.load_adapter(tmp_path, *base)[1].trainable
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"modules_to_save": ["wte"]}))
+    with pytest.raises(ValueError, match="a copy of the table"):
+        lj.models.load_adapter(tmp_path, *base)

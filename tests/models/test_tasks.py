@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import lampjax as lj
 from lampjax import nn
-from tests.models.cases import DATA, REAL, TARGET, TEXT, inputs
+from tests.models.cases import CASES, DATA, REAL, TARGET, TEXT, inputs
 
 KEY = jax.random.key(0)
 
@@ -113,6 +113,23 @@ def test_the_keys_of_transformers_4(edited):
     assert (model.output_scale, model.decoder, params) == (1, wanted.decoder, same)
 
 
+def test_transformers_4_stored_an_untied_head_with_its_bias_under_the_tied_name(edited):
+    def moved(arrays):
+        bias = arrays.pop("cls.predictions.decoder.bias")
+        return arrays | {"cls.predictions.bias": bias}
+
+    assert lj.models.load(edited("bert-untied", moved)) == load("bert-untied")
+
+
+@pytest.mark.parametrize("language", ["French", "fr", "<|fr|>"])
+def test_a_whisper_that_was_tuned_for_one_language_opens_with_it(language, edited):
+    options = CASES["whisper-generate"].generation | {"language": language, "task": "translate"}
+    (folder := edited("whisper-generate")).joinpath("generation_config.json").write_text(
+        json.dumps(options)
+    )
+    assert lj.models.load(folder)[0].rules.opening == (17, 20, 22)
+
+
 def test_float16_refuses_what_it_cannot_hold(edited):
     folder = edited("gpt2", lambda arrays: {name: 1e6 * x for name, x in arrays.items()})
     with pytest.raises(ValueError, match="too large for float16"):
@@ -126,7 +143,8 @@ def test_a_mesh_splits_the_weights_and_changes_no_token():
     assert params["blocks.0.mlp.gate.weight"].value.addressable_shards[0].data.shape == (8, 3)
     assert params == plain
     wanted = lj.io.load(DATA / "cases" / "llama-generate" / "expected.safetensors")["greedy"][0]
-    assert model.generate(params, TEXT[0], 9).tolist()[11:] == wanted.tolist()
+    with jax.set_mesh(mesh):
+        assert model.generate(params, TEXT[0], 9).tolist()[11:] == wanted.tolist()
     params = load("bert-fill", mesh=mesh, labels=2, key=KEY)[1]
     assert {len(x.sharding.device_set) for x in params.arrays().values()} == {4}
 

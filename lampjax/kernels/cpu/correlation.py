@@ -40,7 +40,9 @@ def output(x: Array, w: Array, geometry: Geometry) -> Array:
     _, _, stride, pads, dilation, groups, sharded = geometry
     if groups == x.shape[3] == w.shape[3] and math.prod(w.shape[:2]) <= _MOST_TAPS:
         cells = taps(padded(x, pads), w.shape[:2], stride, dilation)
-        terms = [cell * row for cell, row in zip(cells, w.reshape(-1, groups), strict=True)]
+        terms = [
+            cell * row for cell, row in zip(cells, w.reshape(-1, 1, 1, 1, groups), strict=True)
+        ]
         return sum(terms[1:], terms[0])
     if groups == 1 and w.shape[:2] == (1, 1):
         (x,) = taps(padded(x, pads), (1, 1), stride)

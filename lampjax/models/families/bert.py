@@ -12,7 +12,7 @@ from lampjax.models.hub.family import Architecture, Family, Tensors, projections
 from lampjax.models.model import Model, started
 from lampjax.models.text import as_ids, checked_against, like_ids, over_keys, real_tokens
 from lampjax.nn.containers import Stage
-from lampjax.nn.inputs import as_variable, positive
+from lampjax.nn.inputs import as_variable, positive, with_rank_of
 from lampjax.ops import gelu
 from lampjax.params import Module, Params
 from lampjax.params.module import describe
@@ -101,8 +101,8 @@ class BERT(Model):
         ids = as_ids(self, ids, self.max_length)
         types = 0 if token_types is None else like_ids(self, "token_types", token_types, ids)
         x, real = self.tokens(params, ids), real_tokens(self, mask, ids)
-        x = x if self.token_types is None else x + self.token_types(params, types)
-        x = x + self.positions(params, self.places(ids))
+        for table, rows in ((self.token_types, types), (self.positions, self.places(ids))):
+            x = x if table is None else x + with_rank_of(x, table(params, rows))
         x = checked_against(self.dropout(params, self.norm(params, x)), mask)
         for block in self.blocks:
             x = block(params, x, mask=over_keys(real))

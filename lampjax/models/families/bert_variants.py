@@ -156,6 +156,7 @@ _DISTILBERT = Family(
         options.fraction("initializer_range", "init_std", 0.02),
         options.flag("tie_word_embeddings", "tied", True),
         options.token("pad_token_id", "pad_id", 0),
+        options.fixed("is_decoder", False),
     ],
     names=bert.EMBEDDINGS | under("blocks.*", "transformer.layer.*", _BLOCK),
     architectures=bert.architectures("DistilBert")

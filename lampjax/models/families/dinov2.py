@@ -16,9 +16,10 @@ from lampjax.models.hub import options
 from lampjax.models.hub.family import Architecture, Family, register, under
 from lampjax.models.model import started
 from lampjax.nn.containers import Stage
-from lampjax.nn.inputs import optional, positive
+from lampjax.nn.inputs import positive, with_rank_of
 from lampjax.ops import concatenate, gelu
 from lampjax.params import Buffer, Module, Parameter, Params, init
+from lampjax.params.scope import in_compute_dtype
 from lampjax.variable import Variable
 
 
@@ -66,9 +67,11 @@ class Block(Module):
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
         y = self.dropout(params, self.attn(params, self.norm1(params, x)))
-        x = self.drop_path(params, y * optional(params, self.scale1)) + x
-        y = self.mlp(params, self.norm2(params, x))
-        return self.drop_path(params, y * optional(params, self.scale2)) + x
+        x = self._scaled(params, y, self.scale1) + x
+        return self._scaled(params, self.mlp(params, self.norm2(params, x)), self.scale2) + x
+
+    def _scaled(self, params: Params, y: Variable, scale: Parameter) -> Variable:
+        return self.drop_path(params, y * with_rank_of(y, in_compute_dtype(params, params[scale])))
 
 
 class DINOv2(vit.ImageTransformer):

@@ -10,7 +10,7 @@ from lampjax.models.hub.family import Architecture, Family, projections, registe
 from lampjax.models.language import CausalModel
 from lampjax.models.model import started
 from lampjax.nn.containers import Stage
-from lampjax.nn.inputs import positive
+from lampjax.nn.inputs import positive, with_rank_of
 from lampjax.params import Params
 from lampjax.variable import Variable
 
@@ -68,7 +68,8 @@ class GPT2(CausalModel):
         self.head = started(self.new_head(dim, labels, tied, head_dropout), init_std)
 
     def embed(self, params: Params, ids: Variable, positions: TensorLike) -> Variable:
-        return self.dropout(params, self.tokens(params, ids) + self.positions(params, positions))
+        x = self.tokens(params, ids)
+        return self.dropout(params, x + with_rank_of(x, self.positions(params, positions)))
 
 
 _BLOCK = projections("attn", "attn.c_attn attn.c_attn attn.c_attn attn.c_proj") | {

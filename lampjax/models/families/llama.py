@@ -195,7 +195,7 @@ FAMILY = Family(
     names={"tokens": "embed_tokens", "norm": "norm"} | under("blocks.*", "layers.*", _BLOCK),
     architectures=_architectures("Llama"),
     prefix="model.",
-    harmless="is_llama_config max_sequence_length pretraining_tp",
+    harmless="is_decoder is_llama_config max_sequence_length pretraining_tp",
     # The frequencies were once stored.
     spare=["*rotary_emb.inv_freq"],
     copies={"lm_head.weight": "embed_tokens.weight"},
@@ -215,6 +215,7 @@ register(
         *_options(151936, 22016, 32768, 32),
         _WINDOWS,
         options.always(bias=("query", "key", "value")),
+        options.fixed("attention_bias", True, False),  # transformers does not read it.
         options.fixed("use_mrope", False),
     )
 )

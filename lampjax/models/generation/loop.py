@@ -19,7 +19,9 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.storage import unwrap
 from lampjax.models.generation.options import Plan
 from lampjax.models.generation.search import Progress
+from lampjax.params import Registry
 from lampjax.params.module import describe
+from lampjax.params.sharding import in_place_of_ambient, mesh_under
 
 if TYPE_CHECKING:
     from lampjax.models.generation.decoder import Decoder, EncoderDecoder
@@ -51,7 +53,14 @@ def _inference(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         bound = functools.partial(f, model)
         return unwrap(autodiff.apply(bound, params.freeze("*"), *args, training=False)[0])
 
-    return autodiff.jit(run, **options)
+    compiled = autodiff.jit(run, **options)
+
+    def call(model: "Decoder", params: Any, *args: Any) -> Any:
+        has_ambient = isinstance(params, Registry) and not jax.sharding.get_abstract_mesh().empty
+        with in_place_of_ambient(mesh_under(params) if has_ambient else None):
+            return compiled(model, params, *args)
+
+    return call
 
 
 @functools.partial(_inference, static_argnums=4)
@@ -114,18 +123,26 @@ def start(
     return _chosen(model, plan, state, logits), context
 
 
-@functools.partial(_inference, donate_argnums=4)
 def advance(
+    model: "Decoder", params: Any, plan: Plan, context: Any, state: State, until: int
+) -> State:
+    """The state with `until` tokens, or fewer if every prompt is done. The old one is spent."""
+    is_traced = isinstance(state.newest, jax.core.Tracer)
+    return (_traceable if is_traced else _donating)(model, params, plan, context, state, until)
+
+
+def _advance(
     model: "Decoder", params: Any, plan: Plan, context: Any, state: State, until: Array
 ) -> State:
-    """The state with `until` tokens, or fewer if every prompt is done."""
-
     def step(state: State) -> State:
         ids, real = state.newest[:, None], jnp.ones((len(state.newest), 1), bool)
         logits, cache = _decoded(model, params, ids, state.cache, context, real)
         return _chosen(model, plan, state._replace(cache=cache), logits)
 
     return _while(lambda state: (state.step < until) & ~state.progress.done.all(), step, state)
+
+
+_traceable, _donating = _inference(_advance), _inference(_advance, donate_argnums=4)
 
 
 def _decoded(

@@ -4,6 +4,7 @@ Concrete ones are handled in NumPy, since JAX would compile each step for each n
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -75,7 +76,7 @@ def on_host(x: Any) -> Any:
 
 def _placed(x: Any) -> Any:
     """Even `jnp.array` compiles for each new shape."""
-    if any(isinstance(leaf, str | jax.Array) for leaf in jax.tree.leaves(x)):
+    if any(isinstance(leaf, str | Mapping | jax.Array) for leaf in (x, *jax.tree.leaves(x))):
         return x
     return jax.device_put(np.array(narrow(to_numpy(x))))
 

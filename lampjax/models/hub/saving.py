@@ -17,21 +17,18 @@ from lampjax.core.errors import ShapeError
 from lampjax.io import container
 from lampjax.io.files import PathLike, as_path, on_host, replacing
 from lampjax.models.hub import sentences, special
-from lampjax.models.hub.config import Config
-from lampjax.models.hub.family import FAMILIES, Family, Tensors
+from lampjax.models.hub.comparing import as_json, family_of
+from lampjax.models.hub.family import Family, Tensors
 from lampjax.models.hub.loading import head_names
 from lampjax.models.hub.source import ADAPTER_CONFIG, INDEX, WEIGHTS
 from lampjax.models.hub.weights import Place, full_name, joined, places_of
 from lampjax.models.model import LABELLED, Model, notes_of
-from lampjax.params import Module, Parameter, Registry
-from lampjax.params.fields import identity
-from lampjax.params.module import children, describe, fields_of, path_of, walk, with_fields
+from lampjax.params import Module, Registry
+from lampjax.params.module import describe, path_of, walk, with_fields
 
 #: Each file is put together in memory, so a large model is written as several.
 SHARD_BYTES = 2 * 10**9
 _OUTDATED = "_num_labels id2label label2id num_labels rope_parameters transformers_version"
-# These fields affect only training or generation, which a changed model may well do differently.
-_NOT_COMPARED = ("dropout", "labels", "pad_id", "rules", "start_id")
 
 
 def save(folder: PathLike, model: Module, params: Registry) -> None:
@@ -94,7 +91,7 @@ def write_folder(
     folder: Path, weights: Iterator[tuple[str, Tensors]], files: Mapping[str, Any]
 ) -> None:
     """No file is replaced until all are written. Every process calls it; the first writes."""
-    texts = {name: json.dumps(x, indent=2, default=_plain) + "\n" for name, x in files.items()}
+    texts = {name: json.dumps(x, indent=2, default=as_json) + "\n" for name, x in files.items()}
     if jax.process_index() != 0:
         collections.deque(weights, 0)  # The first needs the others, to gather the weights.
         return
@@ -159,52 +156,6 @@ def unadapted(layer: nn.LoRA) -> nn.Linear:
     return with_fields(linear, weight=layer.weight, bias=layer.bias)
 
 
-def family_of(model: Model) -> Family:
-    """The family whose config can describe `model`, so that transformers computes the same."""
-    families = [family for family in FAMILIES if family.model is type(model)]
-    own = [family for family in families if family.model_type == notes_of(model).model_type]
-    differences = []
-    for family in own or families:
-        arguments = notes_of(model).arguments
-        written = json.loads(json.dumps(family.config(arguments), default=_plain))
-        decided = {name: arguments[name] for name in family.inspect({})}
-        read = family.arguments(Config("its config.json", written)) | decided
-        labels = model.labels and len(model.labels)
-        rebuilt = family.built(read | {family.labels: None} if labels else read, model.task, labels)
-        if model.task == "embed":
-            rebuilt = with_fields(rebuilt, head=model.head)
-        if (difference := _difference(model, rebuilt)) is None:
-            return family
-        differences.append(difference)
-    reason = f"no config describes {differences[0]}" if differences else "it is of no family"
-    raise ValueError(
-        f"{describe(model)} cannot be saved for transformers, which would compute something else: "
-        f"{reason}. To keep a changed model, use lj.io.save."
-    )
-
-
-def _difference(model: Module, rebuilt: Module) -> str | None:
-    ours, theirs = ({"": x} | dict(walk(x)) for x in (model, rebuilt))
-    for path in ours | theirs:
-        if path not in ours or path not in theirs or _facts(ours[path]) != _facts(theirs[path]):
-            return f"its {path}" if path else "its settings"
-    return None
-
-
-def _facts(x: Module | Parameter) -> Any:
-    if isinstance(x, Parameter):
-        return x.name, x.stored_shape
-    if isinstance(x, nn.Dropout):
-        return None
-    parts = {path.removeprefix(path_of(x)).lstrip(".").split(".")[0] for path, _ in children(x)}
-    settings = {
-        name: identity(value) if callable(value) else value
-        for name, value in fields_of(x).items()
-        if name not in (*parts, *_NOT_COMPARED, x._unnamed_field) and not name.startswith("_")
-    }
-    return type(x).__call__, settings
-
-
 def _files(
     model: Model, family: Family, labels: tuple[str, ...] | None, dtype: str
 ) -> dict[str, Any]:
@@ -244,8 +195,3 @@ def _shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:
         filled += size
     names = [f"model-{i:05}-of-{len(parts):05}.safetensors" for i in range(1, len(parts) + 1)]
     return dict(zip(names if len(parts) > 1 else [WEIGHTS], parts, strict=True)) | apart
-
-
-def _plain(x: Any) -> Any:
-    """For sizes that were given as NumPy's numbers."""
-    return np.asarray(x).tolist()

@@ -5,6 +5,7 @@ from typing import Any
 
 from lampjax.models.generation import Rules
 from lampjax.models.hub.config import Config
+from lampjax.models.hub.languages import CODES
 from lampjax.models.hub.options import GENERATION
 
 FILE = "generation_config.json"
@@ -57,8 +58,10 @@ def _opening(config: Config) -> tuple[int | None, ...]:
         config.malformed("forced_decoder_ids", "pairs of a place and a token, for places from 1")
     tokens: list[int | None] = [token for _, token in pairs] or [None]
     if language is not None:
-        # The names of languages are the tokenizer's to know. Such a one is detected instead.
-        tokens[0] = languages.get(language, languages.get(f"<|{language}|>"))
+        name = str(language).lower()
+        tokens[0] = languages.get(name, languages.get(f"<|{CODES.get(name, name)}|>"))
+        if tokens[0] is None:
+            config.malformed("language", "one of those in lang_to_id")
     if task is not None or (language is not None and tasks):
         tokens.append(tasks[config.choice("task", *dict.fromkeys(["transcribe", *tasks]))])
     tokens += [token for token in config.ids("no_timestamps_token_id") if token != tokens[-1]]

@@ -113,9 +113,10 @@ class Weights:
     def views(self, places: Mapping[str, Place], spare: Collection[str], model: str) -> Tensors:
         """The entries, still in their files. Each tensor is used, a copy, or matched by `spare`."""
         used, left = {place.tensor for place in places.values()}, dict(self.tensors)
-        for copy, original in self._copies.items():
-            if copy in left and copy not in used and original in used and original not in left:
-                left[original] = left.pop(copy)
+        for pair in self._copies.items():  # Either of two tied tensors may be the one stored.
+            for stored, wanted in (pair, pair[::-1]):
+                if stored in left.keys() - used and wanted in used - left.keys():
+                    left[wanted] = left.pop(stored)
         views, problems, misshapen = {}, [], False
         for name, place in places.items():
             published = self._published.get(place.tensor, place.tensor)
