@@ -167,8 +167,8 @@ def load_adapter(
     is_tied = model.task in ("generate", "fill") and notes_of(model).arguments.get("tied")
     if is_tied and places["tokens.weight"].tensor.split(".")[-2] in settings.copied:
         raise ValueError(
-            f"{source.name} trained a copy of the table of tokens, apart from the output layer that "
-            "this model ties to it. Merge the adapter with PEFT, and load the result."
+            f"{source.name} trained a copy of the table of tokens, apart from the output layer "
+            "that this model ties to it. Merge the adapter with PEFT, and load the result."
         )
     trained = {name: x for name, x in params.arrays().items() if name in notes_of(model).fresh}
     trained |= {name: on_devices(name, x, np.dtype("float32"), None) for name, x in views.items()}
