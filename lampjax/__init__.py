@@ -1,5 +1,6 @@
 """Functional autodiff and neural networks on JAX."""
 
+from lampjax import augment as augment
 from lampjax import callbacks as callbacks
 from lampjax import data as data
 from lampjax import interop as interop

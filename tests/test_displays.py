@@ -8,8 +8,8 @@ import pytest
 
 import lampjax as lj
 from lampjax import nn
-from lampjax.core.plot import curves_html
-from lampjax.core.stats import histogram, stats_of
+from lampjax.display.plot import curves_html
+from lampjax.display.stats import histogram, stats_of
 from lampjax.params.spec import Entry
 
 KEY = jax.random.key(0)
@@ -59,7 +59,7 @@ def test_range_and_counts_are_exact_for_a_large_tensor():
     for fact in ("Constant", "range -7 to 9", "3 NaN, 1 inf", str(jax.devices()[0])):
         assert fact in page.text
     (spoiled,) = re.findall('fill="#e8388fff" d="(.*?)"', page.source)
-    assert re.findall(r"M(\d+) (\d+)", spoiled) == [("0", "0"), ("0", "26")]
+    assert re.findall(r"M(\d+) (\d+)", spoiled) == [("0", "0"), ("0", "42")]
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
@@ -176,3 +176,30 @@ def test_a_long_curve_keeps_its_spike():
     page = Page(curves_html({"loss": values}, "step"))
     assert len(page.source) < 10_000
     assert len(set(re.findall(r"L[\d.]+ ([\d.]+)", page.source))) == 2
+
+
+def test_close_values_are_told_apart():
+    page = Page(lj.Variable([1.00001, 1.00002, 1.00002]))
+    assert page.text.count("1.00001") == 2 and page.text.count("1.00002") == 3
+    assert "0.3333 " in Page(lj.Variable([1 / 3, 2.0])).text
+    ramp = Page(lj.Variable(1 + 1e-5 * np.arange(400).reshape(20, 20)))
+    assert ramp.source.count("<path") > 10
+
+
+@pytest.mark.parametrize("n", [11, 50, 100, 1000])
+@pytest.mark.parametrize("flip", [False, True])
+def test_a_square_matrix_is_square_and_keeps_its_diagonal(n, flip):
+    source = Page(lj.Variable(1 - np.eye(n, k=1) if flip else np.eye(n, k=1))).source
+    width, height = re.search(r'<svg width="(\d+)" height="(\d+)"', source).groups()
+    assert width == height
+    line = re.search(rf'fill="#3b8bf0{"00" if flip else "ff"}" d="([^"]*)"', source)[1]
+    assert min(n, 64) - 1 <= line.count("M") <= 2 * min(n, 64)
+
+
+def test_a_long_vector_is_a_line_with_its_spikes():
+    x = np.zeros(100_000)
+    x[12_345] = 7
+    page = Page(lj.Variable(x))
+    assert "index" in page.text
+    heights = set(re.findall(r"L[\d.]+ ([\d.]+)", page.source))
+    assert len(heights) == 2

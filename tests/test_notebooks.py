@@ -16,6 +16,7 @@ RESULTS = {
     "3_hunting_a_nan": (r"(?s)sqrt gave inf in the backward.*NaN in row (\d+)", lambda r: r == 70),
     "4_ragged_text_and_a_sparse_table": (r"held-out accuracy (\S+)", lambda a: a > 0.7),
     "5_fine_tuning_with_lora": (r"held-out loss (\S+) before, (\S+) after", lambda a, b: b < a),
+    "6_a_physics_informed_fit": (r"damping (\S+) ", lambda found: abs(found - 0.4) < 0.02),
 }
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from lampjax.autodiff.arguments import Arguments, conjugated
 from lampjax.core.convert import is_float, to_array, to_operand
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import Storage, is_variable, unwrap
+
+P = ParamSpec("P")
+Out = TypeVar("Out")
 
 
 def as_loss(value: Any) -> jax.Array:
@@ -30,8 +33,8 @@ def as_loss(value: Any) -> jax.Array:
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., tuple[Any, Any]]:
+    f: Callable[P, Out], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[P, tuple[Out, Any]]:
     """A function that gives `f`'s result and its gradient, as `grad` describes it.
 
     >>> lj.value_and_grad(lambda x: (x * x).sum())(lj.Variable([1.0, 2.0]))
@@ -56,8 +59,8 @@ def value_and_grad(
 
 
 def grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+    f: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[P, Any]:
     """A function that gives the gradient of `f`, whose result has one element.
 
     The gradient has the structure of the argument. For a Registry or a Scope it is a Registry of
@@ -143,7 +146,7 @@ def _derivative(
     return call
 
 
-def jacobian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+def jacobian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, Any]:
     """A function that gives the Jacobian of `f`, with shape `output.shape + argument.shape`.
 
     >>> lj.jacobian(lambda x: x * x)(lj.Variable([1.0, 2.0])).numpy()
@@ -153,7 +156,7 @@ def jacobian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callabl
     return _derivative(f, argnums, jax.jacrev)
 
 
-def hessian(f: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+def hessian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, Any]:
     """A function that gives the Hessian of `f`, with shape `output.shape + 2 * argument.shape`.
 
     >>> lj.hessian(lambda x: (x * x * x).sum())(lj.Variable([1.0, 2.0])).numpy()

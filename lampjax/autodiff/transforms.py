@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,15 @@ from lampjax.core.storage import Storage
 from lampjax.params import Registry, Scope
 from lampjax.params.scope import PassState
 
+P = ParamSpec("P")
+Out = TypeVar("Out", covariant=True)
 _READY = (jax.Array, Storage, Registry, PassState, int, float)
+
+
+class Compiled(Protocol[P, Out]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Out: ...
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered: ...
 
 
 def _narrowed(x: Any) -> Any:
@@ -44,7 +52,11 @@ def _threading(f: Callable[..., Any], transformed: Callable[..., Any]) -> Callab
     return call
 
 
-def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Callable[..., Any]:
+@overload
+def jit(f: Callable[P, Out], /, **options: Any) -> Compiled[P, Out]: ...
+@overload
+def jit(**options: Any) -> Callable[[Callable[P, Out]], Compiled[P, Out]]: ...
+def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """`jax.jit` that raises for an index out of range, and for other mistakes that a trace shows.
 
     It takes `jax.jit`'s options, and has its `lower`. A function without index checks pays nothing
@@ -70,7 +82,7 @@ def _shared_jit(f: Callable[..., Any]) -> Callable[..., Any]:
     return checked_jit(auditing(reopening(f)))
 
 
-def remat(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def remat(f: Callable[P, Out], **options: Any) -> Callable[P, Out]:
     """`jax.checkpoint`: the backward pass computes `f` again, with the same keys, to save memory.
 
     >>> lj.grad(lj.remat(lambda x: x * x))(3.0).item()
@@ -84,7 +96,7 @@ def remat(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     return _threading(f, transformed)
 
 
-def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+def vmap(f: Callable[P, Out], in_axes: Any = 0, out_axes: Any = 0) -> Callable[P, Out]:
     """`jax.vmap` that shares the params among the examples and gives each its own keys.
 
     `in_axes` is one axis, or one for each argument after the params. A Buffer that the examples

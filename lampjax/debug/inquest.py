@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lampjax.core import markup
 from lampjax.core.bounds import with_faults
-from lampjax.core.stats import stats_of, unreadable
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
 from lampjax.core.tracing.visitor import Path, Visitor, replay
 from lampjax.debug.blame import FRESH, Origin, Value, by_kind, labels_in, spoiled, spread
 from lampjax.debug.sites import Recorder, is_backward
+from lampjax.display import markup
+from lampjax.display.stats import stats_of, unreadable
 
 #: An equation in a loop gets an Origin for each of this many steps, and one for all later ones.
 _MOST_STEPS = 16

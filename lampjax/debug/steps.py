@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from lampjax.core import markup
-from lampjax.core.graph import Node, graph_svg
 from lampjax.core.shapes import Shape
+from lampjax.display import markup
+from lampjax.display.graph import Node, graph_svg
 
 _MOST_DRAWN = 120
 _COLOURS = {"input": "#22a06b", "parameter": markup.AMBER, "constant": "#888888"}

@@ -2,10 +2,12 @@
 
 from lampjax.nn.attention import MultiHeadAttention
 from lampjax.nn.cache import KeyValueCache
+from lampjax.nn.cells import GRUCell, LSTMCell
 from lampjax.nn.containers import MLP, GatedMLP, Residual, Sequential
-from lampjax.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
+from lampjax.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose2d
 from lampjax.nn.dropout import Dropout, DropPath
 from lampjax.nn.embedding import Embedding
+from lampjax.nn.ensemble import Ensemble
 from lampjax.nn.graph import GraphAttention, GraphConv
 from lampjax.nn.linear import Linear, WeightNormLinear
 from lampjax.nn.lora import LoRA
@@ -14,24 +16,29 @@ from lampjax.nn.recurrent import GRU, LSTM, RNN
 from lampjax.nn.repeat import Repeat
 from lampjax.nn.rotary import DynamicScaling, LinearScaling, Llama3Scaling, Rotary, YarnScaling
 from lampjax.nn.transformer import DecoderBlock, TransformerBlock
+from lampjax.nn.upsample import Upsample
 
 __all__ = [
     "BatchNorm",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose2d",
     "DecoderBlock",
     "DropPath",
     "Dropout",
     "DynamicScaling",
     "Embedding",
+    "Ensemble",
     "GRU",
+    "GRUCell",
     "GatedMLP",
     "GraphAttention",
     "GraphConv",
     "GroupNorm",
     "KeyValueCache",
     "LSTM",
+    "LSTMCell",
     "LayerNorm",
     "Linear",
     "LinearScaling",
@@ -46,6 +53,7 @@ __all__ = [
     "Rotary",
     "Sequential",
     "TransformerBlock",
+    "Upsample",
     "WeightNormLinear",
     "YarnScaling",
 ]

@@ -9,9 +9,10 @@ import numpy as np
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import as_variable, in_dtype_of, optional, positive, with_one_batch_axis
-from lampjax.ops.convolution import conv1d, conv2d, conv2d_transpose
-from lampjax.ops.windows import Padding, Sizes, per_axis
-from lampjax.params import Module, Parameter, Params, init
+from lampjax.ops.convolution import BORDERS, conv1d, conv2d, conv2d_transpose, conv3d, with_border
+from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding, spans
+from lampjax.params import Module, Parameter, Params
+from lampjax.params.init import InitMethod, uniform
 from lampjax.params.module import describe
 from lampjax.variable import Variable
 
@@ -37,11 +38,18 @@ class _Convolution(Module):
             f"{describe(self)}: {name}", np.asarray(value).tolist(), len(self._axes), least
         )
 
-    def _declare(self, reads: int, fan: int, bias: bool) -> None:
+    def _declare(
+        self,
+        reads: int,
+        fan: int,
+        bias: bool,
+        init: InitMethod | None,
+        bias_init: InitMethod | None,
+    ) -> None:
         bound = (fan * math.prod(self.kernel)) ** -0.5
-        start = init.uniform(-bound, bound)
-        self.weight = Parameter((*self.kernel, reads, self.out_channels), init=start)
-        self.bias = Parameter((self.out_channels,), init=start) if bias else None
+        start = uniform(-bound, bound)
+        self.weight = Parameter((*self.kernel, reads, self.out_channels), init=init or start)
+        self.bias = Parameter((self.out_channels,), init=bias_init or start) if bias else None
 
     def _slide(
         self, convolve: Callable[..., Variable], params: Params, x: TensorLike, **options: Any
@@ -72,6 +80,10 @@ class _Correlation(_Convolution):
         dilation: Sizes = 1,
         groups: int = 1,
         bias: bool = True,
+        *,
+        padding_mode: str = "zeros",
+        init: InitMethod | None = None,
+        bias_init: InitMethod | None = None,
     ) -> None:
         super().__init__(in_channels, out_channels, kernel, stride, dilation)
         if isinstance(padding, str) and padding not in ("valid", "same"):
@@ -85,7 +97,23 @@ class _Correlation(_Convolution):
                 f"{describe(self)}: {groups} groups must divide both {in_channels} input and "
                 f"{out_channels} output channels."
             )
-        self._declare(in_channels // groups, in_channels // groups, bias)
+        if padding_mode not in BORDERS:
+            raise ValueError(
+                f"{describe(self)}: padding_mode is one of {', '.join(BORDERS)}, but is "
+                f"{padding_mode!r}."
+            )
+        self.padding_mode = padding_mode
+        self._declare(in_channels // groups, in_channels // groups, bias, init, bias_init)
+
+    def _correlate(self, op: Callable[..., Variable], params: Params, x: TensorLike) -> Variable:
+        def convolve(x: Variable, *weights: Variable | None, **options: Any) -> Variable:
+            if self.padding_mode == "zeros":
+                return op(x, *weights, padding=self.padding, **options)
+            reach = spans(self.kernel, self.dilation)
+            pads = resolve_padding(self.padding, x.shape[1:-1], reach, self.stride)
+            return op(with_border(x, pads, self.padding_mode), *weights, **options)
+
+        return self._slide(convolve, params, x, groups=self.groups)
 
 
 class Conv1d(_Correlation):
@@ -99,7 +127,7 @@ class Conv1d(_Correlation):
     _axes = ("time",)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
-        return self._slide(conv1d, params, x, padding=self.padding, groups=self.groups)
+        return self._correlate(conv1d, params, x)
 
 
 class Conv2d(_Correlation):
@@ -113,7 +141,21 @@ class Conv2d(_Correlation):
     _axes = ("height", "width")
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
-        return self._slide(conv2d, params, x, padding=self.padding, groups=self.groups)
+        return self._correlate(conv2d, params, x)
+
+
+class Conv3d(_Correlation):
+    """`lj.conv3d` on (..., depth, height, width, in_channels).
+
+    >>> layer = nn.Conv3d(3, 8, 3, padding=1, padding_mode="circular")
+    >>> layer(layer.init(jax.random.key(0)), np.ones((2, 4, 6, 6, 3))).shape
+    (2, 4, 6, 6, 8)
+    """
+
+    _axes = ("depth", "height", "width")
+
+    def __call__(self, params: Params, x: TensorLike) -> Variable:
+        return self._correlate(conv3d, params, x)
 
 
 class ConvTranspose2d(_Convolution):
@@ -136,11 +178,14 @@ class ConvTranspose2d(_Convolution):
         output_padding: Sizes = 0,
         dilation: Sizes = 1,
         bias: bool = True,
+        *,
+        init: InitMethod | None = None,
+        bias_init: InitMethod | None = None,
     ) -> None:
         super().__init__(in_channels, out_channels, kernel, stride, dilation)
         self.padding = self._sizes("padding", padding, 0)
         self.output_padding = self._sizes("output_padding", output_padding, 0)
-        self._declare(in_channels, out_channels, bias)
+        self._declare(in_channels, out_channels, bias, init, bias_init)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
         options = {"padding": self.padding, "output_padding": self.output_padding}

@@ -11,13 +11,15 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import (
     as_rate,
+    as_variable,
     in_dtype_of,
     optional,
     positive,
     with_features,
     with_one_batch_axis,
 )
-from lampjax.ops.batch_norm import batch_mean, batch_norm, batch_variance, running_average
+from lampjax.ops.arithmetic import where
+from lampjax.ops.batch_norm import batch_mean, batch_norm, batch_variance, running_average, unbiased
 from lampjax.ops.normalization import group_norm, layer_norm, rms_norm
 from lampjax.params import Buffer, Module, Parameter, Params, init
 from lampjax.params.module import describe
@@ -144,7 +146,7 @@ class BatchNorm(_Norm):
 
     Training uses the batch's statistics, and moves `running_mean` and `running_var` (unbiased)
     towards them by `momentum`. Inference uses those Buffers, and so does training once they are
-    frozen.
+    frozen. A `mask` over the leading axes of x is false for padding, which is unread and gives 0.
 
     >>> layer = nn.BatchNorm(1)
     >>> y, params = lj.apply(layer, layer.init(jax.random.key(0)), [[1.0], [3.0]], training=True)
@@ -160,28 +162,45 @@ class BatchNorm(_Norm):
         self.running_mean = Buffer((features,), init=init.zeros)
         self.running_var = Buffer((features,), init=init.ones)
 
-    def __call__(self, params: Params, x: TensorLike) -> Variable:
+    def __call__(self, params: Params, x: TensorLike, mask: TensorLike | None = None) -> Variable:
         x, (weight, bias) = with_features(self, x, self.features), self._affine(params)
+        real = None if mask is None else self._rows(as_variable(mask), x)
+        x = x if real is None else where(real, x, 0)
         frozen = params.is_frozen(self.running_mean) and params.is_frozen(self.running_var)
         if frozen or not params.training:
             mean, var = params[self.running_mean], params[self.running_var]
         else:
-            mean, var = self._measure(params, x)
-        return batch_norm(x, mean, var, weight, bias, self.eps)
+            mean, var = self._measure(params, x, real)
+        y = batch_norm(x, mean, var, weight, bias, self.eps)
+        return y if real is None else where(real, y, 0)
 
-    def _measure(self, params: Params, x: Variable) -> tuple[Variable, Variable]:
+    def _rows(self, mask: Variable, x: Variable) -> Variable:
+        """The mask as (..., 1), in the shape of x."""
+        if mask.dtype != bool:
+            raise TypeError(
+                f"{describe(self)}: the mask must be boolean, true for real data, but has dtype "
+                f"{mask.dtype}. Make one with a comparison."
+            )
+        if not 0 < mask.ndim < x.ndim or mask.shape != x.shape[: mask.ndim]:
+            raise ShapeError(
+                f"{describe(self)} takes a mask with the leading axes of x, up to {x.shape[:-1]}, "
+                f"but got shape {mask.shape}."
+            )
+        return mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)).expand((*x.shape[:-1], 1))
+
+    def _measure(
+        self, params: Params, x: Variable, real: Variable | None
+    ) -> tuple[Variable, Variable]:
         count = math.prod(x.shape[:-1])
         if count < 2:
             raise ShapeError(
                 f"{describe(self)} needs more than one value per feature to train but got shape "
                 f"{x.shape}. Use a larger batch, freeze its Buffers, or use LayerNorm."
             )
-        mean = batch_mean(x)
-        var = batch_variance(x, mean)
-        for buffer, value, scale in (
-            (self.running_mean, mean, 1.0),
-            (self.running_var, var, count / (count - 1)),
-        ):
+        mean = batch_mean(x, real)
+        var = batch_variance(x, mean, real)
+        spread = (var, count / (count - 1)) if real is None else (unbiased(var, real), 1.0)
+        for buffer, value, scale in ((self.running_mean, mean, 1.0), (self.running_var, *spread)):
             params.update(
                 buffer, running_average(params[buffer], value.detached(), self.momentum, scale)
             )

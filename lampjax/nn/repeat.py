@@ -12,7 +12,29 @@ from lampjax.params.module import describe, map_parameters
 from lampjax.variable import Variable
 
 
-class Repeat(Module):
+class Stacked(Module):
+    """A layer whose entries have a leading axis, for `n` copies of it."""
+
+    n: int
+
+    def _stacking(self, layer: Module, n: int) -> Any:
+        kind = type(self).__name__
+        if not isinstance(layer, Module):
+            raise TypeError(f"{kind} takes a Module but got {type(layer).__name__}.")
+        self.n = positive(self, "n", n)
+
+        def stacked(parameter: Parameter) -> Parameter:
+            if parameter.kind == "lookup":
+                raise ValueError(f"{kind} cannot stack a sparse table. Build it with sparse=False.")
+            return parameter.changed(stack=(self.n, *parameter.stack))
+
+        return map_parameters(layer, stacked)
+
+    def _stack(self) -> tuple[int, ...]:
+        return (self.n,)
+
+
+class Repeat(Stacked):
     """`n` layers like `layer`, one after another, as one scan over stacked entries.
 
     Each has its own values, keys and Buffers. The output must have the input's shape. Further
@@ -24,18 +46,7 @@ class Repeat(Module):
     """
 
     def __init__(self, layer: Module, n: int, remat: bool = False) -> None:
-        if not isinstance(layer, Module):
-            raise TypeError(f"Repeat takes a Module but got {type(layer).__name__}.")
-        self.n, self.remat = positive(self, "n", n), remat
-        self.layer = map_parameters(layer, self._stacked)
-
-    def _stack(self) -> tuple[int, ...]:
-        return (self.n,)
-
-    def _stacked(self, parameter: Parameter) -> Parameter:
-        if parameter.kind == "lookup":
-            raise ValueError("Repeat cannot stack a sparse table. Build it with sparse=False.")
-        return parameter.changed(stack=(self.n, *parameter.stack))
+        self.layer, self.remat = self._stacking(layer, n), remat
 
     def __call__(self, params: Params, x: TensorLike, *args: Any, **kwargs: Any) -> Variable:
         layer = autodiff.remat(self.layer, prevent_cse=False) if self.remat else self.layer

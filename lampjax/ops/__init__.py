@@ -9,10 +9,12 @@ from lampjax.ops.activations import (
     relu,
     selu,
     sigmoid,
+    silu,
     softplus,
     softsign,
     swish1,
 )
+from lampjax.ops.alignment import ctc_loss
 from lampjax.ops.arithmetic import (
     add,
     divide,
@@ -27,8 +29,13 @@ from lampjax.ops.arithmetic import (
     where,
 )
 from lampjax.ops.attention import attention
-from lampjax.ops.classification import linear_cross_entropy, nll_loss, softmax_cross_entropy
-from lampjax.ops.convolution import conv1d, conv2d, conv2d_transpose
+from lampjax.ops.classification import (
+    kl_divergence,
+    linear_cross_entropy,
+    nll_loss,
+    softmax_cross_entropy,
+)
+from lampjax.ops.convolution import conv1d, conv2d, conv2d_transpose, conv3d
 from lampjax.ops.creation import (
     convert_axes_to_tensor,
     eye,
@@ -39,7 +46,13 @@ from lampjax.ops.creation import (
     vector,
     zeros,
 )
-from lampjax.ops.distances import euclidean_distance, huber_distance, l1_distance, squared_distance
+from lampjax.ops.distances import (
+    cosine_similarity,
+    euclidean_distance,
+    huber_distance,
+    l1_distance,
+    squared_distance,
+)
 from lampjax.ops.elementwise import (
     abs,
     atan,
@@ -125,6 +138,7 @@ from lampjax.ops.regression import (
     mse_loss,
     smooth_l1_loss,
 )
+from lampjax.ops.resizing import resize
 from lampjax.ops.scattering import index_add, index_fill, one_hot, scatter_add, sparse_input
 from lampjax.ops.sequences import filter1d_narrow, fold_rows, kmax_pooling, kmh_ngram, top_k
 from lampjax.ops.shaping import (
@@ -151,25 +165,27 @@ __all__ = [
     "atan", "attention", "average", "avg_pool2d", "binary_cross_entropy_with_logits_loss",
     "binary_log_loss", "block_dropout", "bmm", "cast", "cat", "cholesky", "cholesky_solve", "clip",
     "col_sum", "colwise_add", "concatenate", "contract3d_1d", "contract3d_1d_1d", "conv1d",
-    "conv2d", "conv2d_transpose", "convert_axes_to_tensor", "cos", "cross", "cross_entropy", "cube",
-    "cumsum", "diag", "divide", "dot_product", "dropout", "dropout_batch", "dropout_dim", "einsum",
-    "elu", "erf", "euclidean_distance", "exp", "expand", "expand_as", "expand_dims", "eye",
-    "filter1d_narrow", "flatten", "flatten_last_dimensions", "flip", "flip_gradient", "floor",
-    "floor_divide", "fold_rows", "full", "gelu", "group_norm", "hard_swish", "hinge", "hinge_dim",
-    "huber_distance", "index_add", "index_fill", "index_select", "inv", "isfinite", "isnan",
-    "kmax_pooling", "kmh_ngram", "l1_distance", "l1_loss", "l2_norm", "l2_normalize", "layer_norm",
-    "leaky_relu", "lgamma", "lift", "linear", "linear_cross_entropy", "log", "log1p", "log_softmax",
-    "logdet", "logsumexp", "lookup", "make_boolean_mask", "map2", "mask_fill", "mask_select",
-    "matmul", "matrix", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mm", "moment",
-    "mse_loss", "multiply", "negative", "nll_loss", "noise", "normalize", "one_hot", "ones", "pad",
+    "conv2d", "conv2d_transpose", "conv3d", "convert_axes_to_tensor", "cos", "cosine_similarity",
+    "cross", "cross_entropy", "ctc_loss", "cube", "cumsum", "diag", "divide", "dot_product",
+    "dropout", "dropout_batch", "dropout_dim", "einsum", "elu", "erf", "euclidean_distance", "exp",
+    "expand", "expand_as", "expand_dims", "eye", "filter1d_narrow", "flatten",
+    "flatten_last_dimensions", "flip", "flip_gradient", "floor", "floor_divide", "fold_rows",
+    "full", "gelu", "group_norm", "hard_swish", "hinge", "hinge_dim", "huber_distance", "index_add",
+    "index_fill", "index_select", "inv", "isfinite", "isnan", "kl_divergence", "kmax_pooling",
+    "kmh_ngram", "l1_distance", "l1_loss", "l2_norm", "l2_normalize", "layer_norm", "leaky_relu",
+    "lgamma", "lift", "linear", "linear_cross_entropy", "log", "log1p", "log_softmax", "logdet",
+    "logsumexp", "lookup", "make_boolean_mask", "map2", "mask_fill", "mask_select", "matmul",
+    "matrix", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mm", "moment", "mse_loss",
+    "multiply", "negative", "nll_loss", "noise", "normalize", "one_hot", "ones", "pad",
     "pairwise_rank_loss", "permute", "pick", "pick_neg_log_softmax", "pick_range", "pinv",
     "poisson_loss", "pow", "random", "relu", "remainder", "repeat_interleave", "replicate",
-    "reshape", "rms_norm", "round", "row_sum", "scalar", "scatter_add", "select", "select_cols",
-    "select_rows", "selu", "sigmoid", "sign", "sin", "slice", "smooth_l1_loss", "softmax",
-    "softmax_cross_entropy", "softplus", "softsign", "solve", "sparse_input", "sparsemax",
-    "sparsemax_loss", "split", "sqrt", "square", "squared_distance", "squared_frobenius",
-    "squared_norm", "squeeze", "stack", "std", "stop_gradient", "strided_select", "subtract", "sum",
-    "swish1", "t", "tan", "tanh", "top_k", "trace_of_product", "transpose", "unchunk", "unsqueeze",
-    "var", "variance", "vector", "view", "weight_norm", "where", "zeros", "zip_backward",
+    "reshape", "resize", "rms_norm", "round", "row_sum", "scalar", "scatter_add", "select",
+    "select_cols", "select_rows", "selu", "sigmoid", "sign", "silu", "sin", "slice",
+    "smooth_l1_loss", "softmax", "softmax_cross_entropy", "softplus", "softsign", "solve",
+    "sparse_input", "sparsemax", "sparsemax_loss", "split", "sqrt", "square", "squared_distance",
+    "squared_frobenius", "squared_norm", "squeeze", "stack", "std", "stop_gradient",
+    "strided_select", "subtract", "sum", "swish1", "t", "tan", "tanh", "top_k", "trace_of_product",
+    "transpose", "unchunk", "unsqueeze", "var", "variance", "vector", "view", "weight_norm",
+    "where", "zeros", "zip_backward",
 ]
 # fmt: on

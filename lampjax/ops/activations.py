@@ -117,6 +117,9 @@ def swish1(x: Floats) -> Array:
     return x * lax.logistic(x)
 
 
+silu = swish1
+
+
 @op
 def swiglu(gate: Floats, up: Floats) -> Array:
     """swish1(gate) * up, for two tensors of one shape."""

@@ -3,21 +3,40 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.bounds import poison
 from lampjax.core.convert import widened
-from lampjax.core.op import Floats, op
+from lampjax.core.op import Floats, Mask, op
 from lampjax.kernels.reference.normalization import first
+from lampjax.ops.checks import require
 
 
 @op
-def batch_mean(x: Floats) -> Array:
-    axes = range(x.ndim - 1)
-    offset = widened(first(x, axes))
-    return offset.ravel() + (widened(x) - offset).mean(axes)
+def batch_mean(x: Floats, mask: Mask | None) -> Array:
+    """A mask has x's rank, and marks the rows that count."""
+    if mask is None:
+        offset = widened(first(x, range(x.ndim - 1))).ravel()
+    else:  # The first row may be padding, far from the rest.
+        offset = jnp.where(mask, widened(lax.stop_gradient(x)), -jnp.inf).max(range(x.ndim - 1))
+    return offset + _mean(widened(x) - offset, mask)
 
 
 @op
-def batch_variance(x: Floats, mean: Floats) -> Array:
-    return jnp.square(widened(x) - mean).mean(range(x.ndim - 1))
+def batch_variance(x: Floats, mean: Floats, mask: Mask | None) -> Array:
+    return _mean(jnp.square(widened(x) - mean), mask)
+
+
+def _mean(x: Array, mask: Array | None) -> Array:
+    return x.mean(range(x.ndim - 1), where=mask)
+
+
+@op(checks=True, name="batch_norm")
+def unbiased(variance: Floats, mask: Mask) -> Array:
+    """The variance of the rows that a mask (..., 1) marks, over one less than their number."""
+    count = mask.sum(dtype=variance.dtype)
+    enough = require(
+        count > 1, "batch_norm", "training needs more than one value that is not masked."
+    )
+    return poison(variance * count / (count - 1), enough)
 
 
 @op

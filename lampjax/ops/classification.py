@@ -210,3 +210,27 @@ def _classification_loss(
     labels, valid = check_index(jnp.where(kept, labels, 0), x.shape[-1], name, "label")
     each = poison(losses(labels, kept, weights), valid)
     return _reduced(each, _weighted(kept, labels, weights), reduction)
+
+
+@op(widen=True, checks=True)
+def kl_divergence(
+    x: Floats, target: Floats, reduction: str = "mean", *, log_target: bool = False
+) -> Array:
+    """Σ target * (log(target) - x) over the last axis, for log-probabilities x.
+
+    `target` holds probabilities in x's shape, or with `log_target` their logs. The result is the
+    "mean" over the rows, the "sum", or with "none" that of each.
+
+    >>> round(lj.kl_divergence(np.log([[0.5, 0.5]]), [[1.0, 0.0]]).item(), 4)
+    0.6931
+    """
+    name = "kl_divergence"
+    if x.shape != target.shape or not x.ndim:
+        raise ShapeError("x and target must both be (..., classes).")
+    chances = jnp.exp(target) if log_target else target
+    total, is_zero = chances.sum(-1), chances == 0
+    is_bad = (chances < 0).any(-1) | ((total != 0) & (jnp.abs(total - 1) > 0.02))
+    valid = require(~is_bad, name, "target must sum to 1 in each row. For logs, pass log_target.")
+    logs = jnp.where(is_zero, 0, target if log_target else jnp.log(target + is_zero))
+    each = weighted(chances, logs - as_log_probabilities(x, name)).sum(-1)
+    return _reduced(poison(each, valid), jnp.ones(each.shape), reduction)

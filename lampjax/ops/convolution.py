@@ -1,13 +1,19 @@
 """Convolutions over sequences and images, channels last."""
 
-from jax import Array
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
 
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Inexact, op
+from lampjax.core.op import Inexact, Tensor, op
 from lampjax.kernels import convolve, convolve_transposed
 from lampjax.kernels.reference.convolution import Sliding
 from lampjax.kernels.reference.products import add_bias, promoted
 from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding, spans
+
+#: From PyTorch's names to NumPy's.
+BORDERS = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 @op
@@ -59,6 +65,40 @@ def conv2d(
     pads = resolve_padding(padding, x.shape[1:3], spans(w.shape[:2], dilations), strides)
     x, w = promoted(x, w)
     return add_bias(convolve(Sliding(strides, pads, dilations, groups), x, w), bias)
+
+
+@op
+def conv3d(
+    x: Inexact,
+    w: Inexact,
+    bias: Inexact | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = "valid",
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Array:
+    """Slides w (KD, KH, KW, C / groups, O) through x (N, D, H, W, C). See `conv2d`.
+
+    >>> lj.conv3d(np.ones((2, 4, 6, 6, 3)), np.ones((3, 3, 3, 3, 5))).shape
+    (2, 2, 4, 4, 5)
+    """
+    _check(x, w, bias, groups, "(N, D, H, W, C)", "(KD, KH, KW, C / groups, O)")
+    strides, dilations = per_axis("stride", stride, 3), per_axis("dilation", dilation, 3)
+    pads = resolve_padding(padding, x.shape[1:4], spans(w.shape[:3], dilations), strides)
+    x, w = promoted(x, w)
+    layout = ("NDHWC", "DHWIO", "NDHWC")
+    return add_bias(
+        lax.conv_general_dilated(x, w, strides, pads, None, dilations, layout, groups), bias
+    )
+
+
+@op(name="pad")
+def with_border(x: Tensor, pads: Sequence[Sequence[int]], mode: str) -> Array:
+    """x (N, *spatial, C) with a border that one of the `BORDERS` fills."""
+    if mode == "reflect" and any(max(pad) >= n for pad, n in zip(pads, x.shape[1:], strict=False)):
+        raise ShapeError(f"a reflection of {pads} cells needs a longer input than that.")
+    return jnp.pad(x, [(0, 0), *pads, (0, 0)], BORDERS[mode])
 
 
 @op

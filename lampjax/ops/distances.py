@@ -1,11 +1,13 @@
 """Distances between vectors along the last axis, which is dropped. x and y broadcast."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import Axes, as_axes, as_axis, check_broadcast
 from lampjax.ops.checks import check_range
 from lampjax.ops.elementwise import magnitude, squared_magnitude
+from lampjax.ops.normalization import unit
 from lampjax.ops.reductions import length
 from lampjax.ops.regression import huber
 
@@ -54,3 +56,16 @@ def euclidean_distance(x: Inexact, y: Inexact, axis: Axes = -1, keepdims: bool =
     """
     axes = as_axes(axis, len(check_broadcast(x, y)))
     return length(x - y, axes, keepdims)
+
+
+@op(widen=True)
+def cosine_similarity(x: Floats, y: Floats, axis: int = -1) -> Array:
+    """x · y over the product of their lengths, along `axis`. With a zero vector it is 0.
+
+    >>> lj.cosine_similarity([3.0, 4.0], [[6.0, 8.0], [-4.0, 3.0]]).round(3).tolist()
+    [1.0, 0.0]
+    """
+    shape = check_broadcast(x, y)
+    axes = (as_axis(axis, len(shape)),)
+    x, y = (unit(jnp.broadcast_to(v, shape), axes) for v in (x, y))
+    return (x * y).sum(axes)

@@ -6,6 +6,7 @@ from jax import Array, lax
 from lampjax.core.convert import is_float
 from lampjax.core.op import Floats, Inexact, Reals, Tensor, op
 from lampjax.ops.arithmetic import roomy
+from lampjax.ops.lifting import or_as_array_does
 
 
 def magnitude(x: Array) -> Array:
@@ -198,6 +199,7 @@ def isfinite(x: Tensor) -> Array:
     return jnp.isfinite(x)
 
 
+@or_as_array_does("round", lambda args: len(args) < 2)
 @op(widen=True)
 def round(x: Tensor, decimals: int = 0) -> Array:
     """x to that many decimals, elementwise; a half goes to the even side. The gradient is 0.

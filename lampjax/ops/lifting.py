@@ -1,14 +1,21 @@
-"""Any JAX function as a function on Variables."""
+"""Any JAX function, or method of an array, as a function on Variables."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
+import numpy as np
 
 from lampjax.core import context
-from lampjax.core.convert import narrow_leaves
-from lampjax.core.storage import unwrap, wrap
+from lampjax.core.convert import narrow_leaves, to_array
+from lampjax.core.storage import TensorLike, is_variable, unwrap, wrap
+
+if TYPE_CHECKING:
+    from lampjax.variable import Variable
+
+Op = TypeVar("Op")
 
 
 def lift(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,3 +40,56 @@ def lift(fn: Callable[..., Any]) -> Callable[..., Any]:
         return jax.tree.map(lambda x: wrap(x) if isinstance(x, jax.Array) else x, result)
 
     return lifted
+
+
+def as_array_does(name: str) -> "Callable[..., Variable]":
+    """The method of `jax.Array`, with Variables going in and coming out."""
+
+    def bare(x: TensorLike, *args: Any, **kwargs: Any) -> Any:
+        return getattr(to_array(x), name)(*args, **kwargs)
+
+    bare.__name__, bare.__doc__ = name, f"As `jax.Array.{name}`."
+    lifted = lift(bare)
+
+    @functools.wraps(bare)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        tensors = jax.tree.leaves((args, kwargs), is_leaf=is_variable)
+        flags = [x.needs_grad for x in tensors if is_variable(x)]
+        varies = not flags or any(flags) or any(isinstance(x, jax.Array) for x in tensors)
+        result = lifted(*args, **kwargs)
+        return jax.tree.map(lambda y: wrap(y.value, varies), result, is_leaf=is_variable)
+
+    return method
+
+
+def _is_plain(args: tuple[Any, ...]) -> bool:
+    """After its axis, our reductions take keepdims, where NumPy's take a dtype or an `out`."""
+    return len(args) < 2 or (len(args) == 2 and isinstance(args[1], int | np.bool_))
+
+
+def are_numbers(args: tuple[Any, ...]) -> bool:
+    """Whether they begin with a shape or an axis, and not with a dtype or an order."""
+    return not args or not isinstance(args[0], str | type | np.dtype | None)
+
+
+def or_as_array_does(
+    name: str, takes: Callable[[tuple[Any, ...]], bool] = _is_plain
+) -> Callable[[Op], Op]:
+    """Lets an op take the arguments of that method of `jax.Array` too, since libraries pass them.
+
+    `takes` says whether the positional arguments after the tensor are the op's own.
+    """
+
+    def decorate(op: Any) -> Any:
+        keywords, theirs = inspect.signature(op).parameters.keys(), as_array_does(name)
+
+        @functools.wraps(op)
+        def either(x: TensorLike, *args: Any, **kwargs: Any) -> Any:
+            is_ours = kwargs.keys() <= keywords and (
+                takes(args) or (bool(kwargs) and len(args) < 2)
+            )
+            return (op if is_ours else theirs)(x, *args, **kwargs)
+
+        return either
+
+    return decorate

@@ -10,9 +10,11 @@ from lampjax.core.op import Inexact, Tensors, op
 from lampjax.core.shapes import Axes, as_axes, check_broadcast
 from lampjax.ops.checks import check_count, check_range
 from lampjax.ops.elementwise import squared_magnitude
+from lampjax.ops.lifting import or_as_array_does
 from lampjax.ops.reductions import length
 
 
+@or_as_array_does("mean")
 @op(widen=True)
 def mean(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
     """Σx / N over `axis`, which is dropped, or left with length 1 by `keepdims`.
@@ -51,6 +53,7 @@ def _variance(x: Array, axis: Axes, keepdims: bool, ddof: int) -> Array:
     return squared_magnitude(deviations).sum(axes, keepdims=keepdims) / count
 
 
+@or_as_array_does("var")
 @op(widen=True)
 def var(x: Inexact, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
     """Σ(x - mean)² / (N - ddof) over `axis`, which is dropped.
@@ -71,6 +74,7 @@ def variance(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
     return _variance(x, axis, keepdims, 1)
 
 
+@or_as_array_does("std")
 @op(widen=True)
 def std(x: Inexact, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
     """√var over `axis`, which is dropped. Where it is 0, so is its gradient.

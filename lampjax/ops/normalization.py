@@ -97,7 +97,10 @@ def l2_normalize(x: Floats, axis: Axes = -1) -> Array:
     array([[0.6, 0.8],
            [0. , 0. ]], dtype=float32)
     """
-    axes = as_axes(axis, x.ndim)
+    return unit(x, as_axes(axis, x.ndim))
+
+
+def unit(x: Array, axes: tuple[int, ...]) -> Array:
     # The result does not depend on x's scale, so take that out before squaring can overflow.
     largest = jnp.abs(lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
     is_zero = largest == 0

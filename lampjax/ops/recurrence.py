@@ -50,3 +50,12 @@ def recurrence(
     packed = jnp.concatenate([outputs.swapaxes(0, 1), jnp.stack(end, 1)], 1)
     packed = packed.reshape(*batch, time + states, hidden)
     return packed if lengths is None else poison(packed, valid[..., None, None])
+
+
+@op(widen=True)
+def cell_step(state: Floats, from_input: Floats, from_state: Floats, cell: str) -> Array:
+    """The next state (parts, ..., hidden), given the two shares of the gates."""
+    rows, parts = math.prod(state.shape[1:-1]), promoted(state, from_input, from_state)
+    shares = (x.reshape(rows, x.shape[-1]) for x in parts[1:])
+    before = tuple(parts[0].reshape(len(state), rows, state.shape[-1]))
+    return jnp.stack(CELLS[cell].step(before, *shares)[0]).reshape(state.shape)

@@ -10,8 +10,10 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, Reals, Tensor, op
 from lampjax.core.shapes import Axes, as_axes, as_axis
 from lampjax.ops.elementwise import squared_magnitude
+from lampjax.ops.lifting import or_as_array_does
 
 
+@or_as_array_does("sum")
 @op(widen=True)
 def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     """Σx over `axis`, which is dropped, or left with length 1 by `keepdims`. An empty sum is 0.
@@ -42,15 +44,16 @@ def col_sum(x: Tensor) -> Array:
     return x.sum(as_axis(-2, x.ndim), keepdims=True)
 
 
+@or_as_array_does("cumsum", lambda args: len(args) < 2)
 @op(widen=True)
-def cumsum(x: Tensor, axis: int = -1) -> Array:
-    """out[i] = x[0] + ... + x[i] along `axis`. The shape is x's.
+def cumsum(x: Tensor, axis: int | None = -1) -> Array:
+    """out[i] = x[0] + ... + x[i] along `axis`, in x's shape; for None, along flat x.
 
     >>> lj.cumsum([1.0, 2.0, 3.0]).tolist()
     [1.0, 3.0, 6.0]
     """
     # Short integers add up in the wider type that `sum` uses.
-    return jnp.cumsum(x, as_axis(axis, x.ndim), dtype=x.sum(()).dtype)
+    return jnp.cumsum(x, None if axis is None else as_axis(axis, x.ndim), dtype=x.sum(()).dtype)
 
 
 def _occupied(x: Array, axis: Axes) -> tuple[int, ...]:
@@ -66,6 +69,7 @@ def _extreme(find: Callable[..., Array], x: Array, axis: Axes, keepdims: bool) -
     return poison(find(x, axes, keepdims=keepdims), ~jnp.isnan(x).any(axes, keepdims=keepdims))
 
 
+@or_as_array_does("max")
 @op(widen=True)
 def max(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
     """The largest value over `axis`, which is dropped. Ties share the gradient equally.
@@ -76,6 +80,7 @@ def max(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
     return _extreme(jnp.max, x, axis, keepdims)
 
 
+@or_as_array_does("min")
 @op(widen=True)
 def min(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
     """The smallest value over `axis`, which is dropped. Ties share the gradient equally.
@@ -92,6 +97,7 @@ def _position(find: Callable[..., Array], x: Array, axis: int | None, keepdims: 
     return find(x, axis, keepdims=keepdims).astype(jnp.int32)
 
 
+@or_as_array_does("argmax")
 @op
 def argmax(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
     """Where the first maximum (or NaN) is along `axis`, which is dropped; for None, in flat x.
@@ -102,6 +108,7 @@ def argmax(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
     return _position(jnp.argmax, x, axis, keepdims)
 
 
+@or_as_array_does("argmin")
 @op
 def argmin(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
     """Where the first minimum (or NaN) is along `axis`, which is dropped; for None, in flat x.
@@ -112,6 +119,7 @@ def argmin(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
     return _position(jnp.argmin, x, axis, keepdims)
 
 
+@or_as_array_does("any")
 @op
 def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether some entry over `axis`, which is dropped, is true or not zero.
@@ -122,6 +130,7 @@ def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     return x.any(as_axes(axis, x.ndim), keepdims=keepdims)
 
 
+@or_as_array_does("all")
 @op
 def all(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether every entry over `axis`, which is dropped, is true or not zero.

@@ -51,7 +51,7 @@ def huber(difference: Array, corner: float) -> Array:
     return jnp.where(near, parabola, corner * (distance - corner / 2))
 
 
-def _reduced(losses: Array, reduction: str) -> Array:
+def reduced(losses: Array, reduction: str) -> Array:
     check_reduction(reduction)
     if reduction == "none":
         return losses
@@ -65,7 +65,7 @@ def mse_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
     >>> lj.mse_loss([[1.0], [4.0]], [1.0, 2.0]).item()
     2.0
     """
-    return _reduced(squared_magnitude(x - paired(x, target)), reduction)
+    return reduced(squared_magnitude(x - paired(x, target)), reduction)
 
 
 @op(widen=True)
@@ -75,7 +75,7 @@ def l1_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
     >>> lj.l1_loss([1.0, 4.0], [1.0, 2.0]).item()
     1.0
     """
-    return _reduced(magnitude(x - paired(x, target)), reduction)
+    return reduced(magnitude(x - paired(x, target)), reduction)
 
 
 @op(widen=True)
@@ -90,7 +90,7 @@ def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: flo
     difference, beta = x - paired(x, target), check_range("beta", beta, 0)
     corner = beta + (beta == 0)
     smooth = huber(difference, corner) / corner
-    return _reduced(jnp.where(beta == 0, magnitude(difference), smooth), reduction)
+    return reduced(jnp.where(beta == 0, magnitude(difference), smooth), reduction)
 
 
 @op(widen=True, checks=True)
@@ -115,4 +115,4 @@ def binary_cross_entropy_with_logits_loss(
             check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")
         positive = target * lax.stop_gradient(pos_weights)
     losses = weighted(positive, jax.nn.softplus(-x)) + weighted(1 - target, jax.nn.softplus(x))
-    return _reduced(losses, reduction)
+    return reduced(losses, reduction)

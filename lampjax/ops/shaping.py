@@ -11,6 +11,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.op import Tensor, op
 from lampjax.core.shapes import Axes, Shape, as_axes, as_axis, as_shape, broadcast_to
 from lampjax.ops.checks import check_count
+from lampjax.ops.lifting import are_numbers, or_as_array_does
 
 
 def _spelled(first: int | Sequence[int], more: tuple[int, ...]) -> Shape:
@@ -20,11 +21,12 @@ def _spelled(first: int | Sequence[int], more: tuple[int, ...]) -> Shape:
     return (*as_shape(first), *as_shape(more))
 
 
+@or_as_array_does("reshape", lambda args: True)
 @op
 def reshape(x: Tensor, shape: int | Sequence[int], *more: int) -> Array:
     """x's entries, in row-major order, in a new shape. One length may be -1 for what is left.
 
-    `view` is the same op.
+    `view` is the same, but given a dtype it reads the bits as that.
 
     >>> lj.reshape([1, 2, 3, 4], (2, -1)).tolist()
     [[1, 2], [3, 4]]
@@ -39,9 +41,10 @@ def reshape(x: Tensor, shape: int | Sequence[int], *more: int) -> Array:
     return x.reshape(shape)
 
 
-view = reshape
+view = or_as_array_does("view", are_numbers)(reshape)
 
 
+@or_as_array_does("flatten", are_numbers)
 @op
 def flatten(x: Tensor, start_axis: int = 0, end_axis: int = -1) -> Array:
     """x with the axes from `start_axis` to `end_axis`, both included, merged into one.
@@ -66,6 +69,7 @@ def flatten_last_dimensions(x: Tensor, n: int) -> Array:
     return lax.collapse(x, as_axis(-check_count("n", n, 1), x.ndim))
 
 
+@or_as_array_does("transpose", lambda args: len(args) == 2)
 @op
 def transpose(x: Tensor, axis1: int, axis2: int) -> Array:
     """x with two axes swapped.

@@ -20,26 +20,49 @@ if TYPE_CHECKING:
 
 def getitem(x: Any, index: Any) -> "Variable":
     """x[index]. A boolean mask makes the shape depend on the data, so it must be concrete."""
-    return _getitem(x, _Subscript(index if isinstance(index, tuple) else (index,)))
+    return _getitem(x, Subscript(index))
 
 
-class _Subscript:
-    """Carries the parts of an index past the wrapper, which would take them for options."""
+class Subscript:
+    """Carries an index past the wrapper, which would take it for an option."""
 
-    def __init__(self, parts: tuple[Any, ...]) -> None:
-        self.parts = parts
+    def __init__(self, index: Any) -> None:
+        self._parts = index if isinstance(index, tuple) else (index,)
+
+    def parts(self) -> list[Any]:
+        return [_as_part(part) for part in self._parts]
 
 
 @op(jit=False, name="getitem")
-def _getitem(x: Tensor, subscript: _Subscript) -> Array:
-    parts = [_as_part(part) for part in subscript.parts]
+def _getitem(x: Tensor, subscript: Subscript) -> Array:
+    parts, valid = checked_parts(x, subscript, "getitem")
+    if not valid:
+        return x[tuple(parts)]
+
+    def read(x: Array, indices: dict[int, Array], mode: str = "clip") -> Array:
+        place = tuple(indices.get(i, part) for i, part in enumerate(parts))
+        return x.at[place].get(mode=mode, fill_value=False if mode == "fill" else None)
+
+    indices = {i: parts[i] for i in valid}
+    result = gathered(read, x, indices)
+    if not any(isinstance(index, jax.core.Tracer) for index in indices.values()):
+        return result
+    return poison(result, read(jnp.ones(x.shape, bool), indices, "fill"))
+
+
+def checked_parts(x: Array, subscript: Subscript, name: str) -> tuple[list[Any], dict[int, Array]]:
+    """The parts of an index, and for each array among them where it is in range.
+
+    Where it is not, it is just past the end.
+    """
+    parts = subscript.parts()
     spans = [_axes_taken(part) for part in parts]
     if sum(part is ... for part in parts) > 1:
         raise IndexError("an index takes at most one '...'.")
     if sum(spans) > x.ndim:
-        raise IndexError(f"getitem: {sum(spans)} indices are too many for shape {x.shape}.")
+        raise IndexError(f"{name}: {sum(spans)} indices are too many for shape {x.shape}.")
     axis = 0
-    indices: dict[int, Array] = {}
+    valid: dict[int, Array] = {}
     for i, (part, span) in enumerate(zip(parts, spans, strict=True)):
         if part is ...:
             span = x.ndim - sum(spans)
@@ -54,23 +77,13 @@ def _getitem(x: Tensor, subscript: _Subscript) -> Array:
         elif isinstance(part, int):
             if not -x.shape[axis] <= part < x.shape[axis]:
                 raise IndexError(
-                    f"getitem: index {part} is out of range for axis {axis} of shape {x.shape}."
+                    f"{name}: index {part} is out of range for axis {axis} of shape {x.shape}."
                 )
         elif isinstance(part, jax.Array | np.ndarray):
-            safe, valid = check_index(jnp.asarray(part), x.shape[axis], "getitem", from_end=True)
-            indices[i] = jnp.where(valid, safe, x.shape[axis])
+            safe, valid[i] = check_index(jnp.asarray(part), x.shape[axis], name, from_end=True)
+            parts[i] = jnp.where(valid[i], safe, x.shape[axis])
         axis += span
-    if not indices:
-        return x[tuple(parts)]
-
-    def read(x: Array, indices: dict[int, Array], mode: str = "clip") -> Array:
-        place = tuple(indices.get(i, part) for i, part in enumerate(parts))
-        return x.at[place].get(mode=mode, fill_value=False if mode == "fill" else None)
-
-    result = gathered(read, x, indices)
-    if not any(isinstance(index, jax.core.Tracer) for index in indices.values()):
-        return result
-    return poison(result, read(jnp.ones(x.shape, bool), indices, "fill"))
+    return parts, valid
 
 
 def _as_part(part: Any) -> Any:

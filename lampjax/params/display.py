@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lampjax.core import markup
-from lampjax.core.stats import BINS, Stats, histogram, stats_of, unreadable
+from lampjax.display import markup
+from lampjax.display.stats import BINS, Stats, histogram, stats_of, unreadable
 from lampjax.params import fields
 from lampjax.params.parameter import Parameter
 from lampjax.params.spec import Entry

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 
@@ -21,14 +21,16 @@ from lampjax.params.scope import Scope
 from lampjax.params.sharding import MeshLike
 from lampjax.params.spec import layout_of, stacked_axes
 
+M = TypeVar("M")
+
 
 class _FreezesAfterInit(abc.ABCMeta):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls: type[M], *args: Any, **kwargs: Any) -> M:
         if dataclasses.is_dataclass(cls) and cls.__eq__ is not Module.__eq__:
             # A dataclass compares its declared fields alone, so two layers could share a jit cache.
             for name in ("__eq__", "__hash__"):
                 setattr(cls, name, getattr(Module, name))
-        module = super().__call__(*args, **kwargs)
+        module = abc.ABCMeta.__call__(cls, *args, **kwargs)
         names = tuple(vars(module))
         vars(module).update(_lj_fields=names, _lj_path="", _lj_token=object())
         _make_root(module)
@@ -288,8 +290,11 @@ def _observed(call: Callable[..., Any]) -> Callable[..., Any]:
     def observed(self: Any, *args: Any, **kwargs: Any) -> Any:
         observer = context.current().observer
         try:
-            if observer is None or type(self).__call__ is not observed:
+            if type(self).__call__ is not observed:
                 return call(self, *args, **kwargs)
+            if observer is None:
+                with jax.named_scope(self._lj_path or type(self).__name__):
+                    return call(self, *args, **kwargs)
             return observer.layer(self, lambda: call(self, *args, **kwargs))
         except (TypeError, ValueError, LookupError, AttributeError) as error:
             name = describe(self)

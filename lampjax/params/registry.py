@@ -1,5 +1,6 @@
 """The Registry: an immutable mapping from dotted names to values, and a pytree of bare arrays."""
 
+import abc
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -19,11 +20,27 @@ from lampjax.params import display
 from lampjax.params.globs import matching
 from lampjax.params.parameter import Parameter
 from lampjax.params.sharding import MeshLike, in_place_of_ambient, mesh_in, new_layouts
-from lampjax.params.spec import Entry, Spec, kind_of, other_scale, stacked_axes
-from lampjax.variable import Variable
+from lampjax.params.spec import (
+    Entry,
+    Spec,
+    first_difference,
+    kind_of,
+    layout_of,
+    other_scale,
+    stacked_axes,
+)
+from lampjax.variable import CONSTANT_NOTE, Variable
 
 
-class Registry(Mapping[str, Variable]):
+class _Explained(abc.ABCMeta):
+    """Where two Registries have different names, JAX prints those, and of ours only the class."""
+
+    def __repr__(cls) -> str:
+        repair = "its gradient leaves out frozen entries and Buffers, as params.trainable does"
+        return f"{super().__repr__()} ({repair})"
+
+
+class Registry(Mapping[str, Variable], metaclass=_Explained):
     """The values of a model's parameters. It comes from `model.init`, a file, or a mapping.
 
     >>> params = lj.Registry({"w": [1.0, 2.0], "b": 0.5}).freeze("b")
@@ -33,9 +50,10 @@ class Registry(Mapping[str, Variable]):
     ['w']
     """
 
-    __slots__ = ("_leaves", "_spec")
+    __slots__ = ("_held", "_leaves", "_spec")
     _leaves: tuple[Any, ...]
     _spec: Spec
+    _held: str
 
     def __init__(self, values: Mapping[str, TensorLike]) -> None:
         arrays = {name: to_array(value) for name, value in values.items()}
@@ -79,7 +97,9 @@ class Registry(Mapping[str, Variable]):
                 f"{key.name} is declared with shape {key.shape} but holds {leaf.shape}. Call a "
                 "stack of registries under jax.vmap, and a repeated layer through its nn.Repeat."
             )
-        return wrap(leaf, self._spec.entries[position].trainable)
+        if not (entry := self._spec.entries[position]).trainable:
+            CONSTANT_NOTE.entries.append(entry.name)
+        return wrap(leaf, entry.trainable)
 
     def _position(self, key: str | Parameter) -> int:
         if not isinstance(key, Parameter):
@@ -89,10 +109,13 @@ class Registry(Mapping[str, Variable]):
                 f"{key!r} belongs to no model. Read a Module's own attribute, "
                 "params[self.weight], or read by name."
             )
-        if key.layout != self._spec.layout:
+        if key.layout != self._spec.layout and key.layout != self._layout_of_leaves():
+            shapes = {name: getattr(x, "shape", ()) for name, x in self.arrays().items()}
+            difference = first_difference(shapes, getattr(key.layout, "shapes", shapes))
             raise KeyError(
                 f"{key.name!r} was declared in a model whose names and shapes differ from this "
-                "registry's. Call a layer through the model that made the registry "
+                f"registry's{f', which {difference}' if difference else ''}. "
+                "Call a layer through the model that made the registry "
                 "(model.encoder(params, x)), take a sub-model's part with params.under(prefix), "
                 "or move values across with model.init(key).merge(params)."
             )
@@ -100,6 +123,13 @@ class Registry(Mapping[str, Variable]):
         if complaint := other_scale(key.name, self.entries[position].scale, key.scale):
             raise ValueError(f"{complaint}, or take bare values: params.set(other.arrays()).")
         return position
+
+    def _layout_of_leaves(self) -> str:
+        """Under `vmap`, one that was built from stacked values holds those of a single model."""
+        if not hasattr(self, "_held"):
+            arrays = self.arrays().items()
+            self._held = layout_of((name, getattr(x, "shape", ())) for name, x in arrays)
+        return self._held
 
     def rows(self, table: str | Parameter, ids: TensorLike) -> Variable:
         """The rows `ids` of a table, with shape `ids.shape + table.shape[1:]`."""

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -49,9 +49,28 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
-def layout_of(shapes: Iterable[tuple[str, Shape]]) -> str:
+class Layout(str):
     """A digest of names and shapes. Models that share it can use each other's registries."""
-    return _digest(sorted(shapes))
+
+    #: What it was made from, for messages. One that was read from a file is a plain string.
+    shapes: dict[str, Shape]
+
+
+def layout_of(shapes: Iterable[tuple[str, Shape]]) -> str:
+    ordered = sorted(shapes)
+    layout = Layout(_digest(ordered))
+    layout.shapes = dict(ordered)
+    return layout
+
+
+def first_difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
+    """Such as "has 'w' as (2, 3), not (3, 3)", said of `ours`."""
+    for name in sorted(ours.keys() | theirs.keys(), key=lambda name: (name not in ours, name)):
+        if name not in ours or name not in theirs:
+            return f"has {name!r}, which the other lacks" if name in ours else f"lacks {name!r}"
+        if ours[name] != theirs[name]:
+            return f"has {name!r} as {ours[name]}, not {theirs[name]}"
+    return None
 
 
 #: By layout, how many leading axes `nn.Repeat` gave to which entries. A Registry from a file knows
@@ -66,6 +85,9 @@ def _natural(entry: Entry) -> tuple[list[Any], str]:
 
 class Spec:
     """Entries in the order of their names, compared by one digest so that dispatch stays cheap."""
+
+    #: The entries of the last Spec that it differed from. JAX prints the two, one at a time.
+    _unlike: tuple[Entry, ...] | None = None
 
     def __init__(self, entries: Iterable[Entry], layout: str | None = None) -> None:
         self.entries = tuple(sorted(entries, key=_natural))
@@ -90,6 +112,8 @@ class Spec:
         return tuple(jax.tree_util.DictKey(name) for name in self.positions)
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, Spec) and self.digest != other.digest:
+            self._unlike, other._unlike = other.entries, self.entries
         return isinstance(other, Spec) and self.digest == other.digest
 
     def __hash__(self) -> int:
@@ -99,5 +123,22 @@ class Spec:
         return Spec, (self.entries, self.layout)
 
     def __repr__(self) -> str:
-        trainable = len(self.trainable.entries)
-        return f"{len(self.entries)} entries, {trainable} trainable, digest {self.digest[:8]}"
+        text, other = f"{len(self.entries)} entries", vars(self).pop("_unlike", None)
+        if other is not None:
+            difference = first_difference(*map(_described, (self.entries, other)))
+            text += f"; it {difference or 'belongs to another model'}"
+        if fixed := [entry.name for entry in self.entries if not entry.trainable]:
+            names = ", ".join(map(repr, fixed[:5])) + ", ..." * (len(fixed) > 5)
+            text += (
+                f"; gradients leave out {names} (frozen, or Buffers), so pair them with "
+                "params.trainable, and put the result back with params.set(...)"
+            )
+        return text
+
+
+def _described(entries: Iterable[Entry]) -> dict[str, str]:
+    def facts(e: Entry) -> str:
+        scale = "" if e.scale is None else f" for scale {e.scale:g}"
+        return f"a {'frozen ' * e.frozen}{e.kind} of {e.dtype}{e.shape}{scale}"
+
+    return {entry.name: facts(entry) for entry in entries}

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from lampjax.core.errors import ShapeError, did_you_mean
-from lampjax.core.plot import curves_html
+from lampjax.display.plot import curves_html
 from lampjax.metrics.metric import Value
 
 

@@ -10,6 +10,17 @@ import numpy as np
 
 RESULTS = Path(__file__).with_name("pytorch.npz")
 IDS = np.array([[1, 4, 1], [0, 1, 6]])
+#: Their last rows have a repeated label, and padding.
+SPOKEN, FRAMES, LETTERS = np.array([[1, 3, 2], [2, 2, 0]]), np.array([5, 4]), np.array([3, 2])
+RESIZINGS = [
+    ("nearest", (4, 12), {}),
+    ("bilinear", (9, 3), {}),
+    ("bilinear", (4, 7), {"align_corners": True}),
+    ("bilinear", (3, 2), {"antialias": True}),
+    ("bicubic", (13, 4), {}),
+    ("bicubic", (4, 9), {"align_corners": True}),
+    ("bicubic", (4, 3), {"antialias": True}),
+]
 REAL_KEYS = np.array([[True] * 5, [True] * 3 + [False] * 2])
 
 
@@ -123,6 +134,23 @@ def cases():
         options = {"batch_first": True, "norm_first": norm_first}
         return nn.TransformerEncoderLayer(8, 2, 12, 0.0, "gelu", **options)
 
+    def function(f, *shapes):
+        return nn.Identity(), shapes, lambda _, *inputs: f(*inputs), plain
+
+    def resizing(mode, size, options):
+        resize = functools.partial(nn.functional.interpolate, size=size, mode=mode, **options)
+        return function(lambda x: channels_first(resize, x), *image)
+
+    def masked(layer, x):
+        return torch.zeros_like(x).index_put((~padding,), layer(x[~padding]))
+
+    def ctc(x):
+        given = map(torch.tensor, (SPOKEN, FRAMES, LETTERS))
+        return nn.functional.ctc_loss(x.log_softmax(-1).transpose(0, 1), *given, reduction="none")
+
+    def kl(x, y):
+        return nn.functional.kl_div(x.log_softmax(-1), y.softmax(-1), reduction="batchmean")
+
     future, padding = torch.ones(5, 5, dtype=bool).triu(1), torch.tensor(~REAL_KEYS)
     image, sequence = [(2, 6, 5, 4)], [(2, 5, 8)]
     return {
@@ -200,6 +228,37 @@ def cases():
         "yarn_scaling": llama_case(
             rope={"rope_type": "yarn", "beta_fast": 4.0, **stretched}, max_position_embeddings=256
         ),
+        "conv3d": (
+            nn.Conv3d(4, 2, (2, 3, 1), (1, 2, 1), (1, 1, 0), groups=2),
+            [(2, 3, 5, 2, 4)],
+            channels_first,
+            kernel(2, 3, 4, 1, 0),
+        ),
+        **{
+            f"conv2d_{mode}": (
+                nn.Conv2d(4, 2, (3, 2), padding=border, padding_mode=mode),
+                image,
+                channels_first,
+                kernel(2, 3, 1, 0),
+            )
+            for mode, border in (("reflect", (2, 1)), ("replicate", 2), ("circular", "same"))
+        },
+        "upsample": (nn.Upsample(scale_factor=2), image, channels_first, plain),
+        "upsample_linear": (nn.Upsample(None, 3, "linear"), sequence, channels_first, plain),
+        **{f"resize_{i}": resizing(*options) for i, options in enumerate(RESIZINGS)},
+        "masked_batch_norm": (nn.BatchNorm1d(8), sequence, masked, plain),
+        "gru_cell": (nn.GRUCell(8, 3), [(2, 8), (2, 3)], lambda f, x, h: f(x, h), transposed),
+        "lstm_cell": (
+            nn.LSTMCell(8, 3),
+            [(2, 8), (2, 3), (2, 3)],
+            lambda layer, x, h, c: torch.stack(layer(x, (h, c))),
+            transposed,
+        ),
+        "silu": function(nn.functional.silu, (2, 5)),
+        "l2_normalize": function(nn.functional.normalize, (2, 5)),
+        "cosine_similarity": function(nn.functional.cosine_similarity, (2, 5), (1, 5)),
+        "kl_divergence": function(kl, (3, 5), (3, 5)),
+        "ctc_loss": function(ctc, (2, 5, 4)),
     }
 
 

@@ -24,17 +24,21 @@ LAYERS = [
     (lambda: nn.BatchNorm(4), VECTORS),
     (lambda: nn.Conv1d(4, 2, 3), SEQUENCES),
     (lambda: nn.Conv2d(4, 2, 3, padding="same"), IMAGES),
+    (lambda: nn.Conv3d(4, 2, 2, padding=1, padding_mode="reflect"), normal(3, 2, 3, 3, 4)),
     (lambda: nn.ConvTranspose2d(4, 2, 3, stride=2), IMAGES),
     (lambda: nn.DecoderBlock(4, 2, dropout=0.1), SEQUENCES, ITSELF),
     (lambda: nn.DropPath(0.5, example_axes=1), VECTORS),
     (lambda: nn.Dropout(0.5), VECTORS),
     (lambda: nn.Embedding(5, 4, sparse=True), np.array([4, 0, 4])),
+    (lambda: nn.Ensemble(nn.Linear(4, 2), 2), VECTORS),
     (lambda: nn.GRU(4, 3), SEQUENCES),
+    (lambda: nn.GRUCell(4, 3), VECTORS),
     (lambda: nn.GatedMLP(4, 6, dropout=0.1), VECTORS),
     (lambda: nn.GraphAttention(4, 6, heads=2), SEQUENCES, *EDGES),
     (lambda: nn.GraphConv(4, 2), SEQUENCES, *EDGES),
     (lambda: nn.GroupNorm(2, 4, spatial_axes=2), IMAGES),
     (lambda: nn.LSTM(4, 3), SEQUENCES),
+    (lambda: nn.LSTMCell(4, 3), VECTORS),
     (lambda: nn.LayerNorm(4), VECTORS),
     (lambda: nn.Linear(4, 2), VECTORS),
     (lambda: nn.LoRA(nn.Linear(4, 3), 2, dropout=0.1), VECTORS),
@@ -50,6 +54,7 @@ LAYERS = [
     (lambda: nn.Rotary(scaling=nn.DynamicScaling(2, 3)), IMAGES),
     (lambda: nn.Sequential(nn.Linear(4, 2), lj.tanh), VECTORS),
     (lambda: nn.TransformerBlock(4, 2, dropout=0.1), SEQUENCES),
+    (lambda: nn.Upsample((2, 1.5), "cubic"), IMAGES),
     (lambda: nn.WeightNormLinear(4, 2), VECTORS),
 ]
 every_layer = pytest.mark.parametrize("case", LAYERS, ids=lambda case: type(case[0]()).__name__)
@@ -57,7 +62,7 @@ every_layer = pytest.mark.parametrize("case", LAYERS, ids=lambda case: type(case
 
 def output(layer, rest, params, x):
     y = layer(params, x, *(x if arg is ITSELF else arg for arg in rest))
-    return y[0] if isinstance(y, tuple) else y
+    return y[0] if isinstance(y, tuple) or isinstance(layer, nn.Ensemble) else y
 
 
 def prepared(case):

@@ -1,5 +1,7 @@
 """With the same weights, each layer gives PyTorch's outputs, gradients and running statistics."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import lampjax as lj
 from lampjax import nn
-from tests.nn.make_references import IDS, REAL_KEYS, RESULTS
+from tests.nn.make_references import FRAMES, IDS, LETTERS, REAL_KEYS, RESIZINGS, RESULTS, SPOKEN
 from tests.nn.values import KEY, random_params
 
 PADDING = REAL_KEYS[:, None, None, :]
@@ -33,6 +35,17 @@ LLAMAS = {
     "llama3_scaling": llama(scaling=nn.Llama3Scaling(4, 64)),
     "yarn_scaling": llama(scaling=nn.YarnScaling(4, 64, fast=4)),
 }
+FUNCTIONS = {
+    "silu": lj.silu,
+    "l2_normalize": lj.l2_normalize,
+    "cosine_similarity": lj.cosine_similarity,
+    "kl_divergence": lambda x, y: lj.kl_divergence(lj.log_softmax(x), lj.softmax(y)),
+    "ctc_loss": lambda x: lj.ctc_loss(x, FRAMES, SPOKEN, LETTERS, reduction="none"),
+    **{
+        f"resize_{i}": functools.partial(lj.resize, size=size, mode=mode, **options)
+        for i, (mode, size, options) in enumerate(RESIZINGS)
+    },
+}
 CASES = {
     "linear": nn.Linear(8, 3),
     "sequential": nn.Sequential(nn.Linear(8, 4), lj.tanh, nn.Linear(4, 3, bias=False)),
@@ -54,8 +67,24 @@ CASES = {
     "decoder_block": nn.DecoderBlock(8, 2, 12),
     "post_norm_decoder_block": nn.DecoderBlock(8, 2, 12, norm_first=False),
     **LLAMAS,
+    "conv3d": nn.Conv3d(4, 2, (2, 3, 1), (1, 2, 1), (1, 1, 0), groups=2),
+    "conv2d_reflect": nn.Conv2d(4, 2, (3, 2), padding=(2, 1), padding_mode="reflect"),
+    "conv2d_replicate": nn.Conv2d(4, 2, (3, 2), padding=2, padding_mode="replicate"),
+    "conv2d_circular": nn.Conv2d(4, 2, (3, 2), padding="same", padding_mode="circular"),
+    "upsample": nn.Upsample(2),
+    "upsample_linear": nn.Upsample(3, "linear"),
+    "masked_batch_norm": nn.BatchNorm(8),
+    "gru_cell": nn.GRUCell(8, 3),
+    "lstm_cell": nn.LSTMCell(8, 3),
+    **{name: nn.Sequential(f) for name, f in FUNCTIONS.items()},
 }
 CALLS = {
+    **dict.fromkeys(FUNCTIONS, lambda layer, p, *inputs: layer[0](*inputs)),
+    "masked_batch_norm": lambda layer, p, x: layer(
+        p, lj.where(REAL_KEYS[..., None], x, np.nan), REAL_KEYS
+    ),
+    "gru_cell": lambda layer, p, x, h: layer(p, x, h),
+    "lstm_cell": lambda layer, p, x, h, c: lj.stack(layer(p, x, (h, c))),
     "embedding": lambda layer, p: layer(p, IDS),
     "rms_norm": lambda layer, p, x: layer(p, x / 1000),  # Small enough for eps to matter.
     "causal_attention": lambda layer, p, x: layer(p, x, causal=True),

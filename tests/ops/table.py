@@ -93,7 +93,7 @@ MASK = np.array([[True, False, True], [False, True, False]])
 LABELS, A1 = ints(2, 0), Axis(1)
 
 UNARY = """abs atan cos cube elu erf exp floor gelu hard_swish isfinite isnan leaky_relu negative
-relu round selu sigmoid sign sin softplus softsign square swish1 tanh row_sum col_sum"""
+relu round selu sigmoid sign silu sin softplus softsign square swish1 tanh row_sum col_sum"""
 BINARY = """add divide floor_divide maximum minimum multiply remainder subtract
 dot_product huber_distance l1_distance pairwise_rank_loss squared_distance trace_of_product"""
 ALONG_AN_AXIS = """argmax argmin cumsum flip l2_norm log_softmax logsumexp max mean min normalize
@@ -137,6 +137,8 @@ TABLE = [
         index="id",
         widens=True,
     ),
+    S("kl_divergence", -P, np.float32([[0.25, 0.25, 0.5]] * 2), "none"),
+    S("ctc_loss", CUBE, ints(3, 3), ints(1, 2, 3, 3).reshape(2, 2), ints(2, 1), batch=NO),
     S("softmax_cross_entropy", X, LABELS, reduction="none", index="id"),
     S("pick_neg_log_softmax", X, LABELS, index="id"),
     S("hinge", X, LABELS, 0.7, index="id"),
@@ -145,6 +147,7 @@ TABLE = [
     S("log_softmax", X, A1, restrict=LABELS, batch=FIRST, partial=True, index="id"),
     S("binary_log_loss", P, unit(2, 3)),
     S("poisson_loss", X, ints(0, 1, 4), batch=FIRST),
+    S("cosine_similarity", X, Y, A1),
     S("euclidean_distance", X, Y, A1),
     # Shapes
     *(S(name, X, (3, -1), batch=NO) for name in ("reshape", "view")),
@@ -199,6 +202,8 @@ TABLE = [
     # Sequences and images
     S("conv1d", CUBE, real(2, 4, 2), real(2), batch=NO),
     S("conv2d", IMAGES, real(2, 2, 2, 2), real(2), batch=NO),
+    S("conv3d", IMAGES[None], real(1, 2, 2, 2, 1), real(1), batch=NO),
+    S("resize", IMAGES, (3, 5), "cubic"),
     S("conv2d_transpose", IMAGES, real(2, 2, 2, 1), real(1), stride=2, batch=NO),
     *(S(name, IMAGES, 2, batch=NO) for name in ("avg_pool2d", "max_pool2d")),
     S("attention", real(1, 2, 2, 2), real(1, 3, 1, 2), real(1, 3, 1, 2), batch=NO),

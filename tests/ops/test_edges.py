@@ -245,3 +245,27 @@ def test_a_nan_survives_the_kernels_for_large_tensors(f):
     x = np.ones((256, 512), np.float32)
     x[7, 77] = NAN
     assert np.isnan(jax.jit(lambda x: f(x).sum())(lj.Variable(x)).item())
+
+
+def test_ctc_takes_the_paddings_of_optax_and_refuses_what_has_no_alignment():
+    logits, labels = np.random.default_rng(0).normal(size=(2, 4, 3)), np.array([[1, 1], [2, -100]])
+    paddings = np.float32([[0, 0, 0, 1], [0, 0, 1, 1]]), np.float32([[0, 0], [0, 1]])
+    wanted = lj.ctc_loss(logits, [3, 2], labels, [2, 1])
+    assert lj.ctc_loss(logits, paddings[0], labels, paddings[1]) == wanted
+    for lengths, given, message in [
+        ([2, 2], labels, "too few frames"),
+        ([5, 2], labels, "from 0 to 4"),
+        (1 - paddings[0], labels, "1 after the end"),
+        ([3, 2], labels - 1, "is the blank"),
+        ([3, 2], labels + 1, "label 3"),
+    ]:
+        with pytest.raises(IndexError, match=message):
+            lj.ctc_loss(logits, lengths, given, [2, 1])
+
+
+def test_kl_divergence_takes_only_distributions():
+    logs = np.log([[0.5, 0.25, 0.25]])
+    assert lj.kl_divergence(logs, logs, log_target=True) == 0
+    for x, target, message in [(logs, logs, "log_target"), (-logs, np.exp(logs), "above 0")]:
+        with pytest.raises(ValueError, match=message):
+            lj.kl_divergence(x, target)

@@ -3,12 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
-
 from lampjax import nn
-from lampjax.core.op import Floats, op
 from lampjax.core.storage import TensorLike
 from lampjax.models.families import vit
 from lampjax.models.heads import Classifier, Labels
@@ -17,7 +12,7 @@ from lampjax.models.hub.family import Architecture, Family, register, under
 from lampjax.models.model import started
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import positive, with_rank_of
-from lampjax.ops import concatenate, gelu
+from lampjax.ops import concatenate, gelu, resize
 from lampjax.params import Buffer, Module, Parameter, Params, init
 from lampjax.params.scope import in_compute_dtype
 from lampjax.variable import Variable
@@ -28,25 +23,10 @@ class ResizingPatches(vit.Patches):
 
     def positions_for(self, params: Params, size: Sequence[int], grid: Sequence[int]) -> Variable:
         table = params[self.positions]
-        return table if grid == self.grid else _resized(table, self.grid, grid)
-
-
-@op(name="resize_positions", widen=True)
-def _resized(table: Floats, old: Sequence[int], new: Sequence[int]) -> Array:
-    rows, columns = (jnp.asarray(_cubic(*pair), table.dtype) for pair in zip(old, new, strict=True))
-    grid = table[0, 1:].reshape(*old, -1)
-    grid = jnp.einsum("ai,bj,ijd->abd", rows, columns, grid, precision="highest")
-    return jnp.concatenate([table[0, :1], grid.reshape(-1, table.shape[-1])])
-
-
-def _cubic(old: int, new: int) -> np.ndarray[Any, Any]:
-    """The weights (new, old) of PyTorch's cubic kernel, which is not that of `jax.image`."""
-    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
-    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
-    d, weights = abs(centres - taps), np.zeros((new, old))
-    near, far = (1.25 * d - 2.25) * d**2 + 1, -0.75 * (d - 1) * (d - 2) ** 2
-    np.add.at(weights, (np.arange(new)[:, None], taps.clip(0, old - 1)), np.where(d < 1, near, far))
-    return weights
+        if grid == self.grid:
+            return table
+        patches = resize(table[0, 1:].reshape((*self.grid, -1)), grid, "cubic")
+        return concatenate([table[0, :1], patches.flatten(0, 1)])
 
 
 class Block(Module):

@@ -16,7 +16,7 @@ from lampjax.core.convert import is_inexact
 from lampjax.core.errors import NonFiniteError
 from lampjax.core.keys import on_data
 from lampjax.data.epochs import Rows
-from lampjax.debug import explain
+from lampjax.debug.explain import explain
 from lampjax.debug.tracing import argument_names
 from lampjax.params import Registry
 from lampjax.params.scope import PassState

@@ -1,6 +1,7 @@
-"""Variable and Constant: operators and methods. Each method is the op of the same name."""
+"""Variable and Constant: operators and methods. Most methods are the op of the same name."""
 
-import numbers
+import builtins
+import collections
 import operator
 from collections.abc import Iterator
 from types import EllipsisType
@@ -12,14 +13,26 @@ import numpy as np
 import numpy.typing as npt
 
 from lampjax import ops
-from lampjax.core import display, shapes
+from lampjax.core import shapes
 from lampjax.core.convert import is_inexact, to_array
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Tensor
-from lampjax.core.storage import Storage, TensorLike, detach, is_variable, wrap
+from lampjax.core.storage import Storage, TensorLike, detach, wrap
 from lampjax.core.tracing.marks import compiling
+from lampjax.display.tensor import tensor_html
 from lampjax.ops.arithmetic import conj, imag, invert, operator_op, real
+from lampjax.ops.lifting import as_array_does, or_as_array_does
 from lampjax.ops.subscript import getitem
+from lampjax.ops.updating import At
+from lampjax.variable import elsewhere
+from lampjax.variable.methods import (
+    Operator,
+    as_method,
+    as_reduction,
+    both_ways,
+    of_array,
+    operator_of,
+)
 
 _equal = operator_op(jnp.equal, "equal", Tensor)
 _not_equal = operator_op(jnp.not_equal, "not_equal", Tensor)
@@ -30,8 +43,30 @@ _greater_equal = operator_op(jnp.greater_equal, "greater_equal")
 _and = operator_op(jnp.bitwise_and, "and")
 _or = operator_op(jnp.bitwise_or, "or")
 _xor = operator_op(jnp.bitwise_xor, "xor")
+_left_shift = operator_op(jnp.left_shift, "left_shift")
+_right_shift = operator_op(jnp.right_shift, "right_shift")
 
 _SHOWN = 200
+
+
+class _ConstantNote:
+    """Where Constants have lately come from. It is only for messages."""
+
+    def __init__(self) -> None:
+        self.entries: collections.deque[str] = collections.deque(maxlen=3)
+
+    def __repr__(self) -> str:
+        names = " or ".join(map(repr, dict.fromkeys(reversed(self.entries))))
+        return names and (
+            f" (a frozen entry or a Buffer, such as {names}, is read as a Constant; "
+            "x.with_grad() makes it a Variable, through which no gradient reaches the entry)"
+        )
+
+    def __reduce__(self) -> str:
+        return "CONSTANT_NOTE"
+
+
+CONSTANT_NOTE = _ConstantNote()
 
 
 class Variable(Storage):
@@ -45,9 +80,10 @@ class Variable(Storage):
     """
 
     __slots__ = ()
-    # These make NumPy and pandas hand an operator over to the Variable on their right. JAX does so
-    # because there is no __jax_array__, with which `array @ variable` would skip every check.
-    __array_ufunc__: ClassVar[None] = None
+    __jax_array__ = property(elsewhere.jax_array)
+    __array_ufunc__ = elsewhere.array_ufunc
+    __array_function__ = elsewhere.array_function
+    # This makes pandas hand an operator over to the Variable on its right.
     __pandas_priority__: ClassVar[int] = 5000
 
     def __init__(self, data: TensorLike, dtype: Any = None) -> None:
@@ -148,8 +184,8 @@ class Variable(Storage):
             raise ShapeError(f"{name}: shape {self.shape} is no matrix. Reshape or index it first.")
         return np.atleast_2d(self.numpy())
 
-    def item(self) -> Any:
-        return self._as_data().item()
+    def item(self, *index: int) -> Any:
+        return self._as_data().item(*index)
 
     def tolist(self) -> Any:
         return self._as_data().tolist()
@@ -167,17 +203,15 @@ class Variable(Storage):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         return np.array(self._value, dtype=dtype, copy=copy)
 
-    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """`np.mean(x)` and the like, on NumPy copies. Otherwise they would call our methods."""
-        reads_values = func not in (np.shape, np.ndim, np.size, np.result_type)
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return self._value.__array_namespace__(api_version=api_version)
 
-        def bare(x: Any) -> Any:
-            if not is_variable(x):
-                return x
-            return x.numpy() if reads_values else x._value
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """A copy, since PyTorch would write into the memory that it is given."""
+        return (self._value if copy is False else self._value.copy()).__dlpack__(**options)
 
-        args, kwargs = jax.tree.map(bare, (args, kwargs), is_leaf=is_variable)
-        return func(*args, **kwargs)
+    def __dlpack_device__(self) -> Any:
+        return self._value.__dlpack_device__()
 
     def __bool__(self) -> bool:
         return bool(self._value)
@@ -210,7 +244,7 @@ class Variable(Storage):
         return f"{name}({text}{shape}, dtype={x.dtype})"
 
     def _repr_html_(self) -> str:
-        return display.tensor_html(type(self).__name__, self._value)
+        return tensor_html(type(self).__name__, self._value)
 
     def __len__(self) -> int:
         return len(self._value)
@@ -218,63 +252,56 @@ class Variable(Storage):
     def __iter__(self) -> Iterator["Variable"]:
         return (self[i] for i in range(len(self)))
 
+    def __contains__(self, value: object) -> bool:
+        return bool(ops.any(self == value))
+
+    @property
+    def at(self) -> At:
+        """`x.at[index].set(value)` and the like, as in JAX, but an index out of range raises."""
+        return At(self)
+
+    def take(self, indices: TensorLike, axis: int | None = None, **options: Any) -> "Variable":
+        """As `jax.Array.take`. Without a `mode`, an index out of range raises."""
+        if options.get("mode") is not None or options.get("fill_value") is not None:
+            return as_array_does("take")(self, indices, axis, **options)
+        x = self.flatten() if axis is None else self
+        return x[(*[builtins.slice(None)] * shapes.as_axis(axis or 0, x.ndim), indices)]
+
+    def block_until_ready(self) -> "Variable":
+        return jax.block_until_ready(self)
+
     def __getitem__(self, index: Any) -> "Variable":
         return getitem(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError(
-            f"a {type(self).__name__} is immutable. Compute a new one with lj.where, "
-            "lj.index_fill or x.value.at[index].set(value)."
+            f"a {type(self).__name__} is immutable. Compute a new one: x.at[index].set(value)."
         )
 
-    def __eq__(self, other: object) -> "Variable":  # type: ignore[override]
-        return _equal(self, other) if _is_tensor(other) else NotImplemented
-
-    def __ne__(self, other: object) -> "Variable":  # type: ignore[override]
-        return _not_equal(self, other) if _is_tensor(other) else NotImplemented
-
-    __add__ = ops.add
-    __sub__ = ops.subtract
-    __mul__ = ops.multiply
-    __truediv__ = ops.divide
+    __eq__: Operator = operator_of(_equal)  # type: ignore[assignment]
+    __ne__: Operator = operator_of(_not_equal)  # type: ignore[assignment]
+    __hash__: ClassVar[None] = None  # type: ignore[assignment]
+    __lt__: Operator = operator_of(_less)
+    __le__: Operator = operator_of(_less_equal)
+    __gt__: Operator = operator_of(_greater)
+    __ge__: Operator = operator_of(_greater_equal)
+    __add__, __radd__ = both_ways(ops.add)
+    __sub__, __rsub__ = both_ways(ops.subtract)
+    __mul__, __rmul__ = both_ways(ops.multiply)
+    __truediv__, __rtruediv__ = both_ways(ops.divide)
+    __floordiv__, __rfloordiv__ = both_ways(ops.floor_divide)
+    __mod__, __rmod__ = both_ways(ops.remainder)
+    __divmod__, __rdivmod__ = both_ways(lambda x, y: (ops.floor_divide(x, y), ops.remainder(x, y)))
+    __pow__, __rpow__ = both_ways(ops.pow)
+    __matmul__, __rmatmul__ = both_ways(ops.matmul)
+    __and__, __rand__ = both_ways(_and)
+    __or__, __ror__ = both_ways(_or)
+    __xor__, __rxor__ = both_ways(_xor)
+    __lshift__, __rlshift__ = both_ways(_left_shift)
+    __rshift__, __rrshift__ = both_ways(_right_shift)
     __neg__ = ops.negative
-    __floordiv__ = ops.floor_divide
-    __mod__ = ops.remainder
-    __pow__ = ops.pow
-    __matmul__ = ops.matmul
     __abs__ = ops.abs
     __invert__ = invert
-    __lt__ = _less
-    __le__ = _less_equal
-    __gt__ = _greater
-    __ge__ = _greater_equal
-    __and__ = __rand__ = _and
-    __or__ = __ror__ = _or
-    __xor__ = __rxor__ = _xor
-
-    def __radd__(self, other: TensorLike) -> "Variable":
-        return ops.add(other, self)
-
-    def __rsub__(self, other: TensorLike) -> "Variable":
-        return ops.subtract(other, self)
-
-    def __rmul__(self, other: TensorLike) -> "Variable":
-        return ops.multiply(other, self)
-
-    def __rtruediv__(self, other: TensorLike) -> "Variable":
-        return ops.divide(other, self)
-
-    def __rfloordiv__(self, other: TensorLike) -> "Variable":
-        return ops.floor_divide(other, self)
-
-    def __rmod__(self, other: TensorLike) -> "Variable":
-        return ops.remainder(other, self)
-
-    def __rpow__(self, other: TensorLike) -> "Variable":
-        return ops.pow(other, self)
-
-    def __rmatmul__(self, other: TensorLike) -> "Variable":
-        return ops.matmul(other, self)
 
     def __round__(self, ndigits: int = 0) -> "Variable":
         return ops.round(self, ndigits)
@@ -282,12 +309,65 @@ class Variable(Storage):
     def __pos__(self) -> "Variable":
         return self
 
-    astype = ops.cast
+    # These ops also take the arguments of jax.Array's methods.
+    all = as_reduction(ops.all)
+    any = as_reduction(ops.any)
+    argmax = as_reduction(ops.argmax)
+    argmin = as_reduction(ops.argmin)
+    max = as_reduction(ops.max)
+    mean = as_reduction(ops.mean)
+    min = as_reduction(ops.min)
+    std = as_reduction(ops.std)
+    sum = as_reduction(ops.sum)
+    var = as_reduction(ops.var)
+    astype = as_method(or_as_array_does("astype", lambda args: len(args) == 1)(ops.cast))
+    cumsum = as_method(ops.cumsum)
+    flatten = as_method(ops.flatten)
+    reshape = as_method(ops.reshape)
+    round = as_method(ops.round)
+    transpose = as_method(ops.transpose)
+    view = as_method(ops.view)
+
+    # These are jax.Array's.
+    argpartition = as_array_does("argpartition")
+    argsort = as_array_does("argsort")
+    byteswap = as_array_does("byteswap")
+    choose = as_array_does("choose")
+    compress = as_array_does("compress")
+    copy = as_array_does("copy")
+    cumprod = as_array_does("cumprod")
+    diagonal = as_array_does("diagonal")
+    dot = as_array_does("dot")
+    nonzero = as_array_does("nonzero")
+    prod = as_array_does("prod")
+    ptp = as_array_does("ptp")
+    ravel = as_array_does("ravel")
+    repeat = as_array_does("repeat")
+    searchsorted = as_array_does("searchsorted")
+    sort = as_array_does("sort")
+    swapaxes = as_array_does("swapaxes")
+    to_device = as_array_does("to_device")
+    trace = as_array_does("trace")
+    addressable_data = of_array("addressable_data")
+    addressable_shards = of_array("addressable_shards")
+    committed = of_array("committed")
+    copy_to_host_async = of_array("copy_to_host_async")
+    delete = of_array("delete")
+    devices = of_array("devices")
+    global_shards = of_array("global_shards")
+    is_deleted = of_array("is_deleted")
+    is_fully_addressable = of_array("is_fully_addressable")
+    is_fully_replicated = of_array("is_fully_replicated")
+    is_ready = of_array("is_ready")
+    itemsize = of_array("itemsize")
+    nbytes = of_array("nbytes")
+    sharding = of_array("sharding")
+    tobytes = of_array("tobytes")
+    weak_type = of_array("weak_type")
+
+    # These are the ops of the same names.
+    conj = conjugate = conj
     abs = ops.abs
-    all = ops.all
-    any = ops.any
-    argmax = ops.argmax
-    argmin = ops.argmin
     assign = ops.assign
     atan = ops.atan
     binary_cross_entropy_with_logits_loss = ops.binary_cross_entropy_with_logits_loss
@@ -295,11 +375,9 @@ class Variable(Storage):
     cast = ops.cast
     cat = ops.cat
     clip = ops.clip
-    conj = conj
     col_sum = ops.col_sum
     cos = ops.cos
     cross_entropy = ops.cross_entropy
-    cumsum = ops.cumsum
     dropout = ops.dropout
     elu = ops.elu
     erf = ops.erf
@@ -308,7 +386,6 @@ class Variable(Storage):
     expand = ops.expand
     expand_as = ops.expand_as
     expand_dims = ops.expand_dims
-    flatten = ops.flatten
     flatten_last_dimensions = ops.flatten_last_dimensions
     flip = ops.flip
     floor = ops.floor
@@ -328,10 +405,7 @@ class Variable(Storage):
     mask_fill = ops.mask_fill
     mask_select = ops.mask_select
     matmul = ops.matmul
-    max = ops.max
     maximum = ops.maximum
-    mean = ops.mean
-    min = ops.min
     minimum = ops.minimum
     mm = ops.mm
     mse_loss = ops.mse_loss
@@ -344,13 +418,12 @@ class Variable(Storage):
     relu = ops.relu
     repeat_interleave = ops.repeat_interleave
     replicate = ops.replicate
-    reshape = ops.reshape
-    round = ops.round
     row_sum = ops.row_sum
     scatter_add = ops.scatter_add
     select = ops.select
     sigmoid = ops.sigmoid
     sign = ops.sign
+    silu = ops.silu
     sin = ops.sin
     slice = ops.slice
     softmax = ops.softmax
@@ -360,22 +433,24 @@ class Variable(Storage):
     square = ops.square
     squared_frobenius = ops.squared_frobenius
     squeeze = ops.squeeze
-    std = ops.std
-    sum = ops.sum
     swish1 = ops.swish1
     t = ops.t
     tan = ops.tan
     tanh = ops.tanh
     top_k = ops.top_k
-    transpose = ops.transpose
     unsqueeze = ops.unsqueeze
-    var = ops.var
     variance = ops.variance
-    view = ops.view
     zip_backward = ops.zip_backward
 
 
-class Constant(Variable):
+class _Explained(type):
+    """JAX prints the class, or its note, when a Constant stands where a Variable is expected."""
+
+    def __repr__(cls) -> str:
+        return f"{super().__repr__()}{CONSTANT_NOTE!r}"
+
+
+class Constant(Variable, metaclass=_Explained):
     """A Variable through which no gradient flows. It stops it when built and when read.
 
     >>> lj.grad(lambda x: x * lj.Constant(x))(3.0).item()
@@ -384,10 +459,6 @@ class Constant(Variable):
 
     __slots__ = ()
     needs_grad: ClassVar[bool] = False
-
-
-def _is_tensor(x: object) -> bool:
-    return isinstance(x, numbers.Number | list | tuple) or hasattr(x, "__array__")
 
 
 def _numbers(x: jax.Array, prefix: str) -> str:
@@ -404,12 +475,13 @@ def _numbers(x: jax.Array, prefix: str) -> str:
 
 
 def _register(cls: type[Variable]) -> None:
-    key = jax.tree_util.GetAttrKey("value")
+    elsewhere.let_primitives_take(cls)
+    key, note = jax.tree_util.GetAttrKey("value"), None if cls.needs_grad else CONSTANT_NOTE
     jax.tree_util.register_pytree_with_keys(
         cls,
-        lambda x: ([(key, x._value)], None),
+        lambda x: ([(key, x._value)], note),
         lambda _, leaves: wrap(next(iter(leaves)), cls.needs_grad),
-        lambda x: ((x._value,), None),
+        lambda x: ((x._value,), note),
     )
 
 

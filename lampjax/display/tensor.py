@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from lampjax.core import markup
-from lampjax.core.markup import ALARM, AMBER, BLUE, RULE
-from lampjax.core.stats import Stats, real, stats_of, unreadable
+from lampjax.display import markup
+from lampjax.display.markup import ALARM, AMBER, BLUE, RULE
+from lampjax.display.plot import line_svg
+from lampjax.display.stats import Stats, real, stats_of, unreadable
 
 #: The most rows and columns that are shown as numbers, and as cells of a heat map.
-_NUMBERS, _CELLS = (10, 10), (40, 80)
+_NUMBERS, _CELLS = (10, 10), 64
 _SHADES = 16
 
 
@@ -32,7 +33,8 @@ def tensor_html(type_name: str, array: Any) -> str:
     stats = stats_of(values)
     if values.size > 1 and stats.low is not None and stats.high is not None:
         what = "magnitudes" if values.dtype.kind == "c" else "range"
-        facts.append(f"{what} {markup.number(stats.low)} to {markup.number(stats.high)}")
+        ends = markup.numbers([stats.low, stats.high], _most_digits(values))
+        facts.append(f"{what} {ends[0]} to {ends[1]}")
     if stats.faults:
         facts.append(markup.alarm(stats.faults))
     elif jnp.issubdtype(values.dtype, np.inexact):
@@ -45,10 +47,14 @@ def _picture(values: npt.NDArray[Any], stats: Stats) -> str:
     notes = [f"shown as {grid.shape}"] if values.ndim > 2 else []
     if grid.shape[0] <= _NUMBERS[0] and grid.shape[1] <= _NUMBERS[1]:
         picture = _numbers(grid, stats)
+    elif 1 in grid.shape:
+        picture = line_svg(real(grid).ravel().astype(np.float64))
     else:
         picture = _heat_map(grid, stats)
-        if grid.shape[0] > _CELLS[0] or grid.shape[1] > _CELLS[1]:
-            notes.append("sampled")
+        if max(grid.shape) > _CELLS:
+            notes.append("each cell shows the extreme of its block")
+        if stats.low and _is_narrow(stats):
+            notes.append("shaded over the range")
         keys = {
             "positive": (BLUE, (stats.high or 0) > 0),
             "negative": (AMBER, (stats.low or 0) < 0),
@@ -71,40 +77,52 @@ def _colour(x: float, stats: Stats, strongest: int = 255) -> str:
     """Blue above zero and amber below, more opaque with size."""
     if not math.isfinite(x):
         return f"{ALARM}{strongest:02x}"
-    shade = round(abs(x) / (stats.peak or 1) * _SHADES)
+    floor = min(abs(stats.low or 0), abs(stats.high or 0)) if _is_narrow(stats) else 0
+    shade = round((abs(x) - floor) / (stats.peak - floor or 1) * _SHADES)
     return f"{AMBER if x < 0 else BLUE}{strongest * shade // _SHADES:02x}"
 
 
-def _numbers(grid: npt.NDArray[Any], stats: Stats) -> str:
-    def cell(x: Any, size: float) -> str:
-        shown = x if isinstance(x, int) else format(x, ".7g" if grid.size == 1 else ".4g")
-        return f'<td style="background:{_colour(size, stats, 130)}">{shown}</td>'
+def _is_narrow(stats: Stats) -> bool:
+    """Whether the values differ, but would all get about one shade if those began at zero."""
+    return 0 < (stats.high or 0) / 2 - (stats.low or 0) / 2 < stats.peak / 16
 
-    rows = (
-        "".join(map(cell, *pair)) for pair in zip(grid.tolist(), real(grid).tolist(), strict=True)
-    )
+
+def _most_digits(values: npt.NDArray[Any]) -> int:
+    """Enough to tell any two apart."""
+    return 17 if values.real.dtype.itemsize > 4 else 9
+
+
+def _numbers(grid: npt.NDArray[Any], stats: Stats) -> str:
+    texts = markup.numbers(grid.ravel().tolist(), _most_digits(grid), 7 if grid.size == 1 else 4)
+    cells = [
+        f'<td style="background:{_colour(size, stats, 130)}">{text}</td>'
+        for text, size in zip(texts, real(grid).ravel().tolist(), strict=True)
+    ]
+    rows = ("".join(cells[i : i + grid.shape[1]]) for i in range(0, grid.size, grid.shape[1]))
     return f'<table class="lj-grid">{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
 
 
 def _heat_map(grid: npt.NDArray[Any], stats: Stats) -> str:
-    """A cell shows the first value of its block, or that the block has a NaN or an infinity."""
-    rows, columns = (
-        np.arange(min(length, most)) * length // min(length, most)
-        for length, most in zip(grid.shape, _CELLS, strict=True)
-    )
-    cells = real(grid[np.ix_(rows, columns)]).astype(np.float64)
-    if stats.faults:
-        for i, band in enumerate(np.split(grid, rows[1:])):
-            finite = np.logical_and.reduceat(np.isfinite(band).all(axis=0), columns)
-            cells[i, ~finite] = np.nan
+    """A cell shows the value of its block that is furthest from the usual, so thin lines stay."""
+    rows, columns = (np.arange(min(n, _CELLS)) * n // min(n, _CELLS) for n in grid.shape)
+    corners = np.sort(np.nan_to_num(real(grid[np.ix_(rows, columns)])), None)
+    usual = float(corners[corners.size // 2])
+    cells = np.empty((len(rows), len(columns)))
+    for i, band in enumerate(map(real, np.split(grid, rows[1:]))):
+        least = np.minimum.reduceat(band.min(0), columns).astype(np.float64)
+        most = np.maximum.reduceat(band.max(0), columns).astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            extreme = np.where(usual / 2 - least / 2 > most / 2 - usual / 2, least, most)
+        cells[i] = np.where(np.isfinite(least) & np.isfinite(most), extreme, np.nan)
     paths = collections.defaultdict(list)
     for (y, x), value in np.ndenumerate(cells):
         paths[_colour(float(value), stats)].append(f"M{x} {y}h1v1h-1z")
     shapes = "".join(f'<path fill="{colour}" d="{"".join(d)}"/>' for colour, d in paths.items())
     high, wide = cells.shape
-    side = max(4, min(14, 160 // high, 480 // wide))
+    side = min(14, 256 / grid.shape[0], 480 / grid.shape[1])
+    height, width = (max(round(n * side), min(4 * n, 64), 16) for n in grid.shape)
     return (
-        f'<svg width="{max(wide * side, 16)}" height="{max(high * side, 16)}" role="img" '
+        f'<svg width="{width}" height="{height}" role="img" '
         f'viewBox="0 0 {wide} {high}" preserveAspectRatio="none" shape-rendering="crispEdges" '
         f'style="display:block;border:1px solid {RULE};margin:0">{shapes}</svg>'
     )

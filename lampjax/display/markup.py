@@ -105,6 +105,16 @@ def number(x: float) -> str:
     return str(x) if isinstance(x, int) else f"{x:.4g}"
 
 
+def numbers(values: Sequence[complex], most: int, least: int = 4) -> list[str]:
+    """With as few digits, from `least` to `most`, as tell apart those that differ."""
+    distinct = len(set(map(repr, values)))
+    for digits in range(least, most + 1):
+        texts = [str(x) if isinstance(x, int) else f"{x:.{digits}g}" for x in values]
+        if len(set(texts)) == distinct:
+            break
+    return texts
+
+
 def counted(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from lampjax.autodiff import apply
-from lampjax.core import markup
 from lampjax.debug.tracing import Watcher, inputs_of
+from lampjax.display import markup
 from lampjax.params import Module, Parameter, Registry
 from lampjax.params.module import children, path_of, walk
 from lampjax.params.spec import Entry

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lampjax.core import markup
+from lampjax.display import markup
 
 _ROW, _BOX, _GAP, _LANE, _LETTER = 54, 34, 12, 4, 6.7
 

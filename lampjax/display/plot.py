@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from lampjax.core import markup
-from lampjax.core.markup import ALARM, AMBER, BLUE, RULE
+from lampjax.display import markup
+from lampjax.display.markup import ALARM, AMBER, BLUE, RULE
 
 _WIDTH, _HEIGHT = 340, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 316, 44, 156
@@ -31,7 +31,13 @@ def curves_html(curves: Mapping[str, npt.ArrayLike], x_label: str) -> str:
     return f'<div style="font:11px system-ui,sans-serif">{shown or "No values yet."}</div>'
 
 
-def _panel(series: Mapping[str, _Series], x_label: str) -> str:
+def line_svg(values: _Series) -> str:
+    """A vector against its indices."""
+    return f'<div style="font:11px system-ui,sans-serif">{_panel({"": values}, "index", 0)}</div>'
+
+
+def _panel(series: Mapping[str, _Series], x_label: str, first: int = 1) -> str:
+    """`first` is the number of each series' first value. One without a name has no legend."""
     length = max(map(len, series.values()))
     finite = np.concatenate([values[np.isfinite(values)] for values in series.values()])
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
@@ -41,23 +47,27 @@ def _panel(series: Mapping[str, _Series], x_label: str) -> str:
         return _LEFT + (_RIGHT - _LEFT) * ((i - 1) / (length - 1) if length > 1 else i / 2)
 
     parts = []
-    for tick in y_ticks:
+    for tick, words in zip(y_ticks, markup.numbers(y_ticks, 17, 5), strict=True):
         y = y_of(tick)
         parts.append(f'<path d="M{_LEFT} {y:.1f}H{_RIGHT}" stroke="{RULE}"/>')
-        parts.append(_label(_LEFT - 6, y + 4, f"{tick:.5g}", "end"))
-    for tick in _round_numbers(1, length, least_step=1) or [1]:
-        parts.append(_label(x_of(tick), _BOTTOM + 16, f"{tick:,.0f}", "middle"))
+        parts.append(_label(_LEFT - 6, y + 4, words, "end"))
+    for tick in _round_numbers(first, length - 1 + first, least_step=1) or [first]:
+        parts.append(_label(x_of(tick + 1 - first), _BOTTOM + 16, f"{tick:,.0f}", "middle"))
     parts.append(_label((_LEFT + _RIGHT) / 2, _BOTTOM + 30, x_label, "middle"))
     for i, (name, values) in enumerate(series.items()):
         colour = AMBER if name.startswith("val_") else BLUE
         parts.append(_line(values, x_of, y_of, colour))
-        parts.append(
+        parts += bool(name) * [
             f'<text x="{_LEFT}" y="{16 + 14 * i}"><tspan fill="{colour}">●</tspan> '
             f'<tspan font-weight="600">{markup.text(name, 28)}</tspan> {values[-1]:.4g}</text>'
-        )
+        ]
+    # Long labels reach to the left, and without a legend there is nothing at the top.
+    left = min(0, 49 - 7 * max(map(len, markup.numbers(y_ticks, 17, 5)), default=0))
+    top = 0 if any(series) else _TOP - 10
+    width, height = _WIDTH - left, _HEIGHT - top
     return (
-        f'<svg width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
-        f'fill="currentColor">{"".join(parts)}</svg>'
+        f'<svg width="{width}" height="{height}" viewBox="{left} {top} {width} {height}" '
+        f'role="img" fill="currentColor">{"".join(parts)}</svg>'
     )
 
 
@@ -73,7 +83,7 @@ def _y_axis(low: float, high: float) -> tuple[list[float], Callable[[Any], Any]]
         powers = [10.0**power for power in _round_numbers(start, stop, least_step=1)]
         return powers, lambda y: _height((np.log10(y) - start) / (stop - start))
     span = high / 2 - low / 2  # Halves cannot overflow.
-    if span <= max(1e-6 * abs(high), 1e-300):
+    if span <= max(1e-13 * abs(high), 1e-300):
         return [high], lambda y: _height(0 * y + 0.5)
     return _round_numbers(low, high), lambda y: _height((y / 2 - low / 2) / span)
 

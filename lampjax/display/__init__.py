@@ -1,0 +1,1 @@
+"""Drawing for notebooks: HTML and SVG, with no JavaScript."""
