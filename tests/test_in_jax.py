@@ -21,7 +21,7 @@ CALLS = """
     jnp.sin(x); jnp.concatenate([x, X]); jnp.stack([x, x]); jnp.where(x > 0.5, x, 0); jnp.add(X, x)
     jnp.einsum("ij,kj", x, X); jnp.linalg.pinv(x); jnp.fft.rfft(x).real; jnp.sort(x); jnp.mean(x, 0)
     jax.nn.relu(x); jax.nn.sigmoid(x); jax.nn.softmax(x); jax.nn.gelu(x); jax.nn.log_softmax(x)
-    jax.scipy.special.xlogy(x, x); jax.scipy.stats.norm.logpdf(X, x); jax.lax.erf(x)
+    jax.scipy.special.xlogy(x, x); jax.scipy.stats.norm.logpdf(X**2, x); jax.lax.erf(x)
     jax.random.gamma(KEY, x); jax.image.resize(x, (3, 3), "linear"); X.at[0].set(x[1])
     optax.l2_loss(x, X**2); optax.softmax_cross_entropy_with_integer_labels(x, jnp.array([0, 2]))
     einops.rearrange(x, "a b -> (b a)"); einops.reduce(x, "a b -> b", "max")
@@ -34,7 +34,8 @@ METHODS = """
     x[None].transpose(2, 0, 1); x.reshape(-1, order="F"); x.view("int32"); x.astype(int, copy=True)
     x.argsort(); x.sort(0); x.ravel(); x.prod(1); x.dot(x.T); x.swapaxes(0, 1); x.repeat(2, 0)
     x.take(jnp.array([2, -1]), 1); x.take(9, mode="clip"); x.trace(); x.round(1, None); x.ptp()
-    divmod(x, 0.3)[1]; x.astype(int) + 1 << 2; x.at[0, 1:].set(5); x.at[:, jnp.array([0, 0])].add(x[:, :2])
+    divmod(x, 0.3)[1]; x.astype(int) + 1 << 2; x.at[0, 1:].set(5)
+    x.at[:, jnp.array([0, 0])].add(x[:, :2])
     x.at[x > 0.5].multiply(2); x.at[7].set(1, mode="drop"); x.at[1].get(); x.at[0].apply(jnp.exp)
     x.at[-1].max(0.5); x.at[0].power(2); x.at[0].divide(2); x.at[0].subtract(2); x.at[0].min(0.5)
 """

@@ -108,16 +108,23 @@ def sigmoid(x: Inexact) -> Array:
 
 
 @op(widen=True)
-def swish1(x: Floats) -> Array:
-    """x * sigmoid(x), also known as SiLU.
+def silu(x: Floats) -> Array:
+    """x * sigmoid(x).
 
-    >>> lj.swish1([0.0, 1.0]).numpy().round(3)
+    >>> lj.silu([0.0, 1.0]).numpy().round(3)
     array([0.   , 0.731], dtype=float32)
     """
     return x * lax.logistic(x)
 
 
-silu = swish1
+@op(widen=True)
+def swish1(x: Floats) -> Array:
+    """`silu`, by the name of Swish with a slope of 1.
+
+    >>> lj.swish1([0.0, 1.0]).numpy().round(3)
+    array([0.   , 0.731], dtype=float32)
+    """
+    return x * lax.logistic(x)
 
 
 @op

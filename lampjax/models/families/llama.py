@@ -15,7 +15,7 @@ from lampjax.models.language import CausalModel
 from lampjax.models.model import started
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import positive
-from lampjax.ops import swish1
+from lampjax.ops import silu
 
 
 class Llama(CausalModel):
@@ -49,7 +49,7 @@ class Llama(CausalModel):
         mlp_bias: bool = False,
         qk_norm: bool = False,
         attention_dropout: float = 0.0,
-        activation: Stage = swish1,
+        activation: Stage = silu,
         eps: float = 1e-6,
         tied: bool = False,
         init_std: float = 0.02,

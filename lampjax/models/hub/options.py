@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from lampjax.models.hub.config import MOST_LAYERS, Config
-from lampjax.ops import gelu, relu, swish1, tanh
+from lampjax.ops import gelu, relu, silu, swish1, tanh
 from lampjax.params.fields import identity
 
 Arguments: TypeAlias = Mapping[str, Any]
@@ -18,7 +18,7 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "gelu_fast": tanh_gelu,
     "gelu_pytorch_tanh": tanh_gelu,
     "relu": relu,
-    "silu": swish1,
+    "silu": silu,
     "swish": swish1,
     "tanh": tanh,
 }
@@ -84,7 +84,7 @@ def activation_name(function: Any, preferred: str) -> str:
             return name
     raise ValueError(
         f"transformers has no name for the activation {function!r}. Use lj.gelu, lj.relu, "
-        "lj.swish1 or lj.tanh."
+        "lj.silu or lj.tanh."
     )
 
 
