@@ -7,6 +7,7 @@ import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -24,6 +25,7 @@ CALLS = """
     jax.scipy.special.xlogy(x, x); jax.scipy.stats.norm.logpdf(X**2, x); jax.lax.erf(x)
     jax.random.gamma(KEY, x); jax.image.resize(x, (3, 3), "linear"); X.at[0].set(x[1])
     optax.l2_loss(x, X**2); optax.softmax_cross_entropy_with_integer_labels(x, jnp.array([0, 2]))
+    dist.Normal(x, x).log_prob(X**2); dist.Bernoulli(x).log_prob(1); dist.Poisson(x).log_prob(2)
     einops.rearrange(x, "a b -> (b a)"); einops.reduce(x, "a b -> b", "max")
     einops.repeat(x, "a b -> a c b", c=2); einops.einsum(x, X, "a b, c b -> a c")
 """
@@ -46,7 +48,7 @@ def each(calls):
 
 
 def function(call):
-    return eval(f"lambda x: {call}", {"einops": einops, "optax": optax, **globals()})
+    return eval(f"lambda x: {call}", {"dist": dist, "einops": einops, "optax": optax, **globals()})
 
 
 @each(CALLS)

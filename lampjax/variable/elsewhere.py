@@ -78,12 +78,16 @@ def operators_of_jax() -> frozenset[CodeType] | None:
     return frozenset(probe.askers) if is_clear else None
 
 
-def is_library(frame: FrameType) -> bool:
-    """Whether it is at an operator in the code of JAX or optax, which gets a bare array.
+def _is_library(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith(("jax.", "optax.", "numpyro.")))
+
+
+def is_library_operator(frame: FrameType) -> bool:
+    """Whether it is at an operator in the code of JAX, optax or NumPyro, which gets a bare array.
 
     A rule of `custom_jvp`, such as that of softmax, must return what its function returned.
     """
-    if not frame.f_globals.get("__name__", "").startswith(("jax.", "optax.")):
+    if not _is_library(frame):
         return False
     # It may only be calling a function for the user, as in jax.vmap(operator.add).
     return opcode.opname[frame.f_code.co_code[frame.f_lasti]] in ("BINARY_OP", "COMPARE_OP")
@@ -99,9 +103,12 @@ def let_primitives_take(cls: type[Storage]) -> None:
 
 def array_ufunc(x: Storage, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     """`array - variable` is ours. Any other ufunc is NumPy's, on the values."""
-    is_operator = method == "__call__" and not kwargs and ufunc in _BY_UFUNC
-    if is_operator and not isinstance(inputs[0], Storage):
+    is_plain = method == "__call__" and not kwargs
+    if is_plain and ufunc in _BY_UFUNC and not isinstance(inputs[0], Storage):
         return getattr(x, _BY_UFUNC[ufunc])(inputs[0])
+    # NumPyro picks NumPy for whatever is not a jax.Array, also while it is traced.
+    if is_plain and _is_library(sys._getframe(1)) and hasattr(jnp, ufunc.__name__):
+        return getattr(jnp, ufunc.__name__)(*map(unwrap, inputs))
     if any(isinstance(y, Storage) for y in (*kwargs.get("out", ()), *inputs[: method == "at"])):
         raise TypeError(f"a Variable is immutable, so np.{ufunc.__name__} cannot write to it.")
     inputs, kwargs = jax.tree.map(_values, (inputs, kwargs), is_leaf=_is_storage)

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from lampjax.core.shapes import Axes, is_symbolic
 from lampjax.core.storage import Storage, TensorLike, unwrap
-from lampjax.variable.elsewhere import is_library
+from lampjax.variable.elsewhere import is_library_operator
 
 if TYPE_CHECKING:
     from lampjax.variable import Variable
@@ -64,7 +64,7 @@ def operator_of(op: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
         if not _is_tensor(y):
             return NotImplemented
         result = op(y, x) if reflected else op(x, y)
-        return unwrap(result) if is_library(sys._getframe(1)) else result
+        return unwrap(result) if is_library_operator(sys._getframe(1)) else result
 
     return method
 
