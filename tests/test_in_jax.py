@@ -77,6 +77,7 @@ def test_a_method_takes_the_arguments_of_an_arrays(call):
 def test_it_has_all_that_an_array_has():
     internal = {"aval", "clone", "flat", "format", "platform", "traceback", "device_buffer"}
     internal |= {"device_buffers", "on_device_size_in_bytes", "unsafe_buffer_pointer"}
+    internal |= {"unsafe_raw_buffer"}
     public = {name for name in dir(X) if not name.startswith("_")}
     assert public - set(dir(lj.Variable)) <= internal
     x = lj.Constant(X)
