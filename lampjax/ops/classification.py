@@ -123,7 +123,7 @@ def _with_soft_labels(
         raise ShapeError("one logit has no softmax. Use binary_cross_entropy_with_logits_loss.")
     total = labels.sum(-1)
     kept = total != 0
-    is_bad = (labels < -1e-3).any(-1) | (kept & (jnp.abs(total - 1) > 0.02))
+    is_bad = (labels < -1e-3).any(-1) | _is_unnormalized(total)
     valid = require(~is_bad, name, "soft labels must be probabilities that sum to 1 in each row.")
     share = check_range("label_smoothing", label_smoothing, 0, 1)
     target = (1 - share) * labels + share * total[..., None] / logits.shape[-1]
@@ -167,6 +167,11 @@ def linear_cross_entropy(
     logits = ShapeDtypeStruct((*x.shape[:-1], classes), x.dtype)
     name = "linear_cross_entropy"
     return _classification_loss(name, losses, logits, labels, None, ignore, reduction)
+
+
+def _is_unnormalized(total: Array) -> Array:
+    """For the sums of rows of probabilities. A row of zeros is padding."""
+    return (total != 0) & (jnp.abs(total - 1) > 0.02)
 
 
 def _class_weights(x: Array | ShapeDtypeStruct, weights: Array | None) -> Array | None:
@@ -228,8 +233,8 @@ def kl_divergence(
     if x.shape != target.shape or not x.ndim:
         raise ShapeError("x and target must both be (..., classes).")
     chances = jnp.exp(target) if log_target else target
-    total, is_zero = chances.sum(-1), chances == 0
-    is_bad = (chances < 0).any(-1) | ((total != 0) & (jnp.abs(total - 1) > 0.02))
+    is_zero = chances == 0
+    is_bad = (chances < 0).any(-1) | _is_unnormalized(chances.sum(-1))
     valid = require(~is_bad, name, "target must sum to 1 in each row. For logs, pass log_target.")
     logs = jnp.where(is_zero, 0, target if log_target else jnp.log(target + is_zero))
     each = weighted(chances, logs - as_log_probabilities(x, name)).sum(-1)

@@ -10,6 +10,7 @@ from lampjax.core.op import Inexact, Tensor, op
 from lampjax.kernels import convolve, convolve_transposed
 from lampjax.kernels.reference.convolution import Sliding
 from lampjax.kernels.reference.products import add_bias, promoted
+from lampjax.kernels.reference.taps import Pads
 from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding, spans
 
 #: From PyTorch's names to NumPy's.
@@ -33,8 +34,7 @@ def conv1d(
     array([1., 2.], dtype=float32)
     """
     _check(x, w, bias, groups, "(N, T, C)", "(K, C / groups, O)")
-    strides, dilations = per_axis("stride", stride, 1), per_axis("dilation", dilation, 1)
-    pads = resolve_padding(padding, x.shape[1:2], spans(w.shape[:1], dilations), strides)
+    strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
     x, w = promoted(x[:, None], w[None])
     y = convolve(Sliding((1, *strides), ((0, 0), *pads), (1, *dilations), groups), x, w)
     return add_bias(y[:, 0], bias)
@@ -61,8 +61,7 @@ def conv2d(
     (8, 13, 13, 16)
     """
     _check(x, w, bias, groups, "(N, H, W, C)", "(KH, KW, C / groups, O)")
-    strides, dilations = per_axis("stride", stride, 2), per_axis("dilation", dilation, 2)
-    pads = resolve_padding(padding, x.shape[1:3], spans(w.shape[:2], dilations), strides)
+    strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
     x, w = promoted(x, w)
     return add_bias(convolve(Sliding(strides, pads, dilations, groups), x, w), bias)
 
@@ -84,8 +83,7 @@ def conv3d(
     (2, 2, 4, 4, 5)
     """
     _check(x, w, bias, groups, "(N, D, H, W, C)", "(KD, KH, KW, C / groups, O)")
-    strides, dilations = per_axis("stride", stride, 3), per_axis("dilation", dilation, 3)
-    pads = resolve_padding(padding, x.shape[1:4], spans(w.shape[:3], dilations), strides)
+    strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
     x, w = promoted(x, w)
     layout = ("NDHWC", "DHWIO", "NDHWC")
     return add_bias(
@@ -131,6 +129,16 @@ def conv2d_transpose(
             raise ShapeError(f"padding {padding} trims away the whole output. Use less.")
     x, w = promoted(x, w)
     return add_bias(convolve_transposed(Sliding(strides, edges, dilations), x, w), bias)
+
+
+def _geometry(
+    x: Array, w: Array, stride: Sizes, padding: Padding, dilation: Sizes
+) -> tuple[tuple[int, ...], Pads, tuple[int, ...]]:
+    """The strides, pads and dilations, with one entry for each spatial axis."""
+    axes = x.ndim - 2
+    strides, dilations = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
+    pads = resolve_padding(padding, x.shape[1:-1], spans(w.shape[:axes], dilations), strides)
+    return strides, pads, dilations
 
 
 def _check(x: Array, w: Array, bias: Array | None, groups: int, x_form: str, w_form: str) -> None:
