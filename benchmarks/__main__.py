@@ -8,12 +8,13 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import published, report, workloads
+from benchmarks import published, report, structured, workloads
 from benchmarks.race import SIDES, modules_for, race
 
 GROUPS = {
     "main": workloads.MAIN,
     "shapes": workloads.OTHER_SHAPES,
+    "structured": structured.TASKS,
     "published": published.TASKS,
     "gpu": workloads.GPU,
     "gpu-tiny": workloads.GPU_TINY,

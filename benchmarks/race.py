@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import published, workloads
+from benchmarks import published, structured, workloads
 
 SIDES = {
     "lampjax": "with_lampjax",
@@ -21,6 +21,7 @@ SIDES = {
     "equinox": "with_equinox",
     "torch": "with_torch",
     "torch.compile": "with_torch_compile",
+    "dynet": "with_dynet",
 }
 
 
@@ -29,12 +30,15 @@ MIXED = workloads.GPU | workloads.GPU_TINY
 
 def modules_for(workload):
     """The sides that take part in a workload, each with its module."""
+    if workload in structured.TASKS:
+        sides = ("lampjax", "torch", "dynet")[: 3 if workload == "trees" else 2]
+        return {side: f"structured.{SIDES[side]}" for side in sides}
     if workload in MIXED:
         sides = ("lampjax", "jax", "torch", "torch.compile")
         return {side: SIDES[side] for side in sides} | {"jax": "with_jax"}
     if workload in published.TASKS or workload == "dropout-4096":
         return {side: SIDES[side] for side in ("lampjax", "torch")}
-    return SIDES
+    return {side: module for side, module in SIDES.items() if side != "dynet"}
 
 
 class Unavailable(Exception):
@@ -139,6 +143,7 @@ def race(workload, pythons, rounds, seconds):
             "compile_s": max(first[side]["seconds"] - median / 1000, 0),
             "peak_mb": runs[-1][side]["peak_bytes"] / 1e6,
             "working_mb": (runs[-1][side]["working_bytes"] or 0) / 1e6,
+            "compilations": runs[-1][side]["compilations"],
             "version": first[side]["version"],
             "device": first[side]["device"],
         }

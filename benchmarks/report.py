@@ -8,9 +8,8 @@ from pathlib import Path
 from benchmarks import published
 from benchmarks.race import SIDES
 
-COLORS = dict(
-    zip(SIDES, ("#d55e00", "#0072b2", "#56b4e9", "#009e73", "#555555", "#aaaaaa"), strict=True)
-)
+_COLORS = "#d55e00", "#0072b2", "#56b4e9", "#009e73", "#555555", "#aaaaaa", "#cc79a7"
+COLORS = dict(zip(SIDES, _COLORS, strict=True))
 
 
 def number(value):
@@ -37,6 +36,11 @@ def _time(name, row, side):
     if side == "lampjax" or "lampjax" not in row:
         return text
     return f"{text} ({number(row[side]['ms'] / row['lampjax']['ms'])}×)"
+
+
+def _compiling(name, row, side):
+    count = row[side]["compilations"]
+    return f"{row[side]['compile_s']:.1f}" + (f" ({count} programs in all)" if count else "")
 
 
 def _memory(name, row, side):
@@ -67,7 +71,7 @@ def tables(results):
         "Milliseconds a step (and how many times faster lampjax is):",
         _by_side(results, _time),
         "Seconds to compile:",
-        _by_side(results, lambda name, row, side: f"{row[side]['compile_s']:.1f}"),
+        _by_side(results, _compiling),
         "Peak memory in MB (and what the steps add once they are compiled):",
         _by_side(results, _memory),
     ]

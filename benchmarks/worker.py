@@ -40,6 +40,7 @@ def main(module, name):
             "result": result if agreed is None else agreed,
             "peak_bytes": on_device - data_bytes if on_device else gauge.peak(),
             "working_bytes": None if on_device else gauge.working(),
+            "compilations": getattr(job, "compilations", None),
             "version": side.VERSION,
             "device": side.device(),
         }

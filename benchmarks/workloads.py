@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import layers
+from benchmarks import layers, structured
 
 LEARNING_RATE = 1e-3
 MIXED_LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
@@ -187,5 +187,7 @@ GPU_TINY = {
 
 def build(name):
     """The same weights and data in every process."""
+    if name in structured.TASKS:
+        return structured.TASKS[name](np.random.default_rng(0))
     workload = (MAIN | OTHER_SHAPES | GPU | GPU_TINY)[name](np.random.default_rng(0))
     return workload._replace(mixed=name in GPU | GPU_TINY)

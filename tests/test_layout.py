@@ -9,19 +9,9 @@ import lampjax
 
 #: Each part may import only from those before it.
 ORDER = [
-    *("core", "display", "kernels", "ops", "variable", "params", "autodiff", "nn", "augment"),
-    *(
-        "io",
-        "data",
-        "debug",
-        "metrics",
-        "train",
-        "callbacks",
-        "interop",
-        "models",
-        "__init__",
-        "examples",
-    ),
+    *("core", "display", "kernels", "ops", "variable", "params", "data", "autodiff", "nn"),
+    *("augment", "io", "debug", "metrics", "train", "callbacks", "interop", "models"),
+    *("__init__", "examples"),
 ]
 PACKAGE = Path(lampjax.__file__).parent
 

@@ -2,6 +2,7 @@
 
 from lampjax.autodiff.control import cond, scan
 from lampjax.autodiff.finite_differences import check_grad
+from lampjax.autodiff.folding import fold
 from lampjax.autodiff.gradients import (
     backprop,
     grad,
@@ -19,6 +20,7 @@ __all__ = [
     "backprop",
     "check_grad",
     "cond",
+    "fold",
     "grad",
     "hessian",
     "jacobian",

@@ -63,7 +63,7 @@ def scan_entries(
         registry = state.registry.with_arrays(buffers | sliced)
         here = for_example(dataclasses.replace(state, registry=registry), i)
         result, writes = reopening(f)(
-            here if isinstance(params, Scope) else registry, _rewrapped(carry, init), x
+            here if isinstance(params, Scope) else registry, rewrapped(carry, init), x
         )
         if not isinstance(result, tuple) or len(result) != 2:
             raise TypeError("lj.scan's function must return a pair: (carry, y). y may be None.")
@@ -84,7 +84,7 @@ def scan_entries(
         (_, carry, buffers), (ys, sliced) = loop(_converted(unwrap(init), wider.dtypes))
     if isinstance(params, Scope):
         params.commit({name: (buffers | sliced)[name] for name in last["written"]})
-    return _rewrapped(carry, last["carry"]), ys
+    return rewrapped(carry, last["carry"]), ys
 
 
 class _WiderCarry(TypeError):
@@ -145,14 +145,14 @@ def cond(
 
     out, writes = raising(lambda: lax.cond(pred.reshape(()), branch(f), branch(g)))
     commit([params], [{name: written[name] for name in changed} for written in writes])
-    return _rewrapped(out, *results)
+    return rewrapped(out, *results)
 
 
 def _writable(registry: Registry) -> list[str]:
     return [entry.name for entry in registry.entries if entry.kind == "buffer" and not entry.frozen]
 
 
-def _rewrapped(bare: Any, *models: Any) -> Any:
+def rewrapped(bare: Any, *models: Any) -> Any:
     """`bare` with a Variable wherever one of `models` has a Variable or a Constant."""
     leaves, structure = jax.tree.flatten(bare)
     places = zip(*(jax.tree.leaves(model, is_leaf=is_variable) for model in models), strict=True)

@@ -10,6 +10,7 @@ import jax
 
 from lampjax.core import context
 from lampjax.core.keys import check_key
+from lampjax.core.padded import Padded
 from lampjax.params import Registry, Scope
 from lampjax.params.scope import Mode, PassState
 
@@ -60,8 +61,19 @@ def run_pass(
 ) -> tuple[Out, dict[str, jax.Array]]:
     """`f` on the opened pass: its result, and the Buffers that it wrote."""
     in_training = state.mode.training or context.current().in_training_pass
+    if real_rows := _real_rows((args, kwargs)):
+        state = dataclasses.replace(state, real_rows=state.real_rows | real_rows)
     with context.changed(in_training_pass=in_training), state.open() as scope:
         return f(scope, *args, **kwargs), scope.written
+
+
+def _real_rows(arguments: Any) -> dict[int, Any]:
+    leaves = jax.tree.leaves(arguments, lambda x: isinstance(x, Padded | Registry | Scope))
+    found: dict[int, Any] = {}
+    for batch in {id(x): x for x in leaves if isinstance(x, Padded)}.values():
+        for mask in batch.row_masks():
+            found[len(mask)] = None if len(mask) in found else mask
+    return found
 
 
 def state_of(params: object, caller: str) -> PassState:

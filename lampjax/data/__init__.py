@@ -1,6 +1,11 @@
-"""Arrays and ragged sequences, cut into batches."""
+"""Arrays, ragged sequences, trees and graphs, cut into batches."""
 
 from lampjax.data.batches import Batches
 from lampjax.data.buckets import Buckets
+from lampjax.data.forest import Forest
+from lampjax.data.graph import Graph
+from lampjax.data.graphs import Graphs
+from lampjax.data.tree import Tree
+from lampjax.data.trees import Trees
 
-__all__ = ["Batches", "Buckets"]
+__all__ = ["Batches", "Buckets", "Forest", "Graph", "Graphs", "Tree", "Trees"]

@@ -77,7 +77,7 @@ class Batches(Epochs):
 def _as_column(field: Any) -> npt.NDArray[Any]:
     array = to_numpy(field)
     if not array.ndim:
-        raise ShapeError(f"Batches takes arrays with one row per example, but got {field!r}.")
+        raise ShapeError(f"a field needs one row per example, but got {field!r}.")
     # A mapped file may be larger than memory, so it is narrowed a batch at a time.
     return array if _is_mapped(array) else narrow(array)
 

@@ -1,19 +1,19 @@
 """Sequences of different lengths, padded into batches of a few shapes."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
 
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.errors import ShapeError
-from lampjax.data.epochs import Epochs, Rows
+from lampjax.data.epochs import Epochs, Gather, Rows
 from lampjax.data.fields import check_aligned, described
+from lampjax.data.shapes import LITTLE_PADDING, few_shapes
 
-# Each width is one compilation, so widths are added only while the padding is above this share.
 _MOST_WIDTHS = 9
-_LITTLE_PADDING = 0.15
 
 
 class Buckets(Epochs):
@@ -27,6 +27,8 @@ class Buckets(Epochs):
     >>> [x.tolist() for x in next(iter(lj.data.Buckets((words, tags), size=2, pad=(0, -100))))]
     [[[8, 0, 0], [5, 6, 7]], [[0, -100, -100], [1, 0, 1]], [1, 3]]
     """
+
+    is_padded = True
 
     def __init__(
         self,
@@ -52,12 +54,24 @@ class Buckets(Epochs):
                 raise type(error)(f"{described(f'field {i}', field)} of Buckets: {error}") from None
         self._lengths = _common_lengths(self._fields)
         self._by_length = np.argsort(self._lengths, kind="stable")
-        ordered = self._lengths[self._by_length]
+        self._make_room(self._lengths[self._by_length])
+
+    def among(self, gather: Gather) -> Self:
+        shared = copy.copy(self)
+        shared._make_room(gather(self._lengths[self._by_length]).max(0))
+        shared.seed = int(gather(self.seed)[0])  # The order of the batches is that of their widths.
+        return shared
+
+    def _make_room(self, ordered: Rows) -> None:
+        """Chooses the cuts and the widths for examples that, sorted, are at most so long."""
         self._cuts = _cuts(ordered, self.size)
         widths = np.maximum(ordered[self._cuts[1:] - 1], 1)
         full = np.diff(self._cuts) == self.size
         self._in_full = np.repeat(full, np.diff(self._cuts))
-        widths[full] = _widths(widths[full], ordered[self._in_full].sum() / self.size)
+        if full.any():
+            needed, real = widths[full], ordered[self._in_full].sum() / self.size
+            few = few_shapes(needed[:, None], needed, np.ravel, real, _MOST_WIDTHS).ravel()
+            widths[full] = few[np.searchsorted(few, needed)]
         self._width = np.empty(self.examples, np.intp)
         self._width[self._by_length] = np.repeat(widths, np.diff(self._cuts))
 
@@ -141,29 +155,7 @@ def _cuts(ordered: Rows, size: int) -> Rows:
         return int(np.diff(cuts) @ ordered[cuts[1:] - 1])
 
     plain = ending_with(len(ordered) % size or size)
-    if cells(plain) * (1 - _LITTLE_PADDING) <= ordered.sum() or len(ordered) <= size:
+    if cells(plain) * (1 - LITTLE_PADDING) <= ordered.sum() or len(ordered) <= size:
         return plain
     # A few very long examples get a batch to themselves, rather than pad a whole one.
     return min([plain, *map(ending_with, range(2, size + 1))], key=cells)
-
-
-def _widths(needed: Rows, filled: float) -> Rows:
-    """A width for each batch, at least what it needs, with the least padding for so few widths."""
-    options, counts = np.unique(needed, return_counts=True)
-    if not len(options):
-        return needed
-    before = np.append(0, np.cumsum(counts))
-    # best[j] is the least total width of the batches that need one of the first j options.
-    best, choices = np.append(0, before[1:] * options), [np.zeros(len(options) + 1, np.intp)]
-    while len(choices) < _MOST_WIDTHS and best[-1] * (1 - _LITTLE_PADDING) > filled:
-        costs = (best[:j] + (before[j] - before[:j]) * w for j, w in enumerate(options, 1))
-        found = np.array([(0, 0), *((cost.min(), cost.argmin()) for cost in costs)])
-        best = found[:, 0]
-        choices.append(found[:, 1])
-    chosen, j = [], len(options)
-    for choice in reversed(choices):
-        if j:
-            chosen.append(options[j - 1])
-            j = choice[j]
-    widths = np.array(chosen[::-1])
-    return widths[np.searchsorted(widths, needed)]

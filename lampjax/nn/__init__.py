@@ -16,6 +16,7 @@ from lampjax.nn.recurrent import GRU, LSTM, RNN
 from lampjax.nn.repeat import Repeat
 from lampjax.nn.rotary import DynamicScaling, LinearScaling, Llama3Scaling, Rotary, YarnScaling
 from lampjax.nn.transformer import DecoderBlock, TransformerBlock
+from lampjax.nn.tree import TreeLSTM
 from lampjax.nn.upsample import Upsample
 
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "Rotary",
     "Sequential",
     "TransformerBlock",
+    "TreeLSTM",
     "Upsample",
     "WeightNormLinear",
     "YarnScaling",

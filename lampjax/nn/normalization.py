@@ -21,8 +21,9 @@ from lampjax.nn.inputs import (
 from lampjax.ops.arithmetic import where
 from lampjax.ops.batch_norm import batch_mean, batch_norm, batch_variance, running_average, unbiased
 from lampjax.ops.normalization import group_norm, layer_norm, rms_norm
-from lampjax.params import Buffer, Module, Parameter, Params, init
+from lampjax.params import Buffer, Module, Parameter, Params, Scope, init
 from lampjax.params.module import describe
+from lampjax.params.scope import in_fold_step
 from lampjax.variable import Variable
 
 #: A norm's class, a function of the number of features that builds one, or a built one to copy.
@@ -147,6 +148,7 @@ class BatchNorm(_Norm):
     Training uses the batch's statistics, and moves `running_mean` and `running_var` (unbiased)
     towards them by `momentum`. Inference uses those Buffers, and so does training once they are
     frozen. A `mask` over the leading axes of x is false for padding, which is unread and gives 0.
+    For the nodes or edges of a padded graph or forest, the pass supplies it.
 
     >>> layer = nn.BatchNorm(1)
     >>> y, params = lj.apply(layer, layer.init(jax.random.key(0)), [[1.0], [3.0]], training=True)
@@ -164,13 +166,16 @@ class BatchNorm(_Norm):
 
     def __call__(self, params: Params, x: TensorLike, mask: TensorLike | None = None) -> Variable:
         x, (weight, bias) = with_features(self, x, self.features), self._affine(params)
+        frozen = params.is_frozen(self.running_mean) and params.is_frozen(self.running_var)
+        measures = not frozen and params.training
+        if measures and mask is None and isinstance(params, Scope) and x.ndim > 1:
+            mask = params.real_rows(x)
         real = None if mask is None else self._rows(as_variable(mask), x)
         x = x if real is None else where(real, x, 0)
-        frozen = params.is_frozen(self.running_mean) and params.is_frozen(self.running_var)
-        if frozen or not params.training:
-            mean, var = params[self.running_mean], params[self.running_var]
-        else:
+        if measures:
             mean, var = self._measure(params, x, real)
+        else:
+            mean, var = params[self.running_mean], params[self.running_var]
         y = batch_norm(x, mean, var, weight, bias, self.eps)
         return y if real is None else where(real, y, 0)
 
@@ -191,6 +196,11 @@ class BatchNorm(_Norm):
     def _measure(
         self, params: Params, x: Variable, real: Variable | None
     ) -> tuple[Variable, Variable]:
+        if in_fold_step(params):
+            raise ValueError(
+                f"{describe(self)} cannot train in the node function of lj.fold, whose steps hold "
+                "whichever nodes are ready, perhaps one. Use LayerNorm, or normalise the states."
+            )
         count = math.prod(x.shape[:-1])
         if count < 2:
             raise ShapeError(

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.convert import as_dtype
-from lampjax.core.op import Index, Inexact, Tensor, op
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, Index, Inexact, Tensor, op
 from lampjax.core.shapes import along, as_axis, as_shape, check_shape
 from lampjax.ops.checks import as_fill, check_count, require
 from lampjax.ops.gathering import as_vector
@@ -95,3 +97,17 @@ def sparse_input(values: Inexact, ids: Index, shape: Sequence[int], fill: float 
     distinct = require(ordered[1:] != ordered[:-1], "sparse_input", "an id is listed twice.")
     flat = jnp.full(math.prod(shape), as_fill(fill, values.dtype)).at[safe].set(values.ravel())
     return poison(flat.reshape(shape), valid.all() & distinct.all())
+
+
+@op(widen=True, name="pool")
+def pool_nodes(x: Floats, owners: Index, counts: Index, kind: str) -> Array:
+    """x (nodes, ...) reduced over the nodes of each example. Padding has the owner -1."""
+    if kind not in ("mean", "sum", "max"):
+        raise ValueError(f'the kind is "mean", "sum" or "max", not {kind!r}.')
+    if x.shape[:1] != owners.shape:
+        raise ShapeError(f"x needs a row for each of the {len(owners)} nodes, padding included.")
+    owners, counts = jnp.where(owners < 0, len(counts), owners), along(counts, 0, x.ndim)
+    if kind == "max":
+        return jnp.where(counts > 0, jax.ops.segment_max(x, owners, len(counts)), 0)
+    total = jax.ops.segment_sum(x, owners, len(counts))
+    return total if kind == "sum" else total / jnp.maximum(counts, 1).astype(x.dtype)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
 from lampjax import ops
@@ -35,6 +36,8 @@ class Mode(NamedTuple):
     compute_dtype: str | None = None
     #: Set once a plain JAX transform lies between this pass and the `lj.apply` that began it.
     sealed: bool = False
+    #: Whether the rows are one step of `lj.fold`, which holds whichever nodes were ready.
+    in_fold_step: bool = False
 
 
 @jax.tree_util.register_dataclass
@@ -47,6 +50,8 @@ class PassState:
     step: Any
     sparse: dict[str, RowSource]
     mode: Mode = dataclasses.field(metadata={"static": True})
+    #: By their number, which rows of the batch's padded arrays are real. None if that is unclear.
+    real_rows: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
     def open(self) -> Iterator["Scope"]:
@@ -132,6 +137,17 @@ class Scope(Mapping[str, Variable]):
         if self._state.step is None:
             raise ValueError(f"params.step was read {_THREADED_FORMS}")
         return self._state.step
+
+    def real_rows(self, x: TensorLike) -> Any:
+        """If x has a row for each padded node or edge, which are real. Otherwise None."""
+        rows = jnp.shape(x)[0]  # type: ignore[arg-type]
+        known = [mask for count, mask in self._state.real_rows.items() if count == rows]
+        if known and known[0] is None:
+            raise ValueError(
+                f"the batch has two kinds of padded rows that both number {rows}, so it is unclear "
+                "which are real. Pass the mask, or batch the fields with one Graphs or Trees."
+            )
+        return known[0] if known else None
 
     @property
     def trainable(self) -> Registry:
@@ -224,6 +240,10 @@ class Scope(Mapping[str, Variable]):
 def in_compute_dtype(params: object, x: Variable) -> Variable:
     """`x` in the dtype that `params` gives its weights under mixed precision."""
     return params._in_compute_dtype(x) if isinstance(params, Scope) else x
+
+
+def in_fold_step(params: object) -> bool:
+    return isinstance(params, Scope) and params._state.mode.in_fold_step
 
 
 def _not_sparse(name: str, use: str) -> ValueError:

@@ -141,10 +141,7 @@ class Fitting:
             if plan.validation is None
             else Source(plan.validation, "validation", memory.columns)
         )
-        placement.processes.agree("the length of the data", source.describe())
-        placement.processes.agree(
-            "the length of the validation data", held_out and held_out.describe()
-        )
+        placement.processes.agree("whether there is validation data", held_out is not None)
         how_long = (
             f"epochs={plan.epochs} steps={plan.steps} patience={plan.patience} every={plan.periods}"
         )

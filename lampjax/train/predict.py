@@ -14,10 +14,11 @@ from lampjax.autodiff.audit import auditing
 from lampjax.core.bounds import checked_jit
 from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
+from lampjax.core.padded import Padded, first_axes
 from lampjax.core.shapes import at_least
 from lampjax.core.storage import unwrap
 from lampjax.core.tracing.outline import Outline, outline_of
-from lampjax.data import Batches
+from lampjax.data import Batches, Graphs, Trees
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.params import Registry
 from lampjax.params.sharding import MeshLike, in_place_of_ambient, mesh_under
@@ -43,7 +44,8 @@ def predict(
     """`f(params, x)` in inference mode, compiled and a batch at a time, as NumPy in `x`'s order.
 
     `x` is an array or a Mapping of them, or a tuple of those for several arguments. It may also be
-    batches, as `fit` takes them; those of `lj.data` come back in the order of their examples.
+    a list of trees or graphs, or batches as `fit` takes them; those of `lj.data` come back in the
+    order of their examples.
     Batches are split over `mesh`, which defaults to the one that the params are on.
 
     >>> layer = nn.Linear(3, 2)
@@ -53,11 +55,8 @@ def predict(
     check_registry(params, "lj.predict")
     key, size = None if key is None else check_key(key), at_least("batch_size", batch_size, 1)
     _check_not_arguments(f, x)
-    source = Source(
-        x if _is_batches(x) else Batches(x if isinstance(x, tuple) else (x,), size), "x", {}
-    )
+    source = Source(x if _is_batches(x) else _batched(x, size), "x", {})
     placement = Placement.on(mesh_under(params) if mesh is None else mesh)
-    placement.processes.agree("the length of x", source.describe())
     with in_place_of_ambient(placement.mesh):
         placement = placement.of_entries(params)
         results = _results(f, *placement.put((params, key)), source, placement)
@@ -76,12 +75,17 @@ def _check_not_arguments(f: Callable[..., Any], x: Any) -> None:
             )
 
 
+def _batched(x: Any, size: int) -> Batches:
+    fields = x if isinstance(x, tuple) else (x,)
+    return next((k for k in (Trees, Graphs) if any(map(k.holds, fields))), Batches)(fields, size)
+
+
 def _is_batches(x: Any) -> bool:
     """Whether `x` is a source of batches. An array is not, nor are lists of numbers."""
     if isinstance(x, list):
         fields = [*x[0].values()] if x and isinstance(x[0], Mapping) else x[0] if x else ()
         is_tuple = bool(x) and isinstance(x[0], tuple | Mapping)
-        return is_tuple and any(isinstance(field, Mapping) or np.ndim(field) for field in fields)
+        return is_tuple and any(isinstance(f, Mapping | Padded) or np.ndim(f) for f in fields)
     is_data = isinstance(x, tuple | Mapping | range | str) or hasattr(x, "__array__")
     return isinstance(x, Iterable) and not is_data
 
@@ -114,7 +118,7 @@ def _results(
             while chunk.count:
                 batch = jax.tree.map(placement.batch, chunk.first_batch())
                 out = programs.program(chunk.signature)(params, batch, key, np.int32(index))
-                sizes = {shape[0] for shape, _ in chunk.signature.arrays if shape}
+                sizes = {*first_axes(chunk.first_batch())}
                 yield _rows_of(jax.tree.map(placement.local, out), sizes), chunk.first_rows()
                 chunk, index = chunk.split(1)[1], index + 1
 

@@ -62,7 +62,6 @@ class Evaluation(Runner[Array, Evaluated]):
         signals = Signals(placement.processes)
         super().__init__(fixed.step, fixed, feed, placement, programs, (), signals)
         self._step, self._totals, self._runs = step, Totals(), 0
-        placement.processes.agree(f"the length of {feed.source.name}", feed.source.describe())
         feed.seek(0)
 
     def preview(self, signature: Signature) -> Preview:

@@ -19,6 +19,7 @@ class Feed:
         self, source: Source, placement: Placement, unread: Iterable[Chunk] = (), sends: bool = True
     ) -> None:
         self.source, self._placement, self._processes = source, placement, placement.processes
+        source.join(self._processes)
         #: What has been read and not taken: chunks, None for an epoch's end, or a loader's error.
         self._ready: collections.deque[Chunk | BaseException | None] = collections.deque(unread)
         self._reading: Future[None] | None = None

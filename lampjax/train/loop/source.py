@@ -10,6 +10,7 @@ from lampjax.data import Batches
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.data.fields import Columns, check_columns
 from lampjax.train.loop.chunks import Chunk, HostBatch, capacity
+from lampjax.train.processes import Processes
 from lampjax.train.programs import Signature
 
 
@@ -29,6 +30,7 @@ class Source:
         self.one_shot = isinstance(batches, Iterator)
         #: Whether it can be read at will, and then gives the same again.
         self.in_memory = isinstance(batches, Epochs | list | tuple)
+        self.is_padded = isinstance(batches, Epochs) and batches.is_padded
         self.length, self._told = length_of(batches), -1
         if isinstance(batches, Epochs):
             check_columns(columns, batches.columns, name)
@@ -37,6 +39,15 @@ class Source:
         if isinstance(self.batches, Epochs):
             return f"{self.batches.examples} examples in batches of {self.batches.size}"
         return "an unknown number of batches" if self.length is None else f"{self.length} batches"
+
+    def join(self, processes: Processes) -> None:
+        """Agrees with the other processes on its length, and on the shapes of its batches."""
+        processes.agree(f"the length of {self.name}", self.describe())
+        if isinstance(self.batches, Epochs) and processes.count > 1:
+            processes.agree(
+                f"whether to shuffle {self.name}", self.is_padded and self.batches.shuffle
+            )
+            self.batches = self.batches.among(processes.gather)
 
     def empty_error(self, again: bool) -> ValueError:
         if again:
@@ -72,7 +83,7 @@ class Source:
             # Nothing here refers back to this object, whose order is freed as soon as it is.
             order, cuts = self._order, self._cuts = self.batches.plan(epoch)
             rows = (order[start:stop] for start, stop in itertools.pairwise(cuts[position:]))
-            batches = map(self.batches.take, rows)
+            batches = self.batches.take_each(rows)
         elif not self.one_shot:
             # Lazily, so that the reading thread calls its __iter__.
             batches = itertools.islice(itertools.chain(batches), position, None)
@@ -88,7 +99,7 @@ class Source:
 
     def read(self, most: int, enough: Callable[[], bool]) -> Iterator[Chunk | None]:
         """Up to `most` further batches, or fewer once that is `enough`. None ends the epoch."""
-        if isinstance(self.batches, Batches):
+        if isinstance(self.batches, Batches) and not self.is_padded:
             yield self._gather(self.batches, most)
             return
         chunk = None

@@ -9,7 +9,6 @@ import jax
 from jax import Array
 
 from lampjax.core.tracing.outline import Outline
-from lampjax.data import Buckets
 from lampjax.train.loop.chunks import Chunk
 from lampjax.train.loop.compiled import Loop, Report
 from lampjax.train.loop.failures import bad_flush, bad_step
@@ -94,7 +93,7 @@ class Training(Runner[Moving, Fixed]):
             or moving.loss_scale is not None
             or is_large(moving)
             or sparse.tables(moving.weights)
-            or isinstance(feed.source.batches, Buckets)
+            or feed.source.is_padded
         )
         self.step, self._record, self._programs = step, record, programs
         self.optimizers = optimizer_outlines(step, moving)

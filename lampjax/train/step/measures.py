@@ -13,6 +13,7 @@ from lampjax.autodiff.passes import run_pass
 from lampjax.autodiff.wide_sums import with_wide_sums
 from lampjax.core.convert import to_operand, widened
 from lampjax.core.errors import ShapeError
+from lampjax.core.padded import first_axes
 from lampjax.core.tracing.marks import collect_in
 from lampjax.metrics import Metric
 from lampjax.ops.means import Denominator
@@ -112,7 +113,7 @@ def measure(phase: Phase, state: PassState, batch: Batch) -> tuple[Measures, Buf
     pairs = zip(sorted(out.scalars), candidates, strict=False)
     scalars = {name: weighed(out.scalars[name], counts) for name, counts in pairs}
     sums = {name: (jnp.asarray(True), jax.tree.leaves(x)) for name, x in out.metrics.items()}
-    rows = next((x.shape[0] for x in jax.tree.leaves(batch) if jnp.ndim(x)), 1)
+    rows = [*first_axes(batch), 1][0]
     examples = jnp.asarray(
         rows if out.weight is None else out.weight, out.scalars[phase.name].dtype
     )

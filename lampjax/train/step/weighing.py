@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lampjax.core.padded import first_axes
 from lampjax.core.tracing.jaxprs import Equation, Program, opened
 from lampjax.core.tracing.marks import is_mark, marks_inside
 from lampjax.core.tracing.visitor import Visitor
@@ -50,7 +51,7 @@ def candidates_of(program: Program, marked: list[Any], batch: Any) -> list[list[
 
     `marked` has the values of the program's Denominators.
     """
-    axes = [x.shape[0] for x in jax.tree.leaves(batch) if jnp.ndim(x)] or [1]
+    axes = first_axes(batch) or [1]
     inputs = [_Origin(from_batch=True, has_rows=True)] * len(opened(program)[0].invars)
 
     def candidates(origin: _Origin) -> list[Any]:

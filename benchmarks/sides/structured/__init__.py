@@ -1,0 +1,1 @@
+"""The sides of the workloads on trees and graphs."""

@@ -1,0 +1,146 @@
+"""A graph: one example, or a padded batch of them."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from lampjax.core.convert import to_numpy
+from lampjax.core.errors import ShapeError
+from lampjax.core.storage import TensorLike, is_variable
+from lampjax.data.fields import with_dicts
+from lampjax.data.nodes import Layout, Nodes
+from lampjax.data.values import is_list
+from lampjax.display import markup
+from lampjax.display.structures import network_svg
+
+_FIELDS = ("nodes", "_senders", "_receivers", "edges", "_batch", "_edge_mask")
+_MOST_DRAWN = 100, 1000
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Graph(Nodes):
+    """Nodes, and edges from `senders[i]` to `receivers[i]`. It is an immutable pytree.
+
+    `nodes` has a row for each node, and `edges` one for each edge. Either may be a dict or a tuple
+    of such arrays. An undirected graph lists each edge both ways.
+
+    >>> lj.data.Graph(np.ones((3, 8)), [0, 1], [1, 2])
+    Graph(3 nodes, 2 edges)
+    """
+
+    nodes: Any
+    edges: Any
+    _senders: Any
+    _receivers: Any
+    #: These are None for a single example.
+    _batch: Layout | None
+    _edge_mask: Any
+
+    def __init__(
+        self, nodes: Any, senders: TensorLike, receivers: TensorLike, edges: Any = None
+    ) -> None:
+        nodes, edges = jax.tree.map(_as_array, with_dicts((nodes, edges)), is_leaf=is_list)
+        ends = [x if x.size else x.astype(np.int32) for x in map(_as_array, (senders, receivers))]
+        vars(self).update(zip(_FIELDS, (nodes, *ends, edges, None, None), strict=True))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("a Graph is immutable.")
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        return [(jax.tree_util.GetAttrKey(n.lstrip("_")), vars(self)[n]) for n in _FIELDS], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, fields: Iterable[Any]) -> Self:
+        graph = object.__new__(cls)
+        vars(graph).update(zip(_FIELDS, fields, strict=True))
+        return graph
+
+    @property
+    def senders(self) -> Any:
+        return self._senders if self._batch is None else self._batch.nodes(self._senders)
+
+    @property
+    def receivers(self) -> Any:
+        return self._receivers if self._batch is None else self._batch.nodes(self._receivers)
+
+    @property
+    def edge_mask(self) -> Any:
+        """(edges,): false for padding, which joins only nodes of padding."""
+        return np.ones(len(self._senders), bool) if self._batch is None else self._edge_mask
+
+    def _layout(self) -> Layout:
+        if self._batch is not None:
+            return self._batch
+        nodes = jax.tree.leaves(self.nodes)[0].shape[0]
+        return Layout.of(np.array([nodes]), nodes)
+
+    def row_masks(self) -> list[Any]:
+        return [] if self._batch is None else [self.node_mask, self.edge_mask]
+
+    def checked_sizes(self) -> tuple[int, int]:
+        """How many nodes and edges one example has. Raises unless its arrays agree."""
+        if self._batch is not None:
+            raise TypeError("it is a padded batch already.")
+        nodes = _rows("nodes", self.nodes)
+        if np.ndim(self._senders) != 1 or np.shape(self._senders) != np.shape(self._receivers):
+            raise ShapeError(
+                f"senders and receivers are vectors of one length, but have shapes "
+                f"{np.shape(self._senders)} and {np.shape(self._receivers)}."
+            )
+        edges = len(self._senders)
+        if self.edges is not None and (rows := _rows("edges", self.edges)) != edges:
+            raise ShapeError(
+                f"it has {markup.counted(edges, 'edge')}, but `edges` has {rows} rows."
+            )
+        ends = np.array([self._senders, self._receivers])
+        if ends.dtype.kind not in "iu" or bool in (self._senders.dtype, self._receivers.dtype):
+            raise TypeError("senders and receivers are the numbers of nodes, and must be integers.")
+        for i in np.flatnonzero(((ends < 0) | (ends >= nodes)).any(0))[:1]:
+            raise IndexError(
+                f"edge {i} runs from node {ends[0, i]} to node {ends[1, i]}, but the graph has "
+                f"{markup.counted(nodes, 'node')}, numbered from 0."
+            )
+        return nodes, edges
+
+    def __repr__(self) -> str:
+        return f"Graph({', '.join(self._facts())})"
+
+    def _facts(self) -> list[str]:
+        rows = (np.shape(x) for x in ([*jax.tree.leaves(self.nodes), ()][0], self._senders))
+        sizes = [
+            markup.counted([*n, 0][0], noun) for n, noun in zip(rows, ("node", "edge"), strict=True)
+        ]
+        if self._batch is None:
+            return sizes
+        return [markup.counted(self.examples, "graph"), f"padded to {' and '.join(sizes)}"]
+
+    def _repr_html_(self) -> str:
+        if self._batch is None:
+            try:
+                self.checked_sizes()
+            except (IndexError, TypeError, ValueError) as error:
+                return markup.frame(
+                    "Graph", [*self._facts(), markup.alarm(markup.text(error, 200))]
+                )
+        (nodes,), edges = np.nonzero(np.asarray(self.node_mask)), np.asarray(self.edge_mask)
+        if len(nodes) > _MOST_DRAWN[0] or edges.sum() > _MOST_DRAWN[1]:
+            return markup.frame("Graph", [*self._facts(), markup.note("too large to draw")])
+        values = jax.tree.map(np.asarray, self.nodes)
+        ends = np.searchsorted(nodes, np.array([self.senders, self.receivers])[:, edges])
+        drawing = network_svg([jax.tree.map(lambda x, i=i: x[i], values) for i in nodes], *ends)
+        return markup.frame("Graph", self._facts(), drawing)
+
+
+def _as_array(x: Any) -> Any:
+    return x if isinstance(x, jax.Array) or is_variable(x) else to_numpy(x)
+
+
+def _rows(name: str, values: Any) -> int:
+    shapes = [np.shape(x) for x in jax.tree.leaves(values)]
+    if not shapes or () in shapes or len({shape[0] for shape in shapes}) > 1:
+        raise ShapeError(
+            f"`{name}` holds arrays with one row for each of the {name}, but has shapes {shapes}."
+        )
+    return shapes[0][0]

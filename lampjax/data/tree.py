@@ -1,0 +1,88 @@
+"""One tree. Nothing here recurses, so a tree may have any depth."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lampjax.display import markup
+from lampjax.display.structures import tree_svg
+
+_MOST_SHOWN = 200
+
+
+class Tree:
+    """A value and its children, in order. It is immutable.
+
+    A value is a number, an array, or a tuple or dict of those, with the same shapes in every node.
+    Where only the leaves have values, the other nodes have None.
+
+    >>> tree = lj.data.Tree(None, lj.data.Tree(5), lj.data.Tree(7))
+    >>> tree, [node.value for node in tree.walk()]
+    (Tree(None, Tree(5), Tree(7)), [None, 5, 7])
+    """
+
+    __slots__ = ("children", "value")
+    value: Any
+    children: tuple["Tree", ...]
+
+    def __init__(self, value: Any, *children: "Tree") -> None:
+        for child in children:
+            if not isinstance(child, Tree):
+                raise TypeError(
+                    f"a Tree's children are Trees, but one is {type(child).__name__}. Write "
+                    "Tree(value, *children) for a list, and Tree(value) for a leaf."
+                )
+        if isinstance(value, Tree):
+            raise TypeError(
+                "a Tree's first argument is its value. For none: Tree(None, *children)."
+            )
+        object.__setattr__(self, "value", value)
+        object.__setattr__(self, "children", children)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("a Tree is immutable. Build a new one: Tree(value, *tree.children).")
+
+    def walk(self) -> Iterator["Tree"]:
+        """Every node, each before its children. A forest has its nodes in this order."""
+        waiting = [self]
+        while waiting:
+            yield (node := waiting.pop())
+            waiting += reversed(node.children)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, ([(node.value, len(node.children)) for node in self.walk()],)
+
+    def __repr__(self) -> str:
+        text, open_children = "", []
+        for i, node in enumerate(self.walk()):
+            if i == _MOST_SHOWN:
+                return f"{text}..."
+            text += f"Tree({markup.shorten(repr(node.value), 40)}"
+            open_children.append(len(node.children))
+            while open_children and not open_children[-1]:
+                text += ")"
+                open_children.pop()
+            if open_children:
+                text += ", "
+                open_children[-1] -= 1
+        return text
+
+    def _repr_html_(self) -> str:
+        nodes, parents = [self], [-1]
+        for i, node in enumerate(nodes):  # Level by level, so that a large tree shows its top.
+            shown = node.children[: _MOST_SHOWN - len(nodes)]
+            nodes += shown
+            parents += [i] * len(shown)
+        is_leaf = [not node.children for node in self.walk()]
+        facts = [
+            markup.counted(len(is_leaf), "node"),
+            markup.counted(sum(is_leaf), "leaf", "leaves"),
+            markup.note(f"the top {len(nodes)} are drawn") * (len(nodes) < len(is_leaf)),
+        ]
+        return markup.frame("Tree", facts, tree_svg([node.value for node in nodes], parents))
+
+
+def _rebuilt(nodes: list[tuple[Any, int]]) -> Tree:
+    done: list[Tree] = []
+    for value, children in reversed(nodes):
+        done.append(Tree(value, *(done.pop() for _ in range(children))))
+    return done[0]

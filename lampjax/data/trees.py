@@ -1,0 +1,165 @@
+"""Trees of any shape, batched as forests.
+
+All the leaves of a batch are computed at once. The other nodes go in steps of one width, and each
+step takes the deepest of the nodes that are ready. By Hu's theorem no order has fewer steps, and
+their number follows from how many nodes lie at each depth.
+"""
+
+import heapq
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from lampjax.data.epochs import Rows
+from lampjax.data.forest import Forest, Group
+from lampjax.data.nodes import Layout
+from lampjax.data.shapes import Sizes
+from lampjax.data.structures import Store, Structures
+from lampjax.data.tree import Tree
+from lampjax.data.values import filled, firsts, joined, spans
+
+_WIDTHS = np.array([1, *sorted(n << k for n in (2, 3) for k in range(12))])
+#: What a step costs beside its rows, in rows: reading the weights and adding up their gradient.
+_STEP_COST = 24
+#: Up to this number, every batch has room for the most children of the whole data set.
+_FEW_CHILDREN = 8
+
+
+class _Store(Store):
+    """A shape is the nodes, the leaves, the most children, and the steps at each of the widths."""
+
+    kind = Tree
+
+    def __init__(self, examples: Sequence[Tree]) -> None:
+        values, facts, counts = [], [], []
+        for tree in examples:
+            waiting, first = [(tree, -1, 0, 0)], len(values)
+            while waiting:
+                node, parent, place, depth = waiting.pop()
+                children, number = node.children, len(values) - first
+                values.append(node.value)
+                facts.append((parent, place, depth, len(children)))
+                waiting += [(children[i], number, i, depth + 1) for i in range(len(children))[::-1]]
+            counts.append(len(values) - first)
+        self._counts = np.array(counts)
+        self._starts = firsts(self._counts)
+        self._facts = np.array(facts, np.int32).T.copy()
+        #: A parent is numbered within its tree, and a place among the siblings.
+        self._parent, self._place, self._depth, self._degree = self._facts
+        self._most = int(self._degree.max())
+        self._parents_have_values = (
+            not self._most or values[np.argmax(self._degree > 0)] is not None
+        )
+        self._values = self._joined(values)
+
+    def _joined(self, values: list[Any]) -> Any:
+        def place(i: int) -> str:
+            example = int(np.searchsorted(self._starts, i, "right")) - 1
+            return f"node {i - self._starts[example]} of example {example}"
+
+        is_kept = np.logical_or(self._degree == 0, self._parents_have_values)
+        for i in np.flatnonzero(is_kept == np.array([value is None for value in values]))[:1]:
+            raise ValueError(
+                f"{place(i)} has {'no' if is_kept[i] else 'a'} value. Every leaf needs one, and "
+                "the other nodes have one either all or not at all."
+            )
+        kept = np.flatnonzero(is_kept)
+        stacked = joined([values[i] for i in kept], lambda i: place(kept[i]), have_rows=False)
+        # A node without a value gets that of the next leaf, which is its own descendant.
+        return jax.tree.map(lambda x: x[np.searchsorted(kept, np.arange(len(values)))], stacked)
+
+    def contents(self) -> list[npt.NDArray[Any]]:
+        return [self._counts, self._degree, *jax.tree.leaves(self._values)]
+
+    def needs(self, rows: Rows) -> Sizes:
+        nodes = spans(self._starts[rows], self._counts[rows])
+        degrees = self._degree[nodes]
+        as_deep = np.bincount(self._depth[nodes][degrees > 0])[::-1].cumsum()[::-1, None]
+        steps = -(-as_deep // _WIDTHS) + np.arange(len(as_deep))[:, None]
+        most = max(degrees.max(), min(self._most, _FEW_CHILDREN))
+        sizes = [len(nodes) + 1, (degrees == 0).sum(), most]
+        return np.append(sizes, steps.max(0, initial=min(self._most, 1)))
+
+    def limits(self) -> Sizes:
+        limits = super().limits()
+        limits[2] = self._most
+        return limits
+
+    def work(self, shapes: Sizes) -> npt.NDArray[Any]:
+        return shapes[:, 1] + _costs(shapes).min(1)
+
+    def take(self, rows: Rows, shape: Sizes, length: Callable[[int], int]) -> Forest:
+        counts, choice = self._counts[rows], _costs(shape[None]).argmin()
+        nodes, roots = spans(self._starts[rows], counts), firsts(counts)
+        parent, place, depth, degree = self._facts[:, nodes]
+        parent = np.where(parent < 0, -1, parent + np.repeat(roots, counts))
+        children = np.full((len(nodes) + 1, shape[2]), -1, np.int32)
+        (below,) = np.nonzero(parent >= 0)
+        children[parent[below], place[below]] = below
+        # If these trees are all leaves, the steps repeat a row of padding with another's value.
+        children[-1] = 0
+        order = np.full((shape[3 + choice], _WIDTHS[choice]), -1, np.int32)
+        for step, ready in zip(order, _steps(parent, depth, degree, order.shape[1]), strict=False):
+            step[: len(ready)] = ready
+        parents = _group(order, len(nodes))
+        leaves = filled(np.flatnonzero(degree == 0).astype(np.int32), shape[1], -1)
+        filler = nodes[0] if below.size else np.argmax(self._degree > 0)
+        padded = filled(nodes, length(shape[0]), filler)
+        return Forest(
+            jax.tree.map(lambda x: x[padded], self._values),
+            Layout.of(counts, len(padded)),
+            roots.astype(np.int32),
+            _group(leaves, 0),
+            Group(parents.nodes.T, parents.real.T),
+            children[parents.nodes.T],
+            self._parents_have_values,
+        )
+
+
+def _costs(shapes: Sizes) -> npt.NDArray[Any]:
+    """Of the steps, at each width."""
+    return shapes[:, 3:] * (_WIDTHS * np.maximum(shapes[:, 2:3] / 2, 1) + _STEP_COST)
+
+
+def _steps(parent: Rows, depth: Rows, degree: Rows, width: int) -> list[Rows]:
+    """The nodes that have children, in steps of up to `width`, each after its children."""
+    (nodes,) = np.nonzero(degree)
+    nodes = nodes[np.argsort(-depth[nodes], kind="stable")]
+    rank = np.full(len(parent) + 1, len(nodes))  # The last stands for the parent of the roots.
+    rank[nodes] = np.arange(len(nodes))
+    above = rank[parent[nodes]].tolist()
+    waiting = np.bincount(above, minlength=len(nodes) + 1).tolist()
+    waiting[-1] += 1
+    ready, steps = [i for i, count in enumerate(waiting) if not count], []
+    while ready:
+        now = [heapq.heappop(ready) for _ in range(min(width, len(ready)))]
+        for i in now:
+            waiting[above[i]] -= 1
+            if not waiting[above[i]]:
+                heapq.heappush(ready, above[i])
+        steps.append(nodes[now])
+    return steps
+
+
+def _group(nodes: npt.NDArray[np.int32], otherwise: int) -> Group:
+    """With the very first node in the place of each -1. Its children are leaves, so it is ready."""
+    first = nodes.flat[0] if nodes.size and nodes.flat[0] >= 0 else otherwise
+    return Group(np.where(nodes < 0, np.int32(first), nodes), nodes >= 0)
+
+
+class Trees(Structures):
+    """Batches `(forest, ...)` for `lj.fold`, in a few shapes. The arguments are those of `Batches`.
+
+    One field or more is a list of `Tree`, and the others have one row for each tree.
+
+    >>> leaf = lj.data.Tree(1)
+    >>> trees = [lj.data.Tree(0, leaf, leaf), leaf]
+    >>> forest, labels = next(iter(lj.data.Trees((trees, [3, 4]), size=2)))
+    >>> forest.values[forest.node_mask].tolist(), labels.tolist()
+    ([0, 1, 1, 1], [3, 4])
+    """
+
+    _store = _Store

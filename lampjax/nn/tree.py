@@ -1,0 +1,125 @@
+"""An LSTM that runs from the leaves of a tree to its root."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.autodiff.folding import as_forest, fold
+from lampjax.core.errors import ShapeError
+from lampjax.core.op import Floats, op
+from lampjax.core.storage import TensorLike
+from lampjax.data import Forest, Tree
+from lampjax.nn.inputs import as_variable, in_dtype_of, positive, with_features
+from lampjax.ops import concatenate, where, zeros
+from lampjax.ops.linear import linear
+from lampjax.params import Module, Parameter, Params, init
+from lampjax.params.module import describe
+from lampjax.variable import Variable
+
+State = tuple[Variable, Variable]
+
+
+class TreeLSTM(Module):
+    """The Tree-LSTM of Tai, Socher and Manning. It gives `(roots, states)`, each a pair `(h, c)`.
+
+    The "child-sum" form takes any number of children, in no order. The "binary" form takes up to
+    two, with weights for each side. The input x (nodes, in_features) defaults to the forest's
+    values; a node whose value is None takes no input. `leaf` and `node` also serve in `lj.fold`.
+
+    >>> layer, leaf = nn.TreeLSTM(3, 8, "binary"), lj.data.Tree(np.ones(3))
+    >>> (h, c), _ = layer(layer.init(jax.random.key(0)), [lj.data.Tree(None, leaf, leaf), leaf])
+    >>> h.shape
+    (2, 8)
+    """
+
+    def __init__(
+        self, in_features: int, hidden: int, form: Literal["child-sum", "binary"] = "child-sum"
+    ) -> None:
+        self.in_features = positive(self, "in_features", in_features)
+        self.hidden, self.form = positive(self, "hidden", hidden), form
+        if form not in ("child-sum", "binary"):
+            raise ValueError(f'{describe(self)}: form is "child-sum" or "binary", not {form!r}.')
+        # The gates are those of LSTM: input, forget, candidate, output. The binary form's children
+        # have a further one at the end, with which the right child is forgotten.
+        start, sides = init.uniform(-(hidden**-0.5), hidden**-0.5), 1 + (form == "binary")
+        self.weight_ih = Parameter((in_features, 4 * hidden), init=start)
+        self.weight_hh = Parameter((sides * hidden, (3 + sides) * hidden), init=start)
+        self.bias = Parameter((4 * hidden,), init=start)
+
+    def __call__(
+        self, params: Params, forest: Forest | Tree | Sequence[Tree], x: TensorLike | None = None
+    ) -> tuple[State, State]:
+        forest = as_forest(forest)
+        takes_input = forest.parents_have_values
+        forest = forest.with_values(
+            with_features(self, forest.values if x is None else x, self.in_features)
+        )
+
+        def node(params: Params, x: Variable, children: State, mask: Array) -> State:
+            return self.node(params, x if takes_input else None, children, mask)
+
+        return fold(self.leaf, node, params, forest)
+
+    def leaf(self, params: Params, x: TensorLike) -> State:
+        """The state of leaves with the input x (nodes, in_features)."""
+        weight, bias = (self._unforgetting(params[p]) for p in (self.weight_ih, self.bias))
+        x = in_dtype_of(weight, with_features(self, x, self.in_features))
+        return _pair(_tree_cell(linear(x, weight, bias), None, None))
+
+    def node(
+        self, params: Params, x: TensorLike | None, children: Sequence[Any], mask: TensorLike
+    ) -> State:
+        """The state of nodes, from their children's (h, c), each (nodes, children, hidden)."""
+        weight, own = params[self.weight_hh], params[self.bias][None]
+        if x is not None:
+            x = in_dtype_of(weight, with_features(self, x, self.in_features))
+            own = linear(x, params[self.weight_ih], params[self.bias])
+        present = as_variable(mask)[..., None]
+        h, c = (
+            where(present, in_dtype_of(weight, with_features(self, part, self.hidden)), 0)
+            for part in children
+        )
+        forgetting = slice(self.hidden, 2 * self.hidden)
+        if self.form == "child-sum":
+            gates = linear(h.sum(1), self._unforgetting(weight))
+            forget = linear(h, weight[:, forgetting])
+        else:
+            h, c = self._two(h), self._two(c)
+            both = linear(h.flatten(1), weight)
+            gates = self._unforgetting(both)
+            forget = concatenate([both[:, forgetting], both[:, 4 * self.hidden :]], -1).reshape(
+                h.shape
+            )
+        return _pair(
+            _tree_cell(gates + self._unforgetting(own), forget + own[:, None, forgetting], c)
+        )
+
+    def _unforgetting(self, gates: Variable) -> Variable:
+        return concatenate(
+            [gates[..., : self.hidden], gates[..., 2 * self.hidden : 4 * self.hidden]], -1
+        )
+
+    def _two(self, children: Variable) -> Variable:
+        if children.shape[1] > 2:
+            raise ShapeError(
+                f"{describe(self)} is binary, but a node has {children.shape[1]} children. Use the "
+                'form "child-sum".'
+            )
+        missing = zeros((len(children), 2 - children.shape[1], self.hidden), children.dtype)
+        return concatenate([children, missing], 1)
+
+
+def _pair(both: Variable) -> State:
+    return both[0], both[1]
+
+
+@op(widen=True, name="tree_lstm_cell")
+def _tree_cell(gates: Floats, forget: Floats | None, memories: Floats | None) -> Array:
+    write, candidate, read = jnp.split(gates, 3, -1)
+    memory = jax.nn.sigmoid(write) * jnp.tanh(candidate)
+    if forget is not None:
+        memory += (jax.nn.sigmoid(forget) * memories).sum(1)
+    return jnp.stack([jax.nn.sigmoid(read) * jnp.tanh(memory), memory])
