@@ -1,4 +1,4 @@
-"""The workloads whose examples are trees or graphs. Both classify, with Adam, in shuffled batches."""
+"""The workloads on trees and on graphs. Both classify, with Adam, in shuffled batches."""
 
 import itertools
 from typing import NamedTuple

@@ -14,6 +14,7 @@ from lampjax.core.convert import is_inexact, narrow_leaves
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import unwrap
 from lampjax.data import Forest, Tree, Trees
+from lampjax.data.forest import Group
 from lampjax.params import Params, Scope
 
 Leaf = Callable[[Any, Any], Any]
@@ -37,47 +38,53 @@ def fold(
     state_of(params, "lj.fold")
     forest = as_forest(forest)
     leaves, parents, children, roots = forest.schedule()
-    values, size = jax.tree.map(jnp.asarray, forest.values), len(forest.node_mask)
+    values = jax.tree.map(jnp.asarray, forest.values)
     first, written = _call(leaf, params, leaves.real, _rows(values, leaves.nodes))
     _check_state("leaf", first, len(leaves.real))
     if isinstance(params, Scope):
         params.commit(written)
-    last = [first]
+    table = _with_rows(_zeros(unwrap(first), len(forest.node_mask)), leaves, unwrap(first))
+    states = [first]
 
-    def step(params: Params, table: Any, inputs: Any) -> tuple[Any, None]:
-        nodes, real, value, children = inputs
-        # The last row is padding, and so holds zeros.
-        below = rewrapped(_rows(table, jnp.where(children < 0, size - 1, children)), first)
-        new, written = _call(node, params, real, value, below, children >= 0)
-        last[0] = new
-        _check_state("node", new, len(real), like=first)
-        if written and isinstance(params, Scope):
-            # Rows of padding repeat real ones, lest they make NaNs, but must not count as those.
-            mask = (children >= 0) & real[:, None]
-            below = rewrapped(_rows(table, jnp.where(mask, children, size - 1)), first)
-            written = _call(node, params, real, value, below, mask)[1]
-            params.commit(
-                {n: jnp.where(real.any(), x, params[n].value) for n, x in written.items()}
-            )
-        dtypes = jax.tree.map(jnp.result_type, table, unwrap(new))
+    def step(params: Params, carry: Any, inputs: Any) -> tuple[Any, None]:
+        # A step's rows are stored by the next. To write after reading, XLA would copy the table.
+        table, (group, value, children) = _with_rows(*carry), inputs
+        states.append(_parents(node, params, group.real, value, children, table, first))
+        new = unwrap(states[-1])
+        dtypes = jax.tree.map(jnp.result_type, table, new)
         if dtypes != jax.tree.map(jnp.result_type, table):
             raise _WiderState(dtypes)
-        return _with_rows(table, nodes, real, unwrap(new)), None
+        return (table, group, jax.tree.map(jnp.astype, new, dtypes)), None
 
-    table = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), unwrap(first))
-    table = _with_rows(table, *leaves, unwrap(first))
-    inputs = (
-        *parents,
-        _rows(values, parents.nodes) if forest.parents_have_values else None,
-        children,
-    )
-    while len(children):
+    inputs = parents, _rows(values, parents.nodes) if forest.parents_have_values else None, children
+    steps, width = parents.real.shape
+    while steps:
+        start = table, Group(parents.nodes[0], jnp.zeros(width, bool)), _zeros(table, width)
         try:
-            table, _ = scan(step, params, table, inputs)
+            table = _with_rows(*scan(step, params, start, inputs)[0])
             break
         except _WiderState as wider:
             table = jax.tree.map(jnp.astype, table, wider.dtypes)
-    return rewrapped(_rows(table, roots), first, *last), rewrapped(table, first, *last)
+    return rewrapped(_rows(table, roots), *states), rewrapped(table, *states)
+
+
+def _parents(
+    node: Node, params: Params, real: Array, value: Any, children: Array, table: Any, like: Any
+) -> Any:
+    """The state of one step's nodes, given the numbers of their `children` in `table`."""
+
+    def run(mask: Array) -> tuple[Any, dict[str, Array]]:
+        last = len(jax.tree.leaves(table)[0]) - 1  # It is padding, and so holds zeros.
+        below = rewrapped(_rows(table, jnp.where(mask, children, last)), like)
+        return _call(node, params, real, value, below, mask, is_step=True)
+
+    state, written = run(children >= 0)
+    _check_state("node", state, len(real), like)
+    if written and isinstance(params, Scope):
+        # Rows of padding repeat real ones, lest they make NaNs, but must not count as those.
+        _, written = run((children >= 0) & real[:, None])
+        params.commit({n: jnp.where(real.any(), x, params[n].value) for n, x in written.items()})
+    return state
 
 
 def as_forest(trees: Forest | Tree | Sequence[Tree]) -> Forest:
@@ -100,13 +107,13 @@ class _WiderState(TypeError):
 
 
 def _call(
-    f: Callable[..., Any], params: Params, real: Array, *args: Any
+    f: Callable[..., Any], params: Params, real: Array, *args: Any, is_step: bool = False
 ) -> tuple[Any, dict[str, Array]]:
     """`f` on rows of which some are `real`, and the Buffers that it would write."""
     if not isinstance(params, Scope):
         return narrow_leaves(f(params, *args)), {}
     state = params.pass_state()
-    mode = state.mode._replace(in_fold_step=state.mode.in_fold_step or len(args) > 1)
+    mode = state.mode._replace(in_fold_step=state.mode.in_fold_step or is_step)
     state = dataclasses.replace(state, real_rows={len(real): real}, mode=mode)
     out, written = run_pass(f, state, *args)
     return narrow_leaves(out), written
@@ -118,10 +125,14 @@ def _rows(tree: Any, numbers: Array) -> Any:
     )
 
 
-def _with_rows(table: Any, nodes: Array, real: Array, new: Any) -> Any:
+def _zeros(like: Any, rows: int) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), like)
+
+
+def _with_rows(table: Any, group: Group, new: Any) -> Any:
     def one(old: Array, rows: Array) -> Array:
         # Each row is written once, over zeros. The gradient of a sum leaves the table's in place.
-        at, rows = old.at[jnp.where(real, nodes, len(old))], jnp.astype(rows, old.dtype)
+        at = old.at[jnp.where(group.real, group.nodes, len(old))]
         return at.add(rows, mode="drop") if is_inexact(old.dtype) else at.set(rows, mode="drop")
 
     return jax.tree.map(one, table, new)

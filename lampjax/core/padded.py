@@ -19,6 +19,10 @@ class Padded(abc.ABC):
     def row_masks(self) -> list[Any]:
         """For each kind of row that is padded, which of them are real."""
 
+    @abc.abstractmethod
+    def owners(self, rows: int) -> Any:
+        """For an array of its own with so many rows, the example that each belongs to."""
+
 
 def is_padded(x: object) -> bool:
     return isinstance(x, Padded)

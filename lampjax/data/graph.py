@@ -79,6 +79,10 @@ class Graph(Nodes):
     def row_masks(self) -> list[Any]:
         return [] if self._batch is None else [self.node_mask, self.edge_mask]
 
+    def owners(self, rows: int) -> Any:
+        of_nodes = super().owners(rows)
+        return of_nodes if rows == len(of_nodes) else of_nodes[self.senders]
+
     def checked_sizes(self) -> tuple[int, int]:
         """How many nodes and edges one example has. Raises unless its arrays agree."""
         if self._batch is not None:

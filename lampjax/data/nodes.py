@@ -60,6 +60,9 @@ class Nodes(Padded):
     def examples(self) -> int:
         return self._layout().counts.shape[0]
 
+    def owners(self, rows: int) -> Any:
+        return self._layout().shifted(self._layout().owners, self.examples)
+
     @property
     def node_mask(self) -> Any:
         """(nodes,): false for padding."""
@@ -72,5 +75,4 @@ class Nodes(Padded):
 
     def pool(self, x: TensorLike, kind: Literal["mean", "sum", "max"] = "mean") -> Variable:
         """x (nodes, ...) reduced over each example's nodes: (examples, ...). No nodes give 0."""
-        layout = self._layout()
-        return pool_nodes(x, layout.shifted(layout.owners, self.examples), layout.counts, kind)
+        return pool_nodes(x, self.owners(len(self.node_mask)), self.node_counts, kind)

@@ -34,7 +34,8 @@ class _Store(Store):
     kind = Tree
 
     def __init__(self, examples: Sequence[Tree]) -> None:
-        values, facts, counts = [], [], []
+        values: list[Any] = []
+        facts, counts = [], []
         for tree in examples:
             waiting, first = [(tree, -1, 0, 0)], len(values)
             while waiting:

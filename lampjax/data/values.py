@@ -23,7 +23,7 @@ def joined(values: Sequence[Any], place: Callable[[int], str], *, have_rows: boo
 
     `place(i)` says in an error which value is meant.
     """
-    first = jax.tree.structure(with_dicts(values[0]), is_list)
+    first: Any = jax.tree.structure(with_dicts(values[0]), is_list)
     columns: list[list[npt.NDArray[Any]]] = [[] for _ in range(first.num_leaves)]
     for i, value in enumerate(values):
         parts, structure = jax.tree.flatten(with_dicts(value), is_list)

@@ -21,7 +21,7 @@ from lampjax.nn.inputs import (
 from lampjax.ops.arithmetic import where
 from lampjax.ops.batch_norm import batch_mean, batch_norm, batch_variance, running_average, unbiased
 from lampjax.ops.normalization import group_norm, layer_norm, rms_norm
-from lampjax.params import Buffer, Module, Parameter, Params, Scope, init
+from lampjax.params import Buffer, Module, Parameter, Params, init
 from lampjax.params.module import describe
 from lampjax.params.scope import in_fold_step
 from lampjax.variable import Variable
@@ -168,7 +168,7 @@ class BatchNorm(_Norm):
         x, (weight, bias) = with_features(self, x, self.features), self._affine(params)
         frozen = params.is_frozen(self.running_mean) and params.is_frozen(self.running_var)
         measures = not frozen and params.training
-        if measures and mask is None and isinstance(params, Scope) and x.ndim > 1:
+        if measures and mask is None and x.ndim > 1:
             mask = params.real_rows(x)
         real = None if mask is None else self._rows(as_variable(mask), x)
         x = x if real is None else where(real, x, 0)

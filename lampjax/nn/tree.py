@@ -120,6 +120,6 @@ def _pair(both: Variable) -> State:
 def _tree_cell(gates: Floats, forget: Floats | None, memories: Floats | None) -> Array:
     write, candidate, read = jnp.split(gates, 3, -1)
     memory = jax.nn.sigmoid(write) * jnp.tanh(candidate)
-    if forget is not None:
+    if forget is not None and memories is not None:
         memory += (jax.nn.sigmoid(forget) * memories).sum(1)
     return jnp.stack([jax.nn.sigmoid(read) * jnp.tanh(memory), memory])

@@ -179,6 +179,9 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
     def step(self) -> int:
         return 0
 
+    def real_rows(self, x: TensorLike) -> None:
+        """Only a pass knows the padding of its batch."""
+
     def next_key(self) -> NoReturn:
         raise ValueError("a Registry has no keys. Run this as lj.apply(f, params, ..., key=key).")
 

@@ -133,7 +133,8 @@ def _rows_of(out: Any, sizes: set[int]) -> Any:
         if not part.ndim or len(part) not in sizes:
             raise ShapeError(
                 f"lj.predict needs one row for each example, but a batch of "
-                f"{max(sizes, default=0)} gave shape {part.shape}."
+                f"{max(sizes, default=0)} gave shape {part.shape}. For a row for each node, pool "
+                "them, or call the model on each batch and keep the rows of its node_mask."
             )
     return out
 

@@ -77,7 +77,8 @@ def in_half(params, x, dtype):
 
 def test_the_list_has_every_layer():
     exported = [x for x in vars(nn).values() if isinstance(x, type) and issubclass(x, lj.Module)]
-    assert {type(case[0]()) for case in LAYERS} == set(exported)
+    # It takes a forest, and has these tests in test_tree.py.
+    assert {type(case[0]()) for case in LAYERS} | {nn.TreeLSTM} == set(exported)
 
 
 @every_layer

@@ -13,7 +13,7 @@ import pytest
 
 import lampjax as lj
 from tests.train.problems import assert_close, assert_identical, fit
-from tests.train.worker import data, problem, train
+from tests.train.worker import data, padded, problem, train
 
 pytestmark = pytest.mark.cpu
 
@@ -85,6 +85,8 @@ def test_two_processes_fail_together_resume_and_equal_one(start, tmp_path):
     batches = lj.data.Batches(data(), size=8)
     state, history = fit(trainer, like, batches, epochs=3)
     assert_close(trainer.restore(tmp_path / "run", like=like), state, 1e-4)
+    params = lj.Registry({"w": 0.5})
+    alone = [[lj.predict(f, params, batches) for batches, f in padded(i)] for i in (0, 1)]
     for name in "01":
         result = pickle.loads((tmp_path / name).read_bytes())
         assert result["epochs"] == [3]
@@ -94,3 +96,6 @@ def test_two_processes_fail_together_resume_and_equal_one(start, tmp_path):
         assert_close(dict(result["history"]), dict(history))
         assert_close(result["scores"], trainer.evaluate(state.params, batches))
         assert_close(result["outputs"], lj.predict(model, state.params, result["ids"]), 1e-4)
+        for i, (outputs, loss) in enumerate(result["padded"]):
+            assert_close(outputs, alone[int(name)][i], 1e-4)
+            assert_close(loss, np.mean(np.square([each[i] for each in alone])), 1e-4)

@@ -47,6 +47,49 @@ def train(trainer, state, folder=None, epochs=6, **options):
     return trainer.fit(state, batches, epochs=epochs, checkpoint=folder, **options)
 
 
+def padded(process):
+    """For each source that pads, one process's data, and a function of a batch with weights."""
+    import lampjax as lj
+    from tests.data.structures import random_graph, random_tree
+
+    rng, size = np.random.default_rng(process), 3 + 9 * process
+    trees = [random_tree(rng, size + i, most=2 + process, value=rng.normal) for i in range(6)]
+    graphs = [random_graph(rng, size + i) for i in range(6)]
+    words = [rng.normal(size=1 + (size + i) % 11) for i in range(6)]
+
+    def on_trees(params, forest):
+        def node(params, value, children, mask):
+            return lj.tanh(value + params["w"] * children.sum(1))
+
+        return lj.fold(lambda params, value: value, node, params, forest)[0]
+
+    def on_graphs(params, g):
+        return params["w"] * g.pool(
+            lj.index_add(g.nodes[g.senders, 0], g.receivers, 0, len(g.nodes))
+        )
+
+    options = {"size": 4, "shuffle": True, "seed": process}
+    return [
+        (lj.data.Trees(trees, **options), on_trees),
+        (lj.data.Graphs(graphs, **options), on_graphs),
+        (lj.data.Buckets((words,), pad=(0,), **options), lambda p, x, _: p["w"] * x.sum(1)),
+    ]
+
+
+def padded_results(process, mesh=None):
+    """The predictions, and the mean loss of an epoch of training that changes nothing."""
+    import optax
+
+    import lampjax as lj
+
+    params, results = lj.Registry({"w": 0.5}), []
+    for batches, f in padded(process):
+        trainer = lj.Trainer(lambda *args, f=f: (f(*args) ** 2).mean(), optax.sgd(0), mesh=mesh)
+        history = trainer.fit(trainer.init(params, jax.random.key(0)), batches, progress=False)[1]
+        results.append((lj.predict(f, params, batches, mesh=mesh), history["loss"][0]))
+    return results
+
+
 def kill_after(folder, saves, delay):
     """Kills this process `delay` seconds after its save number `saves` has begun."""
     seen = set(Path(folder).glob("*.orbax-checkpoint-tmp*"))
@@ -81,7 +124,8 @@ def together(options):
 
     # As on a pod, the mesh does not have the devices in the order of their processes.
     devices = np.array(jax.devices())[[2, 0, 1, 3]]
-    model, trainer, state = problem(jax.sharding.Mesh(devices, ("data",)), shard_params=True)
+    mesh = jax.sharding.Mesh(devices, ("data",))
+    model, trainer, state = problem(mesh, shard_params=True)
     whole = lj.data.Batches(data(), size=8)
     own = [np.concatenate([np.split(b[i], 2)[options.process] for b in whole]) for i in (0, 1)]
     batches = lj.data.Batches(own, size=4)
@@ -113,6 +157,7 @@ def together(options):
         "epochs": epochs,
         "history": history,
         "scores": trainer.evaluate(state.params, batches),
+        "padded": padded_results(options.process, mesh),
         "ids": own[0],
         "outputs": lj.predict(model, state.params, own[0], batch_size=4),
     }

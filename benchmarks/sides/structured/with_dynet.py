@@ -62,8 +62,12 @@ class Training:
 
     def step(self, rows):
         dy.renew_cg()
-        logits = [dy.affine_transform([*self.head, self.state(self.task.examples[i])[0]]) for i in rows]
-        loss = dy.esum([*map(dy.pickneglogsoftmax, logits, self.task.labels[rows].tolist())]) / len(rows)
+        logits = [
+            dy.affine_transform([*self.head, self.state(self.task.examples[i])[0]]) for i in rows
+        ]
+        loss = dy.esum([*map(dy.pickneglogsoftmax, logits, self.task.labels[rows].tolist())]) / len(
+            rows
+        )
         value = loss.value()
         loss.backward()
         self.trainer.update()

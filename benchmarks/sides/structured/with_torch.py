@@ -82,7 +82,9 @@ class Training:
         dense = [x for name, x in self.weights.items() if name != "table.weight"]
         self.optimizers = [torch.optim.Adam(dense, LEARNING_RATE, fused=True)]
         if task.is_trees:
-            self.optimizers += [torch.optim.SparseAdam([self.weights["table.weight"]], LEARNING_RATE)]
+            self.optimizers += [
+                torch.optim.SparseAdam([self.weights["table.weight"]], LEARNING_RATE)
+            ]
 
     def step(self, batch, labels):
         logits = self.encode(batch) @ self.weights["head.weight"] + self.weights["head.bias"]

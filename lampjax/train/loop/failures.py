@@ -15,6 +15,7 @@ from lampjax.core.bounds import raising
 from lampjax.core.convert import is_inexact
 from lampjax.core.errors import NonFiniteError
 from lampjax.core.keys import on_data
+from lampjax.core.padded import Padded
 from lampjax.data.epochs import Rows
 from lampjax.debug.explain import explain
 from lampjax.debug.tracing import argument_names
@@ -146,7 +147,8 @@ def _bad_inputs(loss: Callable[..., Any], batch: Batch, rows: Rows | None) -> st
         x, i = np.atleast_1d(leaf), path[0].idx
         for at in np.argwhere(~np.isfinite(x))[:1]:
             name = names[i] + jax.tree_util.keystr(path[1:])
-            row = f"row {at[0]} of the batch" if rows is None else f"row {rows[at[0]]} of the data"
+            own = batch[i].owners(len(x))[at[0]] if isinstance(batch[i], Padded) else at[0]
+            row = f"row {own} of the batch" if rows is None else f"row {rows[own]} of the data"
             value = "NaN" if np.isnan(x[tuple(at)]) else x[tuple(at)]
             found += f"input {i} ({name}) holds {value} in {row}. "
     return found
