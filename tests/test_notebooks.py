@@ -17,6 +17,10 @@ RESULTS = {
     "4_ragged_text_and_a_sparse_table": (r"held-out accuracy (\S+)", lambda a: a > 0.7),
     "5_fine_tuning_with_lora": (r"held-out loss (\S+) before, (\S+) after", lambda a, b: b < a),
     "6_a_physics_informed_fit": (r"damping (\S+) ", lambda found: abs(found - 0.4) < 0.02),
+    "7_syntax_trees": (
+        r"held-out accuracy (\S+); by the root alone (\S+)",
+        lambda a, b: a > b + 0.1,
+    ),
 }
 
 

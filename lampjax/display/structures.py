@@ -117,14 +117,15 @@ def _places(count: int, senders: Sequence[int], receivers: Sequence[int]) -> npt
     np.fill_diagonal(hops, 0)
     for via in range(count):
         hops = np.minimum(hops, hops[:, via, None] + hops[via])
-    hops[np.isinf(hops)] = max(hops[np.isfinite(hops)].max() + 0.5, math.sqrt(count) / 2)
+    apart = np.isinf(hops)
+    hops[apart] = max(hops[~apart].max() + 0.5, math.sqrt(count) / 2)
     # Classical scaling gives a start without tangles, and the spiral parts nodes that coincide.
     centring = np.eye(count) - 1 / count
     scales, axes = np.linalg.eigh(-centring @ hops**2 @ centring / 2)
     places = (axes * np.sqrt(abs(scales)))[:, [-1, -2 % count]] @ np.array([1, 1j])
     places += 0.05 * np.exp(2.4j * np.arange(count))
     hops *= max(1, math.sqrt(count) / 1.3 / max(hops.max(), 1))  # A dense graph needs more room.
-    weights = (1 - np.eye(count)) / np.maximum(hops, 1) ** 2 + 0.1 * np.eye(count)
+    weights = np.where(apart | (hops == 0), 0.05, 1) / np.maximum(hops, 1) ** 2
     for _ in range(100):
         wanted = places + hops * np.exp(1j * np.angle(places[:, None] - places))
         places = (weights * wanted).sum(1) / weights.sum(1)
