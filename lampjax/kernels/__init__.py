@@ -14,6 +14,9 @@ from lampjax.kernels.cpu.products import BFLOAT16_PRODUCT, NARROW_PRODUCT
 from lampjax.kernels.cpu.rows import BFLOAT16_ROWS, PREFETCHED_ROWS
 from lampjax.kernels.cuda.attention import CUDNN_ATTENTION
 from lampjax.kernels.dispatch import Kernel
+from lampjax.kernels.native.attention import NATIVE_ATTENTION
+from lampjax.kernels.native.product import NATIVE_PRODUCT
+from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.reference import (
     attention,
     convolution,
@@ -25,14 +28,14 @@ from lampjax.kernels.reference import (
     rows,
 )
 
-attend = Kernel(attention.attend, CUDNN_ATTENTION, TILES_IN_CACHE, TILES)
+attend = Kernel(attention.attend, CUDNN_ATTENTION, NATIVE_ATTENTION, TILES_IN_CACHE, TILES)
 convolve = Kernel(convolution.convolve, CONVOLUTION)
 convolve_transposed = Kernel(convolution.convolve_transposed, TRANSPOSED_CONVOLUTION)
 cross_entropies = Kernel(cross_entropy.cross_entropies, AS_ROWS)
 gated = Kernel(gating.gated, RECOMPUTED_GATE)
 linear_cross_entropies = Kernel(cross_entropy.linear_cross_entropies, TILES_OF_CLASSES)
-product = Kernel(products.product, BFLOAT16_PRODUCT, NARROW_PRODUCT)
+product = Kernel(products.product, NATIVE_PRODUCT, BFLOAT16_PRODUCT, NARROW_PRODUCT)
 take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)
-unroll = Kernel(recurrence.unroll, ONE_PRODUCT_A_STEP)
+unroll = Kernel(recurrence.unroll, NATIVE_RECURRENCE, ONE_PRODUCT_A_STEP)
 window_max = Kernel(pooling.window_max, MASKED_MAXIMUM)
 window_sum = Kernel(pooling.window_sum, MASKED_SUM)

@@ -38,9 +38,10 @@ class Entry:
 class OpaqueEntry(Entry):
     """An entry that JAX cannot see into, such as a call to a library. It needs a `backward`.
 
-    The first axis of its result is the batch. So is that of each array, unless its length is 1.
+    If it supports a call on a mesh, the first axis of its result is the batch. So is that of each
+    array, unless its length is 1.
     """
 
     #: (options, *arrays) -> (options, shapes of arrays): a small call that takes the same path
-    #: through the library. Each such call is compared with the reference once.
-    trial: Callable[..., tuple[Hashable, tuple[Any, ...]]]
+    #: through another maker's library. Each such call is compared with the reference once.
+    trial: Callable[..., tuple[Hashable, tuple[Any, ...]]] | None = None

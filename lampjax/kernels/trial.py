@@ -18,7 +18,7 @@ def passes(
     entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, arrays: tuple[Any, ...]
 ) -> bool:
     """Whether `entry` is right on a small call like this one. If not, it warns, once."""
-    return _passes(entry, reference, *entry.trial(options, *arrays))
+    return entry.trial is None or _passes(entry, reference, *entry.trial(options, *arrays))
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from lampjax.core.sharding import mesh_of
 from lampjax.kernels.cpu import correlation
 from lampjax.kernels.cpu.correlation import Geometry
 from lampjax.kernels.entry import Entry
+from lampjax.kernels.native import convolution as native
 from lampjax.kernels.reference.convolution import Sliding, span
 
 #: For each role that the primitive can compute, the roles of its operands.
@@ -56,8 +57,21 @@ def _in_float32(a: Array, b: Array, role: str, geometry: Geometry) -> Array:
     return _convolution_p.bind(widened(a), widened(b), role=role, geometry=geometry).astype(a.dtype)
 
 
-def _compute(a: Array, b: Array, *, role: str, geometry: Geometry) -> Array:
+def _in_jax(a: Array, b: Array, *, role: str, geometry: Geometry) -> Array:
     return _FORMS[role](a, b, geometry)
+
+
+def _fastest(a: Array, b: Array, *, role: str, geometry: Geometry) -> Array:
+    shape = _result_type(jax.typeof(a), b, role=role, geometry=geometry).shape
+    if native.takes(role, geometry, a, shape):
+        return native.compute(role, geometry, a, b, shape)
+    return _in_jax(a, b, role=role, geometry=geometry)
+
+
+def _lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+    """An exported program must run without lampjax's library."""
+    form = _in_jax if ctx.module_context.lowering_parameters.for_export else _fastest
+    return mlir.lower_fun(form, multiple_results=False)(ctx, *operands, **params)
 
 
 def _result_type(a: Any, b: Any, *, role: str, geometry: Geometry) -> Any:
@@ -103,9 +117,9 @@ def _batch(
 
 
 _convolution_p = core.Primitive("lampjax_convolution")
-_convolution_p.def_impl(jax.jit(_compute, static_argnames=("role", "geometry")))
+_convolution_p.def_impl(jax.jit(_fastest, static_argnames=("role", "geometry")))
 _convolution_p.def_abstract_eval(_result_type)
-mlir.register_lowering(_convolution_p, mlir.lower_fun(_compute, multiple_results=False))
+mlir.register_lowering(_convolution_p, _lower)
 ad.defjvp(
     _convolution_p,
     lambda tangent, a, b, **params: _convolution_p.bind(tangent, b, **params),

@@ -1,0 +1,67 @@
+"""Compiles the kernels. Installing runs this, so it imports nothing else of lampjax.
+
+After changing the source, run it again: `python lampjax/kernels/native/build.py`.
+"""
+
+import concurrent.futures
+import hashlib
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+SOURCE, BUILT = Path(__file__).with_name("source"), Path(__file__).with_name("built")
+FAILURE = BUILT / "failure.txt"
+MACHINE = platform.machine().lower().replace("arm64", "aarch64").replace("amd64", "x86_64")
+
+_AVX2 = ("-mavx2", "-mfma")
+_AVX512 = ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")
+#: By machine, each library's flags. The last is the fastest.
+LIBRARIES: dict[str, dict[str, tuple[str, ...]]] = {
+    "x86_64": {"processor": (), "avx2": _AVX2, "avx512": (*_AVX2, *_AVX512)},
+    "aarch64": {"neon": ()},
+}
+FLAGS = (
+    *("-x", "c++", "-std=c++20", "-O2", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden"),
+    *("-fno-exceptions", "-fno-rtti"),
+)
+_SYSTEMS = {"linux": "linux-gnu.2.27", "darwin": "macos"}
+
+
+def path_of(library: str) -> Path:
+    """It has a digest of the source, so that a library from other source is never loaded."""
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(SOURCE.iterdir())))
+    return BUILT / f"{library}-{digest.hexdigest()[:12]}.so"
+
+
+def compiler(machine: str = MACHINE) -> list[str]:
+    target = f"{machine}-{_SYSTEMS[sys.platform]}"
+    return [sys.executable, "-m", "ziglang", "cc", "-target", target, "-s"]
+
+
+def build() -> bool:
+    """Whether it worked. If not, FAILURE says why."""
+
+    def compile_one(library: str) -> None:
+        source = SOURCE / ("processor.cc" if library == "processor" else "kernels.cc")
+        options = [*FLAGS, *LIBRARIES[MACHINE][library], "-shared", "-o", str(path_of(library))]
+        done = subprocess.run([*compiler(), *options, str(source)], capture_output=True, text=True)
+        if done.returncode:
+            raise OSError(done.stderr.strip())
+
+    try:
+        BUILT.mkdir(exist_ok=True)
+        if MACHINE not in LIBRARIES or sys.platform not in _SYSTEMS:
+            raise OSError(f"they are not written for {sys.platform} on {MACHINE}")
+        wanted = {path_of(library): library for library in LIBRARIES[MACHINE]}
+        for stale in set(BUILT.iterdir()) - set(wanted):
+            stale.unlink()
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            list(threads.map(compile_one, (x for path, x in wanted.items() if not path.exists())))
+    except OSError as error:
+        FAILURE.write_text(str(error), encoding="utf-8")
+    return not FAILURE.exists()
+
+
+if __name__ == "__main__":
+    sys.exit(0 if build() else FAILURE.read_text(encoding="utf-8"))

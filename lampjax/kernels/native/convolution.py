@@ -1,0 +1,53 @@
+"""A convolution and its two gradients. The kernels get the geometry as tables."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+from jax import Array
+
+from lampjax.kernels.cpu.correlation import Geometry
+from lampjax.kernels.native import library
+from lampjax.kernels.reference.taps import padded
+
+Table = npt.NDArray[np.int32]
+
+
+def takes(role: str, geometry: Geometry, a: Array, result: tuple[int, ...]) -> bool:
+    """Whether `compute` is the faster way to that result."""
+    plain = geometry.groups == 1 and not geometry.sharded and a.dtype == jnp.float32
+    return plain and result[3] >= 8 and library.available()
+
+
+def compute(role: str, geometry: Geometry, a: Array, b: Array, result: tuple[int, ...]) -> Array:
+    """y from x and w, x from y and w, or w from x and y."""
+    if role == "x":
+        tables = [_written_by(geometry, axis, a.shape[1 + axis]) for axis in (0, 1)]
+        # Cells that the same taps reach go together.
+        order = np.argsort(np.arange(result[2]) % geometry.stride[1], kind="stable")
+        return library.call("convolve", [a, *tables, b, np.int32(order)], [result], [True])[0]
+    y, w = (result, b.shape) if role == "y" else (b.shape, result)
+    tables, shape = [_read_by(geometry, axis, y[1 + axis]) for axis in (0, 1)], w
+    if w[2] < 16 and w[1] > 1 and geometry.dilation[1] == 1:
+        # With few channels, one tap reads a whole row of the window, padding and all.
+        a, shape = padded(a, ((0, 0), geometry.pads[1])), (w[0], 1, w[1] * w[2], w[3])
+        tables[1] = np.arange(y[2], dtype=np.int32)[:, None] * np.int32(geometry.stride[1])
+    if role == "y":
+        order = np.arange(y[2], dtype=np.int32)
+        return library.call("convolve", [a, *tables, b.reshape(shape), order], [y], [False])[0]
+    return library.call("convolve_backward", [a, *tables, b], [shape])[0].reshape(w)
+
+
+def _read_by(geometry: Geometry, axis: int, cells: int) -> Table:
+    """(cells, taps): along one axis, the cell of x that each tap reads for each cell of y, or -1."""
+    taps = np.arange(geometry.kernel[axis]) * geometry.dilation[axis] - geometry.pads[axis][0]
+    places = np.arange(cells)[:, None] * geometry.stride[axis] + taps
+    return np.where((places >= 0) & (places < geometry.image[axis]), places, -1).astype(np.int32)
+
+
+def _written_by(geometry: Geometry, axis: int, cells: int) -> Table:
+    """The reverse: for each cell of x, the cell of y that reads it through each tap, or -1."""
+    reads = _read_by(geometry, axis, cells)
+    table = np.full((geometry.image[axis], geometry.kernel[axis]), -1, np.int32)
+    cell, tap = np.nonzero(reads >= 0)
+    table[reads[cell, tap], tap] = cell
+    return table

@@ -1,0 +1,68 @@
+"""All the steps of an LSTM or a GRU in one call."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.sharding import mesh_of
+from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.native import library
+from lampjax.kernels.native.product import multiply
+from lampjax.kernels.reference.cells import CELLS, State
+from lampjax.kernels.reference.recurrence import Direction
+
+Biases = tuple[Array | None, Array | None]
+
+
+def _supports(
+    direction: Direction, projected: Array, start: State, weight: Array, biases: Biases, _: Any
+) -> bool:
+    floats = jax.tree.leaves((projected, start, weight, biases))
+    return (
+        direction.cell in (CELLS["lstm"], CELLS["gru"])
+        and all(x.dtype == jnp.float32 for x in floats)
+        and mesh_of(floats) is None
+    )
+
+
+def _forward(
+    direction: Direction,
+    projected: Array,
+    start: State,
+    weight: Array,
+    biases: Biases,
+    active: Array | None,
+) -> tuple[tuple[Array, State], Any]:
+    (time, batch, gates), hidden, reverse = projected.shape, len(weight), direction.reverse
+    added = [jnp.zeros(gates, jnp.float32) if bias is None else bias for bias in biases]
+    shapes = [*_pair([(time + 1, batch, hidden)] * len(start)), (time, batch, 4 * hidden)]
+    operands = [projected, weight, *added, active, *_pair(start)]
+    saved = library.call("unroll", operands, shapes, [reverse])
+    end = tuple(states[0 if reverse else -1] for states in saved[: len(start)])
+    return (saved[0][:-1] if reverse else saved[0][1:], end), saved
+
+
+def _backward(
+    direction: Direction, arrays: tuple[Any, ...], saved: Any, cotangents: tuple[Array, State]
+) -> Any:
+    (projected, start, weight, biases, active), reverse = arrays, direction.reverse
+    is_lstm = len(start) == 2
+    shapes = [*_pair([x.shape for x in start]), *_pair([projected.shape] * (2 - is_lstm))]
+    operands = [*saved, weight, active, cotangents[0], *_pair(cotangents[1])]
+    *of_start, of_input, of_state = library.call("unroll_backward", operands, shapes, [reverse])
+    shares = [lax.collapse(x, 0, 2) for x in (of_input, of_input if is_lstm else of_state)]
+    before = lax.collapse(saved[0][1:] if reverse else saved[0][:-1], 0, 2)
+    of_biases = (None if b is None else x.sum(0) for b, x in zip(biases, shares, strict=True))
+    of_weight = multiply(before, shares[1], turn_a=True)
+    return of_input, tuple(of_start[: len(start)]), of_weight, tuple(of_biases), None
+
+
+def _pair(parts: Any) -> list[Any]:
+    return [*parts, None][:2]
+
+
+NATIVE_RECURRENCE = OpaqueEntry(
+    "native recurrence", "cpu", _forward, _backward, _supports, library.available
+)

@@ -1,0 +1,127 @@
+// The inner loop of every product: a tile of the result that stays in registers.
+//
+// The left factor is read a number at a time, so it may have any strides. The right one is a panel:
+// up to PANEL columns, whose rows are padded to whole vectors.
+#pragma once
+
+#include "vectors.h"
+
+constexpr int TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8;
+constexpr Int PANEL = TILE_VECTORS * LANES;
+
+template <int R, int V>
+struct Tile {
+  static constexpr int ROWS = R;
+  Vec sums[R][V];
+
+  INLINE Tile() {
+    UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < V; j++) sums[i][j] = Vec{};
+  }
+
+  // Adds left(i) * right[j] to each element (i, j).
+  template <class Left>
+  INLINE void add(Left left, const float* right) {
+    Vec row[V];
+    UNROLLED for (int j = 0; j < V; j++) row[j] = load(right + j * LANES);
+    UNROLLED for (int i = 0; i < R; i++) {
+      const Vec x = splat(left(i));
+      UNROLLED for (int j = 0; j < V; j++) sums[i][j] += x * row[j];
+    }
+  }
+
+  // Row i goes to target(i), or is added to it.
+  template <class Target>
+  INLINE void write(Target target, Int columns, bool adds) const {
+    UNROLLED for (int i = 0; i < R; i++) {
+      UNROLLED for (int j = 0; j < V; j++) {
+        float* to = target(i) + j * LANES;
+        const Int count = j < V - 1 ? LANES : columns - j * LANES;
+        store(to, adds ? load(to, count) + sums[i][j] : sums[i][j], count);
+      }
+    }
+  }
+};
+
+// Calls use(tile) with an empty Tile of that size.
+template <int R = TILE_ROWS, int V = TILE_VECTORS, class Use>
+INLINE void with_tile(Int rows, Int columns, Use use) {
+  if constexpr (V > 1) {
+    if (columns <= (V - 1) * LANES) return with_tile<R, V - 1>(rows, columns, use);
+  }
+  if constexpr (R > 1) {
+    if (rows < R) return with_tile<R - 1, V>(rows, columns, use);
+  }
+  use(Tile<R, V>());
+}
+
+// Calls use(tile, its first row) for tiles of nearly equal height that cover the rows.
+template <class Use>
+INLINE void by_tiles(Int rows, Int columns, Use use) {
+  for (Int row = 0, left = parts(rows, TILE_ROWS); left; left--) {
+    const Int height = left > TILE_ROWS ? TILE_ROWS : parts(rows - row, left);
+    with_tile(height, columns, [&](auto tile) __attribute__((always_inline)) { use(tile, row); });
+    row += height;
+  }
+}
+
+// Element (i, j) is at data[i * down + j * across].
+template <class T = const float>
+struct Matrix {
+  T* data;
+  Int down, across = 1;
+
+  T* at(Int i, Int j = 0) const { return data + i * down + j * across; }
+  Matrix from(Int i, Int j = 0) const { return {at(i, j), down, across}; }
+  Matrix<const T> transposed() const { return {data, across, down}; }
+  operator Matrix<const T>() const { return {data, down, across}; }
+};
+
+// result (rows, columns) = left (rows, depth) * panel (depth, columns), or is added to.
+__attribute__((noinline)) inline void multiply(Matrix<> left, const float* panel,
+                                               Matrix<float> result, Int rows, Int depth,
+                                               Int columns, bool adds) {
+  by_tiles(rows, columns, [&](auto tile, Int row) __attribute__((always_inline)) {
+    const float* x = left.at(row);
+    for (Int k = 0; k < depth; k++, x += left.across) {
+      tile.add([&](int i) { return x[i * left.down]; }, panel + k * PANEL);
+    }
+    tile.write([&](int i) { return result.at(row + i); }, columns, adds);
+  });
+}
+
+// Copies (depth, columns) of a matrix into a panel. One of the matrix's strides is 1.
+template <class T>
+void pack(Matrix<const T> from, Int depth, Int columns, float* panel) {
+  if (from.across != 1) {
+    return by_columns(from.data, from.across, columns, depth,
+                      [&](Int k, Int j, Vec x) { store(panel + k * PANEL + j, x); });
+  }
+  for (Int k = 0; k < depth; k++) {
+    for (Int j = 0; j < columns; j += LANES) {
+      store(panel + k * PANEL + j, load(from.at(k) + j, columns - j));
+    }
+  }
+}
+
+// All of a right factor, as panels one after another.
+struct Panels {
+  float* data;
+  Int depth, columns;
+
+  static Int size(Int depth, Int columns) { return depth * parts(columns, PANEL) * PANEL; }
+
+  float* at(Int i, Int j) const { return data + j / PANEL * PANEL * depth + i * PANEL + j % PANEL; }
+
+  void fill(Matrix<> from, Int rows) const {
+    for (Int j = 0; j < columns; j += PANEL) {
+      pack(from.from(0, j), rows, min(PANEL, columns - j), data + j * depth);
+    }
+  }
+
+  // result = left (rows, used) * the first `used` rows of this, or is added to.
+  void after(Matrix<> left, Matrix<float> result, Int rows, Int used, bool adds) const {
+    for (Int j = 0; j < columns; j += PANEL) {
+      multiply(left, data + j * depth, result.from(0, j), rows, used, min(PANEL, columns - j), adds);
+    }
+  }
+};

@@ -1,0 +1,156 @@
+// Vectors as wide as the processor's, in the compiler's own types, and some functions on them.
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+using Int = int64_t;
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, REGISTERS = 32;
+#define LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif defined(__AVX2__)
+constexpr int LANES = 8, REGISTERS = 16;
+#define LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#else
+constexpr int LANES = 4, REGISTERS = 32;
+#define LOW_HALVES 0, 4, 1, 5
+#define HIGH_HALVES 2, 6, 3, 7
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+constexpr float INFINITE = __builtin_inff(), LOWEST = -__FLT_MAX__, LOG2_E = 1.44269504f;
+
+constexpr Int min(Int a, Int b) { return a < b ? a : b; }
+constexpr Int max(Int a, Int b) { return a > b ? a : b; }
+constexpr Int clamp(Int x, Int low, Int high) { return max(low, min(x, high)); }
+constexpr Int parts(Int length, Int size) { return (length + size - 1) / size; }
+constexpr Int padded(Int length) { return parts(length, LANES) * LANES; }
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+INLINE Ints lane_numbers() {
+  Ints numbers;
+  for (int i = 0; i < LANES; i++) numbers[i] = i;
+  return numbers;
+}
+
+INLINE Vec load(const float* from) {
+  Vec x;
+  memcpy(&x, from, sizeof x);
+  return x;
+}
+
+INLINE Vec load(const BFloat16* from) {
+  uint16_t x __attribute__((vector_size(2 * LANES)));
+  memcpy(&x, from, sizeof x);
+  return (Vec)(__builtin_convertvector(x, Words) << 16);
+}
+
+INLINE Vec load(const uint8_t* from) {
+  uint8_t x __attribute__((vector_size(LANES)));
+  memcpy(&x, from, sizeof x);
+  return __builtin_convertvector(__builtin_convertvector(x, Ints), Vec);
+}
+
+INLINE void store(float* to, Vec x) { memcpy(to, &x, sizeof x); }
+
+// These touch only the first `count` values, which is at least 1. The other lanes read as 0.
+template <class T>
+INLINE Vec load(const T* from, Int count) {
+  if (__builtin_expect(count >= LANES, 1)) return load(from);
+  T some[LANES] = {};
+  UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) some[i] = from[i];
+  return load(some);
+}
+
+INLINE void store(float* to, Vec x, Int count) {
+  if (__builtin_expect(count >= LANES, 1)) return store(to, x);
+  float some[LANES];
+  store(some, x);
+  UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) to[i] = some[i];
+}
+
+INLINE Vec low_halves(Vec a, Vec b) { return __builtin_shufflevector(a, b, LOW_HALVES); }
+INLINE Vec high_halves(Vec a, Vec b) { return __builtin_shufflevector(a, b, HIGH_HALVES); }
+
+INLINE float sum(Vec x) {
+  UNROLLED for (int left = LANES; left > 1; left /= 2) x = low_halves(x, x) + high_halves(x, x);
+  return x[0];
+}
+
+// For a matrix whose rows are `step` apart, calls use(column, row, its values from that row on).
+template <class T, class Use>
+INLINE void by_columns(const T* matrix, Int step, Int rows, Int columns, Use use) {
+  for (Int row = 0; row < rows; row += LANES) {
+    for (Int column = 0; column < columns; column += LANES) {
+      Vec x[LANES], y[LANES];
+      const T* corner = matrix + row * step + column;
+      const bool is_whole = row + LANES <= rows && column + LANES <= columns;
+      if (is_whole) {
+        UNROLLED for (int i = 0; i < LANES; i++) x[i] = load(corner + i * step);
+      } else {
+        for (int i = 0; i < LANES; i++) {
+          y[i] = row + i < rows ? load(corner + i * step, columns - column) : Vec{};
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) x[i] = y[i];
+      }
+      UNROLLED for (int left = LANES; left > 1; left /= 2) {
+        Vec z[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+          z[2 * i] = low_halves(x[i], x[i + LANES / 2]);
+          z[2 * i + 1] = high_halves(x[i], x[i + LANES / 2]);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) x[i] = z[i];
+      }
+      UNROLLED for (int i = 0; i < LANES; i++) {
+        if (is_whole || column + i < columns) use(column + i, row, x[i]);
+      }
+    }
+  }
+}
+
+// In all that follows, a NaN gives a NaN, unless it says otherwise.
+INLINE Vec at_least(Vec x, Vec low) { return x < low ? low : x; }
+INLINE Vec at_most(Vec x, Vec high) { return x > high ? high : x; }
+
+// With 0 for NaN and the infinities.
+INLINE Vec finite(Vec x) { return x * 0 == 0 ? x : Vec{}; }
+
+// 2^x as scale * (1 + rest), for x up to 127. Below -127, the scale is 0.
+struct Power {
+  Vec scale, rest;
+
+  INLINE explicit Power(Vec x) {
+    constexpr float ROUNDER = 0x1.8p23f + 127;  // Leaves the biased exponent in the lowest bits.
+    x = at_least(x, splat(-127));
+    const Vec rounded = x + ROUNDER, f = x - (rounded - ROUNDER);
+    scale = (Vec)((Words)rounded << 23);
+    rest = f * (0.69314719f + f * (0.24022651f + f * (0.055503571f + f * (0.0096180567f + f * (0.0013390867f + f * 0.00015461447f)))));
+  }
+};
+
+INLINE Vec power_of_2(Vec x) {
+  const Power power(x);
+  return power.scale + power.scale * power.rest;
+}
+
+INLINE Vec sigmoid(Vec x) { return 1 / (1 + power_of_2(at_most(x * -LOG2_E, splat(127)))); }
+
+INLINE Vec tanh(Vec x) {
+  const Power power(at_most(x * (2 * LOG2_E), splat(30)));
+  const Vec less_one = power.scale * power.rest + (power.scale - 1);
+  return less_one / (less_one + 2);
+}
