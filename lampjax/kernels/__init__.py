@@ -15,6 +15,7 @@ from lampjax.kernels.cpu.rows import BFLOAT16_ROWS, PREFETCHED_ROWS
 from lampjax.kernels.cuda.attention import CUDNN_ATTENTION
 from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
+from lampjax.kernels.native.normalization import NATIVE_NORM
 from lampjax.kernels.native.product import NATIVE_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.reference import (
@@ -22,6 +23,7 @@ from lampjax.kernels.reference import (
     convolution,
     cross_entropy,
     gating,
+    normalization,
     pooling,
     products,
     recurrence,
@@ -34,6 +36,7 @@ convolve_transposed = Kernel(convolution.convolve_transposed, TRANSPOSED_CONVOLU
 cross_entropies = Kernel(cross_entropy.cross_entropies, AS_ROWS)
 gated = Kernel(gating.gated, RECOMPUTED_GATE)
 linear_cross_entropies = Kernel(cross_entropy.linear_cross_entropies, TILES_OF_CLASSES)
+normalize = Kernel(normalization.normalize, NATIVE_NORM)
 product = Kernel(products.product, NATIVE_PRODUCT, BFLOAT16_PRODUCT, NARROW_PRODUCT)
 take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)
 unroll = Kernel(recurrence.unroll, NATIVE_RECURRENCE, ONE_PRODUCT_A_STEP)

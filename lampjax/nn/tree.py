@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from lampjax.autodiff.folding import as_forest, fold
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, op
-from lampjax.core.storage import TensorLike
+from lampjax.core.storage import TensorLike, wrap
 from lampjax.data import Forest, Tree
-from lampjax.nn.inputs import as_variable, in_dtype_of, positive, with_features
-from lampjax.ops import concatenate, where, zeros
+from lampjax.nn.inputs import in_dtype_of, positive, with_features
+from lampjax.ops import concatenate, pad, tanh
 from lampjax.ops.linear import linear
 from lampjax.params import Module, Parameter, Params, init
 from lampjax.params.module import describe
@@ -65,61 +63,44 @@ class TreeLSTM(Module):
 
     def leaf(self, params: Params, x: TensorLike) -> State:
         """The state of leaves with the input x (nodes, in_features)."""
-        weight, bias = (self._unforgetting(params[p]) for p in (self.weight_ih, self.bias))
+        weight, bias = (self._without_forget(params[p]) for p in (self.weight_ih, self.bias))
         x = in_dtype_of(weight, with_features(self, x, self.in_features))
-        return _pair(_tree_cell(linear(x, weight, bias), None, None))
+        return _cell(*_gates(linear(x, weight, bias), 3))
 
     def node(
         self, params: Params, x: TensorLike | None, children: Sequence[Any], mask: TensorLike
     ) -> State:
-        """The state of nodes, from their children's (h, c), each (nodes, children, hidden)."""
+        """The state of nodes, from their children's (h, c), which are 0 where `mask` is false."""
         weight, own = params[self.weight_hh], params[self.bias][None]
         if x is not None:
             x = in_dtype_of(weight, with_features(self, x, self.in_features))
             own = linear(x, params[self.weight_ih], params[self.bias])
-        present = as_variable(mask)[..., None]
-        h, c = (
-            where(present, in_dtype_of(weight, with_features(self, part, self.hidden)), 0)
-            for part in children
-        )
-        forgetting = slice(self.hidden, 2 * self.hidden)
+        h, c = (in_dtype_of(weight, with_features(self, part, self.hidden)) for part in children)
+        forget = slice(self.hidden, 2 * self.hidden)
         if self.form == "child-sum":
-            gates = linear(h.sum(1), self._unforgetting(weight))
-            forget = linear(h, weight[:, forgetting])
-        else:
-            h, c = self._two(h), self._two(c)
-            both = linear(h.flatten(1), weight)
-            gates = self._unforgetting(both)
-            forget = concatenate([both[:, forgetting], both[:, 4 * self.hidden :]], -1).reshape(
-                h.shape
-            )
-        return _pair(
-            _tree_cell(gates + self._unforgetting(own), forget + own[:, None, forgetting], c)
-        )
-
-    def _unforgetting(self, gates: Variable) -> Variable:
-        return concatenate(
-            [gates[..., : self.hidden], gates[..., 2 * self.hidden : 4 * self.hidden]], -1
-        )
-
-    def _two(self, children: Variable) -> Variable:
-        if children.shape[1] > 2:
+            gates = linear(h.sum(1), self._without_forget(weight)) + self._without_forget(own)
+            kept = (linear(h, weight[:, forget]) + own[:, None, forget]).sigmoid() * c
+            return _cell(*_gates(gates, 3), kept.sum(1))
+        if h.shape[1] > 2:
             raise ShapeError(
-                f"{describe(self)} is binary, but a node has {children.shape[1]} children. Use the "
-                'form "child-sum".'
+                f"{describe(self)} is binary, but a node has {h.shape[1]} children. Use the form "
+                '"child-sum".'
             )
-        missing = zeros((len(children), 2 - children.shape[1], self.hidden), children.dtype)
-        return concatenate([children, missing], 1)
+        h, c = (pad(part, ((0, 0), (0, 2 - part.shape[1]), (0, 0))).flatten(1) for part in (h, c))
+        gates = linear(h, weight) + concatenate([own, own[:, forget]], -1)
+        (write, left, candidate, read, right), memories = _gates(gates, 5), _gates(c, 2)
+        kept = left.sigmoid() * memories[0] + right.sigmoid() * memories[1]
+        return _cell(write, candidate, read, kept)
+
+    def _without_forget(self, gates: Variable) -> Variable:
+        return concatenate([gates[..., : self.hidden], gates[..., 2 * self.hidden :]], -1)
 
 
-def _pair(both: Variable) -> State:
-    return both[0], both[1]
+def _gates(x: Variable, count: int) -> list[Variable]:
+    """Unlike that of slices, the gradient of this split is one concatenation."""
+    return [*map(wrap, jnp.split(x.value, count, -1))]
 
 
-@op(widen=True, name="tree_lstm_cell")
-def _tree_cell(gates: Floats, forget: Floats | None, memories: Floats | None) -> Array:
-    write, candidate, read = jnp.split(gates, 3, -1)
-    memory = jax.nn.sigmoid(write) * jnp.tanh(candidate)
-    if forget is not None and memories is not None:
-        memory += (jax.nn.sigmoid(forget) * memories).sum(1)
-    return jnp.stack([jax.nn.sigmoid(read) * jnp.tanh(memory), memory])
+def _cell(write: Variable, candidate: Variable, read: Variable, kept: TensorLike = 0) -> State:
+    memory = write.sigmoid() * tanh(candidate) + kept
+    return read.sigmoid() * tanh(memory), memory

@@ -5,11 +5,12 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax import kernels
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
 from lampjax.core.shapes import Axes, as_axes, check_broadcast
 from lampjax.kernels.reference.normalization import (
-    inverse_root,
+    Norm,
     scale_and_shift,
     standardize,
 )
@@ -32,7 +33,7 @@ def layer_norm(
     array([-1.342, -0.447,  0.447,  1.342], dtype=float32)
     """
     _check(x, eps, gain, bias)
-    return scale_and_shift(standardize(x, eps, as_axes(axis, x.ndim), 0), gain, bias)
+    return _normalized(Norm(as_axes(axis, x.ndim), eps, centres=True), x, gain, bias)
 
 
 @op(widen=True)
@@ -43,8 +44,13 @@ def rms_norm(x: Floats, gain: Floats | None = None, *, axis: Axes = -1, eps: flo
     array([0.2, 1.4], dtype=float32)
     """
     _check(x, eps, gain)
-    mean_square = jnp.square(x).mean(as_axes(axis, x.ndim), keepdims=True)
-    return scale_and_shift(x * inverse_root(mean_square + eps), gain, None)
+    return _normalized(Norm(as_axes(axis, x.ndim), eps, centres=False), x, gain, None)
+
+
+def _normalized(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> Array:
+    """An entry's options are static, so a traced eps goes to the reference."""
+    form = kernels.normalize.reference if isinstance(norm.eps, Array) else kernels.normalize
+    return form(norm, x, gain, bias)
 
 
 @op(widen=True)

@@ -29,6 +29,11 @@ def is_large(state: Any) -> bool:
     return bytes_in(state) > _MOST_BYTES_TO_COPY
 
 
+def outgrows_cache(state: Any) -> bool:
+    """Whether each further pass over it goes to main memory."""
+    return bytes_in(state) > _MOST_BYTES_TO_COPY // 2
+
+
 def copied(tree: Any) -> Any:
     """`tree` in buffers of its own, which can be donated. Weak types become strong."""
     return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x), copy=True), tree)

@@ -23,7 +23,7 @@ LIBRARIES: dict[str, dict[str, tuple[str, ...]]] = {
 }
 FLAGS = (
     *("-x", "c++", "-std=c++20", "-O2", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden"),
-    *("-fno-exceptions", "-fno-rtti"),
+    *("-fno-math-errno", "-fno-exceptions", "-fno-rtti"),
 )
 _SYSTEMS = {"linux": "linux-gnu.2.27", "darwin": "macos"}
 
@@ -36,7 +36,7 @@ def path_of(library: str) -> Path:
 
 def compiler(machine: str = MACHINE) -> list[str]:
     target = f"{machine}-{_SYSTEMS[sys.platform]}"
-    return [sys.executable, "-m", "ziglang", "cc", "-target", target, "-s"]
+    return [sys.executable, "-m", "ziglang", "cc", "-target", target, "-g"]
 
 
 def build() -> bool:

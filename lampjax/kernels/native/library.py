@@ -16,7 +16,7 @@ from lampjax.kernels.native import build
 
 _KERNELS = (
     *("attend", "attend_backward", "convolve", "convolve_backward", "product"),
-    *("unroll", "unroll_backward"),
+    *("normalize", "normalize_backward", "unroll", "unroll_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 

@@ -3,10 +3,25 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+
+class Norm(NamedTuple):
+    axes: tuple[int, ...]
+    eps: float
+    #: A layer norm does, and an RMS norm does not.
+    centres: bool
+
+
+def normalize(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> Array:
+    if norm.centres:
+        return scale_and_shift(standardize(x, norm.eps, norm.axes, 0), gain, bias)
+    mean_square = jnp.square(x).mean(norm.axes, keepdims=True)
+    return scale_and_shift(x * inverse_root(mean_square + norm.eps), gain, bias)
 
 
 def first(x: Array, axes: Sequence[int]) -> Array:

@@ -50,7 +50,7 @@ def _noting(table: Floats, ids: Index, name: str) -> Array:
 @op(name="lookup")
 def _from_rows(rows: Floats, known: Tensor, ids: Index, size: int) -> Array:
     safe, valid = check_index(ids, size, "lookup", "id")
-    places = jnp.searchsorted(known, safe)
+    places = jnp.searchsorted(known, safe, method="scan_unrolled")
     valid &= known[places] == safe
     return poison(rows[places], jnp.expand_dims(valid, range(ids.ndim, ids.ndim + rows.ndim - 1)))
 

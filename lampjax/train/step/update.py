@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.params import Registry
-from lampjax.train.memory import is_large
+from lampjax.train.memory import outgrows_cache
 from lampjax.train.optim import sparse
 from lampjax.train.optim.optimizer import Optimizer, ValueFunction
 from lampjax.train.optim.sparse import Ids
@@ -83,7 +83,7 @@ class Update:
         new = propose(old)
         if not self.checked:
             return select(applies, new, old), jnp.asarray(True)
-        if is_large(old) and self.optimizer.traced(*old[:2]).is_cheap_to_repeat:
+        if outgrows_cache(old) and self.optimizer.traced(*old[:2]).is_cheap_to_repeat:
             # Storing the new state, reading it back and selecting would take three passes and a
             # second copy. This only reads the state to check, and then updates it in place.
             finite = finite_as_computed(learned(*new[:2]))

@@ -259,7 +259,7 @@ KERNEL(attend) {
 KERNEL(attend_backward) {
   using namespace attending;
   const Attention a(call);
-  const Int wanted = clamp(max(parts(128, a.batch * a.groups), a.keys / 1024), 1, parts(a.keys, 256));
+  const Int wanted = clamp(max(parts(128, a.batch * a.groups), a.keys / 1024), 1, parts(a.keys, 512));
   const Int span = parts(parts(a.keys, wanted), KEYS) * KEYS, spans = parts(a.keys, span);
   const Int shared = a.heads / a.groups, copy = span * padded(a.width);
   const Int size = copy + (2 * a.width + a.value_width + 2 * KEYS + 1) * PANEL +

@@ -56,7 +56,7 @@ KERNEL(convolve) {
         pack((turns ? weight.transposed() : weight).from(k, j), deep, columns, packed + tap * deep * PANEL);
       }
       Int n = first % batch, place = first / batch % width, y = first / batch / width;
-      by_tiles(min(length, cells - first), columns, [&](auto tile, Int) __attribute__((always_inline)) {
+      by_tiles(min(length, cells - first), columns, [&](auto tile, Int) INLINED {
         constexpr int ROWS = decltype(tile)::ROWS;
         Int ns[ROWS], ys[ROWS], xs[ROWS];
         for (int i = 0; i < ROWS; i++) {
@@ -117,7 +117,7 @@ KERNEL(convolve_backward) {
           if (++x == width && (x = 0, ++y == height)) y = 0, n++;
         }
         const Matrix<float> total{sums.share(share) + (tap * depth + k) * outputs + j, outputs};
-        by_tiles(deep, columns, [&](auto tile, Int row) __attribute__((always_inline)) {
+        by_tiles(deep, columns, [&](auto tile, Int row) INLINED {
           for (Int p = 0; p < pairs; p++) tile.add([&](int i) { return lefts[p][row + i]; }, rights[p]);
           tile.write([&](int i) { return total.at(row + i); }, columns, start > first);
         });

@@ -67,9 +67,9 @@ KERNEL(unroll) {
         const Int before = layer.before(t, row), after = layer.after(t, row), at = t * layer.batch + row;
         const bool moves = layer.is_active(t, row);
         for (Int j = 0; j < hidden; j += LANES) {
-          const auto of = [&](float* row) { return Blocks{row, hidden, j}; };
-          const auto input = [&](int gate) { return of(inputs + at * gates)[gate] + of(biases[0])[gate]; };
-          const auto state = [&](int gate) { return of(recalled + (row - top) * gates)[gate] + of(biases[1])[gate]; };
+          const auto of = [&](float* row) INLINED { return Blocks{row, hidden, j}; };
+          const auto input = [&](int gate) INLINED { return of(inputs + at * gates)[gate] + of(biases[0])[gate]; };
+          const auto state = [&](int gate) INLINED { return of(recalled + (row - top) * gates)[gate] + of(biases[1])[gate]; };
           const Vec h = of(hs + before)[0];
           Vec kept[4] = {sigmoid(input(0) + state(0)), sigmoid(input(1) + state(1))}, next;
           if (layer.is_lstm) {
@@ -111,8 +111,8 @@ KERNEL(unroll_backward) {
         const Int before = layer.before(t, row), at = t * layer.batch + row;
         const bool moves = layer.is_active(t, row);
         for (Int j = 0; j < hidden; j += LANES) {
-          const auto of = [&](float* row) { return Blocks{row, hidden, j}; };
-          const auto put = [&](float* share, int gate, Vec x) { of(share + at * gates).set(gate, moves ? x : Vec{}); };
+          const auto of = [&](float* row) INLINED { return Blocks{row, hidden, j}; };
+          const auto put = [&](float* share, int gate, Vec x) INLINED { of(share + at * gates).set(gate, moves ? x : Vec{}); };
           const Blocks kept = of(saved + 4 * at * hidden);
           const Vec h = of(of_h + row * hidden)[0] + of(of_outputs + at * hidden)[0];
           const Vec first = kept[0], second = kept[1], candidate = kept[2], last = kept[3];

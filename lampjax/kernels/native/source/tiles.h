@@ -59,7 +59,7 @@ template <class Use>
 INLINE void by_tiles(Int rows, Int columns, Use use) {
   for (Int row = 0, left = parts(rows, TILE_ROWS); left; left--) {
     const Int height = left > TILE_ROWS ? TILE_ROWS : parts(rows - row, left);
-    with_tile(height, columns, [&](auto tile) __attribute__((always_inline)) { use(tile, row); });
+    with_tile(height, columns, [&](auto tile) INLINED { use(tile, row); });
     row += height;
   }
 }
@@ -77,10 +77,10 @@ struct Matrix {
 };
 
 // result (rows, columns) = left (rows, depth) * panel (depth, columns), or is added to.
-__attribute__((noinline)) inline void multiply(Matrix<> left, const float* panel,
+APART void multiply(Matrix<> left, const float* panel,
                                                Matrix<float> result, Int rows, Int depth,
                                                Int columns, bool adds) {
-  by_tiles(rows, columns, [&](auto tile, Int row) __attribute__((always_inline)) {
+  by_tiles(rows, columns, [&](auto tile, Int row) INLINED {
     const float* x = left.at(row);
     for (Int k = 0; k < depth; k++, x += left.across) {
       tile.add([&](int i) { return x[i * left.down]; }, panel + k * PANEL);

@@ -4,7 +4,9 @@
 #include <stdint.h>
 #include <string.h>
 
-#define INLINE inline __attribute__((always_inline))
+#define APART inline __attribute__((noinline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define UNROLLED _Pragma("GCC unroll 16")
 
 using Int = int64_t;
@@ -67,20 +69,25 @@ INLINE Vec load(const uint8_t* from) {
 
 INLINE void store(float* to, Vec x) { memcpy(to, &x, sizeof x); }
 
-// These touch only the first `count` values, which is at least 1. The other lanes read as 0.
 template <class T>
-INLINE Vec load(const T* from, Int count) {
-  if (__builtin_expect(count >= LANES, 1)) return load(from);
+APART Vec load_some(const T* from, Int count) {
   T some[LANES] = {};
   UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) some[i] = from[i];
   return load(some);
 }
 
+APART void store_some(float* to, Vec x, Int count) {
+  UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) to[i] = x[i];
+}
+
+// These touch only the first `count` values. The other lanes read as 0.
+template <class T>
+INLINE Vec load(const T* from, Int count) {
+  return __builtin_expect(count >= LANES, 1) ? load(from) : load_some(from, count);
+}
+
 INLINE void store(float* to, Vec x, Int count) {
-  if (__builtin_expect(count >= LANES, 1)) return store(to, x);
-  float some[LANES];
-  store(some, x);
-  UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) to[i] = some[i];
+  __builtin_expect(count >= LANES, 1) ? store(to, x) : store_some(to, x, count);
 }
 
 INLINE Vec low_halves(Vec a, Vec b) { return __builtin_shufflevector(a, b, LOW_HALVES); }

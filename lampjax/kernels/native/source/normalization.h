@@ -1,0 +1,89 @@
+// Layer norm and RMS norm of each row, by the formulas of reference/normalization.py.
+#pragma once
+
+#include "call.h"
+
+namespace normalizing {
+
+// How many jobs share the rows.
+inline Int shares(Array x) { return clamp(x[0] * x[1] >> 15, 1, min(x[0], 64)); }
+
+// Calls use(j, count) for each vector of a row.
+template <class Use>
+INLINE void along(Int width, Use use) {
+  Int j = 0;
+  for (; j + LANES <= width; j += LANES) use(j, LANES);
+  if (j < width) use(j, width - j);
+}
+
+// A row about its mean. That is kept in two parts, so that an offset costs no accuracy.
+struct Row {
+  const float* x;
+  float first, mean;
+
+  INLINE Vec centred(Int j, Int count) const {
+    const Vec y = load(x + j, count) - first - mean;
+    return count == LANES ? y : lane_numbers() < int(count) ? y : Vec{};
+  }
+};
+
+}  // namespace normalizing
+
+// (x, gain, bias, eps; whether to centre) -> (y, each row's first value, mean and scale)
+KERNEL(normalize) {
+  using namespace normalizing;
+  const Array x = call.operand(0);
+  const Int rows = x[0], width = x[1], jobs = shares(x), centres = call.setting(0);
+  const float *inputs = x.data(), *gain = call.operand(1).data(), *bias = call.operand(2).data();
+  const float eps = *call.operand(3).data();
+  float *outputs = call.result(0).data(), *saved = call.result(1).data();
+  call.each(jobs, call.threads(16.0 * rows * width), 0, [=](Int job, Scratch) {
+    for (Int i = rows * job / jobs; i < rows * (job + 1) / jobs; i++) {
+      Row row{inputs + i * width, centres ? inputs[i * width] : 0, 0};
+      Vec total = {}, squares = {};
+      if (centres) along(width, [&](Int j, Int count) { total += row.centred(j, count); });
+      row.mean = sum(total) / width;
+      along(width, [&](Int j, Int count) { squares += row.centred(j, count) * row.centred(j, count); });
+      const float spread = sum(squares) / width + eps;
+      const float scale = 1 / __builtin_sqrtf(spread) + spread * 0;  // NaN if the squares overflowed.
+      along(width, [&](Int j, Int count) {
+        const Vec y = row.centred(j, count) * scale * load(gain + j, count);
+        store(outputs + i * width + j, y + load(bias + j, count), count);
+      });
+      saved[3 * i] = row.first, saved[3 * i + 1] = row.mean, saved[3 * i + 2] = scale;
+    }
+  });
+}
+
+// (x, gain, saved, the gradient of y; whether to centre) -> those of x, and of gain and bias as a pair
+KERNEL(normalize_backward) {
+  using namespace normalizing;
+  const Array x = call.operand(0);
+  const Int rows = x[0], width = x[1], jobs = shares(x), centres = call.setting(0);
+  const float *inputs = x.data(), *gain = call.operand(1).data(), *saved = call.operand(2).data();
+  const float* given = call.operand(3).data();
+  float* of_x = call.result(0).data();
+  const Sums sums(call, call.result(1).data(), 2 * width, jobs);
+  call.each(jobs, call.threads(16.0 * rows * width), 0, [&](Int job, Scratch) {
+    float *of_gain = sums.share(job), *of_bias = of_gain + width;
+    memset(of_gain, 0, 8 * width);
+    for (Int i = rows * job / jobs; i < rows * (job + 1) / jobs; i++) {
+      const Row row{inputs + i * width, saved[3 * i], saved[3 * i + 1]};
+      const float scale = saved[3 * i + 2], *g = given + i * width;
+      Vec total = {}, aligned = {};
+      along(width, [&](Int j, Int count) {
+        const Vec plain = load(g + j, count), weighted = plain * row.centred(j, count) * scale;
+        total += plain * load(gain + j, count);
+        aligned += weighted * load(gain + j, count);
+        store(of_gain + j, load(of_gain + j, count) + weighted, count);
+        store(of_bias + j, load(of_bias + j, count) + plain, count);
+      });
+      const float shift = centres ? sum(total) / width : 0, tilt = sum(aligned) / width * scale;
+      along(width, [&](Int j, Int count) {
+        const Vec slope = load(g + j, count) * load(gain + j, count);
+        store(of_x + i * width + j, (slope - shift - row.centred(j, count) * tilt) * scale, count);
+      });
+    }
+  });
+  sums.finish(call);
+}
