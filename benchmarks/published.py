@@ -11,6 +11,11 @@ class Generation(NamedTuple):
     source: str
     prompt: np.ndarray
     new_tokens: int
+    dtype: str = "float32"
+
+    def compared(self, tokens):
+        """In half precision, rounding sooner or later changes a token, so only the first counts."""
+        return tokens if self.dtype == "float32" else tokens[:, : self.prompt.shape[1] + 1]
 
     @property
     def work(self):
@@ -46,9 +51,9 @@ class Tuning(NamedTuple):
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def smollm2():
+def smollm2(dtype="float32"):
     prompt = np.random.default_rng(0).integers(1000, size=(1, 32), dtype=np.int32)
-    return Generation(SMOLLM2, prompt, new_tokens=64)
+    return Generation(SMOLLM2, prompt, new_tokens=64, dtype=dtype)
 
 
 def lora(dtype):
@@ -70,6 +75,7 @@ def minilm():
 
 TASKS = {
     "smollm2": smollm2,
+    "smollm2-bfloat16": lambda: smollm2("bfloat16"),
     "distilgpt2": distilgpt2,
     "minilm": minilm,
     "lora": lambda: lora("float32"),

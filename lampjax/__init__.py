@@ -15,6 +15,7 @@ from lampjax.core.storage import TensorLike as TensorLike
 from lampjax.core.version import __version__ as __version__
 from lampjax.debug import *  # noqa: F403
 from lampjax.ops import *  # noqa: F403
+from lampjax.ops.report import kernel_report as kernel_report
 from lampjax.params import *  # noqa: F403
 from lampjax.params import init as init
 from lampjax.train import *  # noqa: F403

@@ -129,8 +129,10 @@ class Training:
 class Inference:
     def __init__(self, task):
         if isinstance(task, published.Generation):
-            model, params = lj.models.load(task.source)
-            self.step = lambda: model.generate(params, task.prompt, task.new_tokens, stop_id=[])
+            model, params = lj.models.load(task.source, dtype=task.dtype)
+            self.step = lambda: task.compared(
+                model.generate(params, task.prompt, task.new_tokens, stop_id=[])
+            )
         else:
             model, params = lj.models.bert(task.source)
 

@@ -182,11 +182,13 @@ class Inference:
         import transformers
 
         if isinstance(task, published.Generation):
-            model = transformers.AutoModelForCausalLM.from_pretrained(task.source, dtype="float32")
+            model = transformers.AutoModelForCausalLM.from_pretrained(task.source, dtype=task.dtype)
             model = model.to(DEVICE)
             options = {"max_new_tokens": task.new_tokens, "do_sample": False, "eos_token_id": None}
             prompt = torch.from_numpy(task.prompt).long().to(DEVICE)
-            self.step = lambda: model.generate(prompt, attention_mask=prompt >= 0, **options)
+            self.step = lambda: task.compared(
+                model.generate(prompt, attention_mask=prompt >= 0, **options)
+            )
         else:
             model = transformers.AutoModel.from_pretrained(task.source).to(DEVICE)
             ids, mask = (torch.from_numpy(x).long().to(DEVICE) for x in (task.ids, task.mask))

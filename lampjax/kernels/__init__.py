@@ -8,7 +8,12 @@ from lampjax.kernels.common.cross_entropy import AS_ROWS
 from lampjax.kernels.common.gating import RECOMPUTED_GATE
 from lampjax.kernels.common.linear_cross_entropy import TILES_OF_CLASSES
 from lampjax.kernels.common.recurrence import ONE_PRODUCT_A_STEP
-from lampjax.kernels.cpu.convolution import CONVOLUTION, TRANSPOSED_CONVOLUTION
+from lampjax.kernels.cpu.convolution import (
+    CONVOLUTION,
+    NATIVE_CONVOLUTION,
+    NATIVE_TRANSPOSED_CONVOLUTION,
+    TRANSPOSED_CONVOLUTION,
+)
 from lampjax.kernels.cpu.pooling import MASKED_MAXIMUM, MASKED_SUM
 from lampjax.kernels.cpu.products import BFLOAT16_PRODUCT, NARROW_PRODUCT
 from lampjax.kernels.cpu.rows import BFLOAT16_ROWS, PREFETCHED_ROWS
@@ -16,7 +21,7 @@ from lampjax.kernels.cuda.attention import CUDNN_ATTENTION
 from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.native.normalization import NATIVE_NORM
-from lampjax.kernels.native.product import NATIVE_PRODUCT
+from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.reference import (
     attention,
@@ -31,13 +36,17 @@ from lampjax.kernels.reference import (
 )
 
 attend = Kernel(attention.attend, CUDNN_ATTENTION, NATIVE_ATTENTION, TILES_IN_CACHE, TILES)
-convolve = Kernel(convolution.convolve, CONVOLUTION)
-convolve_transposed = Kernel(convolution.convolve_transposed, TRANSPOSED_CONVOLUTION)
+convolve = Kernel(convolution.convolve, NATIVE_CONVOLUTION, CONVOLUTION)
+convolve_transposed = Kernel(
+    convolution.convolve_transposed, NATIVE_TRANSPOSED_CONVOLUTION, TRANSPOSED_CONVOLUTION
+)
 cross_entropies = Kernel(cross_entropy.cross_entropies, AS_ROWS)
 gated = Kernel(gating.gated, RECOMPUTED_GATE)
 linear_cross_entropies = Kernel(cross_entropy.linear_cross_entropies, TILES_OF_CLASSES)
 normalize = Kernel(normalization.normalize, NATIVE_NORM)
-product = Kernel(products.product, NATIVE_PRODUCT, BFLOAT16_PRODUCT, NARROW_PRODUCT)
+product = Kernel(
+    products.product, SHORT_PRODUCT, MIDDLING_PRODUCT, BFLOAT16_PRODUCT, NARROW_PRODUCT
+)
 take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)
 unroll = Kernel(recurrence.unroll, NATIVE_RECURRENCE, ONE_PRODUCT_A_STEP)
 window_max = Kernel(pooling.window_max, MASKED_MAXIMUM)

@@ -8,6 +8,7 @@ from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.cells import CELLS
 from lampjax.kernels.reference.convolution import Sliding
 from lampjax.kernels.reference.dropout import Draws
+from lampjax.kernels.reference.normalization import Norm
 from lampjax.kernels.reference.pooling import Windows
 from lampjax.kernels.reference.recurrence import Direction
 
@@ -62,15 +63,15 @@ def _sliding(rng, groups):
 
 
 def convolve(rng):
-    groups, reads, writes = sizes(rng, (1, 2), (1, 10), (1, 10))
+    groups, reads, writes = sizes(rng, (1, 2), *[one_of(rng, (1, 10), (8, 70)) for _ in "rw"])
     x = floats(rng, *sizes(rng, (1, 3), (5, 9), (5, 9)), groups * reads)
     w = floats(rng, *sizes(rng, (1, 3), (1, 3)), reads, groups * writes)
     return _sliding(rng, groups), (x, w / np.float32(w[..., 0].size ** 0.5))
 
 
 def convolve_transposed(rng):
-    x = floats(rng, *sizes(rng, (1, 3), (5, 7), (5, 7), (1, 9)))
-    w = floats(rng, *sizes(rng, (1, 3), (1, 3)), x.shape[3], *sizes(rng, (1, 9)))
+    x = floats(rng, *sizes(rng, (1, 3), (5, 7), (5, 7), (1, 20)))
+    w = floats(rng, *sizes(rng, (1, 3), (1, 3)), x.shape[3], *sizes(rng, (1, 20)))
     return _sliding(rng, 1), (x, w / 4)
 
 
@@ -97,8 +98,20 @@ def linear_cross_entropies(rng):
     )
 
 
+def normalize(rng):
+    *rows, width = sizes(rng, (1, 3), (50, 200), (30, 200))
+    gain, bias = (one_of(rng, None, floats(rng, width)) for _ in range(2))
+    norm = Norm((2,), 1e-5, centres=one_of(rng, False, True))
+    return norm, (floats(rng, *rows, width) + one_of(rng, 0, 100), gain, bias)
+
+
 def product(rng):
-    rows, inputs, outputs = sizes(rng, (1, 20), (100, 200), (1, 40))
+    small, middling, short = (
+        ((1, 20), (100, 200), (1, 40)),
+        ((48, 99), *[(64, 330)] * 2),
+        ((1, 4), *[(200, 1300)] * 2),
+    )
+    rows, inputs, outputs = sizes(rng, *one_of(rng, small, middling, short))
     dtype = one_of(rng, np.float32, jnp.bfloat16)
     weight = (floats(rng, inputs, outputs) / 12).astype(dtype)
     transposed, x = one_of(rng, False, True), floats(rng, one_of(rng, 1, rows), inputs, dtype=dtype)
@@ -111,7 +124,10 @@ def take_rows(rng):
 
 
 def unroll(rng):
-    cell, (time, batch, hidden) = one_of(rng, *CELLS.values()), sizes(rng, (1, 6), (1, 4), (1, 9))
+    cell, (time, batch, hidden) = (
+        one_of(rng, *CELLS.values()),
+        sizes(rng, (1, 6), (1, 9), one_of(rng, (1, 9), (9, 40))),
+    )
     width = cell.gates * hidden
     return Direction(cell, one_of(rng, False, True)), (
         floats(rng, time, batch, width),

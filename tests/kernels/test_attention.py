@@ -35,7 +35,7 @@ def reference(q, k, v, bias=0, mask=True, causal=False, scale=None, window=None,
 
 
 def operands(queries, keys):
-    return normal(0, (2, queries, 4, 3), (2, keys, 2, 3), (2, keys, 2, 5))
+    return normal(0, (2, queries, 4, 8), (2, keys, 2, 8), (2, keys, 2, 5))
 
 
 def random_mask(*shape):
@@ -125,16 +125,21 @@ def test_under_transforms(measure):
 
 
 @pytest.mark.parametrize(
-    ("portable", "queries", "rate"), [(True, 4, 0), (False, 40, 0), (False, 270, 0.2)]
+    ("form", "queries", "rate"),
+    [("portable", 4, 0), ("tiles", 40, 0), ("tiles", 270, 0.2), ("native", 100, 0.2)],
 )
-def test_nothing_is_read_from_what_is_hidden(portable, queries, rate):
+def test_nothing_is_read_from_what_is_hidden(form, queries, rate):
     keys = queries + 2
     mask = np.ones((queries, keys), bool)
     mask[:, 1] = mask[2] = False
     options = {"mask": mask, "causal": "start", "dropout": rate, "key": KEY}
-    attend = bare(lambda q, k, v, bias: lj.attention(q, k, v, bias=bias, **options))
+    attend = bare(
+        lambda q, k, v, bias: lj.attention(
+            q, k, v, bias=None if form == "native" else bias, **options
+        )
+    )
     measure, bias = quickly(functools.partial(first_order, attend)), np.zeros(mask.shape, "f4")
-    with context.changed(portable=portable):
+    with context.changed(portable=form == "portable"):
         clean = measure(*operands(queries, keys), bias)
         for junk in (np.nan, np.inf, -3e38):
             q, k, v = operands(queries, keys)

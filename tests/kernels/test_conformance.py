@@ -38,7 +38,7 @@ every_entry = pytest.mark.parametrize(
 
 
 def supported_calls(name, entry):
-    if isinstance(entry, OpaqueEntry) and not entry.available():
+    if (isinstance(entry, OpaqueEntry) or "native" in entry.name) and not entry.available():
         pytest.skip(f"{entry.name} is not available here")
     for seed in range(100_000):
         options, arrays = getattr(samples, name)(

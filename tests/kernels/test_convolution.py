@@ -46,7 +46,7 @@ def scattered(x, w, stride=1, padding=0, output_padding=0, dilation=1):
         ((3, 6, 6, 6), (3, 2, 2, 9), {"groups": 3, "stride": (1, 2), "padding": 1}),
     ],
 )
-def test_conv2d_and_its_gradients(x, w, options):
+def test_conv2d_and_its_gradients(x, w, options, both_forms):
     ours, theirs = (functools.partial(f, **options) for f in (lj.conv2d, reference))
     assert_same(ours, theirs, normal(0, x, w))
 
@@ -71,8 +71,8 @@ def test_under_transforms(measure):
     assert_same(ours, theirs, (x, w / 6), measure)
 
 
-def test_a_nan_reaches_only_the_cells_that_the_kernel_spreads_it_to():
-    x, w = normal(3, (1, 4, 4, 2), (3, 3, 2, 1))
+def test_a_nan_reaches_only_the_cells_that_the_kernel_spreads_it_to(both_forms):
+    x, w = normal(3, (1, 4, 4, 2), (3, 3, 2, 8))
     x[0, 1, 1, 0] = np.nan
     expected = np.zeros((9, 9), bool)
     expected[2:5, 2:5] = True
@@ -80,7 +80,7 @@ def test_a_nan_reaches_only_the_cells_that_the_kernel_spreads_it_to():
 
 
 @pytest.mark.cpu
-def test_gradients_inside_a_loop_keep_the_layout_that_has_fast_code():
+def test_gradients_inside_a_loop_keep_the_layout_that_has_fast_code(jax_forms):
     def loss(w, x):
         return lj.conv2d(lj.conv2d(x, w, stride=2, padding=1), w, padding=1).square().sum().value
 

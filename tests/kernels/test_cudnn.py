@@ -42,7 +42,7 @@ def using(entry):
 
 
 @pytest.fixture(autouse=True)
-def fused(monkeypatch):
+def fused(monkeypatch, jax_forms):
     """The stand-in has cuDNN's demands, and masks as it does, by adding a large number."""
     call = jax.nn.dot_product_attention
 

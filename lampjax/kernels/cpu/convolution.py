@@ -5,7 +5,7 @@ third, linearly in each, so one primitive with three roles is its own derivative
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ from lampjax.kernels.cpu import correlation
 from lampjax.kernels.cpu.correlation import Geometry
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.native import convolution as native
+from lampjax.kernels.native import library
 from lampjax.kernels.reference.convolution import Sliding, span
 
 #: For each role that the primitive can compute, the roles of its operands.
@@ -31,25 +32,37 @@ _FORMS = {
 }
 
 
-def _convolve(sliding: Sliding, x: Array, w: Array) -> Array:
+def _convolve(sliding: Sliding, x: Array, w: Array, *, is_native: bool = False) -> Array:
     stride, pads, dilation, groups = sliding
     fitted = []
     for axis, (before, after) in enumerate(pads):
         room = before + x.shape[1 + axis] + after - span(w.shape[axis], dilation[axis])
         fitted.append((before, after - room % stride[axis]))
     geometry = Geometry(x.shape[1:3], w.shape[:2], stride, tuple(fitted), dilation, groups)
-    return _in_float32(x, w, "y", geometry)
+    return _in_float32(x, w, "y", geometry._replace(is_native=is_native))
 
 
-def _convolve_transposed(sliding: Sliding, x: Array, w: Array) -> Array:
+def _convolve_transposed(sliding: Sliding, x: Array, w: Array, *, is_native: bool = False) -> Array:
     stride, trims, dilation, _ = sliding
     spans = list(map(span, w.shape, dilation))
     image = tuple((x.shape[1 + i] - 1) * stride[i] + spans[i] - sum(trims[i]) for i in (0, 1))
-    return _in_float32(x, w.mT, "x", Geometry(image, w.shape[:2], stride, trims, dilation))
+    geometry = Geometry(image, w.shape[:2], stride, trims, dilation, is_native=is_native)
+    return _in_float32(x, w.mT, "x", geometry)
+
+
+def _native(name: str, form: Callable[..., Array]) -> Entry:
+    def supports(sliding: Sliding, x: Array, w: Array) -> bool:
+        return sliding.groups == 1 and max(x.dtype.itemsize, w.dtype.itemsize) <= 4
+
+    return Entry(
+        name, "cpu", functools.partial(form, is_native=True), None, supports, library.available
+    )
 
 
 CONVOLUTION = Entry("convolution in one layout", "cpu", _convolve)
 TRANSPOSED_CONVOLUTION = Entry("convolution by phases", "cpu", _convolve_transposed)
+NATIVE_CONVOLUTION = _native("native convolution", _convolve)
+NATIVE_TRANSPOSED_CONVOLUTION = _native("native transposed convolution", _convolve_transposed)
 
 
 def _in_float32(a: Array, b: Array, role: str, geometry: Geometry) -> Array:
@@ -57,25 +70,25 @@ def _in_float32(a: Array, b: Array, role: str, geometry: Geometry) -> Array:
     return _convolution_p.bind(widened(a), widened(b), role=role, geometry=geometry).astype(a.dtype)
 
 
-def _in_jax(a: Array, b: Array, *, role: str, geometry: Geometry) -> Array:
+def _compute(a: Array, b: Array, *, role: str, geometry: Geometry) -> Array:
+    shape = _result_type(jax.typeof(a), b, role=role, geometry=geometry).shape
+    if 0 in (a.size, b.size):  # Under a vmap over nothing.
+        return jnp.zeros(shape, a.dtype)
+    if geometry.is_native and native.takes(role, geometry, shape):
+        return native.compute(role, geometry, a, b, shape)
     return _FORMS[role](a, b, geometry)
 
 
-def _fastest(a: Array, b: Array, *, role: str, geometry: Geometry) -> Array:
-    shape = _result_type(jax.typeof(a), b, role=role, geometry=geometry).shape
-    if native.takes(role, geometry, a, shape):
-        return native.compute(role, geometry, a, b, shape)
-    return _in_jax(a, b, role=role, geometry=geometry)
-
-
-def _lower(ctx: Any, *operands: Any, **params: Any) -> Any:
-    """An exported program must run without lampjax's library."""
-    form = _in_jax if ctx.module_context.lowering_parameters.for_export else _fastest
-    return mlir.lower_fun(form, multiple_results=False)(ctx, *operands, **params)
+def _lower(ctx: Any, *operands: Any, role: str, geometry: Geometry) -> Any:
+    if ctx.module_context.lowering_parameters.for_export:  # It must run without our library.
+        geometry = geometry._replace(is_native=False)
+    return mlir.lower_fun(_compute, multiple_results=False)(
+        ctx, *operands, role=role, geometry=geometry
+    )
 
 
 def _result_type(a: Any, b: Any, *, role: str, geometry: Geometry) -> Any:
-    image, kernel, stride, pads, dilation, groups, _ = geometry
+    image, kernel, stride, pads, dilation, groups, *_ = geometry
     shape: tuple[int, ...]
     if role == "y":
         room = [image[i] + sum(pads[i]) - span(kernel[i], dilation[i]) for i in (0, 1)]
@@ -117,7 +130,7 @@ def _batch(
 
 
 _convolution_p = core.Primitive("lampjax_convolution")
-_convolution_p.def_impl(jax.jit(_fastest, static_argnames=("role", "geometry")))
+_convolution_p.def_impl(jax.jit(_compute, static_argnames=("role", "geometry")))
 _convolution_p.def_abstract_eval(_result_type)
 mlir.register_lowering(_convolution_p, _lower)
 ad.defjvp(

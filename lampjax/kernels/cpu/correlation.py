@@ -33,11 +33,13 @@ class Geometry(NamedTuple):
     groups: int = 1
     #: The batch may be split over devices, so it has to remain an axis of its own.
     sharded: bool = False
+    #: Whether the native kernels may compute it.
+    is_native: bool = False
 
 
 def output(x: Array, w: Array, geometry: Geometry) -> Array:
     """The convolution of x with w."""
-    _, _, stride, pads, dilation, groups, sharded = geometry
+    _, _, stride, pads, dilation, groups, sharded, _ = geometry
     if groups == x.shape[3] == w.shape[3] and math.prod(w.shape[:2]) <= _MOST_TAPS:
         cells = taps(padded(x, pads), w.shape[:2], stride, dilation)
         terms = [
@@ -102,7 +104,7 @@ def _convolve(
 
 def kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
     """The gradient of w, where g is the output's."""
-    _, kernel, stride, pads, dilation, groups, _ = geometry
+    _, kernel, stride, pads, dilation, groups, *_ = geometry
     n, height, width, channels = x.shape
     area, outputs = math.prod(kernel), g.shape[3]
     if groups == channels == outputs and area <= _MOST_TAPS:
@@ -130,7 +132,7 @@ def input_gradient(g: Array, w: Array, geometry: Geometry) -> Array:
     With a stride s, the cells of x fall into s phases, each reached by every s-th cell of the
     kernel. Convolving phase by phase saves multiplying by the zeros of a spread-out g.
     """
-    image, kernel, stride, pads, dilation, groups, _ = geometry
+    image, kernel, stride, pads, dilation, groups, *_ = geometry
     n, channels = len(g), w.shape[2] * groups
     if max(stride) > 1 and max(dilation) > 1:
         g = lax.pad(g, g.dtype.type(0), [(0, 0, s - 1) for s in (1, *stride, 1)])

@@ -19,6 +19,8 @@ def _supports(options: Options, x: Operands) -> bool:
         and x.bias is None
         and (x.mask is None or x.mask.shape[3] == keys)
         and queries >= 8
+        and 8 <= x.q.shape[3] <= 128
+        and x.v.shape[3] <= 128
         and batch * heads * queries * keys >= 2**12
     )
 
@@ -30,7 +32,13 @@ def _by_time(x: Array) -> Array:
 
 def _arguments(options: Options, x: Operands) -> tuple[list[Any], list[int]]:
     place = jnp.asarray(first_place(options, x), jnp.int32)
-    operands = [*map(_by_time, x[:3]), x.mask, *(x.dropout or [None] * 3), np.float32(options.scale), place]
+    operands = [
+        *map(_by_time, x[:3]),
+        x.mask,
+        *(x.dropout or [None] * 3),
+        np.float32(options.scale),
+        place,
+    ]
     return operands, [options.causal, options.window or 0, may_hide_nan(options, x)]
 
 

@@ -1,6 +1,6 @@
 """Compiles the kernels. Installing runs this, so it imports nothing else of lampjax.
 
-After changing the source, run it again: `python lampjax/kernels/native/build.py`.
+After changing the source, `pip install ziglang` and run `python lampjax/kernels/native/build.py`.
 """
 
 import concurrent.futures
@@ -30,13 +30,13 @@ _SYSTEMS = {"linux": "linux-gnu.2.27", "darwin": "macos"}
 
 def path_of(library: str) -> Path:
     """It has a digest of the source, so that a library from other source is never loaded."""
-    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(SOURCE.iterdir())))
+    files = sorted(file for file in SOURCE.iterdir() if file.suffix in (".h", ".cc"))
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, files)))
     return BUILT / f"{library}-{digest.hexdigest()[:12]}.so"
 
 
-def compiler(machine: str = MACHINE) -> list[str]:
-    target = f"{machine}-{_SYSTEMS[sys.platform]}"
-    return [sys.executable, "-m", "ziglang", "cc", "-target", target, "-g"]
+def compiler(target: str) -> list[str]:
+    return [sys.executable, "-m", "ziglang", "cc", "-target", target, "-s"]
 
 
 def build() -> bool:
@@ -45,7 +45,8 @@ def build() -> bool:
     def compile_one(library: str) -> None:
         source = SOURCE / ("processor.cc" if library == "processor" else "kernels.cc")
         options = [*FLAGS, *LIBRARIES[MACHINE][library], "-shared", "-o", str(path_of(library))]
-        done = subprocess.run([*compiler(), *options, str(source)], capture_output=True, text=True)
+        command = [*compiler(f"{MACHINE}-{_SYSTEMS[sys.platform]}"), *options, str(source)]
+        done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise OSError(done.stderr.strip())
 

@@ -1,6 +1,7 @@
 """A convolution and its two gradients. The kernels get the geometry as tables."""
 
-import jax.numpy as jnp
+import math
+
 import numpy as np
 import numpy.typing as npt
 from jax import Array
@@ -12,10 +13,12 @@ from lampjax.kernels.reference.taps import padded
 Table = npt.NDArray[np.int32]
 
 
-def takes(role: str, geometry: Geometry, a: Array, result: tuple[int, ...]) -> bool:
+def takes(role: str, geometry: Geometry, result: tuple[int, ...]) -> bool:
     """Whether `compute` is the faster way to that result."""
-    plain = geometry.groups == 1 and not geometry.sharded and a.dtype == jnp.float32
-    return plain and result[3] >= 8 and library.available()
+    if geometry.sharded or result[3] < 8:
+        return False
+    # Otherwise XLA has one plain product to compute.
+    return {"y": geometry.kernel != (1, 1), "x": True, "w": math.prod(result[:3]) > 9}[role]
 
 
 def compute(role: str, geometry: Geometry, a: Array, b: Array, result: tuple[int, ...]) -> Array:
@@ -38,7 +41,7 @@ def compute(role: str, geometry: Geometry, a: Array, b: Array, result: tuple[int
 
 
 def _read_by(geometry: Geometry, axis: int, cells: int) -> Table:
-    """(cells, taps): along one axis, the cell of x that each tap reads for each cell of y, or -1."""
+    """(cells, taps): on one axis, the cell of x that each tap reads for each cell of y, or -1."""
     taps = np.arange(geometry.kernel[axis]) * geometry.dilation[axis] - geometry.pads[axis][0]
     places = np.arange(cells)[:, None] * geometry.stride[axis] + taps
     return np.where((places >= 0) & (places < geometry.image[axis]), places, -1).astype(np.int32)

@@ -14,8 +14,8 @@ from jax import Array
 from lampjax.core.shapes import Shape
 from lampjax.kernels.native import build
 
-_KERNELS = (
-    *("attend", "attend_backward", "convolve", "convolve_backward", "product"),
+KERNELS = (
+    *("attend", "attend_backward", "convolve", "convolve_backward", "product", "short_product"),
     *("normalize", "normalize_backward", "unroll", "unroll_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
@@ -42,34 +42,53 @@ def available() -> bool:
 
 
 def _load() -> Status:
+    chosen = _chosen()
+    if chosen.instructions is None:
+        return chosen
+    library = ctypes.CDLL(build.path_of(chosen.instructions))
+    # With the backend running, a handler that XLA refuses raises here, and not when JAX starts.
+    device = jax.local_devices(backend="cpu")[0]
+    for name in (f"lampjax_{kernel}" for kernel in KERNELS):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]))
+    x = jax.device_put(np.arange(6, dtype=np.float32).reshape(3, 2), device)
+    if call("product", [x, x], [(2, 2)], [True, False])[0].tolist() != [[20, 26], [26, 35]]:
+        return Status(None, "they gave a wrong result on this machine")
+    return chosen
+
+
+def _chosen() -> Status:
     asked = os.environ.get(_SETTING)
     if asked == "none":
         return Status(None, f"{_SETTING} is none")
     if build.FAILURE.exists():
         return Status(None, f"they could not be built: {build.FAILURE.read_text(encoding='utf-8')}")
-    first, *levels = build.LIBRARIES[build.MACHINE]
-    if not build.path_of(first).exists():
-        return Status(None, "they are not built from this source. Install lampjax again")
-    able = levels[: ctypes.CDLL(build.path_of(first)).lampjax_level()] if levels else [first]
-    if not able:
+    built = [
+        name for name in build.LIBRARIES.get(build.MACHINE, ()) if build.path_of(name).exists()
+    ]
+    if not built:
+        return Status(None, "they have not been built from this source; install lampjax again")
+    if built[0] == "processor":
+        built = built[1 : 1 + ctypes.CDLL(build.path_of("processor")).lampjax_level()]
+    if asked in built:
+        return Status(asked, f"{_SETTING} asks for it")
+    if asked:
+        return Status(None, f"{_SETTING} is {asked}, and this machine has {[*built, 'none']}")
+    if built == ["neon"]:
+        return Status(None, f"their speed on ARM is unmeasured; to try them, set {_SETTING}=neon")
+    if not built:
         return Status(None, "this processor has no AVX2")
-    if asked and asked not in able:
-        return Status(None, f"{_SETTING} is {asked}, which is not among {[*able, 'none']}")
-    library = ctypes.CDLL(build.path_of(asked or able[-1]))
-    # With the backend running, a handler that XLA refuses raises here, and not when JAX starts.
-    device = jax.local_devices(backend="cpu")[0]
-    for name in _KERNELS:
-        jax.ffi.register_ffi_target(f"lampjax_{name}", jax.ffi.pycapsule(library[f"lampjax_{name}"]))
-    x = jax.device_put(np.arange(6, dtype=np.float32).reshape(3, 2), device)
-    if call("product", [x, x], [(2, 2)], [True, False])[0].tolist() != [[20, 26], [26, 35]]:
-        return Status(None, "they gave a wrong result on this machine")
-    return Status(asked or able[-1], f"{_SETTING} asks for it" if asked else "the best that this processor has")
+    return Status(built[-1], "it is the best that this processor has")
 
 
 def call(
-    name: str, operands: Sequence[Any], results: Sequence[Shape | None], settings: Sequence[int] = ()
+    name: str,
+    operands: Sequence[Any],
+    results: Sequence[Shape | None],
+    settings: Sequence[int] = (),
 ) -> Sequence[Array]:
     """A kernel's results, in float32. It sees an empty array in the place of each None."""
     types = [jax.ShapeDtypeStruct((0,) if x is None else x, np.float32) for x in results]
     arrays = [np.zeros(0, np.float32) if x is None else x for x in operands]
-    return jax.ffi.ffi_call(f"lampjax_{name}", types)(*arrays, settings=np.array([*settings, 0], np.int64))
+    return jax.ffi.ffi_call(f"lampjax_{name}", types)(
+        *arrays, settings=np.array([*settings, 0], np.int64)
+    )

@@ -15,7 +15,7 @@ def _supports(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> b
     return (
         norm.axes == (x.ndim - 1,)
         and x.size >= 2**14
-        and x.shape[-1] >= 32
+        and (x.shape[-1] >= 128 or x.shape[-1] % 32 == 0)  # The end of a row is slow.
         and all(a.shape == x.shape[-1:] for a in jax.tree.leaves((gain, bias)))
         and all(a.dtype == jnp.float32 for a in jax.tree.leaves((x, gain, bias)))
         and mesh_of((x, gain, bias)) is None
@@ -40,7 +40,11 @@ def _backward(
     rows, factor = _operands(x, gain)
     operands, shapes = [rows, factor, saved, g.reshape(rows.shape)], [rows.shape, (2, len(factor))]
     of_x, pair = library.call("normalize_backward", operands, shapes, [norm.centres])
-    return of_x.reshape(x.shape), None if gain is None else pair[0], None if bias is None else pair[1]
+    return (
+        of_x.reshape(x.shape),
+        None if gain is None else pair[0],
+        None if bias is None else pair[1],
+    )
 
 
 NATIVE_NORM = OpaqueEntry("native norm", "cpu", _forward, _backward, _supports, library.available)

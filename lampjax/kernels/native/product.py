@@ -1,30 +1,38 @@
-"""A layer's product with its weight."""
+"""A layer's product with its weight, where XLA's own is not the fastest."""
 
 import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
+from lampjax.kernels.cpu.products import inner_over_rows
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 
+#: As in source/product.h.
+_FEW_ROWS = 4
+
 
 def multiply(a: Array, b: Array, turn_a: bool = False, turn_b: bool = False) -> Array:
-    """a @ b in float32, with either transposed first. b may be in bfloat16."""
+    """a @ b, with either transposed first."""
     shape = (a.shape[turn_a], b.shape[not turn_b])
-    return library.call("product", [widened(a), b], [shape], [turn_a, turn_b])[0]
+    return library.call("product", [a, b], [shape], [turn_a, turn_b])[0]
 
 
-def _supports(transposed: bool, rows: Array, weight: Array) -> bool:
-    if rows.dtype != weight.dtype or mesh_of((rows, weight)) is not None:
-        return False
-    if weight.dtype == jnp.bfloat16:
-        return len(rows) <= 16 and weight.size >= 2**14
-    return weight.dtype == jnp.float32 and len(rows) * weight.size >= 2**20 and "P" in __import__("os").environ
+def _is_middling(transposed: bool, rows: Array, weight: Array) -> bool:
+    """XLA's product is as fast once it runs, but slower to start and to share among threads."""
+    return (
+        rows.dtype == weight.dtype == jnp.float32
+        and 48 <= len(rows) <= 512
+        and 2**21 <= len(rows) * weight.size <= 2**25
+        and weight.size <= 2**18
+        and min(weight.shape) >= 64
+        and mesh_of((rows, weight)) is None
+    )
 
 
 def _forward(transposed: bool, rows: Array, weight: Array) -> tuple[Array, None]:
-    return multiply(rows, weight, turn_b=transposed).astype(rows.dtype), None
+    return multiply(rows, weight, turn_b=transposed), None
 
 
 def _backward(
@@ -32,9 +40,44 @@ def _backward(
 ) -> tuple[Array, Array]:
     rows, weight = arrays
     of_weight = multiply(*((g, rows) if transposed else (rows, g)), turn_a=True)
-    return _forward(not transposed, g, weight)[0], of_weight.astype(weight.dtype)
+    return multiply(g, weight, turn_b=not transposed), of_weight
 
 
-NATIVE_PRODUCT = OpaqueEntry(
-    "native product", "cpu", _forward, _backward, _supports, library.available
+def _is_short(transposed: bool, rows: Array, weight: Array) -> bool:
+    """As in decoding. XLA is slow to read a weight that is in bfloat16, or large and transposed."""
+    least = {"bfloat16": 2**16, "float32": 2**20 if transposed else None}.get(weight.dtype.name)
+    return (
+        rows.dtype == weight.dtype
+        and len(rows) <= _FEW_ROWS
+        and least is not None
+        and weight.size >= least
+        and min(weight.shape) >= 64
+        and mesh_of((rows, weight)) is None
+    )
+
+
+def _short_forward(transposed: bool, rows: Array, weight: Array) -> tuple[Array, None]:
+    shape = (len(rows), weight.shape[not transposed])
+    (y,) = library.call("short_product", [widened(rows), weight], [shape], [transposed])
+    return y.astype(rows.dtype), None
+
+
+def _short_backward(
+    transposed: bool, arrays: tuple[Array, Array], saved: None, g: Array
+) -> tuple[Array, Array]:
+    rows, weight = arrays
+    of_weight = inner_over_rows(*((g, rows) if transposed else (rows, g)), jnp.float32)
+    return _short_forward(not transposed, g, weight)[0], of_weight.astype(weight.dtype)
+
+
+MIDDLING_PRODUCT = OpaqueEntry(
+    "native product", "cpu", _forward, _backward, _is_middling, library.available
+)
+SHORT_PRODUCT = OpaqueEntry(
+    "native product of few rows",
+    "cpu",
+    _short_forward,
+    _short_backward,
+    _is_short,
+    library.available,
 )

@@ -22,6 +22,8 @@ def _supports(
     floats = jax.tree.leaves((projected, start, weight, biases))
     return (
         direction.cell in (CELLS["lstm"], CELLS["gru"])
+        # The weight must stay in one core's cache, and serve several rows unless it is small.
+        and len(weight) <= (256 if projected.shape[1] > 1 else 128)
         and all(x.dtype == jnp.float32 for x in floats)
         and mesh_of(floats) is None
     )

@@ -8,14 +8,6 @@ namespace normalizing {
 // How many jobs share the rows.
 inline Int shares(Array x) { return clamp(x[0] * x[1] >> 15, 1, min(x[0], 64)); }
 
-// Calls use(j, count) for each vector of a row.
-template <class Use>
-INLINE void along(Int width, Use use) {
-  Int j = 0;
-  for (; j + LANES <= width; j += LANES) use(j, LANES);
-  if (j < width) use(j, width - j);
-}
-
 // A row about its mean. That is kept in two parts, so that an offset costs no accuracy.
 struct Row {
   const float* x;
@@ -41,12 +33,12 @@ KERNEL(normalize) {
     for (Int i = rows * job / jobs; i < rows * (job + 1) / jobs; i++) {
       Row row{inputs + i * width, centres ? inputs[i * width] : 0, 0};
       Vec total = {}, squares = {};
-      if (centres) along(width, [&](Int j, Int count) { total += row.centred(j, count); });
+      if (centres) along(width, [&](Int j, Int count) INLINED { total += row.centred(j, count); });
       row.mean = sum(total) / width;
-      along(width, [&](Int j, Int count) { squares += row.centred(j, count) * row.centred(j, count); });
+      along(width, [&](Int j, Int count) INLINED { squares += row.centred(j, count) * row.centred(j, count); });
       const float spread = sum(squares) / width + eps;
       const float scale = 1 / __builtin_sqrtf(spread) + spread * 0;  // NaN if the squares overflowed.
-      along(width, [&](Int j, Int count) {
+      along(width, [&](Int j, Int count) INLINED {
         const Vec y = row.centred(j, count) * scale * load(gain + j, count);
         store(outputs + i * width + j, y + load(bias + j, count), count);
       });
@@ -71,7 +63,7 @@ KERNEL(normalize_backward) {
       const Row row{inputs + i * width, saved[3 * i], saved[3 * i + 1]};
       const float scale = saved[3 * i + 2], *g = given + i * width;
       Vec total = {}, aligned = {};
-      along(width, [&](Int j, Int count) {
+      along(width, [&](Int j, Int count) INLINED {
         const Vec plain = load(g + j, count), weighted = plain * row.centred(j, count) * scale;
         total += plain * load(gain + j, count);
         aligned += weighted * load(gain + j, count);
@@ -79,7 +71,7 @@ KERNEL(normalize_backward) {
         store(of_bias + j, load(of_bias + j, count) + plain, count);
       });
       const float shift = centres ? sum(total) / width : 0, tilt = sum(aligned) / width * scale;
-      along(width, [&](Int j, Int count) {
+      along(width, [&](Int j, Int count) INLINED {
         const Vec slope = load(g + j, count) * load(gain + j, count);
         store(of_x + i * width + j, (slope - shift - row.centred(j, count) * tilt) * scale, count);
       });

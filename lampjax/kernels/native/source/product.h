@@ -1,4 +1,4 @@
-// Matrix products. The right factor is read as it is stored: transposed or not, in either dtype.
+// Matrix products, whose factors are read as they are stored.
 #pragma once
 
 #include "call.h"
@@ -9,8 +9,7 @@ namespace products {
 constexpr Int DEPTH = 160, MOST_ROWS = 384, MOST_PANELS = 512 / PANEL, FEW_ROWS = 4;
 
 // A job is a block of the result, so how it is cut changes no sum.
-template <class T>
-void in_blocks(Call& call, Matrix<> left, Matrix<const T> right, Matrix<float> result, Int rows,
+inline void in_blocks(Call& call, Matrix<> left, Matrix<> right, Matrix<float> result, Int rows,
                Int depth, Int columns) {
   const Int threads = call.threads(1.0 * rows * depth * columns), panels = parts(columns, PANEL);
   Int down = parts(rows, MOST_ROWS), across = parts(panels, MOST_PANELS);
@@ -43,79 +42,85 @@ void in_blocks(Call& call, Matrix<> left, Matrix<const T> right, Matrix<float> r
   });
 }
 
-// With few rows, the time goes to reading the right factor, so each job reads one stretch of it.
-constexpr Int STRETCH = 1 << 16, AHEAD = 2048;
+// With few rows, the time goes to reading the right factor. So a job reads one stretch of it from
+// end to end, and asks for what lies some bytes ahead.
+constexpr Int STRETCH = 1 << 16, AHEAD = 4096;
 
+INLINE void prefetch(const void* x, Int bytes) { __builtin_prefetch((const void*)(uintptr_t(x) + bytes)); }
+
+// The right factor is (columns, depth).
 template <int R, class T>
 void by_dots(Call& call, const float* left, const T* right, float* result, Int depth, Int columns) {
   const Int width = max(STRETCH / depth, 1);
-  call.each(parts(columns, width), call.threads(8.0 * depth * columns), 0, [&](Int job, Scratch) {
+  call.each(parts(columns, width), call.threads(8.0 * depth * columns), 0, [=](Int job, Scratch) {
     for (Int j = job * width; j < min((job + 1) * width, columns); j++) {
       Vec sums[R] = {};
-      for (Int k = 0; k < depth; k += LANES) {
-        __builtin_prefetch((const void*)((uintptr_t)(right + j * depth + k) + 2 * AHEAD));
-        const Vec x = load(right + j * depth + k, depth - k);
-        UNROLLED for (int i = 0; i < R; i++) sums[i] += load(left + i * depth + k, depth - k) * x;
-      }
+      along(depth, [&](Int k, Int count) INLINED {
+        prefetch(right + j * depth + k, AHEAD);
+        const Vec x = load(right + j * depth + k, count);
+        UNROLLED for (int i = 0; i < R; i++) sums[i] += load(left + i * depth + k, count) * x;
+      });
       UNROLLED for (int i = 0; i < R; i++) result[i * columns + j] = sum(sums[i]);
     }
   });
 }
 
+// Adds to `total` what K rows of the right factor give.
+template <int R, int K, class T>
+INLINE void add_rows(Matrix<> left, const T* right, float* total, Int columns) {
+  Vec x[R][K];
+  UNROLLED for (int i = 0; i < R * K; i++) x[i / K][i % K] = splat(*left.at(i / K, i % K));
+  along(columns, [&](Int j, Int count) INLINED {
+    Vec sums[R];
+    UNROLLED for (int i = 0; i < R; i++) sums[i] = load(total + i * columns + j, count);
+    UNROLLED for (int k = 0; k < K; k++) {
+      prefetch(right + K * j + k * LANES, K * columns * sizeof(T) + AHEAD);
+      const Vec row = load(right + k * columns + j, count);
+      UNROLLED for (int i = 0; i < R; i++) sums[i] += x[i][k] * row;
+    }
+    UNROLLED for (int i = 0; i < R; i++) store(total + i * columns + j, sums[i], count);
+  });
+}
+
+// The right factor is (depth, columns).
 template <int R, class T>
 void by_rows(Call& call, const float* left, const T* right, float* result, Int depth, Int columns) {
-  constexpr Int AT_ONCE = 4;
-  const Int height = parts(max(STRETCH / columns, parts(depth, 64)) + 1, AT_ONCE) * AT_ONCE;
+  const Int height = 4 * max(parts(STRETCH, 4 * columns), parts(depth, 4 * 64));
   const Sums sums(call, result, R * columns, parts(depth, height));
   call.each(sums.shares, call.threads(8.0 * depth * columns), 0, [&](Int job, Scratch) {
-    float* share = sums.share(job);
-    memset(share, 0, 4 * R * columns);
-    const auto add = [&]<int K>(Int k) {
-      Vec x[R][K];
-      UNROLLED for (int i = 0; i < R * K; i++) x[i / K][i % K] = splat(left[i / K * depth + k + i % K]);
-      for (Int j = 0; j < columns; j += LANES) {
-        Vec rows[K];
-        UNROLLED for (int n = 0; n < K; n++) {
-          __builtin_prefetch((const void*)((uintptr_t)(right + (k + n) * columns + j) + K * columns * sizeof(T)));
-          rows[n] = load(right + (k + n) * columns + j, columns - j);
-        }
-        UNROLLED for (int i = 0; i < R; i++) {
-          Vec total = load(share + i * columns + j, columns - j);
-          UNROLLED for (int n = 0; n < K; n++) total += x[i][n] * rows[n];
-          store(share + i * columns + j, total, columns - j);
-        }
-      }
-    };
+    float* total = sums.share(job);
+    memset(total, 0, 4 * R * columns);
     Int k = job * height;
     const Int end = min(k + height, depth);
-    for (; k + AT_ONCE <= end; k += AT_ONCE) add.template operator()<AT_ONCE>(k);
-    for (; k < end; k++) add.template operator()<1>(k);
+    for (; k + 4 <= end; k += 4) add_rows<R, 4>({left + k, depth}, right + k * columns, total, columns);
+    for (; k < end; k++) add_rows<R, 1>({left + k, depth}, right + k * columns, total, columns);
   });
   sums.finish(call);
 }
 
 template <class T, int R = FEW_ROWS>
-void compute(Call& call) {
-  const Array a = call.operand(0), b = call.operand(1), result = call.result(0);
-  const bool turns_left = call.setting(0), turns_right = call.setting(1);
-  const Int rows = result[0], depth = a[!turns_left], columns = result[1];
+void with_few_rows(Call& call) {
+  const Array left = call.operand(0), result = call.result(0);
   if constexpr (R > 1) {
-    if (rows < R) return compute<T, R - 1>(call);
+    if (left[0] < R) return with_few_rows<T, R - 1>(call);
   }
-  if (rows == R && !turns_left) {
-    const auto stream = turns_right ? by_dots<R, T> : by_rows<R, T>;
-    return stream(call, a.data(), b.data<T>(), result.data(), depth, columns);
-  }
-  const Matrix<> left{a.data(), a[1]};
-  const Matrix<const T> right{b.data<T>(), b[1]};
-  in_blocks(call, turns_left ? left.transposed() : left, turns_right ? right.transposed() : right,
-            {result.data(), columns}, rows, depth, columns);
+  const auto read = call.setting(0) ? by_dots<R, T> : by_rows<R, T>;
+  read(call, left.data(), call.operand(1).data<T>(), result.data(), left[1], result[1]);
 }
 
 }  // namespace products
 
 // (left, right; whether each is transposed) -> their product
 KERNEL(product) {
+  const Array a = call.operand(0), b = call.operand(1), result = call.result(0);
+  const Matrix<> left{a.data(), a[1]}, right{b.data(), b[1]};
+  products::in_blocks(call, call.setting(0) ? left.transposed() : left,
+                      call.setting(1) ? right.transposed() : right, {result.data(), result[1]},
+                      result[0], a[!call.setting(0)], result[1]);
+}
+
+// (left of up to FEW_ROWS, right in float32 or bfloat16; whether that is transposed) -> the product
+KERNEL(short_product) {
   const bool is_half = call.operand(1).buffer.dtype == xla::BFLOAT16;
-  is_half ? products::compute<BFloat16>(call) : products::compute<float>(call);
+  is_half ? products::with_few_rows<BFloat16>(call) : products::with_few_rows<float>(call);
 }

@@ -90,8 +90,7 @@ APART void multiply(Matrix<> left, const float* panel,
 }
 
 // Copies (depth, columns) of a matrix into a panel. One of the matrix's strides is 1.
-template <class T>
-void pack(Matrix<const T> from, Int depth, Int columns, float* panel) {
+APART void pack(Matrix<> from, Int depth, Int columns, float* panel) {
   if (from.across != 1) {
     return by_columns(from.data, from.across, columns, depth,
                       [&](Int k, Int j, Vec x) { store(panel + k * PANEL + j, x); });

@@ -90,6 +90,14 @@ INLINE void store(float* to, Vec x, Int count) {
   __builtin_expect(count >= LANES, 1) ? store(to, x) : store_some(to, x, count);
 }
 
+// Calls use(j, count) for each vector of a row.
+template <class Use>
+INLINE void along(Int width, Use use) {
+  Int j = 0;
+  for (; j + LANES <= width; j += LANES) use(j, LANES);
+  if (j < width) use(j, width - j);
+}
+
 INLINE Vec low_halves(Vec a, Vec b) { return __builtin_shufflevector(a, b, LOW_HALVES); }
 INLINE Vec high_halves(Vec a, Vec b) { return __builtin_shufflevector(a, b, HIGH_HALVES); }
 

@@ -1,0 +1,178 @@
+"""The conformance test on other builds of the native kernels: sanitised, and ARM's in an emulator.
+
+They take minutes to compile, so `.ci/native` runs them, and plain `pytest` does not. The sizes
+are ones that an entry would leave to JAX too, since only speed keeps the kernels from those.
+"""
+
+import math
+import os
+import subprocess
+import threading
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from lampjax import kernels
+from lampjax.kernels.native import build, convolution, library
+from lampjax.kernels.reference.attention import Operands, Options
+from lampjax.kernels.reference.cells import CELLS
+from lampjax.kernels.reference.convolution import Sliding
+from lampjax.kernels.reference.dropout import Draws
+from lampjax.kernels.reference.normalization import Norm
+from lampjax.kernels.reference.recurrence import Direction
+from tests.kernels.compare import first_order
+from tests.kernels.samples import floats, one_of, sizes
+from tests.kernels.test_conformance import CALLS, compare
+
+pytestmark = pytest.mark.skipif("LAMPJAX_TEST_BUILDS" not in os.environ, reason="see .ci/native")
+
+SANITIZED = ["g++", *build.FLAGS, "-O1", "-fno-sanitize-recover=all", "-Wno-psabi"]
+X86 = build.LIBRARIES["x86_64"]
+#: The compiler, and what runs its program.
+BUILDS = {
+    "avx512 addresses": ([*SANITIZED, *X86["avx512"], "-fsanitize=address,undefined"], []),
+    "avx2 addresses": ([*SANITIZED, *X86["avx2"], "-fsanitize=address,undefined"], []),
+    "avx2 threads": ([*SANITIZED, *X86["avx2"], "-fsanitize=thread"], ["setarch", "-R"]),
+    "neon": ([*build.compiler("aarch64-linux-musl"), *build.FLAGS], ["qemu-aarch64"]),
+}
+
+
+def message(name, threads, operands, results, settings):
+    def described(dtype, size, shape):
+        return np.array([dtype, size, len(shape), *shape], np.int64).tobytes()
+
+    head = [library.KERNELS.index(name), threads, len(settings), *settings, len(operands)]
+    given = (
+        described(16 * (x.dtype == jnp.bfloat16), x.nbytes, x.shape) + x.tobytes() for x in operands
+    )
+    wanted = (described(0, 4 * math.prod(shape), shape) for shape in results)
+    return b"".join([np.int64(head).tobytes(), *given, np.int64(len(results)).tobytes(), *wanted])
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def runner(request, tmp_path_factory):
+    compiler, prefix = BUILDS[request.param]
+    if "avx512" in request.param and library.status().instructions != "avx512":
+        pytest.skip("this processor has no AVX-512")
+    program, source = (
+        tmp_path_factory.mktemp("build") / "runner",
+        Path(__file__).with_name("runner.cc"),
+    )
+    names = "-DKERNELS=" + ",".join(f"lampjax_{name}" for name in library.KERNELS)
+    subprocess.run([*compiler, names, f"-I{build.SOURCE}", source, "-o", program], check=True)
+    with subprocess.Popen(
+        [*prefix, program],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TSAN_OPTIONS": "halt_on_error=1"},
+    ) as process:
+        yield process
+    assert process.returncode == 0
+
+
+@pytest.fixture(autouse=True)
+def _kernels_in_the_runner(runner, monkeypatch):
+    lock = threading.Lock()
+
+    def run(name, threads, operands, results, settings):
+        with lock:
+            runner.stdin.write(message(name, threads, operands, results, settings))
+            runner.stdin.flush()
+            return [runner.stdout.read(4 * math.prod(shape)) for shape in results]
+
+    def call(name, operands, results, settings=()):
+        shapes = [(0,) if shape is None else shape for shape in results]
+
+        def on_host(*given):
+            arrays = [np.zeros(0, "f4") if x is None else np.asarray(x) for x in given]
+            alone, shared = (run(name, n, arrays, shapes, settings) for n in (1, 7))
+            assert alone == shared, "the result depends on the number of threads"
+            return [np.frombuffer(x, "f4").reshape(s) for x, s in zip(alone, shapes, strict=True)]
+
+        return jax.pure_callback(
+            on_host, [jax.ShapeDtypeStruct(s, "f4") for s in shapes], *operands
+        )
+
+    monkeypatch.setattr(library, "call", call)
+    monkeypatch.setattr(convolution, "takes", lambda *_: True)
+
+
+def odd(rng, *largest):
+    """Sizes that are often 1, or next to a whole number of vectors."""
+    return [one_of(rng, 1, *sizes(rng, (2, min(n, 18)), (1, n), (n // 2, n))) for n in largest]
+
+
+def attend(rng):
+    batch, groups, shared, queries, keys, width, values = odd(rng, 2, 2, 3, 150, 700, 70, 70)
+    rows = batch, groups * shared, queries
+    mask = rng.random([*(one_of(rng, 1, n) for n in rows), keys]) < 0.7
+    words = rng.integers(2**32, size=(2, *rows, 1), dtype=np.uint32)
+    operands = Operands(
+        floats(rng, *rows, width),
+        *(floats(rng, batch, groups, keys, n) for n in (width, values)),
+        mask=one_of(rng, None, mask),
+        dropout=one_of(rng, None, Draws(*words, np.full((1, 1, 1, 1), 2**22, np.uint32))),
+        position=np.int32(one_of(rng, 0, 0, keys - queries, keys - queries, -(2**29), 2**30)),
+    )
+    window = one_of(rng, None, None, *odd(rng, 200), 2**30)
+    return Options(width**-0.5, one_of(rng, False, True), window), (operands,)
+
+
+def convolve(rng):
+    batch, height, width, reads, writes, tall, wide = odd(rng, 7, 14, 14, 150, 80, 4, 4)
+    pads, dilation = tuple(sizes(rng, (0, 4), (0, 4)) for _ in "hw"), sizes(rng, (1, 2), (1, 2))
+    x = floats(
+        rng, batch, height + (tall - 1) * dilation[0], width + (wide - 1) * dilation[1], reads
+    )
+    w = floats(rng, tall, wide, reads, writes) / np.float32(tall * wide * reads) ** 0.5
+    return Sliding(sizes(rng, (1, 3), (1, 3)), pads, dilation), (x, w)
+
+
+def normalize(rng):
+    rows, width = odd(rng, 900, 200)
+    width += 2  # With fewer, the gradient is all rounding.
+    norm = Norm((1,), 1e-5, one_of(rng, False, True))
+    return norm, (floats(rng, rows, width), floats(rng, width), floats(rng, width))
+
+
+def product(rng, rows=500, dtype=np.float32):
+    (rows, inputs, outputs), turned = odd(rng, rows, 700, 700), one_of(rng, False, True)
+    weight = (floats(rng, inputs, outputs) / inputs**0.5).astype(dtype)
+    return turned, (floats(rng, rows, inputs, dtype=dtype), weight.T if turned else weight)
+
+
+def short_product(rng):
+    return product(rng, 4, one_of(rng, np.float32, jnp.bfloat16))
+
+
+def unroll(rng):
+    cell, (time, batch, hidden) = CELLS[one_of(rng, "lstm", "gru")], odd(rng, 8, 120, 70)
+    width = cell.gates * hidden
+    return Direction(cell, one_of(rng, False, True)), (
+        floats(rng, time, batch, width),
+        tuple(floats(rng, batch, hidden) for _ in range(cell.states)),
+        floats(rng, hidden, width) / np.float32(hidden**0.5),
+        tuple(one_of(rng, None, floats(rng, width)) for _ in range(2)),
+        one_of(rng, None, rng.random((time, batch, 1)) < 0.7),
+    )
+
+
+CASES = {
+    "native attention": ("attend", attend),
+    "native convolution": ("convolve", convolve),
+    "native norm": ("normalize", normalize),
+    "native product": ("product", product),
+    "native product of few rows": ("product", short_product),
+    "native recurrence": ("unroll", unroll),
+}
+
+
+@pytest.mark.parametrize("call", range(CALLS))
+@pytest.mark.parametrize("title", CASES)
+def test_odd_sizes(title, call):
+    name, sample = CASES[title]
+    entry = next(x for x in getattr(kernels, name).entries if x.name == title)
+    compare(name, entry, *sample(np.random.default_rng(call)), first_order)

@@ -1,0 +1,205 @@
+"""The native kernels besides their numbers: loading, exports, NaNs and empty sizes."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import lampjax as lj
+from lampjax import nn
+from lampjax.core import context
+from lampjax.kernels.native import build, library
+from tests.kernels.compare import assert_close, first_order, normal, quickly
+
+pytestmark = pytest.mark.cpu
+needs_them = pytest.mark.skipif(
+    build.MACHINE != "x86_64" or os.environ.get("LAMPJAX_KERNELS") == "none",
+    reason="the native kernels are not in use",
+)
+
+
+def recurrent(kind):
+    layer = kind(8, 20, bidirectional=True)
+    params = layer.init(jax.random.key(0))
+    return lambda x: layer(params, x, lengths=4 - np.arange(len(x)) % 2)[0]
+
+
+#: By the kernel that it reaches, a function and the shapes of its arguments.
+CASES = {
+    "attend": lambda: (functools.partial(lj.attention, causal=True), [(2, 70, 2, 8)] * 3),
+    "convolve": lambda: (lj.conv2d, [(2, 6, 6, 16), (3, 3, 16, 8)]),
+    "normalize": lambda: (lj.layer_norm, [(130, 130), (130,)]),
+    "product": lambda: (lj.linear, [(64, 200), (200, 200)]),
+    "short_product": lambda: (
+        lambda x, w: lj.linear(x.astype("bfloat16"), w.astype("bfloat16")).astype("float32"),
+        [(2, 256), (256, 256)],
+    ),
+    "unroll": lambda: (recurrent(nn.LSTM), [(5, 4, 8)]),
+}
+every_kernel = pytest.mark.parametrize("name", CASES)
+
+
+def both_passes(name):
+    f, shapes = CASES[name]()
+    return functools.partial(first_order, lambda *args: f(*args).value), normal(0, *shapes)
+
+
+@needs_them
+@every_kernel
+def test_ops_reach_it_and_exports_do_not(name):
+    f, args = both_passes(name)
+    assert f"@lampjax_{name}(" in jax.jit(f).lower(*args).as_text()
+    assert "@lampjax_" not in jax.export.export(jax.jit(f))(*args).mlir_module()
+
+
+@every_kernel
+def test_a_nan_spreads_as_in_the_reference(name):
+    f, args = both_passes(name)
+    fast, plain = quickly(f), quickly(lambda *args: f(*args))
+    for i in range(len(args)):
+        spoiled = [x.copy() for x in args]
+        spoiled[i].flat[spoiled[i].size * 2 // 3] = np.nan
+        with context.changed(portable=True):
+            expected = plain(*spoiled)
+        assert np.isnan(expected[0]).any()
+        got = fast(*spoiled)
+        assert_close(got[0], expected[0], 0.1 if name == "short_product" else 1e-4)
+        # Within a gradient, the reference also makes NaNs from zeros of padding, and hides a few.
+        assert [np.isnan(x).any() for x in got[1]] == [np.isnan(x).any() for x in expected[1]]
+        assert not (np.isnan(got[1][0]) & ~np.isnan(expected[1][0])).any()
+
+
+@every_kernel
+def test_no_examples(name):
+    f, (x, *others) = both_passes(name)
+    others = [y[:0] if y.shape == x.shape else y for y in others]
+    assert not len(quickly(f)(x[:0], *others)[0])
+    mapped = jax.vmap(f, (0, *[None] * len(others)))
+    assert name == "attend" or not len(quickly(mapped)(x[None][:0], *others)[0])
+
+
+def test_gates_are_accurate_from_the_tiny_to_the_infinite():
+    layer = nn.GRU(1, 1, bias=False)
+    params = layer.init(jax.random.key(0))
+    params = params.set({"weight_ih_l0": [[1e-30, -1.0, 1.0]], "weight_hh_l0": [[0.0] * 3]})
+    sizes = np.append(np.logspace(-20, 1.9, 200), [1e30, np.inf])
+    x = np.append(sizes, -sizes).astype("f4")
+    with np.errstate(over="ignore"):
+        expected = np.tanh(x.astype(float)) / (1 + np.exp(-x.astype(float)))
+    got = layer(params, x[:, None, None])[0].numpy().ravel()
+    np.testing.assert_allclose(got[:202], expected[:202], rtol=1e-6)
+    np.testing.assert_allclose(got, expected, atol=3e-7)
+
+
+def test_a_busy_pool_changes_no_bit():
+    q, w = normal(0, (2, 600, 2, 16), (3, 3, 16, 16))
+
+    def loss(q, w):
+        return jnp.sin(lj.conv2d(lj.attention(q, q, q), w, padding="same").value).sum()
+
+    f = jax.jit(jax.grad(loss, (0, 1)))
+    first, *others = [f(*jax.device_put((q, w), device)) for device in jax.devices()[:2] * 6]
+    assert all(np.array_equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="it needs a compiler")
+def test_the_declarations_are_those_of_this_jaxlib():
+    pairs = {
+        "Frame, attributes": "CallFrame, attrs",
+        "Frame, results": "CallFrame, rets",
+        "Frame, context": "CallFrame, ctx",
+        "Buffers, items": "Args, args",
+        "Attributes, items": "Attrs, attrs",
+        "Buffer, shape": "Buffer, dims",
+        "Array, data": "Array, data",
+        "Extension, metadata": "Metadata_Extension, metadata",
+        "Metadata, traits": "Metadata, traits",
+        "NewError, code": "Error_Create_Args, errc",
+        "Schedule, data": "ThreadPool_Schedule_Args, data",
+        "CountThreads, count": "ThreadPool_NumThreads_Args, num_threads",
+        "Api, new_error": "Api, XLA_FFI_Error_Create",
+        "Api, drop_error": "Api, XLA_FFI_Error_Destroy",
+        "Api, schedule": "Api, XLA_FFI_ThreadPool_Schedule",
+        "Api, count_threads": "Api, XLA_FFI_ThreadPool_NumThreads",
+    }
+    lines = ['#include "xla.h"', '#include "xla/ffi/api/c_api.h"']
+    lines += [
+        f"static_assert(offsetof(xla::{a}) == offsetof(XLA_FFI_{b}));" for a, b in pairs.items()
+    ]
+    lines += ["static_assert(xla::BFLOAT16 == XLA_FFI_DataType_BF16);"]
+    command = ["c++", "-std=c++17", "-fsyntax-only", "-fpermissive", "-xc++", "-"]
+    folders = f"-I{build.SOURCE}", f"-isystem{jax.ffi.include_dir()}"
+    subprocess.run([*command, *folders], input="\n".join(lines), text=True, check=True)
+
+
+@needs_them
+def test_the_report_says_what_is_in_use():
+    report = lj.kernel_report()
+    assert report.native in ("avx2", "avx512"), report
+    assert f"kernels: {report.native}" in str(report) and "attend: native attention" in str(report)
+
+
+@pytest.fixture
+def reason(tmp_path, monkeypatch):
+    """Why no kernel would be in use, with the libraries in `tmp_path`."""
+    monkeypatch.delenv("LAMPJAX_KERNELS", raising=False)
+    monkeypatch.setattr(build, "BUILT", tmp_path)
+    monkeypatch.setattr(build, "FAILURE", tmp_path / "failure.txt")
+
+    def reason():
+        status = library.status.__wrapped__()
+        assert status.instructions is None
+        return status.reason
+
+    return reason
+
+
+@needs_them
+def test_each_failure_is_reported(reason, monkeypatch):
+    assert "install lampjax again" in reason()
+    build.path_of("processor").write_text("damaged")
+    assert "could not be loaded" in reason()
+    monkeypatch.setattr(build, "compiler", lambda _: [sys.executable, "-c", "exit('no compiler')"])
+    assert not build.build() and reason() == "they could not be built: no compiler"
+    monkeypatch.setattr(build, "MACHINE", "riscv64")
+    assert not build.build() and "not written for" in reason()
+
+
+@needs_them
+def test_a_handler_that_xla_refuses_leaves_jax_working(tmp_path):
+    if not shutil.which("c++"):
+        pytest.skip("it needs a compiler")
+    shutil.copytree(build.SOURCE, source := tmp_path / "source")
+    header = source / "call.h"
+    header.write_text(header.read_text().replace("nullptr}, 0, 3}", "nullptr}, 99, 0}"))
+    code = '#include "call.h"\n' + "".join(f"KERNEL({name}) {{}}\n" for name in library.KERNELS)
+    command = [
+        "c++",
+        *build.FLAGS,
+        "-O0",
+        "-w",
+        "-shared",
+        f"-I{source}",
+        "-o",
+        tmp_path / "new.so",
+        "-",
+    ]
+    subprocess.run(command, input=code, text=True, check=True)
+    program = f"""
+import lampjax as lj, numpy as np, pathlib
+from lampjax.kernels.native import build
+own = build.path_of
+build.path_of = lambda name: own(name) if name == "processor" else pathlib.Path("{tmp_path}/new.so")
+print(lj.kernel_report().reason[:24], lj.layer_norm(np.tile([0.0, 2], (256, 64)), eps=0)[0, 1])
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], text=True, cwd=Path(__file__).parents[2]
+    )
+    assert "could not be loaded" in output and "1." in output
