@@ -76,13 +76,14 @@ class Worker:
         A side that pays a cost for each run, as `fit` does to copy its state, gets up to five times
         as long, so that this is about a tenth of its time.
         """
-        once, steps = self.run(1)["seconds"], 2
-        while True:
+        once, steps, settled = self.run(1)["seconds"], 2, 0
+        while settled < 2:  # One long run may have met a new shape, and compiled.
             took = self.run(steps)["seconds"]
-            goal = min(max(seconds, 10 * (once - took / steps)), 5 * seconds)
+            each = (took - once) / max(steps - 1, 1)
+            goal = min(max(seconds, 10 * (once - each)), 5 * seconds)
             steps = math.ceil(steps * min(goal / took, 30))
-            if took >= 0.7 * goal:
-                return steps
+            settled = settled + 1 if took >= 0.7 * goal else 0
+        return steps
 
     def close(self):
         self.process.kill()

@@ -20,11 +20,13 @@ from lampjax.kernels.cpu.rows import BFLOAT16_ROWS, PREFETCHED_ROWS
 from lampjax.kernels.cuda.attention import CUDNN_ATTENTION
 from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
+from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
 from lampjax.kernels.native.normalization import NATIVE_NORM
 from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.reference import (
     attention,
+    batch_norm,
     convolution,
     cross_entropy,
     gating,
@@ -43,10 +45,12 @@ convolve_transposed = Kernel(
 cross_entropies = Kernel(cross_entropy.cross_entropies, AS_ROWS)
 gated = Kernel(gating.gated, RECOMPUTED_GATE)
 linear_cross_entropies = Kernel(cross_entropy.linear_cross_entropies, TILES_OF_CLASSES)
+moments = Kernel(batch_norm.moments, NATIVE_MOMENTS)
 normalize = Kernel(normalization.normalize, NATIVE_NORM)
 product = Kernel(
     products.product, SHORT_PRODUCT, MIDDLING_PRODUCT, BFLOAT16_PRODUCT, NARROW_PRODUCT
 )
+rescale = Kernel(batch_norm.rescale, NATIVE_RESCALING)
 take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)
 unroll = Kernel(recurrence.unroll, NATIVE_RECURRENCE, ONE_PRODUCT_A_STEP)
 window_max = Kernel(pooling.window_max, MASKED_MAXIMUM)

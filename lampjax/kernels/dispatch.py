@@ -23,7 +23,10 @@ class Kernel:
         self.entries = entries
 
     def __call__(self, options: Hashable, *arrays: Any) -> Any:
-        if not _suits_entries(arrays):
+        # A setting such as eps may be traced, and only the reference takes it then.
+        if not _suits_entries(arrays) or any(
+            isinstance(x, jax.Array) for x in jax.tree.leaves(options)
+        ):
             return self.reference(options, *arrays)
         run = functools.partial(self._by_platform, options)
         if any(mesh.explicit_axes for mesh in meshes_of(arrays)):

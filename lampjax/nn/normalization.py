@@ -19,7 +19,7 @@ from lampjax.nn.inputs import (
     with_one_batch_axis,
 )
 from lampjax.ops.arithmetic import where
-from lampjax.ops.batch_norm import batch_mean, batch_norm, batch_variance, running_average, unbiased
+from lampjax.ops.batch_norm import batch_moments, batch_norm, running_average, unbiased
 from lampjax.ops.normalization import group_norm, layer_norm, rms_norm
 from lampjax.params import Buffer, Module, Parameter, Params, init
 from lampjax.params.module import describe
@@ -207,8 +207,7 @@ class BatchNorm(_Norm):
                 f"{describe(self)} needs more than one value per feature to train but got shape "
                 f"{x.shape}. Use a larger batch, freeze its Buffers, or use LayerNorm."
             )
-        mean = batch_mean(x, real)
-        var = batch_variance(x, mean, real)
+        mean, var = batch_moments(x, real)
         spread = (var, count / (count - 1)) if real is None else (unbiased(var, real), 1.0)
         for buffer, value, scale in ((self.running_mean, mean, 1.0), (self.running_var, *spread)):
             params.update(

@@ -1,32 +1,18 @@
 """The ops behind `nn.BatchNorm`. Features are the last axis, and statistics are over the rest."""
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from lampjax import kernels
 from lampjax.core.bounds import poison
 from lampjax.core.convert import widened
 from lampjax.core.op import Floats, Mask, op
-from lampjax.kernels.reference.normalization import first
 from lampjax.ops.checks import require
 
 
 @op
-def batch_mean(x: Floats, mask: Mask | None) -> Array:
-    """A mask has x's rank, and marks the rows that count."""
-    if mask is None:
-        offset = widened(first(x, range(x.ndim - 1))).ravel()
-    else:  # The first row may be padding, far from the rest.
-        offset = jnp.where(mask, widened(lax.stop_gradient(x)), -jnp.inf).max(range(x.ndim - 1))
-    return offset + _mean(widened(x) - offset, mask)
-
-
-@op
-def batch_variance(x: Floats, mean: Floats, mask: Mask | None) -> Array:
-    return _mean(jnp.square(widened(x) - mean), mask)
-
-
-def _mean(x: Array, mask: Array | None) -> Array:
-    return x.mean(range(x.ndim - 1), where=mask)
+def batch_moments(x: Floats, mask: Mask | None) -> Array:
+    """The mean and the variance, as a pair. A mask has x's rank, and marks the rows that count."""
+    return kernels.moments(None, x) if mask is None else kernels.moments.reference(None, x, mask)
 
 
 @op(checks=True, name="batch_norm")
@@ -48,8 +34,4 @@ def running_average(old: Floats, new: Floats, momentum: float, scale: float) -> 
 def batch_norm(
     x: Floats, mean: Floats, var: Floats, weight: Floats | None, bias: Floats | None, eps: float
 ) -> Array:
-    scale = lax.rsqrt(widened(var) + eps)
-    if weight is None or bias is None:
-        return ((widened(x) - mean) * scale).astype(x.dtype)
-    y = (widened(x) - mean) * (scale * weight) + bias
-    return y.astype(weight.dtype if weight.dtype.itemsize < 4 else jnp.result_type(x, weight))
+    return kernels.rescale(eps, x, mean, var, weight, bias)

@@ -33,7 +33,7 @@ def layer_norm(
     array([-1.342, -0.447,  0.447,  1.342], dtype=float32)
     """
     _check(x, eps, gain, bias)
-    return _normalized(Norm(as_axes(axis, x.ndim), eps, centres=True), x, gain, bias)
+    return kernels.normalize(Norm(as_axes(axis, x.ndim), eps, centres=True), x, gain, bias)
 
 
 @op(widen=True)
@@ -44,13 +44,7 @@ def rms_norm(x: Floats, gain: Floats | None = None, *, axis: Axes = -1, eps: flo
     array([0.2, 1.4], dtype=float32)
     """
     _check(x, eps, gain)
-    return _normalized(Norm(as_axes(axis, x.ndim), eps, centres=False), x, gain, None)
-
-
-def _normalized(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> Array:
-    """An entry's options are static, so a traced eps goes to the reference."""
-    form = kernels.normalize.reference if isinstance(norm.eps, Array) else kernels.normalize
-    return form(norm, x, gain, bias)
+    return kernels.normalize(Norm(as_axes(axis, x.ndim), eps, centres=False), x, gain, None)
 
 
 @op(widen=True)

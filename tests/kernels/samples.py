@@ -98,6 +98,16 @@ def linear_cross_entropies(rng):
     )
 
 
+def moments(rng):
+    return None, (floats(rng, *sizes(rng, (1, 3), (200, 999), (8, 99))) + one_of(rng, 0, 100),)
+
+
+def rescale(rng):
+    x = floats(rng, *sizes(rng, (1, 3), (200, 999), (8, 99)))
+    mean, var, *affine = floats(rng, 4, x.shape[2])
+    return 1e-5, (x, mean, 0.5 + var**2, *one_of(rng, affine, (None, None)))
+
+
 def normalize(rng):
     *rows, width = sizes(rng, (1, 3), (50, 200), (30, 200))
     gain, bias = (one_of(rng, None, floats(rng, width)) for _ in range(2))

@@ -131,6 +131,15 @@ def convolve(rng):
     return Sliding(sizes(rng, (1, 3), (1, 3)), pads, dilation), (x, w)
 
 
+def moments(rng):
+    return None, (floats(rng, *odd(rng, 3, 2000, 150)),)
+
+
+def rescale(rng):
+    (x,) = moments(rng)[1]
+    return 1e-5, (x, *np.float32(0.5 + rng.random((4, x.shape[2]))))
+
+
 def normalize(rng):
     rows, width = odd(rng, 900, 200)
     width += 2  # With fewer, the gradient is all rounding.
@@ -163,6 +172,8 @@ def unroll(rng):
 CASES = {
     "native attention": ("attend", attend),
     "native convolution": ("convolve", convolve),
+    "native moments": ("moments", moments),
+    "native rescaling": ("rescale", rescale),
     "native norm": ("normalize", normalize),
     "native product": ("product", product),
     "native product of few rows": ("product", short_product),

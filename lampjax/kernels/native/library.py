@@ -16,7 +16,7 @@ from lampjax.kernels.native import build
 
 KERNELS = (
     *("attend", "attend_backward", "convolve", "convolve_backward", "product", "short_product"),
-    *("normalize", "normalize_backward", "unroll", "unroll_backward"),
+    *("column_sums", "normalize", "normalize_backward", "unroll", "unroll_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 

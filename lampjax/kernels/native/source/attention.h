@@ -9,7 +9,7 @@
 
 namespace attending {
 
-constexpr Int KEYS = 48;
+constexpr Int KEYS = 64;
 
 // Up to PANEL queries of one head.
 struct Queries {
@@ -259,7 +259,7 @@ KERNEL(attend) {
 KERNEL(attend_backward) {
   using namespace attending;
   const Attention a(call);
-  const Int wanted = clamp(max(parts(128, a.batch * a.groups), a.keys / 1024), 1, parts(a.keys, 512));
+  const Int wanted = clamp(parts(128, a.batch * a.groups), 1, parts(a.keys, 1024));
   const Int span = parts(parts(a.keys, wanted), KEYS) * KEYS, spans = parts(a.keys, span);
   const Int shared = a.heads / a.groups, copy = span * padded(a.width);
   const Int size = copy + (2 * a.width + a.value_width + 2 * KEYS + 1) * PANEL +

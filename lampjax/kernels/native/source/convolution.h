@@ -40,9 +40,11 @@ KERNEL(convolve) {
   const Int batch = result[0], height = result[1], width = result[2], outputs = result[3];
   const Int cells = batch * height * width, depth = source.depth, panels = parts(outputs, PANEL);
   const Int threads = call.threads(1.0 * cells * source.taps * depth * outputs);
-  const Int wanted = clamp(parts(8 * threads, panels), parts(cells, 2048), parts(cells, 192));
+  // Each job packs its weights, so it gets many cells unless threads would then be idle.
+  const Int wanted = max(clamp(parts(8 * threads, panels), parts(cells, 2048), parts(cells, 512)),
+                         min(parts(threads, panels), parts(cells, 48)));
   const Int length = parts(parts(cells, wanted), TILE_ROWS) * TILE_ROWS;
-  const Int slab = min(depth, padded(parts(depth, parts(source.taps * depth * PANEL, 48 << 10))));
+  const Int slab = min(depth, padded(parts(depth, parts(source.taps * depth, 1536))));
   const Int size = source.taps * slab * PANEL + padded(slab);
   float* const target = result.data();
   call.each(parts(cells, length) * panels, threads, size, [&](Int job, Scratch scratch) {

@@ -1,4 +1,4 @@
-// Layer norm and RMS norm of each row, by the formulas of reference/normalization.py.
+// Layer norm and RMS norm of each row, and the sums of batch norm, by the formulas of reference/normalization.py.
 #pragma once
 
 #include "call.h"
@@ -74,6 +74,36 @@ KERNEL(normalize_backward) {
       along(width, [&](Int j, Int count) INLINED {
         const Vec slope = load(g + j, count) * load(gain + j, count);
         store(of_x + i * width + j, (slope - shift - row.centred(j, count) * tilt) * scale, count);
+      });
+    }
+  });
+  sums.finish(call);
+}
+
+// (x, a centre for each column, weights like x or nothing) -> over the rows, the sums of w and of
+// w * (x - centre), as a pair. Without weights, w is x - centre.
+KERNEL(column_sums) {
+  using namespace normalizing;
+  constexpr Int AT_ONCE = 16;  // Adding in stages also keeps the rounding small.
+  const Array x = call.operand(0);
+  const Int rows = x[0], width = x[1], jobs = clamp(rows * width >> 16, 1, min(rows, 256));
+  const float *inputs = x.data(), *centres = call.operand(1).data(), *weights = call.operand(2).data();
+  const Sums sums(call, call.result(0).data(), 2 * width, jobs);
+  call.each(jobs, call.threads(8.0 * rows * width), 0, [&](Int job, Scratch) {
+    float *firsts = sums.share(job), *seconds = firsts + width;
+    memset(firsts, 0, 8 * width);
+    for (Int top = rows * job / jobs, end = rows * (job + 1) / jobs; top < end; top += AT_ONCE) {
+      along(width, [&](Int j, Int count) INLINED {
+        const Vec centre = load(centres + j, count);
+        Vec first = {}, second = {};
+        for (Int at = top * width + j; at < min(top + AT_ONCE, end) * width; at += width) {
+          const Vec gap = load(inputs + at, count) - centre;
+          const Vec weight = weights ? load(weights + at, count) : gap;
+          first += weight;
+          second += weight * gap;
+        }
+        store(firsts + j, load(firsts + j, count) + first, count);
+        store(seconds + j, load(seconds + j, count) + second, count);
       });
     }
   });

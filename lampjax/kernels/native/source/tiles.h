@@ -81,9 +81,13 @@ APART void multiply(Matrix<> left, const float* panel,
                                                Matrix<float> result, Int rows, Int depth,
                                                Int columns, bool adds) {
   by_tiles(rows, columns, [&](auto tile, Int row) INLINED {
-    const float* x = left.at(row);
-    for (Int k = 0; k < depth; k++, x += left.across) {
-      tile.add([&](int i) { return x[i * left.down]; }, panel + k * PANEL);
+    const float* starts[tile.ROWS];
+    UNROLLED for (int i = 0; i < tile.ROWS; i++) {
+      starts[i] = left.at(row + i);
+      asm("" : "+r"(starts[i]));  // Or the compiler adds each address to the one before, in the loop.
+    }
+    _Pragma("GCC unroll 2") for (Int k = 0; k < depth; k++) {
+      tile.add([&](int i) { return starts[i][k * left.across]; }, panel + k * PANEL);
     }
     tile.write([&](int i) { return result.at(row + i); }, columns, adds);
   });
