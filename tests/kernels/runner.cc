@@ -1,8 +1,9 @@
 // Runs the native kernels without XLA, so that a sanitizer or an emulator can watch them.
 //
-// A request on the standard input is 64-bit numbers: the kernel's place in KERNELS, the threads, the
-// settings, then the operands and the results, each as a dtype, a size in bytes and a shape. A list
-// begins with its length, and an operand ends with its bytes. The answer is the results' bytes.
+// A request on the standard input is 64-bit numbers: the kernel's place in KERNELS, the threads,
+// the settings, then the operands and the results, each as a dtype, a size in bytes and a shape. A
+// list begins with its length, and an operand ends with its bytes. The answer is the results'
+// bytes.
 #include <pthread.h>
 #include <stdio.h>
 
@@ -62,7 +63,9 @@ int main() {
   void* (*const kernels[])(xla::Frame*) = {KERNELS};
   xla::Api api = {};
   api.schedule = start;
-  api.count_threads = [](xla::CountThreads* request) -> void* { return *request->count = threads, nullptr; };
+  api.count_threads = [](xla::CountThreads* request) -> void* {
+    return *request->count = threads, nullptr;
+  };
   while (true) {
     const Int kernel = number();
     threads = number();
@@ -75,7 +78,8 @@ int main() {
     frame.results.items = results.items;
     frame.attributes.items = &attribute;
     kernels[kernel](&frame);
-    for (Int i = 0; i < results.count; i++) fwrite(results.buffers[i].data, 1, results.bytes[i], stdout);
+    for (Int i = 0; i < results.count; i++)
+      fwrite(results.buffers[i].data, 1, results.bytes[i], stdout);
     fflush(stdout);
     free(settings.data);
   }

@@ -99,3 +99,12 @@ def test_mistakes_are_named():
         layer(params, Tree(np.ones(2)))
     with pytest.raises(ValueError, match="not 'ternary'"):
         nn.TreeLSTM(3, 4, "ternary")
+
+
+@pytest.mark.parametrize("inner_values", [True, False])
+def test_the_input_may_be_a_layer_or_an_array(inner_values):
+    embed, lstm = model = nn.Sequential(nn.Linear(3, 5), nn.TreeLSTM(5, 4))
+    params, trees = model.init(KEY), random_trees(2, 3)
+    ((forest,),) = Trees(trees if inner_values else [*map(without_inner_values, trees)], size=3)
+    inputs = embed, embed(params, forest.values)
+    assert_allclose(*(lstm(params, forest, x)[1][0] for x in inputs), atol=1e-6)

@@ -20,7 +20,7 @@ class OnTrees(lj.Module):
         self.head = nn.Linear(*weights["head.weight"].shape)
 
     def __call__(self, params, forest):
-        (h, _), _ = self.lstm(params, forest, self.table(params, forest.values))
+        (h, _), _ = self.lstm(params, forest, self.table)
         return self.head(params, h)
 
 

@@ -45,7 +45,7 @@ def _load() -> Status:
     chosen = _chosen()
     if chosen.instructions is None:
         return chosen
-    library = ctypes.CDLL(build.path_of(chosen.instructions))
+    library = ctypes.CDLL(str(build.path_of(chosen.instructions)))
     # With the backend running, a handler that XLA refuses raises here, and not when JAX starts.
     device = jax.local_devices(backend="cpu")[0]
     for name in (f"lampjax_{kernel}" for kernel in KERNELS):
@@ -68,7 +68,7 @@ def _chosen() -> Status:
     if not built:
         return Status(None, "they have not been built from this source; install lampjax again")
     if built[0] == "processor":
-        built = built[1 : 1 + ctypes.CDLL(build.path_of("processor")).lampjax_level()]
+        built = built[1 : 1 + ctypes.CDLL(str(build.path_of("processor"))).lampjax_level()]
     if asked in built:
         return Status(asked, f"{_SETTING} asks for it")
     if asked:

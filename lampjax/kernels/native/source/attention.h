@@ -59,8 +59,12 @@ struct Attention {
   // Where they are in an array (batch, heads, queries).
   Int index(Queries of) const { return (of.example * heads + of.head) * queries + of.first; }
 
-  Int first_key(Queries of) const { return window ? clamp(place + of.first - window + 1, 0, keys) : 0; }
-  Int end_key(Queries of) const { return causal ? clamp(place + of.first + of.count, 0, keys) : keys; }
+  Int first_key(Queries of) const {
+    return window ? clamp(place + of.first - window + 1, 0, keys) : 0;
+  }
+  Int end_key(Queries of) const {
+    return causal ? clamp(place + of.first + of.count, 0, keys) : keys;
+  }
 
   bool hides_some(Queries of, Int key, Int count) const {
     return mask.data() || (causal && key + count - 1 > place + of.first) ||
@@ -190,7 +194,8 @@ inline void backward(const Attention& a, Queries of, Int first, Int end, Matrix<
   if (start >= (end = min(end, a.end_key(of)))) return;
   const Int width = a.width, values = a.value_width;
   const Matrix<> output = a.rows(call.operand(9), of), given = a.rows(call.operand(12), of);
-  const float *tops = call.operand(10).data() + a.index(of), *shares = call.operand(11).data() + a.index(of);
+  const float *tops = call.operand(10).data() + a.index(of),
+              *shares = call.operand(11).data() + a.index(of);
   float *queries = scratch.take(width * PANEL), *cotangents = scratch.take(values * PANEL);
   float *weights = scratch.take(KEYS * PANEL), *slopes = scratch.take(KEYS * PANEL);
   float *of_queries = scratch.take(width * PANEL), *expected = scratch.take(PANEL);
@@ -228,8 +233,10 @@ inline void backward(const Attention& a, Queries of, Int first, Int end, Matrix<
       }
     }
     query_rows.after({slopes, PANEL}, a.group(call.result(1), of).from(key), count, of.count, true);
-    cotangent_rows.after({weights, PANEL}, a.group(call.result(2), of).from(key), count, of.count, true);
-    multiply(keys.from(key - first).transposed(), slopes, {of_queries, PANEL}, width, count, lanes, key > start);
+    cotangent_rows.after({weights, PANEL}, a.group(call.result(2), of).from(key), count, of.count,
+                         true);
+    multiply(keys.from(key - first).transposed(), slopes, {of_queries, PANEL}, width, count, lanes,
+             key > start);
   }
   const Matrix<float> total = a.rows(call.result(0), of);
   by_columns(of_queries, PANEL, width, of.count, [&](Int i, Int j, Vec x) {
@@ -239,7 +246,8 @@ inline void backward(const Attention& a, Queries of, Int first, Int end, Matrix<
 
 }  // namespace attending
 
-// (q, k, v, mask, seeds, salts, threshold, scale, place; causal, window, whether NaNs may be hidden)
+// (q, k, v, mask, seeds, salts, threshold, scale, place; causal, window, whether NaNs may be
+// hidden)
 // -> (output, each query's top score, 1 / its total). q, k and v are (batch, time, heads, width).
 KERNEL(attend) {
   using namespace attending;
@@ -279,8 +287,8 @@ KERNEL(attend_backward) {
         clear(a.group(call.result(1), any).from(first), count, a.width);
         clear(a.group(call.result(2), any).from(first), count, a.value_width);
       }
-      const Matrix<> keys =
-          finite_copy(a.group(a.k, any).from(first), count, a.width, scratch.take(copy), [](Int) {});
+      const Matrix<> keys = finite_copy(a.group(a.k, any).from(first), count, a.width,
+                                        scratch.take(copy), [](Int) {});
       for (Int i = (job + round) % spans; i < shared * a.blocks; i += spans) {
         const Queries of = a.block(example, head + i / a.blocks, i % a.blocks);
         if (!round) clear(a.rows(call.result(0), of), of.count, a.width);

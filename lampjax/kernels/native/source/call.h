@@ -154,7 +154,8 @@ struct Sums {
   const Int size, shares;
   const Memory others{(shares - 1) * padded(size)};
 
-  Sums(Call& call, float* result, Int size, Int shares) : result(result), size(size), shares(shares) {
+  Sums(Call& call, float* result, Int size, Int shares)
+      : result(result), size(size), shares(shares) {
     call.has(others);
   }
 
@@ -162,18 +163,21 @@ struct Sums {
 
   void finish(Call& call) const {
     constexpr Int LENGTH = 4096;
-    call.each(parts(size, LENGTH), call.threads(8.0 * size * (shares - 1)), 0, [&](Int job, Scratch) {
-      for (Int i = 1; i < shares; i++) {
-        for (Int j = job * LENGTH; j < min((job + 1) * LENGTH, size); j += LANES) {
-          store(result + j, load(result + j, size - j) + load(share(i) + j, size - j), size - j);
-        }
-      }
-    });
+    call.each(parts(size, LENGTH), call.threads(8.0 * size * (shares - 1)), 0,
+              [&](Int job, Scratch) {
+                for (Int i = 1; i < shares; i++) {
+                  for (Int j = job * LENGTH; j < min((job + 1) * LENGTH, size); j += LANES) {
+                    store(result + j, load(result + j, size - j) + load(share(i) + j, size - j),
+                          size - j);
+                  }
+                }
+              });
   }
 };
 
 inline void* handle(const xla::Frame& frame, void (*kernel)(Call&)) {
-  if (xla::Extension* asked = frame.header.extension; asked && asked->type == xla::ASKS_FOR_METADATA) {
+  if (xla::Extension* asked = frame.header.extension;
+      asked && asked->type == xla::ASKS_FOR_METADATA) {
     asked->metadata->version = {{sizeof(xla::Version), nullptr}, 0, 3};
     asked->metadata->traits = 0;
     return nullptr;
@@ -187,9 +191,9 @@ inline void* handle(const xla::Frame& frame, void (*kernel)(Call&)) {
 }
 
 // Defines a function of a Call, and exports it to XLA as lampjax_<name>.
-#define KERNEL(name)                                                                           \
-  static void name(Call&);                                                                     \
+#define KERNEL(name)                                                                          \
+  static void name(Call&);                                                                    \
   extern "C" __attribute__((visibility("default"))) void* lampjax_##name(xla::Frame* frame) { \
-    return handle(*frame, name);                                                               \
-  }                                                                                            \
+    return handle(*frame, name);                                                              \
+  }                                                                                           \
   static void name(Call& call)

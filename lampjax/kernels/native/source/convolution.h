@@ -11,10 +11,12 @@ namespace convolving {
 
 struct Source {
   Array image, rows, columns;
-  // How many values a tap reads. If that is more than the channels, they run on into the next cells.
+  // How many values a tap reads. If that is more than the channels, they run on into the next
+  // cells.
   Int depth;
   const float* const data = image.data();
-  const int32_t *const row_table = rows.data<int32_t>(), *const column_table = columns.data<int32_t>();
+  const int32_t *const row_table = rows.data<int32_t>(), *const column_table =
+                                                             columns.data<int32_t>();
   const Int height = image[1], width = image[2], channels = image[3];
   const Int tall = rows[1], wide = columns[1], taps = tall * wide;
 
@@ -48,14 +50,16 @@ KERNEL(convolve) {
   const Int size = source.taps * slab * PANEL + padded(slab);
   float* const target = result.data();
   call.each(parts(cells, length) * panels, threads, size, [&](Int job, Scratch scratch) {
-    const Int first = job / panels * length, j = job % panels * PANEL, columns = min(PANEL, outputs - j);
+    const Int first = job / panels * length, j = job % panels * PANEL,
+              columns = min(PANEL, outputs - j);
     float *zeros = scratch.take(slab), *packed = scratch.next;
     memset(zeros, 0, 4 * slab);
     for (Int k = 0; k < depth; k += slab) {
       const Int deep = min(slab, depth - k);
       for (Int tap = 0; tap < source.taps; tap++) {
         const Matrix<> weight{weights.data() + tap * depth * outputs, weights[3]};
-        pack((turns ? weight.transposed() : weight).from(k, j), deep, columns, packed + tap * deep * PANEL);
+        pack((turns ? weight.transposed() : weight).from(k, j), deep, columns,
+             packed + tap * deep * PANEL);
       }
       Int n = first % batch, place = first / batch % width, y = first / batch / width;
       by_tiles(min(length, cells - first), columns, [&](auto tile, Int) INLINED {
@@ -80,7 +84,9 @@ KERNEL(convolve) {
             }
           }
         }
-        const auto row = [&](int i) { return target + ((ns[i] * height + ys[i]) * width + xs[i]) * outputs + j; };
+        const auto row = [&](int i) {
+          return target + ((ns[i] * height + ys[i]) * width + xs[i]) * outputs + j;
+        };
         tile.write(row, columns, k > 0);
       });
     }
@@ -93,7 +99,8 @@ KERNEL(convolve_backward) {
   constexpr Int CELLS = 128, SLAB = 132;
   const Array given = call.operand(3), result = call.result(0);
   const Source source{call.operand(0), call.operand(1), call.operand(2), result[2]};
-  const Int height = given[1], width = given[2], outputs = given[3], cells = given[0] * height * width;
+  const Int height = given[1], width = given[2], outputs = given[3],
+            cells = given[0] * height * width;
   const Int depth = source.depth, panels = parts(outputs, PANEL), slabs = parts(depth, SLAB);
   // Small weights have too few blocks to go round, so the cells are shared out too.
   const Int size = source.taps * depth * outputs;
@@ -120,7 +127,8 @@ KERNEL(convolve_backward) {
         }
         const Matrix<float> total{sums.share(share) + (tap * depth + k) * outputs + j, outputs};
         by_tiles(deep, columns, [&](auto tile, Int row) INLINED {
-          for (Int p = 0; p < pairs; p++) tile.add([&](int i) { return lefts[p][row + i]; }, rights[p]);
+          for (Int p = 0; p < pairs; p++)
+            tile.add([&](int i) { return lefts[p][row + i]; }, rights[p]);
           tile.write([&](int i) { return total.at(row + i); }, columns, start > first);
         });
       }

@@ -1,4 +1,5 @@
-// Layer norm and RMS norm of each row, and the sums of batch norm, by the formulas of reference/normalization.py.
+// Layer norm and RMS norm of each row, and the sums of batch norm, by the formulas of
+// reference/normalization.py.
 #pragma once
 
 #include "call.h"
@@ -35,9 +36,11 @@ KERNEL(normalize) {
       Vec total = {}, squares = {};
       if (centres) along(width, [&](Int j, Int count) INLINED { total += row.centred(j, count); });
       row.mean = sum(total) / width;
-      along(width, [&](Int j, Int count) INLINED { squares += row.centred(j, count) * row.centred(j, count); });
+      along(width, [&](Int j, Int count)
+                       INLINED { squares += row.centred(j, count) * row.centred(j, count); });
       const float spread = sum(squares) / width + eps;
-      const float scale = 1 / __builtin_sqrtf(spread) + spread * 0;  // NaN if the squares overflowed.
+      const float scale =
+          1 / __builtin_sqrtf(spread) + spread * 0;  // NaN if the squares overflowed.
       along(width, [&](Int j, Int count) INLINED {
         const Vec y = row.centred(j, count) * scale * load(gain + j, count);
         store(outputs + i * width + j, y + load(bias + j, count), count);
@@ -47,7 +50,8 @@ KERNEL(normalize) {
   });
 }
 
-// (x, gain, saved, the gradient of y; whether to centre) -> those of x, and of gain and bias as a pair
+// (x, gain, saved, the gradient of y; whether to centre) -> those of x, and of gain and bias as a
+// pair
 KERNEL(normalize_backward) {
   using namespace normalizing;
   const Array x = call.operand(0);
@@ -87,7 +91,8 @@ KERNEL(column_sums) {
   constexpr Int AT_ONCE = 16;  // Adding in stages also keeps the rounding small.
   const Array x = call.operand(0);
   const Int rows = x[0], width = x[1], jobs = clamp(rows * width >> 16, 1, min(rows, 256));
-  const float *inputs = x.data(), *centres = call.operand(1).data(), *weights = call.operand(2).data();
+  const float *inputs = x.data(), *centres = call.operand(1).data(),
+              *weights = call.operand(2).data();
   const Sums sums(call, call.result(0).data(), 2 * width, jobs);
   call.each(jobs, call.threads(8.0 * rows * width), 0, [&](Int job, Scratch) {
     float *firsts = sums.share(job), *seconds = firsts + width;

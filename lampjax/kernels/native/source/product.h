@@ -6,19 +6,17 @@
 
 namespace products {
 
-constexpr Int DEPTH = 160, MOST_ROWS = 384, MOST_PANELS = 512 / PANEL, FEW_ROWS = 4;
+constexpr Int DEPTH = 160, MOST_ROWS = 384, MOST_PANELS = 1024 / PANEL, FEW_ROWS = 4;
 
 // A job is a block of the result, so how it is cut changes no sum.
 inline void in_blocks(Call& call, Matrix<> left, Matrix<> right, Matrix<float> result, Int rows,
-               Int depth, Int columns) {
+                      Int depth, Int columns) {
   const Int threads = call.threads(1.0 * rows * depth * columns), panels = parts(columns, PANEL);
-  Int down = parts(rows, MOST_ROWS), across = parts(panels, MOST_PANELS);
-  while (threads > 1 && down * across < 4 * threads) {
-    // Each block of rows packs the right factor again, and each of columns reads the left again.
-    const bool splits_columns = across < panels && (columns / across >= rows / down / 2);
-    if (!splits_columns && rows / down < (down * across < threads ? 24 : 128)) break;
-    splits_columns ? across = min(2 * across, panels) : down *= 2;
-  }
+  // One job for each thread: in a loop, the caller then finds its part of a weight in its own
+  // cache.
+  const bool splits_rows = panels % threads && rows >= 32 * threads;
+  const Int across = max(splits_rows ? 1 : min(panels, threads), parts(panels, MOST_PANELS));
+  const Int down = max(min(parts(threads, across), parts(rows, 24)), parts(rows, MOST_ROWS));
   const Int height = parts(parts(rows, down), TILE_ROWS) * TILE_ROWS, step = padded(height) | LANES;
   const Int slab = parts(depth, parts(depth, DEPTH));
   const Int size = slab * PANEL + (left.across == 1 ? 0 : slab * step);
@@ -30,7 +28,8 @@ inline void in_blocks(Call& call, Matrix<> left, Matrix<> right, Matrix<float> r
     for (Int k = 0; k < depth; k += slab) {
       const Int deep = min(slab, depth - k);
       Matrix<> block = left.from(top, k);
-      if (left.across != 1) {  // Its columns lie far apart, and would fall in few sets of the cache.
+      if (left.across !=
+          1) {  // Its columns lie far apart, and would fall in few sets of the cache.
         for (Int i = 0; i < deep; i++) memcpy(copy + i * step, block.at(0, i), 4 * tall);
         block = {copy, 1, step};
       }
@@ -46,7 +45,9 @@ inline void in_blocks(Call& call, Matrix<> left, Matrix<> right, Matrix<float> r
 // end to end, and asks for what lies some bytes ahead.
 constexpr Int STRETCH = 1 << 16, AHEAD = 4096;
 
-INLINE void prefetch(const void* x, Int bytes) { __builtin_prefetch((const void*)(uintptr_t(x) + bytes)); }
+INLINE void prefetch(const void* x, Int bytes) {
+  __builtin_prefetch((const void*)(uintptr_t(x) + bytes));
+}
 
 // The right factor is (columns, depth).
 template <int R, class T>
@@ -92,7 +93,8 @@ void by_rows(Call& call, const float* left, const T* right, float* result, Int d
     memset(total, 0, 4 * R * columns);
     Int k = job * height;
     const Int end = min(k + height, depth);
-    for (; k + 4 <= end; k += 4) add_rows<R, 4>({left + k, depth}, right + k * columns, total, columns);
+    for (; k + 4 <= end; k += 4)
+      add_rows<R, 4>({left + k, depth}, right + k * columns, total, columns);
     for (; k < end; k++) add_rows<R, 1>({left + k, depth}, right + k * columns, total, columns);
   });
   sums.finish(call);

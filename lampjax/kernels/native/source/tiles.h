@@ -77,14 +77,14 @@ struct Matrix {
 };
 
 // result (rows, columns) = left (rows, depth) * panel (depth, columns), or is added to.
-APART void multiply(Matrix<> left, const float* panel,
-                                               Matrix<float> result, Int rows, Int depth,
-                                               Int columns, bool adds) {
+APART void multiply(Matrix<> left, const float* panel, Matrix<float> result, Int rows, Int depth,
+                    Int columns, bool adds) {
   by_tiles(rows, columns, [&](auto tile, Int row) INLINED {
     const float* starts[tile.ROWS];
     UNROLLED for (int i = 0; i < tile.ROWS; i++) {
       starts[i] = left.at(row + i);
-      asm("" : "+r"(starts[i]));  // Or the compiler adds each address to the one before, in the loop.
+      asm(""
+          : "+r"(starts[i]));  // Or the compiler adds each address to the one before, in the loop.
     }
     _Pragma("GCC unroll 2") for (Int k = 0; k < depth; k++) {
       tile.add([&](int i) { return starts[i][k * left.across]; }, panel + k * PANEL);
@@ -124,7 +124,8 @@ struct Panels {
   // result = left (rows, used) * the first `used` rows of this, or is added to.
   void after(Matrix<> left, Matrix<float> result, Int rows, Int used, bool adds) const {
     for (Int j = 0; j < columns; j += PANEL) {
-      multiply(left, data + j * depth, result.from(0, j), rows, used, min(PANEL, columns - j), adds);
+      multiply(left, data + j * depth, result.from(0, j), rows, used, min(PANEL, columns - j),
+               adds);
     }
   }
 };

@@ -153,7 +153,11 @@ struct Power {
     x = at_least(x, splat(-127));
     const Vec rounded = x + ROUNDER, f = x - (rounded - ROUNDER);
     scale = (Vec)((Words)rounded << 23);
-    rest = f * (0.69314719f + f * (0.24022651f + f * (0.055503571f + f * (0.0096180567f + f * (0.0013390867f + f * 0.00015461447f)))));
+    rest =
+        f *
+        (0.69314719f +
+         f * (0.24022651f +
+              f * (0.055503571f + f * (0.0096180567f + f * (0.0013390867f + f * 0.00015461447f)))));
   }
 };
 
