@@ -26,7 +26,13 @@ jax.config.update("jax_default_matmul_precision", "highest")
 import lampjax as lj  # noqa: E402  (the device count must be set first)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("it runs with --slow")
     if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
         pytest.skip("it is about the code for CPUs")
 

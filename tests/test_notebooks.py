@@ -22,6 +22,10 @@ RESULTS = {
         lambda a, b: a > b + 0.1,
     ),
 }
+MARKS = {
+    "5_fine_tuning_with_lora": [pytest.mark.download, pytest.mark.slow],
+    "6_a_physics_informed_fit": [pytest.mark.slow],
+}
 
 
 def outputs(notebook):
@@ -31,7 +35,7 @@ def outputs(notebook):
 @pytest.mark.parametrize(
     "path",
     [
-        pytest.param(path, id=path.stem, marks=[pytest.mark.download] * ("lora" in path.stem))
+        pytest.param(path, id=path.stem, marks=MARKS.get(path.stem, []))
         for path in sorted(FOLDER.glob("*.ipynb"))
     ],
 )

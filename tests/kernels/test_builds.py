@@ -1,7 +1,6 @@
 """The conformance test on other builds of the native kernels: sanitised, and ARM's in an emulator.
 
-They take minutes to compile, so `.ci/native` runs them, and plain `pytest` does not. The sizes
-are ones that an entry would leave to JAX too, since only speed keeps the kernels from those.
+`.ci/native` runs it, and says what it needs. The sizes include those that an entry leaves to JAX.
 """
 
 import math
@@ -27,7 +26,7 @@ from tests.kernels.compare import first_order
 from tests.kernels.samples import floats, one_of, sizes
 from tests.kernels.test_conformance import CALLS, compare
 
-pytestmark = pytest.mark.skipif("LAMPJAX_TEST_BUILDS" not in os.environ, reason="see .ci/native")
+pytestmark = pytest.mark.slow
 
 SANITIZED = ["g++", *build.FLAGS, "-O1", "-fno-sanitize-recover=all", "-Wno-psabi"]
 X86 = build.LIBRARIES["x86_64"]
@@ -83,7 +82,7 @@ def _kernels_in_the_runner(runner, monkeypatch):
             runner.stdin.flush()
             return [runner.stdout.read(4 * math.prod(shape)) for shape in results]
 
-    def call(name, operands, results, settings=()):
+    def call(name, operands, results, settings=(), in_place=False):
         shapes = [(0,) if shape is None else shape for shape in results]
 
         def on_host(*given):
@@ -147,7 +146,7 @@ def normalize(rng):
     return norm, (floats(rng, rows, width), floats(rng, width), floats(rng, width))
 
 
-def product(rng, rows=500, dtype=np.float32):
+def product(rng, rows=2500, dtype=np.float32):
     (rows, inputs, outputs), turned = odd(rng, rows, 700, 700), one_of(rng, False, True)
     weight = (floats(rng, inputs, outputs) / inputs**0.5).astype(dtype)
     return turned, (floats(rng, rows, inputs, dtype=dtype), weight.T if turned else weight)

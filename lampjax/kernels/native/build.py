@@ -5,6 +5,7 @@ After changing the source, `pip install ziglang` and run `python lampjax/kernels
 
 import concurrent.futures
 import hashlib
+import os
 import platform
 import subprocess
 import sys
@@ -44,19 +45,21 @@ def build() -> bool:
 
     def compile_one(library: str) -> None:
         source = SOURCE / ("processor.cc" if library == "processor" else "kernels.cc")
-        options = [*FLAGS, *LIBRARIES[MACHINE][library], "-shared", "-o", str(path_of(library))]
+        draft = BUILT / f"{library}.{os.getpid()}"  # Two installs may build at once.
+        options = [*FLAGS, *LIBRARIES[MACHINE][library], "-shared", "-o", str(draft)]
         command = [*compiler(f"{MACHINE}-{_SYSTEMS[sys.platform]}"), *options, str(source)]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise OSError(done.stderr.strip())
+        draft.replace(path_of(library))
 
     try:
         BUILT.mkdir(exist_ok=True)
         if MACHINE not in LIBRARIES or sys.platform not in _SYSTEMS:
             raise OSError(f"they are not written for {sys.platform} on {MACHINE}")
         wanted = {path_of(library): library for library in LIBRARIES[MACHINE]}
-        for stale in set(BUILT.iterdir()) - set(wanted):
-            stale.unlink()
+        for stale in {*BUILT.glob("*.so"), FAILURE} - set(wanted):
+            stale.unlink(missing_ok=True)
         with concurrent.futures.ThreadPoolExecutor() as threads:
             list(threads.map(compile_one, (x for path, x in wanted.items() if not path.exists())))
     except OSError as error:

@@ -85,10 +85,14 @@ def call(
     operands: Sequence[Any],
     results: Sequence[Shape | None],
     settings: Sequence[int] = (),
+    in_place: bool = False,
 ) -> Sequence[Array]:
-    """A kernel's results, in float32. It sees an empty array in the place of each None."""
+    """A kernel's results, in float32. It sees an empty array in the place of each None.
+
+    `in_place` lets the first result take the first operand's memory.
+    """
     types = [jax.ShapeDtypeStruct((0,) if x is None else x, np.float32) for x in results]
     arrays = [np.zeros(0, np.float32) if x is None else x for x in operands]
-    return jax.ffi.ffi_call(f"lampjax_{name}", types)(
-        *arrays, settings=np.array([*settings, 0], np.int64)
-    )
+    aliases = {0: 0} if in_place else None
+    kernel = jax.ffi.ffi_call(f"lampjax_{name}", types, input_output_aliases=aliases)
+    return kernel(*arrays, settings=np.array([*settings, 0], np.int64))  # It may not be empty.

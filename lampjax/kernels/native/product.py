@@ -23,9 +23,9 @@ def _is_middling(transposed: bool, rows: Array, weight: Array) -> bool:
     """XLA's product is as fast once it runs, but slower to start and to share among threads."""
     return (
         rows.dtype == weight.dtype == jnp.float32
-        and 48 <= len(rows) <= 512
-        and 2**21 <= len(rows) * weight.size <= 2**25
-        and weight.size <= 2**18
+        and len(rows) >= 48
+        and len(rows) * weight.size >= 2**21
+        and weight.size <= (2**18 if len(rows) <= 128 else 2**16)
         and min(weight.shape) >= 64
         and mesh_of((rows, weight)) is None
     )

@@ -37,13 +37,14 @@ def _forward(
     biases: Biases,
     active: Array | None,
 ) -> tuple[tuple[Array, State], Any]:
-    (time, batch, gates), hidden, reverse = projected.shape, len(weight), direction.reverse
-    added = [jnp.zeros(gates, jnp.float32) if bias is None else bias for bias in biases]
-    shapes = [*_pair([(time + 1, batch, hidden)] * len(start)), (time, batch, 4 * hidden)]
-    operands = [projected, weight, *added, active, *_pair(start)]
-    saved = library.call("unroll", operands, shapes, [reverse])
-    end = tuple(states[0 if reverse else -1] for states in saved[: len(start)])
-    return (saved[0][:-1] if reverse else saved[0][1:], end), saved
+    (time, batch, width), reverse = projected.shape, direction.reverse
+    added = [jnp.zeros(width, jnp.float32) if bias is None else bias for bias in biases]
+    rows = lax.collapse(projected, 0, 2)  # As its product made it, or XLA would copy it.
+    operands = [rows, weight, *added, active, *_pair(start)]
+    shapes = [rows.shape, *[(time + 1, batch, len(weight))] * 2]
+    saved = library.call("unroll", operands, shapes, [reverse, len(start) == 2], in_place=True)
+    end = tuple(states[0 if reverse else -1] for states in saved[1 : 1 + len(start)])
+    return (saved[1][:-1] if reverse else saved[1][1:], end), saved
 
 
 def _backward(
@@ -51,14 +52,22 @@ def _backward(
 ) -> Any:
     (projected, start, weight, biases, active), reverse = arrays, direction.reverse
     is_lstm = len(start) == 2
-    shapes = [*_pair([x.shape for x in start]), *_pair([projected.shape] * (2 - is_lstm))]
     operands = [*saved, weight, active, cotangents[0], *_pair(cotangents[1])]
-    *of_start, of_input, of_state = library.call("unroll_backward", operands, shapes, [reverse])
-    shares = [lax.collapse(x, 0, 2) for x in (of_input, of_input if is_lstm else of_state)]
-    before = lax.collapse(saved[0][1:] if reverse else saved[0][:-1], 0, 2)
+    shapes = [*_pair([saved[0].shape] * (2 - is_lstm)), *_pair([x.shape for x in start])]
+    of_input, of_state, *of_start = library.call(
+        "unroll_backward", operands, shapes, [reverse, is_lstm], in_place=True
+    )
+    shares = of_input, of_input if is_lstm else of_state
+    before = lax.collapse(saved[1][1:] if reverse else saved[1][:-1], 0, 2)
     of_biases = (None if b is None else x.sum(0) for b, x in zip(biases, shares, strict=True))
     of_weight = multiply(before, shares[1], turn_a=True)
-    return of_input, tuple(of_start[: len(start)]), of_weight, tuple(of_biases), None
+    return (
+        of_input.reshape(projected.shape),
+        tuple(of_start[: len(start)]),
+        of_weight,
+        tuple(of_biases),
+        None,
+    )
 
 
 def _pair(parts: Any) -> list[Any]:

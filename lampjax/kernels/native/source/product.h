@@ -8,37 +8,46 @@ namespace products {
 
 constexpr Int DEPTH = 160, MOST_ROWS = 384, MOST_PANELS = 1024 / PANEL, FEW_ROWS = 4;
 
-// A job is a block of the result, so how it is cut changes no sum.
-inline void in_blocks(Call& call, Matrix<> left, Matrix<> right, Matrix<float> result, Int rows,
-                      Int depth, Int columns) {
+// A job is a block of the result, which changes no sum, and a share of the depth, which depends on
+// the shapes alone. A layer's weight gradient is small and deep, and needs those shares.
+inline void in_blocks(Call& call, Matrix<> left, Matrix<> right, float* result, Int rows, Int depth,
+                      Int columns) {
+  const Sums sums(call, result, rows * columns,
+                  clamp(min(depth / 768, (1 << 20) / (rows * columns)), 1, 32));
   const Int threads = call.threads(1.0 * rows * depth * columns), panels = parts(columns, PANEL);
   // One job for each thread: in a loop, the caller then finds its part of a weight in its own
   // cache.
-  const bool splits_rows = panels % threads && rows >= 32 * threads;
-  const Int across = max(splits_rows ? 1 : min(panels, threads), parts(panels, MOST_PANELS));
-  const Int down = max(min(parts(threads, across), parts(rows, 24)), parts(rows, MOST_ROWS));
+  const Int blocks = sums.shares > 1 ? parts(2 * threads, sums.shares) : threads;
+  const bool splits_rows = rows >= MOST_ROWS * blocks || (panels % blocks && rows >= 32 * blocks);
+  const Int across = max(splits_rows ? 1 : min(panels, blocks), parts(panels, MOST_PANELS));
+  const Int down = max(min(parts(blocks, across), parts(rows, 24)), parts(rows, MOST_ROWS));
   const Int height = parts(parts(rows, down), TILE_ROWS) * TILE_ROWS, step = padded(height) | LANES;
-  const Int slab = parts(depth, parts(depth, DEPTH));
+  const Int stretch = parts(depth, sums.shares), slab = parts(stretch, parts(stretch, DEPTH));
   const Int size = slab * PANEL + (left.across == 1 ? 0 : slab * step);
-  call.each(parts(rows, height) * across, threads, size, [&](Int job, Scratch scratch) {
-    const Int top = job / across * height, tall = min(height, rows - top), part = job % across;
-    const Int first = panels * part / across * PANEL;
-    const Int end = min(panels * (part + 1) / across * PANEL, columns);
-    float *panel = scratch.take(slab * PANEL), *copy = scratch.next;
-    for (Int k = 0; k < depth; k += slab) {
-      const Int deep = min(slab, depth - k);
-      Matrix<> block = left.from(top, k);
-      if (left.across !=
-          1) {  // Its columns lie far apart, and would fall in few sets of the cache.
-        for (Int i = 0; i < deep; i++) memcpy(copy + i * step, block.at(0, i), 4 * tall);
-        block = {copy, 1, step};
-      }
-      for (Int j = first; j < end; j += PANEL) {
-        pack(right.from(k, j), deep, min(PANEL, end - j), panel);
-        multiply(block, panel, result.from(top, j), tall, deep, min(PANEL, end - j), k > 0);
-      }
-    }
-  });
+  call.each(
+      parts(rows, height) * across * sums.shares, threads, size, [&](Int job, Scratch scratch) {
+        const Int share = job % sums.shares, part = job / sums.shares % across;
+        const Int top = job / sums.shares / across * height, tall = min(height, rows - top);
+        const Int first = panels * part / across * PANEL, start = depth * share / sums.shares;
+        const Int end = min(panels * (part + 1) / across * PANEL, columns),
+                  stop = depth * (share + 1) / sums.shares;
+        const Matrix<float> target{sums.share(share) + top * columns, columns};
+        float *panel = scratch.take(slab * PANEL), *copy = scratch.next;
+        for (Int k = start; k < stop; k += slab) {
+          const Int deep = min(slab, stop - k);
+          Matrix<> block = left.from(top, k);
+          if (left.across !=
+              1) {  // Its columns lie far apart, and would fall in few sets of the cache.
+            for (Int i = 0; i < deep; i++) memcpy(copy + i * step, block.at(0, i), 4 * tall);
+            block = {copy, 1, step};
+          }
+          for (Int j = first; j < end; j += PANEL) {
+            pack(right.from(k, j), deep, min(PANEL, end - j), panel);
+            multiply(block, panel, target.from(0, j), tall, deep, min(PANEL, end - j), k > start);
+          }
+        }
+      });
+  sums.finish(call);
 }
 
 // With few rows, the time goes to reading the right factor. So a job reads one stretch of it from
@@ -117,8 +126,8 @@ KERNEL(product) {
   const Array a = call.operand(0), b = call.operand(1), result = call.result(0);
   const Matrix<> left{a.data(), a[1]}, right{b.data(), b[1]};
   products::in_blocks(call, call.setting(0) ? left.transposed() : left,
-                      call.setting(1) ? right.transposed() : right, {result.data(), result[1]},
-                      result[0], a[!call.setting(0)], result[1]);
+                      call.setting(1) ? right.transposed() : right, result.data(), result[0],
+                      a[!call.setting(0)], result[1]);
 }
 
 // (left of up to FEW_ROWS, right in float32 or bfloat16; whether that is transposed) -> the product

@@ -1,39 +1,14 @@
 // LSTM and GRU, by the formulas of reference/cells.py. A job takes some rows of the batch through
 // all the steps, so threads never wait for each other.
 //
-// States are (time + 1, batch, hidden): a step reads one slot and writes its neighbour. It saves
-// four vectors: an LSTM's gates, or a GRU's reset, keep, candidate and recalled.
+// One buffer may hold the input's share of the gates, then the gates, and then their gradient. So
+// each vector of it is read before it is written.
 #pragma once
 
 #include "call.h"
 #include "tiles.h"
 
 namespace recurring {
-
-struct Layer {
-  bool reverse, is_lstm;
-  const uint8_t* active;
-  Int time, batch, hidden, gates = (is_lstm ? 4 : 3) * hidden;
-
-  Int step(Int number) const { return reverse ? time - 1 - number : number; }
-  Int before(Int t, Int row) const { return ((t + reverse) * batch + row) * hidden; }
-  Int after(Int t, Int row) const { return ((t + !reverse) * batch + row) * hidden; }
-  bool is_active(Int t, Int row) const { return !active || active[t * batch + row]; }
-
-  // Packs `weight`, then calls body(first row, rows, the panels, scratch) for parts of the batch.
-  template <class Body>
-  void by_rows(Call& call, Matrix<> weight, Int depth, Int columns, Body body) const {
-    const Memory packed(Panels::size(depth, columns));
-    if (!call.has(packed)) return;
-    const Panels panels{packed.floats, depth, columns};
-    panels.fill(weight, depth);
-    const Int threads = call.threads(1.0 * time * batch * hidden * gates);
-    const Int height = parts(batch, threads * parts(batch, threads * 48));
-    call.each(parts(batch, height), threads, height * gates, [&](Int job, Scratch scratch) {
-      body(job * height, min(height, batch - job * height), panels, scratch.next);
-    });
-  }
-};
 
 // A vector from each of the blocks of `hidden` that make up a row.
 struct Blocks {
@@ -44,117 +19,165 @@ struct Blocks {
   INLINE void set(int block, Vec x) const { store(row + block * hidden + j, x, hidden - j); }
 };
 
+// One row of the batch at one step, as offsets into arrays (time, batch, hidden). Those of states
+// have one more time: a step reads one slot and writes its neighbour.
+struct Place {
+  Int row, now, before, after, hidden, j;
+  bool is_active;
+
+  INLINE Blocks of(float* array, Int offset = 0) const { return {array + offset, hidden, j}; }
+};
+
+struct Layer {
+  const bool reverse, is_lstm;
+  const uint8_t* const active;
+  const Int time, batch, hidden, gates = is_lstm ? 4 : 3, width = gates * hidden;
+  // Every h; and an LSTM's every c or, after each step, the state's share of a GRU's candidate.
+  float *const hs, *const others;
+
+  Layer(const Call& call, Array mask, Array hs, Array others)
+      : reverse(call.setting(0)),
+        is_lstm(call.setting(1)),
+        active(mask.data<uint8_t>()),
+        time(hs[0] - 1),
+        batch(hs[1]),
+        hidden(hs[2]),
+        hs(hs.data()),
+        others(others.data()) {}
+
+  Int step(Int number) const { return reverse ? time - 1 - number : number; }
+  Int slot(Int t, Int row) const { return (t * batch + row) * hidden; }
+
+  template <class Use>
+  INLINE void by_vectors(Int t, Int top, Int rows, Use use) const {
+    for (Int row = top; row < top + rows; row++) {
+      const bool is_active = !active || active[t * batch + row];
+      for (Int j = 0; j < hidden; j += LANES) {
+        use(Place{row, slot(t, row), slot(t + reverse, row), slot(t + !reverse, row), hidden, j,
+                  is_active});
+      }
+    }
+  }
+
+  // Packs `weight`, then calls body(first row, rows, the panels, scratch) for parts of the batch.
+  template <class Body>
+  void by_rows(Call& call, Matrix<> weight, Int depth, Int columns, Body body) const {
+    const Memory packed(Panels::size(depth, columns));
+    if (!call.has(packed)) return;
+    const Panels panels{packed.floats, depth, columns};
+    panels.fill(weight, depth);
+    const Int threads = call.threads(1.0 * time * batch * hidden * width);
+    const Int height = parts(batch, threads * parts(batch, threads * 48));
+    call.each(parts(batch, height), threads, height * width, [&](Int job, Scratch scratch) {
+      body(job * height, min(height, batch - job * height), panels, scratch.next);
+    });
+  }
+};
+
+// `input` and `state` give the two shares of each gate.
+template <class Input, class State>
+INLINE void forward(const Layer& layer, Place at, Input input, State state, Blocks gates) {
+  const Vec first = sigmoid(input(0) + state(0)), second = sigmoid(input(1) + state(1));
+  const Vec h = at.of(layer.hs, at.before)[0];
+  Vec candidate, next;
+  if (layer.is_lstm) {
+    candidate = tanh(input(2) + state(2));
+    const Vec old = at.of(layer.others, at.before)[0], c = second * old + first * candidate;
+    const Vec read = sigmoid(input(3) + state(3));
+    at.of(layer.others, at.after).set(0, at.is_active ? c : old);
+    gates.set(3, read);
+    next = read * tanh(c);
+  } else {
+    candidate = tanh(input(2) + first * state(2));
+    at.of(layer.others, at.after).set(0, state(2));
+    next = candidate + second * (h - candidate);
+  }
+  at.of(layer.hs, at.after).set(0, at.is_active ? next : h);
+  gates.set(0, first), gates.set(1, second), gates.set(2, candidate);
+}
+
+// Given the gradient of the next h, sets those of the shares and of c, and gives what reaches the
+// last h other than through the weight.
+INLINE Vec backward(const Layer& layer, Place at, Vec h, Blocks gates, Blocks of_c, Blocks of_input,
+                    Blocks of_state) {
+  const auto put = [&](Blocks share, int gate, Vec x)
+                       INLINED { share.set(gate, at.is_active ? x : Vec{}); };
+  const Vec first = gates[0], second = gates[1], candidate = gates[2];
+  const Vec other = at.of(layer.others, at.after)[0];
+  if (layer.is_lstm) {
+    const Vec read = gates[3], shown = tanh(other), c = of_c[0] + h * read * (1 - shown * shown);
+    put(of_input, 0, c * candidate * first * (1 - first));
+    put(of_input, 1, c * at.of(layer.others, at.before)[0] * second * (1 - second));
+    put(of_input, 2, c * first * (1 - candidate * candidate));
+    put(of_input, 3, h * shown * read * (1 - read));
+    if (at.is_active) of_c.set(0, c * second);
+    return at.is_active ? Vec{} : h;
+  }
+  const Vec fresh = h * (1 - second) * (1 - candidate * candidate);
+  const Vec reset = fresh * other * first * (1 - first);
+  const Vec keep = h * (at.of(layer.hs, at.before)[0] - candidate) * second * (1 - second);
+  put(of_input, 0, reset), put(of_input, 1, keep), put(of_input, 2, fresh);
+  put(of_state, 0, reset), put(of_state, 1, keep), put(of_state, 2, fresh * first);
+  return at.is_active ? h * second : h;
+}
+
 }  // namespace recurring
 
-// (the input's share of the gates, weight, the two biases, active, h, c or nothing; reverse)
-// -> (every h, every c, saved)
+// (the input's share of the gates, weight, the two biases, active, h, c or nothing; reverse,
+// whether it is an LSTM) -> (the gates, every h, the others)
 KERNEL(unroll) {
   using namespace recurring;
-  const Array projected = call.operand(0), weight = call.operand(1);
-  float *const inputs = projected.data(), *const biases[] = {call.operand(2).data(),
-                                                             call.operand(3).data()};
-  float *const hs = call.result(0).data(), *const cs = call.result(1).data(),
-               *const saved = call.result(2).data();
-  const Layer layer{call.setting(0) != 0, cs != nullptr, call.operand(4).data<uint8_t>(),
-                    projected[0],         projected[1],  weight[0]};
-  const Int hidden = layer.hidden, gates = layer.gates;
-  for (int part = 0; part <= layer.is_lstm; part++) {
-    float* start = call.result(part).data() + layer.before(layer.step(0), 0);
-    memcpy(start, call.operand(5 + part).data(), 4 * layer.batch * hidden);
-  }
-  layer.by_rows(
-      call, {weight.data(), gates}, hidden, gates,
-      [&](Int top, Int rows, Panels panels, float* recalled) {
-        for (Int number = 0; number < layer.time; number++) {
-          const Int t = layer.step(number);
-          panels.after({hs + layer.before(t, top), hidden}, {recalled, gates}, rows, hidden, false);
-          for (Int row = top; row < top + rows; row++) {
-            const Int before = layer.before(t, row), after = layer.after(t, row),
-                      at = t * layer.batch + row;
-            const bool moves = layer.is_active(t, row);
-            for (Int j = 0; j < hidden; j += LANES) {
-              const auto of = [&](float* row) INLINED { return Blocks{row, hidden, j}; };
-              const auto input = [&](int gate) INLINED {
-                return of(inputs + at * gates)[gate] + of(biases[0])[gate];
-              };
-              const auto state = [&](int gate) INLINED {
-                return of(recalled + (row - top) * gates)[gate] + of(biases[1])[gate];
-              };
-              const Vec h = of(hs + before)[0];
-              Vec kept[4] = {sigmoid(input(0) + state(0)), sigmoid(input(1) + state(1))}, next;
-              if (layer.is_lstm) {
-                kept[2] = tanh(input(2) + state(2));
-                kept[3] = sigmoid(input(3) + state(3));
-                const Vec old = of(cs + before)[0], c = kept[1] * old + kept[0] * kept[2];
-                of(cs + after).set(0, moves ? c : old);
-                next = kept[3] * tanh(c);
-              } else {
-                kept[3] = state(2);
-                kept[2] = tanh(input(2) + kept[0] * kept[3]);
-                next = kept[2] + kept[1] * (h - kept[2]);
-              }
-              of(hs + after).set(0, moves ? next : h);
-              UNROLLED for (int i = 0; i < 4; i++) of(saved + 4 * at * hidden).set(i, kept[i]);
-            }
-          }
-        }
+  const Layer layer(call, call.operand(4), call.result(1), call.result(2));
+  const Int hidden = layer.hidden, width = layer.width;
+  float *inputs = call.operand(0).data(), *gates = call.result(0).data();
+  float *input_bias = call.operand(2).data(), *state_bias = call.operand(3).data();
+  const Int start = layer.slot(layer.reverse ? layer.time : 0, 0), bytes = 4 * layer.batch * hidden;
+  memcpy(layer.hs + start, call.operand(5).data(), bytes);
+  layer.is_lstm ? memcpy(layer.others + start, call.operand(6).data(), bytes)
+                : memset(layer.others + start, 0, bytes);
+  const auto run = [&](Int top, Int rows, Panels panels, float* states) {
+    for (Int number = 0; number < layer.time; number++) {
+      const Int t = layer.step(number);
+      const Matrix<> before{layer.hs + layer.slot(t + layer.reverse, top), hidden};
+      panels.after(before, {states, width}, rows, hidden, false);
+      layer.by_vectors(t, top, rows, [&](Place at) INLINED {
+        const Blocks input = at.of(inputs, at.now * layer.gates),
+                     state = at.of(states, (at.row - top) * width);
+        forward(
+            layer, at, [&](int gate) INLINED { return input[gate] + at.of(input_bias)[gate]; },
+            [&](int gate) INLINED { return state[gate] + at.of(state_bias)[gate]; },
+            at.of(gates, at.now * layer.gates));
       });
+    }
+  };
+  layer.by_rows(call, {call.operand(1).data(), width}, hidden, width, run);
 }
 
 // (the results of `unroll`, weight, active, the gradients of the outputs and of the last h and c;
-// reverse) -> those of (the first h, the first c, the input's share, a GRU's state's share)
+// its settings) -> those of (the input's share, a GRU's state's share, the first h, an LSTM's first
+// c)
 KERNEL(unroll_backward) {
   using namespace recurring;
-  const Array weight = call.operand(3), outputs = call.operand(5);
-  float *const hs = call.operand(0).data(), *const cs = call.operand(1).data(),
-               *const saved = call.operand(2).data();
-  float *const of_h = call.result(0).data(), *const of_c = call.result(1).data(),
-               *const of_input = call.result(2).data();
-  const Layer layer{call.setting(0) != 0, cs != nullptr, call.operand(4).data<uint8_t>(),
-                    outputs[0],           outputs[1],    weight[0]};
-  float *const of_state = layer.is_lstm ? of_input : call.result(3).data(), *const of_outputs =
-                                                                                outputs.data();
-  const Int hidden = layer.hidden, gates = layer.gates;
+  const Layer layer(call, call.operand(4), call.operand(1), call.operand(2));
+  const Int hidden = layer.hidden, width = layer.width;
+  float *gates = call.operand(0).data(), *of_outputs = call.operand(5).data();
+  float *of_input = call.result(0).data(), *of_state = call.result(!layer.is_lstm).data();
+  float *of_h = call.result(2).data(), *of_c = call.result(2 + layer.is_lstm).data();
   for (int part = 0; part <= layer.is_lstm; part++) {
-    memcpy(call.result(part).data(), call.operand(6 + part).data(), 4 * layer.batch * hidden);
+    memcpy(call.result(2 + part).data(), call.operand(6 + part).data(), 4 * layer.batch * hidden);
   }
-  layer.by_rows(
-      call, {weight.data(), 1, gates}, gates, hidden,
-      [&](Int top, Int rows, Panels panels, float*) {
-        for (Int number = layer.time - 1; number >= 0; number--) {
-          const Int t = layer.step(number);
-          for (Int row = top; row < top + rows; row++) {
-            const Int before = layer.before(t, row), at = t * layer.batch + row;
-            const bool moves = layer.is_active(t, row);
-            for (Int j = 0; j < hidden; j += LANES) {
-              const auto of = [&](float* row) INLINED { return Blocks{row, hidden, j}; };
-              const auto put = [&](float* share, int gate, Vec x)
-                                   INLINED { of(share + at * gates).set(gate, moves ? x : Vec{}); };
-              const Blocks kept = of(saved + 4 * at * hidden);
-              const Vec h = of(of_h + row * hidden)[0] + of(of_outputs + at * hidden)[0];
-              const Vec first = kept[0], second = kept[1], candidate = kept[2], last = kept[3];
-              if (layer.is_lstm) {
-                const Vec shown = tanh(of(cs + layer.after(t, row))[0]),
-                          later = of(of_c + row * hidden)[0];
-                const Vec c = later + h * last * (1 - shown * shown);
-                put(of_input, 0, c * candidate * first * (1 - first));
-                put(of_input, 1, c * of(cs + before)[0] * second * (1 - second));
-                put(of_input, 2, c * first * (1 - candidate * candidate));
-                put(of_input, 3, h * shown * last * (1 - last));
-                of(of_c + row * hidden).set(0, moves ? c * second : later);
-                of(of_h + row * hidden).set(0, moves ? Vec{} : h);
-              } else {
-                const Vec fresh = h * (1 - second) * (1 - candidate * candidate);
-                const Vec reset = fresh * last * first * (1 - first);
-                const Vec keep = h * (of(hs + before)[0] - candidate) * second * (1 - second);
-                put(of_input, 0, reset), put(of_input, 1, keep), put(of_input, 2, fresh);
-                put(of_state, 0, reset), put(of_state, 1, keep), put(of_state, 2, fresh * first);
-                of(of_h + row * hidden).set(0, moves ? h * second : h);
-              }
-            }
-          }
-          const Matrix<> shares{of_state + (t * layer.batch + top) * gates, gates};
-          panels.after(shares, {of_h + top * hidden, hidden}, rows, gates, true);
-        }
+  const auto run = [&](Int top, Int rows, Panels panels, float*) {
+    for (Int number = layer.time - 1; number >= 0; number--) {
+      const Int t = layer.step(number);
+      layer.by_vectors(t, top, rows, [&](Place at) INLINED {
+        const Blocks h = at.of(of_h, at.row * hidden), c = at.of(of_c, at.row * hidden);
+        const Int now = at.now * layer.gates;
+        h.set(0, backward(layer, at, h[0] + at.of(of_outputs, at.now)[0], at.of(gates, now), c,
+                          at.of(of_input, now), at.of(of_state, now)));
       });
+      const Matrix<> shares{of_state + layer.slot(t, top) * layer.gates, width};
+      panels.after(shares, {of_h + top * hidden, hidden}, rows, width, true);
+    }
+  };
+  layer.by_rows(call, {call.operand(3).data(), 1, width}, width, hidden, run);
 }

@@ -83,8 +83,8 @@ APART void multiply(Matrix<> left, const float* panel, Matrix<float> result, Int
     const float* starts[tile.ROWS];
     UNROLLED for (int i = 0; i < tile.ROWS; i++) {
       starts[i] = left.at(row + i);
-      asm(""
-          : "+r"(starts[i]));  // Or the compiler adds each address to the one before, in the loop.
+      // Otherwise the compiler adds each address to the one before, inside the loop.
+      asm("" : "+r"(starts[i]));
     }
     _Pragma("GCC unroll 2") for (Int k = 0; k < depth; k++) {
       tile.add([&](int i) { return starts[i][k * left.across]; }, panel + k * PANEL);
