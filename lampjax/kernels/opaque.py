@@ -70,16 +70,14 @@ def _where_floats(arrays: Any, gradients: Any) -> Any:
 
 
 def _either(fast: Callable[..., Any], stand_in: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """`fast(*args)`. `stand_in` gives the first of its results, and NaN takes the others' place."""
+    """`fast(*args)`. `stand_in` gives the first of its results, and zeros stand for the others."""
     operands, structure = jax.tree.flatten(args)
     program, shapes = jax.make_jaxpr(fast, return_shape=True)(*args)
 
     def plain(*operands: Array) -> list[Array]:
         results = jax.tree.leaves(stand_in(*jax.tree.unflatten(structure, operands)))
         others = program.out_avals[len(results) :]
-        return results + [
-            jnp.full(t.shape, jnp.nan if is_float(t.dtype) else 0, t.dtype) for t in others
-        ]
+        return results + [jnp.zeros(t.shape, t.dtype) for t in others]
 
     # As a jaxpr, `fast` is where JAX looks for primitives that need to know their devices.
     results = _opaque_p.bind(*operands, fast=program, plain=plain)
