@@ -39,10 +39,7 @@ def fold(
     forest = as_forest(forest)
     leaves, parents, children, roots = forest.schedule()
     values = jax.tree.map(jnp.asarray, forest.values)
-    first, written = _call(leaf, params, leaves.real, _rows(values, leaves.nodes))
-    _check_state("leaf", first, len(leaves.real))
-    if isinstance(params, Scope):
-        params.commit(written)
+    first = on_leaves(leaf, params, forest)
     table = _with_rows(_zeros(unwrap(first), len(forest.node_mask)), leaves, unwrap(first))
     states = [first]
 
@@ -56,7 +53,7 @@ def fold(
             raise _WiderState(dtypes)
         return (table, group, jax.tree.map(jnp.astype, new, dtypes)), None
 
-    inputs = parents, _rows(values, parents.nodes) if forest.parents_have_values else None, children
+    inputs = parents, rows_of(values, parents.nodes) if forest.parents_have_values else None, children
     steps, width = parents.real.shape
     while steps:
         start = table, Group(parents.nodes[0], jnp.zeros(width, bool)), _zeros(table, width)
@@ -65,7 +62,17 @@ def fold(
             break
         except _WiderState as wider:
             table = jax.tree.map(jnp.astype, table, wider.dtypes)
-    return rewrapped(_rows(table, roots), *states), rewrapped(table, *states)
+    return rewrapped(rows_of(table, roots), *states), rewrapped(table, *states)
+
+
+def on_leaves(leaf: Leaf, params: Params, forest: Forest) -> Any:
+    """`leaf` on the first group of `forest.schedule()`, whose padding it is told of."""
+    leaves, values = forest.schedule()[0], jax.tree.map(jnp.asarray, forest.values)
+    state, written = _call(leaf, params, leaves.real, rows_of(values, leaves.nodes))
+    _check_state("leaf", state, len(leaves.real))
+    if isinstance(params, Scope):
+        params.commit(written)
+    return state
 
 
 def _parents(
@@ -75,7 +82,7 @@ def _parents(
 
     def run(mask: Array) -> tuple[Any, dict[str, Array]]:
         last = len(jax.tree.leaves(table)[0]) - 1  # It is padding, and so holds zeros.
-        below = rewrapped(_rows(table, jnp.where(mask, children, last)), like)
+        below = rewrapped(rows_of(table, jnp.where(mask, children, last)), like)
         return _call(node, params, real, value, below, mask, is_step=True)
 
     state, written = run(children >= 0)
@@ -119,7 +126,7 @@ def _call(
     return narrow_leaves(out), written
 
 
-def _rows(tree: Any, numbers: Array) -> Any:
+def rows_of(tree: Any, numbers: Array) -> Any:
     return jax.tree.map(
         lambda x: x.at[numbers].get(mode="promise_in_bounds", wrap_negative_indices=False), tree
     )

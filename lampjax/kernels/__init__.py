@@ -24,6 +24,7 @@ from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
 from lampjax.kernels.native.normalization import NATIVE_NORM
 from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
+from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference import (
     attention,
     batch_norm,
@@ -35,9 +36,11 @@ from lampjax.kernels.reference import (
     products,
     recurrence,
     rows,
+    trees,
 )
 
 attend = Kernel(attention.attend, CUDNN_ATTENTION, NATIVE_ATTENTION, TILES_IN_CACHE, TILES)
+climb = Kernel(trees.climb, NATIVE_TREES)
 convolve = Kernel(convolution.convolve, NATIVE_CONVOLUTION, CONVOLUTION)
 convolve_transposed = Kernel(
     convolution.convolve_transposed, NATIVE_TRANSPOSED_CONVOLUTION, TRANSPOSED_CONVOLUTION

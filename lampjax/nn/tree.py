@@ -6,13 +6,14 @@ from typing import Any, Literal, TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
-from lampjax.autodiff.folding import as_forest, fold
+from lampjax.autodiff.folding import Leaf, as_forest, fold, on_leaves, rows_of
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike, wrap
 from lampjax.data import Forest, Tree
 from lampjax.nn.inputs import as_variable, in_dtype_of, positive, with_features
 from lampjax.ops import concatenate, pad, tanh
 from lampjax.ops.linear import linear
+from lampjax.ops.recurrence import binary_tree_states
 from lampjax.params import Module, Parameter, Params, init
 from lampjax.params.module import describe
 from lampjax.variable import Variable
@@ -58,45 +59,77 @@ class TreeLSTM(Module):
             x = x(params, forest.values)
         if x is not None and not callable(x):
             forest = forest.with_values(as_variable(x))
+        inputs = x if callable(x) else lambda _, value: value
+        is_own_cell = (type(self).leaf, type(self).node) == (TreeLSTM.leaf, TreeLSTM.node)
+        if self.form == "binary" and is_own_cell:
+            return self._in_one_op(params, forest, inputs, takes_input)
 
         def leaf(params: Params, value: Any) -> State:
-            return self.leaf(params, x(params, value) if callable(x) else value)
+            return self.leaf(params, inputs(params, value))
 
         def node(params: Params, value: Any, children: State, mask: Array) -> State:
             return self.node(params, value if takes_input else None, children, mask)
 
         return fold(leaf, node, params, forest)
 
+    def _in_one_op(
+        self, params: Params, forest: Forest, inputs: Leaf, takes_input: bool
+    ) -> tuple[State, State]:
+        """What folding the binary form gives, by a kernel that knows the cell."""
+        self._check_binary(forest.most_children)
+        leaves, parents, children, roots = forest.schedule()
+        gates = on_leaves(lambda p, value: self._leaf_gates(p, inputs(p, value)), params, forest)
+        x = rows_of(as_variable(forest.values), parents.nodes.ravel()) if takes_input else None
+        order = (jnp.where(group.real, group.nodes, -1) for group in (leaves, parents))
+        own, weight = self._own_gates(params, x), params[self.weight_hh]
+        table = binary_tree_states(
+            gates, own, weight, roots, *order, children, len(forest.node_mask)
+        )
+        tops = table[:, roots]
+        return (tops[0], tops[1]), (table[0], table[1])
+
     def leaf(self, params: Params, x: TensorLike) -> State:
         """The state of leaves with the input x (nodes, in_features)."""
-        weight, bias = (self._without_forget(params[p]) for p in (self.weight_ih, self.bias))
-        x = in_dtype_of(weight, with_features(self, x, self.in_features))
-        return _cell(_gates(linear(x, weight, bias), 3))
+        return _cell(_gates(self._leaf_gates(params, x), 3))
 
     def node(
         self, params: Params, x: TensorLike | None, children: Sequence[Any], mask: TensorLike
     ) -> State:
         """The state of nodes, from their children's (h, c), which are 0 where `mask` is false."""
-        weight, own = params[self.weight_hh], params[self.bias][None]
-        if x is not None:
-            x = in_dtype_of(weight, with_features(self, x, self.in_features))
-            own = linear(x, params[self.weight_ih], params[self.bias])
+        weight, own = params[self.weight_hh], self._own_gates(params, x)
         h, c = (in_dtype_of(weight, with_features(self, part, self.hidden)) for part in children)
-        forget = slice(self.hidden, 2 * self.hidden)
         if self.form == "child-sum":
+            forget = slice(self.hidden, 2 * self.hidden)
             gates = linear(h.sum(1), self._without_forget(weight)) + self._without_forget(own)
             kept = (linear(h, weight[:, forget]) + own[:, None, forget]).sigmoid() * c
             return _cell(_gates(gates, 3), kept.sum(1))
-        if h.shape[1] > 2:
-            raise ShapeError(
-                f"{describe(self)} is binary, but a node has {h.shape[1]} children. Use the form "
-                '"child-sum".'
-            )
+        self._check_binary(h.shape[1])
         h, c = (pad(part, ((0, 0), (0, 2 - part.shape[1]), (0, 0))).flatten(1) for part in (h, c))
-        gates = linear(h, weight) + concatenate([own, own[:, forget]], -1)
-        (write, left, candidate, read, right), memories = _gates(gates, 5), _gates(c, 2)
+        write, left, candidate, read, right = _gates(linear(h, weight) + own, 5)
+        memories = _gates(c, 2)
         kept = left.sigmoid() * memories[0] + right.sigmoid() * memories[1]
         return _cell((write, candidate, read), kept)
+
+    def _leaf_gates(self, params: Params, x: TensorLike) -> Variable:
+        weight, bias = (self._without_forget(params[p]) for p in (self.weight_ih, self.bias))
+        return linear(in_dtype_of(weight, with_features(self, x, self.in_features)), weight, bias)
+
+    def _own_gates(self, params: Params, x: TensorLike | None) -> Variable:
+        """The share of the gates that is not the children's. Without x, one row serves all."""
+        own, weight = params[self.bias][None], params[self.weight_ih]
+        if x is not None:
+            x = in_dtype_of(weight, with_features(self, x, self.in_features))
+            own = linear(x, weight, params[self.bias])
+        if self.form == "binary":
+            return concatenate([own, own[:, self.hidden : 2 * self.hidden]], -1)
+        return own
+
+    def _check_binary(self, children: int) -> None:
+        if children > 2:
+            raise ShapeError(
+                f"{describe(self)} is binary, but a node has {children} children. Use the form "
+                '"child-sum".'
+            )
 
     def _without_forget(self, gates: Variable) -> Variable:
         return concatenate([gates[..., : self.hidden], gates[..., 2 * self.hidden :]], -1)

@@ -1,4 +1,4 @@
-"""The op behind the recurrent layers."""
+"""The ops behind the recurrent layers."""
 
 import math
 
@@ -7,10 +7,11 @@ from jax import Array
 
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.op import Floats, Index, op
-from lampjax.kernels import unroll
+from lampjax.kernels import climb, unroll
 from lampjax.kernels.reference.cells import CELLS as CELLS
 from lampjax.kernels.reference.products import promoted
 from lampjax.kernels.reference.recurrence import Direction
+from lampjax.kernels.reference.trees import Order
 from lampjax.ops.linear import project
 
 
@@ -59,3 +60,19 @@ def cell_step(state: Floats, from_input: Floats, from_state: Floats, cell: str) 
     shares = (x.reshape(rows, x.shape[-1]) for x in parts[1:])
     before = tuple(parts[0].reshape(len(state), rows, state.shape[-1]))
     return jnp.stack(CELLS[cell].step(before, *shares)[0]).reshape(state.shape)
+
+
+@op(widen=True)
+def binary_tree_states(
+    leaf_gates: Floats,
+    own: Floats,
+    weight: Floats,
+    roots: Index,
+    leaves: Index,
+    parents: Index,
+    children: Index,
+    nodes: int,
+) -> Array:
+    """A Tree-LSTM's h and c (2, nodes, hidden). `kernels.climb` describes the arguments."""
+    children = jnp.pad(children, ((0, 0), (0, 0), (0, 2 - children.shape[2])), constant_values=-1)
+    return climb(nodes, *promoted(leaf_gates, own, weight), Order(roots, leaves, parents, children))

@@ -1,7 +1,9 @@
 // All the kernels, compiled once for each set of instructions. They trust the shapes that the
-// Python beside them gives, none of which is empty, but no value in an array decides an address.
+// Python beside them gives, none of which is empty, and the tables of a convolution, but
+// no value of a user's decides an address unchecked.
 #include "attention.h"
 #include "convolution.h"
 #include "normalization.h"
 #include "product.h"
 #include "recurrence.h"
+#include "trees.h"

@@ -1,0 +1,41 @@
+"""All the nodes of a binary Tree-LSTM in one call."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.sharding import mesh_of
+from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.native import library
+from lampjax.kernels.native.product import multiply
+from lampjax.kernels.reference.trees import Order
+
+
+def _supports(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) -> bool:
+    return (
+        weight.dtype == jnp.float32
+        and all(x.dtype == jnp.int32 for x in order)
+        and mesh_of((leaves, own, weight, order)) is None
+    )
+
+
+def _forward(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) -> Any:
+    shapes = [leaves.shape, (order.parents.size, weight.shape[1]), (2, nodes, len(weight) // 2)]
+    saved = library.call("climb", [leaves, weight, *order, own], shapes, in_place=True)
+    return saved[2], saved
+
+
+def _backward(nodes: int, arrays: tuple[Any, ...], saved: Any, cotangent: Array) -> Any:
+    leaves, own, weight, order = arrays
+    shapes = [leaves.shape, saved[1].shape, (order.parents.size, len(weight))]
+    of_leaves, of_gates, below = library.call(
+        "climb_backward", [saved[0], weight, *order, *saved[1:], cotangent], shapes, in_place=True
+    )
+    of_own = of_gates.sum(0, keepdims=True) if len(own) == 1 else of_gates
+    return of_leaves, of_own, multiply(below, of_gates, turn_a=True), Order(*[None] * 4)
+
+
+NATIVE_TREES = OpaqueEntry(
+    "native Tree-LSTM", "cpu", _forward, _backward, _supports, library.available
+)

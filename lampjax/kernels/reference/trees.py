@@ -1,0 +1,51 @@
+"""A binary Tree-LSTM, after its inputs have been multiplied by their weight."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+class Order(NamedTuple):
+    """The numbers of a forest's nodes, with -1 for none. A tree's start at its root's."""
+
+    roots: Array
+    leaves: Array
+    #: (steps, width), and (steps, width, 2). A node's children are leaves, or in earlier steps.
+    parents: Array
+    children: Array
+
+
+def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) -> Array:
+    """Every node's h and c (2, nodes, hidden), with 0 for those that `order` leaves out.
+
+    `leaves` has their three gates: input, candidate and output. A parent has five: input, forget
+    left, candidate, output and forget right. They are `own`, which has a row for each place in
+    `order.parents` or one for all, plus both children's h times `weight`.
+    """
+
+    def places(numbers: Array) -> Array:
+        return jnp.where(numbers < 0, nodes, numbers)
+
+    def stored(table: Array, numbers: Array, states: Array) -> Array:
+        return table.at[:, places(numbers)].add(states, mode="drop")
+
+    def step(carry: Any, now: Any) -> tuple[Any, None]:
+        # A step's rows are stored by the next. To write after reading, XLA would copy the table.
+        table, (numbers, children, row) = stored(*carry), now
+        h, c = table.at[:, places(children)].get(mode="fill", fill_value=0)
+        gates = lax.collapse(h, 1) @ weight + (own if row is None else row)
+        write, left, candidate, read, right = jnp.split(gates, 5, -1)
+        kept = lax.logistic(left) * c[:, 0] + lax.logistic(right) * c[:, 1]
+        return (table, numbers, _state(write, candidate, read, kept)), None
+
+    (steps, width), first = order.parents.shape, _state(*jnp.split(leaves, 3, -1))
+    table, none = (jnp.zeros_like(first, shape=(2, n, first.shape[2])) for n in (nodes, width))
+    start = stored(table, order.leaves, first), jnp.full_like(order.parents, -1, shape=width), none
+    rows = None if len(own) == 1 else own.reshape(steps, width, own.shape[1])
+    return stored(*lax.scan(step, start, (order.parents, order.children, rows))[0])
+
+
+def _state(write: Array, candidate: Array, read: Array, kept: Any = 0) -> Array:
+    memory = lax.logistic(write) * jnp.tanh(candidate) + kept
+    return jnp.stack([lax.logistic(read) * jnp.tanh(memory), memory])
