@@ -53,7 +53,11 @@ def fold(
             raise _WiderState(dtypes)
         return (table, group, jax.tree.map(jnp.astype, new, dtypes)), None
 
-    inputs = parents, rows_of(values, parents.nodes) if forest.parents_have_values else None, children
+    inputs = (
+        parents,
+        rows_of(values, parents.nodes) if forest.parents_have_values else None,
+        children,
+    )
     steps, width = parents.real.shape
     while steps:
         start = table, Group(parents.nodes[0], jnp.zeros(width, bool)), _zeros(table, width)

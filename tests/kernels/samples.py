@@ -11,6 +11,7 @@ from lampjax.kernels.reference.dropout import Draws
 from lampjax.kernels.reference.normalization import Norm
 from lampjax.kernels.reference.pooling import Windows
 from lampjax.kernels.reference.recurrence import Direction
+from lampjax.kernels.reference.trees import Order
 
 
 def one_of(rng, *choices):
@@ -55,6 +56,31 @@ def attend(rng):
         first=one_of(rng, 0, keys - queries),
     )
     return options, (operands,)
+
+
+def climb(rng, trees=5, steps=6, width=9, hidden=40):
+    """Each step gives some of the trees a new root over one or two of their pieces."""
+    trees, steps, width, hidden = sizes(rng, (1, trees), (1, steps), (1, width), (1, hidden))
+    room = steps * width + 8  # Each tree's share of the numbers.
+    counts = rng.integers(1, 9, trees).tolist()
+    leaves = [t * room + i for t in range(trees) for i in range(counts[t])]
+    ready = [[node for node in leaves if node // room == t] for t in range(trees)]
+    parents, children = np.full((steps, width), -1), np.full((steps, width, 2), -1)
+    for step in range(steps):
+        for place, t in enumerate(rng.integers(trees, size=width)):
+            if ready[t] and rng.random() < 0.9:
+                parents[step, place], counts[t] = t * room + counts[t], counts[t] + 1
+                for side in range(min(len(ready[t]), one_of(rng, 1, 2, 2))):
+                    children[step, place, side] = ready[t].pop()
+        for node in parents[step][parents[step] >= 0]:
+            ready[node // room].insert(0, node)
+    order = Order(*map(np.int32, (np.arange(trees) * room, [*leaves, -1], parents, children)))
+    return trees * room, (
+        floats(rng, len(order.leaves), 3 * hidden),
+        floats(rng, one_of(rng, 1, parents.size), 5 * hidden),
+        floats(rng, 2 * hidden, 5 * hidden) / np.float32(hidden**0.5),
+        order,
+    )
 
 
 def _sliding(rng, groups):

@@ -16,12 +16,15 @@ import pytest
 
 from lampjax import kernels
 from lampjax.kernels.native import build, convolution, library
+from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.cells import CELLS
 from lampjax.kernels.reference.convolution import Sliding
 from lampjax.kernels.reference.dropout import Draws
 from lampjax.kernels.reference.normalization import Norm
 from lampjax.kernels.reference.recurrence import Direction
+from lampjax.kernels.reference.trees import Order
+from tests.kernels import samples
 from tests.kernels.compare import first_order
 from tests.kernels.samples import floats, one_of, sizes
 from tests.kernels.test_conformance import CALLS, compare
@@ -120,6 +123,17 @@ def attend(rng):
     return Options(width**-0.5, one_of(rng, False, True), window), (operands,)
 
 
+def climb(rng):
+    return samples.climb(rng, *one_of(rng, (2, 2, 2, 18), (12, 9, 40, 70)))
+
+
+def convolve_3_by_3(rng):
+    reads, writes = 16 * rng.integers(1, one_of(rng, 3, 10), 2)
+    x = floats(rng, *sizes(rng, (4, 7), (8, 23), (8, 23)), reads)
+    pads = tuple(sizes(rng, (0, 1), (0, 1)) for _ in "hw")
+    return Sliding((1, 1), pads, (1, 1)), (x, floats(rng, 3, 3, reads, writes) / np.float32(40))
+
+
 def convolve(rng):
     batch, height, width, reads, writes, tall, wide = odd(rng, 7, 14, 14, 150, 80, 4, 4)
     pads, dilation = tuple(sizes(rng, (0, 4), (0, 4)) for _ in "hw"), sizes(rng, (1, 2), (1, 2))
@@ -168,21 +182,35 @@ def unroll(rng):
     )
 
 
+#: Each sample, with its kernel and its entry.
 CASES = {
-    "native attention": ("attend", attend),
-    "native convolution": ("convolve", convolve),
-    "native moments": ("moments", moments),
-    "native rescaling": ("rescale", rescale),
-    "native norm": ("normalize", normalize),
-    "native product": ("product", product),
-    "native product of few rows": ("product", short_product),
-    "native recurrence": ("unroll", unroll),
+    attend: ("attend", "native attention"),
+    climb: ("climb", "native Tree-LSTM"),
+    convolve: ("convolve", "native convolution"),
+    convolve_3_by_3: ("convolve", "native convolution"),
+    moments: ("moments", "native moments"),
+    rescale: ("rescale", "native rescaling"),
+    normalize: ("normalize", "native norm"),
+    product: ("product", "native product"),
+    short_product: ("product", "native product of few rows"),
+    unroll: ("unroll", "native recurrence"),
 }
 
 
 @pytest.mark.parametrize("call", range(CALLS))
-@pytest.mark.parametrize("title", CASES)
-def test_odd_sizes(title, call):
-    name, sample = CASES[title]
+@pytest.mark.parametrize("sample", CASES)
+def test_odd_sizes(sample, call):
+    name, title = CASES[sample]
     entry = next(x for x in getattr(kernels, name).entries if x.name == title)
     compare(name, entry, *sample(np.random.default_rng(call)), first_order)
+
+
+@pytest.mark.parametrize("call", range(CALLS))
+def test_a_forest_of_arbitrary_numbers_stays_in_bounds(call):
+    rng = np.random.default_rng(call)
+    nodes, (*arrays, order) = climb(rng)
+    wild = np.int32([*range(-2, nodes + 2), 2**31 - 1, -(2**31)])
+    # In one tree, so that the result does not depend on the number of threads.
+    order = Order(rng.choice(wild, 1), *(rng.choice(wild, x.shape) for x in order[1:]))
+    f, given = samples.on_floats(NATIVE_TREES, nodes, (*arrays, order))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(first_order(f, *given)))

@@ -44,6 +44,8 @@ def scattered(x, w, stride=1, padding=0, output_padding=0, dilation=1):
         ((8, 9, 9, 8), (2, 3, 8, 8), {"stride": (2, 1), "dilation": 2, "padding": "same"}),
         ((2, 7, 6, 4), (3, 3, 1, 4), {"groups": 4, "stride": 2, "padding": "same"}),
         ((3, 6, 6, 6), (3, 2, 2, 9), {"groups": 3, "stride": (1, 2), "padding": 1}),
+        ((3, 7, 12, 16), (3, 3, 16, 32), {"padding": "same"}),
+        ((2, 13, 10, 80), (3, 3, 80, 16), {"padding": (0, 1)}),
     ],
 )
 def test_conv2d_and_its_gradients(x, w, options, both_forms):
@@ -69,6 +71,20 @@ def test_under_transforms(measure):
     ours, theirs = (functools.partial(f, stride=(2, 1), padding=1) for f in (lj.conv2d, reference))
     x, w = normal(2, (2, 4, 3, 9), (2, 2, 9, 3))
     assert_same(ours, theirs, (x, w / 6), measure)
+
+
+@pytest.mark.parametrize("padding", [0, 1, 3])
+def test_a_transposed_3_by_3_convolution(padding):
+    ours, theirs = (functools.partial(f, padding=padding) for f in (lj.conv2d_transpose, scattered))
+    x, w = normal(1, (4, 12, 11, 16), (3, 3, 16, 32))
+    assert_same(ours, theirs, (x, w / 12))
+
+
+@pytest.mark.cpu
+def test_a_3_by_3_convolution_is_exact_on_whole_numbers_and_keeps_to_its_windows():
+    x, w = (np.round(4 * a) for a in normal(4, (2, 11, 11, 16), (3, 3, 16, 16)))
+    x[0, 4, 5, 0], x[1, 10, 0, 3] = np.nan, np.nan
+    np.testing.assert_array_equal(lj.conv2d(x, w, padding=1), reference(x, w, padding=1))
 
 
 def test_a_nan_reaches_only_the_cells_that_the_kernel_spreads_it_to(both_forms):

@@ -31,9 +31,18 @@ def recurrent(kind):
     return lambda x: layer(params, x, lengths=4 - np.arange(len(x)) % 2)[0]
 
 
+def on_trees():
+    layer, leaf = nn.TreeLSTM(8, 20, "binary"), lj.data.Tree(0)
+    trees = [lj.data.Tree(0, leaf, lj.data.Tree(0, leaf, leaf)), lj.data.Tree(0, leaf), leaf]
+    params, ((forest,),) = layer.init(jax.random.key(0)), lj.data.Trees(trees, size=3)
+    rows = len(forest.node_mask)
+    return lambda x: layer(params, forest, x[:, jnp.arange(rows) % 8].sum(0))[0][0][: len(x)]
+
+
 #: By the kernel that it reaches, a function and the shapes of its arguments.
 CASES = {
     "attend": lambda: (functools.partial(lj.attention, causal=True), [(2, 70, 2, 8)] * 3),
+    "climb": lambda: (on_trees(), [(3, 8, 8)]),
     "convolve": lambda: (lj.conv2d, [(2, 6, 6, 16), (3, 3, 16, 8)]),
     "normalize": lambda: (lj.layer_norm, [(130, 130), (130,)]),
     "product": lambda: (lj.linear, [(64, 200), (200, 200)]),
@@ -42,6 +51,7 @@ CASES = {
         [(2, 256), (256, 256)],
     ),
     "unroll": lambda: (recurrent(nn.LSTM), [(5, 4, 8)]),
+    "winograd_convolve": lambda: (lj.conv2d, [(3, 10, 10, 16), (3, 3, 16, 16)]),
 }
 every_kernel = pytest.mark.parametrize("name", CASES)
 

@@ -108,3 +108,29 @@ def test_the_input_may_be_a_layer_or_an_array(inner_values):
     ((forest,),) = Trees(trees if inner_values else [*map(without_inner_values, trees)], size=3)
     inputs = embed, embed(params, forest.values)
     assert_allclose(*(lstm(params, forest, x)[1][0] for x in inputs), atol=1e-6)
+
+
+@pytest.mark.parametrize("inner_values", [True, False])
+@pytest.mark.parametrize("most", [0, 1, 2])
+def test_the_binary_form_equals_a_fold_of_its_cells(inner_values, most):
+    layer, trees = nn.TreeLSTM(3, 20, "binary"), random_trees(3, 9, most=max(most, 1))
+    trees = trees if most else [Tree(tree.value) for tree in trees]
+    ((forest,),) = Trees(trees if inner_values else [*map(without_inner_values, trees)], size=9)
+
+    def results(f, params):
+        return f(params), lj.grad(lambda p: sum(lj.sin(x).sum() for x in sum(f(p), ())))(params)
+
+    forms = (lambda p: layer(p, forest)), (lambda p: lj.fold(layer.leaf, layer.node, p, forest))
+    got, expected = (jax.jit(results, static_argnums=0)(f, layer.init(KEY)) for f in forms)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=2e-5, rtol=1e-5), got, expected)
+
+
+def test_a_subclass_may_change_the_cell():
+    class Forgetful(nn.TreeLSTM):
+        def node(self, params, x, children, mask):
+            return self.leaf(params, x)
+
+    layer, trees = Forgetful(3, 4, "binary"), random_trees(4, 5, most=2)
+    params = layer.init(KEY)
+    expected = layer.leaf(params, np.stack([tree.value for tree in trees]))
+    assert_allclose(layer(params, trees)[0][0], expected[0], atol=1e-6)

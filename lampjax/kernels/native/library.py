@@ -17,7 +17,7 @@ from lampjax.kernels.native import build
 KERNELS = (
     *("attend", "attend_backward", "convolve", "convolve_backward", "product", "short_product"),
     *("column_sums", "normalize", "normalize_backward", "unroll", "unroll_backward"),
-    *("climb", "climb_backward"),
+    *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 

@@ -7,3 +7,4 @@
 #include "product.h"
 #include "recurrence.h"
 #include "trees.h"
+#include "winograd.h"
