@@ -85,7 +85,7 @@ def _kernels_in_the_runner(runner, monkeypatch):
             runner.stdin.flush()
             return [runner.stdout.read(4 * math.prod(shape)) for shape in results]
 
-    def call(name, operands, results, settings=(), in_place=False):
+    def call(name, operands, results, settings=(), in_place=None):
         shapes = [(0,) if shape is None else shape for shape in results]
 
         def on_host(*given):

@@ -86,14 +86,13 @@ def call(
     operands: Sequence[Any],
     results: Sequence[Shape | None],
     settings: Sequence[int] = (),
-    in_place: bool = False,
+    in_place: dict[int, int] | None = None,
 ) -> Sequence[Array]:
     """A kernel's results, in float32. It sees an empty array in the place of each None.
 
-    `in_place` lets the first result take the first operand's memory.
+    `in_place` gives, for some operands, the result that takes their memory.
     """
     types = [jax.ShapeDtypeStruct((0,) if x is None else x, np.float32) for x in results]
     arrays = [np.zeros(0, np.float32) if x is None else x for x in operands]
-    aliases = {0: 0} if in_place else None
-    kernel = jax.ffi.ffi_call(f"lampjax_{name}", types, input_output_aliases=aliases)
+    kernel = jax.ffi.ffi_call(f"lampjax_{name}", types, input_output_aliases=in_place)
     return kernel(*arrays, settings=np.array([*settings, 0], np.int64))  # It may not be empty.

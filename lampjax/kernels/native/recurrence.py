@@ -42,7 +42,7 @@ def _forward(
     rows = lax.collapse(projected, 0, 2)  # As its product made it, or XLA would copy it.
     operands = [rows, weight, *added, active, *_pair(start)]
     shapes = [rows.shape, *[(time + 1, batch, len(weight))] * 2]
-    saved = library.call("unroll", operands, shapes, [reverse, len(start) == 2], in_place=True)
+    saved = library.call("unroll", operands, shapes, [reverse, len(start) == 2], in_place={0: 0})
     end = tuple(states[0 if reverse else -1] for states in saved[1 : 1 + len(start)])
     return (saved[1][:-1] if reverse else saved[1][1:], end), saved
 
@@ -55,7 +55,7 @@ def _backward(
     operands = [*saved, weight, active, cotangents[0], *_pair(cotangents[1])]
     shapes = [*_pair([saved[0].shape] * (2 - is_lstm)), *_pair([x.shape for x in start])]
     of_input, of_state, *of_start = library.call(
-        "unroll_backward", operands, shapes, [reverse, is_lstm], in_place=True
+        "unroll_backward", operands, shapes, [reverse, is_lstm], in_place={0: 0}
     )
     shares = of_input, of_input if is_lstm else of_state
     before = lax.collapse(saved[1][1:] if reverse else saved[1][:-1], 0, 2)

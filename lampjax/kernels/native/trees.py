@@ -22,15 +22,16 @@ def _supports(nodes: int, leaves: Array, own: Array, weight: Array, order: Order
 
 def _forward(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) -> Any:
     shapes = [leaves.shape, (order.parents.size, weight.shape[1]), (2, nodes, len(weight) // 2)]
-    saved = library.call("climb", [leaves, weight, *order, own], shapes, in_place=True)
+    saved = library.call("climb", [leaves, weight, *order, own], shapes, in_place={0: 0})
     return saved[2], saved
 
 
 def _backward(nodes: int, arrays: tuple[Any, ...], saved: Any, cotangent: Array) -> Any:
     leaves, own, weight, order = arrays
-    shapes = [leaves.shape, saved[1].shape, (order.parents.size, len(weight))]
-    of_leaves, of_gates, below = library.call(
-        "climb_backward", [saved[0], weight, *order, *saved[1:], cotangent], shapes, in_place=True
+    operands = [saved[0], weight, *order, saved[1], cotangent, saved[2]]
+    shapes = [*(x.shape for x in saved), (order.parents.size, len(weight))]
+    of_leaves, of_gates, _, below = library.call(
+        "climb_backward", operands, shapes, in_place={0: 0, 6: 1, 7: 2}
     )
     of_own = of_gates.sum(0, keepdims=True) if len(own) == 1 else of_gates
     return of_leaves, of_own, multiply(below, of_gates, turn_a=True), Order(*[None] * 4)

@@ -2,8 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from lampjax.kernels.reference.cells import State
 
 
 class Order(NamedTuple):
@@ -27,25 +30,28 @@ def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) ->
     def places(numbers: Array) -> Array:
         return jnp.where(numbers < 0, nodes, numbers)
 
-    def stored(table: Array, numbers: Array, states: Array) -> Array:
-        return table.at[:, places(numbers)].add(states, mode="drop")
+    def stored(table: State, numbers: Array, states: State) -> State:
+        return jax.tree.map(lambda x, y: x.at[places(numbers)].add(y, mode="drop"), table, states)
 
     def step(carry: Any, now: Any) -> tuple[Any, None]:
         # A step's rows are stored by the next. To write after reading, XLA would copy the table.
         table, (numbers, children, row) = stored(*carry), now
-        h, c = table.at[:, places(children)].get(mode="fill", fill_value=0)
+        h, c = (x.at[places(children)].get(mode="fill", fill_value=0) for x in table)
         gates = lax.collapse(h, 1) @ weight + (own if row is None else row)
         write, left, candidate, read, right = jnp.split(gates, 5, -1)
-        kept = lax.logistic(left) * c[:, 0] + lax.logistic(right) * c[:, 1]
+        memories = jnp.split(lax.collapse(c, 1), 2, -1)
+        kept = lax.logistic(left) * memories[0] + lax.logistic(right) * memories[1]
         return (table, numbers, _state(write, candidate, read, kept)), None
 
     (steps, width), first = order.parents.shape, _state(*jnp.split(leaves, 3, -1))
-    table, none = (jnp.zeros_like(first, shape=(2, n, first.shape[2])) for n in (nodes, width))
+    table, none = (
+        tuple(jnp.zeros_like(x, shape=(n, x.shape[1])) for x in first) for n in (nodes, width)
+    )
     start = stored(table, order.leaves, first), jnp.full_like(order.parents, -1, shape=width), none
     rows = None if len(own) == 1 else own.reshape(steps, width, own.shape[1])
-    return stored(*lax.scan(step, start, (order.parents, order.children, rows))[0])
+    return jnp.stack(stored(*lax.scan(step, start, (order.parents, order.children, rows))[0]))
 
 
-def _state(write: Array, candidate: Array, read: Array, kept: Any = 0) -> Array:
+def _state(write: Array, candidate: Array, read: Array, kept: Any = 0) -> State:
     memory = lax.logistic(write) * jnp.tanh(candidate) + kept
-    return jnp.stack([lax.logistic(read) * jnp.tanh(memory), memory])
+    return lax.logistic(read) * jnp.tanh(memory), memory

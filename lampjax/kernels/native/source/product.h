@@ -20,7 +20,8 @@ inline void in_blocks(Call& call, Matrix<> left, Matrix<> right, float* result, 
   const Int blocks = sums.shares > 1 ? parts(2 * threads, sums.shares) : threads;
   const bool splits_rows = rows >= MOST_ROWS * blocks || (panels % blocks && rows >= 32 * blocks);
   const Int across = max(splits_rows ? 1 : min(panels, blocks), parts(panels, MOST_PANELS));
-  const Int down = max(min(parts(blocks, across), parts(rows, 24)), parts(rows, MOST_ROWS));
+  const Int even = min(parts(blocks, across), parts(rows, 24));
+  const Int down = even * parts(rows, even * MOST_ROWS);
   const Int height = parts(parts(rows, down), TILE_ROWS) * TILE_ROWS, step = padded(height) | LANES;
   const Int stretch = parts(depth, sums.shares), slab = parts(stretch, parts(stretch, DEPTH));
   const Int size = slab * PANEL + (left.across == 1 ? 0 : slab * step);

@@ -49,6 +49,14 @@ struct Forest {
     return found;
   }
 
+  // Zeros the rows of `result` that belong to no node.
+  void clear_unused(Array numbers, Array result) const {
+    for (Int slot = 0; slot < result[0]; slot++) {
+      if (Range{0, nodes}.has(numbers.data<int32_t>()[slot])) continue;
+      memset(result.data() + slot * result[1], 0, 4 * result[1]);
+    }
+  }
+
   // Packs `weight`, then calls body(range, the panels, scratch) for parts of the forest.
   template <class Body>
   void by_trees(Matrix<> weight, Int depth, Int columns, Body body) const {
@@ -128,23 +136,18 @@ KERNEL(climb) {
       });
     }
   };
+  forest.clear_unused(forest.leaves, call.result(0));
+  forest.clear_unused(forest.parents, call.result(1));
   forest.by_trees({call.operand(1).data(), 5 * hidden}, 2 * hidden, 5 * hidden, run);
 }
 
-// (a Forest with the first result of `climb`, its other results, the table's gradient)
-// -> (the gradients of the leaves' gates and of the parents', both children's h for each parent)
+// (a Forest with the leaves' gates from `climb`, the parents', the table's gradient, the table)
+// -> (the gradients of those three, both children's h for each parent)
 KERNEL(climb_backward) {
   using namespace climbing;
-  const Forest forest{call, call.operand(7)};
+  const Forest forest{call, call.operand(8)};
   const Int hidden = forest.hidden, width = forest.width, plane = forest.nodes * hidden;
-  const Memory memory(2 * plane);
-  float *table = forest.table.data(), *of_table = memory.floats, *none = forest.none.floats;
-  const auto clear_unused = [&](Array numbers, Array result) {
-    for (Int slot = 0; slot < result[0]; slot++) {
-      if (Range{0, forest.nodes}.has(numbers.data<int32_t>()[slot])) continue;
-      memset(result.data() + slot * result[1], 0, 4 * result[1]);
-    }
-  };
+  float *table = forest.table.data(), *of_table = call.result(2).data(), *none = forest.none.floats;
   // Sets the gradients of the three gates that every node has, and gives that of its c.
   const auto start = [&](Int node, Blocks gates, Blocks of_gates, int step) INLINED {
     const auto at = [&](float* x) { return load(x + node * hidden + gates.j, hidden - gates.j); };
@@ -164,7 +167,7 @@ KERNEL(climb_backward) {
       }
     };
     for (Int at = range.first * hidden; at < 2 * plane; at += plane) {
-      memcpy(of_table + at, call.operand(8).data() + at, 4 * (range.end - range.first) * hidden);
+      memmove(of_table + at, call.operand(7).data() + at, 4 * (range.end - range.first) * hidden);
     }
     for (Int first = (forest.steps - 1) * width; first >= 0; first -= width) {
       const Int rows =
@@ -182,7 +185,7 @@ KERNEL(climb_backward) {
               }
             }
             memcpy(call.result(1).data() + slot * 5 * hidden, shares + i * 5 * hidden, 20 * hidden);
-            forest.gather(slot, range, call.result(2).data() + slot * 2 * hidden);
+            forest.gather(slot, range, call.result(3).data() + slot * 2 * hidden);
           });
       panels.after({shares, 5 * hidden}, {of_below, 2 * hidden}, rows, 5 * hidden, false);
       forest.each(forest.parents, first, width, range, [&](Int slot, Int, Int i) {
@@ -199,8 +202,8 @@ KERNEL(climb_backward) {
       }
     });
   };
-  if (!call.has(memory)) return;
-  clear_unused(forest.leaves, call.result(0));
-  clear_unused(forest.parents, call.result(1)), clear_unused(forest.parents, call.result(2));
+  forest.clear_unused(forest.leaves, call.result(0));
+  forest.clear_unused(forest.parents, call.result(1));
+  forest.clear_unused(forest.parents, call.result(3));
   forest.by_trees({call.operand(1).data(), 1, 5 * hidden}, 5 * hidden, 2 * hidden, run);
 }
