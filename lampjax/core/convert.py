@@ -1,6 +1,7 @@
 """The one door through which data becomes an array. Nothing is narrowed to a different number."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -64,6 +65,10 @@ def _not_numbers(data: Any, array: npt.NDArray[Any]) -> str:
                 return f"the column {name!r}: {error}"
     items = np.asarray(data, None if array.dtype.kind in "mM" else object).flat
     odd = next((x for x in items if not isinstance(x, int | float | np.floating)), None)
+    if batcher := getattr(type(odd), "batched_by", None):
+        return f"expected numbers but got {odd!r:.60}. Batch those with lj.data.{batcher}."
+    if isinstance(data, Iterator):
+        return f"expected numbers but got a {type(data).__name__} object. Make a list of it."
     return (
         f"expected numbers but got {type(data).__name__} of dtype {array.dtype}, with {odd!r:.60}. "
         "Encode strings and dates as numbers, and fill or drop missing values."

@@ -11,7 +11,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike, is_variable
 from lampjax.data.fields import with_dicts
 from lampjax.data.nodes import Layout, Nodes
-from lampjax.data.values import is_list
+from lampjax.data.values import is_single
 from lampjax.display import markup
 from lampjax.display.structures import network_svg
 
@@ -30,6 +30,7 @@ class Graph(Nodes):
     Graph(3 nodes, 2 edges)
     """
 
+    batched_by = "Graphs"
     nodes: Any
     edges: Any
     _senders: Any
@@ -41,7 +42,7 @@ class Graph(Nodes):
     def __init__(
         self, nodes: Any, senders: TensorLike, receivers: TensorLike, edges: Any = None
     ) -> None:
-        nodes, edges = jax.tree.map(_as_array, with_dicts((nodes, edges)), is_leaf=is_list)
+        nodes, edges = jax.tree.map(_as_array, with_dicts((nodes, edges)), is_leaf=is_single)
         ends = [x if x.size else x.astype(np.int32) for x in map(_as_array, (senders, receivers))]
         vars(self).update(zip(_FIELDS, (nodes, *ends, edges, None, None), strict=True))
 
@@ -112,10 +113,7 @@ class Graph(Nodes):
         return f"Graph({', '.join(self._facts())})"
 
     def _facts(self) -> list[str]:
-        rows = (np.shape(x) for x in ([*jax.tree.leaves(self.nodes), ()][0], self._senders))
-        sizes = [
-            markup.counted([*n, 0][0], noun) for n, noun in zip(rows, ("node", "edge"), strict=True)
-        ]
+        sizes = [_counted(self.nodes, "node"), _counted(self._senders, "edge")]
         if self._batch is None:
             return sizes
         return [markup.counted(self.examples, "graph"), f"padded to {' and '.join(sizes)}"]
@@ -135,6 +133,12 @@ class Graph(Nodes):
         ends = np.searchsorted(nodes, np.array([self.senders, self.receivers])[:, edges])
         drawing = network_svg([jax.tree.map(lambda x, i=i: x[i], values) for i in nodes], *ends)
         return markup.frame("Graph", self._facts(), drawing)
+
+
+def _counted(values: Any, noun: str) -> str:
+    """Their rows, in words. They may be unfit for a graph, or stand in for arrays."""
+    lengths = (n for x in jax.tree.leaves(values) for n in np.shape(x)[:1])
+    return markup.counted(next(lengths, 0), noun)
 
 
 def _as_array(x: Any) -> Any:

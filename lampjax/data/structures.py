@@ -163,5 +163,8 @@ def _checked(field: Iterable[Any], kind: type) -> list[Any]:
     examples = list(field)
     for i, example in enumerate(examples):
         if not isinstance(example, kind):
-            raise TypeError(f"example {i} is {type(example).__name__}, not a {kind.__name__}.")
+            raise TypeError(
+                f"example {i} is {type(example).__name__}, not a {kind.__name__}. Pass a list for "
+                "each field, as in (examples, labels)."
+            )
     return examples

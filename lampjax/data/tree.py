@@ -21,6 +21,7 @@ class Tree:
     """
 
     __slots__ = ("children", "value")
+    batched_by = "Trees"
     value: Any
     children: tuple["Tree", ...]
 

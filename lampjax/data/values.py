@@ -13,9 +13,9 @@ from lampjax.data.epochs import Rows
 from lampjax.data.fields import with_dicts
 
 
-def is_list(x: object) -> bool:
-    """A list is a tensor. Tuples and dicts hold several."""
-    return isinstance(x, list)
+def is_single(x: object) -> bool:
+    """Tuples and dicts hold several tensors. A list is one, and a Graph is refused as a whole."""
+    return isinstance(x, list) or hasattr(type(x), "batched_by")
 
 
 def joined(values: Sequence[Any], place: Callable[[int], str], *, have_rows: bool) -> Any:
@@ -23,10 +23,10 @@ def joined(values: Sequence[Any], place: Callable[[int], str], *, have_rows: boo
 
     `place(i)` says in an error which value is meant.
     """
-    first: Any = jax.tree.structure(with_dicts(values[0]), is_list)
+    first: Any = jax.tree.structure(with_dicts(values[0]), is_single)
     columns: list[list[npt.NDArray[Any]]] = [[] for _ in range(first.num_leaves)]
     for i, value in enumerate(values):
-        parts, structure = jax.tree.flatten(with_dicts(value), is_list)
+        parts, structure = jax.tree.flatten(with_dicts(value), is_single)
         if structure != first:
             raise ValueError(
                 f"{place(i)} has the form {_form(structure)}, but {place(0)} has {_form(first)}."

@@ -119,10 +119,11 @@ class Inquest(Visitor[Any]):
         made = self._made[tuple(id(eqn) for eqn, _ in path), kind, mask]
         if len(made) <= _MOST_STEPS:
             place, primitive = self._recorder.place(path), path[-1][0].primitive.name
+            name = place.op if place.op and primitive.startswith("lampjax_") else primitive
             if len(made) == _MOST_STEPS:
                 place = place._replace(steps=tuple(f"{step} or another" for step in place.steps))
             facts = (
-                f"{primitive}({', '.join(_range(value.array) for value in operands[:3])}) is {kind}"
+                f"{name}({', '.join(_range(value.array) for value in operands[:3])}) is {kind}"
                 + (f" in {entries.sum():,} of {entries.size:,} entries." if entries.ndim else ".")
             )
             cause = None if mask is None else self.origins[mask]

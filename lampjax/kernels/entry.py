@@ -45,3 +45,5 @@ class OpaqueEntry(Entry):
     #: (options, *arrays) -> (options, shapes of arrays): a small call that takes the same path
     #: through another maker's library. Each such call is compared with the reference once.
     trial: Callable[..., tuple[Hashable, tuple[Any, ...]]] | None = None
+    #: Whether `vmap` calls it once for each example. Otherwise the next plain form stands in.
+    maps_in_a_loop: bool = False

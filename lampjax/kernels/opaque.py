@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
@@ -20,7 +20,7 @@ from lampjax.core.convert import is_float
 from lampjax.core.sharding import mesh_of, meshes_of
 from lampjax.core.tracing.visitor import replay
 from lampjax.kernels.backward import jvp_of_some, with_backward
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.entry import OpaqueEntry
 
 
 def can_split(arrays: Any) -> bool:
@@ -31,7 +31,7 @@ def can_split(arrays: Any) -> bool:
     return mesh is None or len(jax.tree.leaves(arrays)[0]) % mesh.size == 0
 
 
-def call(entry: Entry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:
+def call(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:
     """`entry(options, *arrays)`, where `plain` computes the same in plain JAX."""
     passes = functools.partial(_forward, entry, plain), functools.partial(_backward, entry, plain)
 
@@ -47,13 +47,14 @@ def call(entry: Entry, plain: Callable[..., Any], options: Hashable, *arrays: An
     return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(*arrays)
 
 
-def _forward(entry: Entry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:
-    return _either(
-        functools.partial(entry.forward, options), functools.partial(plain, options), arrays
-    )
+def _forward(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:
+    forms = functools.partial(entry.forward, options), functools.partial(plain, options)
+    return _either(*forms, arrays, entry.maps_in_a_loop)
 
 
-def _backward(entry: Entry, plain: Callable[..., Any], options: Hashable, *operands: Any) -> Any:
+def _backward(
+    entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *operands: Any
+) -> Any:
     def fast(arrays: Any, saved: Any, cotangent: Any) -> Any:
         assert entry.backward is not None
         return _where_floats(arrays, entry.backward(options, arrays, saved, cotangent))
@@ -62,14 +63,16 @@ def _backward(entry: Entry, plain: Callable[..., Any], options: Hashable, *opera
         pullback = jax.vjp(functools.partial(plain, options), *arrays)[1]
         return _where_floats(arrays, pullback(cotangent))
 
-    return _either(fast, stand_in, operands)
+    return _either(fast, stand_in, operands, entry.maps_in_a_loop)
 
 
 def _where_floats(arrays: Any, gradients: Any) -> Any:
     return jax.tree.map(lambda x, g: g if is_float(x.dtype) else None, arrays, gradients)
 
 
-def _either(fast: Callable[..., Any], stand_in: Callable[..., Any], args: Sequence[Any]) -> Any:
+def _either(
+    fast: Callable[..., Any], stand_in: Callable[..., Any], args: Sequence[Any], loops: bool
+) -> Any:
     """`fast(*args)`. `stand_in` gives the first of its results, and zeros stand for the others."""
     operands, structure = jax.tree.flatten(args)
     program, shapes = jax.make_jaxpr(fast, return_shape=True)(*args)
@@ -80,17 +83,17 @@ def _either(fast: Callable[..., Any], stand_in: Callable[..., Any], args: Sequen
         return results + [jnp.zeros(t.shape, t.dtype) for t in others]
 
     # As a jaxpr, `fast` is where JAX looks for primitives that need to know their devices.
-    results = _opaque_p.bind(*operands, fast=program, plain=plain)
+    results = _opaque_p.bind(*operands, fast=program, plain=plain, loops=loops)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _run(*operands: Array, fast: core.ClosedJaxpr, plain: object) -> list[Array]:
+def _run(*operands: Array, fast: core.ClosedJaxpr, **_: object) -> list[Array]:
     return replay(fast, operands)
 
 
-def _lower(ctx: Any, *operands: Any, fast: core.ClosedJaxpr, plain: Callable[..., Any]) -> Any:
+def _lower(ctx: Any, *operands: Any, **forms: Any) -> Any:
     exporting = ctx.module_context.lowering_parameters.for_export
-    form = plain if exporting else functools.partial(_run, fast=fast, plain=plain)
+    form = forms["plain"] if exporting else functools.partial(_run, **forms)
     return mlir.lower_fun(form)(ctx, *operands)
 
 
@@ -99,14 +102,24 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **forms: Any) -> Any:
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], **forms: Any) -> Any:
-    results = jax.vmap(forms["plain"], tuple(axes))(*operands)
+    if forms["loops"] and mesh_of(operands) is None:
+        pairs = zip(operands, axes, strict=True)
+        mapped = {
+            i: jnp.moveaxis(x, axis, 0) for i, (x, axis) in enumerate(pairs) if axis is not None
+        }
+        results = lax.map(
+            lambda some: _opaque_p.bind(*(dict(enumerate(operands)) | some).values(), **forms),
+            mapped,
+        )
+    else:
+        results = jax.vmap(forms["plain"], tuple(axes))(*operands)
     return results, [0] * len(results)
 
 
 _opaque_p = core.Primitive("lampjax_opaque")
 _opaque_p.multiple_results = True
 _opaque_p.def_impl(_run)
-_opaque_p.def_abstract_eval(lambda *operands, fast, plain: fast.out_avals)
+_opaque_p.def_abstract_eval(lambda *operands, fast, **_: fast.out_avals)
 mlir.register_lowering(_opaque_p, _lower)
 ad.primitive_jvps[_opaque_p] = _jvp
 batching.primitive_batchers[_opaque_p] = _batch

@@ -80,11 +80,13 @@ class TreeLSTM(Module):
         leaves, parents, children, roots = forest.schedule()
         gates = on_leaves(lambda p, value: self._leaf_gates(p, inputs(p, value)), params, forest)
         x = rows_of(as_variable(forest.values), parents.nodes.ravel()) if takes_input else None
-        order = (jnp.where(group.real, group.nodes, -1) for group in (leaves, parents))
-        own, weight = self._own_gates(params, x), params[self.weight_hh]
-        table = binary_tree_states(
-            gates, own, weight, roots, *order, children, len(forest.node_mask)
+        first, later = (jnp.where(group.real, group.nodes, -1) for group in (leaves, parents))
+        own, weight, rows = (
+            self._own_gates(params, x),
+            params[self.weight_hh],
+            len(forest.node_mask),
         )
+        table = binary_tree_states(gates, own, weight, roots, first, later, children, rows)
         tops = table[:, roots]
         return (tops[0], tops[1]), (table[0], table[1])
 

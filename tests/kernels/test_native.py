@@ -95,6 +95,22 @@ def test_no_examples(name):
     assert name == "attend" or not len(quickly(mapped)(x[None][:0], *others)[0])
 
 
+@needs_them
+def test_vmap_runs_attention_in_a_loop():
+    f, args = both_passes("attend")
+    mapped, other = jax.jit(jax.vmap(f, (1, None, None))), args[0][::-1]
+    stacked = np.stack([args[0], other], 1), *args[1:]
+    assert "@lampjax_attend_backward(" in mapped.lower(*stacked).as_text()
+    assert "@lampjax_" not in jax.export.export(mapped)(*stacked).mlir_module()
+    assert_close(jax.tree.map(lambda x: x[1], mapped(*stacked)), f(other, *args[1:]))
+
+
+def test_explain_names_the_op_and_not_its_primitive():
+    x = np.full((64, 200), 1e30, np.float32)
+    with pytest.raises(lj.NonFiniteError, match=r"linear\(1e\+30, 1e\+30\) is inf"):
+        lj.explain(lambda x: lj.linear(x, jnp.full((200, 200), 1e30)).sum(), x)
+
+
 def test_gates_are_accurate_from_the_tiny_to_the_infinite():
     layer = nn.GRU(1, 1, bias=False)
     params = layer.init(jax.random.key(0))

@@ -58,5 +58,11 @@ def _backward(options: Options, arrays: tuple[Operands], saved: Any, g: Array) -
 
 
 NATIVE_ATTENTION = OpaqueEntry(
-    "native attention", "cpu", _forward, _backward, _supports, library.available
+    "native attention",
+    "cpu",
+    _forward,
+    _backward,
+    _supports,
+    library.available,
+    maps_in_a_loop=True,
 )

@@ -49,11 +49,12 @@ def compute(role: str, geometry: Geometry, a: Array, b: Array, result: Shape) ->
 def _suits_winograd(geometry: Geometry, batch: int, w: Shape, tables: list[Table]) -> bool:
     """Whether it saves enough products to pay for transforming the images and the weights."""
     squares = math.prod((len(table) + 1) // 2 for table in tables)
+    reads = math.prod(int((table >= 0).sum()) for table in tables)
     return (
         (geometry.kernel, geometry.stride, geometry.dilation) == ((3, 3), (1, 1), (1, 1))
         and w[2] % 16 == w[3] % 16 == 0
         and batch * squares >= 32
-        and math.prod(np.count_nonzero(table >= 0) for table in tables) >= 1.35 * 16 * squares
+        and reads >= 1.35 * 16 * squares
     )
 
 

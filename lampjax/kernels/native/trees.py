@@ -34,7 +34,7 @@ def _backward(nodes: int, arrays: tuple[Any, ...], saved: Any, cotangent: Array)
         "climb_backward", operands, shapes, in_place={0: 0, 6: 1, 7: 2}
     )
     of_own = of_gates.sum(0, keepdims=True) if len(own) == 1 else of_gates
-    return of_leaves, of_own, multiply(below, of_gates, turn_a=True), Order(*[None] * 4)
+    return of_leaves, of_own, multiply(below, of_gates, turn_a=True), order
 
 
 NATIVE_TREES = OpaqueEntry(
