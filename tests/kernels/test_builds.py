@@ -63,6 +63,7 @@ def runner(request, tmp_path_factory):
         tmp_path_factory.mktemp("build") / "runner",
         Path(__file__).with_name("runner.cc"),
     )
+    jax.clear_caches()  # What was traced calls the runner before.
     names = "-DKERNELS=" + ",".join(f"lampjax_{name}" for name in library.KERNELS)
     subprocess.run([*compiler, names, f"-I{build.SOURCE}", source, "-o", program], check=True)
     with subprocess.Popen(
