@@ -5,7 +5,6 @@ step takes the deepest of the nodes that are ready. By Hu's theorem no order has
 their number follows from how many nodes lie at each depth.
 """
 
-import heapq
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -102,9 +101,7 @@ class _Store(Store):
         children[parent[below], place[below]] = below
         # If these trees are all leaves, the steps repeat a row of padding with another's value.
         children[-1] = 0
-        order = np.full((shape[3 + choice], _WIDTHS[choice]), -1, np.int32)
-        for step, ready in zip(order, _steps(parent, depth, degree, order.shape[1]), strict=False):
-            step[: len(ready)] = ready
+        order = _order(parent, depth, degree, int(shape[3 + choice]), int(_WIDTHS[choice]))
         parents = _group(order, len(nodes))
         leaves = filled(np.flatnonzero(degree == 0).astype(np.int32), shape[1], -1)
         filler = nodes[0] if below.size else np.argmax(self._degree > 0)
@@ -125,24 +122,25 @@ def _costs(shapes: Sizes) -> npt.NDArray[Any]:
     return shapes[:, 3:] * (_WIDTHS * np.maximum(shapes[:, 2:3] / 2, 1) + _STEP_COST)
 
 
-def _steps(parent: Rows, depth: Rows, degree: Rows, width: int) -> list[Rows]:
-    """The nodes that have children, in steps of up to `width`, each after its children."""
+def _order(
+    parent: Rows, depth: Rows, degree: Rows, steps: int, width: int
+) -> npt.NDArray[np.int32]:
+    """(steps, width): the nodes that have children, each in a step after theirs, and then -1."""
     (nodes,) = np.nonzero(degree)
     nodes = nodes[np.argsort(-depth[nodes], kind="stable")]
-    rank = np.full(len(parent) + 1, len(nodes))  # The last stands for the parent of the roots.
-    rank[nodes] = np.arange(len(nodes))
-    above = rank[parent[nodes]].tolist()
-    waiting = np.bincount(above, minlength=len(nodes) + 1).tolist()
-    waiting[-1] += 1
-    ready, steps = [i for i, count in enumerate(waiting) if not count], []
-    while ready:
-        now = [heapq.heappop(ready) for _ in range(min(width, len(ready)))]
-        for i in now:
-            waiting[above[i]] -= 1
-            if not waiting[above[i]]:
-                heapq.heappush(ready, above[i])
-        steps.append(nodes[now])
-    return steps
+    earliest = [0] * (len(parent) + 1)  # The last stands for the parent of the roots.
+    places, counts, full = [], [0] * steps, 0
+    for node, above in zip(nodes.tolist(), parent[nodes].tolist(), strict=True):
+        # No step has more nodes than the one before it, so the full ones come first.
+        step = earliest[node] if earliest[node] > full else full
+        places.append(step * width + counts[step])
+        counts[step] += 1
+        full += counts[step] == width
+        if earliest[above] <= step:
+            earliest[above] = step + 1
+    order = np.full(steps * width, -1, np.int32)
+    order[places] = nodes
+    return order.reshape(steps, width)
 
 
 def _group(nodes: npt.NDArray[np.int32], otherwise: int) -> Group:

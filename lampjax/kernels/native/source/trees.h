@@ -72,11 +72,13 @@ struct Forest {
     const Int jobs = min(threads, roots[0]);
     Int used = 0;
     each(leaves, 0, leaves[0], {0, nodes}, [&](Int, Int node, Int) { used = max(used, node + 1); });
-    const auto start = [&](Int job) {  // The first root from its share of the nodes on.
-      Int best = job ? nodes : 0;
-      const Range later{job < jobs ? used * job / jobs : nodes, nodes};
-      each(roots, 0, roots[0], later, [&](Int, Int node, Int) { best = min(best, node); });
-      return best;
+    const auto start = [&](Int job) {  // The root that is nearest to its share of the nodes.
+      const Int share = used * job / jobs;
+      Int best = 0;
+      each(roots, 0, roots[0], {0, nodes}, [&](Int, Int node, Int) {
+        if (labs(node - share) < labs(best - share)) best = node;
+      });
+      return job == jobs ? nodes : job ? best : 0;
     };
     const Int size = padded(2 * hidden * width) + padded(5 * hidden * width);
     call.each(jobs, threads, size, [&](Int job, Scratch scratch) {
