@@ -79,8 +79,9 @@ class Worker:
         once, steps, settled = self.run(1)["seconds"], 2, 0
         while settled < 2:  # One long run may have met a new shape, and compiled.
             took = self.run(steps)["seconds"]
-            each = (took - once) / max(steps - 1, 1)
-            goal = min(max(seconds, 10 * (once - each)), 5 * seconds)
+            if steps > 1:  # One step says nothing of how the time divides.
+                each = (took - once) / (steps - 1)
+                goal = min(max(seconds, 10 * (once - each)), 5 * seconds)
             steps = math.ceil(steps * min(goal / took, 30))
             settled = settled + 1 if took >= 0.7 * goal else 0
         return steps

@@ -81,11 +81,8 @@ class TreeLSTM(Module):
         gates = on_leaves(lambda p, value: self._leaf_gates(p, inputs(p, value)), params, forest)
         x = rows_of(as_variable(forest.values), parents.nodes.ravel()) if takes_input else None
         first, later = (jnp.where(group.real, group.nodes, -1) for group in (leaves, parents))
-        own, weight, rows = (
-            self._own_gates(params, x),
-            params[self.weight_hh],
-            len(forest.node_mask),
-        )
+        weight, rows = params[self.weight_hh], len(forest.node_mask)
+        own = self._own_gates(params, x)
         table = binary_tree_states(gates, own, weight, roots, first, later, children, rows)
         tops = table[:, roots]
         return (tops[0], tops[1]), (table[0], table[1])

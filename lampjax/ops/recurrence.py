@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.bounds import check_index, poison
+from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, op
 from lampjax.kernels import climb, unroll
 from lampjax.kernels.reference.cells import CELLS as CELLS
@@ -74,5 +75,12 @@ def binary_tree_states(
     nodes: int,
 ) -> Array:
     """A Tree-LSTM's h and c (2, nodes, hidden). `kernels.climb` describes the arguments."""
+    hidden = len(weight) // 2
+    if (
+        (leaf_gates.shape, weight.shape) != ((len(leaves), 3 * hidden), (2 * hidden, 5 * hidden))
+        or own.shape not in ((1, 5 * hidden), (parents.size, 5 * hidden))
+        or children.shape[:-1] != parents.shape
+    ):
+        raise ShapeError("the input must be (nodes, features), with one vector for each node.")
     children = jnp.pad(children, ((0, 0), (0, 0), (0, 2 - children.shape[2])), constant_values=-1)
     return climb(nodes, *promoted(leaf_gates, own, weight), Order(roots, leaves, parents, children))

@@ -97,6 +97,8 @@ def test_mistakes_are_named():
         layer(params, Tree(None, leaf, leaf, leaf))
     with pytest.raises(lj.ShapeError, match="takes 3 features"):
         layer(params, Tree(np.ones(2)))
+    with pytest.raises(lj.ShapeError, match="one vector for each node"):
+        layer(params, Tree(None, Tree(np.ones((2, 3)))))
     with pytest.raises(ValueError, match="not 'ternary'"):
         nn.TreeLSTM(3, 4, "ternary")
 
