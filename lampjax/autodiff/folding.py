@@ -53,16 +53,12 @@ def fold(
             raise _WiderState(dtypes)
         return (table, group, jax.tree.map(jnp.astype, new, dtypes)), None
 
-    inputs = (
-        parents,
-        rows_of(values, parents.nodes) if forest.parents_have_values else None,
-        children,
-    )
+    own = rows_of(values, parents.nodes) if forest.parents_have_values else None
     steps, width = parents.real.shape
     while steps:
         start = table, Group(parents.nodes[0], jnp.zeros(width, bool)), _zeros(table, width)
         try:
-            table = _with_rows(*scan(step, params, start, inputs)[0])
+            table = _with_rows(*scan(step, params, start, (parents, own, children))[0])
             break
         except _WiderState as wider:
             table = jax.tree.map(jnp.astype, table, wider.dtypes)

@@ -1,8 +1,9 @@
 """Running an entry that JAX cannot see into, under every transform and on a mesh.
 
-Each of its two passes is one primitive that also holds a stand-in in plain JAX. Differentiating,
-mapping or exporting the primitive uses the stand-in. Whatever replaces the forward pass also
-replaces the backward pass, which takes the same arrays, so no stand-in needs what the entry saved.
+Each of its two passes is one primitive that also holds a stand-in in plain JAX. Differentiating or
+exporting the primitive uses the stand-in, and so does mapping it, unless that is done in a loop.
+Whatever replaces the forward pass also replaces the backward pass, which takes the same arrays, so
+no stand-in needs what the entry saved.
 """
 
 import functools
