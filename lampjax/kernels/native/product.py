@@ -25,7 +25,7 @@ def _is_middling(transposed: bool, rows: Array, weight: Array) -> bool:
         rows.dtype == weight.dtype == jnp.float32
         and len(rows) >= 48
         and len(rows) * weight.size >= 2**21
-        and weight.size <= (2**18 if len(rows) <= 128 else 2**16)
+        and weight.size <= 2**16 * (3 if len(rows) <= 128 else 1)
         and min(weight.shape) >= 64
         and mesh_of((rows, weight)) is None
     )
