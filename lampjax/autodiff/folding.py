@@ -39,7 +39,7 @@ def fold(
     forest = as_forest(forest)
     leaves, parents, children, roots = forest.schedule()
     values = jax.tree.map(jnp.asarray, forest.values)
-    first = on_leaves(leaf, params, forest)
+    first = on_leaves(leaf, params, leaves, values)
     table = _with_rows(_zeros(unwrap(first), len(forest.node_mask)), leaves, unwrap(first))
     states = [first]
 
@@ -65,9 +65,8 @@ def fold(
     return rewrapped(rows_of(table, roots), *states), rewrapped(table, *states)
 
 
-def on_leaves(leaf: Leaf, params: Params, forest: Forest) -> Any:
-    """`leaf` on the first group of `forest.schedule()`, whose padding it is told of."""
-    leaves, values = forest.schedule()[0], jax.tree.map(jnp.asarray, forest.values)
+def on_leaves(leaf: Leaf, params: Params, leaves: Group, values: Any) -> Any:
+    """`leaf` on the leaves' rows of `values`, in a pass that knows which of them are padding."""
     state, written = _call(leaf, params, leaves.real, rows_of(values, leaves.nodes))
     _check_state("leaf", state, len(leaves.real))
     if isinstance(params, Scope):

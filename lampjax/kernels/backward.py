@@ -41,7 +41,7 @@ def with_backward(
             def flat(*leaves: Array) -> list[Array]:
                 return jax.tree.leaves(forward(options, *jax.tree.unflatten(array_tree, leaves))[0])
 
-            f, at = _of_some(flat, known[: len(given)], moving)
+            f, at = of_some(flat, known[: len(given)], moving)
             return jax.linearize(f, *at)[1](*tangents) if split else jax.jvp(f, at, [*tangents])[1]
 
         def pull(known: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
@@ -64,14 +64,14 @@ def with_backward(
 def jvp_of_some(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """`jax.jvp` as a primitive's rule needs it, where some of the tangents are symbolic zeros."""
     moving = [i for i, t in enumerate(tangents) if _moves(t)]
-    return jax.jvp(*_of_some(f, primals, moving), [tangents[i] for i in moving])
+    return jax.jvp(*of_some(f, primals, moving), [tangents[i] for i in moving])
 
 
 def _moves(tangent: Any) -> bool:
     return not isinstance(tangent, ad.Zero | SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
-def _of_some(
+def of_some(
     f: Callable[..., Any], args: Sequence[Any], chosen: Sequence[int]
 ) -> tuple[Callable[..., Any], list[Any]]:
     """`f` as a function of the chosen arguments alone, and those arguments."""

@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec
 from lampjax.core.convert import is_float
 from lampjax.core.sharding import mesh_of, meshes_of
 from lampjax.core.tracing.visitor import replay
-from lampjax.kernels.backward import jvp_of_some, with_backward
+from lampjax.kernels.backward import jvp_of_some, of_some, with_backward
 from lampjax.kernels.entry import OpaqueEntry
 
 
@@ -104,14 +104,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **forms: Any) -> Any:
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], **forms: Any) -> Any:
     if forms["loops"] and mesh_of(operands) is None:
-        pairs = zip(operands, axes, strict=True)
-        mapped = {
-            i: jnp.moveaxis(x, axis, 0) for i, (x, axis) in enumerate(pairs) if axis is not None
-        }
-        results = lax.map(
-            lambda some: _opaque_p.bind(*(dict(enumerate(operands)) | some).values(), **forms),
-            mapped,
-        )
+        mapped = {i: axis for i, axis in enumerate(axes) if axis is not None}
+        one, given = of_some(functools.partial(_opaque_p.bind, **forms), operands, [*mapped])
+        stacks = [jnp.moveaxis(x, axis, 0) for x, axis in zip(given, mapped.values(), strict=True)]
+        results = lax.map(lambda example: one(*example), stacks)
     else:
         results = jax.vmap(forms["plain"], tuple(axes))(*operands)
     return results, [0] * len(results)

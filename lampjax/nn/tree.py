@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -78,8 +79,9 @@ class TreeLSTM(Module):
         """What folding the binary form gives, by a kernel that knows the cell."""
         self._check_binary(forest.most_children)
         leaves, parents, children, roots = forest.schedule()
-        gates = on_leaves(lambda p, value: self._leaf_gates(p, inputs(p, value)), params, forest)
-        x = rows_of(as_variable(forest.values), parents.nodes.ravel()) if takes_input else None
+        values = jax.tree.map(jnp.asarray, forest.values)
+        gates = on_leaves(lambda p, x: self._leaf_gates(p, inputs(p, x)), params, leaves, values)
+        x = rows_of(as_variable(values), parents.nodes.ravel()) if takes_input else None
         first, later = (jnp.where(group.real, group.nodes, -1) for group in (leaves, parents))
         weight, rows = params[self.weight_hh], len(forest.node_mask)
         own = self._own_gates(params, x)
