@@ -11,6 +11,7 @@ import numpy as np
 
 from lampjax.core.convert import is_inexact
 from lampjax.core.tracing.marks import Tag, collect, compiling, mark
+from lampjax.core.tuning import TunedJit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +115,11 @@ def raising(f: Callable[[], Any]) -> Any:
     return result
 
 
-def checked_jit(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit(f, **options)` that raises IndexError where `f` would."""
+def checked_jit(f: Callable[..., Any], jit: Callable[..., Any] = TunedJit, **options: Any) -> Any:
+    """`jit(f, **options)` that raises IndexError where `f` would, and so waits for its result.
+
+    Its `deferred` does not wait: it returns the result and the Faults, or None for no checks.
+    """
 
     @functools.wraps(f, updated=())
     def traced(*args: Any, **kwargs: Any) -> tuple[Any, Faults | None]:
@@ -124,7 +128,7 @@ def checked_jit(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
     if "out_shardings" in options:
         options["out_shardings"] = (options["out_shardings"], None)
-    compiled = jax.jit(traced, **options)
+    compiled = jit(traced, **options)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         result, faults = compiled(*args, **kwargs)
@@ -132,5 +136,5 @@ def checked_jit(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
             faults.raise_first()
         return result
 
-    vars(call).update(lower=compiled.lower)
+    vars(call).update(lower=compiled.lower, deferred=compiled)
     return call

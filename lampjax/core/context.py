@@ -1,4 +1,4 @@
-"""The only ambient state. It selects checks and recording, never values.
+"""The only ambient state. It selects checks, recording and forms, never values.
 
 It is a JAX user context, and so part of every cache key: a body that `jit` or `scan` traced under
 one setting is never reused under another.
@@ -21,6 +21,15 @@ class Observer(Protocol):
         """Returns `run()`, which calls `module`."""
 
 
+class Gpu(NamedTuple):
+    """An NVIDIA GPU."""
+
+    #: Its major compute capability: 8 for an A100, and 9 for an H100.
+    generation: int
+    #: False for a card that a program is only compiled for.
+    is_present: bool = True
+
+
 class Context(NamedTuple):
     observer: Observer | None = None
     #: The layouts of the Registries that an enclosing `lj.grad` differentiates.
@@ -28,6 +37,11 @@ class Context(NamedTuple):
     in_training_pass: bool = False
     #: Ops keep to ordinary primitives, with no form per platform, so that converters can read them.
     portable: bool = False
+    #: The GPU that the program is certain to run on, so that ops need no form for other platforms.
+    gpu: Gpu | None = None
+    #: The Trainer runs the step again, without this, if any check in it fails. So code may assume
+    #: the usual case and check that, where a branch would make a GPU wait for the host.
+    optimistic: bool = False
 
 
 _context = jax.make_user_context(Context())

@@ -134,7 +134,7 @@ class _Op:
             return self.run(plan, *operands)
 
         run.__name__ = run.__qualname__ = self.name
-        jit = checked_jit if self.checks_indices else jax.jit
+        jit: Any = functools.partial(checked_jit, jit=jax.jit) if self.checks_indices else jax.jit
         return jit(run, static_argnums=0, inline=True)
 
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -17,12 +17,9 @@ def checked_mesh(mesh: Mesh) -> Mesh:
             'For all devices: jax.make_mesh((jax.device_count(),), ("data",)).'
         )
     devices = list(mesh.devices.flat)
-    if not devices or not set(devices) <= set(jax.devices()) or len(set(devices)) < len(devices):
-        raise ValueError(
-            f"the mesh must hold distinct devices out of jax.devices(), {jax.devices()}, "
-            f"but holds {devices}."
-        )
-    if not mesh.local_devices:
+    if not devices or len(set(devices)) < len(devices):
+        raise ValueError(f"the mesh must hold distinct devices, but holds {devices}.")
+    if all(device.process_index != jax.process_index() for device in devices):
         raise ValueError(f"the mesh holds no device of this process ({jax.process_index()}).")
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
+
 from lampjax.data.fields import Columns
 from lampjax.io.files import PathLike
 from lampjax.metrics.metric import Mode
@@ -28,6 +30,7 @@ from lampjax.train.loop.source import Source
 from lampjax.train.loop.stalls import Stalls
 from lampjax.train.loop.stopping import EarlyStopping
 from lampjax.train.loop.training import Training
+from lampjax.train.memory import donatable
 from lampjax.train.placement import Placement
 from lampjax.train.programs import Programs
 from lampjax.train.state import TrainState, joined, split
@@ -52,6 +55,7 @@ class Plan:
     on_epoch: Callable[[TrainState, History], Any] | None
     callbacks: Sequence[Callback]
     progress: bool
+    donate: bool
 
     @property
     def periods(self) -> list[int | None]:
@@ -155,10 +159,10 @@ class Fitting:
         feed = Feed(source, placement, unread)
         stack.callback(memory.keep_unread, feed)
         moving, fixed = split(start)
-        self._start_weights = moving.weights
+        self._start_weights = None if plan.donate else moving.weights
         self._training = Training(
             self._step,
-            placement.copy(moving),
+            donatable(moving, kept=fixed) if plan.donate else placement.copy(moving),
             fixed,
             feed,
             placement,
@@ -213,7 +217,10 @@ class Fitting:
                     self._goes_on_from._watched[1],
                 )
         if folder is not None and lineage is not None:
+            fresh = training.state
             lineage.take_up(self._goal, self._settings(), first)
+            if training.state is not fresh:  # It has resumed, and the caller may still hold these.
+                jax.tree.map(lambda x: x.delete(), fresh)
             self._fit.name, every = lineage.run["name"], self._plan.checkpoint_every
             self._checkpoints = Checkpoints(folder, every, lineage, record, training, self._signals)
 

@@ -4,12 +4,13 @@ NumPy asks for them for its large arrays, and XLA does not. With ordinary pages,
 table is mostly page faults, and reading its rows at random is mostly address translation.
 """
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -37,6 +38,35 @@ def outgrows_cache(state: Any) -> bool:
 def copied(tree: Any) -> Any:
     """`tree` in buffers of its own, which can be donated. Weak types become strong."""
     return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x), copy=True), tree)
+
+
+def donatable(tree: Any, kept: Any) -> Any:
+    """`tree`, with a copy of each array that occurs twice, or also among those to be `kept`."""
+    seen = {id(x) for x in jax.tree.leaves(kept)}
+
+    def one(x: Any) -> Any:
+        is_own = isinstance(x, jax.Array) and id(x) not in seen and not x.weak_type
+        seen.add(id(x))
+        return x if is_own else copied(x)
+
+    return jax.tree.map(one, tree)
+
+
+@contextlib.contextmanager
+def advice_on_memory(donates: bool) -> Iterator[None]:
+    """Adds the ways to need less memory to the error of a device that has run out."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+            error.add_note(
+                "The device ran out of memory. "
+                + "With donate=True it holds the state once and not twice. " * (not donates)
+                + "lj.remat round each block stores fewer activations, and so does a smaller batch "
+                "with Trainer(..., accumulate=). To see what a step needs: "
+                "trainer.lower(state, *batch).compile().memory_analysis()."
+            )
+        raise
 
 
 def _advise(context: Any, buffer: Any) -> None:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from lampjax.core import devices
+from lampjax.core.context import Gpu
 from lampjax.core.keys import on_data
 from lampjax.core.shapes import Shape
 from lampjax.core.sharding import checked_mesh, replicated, split_along, split_weight
@@ -35,6 +36,8 @@ class Placement:
     rules: Sharding | None = None
     #: The entries that have a layout of their own, by name and shape. See `of_entries`.
     layouts: frozenset[tuple[tuple[str, Shape], NamedSharding]] = frozenset()
+    #: The kind of the devices, if they are NVIDIA GPUs. See `of_entries`.
+    gpu: Gpu | None = None
 
     @staticmethod
     def on(given: MeshLike | None, shard_params: bool = False) -> "Placement":
@@ -51,14 +54,18 @@ class Placement:
                 f"{jax.process_count()}, but has, by process, {dict(owners)}."
             )
         axes = rules.batch if rules else mesh.axis_names
-        return Placement(mesh, axes, shard_params, Processes(len(owners)), rules)
+        gpu = devices.gpu_among(mesh.devices.flat)
+        return Placement(mesh, axes, shard_params, Processes(len(owners)), rules, gpu=gpu)
 
     # State
 
     def of_entries(self, params: Registry, strict: bool = True) -> "Placement":
-        """With the layouts of these entries: a rule's, or else the split that one has already."""
+        """With the layouts of these entries: a rule's, or else the split that one has already.
+
+        Without a mesh, the entries also tell which kind of device the work is for.
+        """
         if self.mesh is None:
-            return self
+            return dataclasses.replace(self, gpu=devices.gpu_among(devices.devices_of(params)))
         arrays = params.arrays()
         shapes = tuple((name, x.shape) for name, x in arrays.items())
         layouts = dict(_matched(self.rules, shapes)) if self.rules else {}
@@ -135,6 +142,13 @@ class Placement:
         """The shape of a batch's array, from that of one process's part."""
         return (shape[0] * self.processes.count, *shape[1:]) if shape else ()
 
+    def batch_sharding(self, examples: int | None, axis: int = 0) -> NamedSharding:
+        """The layout of an array that has so many examples of the whole batch along `axis`."""
+        assert self.mesh is not None
+        if examples and examples % math.prod(self.mesh.shape[a] for a in self.batch_axes) == 0:
+            return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.batch_axes))
+        return replicated(self.mesh)
+
     def batch(self, x: Any, axis: int = 0) -> Any:
         """This process's examples, along `axis` of `x`, as part of the whole batch."""
         mesh, count = self.mesh, self.processes.count
@@ -143,9 +157,7 @@ class Placement:
         if not getattr(x, "is_fully_addressable", True):
             return x
         size = x.shape[axis] * count if np.ndim(x) > axis else None
-        sharding = replicated(mesh)
-        if size and size % math.prod(mesh.shape[name] for name in self.batch_axes) == 0:
-            sharding = NamedSharding(mesh, PartitionSpec(*[None] * axis, self.batch_axes))
+        sharding = self.batch_sharding(size, axis)
         if count == 1:
             return jax.device_put(x, sharding)
         x = np.asarray(x)
@@ -156,12 +168,14 @@ class Placement:
         in_order = split_along(_by_process(mesh), axis)
         return jax.device_put(jax.make_array_from_process_local_data(in_order, x), sharding)
 
-    def chunk(self, x: npt.NDArray[Any], count: int) -> jax.Array:
-        """A buffer of batches on the devices. Only its first `count` batches are ever read."""
-        if self.mesh is None and jax.default_backend() == "cpu":
-            return jax.device_put(x)  # Shares the memory, so the unused part costs nothing.
-        sent = self.batch(x[: _round_up(count)], axis=1)
-        return _lengthener(len(x), sent.shape, getattr(sent, "sharding", None))(sent)
+    @property
+    def shares_host_memory(self) -> bool:
+        """Whether the device reads batches where they are, so that sending them costs nothing."""
+        return self.mesh is None and self.gpu is None and jax.default_backend() == "cpu"
+
+    def chunk(self, x: npt.NDArray[Any]) -> jax.Array:
+        """A buffer of batches on the devices."""
+        return jax.device_put(x) if self.mesh is None else self.batch(x, axis=1)
 
     def local(self, x: jax.Array) -> npt.NDArray[Any]:
         """This process's examples out of a whole batch."""
@@ -191,16 +205,5 @@ def _copier(placement: Placement) -> Callable[[Any], Any]:
 
 
 def _by_process(mesh: Mesh) -> Mesh:
-    devices = sorted(mesh.devices.flat, key=lambda device: device.process_index)
-    return Mesh(np.reshape(devices, mesh.devices.shape), mesh.axis_names, mesh.axis_types)
-
-
-def _round_up(count: int) -> int:
-    """A power of four, so that there are few lengths to compile for."""
-    return 4 ** (((count - 1).bit_length() + 1) // 2)
-
-
-@functools.lru_cache(maxsize=256)  # One function for each shape, so that old ones are dropped.
-def _lengthener(length: int, shape: Shape, sharding: NamedSharding | None) -> Callable[[Any], Any]:
-    widths = [(0, length - shape[0])] + [(0, 0)] * (len(shape) - 1)
-    return jax.jit(lambda x: jnp.pad(x, widths), out_shardings=sharding)
+    in_order = sorted(mesh.devices.flat, key=lambda device: device.process_index)
+    return Mesh(np.reshape(in_order, mesh.devices.shape), mesh.axis_names, mesh.axis_types)

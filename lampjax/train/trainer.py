@@ -26,6 +26,8 @@ from lampjax.train.loop.feed import Feed
 from lampjax.train.loop.goal import checked_length
 from lampjax.train.loop.single import SingleSteps
 from lampjax.train.loop.source import Source
+from lampjax.train.lowering import lower_step
+from lampjax.train.memory import advice_on_memory
 from lampjax.train.phase import Phase
 from lampjax.train.placement import Placement
 from lampjax.train.predict import check_registry
@@ -135,9 +137,27 @@ class Trainer:
         step raises; inside a JAX transform, it changes nothing and gives NaN.
         """
         self._starter.check_suits(state)
-        with self._placed(state.params) as placement:
+        with self._placed(state.params) as placement, advice_on_memory(donate):
             new, values = self._single(state, batch, placement, donate)
         return self._own(new), values
+
+    def lower(self, state: TrainState, *batch: Any) -> jax.stages.Lowered:
+        """One step as `fit` would run it, ready to compile, to see its memory or its kernels.
+
+        Arrays may be `jax.ShapeDtypeStruct`s, so that nothing is allocated. They, or the Trainer's
+        mesh, may name devices that this machine does not have, and the step is then made for
+        those. The compiled step is called as `step` is, and donates the state.
+
+        >>> trainer = lj.Trainer(lambda p, y: lj.mse_loss(p["w"], y), optax.adam(0.1))
+        >>> start = lambda key: trainer.init(lj.Registry({"w": jnp.zeros(10**9)}), key)
+        >>> state = jax.eval_shape(start, jax.random.key(0))
+        >>> lowered = trainer.lower(state, jax.ShapeDtypeStruct((10**9,), "float32"))
+        >>> lowered.compile().memory_analysis().argument_size_in_bytes // 10**9
+        16
+        """
+        self._starter.check_suits(state)
+        with self._placed(state.params) as placement:
+            return lower_step(self._step, state, batch, placement)
 
     def fit(
         self,
@@ -156,6 +176,7 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         on_epoch: Callable[[TrainState, History], Any] | None = None,
         progress: bool = True,
+        donate: bool = False,
     ) -> tuple[TrainState, History]:
         """Trains for `epochs`, or for `steps` through as many epochs as they take.
 
@@ -165,8 +186,9 @@ class Trainer:
         `patience`, training stops once that, by default "val_loss", has not improved for so many
         values. With a `checkpoint` folder, the same call after a crash goes on from the last save.
 
-        `state` stays valid. If an error or Ctrl-C ends the call, the work so far is the
-        exception's `.state`, `.history` and `.best`, and `trainer.unfinished`.
+        `state` stays valid, unless you `donate` its memory, so that a large model is held once. If
+        an error or Ctrl-C ends the call, the work so far is the exception's `.state`, `.history`
+        and `.best`, and `trainer.unfinished`.
         """
         if mode not in ("min", "max", None):
             raise ValueError(f"mode is 'min' or 'max', but got {mode!r}.")
@@ -189,10 +211,11 @@ class Trainer:
             on_epoch,
             _callbacks(callbacks),
             progress,
+            bool(donate),
         )
         self._starter.check_suits(state)
         self._single.forget()
-        with self._placed(state.params) as placement:
+        with self._placed(state.params) as placement, advice_on_memory(donate):
             state, history = Fitting(plan, state, self._step, placement, self._memory).run()
         return self._own(state), history
 

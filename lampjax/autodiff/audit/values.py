@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from lampjax.core import context
 from lampjax.core.checksum import checksum_of
 from lampjax.core.convert import is_half, is_inexact
 from lampjax.core.keys import is_key
@@ -127,7 +128,10 @@ def _run(program: Program, watches: dict[int, _Watch], *args: Any) -> list[Any]:
         return (outcomes[:-1] != outcomes[-1]).any(1)
 
     went_wrong = jnp.stack([*first.went_wrong.values()])
-    mattered = lax.cond(went_wrong.any(), matters, lambda: went_wrong)
+    if context.current().optimistic:
+        mattered = went_wrong
+    else:
+        mattered = lax.cond(went_wrong.any(), matters, lambda: went_wrong)
     for i, place in enumerate(places):
         require(~mattered[i], place.line, place.complaint)
     return results

@@ -16,7 +16,6 @@ from lampjax.data.fields import Columns, check_aligned, columns_of, naming, with
 from lampjax.train.programs import Signature
 from lampjax.train.step.measures import Batch
 
-_CHUNK_BYTES = 32 * 2**20
 MOST_STEPS = 1024
 
 Array = npt.NDArray[Any]
@@ -44,7 +43,8 @@ def as_batch(batch: Any) -> Batch:
     fields, structure = _fields(batch)
     with naming(fields, structure):
         return structure.unflatten(
-            x if isinstance(x, jax.Array) else narrow(to_numpy(x)) for x in fields
+            x if isinstance(x, jax.Array | jax.ShapeDtypeStruct) else narrow(to_numpy(x))
+            for x in fields
         )
 
 
@@ -78,8 +78,7 @@ class Chunk:
     sketches: Array | None = None
 
     @staticmethod
-    def empty(signature: Signature) -> "Chunk":
-        length = capacity(signature)
+    def empty(signature: Signature, length: int) -> "Chunk":
         buffers = [_mapped((length, *shape), dtype) for shape, dtype in signature.arrays]
         return Chunk(signature, buffers)
 
@@ -112,9 +111,14 @@ class Chunk:
         return f"{self.count} batches of {self.signature}"
 
 
-def capacity(signature: Signature) -> int:
+def capacity(signature: Signature, is_copied: bool) -> int:
+    """How many such batches a chunk has room for.
+
+    A chunk that `is_copied` to the devices is smaller, since its unused part is sent too.
+    """
+    steps, room = (32, 8 * 2**20) if is_copied else (MOST_STEPS, 32 * 2**20)
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in signature.arrays)
-    return max(1, min(MOST_STEPS, _CHUNK_BYTES // max(1, size)))
+    return max(1, min(steps, room // max(1, size)))
 
 
 def _mapped(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

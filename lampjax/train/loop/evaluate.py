@@ -42,15 +42,17 @@ def _pass_state(step: Step, phase: Phase, index: Array | int, fixed: Evaluated) 
 
 
 def _one_batch(
-    step: Step, index: Array, fixed: Evaluated, batch: Batch
+    step: Step, index: Array, fixed: Evaluated, batch: Batch, runs: Array | bool = True
 ) -> tuple[Array, Measures, Array]:
     def run() -> Measures:
         states = {phase: _pass_state(step, phase, index, fixed) for phase in step.phases}
         return Measures.joined(measure(phase, state, batch)[0] for phase, state in states.items())
 
-    measures, faults = with_faults(run)
+    with step.tracing():
+        measures, faults = with_faults(run)
     sound = jnp.stack([measures.is_sound(phase.name) for phase in step.phases]).all()
-    return index + 1, measures, sound & ~faults.any()
+    sound &= ~faults.any() & runs
+    return index + sound, measures, sound
 
 
 class Evaluation(Runner[Array, Evaluated]):
@@ -69,10 +71,12 @@ class Evaluation(Runner[Array, Evaluated]):
             functools.partial(_pass_state, self._step),
             signature.whole_batch(self.placement),
         )
-        return preview(self._step.phases, states, (0, self.fixed), batch)
+        with self._step.on(self.placement.gpu, optimistic=True).tracing():
+            return preview(self._step.phases, states, (0, self.fixed), batch)
 
-    def compile(self, signature: Signature, preview: Preview) -> Loop:
-        return Loop(functools.partial(_one_batch, self._step), preview, self.placement)
+    def compile(self, preview: Preview, optimistic: bool) -> Loop:
+        step = self._step.on(self.placement.gpu, optimistic)
+        return Loop(functools.partial(_one_batch, step), preview, self.placement)
 
     def _first(self) -> Preview:
         if (chunk := self.feed.peek(self.steps_a_call)) is None:

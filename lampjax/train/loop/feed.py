@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 
 from lampjax.train.background import Background
-from lampjax.train.loop.chunks import MOST_STEPS, Array, Chunk
+from lampjax.train.loop.chunks import MOST_STEPS, Array, Chunk, capacity
 from lampjax.train.loop.source import Source
 from lampjax.train.placement import Placement
 
@@ -48,20 +48,24 @@ class Feed:
         self.epoch = epoch
 
     def ask(self, most: int) -> None:
-        """Starts to read up to so many batches, unless some are ready or on their way."""
-        if (
-            most
-            and not (self._ready or self._stopping or self.source.has_only_its_end)
-            and (self._reading is None or self._reading.done())
-        ):
-            self._reading = self._background.submit(lambda: self._read(most))
+        """Starts to read until so many batches are ready, unless over half of them are."""
+        if self._reading is not None and not self._reading.done():
+            return
+        chunks = [x for x in self._ready if isinstance(x, Chunk)]
+        has_ended = len(chunks) < len(self._ready) or self.source.has_only_its_end
+        ready = sum(chunk.count for chunk in chunks)
+        if most and ready <= most // 2 and not (has_ended or self._stopping):
+            self._reading = self._background.submit(lambda: self._read(most - ready))
 
     def _read(self, most: int) -> None:
         # Several processes must all cut their chunks alike, and send them in one order.
         alone, deadline = self._processes.count == 1, time.monotonic() + _LONGEST_READ
+        is_copied = self._sends and not self._placement.shares_host_memory
         try:
             for chunk in self.source.read(
-                most, lambda: self._stopping or (alone and time.monotonic() > deadline)
+                most,
+                lambda: self._stopping or (alone and time.monotonic() > deadline),
+                lambda signature: capacity(signature, is_copied),
             ):
                 self._ready.append(self._prepared(chunk) if chunk and alone else chunk)
         except BaseException as error:
@@ -76,7 +80,7 @@ class Feed:
         if chunk.sketches is None and self.sketcher is not None:
             chunk.sketches = self.sketcher(chunk)
         if chunk.placed is None and self._sends:
-            chunk.placed = [self._placement.chunk(x, chunk.stop) for x in chunk.buffers]
+            chunk.placed = [self._placement.chunk(x) for x in chunk.buffers]
         return chunk
 
     def _wait(self) -> None:
@@ -84,18 +88,20 @@ class Feed:
             self._reading.result()
 
     def is_slow(self) -> bool:
-        """Whether the read is still going on after a moment. Processes must not differ on that."""
-        reading = self._reading if self._processes.count == 1 else None
+        """Whether no batch is ready after a moment. Processes must not differ on that."""
+        reading = self._reading if self._processes.count == 1 and not self._ready else None
         return reading is not None and not wait([reading], timeout=0.1).done
 
     def peek(self, most: int = 1) -> Chunk | None:
         """The next chunk, which stays in the queue, or None at the end of the epoch."""
         with self._processes.together():
-            self._wait()
+            if not self._ready or self._processes.count > 1:
+                self._wait()
             if self.source.in_memory and not self._ready:
                 self._read(most)  # To wait for another thread would only take longer.
-            self.ask(most)
-            self._wait()
+            elif not self._ready:
+                self.ask(most)
+                self._wait()
             if isinstance(chunk := self._ready[0], BaseException):
                 raise chunk
         self._processes.agree(f"what comes next in {self.source.name}", chunk or "nothing more")

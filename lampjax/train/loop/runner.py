@@ -25,6 +25,8 @@ from lampjax.train.step.preview import Preview
 State = TypeVar("State")
 Fixed = TypeVar("Fixed")
 ALL = sys.maxsize
+#: An optimistic step that fails within so many steps of the last such counts as a repeat.
+_SOON = 100
 
 
 class _Call(NamedTuple):
@@ -32,10 +34,15 @@ class _Call(NamedTuple):
     report: Report
     #: A copy of the state before it, if one was kept.
     spare: Any
+    optimistic: bool
 
 
 class Runner(abc.ABC, Generic[State, Fixed]):
-    """Runs steps over a Feed. After a step that is not sound, the calls in flight do nothing."""
+    """Runs steps over a Feed. After a step that is not sound, the calls in flight do nothing.
+
+    On a GPU the steps are optimistic, as `Step.optimistic` explains. One that is not sound is run
+    again exactly, and only a failure of that raises.
+    """
 
     #: Whether a call with a bad step spoils the state, so that it must go back to its spare.
     rewinds = False
@@ -58,10 +65,15 @@ class Runner(abc.ABC, Generic[State, Fixed]):
             programs.seconds_a_step,
             type(self).__name__,
         )
-        self.loops = ByShape(programs, (self._kind, setting, placement), self.preview, self.compile)
+        self.loops = ByShape(programs, (self._kind, setting, placement), self.preview, self._loops)
         self._going = self._go = placement.put(jnp.asarray(True))
         self._calls: collections.deque[_Call] = collections.deque()
         self._clock = 0.0
+        #: The steps of the present `run` that have yet to be sent.
+        self._unsent = 0
+        #: How many steps to run exactly now, how many that was the last time, and the optimistic
+        #: steps since then.
+        self._exact_steps = self._last_exact_steps = self._optimistic_steps = 0
         #: Each is called with the batches of the steps that have just been accounted for.
         self.listeners: list[Callable[[Chunk], None]] = []
 
@@ -75,7 +87,11 @@ class Runner(abc.ABC, Generic[State, Fixed]):
     def preview(self, signature: Signature) -> Preview: ...
 
     @abc.abstractmethod
-    def compile(self, signature: Signature, preview: Preview) -> Loop: ...
+    def compile(self, preview: Preview, optimistic: bool) -> Loop: ...
+
+    def _loops(self, signature: Signature, preview: Preview) -> dict[bool, Loop]:
+        """By whether it is optimistic. Neither is traced or compiled until it is called."""
+        return {optimistic: self.compile(preview, optimistic) for optimistic in (False, True)}
 
     @abc.abstractmethod
     def account(self, report: Report, steps: int, preview: Preview) -> None:
@@ -94,21 +110,22 @@ class Runner(abc.ABC, Generic[State, Fixed]):
 
         It may read `ahead` further batches.
         """
+        self._unsent = steps
         try:
-            while steps:
-                while self._calls and self.feed.is_slow():
+            while self._unsent or self._calls:
+                if self._calls and (not self._unsent or self.feed.is_slow()):
                     self._receive()
-                chunk = self.feed.peek(min(steps, self.steps_a_call))
-                if chunk is None:
+                    continue
+                chunk = self.feed.peek(min(self._unsent, self.steps_a_call))
+                if chunk is None and not self._calls:
                     return True
-                loop = self.loops.program(chunk.signature)
-                while self._is_busy():
-                    self._receive()
+                if chunk is None or self._is_busy():
+                    self._receive()  # It may put batches back, so look at the feed again.
+                    continue
+                most = min(self._unsent, self._exact_steps or ALL, self._loop_for(chunk).most)
                 with self._signals.held():
-                    chunk = self.feed.take(min(steps, loop.most))
-                    steps -= chunk.count
-                    # Before the call, which on a GPU returns only when its loop ends.
-                    self.feed.ask(min(steps + ahead, self.steps_a_call))
+                    chunk = self._take(most)
+                    self.feed.ask(min(self._unsent + ahead, self.steps_a_call))
                     self._send(chunk)
                 if pause():
                     break
@@ -118,13 +135,30 @@ class Runner(abc.ABC, Generic[State, Fixed]):
                 while self._calls:
                     self._receive()
 
+    def _take(self, most: int) -> Chunk:
+        chunk = self.feed.take(most)
+        self._unsent -= chunk.count
+        return chunk
+
+    @property
+    def _is_optimistic(self) -> bool:
+        return self.placement.gpu is not None and not self._exact_steps
+
+    def _loop_for(self, chunk: Chunk) -> Loop:
+        return self.loops.program(chunk.signature)[self._is_optimistic]
+
     @property
     def steps_a_call(self) -> int:
-        """Enough to pay for a call, and few enough that the progress bar and Ctrl-C stay quick."""
+        """How many batches to read at once, which on a CPU then share a call.
+
+        That is enough to pay for a call, and few enough that the bar and Ctrl-C stay quick.
+        """
         if self.placement.processes.count > 1:  # They must all choose alike.
             return 64
         if (seconds := self._pace.get(self._kind)) is None:
             return 1
+        if self.placement.gpu is not None:
+            return max(4, min(64, int(0.1 / seconds)))
         # Each call faults in its scratch memory, so even slow steps share one, for up to 3 s.
         return max(1, min(MOST_STEPS, int(max(0.5 / seconds, min(32, 3 / seconds)))))
 
@@ -136,7 +170,7 @@ class Runner(abc.ABC, Generic[State, Fixed]):
         return len(self._calls) >= 3 or steps * self._pace.get(self._kind, 1.0) > 0.1
 
     def _send(self, chunk: Chunk) -> None:
-        loop, spare = self.loops.program(chunk.signature), None
+        loop, spare = self._loop_for(chunk), None
         batches = chunk.signature.structure.unflatten(chunk.placed)
         span = np.array([chunk.start, chunk.count], np.uint32)
         if not self._calls:
@@ -152,12 +186,14 @@ class Runner(abc.ABC, Generic[State, Fixed]):
         if not loop.has_run:
             release_freed_memory()
         loop.has_run, self._going = True, report.sound
-        self._calls.append(_Call(chunk, report, spare))
+        self._calls.append(_Call(chunk, report, spare, self._is_optimistic))
+        self._exact_steps = max(0, self._exact_steps - chunk.count)
+        jax.copy_to_host_async(report)
 
     def _receive(self) -> None:
         """Accounts for the oldest call."""
         with self._signals.held():
-            chunk, report, spare = self._calls[0]
+            chunk, report, spare, optimistic = self._calls[0]
             try:
                 report = jax.tree.map(np.asarray, report)
                 done = 0 if self.rewinds and not report.sound else int(report.done)
@@ -171,6 +207,7 @@ class Runner(abc.ABC, Generic[State, Fixed]):
             self._pace[self._kind], self._clock = max(now - self._clock, 1e-6) / chunk.count, now
             for listener in self.listeners if done else ():
                 listener(chunk.split(done)[0])
+            self._optimistic_steps += done * optimistic
             if report.sound:
                 self._calls.popleft()
                 return
@@ -180,8 +217,17 @@ class Runner(abc.ABC, Generic[State, Fixed]):
                 if chunk.count > 1:
                     self._repeat_singly(chunk.count)
             elif done:
-                self.feed.take(done)
+                self._take(done)
+            if optimistic:
+                self._turn_exact()
+                return
         raise shared(self.explain(self.feed.take(1)))
+
+    def _turn_exact(self) -> None:
+        """Where optimistic steps keep failing, as on text padded on the left, they become rare."""
+        is_repeat = self._optimistic_steps < _SOON
+        self._exact_steps = self._last_exact_steps = 1 + 2 * self._last_exact_steps * is_repeat
+        self._optimistic_steps = 0
 
     def _repeat_singly(self, steps: int) -> None:
         for _ in range(steps):
@@ -191,6 +237,7 @@ class Runner(abc.ABC, Generic[State, Fixed]):
 
     def _cancel_calls(self) -> None:
         self.feed.give_back([call.chunk for call in self._calls])
+        self._unsent += sum(call.chunk.count for call in self._calls)
         self._calls.clear()
         self._going = self._go
 

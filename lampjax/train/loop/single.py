@@ -10,6 +10,7 @@ from jax import Array
 
 from lampjax.core.sharding import shapes_of
 from lampjax.core.storage import wrap
+from lampjax.core.tuning import TunedJit, is_outside_transforms
 from lampjax.train.loop.chunks import as_batch
 from lampjax.train.loop.failures import bad_step
 from lampjax.train.loop.stalls import report_unused
@@ -22,7 +23,17 @@ from lampjax.train.step.preview import Preview
 from lampjax.train.step.step import Step
 
 #: The new state, the phases' losses, and whether the step was sound.
-_Compiled = Callable[[Moving, Fixed, Batch], tuple[Moving, Any, Array]]
+_Outcome = tuple[Moving, Any, Array]
+#: It also takes whether to be optimistic.
+_Compiled = Callable[[Moving, Fixed, Batch, bool], _Outcome]
+
+
+def one_step(
+    step: Step, placement: Placement, moving: Moving, fixed: Fixed, batch: Batch
+) -> _Outcome:
+    moving, measures, sound = step(moving, fixed, batch)
+    values = step.for_each(lambda p: jnp.where(sound, measures.scalars[p.name].value, jnp.nan))
+    return placement.constrain(moving), *placement.share((values, sound))
 
 
 class SingleSteps:
@@ -45,7 +56,12 @@ class SingleSteps:
         if key not in self._known:
             self._known[key] = self._by_shape(moving, fixed, placement, donate)
         compiled = self._known[key].program(signature)
-        after, values, sound = compiled(moving, fixed, jax.tree.map(placement.batch, batch))
+        placed = jax.tree.map(placement.batch, batch)
+        # Under a transform, nobody could look at the outcome and try again.
+        optimistic = placement.gpu is not None and is_outside_transforms()
+        after, values, sound = compiled(moving, fixed, placed, optimistic)
+        if optimistic and not np.asarray(sound):
+            after, values, sound = compiled(after, fixed, placed, False)
         new = joined(after, fixed, state.epoch, state.position)
         if not isinstance(sound, jax.core.Tracer) and not np.asarray(sound):
             error = bad_step(f"step {after.step}", self._step, after, fixed, batch, placement)
@@ -56,25 +72,21 @@ class SingleSteps:
     def _by_shape(
         self, moving: Moving, fixed: Fixed, placement: Placement, donate: bool
     ) -> ByShape[Preview, _Compiled]:
-        step, reported = self._step, self._reported
+        step, reported = self._step.on(placement.gpu), self._reported
         moving, fixed = shapes_of((moving, fixed))
 
         def trace(signature: Signature) -> Preview:
-            preview = preview_step(step, moving, fixed, signature, placement)
+            preview = preview_step(step.on(step.gpu, True), moving, fixed, signature, placement)
             report_unused(moving.weights, [preview], reported)
             return preview
 
         def build(signature: Signature, _: Preview) -> _Compiled:
-            def run(moving: Moving, fixed: Fixed, batch: Batch) -> tuple[Moving, Any, Array]:
-                moving, measures, sound = step(moving, fixed, batch)
-                values = step.for_each(
-                    lambda p: jnp.where(sound, measures.scalars[p.name].value, jnp.nan)
-                )
-                return placement.constrain(moving), *placement.share((values, sound))
+            def run(moving: Moving, fixed: Fixed, batch: Batch, optimistic: bool) -> _Outcome:
+                return one_step(step.on(step.gpu, optimistic), placement, moving, fixed, batch)
 
             with_room = room_maker(step, moving, fixed, signature, placement)
-            compiled = jax.jit(run, donate_argnums=(0,) * donate)
-            return lambda moving, fixed, batch: compiled(with_room(moving), fixed, batch)
+            compiled = TunedJit(run, donate_argnums=(0,) * donate, static_argnums=3)
+            return lambda moving, *others: compiled(with_room(moving), *others)
 
         optimizers = optimizer_outlines(step, moving)
         setting = ("single", *(x.key for x in optimizers), placement, donate)

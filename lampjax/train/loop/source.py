@@ -9,7 +9,7 @@ from lampjax.core.convert import narrow
 from lampjax.data import Batches
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.data.fields import Columns, check_columns
-from lampjax.train.loop.chunks import Chunk, HostBatch, capacity
+from lampjax.train.loop.chunks import Chunk, HostBatch
 from lampjax.train.processes import Processes
 from lampjax.train.programs import Signature
 
@@ -97,10 +97,12 @@ class Source:
     def _rows(self, position: int) -> Rows:
         return self._order[self._cuts[position] : self._cuts[position + 1]]
 
-    def read(self, most: int, enough: Callable[[], bool]) -> Iterator[Chunk | None]:
+    def read(
+        self, most: int, enough: Callable[[], bool], capacity: Callable[[Signature], int]
+    ) -> Iterator[Chunk | None]:
         """Up to `most` further batches, or fewer once that is `enough`. None ends the epoch."""
         if isinstance(self.batches, Batches) and not self.is_padded:
-            yield self._gather(self.batches, most)
+            yield self._gather(self.batches, most, capacity)
             return
         chunk = None
         try:
@@ -113,7 +115,8 @@ class Source:
                 if chunk is not None and batch.signature != chunk.signature:
                     yield chunk
                     chunk, most = None, 1
-                chunk = self._appended(chunk or Chunk.empty(batch.signature), batch)
+                chunk = chunk or Chunk.empty(batch.signature, capacity(batch.signature))
+                chunk = self._appended(chunk, batch)
         finally:  # What was read before a loader's error is good.
             if chunk is not None:
                 yield chunk
@@ -132,15 +135,18 @@ class Source:
         self._position += 1
         return chunk
 
-    def _gather(self, batches: Batches, most: int) -> Chunk | None:
+    def _gather(
+        self, batches: Batches, most: int, capacity: Callable[[Signature], int]
+    ) -> Chunk | None:
         """The fast path: one gather for each field fills the whole chunk."""
         cuts = self._cuts[self._position : self._position + most + 1]
         if len(cuts) < 2:
             return None
         size = int(cuts[1] - cuts[0])
         arrays = tuple(((size, *x.shape[1:]), narrow(x[:0]).dtype) for x in batches.arrays)
-        chunk = Chunk.empty(Signature(batches.structure, arrays))
-        count = min(capacity(chunk.signature), len(cuts) - 1)
+        signature = Signature(batches.structure, arrays)
+        chunk = Chunk.empty(signature, capacity(signature))
+        count = min(capacity(signature), len(cuts) - 1)
         if cuts[count] - cuts[0] != count * size:  # The last batch has another size.
             count -= 1
         rows = self._order[cuts[0] : cuts[count]]

@@ -36,10 +36,13 @@ def report_unused(weights: Registry, previews: Iterable[Preview], reported: set[
 
 
 class Stalls(Callback):
-    """`start` are the caller's weights. `reported` has the entries that a Trainer has named."""
+    """`start` are the caller's weights, unless those were donated.
+
+    `reported` has the entries that a Trainer has named.
+    """
 
     def __init__(
-        self, start: Registry, record: Record, training: Training, reported: set[str]
+        self, start: Registry | None, record: Record, training: Training, reported: set[str]
     ) -> None:
         self._start, self._record, self._training, self._reported = (
             start,
@@ -74,7 +77,9 @@ class Stalls(Callback):
             return
         self._sample = None
         # Until the sample has moved once, it may just have missed the weights that do.
-        if first > self._began or _are_equal(self._start, state.weights):
+        if self._start is None and first == self._began:
+            self._sample = before
+        elif first > self._began or _are_equal(self._start, state.weights):
             cause = "The learning rate is 0, or too small to count, or the gradients are 0."
             if state.loss_scale is not None and state.loss_scale.skipped > 0:
                 cause = (

@@ -43,7 +43,9 @@ def preview_step(
     step: Step, moving: Moving, fixed: Fixed, signature: Signature, placement: Placement
 ) -> Preview:
     moving = moving._replace(opt_state=None, ema=None, pending=None)
-    return preview(step.phases, step.pass_state, (moving, fixed), signature.whole_batch(placement))
+    with step.tracing():
+        batch = signature.whole_batch(placement)
+        return preview(step.phases, step.pass_state, (moving, fixed), batch)
 
 
 def room_maker(
@@ -89,23 +91,25 @@ class Training(Runner[Moving, Fixed]):
         # Checking each update can cost a third of a small model's step. Keeping a copy of the state
         # for the length of a call costs next to nothing, if it is small and a call has many steps.
         self.rewinds = not (
-            moving.pending is not None
+            placement.gpu is not None
+            or moving.pending is not None
             or moving.loss_scale is not None
             or is_large(moving)
             or sparse.tables(moving.weights)
             or feed.source.is_padded
         )
-        self.step, self._record, self._programs = step, record, programs
+        self.step, self._record, self._programs = step.on(placement.gpu), record, programs
         self.optimizers = optimizer_outlines(step, moving)
         self._setting = (self.rewinds, *(x.key for x in self.optimizers))
         super().__init__(moving, fixed, feed, placement, programs, self._setting, signals)
         self._room: dict[Signature, Callable[[Moving], Moving]] = {}
 
     def preview(self, signature: Signature) -> Preview:
-        return preview_step(self.step, self.state, self.fixed, signature, self.placement)
+        step = self.step.on(self.placement.gpu, optimistic=True)
+        return preview_step(step, self.state, self.fixed, signature, self.placement)
 
-    def compile(self, signature: Signature, preview: Preview) -> Loop:
-        step = dataclasses.replace(self.step, checked=not self.rewinds)
+    def compile(self, preview: Preview, optimistic: bool) -> Loop:
+        step = dataclasses.replace(self.step, checked=not self.rewinds, optimistic=optimistic)
         check = _stayed_finite if self.rewinds else None
         return Loop(functools.partial(step), preview, self.placement, check)
 

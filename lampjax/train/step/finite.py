@@ -38,6 +38,13 @@ def _small_sums(x: Array) -> Array:
     return x @ jnp.full(x.shape[-1], 2.0**-64, jnp.promote_types(x.dtype, jnp.float32))
 
 
+def norm_of(tree: Any) -> Array:
+    """The Euclidean norm of all the arrays together, in few kernels: small ones share a sum."""
+    squares = [jnp.square(jnp.abs(x).astype(jnp.float32)) for x in jax.tree.leaves(tree)]
+    parts = [x.sum(-1) if x.size > 4096 else x for x in squares]
+    return jnp.sqrt(jnp.concatenate([x.ravel() for x in parts]).sum())
+
+
 def finite_as_computed(values: Mapping[str, Any]) -> Array:
     """`all_finite(values)` as reductions that XLA fuses with the arithmetic, storing nothing.
 

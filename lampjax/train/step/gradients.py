@@ -6,6 +6,7 @@ import jax
 from jax import Array, lax
 
 from lampjax.autodiff.arguments import conjugated
+from lampjax.core import context
 from lampjax.core.bounds import with_faults
 from lampjax.params import Registry
 from lampjax.params.scope import PassState
@@ -30,7 +31,7 @@ class Gradients(NamedTuple):
     #: Whether they are to be applied. Under float16, those that overflowed are sound and are not.
     usable: Array
 
-    def only_if(self, condition: Array) -> "Gradients":
+    def only_if(self, condition: Array | bool) -> "Gradients":
         return self._replace(sound=self.sound & condition, usable=self.usable & condition)
 
 
@@ -75,6 +76,9 @@ def scaled_gradients(
         unscaled = gradients(phase, state, weights, batch, 0 * scale)
         return loss_scale.can_shrink & all_finite(unscaled.grads)
 
-    sound = found.sound & lax.cond(usable, lambda: True, scale_is_to_blame)
+    if context.current().optimistic:
+        sound = usable
+    else:
+        sound = found.sound & lax.cond(usable, lambda: True, scale_is_to_blame)
     grads = jax.tree.map(lambda g: g / scale, found.grads)
     return found._replace(grads=grads, sound=sound, usable=usable)

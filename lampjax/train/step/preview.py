@@ -19,6 +19,7 @@ from lampjax.params import Registry
 from lampjax.params.scope import PassState
 from lampjax.train.optim import sparse
 from lampjax.train.phase import Phase
+from lampjax.train.step.duration import gpu_seconds
 from lampjax.train.step.measures import Batch, Returned, call_loss
 
 _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[2]))
@@ -33,6 +34,8 @@ class Preview(NamedTuple):
     metrics: dict[str, Metric]
     #: The entries that get a gradient in some phase.
     reached: frozenset[str]
+    #: Roughly how long a step would take on a GPU.
+    gpu_seconds: float
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -68,7 +71,8 @@ def preview(
     # The names are no part of a program, yet compiled code returns them.
     outline = outline_of(*programs)
     outline.asides += tuple(names)
-    return Preview(outline, (*losses, *others), len(losses), metrics, frozenset(reached))
+    seconds = sum(map(gpu_seconds, programs))
+    return Preview(outline, (*losses, *others), len(losses), metrics, frozenset(reached), seconds)
 
 
 def _run(phase: Phase, weights: Registry, state: PassState, batch: Batch) -> tuple[Any, Returned]:

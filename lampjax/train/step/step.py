@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core import context
+from lampjax.core.context import Gpu
 from lampjax.params import Registry
 from lampjax.params.scope import Mode, PassState
 from lampjax.train.optim.propagation import shows_bad_gradients
@@ -45,16 +48,32 @@ class Step:
     #: A checked step that is not sound returns the state that it was given. An unchecked one is
     #: faster; its caller must be able to go back, and must check that the state is still finite.
     checked: bool = True
+    gpu: Gpu | None = None
+    #: An optimistic step has no branch for rare cases, since a branch makes a GPU wait for the
+    #: host. It reports such a case as not sound, and its caller then runs the exact step.
+    optimistic: bool = False
+
+    def on(self, gpu: Gpu | None, optimistic: bool = False) -> "Step":
+        """This step for that GPU. On other devices, where branches are cheap, it stays exact."""
+        return dataclasses.replace(self, gpu=gpu, optimistic=optimistic and gpu is not None)
+
+    def tracing(self) -> AbstractContextManager[None]:
+        """A `with` block in which ops take their forms for this step."""
+        return context.changed(gpu=self.gpu, optimistic=self.optimistic)
 
     def __call__(
-        self, moving: Moving, fixed: Fixed, batch: Batch
+        self, moving: Moving, fixed: Fixed, batch: Batch, runs: Array | bool = True
     ) -> tuple[Moving, Measures, Array]:
-        """The new state, the batch's measures, and whether the step was sound."""
+        """The new state, the batch's measures, and whether the step was sound.
+
+        Unless it `runs`, a checked step counts as not sound, and so changes nothing.
+        """
         new, outcomes = moving, []
-        for phase in self.phases:
-            outcomes.append(self.run_if_due(phase, new, fixed, batch))
-            new = outcomes[-1].moving
-        sound = jnp.stack([each.sound for each in outcomes]).all()
+        with self.tracing():
+            for phase in self.phases:
+                outcomes.append(self.run_if_due(phase, new, fixed, batch, runs))
+                new = outcomes[-1].moving
+        sound = jnp.stack([each.sound for each in outcomes]).all() & runs
         if self.checked and len(self.phases) > 1:  # A later phase may have failed.
             new = select(sound, new, moving)
         if (scale := moving.loss_scale) is not None:
@@ -63,10 +82,13 @@ class Step:
         new = new._replace(step=moving.step + (sound if self.checked else 1))
         return new, Measures.joined(each.measures for each in outcomes), sound
 
-    def run_if_due(self, phase: Phase, moving: Moving, fixed: Fixed, batch: Batch) -> Outcome:
+    def run_if_due(
+        self, phase: Phase, moving: Moving, fixed: Fixed, batch: Batch, runs: Array | bool = True
+    ) -> Outcome:
         if phase.every == 1:
-            return self._run(phase, moving, fixed, batch)
-        run = jax.jit(lambda moving: self._run(phase, moving, fixed, batch))  # To trace it once.
+            return self._run(phase, moving, fixed, batch, runs)
+        # Under jit it is traced once.
+        run = jax.jit(lambda moving: self._run(phase, moving, fixed, batch, runs))
         blank = jax.eval_shape(run, moving).measures.skipped()
 
         def skip(moving: Moving) -> Outcome:
@@ -74,8 +96,10 @@ class Step:
 
         return lax.cond(moving.step % phase.every == 0, run, skip, moving)
 
-    def _run(self, phase: Phase, moving: Moving, fixed: Fixed, batch: Batch) -> Outcome:
-        found = self._gradients(phase, moving, fixed, batch)
+    def _run(
+        self, phase: Phase, moving: Moving, fixed: Fixed, batch: Batch, runs: Array | bool
+    ) -> Outcome:
+        found = self._gradients(phase, moving, fixed, batch).only_if(runs)
         new, finite = self._updated(phase, moving, found)
         kept = found.usable & finite if self.checked else True
         new = new._replace(buffers=select(kept, moving.buffers | found.written, moving.buffers))
@@ -136,7 +160,8 @@ class Step:
         if self.ema is not None and self.ema_warmup:
             updates = moving.step // (self.accumulate * phase.every)
             decay = jnp.minimum(self.ema, (1 + updates) / (10 + updates))
-        return Update(phase.optimizer, self.own(phase, moving.late), decay, self.checked)
+        late, on_gpu = self.own(phase, moving.late), self.gpu is not None
+        return Update(phase.optimizer, late, decay, self.checked, on_gpu, self.optimistic)
 
     # A phase's part of the state
 

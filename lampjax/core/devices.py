@@ -1,0 +1,54 @@
+"""Which NVIDIA GPU a program is meant for. It may be one that this machine does not have."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+from lampjax.core import context
+from lampjax.core.context import Gpu
+
+
+def gpu_among(devices: Iterable[Any]) -> Gpu | None:
+    """The oldest of the devices, if they are all NVIDIA GPUs."""
+    devices = list(devices)
+    if not devices or not all(_is_nvidia(device) for device in devices):
+        return None
+    generation = min(int(device.compute_capability.partition(".")[0]) for device in devices)
+    return Gpu(generation, is_present=devices[0] in _nvidia_devices())
+
+
+def _is_nvidia(device: Any) -> bool:
+    return device.platform in ("gpu", "cuda") and "NVIDIA" in device.device_vendor
+
+
+@functools.cache
+def _nvidia_devices() -> list[Any]:
+    try:
+        return jax.devices("cuda")
+    except RuntimeError:
+        return []
+
+
+@functools.cache
+def local_gpu() -> Gpu | None:
+    return gpu_among(_nvidia_devices())
+
+
+def target_gpu() -> Gpu | None:
+    """The GPU that the function now being traced may run on."""
+    return context.current().gpu or local_gpu()
+
+
+def devices_of(tree: Any) -> set[Any]:
+    """The devices that the shardings of a tree's arrays, or `jax.ShapeDtypeStruct`s, name."""
+    leaves = (x for x in jax.tree.leaves(tree) if not isinstance(x, jax.core.Tracer))
+    shardings = {getattr(x, "sharding", None) for x in leaves}
+    return {
+        device
+        for sharding in shardings
+        if sharding is not None and not isinstance(getattr(sharding, "mesh", None), AbstractMesh)
+        for device in sharding.device_set
+    }

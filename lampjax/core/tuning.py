@@ -1,0 +1,87 @@
+"""`jax.jit` with the compiler options that suit each program on a GPU.
+
+The options hold for that program alone, so nothing else in the process changes.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from lampjax.core import context, devices
+from lampjax.core.tracing import jaxprs
+
+#: cuBLAS multiplies faster than the kernels that XLA would generate, and needs no compiling.
+_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+#: Timing each product's candidates takes longer than the rest of compiling, and gains nothing.
+#: Convolutions do need it: cuDNN's first guess can be slower by orders of magnitude.
+_WITHOUT_AUTOTUNING = _OPTIONS | {"xla_gpu_autotune_level": 0}
+
+with jax.core.eval_context():
+    _OUTSIDE_TRANSFORMS = get_opaque_trace_state()
+
+
+def is_outside_transforms() -> bool:
+    return get_opaque_trace_state() == _OUTSIDE_TRANSFORMS
+
+
+class _HasConvolution(Exception):
+    """Ends a trace that was going to be compiled without autotuning."""
+
+
+class TunedJit:
+    """`jax.jit(f, **options)`. Any `compiler_options` among them take precedence over ours."""
+
+    def __init__(self, f: Callable[..., Any], **options: Any) -> None:
+        self._f, self._options = f, options
+        self._plain = jax.jit(f, **options)
+        self._autotunes = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Only the outermost jit may have compiler options.
+        if devices.local_gpu() is None or not is_outside_transforms():
+            return self._plain(*args, **kwargs)
+        return self._with_tuned(lambda tuned: tuned(*args, **kwargs))
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """For the devices that the arguments name, even if this machine does not have them."""
+        named = devices.devices_of((args, kwargs))
+        gpu = devices.gpu_among(named) if named else devices.local_gpu()
+        if gpu is None:
+            return self._plain.lower(*args, **kwargs)
+        with context.changed(gpu=None if gpu.is_present else gpu):
+            return self._with_tuned(lambda tuned: tuned.lower(*args, **kwargs))
+
+    def _with_tuned(self, use: Callable[[Any], Any]) -> Any:
+        if not self._autotunes:
+            try:
+                return use(self._quick)
+            except _HasConvolution:
+                self._autotunes = True
+        return use(self._autotuned)
+
+    @functools.cached_property
+    def _traced_once(self) -> Any:
+        """Both tuned forms call this, so that changing from one to the other repeats no trace."""
+        static = {name: x for name, x in self._options.items() if name.startswith("static_")}
+        return jax.jit(self._f, inline=True, **static)
+
+    @functools.cached_property
+    def _quick(self) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            equations = jaxprs.equations(self._traced_once.trace(*args, **kwargs).jaxpr)
+            if any(eqn.primitive.name == "conv_general_dilated" for eqn in equations):
+                raise _HasConvolution
+            return self._traced_once(*args, **kwargs)
+
+        return self._compiled(run, _WITHOUT_AUTOTUNING)
+
+    @functools.cached_property
+    def _autotuned(self) -> Any:
+        return self._compiled(lambda *args, **kwargs: self._traced_once(*args, **kwargs), _OPTIONS)
+
+    def _compiled(self, run: Callable[..., Any], ours: dict[str, Any]) -> Any:
+        merged = {"compiler_options": ours | (self._options.get("compiler_options") or {})}
+        return jax.jit(functools.wraps(self._f, updated=())(run), **self._options | merged)

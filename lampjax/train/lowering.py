@@ -1,0 +1,66 @@
+"""`Trainer.lower`: one step from shapes alone, for devices that this machine need not have."""
+
+from typing import Any
+
+import jax
+from jax.sharding import SingleDeviceSharding
+
+from lampjax.core import devices
+from lampjax.core.sharding import shapes_of
+from lampjax.core.storage import wrap
+from lampjax.core.tuning import TunedJit
+from lampjax.train.loop.chunks import as_batch
+from lampjax.train.loop.single import one_step
+from lampjax.train.loop.training import room_maker
+from lampjax.train.placement import Placement
+from lampjax.train.programs import Signature
+from lampjax.train.state import TrainState, joined, split
+from lampjax.train.step.measures import Batch
+from lampjax.train.step.step import Step
+
+
+def lower_step(
+    step: Step, state: TrainState, given: Batch, placement: Placement
+) -> jax.stages.Lowered:
+    batch = as_batch(given)
+    signature = Signature.of(batch)
+    shapes = jax.eval_shape(lambda *arguments: arguments, state, *signature.whole_batch(placement))
+    if placement.mesh is None:
+        named = devices.devices_of(state.params) or devices.devices_of(batch)
+        shapes = _on_the_devices_given(shapes, (state, *batch), named)
+        gpu = devices.gpu_among(named or jax.local_devices())
+    else:
+        shapes, gpu = _on_the_mesh(shapes, placement), placement.gpu
+    step = step.on(gpu, optimistic=True)
+
+    def train_step(state: TrainState, *batch: Any) -> tuple[TrainState, Any]:
+        moving, fixed = split(state)
+        moving = room_maker(step, moving, fixed, signature, placement)(moving)
+        moving, values, _ = one_step(step, placement, moving, fixed, batch)
+        new = joined(moving, placement.constrain(fixed), state.epoch, state.position)
+        return new, jax.tree.map(wrap, values)
+
+    return TunedJit(train_step, donate_argnums=0).lower(*shapes)
+
+
+def _on_the_devices_given(shapes: Any, given: Any, named: set[Any]) -> Any:
+    """With one device named, everything is on that. Otherwise each array keeps its sharding."""
+    if len(named) == 1:
+        only = SingleDeviceSharding(*named)
+        return jax.tree.map(lambda x: x.update(sharding=only), shapes)
+
+    def one(shape: jax.ShapeDtypeStruct, x: Any) -> jax.ShapeDtypeStruct:
+        is_spread = len(devices.devices_of(x)) > 1
+        return shape.update(sharding=x.sharding if is_spread else None)
+
+    return jax.tree.map(one, shapes, given)
+
+
+def _on_the_mesh(shapes: Any, placement: Placement) -> Any:
+    state, *batch = shapes_of(shapes)
+    state = jax.tree.map(lambda x, s: x.update(sharding=s), state, placement.shardings(state))
+
+    def of_batch(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return x.update(sharding=placement.batch_sharding(len(x) if x.ndim else None))
+
+    return state, *jax.tree.map(of_batch, batch)
