@@ -56,7 +56,7 @@ def smollm2(dtype="float32"):
     return Generation(SMOLLM2, prompt, new_tokens=64, dtype=dtype)
 
 
-def lora(dtype):
+def smollm2_lora(dtype):
     ids = np.random.default_rng(0).integers(1000, 30000, size=(4, 256), dtype=np.int32)
     return Tuning(SMOLLM2, ids, dtype)
 
@@ -78,6 +78,6 @@ TASKS = {
     "smollm2-bfloat16": lambda: smollm2("bfloat16"),
     "distilgpt2": distilgpt2,
     "minilm": minilm,
-    "lora": lambda: lora("float32"),
-    "lora-bfloat16": lambda: lora("bfloat16"),
+    "smollm2-lora": lambda: smollm2_lora("float32"),
+    "smollm2-lora-bfloat16": lambda: smollm2_lora("bfloat16"),
 }

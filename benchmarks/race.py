@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import published, structured, workloads
+from benchmarks import llama, published, structured, workloads
 
 SIDES = {
     "lampjax": "with_lampjax",
@@ -33,6 +33,8 @@ def modules_for(workload):
     if workload in structured.TASKS:
         sides = ("lampjax", "torch", "dynet")[: 3 if workload == "trees" else 2]
         return {side: f"structured.{SIDES[side]}" for side in sides}
+    if workload in llama.TASKS | llama.TINY_TASKS:
+        return {side: SIDES[side] for side in ("lampjax", "torch", "torch.compile")}
     if workload in MIXED:
         sides = ("lampjax", "jax", "torch", "torch.compile")
         return {side: SIDES[side] for side in sides} | {"jax": "with_jax"}
@@ -99,6 +101,8 @@ def check_agreement(workload, results):
     tolerance = 2e-5 if first["device"] == "cpu" else 2e-3
     if workload in MIXED or workload.endswith("bfloat16"):
         tolerance = 2**-7  # One rounding.
+    if np.asarray(first["result"]).dtype.kind == "i":
+        tolerance = 0  # Tokens with neighbouring ids are not alike.
     for side, other in others:
         if not np.allclose(other["result"], first["result"], rtol=tolerance, atol=tolerance):
             raise SystemExit(
@@ -136,13 +140,14 @@ def race(workload, pythons, rounds, seconds):
         runs = [{side: workers[side].run(n) for side, n in steps.items()} for _ in range(rounds)]
     figures = {}
     for side, count in steps.items():
-        times = [1000 * run[side]["seconds"] / count for run in runs]
+        parts = first[side]["parts"]  # A step of decoding is reported for each of its tokens.
+        times = [1000 * run[side]["seconds"] / (count * parts) for run in runs]
         median = statistics.median(times)
         figures[side] = {
             "ms": median,
             "rounds_ms": times,
             "steps": count,
-            "compile_s": max(first[side]["seconds"] - median / 1000, 0),
+            "compile_s": max(first[side]["seconds"] - parts * median / 1000, 0),
             "peak_mb": runs[-1][side]["peak_bytes"] / 1e6,
             "working_mb": (runs[-1][side]["working_bytes"] or 0) / 1e6,
             "compilations": runs[-1][side]["compilations"],

@@ -9,21 +9,26 @@ import os
 import sys
 import time
 
-from benchmarks import memory, published, workloads
+from benchmarks import llama, memory, published, workloads
+
+#: The class that a side has for each kind of task. For any other kind, it is `Training`.
+JOBS = {
+    published.Generation: "Inference",
+    published.Embedding: "Inference",
+    published.Tuning: "Tuning",
+    llama.Adapting: "Adapting",
+    llama.Decoding: "Decoding",
+}
 
 
 def main(module, name):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever a library prints stays out of the answers.
     side = importlib.import_module(f"benchmarks.sides.{module}")
-    if name in published.TASKS:
-        task = published.TASKS[name]()
-        start = side.Tuning if isinstance(task, published.Tuning) else side.Inference
-    else:
-        start, task = side.Training, workloads.build(name)
+    task = published.TASKS[name]() if name in published.TASKS else workloads.build(name)
     gauge = memory.Gauge()
-    job = start(task)
-    is_training = name not in published.TASKS
+    job = getattr(side, JOBS.get(type(task), "Training"))(task)
+    is_training = type(task) not in JOBS
     # Each side draws its own masks, so with dropout they are compared on a loss without.
     agreed = job.loss_in_inference() if is_training and task.has_dropout else None
     print("{}", file=answers)
@@ -37,6 +42,7 @@ def main(module, name):
         data_bytes = job.data_bytes if is_training else 0
         answer = {
             "seconds": seconds,
+            "parts": task.new_tokens if isinstance(task, llama.Decoding) else 1,
             "result": result if agreed is None else agreed,
             "peak_bytes": on_device - data_bytes if on_device else gauge.peak(),
             "working_bytes": None if on_device else gauge.working(),

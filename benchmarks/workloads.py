@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import layers, structured
+from benchmarks import layers, llama, structured
 
 LEARNING_RATE = 1e-3
 MIXED_LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
@@ -26,7 +26,16 @@ class Workload(NamedTuple):
         return isinstance(self.layers[0], layers.Encoder)
 
 
+class Blank:
+    """Takes the place of a random generator where only shapes matter. Its arrays use no memory."""
+
+    def integers(self, *bounds, size, dtype=np.int64):
+        return np.broadcast_to(np.zeros((), dtype), size)
+
+
 def _normal(rng, shape, std=1.0):
+    if isinstance(rng, Blank):
+        return np.broadcast_to(np.float32(0), shape)
     values = rng.standard_normal(shape, np.float32)
     values *= std
     return values
@@ -137,7 +146,7 @@ def bert(rng, depth=12, batch=64, tokens=128, vocabulary=30_522, width=768, head
     blocks = [_block(rng, width, heads) for _ in range(depth)]
     model = layers.Encoder(*tables, blocks, _linear(rng, width, width), _linear(rng, width, 2), 0.1)
     ids = rng.integers(1, vocabulary, size=(64, batch, tokens), dtype=np.int32)
-    ids *= np.arange(tokens) < rng.integers(tokens // 2, tokens + 1, size=(64, batch, 1))
+    ids = ids * (np.arange(tokens) < rng.integers(tokens // 2, tokens + 1, size=(64, batch, 1)))
     return Workload([model], ids, rng.integers(2, size=(64, batch), dtype=np.int32))
 
 
@@ -175,6 +184,7 @@ GPU = {
     "long": functools.partial(transformer, batch=2, tokens=8192, vocabulary=8192, **_BASE),
     "bert": bert,
     "resnet": resnet50,
+    **llama.TASKS,
 }
 _TINY_TEXT = {"depth": 1, "batch": 2, "tokens": 32, "vocabulary": 64, "width": 32, "heads": 2}
 #: The same programs at a size that shows on any machine, in seconds, that they work.
@@ -182,12 +192,14 @@ GPU_TINY = {
     **{f"{name}-tiny": functools.partial(GPU[name], **_TINY_TEXT) for name in ("gpt2", "bert")},
     "long-tiny": functools.partial(GPU["long"], **_TINY_TEXT | {"tokens": 320}),
     "resnet-tiny": functools.partial(resnet50, depths=(1,), stem=8, batch=4, side=16, classes=10),
+    **llama.TINY_TASKS,
 }
 
 
-def build(name):
-    """The same weights and data in every process."""
-    if name in structured.TASKS:
-        return structured.TASKS[name](np.random.default_rng(0))
-    workload = (MAIN | OTHER_SHAPES | GPU | GPU_TINY)[name](np.random.default_rng(0))
-    return workload._replace(mixed=name in GPU | GPU_TINY)
+def build(name, blank=False):
+    """The same weights and data in every process, or if `blank`, zeros of their shapes."""
+    rng = Blank() if blank else np.random.default_rng(0)
+    workload = (MAIN | OTHER_SHAPES | GPU | GPU_TINY | structured.TASKS)[name](rng)
+    if isinstance(workload, Workload) and name in GPU | GPU_TINY:
+        return workload._replace(mixed=True)
+    return workload

@@ -3,9 +3,11 @@
 import functools
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 import lampjax as lj
-from benchmarks import layers, published
+from benchmarks import layers, llama, published
 from benchmarks.sides.jax_common import ADAM, ADAMW
 from benchmarks.sides.jax_common import device as device
 from benchmarks.sides.jax_common import device_peak_bytes as device_peak_bytes
@@ -102,17 +104,21 @@ def values(layer):
     return {f"{at}.{k}": v for at, part in parts.items() for k, v in values(part).items()}
 
 
+def trainer_for(model, mixed):
+    return lj.Trainer(
+        lambda p, x, y: lj.softmax_cross_entropy(model(p, x), y),
+        ADAMW if mixed else ADAM,
+        precision="bfloat16" if mixed else None,
+    )
+
+
 class Training:
     data_bytes = 0
 
     def __init__(self, workload):
         model = build(workload.layers)
         params = model.init(jax.random.key(0)).set(values(workload.layers))
-        self.trainer = lj.Trainer(
-            lambda p, x, y: lj.softmax_cross_entropy(model(p, x), y),
-            ADAMW if workload.mixed else ADAM,
-            precision="bfloat16" if workload.mixed else None,
-        )
+        self.trainer, self.donate = trainer_for(model, workload.mixed), workload.mixed
         self.state = self.trainer.init(params, jax.random.key(1))
         arrays = tuple(a.reshape(-1, *a.shape[2:]) for a in (workload.x, workload.y))
         self.batches = lj.data.Batches(arrays, size=workload.x.shape[1])
@@ -121,7 +127,9 @@ class Training:
         return self.trainer.evaluate(self.state.params, [next(iter(self.batches))])["loss"]
 
     def run(self, steps):
-        self.state, history = self.trainer.fit(self.state, self.batches, steps=steps)
+        self.state, history = self.trainer.fit(
+            self.state, self.batches, steps=steps, donate=self.donate
+        )
         jax.block_until_ready(self.state)
         return float(history.steps["loss"][0])
 
@@ -148,6 +156,8 @@ class Inference:
 
 
 class Tuning:
+    donate = False
+
     def __init__(self, task):
         key, base = jax.random.key(0), lj.models.load(task.source, dtype=task.dtype)
         model, params = lj.models.add_adapter(*base, key=key, rank=task.rank)
@@ -155,3 +165,68 @@ class Tuning:
         self.state, self.batches = self.trainer.init(params, key), [(task.ids,)]
 
     run = Training.run
+
+
+def build_llama(sizes):
+    rotary = nn.Rotary(base=llama.ROTARY_BASE)
+    return lj.models.Llama(
+        **sizes._asdict(), max_length=llama.MAX_LENGTH, rotary=rotary, eps=llama.EPS
+    )
+
+
+def abstract_llama(sizes):
+    """The model, and the shapes of its weights in bfloat16."""
+    model = build_llama(sizes)
+    return model, jax.eval_shape(lambda: model.init(jax.random.key(0), "bfloat16"))
+
+
+def abstract_lora(task):
+    """A Trainer for the adapted model, and the shapes of its weights."""
+    base, shapes = abstract_llama(task.sizes)
+    projections = [f"*.{name}" for name in ("query", "key", "value", "out", "gate", "up", "down")]
+    model = base.replace(projections, lambda linear: nn.LoRA(linear, task.rank, task.alpha))
+
+    def adapted(params):
+        options = {"key": jax.random.key(0), "rank": task.rank, "alpha": task.alpha}
+        return lj.models.add_adapter(base, params, *projections, **options)[1]
+
+    return lj.Trainer(model.loss, ADAMW, precision="bfloat16"), jax.eval_shape(adapted, shapes)
+
+
+def filled(shapes, sizes):
+    """A Llama's params with values in place of their shapes."""
+    weights = llama.Weights(sizes)
+
+    def value(name, x):
+        if x.ndim == 1:  # The gain of a norm.
+            return np.ones(x.shape, x.dtype)
+        if name.endswith("lora_b"):
+            return np.zeros(x.shape, x.dtype)
+        return weights.matrix(name, x.shape).view(jnp.bfloat16).astype(x.dtype, copy=False)
+
+    arrays = {name: value(name, x) for name, x in shapes.arrays().items()}
+    return jax.block_until_ready(shapes.with_arrays(jax.device_put(arrays)))
+
+
+class Adapting:
+    donate = True
+
+    def __init__(self, task):
+        self.trainer, shapes = abstract_lora(task)
+        self.state = self.trainer.init(filled(shapes, task.sizes), jax.random.key(1))
+        _, batch, tokens = task.ids.shape
+        self.batches = lj.data.Batches((task.ids.reshape(-1, tokens),), size=batch)
+
+    run = Training.run
+
+
+class Decoding:
+    def __init__(self, task):
+        self.model, shapes = abstract_llama(task.sizes)
+        self.task, self.params = task, filled(shapes, task.sizes)
+
+    def run(self, steps):
+        prompt, count = self.task.prompt, self.task.new_tokens
+        for _ in range(steps):
+            tokens = self.model.generate(self.params, prompt, count, stop_id=[]).numpy()
+        return int(tokens[0, -count])

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks import layers, published
+from benchmarks import layers, llama, published
 from benchmarks.workloads import LEARNING_RATE, MIXED_LEARNING_RATE, WEIGHT_DECAY
 
 VERSION = f"torch {torch.__version__}"
@@ -133,6 +133,11 @@ def build(layer):
             return Encoder(layer)
 
 
+def adamw(model):
+    trained = [x for x in model.parameters() if x.requires_grad]
+    return torch.optim.AdamW(trained, MIXED_LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
+
+
 class Training:
     def __init__(self, workload):
         model = build(workload.layers).to(DEVICE, memory_format=torch.channels_last)
@@ -144,9 +149,7 @@ class Training:
         if isinstance(workload.layers[0], layers.Table):
             self.optimizer = torch.optim.SparseAdam(model.parameters(), LEARNING_RATE)
         elif workload.mixed:
-            self.optimizer = torch.optim.AdamW(
-                model.parameters(), MIXED_LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
-            )
+            self.optimizer = adamw(model)
         else:
             self.optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
 
@@ -214,10 +217,87 @@ class Tuning(Training):
             r=task.rank, lora_alpha=task.rank, target_modules=["q_proj", "v_proj"]
         )
         model = peft.get_peft_model(base.to(DEVICE), config).train()
-        trained = [x for x in model.parameters() if x.requires_grad]
-        self.optimizer = torch.optim.AdamW(
-            trained, MIXED_LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
-        )
+        self.optimizer = adamw(model)
         ids = torch.from_numpy(task.ids).long().to(DEVICE)
         self.batches = itertools.repeat((ids, ids))
         self.loss = lambda x, y: model(x, labels=y, use_cache=False).loss
+
+
+#: lampjax's name for each projection of a Llama's block.
+PROJECTIONS = {
+    "q_proj": "attn.query",
+    "k_proj": "attn.key",
+    "v_proj": "attn.value",
+    "o_proj": "attn.out",
+    "gate_proj": "mlp.gate",
+    "up_proj": "mlp.up",
+    "down_proj": "mlp.down",
+}
+
+
+@torch.no_grad()
+def build_llama(sizes):
+    """The Llama of transformers, in bfloat16, with the weights that the other sides have."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=sizes.vocabulary,
+        hidden_size=sizes.dim,
+        num_hidden_layers=sizes.layers,
+        num_attention_heads=sizes.heads,
+        num_key_value_heads=sizes.key_heads,
+        intermediate_size=sizes.hidden,
+        tie_word_embeddings=sizes.tied,
+        max_position_embeddings=llama.MAX_LENGTH,
+        rope_parameters={"rope_type": "default", "rope_theta": llama.ROTARY_BASE},
+        rms_norm_eps=llama.EPS,
+        eos_token_id=None,
+    )
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    weights = llama.Weights(sizes)
+
+    def fill(target, name):
+        bits = torch.from_numpy(weights.matrix(name, target.shape))
+        target.copy_(bits.view(torch.bfloat16).to(DEVICE))
+
+    fill(model.get_input_embeddings().weight, "tokens.weight")
+    if not sizes.tied:
+        fill(model.lm_head.weight.T, "head.weight")
+    for i, block in enumerate(model.model.layers):
+        for path, module in block.named_modules():
+            if name := PROJECTIONS.get(path.rpartition(".")[2]):
+                fill(module.weight.T, f"blocks.{i}.{name}.weight")
+    return model
+
+
+class Adapting(Training):
+    def __init__(self, task):
+        import peft
+
+        config = peft.LoraConfig(r=task.rank, lora_alpha=task.alpha, target_modules=[*PROJECTIONS])
+        model = peft.get_peft_model(build_llama(task.sizes), config).train()
+        self.optimizer = adamw(model)
+        ids = torch.from_numpy(task.ids).long().to(DEVICE)
+        self.batches = itertools.cycle([(x, x) for x in ids])
+
+        @torch.autocast(DEVICE, torch.bfloat16)
+        def loss(x, y):
+            return model(x, labels=y, use_cache=False).loss
+
+        self.loss = loss
+
+
+class Decoding:
+    def __init__(self, task):
+        self.model, self.new_tokens = build_llama(task.sizes).eval(), task.new_tokens
+        self.prompt = torch.from_numpy(task.prompt).long().to(DEVICE)
+
+    def generate(self, **options):
+        options |= {"max_new_tokens": self.new_tokens, "do_sample": False}
+        return self.model.generate(self.prompt, attention_mask=self.prompt >= 0, **options)
+
+    def run(self, steps):
+        for _ in range(steps):
+            tokens = self.generate().cpu()
+        return int(tokens[0, -self.new_tokens])

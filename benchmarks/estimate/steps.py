@@ -1,0 +1,54 @@
+"""The step of each workload, lowered for absent H100s from shapes alone."""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+import lampjax as lj
+from benchmarks import llama, workloads
+from benchmarks.estimate.cards import h100s, on_h100
+from benchmarks.sides import with_lampjax
+from benchmarks.sides.jax_common import ADAMW
+from lampjax.models.generation import loop
+
+
+def shapes_of(model):
+    return jax.eval_shape(lambda: model.init(jax.random.key(0)))
+
+
+def abstract_state(trainer, params):
+    return jax.eval_shape(lambda params: trainer.init(params, jax.random.key(1)), params)
+
+
+def on_one_card(trainer, params, *batch):
+    return trainer.lower(*on_h100((abstract_state(trainer, params), *batch)))
+
+
+def lowered(task):
+    """The step that lampjax's side of the benchmarks runs for a task."""
+    if isinstance(task, llama.Decoding):
+        model, params = with_lampjax.abstract_llama(task.sizes)
+        return loop.lower_token(model, on_h100(params), len(task.prompt), task.room)
+    if isinstance(task, llama.Adapting):
+        return on_one_card(*with_lampjax.abstract_lora(task), task.ids[0])
+    model = with_lampjax.build(task.layers)
+    trainer = with_lampjax.trainer_for(model, mixed=True)
+    return on_one_card(trainer, shapes_of(model), task.x[0], task.y[0])
+
+
+def llama_8b():
+    """Training of every weight, on 8 x 2,048 ids, with the state sharded over eight cards."""
+    model, mesh = with_lampjax.build_llama(llama.LLAMA_8B), Mesh(h100s(8), "data")
+    trainer = lj.Trainer(model.loss, ADAMW, precision="bfloat16", mesh=mesh, shard_params=True)
+    ids = jax.ShapeDtypeStruct((8, 2048), np.int32)
+    return trainer.lower(abstract_state(trainer, shapes_of(model)), ids)
+
+
+#: Workloads that `python -m benchmarks` does not run.
+ESTIMATE_ONLY = {"llama-8b": llama_8b}
+
+
+def lowered_workload(name):
+    if name in ESTIMATE_ONLY:
+        return ESTIMATE_ONLY[name]()
+    return lowered(workloads.build(name, blank=True))
