@@ -12,6 +12,7 @@ from lampjax.autodiff.control import rewrapped, scan
 from lampjax.autodiff.passes import run_pass, state_of
 from lampjax.core.convert import is_inexact, narrow_leaves
 from lampjax.core.errors import ShapeError
+from lampjax.core.shapes import along
 from lampjax.core.storage import unwrap
 from lampjax.data import Forest, Tree, Trees
 from lampjax.data.forest import Group
@@ -137,9 +138,11 @@ def _zeros(like: Any, rows: int) -> Any:
 
 def _with_rows(table: Any, group: Group, new: Any) -> Any:
     def one(old: Array, rows: Array) -> Array:
+        # Rows of padding write zeros to the table's last row, which is padding too.
+        at = old.at[jnp.where(group.real, group.nodes, len(old) - 1)]
+        rows = jnp.where(along(group.real, 0, rows.ndim), rows, jnp.zeros_like(rows))
         # Each row is written once, over zeros. The gradient of a sum leaves the table's in place.
-        at = old.at[jnp.where(group.real, group.nodes, len(old))]
-        return at.add(rows, mode="drop") if is_inexact(old.dtype) else at.set(rows, mode="drop")
+        return at.add(rows) if is_inexact(old.dtype) else at.set(rows)
 
     return jax.tree.map(one, table, new)
 

@@ -36,8 +36,9 @@ def _repeated(x: Array, counts: Array, axis: int, size: int) -> Array:
     """Slice i of x counts[i] times, cut or padded with zeros to `size`."""
     zero = jnp.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
     # Each slice that ends at or before a place moves that place's source on by one.
-    ends = jnp.zeros(check_count("size", size), int).at[counts.cumsum()].add(1, mode="drop")
-    return jnp.take(jnp.concatenate([x, zero], axis), ends.cumsum(), axis, mode="clip")
+    # Those that end beyond `size` go to a spare place.
+    ends = jnp.zeros(check_count("size", size) + 1, int).at[counts.cumsum()].add(1, mode="clip")
+    return jnp.take(jnp.concatenate([x, zero], axis), ends[:-1].cumsum(), axis, mode="clip")
 
 
 def mask_select(x: TensorLike, mask: TensorLike, *, size: int | None = None) -> "Variable":

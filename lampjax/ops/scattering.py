@@ -107,7 +107,8 @@ def pool_nodes(x: Floats, owners: Index, counts: Index, kind: str) -> Array:
     if x.shape[:1] != owners.shape:
         raise ShapeError(f"x needs a row for each of the {len(owners)} nodes, padding included.")
     owners, counts = jnp.where(owners < 0, len(counts), owners), along(counts, 0, x.ndim)
+    # Padding goes to a spare row.
     if kind == "max":
-        return jnp.where(counts > 0, jax.ops.segment_max(x, owners, len(counts)), 0)
-    total = jax.ops.segment_sum(x, owners, len(counts))
+        return jnp.where(counts > 0, jax.ops.segment_max(x, owners, len(counts) + 1)[:-1], 0)
+    total = jax.ops.segment_sum(x, owners, len(counts) + 1)[:-1]
     return total if kind == "sum" else total / jnp.maximum(counts, 1).astype(x.dtype)

@@ -56,23 +56,15 @@ def checked_parts(x: Array, subscript: Subscript, name: str) -> tuple[list[Any],
     Where it is not, it is just past the end.
     """
     parts = subscript.parts()
-    spans = [_axes_taken(part) for part in parts]
-    if sum(part is ... for part in parts) > 1:
-        raise IndexError("an index takes at most one '...'.")
-    if sum(spans) > x.ndim:
-        raise IndexError(f"{name}: {sum(spans)} indices are too many for shape {x.shape}.")
-    axis = 0
     valid: dict[int, Array] = {}
-    for i, (part, span) in enumerate(zip(parts, spans, strict=True)):
-        if part is ...:
-            span = x.ndim - sum(spans)
-        elif _is_mask(part):
+    for i, (part, axis) in enumerate(zip(parts, first_axes(x, parts, name), strict=True)):
+        if _is_mask(part):
             if isinstance(part, jax.core.Tracer):
                 raise IndexError(
                     "a traced mask leaves the result's length unknown. Use lj.where, or "
                     "lj.mask_select with size=."
                 )
-            if part.shape != x.shape[axis : axis + span]:
+            if part.shape != x.shape[axis : axis + part.ndim]:
                 raise ShapeError(f"a mask of shape {part.shape} does not fit at axis {axis}.")
         elif isinstance(part, int):
             if not -x.shape[axis] <= part < x.shape[axis]:
@@ -82,8 +74,23 @@ def checked_parts(x: Array, subscript: Subscript, name: str) -> tuple[list[Any],
         elif isinstance(part, jax.Array | np.ndarray):
             safe, valid[i] = check_index(jnp.asarray(part), x.shape[axis], name, from_end=True)
             parts[i] = jnp.where(valid[i], safe, x.shape[axis])
-        axis += span
     return parts, valid
+
+
+def first_axes(x: Array, parts: list[Any], name: str) -> list[int]:
+    """For each part of an index, the first axis of x that it applies to."""
+    spans = [_axes_taken(part) for part in parts]
+    if sum(part is ... for part in parts) > 1:
+        raise IndexError("an index takes at most one '...'.")
+    if (rest := x.ndim - sum(spans)) < 0:
+        raise IndexError(f"{name}: {sum(spans)} indices are too many for shape {x.shape}.")
+    spans = [rest if part is ... else span for part, span in zip(parts, spans, strict=True)]
+    return [sum(spans[:i]) for i in range(len(spans))]
+
+
+def holds_positions(part: Any) -> bool:
+    """Whether a part of an index is an integer or an array of integers."""
+    return isinstance(part, int | jax.Array | np.ndarray) and not _is_mask(part)
 
 
 def _as_part(part: Any) -> Any:

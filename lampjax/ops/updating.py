@@ -1,19 +1,29 @@
-"""`x.at[index]`: JAX's updates, with every index checked where JAX would drop it."""
+"""`x.at[index]`: JAX's updates, with every index checked where JAX would drop it.
 
+No scatter here is given an index that is out of range, even with `mode="drop"`: under
+`--xla_gpu_deterministic_ops=true`, a GPU writes such an update into the next row.
+"""
+
+import functools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from lampjax.core.bounds import poison
 from lampjax.core.convert import is_inexact
 from lampjax.core.op import Tensor, op
 from lampjax.core.storage import TensorLike, unwrap
-from lampjax.ops.subscript import Subscript, checked_parts, getitem
+from lampjax.ops.subscript import Subscript, checked_parts, first_axes, getitem, holds_positions
 
 if TYPE_CHECKING:
     from lampjax.variable import Variable
+
+_DROPPING = (None, "drop", "fill", lax.GatherScatterMode.FILL_OR_DROP)
 
 
 class At:
@@ -79,6 +89,70 @@ def _at(
     # Many additions to one entry would stall in half precision.
     wide = jnp.promote_types(x.dtype, "float32") if is_inexact(x.dtype) else x.dtype
     target = x.astype(wide) if method in ("add", "subtract") else x
-    y = getattr(target.at[tuple(parts)], method)(*[] if values is None else [values], **options)
+    if is_checked and x.dtype != bool:  # A bad index poisons the result, wherever it has written.
+        y = _indexed(target, parts, values, method, options | {"mode": "clip"})
+    elif options.get("mode") in _DROPPING and x.size:
+        y = _dropping(target, parts, values, method, options)
+    else:
+        y = _indexed(target, parts, values, method, options)
     y = y.astype(x.dtype) if target.dtype != x.dtype else y
     return poison(y, jnp.stack([ok.all() for ok in valid.values()]).all()) if valid else y
+
+
+def _indexed(
+    x: Array, parts: list[Any], values: Array | None, method: str, options: dict[str, Any]
+) -> Array:
+    return getattr(x.at[tuple(parts)], method)(*[] if values is None else [values], **options)
+
+
+def _dropping(
+    x: Array, parts: list[Any], values: Array | None, method: str, options: dict[str, Any]
+) -> Array:
+    """What JAX gives when it drops the indices that are out of range.
+
+    A spare row would take a copy of x. Instead their updates go to x's corner, the entries at
+    position 0 of each indexed axis. The corner is also updated by itself, and then put back.
+    """
+    axes = {i: a for i, a in enumerate(first_axes(x, parts, "at")) if holds_positions(parts[i])}
+    wraps = options.get("wrap_negative_indices", True)
+    positions = {i: _position(parts[i], x.shape[axis], wraps) for i, axis in axes.items()}
+    valid = _all([(positions[i] >= 0) & (positions[i] < x.shape[axis]) for i, axis in axes.items()])
+    if not isinstance(valid, jax.core.Tracer) and np.all(valid):
+        return _indexed(x, parts, values, method, options)
+
+    def index(replacements: dict[int, Any]) -> list[Any]:
+        return [replacements.get(i, part) for i, part in enumerate(parts)]
+
+    safe = {i: jnp.where(valid, position, 0) for i, position in positions.items()}
+    place = jnp.ones(x.shape, bool).at[tuple(index(positions))]
+    is_kept = place.get(mode="fill", fill_value=False, wrap_negative_indices=False)
+    if method == "get":
+        filled = _indexed(lax.stop_gradient(x), parts, None, method, options)
+        return jnp.where(is_kept, x[tuple(index(safe))], filled)
+    if values is not None:  # A dropped 0 or NaN must not spoil the corner's gradient.
+        values = jnp.where(is_kept, values, jnp.ones_like(values))
+    options = options | {"indices_are_sorted": False}
+
+    # The corner gets a spare row along one axis, for the updates that go elsewhere.
+    where = tuple(slice(1 if axis in axes.values() else None) for axis in range(x.ndim))
+    is_corner = valid & _all([position == 0 for position in positions.values()])
+    first = min(axes)
+    within = dict.fromkeys(axes, 0) | {first: jnp.where(is_corner, 0, 1)}
+    corner = jnp.concatenate([x[where]] * 2, axes[first])
+    corner = _indexed(corner, index(within), values, method, options)[where]
+
+    # Both choices are equal. Choosing puts the write after the read, or XLA would copy x.
+    last = x.shape[axes[first]] - 1
+    safe[first] = jnp.where(corner.ravel()[0] == 0, safe[first], jnp.minimum(safe[first], last))
+    return _indexed(x, index(safe), values, method, options).at[where].set(corner)
+
+
+def _position(part: Any, size: int, wraps: bool) -> Any:
+    """An index counted from the start. One that is known before tracing stays known."""
+    part = np.asarray(part) if isinstance(part, int) else part
+    position = part.astype(int)
+    return position + size * (position < 0) if wraps and part.dtype.kind == "i" else position
+
+
+def _all(masks: list[Any]) -> Any:
+    return functools.reduce(operator.and_, masks, True)

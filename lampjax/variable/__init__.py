@@ -262,10 +262,13 @@ class Variable(Storage):
 
     def take(self, indices: TensorLike, axis: int | None = None, **options: Any) -> "Variable":
         """As `jax.Array.take`. Without a `mode`, an index out of range raises."""
-        if options.get("mode") is not None or options.get("fill_value") is not None:
+        if options.get("mode") not in (None, "fill"):
             return as_array_does("take")(self, indices, axis, **options)
         x = self.flatten() if axis is None else self
-        return x[(*[builtins.slice(None)] * shapes.as_axis(axis or 0, x.ndim), indices)]
+        index = (*[builtins.slice(None)] * shapes.as_axis(axis or 0, x.ndim), indices)
+        if options.get("mode") is None and options.get("fill_value") is None:
+            return x[index]
+        return x.at[index].get(**options | {"mode": "fill"})
 
     def block_until_ready(self) -> "Variable":
         return jax.block_until_ready(self)

@@ -26,17 +26,19 @@ def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) ->
     left, candidate, output and forget right. They are `own`, which has a row for each place in
     `order.parents` or one for all, plus both children's h times `weight`.
     """
+    # Two spare rows stand for the number -1: one is read and stays 0, and the other is written.
+    zero_row, unread_row = nodes, nodes + 1
 
-    def places(numbers: Array) -> Array:
-        return jnp.where(numbers < 0, nodes, numbers)
+    def places(numbers: Array, spare: int) -> Array:
+        return jnp.where((numbers < 0) | (numbers >= nodes), spare, numbers)
 
     def stored(table: State, numbers: Array, states: State) -> State:
-        return jax.tree.map(lambda x, y: x.at[places(numbers)].add(y, mode="drop"), table, states)
+        return jax.tree.map(lambda x, y: x.at[places(numbers, unread_row)].add(y), table, states)
 
     def step(carry: Any, now: Any) -> tuple[Any, None]:
         # A step's rows are stored by the next. To write after reading, XLA would copy the table.
         table, (numbers, children, row) = stored(*carry), now
-        h, c = (x.at[places(children)].get(mode="fill", fill_value=0) for x in table)
+        h, c = (x[places(children, zero_row)] for x in table)
         gates = lax.collapse(h, 1) @ weight + (own if row is None else row)
         write, left, candidate, read, right = jnp.split(gates, 5, -1)
         memories = jnp.split(lax.collapse(c, 1), 2, -1)
@@ -45,11 +47,12 @@ def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) ->
 
     (steps, width), first = order.parents.shape, _state(*jnp.split(leaves, 3, -1))
     table, none = (
-        tuple(jnp.zeros_like(x, shape=(n, x.shape[1])) for x in first) for n in (nodes, width)
+        tuple(jnp.zeros_like(x, shape=(n, x.shape[1])) for x in first) for n in (nodes + 2, width)
     )
     start = stored(table, order.leaves, first), jnp.full_like(order.parents, -1, shape=width), none
     rows = None if len(own) == 1 else own.reshape(steps, width, own.shape[1])
-    return jnp.stack(stored(*lax.scan(step, start, (order.parents, order.children, rows))[0]))
+    table = stored(*lax.scan(step, start, (order.parents, order.children, rows))[0])
+    return jnp.stack([x[:nodes] for x in table])
 
 
 def _state(write: Array, candidate: Array, read: Array, kept: Any = 0) -> State:

@@ -27,6 +27,8 @@ class Rules(NamedTuple):
                 scores = jnp.where(now, jnp.where(tokens == token, 0, -jnp.inf), scores)
         for ids, when in ((self.suppressed, True), (self.suppressed_first, step == is_forced)):
             if ids:
-                listed = jnp.zeros(tokens.shape, bool).at[0, jnp.array(ids)].set(True, mode="drop")
+                size = scores.shape[1]
+                known = jnp.array([i for i in ids if -size <= i < size], int)
+                listed = jnp.zeros(tokens.shape, bool).at[0, known].set(True)
                 scores = jnp.where(when & listed, -jnp.inf, scores)
         return scores

@@ -50,7 +50,7 @@ def _noting(table: Floats, ids: Index, name: str) -> Array:
 @op(name="lookup")
 def _from_rows(rows: Floats, known: Tensor, ids: Index, size: int) -> Array:
     safe, valid = check_index(ids, size, "lookup", "id")
-    places = jnp.searchsorted(known, safe, method="scan_unrolled")
+    places = jnp.minimum(jnp.searchsorted(known, safe, method="scan_unrolled"), len(known) - 1)
     valid &= known[places] == safe
     return poison(rows[places], jnp.expand_dims(valid, range(ids.ndim, ids.ndim + rows.ndim - 1)))
 
@@ -132,4 +132,19 @@ def gathered(tree: Tree, ids: Ids) -> Tree:
 
 def scattered(tree: Tree, view: Tree, ids: Ids) -> Tree:
     """The reverse of `gathered`: `view`, with its rows put back into the tables of `tree`."""
-    return map_entries(lambda n, x, rows: x.at[ids[n]].set(rows, mode="drop"), ids, tree, view)
+    return map_entries(lambda name, x, rows: _with_rows(x, ids[name], rows), ids, tree, view)
+
+
+def _with_rows(table: Array, ids: Array, rows: Array) -> Array:
+    """`table` with `rows` at `ids`, which are as `distinct` gives them.
+
+    A GPU's deterministic scatter does not drop an id that is out of range, and a spare row would
+    take a copy of the table. So the fillers write to the first id's row, which is then written
+    again. If the first id is a filler too, that is the last row, and it gets its old values back.
+    """
+    is_real = ids < len(table)
+    first = jnp.minimum(ids[:1], len(table) - 1)
+    row = jnp.where(is_real[0], rows[:1], clipped_rows(table, first))
+    # Both choices are equal. Choosing puts the write after the read, or XLA would copy the table.
+    spare = jnp.where(row.any(), first, jnp.maximum(first, 0))
+    return table.at[jnp.where(is_real, ids, spare)].set(rows).at[first].set(row)

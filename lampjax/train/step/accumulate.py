@@ -78,7 +78,8 @@ class Pending(NamedTuple):
             ids[name] = sparse.distinct(all_ids.ravel(), size)
             places = jnp.searchsorted(ids[name], all_ids.ravel())
             flat = grads.reshape(all_ids.size, *grads.shape[2:])
-            totals[name] = jax.ops.segment_sum(flat, places, len(ids[name]))
+            # A slot that holds no row has a gradient of 0, which may be added to any row.
+            totals[name] = jax.ops.segment_sum(flat, places, len(ids[name]), mode="clip")
         weight = jnp.where(self.weight > 0, self.weight, 1)
         means = {name: total / weight.astype(total.dtype) for name, total in totals.items()}
         return weights.with_arrays(means), ids, self.loss / weight
