@@ -1,4 +1,7 @@
-"""Inverses, factors and solvers, on the last two axes. Batch axes broadcast."""
+"""Inverses, factors and solvers, on the last two axes. Batch axes broadcast.
+
+A GPU's solvers can turn a NaN into plausible numbers, so each op looks for NaN in its input.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,6 +21,13 @@ def _square(x: Array, name: str = "x") -> Array:
 
 def _has_no_nan(x: Array) -> Array:
     return ~jnp.isnan(x).any((-2, -1), keepdims=True)
+
+
+def _solution(x: Array, a: Array, b: Array) -> Array:
+    """The columns x in b's rank, with NaN where the matrix of a or the column of b has a NaN."""
+    if b.ndim == 1:
+        return _solution(x, a, b[:, None])[..., 0]
+    return poison(x, _has_no_nan(a) & ~jnp.isnan(b).any(-2, keepdims=True))
 
 
 def _system(a: Array, b: Array) -> tuple[Array, Array]:
@@ -51,7 +61,7 @@ def inv(x: Inexact) -> Array:
     >>> lj.inv([[2.0]]).tolist()
     [[0.5]]
     """
-    return jnp.linalg.inv(_square(x))
+    return poison(jnp.linalg.inv(_square(x)), _has_no_nan(x))
 
 
 @op(widen=True)
@@ -90,7 +100,7 @@ def cholesky(x: Inexact) -> Array:
     >>> lj.cholesky([[4.0, 2.0], [2.0, 2.0]]).tolist()
     [[2.0, 0.0], [1.0, 1.0]]
     """
-    return jnp.linalg.cholesky(_square(x))
+    return jnp.tril(poison(jnp.linalg.cholesky(_square(x)), _has_no_nan(x)))
 
 
 @op(widen=True)
@@ -100,8 +110,7 @@ def solve(a: Inexact, b: Inexact) -> Array:
     >>> lj.solve([[2.0, 0.0], [0.0, 4.0]], [2.0, 2.0]).tolist()
     [1.0, 0.5]
     """
-    x = jnp.linalg.solve(*_system(_square(a, "a"), b))
-    return x[..., 0] if b.ndim == 1 else x
+    return _solution(jnp.linalg.solve(*_system(_square(a, "a"), b)), a, b)
 
 
 @op(widen=True)
@@ -116,4 +125,4 @@ def cholesky_solve(b: Floats, factor: Floats) -> Array:
     lower, x = _system(jnp.tril(_square(factor, "factor")), b)
     for transpose in (False, True):
         x = lax.linalg.triangular_solve(lower, x, left_side=True, lower=True, transpose_a=transpose)
-    return x[..., 0] if b.ndim == 1 else x
+    return _solution(x, lower, b)
