@@ -9,6 +9,7 @@ from jax import lax
 
 import lampjax as lj
 from lampjax import nn
+from lampjax.core.tracing import lines
 from tests.train.problems import KEY, fit
 
 LINEAR = nn.Linear(3, 1)
@@ -191,6 +192,12 @@ def test_a_correct_program_gives_what_plain_jax_gives(name):
     assert trained(f, batch) == pytest.approx(
         want.sum(), rel=1e-2 if "small" in name else 1e-5, abs=1e-5
     )
+
+
+def test_optax_is_a_library_outside_site_packages(monkeypatch):
+    monkeypatch.setattr(lines, "_INSTALLED", ())
+    f, batch = ACCEPTED["another library"]
+    np.testing.assert_allclose(lj.jit(f)(PARAMS, *batch), f(PARAMS, *batch), rtol=1e-6)
 
 
 def test_a_watched_function_keeps_its_derivatives():

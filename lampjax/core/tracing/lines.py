@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _EXAMPLES = _PACKAGE + "examples" + os.sep
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_JAX = ("jax", "jaxlib")
+#: These count as libraries wherever they are installed.
+_BUILT_ON_JAX = ("optax", "flax")
 
 
 class Line(NamedTuple):
@@ -41,7 +44,7 @@ def is_ours(file: str) -> bool:
 
 def callers(lines: Iterable[Line]) -> list[Line]:
     """The lines that are the user's or lampjax's, without those of JAX and its libraries."""
-    frameworks = _frameworks("jax", "jaxlib", "optax", "flax")
+    frameworks = _frameworks(*_JAX, *_BUILT_ON_JAX)
     return [line for line in lines if not line.file.startswith(frameworks)]
 
 
@@ -55,10 +58,11 @@ def users_call(eqn: Any) -> tuple[Line, list[str]] | None:
 
     With it come the names of the functions of JAX that were entered, from the outside in.
     """
-    frameworks, entered = _frameworks("jax", "jaxlib"), list[str]()
+    frameworks, entered = _frameworks(*_JAX), list[str]()
+    libraries = (*_INSTALLED, *_frameworks(*_BUILT_ON_JAX))
     for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():
         if not frame.file_name.startswith(frameworks):
-            is_library = is_ours(frame.file_name) or frame.file_name.startswith(_INSTALLED)
+            is_library = is_ours(frame.file_name) or frame.file_name.startswith(libraries)
             return None if is_library else (Line(frame.file_name, frame.line_num), entered[::-1])
         entered.append(frame.function_name.rpartition(".")[2])
     return None
