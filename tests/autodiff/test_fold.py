@@ -203,7 +203,7 @@ def training(optimizer, sparse=True, rate=0.0, **options):
 
 
 def test_a_sparse_table_on_a_mesh_trains_as_a_dense_one():
-    mesh = jax.make_mesh((4,), ("data",))
+    mesh = jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))
     runs = training(optax.sgd(0.5), mesh=mesh), training(optax.sgd(0.5), sparse=False)
     assert_close(*(fit(*run, epochs=2)[0].params.arrays() for run in runs), 1e-5)
 

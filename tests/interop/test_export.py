@@ -119,7 +119,7 @@ def test_stablehlo_with_sharded_weights_and_several_inputs(tmp_path):
 
     table, path = floats(4, 3), tmp_path / "f.stablehlo"
     lj.io.save(path, {"table": table})
-    params = lj.io.load(path, mesh=jax.make_mesh((4,), ("data",)))
+    params = lj.io.load(path, mesh=jax.make_mesh((4,), ("data",), devices=jax.devices("cpu")))
     export(f, params, {"ids": [0, 1], "scale": 2.0}, lj.Variable(floats(3)), path=str(path))
     batch = {"ids": np.array([3, 2, 1, 0, 4], "int32"), "scale": np.float32(3)}
     y = jax.export.deserialize(path.read_bytes()).call(batch, floats(3))["y"]

@@ -96,7 +96,7 @@ def test_loaded_values_do_not_follow_the_file(path):
 
 
 def test_sharded_both_ways(path, params):
-    mesh = jax.make_mesh((2, 2), ("a", "b"))
+    mesh = jax.make_mesh((2, 2), ("a", "b"), devices=jax.devices("cpu"))
     lj.io.save(path, params)
     loaded = lj.io.load(path, like=Net(), mesh=mesh)
     assert_identical(loaded, params)

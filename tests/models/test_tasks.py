@@ -137,7 +137,7 @@ def test_float16_refuses_what_it_cannot_hold(edited):
 
 
 def test_a_mesh_splits_the_weights_and_changes_no_token():
-    mesh = jax.make_mesh((2, 2), ("data", "model"))
+    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices("cpu"))
     rules = lj.Sharding(mesh, {"*.mlp.gate.weight": jax.P(None, "model")})
     (model, params), (_, plain) = load("llama-generate", mesh=rules), load("llama-generate")
     assert params["blocks.0.mlp.gate.weight"].value.addressable_shards[0].data.shape == (8, 3)
