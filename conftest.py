@@ -24,6 +24,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 
 import lampjax as lj  # noqa: E402  (the device count must be set first)
+from lampjax.core import devices  # noqa: E402
+from lampjax.core.context import Gpu  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -40,6 +42,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="session")
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, lj=lj, nn=lj.nn, np=np, optax=optax)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The Trainer and generation work as on a GPU. Without one, only cuDNN is left out."""
+    if devices.local_gpu() is None:
+        monkeypatch.setattr(devices, "gpu_among", lambda given: Gpu(0) if list(given) else None)
+        monkeypatch.setattr(devices, "local_gpu", lambda: Gpu(0))
 
 
 @pytest.fixture

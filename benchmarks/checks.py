@@ -61,7 +61,7 @@ def row(name):
     signals, record = Signals(placement.processes), Record(0, 0, 0)
     runner = Runner(step, moving, fixed, feed, placement, Programs(), signals, record)
 
-    checked = runner.loops.program(chunk.signature).run.lower(*example).compile()
+    checked = runner.loops.program(chunk.signature)[False].run.lower(*example).compile()
     with ops_without_index_checks():
         bare, preview = dataclasses.replace(step, checked=False), runner.preview(chunk.signature)
         loop = Loop(lambda *args: (*bare(*args)[:2], go), preview, placement)

@@ -42,6 +42,8 @@ class Context(NamedTuple):
     #: The Trainer runs the step again, without this, if any check in it fails. So code may assume
     #: the usual case and check that, where a branch would make a GPU wait for the host.
     optimistic: bool = False
+    #: The axes of the mesh that split weights and not batches, as in tensor parallelism.
+    model_axes: tuple[str, ...] = ()
 
 
 _context = jax.make_user_context(Context())

@@ -35,6 +35,12 @@ def mesh_of(arrays: Any) -> AbstractMesh | None:
     return next((mesh for mesh in meshes_of(arrays) if mesh.size > 1 and mesh.auto_axes), None)
 
 
+def devices_sharing(arrays: Any) -> int:
+    """Among how many devices the compiler may split the arrays."""
+    mesh = mesh_of(arrays)
+    return 1 if mesh is None else mesh.size
+
+
 def shapes_of(tree: Tree) -> Tree:
     """The shapes and dtypes of the arrays, on no mesh."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)

@@ -13,8 +13,12 @@ from jax.extend.core import get_opaque_trace_state
 from lampjax.core import context, devices
 from lampjax.core.tracing import jaxprs
 
-#: cuBLAS multiplies faster than the kernels that XLA would generate, and needs no compiling.
-_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+_OPTIONS = {
+    # cuBLAS multiplies faster than the kernels that XLA would generate, and needs no compiling.
+    "xla_gpu_enable_triton_gemm": False,
+    # To join products that share an input, XLA copies their weights, and then parts their results.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
 #: Timing each product's candidates takes longer than the rest of compiling, and gains nothing.
 #: Convolutions do need it: cuDNN's first guess can be slower by orders of magnitude.
 _WITHOUT_AUTOTUNING = _OPTIONS | {"xla_gpu_autotune_level": 0}
@@ -83,5 +87,6 @@ class TunedJit:
         return self._compiled(lambda *args, **kwargs: self._traced_once(*args, **kwargs), _OPTIONS)
 
     def _compiled(self, run: Callable[..., Any], ours: dict[str, Any]) -> Any:
-        merged = {"compiler_options": ours | (self._options.get("compiler_options") or {})}
-        return jax.jit(functools.wraps(self._f, updated=())(run), **self._options | merged)
+        options = dict(self._options)
+        options["compiler_options"] = ours | (options.get("compiler_options") or {})
+        return jax.jit(functools.wraps(self._f, updated=())(run), **options)

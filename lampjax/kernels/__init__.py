@@ -7,6 +7,7 @@ from lampjax.kernels.common.attention import TILES, TILES_IN_CACHE
 from lampjax.kernels.common.cross_entropy import AS_ROWS
 from lampjax.kernels.common.gating import RECOMPUTED_GATE
 from lampjax.kernels.common.linear_cross_entropy import TILES_OF_CLASSES
+from lampjax.kernels.common.pooling import MASKED_MAXIMUM, MASKED_SUM
 from lampjax.kernels.common.recurrence import ONE_PRODUCT_A_STEP
 from lampjax.kernels.cpu.convolution import (
     CONVOLUTION,
@@ -14,10 +15,19 @@ from lampjax.kernels.cpu.convolution import (
     NATIVE_TRANSPOSED_CONVOLUTION,
     TRANSPOSED_CONVOLUTION,
 )
-from lampjax.kernels.cpu.pooling import MASKED_MAXIMUM, MASKED_SUM
 from lampjax.kernels.cpu.products import BFLOAT16_PRODUCT, NARROW_PRODUCT
 from lampjax.kernels.cpu.rows import BFLOAT16_ROWS, PREFETCHED_ROWS
+from lampjax.kernels.cuda.activations import GATE_FROM_INPUTS, RECOMPUTED_ACTIVATION
+from lampjax.kernels.cuda.adapters import NARROW_DOWN, NARROW_UP
 from lampjax.kernels.cuda.attention import CUDNN_ATTENTION
+from lampjax.kernels.cuda.batch_norm import NARROW_RESCALING, ONE_PASS_MOMENTS
+from lampjax.kernels.cuda.convolution import CONVOLUTION_OVER_CELLS, GRADIENT_IN_THE_KERNELS_LAYOUT
+from lampjax.kernels.cuda.cross_entropy import ALL_LOGITS, LARGE_TILES, ONE_PASS_EACH_WAY
+from lampjax.kernels.cuda.normalization import NARROW_NORM
+from lampjax.kernels.cuda.pooling import MASKED_ON_A_GPU, MAXIMUM_BY_PLACE
+from lampjax.kernels.cuda.products import PADDED_PRODUCT, PRODUCT_OF_ONE_ROW
+from lampjax.kernels.cuda.recurrence import UNROLLED_RECURRENCE
+from lampjax.kernels.cuda.scores import ONE_QUERY, WHOLE_SCORES
 from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
@@ -26,6 +36,8 @@ from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference import (
+    activations,
+    adapters,
     attention,
     batch_norm,
     convolution,
@@ -39,22 +51,47 @@ from lampjax.kernels.reference import (
     trees,
 )
 
-attend = Kernel(attention.attend, CUDNN_ATTENTION, NATIVE_ATTENTION, TILES_IN_CACHE, TILES)
+activate = Kernel(activations.activate, RECOMPUTED_ACTIVATION)
+adapter_down = Kernel(adapters.adapter_down, NARROW_DOWN)
+adapter_up = Kernel(adapters.adapter_up, NARROW_UP)
+attend = Kernel(
+    attention.attend,
+    CUDNN_ATTENTION,
+    WHOLE_SCORES,
+    ONE_QUERY,
+    NATIVE_ATTENTION,
+    TILES_IN_CACHE,
+    TILES,
+)
 climb = Kernel(trees.climb, NATIVE_TREES)
-convolve = Kernel(convolution.convolve, NATIVE_CONVOLUTION, CONVOLUTION)
+convolve = Kernel(
+    convolution.convolve,
+    CONVOLUTION_OVER_CELLS,
+    GRADIENT_IN_THE_KERNELS_LAYOUT,
+    NATIVE_CONVOLUTION,
+    CONVOLUTION,
+)
 convolve_transposed = Kernel(
     convolution.convolve_transposed, NATIVE_TRANSPOSED_CONVOLUTION, TRANSPOSED_CONVOLUTION
 )
-cross_entropies = Kernel(cross_entropy.cross_entropies, AS_ROWS)
-gated = Kernel(gating.gated, RECOMPUTED_GATE)
-linear_cross_entropies = Kernel(cross_entropy.linear_cross_entropies, TILES_OF_CLASSES)
-moments = Kernel(batch_norm.moments, NATIVE_MOMENTS)
-normalize = Kernel(normalization.normalize, NATIVE_NORM)
-product = Kernel(
-    products.product, SHORT_PRODUCT, MIDDLING_PRODUCT, BFLOAT16_PRODUCT, NARROW_PRODUCT
+cross_entropies = Kernel(cross_entropy.cross_entropies, ONE_PASS_EACH_WAY, AS_ROWS)
+gated = Kernel(gating.gated, GATE_FROM_INPUTS, RECOMPUTED_GATE)
+linear_cross_entropies = Kernel(
+    cross_entropy.linear_cross_entropies, ALL_LOGITS, LARGE_TILES, TILES_OF_CLASSES
 )
-rescale = Kernel(batch_norm.rescale, NATIVE_RESCALING)
+moments = Kernel(batch_norm.moments, ONE_PASS_MOMENTS, NATIVE_MOMENTS)
+normalize = Kernel(normalization.normalize, NARROW_NORM, NATIVE_NORM)
+product = Kernel(
+    products.product,
+    PADDED_PRODUCT,
+    PRODUCT_OF_ONE_ROW,
+    SHORT_PRODUCT,
+    MIDDLING_PRODUCT,
+    BFLOAT16_PRODUCT,
+    NARROW_PRODUCT,
+)
+rescale = Kernel(batch_norm.rescale, NARROW_RESCALING, NATIVE_RESCALING)
 take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)
-unroll = Kernel(recurrence.unroll, NATIVE_RECURRENCE, ONE_PRODUCT_A_STEP)
-window_max = Kernel(pooling.window_max, MASKED_MAXIMUM)
+unroll = Kernel(recurrence.unroll, UNROLLED_RECURRENCE, NATIVE_RECURRENCE, ONE_PRODUCT_A_STEP)
+window_max = Kernel(pooling.window_max, MASKED_ON_A_GPU, MAXIMUM_BY_PLACE, MASKED_MAXIMUM)
 window_sum = Kernel(pooling.window_sum, MASKED_SUM)

@@ -38,8 +38,8 @@ class Entry:
 class OpaqueEntry(Entry):
     """An entry that JAX cannot see into, such as a call to a library. It needs a `backward`.
 
-    If it supports a call on a mesh, the first axis of its result is the batch. So is that of each
-    array, unless its length is 1.
+    If it supports a call on a mesh, the first two axes of its result are the batch and the heads.
+    So are those of each array, except where their length is 1.
     """
 
     #: (options, *arrays) -> (options, shapes of arrays): a small call that takes the same path

@@ -7,6 +7,7 @@ no stand-in needs what the entry saved.
 """
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -15,8 +16,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
+from lampjax.core import context
 from lampjax.core.convert import is_float
 from lampjax.core.sharding import mesh_of, meshes_of
 from lampjax.core.tracing.visitor import replay
@@ -25,11 +27,8 @@ from lampjax.kernels.entry import OpaqueEntry
 
 
 def can_split(arrays: Any) -> bool:
-    """Whether each device of the arrays' mesh, if they are on one, can take an equal share."""
-    if any(mesh.manual_axes for mesh in meshes_of(arrays)):
-        return False  # Inside the caller's own shard_map, whose types a library's call ignores.
-    mesh = mesh_of(arrays)
-    return mesh is None or len(jax.tree.leaves(arrays)[0]) % mesh.size == 0
+    """Not inside the caller's own `shard_map`, whose types a library's call ignores."""
+    return not any(mesh.manual_axes for mesh in meshes_of(arrays))
 
 
 def call(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:
@@ -43,9 +42,31 @@ def call(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arra
     if mesh is None:
         return run(*arrays)
     # The compiler cannot split what it cannot see into, and would gather the batch on each device.
-    split = PartitionSpec(mesh.axis_names)
-    specs = jax.tree.map(lambda x: split if x.ndim and len(x) > 1 else PartitionSpec(), arrays)
-    return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(*arrays)
+    axes = _batch_and_head_axes(mesh, arrays)
+
+    def layout(x: Array) -> PartitionSpec:
+        return PartitionSpec(
+            *(names if n > 1 else () for names, n in zip(axes, x.shape, strict=False))
+        )
+
+    layouts = {"in_specs": jax.tree.map(layout, arrays), "out_specs": PartitionSpec(*axes)}
+    return jax.shard_map(run, mesh=mesh, check_vma=False, **layouts)(*arrays)
+
+
+def _batch_and_head_axes(mesh: AbstractMesh, arrays: Any) -> list[tuple[str, ...]]:
+    """The mesh's axes that split the arrays' batch, and those that split their heads.
+
+    Each axis takes the first of the two that it divides. If it divides neither, its devices repeat
+    each other's work.
+    """
+    shapes = [x.shape for x in jax.tree.leaves(arrays) if x.ndim > 1]
+    left = [math.gcd(*(shape[i] for shape in shapes if shape[i] > 1)) or 1 for i in (0, 1)]
+    chosen: list[tuple[str, ...]] = [(), ()]
+    for name, size in mesh.shape.items():
+        order = (1, 0) if name in context.current().model_axes else (0, 1)
+        if (i := next((i for i in order if left[i] % size == 0), None)) is not None:
+            chosen[i], left[i] = (*chosen[i], name), left[i] // size
+    return chosen
 
 
 def _forward(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:

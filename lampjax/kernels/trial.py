@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lampjax.core import context
 from lampjax.core.convert import is_float, widened
+from lampjax.core.tuning import TunedJit
 from lampjax.kernels.entry import OpaqueEntry
 
 
@@ -18,7 +20,10 @@ def passes(
     entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, arrays: tuple[Any, ...]
 ) -> bool:
     """Whether `entry` is right on a small call like this one. If not, it warns, once."""
-    return entry.trial is None or _passes(entry, reference, *entry.trial(options, *arrays))
+    gpu = context.current().gpu
+    if entry.trial is None or (gpu is not None and not gpu.is_present):
+        return True
+    return _passes(entry, reference, *entry.trial(options, *arrays))
 
 
 @functools.cache
@@ -45,10 +50,13 @@ def _compare(
     rng = np.random.default_rng(0)
 
     def drawn(x: jax.ShapeDtypeStruct) -> Any:
-        values = rng.standard_normal(x.shape)
-        return values.astype(x.dtype) if is_float(x.dtype) else (values > -0.5).astype(x.dtype)
+        if is_float(x.dtype):
+            return rng.standard_normal(x.shape).astype(x.dtype)
+        lengths = rng.integers(x.shape[-1] // 4, x.shape[-1], (*x.shape[:-1], 1))
+        return np.arange(x.shape[-1]) < lengths  # A mask, with padding at the end of each row.
 
-    arrays = jax.tree.map(drawn, shapes)
+    # Some faults show only in a program that has two such calls.
+    arrays = jax.tree.map(drawn, (shapes, shapes))
     floats = [x.dtype for x in jax.tree.leaves(arrays) if is_float(x.dtype)]
     tolerance = max(1e-4, *(4 * float(jnp.finfo(dtype).eps) for dtype in floats))
     with jax.default_device(jax.local_devices(backend=entry.platform)[0]):
@@ -62,16 +70,16 @@ def _compare(
             )
 
 
-def _measured(form: Callable[..., Any], options: Hashable, arrays: tuple[Any, ...]) -> list[Any]:
-    """The result, and the gradients of the floats for a fixed cotangent."""
+def _measured(form: Callable[..., Any], options: Hashable, calls: tuple[Any, ...]) -> list[Any]:
+    """Each call's result, and the gradients of the floats for a fixed cotangent."""
 
     def pattern(y: jax.Array) -> jax.Array:
         return (jnp.arange(y.size) % 7 - 3).reshape(y.shape).astype(y.dtype)
 
-    @jax.jit
-    def run(*arrays: Any) -> list[jax.Array]:
-        result, pullback = jax.vjp(functools.partial(form, options), *arrays)
+    @TunedJit
+    def run(calls: Any) -> list[jax.Array]:
+        result, pullback = jax.vjp(lambda calls: [form(options, *x) for x in calls], calls)
         found = jax.tree.leaves((result, pullback(jax.tree.map(pattern, result))))
         return [x for x in found if is_float(x.dtype)]
 
-    return [np.asarray(x, np.float64) for x in run(*arrays)]
+    return [np.asarray(x, np.float64) for x in run(calls)]

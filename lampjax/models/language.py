@@ -13,7 +13,7 @@ from lampjax.core.storage import TensorLike
 from lampjax.models.generation import Decoder, EncoderDecoder
 from lampjax.models.heads import Head, Labels, pooled, text_head
 from lampjax.models.model import Model
-from lampjax.models.stack import Caches, Stack, check_batch
+from lampjax.models.stack import Caches, Stack, check_batch, sharing_slots, with_slots
 from lampjax.models.text import as_ids, checked_against, like_ids, over_keys, real_tokens
 from lampjax.nn.inputs import optional
 from lampjax.ops import linear_cross_entropy, softmax_cross_entropy, where
@@ -47,8 +47,11 @@ class LanguageModel(Model, Decoder):
     def next_logits(
         self, params: Params, ids: TensorLike, cache: Any, *context: Any, mask: TensorLike
     ) -> tuple[Variable, Caches]:
-        features, cache = self.advance(params, ids, cache, *context, mask=mask)
-        return self.logits(params, features[..., -1, :]), cache
+        features, cache = self.advance(params, ids, with_slots(cache), *context, mask=mask)
+        return self.logits(params, features[..., -1, :]), sharing_slots(cache)
+
+    def first_cache(self, batch: int, length: int, dtype: Any) -> Caches:
+        return sharing_slots(self.init_cache(batch, length, dtype))
 
     @abc.abstractmethod
     def advance(self, *args: Any, **kwargs: Any) -> tuple[Variable, Caches]: ...
@@ -74,21 +77,31 @@ class LanguageModel(Model, Decoder):
         self, params: Params, features: Variable, ids: Variable, reduction: str, **flags: Any
     ) -> Variable:
         """The cross-entropy of ids[1:], where all the `flags` are set, from those features."""
-        targets = ids[..., 1:].astype(int)
+        count = features.shape[-2]
+
+        def following(x: Variable) -> Variable:
+            """For each of the features, what `x` has for the next token. The last may have none."""
+            widths = [(0, 0)] * (x.ndim - 1) + [(0, count + 1 - x.shape[-1])]
+            return Variable(jnp.pad(x.value[..., 1:], widths))
+
+        has_next = following(Variable(jnp.ones(ids.shape, bool)))
+        targets = where(has_next, following(ids.astype(int)), -100)
         for name, given in flags.items():
             if given is not None:
-                wanted = like_ids(self, name, given, ids)[..., 1:]
+                wanted = following(like_ids(self, name, given, ids))
                 features = checked_against(features, wanted, name)
                 targets = where(wanted != 0, targets, -100)
         if self.head is not None and type(self.head) is not nn.Linear:
             logits = self.logits(params, features).astype(jnp.promote_types(features.dtype, "f4"))
-            return softmax_cross_entropy(logits, targets, reduction=reduction)
-        features, head = self._for_output(features), self.head
-        weight = params[(head or self.tokens).weight]
-        bias = None if head is None else optional(params, head.bias)
-        return linear_cross_entropy(
-            features, weight, targets, bias, transposed=head is None, reduction=reduction
-        )
+            loss = softmax_cross_entropy(logits, targets, reduction=reduction)
+        else:
+            features, head = self._for_output(features), self.head
+            weight = params[(head or self.tokens).weight]
+            bias = None if head is None else optional(params, head.bias)
+            loss = linear_cross_entropy(
+                features, weight, targets, bias, transposed=head is None, reduction=reduction
+            )
+        return loss[..., : ids.shape[-1] - 1] if reduction == "none" else loss
 
 
 class CausalModel(LanguageModel):
@@ -144,8 +157,13 @@ class CausalModel(LanguageModel):
         count, such as those of a reply.
         """
         ids = self._to_score(ids)
-        before = None if mask is None else like_ids(self, "mask", mask, ids)[..., :-1]
-        features = self.features(params, ids[..., :-1], before)
+        # The last token predicts nothing. Where that makes the length even, which accelerators
+        # are faster on, it is read all the same.
+        length = ids.shape[-1]
+        whole = length % 2 == 0 and length <= (self.max_length or 0)
+        read = slice(None if whole else -1)
+        before = None if mask is None else like_ids(self, "mask", mask, ids)[..., read]
+        features = self.features(params, ids[..., read], before)
         real = real_tokens(self, mask, ids)
         follows = None if real is None else jnp.roll(real.value, 1, -1)
         return self._loss(params, features, ids, reduction, mask=mask, scored=scored, after=follows)

@@ -1,5 +1,6 @@
 """The encoder, or the decoder, of a model that has both."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -69,6 +70,18 @@ class Stack(Module):
             return None
         bias = self.bias(params, queries, keys)
         return bias.reshape((1,) * (x.ndim - 2) + bias.shape)
+
+
+def sharing_slots(cache: Caches) -> Caches:
+    """All layers fill the same slots, so while it generates, only the first keeps track of them."""
+    nothing: dict[str, Any] = {"real": None, "position": None}
+    return cache[0], *(dataclasses.replace(layer, **nothing) for layer in cache[1:])
+
+
+def with_slots(cache: Caches) -> Caches:
+    """The reverse of `sharing_slots`."""
+    real, position = cache[0].real, cache[0].position
+    return tuple(dataclasses.replace(layer, real=real, position=position) for layer in cache)
 
 
 def check_batch(model: Module, ids: Variable, cache: Caches) -> None:

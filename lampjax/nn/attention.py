@@ -16,6 +16,7 @@ from lampjax.core.storage import TensorLike
 from lampjax.nn.cache import KeyValueCache
 from lampjax.nn.inputs import as_rate, as_variable, positive
 from lampjax.nn.linear import Linear
+from lampjax.nn.lora import side_by_side
 from lampjax.nn.normalization import NormLike, new_norm
 from lampjax.nn.rotary import Rotary
 from lampjax.ops.attention import Causal, attention, cached_attention, over_scores
@@ -127,7 +128,7 @@ class MultiHeadAttention(Module):
                     "window=. Pass the context itself, or for self-attention use decode."
                 )
             mask = self._mask(mask, x.shape, context.real.shape[-1])
-            q = self._queries(params, _visible(x, mask, -1), None)
+            q = self._queries(params, self.query(params, _visible(x, mask, -1)), None)
             return self._attend_to_cache(params, q, context, None, mask, bias)
         source = self._sequence(x if context is None else context, self.context_dim)
         if source.shape[:-2] != x.shape[:-2]:
@@ -136,8 +137,12 @@ class MultiHeadAttention(Module):
                 f"{source.shape}."
             )
         mask = self._mask(mask, x.shape, source.shape[-2])
-        q = self._queries(params, _visible(x, mask, -1), positions)
-        k, v = self._keys_and_values(params, _visible(source, mask, -2), positions)
+        if context is None and mask is None:
+            q, k, v = side_by_side(params, x, self.query, self.key, self.value)
+        else:
+            q = self.query(params, _visible(x, mask, -1))
+            k, v = side_by_side(params, _visible(source, mask, -2), self.key, self.value)
+        q, (k, v) = self._queries(params, q, positions), self._for_cache(params, k, v, positions)
         attend = functools.partial(attention, causal=causal, window=self.window)
         return self._attend(params, attend, q, k, v, mask, bias)
 
@@ -154,7 +159,8 @@ class MultiHeadAttention(Module):
                 f"{describe(self)}: a context's cache keeps only a mask of padding, such as "
                 f"mask[:, None, None, :], but got shape {padding.shape}."
             )
-        k, v = self._keys_and_values(params, _visible(context, padding, -2), None)
+        k, v = side_by_side(params, _visible(context, padding, -2), self.key, self.value)
+        k, v = self._for_cache(params, k, v, None)
         empty = self.init_cache(batch, length, k.dtype)
         return empty.extended(k, v, _real(padding, (*batch, length)))
 
@@ -194,13 +200,14 @@ class MultiHeadAttention(Module):
             )
         real, mask = self._new_tokens(mask, x.shape, cache)
         positions = cache.positions(real)
-        after = cache.extended(*self._keys_and_values(params, x, positions), real)
+        q, k, v = side_by_side(params, x, self.query, self.key, self.value)
+        after = cache.extended(*self._for_cache(params, k, v, positions), real)
         if self.window is not None:  # It counts tokens, so padding takes up none of it.
             near = after.real.cumsum(-1)[..., None, :] > positions[..., None] + 1 - self.window
             mask = as_variable(
                 near[..., None, :, :] if mask is None else mask & near[..., None, :, :]
             )
-        q = self._queries(params, x, positions)
+        q = self._queries(params, q, positions)
         return self._attend_to_cache(params, q, after, cache.position, mask, bias), after
 
     def _new_tokens(
@@ -218,15 +225,15 @@ class MultiHeadAttention(Module):
         slots = _real(mask, cache.real.shape)
         return lax.dynamic_slice_in_dim(slots, cache.position, count, slots.ndim - 1), mask
 
-    def _queries(self, params: Params, x: Variable, positions: TensorLike | None) -> Variable:
-        return self._placed(params, self._split(self.query(params, x)), self.query_norm, positions)
+    def _queries(self, params: Params, q: Variable, positions: TensorLike | None) -> Variable:
+        return self._placed(params, self._split(q), self.query_norm, positions)
 
-    def _keys_and_values(
-        self, params: Params, x: Variable, positions: TensorLike | None
+    def _for_cache(
+        self, params: Params, k: Variable, v: Variable, positions: TensorLike | None
     ) -> tuple[Variable, Variable]:
-        """Both as a cache holds them, (..., key heads, time, width)."""
-        keys = self._placed(params, self._split(self.key(params, x)), self.key_norm, positions)
-        return keys.transpose(-2, -3), self._split(self.value(params, x)).transpose(-2, -3)
+        """Projected keys and values as a cache holds them, (..., key heads, time, width)."""
+        keys = self._placed(params, self._split(k), self.key_norm, positions)
+        return keys.transpose(-2, -3), self._split(v).transpose(-2, -3)
 
     def _split(self, x: Variable) -> Variable:
         return x.reshape((*x.shape[:-1], x.shape[-1] // self.head_dim, self.head_dim))

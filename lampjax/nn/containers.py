@@ -11,6 +11,7 @@ from lampjax.core.storage import TensorLike
 from lampjax.nn.dropout import Dropout
 from lampjax.nn.inputs import as_variable
 from lampjax.nn.linear import Linear
+from lampjax.nn.lora import side_by_side
 from lampjax.ops.activations import relu, silu, swiglu, swish1
 from lampjax.ops.lifting import lift
 from lampjax.params import Module, Params
@@ -156,7 +157,7 @@ class GatedMLP(Module):
         self.dropout = Dropout(dropout)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
-        gate, up = self.gate(params, x), self.up(params, x)
+        gate, up = side_by_side(params, x, self.gate, self.up)
         is_swiglu = self.activation in (silu, swish1)
         hidden = swiglu(gate, up) if is_swiglu else up * run_stage(self.activation, params, gate)
         return self.down(params, self.dropout(params, hidden))

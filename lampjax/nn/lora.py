@@ -1,6 +1,8 @@
 """Low-rank adaptation of Linear layers."""
 
+import itertools
 import math
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -9,7 +11,8 @@ from lampjax.core.storage import TensorLike
 from lampjax.nn.dropout import Dropout
 from lampjax.nn.inputs import in_dtype_of, optional, positive, with_features
 from lampjax.nn.linear import Linear
-from lampjax.ops.linear import linear as project
+from lampjax.ops.joining import concatenate
+from lampjax.ops.linear import adapted_linear, low_rank_input
 from lampjax.params import Module, Parameter, Params, Registry, init
 from lampjax.params.module import children, describe, walk
 from lampjax.variable import Variable
@@ -53,12 +56,14 @@ class LoRA(Module):
         )
         self.dropout = Dropout(dropout)
 
-    def __call__(self, params: Params, x: TensorLike) -> Variable:
+    def __call__(self, params: Params, x: TensorLike, *, low: Variable | None = None) -> Variable:
+        """`low` is x @ lora_a, where the caller has computed that already."""
         weight = params[self.weight]
         x = in_dtype_of(weight, with_features(self, x, self.in_features))
-        low = project(self.dropout(params, x), params[self.lora_a]) * self.scale
-        base = project(x, weight, optional(params, self.bias))
-        return base + project(low, params[self.lora_b]).astype(base.dtype)
+        if low is None:
+            low = low_rank_input(self.dropout(params, x), params[self.lora_a])
+        bias = optional(params, self.bias)
+        return adapted_linear(x, weight, bias, low * self.scale, params[self.lora_b])
 
     @staticmethod
     def fold(model: Module, params: Registry) -> Registry:
@@ -83,3 +88,17 @@ class LoRA(Module):
             update = jnp.matmul(widened(arrays.pop(a)), widened(arrays.pop(b)), precision="highest")
             arrays[name] = (arrays[name] + adapter.scale * update).astype(arrays[name].dtype)
         return Registry.from_entries((params.entry(name), x) for name, x in arrays.items())
+
+
+def side_by_side(params: Params, x: TensorLike, *layers: Any) -> list[Variable]:
+    """Each of the layers on `x`. The adapters among them share a product, which reads x once."""
+    adapters = [one for one in layers if type(one) is LoRA and not one.dropout.rate]
+    lows: dict[int, dict[str, Variable]] = {}
+    if len(adapters) > 1:
+        first = adapters[0]
+        rounded = in_dtype_of(params[first.weight], with_features(first, x, first.in_features))
+        joined = low_rank_input(rounded, concatenate([params[one.lora_a] for one in adapters], 1))
+        stops = itertools.accumulate(one.rank for one in adapters)
+        for one, stop in zip(adapters, stops, strict=True):
+            lows[id(one)] = {"low": joined[..., stop - one.rank : stop]}
+    return [layer(params, x, **lows.get(id(layer), {})) for layer in layers]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.op import Floats, Inexact, op
-from lampjax.kernels import gated
+from lampjax.kernels import activate, gated
 from lampjax.kernels.reference.products import promoted
 
 
@@ -61,7 +61,7 @@ def selu(x: Floats) -> Array:
     return 1.0507009873554805 * _elu(x, 1.6732632423543772)
 
 
-@op(widen=True)
+@op
 def gelu(x: Floats, approximate: bool = False) -> Array:
     """x * (1 + erf(x / sqrt(2))) / 2.
 
@@ -70,7 +70,7 @@ def gelu(x: Floats, approximate: bool = False) -> Array:
     >>> lj.gelu([-1.0, 0.0, 1.0]).numpy().round(3)
     array([-0.159,  0.   ,  0.841], dtype=float32)
     """
-    return _gelu(x, bool(approximate))
+    return activate(_tanh_gelu if approximate else _exact_gelu, x)
 
 
 def _normal_cdf(x: Array, approximate: bool) -> tuple[Array, Array]:
@@ -97,6 +97,18 @@ def _gelu_jvp(
     return _gelu(x, approximate), tangent * (0.5 * (1 - step + x * slope))
 
 
+def _exact_gelu(x: Array) -> Array:
+    return _gelu(x, False)
+
+
+def _tanh_gelu(x: Array) -> Array:
+    return _gelu(x, True)
+
+
+def _silu(x: Array) -> Array:
+    return x * lax.logistic(x)
+
+
 @op(widen=True)
 def sigmoid(x: Inexact) -> Array:
     """1 / (1 + exp(-x)).
@@ -107,24 +119,24 @@ def sigmoid(x: Inexact) -> Array:
     return lax.logistic(x)
 
 
-@op(widen=True)
+@op
 def silu(x: Floats) -> Array:
     """x * sigmoid(x).
 
     >>> lj.silu([0.0, 1.0]).numpy().round(3)
     array([0.   , 0.731], dtype=float32)
     """
-    return x * lax.logistic(x)
+    return activate(_silu, x)
 
 
-@op(widen=True)
+@op
 def swish1(x: Floats) -> Array:
     """`silu`, by the name of Swish with a slope of 1.
 
     >>> lj.swish1([0.0, 1.0]).numpy().round(3)
     array([0.   , 0.731], dtype=float32)
     """
-    return x * lax.logistic(x)
+    return activate(_silu, x)
 
 
 @op

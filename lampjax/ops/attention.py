@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax import kernels
+from lampjax.core import context
 from lampjax.core.bounds import check_index, poison
-from lampjax.core.convert import widened
+from lampjax.core.convert import is_half, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
 from lampjax.core.op import Floats, Index, Mask, Reals, op
@@ -16,7 +17,7 @@ from lampjax.core.shapes import Shape
 from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.dropout import Draws
 from lampjax.kernels.reference.products import promoted
-from lampjax.ops.checks import check_count, check_range
+from lampjax.ops.checks import check_count, check_range, require
 
 Causal: TypeAlias = bool | Literal["start", "end"]
 
@@ -139,6 +140,17 @@ def _operands(q: Array, k: Array, v: Array, mask: Array | None, bias: Array | No
     return Operands(q, k, v, bias, mask)
 
 
+def _assuming_padding_at_end(options: Options, x: Operands) -> tuple[Options, Operands]:
+    """In an optimistic step, takes a mask over the keys for lengths, which cuDNN is faster on."""
+    is_padding = x.mask is not None and x.mask.shape[1:] == (1, 1, x.k.shape[2])
+    suits = is_half(x.q.dtype) and x.bias is None and options.window is None
+    if x.mask is None or not (context.current().optimistic and is_padding and suits):
+        return options, x
+    is_at_end = (x.mask[..., :-1] >= x.mask[..., 1:]).all()
+    checked = x.mask & require(is_at_end, "attention", "the padding is not at the end.")
+    return options._replace(padded_at_end=True), x._replace(mask=checked)
+
+
 def _attend(
     x: Operands, scale: float | Array | None, rate: float | Array, key: Array | None, **rules: Any
 ) -> Array:
@@ -153,6 +165,7 @@ def _attend(
     options = Options(float(scale), **rules)
     rate = check_range("dropout", rate, 0, 1)
     if not isinstance(rate, Array) and rate == 0:
+        options, x = _assuming_padding_at_end(options, x)
         return kernels.attend(options, x).swapaxes(1, 2)
     draws = Draws.of(check_key(key), rate, x.q.shape[:3])
     y = kernels.attend(options, x._replace(dropout=draws)).swapaxes(1, 2)

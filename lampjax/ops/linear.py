@@ -6,7 +6,7 @@ from jax import Array
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, op
-from lampjax.kernels import product
+from lampjax.kernels import adapter_down, adapter_up, product
 from lampjax.kernels.reference.products import add_bias, promoted
 
 
@@ -25,7 +25,26 @@ def linear(x: Inexact, weight: Inexact, bias: Inexact | None = None) -> Array:
     return add_bias(project(x, weight), bias)
 
 
+@op(name="linear")
+def low_rank_input(x: Inexact, down: Inexact) -> Array:
+    """x @ down, for an adapter's first matrix (in, rank)."""
+    return adapter_down(product, _rows(x), down).reshape(*x.shape[:-1], down.shape[1])
+
+
+@op(name="linear")
+def adapted_linear(
+    x: Inexact, weight: Inexact, bias: Inexact | None, low: Inexact, up: Inexact
+) -> Array:
+    """linear(x, weight, bias) + low @ up, in the dtype of the first term."""
+    base = add_bias(product(False, *promoted(_rows(x), weight)), bias)
+    return adapter_up(product, base, _rows(low), up).reshape(*x.shape[:-1], weight.shape[1])
+
+
 def project(x: Array, weight: Array, transposed: bool = False) -> Array:
     """x (..., in) times weight (in, out), or one that is transposed, as one matrix product."""
-    y = product(transposed, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight)
+    y = product(transposed, _rows(x), weight)
     return y.reshape(*x.shape[:-1], y.shape[1])
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

@@ -7,6 +7,7 @@ from jax import Array
 from lampjax.core.keys import check_key
 from lampjax.core.op import Floats, Inexact, Numbers, op
 from lampjax.core.shapes import Axes, Shape, as_axes, as_axis, broadcast_to
+from lampjax.kernels.reference.dropout import drop, key_words, threshold_of
 from lampjax.ops.checks import check_range
 
 
@@ -14,10 +15,8 @@ def _dropped(x: Array, rate: float, key: Array | None, train: bool, draws: Shape
     rate = check_range("rate", rate, 0, 1)
     if not train or (not isinstance(rate, jax.Array) and rate == 0):
         return x
-    dropped = jax.random.uniform(check_key(key), draws, jnp.float32) < rate
     scale = jnp.asarray(1 / (1 - rate + (rate == 1)), x.dtype)
-    # A NaN is never dropped: that would hide it on some steps and not on others.
-    return jnp.where(dropped & ~jnp.isnan(x), 0, x * scale)
+    return drop(draws, x, key_words(check_key(key)), threshold_of(rate), scale)
 
 
 @op(widen=True)

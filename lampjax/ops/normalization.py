@@ -9,14 +9,10 @@ from lampjax import kernels
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
 from lampjax.core.shapes import Axes, as_axes, check_broadcast
-from lampjax.kernels.reference.normalization import (
-    Norm,
-    scale_and_shift,
-    standardize,
-)
+from lampjax.kernels.reference.normalization import Norm, standardize
 
 
-@op(widen=True)
+@op
 def layer_norm(
     x: Floats,
     gain: Floats | None = None,
@@ -36,7 +32,7 @@ def layer_norm(
     return kernels.normalize(Norm(as_axes(axis, x.ndim), eps, centres=True), x, gain, bias)
 
 
-@op(widen=True)
+@op
 def rms_norm(x: Floats, gain: Floats | None = None, *, axis: Axes = -1, eps: float = 1e-6) -> Array:
     """x / sqrt(mean(x**2) + eps) * gain, with the mean taken over `axis`.
 
@@ -47,7 +43,7 @@ def rms_norm(x: Floats, gain: Floats | None = None, *, axis: Axes = -1, eps: flo
     return kernels.normalize(Norm(as_axes(axis, x.ndim), eps, centres=False), x, gain, None)
 
 
-@op(widen=True)
+@op
 def group_norm(
     x: Floats,
     groups: int,
@@ -72,7 +68,8 @@ def group_norm(
         raise ShapeError(f"gain and bias must be ({channels},), one entry for each channel.")
     _check(x, eps)
     blocks = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), groups, channels // groups)
-    return scale_and_shift(standardize(blocks, eps, (1, 3), 0).reshape(x.shape), gain, bias)
+    gain, bias = (None if a is None else a.reshape(blocks.shape[2:]) for a in (gain, bias))
+    return kernels.normalize(Norm((1, 3), eps, centres=True), blocks, gain, bias).reshape(x.shape)
 
 
 @op(widen=True)

@@ -1,5 +1,6 @@
 """`Trainer.lower`: one step from shapes alone, for devices that this machine need not have."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -29,9 +30,10 @@ def lower_step(
         named = devices.devices_of(state.params) or devices.devices_of(batch)
         shapes = _on_the_devices_given(shapes, (state, *batch), named)
         gpu = devices.gpu_among(named or jax.local_devices())
+        placement = dataclasses.replace(placement, gpu=gpu)
     else:
-        shapes, gpu = _on_the_mesh(shapes, placement), placement.gpu
-    step = step.on(gpu, optimistic=True)
+        shapes = _on_the_mesh(shapes, placement)
+    step = step.on(placement, optimistic=True)
 
     def train_step(state: TrainState, *batch: Any) -> tuple[TrainState, Any]:
         moving, fixed = split(state)

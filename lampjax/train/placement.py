@@ -57,6 +57,12 @@ class Placement:
         gpu = devices.gpu_among(mesh.devices.flat)
         return Placement(mesh, axes, shard_params, Processes(len(owners)), rules, gpu=gpu)
 
+    @property
+    def model_axes(self) -> tuple[str, ...]:
+        """The axes of the mesh that batches are not split over."""
+        names = () if self.mesh is None else self.mesh.axis_names
+        return tuple(name for name in names if name not in self.batch_axes)
+
     # State
 
     def of_entries(self, params: Registry, strict: bool = True) -> "Placement":

@@ -1,5 +1,6 @@
 """`predict`: a function over more data than fits in one call."""
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -11,7 +12,7 @@ import numpy as np
 
 from lampjax import autodiff
 from lampjax.autodiff.audit import auditing
-from lampjax.core.bounds import checked_jit
+from lampjax.core.bounds import Faults, checked_jit
 from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
 from lampjax.core.padded import Padded, first_axes
@@ -22,7 +23,7 @@ from lampjax.data import Batches, Graphs, Trees
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.params import Registry
 from lampjax.params.sharding import MeshLike, in_place_of_ambient, mesh_under
-from lampjax.train.loop.chunks import Array
+from lampjax.train.loop.chunks import Array, Chunk
 from lampjax.train.loop.feed import Feed
 from lampjax.train.loop.source import Source
 from lampjax.train.placement import Placement
@@ -30,6 +31,8 @@ from lampjax.train.programs import ByShape, Programs, Signature
 from lampjax.train.step.measures import Batch
 
 _programs = Programs()
+#: The device works on so many further batches while the host takes in the results of one.
+_BATCHES_AHEAD = 2
 
 
 def predict(
@@ -94,6 +97,20 @@ class _Traced(NamedTuple):
     outline: Outline
 
 
+class _Sent(NamedTuple):
+    """The first batch of a chunk, and its results, which the device may still be computing."""
+
+    chunk: Chunk
+    out: Any
+    faults: Faults | None
+
+    def on_host(self, placement: Placement) -> tuple[Any, Rows | None]:
+        if self.faults is not None:
+            self.faults.raise_first()
+        sizes = {*first_axes(self.chunk.first_batch())}
+        return _rows_of(jax.tree.map(placement.local, self.out), sizes), self.chunk.first_rows()
+
+
 def _results(
     f: Callable[..., Any], params: Registry, key: Any, source: Source, placement: Placement
 ) -> Iterator[tuple[Any, Rows | None]]:
@@ -107,20 +124,24 @@ def _results(
         outline.asides += (jax.tree.structure(out),)
         return _Traced(outline)
 
-    def build(signature: Signature, traced: _Traced) -> Callable[..., Any]:
+    def build(signature: Signature, traced: _Traced) -> Any:
         return checked_jit(auditing(functools.partial(_run, f)))
 
     programs = ByShape(_programs, (jax.tree.structure(params), placement), trace, build)
     with contextlib.closing(Feed(source, placement, sends=False)) as feed:
         feed.seek(0)
-        index = 0
+        index, waiting = 0, collections.deque[_Sent]()
         for chunk in feed.chunks():
             while chunk.count:
                 batch = jax.tree.map(placement.batch, chunk.first_batch())
-                out = programs.program(chunk.signature)(params, batch, key, np.int32(index))
-                sizes = {*first_axes(chunk.first_batch())}
-                yield _rows_of(jax.tree.map(placement.local, out), sizes), chunk.first_rows()
+                program = programs.program(chunk.signature).deferred
+                outcome = program(params, batch, key, np.int32(index))
+                waiting.append(_Sent(chunk, *outcome))
                 chunk, index = chunk.split(1)[1], index + 1
+                if len(waiting) > _BATCHES_AHEAD:
+                    yield waiting.popleft().on_host(placement)
+        while waiting:
+            yield waiting.popleft().on_host(placement)
 
 
 def _run(f: Callable[..., Any], params: Registry, batch: Batch, key: Any, index: Any) -> Any:

@@ -92,6 +92,14 @@ class Starter:
 
     def check_suits(self, state: TrainState) -> None:
         check_state(state)
+        if (
+            not isinstance(state.step, jax.core.Tracer)
+            and getattr(state.step, "is_deleted", bool)()
+        ):
+            raise ValueError(
+                "this state was given up to a call with donate=True. Go on with the state that the "
+                "call returned, or after an error with trainer.unfinished."
+            )
         step, weights = self._step, state.params.trainable
         for setting, wanted, held in (
             ("accumulate", step.accumulate > 1, state.pending),

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lampjax.kernels.reference import products
 from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.cells import CELLS
 from lampjax.kernels.reference.convolution import Sliding
@@ -26,9 +27,30 @@ def floats(rng, *shape, dtype=np.float32):
     return rng.standard_normal(shape).astype(dtype)
 
 
+def any_float(rng):
+    return one_of(rng, np.float32, jnp.bfloat16)
+
+
+def activate(rng):
+    function = one_of(rng, jnp.tanh, jax.nn.gelu)
+    return function, (floats(rng, *sizes(rng, (1, 9), (1, 9)), dtype=any_float(rng)),)
+
+
+def adapter_down(rng):
+    rows, inputs, rank = sizes(rng, (1, 9), (1, 40), (1, 8))
+    x = floats(rng, rows, inputs, dtype=any_float(rng))
+    return products.product, (x, floats(rng, inputs, rank) / 8)
+
+
+def adapter_up(rng):
+    rows, outputs, rank = sizes(rng, (1, 9), (1, 40), (1, 8))
+    base = floats(rng, rows, outputs, dtype=any_float(rng))
+    return products.product, (base, floats(rng, rows, rank) / 4, floats(rng, rank, outputs) / 4)
+
+
 def attend(rng):
     batch, groups, shared, keys = sizes(rng, (1, 3), (1, 2), (1, 3), (20, 330))
-    queries = one_of(rng, keys, keys, int(rng.integers(2, 300)))
+    queries = one_of(rng, keys, keys, keys, 1, int(rng.integers(2, 300)))
     heads, width = groups * shared, one_of(rng, 5, 8, 16)
     dtype = one_of(rng, np.float32, np.float32, jnp.bfloat16)
     scores = (batch, heads, queries, keys)
@@ -55,6 +77,10 @@ def attend(rng):
         window=sometimes(int(rng.integers(2, 40))),
         first=one_of(rng, 0, keys - queries),
     )
+    if operands.mask is None and options.window is None and rng.random() < 0.5:
+        lengths = rng.integers(keys + 1, size=(one_of(rng, 1, batch), 1, 1, 1))
+        operands = operands._replace(mask=np.arange(keys) < lengths)
+        options = options._replace(padded_at_end=True)
     return options, (operands,)
 
 
@@ -125,11 +151,12 @@ def linear_cross_entropies(rng):
 
 
 def moments(rng):
-    return None, (floats(rng, *sizes(rng, (1, 3), (200, 999), (8, 99))) + one_of(rng, 0, 100),)
+    x = floats(rng, *sizes(rng, (1, 3), (200, 999), (8, 99))) + one_of(rng, 0, 100)
+    return None, (x.astype(any_float(rng)),)
 
 
 def rescale(rng):
-    x = floats(rng, *sizes(rng, (1, 3), (200, 999), (8, 99)))
+    x = floats(rng, *sizes(rng, (1, 3), (200, 999), (8, 99)), dtype=any_float(rng))
     mean, var, *affine = floats(rng, 4, x.shape[2])
     return 1e-5, (x, mean, 0.5 + var**2, *one_of(rng, affine, (None, None)))
 
@@ -137,18 +164,25 @@ def rescale(rng):
 def normalize(rng):
     *rows, width = sizes(rng, (1, 3), (50, 200), (30, 200))
     gain, bias = (one_of(rng, None, floats(rng, width)) for _ in range(2))
-    norm = Norm((2,), 1e-5, centres=one_of(rng, False, True))
-    return norm, (floats(rng, *rows, width) + one_of(rng, 0, 100), gain, bias)
+    norm = Norm(one_of(rng, (2,), (2,), (0, 2)), 1e-5, centres=one_of(rng, False, True))
+    x = floats(rng, *rows, width) + one_of(rng, 0, 100)
+    return norm, (
+        x.astype(one_of(rng, np.float32, np.float32, jnp.bfloat16, np.float16)),
+        gain,
+        bias,
+    )
 
 
 def product(rng):
-    small, middling, short = (
+    small, middling, short, ragged = (
         ((1, 20), (100, 200), (1, 40)),
         ((48, 99), *[(64, 330)] * 2),
         ((1, 4), *[(200, 1300)] * 2),
+        ((512, 530), (1, 9), (1024, 1100)),
     )
-    rows, inputs, outputs = sizes(rng, *one_of(rng, small, middling, short))
-    dtype = one_of(rng, np.float32, jnp.bfloat16)
+    rows, inputs, outputs = sizes(rng, *one_of(rng, small, middling, short, ragged))
+    # In bfloat16, even the reference rounds second derivatives over a thousand outputs too much.
+    dtype = np.float32 if rows > 500 else any_float(rng)
     weight = (floats(rng, inputs, outputs) / 12).astype(dtype)
     transposed, x = one_of(rng, False, True), floats(rng, one_of(rng, 1, rows), inputs, dtype=dtype)
     return transposed, (x, weight.T if transposed else weight)

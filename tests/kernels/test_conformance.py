@@ -13,6 +13,7 @@ from lampjax.core.convert import is_half, widened
 from lampjax.kernels import opaque
 from lampjax.kernels.common.attention import Tiled
 from lampjax.kernels.cuda.attention import fused_attention
+from lampjax.kernels.cuda.cross_entropy import LARGE_TILES
 from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.entry import OpaqueEntry
 from tests.kernels import samples
@@ -28,7 +29,12 @@ from tests.kernels.compare import (
 #: How many calls each entry gets. Raise it after changing one.
 CALLS = int(os.environ.get("LAMPJAX_CONFORMANCE_CALLS", "3"))
 KERNELS = {name: x for name, x in vars(kernels).items() if isinstance(x, Kernel)}
-ENTRIES = [(name, entry) for name, kernel in KERNELS.items() for entry in kernel.entries] + [
+ENTRIES = [
+    (name, entry)
+    for name, kernel in KERNELS.items()
+    for entry in kernel.entries
+    if entry is not LARGE_TILES  # It is TILES_OF_CLASSES, for calls of several GB.
+] + [
     ("attend", Tiled(2**13, 0, kept_keys=0, widens=False).entry("many small tiles", None)),
     ("attend", fused_attention("xla", "cpu")),
 ]
@@ -55,7 +61,8 @@ def compare(name, entry, options, arrays, measure):
         form = functools.partial(opaque.call, entry, reference)
     ours, floats = samples.on_floats(form, options, arrays)
     theirs, _ = samples.on_floats(reference, options, arrays)
-    with jax.default_device(jax.devices(entry.platform)[0]):
+    # The forms for a GPU are plain JAX, so where there is none they run on the CPU.
+    with jax.default_device(jax.devices("cpu" if entry.platform == "cpu" else None)[0]):
         got = quickly(functools.partial(measure, ours))(*floats)
         expected = quickly(functools.partial(measure, theirs))(*map(widened, floats))
     (assert_close_in_half if any(is_half(x.dtype) for x in floats) else assert_close)(got, expected)

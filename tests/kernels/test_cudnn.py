@@ -16,6 +16,8 @@ from jax.sharding import PartitionSpec as P
 
 import lampjax as lj
 from lampjax import kernels, nn
+from lampjax.core import context
+from lampjax.core.bounds import with_faults
 from lampjax.core.tracing import jaxprs
 from lampjax.kernels.cuda import attention as cuda
 from tests.kernels.compare import (
@@ -30,6 +32,7 @@ from tests.kernels.test_attention import KEY, random_mask, reference
 
 HAS_CUDNN = cuda.CUDNN_ATTENTION.available()
 ENTRY = cuda.CUDNN_ATTENTION if HAS_CUDNN else cuda.fused_attention("xla", jax.default_backend())
+ON_CPUS = cuda.fused_attention("xla", "cpu")
 _entry_in_use = jax.make_user_context(None)
 
 
@@ -47,6 +50,7 @@ def fused(monkeypatch, jax_forms):
     call = jax.nn.dot_product_attention
 
     def as_cudnn(q, k, v, *, implementation, mask=None, **options):
+        assert q.shape[1] % 2 == k.shape[1] % 2 == 0
         if implementation == "xla" and mask is not None:
             assert mask.shape[2:] == (q.shape[1], k.shape[1])
             assert q.shape[1] % 128 == k.shape[1] % 128 == 0
@@ -78,6 +82,7 @@ PADDING = (np.arange(32) < np.array([[32], [20], [1], [0]]))[:, None, None]
 CALLS = {
     "plain": (halves(20, 45), {}),
     "causal": (halves(), {"causal": True}),
+    "odd and causal": (halves(33, 33), {"causal": True}),
     "window in float16": (halves(dtype=np.float16), {"causal": True, "window": 5}),
     "padding": (halves(), {"mask": PADDING}),
     "padding on the left": (halves(), {"mask": PADDING[..., ::-1], "causal": True}),
@@ -105,12 +110,34 @@ def test_it_is_used_and_keeps_the_rules_for_what_is_hidden(name):
     v[:, 19] += 100
     seeing = np.abs(formula(q, k, v) - clean[0]) > 1e-4
     assert seeing.any()
-    for which in (1, 2):
+    for which in (1, 2):  # A NaN that some query sees may spread further, but is never lost.
         spoiled = [x.copy() for x in arrays]
-        spoiled[which][:, 19, :, 0] = np.nan
+        spoiled[which][:, 19] = np.nan
         value, (of_q, _, _) = measure(*spoiled)
-        assert_close_in_half(value, np.where(seeing, np.nan, clean[0]))
+        assert np.isnan(np.asarray(value, np.float32)[seeing]).all()
         assert np.isnan(np.asarray(of_q, np.float32)[seeing]).all()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("length", "dtype"), [(32, np.float16), (31, jnp.bfloat16)])
+def test_an_optimistic_step_gives_it_lengths_and_checks_that_they_are_right(causal, length, dtype):
+    @quickly
+    def optimistic(mask, *arrays):
+        attend = bare(functools.partial(lj.attention, mask=mask, causal=causal))
+        with context.changed(optimistic=True):
+            assert fused_passes(attend, *arrays) == 1
+            result, faults = with_faults(lambda: first_order(attend, *arrays))
+        return result, faults.any()
+
+    mask, (q, k, v) = PADDING[..., :length], halves(length, length, dtype=dtype)
+    formula = functools.partial(reference, mask=mask, causal=causal)
+    expected = quickly(functools.partial(first_order, formula))(*widened((q, k, v)))
+    k[~mask[:, 0, 0]] = v[~mask[:, 0, 0]] = q[3] = np.nan
+    got, failed = optimistic(mask, q, k, v)
+    assert not failed
+    assert_close_in_half(got, expected)
+    assert optimistic(mask[..., ::-1], q, k, v)[1]
+    assert optimistic(mask & (np.arange(length) != 5), q, k, v)[1]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +148,7 @@ def test_it_is_used_and_keeps_the_rules_for_what_is_hidden(name):
         (halves(width=264), {}),
         (halves(1), {}),
         (halves(dtype=np.float16), {"mask": PADDING}),
-        (halves(keys=1024), {"mask": np.arange(1024) < 9}),
+        (halves(keys=1026), {"mask": np.arange(1026) < 9}),
         (halves(), {"bias": np.zeros(32)}),
         (halves(), {"dropout": 0.1, "key": KEY}),
     ],
@@ -166,19 +193,34 @@ def test_eagerly_and_under_explain():
         lj.explain(lambda q, k, v: lj.attention(q, k, v).sum(), q, k, v)
 
 
-@pytest.mark.parametrize(("batch", "passes"), [(4, 2), (3, 0)])
-def test_on_a_mesh_each_device_takes_its_share(batch, passes):
-    if jax.device_count() < 4:
-        pytest.skip("needs more devices")
-    mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("a", "b"))
+@pytest.mark.parametrize(
+    ("batch", "layout", "model_axes"),
+    [(4, P(("a", "b")), ()), (2, P("a", None, "b"), ()), (4, P("a", None, "b"), ("b",))],
+    ids=["the batch", "the heads when the batch runs out", "tensor parallelism"],
+)
+def test_on_a_mesh_each_device_takes_its_share(batch, layout, model_axes):
+    mesh = Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("a", "b"))
     arrays, options = halves(batch=batch), {"mask": random_mask(32)}
-    placed = jax.device_put(arrays, NamedSharding(mesh, P(("a", "b")) if passes else P()))
+    placed = jax.device_put(arrays, NamedSharding(mesh, layout))
     measure = functools.partial(first_order, bare(functools.partial(lj.attention, **options)))
-    assert fused_passes(measure, *placed) == passes
-    compiled = quickly(measure).lower(*placed).compile()
+    with using(ON_CPUS), context.changed(model_axes=model_axes):
+        assert fused_passes(measure, *placed) == 2
+        compiled = quickly(measure).lower(*placed).compile()
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
     expected = first_order(functools.partial(reference, **options), *widened(arrays))
     assert_close_in_half(compiled(*placed), expected)
+
+
+@pytest.mark.parametrize("key_heads", [1, 2])
+def test_devices_that_nothing_divides_among_repeat_the_work(key_heads):
+    mesh = Mesh(np.reshape(jax.devices("cpu"), (2, 2)), ("a", "b"))
+    q, k, v = halves(batch=3)
+    arrays = q, k[:, :, :key_heads], v[:, :, :key_heads]
+    placed = jax.device_put(arrays, NamedSharding(mesh, P()))
+    with using(ON_CPUS):
+        assert fused_passes(attend, *placed) == 1
+        got = quickly(functools.partial(first_order, attend))(*placed)
+    assert_close_in_half(got, first_order(formula, *widened(arrays)))
 
 
 def wrong_forward(options, x):

@@ -37,9 +37,15 @@ def operations(platform):
     return text, set(re.findall(r"stablehlo\.(\w+)", text))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_get_their_own_convolution_and_pooling(platform):
-    text, names = operations(platform)
+def test_a_gpu_gets_its_own_convolution_and_no_scatter():
+    with context.changed(gpu=context.Gpu(9, is_present=False)):
+        _, names = operations("cuda")
+    assert "convolution" in names
+    assert not {"while", "select_and_scatter"} & names
+
+
+def test_a_tpu_gets_its_own_convolution_and_pooling():
+    text, names = operations("tpu")
     assert {"reduce_window", "select_and_scatter"} <= names
     assert not {"while", "optimization_barrier"} & names
     assert "[f, 0, 1, b]x[i, 0, 1, o]->[0, 1, b, f]" in text

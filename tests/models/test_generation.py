@@ -13,6 +13,12 @@ from tests.models.make_references import DATA, IDS
 KEY = jax.random.key(0)
 
 
+@pytest.fixture(params=["here", "as on a GPU"])
+def both_loops(request):
+    if request.param != "here":
+        request.getfixturevalue("as_on_a_gpu")
+
+
 @pytest.fixture(scope="module")
 def gpt2():
     return lj.models.gpt2(DATA / "gpt2-untied")
@@ -46,6 +52,7 @@ def test_samples_follow_the_tempered_top_k_softmax(gpt2, expected):
     assert len(set(tokens)) == 3
 
 
+@pytest.mark.usefixtures("both_loops")
 def test_padded_prompts_and_stop_id(gpt2, expected):
     model, params = gpt2
     ids = np.array([[0, 0, *IDS[0]], [*IDS[1], 0, 0]])
@@ -77,6 +84,7 @@ def test_decode_in_pieces_equals_one_pass(gpt2, expected):
         decode(params, IDS[:, :2], cache)
 
 
+@pytest.mark.usefixtures("both_loops")
 def test_faults_never_become_plausible_tokens(gpt2):
     model, params = gpt2
     options = {"key": KEY, "temperature": 0}
@@ -128,6 +136,7 @@ def test_samples_follow_the_nucleus(gpt2, expected):
     assert set(narrowest.numpy()[:, -1]) == {order[0]}
 
 
+@pytest.mark.usefixtures("both_loops")
 def test_a_stream_is_the_new_tokens_up_to_the_stop(llama):
     model, params = llama
     options = {"key": KEY, "temperature": 1.5}
@@ -178,6 +187,7 @@ class Recurrent(lj.models.Decoder):
         return logits.transpose(0, 1), cache
 
 
+@pytest.mark.usefixtures("both_loops")
 def test_enough_beams_find_the_likeliest_text_of_a_decoder_of_ones_own():
     model = Recurrent()
     params, prompts = model.init(KEY), [[1, 2, 0], [3]]

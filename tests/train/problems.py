@@ -46,20 +46,14 @@ def fit(trainer, state, batches, **options):
 def compiled_loop(trainer, state, batch):
     """The function that `fit` would compile for such batches, and arguments for it."""
     batch = jax.tree.map(jax.numpy.asarray, batch)
-    placement, signature = trainer._placement, Signature.of(batch)
+    placement, signature = trainer._placement.of_entries(state.params), Signature.of(batch)
     feed, signals = Feed(Source([], "batches", {}), placement), Signals(placement.processes)
-    training = Training(
-        trainer._step,
-        *split(state),
-        feed,
-        placement,
-        trainer._memory.programs,
-        signals,
-        Record(0, 0, 0),
-    )
+    programs, record = trainer._memory.programs, Record(0, 0, 0)
+    training = Training(trainer._step, *split(state), feed, placement, programs, signals, record)
     moving = training.with_room(signature)
     chunk, span = jax.tree.map(lambda x: x[None], batch), np.array([0, 1], np.uint32)
-    return training.loops.program(signature).run, (moving, training.fixed, chunk, span, True)
+    loop = training.loops.program(signature)[placement.gpu is not None]
+    return jax.jit(loop.run, donate_argnums=0), (moving, training.fixed, chunk, span, True)
 
 
 def around_each_call(monkeypatch, wrapper):

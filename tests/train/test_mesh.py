@@ -79,7 +79,7 @@ def test_a_mesh_of_foreign_devices_is_refused():
         id = process_index = 99
 
     mesh = jax.sharding.Mesh(np.array([Foreign()]), ("data",))
-    with pytest.raises(ValueError, match=r"jax.devices\(\)"):
+    with pytest.raises(ValueError, match="no device of this process"):
         lj.Trainer(classifier_loss, optax.sgd(0.1), mesh=mesh)
 
 

@@ -11,8 +11,12 @@ from lampjax.kernels.reference.cells import State
 from lampjax.kernels.reference.recurrence import Direction, steps, where_active
 
 
-def _backward(
-    direction: Direction, arrays: tuple[Any, ...], kept: Any, cotangents: tuple[Array, State]
+def backward_steps(
+    direction: Direction,
+    arrays: tuple[Any, ...],
+    kept: Any,
+    cotangents: tuple[Array, State],
+    unrolled: int = 1,
 ) -> Any:
     (_, _, weight, biases, active), (states, saved) = arrays, kept
     transposed = weight.T
@@ -26,7 +30,9 @@ def _backward(
         return where_active(active, earlier, later), shares
 
     each = (cotangents[0], states, saved, active)
-    start, shares = lax.scan(step, cotangents[1], each, reverse=not direction.reverse)
+    start, shares = lax.scan(
+        step, cotangents[1], each, reverse=not direction.reverse, unroll=unrolled
+    )
     of_weight = inner_over_rows(lax.collapse(states[0], 0, 2), lax.collapse(shares[-1], 0, 2))
     of_biases = tuple(
         None if bias is None else share.sum((0, 1))
@@ -35,4 +41,4 @@ def _backward(
     return shares[0], start, of_weight, of_biases, None
 
 
-ONE_PRODUCT_A_STEP = Entry("recurrence with one product a step", None, steps, _backward)
+ONE_PRODUCT_A_STEP = Entry("recurrence with one product a step", None, steps, backward_steps)

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
-from lampjax.kernels.reference.normalization import Norm
+from lampjax.kernels.reference.normalization import Norm, result_dtype
 
 
 def _supports(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> bool:
@@ -17,20 +18,22 @@ def _supports(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> b
         and x.size >= 2**14
         and (x.shape[-1] >= 128 or x.shape[-1] % 32 == 0)  # The end of a row is slow.
         and all(a.shape == x.shape[-1:] for a in jax.tree.leaves((gain, bias)))
-        and all(a.dtype == jnp.float32 for a in jax.tree.leaves((x, gain, bias)))
+        and all(a.dtype.itemsize <= 4 for a in jax.tree.leaves((x, gain, bias)))
         and mesh_of((x, gain, bias)) is None
     )
 
 
 def _operands(x: Array, gain: Array | None) -> tuple[Array, Array]:
-    return x.reshape(-1, x.shape[-1]), jnp.ones(x.shape[-1], x.dtype) if gain is None else gain
+    rows = widened(x).reshape(-1, x.shape[-1])
+    return rows, jnp.ones_like(rows[0]) if gain is None else widened(gain)
 
 
 def _forward(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> tuple[Array, Array]:
-    rows, gain = _operands(x, gain)
-    operands = [rows, gain, jnp.zeros_like(gain) if bias is None else bias, np.float32(norm.eps)]
+    rows, factor = _operands(x, gain)
+    shift = jnp.zeros_like(factor) if bias is None else widened(bias)
+    operands = [rows, factor, shift, np.float32(norm.eps)]
     y, saved = library.call("normalize", operands, [rows.shape, (len(rows), 3)], [norm.centres])
-    return y.reshape(x.shape), saved
+    return y.reshape(x.shape).astype(result_dtype(x, gain, bias)), saved
 
 
 def _backward(
@@ -38,12 +41,13 @@ def _backward(
 ) -> tuple[Array | None, ...]:
     x, gain, bias = arrays
     rows, factor = _operands(x, gain)
-    operands, shapes = [rows, factor, saved, g.reshape(rows.shape)], [rows.shape, (2, len(factor))]
+    operands = [rows, factor, saved, widened(g).reshape(rows.shape)]
+    shapes = [rows.shape, (2, len(factor))]
     of_x, pair = library.call("normalize_backward", operands, shapes, [norm.centres])
     return (
-        of_x.reshape(x.shape),
-        None if gain is None else pair[0],
-        None if bias is None else pair[1],
+        of_x.reshape(x.shape).astype(x.dtype),
+        None if gain is None else pair[0].astype(gain.dtype),
+        None if bias is None else pair[1].astype(bias.dtype),
     )
 
 

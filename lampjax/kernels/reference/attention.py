@@ -23,6 +23,8 @@ class Options(NamedTuple):
     first: int = 0
     #: The hidden values are known to be finite, as the empty slots of a cache are.
     hides_zeros: bool = False
+    #: The mask is (B, 1, 1, S), and known to hide only keys that come after all the others.
+    padded_at_end: bool = False
 
 
 class Operands(NamedTuple):

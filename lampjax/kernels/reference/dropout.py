@@ -1,22 +1,65 @@
-"""Dropout of attention weights, where each draw is a hash of its query's seeds and its key's place.
+"""Dropout, where each draw is a hash of some seeds and of its place.
 
-So any tile of the mask can be made at any time, and every entry makes the same one. JAX's own
-generator could do that too, but on a CPU it would cost more than the attention itself.
+So any part of a mask can be made at any time, and none is stored. JAX's own generator could do that
+too, but its arithmetic costs more than the layers round it.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from lampjax.core.shapes import Shape
 
 _BITS = 24
 # The multipliers of MurmurHash3's last step.
 _FIRST, _SECOND = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 
+def threshold_of(rate: float | Array) -> Array:
+    """A draw below this is dropped."""
+    return jnp.asarray(rate * 2**_BITS, jnp.float32).astype(jnp.uint32)
+
+
+def key_words(key: Array) -> Array:
+    """Two words that differ widely even between keys as alike as those of the seeds 0 and 1."""
+    words = jnp.array([_FIRST, _SECOND])
+    for word in jax.random.key_data(key):
+        words = _mixed(_mixed(words ^ word, _FIRST), _SECOND)
+    return words
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def drop(draws: Shape, x: Array, words: Array, threshold: Array, scale: Array) -> Array:
+    """x * scale, or 0 where a draw is below the threshold. The `draws` broadcast to x."""
+    # A NaN is never dropped: that would hide it on some steps and not on others.
+    return jnp.where(_kept(draws, words, threshold) | jnp.isnan(x), x * scale, 0)
+
+
+@functools.partial(drop.defjvp, symbolic_zeros=True)
+def _drop_jvp(draws: Shape, primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> Any:
+    (x, words, threshold, scale), (of_x, _, _, of_scale) = primals, tangents
+    change = jnp.zeros_like(x) if isinstance(of_x, SymbolicZero) else of_x * scale
+    change = change if isinstance(of_scale, SymbolicZero) else change + x * of_scale
+    # Behind the barrier the mask is a new one to XLA, which makes it again and does not store it.
+    kept = _kept(draws, lax.optimization_barrier(words), threshold)
+    return drop(draws, *primals), jnp.where(kept, change, 0)
+
+
+def _kept(draws: Shape, words: Array, threshold: Array) -> Array:
+    places = jnp.zeros(draws, jnp.uint32)
+    for axis, length in enumerate(draws):
+        places = places * np.uint32(length) + lax.broadcasted_iota(jnp.uint32, draws, axis)
+    return _mixed(places * _FIRST + words[0], words[1]) >> (32 - _BITS) >= threshold
+
+
 class Draws(NamedTuple):
+    """The dropout of attention's weights."""
+
     #: Two random words for each query, (B, H, T, 1).
     seed: Array
     salt: Array
@@ -26,8 +69,7 @@ class Draws(NamedTuple):
     @staticmethod
     def of(key: Array, rate: float | Array, queries: tuple[int, ...]) -> "Draws":
         words = jax.random.bits(key, (*queries, 2), jnp.uint32)
-        threshold = jnp.full((1, 1, 1, 1), rate * 2**_BITS, jnp.float32).astype(jnp.uint32)
-        return Draws(words[..., :1], words[..., 1:], threshold)
+        return Draws(words[..., :1], words[..., 1:], threshold_of(rate).reshape(1, 1, 1, 1))
 
     def kept(self, keys: Array) -> Array:
         """(B, H, T, S): whether each query keeps the keys at those places."""

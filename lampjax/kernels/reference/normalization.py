@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.convert import widened
+
 
 class Norm(NamedTuple):
     axes: tuple[int, ...]
@@ -18,10 +20,17 @@ class Norm(NamedTuple):
 
 
 def normalize(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> Array:
+    """Computed in float32 or better, and rounded once."""
+    dtype, (x, gain, bias) = result_dtype(x, gain, bias), jax.tree.map(widened, (x, gain, bias))
     if norm.centres:
-        return scale_and_shift(standardize(x, norm.eps, norm.axes, 0), gain, bias)
-    mean_square = jnp.square(x).mean(norm.axes, keepdims=True)
-    return scale_and_shift(x * inverse_root(mean_square + norm.eps), gain, bias)
+        y = standardize(x, norm.eps, norm.axes, 0)
+    else:
+        y = x * inverse_root(jnp.square(x).mean(norm.axes, keepdims=True) + norm.eps)
+    return scale_and_shift(y, gain, bias).astype(dtype)
+
+
+def result_dtype(*arrays: Array | None) -> jnp.dtype:
+    return jnp.result_type(*jax.tree.leaves(arrays))
 
 
 def first(x: Array, axes: Sequence[int]) -> Array:

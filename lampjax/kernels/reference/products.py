@@ -27,5 +27,6 @@ def add_bias(x: Array, bias: Array | None) -> Array:
     """x (..., features) plus bias (features,). The bias's gradient is summed in float32."""
     if bias is None:
         return x
-    wide = widened(x)
-    return (wide + jnp.broadcast_to(widened(bias), x.shape)).astype(jnp.result_type(x, bias))
+    dtype = jnp.result_type(x, bias)
+    # Added in the product's own dtype, it becomes a part of cuBLAS's kernel.
+    return x.astype(dtype) + jnp.broadcast_to(widened(bias), x.shape).astype(dtype)

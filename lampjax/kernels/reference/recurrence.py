@@ -26,6 +26,7 @@ def steps(
     weight: Array,
     biases: tuple[Array | None, Array | None],
     active: Array | None,
+    unrolled: int = 1,
 ) -> tuple[tuple[Array, State], Any]:
     """The result of `unroll`, then each step's state and what its cell saved.
 
@@ -38,7 +39,9 @@ def steps(
         new, saved = direction.cell.step(state, *shares)
         return where_active(now[1], new, state), (state, saved)
 
-    end, (states, saved) = lax.scan(step, start, (projected, active), reverse=direction.reverse)
+    end, (states, saved) = lax.scan(
+        step, start, (projected, active), reverse=direction.reverse, unroll=unrolled
+    )
     if direction.reverse:
         outputs = jnp.concatenate([end[0][None], states[0]])[:-1]
     else:

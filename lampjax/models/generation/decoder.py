@@ -47,6 +47,10 @@ class Decoder(Module):
         The mask is false for padding, which comes before a prompt and must change no result.
         """
 
+    def first_cache(self, batch: int, length: int, dtype: Any) -> Any:
+        """The empty cache in the form that `next_logits` takes and gives."""
+        return self.init_cache(batch, length, dtype)
+
     def next_logits(
         self, params: Params, ids: TensorLike, cache: Any, *context: Any, mask: TensorLike
     ) -> tuple[Variable, Any]:
@@ -86,12 +90,9 @@ class Decoder(Module):
         prompts, context = self._prompts(params, ids, mask, decoder_ids)
         if not plan.new_tokens or not len(prompts.ids):
             return prompts.followed_by(np.zeros((len(prompts.ids), plan.new_tokens), np.int32))
-        state, context = self._started(params, plan, prompts, context)
-        if plan.new_tokens > 1:
-            state = loop.advance(self, params, plan, context, state, plan.new_tokens)
-        return prompts.followed_by(
-            _checked(state, on_host(state.progress.tokens)[:, : plan.new_tokens])
-        )
+        state = self._started(params, plan, prompts, context).finish()
+        tokens = on_host(state.progress.tokens)[:, : plan.new_tokens]
+        return prompts.followed_by(_checked(state.is_finite, tokens))
 
     def stream(
         self,
@@ -121,14 +122,9 @@ class Decoder(Module):
     ) -> Iterator[int | npt.NDArray[Any]]:
         if not plan.new_tokens or not len(prompts.ids):
             return
-        state, context = self._started(params, plan, prompts, context)
-        for step in range(1, plan.new_tokens + 1):
-            # A view of an array would keep the next step from reusing its memory.
-            tokens = _checked(state, np.array(state.newest)).reshape(prompts.batch)
+        for token in self._started(params, plan, prompts, context).tokens():
+            tokens = _checked(token.is_finite, np.array(token.newest)).reshape(prompts.batch)
             yield tokens if prompts.batch else int(tokens)
-            if step == plan.new_tokens or np.array(state.progress.done).all():
-                return
-            state = loop.advance(self, params, plan, context, state, step + 1)
 
     def _planned(self, count: int, stop_id: int | Sequence[int] | None, *options: Any) -> Plan:
         stop_id = self.rules.stop_ids if stop_id is None else stop_id
@@ -144,7 +140,7 @@ class Decoder(Module):
 
     def _started(
         self, params: Params, plan: Plan, prompts: Prompts, context: tuple[Any, ...]
-    ) -> tuple[loop.State, Any]:
+    ) -> loop.Continuation:
         rows, length = prompts.ids.shape
         limit = self.max_length or math.inf
         if length + plan.new_tokens > limit:
@@ -157,7 +153,9 @@ class Decoder(Module):
             piece = room // _PIECES if self.reads_in_pieces else rounded_up(length)
             piece = int(min(piece, limit))
             if -(-length // piece) * piece + plan.new_tokens <= room:
-                return loop.start(self, params, plan, context, *prompts.widened(room), piece)
+                padded = prompts.widened(room)
+                state, context = loop.start(self, params, plan, context, *padded, piece)
+                return loop.Continuation(self, params, plan, context, state)
             room *= 2
 
 
@@ -198,10 +196,10 @@ class EncoderDecoder(Decoder):
         return prompts._replace(batch=batch), (context,)
 
 
-def _checked(state: loop.State, tokens: Any) -> Any:
-    if isinstance(state.is_finite, jax.core.Tracer):
-        return poison(tokens, state.is_finite[:, None])
-    if not np.array(state.is_finite).all():
+def _checked(is_finite: Array, tokens: Any) -> Any:
+    if isinstance(is_finite, jax.core.Tracer):
+        return poison(tokens, is_finite[:, None])
+    if not np.array(is_finite).all():
         raise NonFiniteError(
             "generate met logits that are NaN or infinite, or a prompt that is all padding. "
             "lj.explain(model, params, ids) names the op where a non-finite value begins."

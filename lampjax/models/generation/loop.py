@@ -4,20 +4,26 @@ The last two depend not on the length of a prompt or the number of new tokens, b
 the cache. Prompts are read in a varying number of pieces of one size.
 """
 
+import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from lampjax import autodiff
-from lampjax.core.bounds import check_index
+from lampjax.autodiff.audit import auditing
+from lampjax.core import devices
+from lampjax.core.bounds import check_index, checked_jit
 from lampjax.core.convert import is_float, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import unwrap
-from lampjax.models.generation.options import Plan
+from lampjax.core.tuning import is_outside_transforms
+from lampjax.models.generation.options import Plan, planned
 from lampjax.models.generation.search import Progress
 from lampjax.params import Registry
 from lampjax.params.module import describe
@@ -27,6 +33,8 @@ if TYPE_CHECKING:
     from lampjax.models.generation.decoder import Decoder, EncoderDecoder
 
 Tree = TypeVar("Tree")
+#: A GPU works on so many tokens beyond the one that the host is looking at.
+_TOKENS_AHEAD = 2
 
 
 class State(NamedTuple):
@@ -45,19 +53,27 @@ class State(NamedTuple):
     is_finite: Array
 
 
-def _inference(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`f(model, params, ...)` compiled, without dropout or gradients."""
+def _pure(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f(model, params, ...)` without dropout or gradients."""
 
     @functools.wraps(f)
     def run(model: "Decoder", params: Any, *args: Any) -> Any:
         bound = functools.partial(f, model)
         return unwrap(autodiff.apply(bound, params.freeze("*"), *args, training=False)[0])
 
-    compiled = autodiff.jit(run, **options)
+    return run
+
+
+def _on_mesh_of(params: Any) -> AbstractContextManager[object]:
+    has_ambient = isinstance(params, Registry) and not jax.sharding.get_abstract_mesh().empty
+    return in_place_of_ambient(mesh_under(params) if has_ambient else None)
+
+
+def _inference(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    compiled = autodiff.jit(_pure(f), **options)
 
     def call(model: "Decoder", params: Any, *args: Any) -> Any:
-        has_ambient = isinstance(params, Registry) and not jax.sharding.get_abstract_mesh().empty
-        with in_place_of_ambient(mesh_under(params) if has_ambient else None):
+        with _on_mesh_of(params):
             return compiled(model, params, *args)
 
     return call
@@ -74,7 +90,7 @@ def encode(
     ids = jnp.full((rows, 1), model.start_id)
     for token in model.rules.opening:
         if token is None:
-            cache = model.init_cache(rows, ids.shape[1], _weights_dtype(params))
+            cache = model.first_cache(rows, ids.shape[1], _weights_dtype(params))
             real = jnp.ones(ids.shape, bool)
             logits = unwrap(model.next_logits(params, ids, cache, context, mask=real)[0])
             languages = jnp.array(model.rules.languages)
@@ -95,9 +111,9 @@ def start(
     real, lengths = mask == 1, mask.sum(1)
     # The real tokens are moved to end together, at the end of a piece.
     pieces = -(-lengths.max() // piece)
-    places = jnp.where(real, pieces * piece - lengths[:, None] + real.cumsum(1) - 1, room)
-    at = (jnp.arange(batch)[:, None], places)
-    ids, real = (jnp.zeros_like(x).at[at].set(x, mode="drop") for x in (ids, real))
+    order = jnp.roll(jnp.argsort(real, 1, stable=True), pieces * piece, 1)
+    real = jnp.take_along_axis(real, order, 1)
+    ids = jnp.where(real, jnp.take_along_axis(ids, order, 1), 0)
 
     def read(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         i, before, cache = state
@@ -106,14 +122,14 @@ def start(
         return i + 1, logits.astype(before.dtype), cache
 
     dtype = _weights_dtype(params)
-    cache = unwrap(model.init_cache(batch, room, dtype))
+    cache = unwrap(model.first_cache(batch, room, dtype))
     logits = widened(jnp.zeros((batch, model.vocabulary), dtype))
     _, logits, cache = _while(lambda state: state[0] < pieces, read, (jnp.int32(0), logits, cache))
 
     seen = None
     if plan.repetition_penalty is not None:
-        tokens = jnp.where(real, ids, model.vocabulary)
-        seen = jnp.zeros(logits.shape, bool).at[at[0], tokens].set(True, mode="drop")
+        places = jnp.arange(batch)[:, None], jnp.clip(ids, 0, model.vocabulary - 1)
+        seen = jnp.zeros(logits.shape, bool).at[places].max(real)
     each: Any = (logits, cache, seen, lengths == 1, context)
     if plan.search.width > 1:
         each = _rows(model, each, jnp.arange(batch).repeat(plan.search.width), batch)
@@ -123,26 +139,90 @@ def start(
     return _chosen(model, plan, state, logits), context
 
 
-def advance(
-    model: "Decoder", params: Any, plan: Plan, context: Any, state: State, until: int
-) -> State:
-    """The state with `until` tokens, or fewer if every prompt is done. The old one is spent."""
-    is_traced = isinstance(state.newest, jax.core.Tracer)
-    return (_traceable if is_traced else _donating)(model, params, plan, context, state, until)
+class Token(NamedTuple):
+    """The parts of a State that the host needs at each step."""
+
+    newest: Array
+    is_finite: Array
+    done: Array
+
+    @staticmethod
+    def of(state: State) -> "Token":
+        return Token(state.newest, state.is_finite, state.progress.done)
 
 
-def _advance(
+class Continuation:
+    """Adds tokens to a `state`, whose memory it takes over, until the plan ends or all rows do."""
+
+    def __init__(self, model: "Decoder", params: Any, plan: Plan, context: Any, state: State):
+        self._fixed, self.state = (model, params, plan, context), state
+        self._on_gpu = devices.gpu_among(devices.devices_of(state.newest)) is not None
+        self._count = plan.new_tokens
+
+    def finish(self) -> State:
+        if self._on_gpu and is_outside_transforms():
+            collections.deque(self.tokens(), maxlen=0)
+        elif self._count > 1:
+            run = _traceable if isinstance(self.state.newest, jax.core.Tracer) else _donating
+            self.state = run(*self._fixed, self.state, self._count)
+        return self.state
+
+    def tokens(self) -> Iterator[Token]:
+        """Each step's tokens on the host, beginning with those that the state has."""
+        # A view of an array would keep the next step from reusing its memory.
+        token: Token = jax.tree.map(np.array, Token.of(self.state))
+        waiting: collections.deque[Any] = collections.deque()
+        for count in range(1, self._count):
+            yield token
+            if token.done.all():
+                return
+            if not self._on_gpu:
+                self.state = _donating(*self._fixed, self.state, count + 1)
+                token = jax.tree.map(np.array, Token.of(self.state))
+                continue
+            # A while loop would stop a GPU at each token, for the host to test its condition. Steps
+            # that turn out to be beyond the end change no result.
+            while len(waiting) <= _TOKENS_AHEAD and count + len(waiting) < self._count:
+                with _on_mesh_of(self._fixed[1]):
+                    (self.state, token), faults = _one_token.deferred(*self._fixed, self.state)
+                waiting.append(jax.copy_to_host_async((token, faults)))
+            token, faults = waiting.popleft()
+            if faults is not None:
+                faults.raise_first()
+            token = jax.tree.map(np.asarray, token)
+        yield token
+
+
+def _step(model: "Decoder", params: Any, plan: Plan, context: Any, state: State) -> State:
+    ids, real = state.newest[:, None], jnp.ones((len(state.newest), 1), bool)
+    logits, cache = _decoded(model, params, ids, state.cache, context, real)
+    return _chosen(model, plan, state._replace(cache=cache), logits)
+
+
+def _steps(
     model: "Decoder", params: Any, plan: Plan, context: Any, state: State, until: Array
 ) -> State:
-    def step(state: State) -> State:
-        ids, real = state.newest[:, None], jnp.ones((len(state.newest), 1), bool)
-        logits, cache = _decoded(model, params, ids, state.cache, context, real)
-        return _chosen(model, plan, state._replace(cache=cache), logits)
-
+    step = functools.partial(_step, model, params, plan, context)
     return _while(lambda state: (state.step < until) & ~state.progress.done.all(), step, state)
 
 
-_traceable, _donating = _inference(_advance), _inference(_advance, donate_argnums=4)
+def _step_and_token(
+    model: "Decoder", params: Any, plan: Plan, context: Any, state: State
+) -> tuple[State, Token]:
+    state = _step(model, params, plan, context, state)
+    return state, Token.of(state)
+
+
+_traceable, _donating = _inference(_steps), _inference(_steps, donate_argnums=4)
+_one_token = checked_jit(auditing(_pure(_step_and_token)), donate_argnums=4)
+
+
+def lower_token(model: "Decoder", params: Any, rows: int, room: int) -> jax.stages.Lowered:
+    """The program that a GPU runs for each greedy token. `params` may be shapes alone."""
+    plan = planned(model.vocabulary, room, model.rules.stop_ids)
+    ids = jax.ShapeDtypeStruct((rows, room), jnp.int32)
+    state, _ = jax.eval_shape(lambda p, x: start(model, p, plan, (), x, x, 1), params, ids)
+    return _one_token.lower(model, params, plan, (), state)
 
 
 def _decoded(

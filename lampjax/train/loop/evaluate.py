@@ -71,11 +71,11 @@ class Evaluation(Runner[Array, Evaluated]):
             functools.partial(_pass_state, self._step),
             signature.whole_batch(self.placement),
         )
-        with self._step.on(self.placement.gpu, optimistic=True).tracing():
+        with self._step.on(self.placement, optimistic=True).tracing():
             return preview(self._step.phases, states, (0, self.fixed), batch)
 
     def compile(self, preview: Preview, optimistic: bool) -> Loop:
-        step = self._step.on(self.placement.gpu, optimistic)
+        step = self._step.on(self.placement, optimistic)
         return Loop(functools.partial(_one_batch, step), preview, self.placement)
 
     def _first(self) -> Preview:

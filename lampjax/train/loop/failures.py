@@ -96,7 +96,7 @@ def bad_pass(
             return NonFiniteError(f"{place}: {inputs}{error}")
         if out.weight is not None and not 0 <= out.weight < np.inf:
             return ValueError(f"{place}: the loss gave the weight {out.weight}, which is no count.")
-        spoiled = np.asarray(spoiled_buffers(state.registry.arrays(), out.written))
+        spoiled = [x.any() for x in spoiled_buffers(state.registry.arrays(), out.written)]
     for name in itertools.compress(out.written, spoiled):
         return NonFiniteError(f"{place}: {inputs}the Buffer {name} would not stay finite.")
     return None

@@ -72,17 +72,17 @@ class SingleSteps:
     def _by_shape(
         self, moving: Moving, fixed: Fixed, placement: Placement, donate: bool
     ) -> ByShape[Preview, _Compiled]:
-        step, reported = self._step.on(placement.gpu), self._reported
+        step, reported = self._step, self._reported
         moving, fixed = shapes_of((moving, fixed))
 
         def trace(signature: Signature) -> Preview:
-            preview = preview_step(step.on(step.gpu, True), moving, fixed, signature, placement)
+            preview = preview_step(step.on(placement, True), moving, fixed, signature, placement)
             report_unused(moving.weights, [preview], reported)
             return preview
 
         def build(signature: Signature, _: Preview) -> _Compiled:
             def run(moving: Moving, fixed: Fixed, batch: Batch, optimistic: bool) -> _Outcome:
-                return one_step(step.on(step.gpu, optimistic), placement, moving, fixed, batch)
+                return one_step(step.on(placement, optimistic), placement, moving, fixed, batch)
 
             with_room = room_maker(step, moving, fixed, signature, placement)
             compiled = TunedJit(run, donate_argnums=(0,) * donate, static_argnums=3)

@@ -98,14 +98,14 @@ class Training(Runner[Moving, Fixed]):
             or sparse.tables(moving.weights)
             or feed.source.is_padded
         )
-        self.step, self._record, self._programs = step.on(placement.gpu), record, programs
+        self.step, self._record, self._programs = step.on(placement), record, programs
         self.optimizers = optimizer_outlines(step, moving)
         self._setting = (self.rewinds, *(x.key for x in self.optimizers))
         super().__init__(moving, fixed, feed, placement, programs, self._setting, signals)
         self._room: dict[Signature, Callable[[Moving], Moving]] = {}
 
     def preview(self, signature: Signature) -> Preview:
-        step = self.step.on(self.placement.gpu, optimistic=True)
+        step = self.step.on(self.placement, optimistic=True)
         return preview_step(step, self.state, self.fixed, signature, self.placement)
 
     def compile(self, preview: Preview, optimistic: bool) -> Loop:

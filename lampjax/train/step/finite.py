@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from lampjax.params import Registry
 from lampjax.train.optim import states
@@ -42,7 +42,8 @@ def norm_of(tree: Any) -> Array:
     """The Euclidean norm of all the arrays together, in few kernels: small ones share a sum."""
     squares = [jnp.square(jnp.abs(x).astype(jnp.float32)) for x in jax.tree.leaves(tree)]
     parts = [x.sum(-1) if x.size > 4096 else x for x in squares]
-    return jnp.sqrt(jnp.concatenate([x.ravel() for x in parts]).sum())
+    # Without the barrier, XLA sums each part in a kernel of its own.
+    return jnp.sqrt(lax.optimization_barrier(jnp.concatenate([x.ravel() for x in parts])).sum())
 
 
 def finite_as_computed(values: Mapping[str, Any]) -> Array:
@@ -69,7 +70,13 @@ def learned(weights: Registry, opt_state: OptState) -> dict[str, Any]:
     return weights.arrays() | moments | {"its moments": states.other_arrays(opt_state)}
 
 
-def spoiled_buffers(old: Mapping[str, Array], written: Mapping[str, Array]) -> Array:
-    """For each written Buffer, whether finite values in it were replaced by others."""
-    lost = [(jnp.isfinite(old[name]) & ~jnp.isfinite(x)).any() for name, x in written.items()]
-    return jnp.array(lost, bool)
+def spoiled_buffers(old: Mapping[str, Array], written: Mapping[str, Array]) -> list[Array]:
+    """For each written Buffer, which of its finite values were replaced by others."""
+    return [(jnp.isfinite(old[name]) & ~jnp.isfinite(x)).ravel() for name, x in written.items()]
+
+
+def any_of(flags: list[Array]) -> Array:
+    """Whether any of the vectors has a true element, from one reduction for them all."""
+    if not flags:
+        return jnp.asarray(False)
+    return lax.optimization_barrier(jnp.concatenate(flags)).any()

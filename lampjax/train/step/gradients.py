@@ -14,7 +14,7 @@ from lampjax.train.optim import sparse
 from lampjax.train.optim.optimizer import ValueFunction
 from lampjax.train.optim.sparse import Ids
 from lampjax.train.phase import Phase
-from lampjax.train.step.finite import all_finite, spoiled_buffers
+from lampjax.train.step.finite import all_finite, any_of, spoiled_buffers
 from lampjax.train.step.measures import Batch, Buffers, Measures, call_loss, measure
 from lampjax.train.step.precision import LossScale
 
@@ -59,7 +59,7 @@ def gradients(
         lambda: jax.grad(scaled_loss, has_aux=True)(view)
     )
     spoiled = spoiled_buffers(state.registry.arrays(), written)
-    sound = measures.is_sound(phase.name) & ~faults.any() & ~spoiled.any()
+    sound = measures.is_sound(phase.name) & ~faults.any() & ~any_of(spoiled)
     return Gradients(conjugated(grads), ids, measures, written, value_fn, sound, sound)
 
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core import context
-from lampjax.core.context import Gpu
 from lampjax.params import Registry
 from lampjax.params.scope import Mode, PassState
 from lampjax.train.optim.propagation import shows_bad_gradients
 from lampjax.train.optim.states import OptState
 from lampjax.train.phase import Phase
+from lampjax.train.placement import Placement
 from lampjax.train.state import Fixed, Moving, params_of
 from lampjax.train.step.accumulate import Pending
 from lampjax.train.step.finite import all_finite, select
@@ -48,18 +48,20 @@ class Step:
     #: A checked step that is not sound returns the state that it was given. An unchecked one is
     #: faster; its caller must be able to go back, and must check that the state is still finite.
     checked: bool = True
-    gpu: Gpu | None = None
+    placement: Placement = Placement()
     #: An optimistic step has no branch for rare cases, since a branch makes a GPU wait for the
     #: host. It reports such a case as not sound, and its caller then runs the exact step.
     optimistic: bool = False
 
-    def on(self, gpu: Gpu | None, optimistic: bool = False) -> "Step":
-        """This step for that GPU. On other devices, where branches are cheap, it stays exact."""
-        return dataclasses.replace(self, gpu=gpu, optimistic=optimistic and gpu is not None)
+    def on(self, placement: Placement, optimistic: bool = False) -> "Step":
+        """This step for those devices. Only on a GPU is it worth being optimistic."""
+        optimistic = optimistic and placement.gpu is not None
+        return dataclasses.replace(self, placement=placement, optimistic=optimistic)
 
     def tracing(self) -> AbstractContextManager[None]:
         """A `with` block in which ops take their forms for this step."""
-        return context.changed(gpu=self.gpu, optimistic=self.optimistic)
+        gpu, axes = self.placement.gpu, self.placement.model_axes
+        return context.changed(gpu=gpu, optimistic=self.optimistic, model_axes=axes)
 
     def __call__(
         self, moving: Moving, fixed: Fixed, batch: Batch, runs: Array | bool = True
@@ -160,7 +162,7 @@ class Step:
         if self.ema is not None and self.ema_warmup:
             updates = moving.step // (self.accumulate * phase.every)
             decay = jnp.minimum(self.ema, (1 + updates) / (10 + updates))
-        late, on_gpu = self.own(phase, moving.late), self.gpu is not None
+        late, on_gpu = self.own(phase, moving.late), self.placement.gpu is not None
         return Update(phase.optimizer, late, decay, self.checked, on_gpu, self.optimistic)
 
     # A phase's part of the state

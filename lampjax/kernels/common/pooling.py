@@ -1,4 +1,4 @@
-"""Pooling whose gradient is a mask. That of `reduce_window` is a scalar loop on a CPU."""
+"""Pooling whose gradient is a mask. That of `reduce_window` is a slow scatter."""
 
 import functools
 import math

@@ -1,0 +1,27 @@
+"""Adapters that multiply in the bfloat16 of their layer, since their time is all memory traffic."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.kernels.cuda.entry import gpu_entry
+from lampjax.kernels.reference.adapters import Product
+
+
+def _down(product: Product, rows: Array, down: Array) -> Array:
+    return product(False, rows, down.astype(rows.dtype)).astype(jnp.result_type(rows, down))
+
+
+def _up(product: Product, base: Array, low: Array, up: Array) -> Array:
+    update = product(False, low.astype(base.dtype), up.astype(base.dtype))
+    # cuBLAS can add a product to an array. The barrier leaves that to the layer's large product,
+    # which has the memory traffic to spare.
+    return base + lax.optimization_barrier(update)
+
+
+def _in_bfloat16(_: Product, rows: Array, *others: Array) -> bool:
+    """In float16, the adapters' gradients could underflow."""
+    return rows.dtype == jnp.bfloat16
+
+
+NARROW_DOWN = gpu_entry("narrow adapter input", forward=_down, supports=_in_bfloat16)
+NARROW_UP = gpu_entry("narrow adapter output", forward=_up, supports=_in_bfloat16)

@@ -1,0 +1,50 @@
+"""Batch norm in two passes each way, which stores nothing but its input.
+
+XLA fuses a ReLU or a residual that follows into those passes.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.convert import widened
+from lampjax.kernels.common.batch_norm import moments_backward, over, rescale_backward
+from lampjax.kernels.cuda.entry import gpu_entry, in_half_precision, rounded
+from lampjax.kernels.reference.batch_norm import rescale
+
+
+def _moments(_: None, x: Array) -> tuple[Array, Array]:
+    """From one pass. About the first row, that rounds far less than half precision does."""
+    axes, first = range(x.ndim - 1), widened(lax.stop_gradient(x[(0,) * (x.ndim - 1)]))
+    shifted = widened(x) - over(x, first)
+    shift = shifted.mean(axes)
+    variance = jnp.maximum(jnp.square(shifted).mean(axes) - jnp.square(shift), 0)
+    return jnp.stack([first + shift, variance]), first + shift
+
+
+def _rescale(
+    eps: float, x: Array, mean: Array, var: Array, gain: Array | None, bias: Array | None
+) -> tuple[Array, None]:
+    """As x * slope + shift, which is cheap enough for XLA to repeat wherever it is read."""
+    dtype = jax.eval_shape(functools.partial(rescale, eps), x, mean, var, gain, bias).dtype
+    slope = lax.rsqrt(widened(var) + eps) * (1 if gain is None else gain)
+    slope, shift = lax.optimization_barrier((slope, (0 if bias is None else bias) - mean * slope))
+    return rounded((widened(x) * over(x, slope) + over(x, shift)).astype(dtype)), None
+
+
+def _sums(x: Array, mean: Array, g: Array) -> tuple[Array, Array]:
+    axes = range(x.ndim - 1)
+    return widened(g).sum(axes), (widened(g) * (widened(x) - over(x, mean))).sum(axes)
+
+
+ONE_PASS_MOMENTS = gpu_entry(
+    "moments in one pass", forward=_moments, backward=moments_backward, supports=in_half_precision
+)
+NARROW_RESCALING = gpu_entry(
+    "narrow rescaling",
+    forward=_rescale,
+    backward=functools.partial(rescale_backward, _sums),
+    supports=in_half_precision,
+)

@@ -1,0 +1,68 @@
+"""Convolutions in the shapes and layouts that suit cuDNN."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.sharding import mesh_of
+from lampjax.kernels.cuda.entry import gpu_entry
+from lampjax.kernels.reference.convolution import Sliding, convolve
+from lampjax.kernels.reference.taps import padded
+
+
+def _supports(sliding: Sliding, x: Array, w: Array) -> bool:
+    """A network's first convolution, whose few channels would leave the tensor cores idle."""
+    is_plain = sliding.groups == 1 and sliding.dilation == (1, 1)
+    is_covered = all(1 < s <= k for s, k in zip(sliding.stride, w.shape, strict=False))
+    return is_plain and is_covered and x.shape[3] <= 4
+
+
+def _as_cells(x: Array, cell: tuple[int, ...]) -> Array:
+    """(N, H, W, C) with each cell of so many rows and columns moved into the channels."""
+    n, height, width, _ = x.shape
+    rows, columns = height // cell[0], width // cell[1]
+    x = jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[3] % 4 if cell[0] * cell[1] % 8 else 0)])
+    blocks = x.reshape(n, rows, cell[0], columns, cell[1], -1).swapaxes(2, 3)
+    return blocks.reshape(n, rows, columns, -1)
+
+
+def _over_cells(sliding: Sliding, x: Array, w: Array) -> Array:
+    """With a stride's worth of pixels as one cell, it has no stride and many more channels.
+
+    The kernel gains zeros to fill whole cells, so a NaN in the image reaches a little further.
+    """
+    of_image, of_kernel, in_cells = [], [], []
+    for axis, (stride, (before, after)) in enumerate(zip(*sliding[:2], strict=True)):
+        size, kernel, lead = x.shape[1 + axis], w.shape[axis], -before % stride
+        outputs = (before + size + after - kernel) // stride + 1
+        cells, taps = -(-size // stride), -(-(lead + kernel) // stride)
+        of_image.append((0, cells * stride - size))
+        of_kernel.append((lead, taps * stride - lead - kernel))
+        first = (before + lead) // stride
+        in_cells.append((first, outputs + taps - 1 - first - cells))
+    image = _as_cells(padded(x, tuple(of_image)), sliding.stride)
+    kernels = _as_cells(padded(jnp.moveaxis(w, 3, 0), tuple(of_kernel)), sliding.stride)
+    return convolve(Sliding((1, 1), tuple(in_cells), (1, 1)), image, jnp.moveaxis(kernels, 0, 3))
+
+
+CONVOLUTION_OVER_CELLS = gpu_entry(
+    "convolution over cells", forward=_over_cells, supports=_supports
+)
+
+
+def _backward(
+    sliding: Sliding, arrays: tuple[Array, Array], _: None, g: Array
+) -> tuple[Array, Array]:
+    of_x, of_w = jax.vjp(functools.partial(convolve, sliding), *arrays)[1](g)
+    # cuDNN gives it in a layout of its own, in which the optimizer cannot update in place.
+    return of_x, lax.optimization_barrier(of_w.ravel()).reshape(of_w.shape)
+
+
+GRADIENT_IN_THE_KERNELS_LAYOUT = gpu_entry(
+    "convolution with a reordered gradient",
+    forward=lambda *arguments: (convolve(*arguments), None),
+    backward=_backward,
+    supports=lambda _, x, w: mesh_of((x, w)) is None,
+)

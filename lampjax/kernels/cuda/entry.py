@@ -1,0 +1,48 @@
+"""Entries in plain JAX for a GPU, where the time goes to passes over memory."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from lampjax.core.convert import is_half
+from lampjax.core.devices import target_gpu
+from lampjax.kernels.entry import Entry
+
+#: A program that cannot run on a GPU does not spend time on tracing these.
+gpu_entry = functools.partial(Entry, platform="cuda", available=lambda: target_gpu() is not None)
+
+
+def in_half_precision(_: Hashable, x: jax.Array, *others: Any) -> bool:
+    return is_half(x.dtype)
+
+
+def rounded(tree: Any) -> Any:
+    """`tree` as it is. Otherwise XLA may skip a rounding to half precision, and store float32."""
+
+    def one(x: jax.Array) -> jax.Array:
+        if not is_half(x.dtype):
+            return x
+        return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+
+    return jax.tree.map(one, tree)
+
+
+def recomputing(name: str, form: Callable[..., jax.Array], **fields: Any) -> Entry:
+    """`form`, whose backward pass keeps its inputs and computes all else again.
+
+    Left alone, XLA would store the float32 values inside `form`, at twice the bytes of its inputs.
+    """
+
+    def forward(options: Hashable, *arrays: Any) -> tuple[jax.Array, None]:
+        return form(options, *arrays), None
+
+    def backward(options: Hashable, arrays: tuple[Any, ...], _: None, g: jax.Array) -> Any:
+        # Behind the barrier, XLA cannot tell that the forward pass computed the same values.
+        arrays, g = lax.optimization_barrier((arrays, g))
+        return rounded(jax.vjp(functools.partial(form, options), *arrays)[1](g))
+
+    return gpu_entry(name, forward=forward, backward=backward, **fields)

@@ -1,0 +1,54 @@
+"""Layer, RMS and group norms that store nothing wider than their half-precision input."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.convert import widened
+from lampjax.kernels.cuda.entry import gpu_entry, in_half_precision, rounded
+from lampjax.kernels.reference.normalization import (
+    Norm,
+    first,
+    inverse_root,
+    result_dtype,
+    scale_and_shift,
+)
+
+#: The standardized input, in half precision, and the inverse of each row's deviation.
+_Saved = tuple[Array, Array]
+
+
+def _forward(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> tuple[Array, _Saved]:
+    wide = widened(x)
+    if norm.centres and x.dtype == jnp.float16:
+        wide -= widened(first(x, norm.axes))
+    spread = jnp.square(wide).mean(norm.axes, keepdims=True)
+    if norm.centres:
+        # Both moments come from one pass. The difference cancels only where a row's values are
+        # too close for bfloat16 to tell apart. float16 can, and so its offset is gone by now.
+        mean = wide.mean(norm.axes, keepdims=True)
+        wide, spread = wide - mean, jnp.maximum(spread - jnp.square(mean), 0)
+    scale = inverse_root(spread + norm.eps)
+    y = scale_and_shift(wide * scale, gain, bias).astype(result_dtype(x, gain, bias))
+    # If x were saved, a residual could not be added to it in place.
+    return rounded(y), ((wide * scale).astype(x.dtype), scale)
+
+
+def _backward(
+    norm: Norm, arrays: tuple[Array, Array | None, Array | None], saved: _Saved, g: Array
+) -> tuple[Array, Array | None, Array | None]:
+    x, gain, bias = arrays
+    (y, scale), g = jax.tree.map(widened, lax.optimization_barrier((saved, g)))
+    of_y, of_gain, of_bias = jax.vjp(scale_and_shift, y, gain, bias)[1](g)
+    of_x = of_y - y * (of_y * y).mean(norm.axes, keepdims=True)
+    if norm.centres:
+        of_x -= of_y.mean(norm.axes, keepdims=True)
+    return rounded((of_x * scale).astype(x.dtype)), of_gain, of_bias
+
+
+def _supports(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> bool:
+    shapes = [a.shape for a in (gain, bias) if a is not None]
+    return in_half_precision(norm, x) and jnp.broadcast_shapes(x.shape, *shapes) == x.shape
+
+
+NARROW_NORM = gpu_entry("narrow norm", forward=_forward, backward=_backward, supports=_supports)

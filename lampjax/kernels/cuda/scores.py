@@ -1,0 +1,75 @@
+"""Attention on whole matrices of bfloat16 scores, for the dropout or the bias that cuDNN lacks."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.convert import widened
+from lampjax.core.sharding import devices_sharing
+from lampjax.kernels.cuda.entry import gpu_entry, recomputing
+from lampjax.kernels.cuda.hiding import allowed_pairs, zeroing_padding
+from lampjax.kernels.reference.attention import Operands, Options, by_group
+from lampjax.kernels.reference.dropout import Draws
+
+#: Beyond so many scores on a device, tiles take over.
+_MOST_SCORES = 2**28
+#: With more keys, the backward pass computes the scores again, so that one layer's exist at a time.
+_MOST_KEYS_STORED = 512
+
+
+def _weights(
+    scale: float, products: Array, bias: Array | None, allowed: Array, draws: Draws | None
+) -> Array:
+    scores = widened(products) * scale
+    scores = scores if bias is None else scores + bias.astype(scores.dtype)
+    scores = jnp.where(allowed, scores, -jnp.inf)
+    # XLA makes one kernel of a softmax in this very form. A query with no key must get zeros.
+    weights = jax.nn.softmax(jnp.maximum(scores, jnp.finfo(scores.dtype).min))
+    weights = jnp.where(scores == -jnp.inf, 0, weights)
+    if draws is not None:
+        weights = jnp.where(draws.kept(jnp.arange(scores.shape[3])), weights, 0)
+    return weights.astype(products.dtype)
+
+
+_NARROW_WEIGHTS = recomputing("attention's weights", _weights)
+
+
+def _attend(options: Options, x: Operands) -> Array:
+    (q, k, v), rows = zeroing_padding(options, x)[:3], x.q.shape[:3]
+    products = (by_group(q, k) @ k.mT).reshape(*rows, -1)
+    weights = _NARROW_WEIGHTS(options.scale, products, x.bias, allowed_pairs(options, x), x.dropout)
+    return (by_group(weights, v) @ v).reshape(*rows, -1)
+
+
+def _forward(options: Options, x: Operands) -> Array:
+    attend = functools.partial(_attend, options)
+    return attend(x) if x.k.shape[2] <= _MOST_KEYS_STORED else jax.checkpoint(attend)(x)
+
+
+def _supports(options: Options, x: Operands) -> bool:
+    scores = math.prod(x.q.shape[:3]) * x.k.shape[2]
+    fits = scores <= _MOST_SCORES * devices_sharing(x)
+    return x.q.dtype == jnp.bfloat16 and x.q.shape[2] > 1 and fits
+
+
+WHOLE_SCORES = gpu_entry("whole scores", forward=_forward, supports=_supports)
+
+
+def _of_one_query(options: Options, x: Operands) -> Array:
+    """Sums of elementwise products, into which XLA fuses the work before and after them."""
+    q, k, v = map(widened, x[:3] if options.hides_zeros else zeroing_padding(options, x)[:3])
+    products = (by_group(q, k)[:, :, :, None] * k[:, :, None]).sum(-1).reshape(*q.shape[:3], -1)
+    weights = _weights(options.scale, products, x.bias, allowed_pairs(options, x), x.dropout)
+    sums = (by_group(weights, v)[..., None] * v[:, :, None]).sum(-2)
+    return sums.reshape(*q.shape[:3], -1).astype(x.q.dtype)
+
+
+def _is_one_small_query(options: Options, x: Operands) -> bool:
+    """So small that a kernel's launch takes longer than its work."""
+    return x.q.shape[2] == 1 and x.q.size * x.k.shape[2] <= 2**22
+
+
+ONE_QUERY = gpu_entry("one query", forward=_of_one_query, supports=_is_one_small_query)

@@ -1,0 +1,108 @@
+"""Planning a step without allocating it, and training without a second copy of the state."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from jax.sharding import Mesh
+
+import lampjax as lj
+from lampjax import nn
+from tests.train.problems import (
+    KEY,
+    MODEL,
+    around_each_call,
+    assert_close,
+    assert_identical,
+    classes,
+    classifier_loss,
+    fit,
+    one_weight,
+    scaled_mean,
+)
+
+ADAM = optax.adam(0.05)
+BATCHES = lj.data.Batches(classes(), size=8)
+
+
+def started(**options):
+    trainer = lj.Trainer(classifier_loss, ADAM, **options)
+    return trainer, trainer.init(MODEL.init(KEY).freeze("4.bias"), jax.random.key(1))
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2, "ema": 0.5, "precision": "float16"}])
+def test_a_step_lowered_from_shapes_computes_what_step_does(options):
+    (trainer, state), batch = started(**options), classes(8)
+    expected = jax.tree.map(jax.numpy.copy, trainer.step(state, *batch))
+    compiled = trainer.lower(*jax.eval_shape(lambda: (state, *batch))).compile()
+    assert_close(compiled(state, *batch), expected, 1e-3)
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_planning_a_large_model_allocates_nothing(devices):
+    model = nn.MLP([2**17, 2**17, 4], bias=False)
+    mesh = Mesh(jax.devices("cpu")[:devices], "data")
+    trainer = lj.Trainer(lambda p, x: model(p, x).mean(), ADAM, mesh=mesh, shard_params=True)
+    state = jax.eval_shape(lambda key: trainer.init(model.init(key), key), KEY)
+    lowered = trainer.lower(state, jax.ShapeDtypeStruct((4, 2**17), "float32"))
+    memory = lowered.compile().memory_analysis()
+    assert memory.argument_size_in_bytes == pytest.approx(12 * 2**34 / devices, rel=1e-3)
+    assert memory.alias_size_in_bytes == pytest.approx(12 * 2**34 / devices, rel=1e-3)
+
+
+def test_lower_refuses_what_fit_would():
+    trainer, state = started()
+    with pytest.raises(lj.ShapeError, match="takes 4 features"):
+        trainer.lower(state, np.ones((8, 5)), np.ones(8, int))
+    with pytest.raises(TypeError, match="expected a TrainState"):
+        trainer.lower(state.params, *classes(8))
+
+
+@pytest.mark.parametrize("options", [{}, {"ema": 0.5, "accumulate": 2}])
+def test_fit_with_donate_gives_the_same_and_spends_the_state(options):
+    trainer, state = started(**options)
+    expected = fit(trainer, state, BATCHES, epochs=2, validation=BATCHES, patience=5)
+    got = fit(trainer, state, BATCHES, epochs=2, validation=BATCHES, patience=5, donate=True)
+    assert_identical(got[0], expected[0])
+    assert got[1] == expected[1]
+    assert all(x.is_deleted() for x in jax.tree.leaves((state.params.trainable, state.opt_state)))
+    assert not state.params["4.bias"].value.is_deleted()
+    with pytest.raises(ValueError, match="donate=True"):
+        fit(trainer, state, BATCHES)
+
+
+def test_an_array_that_two_entries_share_can_be_donated():
+    trainer = lj.Trainer(lambda p, x: (p["w"] * p["v"] * p["fixed"] * x).sum(), optax.sgd(0.25))
+    state = trainer.init(lj.Registry(dict.fromkeys(["w", "v", "fixed"], 1.0)).freeze("fixed"), KEY)
+    one = jax.numpy.ones((), "float32")
+    state = state.replace(params=jax.tree.map(lambda _: one, state.params))
+    state, _ = fit(trainer, state, [(np.ones(1),)], donate=True)
+    assert [state.params[name].item() for name in ("w", "v", "fixed")] == [0.75, 0.75, 1]
+
+
+def test_a_donating_fit_keeps_its_work_when_it_fails_and_resumes(tmp_path):
+    trainer, state = started()
+    expected, _ = fit(trainer, state, BATCHES, epochs=3)
+    with pytest.raises(lj.ShapeError):
+        fit(trainer, state, [(np.ones((8, 5)), np.ones(8, int))], donate=True)
+    with pytest.raises(ZeroDivisionError) as caught:
+        fit(trainer, state, BATCHES, checkpoint=tmp_path, on_epoch=lambda *_: 1 / 0, donate=True)
+    assert_identical(fit(trainer, caught.value.state, BATCHES, epochs=2)[0], expected)
+    state = started()[1]
+    resumed, _ = fit(trainer, state, BATCHES, epochs=3, checkpoint=tmp_path, donate=True)
+    assert_identical(resumed, expected)
+    assert state.step.is_deleted()
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_running_out_of_memory_names_the_remedies(donate, monkeypatch):
+    def exhausted(call):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    around_each_call(monkeypatch, exhausted)
+    trainer = lj.Trainer(scaled_mean, ADAM)
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        fit(trainer, one_weight(trainer), [(np.ones(2),)], donate=donate)
+    notes = " ".join(caught.value.__notes__)
+    assert "remat" in notes and "accumulate" in notes
+    assert ("donate=True" in notes) != donate
