@@ -18,6 +18,9 @@ _OPTIONS = {
     "xla_gpu_enable_triton_gemm": False,
     # To join products that share an input, XLA copies their weights, and then parts their results.
     "xla_gpu_dot_merger_threshold_mb": 0,
+    # It would copy every activation unless the rows are a multiple of 8, which cuBLAS does not
+    # need. The kernels pad the lengths that do matter.
+    "xla_disable_hlo_passes": "cublas-pad-for-gemms",
 }
 #: Timing each product's candidates takes longer than the rest of compiling, and gains nothing.
 #: Convolutions do need it: cuDNN's first guess can be slower by orders of magnitude.

@@ -22,7 +22,7 @@ from lampjax.kernels.cuda.adapters import NARROW_DOWN, NARROW_UP
 from lampjax.kernels.cuda.attention import CUDNN_ATTENTION
 from lampjax.kernels.cuda.batch_norm import NARROW_RESCALING, ONE_PASS_MOMENTS
 from lampjax.kernels.cuda.convolution import CONVOLUTION_OVER_CELLS, GRADIENT_IN_THE_KERNELS_LAYOUT
-from lampjax.kernels.cuda.cross_entropy import ALL_LOGITS, LARGE_TILES, ONE_PASS_EACH_WAY
+from lampjax.kernels.cuda.cross_entropy import ALL_LOGITS, LARGE_TILES, NARROW_LOGITS
 from lampjax.kernels.cuda.normalization import NARROW_NORM
 from lampjax.kernels.cuda.pooling import MASKED_ON_A_GPU, MAXIMUM_BY_PLACE
 from lampjax.kernels.cuda.products import PADDED_PRODUCT, PRODUCT_OF_ONE_ROW
@@ -74,7 +74,7 @@ convolve = Kernel(
 convolve_transposed = Kernel(
     convolution.convolve_transposed, NATIVE_TRANSPOSED_CONVOLUTION, TRANSPOSED_CONVOLUTION
 )
-cross_entropies = Kernel(cross_entropy.cross_entropies, ONE_PASS_EACH_WAY, AS_ROWS)
+cross_entropies = Kernel(cross_entropy.cross_entropies, NARROW_LOGITS, AS_ROWS)
 gated = Kernel(gating.gated, GATE_FROM_INPUTS, RECOMPUTED_GATE)
 linear_cross_entropies = Kernel(
     cross_entropy.linear_cross_entropies, ALL_LOGITS, LARGE_TILES, TILES_OF_CLASSES

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from lampjax.core.bounds import check_index, poison
-from lampjax.core.convert import is_float, to_operand
+from lampjax.core.convert import is_float, to_operand, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, op
 from lampjax.core.storage import TensorLike
@@ -87,7 +88,7 @@ def _are_soft(logits: TensorLike, labels: TensorLike) -> bool:
         return False
 
 
-@op(widen=True, name="softmax_cross_entropy")
+@op(name="softmax_cross_entropy")
 def _with_labels(
     logits: Floats,
     labels: Index,
@@ -99,19 +100,22 @@ def _with_labels(
     name, traced = "softmax_cross_entropy", isinstance(label_smoothing, Array)
     if not traced:
         check_range("label_smoothing", label_smoothing, 0, 1)
-    logits = as_logits(logits, name)
+    # The kernel widens the logits as it reads them. The result is rounded once, at the end.
+    logits, dtype = as_logits(logits, name), jnp.result_type(*jax.tree.leaves((logits, weights)))
+    weights = None if weights is None else widened(weights)
 
     def losses(labels: Array, kept: Array, weights: Array | None) -> Array:
         sharp = cross_entropies(None, logits, labels, kept)
         if not traced and label_smoothing == 0:
             return _weighted(sharp, labels, weights)
-        read = jnp.where(kept[..., None], logits, 0)
+        read = jnp.where(kept[..., None], widened(logits), 0)
         # A class's own cross-entropy is the label's, plus the gap between their logits.
         every = sharp[..., None] + (picked(read, labels)[..., None] - read)
         spread = (every if weights is None else every * weights).mean(-1)
         return (1 - label_smoothing) * _weighted(sharp, labels, weights) + label_smoothing * spread
 
-    return _classification_loss(name, losses, logits, labels, weights, ignore, reduction)
+    loss = _classification_loss(name, losses, logits, labels, weights, ignore, reduction)
+    return loss.astype(dtype)
 
 
 @op(widen=True, checks=True, name="softmax_cross_entropy")
@@ -146,8 +150,9 @@ def linear_cross_entropy(
 ) -> Array:
     """softmax_cross_entropy(linear(x, weight, bias), labels), without holding all the logits.
 
-    A `transposed` weight is (classes, in), as an Embedding's table is. The logits and the result
-    are float32 or better. `ignore` and `reduction` are as in `nll_loss`.
+    A `transposed` weight is (classes, in), as an Embedding's table is. The result is float32 or
+    better. A GPU does hold the logits, in the dtype of x, if they take up to 2 GB.
+    `ignore` and `reduction` are as in `nll_loss`.
 
     >>> round(float(lj.linear_cross_entropy([[1.0, 2.0]], np.ones((2, 4)), [3])), 4)
     1.3863

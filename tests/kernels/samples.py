@@ -130,7 +130,11 @@ def convolve_transposed(rng):
 def cross_entropies(rng):
     *rows, classes = sizes(rng, *[(1, 9)] * int(rng.integers(1, 4)))
     labels = rng.integers(classes, size=rows, dtype=np.int32)
-    return None, (floats(rng, *rows, classes), labels, np.asarray(rng.random(rows) < 0.8))
+    return None, (
+        floats(rng, *rows, classes, dtype=any_float(rng)),
+        labels,
+        np.asarray(rng.random(rows) < 0.8),
+    )
 
 
 def gated(rng):

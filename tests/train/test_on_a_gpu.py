@@ -196,3 +196,23 @@ def test_a_second_fit_compiles_nothing(compilations):
     compilations.clear()
     fit(trainer, state, batches, steps=150)
     assert compilations == []
+
+
+@pytest.mark.parametrize(("offset", "peak", "exact"), [(0, 0, 0), (-200, 20, 0), (0, 100, 1)])
+def test_many_classes_give_the_true_loss_wherever_the_largest_logit_is(
+    offset, peak, exact, exact_steps
+):
+    logits = np.random.default_rng(0).normal(offset, 1, (2, 1100))
+    logits[1, 900] += peak
+
+    def loss(params, labels):
+        return lj.softmax_cross_entropy(params["w"], labels)
+
+    def formula(params, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(params["w"].value, labels).mean()
+
+    trainer, batches = lj.Trainer(loss, optax.sgd(1.0)), [(np.array([3, 500]),)]
+    state, history = fit(trainer, one_weight(trainer, logits), batches)
+    expected = by_hand(formula, optax.sgd(1.0), lj.Registry({"w": logits}), batches)
+    assert_close((state.params, np.array(history.steps["loss"])), expected)
+    assert sum(exact_steps) == exact

@@ -1,5 +1,6 @@
 """cuDNN's fused attention, for any length."""
 
+import dataclasses
 from typing import Any, Literal
 
 import jax
@@ -107,6 +108,19 @@ def _padded(x: Array, axis: int, multiple: int) -> Array:
     return jnp.pad(x, [(0, -n % multiple if i == axis else 0) for i, n in enumerate(x.shape)])
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Empty:
+    """Stands for an empty array that JAX saves, on which XLA would crash under a mesh."""
+
+    shape: tuple[int, ...]
+    dtype: jnp.dtype
+
+
+def _restored(saved: Array | _Empty) -> Array:
+    return jnp.zeros(saved.shape, saved.dtype) if isinstance(saved, _Empty) else saved
+
+
 def fused_attention(implementation: Literal["cudnn", "xla"], platform: str) -> OpaqueEntry:
     """The entry. With JAX's own "xla" in cuDNN's place, all that is round it runs anywhere."""
 
@@ -114,10 +128,11 @@ def fused_attention(implementation: Literal["cudnn", "xla"], platform: str) -> O
         def of_floats(q: Array, k: Array, v: Array) -> Array:
             return _fused(implementation, options, x._replace(q=q, k=k, v=v))
 
-        return jax.vjp(of_floats, *x[:3])
+        y, pullback = jax.vjp(of_floats, *x[:3])
+        return y, jax.tree.map(lambda a: a if a.size else _Empty(a.shape, a.dtype), pullback)
 
     def backward(options: Options, arrays: tuple[Operands], pullback: Any, g: Array) -> Any:
-        q, k, v = pullback(g)
+        q, k, v = jax.tree.map(_restored, pullback, is_leaf=lambda a: isinstance(a, _Empty))(g)
         return (arrays[0]._replace(q=q, k=k, v=v),)
 
     def available() -> bool:

@@ -10,32 +10,31 @@ from lampjax.core.convert import widened
 from lampjax.kernels.cuda.entry import gpu_entry
 from lampjax.kernels.reference.products import product
 
-#: Tensor cores want lengths that are multiples of this.
-_TILE = 128
-#: With fewer rows, reading the weight takes longer than the arithmetic.
+#: With fewer rows, copying the weight to pad it costs more than it saves.
 _MANY_ROWS = 512
 _PARTS = int(os.environ.get("PARTS", 8))
 
 
-def _outputs(transposed: bool, weight: Array) -> int:
-    return weight.shape[0 if transposed else 1]
+def _shortfall(length: int) -> int:
+    """How many zeros to add for the tensor cores, which read 8 values at once and work in tiles."""
+    return -length % 128 if length >= 1024 and length % 64 else -length % 8
 
 
-def _has_ragged_outputs(transposed: bool, rows: Array, weight: Array) -> bool:
-    """As an output layer over 50,257 words has."""
-    outputs = _outputs(transposed, weight)
-    return len(rows) >= _MANY_ROWS and outputs >= 8 * _TILE and outputs % (_TILE // 2) != 0
+def _is_ragged(_: bool, rows: Array, weight: Array) -> bool:
+    """As an output layer over 50,257 words is."""
+    is_large = len(rows) >= _MANY_ROWS and weight.size >= 2**10
+    return is_large and any(length % 8 for length in weight.shape)
 
 
 def _padded(transposed: bool, rows: Array, weight: Array) -> Array:
-    """XLA fuses the slice into whatever reads the result, so only the weight is copied."""
-    outputs = _outputs(transposed, weight)
-    widths = (0, 0), (0, -outputs % _TILE)
-    padded = jnp.pad(weight, widths[::-1] if transposed else widths)
-    return product(transposed, rows, padded)[:, :outputs]
+    """XLA fuses the rows' padding and the result's slice with the work round them."""
+    outputs = weight.shape[0 if transposed else 1]
+    rows = jnp.pad(rows, [(0, 0), (0, _shortfall(rows.shape[1]))])
+    weight = jnp.pad(weight, [(0, _shortfall(length)) for length in weight.shape])
+    return product(transposed, rows, weight)[:, :outputs]
 
 
-PADDED_PRODUCT = gpu_entry("padded product", forward=_padded, supports=_has_ragged_outputs)
+PADDED_PRODUCT = gpu_entry("padded product", forward=_padded, supports=_is_ragged)
 
 
 def _of_one_row(_: bool, rows: Array, weight: Array) -> Array:

@@ -39,8 +39,19 @@ _NARROW_WEIGHTS = recomputing("attention's weights", _weights)
 
 def _attend(options: Options, x: Operands) -> Array:
     (q, k, v), rows = zeroing_padding(options, x)[:3], x.q.shape[:3]
+    keys = k.shape[2]
+
+    def with_hidden_keys(a: Array, axis: int) -> Array:
+        """Tensor cores read 8 values at once."""
+        shape = [keys if i == axis else n for i, n in enumerate(a.shape)]
+        widths = [(0, -keys % 8 if i == axis else 0) for i in range(4)]
+        return jnp.pad(jnp.broadcast_to(a, shape), widths)
+
+    k, v = with_hidden_keys(k, 2), with_hidden_keys(v, 2)
+    bias = None if x.bias is None else with_hidden_keys(x.bias, 3)
+    allowed = with_hidden_keys(allowed_pairs(options, x), 3)
     products = (by_group(q, k) @ k.mT).reshape(*rows, -1)
-    weights = _NARROW_WEIGHTS(options.scale, products, x.bias, allowed_pairs(options, x), x.dropout)
+    weights = _NARROW_WEIGHTS(options.scale, products, bias, allowed, x.dropout)
     return (by_group(weights, v) @ v).reshape(*rows, -1)
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.convert import widened
 from lampjax.kernels.reference.products import add_bias, wide_product
 
 
@@ -13,8 +14,11 @@ def picked(x: Array, labels: Array) -> Array:
 
 
 def cross_entropies(_: None, logits: Array, labels: Array, kept: Array) -> Array:
-    """-log_softmax(logits)[label] for each row that is `kept`. Other rows give 0, unread."""
-    return _losses(logits, labels, kept)
+    """-log_softmax(logits)[label] for each row that is `kept`. Other rows give 0, unread.
+
+    The result is in float32 or better.
+    """
+    return _losses(widened(logits), labels, kept)
 
 
 def linear_cross_entropies(
