@@ -113,7 +113,7 @@ def trainer_for(model, mixed):
 
 
 class Training:
-    data_bytes = 0
+    data_bytes, donate = 0, False
 
     def __init__(self, workload):
         model = build(workload.layers)

@@ -56,12 +56,15 @@ class Update:
         old = sparse.gathered(whole, ids)
 
         def attempt() -> tuple[Learned, Array]:
-            return self._keep(old, grads(), value, value_fn, applies)
+            return self._keep(old, grads(), ids, value, value_fn, applies)
 
         if seldom and not (self.on_gpu and self._is_cheap(old)):
             new, finite = lax.cond(applies, attempt, lambda: (old, jnp.asarray(True)))
         else:
             new, finite = attempt()
+        if self.checked or applies is not True:  # No row is written for such an id.
+            kept = applies & finite
+            ids = {name: jnp.where(kept, x, jnp.iinfo(x.dtype).max) for name, x in ids.items()}
         return sparse.scattered(whole, new, ids), finite | jnp.logical_not(applies)
 
     def _is_cheap(self, old: Learned) -> bool:
@@ -84,6 +87,7 @@ class Update:
         self,
         old: Learned,
         grads: Registry,
+        ids: Ids,
         value: Array,
         value_fn: ValueFunction,
         applies: Array | bool,
@@ -98,7 +102,9 @@ class Update:
         if not (outgrows_cache(old) and self._is_cheap(old)):
             new = propose(old)
             finite = all_finite(learned(*new[:2]))
-            return select(applies & finite, new, old), finite
+            # Rows need no select, since those of an update that is not kept are never written.
+            dense = select(applies & finite, new, old)
+            return sparse.map_entries(lambda _, rows, __: rows, ids, new, dense), finite
         # Storing the new state, reading it back and selecting would take three passes and a second
         # copy. This only reads to check, and then updates the state in place.
         if self.optimistic:
