@@ -27,12 +27,23 @@ import lampjax as lj  # noqa: E402  (the device count must be set first)
 from lampjax.core import devices  # noqa: E402
 from lampjax.core.context import Gpu  # noqa: E402
 
+DETERMINISTIC = "--xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "")
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
 
 
+def pytest_configure(config):
+    if DETERMINISTIC:
+        config.addinivalue_line(
+            "filterwarnings", "ignore:lampjax will not use cuDNN:RuntimeWarning"
+        )
+
+
 def pytest_runtest_setup(item):
+    if DETERMINISTIC and item.get_closest_marker("cudnn"):
+        pytest.skip("cuDNN's attention fails its check under the deterministic flag")
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("it runs with --slow")
     if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":

@@ -39,7 +39,12 @@ ENTRIES = [
     ("attend", fused_attention("xla", "cpu")),
 ]
 every_entry = pytest.mark.parametrize(
-    ("name", "entry"), ENTRIES, ids=[f"{entry.name} on {entry.platform}" for _, entry in ENTRIES]
+    ("name", "entry"),
+    [
+        pytest.param(*pair, marks=[pytest.mark.cudnn] * ("cuDNN" in pair[1].name))
+        for pair in ENTRIES
+    ],
+    ids=[f"{entry.name} on {entry.platform}" for _, entry in ENTRIES],
 )
 
 

@@ -19,6 +19,7 @@ from lampjax import kernels, nn
 from lampjax.core import context
 from lampjax.core.bounds import with_faults
 from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.marks import Tag, mark
 from lampjax.kernels.cuda import attention as cuda
 from tests.kernels.compare import (
     assert_close_in_half,
@@ -30,6 +31,7 @@ from tests.kernels.compare import (
 )
 from tests.kernels.test_attention import KEY, random_mask, reference
 
+pytestmark = pytest.mark.cudnn
 HAS_CUDNN = cuda.CUDNN_ATTENTION.available()
 ENTRY = cuda.CUDNN_ATTENTION if HAS_CUDNN else cuda.fused_attention("xla", jax.default_backend())
 ON_CPUS = cuda.fused_attention("xla", "cpu")
@@ -250,6 +252,27 @@ def test_one_that_fails_its_check_says_so_once_and_is_not_used(fault, words):
             got = quickly(functools.partial(first_order, attend))(*halves())
         assert fused_passes(attend, *halves(batch=2)) == 0
     assert_close_in_half(got, first_order(formula, *widened(halves())))
+
+
+def test_its_check_has_two_calls_in_one_backward_pass(monkeypatch):
+    """Under the deterministic flag, XLA compiles one such call, and fails on a second."""
+
+    def failing_on_two(f):
+        def run(*args):
+            equations = jaxprs.equations(jax.make_jaxpr(f)(*args))
+            if sum(eqn.primitive.name == "lampjax_mark" for eqn in equations) > 1:
+                raise IndexError("raw_hash_map<>::at")
+            return jax.jit(f)(*args)
+
+        return run
+
+    def marked_backward(options, arrays, saved, g):
+        return ENTRY.backward(options, arrays, saved, mark(g, Tag()))
+
+    monkeypatch.setattr(kernels.trial, "TunedJit", failing_on_two)
+    entry = dataclasses.replace(ENTRY, backward=marked_backward)
+    with using(entry), pytest.warns(RuntimeWarning, match="raw_hash_map"):
+        assert fused_passes(attend, *halves()) == 0
 
 
 BLOCK = nn.TransformerBlock(32, 2, key_heads=1)

@@ -1,7 +1,6 @@
 """Matrix products in the shapes that suit cuBLAS."""
 
 import functools
-import os
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,7 +11,9 @@ from lampjax.kernels.reference.products import product
 
 #: With fewer rows, copying the weight to pad it costs more than it saves.
 _MANY_ROWS = 512
-_PARTS = int(os.environ.get("PARTS", 8))
+#: One row is multiplied in so many parts, by a weight of up to so many values. For a larger weight,
+#: the launches that this saves do not count.
+_PARTS, _MOST_WEIGHTS = 8, 2**24
 
 
 def _shortfall(length: int) -> int:
@@ -47,7 +48,7 @@ def _of_one_row(_: bool, rows: Array, weight: Array) -> Array:
 
 
 def _is_one_row(transposed: bool, rows: Array, weight: Array) -> bool:
-    is_small = 2**16 <= weight.size <= int(os.environ.get("ONE", 2**24))
+    is_small = 2**16 <= weight.size <= _MOST_WEIGHTS
     return len(rows) == 1 and not transposed and is_small and len(weight) % _PARTS == 0
 
 
