@@ -25,7 +25,11 @@ from lampjax.kernels.cuda.convolution import CONVOLUTION_OVER_CELLS, GRADIENT_IN
 from lampjax.kernels.cuda.cross_entropy import ALL_LOGITS, LARGE_TILES, NARROW_LOGITS
 from lampjax.kernels.cuda.normalization import NARROW_NORM
 from lampjax.kernels.cuda.pooling import MASKED_ON_A_GPU, MAXIMUM_BY_PLACE
-from lampjax.kernels.cuda.products import PADDED_PRODUCT, PRODUCT_OF_ONE_ROW
+from lampjax.kernels.cuda.products import (
+    GRADIENTS_ADDED_IN_TURN,
+    PADDED_PRODUCT,
+    PRODUCT_OF_ONE_ROW,
+)
 from lampjax.kernels.cuda.recurrence import UNROLLED_RECURRENCE
 from lampjax.kernels.cuda.scores import ONE_QUERY, WHOLE_SCORES
 from lampjax.kernels.dispatch import Kernel
@@ -81,6 +85,7 @@ linear_cross_entropies = Kernel(
 )
 moments = Kernel(batch_norm.moments, ONE_PASS_MOMENTS, NATIVE_MOMENTS)
 normalize = Kernel(normalization.normalize, NARROW_NORM, NATIVE_NORM)
+pass_on = Kernel(products.pass_on, GRADIENTS_ADDED_IN_TURN)
 product = Kernel(
     products.product,
     PADDED_PRODUCT,

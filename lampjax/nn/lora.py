@@ -7,12 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from lampjax.core.convert import widened
-from lampjax.core.storage import TensorLike
+from lampjax.core.storage import TensorLike, wrap
 from lampjax.nn.dropout import Dropout
-from lampjax.nn.inputs import in_dtype_of, optional, positive, with_features
+from lampjax.nn.inputs import as_variable, in_dtype_of, optional, positive, with_features
 from lampjax.nn.linear import Linear
 from lampjax.ops.joining import concatenate
-from lampjax.ops.linear import adapted_linear, low_rank_input
+from lampjax.ops.linear import adapted_linear, for_each_product, low_rank_input
 from lampjax.params import Module, Parameter, Params, Registry, init
 from lampjax.params.module import children, describe, walk
 from lampjax.variable import Variable
@@ -92,13 +92,16 @@ class LoRA(Module):
 
 def side_by_side(params: Params, x: TensorLike, *layers: Any) -> list[Variable]:
     """Each of the layers on `x`. The adapters among them share a product, which reads x once."""
+    x = as_variable(x)
+    *inputs, last = (wrap(y, x.needs_grad) for y in for_each_product(x.value, len(layers) + 1))
     adapters = [one for one in layers if type(one) is LoRA and not one.dropout.rate]
     lows: dict[int, dict[str, Variable]] = {}
     if len(adapters) > 1:
         first = adapters[0]
-        rounded = in_dtype_of(params[first.weight], with_features(first, x, first.in_features))
-        joined = low_rank_input(rounded, concatenate([params[one.lora_a] for one in adapters], 1))
+        last = in_dtype_of(params[first.weight], with_features(first, last, first.in_features))
+        joined = low_rank_input(last, concatenate([params[one.lora_a] for one in adapters], 1))
         stops = itertools.accumulate(one.rank for one in adapters)
         for one, stop in zip(adapters, stops, strict=True):
             lows[id(one)] = {"low": joined[..., stop - one.rank : stop]}
-    return [layer(params, x, **lows.get(id(layer), {})) for layer in layers]
+    pairs = zip(layers, inputs, strict=True)
+    return [layer(params, given, **lows.get(id(layer), {})) for layer, given in pairs]

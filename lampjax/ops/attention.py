@@ -147,8 +147,8 @@ def _assuming_padding_at_end(options: Options, x: Operands) -> tuple[Options, Op
     if x.mask is None or not (context.current().optimistic and is_padding and suits):
         return options, x
     is_at_end = (x.mask[..., :-1] >= x.mask[..., 1:]).all()
-    checked = x.mask & require(is_at_end, "attention", "the padding is not at the end.")
-    return options._replace(padded_at_end=True), x._replace(mask=checked)
+    checked = poison(x.v, require(is_at_end, "attention", "the padding is not at the end."))
+    return options._replace(padded_at_end=True), x._replace(v=checked)
 
 
 def _attend(

@@ -6,7 +6,7 @@ from jax import Array
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, op
-from lampjax.kernels import adapter_down, adapter_up, product
+from lampjax.kernels import adapter_down, adapter_up, pass_on, product
 from lampjax.kernels.reference.products import add_bias, promoted
 
 
@@ -38,6 +38,14 @@ def adapted_linear(
     """linear(x, weight, bias) + low @ up, in the dtype of the first term."""
     base = add_bias(product(False, *promoted(_rows(x), weight)), bias)
     return adapter_up(product, base, _rows(low), up).reshape(*x.shape[:-1], weight.shape[1])
+
+
+def for_each_product(x: Array, count: int) -> list[Array]:
+    """So many arrays that equal `x`, one for each of the products that read it."""
+    copies = [x]
+    while len(copies) < count:
+        copies.append(pass_on(None, copies[-1]))
+    return copies
 
 
 def project(x: Array, weight: Array, transposed: bool = False) -> Array:

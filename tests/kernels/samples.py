@@ -177,6 +177,10 @@ def normalize(rng):
     )
 
 
+def pass_on(rng):
+    return None, (floats(rng, *sizes(rng, (1, 3), (200, 600), (1, 3))),)
+
+
 def product(rng):
     small, middling, short, ragged = (
         ((1, 20), (100, 200), (1, 40)),

@@ -308,7 +308,7 @@ def test_a_step_lowers_to_cudnn_itself_and_an_export_does_not(monkeypatch, on_me
     if not HAS_CUDNN:
         monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91200)
         monkeypatch.setattr(kernels.trial, "passes", lambda *args: True)
-    mesh = Mesh(jax.devices(), "data") if on_mesh else None
+    mesh = Mesh(jax.devices("cpu"), "data") if on_mesh else None
     trainer = lj.Trainer(loss, optax.adam(0.1), precision="bfloat16", mesh=mesh)
     arrays, structure = jax.tree.flatten(trainer.init(BLOCK.init(KEY), KEY))
 

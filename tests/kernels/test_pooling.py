@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lampjax as lj
+from lampjax.core import context
 from tests.kernels.compare import assert_same, higher_order, mapped, normal
 
 
@@ -70,3 +71,17 @@ def test_padding_never_takes_the_gradient():
 def test_a_window_of_padding_alone_is_refused():
     with pytest.raises(ValueError, match="no real cell"):
         lj.max_pool2d(np.ones((1, 4, 4, 1)), 2, padding=2)
+
+
+@pytest.mark.parametrize("size", [3, 6])
+def test_on_a_gpu_padding_never_takes_the_gradient_of_minus_infinity(size):
+    def gradient(x):
+        return jax.grad(lambda x: lj.max_pool2d(x, size, padding=1).value.sum())(x)
+
+    x = np.full((1, 2 * size - 2, size - 2, 1), -np.inf, np.float32)
+    expected = np.zeros_like(x)
+    expected[0, [0, size - 1], 0] = 1
+    with context.changed(gpu=context.Gpu(0)):
+        np.testing.assert_array_equal(jax.jit(gradient)(x), expected)
+        x[0, 1, 0] = np.nan
+        assert np.isnan(lj.max_pool2d(x, size, padding=1).numpy().ravel()).tolist() == [True, False]

@@ -179,6 +179,7 @@ def test_the_loss_of_an_encoder_decoder_leaves_out_the_padding(name, pad, counte
     assert_allclose(jax.jit(model.loss)(params, source, ids), wanted, rtol=1e-5)
 
 
+@pytest.mark.cpu
 def test_the_loss_holds_a_tile_of_the_logits():
     model = lj.models.Llama(2**15, 1024, 8, 1, 2, 8)
     params, ids = jax.eval_shape(model.init, KEY), np.zeros((8, 257), np.int32)
@@ -196,3 +197,13 @@ def test_lora_trains_float32_adapters_and_a_head_over_bfloat16():
     changed = {name for name in params if not np.array_equal(params[name], state.params[name])}
     assert changed == set(params.trainable)
     assert isinstance(model.blocks[0].attn.value, nn.LoRA)
+
+
+@pytest.mark.parametrize("length", [5, 6, 8, 9])
+def test_the_loss_scores_the_same_tokens_at_even_and_odd_lengths(length):
+    model = lj.models.Llama(20, 8, 8, 1, 2, 8, init_std=0.5)
+    params, ids = model.init(KEY), np.arange(2 * length).reshape(2, length)
+    logits = model(params, ids[:, :-1]).value
+    expected = optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:])
+    assert_allclose(model.loss(params, ids, reduction="none"), expected, rtol=1e-5)
+    assert_allclose(model.loss(params, ids, ids < 20), expected.mean(), rtol=1e-5)

@@ -53,3 +53,15 @@ def test_refusals():
     shared = nn.Sequential(nn.LoRA(linear, 2), linear)
     with pytest.raises(ValueError, match="also used.*1.weight"):
         nn.LoRA.fold(shared, random_params(shared))
+
+
+def test_adapters_that_share_an_input_give_what_their_folded_weights_do():
+    base = model = nn.TransformerBlock(8, 2, mlp=nn.GatedMLP(8, 12))
+    for rank, name in enumerate(["attn.query", "attn.value", "mlp.gate", "mlp.up"], 1):
+        model = model.replace(name, lambda linear, rank=rank: nn.LoRA(linear, rank, alpha=3))
+    rng = np.random.default_rng(0)
+    params = model.init(jax.random.key(0))
+    params = params.set({name: rng.normal(0, 0.3, x.shape) for name, x in params.items()})
+    x = rng.normal(size=(2, 5, 8))
+    expected = base(nn.LoRA.fold(model, params), x)
+    np.testing.assert_allclose(model(params, x), expected, rtol=1e-4, atol=1e-5)

@@ -85,3 +85,13 @@ def test_options(f):
     for bad in (-0.1, math.nan, *([] if f is lj.noise else [1.5])):
         with pytest.raises(ValueError, match=f"{f.__name__}: .*{bad}"):
             f(ONES[0], bad, key=KEY, train=False)
+
+
+def test_dropout_masks_are_independent_between_keys_and_between_places():
+    ones = np.ones((512, 512), np.float32)
+    masks = [lj.dropout(ones, 0.5, key=jax.random.key(seed)).numpy() - 1 for seed in range(4)]
+    shifts = [(0, 1), (1, 0), (1, 1), (0, 2), (0, 256), (256, 0)]
+    masks += [np.roll(masks[0], shift, (0, 1)) for shift in shifts]
+    vectors = np.reshape([ones, *masks], (len(masks) + 1, -1))
+    # Each is a mean of 512² signs. For independent ones, that has a deviation of 1 / 512.
+    np.testing.assert_allclose(vectors @ vectors.T / ones.size, np.eye(len(vectors)), atol=4 / 512)

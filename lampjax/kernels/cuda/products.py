@@ -1,6 +1,7 @@
 """Matrix products in the shapes that suit cuBLAS."""
 
 import functools
+import math
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -36,6 +37,21 @@ def _padded(transposed: bool, rows: Array, weight: Array) -> Array:
 
 
 PADDED_PRODUCT = gpu_entry("padded product", forward=_padded, supports=_is_ragged)
+
+
+def _behind_a_barrier(_: None, x: Array) -> Array:
+    """In the backward pass, cuBLAS then adds each product's gradient to the sum so far.
+
+    Otherwise XLA leaves every second addition to a kernel of its own.
+    """
+    return lax.optimization_barrier(x)
+
+
+GRADIENTS_ADDED_IN_TURN = gpu_entry(
+    "gradients added in turn",
+    forward=_behind_a_barrier,
+    supports=lambda _, x: math.prod(x.shape[:-1]) >= _MANY_ROWS,
+)
 
 
 def _of_one_row(_: bool, rows: Array, weight: Array) -> Array:

@@ -23,6 +23,11 @@ def wide_product(transposed: bool, rows: Array, weight: Array) -> Array:
     return jnp.einsum(formula, rows, weight, preferred_element_type=wide)
 
 
+def pass_on(_: None, x: Array) -> Array:
+    """`x`, on its way from one product that reads it to the next."""
+    return x
+
+
 def add_bias(x: Array, bias: Array | None) -> Array:
     """x (..., features) plus bias (features,). The bias's gradient is summed in float32."""
     if bias is None:

@@ -109,7 +109,9 @@ class Training(Runner[Moving, Fixed]):
         return preview_step(step, self.state, self.fixed, signature, self.placement)
 
     def compile(self, preview: Preview, optimistic: bool) -> Loop:
-        step = dataclasses.replace(self.step, checked=not self.rewinds, optimistic=optimistic)
+        step = dataclasses.replace(
+            self.step.on(self.placement, optimistic), checked=not self.rewinds
+        )
         check = _stayed_finite if self.rewinds else None
         return Loop(functools.partial(step), preview, self.placement, check)
 

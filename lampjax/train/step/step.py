@@ -55,7 +55,9 @@ class Step:
 
     def on(self, placement: Placement, optimistic: bool = False) -> "Step":
         """This step for those devices. Only on a GPU is it worth being optimistic."""
-        optimistic = optimistic and placement.gpu is not None
+        # With these settings, JAX would raise for a check that was only to be repeated.
+        debugs = jax.config.values["jax_disable_jit"] or jax.config.values["jax_debug_nans"]
+        optimistic = optimistic and placement.gpu is not None and not debugs
         return dataclasses.replace(self, placement=placement, optimistic=optimistic)
 
     def tracing(self) -> AbstractContextManager[None]:
