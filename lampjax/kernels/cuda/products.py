@@ -12,9 +12,10 @@ from lampjax.kernels.reference.products import product
 
 #: With fewer rows, copying the weight to pad it costs more than it saves.
 _MANY_ROWS = 512
-#: One row is multiplied in so many parts, by a weight of up to so many values. For a larger weight,
-#: the launches that this saves do not count.
-_PARTS, _MOST_WEIGHTS = 8, 2**24
+#: One row is cut into parts until there are so many sums, which keep all of the GPU busy.
+_ENOUGH_SUMS, _MOST_PARTS = 2**14, 8
+#: Beside the time to read a larger weight, the launches that fusing saves do not count.
+_MOST_WEIGHTS = 2**24
 
 
 def _shortfall(length: int) -> int:
@@ -55,17 +56,16 @@ GRADIENTS_ADDED_IN_TURN = gpu_entry(
 
 
 def _of_one_row(_: bool, rows: Array, weight: Array) -> Array:
-    """As sums of elementwise products, into which XLA fuses the work before and after them.
-
-    Each part of the row has a sum of its own, so that there is work for all of the GPU.
-    """
-    terms = (widened(weight) * widened(rows).T).reshape(_PARTS, -1, weight.shape[1])
-    return functools.reduce(lax.add, jnp.split(terms.sum(1), _PARTS)).astype(rows.dtype)
+    """As sums of elementwise products, into which XLA fuses the work before and after them."""
+    outputs = weight.shape[1]
+    parts = next((n for n in (1, 2, 4) if n * outputs >= _ENOUGH_SUMS), _MOST_PARTS)
+    terms = (widened(weight) * widened(rows).T).reshape(parts, -1, outputs)
+    return functools.reduce(lax.add, jnp.split(terms.sum(1), parts)).astype(rows.dtype)
 
 
 def _is_one_row(transposed: bool, rows: Array, weight: Array) -> bool:
     is_small = 2**16 <= weight.size <= _MOST_WEIGHTS
-    return len(rows) == 1 and not transposed and is_small and len(weight) % _PARTS == 0
+    return len(rows) == 1 and not transposed and is_small and len(weight) % _MOST_PARTS == 0
 
 
 PRODUCT_OF_ONE_ROW = gpu_entry("product of one row", forward=_of_one_row, supports=_is_one_row)

@@ -123,7 +123,7 @@ class Decoder(Module):
         if not plan.new_tokens or not len(prompts.ids):
             return
         for token in self._started(params, plan, prompts, context).tokens():
-            tokens = _checked(token.is_finite, np.array(token.newest)).reshape(prompts.batch)
+            tokens = _checked(token.is_finite, token.newest).reshape(prompts.batch)
             yield tokens if prompts.batch else int(tokens)
 
     def _planned(self, count: int, stop_id: int | Sequence[int] | None, *options: Any) -> Plan:
@@ -196,7 +196,7 @@ class EncoderDecoder(Decoder):
         return prompts._replace(batch=batch), (context,)
 
 
-def _checked(is_finite: Array, tokens: Any) -> Any:
+def _checked(is_finite: Any, tokens: Any) -> Any:
     if isinstance(is_finite, jax.core.Tracer):
         return poison(tokens, is_finite[:, None])
     if not np.array(is_finite).all():

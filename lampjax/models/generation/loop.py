@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax import Array, lax
 
 from lampjax import autodiff
@@ -142,13 +143,25 @@ def start(
 class Token(NamedTuple):
     """The parts of a State that the host needs at each step."""
 
-    newest: Array
-    is_finite: Array
-    done: Array
+    newest: npt.NDArray[Any]
+    is_finite: npt.NDArray[np.bool_]
+    done: npt.NDArray[np.bool_]
 
     @staticmethod
     def of(state: State) -> "Token":
-        return Token(state.newest, state.is_finite, state.progress.done)
+        # A view of an array would keep the next step from reusing its memory.
+        return Token(*map(np.array, (state.newest, state.is_finite, state.progress.done)))
+
+    @staticmethod
+    def packed(state: State) -> Array:
+        """As one new array, which takes one transfer, and leaves the state free to be donated."""
+        parts = state.newest, state.is_finite, state.progress.done
+        return jnp.concatenate([part.astype(state.newest.dtype) for part in parts])
+
+    @staticmethod
+    def unpacked(packed: Array, rows: int) -> "Token":
+        newest, flags = np.split(np.asarray(packed), [rows])
+        return Token(newest, *np.split(flags.astype(bool), 2))
 
 
 class Continuation:
@@ -169,8 +182,7 @@ class Continuation:
 
     def tokens(self) -> Iterator[Token]:
         """Each step's tokens on the host, beginning with those that the state has."""
-        # A view of an array would keep the next step from reusing its memory.
-        token: Token = jax.tree.map(np.array, Token.of(self.state))
+        token = Token.of(self.state)
         waiting: collections.deque[Any] = collections.deque()
         for count in range(1, self._count):
             yield token
@@ -178,18 +190,18 @@ class Continuation:
                 return
             if not self._on_gpu:
                 self.state = _donating(*self._fixed, self.state, count + 1)
-                token = jax.tree.map(np.array, Token.of(self.state))
+                token = Token.of(self.state)
                 continue
             # A while loop would stop a GPU at each token, for the host to test its condition. Steps
             # that turn out to be beyond the end change no result.
             while len(waiting) <= _TOKENS_AHEAD and count + len(waiting) < self._count:
                 with _on_mesh_of(self._fixed[1]):
-                    (self.state, token), faults = _one_token.deferred(*self._fixed, self.state)
-                waiting.append(jax.copy_to_host_async((token, faults)))
-            token, faults = waiting.popleft()
+                    (self.state, packed), faults = _one_token.deferred(*self._fixed, self.state)
+                waiting.append(jax.copy_to_host_async((packed, faults)))
+            packed, faults = waiting.popleft()
             if faults is not None:
                 faults.raise_first()
-            token = jax.tree.map(np.asarray, token)
+            token = Token.unpacked(packed, len(token.newest))
         yield token
 
 
@@ -208,9 +220,9 @@ def _steps(
 
 def _step_and_token(
     model: "Decoder", params: Any, plan: Plan, context: Any, state: State
-) -> tuple[State, Token]:
+) -> tuple[State, Array]:
     state = _step(model, params, plan, context, state)
-    return state, Token.of(state)
+    return state, Token.packed(state)
 
 
 _traceable, _donating = _inference(_steps), _inference(_steps, donate_argnums=4)
