@@ -27,7 +27,7 @@ BACKWARD_PASSES = 2.5
 
 _WITHOUT_KERNEL = {
     *("parameter", "constant", "bitcast", "tuple", "get-tuple-element"),
-    *("partition-id", "after-all"),
+    *("partition-id", "after-all", "fusion-done"),
 }
 _PARTIAL_READS = {"slice", "dynamic-slice", "gather"}
 _PARTIAL_WRITES = {"dynamic-update-slice", "scatter"}
@@ -62,11 +62,19 @@ def costs_of(program):
                     costs.waits.append(instruction)
                 for computation in program.called_by(instruction):
                     visit(computation, launches * int(trips or 1))
+            elif call := _sliced_library_call(program, instruction):
+                costs.kernels.append(_kernel(program, call, launches))
             elif instruction.opcode not in _WITHOUT_KERNEL:
                 costs.kernels.append(_kernel(program, instruction, launches))
 
     visit(program.entry, 1)
     return costs
+
+
+def _sliced_library_call(program, instruction):
+    """In a loop, XLA wraps a call that reads or writes a slice in place as a fusion."""
+    inner = program.called_by(instruction)[0] if instruction.opcode == "fusion" else ()
+    return next((x for x in inner if x.opcode == "custom-call"), None)
 
 
 def _kernel(program, instruction, launches):
@@ -75,6 +83,9 @@ def _kernel(program, instruction, launches):
         kind, arithmetic = _library_call(instruction)
         results = [x for x in instruction.results if x.dtype not in _WORKSPACE_DTYPES]
         instruction = instruction._replace(results=results)
+    if instruction.opcode == "fusion-start":  # Its results are its operands, its own, and a flag.
+        own = instruction.results[len(instruction.operands) : -1]
+        instruction = instruction._replace(opcode="fusion", results=own)
     traffic = instruction.nbytes + sum(operand.nbytes for operand in instruction.operands)
     if instruction.opcode == "fusion":
         traffic -= _untouched_bytes(program.called_by(instruction)[0])

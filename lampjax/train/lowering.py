@@ -8,14 +8,13 @@ from jax.sharding import SingleDeviceSharding
 
 from lampjax.core import devices
 from lampjax.core.sharding import shapes_of
-from lampjax.core.storage import wrap
 from lampjax.core.tuning import TunedJit
 from lampjax.train.loop.chunks import as_batch
 from lampjax.train.loop.single import one_step
 from lampjax.train.loop.training import room_maker
 from lampjax.train.placement import Placement
 from lampjax.train.programs import Signature
-from lampjax.train.state import TrainState, joined, split
+from lampjax.train.state import Fixed, Moving, TrainState, split
 from lampjax.train.step.measures import Batch
 from lampjax.train.step.step import Step
 
@@ -25,22 +24,21 @@ def lower_step(
 ) -> jax.stages.Lowered:
     batch = as_batch(given)
     signature = Signature.of(batch)
-    shapes = jax.eval_shape(lambda *arguments: arguments, state, *signature.whole_batch(placement))
+    moving, fixed = split(state)
+    with_room = room_maker(step, *shapes_of((moving, fixed)), signature, placement)
+    whole = signature.whole_batch(placement)
+    shapes = jax.eval_shape(lambda moving, *rest: (with_room(moving), *rest), moving, fixed, whole)
     if placement.mesh is None:
         named = devices.devices_of(state.params) or devices.devices_of(batch)
-        shapes = _on_the_devices_given(shapes, (state, *batch), named)
+        shapes = _on_the_devices_given(shapes, (moving, fixed, batch), named)
         gpu = devices.gpu_among(named or jax.local_devices())
         placement = dataclasses.replace(placement, gpu=gpu)
     else:
         shapes = _on_the_mesh(shapes, placement)
     step = step.on(placement, optimistic=True)
 
-    def train_step(state: TrainState, *batch: Any) -> tuple[TrainState, Any]:
-        moving, fixed = split(state)
-        moving = room_maker(step, moving, fixed, signature, placement)(moving)
-        moving, values, _ = one_step(step, placement, moving, fixed, batch)
-        new = joined(moving, placement.constrain(fixed), state.epoch, state.position)
-        return new, jax.tree.map(wrap, values)
+    def train_step(moving: Moving, fixed: Fixed, batch: Batch) -> Any:
+        return one_step(step, placement, moving, fixed, batch)
 
     return TunedJit(train_step, donate_argnums=0).lower(*shapes)
 
@@ -59,10 +57,10 @@ def _on_the_devices_given(shapes: Any, given: Any, named: set[Any]) -> Any:
 
 
 def _on_the_mesh(shapes: Any, placement: Placement) -> Any:
-    state, *batch = shapes_of(shapes)
+    *state, batch = shapes_of(shapes)
     state = jax.tree.map(lambda x, s: x.update(sharding=s), state, placement.shardings(state))
 
     def of_batch(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return x.update(sharding=placement.batch_sharding(len(x) if x.ndim else None))
 
-    return state, *jax.tree.map(of_batch, batch)
+    return *state, jax.tree.map(of_batch, batch)

@@ -28,6 +28,7 @@ from lampjax.train.loop.feed import Feed
 from lampjax.train.loop.source import Source
 from lampjax.train.placement import Placement
 from lampjax.train.programs import ByShape, Programs, Signature
+from lampjax.train.state import check_not_donated
 from lampjax.train.step.measures import Batch
 
 _programs = Programs()
@@ -188,3 +189,4 @@ def check_registry(params: object, caller: str) -> None:
     if not isinstance(params, Registry):
         repair = "state.params" if hasattr(params, "params") else "model.init(key)"
         raise TypeError(f"{caller} takes a Registry ({repair}), but got {type(params).__name__}.")
+    check_not_donated(params)

@@ -16,7 +16,7 @@ from lampjax.train.optim.rowwise import check_rowwise
 from lampjax.train.optim.unfreeze import carried, carried_state
 from lampjax.train.phase import Phase
 from lampjax.train.placement import Placement
-from lampjax.train.state import Moving, TrainState, check_state, joined, split
+from lampjax.train.state import Moving, TrainState, check_not_donated, check_state, joined, split
 from lampjax.train.step.accumulate import Pending
 from lampjax.train.step.precision import check_master_weights
 from lampjax.train.step.step import Step
@@ -52,6 +52,8 @@ class Starter:
         self, state: TrainState, carry: TrainState, placement: Placement, new_settings: bool
     ) -> TrainState:
         """The fresh `state`, with what it can take over from `carry`."""
+        check_state(carry)
+        check_not_donated(carry.step)
         step, (fresh, fixed), old = self._step, split(state), placement.put(split(carry)[0])
         for pending in jax.tree.leaves(old.pending, is_leaf=lambda x: isinstance(x, Pending)):
             if pending.batches > 0:
@@ -90,15 +92,13 @@ class Starter:
         )
         return joined(placement.copy(moving), fixed, carry.epoch, carry.position)
 
-    def check_suits(self, state: TrainState) -> None:
+    def check_suits(self, state: TrainState, needs_values: bool = True) -> None:
         check_state(state)
-        if (
-            not isinstance(state.step, jax.core.Tracer)
-            and getattr(state.step, "is_deleted", bool)()
-        ):
-            raise ValueError(
-                "this state was given up to a call with donate=True. Go on with the state that the "
-                "call returned, or after an error with trainer.unfinished."
+        check_not_donated(state.step)
+        if needs_values and isinstance(state.step, jax.ShapeDtypeStruct):
+            raise TypeError(
+                "this state has only shapes, from jax.eval_shape, as trainer.lower takes. "
+                "To train, make one with trainer.init(params, key)."
             )
         step, weights = self._step, state.params.trainable
         for setting, wanted, held in (

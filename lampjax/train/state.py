@@ -46,6 +46,8 @@ class TrainState:
         return dataclasses.replace(self, **fields)
 
     def __repr__(self) -> str:
+        if _is_donated(self.step):
+            return f"TrainState(donated, {len(self.params)} entries)"
         return f"TrainState(step={self.step}, epoch={self.epoch}, {len(self.params)} entries)"
 
 
@@ -74,6 +76,18 @@ def check_state(state: object) -> None:
         raise TypeError(
             f"expected a TrainState but got {type(state).__name__}. "
             "Make one with state = trainer.init(params, key)."
+        )
+
+
+def _is_donated(x: object) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted()
+
+
+def check_not_donated(tree: Any) -> None:
+    if any(map(_is_donated, jax.tree.leaves(tree))):
+        raise ValueError(
+            "this state was given up to a call with donate=True. Go on with the state that the "
+            "call returned, or after an error with trainer.unfinished."
         )
 
 

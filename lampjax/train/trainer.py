@@ -146,7 +146,7 @@ class Trainer:
 
         Arrays may be `jax.ShapeDtypeStruct`s, so that nothing is allocated. They, or the Trainer's
         mesh, may name devices that this machine does not have, and the step is then made for
-        those. The compiled step is called as `step` is, and donates the state.
+        those. The result is only for inspection: to train, call `step` or `fit`.
 
         >>> trainer = lj.Trainer(lambda p, y: lj.mse_loss(p["w"], y), optax.adam(0.1))
         >>> start = lambda key: trainer.init(lj.Registry({"w": jnp.zeros(10**9)}), key)
@@ -155,7 +155,7 @@ class Trainer:
         >>> lowered.compile().memory_analysis().argument_size_in_bytes // 10**9
         16
         """
-        self._starter.check_suits(state)
+        self._starter.check_suits(state, needs_values=False)
         with self._placed(state.params) as placement:
             return lower_step(self._step, state, batch, placement)
 
@@ -240,9 +240,12 @@ class Trainer:
     def restore(self, folder: PathLike, *, like: TrainState) -> TrainState:
         """The state that the checkpoints in `folder` end with, on this Trainer's devices.
 
-        `like` is any state of the same model and optimizer, such as `trainer.init`'s.
+        `like` is any state of the same model and optimizer, such as `trainer.init`'s. Its shapes
+        from `jax.eval_shape` are enough.
         """
         check_state(like)
+        if isinstance(like.key, jax.ShapeDtypeStruct):  # Only its kind of key is read.
+            like = like.replace(key=jnp.zeros((), like.key.dtype))
         with self._placed(like.params, strict=False) as placement:
             state = restore(Folder(folder, placement.processes), like, placement)
         return placement.handed_back(state)

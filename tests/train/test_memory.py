@@ -12,7 +12,6 @@ from tests.train.problems import (
     KEY,
     MODEL,
     around_each_call,
-    assert_close,
     assert_identical,
     classes,
     classifier_loss,
@@ -31,11 +30,23 @@ def started(**options):
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2, "ema": 0.5, "precision": "float16"}])
-def test_a_step_lowered_from_shapes_computes_what_step_does(options):
+def test_arrays_and_their_shapes_lower_to_the_same_step(options):
     (trainer, state), batch = started(**options), classes(8)
-    expected = jax.tree.map(jax.numpy.copy, trainer.step(state, *batch))
-    compiled = trainer.lower(*jax.eval_shape(lambda: (state, *batch))).compile()
-    assert_close(compiled(state, *batch), expected, 1e-3)
+    shapes = jax.eval_shape(lambda: (state, *batch))
+    sizes = [trainer.lower(*x).compile().memory_analysis() for x in ((state, *batch), shapes)]
+    assert sizes[0].argument_size_in_bytes == sizes[1].argument_size_in_bytes
+    assert sizes[0].temp_size_in_bytes == sizes[1].temp_size_in_bytes > 0
+    with pytest.raises(TypeError, match="only shapes"):
+        fit(trainer, shapes[0], BATCHES)
+
+
+def test_a_sparse_table_is_updated_in_place_also_on_a_mesh():
+    table, mesh = nn.Embedding(10**6, 8, sparse=True), Mesh(jax.devices("cpu"), "data")
+    options = {"accumulate": 2, "mesh": mesh, "shard_params": True}
+    trainer = lj.Trainer(lambda p, ids: table(p, ids).mean(), ADAM, **options)
+    state = jax.eval_shape(lambda key: trainer.init(table.init(key), key), KEY)
+    memory = trainer.lower(state, np.arange(16)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 10**5
 
 
 @pytest.mark.parametrize("devices", [1, 4])
@@ -69,6 +80,9 @@ def test_fit_with_donate_gives_the_same_and_spends_the_state(options):
     assert not state.params["4.bias"].value.is_deleted()
     with pytest.raises(ValueError, match="donate=True"):
         fit(trainer, state, BATCHES)
+    with pytest.raises(ValueError, match="donate=True"):
+        trainer.evaluate(state.params, BATCHES)
+    assert "donated" in repr(state)
 
 
 def test_an_array_that_two_entries_share_can_be_donated():
@@ -88,6 +102,8 @@ def test_a_donating_fit_keeps_its_work_when_it_fails_and_resumes(tmp_path):
     with pytest.raises(ZeroDivisionError) as caught:
         fit(trainer, state, BATCHES, checkpoint=tmp_path, on_epoch=lambda *_: 1 / 0, donate=True)
     assert_identical(fit(trainer, caught.value.state, BATCHES, epochs=2)[0], expected)
+    shapes = jax.eval_shape(lambda: started()[1])
+    assert_identical(trainer.restore(tmp_path, like=shapes), caught.value.state)
     state = started()[1]
     resumed, _ = fit(trainer, state, BATCHES, epochs=3, checkpoint=tmp_path, donate=True)
     assert_identical(resumed, expected)

@@ -130,21 +130,22 @@ def gathered(tree: Tree, ids: Ids) -> Tree:
     return map_entries(lambda name, x: clipped_rows(x, ids[name]), ids, tree)
 
 
-def scattered(tree: Tree, view: Tree, ids: Ids) -> Tree:
-    """The reverse of `gathered`: `view`, with its rows put back into the tables of `tree`."""
-    return map_entries(lambda name, x, rows: _with_rows(x, ids[name], rows), ids, tree, view)
+def scattered(tree: Tree, old: Tree, new: Tree, ids: Ids, keeps: Array | bool) -> Tree:
+    """The reverse of `gathered`, which gave `old`: `new`, with its rows in the tables of `tree`.
 
-
-def _with_rows(table: Array, ids: Array, rows: Array) -> Array:
-    """`table` with `rows` at `ids`, which are as `distinct` gives them.
-
-    A GPU's deterministic scatter does not drop an id that is out of range, and a spare row would
-    take a copy of the table. So the fillers write to the first id's row, which is then written
-    again. If the first id is a filler too, that is the last row, and it gets its old values back.
+    Unless it `keeps` them, the tables get their old rows back.
     """
-    is_real = ids < len(table)
-    first = jnp.minimum(ids[:1], len(table) - 1)
-    row = jnp.where(is_real[0], rows[:1], clipped_rows(table, first))
-    # Both choices are equal. Choosing puts the write after the read, or XLA would copy the table.
-    spare = jnp.where(row.any(), first, jnp.maximum(first, 0))
-    return table.at[jnp.where(is_real, ids, spare)].set(rows).at[first].set(row)
+
+    def with_rows(name: str, table: Array, before: Array, after: Array) -> Array:
+        # A GPU's deterministic scatter does not drop an id that is out of range. So the fillers
+        # repeat the first id's write. If that is a filler too, the last row gets its old values.
+        is_real = ids[name] < len(table)
+        sources = jnp.where(is_real, jnp.arange(len(is_real)), 0)
+        rows = jnp.where(keeps & is_real[0], after, before)[sources]
+        # The barrier keeps reads of the table out of the scatter, which would then work on a copy.
+        places, rows = lax.optimization_barrier(
+            (jnp.minimum(ids[name][sources], len(table) - 1), rows)
+        )
+        return table.at[places].set(rows)
+
+    return map_entries(with_rows, ids, tree, old, new)

@@ -62,10 +62,9 @@ class Update:
             new, finite = lax.cond(applies, attempt, lambda: (old, jnp.asarray(True)))
         else:
             new, finite = attempt()
-        if self.checked or applies is not True:  # No row is written for such an id.
-            kept = applies & finite
-            ids = {name: jnp.where(kept, x, jnp.iinfo(x.dtype).max) for name, x in ids.items()}
-        return sparse.scattered(whole, new, ids), finite | jnp.logical_not(applies)
+        return sparse.scattered(whole, old, new, ids, applies & finite), finite | jnp.logical_not(
+            applies
+        )
 
     def _is_cheap(self, old: Learned) -> bool:
         return self.optimizer.traced(old.weights, old.opt_state).is_cheap_to_repeat
@@ -102,7 +101,7 @@ class Update:
         if not (outgrows_cache(old) and self._is_cheap(old)):
             new = propose(old)
             finite = all_finite(learned(*new[:2]))
-            # Rows need no select, since those of an update that is not kept are never written.
+            # The rows of sparse tables are selected as they are written.
             dense = select(applies & finite, new, old)
             return sparse.map_entries(lambda _, rows, __: rows, ids, new, dense), finite
         # Storing the new state, reading it back and selecting would take three passes and a second
