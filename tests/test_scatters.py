@@ -279,9 +279,7 @@ def test_filler_ids_change_no_row_of_a_sparse_table(ids):
     table, known = lj.Registry({"table": X}), {"table": sparse.distinct(np.int32(ids), len(X))}
     view = jax.tree.map(lambda rows: rows + 1, sparse.gathered(table, known))
     wanted = X + np.isin(np.arange(len(X)), ids)[:, None, None]
-    assert_array_equal(
-        sparse.scattered(table, sparse.gathered(table, known), view, known, True)["table"], wanted
-    )
+    assert_array_equal(sparse.scattered(table, view, known)["table"], wanted)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

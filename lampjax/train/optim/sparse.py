@@ -130,22 +130,18 @@ def gathered(tree: Tree, ids: Ids) -> Tree:
     return map_entries(lambda name, x: clipped_rows(x, ids[name]), ids, tree)
 
 
-def scattered(tree: Tree, old: Tree, new: Tree, ids: Ids, keeps: Array | bool) -> Tree:
-    """The reverse of `gathered`, which gave `old`: `new`, with its rows in the tables of `tree`.
+def scattered(tree: Tree, view: Tree, ids: Ids, keeps: Array | bool = True) -> Tree:
+    """The reverse of `gathered`: `view`, whose rows go into the tables if it `keeps` them."""
 
-    Unless it `keeps` them, the tables get their old rows back.
-    """
-
-    def with_rows(name: str, table: Array, before: Array, after: Array) -> Array:
-        # A GPU's deterministic scatter does not drop an id that is out of range. So the fillers
-        # repeat the first id's write. If that is a filler too, the last row gets its old values.
-        is_real = ids[name] < len(table)
-        sources = jnp.where(is_real, jnp.arange(len(is_real)), 0)
-        rows = jnp.where(keeps & is_real[0], after, before)[sources]
-        # The barrier keeps reads of the table out of the scatter, which would then work on a copy.
-        places, rows = lax.optimization_barrier(
-            (jnp.minimum(ids[name][sources], len(table) - 1), rows)
+    def with_rows(name: str, table: Array, rows: Array) -> Array:
+        # A GPU's deterministic scatter does not drop an id that is out of range. So rows that are
+        # not to be written repeat the first write, which if need be puts a row's old values back.
+        writes, first = keeps & (ids[name] < len(table)), jnp.minimum(ids[name][:2], len(table) - 1)
+        # Two rows make it a gather. For a slice of one, a mesh would collect the whole table.
+        row = jnp.where(
+            writes[0], rows[:1], lax.optimization_barrier(clipped_rows(table, first))[:1]
         )
-        return table.at[places].set(rows)
+        rows = jnp.where(jnp.expand_dims(writes, range(1, rows.ndim)), rows, row)
+        return table.at[jnp.where(writes, ids[name], first[0])].set(rows)
 
-    return map_entries(with_rows, ids, tree, old, new)
+    return map_entries(with_rows, ids, tree, view)

@@ -62,7 +62,7 @@ class Update:
             new, finite = lax.cond(applies, attempt, lambda: (old, jnp.asarray(True)))
         else:
             new, finite = attempt()
-        return sparse.scattered(whole, old, new, ids, applies & finite), finite | jnp.logical_not(
+        return sparse.scattered(whole, new, ids, applies & finite), finite | jnp.logical_not(
             applies
         )
 
@@ -101,7 +101,7 @@ class Update:
         if not (outgrows_cache(old) and self._is_cheap(old)):
             new = propose(old)
             finite = all_finite(learned(*new[:2]))
-            # The rows of sparse tables are selected as they are written.
+            # Rows need no select, since those of an update that is not kept are never written.
             dense = select(applies & finite, new, old)
             return sparse.map_entries(lambda _, rows, __: rows, ids, new, dense), finite
         # Storing the new state, reading it back and selecting would take three passes and a second
