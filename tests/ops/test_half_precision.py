@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lampjax as lj
+from lampjax.core import context
 
 N = 1024  # Adding ones in bfloat16 stalls at 256.
 IDS, ONES = np.zeros(N, np.int32), np.ones(N, jnp.bfloat16)
@@ -84,3 +85,12 @@ def test_lookup_does_not_widen_the_table():
     program = jax.jit(lambda table: lj.lookup(table, IDS)).lower(table).as_text()
     assert "5000x8xbf16" in program
     assert "5000x8xf32" not in program
+
+
+@pytest.mark.parametrize("width", [7, 96, 768])
+def test_on_a_gpu_the_norms_of_equal_values_are_zero(width):
+    x = jnp.tile(jnp.array([[3.0], [1234.0], [-7e5]], jnp.bfloat16), (1, width))
+    layer = lj.nn.BatchNorm(3, affine=False)
+    with context.changed(gpu=context.Gpu(0)):
+        assert not lj.layer_norm(x, eps=1e-12).any()
+        assert not lj.apply(layer, layer.init(jax.random.key(0)), x.T, training=True)[0].any()

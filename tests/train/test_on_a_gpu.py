@@ -198,7 +198,9 @@ def test_a_second_fit_compiles_nothing(compilations):
     assert compilations == []
 
 
-@pytest.mark.parametrize(("offset", "peak", "exact"), [(0, 0, 0), (-200, 20, 0), (0, 100, 1)])
+@pytest.mark.parametrize(
+    ("offset", "peak", "exact"), [(0, 0, 0), (-200, 20, 0), (0, 100, 1), (0, 90.5, 1)]
+)
 def test_many_classes_give_the_true_loss_wherever_the_largest_logit_is(
     offset, peak, exact, exact_steps
 ):

@@ -4,8 +4,8 @@ XLA fuses a ReLU or a residual that follows into those passes.
 """
 
 import functools
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -24,14 +24,8 @@ def _moments(_: None, x: Array) -> tuple[Array, Array]:
     return jnp.stack([first + shift, variance]), first + shift
 
 
-def _rescale(
-    eps: float, x: Array, mean: Array, var: Array, gain: Array | None, bias: Array | None
-) -> tuple[Array, None]:
-    """As x * slope + shift, which is cheap enough for XLA to repeat wherever it is read."""
-    dtype = jax.eval_shape(functools.partial(rescale, eps), x, mean, var, gain, bias).dtype
-    slope = lax.rsqrt(widened(var) + eps) * (1 if gain is None else gain)
-    slope, shift = lax.optimization_barrier((slope, (0 if bias is None else bias) - mean * slope))
-    return rounded((widened(x) * over(x, slope) + over(x, shift)).astype(dtype)), None
+def _rescale(eps: float, *arrays: Any) -> tuple[Array, None]:
+    return rounded(rescale(eps, *arrays)), None
 
 
 def _sums(x: Array, mean: Array, g: Array) -> tuple[Array, Array]:

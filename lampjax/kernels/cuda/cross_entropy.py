@@ -15,8 +15,10 @@ from lampjax.kernels.reference.products import add_bias, product
 
 #: A device holds all of an output layer's logits, unless they take more than this.
 _MOST_BYTES = 2**31
-#: How many logits a guess of the largest reads. The guess overflows only if it is 88 too low.
+#: How many logits a guess of the largest reads. It fails only if it is about 69 too low.
 _FIRST_FEW = 128
+#: The backward pass needs the inverse of a sum of exponentials, which must not underflow.
+_LARGEST_TOTAL = 2.0**100
 #: For each row, what is subtracted from its logits, and the sum of their exponentials then.
 _Saved = tuple[Array, Array]
 
@@ -31,6 +33,7 @@ def _forward(guesses: bool, logits: Array, labels: Array, kept: Array) -> tuple[
     shift = widened(known.max(-1))
     shifted = widened(logits) - shift[..., None]
     total = jnp.exp(shifted).sum(-1)
+    total = jnp.where(total > _LARGEST_TOTAL, jnp.inf, total)
     losses = jnp.log(total) - jnp.where(_is_label(logits, labels), shifted, 0).sum(-1)
     return jnp.where(kept, losses, 0), (shift, total)
 

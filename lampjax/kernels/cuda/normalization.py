@@ -19,13 +19,11 @@ _Saved = tuple[Array, Array]
 
 
 def _forward(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> tuple[Array, _Saved]:
-    wide = widened(x)
-    if norm.centres and x.dtype == jnp.float16:
-        wide -= widened(first(x, norm.axes))
+    wide = widened(x) - widened(first(x, norm.axes)) if norm.centres else widened(x)
     spread = jnp.square(wide).mean(norm.axes, keepdims=True)
     if norm.centres:
-        # Both moments come from one pass. The difference cancels only where a row's values are
-        # too close for bfloat16 to tell apart. float16 can, and so its offset is gone by now.
+        # Both moments come from one pass. About one of the row's own values, that rounds far less
+        # than half precision does.
         mean = wide.mean(norm.axes, keepdims=True)
         wide, spread = wide - mean, jnp.maximum(spread - jnp.square(mean), 0)
     scale = inverse_root(spread + norm.eps)
