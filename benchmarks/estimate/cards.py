@@ -29,7 +29,7 @@ def h100s(count=1):
 
 def on_h100(tree):
     """The shapes and dtypes of a tree's arrays, as if they were on one H100."""
-    sharding = jax.sharding.SingleDeviceSharding(h100s()[0])
+    sharding = jax.sharding.make_single_device_sharding(h100s()[0])
     shapes = jax.eval_shape(lambda tree: tree, tree)
     return jax.tree.map(lambda x: x.update(sharding=sharding), shapes)
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from lampjax.core import devices
 from lampjax.core.sharding import shapes_of
@@ -46,7 +46,7 @@ def lower_step(
 def _on_the_devices_given(shapes: Any, given: Any, named: set[Any]) -> Any:
     """With one device named, everything is on that. Otherwise each array keeps its sharding."""
     if len(named) == 1:
-        only = SingleDeviceSharding(*named)
+        only = make_single_device_sharding(*named)
         return jax.tree.map(lambda x: x.update(sharding=only), shapes)
 
     def one(shape: jax.ShapeDtypeStruct, x: Any) -> jax.ShapeDtypeStruct:
