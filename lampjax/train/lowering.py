@@ -38,7 +38,7 @@ def lower_step(
     step = step.on(placement, optimistic=True)
 
     def train_step(moving: Moving, fixed: Fixed, batch: Batch) -> Any:
-        return one_step(step, placement, moving, fixed, batch)
+        return one_step(step, moving, fixed, batch)
 
     return TunedJit(train_step, donate_argnums=0).lower(*shapes)
 

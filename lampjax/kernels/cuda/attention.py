@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from lampjax.core.devices import target_gpu
-from lampjax.kernels.cuda.hiding import allowed_pairs, zeroing_padding
+from lampjax.kernels.cuda.hiding import is_aligned, zeroing_padding
 from lampjax.kernels.entry import OpaqueEntry
-from lampjax.kernels.reference.attention import Operands, Options
+from lampjax.kernels.reference.attention import Operands, Options, allowed_pairs
 
 #: With a dense mask, cuDNN has given NaN gradients at lengths of 64 modulo 128.
 _BLOCK = 128
@@ -23,16 +23,11 @@ def _generation() -> int:
     return 0 if gpu is None else gpu.generation
 
 
-def _is_aligned(options: Options, x: Operands) -> bool:
-    """Whether each query stands at the key with its own index."""
-    return x.position is None and options.first == 0 and x.q.shape[2] == x.k.shape[2]
-
-
 def _needs_dense_mask(options: Options, x: Operands) -> bool:
     """Whether it hides keys in a way that cuDNN has no option for."""
     if x.mask is not None and not options.padded_at_end:
         return True
-    return not _is_aligned(options, x) if options.causal else options.window is not None
+    return not is_aligned(options, x) if options.causal else options.window is not None
 
 
 def _supports(options: Options, x: Operands) -> bool:
@@ -59,7 +54,7 @@ def _supports(options: Options, x: Operands) -> bool:
 
 def _trial(options: Options, x: Operands) -> tuple[Options, tuple[Operands]]:
     (_, heads, queries, width), (_, groups, keys, _) = x.q.shape, x.k.shape
-    is_dense, causal = _needs_dense_mask(options, x), options.causal and _is_aligned(options, x)
+    is_dense, causal = _needs_dense_mask(options, x), options.causal and is_aligned(options, x)
     # cuDNN has other code for lengths that leave a part of a block.
     queries, keys = (
         _BLOCK + (74 + n % 2 if n % _BLOCK and not is_dense else _BLOCK) for n in (queries, keys)
@@ -97,7 +92,7 @@ def _fused(implementation: Literal["cudnn", "xla"], options: Options, x: Operand
     y = jax.nn.dot_product_attention(
         *(_padded(a.swapaxes(1, 2), 1, multiple) for a in x[:3]),
         scale=options.scale,
-        is_causal=options.causal and _is_aligned(options, x),
+        is_causal=options.causal and is_aligned(options, x),
         implementation=implementation,
         **rules,
     )[:, :queries].swapaxes(1, 2)

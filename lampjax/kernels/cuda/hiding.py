@@ -5,23 +5,21 @@ first. A NaN in a key that some query does see may reach other queries too, whic
 """
 
 import jax.numpy as jnp
-from jax import Array
 
-from lampjax.kernels.reference.attention import Operands, Options, allowed_keys, first_place
+from lampjax.kernels.reference.attention import Operands, Options, allowed_pairs
 
 
-def allowed_pairs(options: Options, x: Operands) -> Array:
-    """Which keys each query may see. It broadcasts to (B, H, T, S)."""
-    places = first_place(options, x) + jnp.arange(x.q.shape[2])
-    return allowed_keys(options, x.mask, places, jnp.arange(x.k.shape[2]))
+def is_aligned(options: Options, x: Operands) -> bool:
+    """Whether each query stands at the key with its own index."""
+    return x.position is None and options.first == 0 and x.q.shape[2] == x.k.shape[2]
 
 
 def zeroing_padding(options: Options, x: Operands) -> Operands:
     """`x` with zeros for the keys and values that no query sees, and the queries that see none."""
-    is_square = x.position is None and options.first == 0 and x.q.shape[2] == x.k.shape[2]
-    if x.mask is None and (is_square or not (options.causal or options.window)):
+    aligned = is_aligned(options, x)
+    if x.mask is None and (aligned or not (options.causal or options.window)):
         return x
-    is_simple = options.padded_at_end and (is_square or not options.causal)
+    is_simple = options.padded_at_end and (aligned or not options.causal)
     allowed = x.mask if x.mask is not None and is_simple else allowed_pairs(options, x)
     seen = allowed.any(2)
     if seen.shape[1] > 1:  # A key serves a group of heads.

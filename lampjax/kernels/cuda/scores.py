@@ -10,8 +10,8 @@ from jax import Array
 from lampjax.core.convert import widened
 from lampjax.core.sharding import devices_sharing
 from lampjax.kernels.cuda.entry import gpu_entry, recomputing
-from lampjax.kernels.cuda.hiding import allowed_pairs, zeroing_padding
-from lampjax.kernels.reference.attention import Operands, Options, by_group
+from lampjax.kernels.cuda.hiding import zeroing_padding
+from lampjax.kernels.reference.attention import Operands, Options, allowed_pairs, by_group
 from lampjax.kernels.reference.dropout import Draws
 
 #: Beyond so many scores on a device, tiles take over.

@@ -41,14 +41,13 @@ class Operands(NamedTuple):
 
 def attend(options: Options, x: Operands) -> Array:
     q, k, v = x[:3]
-    queries, keys = first_place(options, x) + jnp.arange(q.shape[2]), jnp.arange(k.shape[2])
-    allowed = allowed_keys(options, x.mask, queries, keys)
+    allowed = allowed_pairs(options, x)
     v, spoiled = split_values(v, may_hide_nan(options, x))
     terms, _, total = softmax_terms(scores_of(q, k, options.scale, spoiled, x.bias, allowed))
     # The second mask keeps a huge hidden value, whose product may overflow, out of the gradient.
     weights = jnp.where(allowed, terms / total, 0)
     if x.dropout is not None:
-        weights *= x.dropout.kept(keys)
+        weights *= x.dropout.kept(jnp.arange(k.shape[2]))
     return weighted_sums(weights, v).astype(v.dtype)
 
 
@@ -59,6 +58,12 @@ def first_place(options: Options, x: Operands) -> Array | int:
 def may_hide_nan(options: Options, x: Operands) -> bool:
     hides = options.causal or options.window is not None or x.mask is not None
     return hides and not options.hides_zeros
+
+
+def allowed_pairs(options: Options, x: Operands) -> Array:
+    """Which keys each query may see. It broadcasts to (B, H, T, S)."""
+    places = first_place(options, x) + jnp.arange(x.q.shape[2])
+    return allowed_keys(options, x.mask, places, jnp.arange(x.k.shape[2]))
 
 
 def allowed_keys(options: Options, mask: Array | None, queries: Array, keys: Array) -> Array:

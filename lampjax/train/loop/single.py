@@ -28,12 +28,10 @@ _Outcome = tuple[Moving, Any, Array]
 _Compiled = Callable[[Moving, Fixed, Batch, bool], _Outcome]
 
 
-def one_step(
-    step: Step, placement: Placement, moving: Moving, fixed: Fixed, batch: Batch
-) -> _Outcome:
+def one_step(step: Step, moving: Moving, fixed: Fixed, batch: Batch) -> _Outcome:
     moving, measures, sound = step(moving, fixed, batch)
     values = step.for_each(lambda p: jnp.where(sound, measures.scalars[p.name].value, jnp.nan))
-    return placement.constrain(moving), *placement.share((values, sound))
+    return step.placement.constrain(moving), *step.placement.share((values, sound))
 
 
 class SingleSteps:
@@ -82,7 +80,7 @@ class SingleSteps:
 
         def build(signature: Signature, _: Preview) -> _Compiled:
             def run(moving: Moving, fixed: Fixed, batch: Batch, optimistic: bool) -> _Outcome:
-                return one_step(step.on(placement, optimistic), placement, moving, fixed, batch)
+                return one_step(step.on(placement, optimistic), moving, fixed, batch)
 
             with_room = room_maker(step, moving, fixed, signature, placement)
             compiled = TunedJit(run, donate_argnums=(0,) * donate, static_argnums=3)

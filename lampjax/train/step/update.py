@@ -62,9 +62,8 @@ class Update:
             new, finite = lax.cond(applies, attempt, lambda: (old, jnp.asarray(True)))
         else:
             new, finite = attempt()
-        return sparse.scattered(whole, new, ids, applies & finite), finite | jnp.logical_not(
-            applies
-        )
+        whole = sparse.scattered(whole, new, ids, applies & finite)
+        return whole, finite | jnp.logical_not(applies)
 
     def _is_cheap(self, old: Learned) -> bool:
         return self.optimizer.traced(old.weights, old.opt_state).is_cheap_to_repeat
