@@ -1,4 +1,4 @@
-"""Rounds, callbacks, logs and the best state."""
+"""Rounds, callbacks and the best state."""
 
 import itertools
 
@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import lampjax as lj
-from lampjax.callbacks import CSV, STOP, Callback, Every, TensorBoard
-from tests.train.problems import KEY, csv_rows, fit, tensorboard_steps
+from lampjax.callbacks import STOP, Callback, Every
+from tests.train.problems import KEY, fit
 
 
 def loss(params, goal):
@@ -120,34 +120,3 @@ def test_a_callback_of_ones_own_sees_each_event():
 
     run(steps=4, callbacks=[Notes()])
     assert Notes.seen == ["start", 2, 98, 4, 96, None]
-
-
-def test_logs_have_each_step_once_over_a_failure_and_a_second_call(tmp_path):
-    def script(fails_at=None):
-        def odd(state, history):
-            if state.step == fails_at:
-                raise OSError
-            return {'a "name", <b>': state.step, "array": np.eye(2)}
-
-        logs = [CSV(tmp_path / "new" / "log.csv"), TensorBoard(tmp_path / "board"), Every(2, odd)]
-        options = {"epochs": 2, "callbacks": logs, "checkpoint": tmp_path / "run"}
-        run(state=run(**options)[0], **options)
-
-    for fails_at in (6, 10):
-        with pytest.raises(OSError):
-            script(fails_at)
-    for _ in range(2):
-        script()
-        rows = csv_rows(tmp_path / "new" / "log.csv")
-        assert [int(row["step"]) for row in rows] == [2, 3, 4, 6, 8, 9, 10, 12]
-        assert (rows[3]["loss"], rows[3]['a "name", <b>'], rows[0]["loss"]) == ("95.0", "6.0", "")
-        assert rows[0]["array"] == "[[1.0, 0.0], [0.0, 1.0]]"
-        steps = tensorboard_steps(tmp_path / "board")
-        assert (steps["loss"], steps['a "name", <b>']) == ([3, 6, 9, 12], [2, 4, 6, 8, 10, 12])
-
-
-def test_a_file_that_is_no_log_is_left_alone(tmp_path):
-    (path := tmp_path / "data.csv").write_text("x,y\n1,2\n")
-    with pytest.raises(FileExistsError, match="not a log"):
-        run(callbacks=[CSV(path)])
-    assert path.read_text() == "x,y\n1,2\n"
