@@ -1,7 +1,8 @@
 """What `fit` calls as it goes: your own functions, and logs."""
 
+from lampjax.callbacks.csv_log import CSV
 from lampjax.callbacks.every import Every
-from lampjax.callbacks.logs import CSV, TensorBoard
+from lampjax.callbacks.tensorboard_log import TensorBoard
 from lampjax.train.loop.callback import STOP, Callback, Run
 
 __all__ = ["CSV", "STOP", "Callback", "Every", "Run", "TensorBoard"]
