@@ -305,7 +305,7 @@ def test_a_suppressed_token_beyond_the_vocabulary():
 
 
 def test_generating_from_padded_prompts_with_a_repetition_penalty():
-    model, params = lj.models.gpt2(DATA / "gpt2-untied")
+    model, params = lj.models.load(DATA / "gpt2-untied")
     prompts = IDS[:2, :5]
     mask = np.arange(5) >= np.array([[2], [0]])
     found = model.generate(params, prompts, 4, mask=mask, repetition_penalty=1.5).numpy()

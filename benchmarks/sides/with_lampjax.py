@@ -142,7 +142,7 @@ class Inference:
                 model.generate(params, task.prompt, task.new_tokens, stop_id=[])
             )
         else:
-            model, params = lj.models.bert(task.source)
+            model, params = lj.models.load(task.source, task="features")
 
             @lj.jit
             def embed(params, ids, mask):

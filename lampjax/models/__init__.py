@@ -18,7 +18,7 @@ from lampjax.models.heads import Classifier
 from lampjax.models.hub import options
 from lampjax.models.hub.adapters import add_adapter, load_adapter, save_adapter
 from lampjax.models.hub.family import Architecture, Family, register
-from lampjax.models.hub.loading import bert, gpt2, load, resnet
+from lampjax.models.hub.loading import load
 from lampjax.models.hub.saving import save
 from lampjax.models.language import CausalModel
 from lampjax.models.model import Model
@@ -43,13 +43,10 @@ __all__ = [
     "ViT",
     "Whisper",
     "add_adapter",
-    "bert",
-    "gpt2",
     "load",
     "load_adapter",
     "options",
     "register",
-    "resnet",
     "save",
     "save_adapter",
 ]

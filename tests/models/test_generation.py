@@ -21,11 +21,11 @@ def both_loops(request):
 
 @pytest.fixture(scope="module")
 def gpt2():
-    return lj.models.gpt2(DATA / "gpt2-untied")
+    return lj.models.load(DATA / "gpt2-untied")
 
 
 def test_greedy_tokens_are_those_of_transformers(expected):
-    model, params = lj.models.gpt2(DATA / "gpt2")
+    model, params = lj.models.load(DATA / "gpt2")
     assert_array_equal(model.generate(params, IDS, 10), expected["gpt2.greedy"])
 
 
@@ -33,7 +33,7 @@ def test_a_second_call_traces_and_compiles_nothing(gpt2, expected, caplog):
     model, params = gpt2
     greedy = model.generate(params, IDS, 10, key=KEY, temperature=0)
     assert_array_equal(greedy, expected["gpt2-untied.greedy"])
-    (equal, params), key = lj.models.gpt2(DATA / "gpt2-untied"), jax.random.key(1)
+    (equal, params), key = lj.models.load(DATA / "gpt2-untied"), jax.random.key(1)
     with jax.log_compiles():
         sampled = equal.generate(params, IDS, 10, key=key, temperature=5.0)
         assert not caplog.records

@@ -16,7 +16,8 @@ ONE = np.ones(1, np.float32)
 
 
 def load(family, folder=None, **options):
-    return getattr(lj.models, family)(folder or DATA / family, **options)
+    task = "features" if family == "bert" else None  # Its head is that of pretraining.
+    return lj.models.load(folder or DATA / family, task=task, **options)
 
 
 def without(part):
@@ -99,7 +100,7 @@ def test_a_bert_may_lack_its_pooler(edited):
         ("gpt2", "scale_attn_weights", False),
         ("gpt2", "add_cross_attention", True),
         ("gpt2", "activation_function", "mish"),
-        ("gpt2", "model_type", "llama"),
+        ("gpt2", "model_type", "mamba"),
         ("gpt2", "n_layer", "2"),
         ("gpt2", "n_layer", 10**9),
         ("bert", "num_hidden_layers", 10**9),
@@ -161,12 +162,6 @@ def test_bad_folders(edited, tmp_path):
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(ValueError, match="config.json is not valid JSON"):
         load("gpt2", tmp_path)
-
-
-def test_a_timm_checkpoint_is_called_one(tmp_path):
-    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {}}')
-    with pytest.raises(ValueError, match="of timm.*microsoft/resnet-50"):
-        load("resnet", tmp_path)
 
 
 def test_without_the_hub(monkeypatch, tmp_path):

@@ -12,16 +12,17 @@ from lampjax import nn
 from tests.models.make_references import DATA, IDS, MASK, TYPES, images
 
 KEY = jax.random.key(0)
+TASKS = {"gpt2": "generate", "bert": "features", "resnet": "classify"}
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt2-untied"])
 def test_gpt2(name, expected):
-    model, params = lj.models.gpt2(DATA / name)
+    model, params = lj.models.load(DATA / name)
     assert_allclose(jax.jit(model)(params, IDS), expected[name], atol=2e-5)
 
 
 def test_gpt2_ignores_padding_on_either_side(expected):
-    model, params = lj.models.gpt2(DATA / "gpt2")
+    model, params = lj.models.load(DATA / "gpt2")
     ids = np.array([[0, 0, *IDS[0, :4]], IDS[1]])
     logits = jax.jit(model)(params, ids, (ids != 0).astype(int)).numpy()
     assert_allclose(logits[0, 2:], expected["gpt2"][0, :4], atol=2e-5)
@@ -29,7 +30,7 @@ def test_gpt2_ignores_padding_on_either_side(expected):
 
 
 def test_bert(expected):
-    model, params = lj.models.bert(DATA / "bert")
+    model, params = lj.models.load(DATA / "bert", task="features")
 
     @jax.jit
     def run(params):
@@ -44,22 +45,20 @@ def test_bert(expected):
 
 @pytest.mark.parametrize("name", ["resnet", "resnet-basic"])
 def test_resnet(name, expected):
-    model, params = lj.models.resnet(DATA / name)
+    model, params = lj.models.load(DATA / name)
     assert_allclose(jax.jit(model)(params, images(2, 32)), expected[name], rtol=1e-4, atol=1e-4)
-    assert model.head.labels == ("LABEL_0", "LABEL_1", "LABEL_2")
+    assert model.labels == ("LABEL_0", "LABEL_1", "LABEL_2")
 
 
 def test_resnet_without_a_head_has_only_features(expected):
-    model, params = lj.models.resnet(DATA / "resnet-v1")
-    features = jax.jit(model.features)(params, images(2, 32)[1])
+    model, params = lj.models.load(DATA / "resnet-v1")
+    features = jax.jit(model)(params, images(2, 32)[1])
     assert_allclose(features, expected["resnet-v1"][1], rtol=1e-4, atol=1e-4)
-    with pytest.raises(ValueError, match="without a classifier"):
-        model(params, images(2, 32))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert", "resnet"])
 def test_loaded_models_are_ordinary(family, tmp_path):
-    model, params = getattr(lj.models, family)(DATA / family)
+    model, params = lj.models.load(DATA / family, task=TASKS[family])
     assert jax.tree.structure(params) == jax.tree.structure(jax.eval_shape(model.init, KEY))
     assert pickle.loads(pickle.dumps(model)) == model
     lj.io.save(tmp_path / "weights", params)
@@ -67,7 +66,7 @@ def test_loaded_models_are_ordinary(family, tmp_path):
 
 
 def test_lora_on_a_published_model_starts_as_it_and_trains_only_the_factors(expected):
-    base, pretrained = lj.models.gpt2(DATA / "gpt2-untied")
+    base, pretrained = lj.models.load(DATA / "gpt2-untied")
     model = base.replace("*.attn.query", lambda linear: nn.LoRA(linear, 2))
     params = model.init(KEY).merge(pretrained).freeze(*pretrained)
 
@@ -94,7 +93,7 @@ def test_text_models_start_as_published():
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
 def test_bad_text_input(family):
-    model, params = getattr(lj.models, family)(DATA / family)
+    model, params = lj.models.load(DATA / family, task=TASKS[family])
     with pytest.raises(lj.ShapeError, match=r"16 positions.*\(1, 17\)"):
         model(params, np.ones((1, 17), int))
     with pytest.raises(lj.ShapeError, match="at least one token"):
@@ -112,6 +111,6 @@ def test_bad_text_input(family):
 
 
 def test_resnet_names_channels_first_images():
-    model, params = lj.models.resnet(DATA / "resnet")
+    model, params = lj.models.load(DATA / "resnet")
     with pytest.raises(lj.ShapeError, match=r"stem.conv.*\(1, 3, 32, 32\).*channels last"):
         model(params, np.ones((1, 3, 32, 32)))

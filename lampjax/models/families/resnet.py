@@ -1,6 +1,5 @@
 """ResNet."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from lampjax import nn
 from lampjax.core.storage import TensorLike
-from lampjax.models.heads import Classifier, Labels, as_labels
+from lampjax.models.heads import Classifier, Labels
 from lampjax.models.hub import options
 from lampjax.models.hub.config import MOST_LAYERS
 from lampjax.models.hub.family import Architecture, Family, register, under
@@ -17,7 +16,7 @@ from lampjax.models.model import Model
 from lampjax.nn.inputs import positive, with_one_batch_axis
 from lampjax.ops import max_pool2d
 from lampjax.params import Module, Params, init
-from lampjax.params.module import describe, map_parameters
+from lampjax.params.module import map_parameters
 from lampjax.variable import Variable
 
 
@@ -63,10 +62,10 @@ class Block(Module):
 class ResNet(Model):
     """An image classifier: images (..., height, width, channels) give logits (..., classes).
 
-    The defaults are ResNet-50's. `classes` is their number or their names, which become
-    `model.labels`; with None there are only `features`, which a call gives for that `task`. Each
-    stage after the first halves the image, and with `downsample_first` so does the first. A
-    bottleneck block strides in its 3 x 3 convolution, or with `stride_first` in the one before it.
+    The defaults are ResNet-50's. `labels` is the number of classes, or their names. The task
+    "features" has no classifier, and a call gives `features`. Each stage after the first halves
+    the image, and with `downsample_first` so does the first. A bottleneck block strides in its
+    3 x 3 convolution, or with `stride_first` in the one before it.
 
     >>> model = lj.models.ResNet(10, depths=[1], widths=[4], stem=4, bottleneck=False)
     >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((2, 16, 16, 3))).shape
@@ -78,7 +77,7 @@ class ResNet(Model):
 
     def __init__(
         self,
-        classes: Labels | None = 1000,
+        labels: Labels | None = 1000,
         depths: Sequence[int] = (3, 4, 6, 3),
         widths: Sequence[int] = (256, 512, 1024, 2048),
         *,
@@ -89,6 +88,7 @@ class ResNet(Model):
         stride_first: bool = False,
         task: str = "classify",
     ) -> None:
+        labels = None if task == "features" else labels
         super().__init__(locals())
         if len(depths) != len(widths):
             raise ValueError(f"ResNet needs a width for each depth but got {depths} and {widths}.")
@@ -101,21 +101,11 @@ class ResNet(Model):
                 blocks.append(Block(reads, width, stride, bottleneck, stride_first))
                 reads = width
             self.stages.append(nn.Sequential(*blocks))
-        self._labels = None if classes is None or task == "features" else as_labels(classes)
         self.head = None if self._labels is None else Classifier(reads, self._labels)
 
-    @functools.cached_property
-    def task(self) -> str:
-        return "features" if self.head is None else "classify"
-
     def __call__(self, params: Params, images: TensorLike) -> Variable:
-        if self._task == "features":
-            return self.features(params, images)
-        if self.head is None:
-            raise ValueError(
-                f"{describe(self)} was built or saved without a classifier. Use model.features."
-            )
-        return self.head(params, self.features(params, images))
+        features = self.features(params, images)
+        return features if self._task == "features" else self.head(params, features)
 
     def features(self, params: Params, images: TensorLike) -> Variable:
         """The last stage's output averaged over the image, (..., widths[-1])."""
@@ -164,6 +154,5 @@ FAMILY = Family(
     harmless="is_decoder out_features out_indices stage_names tie_word_embeddings",
     spare=["*.normalization.num_batches_tracked"],
     fillers=_counts,
-    labels="classes",
 )
 register(FAMILY)

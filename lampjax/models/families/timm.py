@@ -48,5 +48,4 @@ FAMILY = Family(
     architectures={"classify": Architecture("", {"head": "fc"}), "features": Architecture("")},
     harmless="label_descriptions label_names num_classes num_features pretrained_cfg",
     spare=["*.num_batches_tracked"],
-    labels="classes",
 )

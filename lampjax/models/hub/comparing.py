@@ -28,7 +28,7 @@ def family_of(model: Model) -> Family:
         decided = {name: arguments[name] for name in family.inspect({})}
         read = family.arguments(Config("its config.json", written)) | decided
         labels = model.labels and len(model.labels)
-        rebuilt = family.built(read | {family.labels: None} if labels else read, model.task, labels)
+        rebuilt = family.built(read, model.task, labels)
         if model.task == "embed":
             rebuilt = with_fields(rebuilt, head=model.head)
         if (difference := _difference(model, rebuilt)) is None:

@@ -51,8 +51,6 @@ class Family:
     inspect: Callable[[Tensors], dict[str, Any]] = lambda tensors: {}
     #: Tensors, by their full names, that transformers expects and that the model has no use for.
     fillers: Callable[[Any], Tensors] = lambda model: {}
-    #: The name of the constructor's argument for the labels.
-    labels: str = "labels"
 
     def arguments(self, config: Config) -> dict[str, Any]:
         return {k: x for row in (*COMMON, *self.options) for k, x in row.read(config).items()}
@@ -79,7 +77,7 @@ class Family:
         return next((name.removeprefix(x) for x in prefixes if x and name.startswith(x)), name)
 
     def built(self, arguments: Arguments, task: str, labels: Any) -> Model:
-        named = {} if labels is None else {self.labels: labels}
+        named = {} if labels is None else {"labels": labels}
         build: Callable[..., Model] = self.model
         return build(**{"task": task, **arguments, **named})
 

@@ -8,7 +8,7 @@ import jax
 
 from lampjax.core.convert import as_dtype, is_float
 from lampjax.core.keys import check_key
-from lampjax.models.families import BERT, GPT2, ResNet, timm
+from lampjax.models.families import timm
 from lampjax.models.generation import Decoder
 from lampjax.models.heads import Labels
 from lampjax.models.hub import sentences, special
@@ -51,43 +51,6 @@ def load(
     return model, checkpoint.registry(model, dtype, labels is not None, key, mesh)
 
 
-def gpt2(
-    source: Where,
-    *,
-    dtype: Any = "float32",
-    revision: str | None = None,
-    ignore_options: Collection[str] = (),
-) -> tuple[GPT2, Registry]:
-    """A GPT-2 language model that has no end token of its own."""
-    checkpoint = Checkpoint(source, revision, ignore_options, "gpt2")
-    return (model := checkpoint.model("generate")), checkpoint.registry(model, dtype)
-
-
-def bert(
-    source: Where,
-    *,
-    dtype: Any = "float32",
-    revision: str | None = None,
-    ignore_options: Collection[str] = (),
-) -> tuple[BERT, Registry]:
-    """A BERT's encoder and pooler, without any head. Its padding token trains like any other."""
-    checkpoint = Checkpoint(source, revision, ignore_options, "bert")
-    model = checkpoint.model("features").replace("tokens", lambda x: with_fields(x, pad_id=None))
-    return model, checkpoint.registry(model, dtype)
-
-
-def resnet(
-    source: Where,
-    *,
-    dtype: Any = "float32",
-    revision: str | None = None,
-    ignore_options: Collection[str] = (),
-) -> tuple[ResNet, Registry]:
-    """A ResNet classifier. One that was saved without its head has only `model.features`."""
-    checkpoint = Checkpoint(source, revision, ignore_options, "resnet")
-    return (model := checkpoint.model("classify")), checkpoint.registry(model, dtype)
-
-
 def head_names(model: Model, family: Family) -> Names:
     if model.task == "embed":
         return sentences.names_of(model.head)
@@ -98,11 +61,7 @@ class Checkpoint:
     """One checkpoint on its way in. Its config is checked before any weight is fetched."""
 
     def __init__(
-        self,
-        source: Where,
-        revision: str | None,
-        ignore_options: Collection[str],
-        model_type: str | None = None,
+        self, source: Where, revision: str | None, ignore_options: Collection[str]
     ) -> None:
         self.source = Source(source, revision)
         self.ignored = [ignore_options] if isinstance(ignore_options, str) else [*ignore_options]
@@ -111,27 +70,17 @@ class Checkpoint:
         self.classes = self.config.get("architectures") or []
         if not isinstance(self.classes, list) or not all(type(x) is str for x in self.classes):
             self.config.malformed("architectures", "a list of names")
-        self.family = self._family(model_type)
+        self.family = self._family()
         self.arguments = self.family.arguments(self.config)
         self.config.finish({*HARMLESS, *self.family.harmless.split()}, self.ignored)
         #: The task of its own head, or None for one that lampjax does not have.
         self.own = self.family.task_of(self.classes)
 
-    def _family(self, wanted: str | None) -> Family:
-        options, name = self.config.options, self.source.name
+    def _family(self) -> Family:
+        options = self.config.options
         if "model_type" not in options and {"architecture", "pretrained_cfg"} & options.keys():
-            if wanted is not None:
-                raise ValueError(
-                    f"{name} is a checkpoint of timm. Use lj.models.load, or one in the format of "
-                    "transformers, such as 'microsoft/resnet-50'."
-                )
             return timm.FAMILY
-        found = options.get("model_type", wanted)
-        if wanted not in (None, found):
-            raise ValueError(
-                f"{self.config.where} has model_type {found!r}, not {wanted!r}. For other "
-                "families, use lj.models.load."
-            )
+        found = options.get("model_type")
         if not (families := [x for x in FAMILIES if x.model_type == found]):
             supported = ", ".join(sorted({x.model_type for x in FAMILIES}))
             raise ValueError(
@@ -167,7 +116,7 @@ class Checkpoint:
             )
         return task
 
-    def model(self, task: str, labels: Labels | None = None) -> Any:
+    def model(self, task: str, labels: Labels | None) -> Any:
         files, head = {"config.json": self.config.options}, None
         tensors: Tensors = {}
         if labels is None and task == self.own and task in LABELLED:
@@ -180,8 +129,7 @@ class Checkpoint:
             files |= {name: read_json(path) for name, path in found.items() if path}
         tensors = self.source.arrays() | dict(tensors)
         self.weights = Weights(self.source.name, tensors, self.family)
-        arguments = {self.family.labels: None} if task == "classify" else {}
-        arguments |= self.arguments | self.family.inspect(self.weights.tensors)
+        arguments = self.arguments | self.family.inspect(self.weights.tensors)
         model = self.family.built(arguments, task, labels)
         notes = notes_of(model)
         notes.source, notes.revision = self.source.name, self.source.revision
@@ -203,9 +151,9 @@ class Checkpoint:
         self,
         model: Model,
         dtype: Any,
-        has_new_labels: bool = False,
-        key: jax.Array | None = None,
-        mesh: MeshLike | None = None,
+        has_new_labels: bool,
+        key: jax.Array | None,
+        mesh: MeshLike | None,
     ) -> Registry:
         if not is_float(dtype := as_dtype(dtype)):
             raise TypeError(f"weights are loaded in a float dtype, not in {dtype}.")
