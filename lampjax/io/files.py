@@ -53,6 +53,14 @@ def mapped(path: Path) -> Bytes:
         return np.asarray(np.memmap(file, mode="r"))
 
 
+def check_replaceable(path: Path) -> None:
+    """Raises if something is at `path` that is not a regular file that may be written."""
+    with contextlib.suppress(FileNotFoundError):
+        _check_regular(path)
+        if not os.access(path, os.W_OK):
+            raise PermissionError(errno.EACCES, "The file is read-only", str(path))
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path to write, which takes the place of `path` if the block ends without error.
@@ -61,10 +69,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """
     target = Path(os.path.realpath(path))
     try:
-        with contextlib.suppress(FileNotFoundError):
-            _check_regular(target)
-            if not os.access(target, os.W_OK):
-                raise PermissionError(errno.EACCES, "The file is read-only")
+        check_replaceable(target)
         # A folder, so that whatever a writer puts beside the file is cleared away too.
         with tempfile.TemporaryDirectory(prefix=".lampjax-", dir=target.parent) as folder:
             scratch, fresh = Path(folder, "new"), Path(folder, "default-permissions")
@@ -78,9 +83,13 @@ def replacing(path: Path) -> Iterator[Path]:
         if error.errno is None:
             raise
         raise OSError(error.errno, error.strerror, str(path)) from error
-    # Makes the rename survive a power cut, on the systems where a folder can be synced.
+    sync_folder(target.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes renames in `folder` survive a power cut, on the systems that can sync a folder."""
     with contextlib.suppress(OSError):
-        descriptor = os.open(target.parent, os.O_RDONLY)
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
@@ -135,5 +144,7 @@ def pieces(view: npt.NDArray[Any], *others: npt.NDArray[Any]) -> Iterator[Any]:
         for base in (view, *others):
             while isinstance(base, np.ndarray):
                 base = base.base  # type: ignore[assignment]
-            if isinstance(base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            # Dropping the pages of a writable map could lose what was written to them.
+            is_read_only_map = isinstance(base, mmap.mmap) and memoryview(base).readonly
+            if is_read_only_map and hasattr(mmap, "MADV_DONTNEED"):
                 base.madvise(mmap.MADV_DONTNEED)

@@ -10,12 +10,69 @@ from typing import Any, NamedTuple
 import numpy.typing as npt
 
 from lampjax.io.container import Contents, damaged
-from lampjax.io.files import bytes_of
+from lampjax.io.files import bytes_of, pieces
 from lampjax.params.spec import Entry, layout_of
 
 VERSION = 1
-# Any one of these marks a file as ours, so damage to one cannot turn the checks off.
-_VERSION, _REGISTRY, _CHECKSUM = _KEYS = "lampjax.version", "lampjax.registry", "lampjax.sha256"
+
+
+class Seal(NamedTuple):
+    """Metadata with a version, a JSON description, and a checksum of that and of the tensors.
+
+    Any one of the three keys marks a file as ours, so damage to one cannot turn the checks off.
+    """
+
+    version_key: str
+    description_key: str
+    checksum_key: str
+    #: Further metadata, which is the same in every file.
+    constants: Mapping[str, str]
+
+    def metadata(
+        self, description: object, arrays: Mapping[str, npt.NDArray[Any]]
+    ) -> dict[str, str]:
+        text = _compact(description)
+        return {
+            **self.constants,
+            self.version_key: str(VERSION),
+            self.description_key: text,
+            self.checksum_key: _checksum(text, arrays),
+        }
+
+    def description(self, path: Path, contents: Contents) -> str | None:
+        """None for a file without this seal. It reads no tensor, and so leaves out the checksum."""
+        metadata, keys = contents.metadata, self[:3]
+        if not any(key in metadata for key in keys):
+            return None
+        version = metadata.get(self.version_key, "")
+        if re.fullmatch("[0-9]{1,9}", version) and int(version) > VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, which is newer than the version {VERSION} "
+                "that this lampjax reads. Upgrade lampjax."
+            )
+        if version != str(VERSION) or not all(key in metadata for key in keys):
+            raise damaged(path, "its format version, its description or its checksum is missing")
+        if not self.constants.items() <= metadata.items():
+            raise damaged(path, "its metadata has changed")
+        if not contents.header.rstrip(b" ").endswith(b"}"):
+            raise damaged(path, "its header's padding has changed")
+        return metadata[self.description_key]
+
+    def check(self, path: Path, contents: Contents) -> str | None:
+        """The description of a file that is as it was saved; None for one without this seal."""
+        text = self.description(path, contents)
+        saved = contents.metadata.get(self.checksum_key)
+        if text is not None and _checksum(text, contents.arrays) != saved:
+            raise damaged(path, "its checksum does not match, so it has changed since it was saved")
+        return text
+
+
+#: On the files of `lj.io.save`.
+REGISTRY_SEAL = Seal("lampjax.version", "lampjax.registry", "lampjax.sha256", {})
+#: On the weights of a model's or an adapter's folder. transformers asks for that `format`.
+FOLDER_SEAL = Seal(
+    "lampjax.folder.version", "lampjax.folder", "lampjax.folder.sha256", {"format": "pt"}
+)
 
 
 class Manifest(NamedTuple):
@@ -35,28 +92,15 @@ def metadata_for(manifest: Manifest, arrays: Mapping[str, npt.NDArray[Any]]) -> 
     # Beside the entries, where every release that reads this version passes over them.
     scales = {e["name"]: scale for e in entries if (scale := e.pop("scale")) is not None}
     parts = {"entries": entries, "layout": None if whole else manifest.layout}
-    registry = _compact(parts | ({"scales": scales} if scales else {}))
-    return {_VERSION: str(VERSION), _REGISTRY: registry, _CHECKSUM: _checksum(registry, arrays)}
+    return REGISTRY_SEAL.metadata(parts | ({"scales": scales} if scales else {}), arrays)
 
 
 def verified(path: Path, contents: Contents) -> Manifest | None:
-    """The manifest of a file that is as it was saved; None for another tool's file."""
-    metadata = contents.metadata
-    if not any(key in metadata for key in _KEYS):
+    """The manifest of a file that is as it was saved; None unless `lj.io.save` wrote it."""
+    FOLDER_SEAL.check(path, contents)
+    if (description := REGISTRY_SEAL.check(path, contents)) is None:
         return None
-    version = metadata.get(_VERSION, "")
-    if re.fullmatch("[0-9]{1,9}", version) and int(version) > VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, which is newer than the version {VERSION} "
-            "that this lampjax reads. Upgrade lampjax."
-        )
-    if version != str(VERSION) or not all(key in metadata for key in _KEYS):
-        raise damaged(path, "its format version, its list of entries or its checksum is missing")
-    if not contents.header.rstrip(b" ").endswith(b"}"):
-        raise damaged(path, "its header's padding has changed")
-    if _checksum(metadata[_REGISTRY], contents.arrays) != metadata[_CHECKSUM]:
-        raise damaged(path, "its checksum does not match, so it has changed since it was saved")
-    registry = json.loads(metadata[_REGISTRY])
+    registry = json.loads(description)
     entries = [
         Entry(**e | {"shape": tuple(e["shape"])}, scale=registry.get("scales", {}).get(e["name"]))
         for e in registry["entries"]
@@ -68,10 +112,12 @@ def _compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def _checksum(registry: str, arrays: Mapping[str, npt.NDArray[Any]]) -> str:
+def _checksum(description: str, arrays: Mapping[str, npt.NDArray[Any]]) -> str:
     names = sorted(arrays)
     tensors = [(name, arrays[name].dtype.name, arrays[name].shape) for name in names]
-    digest = hashlib.sha256((registry + _compact(tensors)).encode())
+    digest = hashlib.sha256((description + _compact(tensors)).encode())
     for name in names:
-        digest.update(bytes_of(arrays[name]).data)
+        data = bytes_of(arrays[name])
+        for part in pieces(data):
+            digest.update(data[part].data)
     return digest.hexdigest()

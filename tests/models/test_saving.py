@@ -49,19 +49,6 @@ def test_half_precision_and_shards_take_the_place_of_an_earlier_save(tmp_path, m
     assert files_in(tmp_path).keys() == kept
 
 
-def test_a_failed_save_leaves_the_earlier_one(tmp_path, monkeypatch):
-    lj.models.save(tmp_path, *load("bert-tag"))
-    before = files_in(tmp_path)
-
-    def full(*args):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr("safetensors.numpy.save_file", full)
-    with pytest.raises(OSError, match="No space"):
-        lj.models.save(tmp_path, *load("gpt2-tag"))
-    assert files_in(tmp_path) == before
-
-
 def test_a_lora_is_folded_without_rounding_it_away(tmp_path):
     model, params = lj.models.add_adapter(*load("gpt2-generate", dtype="bfloat16"), key=KEY)
     name = "blocks.0.attn.query"

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,21 +13,15 @@ import numpy.typing as npt
 
 from lampjax import nn
 from lampjax.core.keys import check_key
-from lampjax.io import container
 from lampjax.io.files import PathLike, as_path, on_host
 from lampjax.models.hub import peft
 from lampjax.models.hub.comparing import family_of
-from lampjax.models.hub.family import Family
-from lampjax.models.hub.loading import Where, head_names
-from lampjax.models.hub.saving import (
-    adapted_layers,
-    checked,
-    folded,
-    unadapted,
-    write_folder,
-)
-from lampjax.models.hub.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from lampjax.models.hub.family import Family, Tensors
+from lampjax.models.hub.loading import head_names
+from lampjax.models.hub.saving import adapted_layers, checked, folded, unadapted
+from lampjax.models.hub.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, Where, reading
 from lampjax.models.hub.weights import Place, Weights, full_name, joined, on_devices, places_of
+from lampjax.models.hub.writing import write_folder
 from lampjax.models.model import Model, notes_of
 from lampjax.params import Registry
 from lampjax.params.globs import matches
@@ -108,8 +103,8 @@ def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
     config = peft.config_for(model, family, factors, by_tensor)
     config["lora_dropout"] = max(layer.dropout.rate for layer in layers.values())
     config["fan_in_fan_out"] = any(matches(x, glob) for x in layers for glob in family.untransposed)
-    weights = (ADAPTER_WEIGHTS, {_ROOT + name: x for name, x in tensors.items()})
-    write_folder(target, iter([weights]), {ADAPTER_CONFIG: config})
+    weights = {ADAPTER_WEIGHTS: lambda: {_ROOT + name: x for name, x in tensors.items()}}
+    write_folder(target, ADAPTER_CONFIG, weights, {ADAPTER_CONFIG: config})
 
 
 def load_adapter(
@@ -126,12 +121,23 @@ def load_adapter(
     the place of any LoRA that the model has on the same layers.
     """
     model, params = checked(model, params, "load_adapter")
-    source, before = Source(folder, revision), adapted_layers(model)
-    settings = peft.read_config(source, ignore_options)
+
+    def open_files(source: Source) -> tuple[peft.Settings, Tensors]:
+        source.path(ADAPTER_CONFIG)  # A folder that is no adapter at all lacks this first.
+        stored = source.tensors_in(ADAPTER_WEIGHTS)  # These can tell that the config is damaged.
+        return peft.read_config(source, ignore_options), stored
+
+    with reading(folder, revision, ADAPTER_CONFIG, open_files) as (settings, stored):
+        return _with_stored_adapter(model, params, os.fspath(folder), settings, stored)
+
+
+def _with_stored_adapter(
+    model: Any, params: Registry, source: str, settings: peft.Settings, tensors: Tensors
+) -> tuple[Any, Registry]:
+    before = adapted_layers(model)
     base = model.replace(list(before), unadapted) if before else model
     family = family_of(base)
-    stored = container.read(source.path(ADAPTER_WEIGHTS)).arrays
-    stored = {k.removeprefix(_ROOT).replace(".base_layer.", "."): x for k, x in stored.items()}
+    stored = {k.removeprefix(_ROOT).replace(".base_layer.", "."): x for k, x in tensors.items()}
     modules = {name.removesuffix(".lora_A.weight") for name in stored if ".lora_A." in name}
     wanted = {family.unprefixed(module) + ".weight" for module in modules}
     places = max(_places(base, family), key=lambda x: len(wanted & {p.tensor for p in x.values()}))
@@ -140,17 +146,17 @@ def load_adapter(
         tensor = family.unprefixed(module) + ".weight"
         parts = {k.removesuffix(".weight"): x for k, x in places.items() if x.tensor == tensor}
         factors |= peft.split(
-            peft.taken(source.name, stored, module, parts, *settings.of(module)), parts
+            peft.taken(source, stored, module, parts, *settings.of(module)), parts
         )
     if not factors:
-        raise ValueError(f"{source.name}: {ADAPTER_WEIGHTS} holds no LoRA for a Linear layer.")
+        raise ValueError(f"{source}: {ADAPTER_WEIGHTS} holds no LoRA for a Linear layer.")
     if others := sorted(before.keys() - factors.keys()):
         raise ValueError(
-            f"the model has a LoRA on {others[0]}, which {source.name} does not replace. Pass the "
+            f"the model has a LoRA on {others[0]}, which {source} does not replace. Pass the "
             "base model, with the params of nn.LoRA.fold if that LoRA is to count."
         )
 
-    weights = Weights(source.name, stored, family)
+    weights = Weights(source, stored, family)
     whole = {name: place for name, place in places.items() if place.tensor in weights.tensors}
     described = (
         f"this model for the task {model.task!r} (load it with the adapter's task and labels)"
@@ -167,7 +173,7 @@ def load_adapter(
     is_tied = model.task in ("generate", "fill") and notes_of(model).arguments.get("tied")
     if is_tied and places["tokens.weight"].tensor.split(".")[-2] in settings.copied:
         raise ValueError(
-            f"{source.name} trained a copy of the table of tokens, apart from the output layer "
+            f"{source} trained a copy of the table of tokens, apart from the output layer "
             "that this model ties to it. Merge the adapter with PEFT, and load the result."
         )
     trained = {name: x for name, x in params.arrays().items() if name in notes_of(model).fresh}

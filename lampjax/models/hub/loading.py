@@ -1,8 +1,8 @@
 """Models and their weights, from checkpoints in the format of the transformers library."""
 
-import os
+import contextlib
 from collections.abc import Collection
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
@@ -15,14 +15,12 @@ from lampjax.models.hub import sentences, special
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import FAMILIES, Family, Names, Tensors
 from lampjax.models.hub.options import HARMLESS
-from lampjax.models.hub.source import Source, read_json
+from lampjax.models.hub.source import CONFIG, Source, Where, read_json, reading
 from lampjax.models.hub.weights import Place, Weights, on_devices, places_of
 from lampjax.models.model import LABELLED, Model, notes_of
 from lampjax.params import Registry
 from lampjax.params.module import with_fields
 from lampjax.params.sharding import MeshLike, new_layouts
-
-Where: TypeAlias = str | os.PathLike[str]
 
 
 def load(
@@ -43,12 +41,16 @@ def load(
     With a `mesh`, each weight is read straight into its shards. A config option that lampjax does
     not know is an error, unless it is named in `ignore_options`.
     """
-    checkpoint = Checkpoint(source, revision, ignore_options)
-    task = checkpoint.chosen_task(task, labels, key)
-    model = checkpoint.model(task, labels)
-    if task == "generate" and isinstance(model, Decoder):
-        model = checkpoint.with_rules(model)
-    return model, checkpoint.registry(model, dtype, labels is not None, key, mesh)
+
+    def open_files(files: Source) -> tuple[Checkpoint, Any]:
+        checkpoint = Checkpoint(files, ignore_options)
+        model = checkpoint.model(checkpoint.chosen_task(task, labels, key), labels)
+        if model.task == "generate" and isinstance(model, Decoder):
+            return checkpoint, checkpoint.with_rules(model)
+        return checkpoint, model
+
+    with reading(source, revision, CONFIG, open_files) as (checkpoint, model):
+        return model, checkpoint.registry(model, dtype, labels is not None, key, mesh)
 
 
 def head_names(model: Model, family: Family) -> Names:
@@ -58,14 +60,15 @@ def head_names(model: Model, family: Family) -> Names:
 
 
 class Checkpoint:
-    """One checkpoint on its way in. Its config is checked before any weight is fetched."""
+    """One checkpoint on its way in. Its config is checked before any weight is downloaded."""
 
-    def __init__(
-        self, source: Where, revision: str | None, ignore_options: Collection[str]
-    ) -> None:
-        self.source = Source(source, revision)
+    def __init__(self, source: Source, ignore_options: Collection[str]) -> None:
+        self.source = source
         self.ignored = [ignore_options] if isinstance(ignore_options, str) else [*ignore_options]
-        options = read_json(self.source.path("config.json"))
+        options = read_json(source.path(CONFIG))
+        if source.is_folder:  # Its weights can tell a damaged config from an unknown option.
+            with contextlib.suppress(FileNotFoundError):
+                _ = source.tensors
         self.config = Config(f"{self.source.name}: config.json", options)
         self.classes = self.config.get("architectures") or []
         if not isinstance(self.classes, list) or not all(type(x) is str for x in self.classes):
@@ -127,7 +130,7 @@ class Checkpoint:
             head, tensors = sentences.read_pooling(self.source, self.ignored)
             found = {name: self.source.optional(name) for name in sentences.KEPT}
             files |= {name: read_json(path) for name, path in found.items() if path}
-        tensors = self.source.arrays() | dict(tensors)
+        tensors = self.source.tensors | dict(tensors)
         self.weights = Weights(self.source.name, tensors, self.family)
         arguments = self.arguments | self.family.inspect(self.weights.tensors)
         model = self.family.built(arguments, task, labels)

@@ -1,27 +1,24 @@
 """Writing a model as transformers does."""
 
 import collections
-import contextlib
-import json
-import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import functools
+from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from lampjax import nn
 from lampjax.core.errors import ShapeError
-from lampjax.io import container
-from lampjax.io.files import PathLike, as_path, on_host, replacing
+from lampjax.io.files import PathLike, as_path, on_host
 from lampjax.models.hub import sentences, special
-from lampjax.models.hub.comparing import as_json, family_of
+from lampjax.models.hub.comparing import family_of
 from lampjax.models.hub.family import Family, Tensors
+from lampjax.models.hub.folder import Folder
 from lampjax.models.hub.loading import head_names
-from lampjax.models.hub.source import ADAPTER_CONFIG, INDEX, WEIGHTS
+from lampjax.models.hub.source import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS
 from lampjax.models.hub.weights import Place, full_name, joined, places_of
+from lampjax.models.hub.writing import write_folder
 from lampjax.models.model import LABELLED, Model, notes_of
 from lampjax.params import Module, Registry
 from lampjax.params.module import describe, path_of, walk, with_fields
@@ -35,11 +32,12 @@ def save(folder: PathLike, model: Module, params: Registry) -> None:
     """Writes config.json and the weights, in their dtypes, for `load` and for transformers.
 
     A LoRA is folded into its weights, which are then written in float32. To keep it apart, use
-    `save_adapter`. Other files in the folder, such as a tokenizer's, stay.
+    `save_adapter`. An earlier model's files are removed, and others, such as a tokenizer's, stay.
+    If the save fails or is killed, `load` gives the earlier model or the new one, whole.
     """
     target = as_path(folder)
     model, params = checked(model, params, "save")
-    if (target / ADAPTER_CONFIG).exists():
+    if Folder(target, ADAPTER_CONFIG).find(ADAPTER_CONFIG):
         raise FileExistsError(
             f"{target} holds an adapter, which transformers would add to the model. Save the model "
             "in another folder."
@@ -64,47 +62,13 @@ def save(folder: PathLike, model: Module, params: Registry) -> None:
         total = sum(x.nbytes for x in (*arrays.values(), *fillers.values()))
         files[INDEX] = {"metadata": {"total_size": total}, "weight_map": where}
 
-    def contents() -> Iterator[tuple[str, Tensors]]:
-        for i, (file, names) in enumerate(shards.items()):
-            yield (
-                file,
-                {
-                    name.rpartition("/")[2]: joined(
-                        (p, on_host(arrays[x], x)) for p, x in tensors[name]
-                    )
-                    for name in names
-                }
-                | ({} if i else fillers),
-            )
+    def gathered(file: str) -> Tensors:
+        return {
+            name.rpartition("/")[2]: joined((p, on_host(arrays[x], x)) for p, x in tensors[name])
+            for name in shards[file]
+        } | (fillers if file == next(iter(shards)) else {})
 
-    write_folder(target, contents(), files)
-    # Weights of an earlier save that was split otherwise could be taken for these.
-    for path in target.iterdir() if jax.process_index() == 0 else ():
-        is_weights = path.name in (WEIGHTS, INDEX) or re.fullmatch(
-            r"model-\d+-of-\d+\.safetensors", path.name
-        )
-        if is_weights and path.name not in {*shards, *files}:
-            path.unlink()
-
-
-def write_folder(
-    folder: Path, weights: Iterator[tuple[str, Tensors]], files: Mapping[str, Any]
-) -> None:
-    """No file is replaced until all are written. Every process calls it; the first writes."""
-    texts = {name: json.dumps(x, indent=2, default=as_json) + "\n" for name, x in files.items()}
-    if jax.process_index() != 0:
-        collections.deque(weights, 0)  # The first needs the others, to gather the weights.
-        return
-    with contextlib.ExitStack() as stack:
-
-        def scratch(name: str) -> Path:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            return stack.enter_context(replacing(folder / name))
-
-        for name, text in texts.items():
-            scratch(name).write_text(text, encoding="utf-8")
-        for name, tensors in weights:
-            container.write(scratch(name), tensors, {"format": "pt"})
+    write_folder(target, CONFIG, {x: functools.partial(gathered, x) for x in shards}, files)
 
 
 def checked(model: Module, params: Registry, caller: str) -> tuple[Model, Registry]:

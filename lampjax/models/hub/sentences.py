@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import Any
 
 from lampjax import nn
-from lampjax.io import container
 from lampjax.models.heads import POOLINGS, Pooling
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Names, Tensors
@@ -16,6 +15,11 @@ from lampjax.ops import gelu, l2_normalize, relu, tanh
 MODULES = "modules.json"
 #: These are for the tokenizer and for prompts, and are written back as they are.
 KEPT = ("sentence_bert_config.json", "config_sentence_transformers.json")
+#: Patterns for all the files that an embedding model has beside those of its transformer.
+PATTERNS = (
+    *(MODULES, *KEPT, f"[0-9]*_Dense/{WEIGHTS}"),
+    *(f"[0-9]*_{kind}/config.json" for kind in ("Pooling", "Dense", "Normalize")),
+)
 
 _KEYS = (
     *("cls_token", "max_tokens", "mean_tokens"),
@@ -83,7 +87,7 @@ def read_pooling(source: Source, ignore_options: Collection[str]) -> tuple[Pooli
         for key in ("module_input_name", "module_output_name"):
             config.choice(key, "sentence_embedding")
         config.finish((), ignore_options)
-        stored = container.read(source.path(f"{folder}/{WEIGHTS}")).arrays
+        stored = source.tensors_in(f"{folder}/{WEIGHTS}")
         tensors |= {f"{number}_Dense/{name}": x for name, x in stored.items()}
     return Pooling(modes, layers), tensors
 

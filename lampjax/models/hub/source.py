@@ -1,58 +1,119 @@
 """Where a published model's files come from: a folder, or a repository on the Hugging Face hub."""
 
+import contextlib
+import functools
 import json
 import os
 import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy.typing as npt
 
 from lampjax.io import container
+from lampjax.io.manifest import FOLDER_SEAL
+from lampjax.models.hub.folder import Folder
+from lampjax.models.hub.record import Record, record_in
+from lampjax.models.hub.repository import Repository
+
+Where: TypeAlias = str | os.PathLike[str]
+Opened = TypeVar("Opened")
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_CHECKING_THREADS = 4
+
+
+@contextlib.contextmanager
+def reading(
+    where: Where, revision: str | None, config: str, open_files: Callable[["Source"], Opened]
+) -> Iterator[Opened]:
+    """The result of `open_files`, whose files all come from one save, and are not damaged.
+
+    Checksums are computed on other threads while the block copies the weights, and a wrong one
+    raises at the end of the block.
+    """
+    while True:
+        source = Source(where, revision, config)
+        try:
+            opened = open_files(source)
+        except (OSError, ValueError):
+            if not source.has_changed():
+                raise
+        else:
+            if not source.has_changed():
+                break
+    threads = ThreadPoolExecutor(_CHECKING_THREADS)
+    try:
+        checks = threads.map(FOLDER_SEAL.check, source.opened, source.opened.values())
+        try:
+            yield opened
+        except ValueError:
+            list(checks)  # If a weight seems to be missing or misshapen, damage is the real cause.
+            raise
+        list(checks)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
 
 
 class Source:
     """The files of one model. A string is a hub name unless a folder of that name exists."""
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(self, source: Where, revision: str | None = None, config: str = CONFIG) -> None:
         self.name, self.revision = os.fspath(source), revision
         path = Path(source).expanduser()
-        self.folder = path if self.name and path.is_dir() else None
+        self.is_folder = bool(self.name) and path.is_dir()
         if path.is_file():
-            raise NotADirectoryError(f"{path} is a file. Pass the folder that holds config.json.")
-        if self.folder is None and not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
+            raise NotADirectoryError(f"{path} is a file. Pass the folder that holds {config}.")
+        if not self.is_folder and not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
             raise FileNotFoundError(
                 f"{self.name!r} is neither a folder nor a hub name such as 'distilbert/distilgpt2'."
             )
-        if self.folder is not None and revision is not None:
+        if self.is_folder and revision is not None:
             raise ValueError(f"{self.name} is a folder, which has no revision {revision!r}.")
+        self._files = Folder(path, config) if self.is_folder else Repository(self.name, revision)
+        #: The weights files that have been read.
+        self.opened: dict[Path, container.Contents] = {}
+        self._stamps: dict[str, object] = {}
 
     def path(self, name: str) -> Path:
         """A file that must be there."""
-        if (path := self._find(name)) is None:
-            is_adapter = name == "config.json" and self.optional(ADAPTER_CONFIG)
+        if (path := self.optional(name)) is None:
+            is_adapter = name == CONFIG and self.optional(ADAPTER_CONFIG)
             repair = " It is an adapter: load its base model, and then use load_adapter."
             raise FileNotFoundError(f"{self.name} has no {name}.{repair if is_adapter else ''}")
         return path
 
     def optional(self, name: str) -> Path | None:
-        """A file that many checkpoints lack. Offline, one that is not in the cache is absent."""
-        try:
-            return self._find(name)
-        except ConnectionError:
-            return None
+        """A file that many checkpoints lack. Where the hub gives no answer, this raises."""
+        path = self._files.find(name)
+        self._stamps.setdefault(name, _stamp(path))
+        return path
 
-    def arrays(self) -> dict[str, npt.NDArray[Any]]:
-        """Every tensor by its published name, as a read-only view of its file."""
-        # Offline, the cache of a sharded model may not know that there is no single file.
-        is_sharded = self._is_cached(INDEX)
-        if not is_sharded and (path := self._find(WEIGHTS)) is not None:
-            return container.read(path).arrays
-        if (index := self._find(INDEX)) is None:
+    def has_changed(self) -> bool:
+        """Whether a save has replaced, added or removed a file since that file was looked for."""
+        return self.is_folder and any(
+            _stamp(self._files.find(name)) != stamp for name, stamp in self._stamps.items()
+        )
+
+    def tensors_in(self, name: str) -> dict[str, npt.NDArray[Any]]:
+        """The tensors of one file, as read-only views of it."""
+        return self._read(self.path(name))[0].arrays
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, npt.NDArray[Any]]:
+        """Every tensor of the model by its published name, from one file or from its shards."""
+        try:
+            if self.optional(WEIGHTS):
+                return self.tensors_in(WEIGHTS)
+        except ConnectionError:
+            # The cache of a sharded model may not know that there is no single file.
+            if not (isinstance(self._files, Repository) and self._files.is_cached(INDEX)):
+                raise
+        if (index := self.optional(INDEX)) is None:
             raise FileNotFoundError(
                 f"{self.name} has neither {WEIGHTS} nor {INDEX}. Pickled weights, such as "
                 "pytorch_model.bin, are never opened: convert them to safetensors."
@@ -62,53 +123,46 @@ class Source:
             isinstance(shard, str) and Path(shard).name == shard for shard in shards.values()
         ):
             raise ValueError(f"{index} needs a weight_map from tensors to the files beside it.")
+        return self._joined_shards(sorted(set(shards.values())))
+
+    def _joined_shards(self, names: list[str]) -> dict[str, npt.NDArray[Any]]:
+        paths = {name: self.optional(name) for name in names}
+        # These are read before one is missed, since they can tell that the index is damaged.
+        shards = {name: self._read(path) for name, path in paths.items() if path}
         arrays: dict[str, npt.NDArray[Any]] = {}
-        for shard in sorted(set(shards.values())):
-            if (path := self._find(shard)) is None:
-                raise FileNotFoundError(f"{self.name} lacks {shard}, which its index lists.")
-            found = container.read(path).arrays
-            if twice := sorted(found.keys() & arrays.keys()):
-                raise ValueError(f"{self.name}: {twice[0]} is in {shard} and in another shard.")
-            arrays |= found
+        previous = None
+        for name in names:
+            if name not in shards:
+                raise FileNotFoundError(f"{self.name} lacks {name}, which its index lists.")
+            contents, record = shards[name]
+            if previous and record and record.previous != previous:
+                raise ValueError(
+                    f"{self.name} is damaged: {name} is not of the same save as the shard before "
+                    "it. Copy, download or save the model again."
+                )
+            if twice := sorted(contents.arrays.keys() & arrays.keys()):
+                raise ValueError(f"{self.name}: {twice[0]} is in {name} and in another shard.")
+            arrays |= contents.arrays
+            previous = contents.metadata.get(FOLDER_SEAL.checksum_key)
         return arrays
 
-    def _is_cached(self, name: str) -> bool:
-        if self.folder is not None:
-            return False
-        found = self._hub().try_to_load_from_cache(self.name, name, revision=self.revision)
-        return isinstance(found, str)
+    def _read(self, path: Path) -> tuple[container.Contents, Record | None]:
+        """Maps a weights file. The first one also checks the JSON files that were saved with it."""
+        contents = container.read(path)
+        if (record := record_in(path, contents)) and not self.opened:
+            for name, fingerprint in record.texts.items():
+                if text := self.optional(name):
+                    fingerprint.check(text)
+        self.opened[path] = contents
+        return contents, record
 
-    def _hub(self) -> Any:
-        try:
-            import huggingface_hub
-        except ImportError:
-            raise ImportError(
-                f"{self.name} is not a folder, and reading it from the hub needs huggingface_hub: "
-                "pip install 'lampjax[hub]'."
-            ) from None
-        return huggingface_hub
 
-    def _find(self, name: str) -> Path | None:
-        if self.folder is not None:
-            return self.folder / name if (self.folder / name).is_file() else None
-        hub = self._hub()
-        from huggingface_hub import errors
-
-        try:
-            return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
-        except errors.LocalEntryNotFoundError as error:
-            if hub.try_to_load_from_cache(self.name, name, revision=self.revision) is not None:
-                return None  # The cache remembers that the repository has no such file.
-            raise ConnectionError(
-                f"{self.name} is not a folder, its {name} has not been downloaded, and the hub "
-                "did not supply it. Check the name and the connection, or pass a folder."
-            ) from error
-        except errors.EntryNotFoundError:
-            return None
-        except errors.RepositoryNotFoundError as error:
-            raise FileNotFoundError(
-                f"{self.name} is neither a folder nor a hub repository that you may read."
-            ) from error
+def _stamp(path: Path | None) -> object:
+    """A value that changes when the file is moved or replaced."""
+    if path is not None:
+        with contextlib.suppress(FileNotFoundError):
+            return path, (status := path.stat()).st_ino, status.st_mtime_ns
+    return path
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
