@@ -290,3 +290,12 @@ def test_edits_are_not_damage(llama, tmp_path):
     weights = folder / "model.safetensors"
     save_file({name: 2 * x for name, x in load_file(weights).items()}, weights)
     assert lj.models.load(folder)[1] == llama[1].set({k: 2 * x for k, x in llama[1].items()})
+
+
+def test_transformers_opens_a_folder_and_may_rewrite_it(llama, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    save(tmp_path, llama, 3000)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    theirs.model.norm.weight.data.fill_(7)
+    theirs.save_pretrained(tmp_path)
+    assert lj.models.load(tmp_path)[1] == llama[1].set({"norm.weight": [7.0] * 8})
