@@ -17,14 +17,11 @@ from benchmarks import workloads
 from benchmarks.report import number, table
 from benchmarks.sides.with_lampjax import Training
 from lampjax.core import bounds
-from lampjax.train.loop.compiled import Loop
-from lampjax.train.loop.feed import Feed
-from lampjax.train.loop.record import Record
-from lampjax.train.loop.signals import Signals
-from lampjax.train.loop.source import Source
-from lampjax.train.loop.training import Training as Runner
+from lampjax.train.loader import Loader
 from lampjax.train.placement import Placement
-from lampjax.train.programs import Programs
+from lampjax.train.programs import ProgramCache
+from lampjax.train.runner import Runner, compile_steps
+from lampjax.train.signals import Signals
 from lampjax.train.state import split
 
 PAIRS = 60
@@ -52,29 +49,31 @@ def ops_without_index_checks():
 def row(name):
     training = Training(workloads.build(name))
     step, placement = training.trainer._step, Placement()
-    moving, fixed = split(training.state)
-    feed = Feed(Source(training.batches, "batches", {}), placement)
-    feed.seek(0)
-    chunk = feed.peek(len(training.batches))
+    state, frozen = split(training.state)
+    loader = Loader(training.batches, "batches", placement, {})
+    loader.seek(0)
+    chunk = loader.peek(len(training.batches))
     batches, go = tuple(chunk.placed), jnp.asarray(True)
-    example = (moving, fixed, batches, np.zeros(2, np.uint32), go)
-    signals, record = Signals(placement.processes), Record(0, 0, 0)
-    runner = Runner(step, moving, fixed, feed, placement, Programs(), signals, record)
+    example = (state, frozen, batches, np.zeros(2, np.uint32), go)
+    runner = Runner(step, state, frozen, loader, ProgramCache(), Signals(placement.processes))
 
-    checked = runner.loops.program(chunk.signature)[False].run.lower(*example).compile()
+    checked = runner.programs.program(chunk.signature)[False].run.lower(*example).compile()
     with ops_without_index_checks():
-        bare, preview = dataclasses.replace(step, checked=False), runner.preview(chunk.signature)
-        loop = Loop(lambda *args: (*bare(*args)[:2], go), preview, placement)
-        unchecked = loop.run.lower(*example).compile()
+        bare, seen = (
+            dataclasses.replace(step, guarded=False),
+            runner.programs.traced(chunk.signature),
+        )
+        program = compile_steps(lambda *args: (*bare(*args)[:2], go), seen, placement, False)
+        unchecked = program.run.lower(*example).compile()
 
-    carry = placement.copy(moving)  # Both sides work in the same memory.
+    carry = placement.copy(state)  # Both sides work in the same memory.
 
     def seconds_a_step(program, steps):
         nonlocal carry
         began = time.perf_counter()
-        if program is checked and runner.rewinds:
+        if program is checked and runner._rewinds:
             placement.copy(carry)
-        carry, report = program(carry, fixed, batches, np.array([0, steps], np.uint32), go)
+        carry, report = program(carry, frozen, batches, np.array([0, steps], np.uint32), go)
         assert report.sound
         return (time.perf_counter() - began) / steps
 

@@ -22,10 +22,11 @@ SAVES, STEPS_A_SAVE = 6, 12
 MODEL = nn.MLP([2048] * 11)  # With Adam's moments, 504 MB.
 
 
-def timed(method, seconds):
+def timed(seconds, save=Checkpoints.save):
     def call(self, *args, **options):
         began = time.perf_counter()
-        method(self, *args, **options)
+        save(self, *args, **options)
+        jax.block_until_ready(jax.numpy.zeros(()) + 1)  # The state's copy is only dispatched.
         seconds.append(time.perf_counter() - began)
 
     return call
@@ -49,23 +50,14 @@ def main(parent=None):
         )
         return statistics.median(np.diff(ends))
 
-    held, written = [], []
+    saves = []
     with tempfile.TemporaryDirectory(dir=parent) as folder:
-        with (
-            mock.patch.object(Checkpoints, "on_pause", timed(paused, held)),
-            mock.patch.object(Checkpoints, "on_end", timed(Checkpoints.on_end, written)),
-        ):
+        with mock.patch.object(Checkpoints, "save", timed(saves)):
             saving = seconds_an_epoch(checkpoint=f"{folder}/run", checkpoint_every=STEPS_A_SAVE)
         slower = saving - seconds_an_epoch()
-    pause, write = statistics.median(held[1 : SAVES + 1]), written[0]
+    pause, write = statistics.median(saves[1:-1]), saves[-1]  # The last save waits for its write.
     header = ["seconds to write", "seconds that training waits", "share", "seconds lost in all"]
     print(table(header, [[number(write), number(pause), f"{pause / write:.0%}", number(slower)]]))
-
-
-def paused(self, run, on_pause=Checkpoints.on_pause):
-    """Also waits for the copy of the state, which is only dispatched."""
-    on_pause(self, run)
-    jax.block_until_ready(jax.numpy.zeros(()) + self._training.state.step)
 
 
 if __name__ == "__main__":

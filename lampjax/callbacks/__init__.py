@@ -3,6 +3,6 @@
 from lampjax.callbacks.csv_log import CSV
 from lampjax.callbacks.every import Every
 from lampjax.callbacks.tensorboard_log import TensorBoard
-from lampjax.train.loop.callback import STOP, Callback, Run
+from lampjax.train.callback import STOP, Callback, Run
 
 __all__ = ["CSV", "STOP", "Callback", "Every", "Run", "TensorBoard"]

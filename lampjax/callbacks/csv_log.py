@@ -15,7 +15,7 @@ from lampjax.callbacks.csv_format import Cells, Table, header_bytes, parse, rows
 from lampjax.callbacks.log import Log, Row
 from lampjax.io.files import PathLike, as_path, replacing
 from lampjax.metrics.metric import Value
-from lampjax.train.loop.callback import Run
+from lampjax.train.callback import Run
 
 #: A spreadsheet saves numbers as it displays them, which may be with three digits.
 _SPREADSHEET_ROUNDING = 0.01

@@ -5,7 +5,7 @@ from typing import Any
 
 from lampjax.core.shapes import at_least
 from lampjax.train import History, TrainState
-from lampjax.train.loop.callback import Answer, Callback, Run
+from lampjax.train.callback import Answer, Callback, Run
 
 
 class Every(Callback):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lampjax.metrics.metric import Value
-from lampjax.train.loop.callback import Callback, Run
+from lampjax.train.callback import Callback, Run
 
 Row = tuple[int, dict[str, Value]]
 
@@ -17,6 +17,7 @@ class Log(Callback, abc.ABC):
     that is new to the History. Each log compares the two, and writes only what is missing.
     """
 
+    may_change_globals = False
     #: The file being written.
     path: Path
     #: The file's version after the last complete write, or None if a write was interrupted.

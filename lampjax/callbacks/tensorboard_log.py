@@ -20,7 +20,7 @@ import numpy as np
 
 from lampjax.callbacks.log import Log, Row
 from lampjax.io.files import PathLike, as_path
-from lampjax.train.loop.callback import Run
+from lampjax.train.callback import Run
 
 #: For each step, in order, the `repr` of each tag's value. As text, a NaN equals a NaN.
 Points = dict[int, dict[str, str]]

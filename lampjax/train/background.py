@@ -19,7 +19,7 @@ class Background:
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._closed = False
+        self.is_closed = False
         settings = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
@@ -49,6 +49,6 @@ class Background:
 
     def close(self) -> None:
         self._jobs.put(None)
-        if self._thread.ident is not None and not self._closed:
-            self._closed = True
+        was_closed, self.is_closed = self.is_closed, True
+        if self._thread.ident is not None and not was_closed:
             self._thread.join(_PATIENCE_SECONDS)

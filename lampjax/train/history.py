@@ -1,7 +1,7 @@
 """What training measured, by round and by step."""
 
 import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,24 +12,21 @@ from lampjax.display.plot import curves_html
 from lampjax.metrics.metric import Value
 
 
-def changed_metrics(before: Iterable[str], now: Iterable[str]) -> ValueError:
-    return ValueError(
-        f"the loss gave the metrics {sorted(before)} for one batch and {sorted(now)} for another. "
-        "It must always give the same ones."
-    )
-
-
 class Steps(Mapping[str, npt.NDArray[np.float64]]):
     """Columns of numbers that grow a chunk at a time, at eight bytes a value."""
 
     def __init__(self) -> None:
         self._columns: dict[str, array.array[float]] = {}
 
-    def extend(self, values: Mapping[str, npt.NDArray[np.float64]]) -> None:
-        if self._columns and self._columns.keys() != values.keys():
-            raise changed_metrics(self._columns, values)
-        for name, column in values.items():
-            self._columns.setdefault(name, array.array("d")).frombytes(column.tobytes())
+    def extend(self, values: Mapping[str, npt.NDArray[Any]]) -> None:
+        """A measure is NaN in the steps that lack it, as when a run resumes with a new one."""
+        before, added = self.count, len(next(iter(values.values()), ()))
+        for name in values:
+            if name not in self._columns:
+                self._columns[name] = array.array("d", [np.nan]) * before
+        for name, column in self._columns.items():
+            new = values[name] if name in values else np.full(added, np.nan)
+            column.frombytes(np.ascontiguousarray(new, np.float64).view("u1").data)
 
     @property
     def count(self) -> int:
@@ -76,6 +73,18 @@ class History(Mapping[str, list[Any]]):
         self.unit = "epoch"
         #: Each `state.step` at which something was measured, in order, with those measures.
         self.rows: list[tuple[int, dict[str, Value]]] = []
+
+    @staticmethod
+    def of(values: Mapping[str, Any], at: Mapping[str, Any], epochs: int) -> "History":
+        """From an array of each measure's values, and one of their steps."""
+        history, rows = History(), dict[int, dict[str, Value]]()
+        for name, column in values.items():
+            history._values[name] = column.tolist() if column.ndim == 1 else [*column]
+            history._at[name] = at[name].tolist()
+            for step, value in zip(history._at[name], history._values[name], strict=True):
+                rows.setdefault(step, {})[name] = value
+        history.rows, history.epochs = sorted(rows.items()), epochs
+        return history
 
     def add_epoch(self, scores: Mapping[str, Value], step: int | None = None) -> None:
         """Adds a round."""

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from lampjax.core import devices
+from lampjax.core import context, devices
 from lampjax.core.context import Gpu
 from lampjax.core.keys import on_data
 from lampjax.core.shapes import Shape
@@ -57,11 +58,19 @@ class Placement:
         gpu = devices.gpu_among(mesh.devices.flat)
         return Placement(mesh, axes, shard_params, Processes(len(owners)), rules, gpu=gpu)
 
-    @property
-    def model_axes(self) -> tuple[str, ...]:
-        """The axes of the mesh that batches are not split over."""
+    def tracing(self, optimistic: bool = False) -> AbstractContextManager[None]:
+        """A `with` block in which ops take their forms for these devices.
+
+        Only on a GPU is it worth being optimistic, as `runner.py` explains.
+        """
+        # With these settings, JAX would raise for a check that was only to be repeated.
+        debugs = jax.config.values["jax_disable_jit"] or jax.config.values["jax_debug_nans"]
         names = () if self.mesh is None else self.mesh.axis_names
-        return tuple(name for name in names if name not in self.batch_axes)
+        return context.changed(
+            gpu=self.gpu,
+            optimistic=optimistic and self.gpu is not None and not debugs,
+            model_axes=tuple(name for name in names if name not in self.batch_axes),
+        )
 
     # State
 
@@ -113,6 +122,15 @@ class Placement:
         if self.processes.count > 1 and getattr(x, "is_fully_addressable", False):
             return on_data(lambda data: jax.device_put(np.asarray(data), sharding), x)
         return jax.device_put(x, sharding)
+
+    def constant(self, x: Any) -> Any:
+        """An array that the loss closes over, on the devices. One that is on them all stays."""
+        if self.gpu is not None and not self.gpu.is_present:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype)
+        if self.mesh is None:
+            return jax.device_put(x)
+        is_there = devices.devices_of(x) == set(self.mesh.devices.flat)
+        return x if is_there else self._put(jax.device_put(x), replicated(self.mesh))
 
     def handed_back(self, tree: Tree) -> Tree:
         """`tree` on the caller's form of the mesh, if `jax.set_mesh` has set one."""

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -23,15 +23,14 @@ from lampjax.data import Batches, Graphs, Trees
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.params import Registry
 from lampjax.params.sharding import MeshLike, in_place_of_ambient, mesh_under
-from lampjax.train.loop.chunks import Array, Chunk
-from lampjax.train.loop.feed import Feed
-from lampjax.train.loop.source import Source
+from lampjax.train.chunks import MOST_STEPS, Array, Chunk, Signature
+from lampjax.train.loader import Loader
 from lampjax.train.placement import Placement
-from lampjax.train.programs import ByShape, Programs, Signature
+from lampjax.train.programs import ProgramCache, ProgramsByShape, jit_for
 from lampjax.train.state import check_not_donated
 from lampjax.train.step.measures import Batch
 
-_programs = Programs()
+_programs = ProgramCache()
 #: The device works on so many further batches while the host takes in the results of one.
 _BATCHES_AHEAD = 2
 
@@ -59,12 +58,13 @@ def predict(
     check_registry(params, "lj.predict")
     key, size = None if key is None else check_key(key), at_least("batch_size", batch_size, 1)
     _check_not_arguments(f, x)
-    source = Source(x if _is_batches(x) else _batched(x, size), "x", {})
+    batches = x if _is_batches(x) else _batched(x, size)
     placement = Placement.on(mesh_under(params) if mesh is None else mesh)
     with in_place_of_ambient(placement.mesh):
         placement = placement.of_entries(params)
-        results = _results(f, *placement.put((params, key)), source, placement)
-        return _joined(results, source)
+        loader = Loader(batches, "x", placement, {}, sends_to_devices=False)
+        with contextlib.closing(loader):
+            return _joined(_results(f, *placement.put((params, key)), loader), loader)
 
 
 def _check_not_arguments(f: Callable[..., Any], x: Any) -> None:
@@ -96,6 +96,8 @@ def _is_batches(x: Any) -> bool:
 
 class _Traced(NamedTuple):
     outline: Outline
+    exact: str
+    key: Hashable
 
 
 class _Sent(NamedTuple):
@@ -113,36 +115,37 @@ class _Sent(NamedTuple):
 
 
 def _results(
-    f: Callable[..., Any], params: Registry, key: Any, source: Source, placement: Placement
+    f: Callable[..., Any], params: Registry, key: Any, loader: Loader
 ) -> Iterator[tuple[Any, Rows | None]]:
     """For each batch, its results on the host, and which examples they are if that is known."""
+    placement = loader.placement
 
     def trace(signature: Signature) -> _Traced:
         batch = signature.whole_batch(placement)
         run = functools.partial(_run, f)
         program, out = jax.make_jaxpr(run, return_shape=True)(params, batch, key, np.int32(0))
         outline = outline_of(program)
-        outline.asides += (jax.tree.structure(out),)
-        return _Traced(outline)
+        return _Traced(outline, outline.exact, (outline.key, jax.tree.structure(out)))
 
-    def build(signature: Signature, traced: _Traced) -> Any:
-        return checked_jit(auditing(functools.partial(_run, f)))
+    def build(traced: _Traced) -> Any:
+        jit = functools.partial(jit_for, traced, placement)
+        return checked_jit(auditing(functools.partial(_run, f)), jit).deferred
 
-    programs = ByShape(_programs, (jax.tree.structure(params), placement), trace, build)
-    with contextlib.closing(Feed(source, placement, sends=False)) as feed:
-        feed.seek(0)
-        index, waiting = 0, collections.deque[_Sent]()
-        for chunk in feed.chunks():
-            while chunk.count:
-                batch = jax.tree.map(placement.batch, chunk.first_batch())
-                program = programs.program(chunk.signature).deferred
-                outcome = program(params, batch, key, np.int32(index))
-                waiting.append(_Sent(chunk, *outcome))
-                chunk, index = chunk.split(1)[1], index + 1
-                if len(waiting) > _BATCHES_AHEAD:
-                    yield waiting.popleft().on_host(placement)
-        while waiting:
-            yield waiting.popleft().on_host(placement)
+    programs = ProgramsByShape(_programs, (jax.tree.structure(params), placement), trace, build)
+    index, waiting = 0, collections.deque[_Sent]()
+    loader.seek(0)
+    while loader.peek(MOST_STEPS):
+        chunk = loader.take(MOST_STEPS)
+        loader.ask(MOST_STEPS)
+        while chunk.count:
+            batch = jax.tree.map(placement.batch, chunk.first_batch())
+            outcome = programs.program(chunk.signature)(params, batch, key, np.int32(index))
+            waiting.append(_Sent(chunk, *outcome))
+            chunk, index = chunk.split(1)[1], index + 1
+            if len(waiting) > _BATCHES_AHEAD:
+                yield waiting.popleft().on_host(placement)
+    while waiting:
+        yield waiting.popleft().on_host(placement)
 
 
 def _run(f: Callable[..., Any], params: Registry, batch: Batch, key: Any, index: Any) -> Any:
@@ -161,9 +164,9 @@ def _rows_of(out: Any, sizes: set[int]) -> Any:
     return out
 
 
-def _joined(results: Iterator[tuple[Any, Rows | None]], source: Source) -> Any:
+def _joined(results: Iterator[tuple[Any, Rows | None]], loader: Loader) -> Any:
     """One array for each of `f`'s results. That of known examples is filled as they come."""
-    known = source.batches.examples if isinstance(source.batches, Epochs) else None
+    known = loader.batches.examples if isinstance(loader.batches, Epochs) else None
     first, parts = None, []
     for out, rows in results:
         if first is None:
@@ -171,7 +174,7 @@ def _joined(results: Iterator[tuple[Any, Rows | None]], source: Source) -> Any:
         jax.tree.map(functools.partial(_fill, rows), first, out)
         parts += [out] if rows is None else []
     if first is None:
-        raise source.empty_error(again=False)
+        raise loader.empty_error(again=False)
     return jax.tree.map(lambda *each: np.concatenate(each), *parts) if parts else first
 
 

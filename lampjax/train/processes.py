@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +40,12 @@ class Processes:
 
     def anywhere(self, condition: bool) -> bool:
         return condition if self.count == 1 else bool(self.gather(condition).any())
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every process's `value`, which may differ in size."""
+        data = json.dumps(value).encode()
+        padded = np.frombuffer(data.ljust(self.gather(len(data)).max()), np.uint8)
+        return [json.loads(bytes(row)) for row in self.gather(padded)]
 
     def _texts(self, text: str) -> list[tuple[bytes, str]]:
         """A digest of each process's text, and how that text begins."""

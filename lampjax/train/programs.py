@@ -5,64 +5,58 @@ it sees the code and the globals as they are now, and compiles only if the resul
 """
 
 import collections
-import pickle
-import random
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-import jax
-import numpy as np
-
-from lampjax.core.shapes import Shape
+from lampjax.core.closures import ClosureJit, is_worth_passing
 from lampjax.core.tracing.outline import Outline
+from lampjax.core.tuning import TunedJit
+from lampjax.train import generators
+from lampjax.train.chunks import Signature
 from lampjax.train.placement import Placement
 
 # Each program takes memory maps, of which a process has some 65,000.
 _MOST_PROGRAMS = 100
-# Buckets has up to 11.
+# Buckets has up to 11 shapes.
 _MANY_SHAPES = 16
-# A draw may decide a branch, and then two traces often agree.
+# A random draw may only decide a branch, and then two traces often agree by chance.
 _TRACES_AFTER_A_DRAW = 24
 
 
-class Signature(NamedTuple):
-    """The tree structure of a batch, and the shapes and dtypes of this process's arrays."""
-
-    structure: Any
-    arrays: tuple[tuple[Shape, np.dtype[Any]], ...]
-
-    @staticmethod
-    def of(batch: Any) -> "Signature":
-        leaves, structure = jax.tree.flatten(batch)
-        return Signature(structure, tuple((x.shape, x.dtype) for x in leaves))
-
-    def whole_batch(self, placement: Placement) -> tuple[Any, ...]:
-        return self.structure.unflatten(
-            jax.ShapeDtypeStruct(placement.whole_shape(shape), dtype)
-            for shape, dtype in self.arrays
-        )
-
-    def __str__(self) -> str:
-        return ", ".join(f"{dtype}{shape}" for shape, dtype in self.arrays)
-
-
-class HasOutline(Protocol):
+class Trace(Protocol):
     @property
     def outline(self) -> Outline: ...
 
+    @property
+    def exact(self) -> Hashable:
+        """A digest of all that it computes."""
 
-Traced = TypeVar("Traced", bound=HasOutline)
+    @property
+    def key(self) -> Hashable:
+        """Traces with one key may share compiled code."""
+
+
+Traced = TypeVar("Traced", bound=Trace)
 Built = TypeVar("Built")
 
 
-class Programs:
-    """The programs that were used last."""
+def jit_for(
+    trace: Trace, placement: Placement, f: Callable[..., Any], **options: Any
+) -> TunedJit | ClosureJit:
+    """`jax.jit(f, **options)`, for a function that runs the code which was traced."""
+    if any(map(is_worth_passing, trace.outline.arrays)):
+        return ClosureJit(f, placement.constant, **options)
+    return TunedJit(f, **options)
+
+
+class ProgramCache:
+    """The compiled programs that were used last."""
 
     def __init__(self) -> None:
         self._kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-        #: By the kind of work, how long its last steps took.
-        self.seconds_a_step: dict[str, float] = {}
+        #: For training and for evaluation, how long each of the last steps took.
+        self.seconds_a_step: dict[type, float] = {}
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._kept
@@ -74,59 +68,64 @@ class Programs:
         return found
 
 
-class ByShape(Generic[Traced, Built]):
+class ProgramsByShape(Generic[Traced, Built]):
     """One call's programs. `setting` is all that they depend on besides what `trace` shows."""
 
     def __init__(
         self,
-        programs: Programs,
+        cache: ProgramCache,
         setting: Hashable,
         trace: Callable[[Signature], Traced],
-        build: Callable[[Signature, Traced], Built],
+        build: Callable[[Traced], Built],
     ) -> None:
-        self._programs, self._setting, self._trace, self._build = programs, setting, trace, build
+        self._cache, self._setting, self._trace, self._build = cache, setting, trace, build
         self._keys: dict[Signature, Hashable] = {}
-        self._new = 0
+        self._new_shapes = 0
         self.traces: dict[Signature, Traced] = {}
 
     def traced(self, signature: Signature) -> Traced:
         if signature not in self.traces:
             traced = self._trace(signature)
-            key = (self._setting, signature, traced.outline.key)
-            if key not in self._programs:
-                self._check_repeats(signature, traced.outline)
-                self._count(signature)
+            key = (self._setting, signature, traced.key)
+            if key not in self._cache:
+                self._check_repeats(signature, traced)
+                self._count_new_shape(signature)
             self._keys[signature], self.traces[signature] = key, traced
         return self.traces[signature]
 
     def program(self, signature: Signature) -> Built:
         traced = self.traced(signature)
-        return self._programs.get(self._keys[signature], lambda: self._build(signature, traced))
+        return self._cache.get(self._keys[signature], lambda: self._build(traced))
 
-    def _check_repeats(self, signature: Signature, first: Outline) -> None:
+    def trace_again(self) -> None:
+        signature = next(iter(self.traces))
+        self.traces.clear()
+        self.traced(signature)
+
+    def has_changed(self) -> bool:
+        """Whether the user's code or globals now give another program than the one that runs."""
+        signature, before = next(iter(self.traces.items()))
+        return self._trace(signature).exact != before.exact
+
+    def _check_repeats(self, signature: Signature, first: Traced) -> None:
         for _ in range(_TRACES_AFTER_A_DRAW):
-            before = _generators()
-            if self._trace(signature).outline.exact != first.exact:
+            before = generators.global_state()
+            if self._trace(signature).exact != first.exact:
                 raise ValueError(
                     "the function computes something else each time that it is traced, as it does "
                     "with a draw from np.random or random, a counter or the time. Compiled, it "
                     "would keep one such value for every batch. Draw with jax.random from "
                     "params.next_key(), count with params.step, or put the values in the batch."
                 )
-            if _generators() == before:
+            if generators.global_state() == before:
                 return
 
-    def _count(self, signature: Signature) -> None:
-        self._new += 1
-        if self._new == _MANY_SHAPES:
+    def _count_new_shape(self, signature: Signature) -> None:
+        self._new_shapes += 1
+        if self._new_shapes == _MANY_SHAPES:
             warnings.warn(
-                f"lampjax is compiling for a {self._new}th shape of batch, {signature}, and will "
-                "for each new one, which is slow. Pad the batches to a few shapes, as "
+                f"lampjax is compiling for a {_MANY_SHAPES}th shape of batch, {signature}, and "
+                "will for each new one, which is slow. Pad the batches to a few shapes, as "
                 "lj.data.Buckets does.",
                 stacklevel=2,
             )
-
-
-def _generators() -> bytes:
-    """The state of the global random generators."""
-    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))

@@ -4,10 +4,41 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from lampjax.params import Registry
 from lampjax.train.optim.states import OptState, evaluation_point
-from lampjax.train.step.precision import LossScale
+
+#: The loss scale doubles after so many steps without an overflow, up to the largest.
+_GROW_AFTER, _LARGEST_SCALE = 2000, 2.0**24
+
+
+class LossScale(NamedTuple):
+    """The loss is multiplied by `scale`, so that small gradients survive in float16."""
+
+    scale: jax.Array
+    #: Steps since the scale last changed.
+    streak: jax.Array
+    #: Steps skipped because their gradients overflowed.
+    skipped: jax.Array
+
+    @staticmethod
+    def start() -> "LossScale":
+        return LossScale(jnp.float32(2.0**15), jnp.int32(0), jnp.int32(0))
+
+    @property
+    def can_shrink(self) -> jax.Array:
+        """Whether the scale may be to blame for a non-finite gradient."""
+        return self.scale > 1
+
+    def after(self, overflowed: jax.Array) -> "LossScale":
+        grow = self.streak + 1 >= _GROW_AFTER
+        factor = jnp.where(overflowed, 0.5, jnp.where(grow, 2.0, 1.0)).astype(self.scale.dtype)
+        return LossScale(
+            jnp.minimum(self.scale * factor, _LARGEST_SCALE),
+            jnp.where(overflowed | grow, 0, self.streak + 1),
+            self.skipped + overflowed,
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -36,6 +67,9 @@ class TrainState:
     loss_scale: LossScale | None = None
     #: The updates that entries missed before they joined a running optimizer, through `carry`.
     late: dict[str, Any] = dataclasses.field(default_factory=dict)
+    #: What the optimizer was built with, for each setting that `opt_state` holds, as under
+    #: `optax.inject_hyperparams`. It tells a new Trainer's setting from one changed by hand.
+    built_with: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def eval_params(self) -> Registry:
@@ -45,13 +79,21 @@ class TrainState:
     def replace(self, **fields: Any) -> "TrainState":
         return dataclasses.replace(self, **fields)
 
+    def with_parts(self, trainable: "TrainableState", frozen: "FrozenState") -> "TrainState":
+        """The reverse of `split`. The place in the data stays this state's."""
+        params, fields = params_of(trainable, frozen), trainable._asdict()
+        del fields["weights"], fields["buffers"]
+        if trainable.ema is not None:
+            fields["ema"] = params.with_arrays(trainable.ema.arrays())
+        return self.replace(params=params, key=frozen.key, **fields)
+
     def __repr__(self) -> str:
         if _is_donated(self.step):
             return f"TrainState(donated, {len(self.params)} entries)"
         return f"TrainState(step={self.step}, epoch={self.epoch}, {len(self.params)} entries)"
 
 
-class Moving(NamedTuple):
+class TrainableState(NamedTuple):
     """What a step changes, and so what may be donated."""
 
     weights: Registry
@@ -64,10 +106,10 @@ class Moving(NamedTuple):
     late: dict[str, Any]
 
 
-class Fixed(NamedTuple):
-    """What a step only reads. `frozen` has None in place of each entry that moves."""
+class FrozenState(NamedTuple):
+    """What a step only reads. `params` has None in place of each entry that is not frozen."""
 
-    frozen: Registry
+    params: Registry
     key: jax.Array
 
 
@@ -91,7 +133,7 @@ def check_not_donated(tree: Any) -> None:
         )
 
 
-def split(state: TrainState) -> tuple[Moving, Fixed]:
+def split(state: TrainState) -> tuple[TrainableState, FrozenState]:
     check_state(state)
     params = state.params
     pairs = list(zip(params.entries, params.arrays().values(), strict=True))
@@ -99,17 +141,10 @@ def split(state: TrainState) -> tuple[Moving, Fixed]:
     frozen = params.with_arrays({entry.name: None for entry, _ in pairs if not entry.frozen})
     ema = None if state.ema is None else state.ema.trainable
     rest = (state.step, ema, state.pending, state.loss_scale, state.late)
-    return Moving(params.trainable, buffers, state.opt_state, *rest), Fixed(frozen, state.key)
+    return TrainableState(params.trainable, buffers, state.opt_state, *rest), FrozenState(
+        frozen, state.key
+    )
 
 
-def params_of(moving: Moving, fixed: Fixed) -> Registry:
-    return fixed.frozen.with_arrays(moving.weights.arrays() | moving.buffers)
-
-
-def joined(
-    moving: Moving, fixed: Fixed, epoch: int = 0, position: tuple[int, int] = (0, 0)
-) -> TrainState:
-    params = params_of(moving, fixed)
-    ema = None if moving.ema is None else params.with_arrays(moving.ema.arrays())
-    rest = (moving.pending, moving.loss_scale, moving.late)
-    return TrainState(params, moving.opt_state, fixed.key, moving.step, epoch, ema, position, *rest)
+def params_of(state: TrainableState, frozen: FrozenState) -> Registry:
+    return frozen.params.with_arrays(state.weights.arrays() | state.buffers)

@@ -1,7 +1,6 @@
 """The Trainer: a loss and an optimizer, and the fast, checked way to run them."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,25 +15,21 @@ from lampjax.io.files import PathLike
 from lampjax.metrics.metric import Mode
 from lampjax.params import Registry
 from lampjax.params.sharding import MeshLike, in_place_of_ambient
-from lampjax.train.checkpoint.folder import Folder
-from lampjax.train.checkpoint.resuming import restore
-from lampjax.train.fitting import Fitting, Memory, Plan, Unfinished
+from lampjax.train.callback import Callback, OnEpoch
+from lampjax.train.checkpoint.resume import restore
+from lampjax.train.checkpoint.store import Folder
+from lampjax.train.evaluation import Evaluation
+from lampjax.train.fit import Fit, Options, TrainerMemory, Unfinished
 from lampjax.train.history import History
-from lampjax.train.loop.callback import Callback
-from lampjax.train.loop.evaluate import Evaluated, Evaluation
-from lampjax.train.loop.feed import Feed
-from lampjax.train.loop.goal import checked_length
-from lampjax.train.loop.single import SingleSteps
-from lampjax.train.loop.source import Source
-from lampjax.train.lowering import lower_step
+from lampjax.train.loader import Loader, length_of
 from lampjax.train.memory import advice_on_memory
 from lampjax.train.phase import Phase
 from lampjax.train.placement import Placement
 from lampjax.train.predict import check_registry
+from lampjax.train.single import SingleSteps, lower_step
 from lampjax.train.starting import Starter
 from lampjax.train.state import TrainState, check_state
-from lampjax.train.step.precision import compute_dtype
-from lampjax.train.step.step import Step
+from lampjax.train.step.step import EvaluationInputs, Step
 
 
 class Trainer:
@@ -74,15 +69,13 @@ class Trainer:
             _phases(loss, optimizer),
             isinstance(loss, list | tuple),
             at_least("accumulate", accumulate, 1),
-            compute_dtype(precision),
+            _compute_dtype(precision),
             ema,
             bool(ema_warmup),
         )
         self._placement = Placement.on(mesh, shard_params)
-        self._starter, self._memory = Starter(self._step), Memory()
-        self._single = SingleSteps(self._step, self._memory.programs, self._memory.reported)
-        #: By their `step` arrays, the states that it made, whose optimizer settings are its own.
-        self._made: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+        self._starter, self._memory = Starter(self._step), TrainerMemory()
+        self._single = SingleSteps(self._step, self._memory.programs, self._memory.reported_unused)
 
     @property
     def phases(self) -> tuple[Phase, ...]:
@@ -108,11 +101,6 @@ class Trainer:
         with in_place_of_ambient(self._placement.mesh):
             yield self._placement.of_entries(params, strict)
 
-    def _own(self, state: TrainState) -> TrainState:
-        state = self._placement.handed_back(state)
-        self._made[id(state.step)] = state.step
-        return state
-
     def init(
         self, params: Registry, key: jax.Array, *, carry: TrainState | None = None
     ) -> TrainState:
@@ -125,9 +113,8 @@ class Trainer:
         with self._placed(params) as placement:
             state = self._starter.fresh(params, check_key(key), placement)
             if carry is not None:
-                is_own = id(getattr(carry, "step", None)) in self._made
-                state = self._starter.carried(state, carry, placement, new_settings=not is_own)
-        return self._own(state)
+                state = self._starter.carried(state, carry, placement)
+        return self._placement.handed_back(state)
 
     def step(self, state: TrainState, *batch: Any, donate: bool = False) -> tuple[TrainState, Any]:
         """Trains on one batch. Returns the new state, and the loss before the update.
@@ -138,8 +125,9 @@ class Trainer:
         """
         self._starter.check_suits(state)
         with self._placed(state.params) as placement, advice_on_memory(donate):
+            state = self._starter.with_own_settings(state)
             new, values = self._single(state, batch, placement, donate)
-        return self._own(new), values
+        return self._placement.handed_back(new), values
 
     def lower(self, state: TrainState, *batch: Any) -> jax.stages.Lowered:
         """One step as `fit` would run it, ready to compile, to see its memory or its kernels.
@@ -198,9 +186,9 @@ class Trainer:
             raise ValueError("checkpoint_every needs a folder to save in: checkpoint=.")
         if not (on_epoch is None or callable(on_epoch)):
             raise TypeError(f"on_epoch is a function (state, history), but got {on_epoch!r}.")
-        plan = Plan(
+        options = Options(
             batches,
-            *checked_length(epochs, steps),
+            *_checked_length(epochs, steps),
             validation,
             _period("validate_every", validate_every),
             "val_loss" if monitor is None and patience is not None else monitor,
@@ -208,16 +196,17 @@ class Trainer:
             patience,
             checkpoint,
             _period("checkpoint_every", checkpoint_every),
-            on_epoch,
-            _callbacks(callbacks),
+            # A checkpoint knows the callbacks by their places, so `on_epoch` always has one.
+            (Callback() if on_epoch is None else OnEpoch(on_epoch), *_callbacks(callbacks)),
             progress,
             bool(donate),
         )
         self._starter.check_suits(state)
         self._single.forget()
         with self._placed(state.params) as placement, advice_on_memory(donate):
-            state, history = Fitting(plan, state, self._step, placement, self._memory).run()
-        return self._own(state), history
+            start = self._starter.with_own_settings(state)
+            state, history = Fit(options, state, start, self._step, placement, self._memory).run()
+        return self._placement.handed_back(state), history
 
     def evaluate(
         self, params: Registry, batches: Iterable[Any], *, key: jax.Array | None = None
@@ -229,13 +218,11 @@ class Trainer:
         check_registry(params, "trainer.evaluate")
         self._single.forget()
         with self._placed(params) as placement:
-            fixed = Evaluated(
-                params, None if key is None else check_key(key), jnp.asarray(np.int32(0))
-            )
-            feed = Feed(Source(batches, "batches", dict(self._memory.columns)), placement)
-            evaluation = Evaluation(self._step, fixed, feed, placement, self._memory.programs)
-            with contextlib.closing(evaluation):
-                return evaluation.scores(fixed)
+            key = None if key is None else check_key(key)
+            inputs = EvaluationInputs(params, key, jnp.asarray(np.int32(0)))
+            loader = Loader(batches, "batches", placement, dict(self._memory.columns))
+            with contextlib.closing(loader):
+                return Evaluation(self._step, inputs, loader, self._memory.programs).scores(inputs)
 
     def restore(self, folder: PathLike, *, like: TrainState) -> TrainState:
         """The state that the checkpoints in `folder` end with, on this Trainer's devices.
@@ -251,6 +238,39 @@ class Trainer:
         return placement.handed_back(state)
 
 
+def count_updates(
+    batches: Iterable[Any], *, epochs: int = 1, steps: int | None = None, accumulate: int = 1
+) -> int:
+    """How many updates `fit` makes from the top of an epoch, which is what a schedule counts.
+
+    >>> lj.count_updates(lj.data.Batches(np.ones(50), size=10), epochs=3, accumulate=2)
+    9
+    """
+    _, steps = _checked_length(epochs, steps)
+    accumulate, length = at_least("accumulate", accumulate, 1), length_of(batches)
+    if length == 0:
+        raise ValueError("batches is empty.")
+    if length is None:
+        if steps is None or (accumulate > 1 and not isinstance(batches, Iterator)):
+            raise TypeError(
+                f"the updates depend on the number of batches, and this {type(batches).__name__} "
+                "has no len(). Give it one, or pass steps= with an endless iterator."
+            )
+        return steps // accumulate
+    whole, rest = (epochs, 0) if steps is None else divmod(steps, length)
+    # What an epoch leaves over makes an update of its own.
+    return whole * -(-length // accumulate) + rest // accumulate
+
+
+def _checked_length(epochs: int, steps: int | None) -> tuple[int | None, int | None]:
+    """The epochs and the steps, of which one is None."""
+    if steps is None:
+        return at_least("epochs", epochs, 0), None
+    if epochs != 1:
+        raise ValueError(f"give epochs or steps, not both; got {epochs} and {steps}.")
+    return None, at_least("steps", steps, 0)
+
+
 def _phases(loss: Any, optimizer: Any) -> tuple[Phase, ...]:
     if not isinstance(loss, list | tuple):
         return (Phase("loss", loss, optimizer),)
@@ -260,6 +280,16 @@ def _phases(loss: Any, optimizer: Any) -> tuple[Phase, ...]:
     if len(set(names)) < len(names):
         raise ValueError(f"each phase needs a name of its own, but they are {names}.")
     return tuple(loss)
+
+
+def _compute_dtype(precision: Any) -> str | None:
+    """The name of the dtype to compute in, or None for that of the weights."""
+    name = (
+        precision if precision is None or isinstance(precision, str) else jnp.dtype(precision).name
+    )
+    if name not in (None, "float32", "bfloat16", "float16"):
+        raise ValueError(f'precision is "bfloat16", "float16" or None, but got {precision!r}.')
+    return None if name == "float32" else name
 
 
 def _period(name: str, steps: int | None) -> int | None:

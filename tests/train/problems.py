@@ -7,13 +7,12 @@ import numpy as np
 
 import lampjax as lj
 from lampjax import nn
-from lampjax.train.loop.feed import Feed
-from lampjax.train.loop.record import Record
-from lampjax.train.loop.signals import Signals
-from lampjax.train.loop.source import Source
-from lampjax.train.loop.training import Training
-from lampjax.train.programs import Signature
+from lampjax.train import runner
+from lampjax.train.chunks import Signature
+from lampjax.train.loader import Loader
+from lampjax.train.signals import Signals
 from lampjax.train.state import split
+from lampjax.train.step.accumulate import with_room
 
 KEY = jax.random.key(0)
 MODEL = nn.Sequential(
@@ -47,26 +46,26 @@ def compiled_loop(trainer, state, batch):
     """The function that `fit` would compile for such batches, and arguments for it."""
     batch = jax.tree.map(jax.numpy.asarray, batch)
     placement, signature = trainer._placement.of_entries(state.params), Signature.of(batch)
-    feed, signals = Feed(Source([], "batches", {}), placement), Signals(placement.processes)
-    programs, record = trainer._memory.programs, Record(0, 0, 0)
-    training = Training(trainer._step, *split(state), feed, placement, programs, signals, record)
-    moving = training.with_room(signature)
+    loader, signals = Loader([], "batches", placement, {}), Signals(placement.processes)
+    cache, (trainable, frozen) = trainer._memory.programs, split(state)
+    programs = runner.Runner(trainer._step, trainable, frozen, loader, cache, signals).programs
+    trainable = placement.put(with_room(trainable, programs.traced(signature).sparse_rows))
     chunk, span = jax.tree.map(lambda x: x[None], batch), np.array([0, 1], np.uint32)
-    loop = training.loops.program(signature)[placement.gpu is not None]
-    return jax.jit(loop.run, donate_argnums=0), (moving, training.fixed, chunk, span, True)
+    program = programs.program(signature)[placement.gpu is not None]
+    return jax.jit(program.run, donate_argnums=0), (trainable, frozen, chunk, span, True)
 
 
 def around_each_call(monkeypatch, wrapper):
     """Has `wrapper(call)` make each of the compiled calls of `fit`."""
-    compile = Training.compile
+    compile_steps = runner.compile_steps
 
-    def wrapped(self, *args):
-        loop = compile(self, *args)
-        run = loop.run
-        loop.run = lambda *args: wrapper(lambda: run(*args))
-        return loop
+    def wrapped(*args):
+        program = compile_steps(*args)
+        run = program.run
+        program.run = lambda *args: wrapper(lambda: run(*args))
+        return program
 
-    monkeypatch.setattr(Training, "compile", wrapped)
+    monkeypatch.setattr(runner, "compile_steps", wrapped)
 
 
 def _numbers(tree):

@@ -21,7 +21,7 @@ from tests.train.problems import KEY, MODEL, classes, classifier_loss, fit
 
 SIGNALS = {"kill": signal.SIGKILL, "SIGTERM": signal.SIGTERM, "Ctrl-C": signal.SIGINT}
 FAILURES = [*SIGNALS, "loader", "full disk"]
-WATCHED = re.compile(r"lampjax/(callbacks|train/(loop|fitting|checkpoint/(saving|folder)))")
+WATCHED = re.compile(r"lampjax/(callbacks|train/(fit|runner|record|checkpoint/(saving|store)))")
 
 
 def with_f1(params, x, y):
@@ -96,7 +96,7 @@ class RandomRun:
             return
         self.moments += 1
         # The calls depend a little on timing, so the run may end before the moment comes.
-        if self.moment and (self.moments == self.moment or frame.f_code.co_qualname == "Fit.end"):
+        if self.moment and (self.moments == self.moment or frame.f_code.co_qualname == "Fit._end"):
             self.moment = 0
             if self.failure in SIGNALS:
                 os.kill(os.getpid(), SIGNALS[self.failure])

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import lampjax as lj
-from lampjax.train.checkpoint import folder as folder_module
+from lampjax.train.checkpoint import store
 from tests.train.problems import KEY, assert_identical, classes, fit, one_weight, scaled_mean
 from tests.train.worker import problem, train
 
@@ -195,10 +195,10 @@ def test_restore_lists_every_difference(run, crashed, tmp_path):
 def test_a_newer_format_is_refused(run, crashed):
     path = saved(crashed)[-1] / "_CHECKPOINT_METADATA"
     body = json.loads(path.read_text())["custom_metadata"]["body"]
-    digest = folder_module._sha256(3, body)
-    manifest = {"lampjax_format": 3, "sha256": digest, "body": body}
+    digest = store._sha256(4, body)
+    manifest = {"lampjax_format": 4, "sha256": digest, "body": body}
     path.write_text(json.dumps({"custom_metadata": manifest}))
-    with pytest.raises(ValueError, match="format version 3"):
+    with pytest.raises(ValueError, match="format version 4"):
         run[0].restore(crashed, like=run[1])
 
 
@@ -213,10 +213,10 @@ def test_a_stored_checkpoint_of_format_1_opens_and_resumes(tmp_path):
     assert (history["loss"], state.params["w"].item()) == ([1, 0.5, -0.25], -1.125)
 
 
-def batch_norm_run(folder, epochs, rate=0.01):
+def batch_norm_run(folder, epochs):
     model = lj.nn.Sequential(lj.nn.Linear(4, 3), lj.nn.BatchNorm(3))
     values = {"0.weight": np.cos(np.arange(12.0)).reshape(4, 3), "0.bias": [0.3, -0.7, 0.1]}
-    trainer = lj.Trainer(lambda p, x, y: lj.softmax_cross_entropy(model(p, x), y), optax.adam(rate))
+    trainer = lj.Trainer(lambda p, x, y: lj.softmax_cross_entropy(model(p, x), y), optax.adam(0.01))
     start = trainer.init(model.init(KEY).set(values), KEY)
     return fit(trainer, start, [classes()], epochs=epochs, checkpoint=folder)[1]
 
@@ -225,17 +225,15 @@ def batch_norm_run(folder, epochs, rate=0.01):
 def test_a_run_that_a_release_with_other_rounding_began_resumes(tmp_path):
     """Release 0.1.0 stored one epoch. The first bias has a gradient of rounding errors alone."""
     folder = shutil.copytree(Path(__file__).with_name("format_1_batch_norm"), tmp_path / "run")
-    with pytest.raises(ValueError, match="another run"):
-        batch_norm_run(folder, 3, rate=0.02)
     assert batch_norm_run(folder, 3)["loss"] == pytest.approx(batch_norm_run(None, 3)["loss"])
 
 
-def attention_run(folder, epochs, rate=0.01):
+def attention_run(folder, epochs):
     layer, x = (
         lj.nn.MultiHeadAttention(4, 1, dropout=0.1, bias=False),
         classes(32)[0].reshape(4, 8, 4),
     )
-    trainer = lj.Trainer(lambda p, x: lj.mse_loss(layer(p, x), x), optax.adam(rate))
+    trainer = lj.Trainer(lambda p, x: lj.mse_loss(layer(p, x), x), optax.adam(0.01))
     params = layer.init(KEY)
     params = params.set(dict(zip(params, classes(16, 1)[0].reshape(4, 4, 4) / 2, strict=True)))
     return fit(trainer, trainer.init(params, KEY), [(x,)], epochs=epochs, checkpoint=folder)
@@ -245,8 +243,6 @@ def attention_run(folder, epochs, rate=0.01):
 def test_a_run_that_a_release_with_other_attention_dropout_began_resumes(tmp_path):
     """Release 0.2.0 stored one epoch."""
     folder = shutil.copytree(Path(__file__).with_name("format_1_attention"), tmp_path / "run")
-    with pytest.raises(ValueError, match="another run"):
-        attention_run(folder, 3, rate=0.02)
     state, history = attention_run(folder, 3)
     assert state.step == 3
     assert history["loss"][0] == pytest.approx(1.0086186)

@@ -11,7 +11,7 @@ import pytest
 
 import lampjax as lj
 from lampjax import nn
-from lampjax.train import programs
+from lampjax.train import health, programs
 from tests.train.problems import KEY, fit, one_weight, scaled_mean
 
 SGD = optax.sgd(1.0)
@@ -154,3 +154,34 @@ def test_many_shapes_are_reported_early_and_their_programs_are_bounded(monkeypat
         state, _ = fit(trainer, one_weight(trainer), [(np.ones(1 + n % 6),) for n in range(8)])
     assert ["lj.data.Buckets" in str(warning.message) for warning in caught] == [True]
     assert (state.params["w"].item(), len(trainer._memory.programs._kept)) == (pytest.approx(-7), 4)
+
+
+@pytest.mark.parametrize("reader", ["loss", "optimizer"])
+@pytest.mark.parametrize("has_time", [True, False])
+def test_a_callback_that_changes_what_the_steps_read_raises(reader, has_time, monkeypatch):
+    monkeypatch.setattr(health, "_TRACING_SECONDS", 1e9 if has_time else -1e9)
+    beta = {"loss": 1.0, "optimizer": 1.0}
+    trainer = lj.Trainer(lambda p: p["w"] * beta["loss"], optax.sgd(lambda _: beta["optimizer"]))
+
+    def on_epoch(state, _):
+        beta[reader] += state.epoch == 2
+
+    with pytest.raises(ValueError, match="callback changed.*params.step") as caught:
+        fit(trainer, one_weight(trainer), [()], epochs=4, on_epoch=on_epoch)
+    assert caught.value.state.step == (2 if has_time else 4)
+
+
+def test_a_callback_may_change_the_loss_before_the_first_step_and_after_the_last():
+    settings = {"beta": 1.0}
+
+    class Changes(lj.callbacks.Callback):
+        def on_start(self, run):
+            settings["beta"] = 2.0
+
+        def on_epoch(self, run):
+            settings["beta"] += run.step == 3
+
+    trainer = lj.Trainer(lambda p: p["w"] * settings["beta"], SGD)
+    for callbacks, beta in (([], 1), ([Changes()], 2), ([], 3)):
+        state, _ = fit(trainer, one_weight(trainer, 0.0), [()], epochs=3, callbacks=callbacks)
+        assert state.params["w"].item() == -3 * beta

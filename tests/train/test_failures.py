@@ -10,7 +10,7 @@ import lampjax as lj
 from lampjax.data import Batches, Buckets
 from lampjax.train.optim.optimizer import Optimizer
 from lampjax.train.state import split
-from lampjax.train.step.finite import all_finite
+from lampjax.train.step.guard import all_finite
 from tests.train.problems import (
     KEY,
     MODEL,

@@ -16,7 +16,16 @@ from lampjax import nn
 from lampjax.data import Batches, Buckets
 from lampjax.train.checkpoint import identity
 from tests.train import stored_run
-from tests.train.problems import KEY, assert_close, assert_identical, classes, fit
+from tests.train.problems import (
+    KEY,
+    MODEL,
+    assert_close,
+    assert_identical,
+    classes,
+    fit,
+    one_weight,
+    scaled_mean,
+)
 
 HERE = Path(__file__).parent
 
@@ -144,7 +153,8 @@ def test_starting_weights_may_differ_by_rounding_and_no_more(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:the checkpoint (is of format 1|was written with)")
 @pytest.mark.parametrize(
-    ("version", "bias"), [(1, [0.33502766, -0.24678442]), (2, [0.32732537, -0.19571933])]
+    ("version", "bias"),
+    [(1, [0.33502766, -0.24678442]), *((n, [0.32732537, -0.19571933]) for n in (2, 3))],
 )
 def test_a_stored_unfinished_run_restores_whole_and_goes_on(tmp_path, version, bias):
     """The bias is what each release had after 13 steps. They differ in how they unfreeze."""
@@ -160,3 +170,68 @@ def test_a_stored_unfinished_run_restores_whole_and_goes_on(tmp_path, version, b
     assert history.at("val_loss") == [10, 15, 20, 25]
     assert_close(history["loss"], history.steps["loss"].reshape(4, 5).mean(1).tolist())
     assert_identical(history.steps["loss"][13:], rest.steps["loss"])
+
+
+@pytest.mark.filterwarnings("ignore:the checkpoint was written with")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_run_refuses_other_data(tmp_path, version, monkeypatch):
+    folder = shutil.copytree(HERE / f"format_{version}_unfinished", tmp_path / "run")
+    (trainer, start), x = stored_run.start(), stored_run.X
+    monkeypatch.setattr(stored_run, "BATCHES", Batches((x, x[:, :2] * 3), size=4, shuffle=True))
+    with pytest.raises(ValueError, match="another run: its batches held other data"):
+        stored_run.train(trainer, start, folder)
+
+
+METRICS = {
+    "none": lambda logits, y: {},
+    "scalar": lambda logits, y: {"m": jax.nn.softmax(logits.value * 3.5).max()},
+    "metric": lambda logits, y: {"m": lj.metrics.accuracy(logits, y), "weight": len(y)},
+    "other sums": lambda logits, y: {"m": lj.metrics.f1(logits, y, "macro")},
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lj.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize(
+    ("before", "after"), [("none", "scalar"), ("scalar", "none"), ("metric", "other sums")]
+)
+def test_a_run_resumes_with_other_metrics(tmp_path, wrap, before, after):
+    def run(metrics, folder, fails_at=None):
+        def loss(params, x, y):
+            logits = MODEL(params, x)
+            return lj.softmax_cross_entropy(logits, y), METRICS[metrics](logits, y)
+
+        trainer, data = lj.Trainer(wrap(loss), optax.adam(0.1)), Batches(classes(), size=8)
+        options = {"epochs": 3, "validation": data, "checkpoint": folder}
+        fails = [lj.callbacks.Every(fails_at, lambda *_: 1 / 0)] if fails_at else []
+        return fit(trainer, trainer.init(MODEL.init(KEY), KEY), data, callbacks=fails, **options)
+
+    with pytest.raises(ZeroDivisionError):
+        run(before, tmp_path, fails_at=7)
+    (state, history), (expected, whole) = run(after, tmp_path), run(after, None)
+    assert_close(state, expected)
+    assert_close(history["val_loss"], whole["val_loss"])
+    if after != "none":
+        assert history.at("m")[-2:] == [10, 15]
+        assert_close(
+            [history["m"][-1], *history["val_m"][-2:]], [whole["m"][-1], *whole["val_m"][1:]]
+        )
+    if "scalar" in (before, after):
+        assert np.isnan(history.steps["m"]).tolist() == [
+            (i < 7) == (before == "none") for i in range(15)
+        ]
+
+
+def test_only_a_sample_of_a_large_data_set_is_read(tmp_path):
+    """These windows over 4 MB would come to 400 GB."""
+    trainer = lj.Trainer(scaled_mean, optax.sgd(0.1))
+
+    def run(scale, steps):
+        series = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (10**6,))
+        series[:] = scale * np.cos(np.arange(10**6))
+        windows = Batches(np.lib.stride_tricks.sliding_window_view(series, 10**5), size=2)
+        return fit(trainer, one_weight(trainer), windows, steps=steps, checkpoint=tmp_path / "run")
+
+    run(1, 2)
+    with pytest.raises(ValueError, match="held other data"):
+        run(2, 3)
+    assert run(1, 3)[0].step == 3

@@ -13,7 +13,7 @@ import pytest
 
 import lampjax as lj
 from lampjax.callbacks import Every
-from lampjax.train.checkpoint import folder as folder_module
+from lampjax.train.checkpoint import store
 from tests.train.problems import around_each_call, assert_identical, fit, one_weight, scaled_mean
 
 ONE = (np.ones(1),)
@@ -92,7 +92,7 @@ def test_out_of_memory_leaves_the_state_readable_and_saved(tmp_path):
 
 def test_a_large_state_that_is_lost_is_said_to_be_and_its_checkpoint_stands(tmp_path, monkeypatch):
     monkeypatch.setattr("lampjax.train.memory._MOST_BYTES_TO_COPY", 0)
-    monkeypatch.setattr("lampjax.train.loop.training._LEAST_SPARE_BYTES", -(2**30))
+    monkeypatch.setattr("lampjax.train.runner._CHEAP_SPARE_BYTES", -(2**30))
     trainer = out_of_memory_on(64)
     start, batches = one_weight(trainer, 0.0), [ONE] * 5 + [(np.ones(64),)]
     with pytest.raises(Exception, match="checkpoint of step 4 stands") as caught:
@@ -120,7 +120,7 @@ def test_a_backslash_is_refused_before_training(trainer, start, tmp_path):
 
 
 def test_a_first_save_that_does_not_read_back_raises(trainer, start, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_module, "checksum", lambda x: -1)
+    monkeypatch.setattr(store, "checksum", lambda x: -1)
     with pytest.raises(OSError, match="does not match its checksum") as caught:
         fit(trainer, start, [ONE], checkpoint=tmp_path)
     assert weight(caught.value.state) == -1
@@ -197,7 +197,7 @@ def test_a_script_that_calls_fit_twice_on_one_folder_runs_again(trainer, start, 
 
 
 def test_a_call_whose_checkpoints_were_pruned_trains_again(trainer, start, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder_module, "_KEPT_CALLS", 1)
+    monkeypatch.setattr(store, "_KEPT_CALLS", 1)
 
     def script():
         state = start

@@ -118,3 +118,70 @@ def test_tables_are_not_paired_by_position_in_silence():
         with pytest.raises(ValueError, match="different orders"):
             call(table, table["a"].iloc[::-1])
     assert jax.tree.leaves(trainer.step(start, table, table["a"])[1]) == [2.5]
+
+
+def masked(params, x, mask):
+    return (params["w"] * x * mask).sum() / mask.sum()
+
+
+MASKED_MEANS = {
+    "plain": masked,
+    "negated and scaled": lambda p, x, m: -0.5 * (-2 * p["w"] * x * m).sum() / m.sum(),
+    "plus epsilon": lambda p, x, m: (p["w"] * x * m).sum() / (m.sum() + 1e-9),
+    "at least 1": lambda p, x, m: (p["w"] * x * m).sum() / lj.maximum(m.sum(), 1),
+    "comparison": lambda p, x, m: lj.where(m > 0, p["w"] * x, 0).sum() / (m > 0).sum(),
+    "two means": lambda p, x, m: (p["w"] * x * m).mean() / m.mean(),
+    "axis by axis": lambda p, x, m: (p["w"] * x * m).sum(0).sum() / m.sum(1).sum(),
+    "shares": lambda p, x, m: (p["w"] * x * (m / m.sum())).sum(),
+    "reciprocal": lambda p, x, m: (p["w"] * x * m).sum() * (1 / m.sum()),
+    "dot": lambda p, x, m: jnp.vdot(p["w"].value * x, m) / m.sum(),
+    "mean where": lambda p, x, m: jnp.mean(p["w"].value * x, where=m > 0),
+    "average": lambda p, x, m: jnp.average(p["w"].value * x, weights=m),
+    "in jit and remat": lambda *a: lj.remat(lj.jit(masked))(*a),
+    "in a branch": lambda p, x, m: lj.cond(m.sum() > 0, masked, lambda *_: jnp.zeros(()), p, x, m),
+    "a negative mask": lambda p, x, m: masked(p, x, -m),
+}
+ROWS = np.float32([[1, 0, 0, 0], [3, 3, 3, 3]])
+
+
+@pytest.mark.parametrize("name", MASKED_MEANS)
+def test_a_masked_mean_of_ones_own_is_weighed_by_its_mask(name):
+    trainer = lj.Trainer(MASKED_MEANS[name], optax.sgd(1.0), accumulate=2)
+    batches = [(row[None], np.float32(row[None] > 0)) for row in ROWS]
+    state, history = fit(trainer, one_weight(trainer), batches)
+    assert (1 - state.params["w"].item(), *history["loss"]) == pytest.approx((2.6, 2.6))
+
+
+@pytest.mark.parametrize(("x", "expected"), [(0.0, 3), (8.0, 5)])
+def test_a_batch_with_a_count_of_zero_adds_its_sum_and_no_weight(x, expected):
+    trainer = lj.Trainer(lambda p, x, m: (p["w"] * x).sum() / (m.sum() + 1e-6), SGD)
+    batches = [(np.full(1, x), np.zeros(1)), (ROWS[1], np.ones(4))]
+    assert trainer.evaluate(lj.Registry({"w": 1.0}), batches)["loss"] == pytest.approx(expected)
+
+
+def test_a_count_in_the_batch_and_a_mask_drawn_at_random_weigh_it():
+    given = lj.Trainer(lambda p, x, n: (p["w"] * x).sum() / n, SGD)
+    params = lj.Registry({"w": 1.0})
+    assert given.evaluate(params, [(ROWS[0], 1), (ROWS[1], 4)])["loss"] == pytest.approx(2.6)
+
+    def drawn(params, x):
+        mask = jax.random.bernoulli(params.next_key(), 0.5, x.shape)
+        return masked(params, x, mask), {"whole": lj.metrics.mean(x, mask)}
+
+    scores = lj.Trainer(drawn, SGD).evaluate(
+        params, [(np.full(99, x),) for x in (0.0, 1.0)], key=KEY
+    )
+    assert scores["loss"] == pytest.approx(scores["whole"]) != 0.5
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda p, x: (p["w"] * x / x.sum() * x.sum()).mean(),
+        lambda p, x: p["w"] * (x.mean(0) * np.ones(1)).sum() / jnp.ones(1).sum(),
+        lambda p, x: lj.l1_loss(p["w"] * x / x.sum() * x.sum(), 0 * x),
+    ],
+)
+def test_other_divisions_by_a_sum_do_not_change_the_weights(loss):
+    batches = [(np.ones((3, 1)),), (np.full((1, 1), 5.0),)]
+    assert lj.Trainer(loss, SGD).evaluate(lj.Registry({"w": 1.0}), batches) == {"loss": 2}

@@ -8,10 +8,12 @@ from jax.sharding import Mesh
 
 import lampjax as lj
 from lampjax import nn
+from lampjax.core.tuning import TunedJit
 from tests.train.problems import (
     KEY,
     MODEL,
     around_each_call,
+    assert_close,
     assert_identical,
     classes,
     classifier_loss,
@@ -122,3 +124,51 @@ def test_running_out_of_memory_names_the_remedies(donate, monkeypatch):
     notes = " ".join(caught.value.__notes__)
     assert "remat" in notes and "accumulate" in notes
     assert ("donate=True" in notes) != donate
+
+
+STUDENT = nn.Linear(256, 256)
+TEACHERS = {
+    "apply": lambda teacher: lambda x: lj.apply(STUDENT, teacher, x, training=False)[0],
+    "jit": lambda teacher: jax.jit(lambda x: lj.apply(STUDENT, teacher, x, training=False)[0]),
+    "numpy": lambda teacher: lambda x: x @ np.asarray(teacher["weight"]) + teacher["bias"],
+}
+
+
+@pytest.mark.parametrize(("way", "devices"), [*((way, None) for way in TEACHERS), ("apply", 2)])
+def test_weights_that_the_loss_closes_over_are_arguments_of_the_step(way, devices):
+    teacher, x = STUDENT.init(jax.random.key(1)), np.cos(np.arange(1024.0)).reshape(4, 256)
+    teach, mesh = TEACHERS[way](teacher), devices and Mesh(jax.devices("cpu")[:devices], "data")
+    closing = lj.Trainer(lambda p, x: lj.mse_loss(STUDENT(p, x), teach(x)), ADAM, mesh=mesh)
+    plain = lj.Trainer(lambda p, x, y: lj.mse_loss(STUDENT(p, x), y), ADAM, mesh=mesh)
+    start, y = plain.init(STUDENT.init(KEY), KEY), STUDENT(teacher, x)
+    assert len(closing.lower(start, x).as_text()) < 256 * 256
+    expected = fit(plain, start, [(x, y)] * 2, validation=[(x, y)])
+    state, history = fit(closing, start, [(x,)] * 2, validation=[(x,)])
+    assert_close((state.params, dict(history)), (expected[0].params, dict(expected[1])), 1e-3)
+    assert_close(jax.jit(closing.step)(start, x)[1], closing.step(start, x)[1])
+    assert_close(lj.predict(lambda _, x: teach(x), start.params, x), y.value, 1e-4)
+
+
+def test_no_compiled_call_holds_a_teacher_and_a_new_teacher_is_seen(monkeypatch):
+    teacher, texts = {"w": jax.numpy.ones((1024, 1024))}, []
+    call = TunedJit.__call__
+    monkeypatch.setattr(
+        TunedJit, "__call__", lambda f, *a: texts.append(f.lower(*a).as_text()) or call(f, *a)
+    )
+    trainer = lj.Trainer(lambda p, x: p["w"] * (x @ teacher["w"]).mean(), optax.sgd(1.0))
+    for scale in (1, 2):
+        teacher["w"] = jax.numpy.asarray(np.eye(1024, dtype=np.float32) * scale)
+        batches = [(np.ones((1, 1024)),)]
+        assert fit(trainer, one_weight(trainer, 0.0), batches, validation=batches)[1][
+            "val_loss"
+        ] == [-(scale**2)]
+    assert len(texts) == 4 and max(map(len, texts)) < 10**5
+
+
+def test_a_step_may_donate_the_weights_that_its_loss_closes_over():
+    trainer = lj.Trainer(lambda p: ((p["w"] - teacher["w"] - 1) ** 2).sum(), optax.sgd(0.25))
+    state = one_weight(trainer, np.zeros(2**15))
+    teacher = state.params
+    for _ in range(2):
+        state, _ = trainer.step(state, donate=True)
+    assert state.params["w"][0].item() == 0.75

@@ -9,9 +9,8 @@ import pytest
 import lampjax as lj
 from lampjax import nn
 from lampjax.core.tracing import jaxprs
-from lampjax.train.loop.evaluate import Evaluation
-from lampjax.train.loop.training import Training
-from lampjax.train.step import update
+from lampjax.train import runner
+from lampjax.train.step import guard
 from tests.train.problems import (
     KEY,
     MODEL,
@@ -30,23 +29,22 @@ ADAM = optax.adam(0.05)
 
 @pytest.fixture
 def large_state(monkeypatch):
-    monkeypatch.setattr(update, "outgrows_cache", lambda state: True)
+    monkeypatch.setattr(guard, "outgrows_cache", lambda state: True)
 
 
 @pytest.fixture
 def exact_steps(monkeypatch):
     """A list that gains the number of steps of each compiled call that is not optimistic."""
-    counts = []
-    for runner in (Training, Evaluation):
+    counts, compile_steps = [], runner.compile_steps
 
-        def compile(self, preview, optimistic, compile=runner.compile):
-            loop = compile(self, preview, optimistic)
-            if not optimistic:
-                run = loop.run
-                loop.run = lambda *args: counts.append(int(args[3][1])) or run(*args)
-            return loop
+    def counting(step, preview, placement, optimistic):
+        program = compile_steps(step, preview, placement, optimistic)
+        if not optimistic:
+            run = program.run
+            program.run = lambda *args: counts.append(int(args[3][1])) or run(*args)
+        return program
 
-        monkeypatch.setattr(runner, "compile", compile)
+    monkeypatch.setattr(runner, "compile_steps", counting)
     return counts
 
 

@@ -172,3 +172,60 @@ def test_count_updates_is_what_the_optimizer_counts(length):
     assert lj.count_updates(ONE * 5, accumulate=3, **length) == state.opt_state[0].count
     with pytest.raises(TypeError, match="no len"):
         lj.count_updates(iter(ONE), epochs=2)
+
+
+def injected(rate):
+    return lj.Trainer(scaled_mean, optax.inject_hyperparams(optax.sgd)(rate))
+
+
+def with_rate(state, rate):
+    return state.replace(opt_state=optax.tree.set(state.opt_state, learning_rate=np.float32(rate)))
+
+
+@pytest.mark.parametrize("way", ["fit", "restore", "step", "step under jit"])
+def test_a_new_trainer_goes_on_at_its_own_injected_rate(way, tmp_path):
+    first, second = injected(0.1), injected(0.001)
+    state, _ = fit(first, one_weight(first), ONE, steps=2, checkpoint=tmp_path)
+    if way == "restore":
+        state = second.restore(tmp_path, like=one_weight(second))
+    if "step" in way:
+        step = jax.jit(second.step) if "jit" in way else second.step
+        state = step(step(state, *ONE[0])[0], *ONE[0])[0]
+    else:
+        start, (state, _) = state, fit(second, state, ONE, steps=2, checkpoint=tmp_path)
+        with pytest.raises(ValueError, match="learning_rate.* was 0.001, and this one's is 0.5"):
+            fit(injected(0.5), start, ONE, steps=3, checkpoint=tmp_path)
+    assert state.params["w"].item() == pytest.approx(0.798)
+
+
+def test_a_rate_that_was_set_by_hand_survives_a_restore_and_is_never_dropped_in_silence(tmp_path):
+    first, same = injected(1.0), injected(1.0)
+    fit(first, with_rate(one_weight(first, 0.0), 0.5), ONE, checkpoint=tmp_path)
+    state = same.restore(tmp_path, like=one_weight(same))
+    for trainer in (same, injected(0.5)):
+        assert fit(trainer, state, ONE)[0].params["w"].item() == -1
+    with pytest.raises(ValueError, match="by hand from 1.0 to 0.5.*built with 0.25"):
+        fit(other := injected(0.25), state, ONE)
+    assert (
+        fit(other, other.init(state.params, KEY, carry=state), ONE)[0].params["w"].item() == -0.75
+    )
+
+
+def test_a_new_trainer_follows_its_own_injected_schedule():
+    first, second = (injected(optax.linear_schedule(rate, 0.0, 4)) for rate in (4.0, 8.0))
+    state, _ = fit(first, one_weight(first, 0.0), ONE, steps=2)
+    assert fit(second, state, ONE)[0].params["w"].item() == -4 - 3 - 4
+
+
+def test_an_optimizer_that_wants_a_gradient_for_each_example_is_refused():
+    private = optax.contrib.dpsgd(0.1, 1.0, 1.0, key=0)
+    for optimizer in (
+        private,
+        optax.chain(optax.clip(1.0), optax.MultiSteps(private, 2).gradient_transformation()),
+    ):
+        with pytest.raises(ValueError, match="dpsgd.*gradient for each example"):
+            one_weight(lj.Trainer(scaled_mean, optimizer), np.ones(3))
+    own = optax.stateless(lambda grads, _: jax.tree.map(lambda g: -g.mean(0), grads))
+    trainer = lj.Trainer(scaled_mean, own)
+    with pytest.raises(ValueError, match="gradient for each example"):
+        fit(trainer, one_weight(trainer, np.ones((2, 2))), ONE)

@@ -1,10 +1,12 @@
 """Reading traced programs, in the terms that all supported JAX versions share."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax.extend import core, source_info_util
+from jax.interpreters import partial_eval
 
 Program: TypeAlias = core.Jaxpr | core.ClosedJaxpr
 Equation: TypeAlias = core.JaxprEqn
@@ -21,6 +23,13 @@ def opened(program: Program) -> tuple[core.Jaxpr, Sequence[Any]]:
     if isinstance(program, core.ClosedJaxpr):
         return program.jaxpr, program.consts
     return program, ()
+
+
+def pruned(program: Program, used: Sequence[bool]) -> core.ClosedJaxpr:
+    """`program` with only the results that are `used`, and only what those depend on."""
+    jaxpr, consts = opened(program)
+    jaxpr, used_consts, _ = partial_eval.dce_jaxpr_consts(jaxpr, used, instantiate=True)
+    return core.ClosedJaxpr(jaxpr, [*itertools.compress(consts, used_consts)])
 
 
 def equations(program: Program) -> Iterator[Equation]:

@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 import numpy as np
-import numpy.typing as npt
 from jax.extend import core
 
+from lampjax.core.checksum import checksum_of
 from lampjax.core.keys import is_key
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program
@@ -22,6 +22,7 @@ from lampjax.core.tracing.visitor import Visitor
 
 #: Equations that hand their operands on, or print them, and so change no result.
 _ASIDES = {"debug_callback", "debug_print", "device_put", "sharding_constraint"}
+_LARGE_BYTES = 2**22
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -33,7 +34,7 @@ class Outline:
     structure: str = ""
     #: The distinct constants, in the order of their first use.
     numbers: list[float] = dataclasses.field(default_factory=list)
-    arrays: list[npt.NDArray[Any]] = dataclasses.field(default_factory=list)
+    arrays: list[Any] = dataclasses.field(default_factory=list)
     #: A digest of the three together.
     exact: str = ""
     #: What else compiled code depends on: prints, shardings, and the functions that it calls back.
@@ -60,7 +61,7 @@ class _Writer(Visitor[str]):
     def __init__(self) -> None:
         self.words: list[str] = []
         self.numbers: list[float] = []
-        self.arrays: list[npt.NDArray[Any]] = []
+        self.arrays: list[Any] = []
         self.asides: list[Hashable] = []
         self.places: dict[str, str] = {}
         self._written: dict[int, str] = {}
@@ -80,9 +81,12 @@ class _Writer(Visitor[str]):
         if isinstance(value, jax.core.Tracer):  # An enclosing transform supplies it.
             self.asides.append(_Same(value))
             return "outer"
-        x = np.asarray(jax.random.key_data(value) if is_key(value) else value)
-        is_number = x.shape == () and x.dtype.kind != "c"
-        content = x.item() if is_number else hashlib.sha256(x.ravel().view("u1").data).hexdigest()
+        with jax.core.eval_context():
+            x = jax.random.key_data(value) if is_key(value) else value
+            # A large array may be spread over processes, and would take long to fetch and hash.
+            x = x if isinstance(x, jax.Array) and x.nbytes >= _LARGE_BYTES else np.asarray(x)
+            is_number = x.shape == () and x.dtype.kind != "c"
+            content = x.item() if is_number else _digest(x)
         if (key := f"{x.dtype}{x.shape}{content}") not in self.places:
             self.places[key] = f"{x.dtype}{x.shape}#{len(self.places)}"
             if is_number:  # As short as it was written: 0.1, not 0.10000000149.
@@ -137,6 +141,12 @@ class _Writer(Visitor[str]):
             self.asides.append(x if by_value else _Same(x))
         for each in inner if depth else ():
             self._note_callback(each, depth - 1)
+
+
+def _digest(x: Any) -> object:
+    if isinstance(x, jax.Array):
+        return int(checksum_of(x))
+    return hashlib.sha256(x.ravel().view("u1").data).hexdigest()
 
 
 def _type_of(var: Any) -> tuple[Any, ...]:

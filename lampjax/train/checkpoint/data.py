@@ -1,303 +1,163 @@
-"""Whether a run's data is what it was, and the way back to the batch where the run stopped.
+"""What a checkpoint knows of its data: a bounded sample of it, and how far a loader has come.
 
-Data in memory is sketched whole. Of a loader, there is what was read: it is read again, and a
-difference is put down to the data only if the loader gives the same twice.
+Data in memory is known by sketches of its arrays, and a loader by sketches of its first batches.
 """
 
-import dataclasses
-import functools
-import warnings
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
+import collections
+import time
 
 from lampjax.data.epochs import Epochs
-from lampjax.train.checkpoint import places
-from lampjax.train.checkpoint.sketches import (
-    ArraySketch,
-    Sketch,
-    first_batch,
-    same_arrays,
-    sketches_of,
-)
-from lampjax.train.loop.chunks import Chunk
-from lampjax.train.loop.feed import Feed
-from lampjax.train.loop.record import Record
-from lampjax.train.processes import Processes
+from lampjax.train import generators
+from lampjax.train.checkpoint.identity import AnotherRun
+from lampjax.train.checkpoint.places import Place, has_state_dict
+from lampjax.train.checkpoint.sketch import Sketch, are_same, sketch, spread
+from lampjax.train.checkpoint.store import Facts
+from lampjax.train.chunks import Array, Chunk
+from lampjax.train.loader import Loader
+from lampjax.train.record import Record
 
-Facts = dict[str, Any]
-
-
-class Differs(Exception):
-    """The evidence that a checkpoint is of another run."""
+#: A list is known by so many of its batches, and a loader by so many of its first ones.
+_LISTED_BATCHES, _OPENING_BATCHES = 32, 8
+#: Between two Places, it lets so many times as long pass as it takes to note one.
+_WORK_PER_PLACE = 10
 
 
-@dataclasses.dataclass
-class Stretch:
-    """The batches that were trained on in one epoch."""
-
-    epoch: int
-    start: int
-    #: The loader's place before the epoch.
-    place: Any = None
-    sketch: Sketch = Sketch()
-
-
-class Sketching:
-    """Sketches of all the processes' data together."""
-
-    def __init__(self, feed: Feed, processes: Processes) -> None:
-        self.feed, self.source, self.processes = feed, feed.source, processes
-
-    def total(self, own: Sketch) -> Sketch:
-        sums = self.processes.gather(own.sums).copy()
-        sums[:, :, 0] *= np.sqrt(1 + np.arange(len(sums)) / len(sums))[:, None]
-        return Sketch(own.batches, sums.sum(0))
-
-    def stored(self, own: Sketch) -> list[Any]:
-        return [own.batches, self.total(own).sums.tolist()]
-
-    def read(self, batches: int | None) -> Sketch:
-        return functools.reduce(Sketch.plus, self.feed.chunks(batches), Sketch())
-
-    def whole(self) -> Facts | None:
-        """All of the data, if it is in memory."""
-        data = self.source.batches
-        if isinstance(data, Epochs):
-            own = [ArraySketch.of(x) for x in data.contents()]
-            numbers = self.processes.gather([x[1:] for x in own]).sum(0).tolist()
-            arrays = [
-                [x.type if self.processes.count == 1 else "", *n]
-                for x, n in zip(own, numbers, strict=True)
-            ]
-            return {
-                "arrays": arrays,
-                "order": [data.size, bool(data.shuffle), data.seed * bool(data.shuffle)],
-            }
-        if not self.source.in_memory:
-            return None
-        chunks = (Chunk.of(self.source.converted(batch)) for batch in data)
-        return {"batches": self.stored(functools.reduce(Sketch.plus, chunks, Sketch()))}
-
-    def is_reordered(
-        self, saved: Sketch, whole: bool, again: Callable[[], None]
-    ) -> tuple[bool, Sketch]:
-        """Reads as many batches as `saved` has, or a `whole` epoch, and raises if they are others.
-
-        `again` goes back to where they begin. Also returns this process's sketch of them.
-        """
-        batches = None if whole else saved.batches
-        own = self.read(batches)
-        now = self.total(own)
-        if now.same_order(saved):
-            return False, own
-        if not (whole and now.same_rows(saved)):
-            again()
-            second = self.total(self.read(batches))
-            if second.same_order(now) or (whole and second.same_rows(now)):
-                raise Differs(f"its {self.source.name} held other data")
-            if whole:
-                warnings.warn(
-                    f"{self.source.name} gives other data each time that it is read, so it was not "
-                    "compared with the checkpoint's.",
-                    stacklevel=2,
-                )
-        return True, own
+def contents_of(loader: Loader) -> Facts | None:
+    """Sketches of data that is in memory."""
+    data = loader.batches
+    if isinstance(data, Epochs):
+        order = [data.size, bool(data.shuffle), data.seed * bool(data.shuffle)]
+        return {"arrays": [*map(sketch, data.contents())], "order": order}
+    if isinstance(data, list | tuple):
+        batches = (loader.converted(data[i]) for i in spread(len(data), _LISTED_BATCHES))
+        return {
+            "arrays": [sketch(x) for batch in batches for x in batch.arrays],
+            "order": len(data),
+        }
+    return None
 
 
-def sketch_from(stored: list[Any]) -> Sketch:
-    return Sketch(stored[0], np.array(stored[1]))
+def same_contents(saved: Facts, now: Facts, slack: float) -> bool:
+    return saved["order"] == now["order"] and are_same(saved["arrays"], now["arrays"], slack)
 
 
-def same_whole(a: Facts | None, b: Facts | None, slack: float) -> bool:
-    if a is None or b is None or a.keys() != b.keys():
-        return False
-    if "batches" in a:
-        return sketch_from(a["batches"]).same_order(sketch_from(b["batches"]))
-    return a["order"] == b["order"] and same_arrays(a["arrays"], b["arrays"], slack)
+def next_sketches(loader: Loader, batches: int) -> list[Sketch]:
+    """Of the arrays of the next batches, which stay in the loader's queue."""
+    return [sketch(x) for chunk in loader.first_batches(batches) for x in chunk.arrays_at(0)]
 
 
-class ValidationData(Sketching):
-    def __init__(self, feed: Feed, processes: Processes, record: Record) -> None:
-        super().__init__(feed, processes)
-        self._whole, self._record = self.whole(), record
-        self._read, self._earlier = Sketch(), None
-
-    def note(self, chunk: Chunk) -> None:
-        if self._whole is None and not self._record.history.epochs:
-            self._read = self._read.plus(chunk)
-
-    def facts(self) -> Facts:
-        read = (
-            self.stored(self._read) if self._read.batches and self._record.history.epochs else None
-        )
-        return {"whole": self._whole, "read": self._earlier or read}
-
-    def check(self, saved: Facts, slack: float) -> None:
-        if saved["whole"] is not None or self._whole is not None:
-            if not same_whole(saved["whole"], self._whole, slack):
-                raise Differs("its validation data was other data")
-        elif saved["read"] is not None and not self.source.one_shot:
-            self.is_reordered(sketch_from(saved["read"]), True, lambda: self.feed.seek(0))
-            self.feed.seek(0)
-        self._earlier = saved["read"]
+def validation_facts(loader: Loader | None, saved: Facts, slack: float) -> Facts | None:
+    """What the validation data is known by. It raises if `saved` has facts of other data."""
+    if loader is None:
+        return None
+    contents, opening, differs = contents_of(loader), None, False
+    anywhere = loader.placement.processes.anywhere
+    if contents is not None and saved.get("contents"):
+        differs = anywhere(not same_contents(saved["contents"], contents, slack))
+    elif not loader.is_in_memory and not loader.is_one_shot:
+        with generators.rewound():
+            opening = next_sketches(loader, _OPENING_BATCHES)
+            if saved.get("opening") and anywhere(not are_same(saved["opening"], opening, slack)):
+                loader.seek(0)  # It is other data only if it is the same each time.
+                again = next_sketches(loader, _OPENING_BATCHES)
+                differs = not anywhere(not are_same(opening, again))
+    if differs:
+        raise AnotherRun("its validation data was other data")
+    return {"contents": contents, "opening": opening}
 
 
-class TrainingData(Sketching):
-    """`saved` are the facts of the try that this call resumes, if there is one."""
+class DataTracker:
+    """Follows the training batches of a call that begins in `first_epoch`.
+
+    `saved` are the `facts` of the checkpoint that the call resumes, if there is one.
+    """
 
     def __init__(
-        self, feed: Feed, processes: Processes, record: Record, saved: Facts | None
+        self,
+        loader: Loader,
+        contents: Facts | None,
+        validation: Facts | None,
+        first_epoch: int,
+        saved: Facts | None = None,
     ) -> None:
-        super().__init__(feed, processes)
-        self._whole, self._record = self.whole(), record
-        self._can_place = not (self.source.in_memory or self.source.one_shot or processes.count > 1)
-        self._opening, self._varies = Sketch(), False
-        if saved is not None and self._can_place:
-            self.source.tell(record.epoch)
-            places.go_to(self.source, saved["first"]["place"])
-        self._first = self._current = self._new_stretch()
-        feed.sketcher, feed.before_epoch = sketches_of, self._follow
-
-    def _new_stretch(self) -> Stretch:
-        record, place = self._record, None
-        if self._can_place:
-            if places.has_state(self.source):
-                self.source.tell(record.epoch)
-            place = places.place_of(self.source)
-        return Stretch(record.epoch, record.position, place)
-
-    def _follow(self) -> None:
-        if self._current.epoch != self._record.epoch:
-            self._varies |= not self._current.sketch.same_order(self._first.sketch)
-            self._current = self._new_stretch()
-            if self.source.in_memory:
-                self.feed.sketcher = None
-
-    def note(self, chunk: Chunk) -> None:
-        if not self._opening.batches:
-            self._opening = first_batch(chunk)
-        if self.feed.sketcher is not None:
-            self._current.sketch = self._current.sketch.plus(chunk)
-
-    def facts(self) -> Facts:
-        self._follow()
-        first, current = (
-            vars(x) | {"sketch": self.stored(x.sketch)} for x in (self._first, self._current)
+        self.loader, self._contents, self._validation = loader, contents, validation
+        #: The opening ends with the first epoch, and a resumed call keeps the one that it had.
+        self._opening_epoch = first_epoch if saved is None else None
+        saved = saved or {}
+        self._opening: list[Sketch] = saved.get("opening", [])
+        self._opening_batches: int = saved.get("opening_batches", 0)
+        #: The last batch that was trained on. It is sketched only for a save.
+        self._last_arrays: list[Array] | None = None
+        self._last_sketches: list[Sketch] | None = saved.get("last")
+        #: The Places at the top of the call's first epoch, and of the present one.
+        self._first, self._top, recent = (
+            Place.from_facts(saved.get(name)) for name in ("first", "top", "recent")
         )
-        varies, opening = self.processes.anywhere(self._varies), self.stored(self._opening)
-        return {
-            "whole": self._whole,
-            "first": first,
-            "current": current,
-            "opening": opening,
-            "varies": varies,
-        }
+        #: Places inside the present epoch, from two before the last batch that was trained on.
+        self._places = collections.deque([recent] if recent else [])
+        self._has_position: bool = saved.get("has_position", False)
+        self._trained, self._next_place_at, self._seconds_a_place = 0, 0.0, 1e-6
+        if not loader.is_in_memory:
+            loader.before_batch = self._note_place
 
-    def _own(self, stored: list[Any]) -> Sketch:
-        """A stored sketch to add to, which one process takes for all."""
-        return sketch_from(stored) if self.processes.leads else Sketch(stored[0])
-
-    def resume(
-        self, saved: Facts, found: Record, finished: bool, goes_on: bool, slack: float
-    ) -> None:
-        """Checks the data, and leaves the feed at `found`'s next batch, which may become its first.
-
-        The feed is at the batch where the call began.
-        """
-        first, current = (
-            Stretch(**saved[n] | {"sketch": sketch_from(saved[n]["sketch"])})
-            for n in ("first", "current")
-        )
-        is_exact = True
-        if self.source.one_shot:
-            self._wind_forward(first.sketch, sketch_from(saved["opening"]), found, finished)
-        elif self.source.in_memory or saved["whole"] is not None:
-            self._check_whole(saved["whole"], first, found, slack)
-            self.feed.begin(found.epoch, found.position)
-        else:
-            is_exact = self._go_back(first, current, found, goes_on, saved["varies"])
-        self._opening, self._varies = self._own(saved["opening"]), saved["varies"]
-        self._first = dataclasses.replace(first, sketch=self._own(saved["first"]["sketch"]))
-        self._current = dataclasses.replace(current, sketch=self._own(saved["current"]["sketch"]))
-        if current.epoch == first.epoch:
-            self._first = self._current
-        if not is_exact:
-            self.start_afresh(found)
-
-    def _check_whole(
-        self, saved: Facts | None, first: Stretch, found: Record, slack: float
-    ) -> None:
-        if same_whole(saved, self._whole, slack):
-            return
-        # The batch that failed may have been mended, if all that was trained on is as it was.
-        may_be_mended = found.met_bad_batch and found.epoch == first.epoch
-        if not (
-            may_be_mended and self.total(self.read(first.sketch.batches)).same_order(first.sketch)
+    def _note_place(self, position: int, was_idle: bool) -> None:
+        """It runs on the reading thread, which may be far ahead of the steps."""
+        loader, places, began = self.loader, self._places, time.perf_counter()
+        if position == 0:
+            places.clear()
+            self._top, self._trained = Place.of(loader, loader.epoch, 0), 0
+            self._first = self._first or self._top
+        # While the reader was idle, a callback may have drawn from the global generators.
+        elif (was_idle and loader.draws) or (
+            began >= self._next_place_at and has_state_dict(loader)
         ):
-            raise Differs("its batches held other data, or had another size or order")
+            places.append(Place.of(loader, loader.epoch, position))
+            while len(places) > 2 and places[2].position < self._trained:
+                places.popleft()
+            now = time.perf_counter()
+            # One slow call may only have been interrupted by another thread.
+            self._seconds_a_place = min(now - began, 2 * self._seconds_a_place)
+            self._next_place_at = now + _WORK_PER_PLACE * self._seconds_a_place
 
-    def _wind_forward(self, read: Sketch, opening: Sketch, found: Record, finished: bool) -> None:
-        chunk = self.feed.peek()
-        if chunk and self.total(first_batch(chunk)).same_order(opening):
-            if not self.total(self.read(read.batches)).same_order(read):
-                raise Differs("its batches held other data")
-        elif finished:
-            raise Differs("its batches held other data")
-        else:
-            warnings.warn(
-                f"the iterator does not begin as it did, so the saved weights go on from step "
-                f"{found.step} with its next batch. The result will not be an unbroken run's.",
-                stacklevel=2,
-            )
-
-    def _seek(self, stretch: Stretch) -> None:
-        self.source.tell(stretch.epoch)
-        if self._can_place:
-            places.go_to(self.source, stretch.place)
-        self.feed.seek(stretch.epoch, stretch.start)
-
-    def _go_back(
-        self, first: Stretch, current: Stretch, found: Record, goes_on: bool, varies: bool
-    ) -> bool:
-        """Returns whether the loader now gives what it would have given in an unbroken run."""
-        is_later = current.epoch != first.epoch
-        whole = is_later and not first.start
-        reordered = (
-            first.sketch.batches
-            and self.is_reordered(first.sketch, whole, lambda: self._seek(first))[0]
-        )
-        if not is_later or not goes_on:
-            return not (reordered and goes_on)
-        self._seek(current)
-        if current.sketch.batches:
-            return self.total(self.read(current.sketch.batches)).same_order(current.sketch)
-        # Nothing of this epoch shows its order.
-        is_told = current.place is not None or bool(self.source.told_epochs())
-        return not reordered and (is_told or not varies or current.epoch == first.epoch + 1)
-
-    def start_afresh(self, found: Record) -> None:
-        warnings.warn(
-            f"the loader does not give epoch {found.epoch} in the order that it did, so the saved "
-            f"weights go on from step {found.step} and that epoch starts afresh. For an exact "
-            "resume, give it a set_epoch(n) method, or a DataLoader a seeded generator.",
-            stacklevel=2,
-        )
-        if found.position:
-            found.position = 0
-            self.feed.seek(found.epoch)
-        self._current = Stretch(found.epoch, 0)
-        if self._first.epoch == found.epoch:
-            self._first = self._current
-
-    def skip_to(self, found: Record) -> None:
-        """Goes to `found`'s next batch, for a checkpoint whose sketches do not apply."""
-        if self.source.one_shot:
-            for chunk in self.feed.chunks(found.steps):
-                self.note(chunk)
+    def note(self, chunk: Chunk, record: Record) -> None:
+        """Takes note of batches that were just trained on, and that `record` has counted."""
+        loader = self.loader
+        self._trained, self._last_arrays = record.position, chunk.arrays_at(chunk.count - 1)
+        if record.epoch != self._opening_epoch:
             return
-        self.feed.begin(found.epoch, found.position)
-        self._current = Stretch(found.epoch, found.position)
-        if self._first.epoch == found.epoch:
-            self._first = self._current
+        # A resume reads the opening again. A stream should not repeat more than it must, and a
+        # loader's second batch may depend on what a callback drew after its first.
+        is_brief = loader.is_one_shot or loader.draws or has_state_dict(loader)
+        wanted = (1 if is_brief else _OPENING_BATCHES) - self._opening_batches
+        for i in range(min(wanted, chunk.count)):
+            self._opening = [*self._opening, *map(sketch, chunk.arrays_at(i))]
+            self._opening_batches += 1
+
+    def facts(self, record: Record) -> Facts:
+        loader, position = self.loader, record.position
+        if self._last_arrays is not None:
+            self._last_sketches, self._last_arrays = [*map(sketch, self._last_arrays)], None
+        facts: Facts = {
+            "contents": self._contents,
+            "validation": self._validation,
+            "opening": self._opening,
+            "opening_batches": self._opening_batches,
+            "last": self._last_sketches,
+        }
+        if loader.is_in_memory:
+            return facts
+        noted = [x for x in (self._top, *tuple(self._places)) if x and x.epoch == record.epoch]
+        before = [x for x in noted if 0 < x.position < position]
+        now = next((x for x in reversed(noted) if x.position == position), None)
+        if loader.is_idle:
+            now = Place.of(loader, record.epoch, position)
+        if len(before) > 1:  # A state_dict that stays the same describes only the epoch.
+            self._has_position = before[-2].own != before[-1].own
+        places = {
+            "first": self._first,
+            "top": self._top if position else now,
+            "recent": before[-1] if before else None,
+            "now": now,
+        }
+        facts |= {name: place and place.facts(loader) for name, place in places.items()}
+        return facts | {"has_position": self._has_position}

@@ -1,5 +1,6 @@
 """A TrainState, and the Record of a call, as named arrays and plain facts, and back."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,15 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.core.keys import is_key, on_data
-from lampjax.metrics.metric import as_value
 from lampjax.params.spec import other_scale
-from lampjax.train.checkpoint.checksums import checksum, digest
-from lampjax.train.loop.record import Call, Record
-from lampjax.train.loop.totals import Totals
-from lampjax.train.state import Fixed, Moving, TrainState, joined, split
+from lampjax.train.checkpoint.store import Facts, checksum
+from lampjax.train.history import History
+from lampjax.train.record import Hook, Record, Totals
+from lampjax.train.state import FrozenState, TrainableState, TrainState, split
 
 Arrays = Mapping[str, Any]
-Facts = dict[str, Any]
 
 # How many rows wait for a sparse update depends on the batches seen, not on the model.
 _ANY_SHAPE = re.compile(r"pending/(.*/)?rows/")
@@ -27,17 +26,17 @@ RATIO = "pending/ratio"
 
 def tree_of(state: TrainState) -> dict[str, Any]:
     """Its keys, and the fields of `Pending` and `LossScale`, are names on disk."""
-    moving, fixed = split(state)
+    trainable, frozen = split(state)
     return {
-        "weights": moving.weights,
-        "buffers": moving.buffers,
-        "frozen": fixed.frozen,
-        "opt_state": moving.opt_state,
-        "step": moving.step,
-        "key": fixed.key,
-        "ema": moving.ema,
-        "pending": moving.pending,
-        "loss_scale": moving.loss_scale,
+        "weights": trainable.weights,
+        "buffers": trainable.buffers,
+        "frozen": frozen.params,
+        "opt_state": trainable.opt_state,
+        "step": trainable.step,
+        "key": frozen.key,
+        "ema": trainable.ema,
+        "pending": trainable.pending,
+        "loss_scale": trainable.loss_scale,
     }
 
 
@@ -68,10 +67,13 @@ def facts_of(
         for name, x in arrays.items()
         if name != RATIO
     }
-    fingerprint = digest(contents | facts | ({"late": late} if late else {}))
+    whole = contents | facts | ({"late": late} if late else {})
+    fingerprint = hashlib.sha256(ascii(sorted(whole.items())).encode()).hexdigest()
     shapes = {name: [list(x.shape), x.dtype.name] for name, x in arrays.items()}
     scales = {e.name: e.scale for e in state.params.entries if e.scale is not None}
-    return {**facts, "scales": scales, "late": late, "shapes": shapes, "fingerprint": fingerprint}
+    built_with = {place: [x.dtype.name, x.tolist()] for place, x in state.built_with.items()}
+    facts |= {"scales": scales, "late": late, "built_with": built_with}
+    return facts | {"shapes": shapes, "fingerprint": fingerprint}
 
 
 def differences(facts: Facts, like: TrainState) -> list[str]:
@@ -100,16 +102,20 @@ def state_from(arrays: Arrays, facts: Facts, like: TrainState, prefix: str) -> T
     tree = jax.tree.map_with_path(
         lambda path, x: on_data(lambda _: arrays[prefix + _name(path)], x), tree_of(like)
     )
-    fixed = Fixed(tree.pop("frozen"), tree.pop("key"))
+    frozen = FrozenState(tree.pop("frozen"), tree.pop("key"))
     late = jax.tree.map(lambda n: jnp.asarray(np.int32(n)), facts["late"])
-    return joined(Moving(**tree, late=late), fixed, facts["epoch"], tuple(facts["position"]))
+    built_with = {at: np.array(x, dtype) for at, (dtype, x) in facts["built_with"].items()}
+    state = like.replace(
+        epoch=facts["epoch"], position=(*facts["position"],), built_with=built_with
+    )
+    return state.with_parts(TrainableState(**tree, late=late), frozen)
 
 
 def record_parts(record: Record) -> tuple[dict[str, Any], Facts]:
     """Copies of all in it but the best state."""
     history, totals = record.history, record.totals
     groups: dict[str, Mapping[str, Any]] = {
-        "steps": history.steps,
+        "steps": {name: _narrowed(x) for name, x in history.steps.items()},
         "epochs": history,
         "at": {name: history.at(name) for name in history},
         "totals": totals.scalars,
@@ -121,7 +127,7 @@ def record_parts(record: Record) -> tuple[dict[str, Any], Facts]:
         },
     }
     arrays = {
-        f"history/{g}/{name}": np.array(x)
+        f"history/{g}/{name}": np.asarray(x)
         for g, named in groups.items()
         for name, x in named.items()
     }
@@ -129,11 +135,18 @@ def record_parts(record: Record) -> tuple[dict[str, Any], Facts]:
         "first_step": record.first_step,
         "rounds": history.epochs,
         "open_steps": totals.steps,
-        "due": sorted(record.owed),
-        "reported": record.reported,
-        "earlier_values": record.earlier_values,
+        "due": sorted(record.due_on_resume),
+        "reported": record.steps_at_last_epoch,
+        "earlier_values": [*record.earlier_values],
         "met_bad_batch": record.met_bad_batch,
     }
+
+
+def _narrowed(x: Any) -> Any:
+    """In float32 if that loses nothing, since a long run has millions of such values."""
+    with np.errstate(over="ignore"):
+        narrow = x.astype(np.float32)
+    return narrow if ((narrow == x) | np.isnan(narrow)).all() else x
 
 
 def record_from(arrays: Arrays, facts: Facts, state: TrainState, best: TrainState | None) -> Record:
@@ -141,19 +154,20 @@ def record_from(arrays: Arrays, facts: Facts, state: TrainState, best: TrainStat
         prefix = f"history/{name}/"
         return {n.removeprefix(prefix): x for n, x in arrays.items() if n.startswith(prefix)}
 
-    record = Record(facts["first_step"], state.epoch, state.position[0], best=best)
-    record.totals = Totals(facts["open_steps"], group("totals"), group("ratios"))
+    history = History.of(group("epochs"), group("at"), facts["rounds"])
+    history.steps.extend(group("steps"))
+    totals = Totals(facts["open_steps"], group("totals"), group("ratios"))
     for name, x in group("metrics").items():
-        record.totals.metrics.setdefault(name.partition("/")[2], []).append([x])
-    record.due = {Call(*call) for call in facts["due"]}
-    record.reported, record.met_bad_batch = facts["reported"], facts["met_bad_batch"]
-    record.earlier_values = facts["earlier_values"]
-    record.history.steps.extend(group("steps"))
-    rows: dict[int, dict[str, Any]] = {}
-    for name, at in group("at").items():
-        for step, value in zip(at.tolist(), arrays[f"history/epochs/{name}"], strict=True):
-            rows.setdefault(step, {})[name] = as_value(value, name)
-    for step in sorted(rows):
-        record.history.add(rows[step], step)
-    record.history.epochs = facts["rounds"]
-    return record
+        totals.metrics.setdefault(name.partition("/")[2], []).append([x])
+    return Record(
+        facts["first_step"],
+        state.epoch,
+        state.position[0],
+        history,
+        totals,
+        due={Hook(*hook) for hook in facts["due"]},
+        steps_at_last_epoch=facts["reported"],
+        best=best,
+        earlier_values=facts["earlier_values"],
+        met_bad_batch=facts["met_bad_batch"],
+    )

@@ -1,4 +1,4 @@
-"""What identifies a call of `fit`: the state that it starts from, its settings and its programs.
+"""What identifies a call of `fit`: its starting state, its settings, its loss and its optimizer.
 
 None of it rests on how a step rounds, so a run resumes on other cores, hardware and releases.
 """
@@ -7,24 +7,23 @@ import hashlib
 import json
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import optax
 
-from lampjax.core import context
 from lampjax.core.sharding import shapes_of
 from lampjax.core.tracing.outline import Outline
 from lampjax.core.version import __version__
 from lampjax.train.checkpoint import format
-from lampjax.train.checkpoint.data import Differs, Facts
-from lampjax.train.checkpoint.sketches import ArraySketch, same_array, same_arrays
-from lampjax.train.loop.training import Training, preview_step
+from lampjax.train.checkpoint.sketch import are_same, sketch
+from lampjax.train.checkpoint.store import FORMAT, Facts
 from lampjax.train.placement import Placement
-from lampjax.train.programs import Signature
-from lampjax.train.state import TrainState
+from lampjax.train.state import TrainState, split
+from lampjax.train.step.measures import Batch
+from lampjax.train.step.preview import optimizer_outlines, outline_without_metrics
+from lampjax.train.step.step import Step
 
 #: How many times further other versions or another platform may round.
 _OTHER_ROUNDING = 100
@@ -32,109 +31,131 @@ _OTHER_ROUNDING = 100
 _COMMON = {0, 0.5, 1, 2, 2**31 - 1, math.inf}
 
 
+class AnotherRun(Exception):
+    """Its message is the evidence that a checkpoint is of another run."""
+
+
 def environment() -> Facts:
     """What a traced program depends on, besides the code that is traced."""
     versions = {"jax": jax.__version__, "optax": optax.__version__, "lampjax": __version__}
-    return versions | {"platform": jax.default_backend()}
+    return versions | {"platform": jax.default_backend(), "checkpoint format": FORMAT}
 
 
 def slack_for(run: Facts) -> float:
     return 1 if run.get("environment") == environment() else _OTHER_ROUNDING
 
 
-class Origin:
-    """The state that a call starts from."""
+def start_of(state: TrainState, placement: Placement) -> Facts:
+    """How a checkpoint knows the state that its call started from."""
+    arrays = {name: sketch(x, placement.to_host) for name, x in format.arrays_of(state).items()}
+    return {
+        "origin": format.facts_of(state)["fingerprint"],
+        "first_step": int(state.step),
+        "start": {"arrays": arrays, "place": [int(n) for n in (state.epoch, *state.position)]},
+    }
 
-    def __init__(self, start: TrainState, placement: Placement) -> None:
-        self._start, self._placement = start, placement
-        self.fingerprint: str = format.facts_of(start)["fingerprint"]
-        self._sketches: Facts | None = None
 
-    def sketches(self) -> Facts:
-        if self._sketches is None:
-            arrays = format.arrays_of(self._start)
-            found = {n: ArraySketch.of(self._placement.to_host(x)) for n, x in arrays.items()}
-            self._sketches = {
-                "arrays": found,
-                "place": [int(n) for n in (self._start.epoch, *self._start.position)],
-            }
-        return self._sketches
+def starts_alike(saved: Facts, run: Facts) -> bool:
+    """`model.init` gives other last bits on other hardware, so starts may differ by rounding."""
+    if saved.get("first_step") != run["first_step"]:
+        return False
+    a, b = saved["start"]["arrays"], run["start"]["arrays"]
+    return (
+        saved["start"]["place"] == run["start"]["place"]
+        and a.keys() == b.keys()
+        and are_same([a[name] for name in b], [*b.values()], slack_for(saved))
+    )
 
-    def is_that_of(self, run: Facts) -> bool:
-        """`model.init` gives other last bits on other hardware, so it may differ by rounding."""
-        if run["origin"] == self.fingerprint:
-            return True
-        if run.get("first_step") != int(self._start.step):
-            return False
-        ours, theirs = self.sketches(), run["start"]
-        return (
-            ours["place"] == theirs["place"]
-            and ours["arrays"].keys() == theirs["arrays"].keys()
-            and all(
-                same_array(x, theirs["arrays"][n], slack_for(run))
-                for n, x in ours["arrays"].items()
-            )
-        )
+
+def settings_of(step: Step) -> Facts:
+    return {
+        "accumulate": step.accumulate,
+        "precision": step.compute_dtype,
+        "ema": step.ema and float(step.ema),
+        "ema_warmup": step.ema_warmup or None,
+        "phases": [f"{p.name} every {p.every}" for p in step.phases] if step.by_phase else None,
+    }
 
 
 def check_settings(saved: Facts, settings: Facts) -> None:
     for name, value in settings.items():
-        if (before := saved.get(name)) != value:
-            raise Differs(f"its {name} was {before}, and this one's is {value}")
+        if (before := saved["settings"].get(name, value)) != value:
+            raise AnotherRun(f"its {name} was {before}, and this one's is {value}")
 
 
-def programs_of(training: Training, signature: Signature) -> Facts:
-    """The loss on such a batch, in the plain forms that are the same on every device, and more."""
-    placement = training.placement
-    state, fixed = shapes_of((training.state, training.fixed))
-    with context.changed(portable=True):
-        loss = preview_step(training.step, state, fixed, signature, placement).outline
-    shapes = [[placement.whole_shape(shape), dtype.name] for shape, dtype in signature.arrays]
-    outlines = {"loss": _stored(loss), "optimizer": _stored(*training.optimizers)}
-    return {"environment": environment(), "batch": shapes, **outlines}
+def batch_like(saved: Facts, batch: Batch) -> Batch:
+    """In the shapes that the saved run was traced with, since a loader's shapes may vary."""
+    leaves, structure = jax.tree.flatten(batch)
+    if "batch" not in saved:  # Format 1 has none.
+        return batch
+    if len(leaves) != len(saved["batch"]):
+        raise AnotherRun("its batches had other fields")
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for shape, dtype in saved["batch"]]
+    return jax.tree.unflatten(structure, shapes)
 
 
-def _stored(*outlines: Outline) -> Facts:
+def programs_of(step: Step, state: TrainState, batch: Batch, placement: Placement) -> Facts:
+    """What the loss's value and the optimizer compute. Metrics are left out."""
+
+    def stored(*outlines: Outline) -> Facts:
+        return {
+            "structure": " ".join(outline.structure for outline in outlines),
+            "numbers": [x for outline in outlines for x in outline.numbers],
+            "arrays": [sketch(x, placement.to_host) for each in outlines for x in each.arrays],
+        }
+
+    trainable, frozen = shapes_of(split(state))
     return {
-        "structure": " ".join(outline.structure for outline in outlines),
-        "numbers": [x for outline in outlines for x in outline.numbers],
-        "arrays": [ArraySketch.of(x) for outline in outlines for x in outline.arrays],
+        "environment": environment(),
+        "batch": [[x.shape, x.dtype.name] for x in jax.tree.leaves(batch)],
+        "loss": stored(outline_without_metrics(step, trainable, frozen, batch)),
+        "optimizer": stored(*optimizer_outlines(step, trainable)),
     }
 
 
-def check_programs(saved: Facts, programs_for: Callable[[list[Any]], Facts]) -> None:
-    """`programs_for` takes the shapes and dtypes of a whole batch."""
-    now = programs_for(saved["batch"])
-    if changed := [
-        f"{name} {saved['environment'][name]} (now {value})"
-        for name, value in environment().items()
-        if saved["environment"][name] != value
-    ]:
-        gone, new = (
-            {x for x in side if abs(x) not in _COMMON}
-            for side in _other_numbers(saved["optimizer"], now["optimizer"])
-        )
-        if gone and new:
-            raise Differs(f"its optimizer had {_listed(gone)} where this one has {_listed(new)}")
+def check_programs(saved: Facts, run: Facts) -> None:
+    if "environment" not in saved:
         warnings.warn(
-            f"the checkpoint was written with {', '.join(changed)}, so its loss and optimizer "
-            "could not be compared with these. Its starting state, settings and data match.",
+            "the checkpoint is of format 1, which keeps only the settings of its run. Its starting "
+            "weights, loss, optimizer and data could not be compared with these.",
             stacklevel=2,
         )
+    elif saved["environment"] != run["environment"]:
+        _check_across_environments(saved, run)
+    else:
+        _check_program(
+            "optimizer (the learning rate, schedule or weight decay, say)",
+            saved["optimizer"],
+            run["optimizer"],
+        )
+        _check_program("loss (the model or its dropout, say)", saved["loss"], run["loss"])
+
+
+def _check_program(what: str, saved: Facts, now: Facts) -> None:
+    same = saved["structure"] == now["structure"] and are_same(saved["arrays"], now["arrays"])
+    if same and all(map(_close, saved["numbers"], now["numbers"])):
         return
-    for part, holds in (
-        ("optimizer", "learning rate, schedule or weight decay"),
-        ("loss", "model, dropout or metrics"),
-    ):
-        a, b = saved[part], now[part]
-        same = a["structure"] == b["structure"] and same_arrays(a["arrays"], b["arrays"])
-        if same and all(map(_close, a["numbers"], b["numbers"])):
-            continue
-        gone, new = _other_numbers(a, b)
-        how = "was other code, or read other arrays"
-        if gone or new:
-            how = f"had {_listed(gone)} where this one has {_listed(new)}"
-        raise Differs(f"its {part} (the {holds}, say) {how}")
+    gone, new = _other_numbers(saved, now)
+    if gone or new:
+        raise AnotherRun(f"its {what} had {_listed(gone)} where this one has {_listed(new)}")
+    raise AnotherRun(f"its {what} was other code, or read other arrays")
+
+
+def _check_across_environments(saved: Facts, run: Facts) -> None:
+    """The same code is then traced to other programs, but an optimizer keeps its numbers."""
+    others = _other_numbers(saved["optimizer"], run["optimizer"])
+    gone, new = ({x for x in side if abs(x) not in _COMMON} for side in others)
+    if gone and new:
+        raise AnotherRun(f"its optimizer had {_listed(gone)} where this one has {_listed(new)}")
+    before = saved["environment"]
+    changed = [
+        f"{k} {before[k]} (now {x})" for k, x in run["environment"].items() if before[k] != x
+    ]
+    warnings.warn(
+        f"the checkpoint was written with {', '.join(changed)}, so its loss could not be compared "
+        "with this one, and the rest of its run only in part.",
+        stacklevel=2,
+    )
 
 
 def _close(a: float, b: float) -> bool:
@@ -144,6 +165,8 @@ def _close(a: float, b: float) -> bool:
 
 
 def _other_numbers(a: Facts, b: Facts) -> tuple[set[float], set[float]]:
+    """The numbers that only the first program has, and those that only the second has."""
+
     def only(these: list[float], those: list[float]) -> set[float]:
         return {x for x in set(these) - set(those) if not any(_close(x, y) for y in those)}
 
@@ -152,11 +175,11 @@ def _other_numbers(a: Facts, b: Facts) -> tuple[set[float], set[float]]:
 
 def _listed(numbers: set[float]) -> str:
     # optax holds a learning rate with its sign turned.
-    shown = [f"{x:.7g}" for x in sorted(set(np.abs([*numbers])))]
+    shown = [f"{x:.7g}" for x in sorted({abs(x) for x in numbers})]
     return ", ".join(shown[:4]) + " and more" * (len(shown) > 4) or "no number"
 
 
 def name_of(run: Facts) -> str:
     """A name for the call that is the same if it is run again before anything was saved."""
-    parts = [run[name] for name in ("origin", "settings", "loss", "optimizer")]
+    parts: list[Any] = [run[name] for name in ("origin", "settings", "loss", "optimizer")]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

@@ -1,42 +1,69 @@
-"""A loader's place, where it can say and be told: its `state_dict`, or a PyTorch generator."""
+"""Where a loader stands: its `state_dict`, its PyTorch generators and the global generators."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lampjax.train.loop.source import Source
+from lampjax.train import generators
+from lampjax.train.checkpoint.store import Facts
+from lampjax.train.loader import Loader
 
 
-def _generators(source: Source) -> list[Any]:
-    found = (getattr(part, "generator", None) for part in source.parts())
+class Place(NamedTuple):
+    """The place before the batch at `position` in an epoch."""
+
+    epoch: int
+    position: int
+    #: The loader's `state_dict` as JSON, or None if it has none that JSON can hold.
+    own: Any
+    generators: list[Any]
+    global_generators: dict[str, Any] | None = None
+
+    @staticmethod
+    def of(loader: Loader, epoch: int, position: int) -> "Place":
+        source: Any = loader.batches
+        own = source.state_dict() if has_state_dict(loader) else None
+        try:
+            own = _encoded(own)
+        except TypeError:  # Only a pickle could hold it.
+            own = None
+        states = [_encoded(x.get_state()) for x in _generators(loader)]
+        # At the top of an epoch it is not yet known whether the loader will draw.
+        global_states = generators.global_state() if loader.draws or not position else None
+        return Place(epoch, position, own, states, global_states)
+
+    @staticmethod
+    def from_facts(facts: Facts | None) -> "Place | None":
+        if facts is None:
+            return None
+        return Place(**facts | {"global_generators": _decoded(facts.get("global_generators"))})
+
+    def facts(self, loader: Loader) -> Facts:
+        """The global generators are none of a loader's business unless it draws from them."""
+        states = _encoded(self.global_generators) if loader.draws else None
+        return self._asdict() | {"global_generators": states}
+
+    def load(self, loader: Loader) -> None:
+        source: Any = loader.batches
+        for generator, state in zip(_generators(loader), self.generators, strict=False):
+            generator.set_state(_decoded(state))
+        if self.own is not None and has_state_dict(loader):
+            source.load_state_dict(_decoded(self.own))
+        self.load_global_generators()
+
+    def load_global_generators(self) -> None:
+        if self.global_generators is not None:
+            generators.set_global_state(self.global_generators)
+
+
+def has_state_dict(loader: Loader) -> bool:
+    return all(hasattr(loader.batches, name) for name in ("state_dict", "load_state_dict"))
+
+
+def _generators(loader: Loader) -> list[Any]:
+    found = (getattr(part, "generator", None) for part in loader.parts())
     return [x for x in found if hasattr(x, "get_state") and hasattr(x, "set_state")]
-
-
-def has_state(source: Source) -> bool:
-    return all(hasattr(source.batches, name) for name in ("state_dict", "load_state_dict"))
-
-
-def place_of(source: Source) -> Any:
-    """Where the loader stands, as JSON, or None if it cannot say."""
-    loader: Any = source.batches
-    own = loader.state_dict() if has_state(source) else None
-    generators = [generator.get_state() for generator in _generators(source)]
-    try:
-        return _encoded([own, generators]) if own is not None or generators else None
-    except TypeError:  # Only a pickle could hold it.
-        return None
-
-
-def go_to(source: Source, place: Any) -> None:
-    if place is None:
-        return
-    loader: Any = source.batches
-    own, generators = _decoded(place)
-    for generator, state in zip(_generators(source), generators, strict=False):
-        generator.set_state(state)
-    if own is not None and has_state(source):
-        loader.load_state_dict(own)
 
 
 def _encoded(x: Any) -> Any:

@@ -1,6 +1,5 @@
 """When `fit` saves, and writing in the background."""
 
-import copy
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,83 +9,112 @@ import jax
 
 from lampjax.train.background import Background
 from lampjax.train.checkpoint import format
-from lampjax.train.checkpoint.checksums import checksum
-from lampjax.train.checkpoint.folder import Folder
-from lampjax.train.checkpoint.resuming import Lineage
-from lampjax.train.loop.callback import Callback, Run
-from lampjax.train.loop.record import Record
-from lampjax.train.loop.signals import Signals
-from lampjax.train.loop.training import Training
+from lampjax.train.checkpoint.resume import OpenedRun
+from lampjax.train.checkpoint.store import Folder, checksum
 from lampjax.train.processes import is_shared
-from lampjax.train.state import TrainState
+from lampjax.train.record import Record
+from lampjax.train.signals import Signals
+from lampjax.train.state import TrainState, split
 
 # By default saving takes at most a twentieth of the time, and a long epoch is saved on the way.
 _WORK_PER_SAVE = 20
 _LONGEST_UNSAVED = 600.0
 
 
-class Checkpoints(Callback):
-    def __init__(
-        self,
-        folder: Folder,
-        every: int | None,
-        lineage: Lineage,
-        record: Record,
-        training: Training,
-        signals: Signals,
-    ) -> None:
-        self.every, self._folder, self._lineage, self._record = every, folder, lineage, record
-        self._training, self._signals = training, signals
-        self._processes = training.placement.processes
-        self._background = Background("lampjax-writer")
+class Checkpoints:
+    def __init__(self, folder: Folder, every: int | None, run: OpenedRun, signals: Signals) -> None:
+        self._folder, self._every, self._signals = folder, every, signals
+        self._facts, self._is_pruned, self.data = run.facts, run.is_pruned, run.data
+        self._placement = run.data.loader.placement
+        self._processes = self._placement.processes
+        self._writer = Background("lampjax-writer")
         self._writing: Future[None] | None = None
         self._saved_at, self._save_took = time.monotonic(), 0.0
+        resumed = run.resumed
+        #: What the last save held, and the epoch and the round at the last pause.
+        self._saved_version = _version(resumed.record, resumed.was_finished) if resumed else ()
+        self._last_pause = self._saved_version[1:3]
         #: The step of the last checkpoint that is known to be whole.
-        self.saved_step: int | None = None
+        self.saved_step = resumed and resumed.record.step
 
-    def _point(self, finished: bool) -> tuple[object, ...]:
-        """Differs whenever there is something new to save."""
-        r = self._record
-        return r.steps, r.epoch, r.history.epochs, r.owed, r.met_bad_batch, finished
+    def is_overdue(self) -> bool:
+        """Whether a long round should pause for a save."""
+        return self._every is None and self._has_waited(_LONGEST_UNSAVED)
 
-    def on_start(self, run: Run) -> None:
-        self._last = self._point(self._lineage.was_finished)
-        self._seen = self._record.epoch, self._record.history.epochs
-        self.saved_step = run.step if self._record.steps else None
+    def is_due(self, record: Record) -> bool:
+        """Whether to save at this pause."""
+        before, self._last_pause = self._last_pause, (record.epoch, record.history.epochs)
+        if self._every is not None:
+            is_time = record.step % self._every == 0
+        else:
+            least = _LONGEST_UNSAVED if before == self._last_pause else 0
+            is_time = self._processes.anywhere(self._has_waited(least))
+        return is_time and _version(record, False)[:3] != self._saved_version[:3]
 
     def _has_waited(self, least: float) -> bool:
         is_idle = self._writing is None or self._writing.done()
-        return is_idle and time.monotonic() - self._saved_at >= max(
-            _WORK_PER_SAVE * self._save_took, least
-        )
+        seconds = max(_WORK_PER_SAVE * self._save_took, least)
+        return is_idle and time.monotonic() - self._saved_at >= seconds
 
-    def on_progress(self, run: Run) -> bool:
-        return self.every is None and self._has_waited(_LONGEST_UNSAVED)
-
-    def on_pause(self, run: Run) -> None:
-        seen, self._seen = self._seen, (self._record.epoch, self._record.history.epochs)
-        if self.every is not None:
-            is_due = run.step % self.every == 0
-        else:
-            least = _LONGEST_UNSAVED if seen == self._seen else 0
-            is_due = self._processes.anywhere(self._has_waited(least))
-        if is_due and not run.is_done and self._point(False)[:3] != self._last[:3]:
-            self._save()
-
-    def save_and_wait(self, finished: bool = False) -> None:
-        self._save(finished, waits=True)
+    def save(
+        self, state: TrainState, record: Record, waits: bool = False, finished: bool = False
+    ) -> None:
+        """Unless it `waits`, it returns once the next step may reuse the state's memory."""
         self._wait()
+        version = _version(record, finished)
+        if self._is_pruned or not record.steps or version == self._saved_version:
+            return
+        with self._signals.held():
+            began, step, on_cpu = time.monotonic(), record.step, jax.default_backend() == "cpu"
+            if on_cpu and not waits:  # Orbax would write from the memory that the next step reuses.
+                trainable, frozen = split(state)
+                state = state.with_parts(self._placement.copy(trainable), frozen)
+            start_writing = self._prepared(state, record, finished)
+            # Among processes, a checksum takes collectives, which all must start in one order.
+            finish = None if on_cpu and self._processes.count == 1 else start_writing()
 
-    def on_end(self, run: Run, error: BaseException | None) -> None:
+            def write() -> None:
+                (finish or start_writing())()
+                self._saved_at, self.saved_step = time.monotonic(), step
+                self._save_took = self._saved_at - began
+
+            self._saved_version, self._writing = version, self._writer.submit(write)
+        if waits:
+            self._wait()
+
+    def _prepared(
+        self, state: TrainState, record: Record, finished: bool
+    ) -> Callable[[], Callable[[], None]]:
+        """Copies what is to be saved. The result does `Folder.save`, on any thread."""
+        history, call = format.record_parts(record)
+        states = {"state": state, "best": record.best}
+        data = self._processes.gather_json(self.data.facts(record))
+        facts = self._facts | {"call": call, "data": data, "finished": finished}
+
+        def start_writing() -> Callable[[], None]:
+            arrays: dict[str, Any] = {}
+            for which, each in states.items():
+                arrays |= {} if each is None else format.arrays_of(each, f"{which}/")
+            arrays |= history
+            checksums = {name: checksum(x) for name, x in arrays.items()}
+            ends = {k: x and format.facts_of(x, checksums, f"{k}/") for k, x in states.items()}
+            return self._folder.save(arrays, checksums, facts | ends)
+
+        return start_writing
+
+    def end(self, state: TrainState | None, record: Record, error: BaseException | None) -> None:
+        """Saves the last state, if there is one, and ends the thread."""
+        if self._writer.is_closed:  # The error came from an earlier call of this.
+            return
         try:
             # A save needs every process at the same step.
             in_step = self._processes.count == 1 or error is None or is_shared(error)
-            if in_step and not self._training.is_lost:
-                self.save_and_wait(finished=error is None)
+            if state is not None and in_step:
+                self.save(state, record, waits=True, finished=error is None)
         finally:
             if self._writing is not None:
                 self._writing.exception()
-            self._background.close()
+            self._writer.close()
 
     def _wait(self) -> None:
         """Raises if the last write failed."""
@@ -94,53 +122,11 @@ class Checkpoints(Callback):
             if self._writing is not None:
                 writing, self._writing = self._writing, None
                 if writing.exception() is not None:
-                    self._last = ()
+                    self._saved_version = ()
                 writing.result()
 
-    def _save(self, finished: bool = False, waits: bool = False) -> None:
-        record, lineage, training = self._record, self._lineage, self._training
-        if lineage.is_pruned or not record.steps or self._point(finished) == self._last:
-            return
-        self._wait()
-        with self._signals.held():
-            began, step = time.monotonic(), record.step
-            # On a CPU, Orbax would write from the very memory that the next step reuses.
-            on_cpu = jax.default_backend() == "cpu"
-            state = training.train_state(copy=on_cpu and not waits)
-            arrays, call = format.record_parts(record)
-            facts = {
-                "run": lineage.run,
-                "calls": lineage.calls,
-                "call": copy.deepcopy(call),
-                "batches": lineage.batches.facts(),
-                "validation": lineage.validation and lineage.validation.facts(),
-                "finished": finished,
-            }
-            start = _starter(self._folder, state, record.best, arrays, facts)
-            # Among processes, a checksum takes collectives, which all must start in one order.
-            finish = None if on_cpu and self._processes.count == 1 else start()
 
-            def write() -> None:
-                (finish or start())()
-                self._saved_at, self.saved_step = time.monotonic(), step
-                self._save_took = self._saved_at - began
-
-            self._last, self._writing = self._point(finished), self._background.submit(write)
-
-
-def _starter(
-    folder: Folder,
-    state: TrainState,
-    best: TrainState | None,
-    history: dict[str, Any],
-    facts: dict[str, Any],
-) -> Callable[[], Callable[[], None]]:
-    def start() -> Callable[[], None]:
-        arrays = format.arrays_of(state, "state/") | history
-        arrays |= {} if best is None else format.arrays_of(best, "best/")
-        checksums = {name: checksum(x) for name, x in arrays.items()}
-        states = {"state": state, "best": best}
-        ends = {k: x and format.facts_of(x, checksums, f"{k}/") for k, x in states.items()}
-        return folder.save(arrays, checksums, facts | ends)
-
-    return start
+def _version(record: Record, finished: bool) -> tuple[object, ...]:
+    """It differs whenever there is something new to save."""
+    progress = record.steps, record.epoch, record.history.epochs
+    return *progress, record.due_on_resume, record.met_bad_batch, finished

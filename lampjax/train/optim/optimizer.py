@@ -3,7 +3,7 @@
 import functools
 import numbers
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,14 +12,21 @@ import numpy as np
 import optax
 from jax.extend.core import ClosedJaxpr
 
+from lampjax.core.convert import is_float
 from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.jaxprs import Equation
 from lampjax.core.tracing.outline import Outline, outline_of
+from lampjax.core.tracing.visitor import Visitor
 from lampjax.params import Registry
 from lampjax.train.optim import states
 from lampjax.train.optim.states import OptState
 
 #: The loss of the same batch at other weights, for a line search.
 ValueFunction = Callable[[Registry], jax.Array]
+_FROM_ANY_OPERAND = {"add", "sub", "mul", "neg", "copy"}
+#: The gradients whose non-finite elements make the same elements of a value non-finite.
+_Sources = frozenset[str]
+_NONE: _Sources = frozenset()
 
 
 class TracedUpdate(NamedTuple):
@@ -33,6 +40,33 @@ class TracedUpdate(NamedTuple):
         names = {eqn.primitive.name for eqn in jaxprs.equations(self.program)}
         costly = names & {"dot_general", "cond", "scan", "while", "sort"}
         return not (self.evaluates_loss or self.program.effects or costly)
+
+    def shows_bad_gradients(self, weights: Registry) -> bool:
+        """Whether a non-finite gradient is sure to leave a non-finite weight behind.
+
+        Such a weight stays non-finite, so one look at the weights, even many steps on, stands for a
+        check of every gradient. That holds for SGD and Adam, but not after clipping or a sign.
+        """
+        if self.evaluates_loss:
+            return False
+        grads = [frozenset([name]) for name in weights]
+        others = [_NONE] * (len(self.program.in_avals) - len(grads))
+        updates = _Propagation().run(self.program, grads + others)
+        return all(name in sources for name, sources in zip(weights, updates, strict=False))
+
+
+class _Propagation(Visitor[_Sources]):
+    def constant(self, value: object) -> _Sources:
+        return _NONE
+
+    def primitive(self, eqn: Equation, operands: list[_Sources]) -> Sequence[_Sources]:
+        name = eqn.primitive.name
+        if name in _FROM_ANY_OPERAND or (name == "integer_pow" and eqn.params["y"] > 0):
+            return [_NONE.union(*operands)]
+        if name == "select_n":
+            return [frozenset.intersection(*operands[1:])]
+        to_float = name == "convert_element_type" and is_float(eqn.params["new_dtype"])
+        return [operands[0]] if name == "div" or to_float else [_NONE] * len(eqn.outvars)
 
 
 class Optimizer:
@@ -53,7 +87,16 @@ class Optimizer:
         value: jax.Array,
         value_fn: ValueFunction,
     ) -> tuple[Registry, OptState]:
-        return self.optax.update(grads, state, weights, value=value, grad=grads, value_fn=value_fn)
+        extras = {"value": value, "grad": grads, "value_fn": value_fn}
+        updates, state = self.optax.update(grads, state, weights, **extras)
+        for name, x in updates.arrays().items():
+            if jnp.ndim(x) and jnp.ndim(x) < weights.arrays()[name].ndim:
+                raise ValueError(
+                    f"the optimizer turns a gradient of shape {weights.arrays()[name].shape} for "
+                    f"{name} into an update of shape {x.shape}, so it seems to want a gradient for "
+                    "each example. The Trainer has only their mean. Use a loop of your own."
+                )
+        return updates, state
 
     def traced(self, weights: Registry, state: OptState) -> TracedUpdate:
         calls: list[None] = []

@@ -51,6 +51,10 @@ _REFUSED = {
     "LookaheadState": "optax.lookahead, which needs two sets of weights",
     "SAMState": "optax.contrib.sam, which needs gradients at other weights",
     "HutchinsonState": "optax.contrib.sophia, which needs second derivatives of the loss",
+    "DifferentiallyPrivateAggregateState": (
+        "optax.contrib.dpsgd or differentially_private_aggregate, which give no privacy unless "
+        "they get a gradient for each example"
+    ),
 }
 
 
@@ -121,9 +125,16 @@ def counts(state: OptState) -> dict[str, jax.Array]:
     return {place: x for place, _, x in _nodes(state) if place in places}
 
 
-def settings(state: OptState) -> tuple[str, ...]:
-    """The places that hold the optimizer's settings, such as an injected learning rate."""
-    return tuple(_fields(state, lambda name: [_SETTINGS[name]] if name in _SETTINGS else []))
+def constant_settings(state: OptState) -> dict[str, Any]:
+    """By their places, the settings that it holds and no schedule computes, as an injected rate."""
+    scheduled = tuple(
+        f"{place}.hyperparams[{name!r}]"
+        for place, _, node in _nodes(state)
+        for name in getattr(node, "hyperparams_states", ())
+    )
+    places = tuple(_fields(state, lambda name: [_SETTINGS[name]] if name in _SETTINGS else []))
+    leaves = ((jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(state))
+    return {at: x for at, x in leaves if at.startswith(places) and not at.startswith(scheduled)}
 
 
 def map_places(fn: Callable[[str, Any], Any], state: OptState) -> OptState:

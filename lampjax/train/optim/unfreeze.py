@@ -21,13 +21,13 @@ Late: TypeAlias = dict[str, dict[str, jax.Array]]
 Update: TypeAlias = Callable[[OptState], tuple[Registry, OptState]]
 
 
-def carried(fresh: Any, old: Any, settings: tuple[str, ...] = ()) -> Any:
+def carried(fresh: Any, old: Any) -> Any:
     """`fresh`, with each leaf that `old` has in the same place and shape taken from there."""
     kept = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(old)}
 
     def choose(place: str, x: jax.Array) -> jax.Array:
         same = place in kept and (kept[place].shape, kept[place].dtype) == (x.shape, x.dtype)
-        return kept[place] if same and not place.startswith(settings) else x
+        return kept[place] if same else x
 
     return states.map_places(choose, fresh)
 
@@ -38,7 +38,6 @@ def carried_state(
     old: OptState,
     old_weights: Registry,
     late: Late,
-    new_settings: bool,
 ) -> tuple[OptState, Late]:
     """The state `old` for other weights, and which of those are late now."""
     if lost := sorted(states.kinds(old) - states.kinds(fresh)):
@@ -47,7 +46,7 @@ def carried_state(
             "To start the optimizer afresh, leave carry out."
         )
     named, old = states.by_name(fresh, weights), states.by_name(old, old_weights)
-    state = carried(named, old, states.settings(fresh) if new_settings else ())
+    state = carried(named, old)
     joining = _joining(state, old)
     if list(weights) != list(old_weights) and _shapes(state) - _shapes(old) and _shapes(old):
         raise _refusal("optax.flatten over a part of the weights", "any entry")

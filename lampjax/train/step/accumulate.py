@@ -10,6 +10,7 @@ from jax import Array
 from lampjax.params import Registry
 from lampjax.train.optim import sparse
 from lampjax.train.optim.sparse import Ids
+from lampjax.train.state import TrainableState
 from lampjax.train.step.measures import Measures
 from lampjax.train.step.weighing import RATIO_TOLERANCE, Weighed
 
@@ -42,14 +43,6 @@ class Pending(NamedTuple):
         dense = {name: jnp.zeros_like(x) for name, x in arrays.items() if name not in tables}
         zero = jnp.zeros((), jnp.result_type(*arrays.values())).real
         return Pending(dense, rows, zero, zero, jnp.int32(0), zero)
-
-    def with_room(self, counts: Mapping[str, int]) -> "Pending":
-        """With space for batches that look up so many rows of each table."""
-        rows = {
-            name: (_padded(ids, counts[name], 1, _NO_ROW), _padded(grads, counts[name], 1, 0))
-            for name, (ids, grads) in self.rows.items()
-        }
-        return self._replace(rows=rows)
 
     def agrees_with(self, loss: Weighed) -> Array:
         """Whether each of the ways to weigh this batch gives it one share among the others."""
@@ -88,6 +81,23 @@ class Pending(NamedTuple):
         empty = jax.tree.map(jnp.zeros_like, self)
         rows = {name: (jnp.full_like(ids, _NO_ROW), x) for name, (ids, x) in empty.rows.items()}
         return empty._replace(rows=rows)
+
+
+def with_room(state: TrainableState, rows: Mapping[str, Mapping[str, int]]) -> TrainableState:
+    """With space to accumulate batches in which each phase looks up so many rows of each table."""
+
+    def widened(pending: Pending, counts: Mapping[str, int]) -> Pending:
+        tables = {
+            name: (_padded(ids, counts[name], 1, _NO_ROW), _padded(grads, counts[name], 1, 0))
+            for name, (ids, grads) in pending.rows.items()
+        }
+        return pending._replace(rows=tables)
+
+    if not rows:
+        return state
+    if isinstance(state.pending, Pending):
+        return state._replace(pending=widened(state.pending, *rows.values()))
+    return state._replace(pending={name: widened(state.pending[name], rows[name]) for name in rows})
 
 
 def _padded(x: Array, length: int, axis: int, value: int) -> Array:

@@ -14,12 +14,10 @@ from lampjax.autodiff.wide_sums import with_wide_sums
 from lampjax.core.convert import to_operand, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.padded import first_axes
-from lampjax.core.tracing.marks import collect_in
 from lampjax.metrics import Metric
-from lampjax.ops.means import Denominator
 from lampjax.params.scope import PassState
 from lampjax.train.phase import Phase
-from lampjax.train.step.weighing import Weighed, candidates_of, weighed
+from lampjax.train.step.weighing import Weighed, run_with_counts, weighed
 
 #: The arguments of a loss after the params.
 Batch: TypeAlias = tuple[Any, ...]
@@ -103,15 +101,14 @@ def measure(phase: Phase, state: PassState, batch: Batch) -> tuple[Measures, Buf
         lambda batch: call_loss(phase, state, batch), return_shape=True
     )(batch)
     program = with_wide_sums(audited(traced))
-    results, marked = collect_in(program, jax.tree.leaves(batch), Denominator)
+    to_weigh = len(shapes.scalars) if shapes.weight is None else 0
+    results, candidates = run_with_counts(program, batch, to_weigh)
     out: Returned = jax.tree.unflatten(jax.tree.structure(shapes), results)
-    if out.weight is None:
-        candidates = candidates_of(program, marked, batch)
-    else:
-        candidates = [[out.weight]] * len(out.scalars)
     # The scalars are the program's first results, in the order of their names.
-    pairs = zip(sorted(out.scalars), candidates, strict=False)
-    scalars = {name: weighed(out.scalars[name], counts) for name, counts in pairs}
+    scalars = {
+        name: weighed(out.scalars[name], candidates[i] if out.weight is None else [out.weight])
+        for i, name in enumerate(sorted(out.scalars))
+    }
     sums = {name: (jnp.asarray(True), jax.tree.leaves(x)) for name, x in out.metrics.items()}
     rows = [*first_axes(batch), 1][0]
     examples = jnp.asarray(

@@ -1,84 +1,148 @@
-"""What the losses would compute on a shape of batch, found by tracing them, before compiling."""
+"""What a step would compute on one shape of batch, found by tracing its losses before compiling."""
 
 import dataclasses
 import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
+from lampjax.core import context
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program
 from lampjax.core.tracing.outline import Outline, outline_of
 from lampjax.core.tracing.visitor import Visitor
 from lampjax.metrics import Metric
+from lampjax.metrics.metric import Mode
 from lampjax.params import Registry
 from lampjax.params.scope import PassState
 from lampjax.train.optim import sparse
 from lampjax.train.phase import Phase
-from lampjax.train.step.duration import gpu_seconds
+from lampjax.train.state import FrozenState, TrainableState
 from lampjax.train.step.measures import Batch, Returned, call_loss
+from lampjax.train.step.step import EvaluationStep, Step
 
 _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[2]))
+#: On a GPU, each operation of the forward pass stands for this share of the step's launches, and
+#: each element that it touches for this share of the step's memory traffic.
+_SECONDS_AN_OPERATION, _SECONDS_AN_ELEMENT = 1e-6, 2e-12
 
 
 class Preview(NamedTuple):
+    #: Of the losses and their metrics.
     outline: Outline
-    #: The phases' losses, and then the other scalars.
+    #: Of each phase's optimizer. An evaluation has none.
+    optimizers: tuple[Outline, ...]
+    #: The names of the phases' losses, and then of the other scalars.
     scalars: tuple[str, ...]
-    losses: int
-    #: With shapes for their sums.
+    #: For each measure, which way is better, if that is known.
+    modes: dict[str, Mode | None]
+    #: With shapes in place of their sums.
     metrics: dict[str, Metric]
     #: The entries that get a gradient in some phase.
     reached: frozenset[str]
+    #: Under `accumulate`, how many rows each phase looks up in each sparse table.
+    sparse_rows: dict[str, dict[str, int]]
     #: Roughly how long a step would take on a GPU.
     gpu_seconds: float
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return (*self.scalars, *self.metrics)
+    def exact(self) -> tuple[str, ...]:
+        return tuple(x.exact for x in (self.outline, *self.optimizers))
+
+    @property
+    def key(self) -> Hashable:
+        """Steps with one key may share compiled code, which also returns the measures' names."""
+        return self.outline.key, *(x.key for x in self.optimizers), *self.modes
 
 
-def preview(
-    phases: Sequence[Phase], states: Callable[..., PassState], arguments: Any, batch: Batch
-) -> Preview:
-    """`states(phase, *arguments)` gives the state that a phase's pass begins with."""
-    programs: list[Program] = []
-    returned: list[Returned] = []
-    reached: set[str] = set()
-    for phase in phases:
-        state = jax.eval_shape(functools.partial(states, phase), *arguments)
-        trains = state.mode.training
-        weights = phase.weights_of(state.registry.trainable) if trains else Registry({})
-        run = functools.partial(_run, phase)
-        program, (_, out) = jax.make_jaxpr(run, return_shape=True)(weights, state, batch)
-        programs.append(program)
-        returned.append(out)
-        if trains:
-            reached |= _with_gradients(phase, program, weights)
-            if any(map(_has_users_derivative, jaxprs.equations(program))):
-                gradient = jax.grad(run, has_aux=True)
-                programs.append(jax.make_jaxpr(gradient)(weights, state, batch))
+class _TracedLoss(NamedTuple):
+    #: The loss is its first result, and the trained weights are its first inputs.
+    program: Program
+    returned: Returned
+    weights: Registry
+    #: The program of its gradient, if part of that is code of the user's.
+    gradient: list[Program]
+
+
+def preview(step: Step | EvaluationStep, state: Any, frozen: Any, batch: Batch) -> Preview:
+    """The arguments are those of the step, or their shapes."""
+    losses = {phase: _trace(step, phase, state, frozen, batch) for phase in step.phases}
+    returned = [loss.returned for loss in losses.values()]
     names = [name for out in returned for name in (*out.scalars, *out.metrics)]
     for twice in {name for name in names if names.count(name) > 1}:
         raise ValueError(f"two phases give a measure named {twice!r}. Name them apart.")
-    losses = [phase.name for phase in phases]
-    others = sorted(name for out in returned for name in out.scalars if name not in losses)
+    own = [phase.name for phase in step.phases]
+    scalars = (*own, *sorted(name for out in returned for name in out.scalars if name not in own))
     metrics = {name: x for out in returned for name, x in out.metrics.items()}
-    # The names are no part of a program, yet compiled code returns them.
-    outline = outline_of(*programs)
-    outline.asides += tuple(names)
-    seconds = sum(map(gpu_seconds, programs))
-    return Preview(outline, (*losses, *others), len(losses), metrics, frozenset(reached), seconds)
+    programs = [x for loss in losses.values() for x in (loss.program, *loss.gradient)]
+    seconds = sum(map(_gpu_seconds, programs))
+    modes: dict[str, Mode | None] = {name: "min" if name in own else None for name in scalars}
+    modes |= {name: metric.mode for name, metric in metrics.items()}
+    found = Preview(outline_of(*programs), (), scalars, modes, metrics, frozenset(), {}, seconds)
+    if isinstance(step, EvaluationStep):
+        return found
+    return found._replace(
+        optimizers=optimizer_outlines(step, state),
+        reached=frozenset().union(*(_with_gradients(*each) for each in losses.items())),
+        sparse_rows=_sparse_rows(step, state, frozen, batch),
+    )
 
 
-def _run(phase: Phase, weights: Registry, state: PassState, batch: Batch) -> tuple[Any, Returned]:
-    state = dataclasses.replace(state, registry=state.registry.with_arrays(weights.arrays()))
-    out = call_loss(phase, sparse.noting(state, sparse.tables(weights)), batch)
-    return out.scalars[phase.name], out
+def optimizer_outlines(step: Step, state: TrainableState) -> tuple[Outline, ...]:
+    return tuple(
+        phase.optimizer.outline(phase.weights_of(state.weights), step.own(phase, state.opt_state))
+        for phase in step.phases
+    )
+
+
+def outline_without_metrics(
+    step: Step, state: TrainableState, frozen: FrozenState, batch: Batch
+) -> Outline:
+    """The part of the losses that decides the next state, in forms that suit every device."""
+    programs = []
+    with context.changed(portable=True):
+        for phase in step.phases:
+            loss = _trace(step, phase, state, frozen, batch)
+            unused = jax.tree.map(lambda _: False, loss.returned)
+            used = unused._replace(
+                weight=None if unused.weight is None else step.accumulate > 1,
+                written=dict.fromkeys(unused.written, True),
+            )
+            programs += [jaxprs.pruned(loss.program, [True, *jax.tree.leaves(used)])]
+            programs += [jaxprs.pruned(x, [True] * len(x.out_avals)) for x in loss.gradient]
+    return outline_of(*programs)
+
+
+def _trace(
+    step: Step | EvaluationStep, phase: Phase, state: Any, frozen: Any, batch: Batch
+) -> _TracedLoss:
+    def run(weights: Registry, pass_state: PassState, batch: Batch) -> tuple[Any, Returned]:
+        registry = pass_state.registry.with_arrays(weights.arrays())
+        pass_state = dataclasses.replace(pass_state, registry=registry)
+        out = call_loss(phase, sparse.noting(pass_state, sparse.tables(weights)), batch)
+        return out.scalars[phase.name], out
+
+    pass_state = _pass_state(step, phase, state, frozen)
+    trains = pass_state.mode.training
+    weights = phase.weights_of(pass_state.registry.trainable) if trains else Registry({})
+    program, (_, out) = jax.make_jaxpr(run, return_shape=True)(weights, pass_state, batch)
+    gradient: list[Program] = []
+    if trains and any(map(_has_users_derivative, jaxprs.equations(program))):
+        differentiate = jax.grad(lambda *args: run(*args)[0])
+        gradient.append(jax.make_jaxpr(differentiate)(weights, pass_state, batch))
+    return _TracedLoss(program, out, weights, gradient)
+
+
+def _pass_state(step: Step | EvaluationStep, phase: Phase, state: Any, frozen: Any) -> PassState:
+    if isinstance(state, TrainableState):  # A pass reads none of these, and they are many.
+        state = state._replace(opt_state=None, ema=None, pending=None)
+    return jax.eval_shape(functools.partial(step.pass_state, phase), state, frozen)
 
 
 def _has_users_derivative(eqn: Equation) -> bool:
@@ -89,10 +153,42 @@ def _has_users_derivative(eqn: Equation) -> bool:
     return eqn.primitive.name == "lampjax_zip_backward"
 
 
-def _with_gradients(phase: Phase, program: Program, weights: Registry) -> set[str]:
-    """The weights, which are the program's first inputs, that its first result depends on."""
-    inputs = len(jaxprs.opened(program)[0].invars)
-    bits = _Reach().run(program, [(i < len(weights)) << i for i in range(inputs)])[0]
+def _sparse_rows(
+    step: Step, state: TrainableState, frozen: FrozenState, batch: Batch
+) -> dict[str, dict[str, int]]:
+    def ids(phase: Phase, pass_state: PassState, batch: Batch) -> sparse.Ids:
+        tables = sparse.tables(phase.weights_of(state.weights))
+        return sparse.looked_up(lambda s: call_loss(phase, s, batch), pass_state, tables)
+
+    def rows(phase: Phase) -> dict[str, int]:
+        pass_state = _pass_state(step, phase, state, frozen)
+        return jax.tree.map(len, jax.eval_shape(functools.partial(ids, phase), pass_state, batch))
+
+    accumulates_rows = state.pending is not None and sparse.tables(state.weights)
+    return {phase.name: rows(phase) for phase in step.phases if accumulates_rows}
+
+
+def _gpu_seconds(forward: Program) -> float:
+    """It is read from the program and never measured, so that every run makes the same choice.
+
+    It is infinite for a program that prints or calls back, since no step of that may run in vain.
+    """
+
+    def seconds_of(eqn: Equation) -> float:
+        if inner := [*core.jaxprs_in_params(eqn.params)]:
+            return sum(map(_gpu_seconds, inner)) * eqn.params.get("length", 1)
+        shapes = (getattr(x.aval, "shape", ()) for x in (*eqn.invars, *eqn.outvars))
+        return _SECONDS_AN_OPERATION + _SECONDS_AN_ELEMENT * sum(map(math.prod, shapes))
+
+    if forward.effects:
+        return math.inf
+    return sum(map(seconds_of, forward.eqns), _SECONDS_AN_OPERATION)
+
+
+def _with_gradients(phase: Phase, loss: _TracedLoss) -> set[str]:
+    """The weights that the loss has a gradient for."""
+    inputs = len(jaxprs.opened(loss.program)[0].invars)
+    bits = _Reach().run(loss.program, [(i < len(loss.weights)) << i for i in range(inputs)])[0]
     if not bits:
         what = "the loss" if phase.name == "loss" else f"the loss of the phase {phase.name!r}"
         raise ValueError(
@@ -100,7 +196,7 @@ def _with_gradients(phase: Phase, program: Program, weights: Registry) -> set[st
             "must read them from its first argument, not from an outer `params`, and not only "
             "through stop_gradient, argmax or a comparison."
         )
-    return {name for i, name in enumerate(weights) if bits >> i & 1}
+    return {name for i, name in enumerate(loss.weights) if bits >> i & 1}
 
 
 class _Reach(Visitor[int]):

@@ -1,22 +1,24 @@
 """What a batch's scalar weighs in a mean over batches, read off the program that computed it.
 
-The first of these that applies: the metric "weight"; the denominators of the library's losses that
-it is made of; the size of its one plain mean; the first axes of the batch's arrays.
+The first of these that applies: the metric "weight"; the denominators of the means that it is made
+of, which are the library's losses and the user's own `x.sum() / mask.sum()`; the size of its one
+plain mean; the first axes of the batch's arrays.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from lampjax.core.padded import first_axes
-from lampjax.core.tracing.jaxprs import Equation, Program, opened
-from lampjax.core.tracing.marks import is_mark, marks_inside
-from lampjax.core.tracing.visitor import Visitor
+from lampjax.core.tracing.jaxprs import Equation, Program, bind
+from lampjax.core.tracing.marks import is_mark
+from lampjax.core.tracing.visitor import Path, Visitor
 from lampjax.ops.means import Denominator
 
 RATIO_TOLERANCE = 2e-5
@@ -46,34 +48,116 @@ def weighed(value: Array, candidates: Sequence[Any]) -> Weighed:
     return Weighed(value, sum(counts[1:], counts[0]) / len(counts), ratio)
 
 
-def candidates_of(program: Program, marked: list[Any], batch: Any) -> list[list[Any]]:
-    """For each result of `program(*batch)`, what it may be a mean over.
+#: Names one use of an equation: the ids of the calls and branches round it, and then its own.
+_Site: TypeAlias = tuple[tuple[int, int | None], ...]
 
-    `marked` has the values of the program's Denominators.
-    """
-    axes = first_axes(batch) or [1]
-    inputs = [_Origin(from_batch=True, has_rows=True)] * len(opened(program)[0].invars)
+
+def _site(path: Path, eqn: Equation) -> _Site:
+    return (*((id(outer), branch) for outer, branch in path), (id(eqn), None))
+
+
+class _Count(NamedTuple):
+    """Where to find what a mean is over."""
+
+    #: The equation that computes it, or its position among the batch's arrays.
+    source: _Site | int
+    #: The user's division by it, which may guard against a count of 0.
+    division: _Site | None = None
+
+
+def run_with_counts(
+    program: Program, batch: Any, scalars: int
+) -> tuple[list[Any], list[list[Any]]]:
+    """The results of `program(*batch)`, and what each of the first `scalars` may be a mean over."""
+    arrays, axes = jax.tree.leaves(batch), first_axes(batch) or [1]
+    inputs = [
+        _Origin(from_batch=True, has_rows=True, total=None if np.ndim(x) else _Total(i))
+        for i, x in enumerate(arrays)
+    ]
+    origins = _Origins().run(program, inputs)[:scalars] if scalars else []
+    sites = (site for origin in origins for count in origin.counts for site in count)
+    reader = _Reader({site for site in sites if isinstance(site, tuple)})
+    results = reader.run(program, arrays)
+
+    def value_of(source: _Site | int, division: _Site | None) -> Array:
+        count = jnp.abs(arrays[source] if isinstance(source, int) else reader.values[source])
+        return count if division is None else jnp.where(count == 0, reader.values[division], count)
 
     def candidates(origin: _Origin) -> list[Any]:
-        if counts := [marked[i] for i in sorted(origin.marks) if np.ndim(marked[i]) == 0]:
-            return counts
+        if origin.counts:
+            return [value_of(*count) for count in origin.counts]
         if len(origin.means) == 1:
             return [size for _, size in origin.means]
         return axes if origin.from_batch else axes[:1]
 
-    return [*map(candidates, _Origins().run(program, inputs))]
+    return results, [*map(candidates, origins)]
+
+
+class _Reader(Visitor[Any]):
+    """Runs a program, and keeps the values at some sites in it."""
+
+    def __init__(self, sites: set[_Site]) -> None:
+        self._sites = sites
+        self.values: dict[_Site, Array] = {}
+
+    def _at_or_inside(self, eqn: Equation) -> list[_Site]:
+        outer, depth = _site(self.path, eqn)[:-1], len(self.path)
+        return [s for s in self._sites if s[:depth] == outer and s[depth][0] == id(eqn)]
+
+    def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        return super().visit(eqn, operands) if self._at_or_inside(eqn) else bind(eqn, operands)
+
+    def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        results = bind(eqn, operands)
+        value = results[0]
+        if eqn.primitive.name == "div":
+            # With a count of 0, a batch still weighs what it was divided by, if it adds anything.
+            value = jnp.abs(jnp.where(jnp.any(operands[0]), operands[1], 0))
+        self.values[_site(self.path, eqn)] = jnp.reshape(value, ()).astype(float)
+        return results
+
+    def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[Any]:
+        results = self.run_inside(eqn, program, operands)
+        # Any call but a jit stays, for its derivative rule or its remat.
+        return results if eqn.primitive.name == "jit" else bind(eqn, operands)
+
+    def cond(
+        self, eqn: Equation, branches: Sequence[Program], index: Any, args: list[Any]
+    ) -> Sequence[Any]:
+        sites = self._at_or_inside(eqn)
+
+        def branch(i: int) -> tuple[list[Any], list[Array]]:
+            results = self.run_inside(eqn, branches[i], args, i)
+            return results, [self.values.pop(site, jnp.zeros((), float)) for site in sites]
+
+        results, values = lax.switch(index, [partial(branch, i) for i in range(len(branches))])
+        self.values.update(zip(sites, values, strict=True))
+        return results
+
+
+class _Total(NamedTuple):
+    """A sum, or a number in the batch. Either may be what a mean is divided by."""
+
+    source: _Site | int
+    #: The number of terms, if it is the sum of a whole array.
+    terms: int | None = None
+    #: Whether it grows with the batch, as a sum over its rows does.
+    of_rows: bool = False
 
 
 class _Origin(NamedTuple):
+    """What is known of a value in the loss's program."""
+
     from_batch: bool = False
     #: Whether it comes from the batch by a way on which no first axis was summed.
     has_rows: bool = False
-    #: The Denominators of the outermost losses in it, by their place among the marks.
-    marks: frozenset[int] = frozenset()
-    #: Its outermost plain means, each with a serial number and its size.
-    means: frozenset[tuple[int, int]] = frozenset()
-    #: If it is the sum of a whole array with rows, the number of terms.
-    terms: int | None = None
+    has_gradient: bool = False
+    #: The denominators of the outermost means in it.
+    counts: tuple[_Count, ...] = ()
+    #: Its outermost plain means, each with its site and its size.
+    means: frozenset[tuple[_Site, int]] = frozenset()
+    #: The total that it is, perhaps scaled or kept from 0 since.
+    total: _Total | None = None
     #: If it is a constant number, that number.
     number: float | None = None
 
@@ -82,41 +166,82 @@ def _merged(origins: Sequence[_Origin]) -> _Origin:
     return _Origin(
         any(x.from_batch for x in origins),
         any(x.has_rows for x in origins),
-        frozenset().union(*(x.marks for x in origins)),
+        any(x.has_gradient for x in origins),
+        tuple(dict.fromkeys(count for x in origins for count in x.counts)),
         frozenset().union(*(x.means for x in origins)),
     )
 
 
-class _Origins(Visitor[_Origin]):
-    _marks = _means = 0
+#: A sum stays a sum through these, which scale it or keep it from 0.
+_KEEP_A_TOTAL = ("neg", "mul", "add", "sub", "max", "min", "clamp", "select_n")
 
+
+class _Origins(Visitor[_Origin]):
     def constant(self, value: Any) -> _Origin:
+        if isinstance(value, jax.core.Tracer):  # The weights are among these.
+            return _Origin(has_gradient=_is_inexact(value))
         is_number = np.ndim(value) == 0 and not isinstance(value, jax.Array)
         return _Origin(number=value if is_number else None)
 
     def cond(
         self, eqn: Equation, branches: Sequence[Program], index: _Origin, args: list[_Origin]
     ) -> Sequence[_Origin]:
-        return [*map(_merged, zip(*(self.run(branch, args) for branch in branches), strict=True))]
+        results = (self.run_inside(eqn, branch, args, i) for i, branch in enumerate(branches))
+        return [*map(_merged, zip(*results, strict=True))]
 
     def primitive(self, eqn: Equation, operands: list[_Origin]) -> Sequence[_Origin]:
         name, origin = eqn.primitive.name, _merged(operands)
+        if name in ("convert_element_type", "stage", "stop_gradient"):
+            origin = operands[0]
+        if name == "stop_gradient" or not any(_is_inexact(var.aval) for var in eqn.outvars):
+            origin = origin._replace(has_gradient=False)
+        is_scalar = not any(map(_shape, eqn.outvars))
+        site = _site(self.path, eqn)
         if is_mark(eqn, Denominator):
-            self._marks += 1
-            return [origin._replace(marks=frozenset([self._marks - 1]))]
-        self._marks += marks_inside(eqn, Denominator)
-        if name in ("convert_element_type", "stage"):
-            return operands[:1]
-        is_scalar = all(not getattr(var.aval, "shape", ()) for var in eqn.outvars)
-        if name == "reduce_sum":
-            shape = getattr(eqn.invars[0].aval, "shape", ())
-            terms = math.prod(shape) if is_scalar and origin.has_rows else None
-            has_rows = origin.has_rows and 0 not in eqn.params["axes"]
-            return [origin._replace(has_rows=has_rows, terms=terms)]
-        if name == "div" and operands[1].marks - operands[0].marks:
-            is_loss = is_scalar and origin.from_batch
-            return [origin._replace(marks=operands[1].marks if is_loss else frozenset())]
-        if name == "div" and operands[0].terms and operands[0].terms == operands[1].number:
-            self._means += 1
-            return [origin._replace(means=frozenset([(self._means, operands[0].terms)]))]
+            origin = origin._replace(counts=(_Count(site),) * is_scalar)
+        elif name == "reduce_sum" or (name == "dot_general" and is_scalar):
+            of_rows = origin.has_rows or any(x.total and x.total.of_rows for x in operands)
+            # A sum of partial sums has more terms than it shows.
+            is_whole = is_scalar and (origin.has_rows or not of_rows)
+            total = _Total(site, math.prod(_shape(eqn.invars[0])) if is_whole else None, of_rows)
+            has_rows = origin.has_rows and 0 not in eqn.params.get("axes", [0])
+            origin = origin._replace(has_rows=has_rows, total=total)
+        elif name == "div":
+            origin = _quotient(eqn, operands[0], operands[1], origin, site)
+        elif name in _KEEP_A_TOTAL and is_scalar:
+            totals = [x.total for x in operands if x.total]
+            totals = [*{x for x in totals if x.of_rows}] or totals
+            if len(totals) > 1 and name == "add":
+                totals = [_Total(site, None, totals[0].of_rows)]
+            origin = origin._replace(total=totals[0] if len(totals) == 1 else None)
         return [origin] * len(eqn.outvars)
+
+
+def _quotient(
+    eqn: Equation, top: _Origin, bottom: _Origin, origin: _Origin, site: _Site
+) -> _Origin:
+    is_scalar, count = not _shape(eqn.outvars[0]), bottom.total
+    summed = top.total if is_scalar and top.total and top.total.of_rows else None
+    if set(bottom.counts) - set(top.counts):  # It is one of the library's losses.
+        return origin._replace(counts=bottom.counts if is_scalar and origin.from_batch else ())
+    if summed and not (count or bottom.from_batch):
+        if summed.terms and summed.terms == bottom.number:
+            own = tuple(x for x in origin.counts if not x.division)
+            origin = origin._replace(means=frozenset([(site, summed.terms)]), counts=own)
+        return origin._replace(total=summed._replace(terms=None))
+    if count is None or bottom.has_gradient or _shape(eqn.invars[1]):
+        return origin
+    # A count may also be a number in the batch, or the sum of a mask that was drawn at random.
+    is_given = summed and isinstance(count.source, int) and not top.means
+    is_drawn = summed and count.terms and count.terms == summed.terms
+    if count.of_rows or is_given or is_drawn:
+        return origin._replace(counts=(_Count(count.source, site),))
+    return origin
+
+
+def _shape(var: Any) -> tuple[int, ...]:
+    return getattr(var.aval, "shape", ())
+
+
+def _is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(getattr(x, "dtype", bool), jnp.inexact)

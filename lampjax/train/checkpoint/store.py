@@ -1,0 +1,334 @@
+"""A folder of checkpoints: named arrays and plain facts, written by Orbax and checked when read."""
+
+import contextlib
+import dataclasses
+import errno
+import hashlib
+import json
+import re
+import shutil
+import threading
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from lampjax.core.checksum import checksum_of
+from lampjax.io.files import PathLike, as_path
+from lampjax.train.processes import Processes
+
+FORMAT = 3
+#: It keeps so many of the newest checkpoints, and the last of so many of the newest calls.
+_KEPT, _KEPT_CALLS = 3, 10
+_READ_BACK_BYTES = 2**28
+_METADATA = "_CHECKPOINT_METADATA"
+_FINISHED = re.compile(r"checkpoint-(\d{8,})")
+_UNFINISHED = re.compile(r"checkpoint-\d{8,}\.(orbax-checkpoint-tmp.*|pruned)")
+# How TensorStore words a failure of the system. A file that is missing or short is damage.
+_SYSTEM_FAILED = re.compile(
+    r"os_error_code='(?!2')|UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED"
+)
+
+#: What is stored as JSON.
+Facts = dict[str, Any]
+#: The layout of an array, from its name and shape. None is the default device.
+Layouts = Callable[[str, tuple[int, ...]], NamedSharding | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    facts: Facts
+    arrays: dict[str, Any]
+
+
+def checksum(x: Any) -> int:
+    return (
+        zlib.crc32(x.ravel().view("u1").data) if isinstance(x, np.ndarray) else int(checksum_of(x))
+    )
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Folder:
+    def __init__(self, path: PathLike, processes: Processes) -> None:
+        self.path, self._processes = as_path(path).resolve(), processes
+        if "\\" in self.path.as_posix():
+            raise ValueError(
+                f"the checkpoint folder {self.path} has a backslash in its path, which Orbax would "
+                "take for a slash. Choose or rename it to one without."
+            )
+        self._damaged: dict[Path, str] = {}
+        #: For each checkpoint, the fingerprint of the state that its call began with.
+        self._origins: dict[Path, str] = {}
+        self._checkpointer = _checkpointer(processes)
+        self._last, self._has_read = 0, False
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other runs out. The system lets go of the lock when the process ends."""
+        with contextlib.ExitStack() as stack:
+            with self._processes.together():
+                self.path.mkdir(parents=True, exist_ok=True)
+                if self._processes.leads:
+                    self._lock(stack)
+            listed = self._listed()
+            self._processes.agree("the checkpoints in the folder", [p.name for p in listed])
+            self._last = max(map(_number, listed), default=0)
+            yield
+
+    def _lock(self, stack: contextlib.ExitStack) -> None:
+        import fcntl
+
+        lock = stack.enter_context((self.path / ".lampjax-lock").open("a"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise self._in_use() from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
+                raise
+            warnings.warn(
+                f"the file system of {self.path} has no locks, so a second run on that folder will "
+                "be noticed only when one of the two saves. Give each run a folder of its own.",
+                stacklevel=2,
+            )
+        else:  # Forked data loaders share the lock, and must not keep it after the run.
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+
+    def _in_use(self) -> RuntimeError:
+        return RuntimeError(
+            f"another run is using the checkpoint folder {self.path}. "
+            "Wait for it to end, or give this run a folder of its own."
+        )
+
+    def _listed(self) -> list[Path]:
+        """The checkpoints, oldest first."""
+        ours = [p for p in self.path.iterdir() if _FINISHED.fullmatch(p.name) and p.is_dir()]
+        return sorted(ours, key=_number)
+
+    # Writing
+
+    def save(
+        self, arrays: Mapping[str, Any], checksums: Mapping[str, int], facts: Facts
+    ) -> Callable[[], None]:
+        """Takes the arrays off their devices. The result finishes the save, on any thread."""
+        path = self.path / f"checkpoint-{self._last + 1:08d}"
+        if self._processes.count == 1 and max(map(_number, self._listed()), default=0) > self._last:
+            raise self._in_use()
+        index = [
+            [name, x.shape, x.dtype.name, checksums[name], isinstance(x, np.ndarray)]
+            for name, x in arrays.items()
+        ]
+        body = json.dumps({"record": facts, "arrays": index})
+        manifest = {"lampjax_format": FORMAT, "sha256": _sha256(FORMAT, body), "body": body}
+        # Orbax refuses empty arrays, and the index describes them in full.
+        stored = {str(i): x for i, x in enumerate(arrays.values()) if x.size}
+        self._remove_unfinished()
+        others = set(threading.enumerate())
+        with self._writing(path, others):
+            self._checkpointer.save(path, stored, custom_metadata=manifest)
+
+        def finish() -> None:
+            with self._writing(path, others):
+                self._checkpointer.wait_until_finished()
+                self._last, self._origins[path] = _number(path), facts["run"]["origin"]
+                if self._processes.leads:
+                    self._read_back(path)
+            self._prune()
+
+        return finish
+
+    @contextlib.contextmanager
+    def _writing(self, path: Path, others: set[threading.Thread]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # Orbax raises at the first failure, while its other writers are still at work.
+            for writer in set(threading.enumerate()) - others - {threading.current_thread()}:
+                writer.join(timeout=1)
+            self._remove_unfinished()
+            raise OSError(
+                f"the checkpoint {path} could not be written (is the disk full?): {error}\n"
+                "The earlier checkpoints are untouched."
+            ) from error
+
+    def _read_back(self, path: Path) -> None:
+        """Reads the manifest, and until some have been read the arrays too, the smallest first."""
+        index = dict(enumerate(_manifest(path)["arrays"]))
+        if not self._has_read:
+            sizes = {i: np.prod(x[1]) * jnp.dtype(x[2]).itemsize for i, x in index.items()}
+            order = sorted(sizes, key=sizes.__getitem__)
+            count = np.searchsorted(np.cumsum([sizes[i] for i in order]), _READ_BACK_BYTES)
+            self._arrays(path, {i: index[i] for i in order[:count]}, lambda *_: None)
+
+    def _prune(self) -> None:
+        if self._processes.leads:
+            listed = self._listed()
+            whole = [path for path in listed if path not in self._damaged]
+            last_of_call = {self._origins[path]: path for path in whole if path in self._origins}
+            kept = sorted(last_of_call.values(), key=_number)[-_KEPT_CALLS:]
+            for path in listed[: listed.index(whole[-_KEPT:][0])]:
+                if path not in kept and (path / _METADATA).exists():
+                    # Renamed first, so that a crash never leaves half a checkpoint.
+                    path.rename(path.with_suffix(".pruned"))
+        self._remove_unfinished()
+
+    def _remove_unfinished(self) -> None:
+        if self._processes.leads:
+            for path in self.path.iterdir():
+                if _UNFINISHED.fullmatch(path.name):
+                    shutil.rmtree(path, ignore_errors=True)
+
+    # Reading
+
+    def facts(self) -> dict[Path, Facts]:
+        """Those of all the checkpoints whose manifests are whole, newest first."""
+        found = {}
+        for path in reversed(self._listed()):
+            try:
+                found[path] = _manifest(path)["record"]
+                self._origins[path] = found[path]["run"]["origin"]
+            except _Damaged as problem:
+                self._damaged[path] = str(problem)
+        if self._damaged and not found:
+            raise self._none_whole()
+        return found
+
+    def newest(self, paths: list[Path], layouts: Layouts) -> Saved:
+        """The first of these checkpoints that is whole."""
+        for path in paths:
+            try:
+                body = _manifest(path)
+                arrays = self._arrays(path, dict(enumerate(body["arrays"])), layouts)
+            except _Damaged as problem:
+                self._damaged[path] = str(problem)
+                continue
+            if problems := self._problems(after=_number(path)):
+                warnings.warn(f"{problems}. Using {path.name} instead.", stacklevel=2)
+            return Saved(body["record"], arrays)
+        raise self._none_whole()
+
+    def _problems(self, after: int = -1) -> str:
+        newer = ((path, why) for path, why in self._damaged.items() if _number(path) > after)
+        return "; ".join(f"the checkpoint {path} is damaged: {why}" for path, why in newer)
+
+    def _none_whole(self) -> ValueError:
+        return ValueError(f"{self._problems()}. The folder has no whole checkpoint of this run.")
+
+    def _arrays(self, path: Path, index: dict[int, list[Any]], layouts: Layouts) -> dict[str, Any]:
+        requests, shardings = {}, {}
+        for i, (name, shape, dtype, _, on_host) in index.items():
+            if not on_host and jax.dtypes.canonicalize_dtype(dtype) != jnp.dtype(dtype):
+                raise ValueError(f"{name} was saved as {dtype}, which needs JAX's x64 mode.")
+            shardings[name] = None if on_host else layouts(name, tuple(shape))
+            if all(shape):
+                requests[str(i)] = shardings[name]
+        stored = _read(path, lambda: _read_arrays(self._checkpointer, path, requests))
+        arrays = {}
+        for i, (name, shape, dtype, expected, on_host) in index.items():
+            x = stored.pop(str(i)) if str(i) in stored else np.zeros(shape, jnp.dtype(dtype))
+            x = np.asarray(x) if on_host else jax.device_put(x, shardings[name])
+            if (list(x.shape), x.dtype.name, checksum(x)) != (shape, dtype, expected):
+                raise _Damaged(f"{name} does not match its checksum")
+            arrays[name] = x
+        self._has_read = True
+        return arrays
+
+
+def _read(path: Path, read: Callable[[], Any]) -> Any:
+    """`read()`. A failure is damage only if it comes twice, and is not the system's."""
+    for _ in range(2):
+        try:
+            return read()
+        except (PermissionError, MemoryError, Warning, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax and TensorStore report damage in many types.
+            failure = error
+    cause: BaseException | None = failure
+    while cause is not None:
+        has_failed = isinstance(cause, OSError) and cause.errno not in (None, errno.ENOENT)
+        if has_failed or _SYSTEM_FAILED.search(str(cause)):
+            raise OSError(
+                f"the checkpoint {path} could not be read: {cause}\nIt may well be whole. Try "
+                "again when the file system is back."
+            ) from failure
+        cause = cause.__cause__
+    raise _Damaged(str(failure).split(" [source locations")[0][:300]) from failure
+
+
+def _number(path: Path) -> int:
+    return int(path.name.removeprefix("checkpoint-"))
+
+
+def _sha256(version: object, body: str) -> str:
+    return hashlib.sha256(f"{version}\n{body}".encode()).hexdigest()
+
+
+def _manifest(path: Path) -> dict[str, Any]:
+    def read() -> tuple[int, str, str]:
+        manifest = json.loads((path / _METADATA).read_bytes())["custom_metadata"]
+        return manifest["lampjax_format"], manifest["body"], manifest["sha256"]
+
+    try:
+        version, body, digest = _read(path, read)
+    except _Damaged as problem:
+        raise _Damaged(f"its manifest cannot be read ({problem})") from problem
+    if digest != _sha256(version, body):
+        raise _Damaged("its manifest does not match its checksum")
+    if version > FORMAT:
+        raise ValueError(
+            f"the checkpoint {path} has format version {version}, and this lampjax reads up to "
+            f"{FORMAT}. Upgrade lampjax."
+        )
+    found = json.loads(body)
+    found["record"]["format"] = version
+    return found
+
+
+# Orbax
+
+
+def _checkpointer(processes: Processes) -> Any:
+    """Orbax finds its own files by globs, which a bracket in the folder's name would defeat."""
+    import orbax.checkpoint as ocp
+
+    options = ocp.options.MultiprocessingOptions()
+    if processes.count < jax.process_count():  # This run is one process's own.
+        me = jax.process_index()
+        options = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    arrays = ocp.type_handlers.ArrayHandler(
+        primary_host=options.primary_host, array_metadata_store=None
+    )
+    handlers = (jax.Array, arrays), (np.ndarray, ocp.type_handlers.NumpyHandler())
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=False,  # Weights barely compress, so trying would only slow the save.
+        multiprocessing_options=options,
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry(*handlers),
+    )
+    # Orbax finds a handler's arguments by its class, so a subclass will not do.
+    finalize = handler.finalize
+    handler.finalize = lambda directory: finalize(Path(directory))  # pathlib takes it literally.
+    return ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
+
+
+def _read_arrays(checkpointer: Any, path: Path, layouts: dict[str, Any]) -> dict[str, Any]:
+    """The arrays under those keys. One whose layout is None comes as NumPy."""
+    import orbax.checkpoint as ocp
+    from etils import epath
+
+    requests = {
+        key: ocp.RestoreArgs(np.ndarray)
+        if layout is None
+        else ocp.ArrayRestoreArgs(sharding=layout)
+        for key, layout in layouts.items()
+    }
+    wanted = ocp.args.PyTreeRestore(dict.fromkeys(requests, 0), requests, partial_restore=True)
+    return checkpointer.handler.restore(epath.Path(path), args=wanted)

@@ -1,0 +1,147 @@
+"""A chunk: a run of batches of one shape, stacked for one compiled call."""
+
+import dataclasses
+import math
+import mmap
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpy.typing as npt
+
+from lampjax.core.convert import narrow, to_numpy
+from lampjax.core.shapes import Shape
+from lampjax.data.epochs import Rows
+from lampjax.data.fields import Columns, check_aligned, columns_of, naming, with_dicts
+from lampjax.train.placement import Placement
+from lampjax.train.step.measures import Batch
+
+MOST_STEPS = 1024
+
+Array = npt.NDArray[Any]
+
+
+class Signature(NamedTuple):
+    """The tree structure of a batch, and the shapes and dtypes of this process's arrays."""
+
+    structure: Any
+    arrays: tuple[tuple[Shape, np.dtype[Any]], ...]
+
+    @staticmethod
+    def of(batch: Any) -> "Signature":
+        leaves, structure = jax.tree.flatten(batch)
+        return Signature(structure, tuple((x.shape, x.dtype) for x in leaves))
+
+    def whole_batch(self, placement: Placement) -> Batch:
+        """Shapes for the batch of all the processes together."""
+        return self.structure.unflatten(
+            jax.ShapeDtypeStruct(placement.whole_shape(shape), dtype)
+            for shape, dtype in self.arrays
+        )
+
+    def __str__(self) -> str:
+        return ", ".join(f"{dtype}{shape}" for shape, dtype in self.arrays)
+
+
+def _is_tensor(x: Any) -> bool:
+    return isinstance(x, list) and all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(x))
+
+
+def _fields(batch: Any) -> tuple[list[Any], Any]:
+    if isinstance(batch, Mapping):
+        batch = (batch,)
+    if not isinstance(batch, tuple | list):
+        raise TypeError(
+            f"a batch is a tuple of the loss's arguments, but got {type(batch).__name__}. "
+            "To train on arrays, pass lj.data.Batches((x, y), size=...), or [(x, y)] for one batch."
+        )
+    fields, structure = jax.tree.flatten(with_dicts(tuple(batch)), is_leaf=_is_tensor)
+    check_aligned(fields)
+    return fields, structure
+
+
+def as_batch(batch: Any) -> Batch:
+    """The arguments of one step, with all data in them as checked arrays."""
+    fields, structure = _fields(batch)
+    with naming(fields, structure):
+        return structure.unflatten(
+            x if isinstance(x, jax.Array | jax.ShapeDtypeStruct) else narrow(to_numpy(x))
+            for x in fields
+        )
+
+
+class HostBatch(NamedTuple):
+    arrays: list[Array]
+    signature: Signature
+    columns: Columns
+
+    @staticmethod
+    def of(batch: Any) -> "HostBatch":
+        fields, structure = _fields(batch)
+        with naming(fields, structure):
+            arrays = [narrow(to_numpy(field)) for field in fields]
+        signature = Signature(structure, tuple((x.shape, x.dtype) for x in arrays))
+        return HostBatch(arrays, signature, columns_of(fields))
+
+
+@dataclasses.dataclass
+class Chunk:
+    """The batches from `start` to `stop` in buffers whose length depends on their shape alone."""
+
+    signature: Signature
+    buffers: list[Array]
+    start: int = 0
+    stop: int = 0
+    #: Which examples of the data set each batch of the buffers holds, where that is known.
+    rows: list[Rows] | Rows | None = None
+    #: The buffers on the devices, once they have been sent there.
+    placed: list[jax.Array] | None = None
+
+    @staticmethod
+    def empty(signature: Signature, length: int) -> "Chunk":
+        buffers = [_mapped((length, *shape), dtype) for shape, dtype in signature.arrays]
+        return Chunk(signature, buffers)
+
+    @property
+    def count(self) -> int:
+        return self.stop - self.start
+
+    def append(self, batch: HostBatch) -> None:
+        for buffer, array in zip(self.buffers, batch.arrays, strict=True):
+            buffer[self.stop] = array
+        self.stop += 1
+
+    def split(self, count: int) -> tuple["Chunk", "Chunk"]:
+        """Its first batches and the rest, which share its buffers."""
+        cut = min(self.start + count, self.stop)
+        return dataclasses.replace(self, stop=cut), dataclasses.replace(self, start=cut)
+
+    def arrays_at(self, index: int) -> list[Array]:
+        return [x[self.start + index, ...] for x in self.buffers]
+
+    def first_batch(self) -> Batch:
+        return self.signature.structure.unflatten(self.arrays_at(0))
+
+    def first_rows(self) -> Rows | None:
+        return None if self.rows is None else self.rows[self.start]
+
+    def __str__(self) -> str:
+        return f"{self.count} batches of {self.signature}"
+
+
+def capacity(signature: Signature, is_copied: bool) -> int:
+    """How many such batches a chunk has room for.
+
+    A chunk that `is_copied` to the devices is smaller, since its unused part is sent too.
+    """
+    steps, room = (32, 8 * 2**20) if is_copied else (MOST_STEPS, 32 * 2**20)
+    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in signature.arrays)
+    return max(1, min(steps, room // max(1, size)))
+
+
+def _mapped(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Aligned, so that XLA uses it without a copy. Each reading thread's heap would hoard it."""
+    count = math.prod(shape)
+    memory = mmap.mmap(-1, max(1, count * dtype.itemsize), access=mmap.ACCESS_COPY)
+    return np.frombuffer(memory, dtype, count).reshape(shape)

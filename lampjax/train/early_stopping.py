@@ -1,0 +1,92 @@
+"""Keeping the best state, and stopping early."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from lampjax.core.errors import ShapeError, did_you_mean
+from lampjax.core.shapes import at_least
+from lampjax.metrics.metric import Mode
+from lampjax.train.callback import Callback, may_measure
+from lampjax.train.processes import Processes
+from lampjax.train.record import Record
+from lampjax.train.state import TrainState
+
+
+class EarlyStopping:
+    """Keeps the state with the best `monitor`, and stops after `patience` values that are not.
+
+    `measures` are those that the rounds give, each with its mode if that is known.
+    """
+
+    def __init__(
+        self,
+        monitor: str,
+        mode: Mode | None,
+        patience: int | None,
+        measures: Mapping[str, Mode | None],
+        callbacks: Sequence[Callback],
+        processes: Processes,
+    ) -> None:
+        self.monitor, self._measures, self._processes = monitor, list(measures), processes
+        self._patience = None if patience is None else max(1, at_least("patience", patience, 0))
+        #: The places of the callbacks that may give `monitor`, and have not yet been called.
+        self.awaited_callbacks = {i for i, each in enumerate(callbacks) if may_measure(each)}
+        if not self.awaited_callbacks:
+            self._check_among(self._measures)
+        self.mode = mode or measures.get(monitor) or ("min" if monitor.endswith("loss") else None)
+        if self.mode is None:
+            hint = "" if monitor in measures else did_you_mean(monitor, measures)
+            raise ValueError(
+                f"monitor is {monitor!r}, which is not known to be a loss. Say which way is "
+                f'better: mode="max" or mode="min".{hint}'
+            )
+        #: How many of the values have been compared, and the place of the best among them.
+        self._judged = self._best = 0
+
+    def check_known(self, record: Record) -> None:
+        if not record.earlier_values:
+            self._check_among([*dict.fromkeys([*self._measures, *record.history])])
+
+    def _check_among(self, names: list[str]) -> None:
+        if self.monitor in names:
+            return
+        if self.monitor.startswith("val_") and not any(name.startswith("val_") for name in names):
+            raise ValueError(f"monitor is {self.monitor!r}, which needs validation batches.")
+        hint = did_you_mean(self.monitor, names)
+        raise KeyError(f"monitor is {self.monitor!r}, but the measures are {names}.{hint}")
+
+    def values(self, record: Record) -> list[float]:
+        is_there = self.monitor in [*record.history]
+        return record.earlier_values + (record.history[self.monitor] if is_there else [])
+
+    def start(self, record: Record) -> None:
+        # A resumed run may have stopped before it judged the value of its last step.
+        at = record.history.at(self.monitor) if self.monitor in [*record.history] else []
+        values = self.values(record)
+        self._judged = len(values) - (at[-1:] == [record.step])
+        self._best = self._place_of_best(values[: self._judged]) if self._judged else 0
+
+    def _place_of_best(self, values: Sequence[float]) -> int:
+        if np.ndim(values[-1]):
+            raise ShapeError(f"monitor needs a number, but {self.monitor!r} is an array.")
+        signed = np.array(values) * (1 if self.mode == "min" else -1)
+        return int(np.argmin(np.where(np.isnan(signed), np.inf, signed)))
+
+    def keep_best(self, record: Record, state: Callable[[], TrainState]) -> None:
+        """Takes `state()` for the best, if a value that has come since the last call is."""
+        values = self.values(record)
+        if len(values) > self._judged:
+            places = [self._best, *range(self._judged, len(values))]
+            best = places[self._place_of_best([values[i] for i in places])]
+            self._processes.agree(f"which {self.monitor} is best", best)
+            if best >= self._judged:
+                record.best = state()
+            self._best, self._judged = best, len(values)
+
+    def judge(self, record: Record, state: Callable[[], TrainState]) -> bool:
+        """`keep_best`, and whether to stop."""
+        self.keep_best(record, state)
+        if not (self._judged or self.awaited_callbacks):
+            self.check_known(record)
+        return self._patience is not None and self._judged - 1 - self._best >= self._patience

@@ -1,0 +1,176 @@
+"""Why a step was not sound. The step is run again with every check on, so it may be slow."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lampjax.core.bounds import raising
+from lampjax.core.convert import is_inexact
+from lampjax.core.errors import NonFiniteError
+from lampjax.core.keys import on_data
+from lampjax.core.padded import Padded
+from lampjax.data.epochs import Rows
+from lampjax.debug.explain import explain
+from lampjax.debug.tracing import argument_names
+from lampjax.params import Registry
+from lampjax.params.scope import PassState
+from lampjax.train.chunks import Chunk
+from lampjax.train.phase import Phase
+from lampjax.train.placement import Placement
+from lampjax.train.state import FrozenState, TrainableState
+from lampjax.train.step.guard import checked_arrays, spoiled_buffers
+from lampjax.train.step.measures import Batch, call_loss, measure
+from lampjax.train.step.step import EvaluationInputs, EvaluationStep, Step
+from lampjax.train.step.weighing import uneven
+
+
+def bad_step(
+    place: str,
+    step: Step,
+    state: TrainableState,
+    frozen: FrozenState,
+    batch: Batch,
+    placement: Placement,
+    rows: Rows | None = None,
+) -> Exception:
+    """The error for a step from this state over `batch`, which holds the examples `rows`."""
+    if name := _spoiled(state.weights.arrays()):
+        return NonFiniteError(f"{place}: the weight {name} is not finite before the step.")
+    unguarded = dataclasses.replace(step, guarded=False)
+    for phase in step.phases:
+        if state.step % phase.every:
+            continue
+        pass_state = step.pass_state(phase, state, frozen)
+        if error := _bad_pass(place, phase, pass_state, batch, placement, rows):
+            return error
+        run = jax.jit(functools.partial(unguarded.run_phase, phase))
+        outcome = run(state, frozen, jax.tree.map(placement.batch, batch))
+        pending = step.own(phase, state.pending)
+        if pending and not pending.agrees_with(outcome.measures.scalars[phase.name]):
+            return ValueError(f"{place}: {uneven(phase.name)}")
+        state = outcome.state
+        if error := _bad_update(_in_phase(place, phase), state):
+            return error
+    return _unexplained(place)
+
+
+def bad_pending_update(place: str, step: Step, state: TrainableState) -> Exception:
+    """The error for an `apply_pending` from this state that did not stay finite."""
+    after, _ = jax.jit(dataclasses.replace(step, guarded=False).apply_pending)(state)
+    return _bad_update(place, after) or _unexplained(place)
+
+
+def bad_evaluation(
+    place: str,
+    step: EvaluationStep,
+    index: int,
+    inputs: EvaluationInputs,
+    chunk: Chunk,
+    placement: Placement,
+) -> Exception:
+    """The error for the evaluation of the chunk's first batch."""
+    batch, rows = chunk.first_batch(), chunk.first_rows()
+    for phase in step.phases:
+        pass_state = step.pass_state(phase, index, inputs)
+        if error := _bad_pass(place, phase, pass_state, batch, placement, rows):
+            return error
+    return _unexplained(place)
+
+
+def _bad_pass(
+    place: str,
+    phase: Phase,
+    pass_state: PassState,
+    batch: Batch,
+    placement: Placement,
+    rows: Rows | None = None,
+) -> Exception | None:
+    """What is wrong with a phase's loss or its gradient, if anything is."""
+    place, inputs = _in_phase(place, phase), _bad_inputs(phase.loss, batch, rows)
+
+    @functools.wraps(phase.loss, updated=())  # So that the report has the names of its arguments.
+    def value(params: Registry, *batch: Any) -> jax.Array:
+        out = call_loss(phase, dataclasses.replace(pass_state, registry=params), batch)
+        return out.scalars[phase.name]
+
+    with jax.set_mesh(None) if placement.mesh else contextlib.nullcontext():
+        if placement.mesh is not None:
+            pass_state, batch = _on_one_device(
+                (pass_state, jax.tree.map(placement.batch, batch)), placement
+            )
+        batch = jax.tree.map(jnp.asarray, batch)
+        try:
+            explain(
+                value, pass_state.registry, *batch, gradient=pass_state.mode.training, argnums=0
+            )
+            raising(lambda: measure(phase, pass_state, batch))
+            out = call_loss(phase, pass_state, batch)
+        except IndexError as error:
+            return type(error)(f"{place}: {error}")
+        except NonFiniteError as error:
+            return NonFiniteError(f"{place}: {inputs}{error}")
+        if out.weight is not None and not 0 <= out.weight < np.inf:
+            return ValueError(f"{place}: the loss gave the weight {out.weight}, which is no count.")
+        spoiled = [x.any() for x in spoiled_buffers(pass_state.registry.arrays(), out.written)]
+    for name in itertools.compress(out.written, spoiled):
+        return NonFiniteError(f"{place}: {inputs}the Buffer {name} would not stay finite.")
+    return None
+
+
+def _in_phase(place: str, phase: Phase) -> str:
+    return place if phase.name == "loss" else f"{place}, phase {phase.name!r}"
+
+
+def _unexplained(place: str) -> Exception:
+    return NonFiniteError(
+        f"{place}: the loss or its gradient is not finite once compiled, though it is op by op. "
+        "Some value is on the edge of overflow."
+    )
+
+
+def _spoiled(values: Mapping[str, Any]) -> str | None:
+    """The first name that holds an array which is not finite, if there is one."""
+    leaves = ((name, x) for name, held in values.items() for x in jax.tree.leaves(held))
+    return next((name for name, x in leaves if not jnp.isfinite(x).all()), None)
+
+
+def _bad_update(place: str, after: TrainableState) -> Exception | None:
+    """The error for an update that would have led to the state `after`."""
+    name = _spoiled(checked_arrays(after))
+    if name is None:
+        return None
+    return NonFiniteError(
+        f"{place}: the optimizer made {name} non-finite from a finite gradient, so the update was "
+        "left out. Check the learning rate and its schedule, or clip the gradients."
+    )
+
+
+def _on_one_device(tree: Any, placement: Placement) -> Any:
+    def moved(x: Any) -> jax.Array:
+        return jnp.asarray(placement.to_host(x))
+
+    return jax.tree.map(lambda x: on_data(moved, x) if isinstance(x, jax.Array) else x, tree)
+
+
+def _bad_inputs(loss: Callable[..., Any], batch: Batch, rows: Rows | None) -> str:
+    """A sentence on each input that is not finite."""
+    names = argument_names(loss, 1 + len(batch))[1:]
+    found = ""
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        if not is_inexact(leaf.dtype) or not getattr(leaf, "is_fully_addressable", True):
+            continue
+        x, i = np.atleast_1d(leaf), path[0].idx
+        for at in np.argwhere(~np.isfinite(x))[:1]:
+            name = names[i] + jax.tree_util.keystr(path[1:])
+            own = batch[i].owners(len(x))[at[0]] if isinstance(batch[i], Padded) else at[0]
+            row = f"row {own} of the batch" if rows is None else f"row {rows[own]} of the data"
+            value = "NaN" if np.isnan(x[tuple(at)]) else x[tuple(at)]
+            found += f"input {i} ({name}) holds {value} in {row}. "
+    return found

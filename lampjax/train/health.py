@@ -1,0 +1,154 @@
+"""Noticing a run that does not train as meant: weights that stay put, or a loss that changed."""
+
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from lampjax.params import Registry
+from lampjax.train.processes import Processes, shared
+from lampjax.train.programs import ProgramsByShape
+from lampjax.train.record import Record
+from lampjax.train.runner import Runner
+from lampjax.train.step.preview import Preview
+from lampjax.train.step.step import Step
+
+#: By then it has seen enough kinds of batch, in an epoch that may take hours.
+_ENOUGH_STEPS = 1000
+#: After this many rounds it samples the weights less often, which can take as long as an epoch.
+_EARLY_ROUNDS = 16
+_NAMES_SHOWN = 8
+_SAMPLED = 4096
+#: Tracing the loss again may take so many seconds, plus this share of the call's time.
+_TRACING_SECONDS, _TRACING_SHARE = 0.02, 0.05
+
+
+def report_unused(weights: Registry, previews: Iterable[Preview], reported: set[str]) -> None:
+    known = reported.union(*(preview.reached for preview in previews))
+    if unused := [name for name in weights if name not in known]:
+        reported.update(unused)
+        more = len(unused) - _NAMES_SHOWN
+        warnings.warn(
+            f"no gradient reaches {', '.join(unused[:_NAMES_SHOWN])}"
+            + f" and {more} more" * (more > 0)
+            + ": the loss leaves them unused, or no phase trains them. If that is meant, freeze "
+            "them with params.freeze(...).",
+            stacklevel=2,
+        )
+
+
+class LossChanges:
+    """Raises if a callback has changed a global, or anything else that the compiled steps read."""
+
+    def __init__(self, programs: Sequence[ProgramsByShape[Any, Any]], processes: Processes) -> None:
+        self._programs, self._processes = programs, processes
+        self._began, self._seconds_tracing = time.monotonic(), 0.0
+        #: The step of the first call of a callback since the last check.
+        self._unchecked_from: int | None = None
+
+    def note_callback(self, step: int) -> None:
+        if self._unchecked_from is None:
+            self._unchecked_from = step
+
+    def check(self, step: int, is_last: bool) -> None:
+        """Before further steps, if there is time for it, and in any case after the last step."""
+        if self._unchecked_from is None or (is_last and self._unchecked_from == step):
+            return
+        now = time.monotonic()
+        has_time = self._seconds_tracing < _TRACING_SECONDS + _TRACING_SHARE * (now - self._began)
+        if not self._processes.anywhere(is_last or has_time):
+            return
+        if self._processes.anywhere(any(each.has_changed() for each in self._programs)):
+            raise shared(
+                ValueError(
+                    "a callback changed something that the loss or the optimizer reads, at step "
+                    f"{self._unchecked_from} or later, but compiled steps keep the value that they "
+                    "first saw. Compute it from params.step or an optax schedule, put it in the "
+                    "batch, or call fit once for each value."
+                )
+            )
+        self._unchecked_from = None
+        self._seconds_tracing += time.monotonic() - now
+
+
+class Stalls:
+    """Warns once of weights without a gradient, and once of an epoch that moved no weight.
+
+    `start` are the caller's weights, unless those were donated.
+
+    `reported` has the unused entries that the Trainer has already named.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        start: Registry | None,
+        runner: Runner,
+        first_step: int,
+        reported: set[str],
+    ) -> None:
+        self._start, self._runner, self._reported = start, runner, reported
+        self._steps_an_update = step.accumulate * max(phase.every for phase in step.phases)
+        self._first_step = self._sampled_at = first_step
+        #: Of the weights at the step `_sampled_at`. It is None once a stall has been reported.
+        self._sample: jax.Array | None = _sample(runner.state.weights)
+
+    def during_steps(self, record: Record) -> None:
+        is_alone = self._runner.loader.placement.processes.count == 1
+        if is_alone and record.step - self._first_step >= _ENOUGH_STEPS:
+            self._report_unused()
+
+    def _report_unused(self) -> None:
+        runner = self._runner
+        report_unused(runner.state.weights, runner.programs.traces.values(), self._reported)
+
+    def after_epoch(self, record: Record, is_last: bool) -> None:
+        since, state = self._sampled_at, self._runner.state
+        is_time = record.history.epochs <= _EARLY_ROUNDS or record.step - since >= _ENOUGH_STEPS
+        if record.step == since or not (is_time or is_last):
+            return
+        self._report_unused()
+        # A single update is not enough to expect the weights to move, because a warm-up starts at a
+        # learning rate of 0. It does count if the whole run is one epoch.
+        is_epoch = not record.position and record.step - since >= (self._runner.loader.length or 1)
+        is_whole_run = is_last and is_epoch and since == self._first_step
+        if self._sample is None or not (
+            record.step - since > self._steps_an_update or is_whole_run
+        ):
+            return
+        before, self._sample, self._sampled_at = self._sample, _sample(state.weights), record.step
+        if int(before) != int(self._sample):
+            return
+        # Until the sample has changed once, it may just have missed the weights that move.
+        if since == self._first_step and self._start is None:
+            return
+        self._sample = None
+        if since > self._first_step or _are_equal(self._start, state.weights):
+            cause = "The learning rate is 0, or too small to count, or the gradients are 0."
+            if state.loss_scale is not None and (skipped := int(state.loss_scale.skipped)):
+                cause = f"So far {skipped} steps overflowed float16 and were skipped."
+            message = f"no weight moved from step {since} to {record.step}. {cause}"
+            warnings.warn(message, stacklevel=2)
+
+
+@jax.jit
+def _sample(weights: Registry) -> jax.Array:
+    """A checksum of some thousands of elements from all over each weight."""
+
+    def spread(x: jax.Array) -> jax.Array:
+        most = round(_SAMPLED ** (1 / max(1, x.ndim)))
+        return lax.slice(x, [0] * x.ndim, x.shape, [max(1, n // most) for n in x.shape]).ravel()
+
+    values = jnp.concatenate([spread(x).real for x in weights.arrays().values()])
+    words = lax.bitcast_convert_type(values, jnp.uint32)
+    # Mixed, since equal steps up and down would cancel in a plain sum.
+    return jnp.sum((words ^ (words >> 13)) * (words | 1), dtype=jnp.uint32)
+
+
+@jax.jit
+def _are_equal(a: Registry, b: Registry) -> jax.Array:
+    return jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, a, b))).all()

@@ -1,0 +1,324 @@
+"""Reads any source of batches on another thread, as chunks that are ready for the devices."""
+
+import collections
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
+from concurrent.futures import Future, wait
+from typing import Any
+
+from lampjax.core.convert import narrow
+from lampjax.data import Batches
+from lampjax.data.epochs import Epochs
+from lampjax.data.fields import Columns, check_columns
+from lampjax.train import generators
+from lampjax.train.background import Background
+from lampjax.train.chunks import Chunk, HostBatch, Signature, capacity
+from lampjax.train.placement import Placement
+
+#: A slow source's batches are handed on after so many seconds, however few they are.
+_LONGEST_READ = 1.0
+_END = object()
+
+
+def length_of(batches: object) -> int | None:
+    with contextlib.suppress(TypeError):  # A DataLoader over a stream has a __len__ that refuses.
+        return len(batches) if isinstance(batches, Sized) else None
+    return None
+
+
+class Loader:
+    """A queue of the chunks that come next in an epoch of `batches`.
+
+    `name` is what errors call them. `columns` are those of the tables seen so far, which these
+    must not contradict. `unread` are chunks that an earlier call took from the same iterator.
+    """
+
+    def __init__(
+        self,
+        batches: Iterable[Any],
+        name: str,
+        placement: Placement,
+        columns: Columns,
+        unread: Iterable[Chunk] = (),
+        sends_to_devices: bool = True,
+    ) -> None:
+        if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+            raise TypeError(f"{name} must be iterable, but got {type(batches).__name__}.")
+        self.batches, self.name, self.placement = batches, name, placement
+        self.length = length_of(batches)
+        self.is_one_shot = isinstance(batches, Iterator)
+        #: Whether it can be read from any batch, and gives the same each time.
+        self.is_in_memory = isinstance(batches, Epochs | list | tuple)
+        self.is_padded = isinstance(batches, Epochs) and batches.is_padded
+        #: Whether it has been seen to draw from a global random generator.
+        self.draws = False
+        #: Called on the reading thread before each batch, with its position in the epoch and
+        #: whether the thread was idle until now.
+        self.before_batch: Callable[[int, bool], None] | None = None
+        self.epoch = self._told_epoch = self._planned_epoch = -1
+        #: The position in the epoch of the next batch that the source will give.
+        self.position = 0
+        self._columns, self._sends, self._processes = columns, sends_to_devices, placement.processes
+        #: What has been read and not taken: chunks, None for an epoch's end, or the source's error.
+        self._ready: collections.deque[Chunk | BaseException | None] = collections.deque(unread)
+        self._reading: Future[None] | None = None
+        self._thread = Background("lampjax-reader")
+        self._processes.agree(f"the length of {name}", self.describe())
+        if isinstance(batches, Epochs):
+            check_columns(columns, batches.columns, name)
+            if self._processes.count > 1:
+                shuffles = self.is_padded and batches.shuffle
+                self._processes.agree(f"whether to shuffle {name}", shuffles)
+                self.batches = batches.among(self._processes.gather)
+
+    def describe(self) -> str:
+        if isinstance(self.batches, Epochs):
+            return f"{self.batches.examples} examples in batches of {self.batches.size}"
+        return "an unknown number of batches" if self.length is None else f"{self.length} batches"
+
+    def empty_error(self, again: bool) -> ValueError:
+        if again:
+            return ValueError(
+                f"{self.name} is empty the second time through: an iterator or generator runs only "
+                "once. Pass a list, lj.data.Batches, or an object whose __iter__ starts afresh."
+            )
+        return ValueError(f"{self.name} is empty.")
+
+    def parts(self) -> list[Any]:
+        """The source, and what a DataLoader holds that decides its order."""
+        batcher = getattr(self.batches, "batch_sampler", None)
+        outer = (self.batches, batcher)
+        inner = [getattr(x, name, None) for x in outer for name in ("sampler", "dataset")]
+        return [*{id(x): x for x in (*outer, *inner) if x is not None}.values()]
+
+    # Where it reads
+
+    def begin_epoch(self, epoch: int, position: int = 0) -> None:
+        """`seek`, for training data, which is told its epoch."""
+        self._wait()
+        if epoch != self._told_epoch:
+            self.set_epoch(epoch)
+        self.seek(epoch, position)
+
+    def first_signature(self, epoch: int, position: int, batches_to_read: int = 1) -> Signature:
+        """Begins the epoch at that position, and gives the signature of the batch there."""
+        self.begin_epoch(epoch, position)
+        if (chunk := self.peek(batches_to_read)) is None:
+            raise self.empty_error(again=position > 0)
+        return chunk.signature
+
+    def set_epoch(self, epoch: int) -> None:
+        self._told_epoch = epoch
+        for part in self.parts():
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(epoch)
+
+    def seek(self, epoch: int, position: int = 0, stands_at: int = 0) -> None:
+        """Goes to a batch of an epoch. A one-shot iterator keeps what was read from it.
+
+        `stands_at` is the position of the first batch that the source will now give.
+        """
+        self._wait()
+        unread = self.unread()
+        self._ready = collections.deque(unread)
+        self.epoch, self._wanted, self._is_at_start = epoch, position, True
+        self.position = stands_at + sum(chunk.count for chunk in unread)
+        if isinstance(self.batches, Epochs):
+            if self._planned_epoch != epoch:
+                self._planned_epoch, (self._order, self._cuts) = epoch, self.batches.plan(epoch)
+            order, self.position = self._order, position
+            rows = (order[i:j] for i, j in itertools.pairwise(self._cuts[position:]))
+            self._iterator = iter(self.batches.take_each(rows))
+        elif isinstance(self.batches, list | tuple):
+            self._iterator, self.position = itertools.islice(self.batches, position, None), position
+        else:  # A chain is lazy, so that it is the reading thread which calls `__iter__`.
+            self._iterator = itertools.chain(self.batches)
+
+    def forget_epoch(self) -> None:
+        """Makes the next `begin_epoch` start anew, whichever epoch that is."""
+        self.epoch = self._told_epoch = -1
+
+    def drop_iterator(self) -> None:
+        """Lets go of the source's iterator, and of what was read from it, until the next `seek`."""
+        self._wait()
+        self._ready.clear()
+        self._iterator = iter(())
+
+    def skip_to(self, position: int) -> None:
+        """Reads on to that position in the epoch, and drops the batches before it."""
+        self._wait()
+        self._wanted = position
+        behind = (
+            position - self.position + sum(x.count for x in self._ready if isinstance(x, Chunk))
+        )
+        while behind > 0 and self._ready and isinstance(self._ready[0], Chunk):
+            behind -= self.take(behind).count
+        self._thread.submit(self._skip).result()
+
+    # The queue
+
+    def ask(self, most: int) -> None:
+        """Starts to read until so many batches are ready, unless over half of them are."""
+        if self._reading is not None and not self._reading.done():
+            return
+        chunks = [x for x in self._ready if isinstance(x, Chunk)]
+        is_all_read = self.is_in_memory and self.position == self.length
+        has_ended = is_all_read or len(chunks) < len(self._ready) or self._thread.is_closed
+        ready = sum(chunk.count for chunk in chunks)
+        if most and ready <= most // 2 and not has_ended:
+            self._reading = self._thread.submit(lambda: self._read(most - ready))
+
+    def peek(self, most: int = 1) -> Chunk | None:
+        """The next chunk, which stays in the queue, or None at the end of the epoch."""
+        with self._processes.together():
+            if not self._ready or self._processes.count > 1:
+                self._wait()
+            if self.is_in_memory and not self._ready:
+                self._read(most)  # To wait for another thread would only take longer.
+            elif not self._ready:
+                self.ask(most)
+                self._wait()
+            if isinstance(chunk := self._ready[0], BaseException):
+                raise chunk
+        self._processes.agree(f"what comes next in {self.name}", chunk or "nothing more")
+        return chunk and self._on_devices(chunk)
+
+    def take(self, most: int) -> Chunk:
+        """Up to so many batches of the chunk that `peek` gave."""
+        chunk = self._ready.popleft()
+        assert isinstance(chunk, Chunk)
+        taken, rest = chunk.split(most)
+        self.give_back([rest])
+        return taken
+
+    def give_back(self, chunks: list[Chunk]) -> None:
+        self._ready.extendleft(chunk for chunk in reversed(chunks) if chunk.count)
+
+    def first_batches(self, count: int) -> list[Chunk]:
+        """The next batches, up to so many, as a chunk for each. They stay in the queue."""
+        chunks: list[Chunk] = []
+        while len(chunks) < count and self.peek():
+            chunks.append(self.take(1))
+        self.give_back(chunks)
+        return chunks
+
+    def unread(self) -> list[Chunk]:
+        """What was read from a one-shot iterator, which will not give it again, and not taken."""
+        ready = tuple(self._ready) if self.is_one_shot else ()
+        return [chunk for chunk in ready if isinstance(chunk, Chunk)]
+
+    def is_slow(self) -> bool:
+        """Whether no batch is ready after a moment. Several processes must not differ on that."""
+        reading = self._reading if self._processes.count == 1 and not self._ready else None
+        return reading is not None and not wait([reading], timeout=0.1).done
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the source has given no batch, and no error, beyond those that were taken."""
+        return (self._reading is None or self._reading.done()) and not any(tuple(self._ready))
+
+    def close(self) -> None:
+        """Ends the thread, after the batch that it is reading."""
+        self.before_batch = None
+        self._thread.close()
+
+    def _wait(self) -> None:
+        if self._reading is not None:
+            self._reading.result()
+
+    # Reading
+
+    def _read(self, most: int) -> None:
+        try:
+            is_plain = isinstance(self.batches, Batches) and not self.is_padded
+            for chunk in self._gathered(most) if is_plain else self._stacked(most):
+                # Several processes must send their chunks in one order, so `peek` does that.
+                sends_now = chunk is not None and self._processes.count == 1
+                self._ready.append(self._on_devices(chunk) if chunk and sends_now else chunk)
+        except BaseException as error:
+            if "thread" in str(error).lower():
+                error.add_note(
+                    f"lampjax reads {self.name} on a thread of its own. Open a connection that is "
+                    "bound to one thread inside the loader's __iter__, or the generator."
+                )
+            self._ready.append(error)
+
+    def _stacked(self, most: int) -> Iterator[Chunk | None]:
+        """Up to `most` further batches, in a chunk for each shape. None ends the epoch."""
+        # Several processes must all cut their chunks alike, and so cannot go by the clock.
+        deadline = time.monotonic() + (_LONGEST_READ if self._processes.count == 1 else 1e9)
+        chunk = None
+        try:
+            while (batch := self._next_batch(was_idle=chunk is None)) is not None:
+                if chunk is not None and batch.signature != chunk.signature:
+                    yield chunk
+                    chunk, most = None, 1
+                if chunk is None:
+                    room = self._capacity(batch.signature)
+                    chunk, most = Chunk.empty(batch.signature, room), min(most, room)
+                chunk.append(batch)
+                if isinstance(self.batches, Epochs):
+                    start, stop = self._cuts[self.position - 1 : self.position + 1]
+                    chunk.rows = [*(chunk.rows or []), self._order[start:stop]]
+                if chunk.count >= most or self._thread.is_closed or time.monotonic() > deadline:
+                    return
+        finally:  # What was read before the source's error is good.
+            if chunk is not None:
+                yield chunk
+        yield None
+
+    def _next_batch(self, was_idle: bool) -> HostBatch | None:
+        self._skip()
+        given = self._next(was_idle)
+        return None if given is _END else self.converted(given)
+
+    def _skip(self) -> None:
+        while self.position < self._wanted and not self._thread.is_closed:
+            if self._next(was_idle=False) is _END:
+                return
+
+    def _next(self, was_idle: bool) -> Any:
+        if self.before_batch is not None:
+            self.before_batch(self.position, was_idle)
+        watches = self._is_at_start and not (self.is_in_memory or self.draws)
+        before = generators.global_state() if watches else None
+        given = next(self._iterator, _END)
+        if watches:
+            self.draws = generators.global_state() != before
+        self.position, self._is_at_start = self.position + (given is not _END), False
+        return given
+
+    def converted(self, given: object) -> HostBatch:
+        batch = HostBatch.of(given)
+        check_columns(self._columns, batch.columns, self.name)
+        return batch
+
+    def _gathered(self, most: int) -> Iterator[Chunk | None]:
+        """`_stacked` for `Batches`, where one gather for each field fills the whole chunk."""
+        batches, cuts = self.batches, self._cuts[self.position : self.position + most + 1]
+        assert isinstance(batches, Batches)
+        if len(cuts) < 2:
+            yield None
+            return
+        size = int(cuts[1] - cuts[0])
+        arrays = tuple(((size, *x.shape[1:]), narrow(x[:0]).dtype) for x in batches.arrays)
+        signature = Signature(batches.structure, arrays)
+        chunk = Chunk.empty(signature, room := self._capacity(signature))
+        count = min(room, len(cuts) - 1)
+        if cuts[count] - cuts[0] != count * size:  # The last batch has another size.
+            count -= 1
+        rows = self._order[cuts[0] : cuts[count]]
+        batches.take_into(rows, [x[:count].reshape(len(rows), *x.shape[2:]) for x in chunk.buffers])
+        chunk.stop, chunk.rows = count, rows.reshape(count, size)
+        self.position += count
+        yield chunk
+
+    def _capacity(self, signature: Signature) -> int:
+        return capacity(signature, self._sends and not self.placement.shares_host_memory)
+
+    def _on_devices(self, chunk: Chunk) -> Chunk:
+        if chunk.placed is None and self._sends:
+            chunk.placed = [self.placement.chunk(x) for x in chunk.buffers]
+        return chunk

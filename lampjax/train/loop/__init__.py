@@ -1,1 +1,0 @@
-"""Running steps over batches: `fit`, `evaluate`, and what they share."""

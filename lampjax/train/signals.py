@@ -1,0 +1,89 @@
+"""Ctrl-C and SIGTERM during `fit`: held back while the state is between two owners, and saved."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from lampjax.train.processes import Processes
+
+#: After this many signals they are no longer held back, so that the user can still end a hung save.
+_INSISTENT = 3
+
+
+class Terminated(SystemExit):
+    """Unwinds `fit`, so that it saves, for a signal that then ends the process."""
+
+
+class Signals:
+    """Outside its `with` block, and on any thread but the main one, it does nothing."""
+
+    def __init__(self, processes: Processes, saves: bool = False) -> None:
+        self._processes, self._saves, self._pid = processes, saves, os.getpid()
+        self._previous: dict[int, Any] = {}
+        self._waiting: list[int] = []
+        self._holds = 0
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM)[: 1 + self._saves]:
+                handler = signal.getsignal(number)
+                if callable(handler) or (handler is signal.SIG_DFL and self._saves):
+                    self._previous[number] = signal.signal(number, self._receive)
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._previous.items():
+            if signal.getsignal(number) == self._receive:
+                signal.signal(number, handler)
+        for number in dict.fromkeys(self._waiting):
+            signal.raise_signal(number)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        self._waiting.append(number)
+        # A loader's forked worker inherits this handler.
+        if os.getpid() != self._pid or len(self._waiting) >= _INSISTENT:
+            self._pass_on(number)
+        elif not self._holds:
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        """Acts on the signals that need no save before their handler, nor an agreed step."""
+        if self._saves and self._processes.count > 1:
+            return
+        for number in set(self._waiting):
+            if self._previous[number] is signal.SIG_DFL:
+                raise Terminated(128 + number)
+            if number == signal.SIGINT:
+                self._pass_on(number)
+
+    def _pass_on(self, number: int) -> None:
+        self._waiting = [other for other in self._waiting if other != number]
+        ours = signal.signal(number, self._previous.get(number, signal.getsignal(number)))
+        try:
+            signal.raise_signal(number)
+        finally:
+            signal.signal(number, ours)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+        if self._waiting and not self._holds:
+            self._interrupt()
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a signal waits for `pass_on_after`."""
+        return bool(self._waiting)
+
+    def pass_on_after(self, save: Callable[[], None]) -> None:
+        """If any process has a signal waiting, all save, and then get it. A handler may return."""
+        if self._saves and (number := self._processes.gather(max(self._waiting, default=0)).max()):
+            save()
+            self._pass_on(int(number))
