@@ -41,7 +41,9 @@ def test_it_differs_from_what_is_no_tensor():
 def test_methods_are_the_free_functions():
     shared = set(vars(lj.Variable)) & set(lj.ops.__all__)
     assert {"softmax", "reshape", "max", "clip"} <= shared
-    assert all(getattr(lj.Variable, name) is getattr(lj, name) for name in shared)
+    assert all(
+        getattr(lj.Variable, name) is getattr(lj, name) for name in shared - {*dir(jax.Array)}
+    )
     x = lj.Variable(CUBE)
     assert x.reshape(6, 4).shape == x.reshape((6, 4)).shape == x.view(shape=[-1, 4]).shape
     assert (x.T.shape, x.mT.shape, x.permute(1, 0, 2).shape) == ((4, 3, 2), (2, 4, 3), (3, 2, 4))

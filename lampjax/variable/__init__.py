@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from lampjax import ops
-from lampjax.core import shapes
+from lampjax.core import columns, shapes
 from lampjax.core.convert import is_inexact, to_array
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Tensor
@@ -24,7 +24,7 @@ from lampjax.ops.arithmetic import conj, imag, invert, operator_op, real
 from lampjax.ops.lifting import as_array_does, or_as_array_does
 from lampjax.ops.subscript import getitem
 from lampjax.ops.updating import At
-from lampjax.variable import elsewhere
+from lampjax.variable import elsewhere, like_arrays
 from lampjax.variable.methods import (
     Operator,
     as_method,
@@ -89,6 +89,8 @@ class Variable(Storage):
     def __init__(self, data: TensorLike, dtype: Any = None) -> None:
         array = to_array(data, dtype)
         object.__setattr__(self, "_value", array if self.needs_grad else detach(array))
+        if not isinstance(data, Storage):
+            columns.note_role(self, "data")
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable; compute a new one.")
@@ -315,20 +317,21 @@ class Variable(Storage):
     # These ops also take the arguments of jax.Array's methods.
     all = as_reduction(ops.all)
     any = as_reduction(ops.any)
-    argmax = as_reduction(ops.argmax)
-    argmin = as_reduction(ops.argmin)
+    argmax = as_reduction(like_arrays.position(ops.argmax))
+    argmin = as_reduction(like_arrays.position(ops.argmin))
     max = as_reduction(ops.max)
-    mean = as_reduction(ops.mean)
+    mean = as_reduction(like_arrays.moment(ops.mean))
     min = as_reduction(ops.min)
-    std = as_reduction(ops.std)
+    std = as_reduction(like_arrays.moment(ops.std))
     sum = as_reduction(ops.sum)
-    var = as_reduction(ops.var)
+    var = as_reduction(like_arrays.moment(ops.var))
     astype = as_method(or_as_array_does("astype", lambda args: len(args) == 1)(ops.cast))
-    cumsum = as_method(ops.cumsum)
+    clip = as_method(like_arrays.clip)
+    cumsum = as_method(like_arrays.cumsum)
     flatten = as_method(ops.flatten)
     reshape = as_method(ops.reshape)
     round = as_method(ops.round)
-    transpose = as_method(ops.transpose)
+    transpose = as_method(like_arrays.transpose)
     view = as_method(ops.view)
 
     # These are jax.Array's.
@@ -377,7 +380,6 @@ class Variable(Storage):
     bmm = ops.bmm
     cast = ops.cast
     cat = ops.cat
-    clip = ops.clip
     col_sum = ops.col_sum
     cos = ops.cos
     cross_entropy = ops.cross_entropy

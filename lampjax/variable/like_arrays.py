@@ -1,0 +1,81 @@
+"""The methods whose op would give another result than `jax.Array`'s method of the same name.
+
+Each gives the array's result. Where a reader could expect either meaning, it raises instead.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from lampjax import ops
+from lampjax.core.storage import TensorLike, unwrap
+from lampjax.ops.lifting import as_array_does
+
+if TYPE_CHECKING:
+    from lampjax.variable import Variable
+
+_cumsum_of_array = as_array_does("cumsum")
+
+
+def cumsum(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":
+    """As `jax.Array.cumsum`. A matrix needs an `axis`, and short integers need a `dtype`."""
+    if not args and "axis" not in kwargs:
+        if x.ndim > 1:
+            raise TypeError(
+                f"cumsum: shape {x.shape} needs an axis. Write x.cumsum(-1) for the last axis, or "
+                "x.cumsum(None) for all entries in one vector, as an array's x.cumsum() gives."
+            )
+        args = (None,)
+    if len(args) > 1 or kwargs.keys() - {"axis"}:
+        return _cumsum_of_array(x, *args, **kwargs)
+    if x.dtype.kind in "iu" and x.dtype.itemsize < 4:
+        raise TypeError(
+            f"cumsum: an array adds {x.dtype} in {x.dtype}, where the sums may wrap round. Name "
+            'the dtype to add in: x.cumsum(axis, dtype="int32").'
+        )
+    total = ops.cumsum(x, *args, **kwargs)
+    # In x64 mode the op adds 32-bit integers in 64 bits, and an array does not.
+    return total if total.dtype == x.dtype or x.dtype == bool else total.astype(x.dtype)
+
+
+def transpose(x: "Variable", *axes: Any, **kwargs: Any) -> "Variable":
+    """As `jax.Array.transpose`. With three or more axes, `x.transpose(a, b)` swaps two of them."""
+    if len(axes) == x.ndim == 2 and axes[0] in (0, -2) and axes[1] in (1, -1):
+        raise ValueError(
+            f"transpose: an array's x.transpose{axes} leaves a matrix as it is, while PyTorch's "
+            f"swaps its axes. To swap them, write x.swapaxes{axes} or x.mT."
+        )
+    return ops.transpose(x, *axes, **kwargs)
+
+
+def clip(x: "Variable", min: TensorLike | None = None, max: TensorLike | None = None) -> "Variable":
+    """`lj.clip`, in the dtype that x and the bounds promote to."""
+    bounds = [unwrap(bound) for bound in (min, max) if hasattr(bound, "dtype")]
+    if bounds and (dtype := jnp.result_type(x.value, *bounds)) != x.dtype:
+        x = x.astype(dtype)
+    return ops.clip(x, min, max)
+
+
+def position(op: Callable[..., "Variable"]) -> Callable[..., "Variable"]:
+    """`argmax` or `argmin`, which gives 64-bit integers in x64 mode."""
+
+    @functools.wraps(op)
+    def method(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":
+        found = op(x, *args, **kwargs)
+        return found.astype(int) if jax.config.jax_enable_x64 else found
+
+    return method
+
+
+def moment(op: Callable[..., "Variable"]) -> Callable[..., "Variable"]:
+    """`mean`, `var` or `std`, which computes 64-bit integers in float64."""
+
+    @functools.wraps(op)
+    def method(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":
+        is_wide = jax.config.jax_enable_x64 and x.dtype.kind in "iu" and x.dtype.itemsize == 8
+        return op(x.astype(float) if is_wide else x, *args, **kwargs)
+
+    return method
