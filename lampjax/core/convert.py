@@ -1,5 +1,6 @@
 """The one door through which data becomes an array. Nothing is narrowed to a different number."""
 
+import numbers
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -44,11 +45,34 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
     return resolved
 
 
+def is_traced(x: Any) -> bool:
+    return isinstance(x.value if isinstance(x, Storage) else x, jax.core.Tracer)
+
+
+def as_number(x: Any, name: str) -> Any:
+    """A setting as a float, or as a scalar array if it is traced, as in a sweep under `vmap`."""
+    x = x.value if isinstance(x, Storage) else x
+    is_scalar = isinstance(x, jax.Array | np.ndarray | np.generic) and not x.ndim
+    if isinstance(x, bool) or not (
+        isinstance(x, numbers.Real) or (is_scalar and x.dtype.kind in "iufV")
+    ):
+        raise TypeError(f"{name} must be a number but is {x!r}.")
+    return x.astype(jnp.result_type(x, float)) if is_traced(x) else float(x)
+
+
 def to_numpy(data: Any) -> npt.NDArray[Any]:
     """Numeric `data` as a NumPy array of its own dtype, without a copy where it is one already."""
-    array = np.asarray(_readable(data))
-    if array.dtype == object:  # A table whose columns differ in type.
-        array = np.array(_readable(array.tolist()))
+    try:
+        array = np.asarray(_readable(data))
+        if array.dtype == object:  # A table whose columns differ in type.
+            array = np.array(_readable(array.tolist()))
+    except ValueError as error:
+        if "inhomogeneous" in str(error):
+            raise ValueError(
+                "the rows differ in length. Pad them to one length; lj.data.Buckets does that for "
+                f"a data set. NumPy says: {error}"
+            ) from None
+        raise
     if array.dtype.kind in "mM" or not (
         array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.number)
     ):
@@ -98,13 +122,20 @@ def narrow(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
     if array.dtype == bool:  # XLA takes each true to be the byte 1, which a file's need not be.
         return np.asarray(array.view(np.uint8) != 0)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
-    if dtype.itemsize < array.dtype.itemsize and array.size:
+    if dtype.itemsize < array.dtype.itemsize and array.size and not is_plainly_safe(array):
         if dtype.kind in "iu":
             _check_fits(array, dtype)
         else:
             for part in (array.real, array.imag) if dtype.kind == "c" else (array,):
                 check_survives_float32(part)
     return array.astype(dtype, copy=False)
+
+
+def is_plainly_safe(array: npt.NDArray[Any]) -> bool:
+    """A quick test, for a small batch, that its numbers are far inside the range of 32 bits."""
+    if not 0 < array.size <= 2**16 or array.dtype.kind not in "iuf":
+        return False
+    return array.item(array.argmin()) >= -(2**24) and array.item(array.argmax()) <= 2**24
 
 
 def _check_fits(array: npt.NDArray[Any], dtype: np.dtype[Any]) -> None:
@@ -118,29 +149,54 @@ def _check_fits(array: npt.NDArray[Any], dtype: np.dtype[Any]) -> None:
 
 
 def check_survives_float32(array: npt.NDArray[Any]) -> None:
-    """Raises if float32 would overflow, or change a count or an offset. It is not empty."""
+    """Raises if float32 would overflow, or change a count or an offset. The array is not empty."""
     exact_below = 2.0**24
     if not max(np.fmax.reduce(array, None), -np.fmin.reduce(array, None)) > exact_below:
         return
     large = array[np.isfinite(array) & (np.abs(array) > exact_below)]
     with np.errstate(over="ignore"):
-        short = large.astype(np.float32)
-    # Past 2**63 a number is a magnitude, such as the -1e30 of a mask, and not a count.
-    spoiled = (large == np.floor(large)) & (np.abs(large) < 2.0**63) & (short != large)
-    spoiled |= np.isinf(short)
-    if large.size and not spoiled.any():
-        # Values that would merge, or that stand together far above the rest, as timestamps do,
-        # have their meaning in their differences.
-        top = np.abs(large).max()
-        is_offset = top < 2.0**63 and not ((abs(array) > top / 64) & (abs(array) < top / 2)).any()
-        if is_offset or np.unique(short).size < 0.99 * np.unique(large).size:
-            spoiled = short != large
-    if spoiled.any():
+        spoiled = large[np.isinf(large.astype(np.float32))]
+    # Past 2**63 a number is a magnitude, such as the -1e30 of a mask.
+    if not spoiled.size and (large := large[np.abs(large) < 2.0**63]).size:
+        changed = large.astype(np.float32) != large
+        spoiled = large[changed & (_are_counts(large, changed) | _are_offsets(large, array))]
+    if spoiled.size:
+        with np.errstate(over="ignore"):
+            short = float(spoiled[0].astype(np.float32))
         raise ValueError(
-            f"the float64 value {large[spoiled][0]} would become {float(short[spoiled][0])} in "
-            'float32. Rescale the data, name the dtype to accept that (dtype="float32", or '
-            f'.astype("float32")), or {_X64_REPAIR}.'
+            f"the float64 value {spoiled[0]} would become {short} in float32. Rescale the data, "
+            'name the dtype to accept that (dtype="float32", or .astype("float32")), or '
+            f"{_X64_REPAIR}."
         )
+
+
+def _are_round(large: npt.NDArray[Any]) -> npt.NDArray[np.bool_]:
+    """Which have at most six significant digits, as 2.5e11 has. Float32 keeps all six."""
+    digits = large / 10.0 ** (np.floor(np.log10(np.abs(large))) - 5)
+    # The tolerance is for the last bits of a computed power, as in np.geomspace.
+    return np.abs(digits - np.round(digits)) <= 1e-14 * np.abs(digits)
+
+
+def _are_counts(large: npt.NDArray[Any], changed: npt.NDArray[np.bool_]) -> npt.NDArray[np.bool_]:
+    """Which are ids or counts: whole numbers that are not round, and not whole by chance."""
+    whole = large == np.floor(large)
+    counts = whole & changed
+    counts[counts] = ~_are_round(large[counts])
+    # Float64 has few bits for the fraction of a large number, so some measurements have none.
+    by_chance = np.minimum(np.spacing(np.abs(large)), 1).sum()
+    return counts & (whole.all() or counts.sum() > by_chance + 10 * np.sqrt(by_chance))
+
+
+def _are_offsets(large: npt.NDArray[Any], array: npt.NDArray[Any]) -> bool:
+    """Whether the meaning of the `large` values of `array` lies in their differences."""
+    sizes = np.abs(large)
+    top = sizes.max()
+    if not ((abs(array) > top / 64) & (abs(array) < top / 2)).any():
+        # They stand together far above the rest, as timestamps do.
+        highest = sizes[sizes >= top / 2]
+        if 0 < np.ptp(highest) < top / 100 or not _are_round(highest).all():
+            return True
+    return np.unique(large.astype(np.float32)).size < 0.99 * np.unique(large).size
 
 
 def to_operand(data: Any) -> Any:

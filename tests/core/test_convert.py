@@ -14,6 +14,12 @@ from lampjax.core.convert import narrow_leaves, to_array, to_operand
         np.array([2**32], np.uint64),
         np.array([1.7e9, np.nan, 1.7e9 + 1]),
         1.7e9 + np.arange(50) / 8 + 1 / 16,
+        1.7e12 + 864e5 * np.arange(30),
+        1.7e12 + 1e7 * np.arange(3),
+        1.7e18 + 1e9 * np.arange(3),
+        np.array([1e6, 1e9, 123_456_789_012]),
+        np.array([2.0**24 + 1, 2e7 + 0.5, 1e12]),
+        np.random.default_rng(0).integers(2**62, size=9).astype(float),
         np.float64(1e300),
         np.array([1e300j]),
     ],
@@ -47,6 +53,14 @@ def test_ordinary_data_becomes_32_bits(data):
     array = to_array(np.array(data))
     assert array.dtype.itemsize == 4
     np.testing.assert_allclose(array, data, rtol=1e-7)
+
+
+def test_magnitudes_are_rounded():
+    spaced = [np.logspace(6, top, n) for top in (12, 15, 18) for n in range(2, 60)]
+    spaced += [np.geomspace(1e6, 1e12, n) for n in range(2, 60)]
+    measured = np.random.default_rng(0).lognormal(27, 2, 50_000)  # Some are whole by chance.
+    for data in (*spaced, measured, np.array([1e11]), np.array([-2.5e10, 7e9, 1.3e10, np.nan])):
+        np.testing.assert_array_equal(narrow_leaves(data), data.astype(np.float32), strict=True)
 
 
 def test_a_named_dtype_permits_rounding_but_not_wrapping():
