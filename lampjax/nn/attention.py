@@ -8,13 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lampjax.core.convert import as_dtype, is_float
+from lampjax.core.convert import as_dtype, as_number, is_float
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Mask, op
 from lampjax.core.shapes import Shape, as_shape
 from lampjax.core.storage import TensorLike
 from lampjax.nn.cache import KeyValueCache
-from lampjax.nn.inputs import as_rate, as_variable, positive
+from lampjax.nn.inputs import as_rate, as_variable, is_zero, positive
 from lampjax.nn.linear import Linear
 from lampjax.nn.lora import side_by_side
 from lampjax.nn.normalization import NormLike, new_norm
@@ -72,7 +72,7 @@ class MultiHeadAttention(Module):
         if heads % self.key_heads:
             raise ValueError(f"{describe(self)}: key_heads {key_heads} must divide {heads} heads.")
         self.head_dim = positive(self, "head_dim", dim // heads if head_dim is None else head_dim)
-        self.scale = None if scale is None else float(scale)
+        self.scale = None if scale is None else as_number(scale, f"{describe(self)}: scale")
         self.window = None if window is None else positive(self, "window", window)
         biased = set(bias) if isinstance(bias, Collection) else set(_PROJECTIONS if bias else ())
         if not biased <= set(_PROJECTIONS):
@@ -273,7 +273,7 @@ class MultiHeadAttention(Module):
         batch, (queries, heads, width) = q.shape[:-3], q.shape[-3:]
         if bias is not None:
             bias = self._over_scores("bias", bias, (*batch, heads, queries, k.shape[-2]))
-        rate = self.dropout if self.dropout and params.training else 0.0
+        drops = not is_zero(self.dropout) and params.training
         y = attend(
             _flat(q, batch),
             # After the reshape, so that it cancels the op's own, and a cache is read in place.
@@ -281,8 +281,8 @@ class MultiHeadAttention(Module):
             mask=None if mask is None else _flat(mask, batch),
             bias=None if bias is None else _flat(bias, batch),
             scale=self.scale,
-            dropout=rate,
-            key=params.next_key() if rate else None,
+            dropout=self.dropout if drops else 0.0,
+            key=params.next_key() if drops else None,
         )
         return self.out(params, y.reshape((*batch, queries, heads * width)))
 

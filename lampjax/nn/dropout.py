@@ -2,7 +2,7 @@
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
-from lampjax.nn.inputs import as_rate, as_variable, positive
+from lampjax.nn.inputs import as_rate, as_variable, is_zero, positive
 from lampjax.ops.noising import dropout, dropout_dim
 from lampjax.params import Module, Params
 from lampjax.params.module import describe
@@ -20,12 +20,12 @@ class Dropout(Module):
     Variable([0., 0.], dtype=float32)
     """
 
-    def __init__(self, rate: float = 0.5) -> None:
+    def __init__(self, rate: TensorLike = 0.5) -> None:
         self.rate = as_rate(self, "the dropout rate", rate)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
         x = as_variable(x)
-        if self.rate == 0 or not params.training:
+        if is_zero(self.rate) or not params.training:
             return x
         return dropout(x, self.rate, key=params.next_key())
 
@@ -43,7 +43,7 @@ class DropPath(Module):
     [(0.0, 0.0), (2.0, 2.0)]
     """
 
-    def __init__(self, rate: float, *, example_axes: int | None = None) -> None:
+    def __init__(self, rate: TensorLike, *, example_axes: int | None = None) -> None:
         self.rate = as_rate(self, "the rate", rate)
         self.example_axes = example_axes and positive(self, "example_axes", example_axes)
 
@@ -52,6 +52,6 @@ class DropPath(Module):
         batch_axes = 1 if self.example_axes is None else x.ndim - self.example_axes
         if not 0 <= batch_axes <= x.ndim:
             raise ShapeError(f"{describe(self)} got shape {x.shape}, which has too few axes.")
-        if self.rate == 0 or not params.training:
+        if is_zero(self.rate) or not params.training:
             return x
         return dropout_dim(x, tuple(range(batch_axes, x.ndim)), self.rate, key=params.next_key())

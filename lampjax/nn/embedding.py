@@ -18,8 +18,8 @@ _UNIT_NORMAL = normal(1.0)
 class Embedding(Module):
     """A table of vectors: ids of any shape give (..., dim).
 
-    With `sparse`, the Trainer updates only the rows that a batch looked up. Looking up the row
-    `pad_id` gives it no gradient.
+    With `sparse`, the Trainer updates only the rows that a batch looked up. The row `pad_id`
+    starts at zero, and looking it up gives it no gradient.
 
     >>> table = nn.Embedding(100, 8)
     >>> params = table.init(jax.random.key(0))
@@ -38,10 +38,11 @@ class Embedding(Module):
         pad_id: int | None = None,
     ) -> None:
         self.rows, self.dim = positive(self, "rows", rows), positive(self, "dim", dim)
-        self.weight = (LookupParameter if sparse else Parameter)((rows, dim), init=init)
+        weight = (LookupParameter if sparse else Parameter)((rows, dim), init=init)
         self.pad_id = None if pad_id is None else at_least("Embedding: pad_id", pad_id, 0)
         if self.pad_id is not None and self.pad_id >= rows:
             raise IndexError(f"Embedding: pad_id {pad_id} is not among the {rows} rows.")
+        self.weight = weight.changed(zero_row=self.pad_id)
 
     def __call__(self, params: Params, ids: TensorLike) -> Variable:
         vectors = params.rows(self.weight, ids)

@@ -1,14 +1,15 @@
 """What every layer does with its sizes and its input."""
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
-from lampjax.core.convert import is_half
+from lampjax.core.bounds import poison
+from lampjax.core.convert import as_number, is_half, is_traced
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike
+from lampjax.ops.checks import require
 from lampjax.params import Module, Parameter, Params
 from lampjax.params.module import describe
 from lampjax.params.scope import in_compute_dtype
@@ -38,13 +39,20 @@ def in_dtype_of(weight: Variable, x: Variable) -> Variable:
     return x.astype(weight.dtype) if converts else x
 
 
-def as_rate(layer: Module, name: str, rate: Any) -> float:
-    """`rate` as a float from 0 to 1."""
-    if isinstance(rate, bool) or not isinstance(rate, numbers.Real):
-        raise TypeError(f"{describe(layer)}: {name} must be a number but is {rate!r}.")
-    if not 0 <= float(rate) <= 1:
-        raise ValueError(f"{describe(layer)}: {name} must be from 0 to 1 but is {rate}.")
-    return float(rate)
+def as_rate(layer: Module, name: str, rate: Any) -> Any:
+    """`rate` as a float from 0 to 1, or as a scalar array if it is traced."""
+    rate, complaint = as_number(rate, f"{describe(layer)}: {name}"), f"{name} must be from 0 to 1"
+    in_range = (rate >= 0) & (rate <= 1)
+    if is_traced(rate):
+        return poison(rate, require(in_range, describe(layer), f"{complaint}."))
+    if not in_range:
+        raise ValueError(f"{describe(layer)}: {complaint} but is {rate:g}.")
+    return rate
+
+
+def is_zero(rate: Any) -> bool:
+    """Whether `rate` is known to be 0. A traced rate is not."""
+    return not is_traced(rate) and rate == 0
 
 
 def optional(params: Params, declared: Parameter | None) -> Variable | None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from lampjax.core.convert import widened
+from lampjax.core.convert import as_number, is_traced, widened
 from lampjax.core.storage import TensorLike, wrap
 from lampjax.nn.dropout import Dropout
-from lampjax.nn.inputs import as_variable, in_dtype_of, optional, positive, with_features
+from lampjax.nn.inputs import as_variable, in_dtype_of, is_zero, optional, positive, with_features
 from lampjax.nn.linear import Linear
 from lampjax.ops.joining import concatenate
 from lampjax.ops.linear import adapted_linear, for_each_product, low_rank_input
@@ -45,14 +45,14 @@ class LoRA(Module):
             )
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.rank = positive(self, "rank", rank)
-        self.scale = 1.0 if alpha is None else alpha / self.rank
-        if not math.isfinite(self.scale):
+        self.scale = 1.0 if alpha is None else as_number(alpha, "LoRA: alpha") / self.rank
+        if not is_traced(self.scale) and not math.isfinite(self.scale):
             raise ValueError(f"LoRA: alpha must be finite but is {alpha}.")
         self.weight, self.bias = linear.weight, linear.bias
         bound = self.in_features**-0.5
         self.lora_a = Parameter((self.in_features, rank), init=init.uniform(-bound, bound))
         self.lora_b = Parameter((rank, self.out_features), init=init.zeros).changed(
-            scale=float(self.scale)
+            scale=None if is_traced(self.scale) else self.scale
         )
         self.dropout = Dropout(dropout)
 
@@ -94,7 +94,7 @@ def side_by_side(params: Params, x: TensorLike, *layers: Any) -> list[Variable]:
     """Each of the layers on `x`. The adapters among them share a product, which reads x once."""
     x = as_variable(x)
     *inputs, last = (wrap(y, x.needs_grad) for y in for_each_product(x.value, len(layers) + 1))
-    adapters = [one for one in layers if type(one) is LoRA and not one.dropout.rate]
+    adapters = [one for one in layers if type(one) is LoRA and is_zero(one.dropout.rate)]
     lows: dict[int, dict[str, Variable]] = {}
     if len(adapters) > 1:
         first = adapters[0]

@@ -11,6 +11,7 @@ import numpy as np
 
 from lampjax.core.keys import is_key
 from lampjax.core.storage import Storage
+from lampjax.params.functions import comparable
 from lampjax.params.parameter import Parameter, fingerprint
 
 
@@ -125,4 +126,4 @@ def identity(value: Any) -> Any:
         value = jax.random.key_data(value)
     if isinstance(value, np.ndarray | jax.Array):
         return isinstance(value, jax.Array), fingerprint(np.asarray(value))
-    return type(value), value
+    return type(value), comparable(value)

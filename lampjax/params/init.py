@@ -1,6 +1,7 @@
 """Init methods: values that compare, print and pickle. Any `(key, shape, dtype)` callable works.
 
 Those that scale by fan take the last axis for the outputs and the one before it for the inputs.
+Arguments may be traced, as in a sweep under `vmap`.
 
 >>> lj.init.normal(0.02)
 normal(0.02)
@@ -15,7 +16,11 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.nn import initializers
+
+from lampjax.core.convert import as_number, is_traced
+from lampjax.core.storage import TensorLike, unwrap
 
 __all__ = [
     "Initializer",
@@ -41,11 +46,17 @@ class Initializer:
     """An initializer of `jax.nn.initializers`, by name and arguments."""
 
     name: str
-    args: tuple[float, ...] = ()
+    args: tuple[Any, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.name != "constant" and not all(map(math.isfinite, self.args)):
+        known = [arg for arg in self.args if not is_traced(arg)]
+        if self.name != "constant" and not all(map(math.isfinite, known)):
             raise ValueError(f"init.{self} needs finite arguments.")
+
+    @property
+    def is_static(self) -> bool:
+        """Whether its arguments are plain numbers, so that it can key compiled code."""
+        return all(isinstance(arg, int | float | complex) for arg in self.args)
 
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = "float32") -> jax.Array:
         if self.name in ("zeros", "ones"):
@@ -66,33 +77,37 @@ class Initializer:
     def __repr__(self) -> str:
         if self.name in ("zeros", "ones"):
             return self.name
-        return f"{self.name}({', '.join(f'{arg:.4g}' for arg in self.args)})"
+        shown = ("..." if is_traced(arg) or np.ndim(arg) else f"{arg:.4g}" for arg in self.args)
+        return f"{self.name}({', '.join(shown)})"
 
 
 zeros = Initializer("zeros")
 ones = Initializer("ones")
 
 
-def constant(v: float) -> Initializer:
+def constant(v: TensorLike) -> Initializer:
     """Every entry is `v`."""
-    return Initializer("constant", (v,))
+    value = unwrap(v)
+    is_number = not is_traced(value) and not np.ndim(value)
+    return Initializer("constant", (np.asarray(value).item() if is_number else value,))
 
 
-def uniform(low: float, high: float) -> Initializer:
+def uniform(low: TensorLike, high: TensorLike) -> Initializer:
     """Uniform on [low, high)."""
-    if low > high:
+    bounds = as_number(low, "init.uniform: low"), as_number(high, "init.uniform: high")
+    if not any(map(is_traced, bounds)) and bounds[0] > bounds[1]:
         raise ValueError(f"init.uniform needs low <= high but got {low} and {high}.")
-    return Initializer("uniform", (float(low), float(high)))
+    return Initializer("uniform", bounds)
 
 
-def normal(std: float = 1.0) -> Initializer:
+def normal(std: TensorLike = 1.0) -> Initializer:
     """Normal, with mean 0."""
-    return Initializer("normal", (float(std),))
+    return Initializer("normal", (as_number(std, "init.normal: std"),))
 
 
-def truncated_normal(std: float = 1.0) -> Initializer:
+def truncated_normal(std: TensorLike = 1.0) -> Initializer:
     """A normal of deviation `std`, cut off at two deviations."""
-    return Initializer("truncated_normal", (float(std),))
+    return Initializer("truncated_normal", (as_number(std, "init.truncated_normal: std"),))
 
 
 def glorot_uniform() -> Initializer:
@@ -120,6 +135,6 @@ def lecun_normal() -> Initializer:
     return Initializer("lecun_normal")
 
 
-def orthogonal(scale: float = 1.0) -> Initializer:
+def orthogonal(scale: TensorLike = 1.0) -> Initializer:
     """`scale` times a random matrix whose rows or columns are orthonormal."""
-    return Initializer("orthogonal", (float(scale),))
+    return Initializer("orthogonal", (as_number(scale, "init.orthogonal: scale"),))

@@ -14,6 +14,7 @@ from lampjax.core import context
 from lampjax.core.keys import check_key
 from lampjax.core.shapes import Shape
 from lampjax.params import display, fields
+from lampjax.params.functions import portable
 from lampjax.params.globs import matching
 from lampjax.params.parameter import Parameter
 from lampjax.params.registry import Registry, initialize
@@ -22,6 +23,7 @@ from lampjax.params.sharding import MeshLike
 from lampjax.params.spec import layout_of, stacked_axes
 
 M = TypeVar("M")
+_OWN_FIELDS = ("_lj_fields", "_lj_path", "_lj_token")
 
 
 class _FreezesAfterInit(abc.ABCMeta):
@@ -153,9 +155,14 @@ class Module(metaclass=_FreezesAfterInit):
     def __hash__(self) -> int:
         return self._lj_identity[0]
 
+    def __copy__(self) -> Self:
+        new = object.__new__(type(self))
+        vars(new).update({name: vars(self)[name] for name in (*self._lj_fields, *_OWN_FIELDS)})
+        return new
+
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_lj_fields", "_lj_path", "_lj_token")
-        return {name: vars(self)[name] for name in (*self._lj_fields, *own)}
+        own = {name: vars(self)[name] for name in _OWN_FIELDS}
+        return _mapped_fields(self, "", lambda x, _: portable(x)) | own
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """An independent layer, as if built alone: it shares no entry with the original."""

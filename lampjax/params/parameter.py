@@ -1,6 +1,5 @@
 """Declarations: what a weight is and how it starts. Its trained value lives in a Registry."""
 
-import copy
 import functools
 import hashlib
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from lampjax.core.convert import (
     as_dtype,
     check_keeps_imaginary,
     is_float,
+    is_traced,
     narrow,
     to_array,
     to_numpy,
@@ -24,7 +24,8 @@ from lampjax.core.convert import (
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape, as_shape
 from lampjax.core.storage import TensorLike, unwrap
-from lampjax.params.init import Initializer, InitMethod, uniform, zeros
+from lampjax.params.functions import comparable, portable
+from lampjax.params.init import Initializer, InitMethod, constant, uniform, zeros
 from lampjax.params.spec import Entry
 
 _SMALL_UNIFORM = uniform(-0.05, 0.05)
@@ -54,6 +55,8 @@ class Parameter:
     stack: Shape = ()
     #: See `Entry.scale`.
     scale: float | None = None
+    #: A row that starts at zero whatever the init method, as an Embedding's padding row does.
+    zero_row: int | None = None
     #: Shared by all copies of one declaration, which are therefore one entry.
     token: object
 
@@ -68,10 +71,10 @@ class Parameter:
     ) -> None:
         what = type(self).__name__
         dtype = None if dtype is None else as_dtype(dtype)
-        start = None if value is None else _starting_value(value, dtype)
+        start: Any = None if value is None else _starting_value(value, dtype)
         if start is None and shape is None:
             raise TypeError(f"a {what} needs a shape or a value.")
-        shape = as_shape(shape if shape is not None else np.shape(start))  # type: ignore[arg-type]
+        shape = as_shape(shape if shape is not None else np.shape(start))
         if any(length < 0 for length in shape):
             raise ShapeError(f"a {what} cannot have shape {shape}.")
         if start is not None and start.shape != shape:
@@ -82,9 +85,11 @@ class Parameter:
             check_keeps_imaginary(start.dtype, dtype)
         if dtype is None and start is not None and not is_float(start.dtype):
             keeps_dtype = not trainable or start.dtype.kind == "c"
-            dtype = narrow(start).dtype if keeps_dtype else None
+            dtype = to_operand(start).dtype if keeps_dtype else None
         if trainable and dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(f"a {what} of dtype {dtype} has no gradient. Use lj.Buffer.")
+        if is_traced(start):
+            init, start = constant(start), None
         vars(self).update(
             shape=shape, init=init, value=start, trainable=trainable, dtype=dtype, token=object()
         )
@@ -97,9 +102,15 @@ class Parameter:
 
     def changed(self, **fields: Any) -> Self:
         """A copy with other fields that is still the same entry."""
-        new = copy.copy(self)
-        vars(new).update(fields)
+        new = object.__new__(type(self))
+        vars(new).update(vars(self), **fields)
         return new
+
+    def __copy__(self) -> Self:
+        return self.changed()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"init": portable(self.init)}
 
     @property
     def stored_shape(self) -> Shape:
@@ -112,7 +123,8 @@ class Parameter:
     def _identity(self) -> tuple[Any, ...]:
         value = None if self.value is None else fingerprint(self.value)
         place = (self.name, self.layout, self.stack, self.scale)
-        return (type(self), self.shape, self.init, value, self.trainable, str(self.dtype), place)
+        start = (comparable(self.init), value, self.zero_row)
+        return (type(self), self.shape, start, self.trainable, str(self.dtype), place)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Parameter) and self._identity() == other._identity()
@@ -143,9 +155,10 @@ class Parameter:
             )
         words = np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4")
         try:
-            compiles = sharding is not None or isinstance(self.init, Initializer)
-            draw = _compiled_draw(sharding) if compiles else _draw
-            return draw(key, words, self.init, self.stack, self.shape, dtype)
+            given = (key, words, self.init, self.stack, self.shape, dtype, self.zero_row)
+            if self.init.is_static if isinstance(self.init, Initializer) else sharding is not None:
+                return _compiled_draw(sharding)(*given)
+            return _draw(*given) if sharding is None else jax.device_put(_draw(*given), sharding)
         except (TypeError, ValueError) as error:
             error.add_note(f"while initialising {name!r}, {self!r}")
             raise
@@ -178,7 +191,9 @@ def fingerprint(array: npt.NDArray[Any]) -> tuple[Any, ...]:
     return str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).digest()
 
 
-def _starting_value(value: TensorLike, dtype: np.dtype[Any] | None) -> npt.NDArray[Any]:
+def _starting_value(value: TensorLike, dtype: np.dtype[Any] | None) -> Any:
+    if is_traced(value):
+        return unwrap(value)
     start = np.array(to_numpy(value))
     if dtype is None:
         narrow(start)  # Only the check: `model.init` may yet ask for float64.
@@ -191,7 +206,13 @@ def _method_name(init: InitMethod) -> str:
 
 
 def _draw(
-    key: jax.Array, words: Any, init: InitMethod, stack: Shape, shape: Shape, dtype: Any
+    key: jax.Array,
+    words: Any,
+    init: InitMethod,
+    stack: Shape,
+    shape: Shape,
+    dtype: Any,
+    zero_row: int | None,
 ) -> jax.Array:
     key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
 
@@ -201,7 +222,9 @@ def _draw(
         value = to_array(value, jnp.promote_types(dtype, "complex64") if is_complex else dtype)
         if value.shape != shape:
             raise ShapeError(f"the init method gave shape {value.shape} instead of {shape}.")
-        return value
+        if zero_row is None:
+            return value
+        return jnp.where(jax.lax.broadcasted_iota(int, shape, 0) == zero_row, 0, value)
 
     if not stack:
         return one(key)
@@ -212,4 +235,4 @@ def _draw(
 
 @functools.cache
 def _compiled_draw(sharding: Any) -> Any:
-    return jax.jit(_draw, static_argnums=(2, 3, 4, 5), out_shardings=sharding)
+    return jax.jit(_draw, static_argnums=(2, 3, 4, 5, 6), out_shardings=sharding)

@@ -1,0 +1,83 @@
+"""Copying, pickling and comparing the functions that a model holds: activations and init methods.
+
+`pickle` fails on many of JAX's. Its activations are wrappers such as `jit` and `custom_jvp`, which
+pickle by value, and its initializers are local functions.
+"""
+
+import functools
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from lampjax.params.init import Initializer
+
+_WRAPPERS = (type(jax.jit(abs)), jax.custom_jvp, jax.custom_vjp, jnp.ufunc)
+#: A pickle names these where it can, because JAX's private modules move between releases.
+_PUBLIC_MODULES = ("jax.nn", "jax.numpy", "jax.lax")
+_INITIALIZERS = re.compile(r"jax\..*nn\.initializers")
+
+
+def comparable(fn: Any) -> Any:
+    """What equal functions share: for an initializer its name and arguments, else `fn` itself."""
+    if isinstance(fn, Initializer):
+        name, arguments = fn.name, fn.args
+    elif recipe := _initializer_recipe(fn):
+        name, arguments = f"jax.{recipe[0]}", tuple(recipe[1].values())
+    else:
+        return fn
+    return name, tuple(x if isinstance(x, Hashable) else ("id", id(x)) for x in arguments)
+
+
+def portable(x: Any) -> Any:
+    """`x`, or if it is one of JAX's functions, a stand-in that copies and unpickles as `x`."""
+    if type(x) is functools.partial:
+        keywords = {name: portable(value) for name, value in x.keywords.items()}
+        parts = (portable(x.func), *map(portable, x.args))
+        return _StandIn(_partial, (parts, keywords))
+    if recipe := _initializer_recipe(x):
+        return _StandIn(_initializer, recipe)
+    if isinstance(x, _WRAPPERS):
+        name = getattr(x, "__name__", "")
+        for module in (*_PUBLIC_MODULES, getattr(x, "__module__", "")):
+            if getattr(sys.modules.get(module), name, None) is x:
+                return _StandIn(_imported, (module, name))
+    return x
+
+
+class _StandIn:
+    """Unpickles, and is deep-copied, as `rebuild(*arguments)`."""
+
+    def __init__(self, rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._reduced = rebuild, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def _initializer_recipe(fn: Any) -> tuple[str, dict[str, Any]] | None:
+    """If a function of `jax.nn.initializers` made `fn`, that function's name and arguments."""
+    if not inspect.isfunction(fn) or not _INITIALIZERS.fullmatch(fn.__module__ or ""):
+        return None
+    name, is_local, _ = fn.__qualname__.partition(".<locals>.")
+    if not is_local or not hasattr(jax.nn.initializers, name):
+        return None
+    dtype = inspect.signature(fn).parameters["dtype"].default
+    return name, {**inspect.getclosurevars(fn).nonlocals, "dtype": dtype}
+
+
+def _initializer(name: str, arguments: dict[str, Any]) -> Any:
+    return getattr(jax.nn.initializers, name)(**arguments)
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _partial(parts: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return functools.partial(*parts, **keywords)
