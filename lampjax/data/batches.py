@@ -11,14 +11,15 @@ import numpy.typing as npt
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.errors import ShapeError
 from lampjax.data.epochs import Epochs, Rows
-from lampjax.data.fields import check_aligned, columns_of, naming, with_dicts
+from lampjax.data.fields import check_aligned, columns_of, dataset_as_dict, naming, with_dicts
 
 
 class Batches(Epochs):
     """Tuples of `size` rows from each of `arrays`, which have one row per example.
 
-    They may be NumPy, JAX or memory-mapped arrays, pandas objects, or dicts of those. The last
-    batch is short unless `drop_last`; a lone last example joins the batch before it.
+    They may be NumPy, JAX or memory-mapped arrays, pandas objects, or dicts of those. A Hugging
+    Face `Dataset` is the dict of its columns. The last batch is short unless `drop_last`; a lone
+    last example joins the batch before it.
 
     >>> [x.tolist() for x, _ in lj.data.Batches((np.arange(7), np.ones(7)), size=3)]
     [[0, 1, 2], [3, 4, 5, 6]]
@@ -32,7 +33,8 @@ class Batches(Epochs):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        given = with_dicts(tuple(arrays) if isinstance(arrays, tuple | list) else (arrays,))
+        arrays = arrays if isinstance(arrays, tuple | list) else (arrays,)
+        given = with_dicts(tuple(map(dataset_as_dict, arrays)))
         fields, self.structure = jax.tree.flatten(
             given, is_leaf=lambda x: x is not given and not isinstance(x, dict)
         )

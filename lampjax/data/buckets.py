@@ -1,6 +1,7 @@
 """Sequences of different lengths, padded into batches of a few shapes."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -13,15 +14,19 @@ from lampjax.data.epochs import Epochs, Gather, Rows
 from lampjax.data.fields import check_aligned, described
 from lampjax.data.shapes import LITTLE_PADDING, few_shapes
 
-_MOST_WIDTHS = 9
+_MOST_SHAPES = 9
 
 
 class Buckets(Epochs):
     """Batches `(*padded, lengths)` of sequences of similar length, in at most 11 shapes.
 
-    `fields` are lists with one sequence per example, of the same length in every field. `pad` has
-    the padding value of each field, such as 0 for ids and -100 for labels. A field whose pad is
-    None, or that holds one number per example, is batched as it is.
+    `fields` are lists with one sequence per example. `pad` has the padding value of each field,
+    such as 0 for ids and -100 for labels. A field whose pad is None, or that holds one number per
+    example, is batched as it is.
+
+    If the padded fields agree in length in every example, as words and tags do, `lengths` is
+    (batch,). Otherwise, as for a text and its translation, each field has a width of its own, and
+    `lengths` has a column for each padded field.
 
     >>> words, tags = [[5, 6, 7], [8]], [[1, 0, 1], [0]]
     >>> [x.tolist() for x in next(iter(lj.data.Buckets((words, tags), size=2, pad=(0, -100))))]
@@ -52,28 +57,31 @@ class Buckets(Epochs):
                 self._fields.append(_Field(field, pad[i]))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"{described(f'field {i}', field)} of Buckets: {error}") from None
-        self._lengths = _common_lengths(self._fields)
-        self._by_length = np.argsort(self._lengths, kind="stable")
-        self._make_room(self._lengths[self._by_length])
+        self._lengths = _lengths_of(self._fields)
+        columns = self._lengths.reshape(self.examples, -1)
+        self._by_length = np.argsort(columns.sum(1), kind="stable")
+        self._ordered = columns[self._by_length]
+        self._make_room(self._ordered)
 
     def among(self, gather: Gather) -> Self:
         shared = copy.copy(self)
-        shared._make_room(gather(self._lengths[self._by_length]).max(0))
+        shared._make_room(gather(self._ordered).max(0))
         shared.seed = int(gather(self.seed)[0])  # The order of the batches is that of their widths.
         return shared
 
     def _make_room(self, ordered: Rows) -> None:
-        """Chooses the cuts and the widths for examples that, sorted, are at most so long."""
-        self._cuts = _cuts(ordered, self.size)
-        widths = np.maximum(ordered[self._cuts[1:] - 1], 1)
+        """Chooses the cuts and the widths, given the sorted lengths (examples, columns)."""
+        self._cuts = _cuts(ordered.sum(1), self.size)
+        widths = np.maximum(np.maximum.reduceat(ordered, self._cuts[:-1]), 1)
         full = np.diff(self._cuts) == self.size
         self._in_full = np.repeat(full, np.diff(self._cuts))
         if full.any():
             needed, real = widths[full], ordered[self._in_full].sum() / self.size
-            few = few_shapes(needed[:, None], needed, np.ravel, real, _MOST_WIDTHS).ravel()
-            widths[full] = few[np.searchsorted(few, needed)]
-        self._width = np.empty(self.examples, np.intp)
-        self._width[self._by_length] = np.repeat(widths, np.diff(self._cuts))
+            few = few_shapes(needed, needed.sum(1), lambda x: x.sum(1), real, _MOST_SHAPES)
+            fits = (few >= needed[:, None]).all(2)
+            widths[full] = few[np.where(fits, few.sum(1), np.inf).argmin(1)]
+        self._widths = np.empty_like(ordered, np.intp)
+        self._widths[self._by_length] = np.repeat(widths, np.diff(self._cuts), 0)
 
     def __len__(self) -> int:
         return len(self._cuts) - 1
@@ -82,17 +90,21 @@ class Buckets(Epochs):
         if not self.shuffle:
             return self._by_length, self._cuts
         generator = self._generator(epoch)
-        # The examples of the full batches are dealt anew within each width.
+        # The examples of the full batches are dealt anew within each shape.
         order = self._by_length.copy()
         dealt = generator.permutation(order[self._in_full])
-        order[self._in_full] = dealt[np.argsort(self._width[dealt], kind="stable")]
+        order[self._in_full] = dealt[np.lexsort(self._widths[dealt].T)]
         batches = np.split(order, self._cuts[1:-1])
         batches = [batches[i] for i in generator.permutation(len(batches))]
         return np.concatenate(batches), np.cumsum([0, *map(len, batches)])
 
     def take(self, rows: Rows) -> tuple[Any, ...]:
-        width = self._width[rows].max()
-        return (*(field.take(rows, width) for field in self._fields), narrow(self._lengths[rows]))
+        widths = itertools.cycle(self._widths[rows].max(0))  # One for all, or one for each.
+        batch = (
+            field.values[rows] if field.lengths is None else field.padded(rows, next(widths))
+            for field in self._fields
+        )
+        return (*batch, narrow(self._lengths[rows]))
 
     def contents(self) -> list[npt.NDArray[Any]]:
         return [self._lengths, *(field.values for field in self._fields)]
@@ -123,26 +135,20 @@ class _Field:
             raise ValueError(f"the pad value {pad} does not fit its {values.dtype}.")
         self.values = np.concatenate([values, filler.astype(values.dtype)])
 
-    def take(self, rows: Rows, width: int) -> npt.NDArray[Any]:
-        if self.lengths is None:
-            return self.values[rows]
+    def padded(self, rows: Rows, width: int) -> npt.NDArray[Any]:
+        assert self.lengths is not None
         offsets = np.arange(width)
         real = offsets < self.lengths[rows, None]
         return self.values[np.where(real, self.starts[rows, None] + offsets, -1)]
 
 
-def _common_lengths(fields: list[_Field]) -> Rows:
-    ragged = [(i, field.lengths) for i, field in enumerate(fields) if field.lengths is not None]
+def _lengths_of(fields: list[_Field]) -> Rows:
+    """(examples,) if the padded fields agree in length, and otherwise (examples, padded fields)."""
+    ragged = [field.lengths for field in fields if field.lengths is not None]
     if not ragged:
         raise ValueError("Buckets got no field of sequences to pad. For plain arrays, use Batches.")
-    first, lengths = ragged[0]
-    for number, other in ragged[1:]:
-        for i in np.flatnonzero(other != lengths):
-            raise ValueError(
-                f"example {i} has length {lengths[i]} in field {first} of Buckets but {other[i]} "
-                f"in field {number}. The padded fields of an example share one length."
-            )
-    return lengths
+    lengths = np.stack(ragged, 1)
+    return ragged[0] if (lengths == lengths[:, :1]).all() else lengths
 
 
 def _cuts(ordered: Rows, size: int) -> Rows:

@@ -21,6 +21,27 @@ def with_dicts(fields: Any) -> Any:
     return tuple(map(with_dicts, fields)) if type(fields) is tuple else fields
 
 
+def dataset_as_dict(field: Any) -> Any:
+    """A Hugging Face `Dataset` as a dict of the columns that its format selects."""
+    if not hasattr(field, "with_format"):
+        return field
+    if not hasattr(field, "__len__"):
+        raise TypeError(
+            "an IterableDataset is a stream, which Batches cannot index. Pass its batches to fit: "
+            '((batch,) for batch in dataset.with_format("numpy").iter(size)).'
+        )
+    if isinstance(field, Mapping):
+        raise TypeError(f"a DatasetDict holds the splits {list(field)}. Pass one of them.")
+    if field.format["type"] == "custom":
+        raise TypeError(
+            "Batches reads a Dataset once, so its transform would not run for each batch. Apply "
+            "the transform with dataset.map, or pass a DataLoader over the Dataset to fit."
+        )
+    columns = None if field.format["output_all_columns"] else field.format["columns"]
+    # Without dtype=None, the Dataset would round float64 itself, unchecked.
+    return dict(field.with_format("numpy", columns=columns, dtype=None)[:])
+
+
 @contextlib.contextmanager
 def naming(fields: Sequence[Any], structure: Any) -> Iterator[None]:
     """If the block cannot convert the fields, which `structure` holds, the error says which."""

@@ -62,7 +62,7 @@ def test_every_kind_of_array_is_taken(tmp_path):
         (lambda: Batches((pd.Series([1, 2]), pd.Series([1, 2])[::-1]), size=1), "different orders"),
         (lambda: Buckets(([[1]], [[1]]), size=1, pad=(0,)), "one pad value for each"),
         (lambda: Buckets(([[1]], [[1], [2]]), size=1, pad=(0, 0)), "1, 2"),
-        (lambda: Buckets(([[1], [1]], [[1], [1, 2]]), size=1, pad=(0, 0)), "example 1 has length"),
+        (lambda: Batches(([[1], [1, 2]],), size=1), "field 0: the rows differ in length.*Buckets"),
         (lambda: Buckets(([np.ones(2, np.uint8)],), size=1, pad=(-100,)), "-100 does not fit"),
     ],
 )
@@ -97,6 +97,54 @@ def test_buckets_have_few_shapes_little_padding_and_each_example_once(kind):
             np.testing.assert_array_equal(x, np.where(real, ids[:, None] + 1, 0))
     groups = [{frozenset(ids) for _, ids, _ in epoch} for epoch in epochs]
     assert groups[0] != groups[1]
+
+
+@pytest.mark.parametrize("related", [True, False])
+def test_buckets_pad_each_text_of_a_pair_to_a_width_of_its_own(related):
+    rng = np.random.default_rng(0)
+    first = rng.integers(0, 200, 1003)
+    lengths = np.c_[first, first // 4 * related + rng.integers(1, 20, 1003)]
+    sources, targets = ([np.full(n, i + 1) for i, n in enumerate(each)] for each in lengths.T)
+    buckets = Buckets((sources, range(1003), targets), size=16, pad=(0, None, -100), shuffle=True)
+    epochs = [list(buckets.epoch(epoch)) for epoch in (0, 1)]
+    assert len({(x.shape, y.shape) for epoch in epochs for x, _, y, _ in epoch}) <= 11
+    for epoch in epochs:
+        assert sorted(np.concatenate([ids for _, ids, _, _ in epoch])) == [*range(1003)]
+        assert lengths.sum() > 0.7 * sum(x.size + y.size for x, _, y, _ in epoch)
+        for x, ids, y, sizes in epoch:
+            np.testing.assert_array_equal(sizes, lengths[ids])
+            for text, size, pad in zip((x, y), sizes.T, (0, -100), strict=True):
+                real = np.arange(text.shape[1]) < size[:, None]
+                assert real.sum() == size.sum()
+                np.testing.assert_array_equal(text, np.where(real, ids[:, None] + 1, pad))
+
+
+class Dataset:
+    """Behaves as a Hugging Face Dataset does, which rounds float64 unless given a dtype."""
+
+    def __init__(self, table, kind=None, columns=None, dtype=np.float32):
+        self.table, self.dtype = table, dtype
+        self.format = {"type": kind, "columns": columns or [*table], "output_all_columns": False}
+
+    def with_format(self, kind, columns=None, **options):
+        return Dataset(self.table, kind, columns, **options)
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, rows):
+        return {n: np.array(self.table[n], self.dtype)[rows] for n in self.format["columns"]}
+
+
+def test_a_hugging_face_dataset_is_the_dict_of_its_columns():
+    table = {"x": [[0.5, 1], [2, 3], [4, 5]], "y": [2, 0, 1], "time": [1.7e9 + 1] * 3}
+    ((batch,),) = Batches(Dataset(table, columns=["x", "y"]), size=3)
+    assert {name: x.tolist() for name, x in batch.items()} == {"x": table["x"], "y": table["y"]}
+    assert (batch["x"].dtype, batch["y"].dtype) == (np.float32, np.int32)
+    with pytest.raises(ValueError, match=r"\['time'\]: the float64 value"):
+        Batches(Dataset(table), size=3)
+    with pytest.raises(TypeError, match=r"dataset\.map"):
+        Batches(Dataset(table, "custom"), size=3)
 
 
 def test_buckets_take_empty_sequences_and_feature_rows():
