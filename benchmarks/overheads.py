@@ -8,13 +8,14 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import lampjax as lj
 from benchmarks.report import machine, number, table
 
 
-def microseconds(*functions, calls, rounds=15):
-    """The median time of a call of each function, from interleaved rounds."""
+def microseconds(*functions, calls, rounds=15, summary=np.median):
+    """The time of a call of each function: the median, by default, of interleaved rounds."""
 
     def timed(function):
         began = time.perf_counter()
@@ -24,7 +25,7 @@ def microseconds(*functions, calls, rounds=15):
         return (time.perf_counter() - began) / calls * 1e6
 
     times = [[timed(function) for function in functions] for _ in range(1 + rounds)]
-    return np.median(times[1:], axis=0)
+    return summary(times[1:], axis=0)
 
 
 def dispatch():
@@ -33,6 +34,30 @@ def dispatch():
     params = lj.Registry.init(jax.random.key(0), **declared)
     first, first_entry = jax.jit(lambda xs: xs[0] + 1), jax.jit(lambda p: p["w0"] + 1)
     return microseconds(lambda: first_entry(params), lambda: first(arrays), calls=100)
+
+
+def step_with_labels(place):
+    """Adam's step for a small classifier, whose labels `lj.jit` checks and `jax.jit` does not."""
+    model, optimizer = lj.nn.MLP([16, 32, 10]), optax.adam(1e-3)
+    params, rng = model.init(jax.random.key(0)), np.random.default_rng(0)
+    batch = place(rng.normal(size=(32, 16)).astype(np.float32)), place(rng.integers(10, size=32))
+
+    def step(params, state, x, labels):
+        grads = lj.grad(lambda params: lj.softmax_cross_entropy(model(params, x), labels))(params)
+        updates, state = optimizer.update(grads, state)
+        return params.apply_updates(updates), state
+
+    def training(jitted):
+        carry = [params, optimizer.init(params)]
+
+        def run():
+            carry[:] = jitted(*carry, *batch)
+            return carry
+
+        return run
+
+    ours, theirs = training(lj.jit(step)), training(jax.jit(step))
+    return microseconds(ours, theirs, calls=50, rounds=300, summary=np.min)
 
 
 def eager(ours, theirs):
@@ -63,6 +88,8 @@ def lowers_to_the_same_arithmetic():
 def main():
     pairs = {
         "a jitted call on a Registry of 1,000 entries, against a tuple": dispatch(),
+        "`lj.jit` on a small step with NumPy labels, against `jax.jit`": step_with_labels(np.array),
+        "the same with labels on the device": step_with_labels(jnp.array),
         "eager `x + x`": eager(lambda x: x + x, lambda x: x + x),
         "eager `softmax`": eager(lj.softmax, jax.nn.softmax),
         "eager `layer_norm`, against `jax.nn.standardize`": eager(

@@ -10,6 +10,8 @@ import numpy as np
 import numpyro.distributions as dist
 import optax
 import pytest
+from jax import lax
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lampjax as lj
@@ -163,6 +165,69 @@ def test_what_freezing_breaks_names_the_entry_and_the_repair(use, repair):
     with pytest.raises((TypeError, ValueError)) as caught:
         use(params.freeze("offset"), gradient)
     assert "offset" in str(caught.value) and repair in str(caught.value)
+
+
+LAYER = nn.Linear(3, 3)
+
+
+def squares(p):
+    return (LAYER(p, X) - 1).square().sum()
+
+
+def line_search(p, loss):
+    value, grad = lj.value_and_grad(loss)(p)
+    solver = optax.lbfgs()
+    return solver.update(grad, solver.init(p), p, value=value, grad=grad, value_fn=loss)
+
+
+#: Each takes the params and a function to apply to the layer, with a word of its repair.
+REFUSED = {
+    "lj.scan": lambda p, f: lax.scan(lambda h, _: (f(p, h), None), X, length=2),
+    "lj.fori_loop": lambda p, f: lax.fori_loop(0, 2, lambda i, h: f(p, h), X),
+    "lj.while_loop": lambda p, f: lax.while_loop(lambda h: f(p, h).sum() > 99, jnp.sin, X),
+    "lj.cond": lambda p, f: lax.cond(True, lambda h: f(p, h), lambda h: h, X),
+    "lj.vjp": lambda p, f: jax.vjp(lambda h: f(p, h), X)[1](X),
+    "lj.lookup": lambda p, f: X.T[f(p, X).argmax(1)],
+    "lj.grad": lambda p, f: jax.grad(lambda x: f(p, x).sum())(X),
+    "x.value": lambda p, f: ravel_pytree([X])[1](f(p, X).ravel()),
+}
+
+
+@pytest.mark.parametrize("repair", REFUSED)
+def test_where_jax_refuses_a_variable_the_error_has_a_repair_that_works(repair):
+    params, trainer = LAYER.init(KEY), lj.Trainer(lambda p, x: loss(p), optax.sgd(0.1))
+
+    def loss(p, f=LAYER):
+        return sum(jnp.sum(x) for x in jax.tree.leaves(REFUSED[repair](p, f)))
+
+    in_trainer = lambda p: trainer.step(trainer.init(p, KEY), X)  # noqa: E731
+    for run in (lj.jit(lj.grad(loss)), lambda p: lj.apply(loss, p), in_trainer):
+        with pytest.raises((TypeError, ValueError)) as caught:
+            run(params)
+        (note,) = [note for note in caught.value.__notes__ if "lj.bare" in note]
+        assert repair in note
+    jax.eval_shape(lambda: loss(params, lj.bare(LAYER)))
+
+
+def test_other_errors_get_no_such_note():
+    with pytest.raises(TypeError, match="carry") as caught:
+        lj.jit(lambda x: lax.scan(lambda h, _: ((h, h), None), x, length=2))(X)
+    assert "lj.bare" not in str(getattr(caught.value, "__notes__", ""))
+
+
+def test_a_scope_beside_a_registry_names_the_repair():
+    params = LAYER.init(KEY)
+    with pytest.raises(ValueError, match="Pair a Registry with params.trainable"):
+        lj.apply(lambda p: jax.tree.map(operator.sub, p, params), params)
+
+
+def test_bare_serves_a_line_search_and_keeps_a_constant_constant():
+    params = LAYER.init(KEY)
+    with pytest.raises(ValueError, match=r"value_fn=lj.bare\(loss\)"):
+        line_search(params, squares)
+    updates, _ = lj.jit(line_search, static_argnums=1)(params, lj.bare(squares))
+    assert squares(params.apply_updates(updates)) < squares(params)
+    assert jax.grad(lj.bare(lambda x: lj.Constant(x)))(2.0) == 0
 
 
 def test_registries_that_differ_name_the_entry():

@@ -1,6 +1,7 @@
 """Gradients, training passes, and the transforms that carry a pass along."""
 
-from lampjax.autodiff.control import cond, scan
+from lampjax.autodiff.compiling import jit
+from lampjax.autodiff.control import cond, fori_loop, scan, switch, while_loop
 from lampjax.autodiff.finite_differences import check_grad
 from lampjax.autodiff.folding import fold
 from lampjax.autodiff.gradients import (
@@ -13,7 +14,7 @@ from lampjax.autodiff.gradients import (
     zero_grad,
 )
 from lampjax.autodiff.passes import apply
-from lampjax.autodiff.transforms import jit, remat, vmap
+from lampjax.autodiff.transforms import remat, vmap
 
 __all__ = [
     "apply",
@@ -21,14 +22,17 @@ __all__ = [
     "check_grad",
     "cond",
     "fold",
+    "fori_loop",
     "grad",
     "hessian",
     "jacobian",
     "jit",
     "remat",
     "scan",
+    "switch",
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
     "zero_grad",
 ]

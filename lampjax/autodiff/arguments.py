@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.autodiff.passes import Writes, commit, reopening, with_states
-from lampjax.core import context
 from lampjax.core.convert import to_array
 from lampjax.core.storage import Storage, wrap
 from lampjax.params import Registry, Scope
@@ -86,9 +85,7 @@ class Arguments:
         chosen = jax.tree.unflatten(self._structure, map(_restored, self._leaves, primals))
         for i, arg in zip(self._positions, chosen, strict=True):
             args[i] = arg
-        layouts = {leaf.layout for leaf in self._leaves if isinstance(leaf, Registry)}
-        with context.changed(differentiated=context.current().differentiated | layouts):
-            return reopening(f)(*args, **kwargs)
+        return reopening(f)(*args, **kwargs)
 
     def commit(self, writes: Writes) -> None:
         commit(self._given, writes)

@@ -1,23 +1,92 @@
-"""`scan` and `cond`: compiled control flow that carries a pass along."""
+"""Compiled loops and branches that carry a pass along, and take Variables and arrays alike."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from lampjax.autodiff.passes import commit, reopening, state_of, with_states
+from lampjax.autodiff.passes import reopening, state_of
 from lampjax.autodiff.transforms import for_example
 from lampjax.autodiff.wide_sums import summing_widely
-from lampjax.core.bounds import raising
+from lampjax.core.bounds import check_index, poison, raising
 from lampjax.core.convert import is_float, narrow_leaves, to_operand
 from lampjax.core.errors import ShapeError
-from lampjax.core.storage import is_variable, unwrap, wrap
-from lampjax.params import Params, Registry, Scope
-from lampjax.params.scope import PassState
+from lampjax.core.storage import TensorLike, is_variable, unwrap, wrap
+from lampjax.params import Params, Scope
+
+_Buffers = dict[str, Array]
+
+
+class _Pass:
+    """Takes `params` into the body of a loop or a branch, and brings its writes back."""
+
+    def __init__(self, params: Params, caller: str) -> None:
+        self._params, self._state = params, state_of(params, caller)
+        self.registry = self._state.registry
+        arrays, entries = self.registry.arrays(), self.registry.entries
+        writable = [e.name for e in entries if e.kind == "buffer" and not e.frozen]
+        #: The Buffers that a body may write, as they are before it.
+        self.buffers = {name: arrays[name] for name in writable if isinstance(params, Scope)}
+        self._written: set[str] = set()
+
+    def call(
+        self, f: Callable[..., Any], entries: _Buffers, step: Array | None, *args: Any
+    ) -> tuple[Any, _Buffers]:
+        """`f(params, *args)` with these entries and that step's keys, and what it wrote."""
+        registry = self.registry.with_arrays(entries)
+        state = dataclasses.replace(self._state, registry=registry)
+        state = state if step is None else for_example(state, step)
+        out, writes = reopening(f)(state if isinstance(self._params, Scope) else registry, *args)
+        written = writes[0] if writes else {}
+        self._written.update(written)
+        return out, written
+
+    def commit(self, buffers: _Buffers) -> None:
+        if isinstance(self._params, Scope):
+            self._params.commit({n: x for n, x in buffers.items() if n in self._written})
+
+
+class _State(NamedTuple):
+    """What JAX's loop carries."""
+
+    step: Array
+    carry: Any
+    buffers: _Buffers
+
+
+class _Loop(_Pass):
+    """A pass through a loop, whose carry JAX sees as plain arrays."""
+
+    def __init__(self, params: Params, caller: str, init: Any) -> None:
+        super().__init__(params, caller)
+        self._init = self._last = narrow_leaves(init)
+
+    def carry_of(self, state: _State) -> Any:
+        """The carry as a body gets it, with Variables where the first one had them."""
+        return rewrapped(state.carry, self._init)
+
+    def after(self, state: _State, carry: Any, written: _Buffers) -> _State:
+        """The state after a step that gave this carry and wrote those Buffers."""
+        self._last = carry
+        buffers = {name: written.get(name, old) for name, old in state.buffers.items()}
+        return _State(state.step + 1, _as_carry(unwrap(carry), state.carry), buffers)
+
+    def run(self, loop: Callable[[_State], tuple[_State, Any]]) -> tuple[Any, Any]:
+        """The last carry of `loop`, which calls one of JAX's, and whatever else it gives."""
+
+        def starting_with(carry: Any) -> Any:
+            start = _State(jnp.uint32(0), carry, self.buffers)
+            return raising(lambda: summing_widely(lambda: loop(start)))
+
+        try:
+            end, rest = starting_with(unwrap(self._init))
+        except _WiderCarry as wider:
+            end, rest = starting_with(_converted(unwrap(self._init), wider.dtypes))
+        self.commit(end.buffers)
+        return rewrapped(end.carry, self._last), rest
 
 
 def scan(
@@ -28,17 +97,18 @@ def scan(
     *,
     length: int | None = None,
     reverse: bool = False,
+    unroll: int | bool = 1,
 ) -> tuple[Any, Any]:
     """Loops `carry, y = f(params, carry, x)` over the first axis of `xs`, compiled once.
 
     Returns the last carry and the stacked ys. Each step has its own keys, and sees the Buffers that
-    the steps before it wrote.
+    the steps before it wrote. The carry may go in as an array and come out as a Variable.
 
     >>> params = lj.Registry({"rate": 0.5})
     >>> lj.scan(lambda p, h, x: (p["rate"] * h + x, h), params, 0.0, np.ones(3))[0]
     Variable(1.75, dtype=float32)
     """
-    return scan_entries(f, params, (), init, xs, length, reverse)
+    return scan_entries(f, params, (), init, xs, length, reverse, unroll)
 
 
 def scan_entries(
@@ -49,47 +119,158 @@ def scan_entries(
     xs: Any = None,
     length: int | None = None,
     reverse: bool = False,
+    unroll: int | bool = 1,
 ) -> tuple[Any, Any]:
     """`scan`, where step i sees slice i of the entries named in `stacked`."""
-    state = state_of(params, "lj.scan")
-    arrays = state.registry.arrays()
-    slices = {name: arrays[state.registry.entry(name).name] for name in stacked}
-    carried = {n: arrays[n] for n in _writable(state.registry) if n not in slices}
-    init, xs = narrow_leaves((init, xs))
-    last: dict[str, Any] = {}
+    loop = _Loop(params, "lj.scan", init)
+    arrays = loop.registry.arrays()
+    stacks = {name: arrays[loop.registry.entry(name).name] for name in stacked}
+    loop.buffers = {name: x for name, x in loop.buffers.items() if name not in stacks}
+    inputs = narrow_leaves(xs), stacks
 
-    def body(so_far: Any, inputs: Any) -> tuple[Any, Any]:
-        (i, carry, buffers), (x, sliced) = so_far, inputs
-        registry = state.registry.with_arrays(buffers | sliced)
-        here = for_example(dataclasses.replace(state, registry=registry), i)
-        result, writes = reopening(f)(
-            here if isinstance(params, Scope) else registry, rewrapped(carry, init), x
-        )
+    def body(state: _State, inputs: Any) -> tuple[_State, Any]:
+        x, slices = inputs
+        result, written = loop.call(f, state.buffers | slices, state.step, loop.carry_of(state), x)
         if not isinstance(result, tuple) or len(result) != 2:
             raise TypeError("lj.scan's function must return a pair: (carry, y). y may be None.")
-        written = writes[0] if writes else {}
-        last.update(carry=result[0], written=written)
-        buffers = {name: written.get(name, old) for name, old in buffers.items()}
-        sliced = {name: new for name, new in written.items() if name in slices}
-        return (i + 1, _as_carry(unwrap(result[0]), carry), buffers), (result[1], sliced)
+        slices = {name: new for name, new in written.items() if name in stacks}
+        return loop.after(state, result[0], written), (result[1], slices)
 
-    def loop(start: Any) -> Any:
-        state = (jnp.uint32(0), start, carried)
-        plain = functools.partial(lax.scan, body, state, (xs, slices), length, reverse)
-        return raising(lambda: summing_widely(plain))
+    carry, (ys, stacks) = loop.run(lambda s: lax.scan(body, s, inputs, length, reverse, unroll))
+    loop.commit(stacks)
+    return carry, ys
 
-    try:
-        (_, carry, buffers), (ys, sliced) = loop(unwrap(init))
-    except _WiderCarry as wider:
-        (_, carry, buffers), (ys, sliced) = loop(_converted(unwrap(init), wider.dtypes))
-    if isinstance(params, Scope):
-        params.commit({name: (buffers | sliced)[name] for name in last["written"]})
-    return rewrapped(carry, last["carry"]), ys
+
+def fori_loop(
+    lower: TensorLike,
+    upper: TensorLike,
+    f: Callable[[Any, Any, Any], Any],
+    params: Params,
+    init: Any,
+    *,
+    unroll: int | bool | None = None,
+) -> Any:
+    """Loops `carry = f(params, i, carry)` for i from `lower` to `upper - 1`, as `scan` does.
+
+    It has a gradient if the bounds are known while tracing, as Python ints are.
+
+    >>> params = lj.Registry({"rate": 0.5})
+    >>> lj.fori_loop(0, 3, lambda p, i, h: p["rate"] * h + i, params, 0.0)
+    Variable(2.5, dtype=float32)
+    """
+    loop = _Loop(params, "lj.fori_loop", init)
+    bounds = [_integer(bound, "lj.fori_loop", "bound") for bound in (lower, upper)]
+
+    def body(i: Array, state: _State) -> _State:
+        return loop.after(state, *loop.call(f, state.buffers, state.step, i, loop.carry_of(state)))
+
+    return loop.run(lambda s: (lax.fori_loop(bounds[0], bounds[1], body, s, unroll=unroll), ()))[0]
+
+
+def while_loop(
+    cond: Callable[[Any, Any], Any], f: Callable[[Any, Any], Any], params: Params, init: Any
+) -> Any:
+    """Loops `carry = f(params, carry)` while `cond(params, carry)`, as `scan` does.
+
+    `cond` may draw keys, but not write Buffers. As in JAX, only forward mode can differentiate it.
+
+    >>> params = lj.Registry({"rate": 0.5})
+    >>> lj.while_loop(lambda p, h: h > 1, lambda p, h: p["rate"] * h, params, 6.0)
+    Variable(0.75, dtype=float32)
+    """
+    loop = _Loop(params, "lj.while_loop", init)
+
+    def goes_on(state: _State) -> Array:
+        pred, written = loop.call(cond, state.buffers, 2 * state.step, loop.carry_of(state))
+        if written:
+            raise ValueError(
+                f"the condition of lj.while_loop wrote the Buffer {next(iter(written))}, which "
+                "would be lost. Compute the condition in the body, and put it in the carry."
+            )
+        return _truth(pred, "the condition of lj.while_loop")
+
+    def body(state: _State) -> _State:
+        step = 2 * state.step + 1
+        return loop.after(state, *loop.call(f, state.buffers, step, loop.carry_of(state)))
+
+    return loop.run(lambda start: (lax.while_loop(goes_on, body, start), ()))[0]
+
+
+def cond(
+    pred: Any, f: Callable[..., Any], g: Callable[..., Any], params: Params, *args: Any
+) -> Any:
+    """`f(params, *args)` if the scalar `pred` is true, otherwise `g(params, *args)`.
+
+    >>> params = lj.Registry({"w": 2.0})
+    >>> lj.cond(True, lambda p, x: p["w"] * x, lambda p, x: x, params, 3.0)
+    Variable(6., dtype=float32)
+    """
+    pred = _truth(pred, "the condition of lj.cond")
+    return _branch(lambda runs: lax.cond(pred, *runs), (f, g), _Pass(params, "lj.cond"), args)
+
+
+def switch(
+    index: TensorLike, branches: Sequence[Callable[..., Any]], params: Params, *args: Any
+) -> Any:
+    """`branches[index](params, *args)`. An index out of range raises, where JAX would clamp it.
+
+    >>> params = lj.Registry({"w": 2.0})
+    >>> lj.switch(1, [lambda p, x: x, lambda p, x: p["w"] * x], params, 3.0)
+    Variable(6., dtype=float32)
+    """
+    branches, index = tuple(branches), jnp.asarray(_integer(index, "lj.switch", "index"))
+    safe, valid = check_index(index, len(branches), "lj.switch")
+
+    def choose(runs: list[Callable[[], Any]]) -> Any:
+        return jax.tree.map(lambda x: poison(x, valid), lax.switch(safe, runs))
+
+    return _branch(choose, branches, _Pass(params, "lj.switch"), args)
+
+
+def _branch(
+    choose: Callable[[list[Callable[[], Any]]], Any],
+    branches: Sequence[Callable[..., Any]],
+    through: _Pass,
+    args: Sequence[Any],
+) -> Any:
+    """Runs one of `branches`. `choose` calls JAX's form with a function for each."""
+    results: list[Any] = []
+
+    def plain(f: Callable[..., Any]) -> Callable[[], Any]:
+        def run() -> tuple[Any, _Buffers]:
+            out, written = through.call(f, {}, None, *args)
+            results.append(out)
+            return narrow_leaves(unwrap(out)), through.buffers | written
+
+        return run
+
+    out, buffers = raising(lambda: choose([*map(plain, branches)]))
+    through.commit(buffers)
+    return rewrapped(out, *results)
+
+
+def _truth(pred: Any, name: str) -> Array:
+    pred = jnp.asarray(to_operand(pred))
+    if pred.size != 1:
+        raise ShapeError(f"{name} is one truth value but has shape {pred.shape}; see lj.where.")
+    if pred.dtype != bool:
+        raise TypeError(f"{name} is a boolean but has dtype {pred.dtype}. Use a comparison.")
+    return pred.reshape(())
+
+
+def _integer(x: Any, caller: str, noun: str) -> Any:
+    """`x` as a Python int if it is known, and otherwise as a traced scalar."""
+    x = to_operand(x)
+    if jnp.shape(x):
+        raise ShapeError(f"{caller} takes one number as its {noun}, but got shape {jnp.shape(x)}.")
+    if not jnp.issubdtype(dtype := jnp.result_type(x), jnp.integer):
+        raise TypeError(f"{caller} takes an integer as its {noun}, but got dtype {dtype}.")
+    return x if isinstance(x, jax.core.Tracer) else int(x)
 
 
 class _WiderCarry(TypeError):
     def __init__(self, dtypes: Any) -> None:
-        super().__init__(f"the carry of lj.scan keeps widening; it is now {dtypes}.")
+        super().__init__(f"the carry of the loop keeps widening; it is now {dtypes}.")
         self.dtypes = dtypes
 
 
@@ -110,46 +291,6 @@ def _converted(tree: Any, dtypes: list[Any]) -> Any:
     leaves = zip(jax.tree.leaves(tree), dtypes, strict=True)
     converted = [x if dtype is None else jnp.astype(x, dtype) for x, dtype in leaves]
     return jax.tree.unflatten(jax.tree.structure(tree), converted)
-
-
-def cond(
-    pred: Any, f: Callable[..., Any], g: Callable[..., Any], params: Params, *args: Any
-) -> Any:
-    """`f(params, *args)` if the scalar `pred` is true, otherwise `g(params, *args)`.
-
-    >>> params = lj.Registry({"w": 2.0})
-    >>> lj.cond(True, lambda p, x: p["w"] * x, lambda p, x: x, params, 3.0)
-    Variable(6., dtype=float32)
-    """
-    pred = jnp.asarray(to_operand(pred))
-    if pred.size != 1:
-        raise ShapeError(f"lj.cond takes one truth value but got shape {pred.shape}; see lj.where.")
-    if pred.dtype != bool:
-        raise TypeError(f"lj.cond takes a boolean but got dtype {pred.dtype}. Use a comparison.")
-    (first,) = with_states([params])
-    registry = (
-        first.registry if isinstance(first, PassState) else state_of(params, "lj.cond").registry
-    )
-    before = {name: registry[name].value for name in _writable(registry)}
-    results: list[Any] = []
-    changed: set[str] = set()
-
-    def branch(fn: Callable[..., Any]) -> Callable[[], Any]:
-        def run() -> Any:
-            out, writes = reopening(fn)(first, *args)
-            results.append(out)
-            changed.update(*writes)
-            return narrow_leaves(unwrap(out)), [before | written for written in writes]
-
-        return run
-
-    out, writes = raising(lambda: lax.cond(pred.reshape(()), branch(f), branch(g)))
-    commit([params], [{name: written[name] for name in changed} for written in writes])
-    return rewrapped(out, *results)
-
-
-def _writable(registry: Registry) -> list[str]:
-    return [entry.name for entry in registry.entries if entry.kind == "buffer" and not entry.frozen]
 
 
 def rewrapped(bare: Any, *models: Any) -> Any:

@@ -12,6 +12,7 @@ from lampjax.autodiff.control import rewrapped, scan
 from lampjax.autodiff.passes import run_pass, state_of
 from lampjax.core.convert import is_inexact, narrow_leaves
 from lampjax.core.errors import ShapeError
+from lampjax.core.refusals import explaining_refusals
 from lampjax.core.shapes import along
 from lampjax.core.storage import unwrap
 from lampjax.data import Forest, Tree, Trees
@@ -118,7 +119,8 @@ def _call(
 ) -> tuple[Any, dict[str, Array]]:
     """`f` on rows of which some are `real`, and the Buffers that it would write."""
     if not isinstance(params, Scope):
-        return narrow_leaves(f(params, *args)), {}
+        with explaining_refusals():
+            return narrow_leaves(f(params, *args)), {}
     state = params.pass_state()
     mode = state.mode._replace(in_fold_step=state.mode.in_fold_step or is_step)
     state = dataclasses.replace(state, real_rows={len(real): real}, mode=mode)

@@ -3,15 +3,19 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+import numpy as np
 
 from lampjax.core import context
+from lampjax.core.convert import is_plainly_safe, narrow_leaves
 from lampjax.core.keys import check_key
 from lampjax.core.padded import Padded
-from lampjax.params import Registry, Scope
+from lampjax.core.refusals import explaining_refusals
+from lampjax.core.storage import Storage
+from lampjax.params import Module, Registry, Scope
 from lampjax.params.scope import Mode, PassState
 
 Out = TypeVar("Out")
@@ -63,7 +67,11 @@ def run_pass(
     in_training = state.mode.training or context.current().in_training_pass
     if real_rows := _real_rows((args, kwargs)):
         state = dataclasses.replace(state, real_rows=state.real_rows | real_rows)
-    with context.changed(in_training_pass=in_training), state.open() as scope:
+    with (
+        context.changed(in_training_pass=in_training),
+        explaining_refusals(),
+        state.open() as scope,
+    ):
         return f(scope, *args, **kwargs), scope.written
 
 
@@ -93,13 +101,63 @@ def with_states(args: Sequence[Any]) -> list[Any]:
     return [arg.pass_state() if isinstance(arg, Scope) else arg for arg in args]
 
 
+#: The types that have been seen to cross as they are. To look one up is quicker than `isinstance`.
+_ready_types: set[type] = {int, float, bool, str, type(None), Registry, PassState}
+_HELD = {np.dtype(name) for name in ("float32", "int32", "uint8")}
+_WIDE = {np.dtype(name) for name in ("float64", "int64")}
+
+
+def are_ready(values: Iterable[Any]) -> bool:
+    """A quick test, on the path of every call of `lj.jit`, that `crossing` has nothing to do."""
+    for x in values:
+        kind = type(x)
+        if kind in _ready_types:
+            continue
+        if kind is np.ndarray:
+            if not (x.dtype in _HELD or (x.dtype in _WIDE and is_plainly_safe(x))):
+                return False
+        elif kind is dict:
+            if not are_ready(x.values()):
+                return False
+        elif isinstance(x, (tuple, list)):
+            if not are_ready(x):
+                return False
+        elif isinstance(x, jax.Array | Storage | Module):
+            _ready_types.add(kind)
+        else:
+            return False
+    return True
+
+
+def crossing(
+    args: Sequence[Any], kwargs: Mapping[str, Any], static: Container[int | str] = ()
+) -> tuple[list[Any], dict[str, Any]]:
+    """Arguments ready for a JAX transform, but for the positions and names that are `static`.
+
+    A Scope becomes a PassState, and data is narrowed before JAX does so without a check.
+    """
+
+    def crossed(place: int | str, x: Any) -> Any:
+        if place in static or are_ready([x]):
+            return x
+        return x.pass_state() if isinstance(x, Scope) else narrow_leaves(x)
+
+    positional = [crossed(i, x) for i, x in enumerate(args)]
+    return positional, {name: crossed(name, kwargs[name]) for name in sorted(kwargs)}
+
+
+def in_order(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """A call's arguments in the order in which `reopening` lists their writes."""
+    return [*args, *(kwargs[name] for name in sorted(kwargs))]
+
+
 def reopening(f: Callable[..., Out]) -> Callable[..., tuple[Out, Writes]]:
     """`f` for the far side of a transform: it takes PassStates, and also returns the writes."""
 
     @functools.wraps(f, updated=())
     def reopened(*args: Any, **kwargs: Any) -> tuple[Out, Writes]:
         writes: Writes = []
-        with contextlib.ExitStack() as stack:
+        with explaining_refusals(), contextlib.ExitStack() as stack:
 
             def opened(arg: Any) -> Any:
                 if not isinstance(arg, PassState):

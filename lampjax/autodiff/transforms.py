@@ -1,39 +1,20 @@
-"""`jit`, `vmap` and `remat`: JAX's own, for functions that take a Registry or a Scope."""
+"""`vmap` and `remat`: JAX's own, for functions that take a Registry or a Scope."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from lampjax.autodiff.audit import auditing
-from lampjax.autodiff.passes import Writes, commit, reopening, with_states
-from lampjax.core.bounds import checked_jit
-from lampjax.core.convert import is_inexact, narrow_leaves, widened
-from lampjax.core.storage import Storage
+from lampjax.autodiff.passes import Writes, commit, crossing, in_order, reopening
+from lampjax.core.convert import is_inexact, widened
 from lampjax.params import Registry, Scope
 from lampjax.params.scope import PassState
 
 P = ParamSpec("P")
-Out = TypeVar("Out", covariant=True)
-_READY = (jax.Array, Storage, Registry, PassState, int, float)
-
-
-class Compiled(Protocol[P, Out]):
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Out: ...
-
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered: ...
-
-
-def _narrowed(x: Any) -> Any:
-    return narrow_leaves(x) if isinstance(x, tuple | list | dict) or hasattr(x, "__array__") else x
-
-
-def _crossing(args: Sequence[Any]) -> list[Any]:
-    """Arguments ready for a JAX transform."""
-    return [x if isinstance(x, _READY) else _narrowed(x) for x in with_states(args)]
+Out = TypeVar("Out")
 
 
 def _threading(f: Callable[..., Any], transformed: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,45 +22,12 @@ def _threading(f: Callable[..., Any], transformed: Callable[..., Any]) -> Callab
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        names = sorted(kwargs)
-        values = [kwargs[name] for name in names]
-        named = dict(zip(names, _crossing(values), strict=True))
-        out, writes = transformed(*_crossing(args), **named)
-        if writes:
-            commit([*args, *values], writes)
+        crossed, named = crossing(args, kwargs)
+        out, writes = transformed(*crossed, **named)
+        commit(in_order(args, kwargs), writes)
         return out
 
     return call
-
-
-@overload
-def jit(f: Callable[P, Out], /, **options: Any) -> Compiled[P, Out]: ...
-@overload
-def jit(**options: Any) -> Callable[[Callable[P, Out]], Compiled[P, Out]]: ...
-def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """`jax.jit` that raises for an index out of range, and for other mistakes that a trace shows.
-
-    It takes `jax.jit`'s options, and has its `lower`. A function without index checks pays nothing
-    for them; one with them waits for its result.
-
-    >>> lj.jit(lj.lookup)(np.eye(4), 4)
-    Traceback (most recent call last):
-    IndexError: lookup: id 4 is out of range for size 4. It must be from 0 to 3.
-    """
-    if f is None:
-        return functools.partial(jit, **options)
-    if "out_shardings" in options:
-        options["out_shardings"] = (options["out_shardings"], None)
-    compiled: Any = checked_jit(auditing(reopening(f)), **options) if options else _shared_jit(f)
-    call = _threading(f, compiled)
-    vars(call).update(lower=compiled.lower)
-    return call
-
-
-@functools.lru_cache(maxsize=64)
-def _shared_jit(f: Callable[..., Any]) -> Callable[..., Any]:
-    # As with jax.jit, wrapping the same function or an equal model again compiles nothing new.
-    return checked_jit(auditing(reopening(f)))
 
 
 def remat(f: Callable[P, Out], **options: Any) -> Callable[P, Out]:

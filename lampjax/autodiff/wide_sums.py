@@ -29,7 +29,7 @@ def with_wide_sums(program: Program) -> Program:
 
 
 def summing_widely(loop: Callable[[], Any]) -> Any:
-    """`loop()`, which calls `lax.scan`."""
+    """`loop()`, which calls one of JAX's loops."""
     program, structure = jaxprs.trace(loop)
     return jax.tree.unflatten(structure, _run(program))
 

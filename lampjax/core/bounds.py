@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.core.convert import is_inexact
-from lampjax.core.tracing.marks import Tag, collect, compiling, mark
+from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.marks import Tag, collect_traced, compiling, mark
+from lampjax.core.tracing.on_host import HostCheck, host_check
 from lampjax.core.tuning import TunedJit
 
 
@@ -42,8 +44,19 @@ class Bounds(Tag):
         return jnp.where(outside, x, 0).view(jax.dtypes.canonicalize_dtype("uint64")).max(initial=0)
 
 
+@dataclasses.dataclass(frozen=True)
+class SubscriptBounds(Bounds):
+    """Those of `x[index]`. The audit waives them where the program discards what was read."""
+
+
 def check_index(
-    index: jax.Array, size: int, op: str, noun: str = "index", *, from_end: bool = False
+    index: jax.Array,
+    size: int,
+    op: str,
+    noun: str = "index",
+    *,
+    from_end: bool = False,
+    kind: type[Bounds] = Bounds,
 ) -> tuple[jax.Array, jax.Array]:
     """`index` made safe to gather or scatter with, and where it was in range.
 
@@ -54,7 +67,7 @@ def check_index(
     if index.dtype == jnp.uint32:  # The cast must not wrap a huge index round to a valid one.
         index = jnp.minimum(index, jnp.iinfo(jnp.int32).max)
     low = -size if from_end else 0
-    index = mark(index.astype(int), Bounds(op, noun, low, size))
+    index = mark(index.astype(int), kind(op, noun, low, size))
     valid = (index >= low) & (index < size)
     if from_end:
         index = jnp.where(index < 0, index + size, index)
@@ -75,12 +88,14 @@ def poison(x: jax.Array, valid: jax.Array) -> jax.Array:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)  # A frozen one takes longer to make, as each call does.
 class Faults:
     """For each index check of a computation, an offending index, or 0."""
 
     checks: tuple[Bounds, ...] = dataclasses.field(metadata={"static": True})
     offenders: jax.Array | None
+    #: Makes the same checks from a `checked_jit`'s arguments, where NumPy can do that.
+    on_host: HostCheck | None = dataclasses.field(default=None, metadata={"static": True})
 
     def any(self) -> jax.Array:
         return jnp.asarray(False) if self.offenders is None else self.offenders.any()
@@ -95,10 +110,19 @@ class Faults:
         for i, check in enumerate(self.checks):
             mark(offenders[i], check)
 
+    def raise_for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """`raise_first`, with no wait for the device if the arguments show that all is well."""
+        if self.on_host is None or not self.on_host.passes(args, kwargs):
+            self.raise_first()
+
 
 def with_faults(f: Callable[[], Any]) -> tuple[Any, Faults]:
     """`f()`, and the outcome of its index checks as data."""
-    result, found = collect(f, Bounds)
+    return _with_faults(*jaxprs.trace(f))
+
+
+def _with_faults(program: jaxprs.Program, structure: Any) -> tuple[Any, Faults]:
+    result, found = collect_traced(program, structure, Bounds)
     if not found:
         return result, Faults((), None)
     offenders = jnp.stack([value.max(initial=0) for _, value in found])
@@ -116,15 +140,20 @@ def raising(f: Callable[[], Any]) -> Any:
 
 
 def checked_jit(f: Callable[..., Any], jit: Callable[..., Any] = TunedJit, **options: Any) -> Any:
-    """`jit(f, **options)` that raises IndexError where `f` would, and so waits for its result.
+    """`jit(f, **options)` that raises IndexError where `f` would.
 
-    Its `deferred` does not wait: it returns the result and the Faults, or None for no checks.
+    A call waits for its result unless the host can check the indices from the arguments. Its
+    `deferred` is the jit itself, which returns the result and the Faults, or None for no checks.
     """
 
     @functools.wraps(f, updated=())
     def traced(*args: Any, **kwargs: Any) -> tuple[Any, Faults | None]:
-        result, faults = with_faults(lambda: f(*args, **kwargs))
-        return result, faults if faults.checks else None
+        program, structure = jaxprs.trace(lambda: f(*args, **kwargs))
+        result, faults = _with_faults(program, structure)
+        if not faults.checks:
+            return result, None
+        on_host = host_check(program, Bounds, args, kwargs)
+        return result, dataclasses.replace(faults, on_host=on_host)
 
     if "out_shardings" in options:
         options["out_shardings"] = (options["out_shardings"], None)
@@ -133,7 +162,7 @@ def checked_jit(f: Callable[..., Any], jit: Callable[..., Any] = TunedJit, **opt
     def call(*args: Any, **kwargs: Any) -> Any:
         result, faults = compiled(*args, **kwargs)
         if faults is not None:
-            faults.raise_first()
+            faults.raise_for_call(args, kwargs)
         return result
 
     vars(call).update(lower=compiled.lower, deferred=compiled)

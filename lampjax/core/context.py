@@ -32,8 +32,6 @@ class Gpu(NamedTuple):
 
 class Context(NamedTuple):
     observer: Observer | None = None
-    #: The layouts of the Registries that an enclosing `lj.grad` differentiates.
-    differentiated: frozenset[str] = frozenset()
     in_training_pass: bool = False
     #: Ops keep to ordinary primitives, with no form per platform, so that converters can read them.
     portable: bool = False
@@ -44,6 +42,8 @@ class Context(NamedTuple):
     optimistic: bool = False
     #: The axes of the mesh that split weights and not batches, as in tensor parallelism.
     model_axes: tuple[str, ...] = ()
+    #: The audit will read the whole program, so an op need not judge a broadcast by itself.
+    audited: bool = False
 
 
 _context = jax.make_user_context(Context())

@@ -43,7 +43,7 @@ class TunedJit:
 
     def __init__(self, f: Callable[..., Any], **options: Any) -> None:
         self._f, self._options = f, options
-        self._plain = jax.jit(f, **options)
+        self._plain: Any = jax.jit(f, **options)
         self._autotunes = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -53,13 +53,28 @@ class TunedJit:
         return self._with_tuned(lambda tuned: tuned(*args, **kwargs))
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return self._staged(lambda jitted: jitted.lower(*args, **kwargs), (args, kwargs))
+
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        return self._staged(lambda jitted: jitted.trace(*args, **kwargs), (args, kwargs))
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self._plain.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self._plain.clear_cache()
+        for name in ("_traced_once", "_quick", "_autotuned"):
+            if name in vars(self):
+                vars(self)[name].clear_cache()
+
+    def _staged(self, use: Callable[[Any], Any], arguments: Any) -> Any:
         """For the devices that the arguments name, even if this machine does not have them."""
-        named = devices.devices_of((args, kwargs))
+        named = devices.devices_of(arguments)
         gpu = devices.gpu_among(named) if named else devices.local_gpu()
         if gpu is None:
-            return self._plain.lower(*args, **kwargs)
+            return use(self._plain)
         with context.changed(gpu=None if gpu.is_present else gpu):
-            return self._with_tuned(lambda tuned: tuned.lower(*args, **kwargs))
+            return self._with_tuned(use)
 
     def _with_tuned(self, use: Callable[[Any], Any]) -> Any:
         if not self._autotunes:

@@ -87,7 +87,7 @@ from lampjax.ops.example_losses import (
 from lampjax.ops.gathering import index_select, lookup, pick, select_cols, select_rows
 from lampjax.ops.gradients import assign, flip_gradient, stop_gradient, zip_backward
 from lampjax.ops.joining import cat, concatenate, pad, stack, unchunk
-from lampjax.ops.lifting import lift
+from lampjax.ops.lifting import bare, lift
 from lampjax.ops.linalg import cholesky, cholesky_solve, diag, inv, logdet, pinv, solve
 from lampjax.ops.linear import linear
 from lampjax.ops.masking import cast, clip, make_boolean_mask, map2, mask_fill
@@ -162,7 +162,7 @@ from lampjax.ops.slicing import as_strided, pick_range, select, slice, split, st
 # fmt: off
 __all__ = [
     "abs", "add", "affine_transform", "all", "any", "argmax", "argmin", "as_strided", "assign",
-    "atan", "attention", "average", "avg_pool2d", "binary_cross_entropy_with_logits_loss",
+    "atan", "attention", "average", "avg_pool2d", "bare", "binary_cross_entropy_with_logits_loss",
     "binary_log_loss", "block_dropout", "bmm", "cast", "cat", "cholesky", "cholesky_solve", "clip",
     "col_sum", "colwise_add", "concatenate", "contract3d_1d", "contract3d_1d_1d", "conv1d",
     "conv2d", "conv2d_transpose", "conv3d", "convert_axes_to_tensor", "cos", "cosine_similarity",

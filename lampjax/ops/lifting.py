@@ -1,9 +1,9 @@
-"""Any JAX function, or method of an array, as a function on Variables."""
+"""Any JAX function, or method of an array, as a function on Variables, and the reverse."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from lampjax.core.storage import TensorLike, is_variable, unwrap, wrap
 if TYPE_CHECKING:
     from lampjax.variable import Variable
 
+P = ParamSpec("P")
 Op = TypeVar("Op")
 
 
@@ -40,6 +41,22 @@ def lift(fn: Callable[..., Any]) -> Callable[..., Any]:
         return jax.tree.map(lambda x: wrap(x) if isinstance(x, jax.Array) else x, result)
 
     return lifted
+
+
+def bare(fn: Callable[P, Any]) -> Callable[P, Any]:
+    """Any function or Module, giving plain arrays in place of Variables: the opposite of `lift`.
+
+    Use it where JAX takes nothing else, as in `jax.grad`, a `lax.scan` or optax's line search.
+
+    >>> jax.grad(lj.bare(lambda x: lj.square(x).sum()))(jnp.array([1.0, 2.0])).tolist()
+    [2.0, 4.0]
+    """
+
+    @functools.wraps(fn, updated=())
+    def giving_arrays(*args: P.args, **kwargs: P.kwargs) -> Any:
+        return unwrap(fn(*args, **kwargs))
+
+    return giving_arrays
 
 
 def as_array_does(name: str) -> "Callable[..., Variable]":

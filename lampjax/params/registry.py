@@ -1,6 +1,7 @@
 """The Registry: an immutable mapping from dotted names to values, and a pytree of bare arrays."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -8,6 +9,8 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import get_opaque_trace_state
 
 from lampjax import ops
 from lampjax.core import context
@@ -50,10 +53,11 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
     ['w']
     """
 
-    __slots__ = ("_held", "_leaves", "_spec")
+    __slots__ = ("_guarded", "_held", "_leaves", "_spec")
     _leaves: tuple[Any, ...]
     _spec: Spec
     _held: str
+    _guarded: Any
 
     def __init__(self, values: Mapping[str, TensorLike]) -> None:
         arrays = {name: to_array(value) for name, value in values.items()}
@@ -166,13 +170,15 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
     def training(self) -> bool:
         """False. Where that may well be a mistake, it raises and asks for the mode."""
         now = context.current()
-        if now.in_training_pass or self.layout in now.differentiated:
-            where = "inside another training pass" if now.in_training_pass else "under lj.grad"
-            raise ValueError(
-                f"a layer that differs in training, such as Dropout or BatchNorm, got a bare "
-                f"Registry {where}. State the mode: lj.apply(f, params, *args, key=key, "
-                "training=True), or training=False for inference."
-            )
+        if now.in_training_pass:
+            raise _needs_a_mode("inside another training pass")
+        # Once in each trace is enough. A recording or an export has no use for the guard.
+        trace = get_opaque_trace_state()
+        if now.observer is None and not now.portable and getattr(self, "_guarded", None) != trace:
+            leaves = jax.tree.leaves([x for entry, x in self._pairs() if entry.trainable])
+            if weights := [x for x in leaves if isinstance(x, jax.core.Tracer)]:
+                _forbid_gradient(*weights)
+            self._guarded = trace
         return False
 
     @property
@@ -222,7 +228,7 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         theirs = {prefix + e.name: e for e in other.entries} if isinstance(other, Registry) else {}
         is_adapted = any(e.scale is not None and e.name not in theirs for e in self.entries)
         halves = {name: e.dtype for name, e in theirs.items() if is_half(jnp.dtype(e.dtype))}
-        into = self._converted(halves) if is_adapted else self
+        into = self.converted(halves) if is_adapted else self
         return into._set(other, prefix)
 
     def _set(self, values: Mapping[str, TensorLike], prefix: str) -> "Registry":
@@ -250,12 +256,10 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
 
     def astype(self, dtype: Any) -> "Registry":
         """The same entries with their floats converted."""
-        dtype = as_dtype(dtype)
-        if not is_float(dtype):
-            raise TypeError(f"weights convert to a float dtype, not to {dtype}.")
-        return self._converted(dict.fromkeys(self, dtype.name))
+        return self.converted(dict.fromkeys(self, float_dtype_name(dtype)))
 
-    def _converted(self, dtypes: Mapping[str, str]) -> "Registry":
+    def converted(self, dtypes: Mapping[str, str]) -> "Registry":
+        """The same entries, with the named floats in those dtypes."""
         pairs = (
             (e._replace(dtype=dtypes[e.name]), x.astype(dtypes[e.name]))
             if e.name in dtypes and is_float(x.dtype)
@@ -367,6 +371,30 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         return list(self)
 
 
+def _needs_a_mode(where: str) -> ValueError:
+    return ValueError(
+        "a layer that differs in training, such as Dropout or BatchNorm, got a bare Registry "
+        f"{where}. State the mode: lj.apply(f, params, *args, key=key, training=True), or "
+        "training=False for inference."
+    )
+
+
+@jax.custom_jvp
+def _forbid_gradient(*weights: jax.Array) -> Any:
+    """Compiles to nothing, and raises when any transform differentiates one of `weights`.
+
+    That may be long after this call, as in `jax.grad(jax.jit(f))`, where no tracer shows it yet.
+    """
+    return np.float32(0)
+
+
+@functools.partial(_forbid_gradient.defjvp, symbolic_zeros=True)
+def _forbid_gradient_jvp(weights: Any, tangents: Any) -> tuple[Any, Any]:
+    if not all(isinstance(tangent, SymbolicZero) for tangent in tangents):
+        raise _needs_a_mode("whose weights are being differentiated")
+    return _forbid_gradient(*weights), np.float32(0)
+
+
 def initialize(
     parameters: Mapping[str, Parameter],
     key: jax.Array,
@@ -390,6 +418,12 @@ def initialize(
             x = declared.draw(key, name, dtype, layouts.get(name))
         pairs.append((declared.entry(name, x.dtype.name), x))
     return Registry.from_entries(pairs, layout)
+
+
+def float_dtype_name(dtype: Any) -> str:
+    if not is_float(dtype := as_dtype(dtype)):
+        raise TypeError(f"weights convert to a float dtype, not to {dtype}.")
+    return dtype.name
 
 
 def _unflatten(spec: Spec, leaves: Iterable[Any]) -> Registry:

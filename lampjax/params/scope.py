@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -11,16 +12,19 @@ from jax.extend.core import get_opaque_trace_state
 
 from lampjax import ops
 from lampjax.core.convert import is_float
-from lampjax.core.storage import TensorLike, detach
+from lampjax.core.storage import TensorLike, detach, unwrap
 from lampjax.params.parameter import Parameter
-from lampjax.params.registry import Registry
+from lampjax.params.registry import Registry, float_dtype_name
+from lampjax.params.spec import Entry
 from lampjax.variable import Variable
 
 _THREADED_FORMS = (
     "inside a plain JAX transform, which would reuse one key for every step or example, and lose "
-    "what is written. Use lj.scan, lj.vmap, lj.cond, lj.remat, lj.jit, lj.grad or lj.vjp. If you "
-    "did, your function closes over the outer params. Pass them as an argument, and use the ones "
-    "that it gets: lj.grad(lambda params, x: ..., argnums=1)(params, x)."
+    "what is written. Use lj.scan, lj.vmap, lj.fori_loop, lj.while_loop, lj.cond, lj.switch, "
+    "lj.remat, lj.jit, lj.grad or lj.vjp. If you did, your function closes over the outer params. "
+    "Pass them as an argument, and use the ones that it gets: lj.grad(lambda params, x: ..., "
+    "argnums=1)(params, x). To carry weights in a loop or return them from a transform, use "
+    "params.trainable, and then params.set(weights)."
 )
 
 
@@ -55,28 +59,39 @@ class PassState:
 
     @contextlib.contextmanager
     def open(self) -> Iterator["Scope"]:
-        progress = _Pass(get_opaque_trace_state())
+        progress = _Pass(get_opaque_trace_state(), self)
         try:
             yield Scope(self, progress)
         finally:
             progress.ended = True
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Pass:
     """What changes during a pass. Scopes derived from one another share it."""
 
     trace: Any
+    #: What it was opened with.
+    state: PassState
     draws: int = 0
     written: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     ended: bool = False
 
 
 class Scope(Mapping[str, Variable]):
-    """What `lj.apply` passes to its function in place of the Registry."""
+    """What `lj.apply` passes to its function in place of the Registry, whose methods it has.
 
-    def __init__(self, state: PassState, progress: _Pass) -> None:
+    A Scope made from another, by a method or by `jax.tree.map`, shares its keys and Buffers.
+    """
+
+    def __init__(
+        self, state: PassState, progress: _Pass, prefix: str = "", mapped: Registry | None = None
+    ) -> None:
         self._state, self._pass = state, progress
+        #: What `under` has taken off the names that the pass knows the entries by.
+        self._prefix = prefix
+        #: The leaves that JAX built it from. Its layers read the pass's Buffers in place of these.
+        self._mapped = mapped
 
     # Reading
 
@@ -115,7 +130,9 @@ class Scope(Mapping[str, Variable]):
         return x.astype(dtype) if dtype and is_float(x.dtype) else x
 
     def _current(self) -> Registry:
-        return self._state.registry.with_arrays(self._pass.written)
+        registry, prefix = self._state.registry, self._prefix
+        ours = (name for name in self._pass.written if name.startswith(prefix))
+        return registry.with_arrays({n.removeprefix(prefix): self._pass.written[n] for n in ours})
 
     def _whole(self, use: str, *globs: str) -> Registry:
         registry = self._current().select(*globs) if globs else self._current()
@@ -126,6 +143,31 @@ class Scope(Mapping[str, Variable]):
 
     def is_frozen(self, key: str | Parameter) -> bool:
         return self._state.registry.is_frozen(key)
+
+    def entry(self, key: str | Parameter) -> Entry:
+        return self._state.registry.entry(key)
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        return self._state.registry.entries
+
+    @property
+    def layout(self) -> str:
+        return self._state.registry.layout
+
+    @property
+    def count(self) -> int:
+        return self._state.registry.count
+
+    def arrays(self) -> dict[str, Any]:
+        """The bare arrays by name, which are its leaves."""
+        return (self._mapped or self._whole("part of params.arrays()")).arrays()
+
+    def labels(self, labels: Mapping[str, Any], default: Any = None, **options: Any) -> Any:
+        return self._state.registry.labels(labels, default, **options)
+
+    def mask(self, *globs: str, **options: Any) -> Any:
+        return self._state.registry.mask(*globs, **options)
 
     @property
     def training(self) -> bool:
@@ -189,13 +231,36 @@ class Scope(Mapping[str, Variable]):
 
     # Other weights in the same pass
 
-    def _derived(self, registry: Registry) -> "Scope":
-        return Scope(dataclasses.replace(self._state, registry=registry), self._pass)
+    def _derived(self, registry: Registry, prefix: str = "", **changes: Any) -> "Scope":
+        state = dataclasses.replace(self._state, registry=registry, **changes)
+        return Scope(state, self._pass, self._prefix + prefix)
 
     def set(self, values: Mapping[str, TensorLike]) -> "Scope":
         """This pass with other weights. Keys and Buffers stay shared with it."""
         self._check_settable(values)
         return self._derived(self._state.registry.set(values))
+
+    def merge(self, other: Mapping[str, TensorLike], at: str = "") -> "Scope":
+        """This pass with the weights of `other` placed under the prefix `at`."""
+        self._check_settable([at.removesuffix(".") + "." + name if at else name for name in other])
+        return self._derived(self._state.registry.merge(other, at))
+
+    def astype(self, dtype: Any) -> "Scope":
+        """This pass with its weights converted. Buffers keep their dtype, as in mixed precision."""
+        registry, mode = self._state.registry, self._state.mode
+        kept = {e.name for e in registry.entries if e.kind == "buffer"} | self._state.sparse.keys()
+        name = float_dtype_name(dtype)
+        if mode.compute_dtype or self._state.sparse:  # Those are converted as they are read.
+            mode = mode._replace(compute_dtype=name)
+        converted = registry.converted({weight: name for weight in registry if weight not in kept})
+        return self._derived(converted, mode=mode)
+
+    def under(self, prefix: str) -> "Scope":
+        """This pass for the sub-model below `prefix`, as if that had been built alone."""
+        start = prefix.removesuffix(".") + "."
+        tables = self._state.sparse.items()
+        sparse = {name.removeprefix(start): x for name, x in tables if name.startswith(start)}
+        return self._derived(self._state.registry.under(prefix), start, sparse=sparse)
 
     def apply_updates(self, updates: Mapping[str, TensorLike]) -> "Scope":
         """This pass with `updates` added to the weights, as in MAML's inner step."""
@@ -206,8 +271,19 @@ class Scope(Mapping[str, Variable]):
         """This pass with no gradient to the matching weights, and no writes to such Buffers."""
         return self._derived(self._state.registry.freeze(*globs))
 
-    def _check_settable(self, values: Mapping[str, Any]) -> None:
-        for name in values:
+    def unfreeze(self, *globs: str) -> "Scope":
+        """The reverse of `freeze`, for entries that were frozen within this pass."""
+        registry = self._state.registry.unfreeze(*globs)
+        for entry in registry.entries:
+            if not entry.frozen and self._pass.state.registry.is_frozen(self._prefix + entry.name):
+                raise ValueError(
+                    f"{entry.name} was frozen before this pass began, so nothing would update it. "
+                    "Unfreeze it in the Registry that the pass is given."
+                )
+        return self._derived(registry)
+
+    def _check_settable(self, names: Iterable[str]) -> None:
+        for name in names:
             if name in self._state.sparse:
                 raise _not_sparse(name, "replaced whole")
             if self._state.registry.entry(name).kind == "buffer":
@@ -231,7 +307,7 @@ class Scope(Mapping[str, Variable]):
         """Takes over what a transform wrote."""
         if written:
             self._check_open(f"the Buffer {next(iter(written))} was written")
-            self._pass.written.update(written)
+            self._pass.written.update({self._prefix + name: x for name, x in written.items()})
 
     def __repr__(self) -> str:
         return f"Scope({len(self)} entries, training={self.training})"
@@ -253,15 +329,46 @@ def _not_sparse(name: str, use: str) -> ValueError:
     )
 
 
-# Through a plain JAX transform a Scope comes out read-only. Its leaves are the values alone, so
-# that a penalty over `jax.tree.leaves(params)` sees no key and no step count.
-jax.tree_util.register_pytree_node(
-    Scope,
-    lambda scope: (
-        (scope._whole("among the leaves given to a plain JAX function"),),
-        scope._state.mode._replace(sealed=True),
-    ),
-    lambda mode, children: Scope(
-        PassState(next(iter(children)), None, None, {}, mode), _Pass(None)
-    ),
-)
+@dataclasses.dataclass(frozen=True)
+class _Structure:
+    """What a flattened Scope keeps, so that `jax.tree.map` gives one that is in the same pass.
+
+    JAX keeps it in its caches, so it holds the pass weakly and is compared without it.
+    """
+
+    registry: Any
+    mode: Mode
+    progress: "weakref.ref[_Pass] | None" = dataclasses.field(compare=False, repr=False)
+    prefix: str = dataclasses.field(compare=False, repr=False)
+
+
+def _flatten(scope: Scope) -> tuple[Any, _Structure]:
+    """The leaves are a Registry's, so that a penalty over them sees no key and no step count."""
+    registry = scope._mapped or scope._whole("among the leaves given to a plain JAX function")
+    leaves, tree = jax.tree.flatten(registry, lambda x: x is not registry)
+    progress = None if scope._pass.ended or scope._sealed() else weakref.ref(scope._pass)
+    mode = scope._state.mode._replace(sealed=False)
+    return leaves, _Structure(tree, mode, progress, scope._prefix)
+
+
+def _flatten_with_keys(scope: Scope) -> tuple[Any, _Structure]:
+    leaves, structure = _flatten(scope)
+    return tuple(zip(map(jax.tree_util.DictKey, scope), leaves, strict=True)), structure
+
+
+def _unflatten(structure: _Structure, leaves: Iterable[Any]) -> Scope:
+    registry, prefix = structure.registry.unflatten(leaves), structure.prefix
+    progress = structure.progress() if structure.progress else None
+    if progress is None or progress.ended or progress.trace != get_opaque_trace_state():
+        # In and after a plain JAX transform, it can only be read.
+        state = PassState(registry, None, None, {}, structure.mode._replace(sealed=True))
+        return Scope(state, _Pass(None, state))
+    # Noise or rounding that is meant for the weights must not build up in running statistics.
+    first = progress.state.registry.arrays()
+    buffers = {e.name: first[prefix + e.name] for e in registry.entries if e.kind == "buffer"}
+    read = unwrap(registry).with_arrays(buffers)
+    state = dataclasses.replace(progress.state, registry=read, sparse={}, mode=structure.mode)
+    return Scope(state, progress, prefix, mapped=registry)
+
+
+jax.tree_util.register_pytree_with_keys(Scope, _flatten_with_keys, _unflatten, _flatten)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lampjax.core.refusals import NEEDS_AN_ARRAY
 from lampjax.core.storage import Storage, unwrap
 
 _ARITHMETIC = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift"
@@ -36,9 +37,13 @@ def jax_array(x: Storage) -> Callable[[], jax.Array]:
     Both look it up in the same way, and an operator that found it would compute `array - variable`
     itself, without our checks. So this goes by who is asking.
     """
-    operators = operators_of_jax()
-    if operators is None or sys._getframe(1).f_code in operators:
+    operators, asker = operators_of_jax(), sys._getframe(1).f_code
+    if operators is None or asker in operators:
         raise AttributeError("__jax_array__")
+    if asker is jax.typeof.__code__:  # It asks only to raise an error, which names no repair.
+        error = ValueError(f"JAX cannot take a {type(x).__name__} here.")
+        error.add_note(NEEDS_AN_ARRAY)
+        raise error
     return lambda: x.value
 
 

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import lampjax as lj
 from lampjax import nn
@@ -28,6 +29,11 @@ THREADED = {
     "vmap": lambda p: lj.vmap(counted)(p, ONES[None])[0],
     "scan": lambda p: lj.scan(lambda p, x, _: (counted(p, x), None), p, ONES, length=1)[0],
     "cond": lambda p: lj.cond(True, counted, lambda p, x: lj.Constant(x), p, ONES),
+    "switch": lambda p: lj.switch(1, [lambda p, x: x, counted], p, ONES),
+    "fori_loop": lambda p: lj.fori_loop(0, 1, lambda p, i, x: counted(p, x), p, ONES),
+    "tree.map": lambda p: counted(jax.tree.map(lambda x: lj.Variable(x) * 1, p), ONES),
+    "stop_gradient": lambda p: lj.jit(counted)(jax.lax.stop_gradient(p), ONES),
+    "astype": lambda p: counted(p.astype("bfloat16"), ONES),
     "grad": lambda p: lj.grad(lambda p, x: counted(p, x).sum(), 1)(p, lj.Variable(ONES)),
     "vjp": lambda p: lj.vjp(counted, p, ONES)[0],
     "apply": lambda p: lj.apply(counted, p, ONES)[0],
@@ -89,6 +95,102 @@ def test_a_bare_registry_must_state_its_mode(params):
     assert lj.grad(loss, 1)(params, ONES)[0] == 2
     inference = lj.grad(lambda p: lj.apply(loss, p, ONES, training=False)[0])(params)
     assert inference["w"].item() == 64
+
+
+def dropped(p, x=ONES):
+    return DROP(p, p["w"] * x).sum().value
+
+
+def flattened(p):
+    flat, unravel = ravel_pytree(p)
+    return lj.grad(lambda flat: dropped(unravel(flat)))(flat)
+
+
+@pytest.mark.parametrize(
+    "differentiate",
+    [
+        jax.grad(dropped),
+        lj.jit(jax.grad(dropped)),
+        jax.grad(jax.jit(dropped)),
+        jax.grad(lj.jit(dropped)),
+        jax.grad(jax.checkpoint(dropped)),
+        jax.grad(lambda p: jax.vmap(dropped, (None, 0))(p, ONES).sum()),
+        jax.grad(lambda p: jax.lax.map(lambda x: dropped(p, x), ONES).sum()),
+        lambda p: jax.jvp(dropped, (p,), (p,)),
+        lambda p: jax.grad(lambda w: dropped(p.set({"w": 3 * w})))(1.0),
+        flattened,
+    ],
+)
+def test_any_gradient_of_the_weights_asks_for_the_mode(params, differentiate):
+    with pytest.raises(ValueError, match="State the mode"):
+        differentiate(params)
+
+
+def test_inference_under_a_gradient_of_something_else_runs(params):
+    for f in (dropped, jax.jit(dropped), jax.checkpoint(dropped)):
+        assert jax.grad(f, 1)(params, 1.0) == lj.jit(jax.grad(f, 1))(params, 1.0) == 2
+    assert jax.grad(dropped)(params.freeze("w"))["w"].item() == 0
+    for target in (lambda p: params, jax.lax.stop_gradient):
+        loss = lambda p, target=target: p["w"] * dropped(target(p))  # noqa: E731
+        assert lj.jit(lj.grad(loss))(params)["w"].item() == 128
+
+
+def test_a_mapped_scope_has_new_weights_and_the_passes_buffers():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm(2), nn.Dropout(0.5))
+    params, x = model.init(KEY), np.arange(8.0).reshape(4, 2) ** 2
+
+    def shifted(p):
+        return jax.tree_util.tree_map_with_path(lambda path, w: w + len(path[0].key), p)
+
+    found, after = lj.apply(lambda p: model(shifted(p), x), params, key=KEY)
+    wanted, stats = lj.apply(model, params.set(shifted(params.trainable)), x, key=KEY)
+    np.testing.assert_array_equal(found, wanted)
+    assert after == stats.set(params.trainable)
+    leaves, _ = lj.apply(lambda p: jax.tree.leaves(shifted(p)), params)
+    jax.tree.map(np.testing.assert_array_equal, leaves, jax.tree.leaves(shifted(params)))
+
+
+def test_a_scope_has_the_methods_of_a_registry(params):
+    internal = {"init", "from_entries", "with_arrays", "fitted", "converted"}
+    assert {name for name in dir(params) if name[0] != "_"} - {*dir(lj.Scope)} == internal
+
+    def f(p):
+        half = p.astype("bfloat16")
+        assert (half["w"].dtype, half["calls"].dtype) == ("bfloat16", "float32")
+        assert (p.count, p.arrays(), p.mask("w")) == (2, params.arrays(), params.mask("w"))
+        assert p.merge({"w": 5.0})["w"].item() == 5
+
+    def g(p):
+        return p.freeze("*").unfreeze("w")["w"] + jax.lax.stop_gradient(p)["w"] ** 2
+
+    lj.apply(f, params)
+    assert lj.grad(lambda p: lj.apply(g, p)[0])(params)["w"].item() == 1
+    with pytest.raises(ValueError, match="frozen before this pass"):
+        lj.apply(lambda p: p.unfreeze("w"), params.freeze("w"))
+
+
+def test_a_part_of_a_scope_writes_to_the_whole():
+    norm = nn.BatchNorm(1)
+    whole = nn.Sequential(nn.BatchNorm(1), nn.BatchNorm(1)).init(KEY)
+    name = [*whole][-1].rpartition(".")[0]
+
+    def twice(p, x):
+        norm(p.under(name), x)
+        lj.jit(norm)(jax.lax.stop_gradient(p.under(name)), x)
+
+    _, after = lj.apply(twice, whole, np.array([[1.0], [3.0]]))
+    means = [after[n].item() for n in after if n.endswith("running_mean")]
+    assert means == pytest.approx([0, 0.2 * 0.9 + 0.2])
+
+
+def test_a_plain_jit_keeps_nothing_of_one_pass_for_the_next(params):
+    traces = []
+    read = jax.jit(lambda p: traces.append(1) or p["w"])
+    for step in (0, 1):
+        assert lj.apply(read, params, key=KEY, step=step)[0].item() == 2
+    assert len(traces) == 1
+    with pytest.raises(ValueError, match="params.step was read inside a plain JAX transform"):
+        lj.apply(jax.jit(lambda p: p.step), params)
 
 
 def test_a_scope_needs_a_key_and_ends_with_its_call(params):

@@ -234,4 +234,4 @@ TABLE = [
 ]
 
 #: Public names that do not return one tensor, and have tests of their own.
-NOT_OPS = {"lift", "random", "split"}
+NOT_OPS = {"bare", "lift", "random", "split"}

@@ -62,7 +62,7 @@ def bare_signature(f):
 def test_the_ops_page_has_every_op_with_its_signature():
     rows = re.findall(r"^\| `([\w.]+)(\(.*?\))` \| (✓?) \|", OPS, re.MULTILINE)
     public = {*lj.ops.__all__, *(f"random.{name}" for name in lj.random.__all__)}
-    assert sorted(name for name, _, _ in rows) == sorted(public - {"lift", "random"})
+    assert sorted(name for name, _, _ in rows) == sorted(public - {"bare", "lift", "random"})
     for name, signature, method in rows:
         assert signature == bare_signature(operator.attrgetter(name)(lj)), name
         assert bool(method) == hasattr(lj.Variable, name), name

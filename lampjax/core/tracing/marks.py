@@ -27,6 +27,8 @@ class Tag:
     absent: ClassVar[int] = 0
     #: Why this cannot be collected from a while loop. None if the maximum over the steps will do.
     while_error: ClassVar[str | None] = None
+    #: Whether the mark is part of a program's Outline, by which a checkpoint knows its run.
+    is_outlined: ClassVar[bool] = True
 
     def on_value(self, x: Any) -> None:
         """Called where the marked value is concrete."""
@@ -68,7 +70,13 @@ batching.primitive_batchers[mark_p] = _mark_batch
 
 def collect(f: Callable[[], Any], kind: type[T]) -> tuple[Any, list[tuple[T, jax.Array]]]:
     """`f()`, and its marks of one kind with their values. A scan or vmap adds a leading axis."""
-    program, structure = jaxprs.trace(f)
+    return collect_traced(*jaxprs.trace(f), kind)
+
+
+def collect_traced(
+    program: Program, structure: Any, kind: type[T]
+) -> tuple[Any, list[tuple[T, jax.Array]]]:
+    """`collect` for what `jaxprs.trace` gave."""
     results, values = collect_in(program, [], kind)
     tags = [eqn.params["tag"] for eqn in jaxprs.equations(program) if is_mark(eqn, kind)]
     found = [(tag, value) for tag, value in zip(tags, values, strict=True) if value is not None]

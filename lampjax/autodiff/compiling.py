@@ -1,0 +1,170 @@
+"""`jit`: JAX's own with its stages, which also carries a pass and raises for a bad index."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
+
+import jax
+
+from lampjax.autodiff.audit import auditing
+from lampjax.autodiff.passes import are_ready, commit, crossing, in_order, reopening
+from lampjax.core.bounds import checked_jit
+
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+Out = TypeVar("Out", covariant=True)
+
+
+class Jitted(Protocol[P, Out]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Out: ...
+
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: "Jitted[Concatenate[Any, Rest], Out]", instance: object, owner: type, /
+    ) -> "Jitted[Rest, Out]": ...
+
+    def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced: ...
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered: ...
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def clear_cache(self) -> None: ...
+
+
+@overload
+def jit(f: Callable[P, Out], /, **options: Any) -> Jitted[P, Out]: ...
+@overload
+def jit(**options: Any) -> Callable[[Callable[P, Out]], Jitted[P, Out]]: ...
+def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """`jax.jit` that raises for an index out of range, and for other mistakes that a trace shows.
+
+    It takes `jax.jit`'s options, and has its `trace`, `lower`, `eval_shape` and `clear_cache`.
+    Indices that come from the arguments are checked on the host, so the call does not wait for its
+    result. It waits if a check needs what the device computes.
+
+    >>> lj.jit(lj.lookup)(np.eye(4), 4)
+    Traceback (most recent call last):
+    IndexError: lookup: id 4 is out of range for size 4. It must be from 0 to 3.
+    """
+    if f is None:
+        return functools.partial(jit, **options)
+    for name in options.keys() & _SELECTORS:
+        if not isinstance(chosen := options[name], int | str | None):
+            options[name] = tuple(chosen)
+    is_hashable = _is_hashable((f, *options.values()))
+    jitted, static = (_shared_jit if is_hashable else _new_jit)(f, **options)
+
+    @functools.wraps(f, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        crossed: Sequence[Any] = args
+        named = kwargs
+        if not are_ready(args) or (kwargs and not are_ready(kwargs.values())):
+            crossed, named = crossing(args, kwargs, static(len(args)))
+        (out, writes), faults = jitted(*crossed, **named)
+        if faults is not None:
+            faults.raise_for_call(crossed, named)
+        if writes:
+            commit(in_order(args, kwargs), writes)
+        return out
+
+    def staged(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "_Stage":
+        crossed, named = crossing(args, kwargs, static(len(args)))
+        positions = [i for i in range(len(args)) if i in static(len(args))]
+        return _Stage(method(*crossed, **named), positions)
+
+    def eval_shape(*args: Any, **kwargs: Any) -> Any:
+        crossed, named = crossing(args, kwargs, static(len(args)))
+        return _users_part(jitted.eval_shape(*crossed, **named))
+
+    vars(call).update(
+        trace=functools.partial(staged, jitted.trace),
+        lower=functools.partial(staged, jitted.lower),
+        eval_shape=eval_shape,
+        clear_cache=jitted.clear_cache,
+    )
+    return call
+
+
+_SELECTORS = {"static_argnums", "static_argnames", "donate_argnums", "donate_argnames"}
+
+
+def _is_hashable(x: Any) -> bool:
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
+
+
+def _new_jit(
+    f: Callable[..., Any], **options: Any
+) -> tuple[Any, Callable[[int], Collection[int | str]]]:
+    """A jit that gives `((result, writes), faults)`, and `_static` for its options."""
+    if "out_shardings" in options:
+        options["out_shardings"] = (options["out_shardings"], None)
+    jitted = checked_jit(auditing(reopening(f)), **options).deferred
+    return jitted, functools.cache(functools.partial(_static, f, options))
+
+
+# As with jax.jit, wrapping the same function or an equal model again compiles nothing new.
+_shared_jit = functools.lru_cache(maxsize=64)(_new_jit)
+
+
+def _static(f: Callable[..., Any], options: Mapping[str, Any], count: int) -> set[int | str]:
+    """The positions and names that are static in a call with `count` positional arguments."""
+    numbers, names = options.get("static_argnums"), options.get("static_argnames")
+    chosen: set[Any] = set()
+    for given in (numbers, names):
+        chosen.update([given] if isinstance(given, int | str) else given or ())
+    if chosen and (numbers is None or names is None):  # JAX then infers one from the other.
+        try:
+            parameters = list(inspect.signature(f).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        for i, parameter in enumerate(parameters):
+            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and chosen & {i, parameter.name}:
+                chosen |= {i, parameter.name}
+    return {x + count if isinstance(x, int) and x < 0 else x for x in chosen}
+
+
+def _users_part(outputs: Any) -> Any:
+    (result, _), _ = outputs
+    return result
+
+
+class _Stage:
+    """One of JAX's stages, Traced, Lowered or Compiled, with the result of the user's function.
+
+    The program itself also gives the Buffers that were written, and the outcome of its checks.
+    """
+
+    def __init__(self, stage: Any, static_positions: list[int]) -> None:
+        self._stage, self._static_positions = stage, static_positions
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(x, jax.stages.Lowered)` holds."""
+        return type(self._stage)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(object.__getattribute__(self, "_stage"), name)
+        if name in ("lower", "compile"):
+            return lambda *args, **kwargs: _Stage(found(*args, **kwargs), self._static_positions)
+        if name in ("out_info", "output_shardings", "output_formats"):
+            return _users_part(found)
+        return found
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        crossed, named = crossing(args, kwargs)
+        (out, writes), faults = self._stage(*crossed, **named)
+        if faults is not None:
+            for position in self._static_positions:  # A compiled function is called without them.
+                crossed.insert(position, None)
+            faults.raise_for_call(crossed, named)
+        if writes:
+            commit(in_order(args, kwargs), writes)
+        return out

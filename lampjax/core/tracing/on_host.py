@@ -1,0 +1,338 @@
+"""Checks a program's marked indices from its arguments, with NumPy.
+
+Labels and token ids reach their checks through a few reshapes, slices, casts and comparisons. To
+repeat those on the host takes microseconds, while the device's answer comes after the whole step.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
+from lampjax.core.tracing.marks import Tag, is_mark, mark_p
+from lampjax.core.tracing.visitor import Visitor
+
+#: An argument's position or keyword; the number of a leaf in it, or None if it is an array; and
+#: whether that array is small enough to fetch from a device.
+_Place: TypeAlias = tuple[int | str, int | None, bool]
+#: To fetch a larger array from a device may take longer than to wait for the step.
+_MOST_FETCHED = 2**17
+
+_IDENTITIES = {"copy", "stop_gradient", "device_put", "sharding_constraint", "reshard", "name"}
+_IDENTITIES |= {mark_p.name}
+_COMPARISONS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
+_COMPARISONS |= {"gt": np.greater, "ge": np.greater_equal}
+# These are for integers and booleans only, since NumPy and XLA may round floats differently.
+_ARITHMETIC: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
+_ARITHMETIC |= {"neg": np.negative, "min": np.minimum, "max": np.maximum, "abs": np.abs}
+_ARITHMETIC |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert}
+_REDUCTIONS = {f"reduce_{name}": _ARITHMETIC[name] for name in ("or", "and", "max", "min")}
+_REDUCTIONS |= {"reduce_sum": np.add}
+
+
+@dataclasses.dataclass(eq=False)
+class _Value:
+    """An array of the program: `compute(*inputs)`, or the argument at `place`."""
+
+    compute: Callable[..., Any] | None
+    inputs: Sequence["_Value"] = ()
+    place: _Place | None = None
+    dtype: Any = None
+    #: The inputs that all its elements are taken from, if it only moves or chooses elements.
+    picks_from: Sequence["_Value"] = ()
+    #: The one number that fills the array, if there is one.
+    fill: "_Value | None" = None
+    #: Set if the program's array is some selection from this one, such as one step's part of what
+    #: a scan loops over. Values with equal selections line up, element by element.
+    selection: Hashable = None
+
+
+def _elementwise(eqn: Equation) -> Callable[..., Any] | None:
+    name, (given, result) = eqn.primitive.name, _dtypes(eqn)
+    if name in _COMPARISONS:
+        return _COMPARISONS[name]
+    if name == "select_n" and given.kind == "b":
+        return lambda which, false, true: np.where(which, true, false)
+    if name == "convert_element_type" and given.kind == "f" and result.kind in "iu":
+        limits = np.iinfo(result)  # XLA saturates where NumPy wraps round.
+        low, high = float(limits.min), np.nextafter(limits.max + 1.0, 0)
+        return lambda x: np.where(x == x, x.astype(float), 0).clip(low, high).astype(result)
+    if given.kind == "f":
+        is_exact = name == "convert_element_type" and np.can_cast(given, result)
+        return (lambda x: x.astype(result)) if is_exact else None
+    if name == "convert_element_type" and result != np.float16:
+        return lambda x: x.astype(result)
+    if name == "bitcast_convert_type" and given.itemsize == result.itemsize:
+        return lambda x: x.view(result)
+    if name == "clamp":
+        return lambda low, x, high: np.minimum(np.maximum(x, low), high)
+    return _ARITHMETIC.get(name)
+
+
+def _movement(eqn: Equation, output: int) -> Callable[..., Any] | None:
+    """For a primitive whose results hold only elements of its one operand."""
+    params, shape = eqn.params, _shape(eqn.outvars[output])
+    match eqn.primitive.name:
+        case "reshape" | "squeeze" if params.get("dimensions") is None or "new_sizes" not in params:
+            return lambda x: x.reshape(shape)
+        case "transpose":
+            return lambda x: x.transpose(params["permutation"])
+        case "rev":
+            return lambda x: np.flip(x, params["dimensions"])
+        case "slice":
+            steps = params["strides"] or (1,) * len(shape)
+            index = tuple(map(slice, params["start_indices"], params["limit_indices"], steps))
+            return lambda x: x[index]
+        case "split":
+            ends = np.cumsum(params["sizes"])[:-1]
+            return lambda x: np.split(x, ends, params["axis"])[output]
+        case "unstack":
+            return lambda x: x.take(output, params["axis"])
+        case "broadcast_in_dim" if len(eqn.invars) == 1:
+            lengths = dict(zip(params["broadcast_dimensions"], _shape(eqn.invars[0]), strict=True))
+            padded = tuple(lengths.get(axis, 1) for axis in range(len(shape)))
+            if padded == shape:
+                return lambda x: x.reshape(shape)
+            return lambda x: np.broadcast_to(x.reshape(padded), shape)
+    return None
+
+
+def _combination(eqn: Equation) -> Callable[..., Any] | None:
+    """For the other primitives, which need their operands exactly."""
+    name, params, (given, result) = eqn.primitive.name, eqn.params, _dtypes(eqn)
+    if name == "concatenate":
+        return lambda *parts: np.concatenate(parts, params["dimension"])
+    if name == "stack":
+        return lambda *parts: np.stack(parts, params["axis"])
+    if name == "pad" and all(min(a, b) >= 0 == gap for a, b, gap in params["padding_config"]):
+        widths = [(before, after) for before, after, _ in params["padding_config"]]
+        return lambda x, fill: np.pad(x, widths, constant_values=fill)
+    if given.kind == "f":
+        return None
+    if name == "iota":
+        shape = params["shape"]
+        return lambda: np.indices(shape, result)[params["dimension"]]
+    if name == "cumsum" and not params["reverse"]:
+        return lambda x: x.cumsum(params["axis"], result)
+    if name in _REDUCTIONS and all(_shape(eqn.invars[0])):
+        return functools.partial(_REDUCTIONS[name].reduce, axis=params["axes"], dtype=result)
+    return None
+
+
+def _shape(atom: Any) -> tuple[int, ...]:
+    return atom.aval.shape
+
+
+def _dtypes(eqn: Any) -> tuple[Any, Any]:
+    """Those of its first operand and of its first result."""
+    return (eqn.invars or eqn.outvars)[0].aval.dtype, eqn.outvars[0].aval.dtype
+
+
+def _is_plain(atom: Any) -> bool:
+    """Whether NumPy has its dtype and its shape."""
+    dtype = getattr(atom.aval, "dtype", None)
+    is_number = isinstance(dtype, np.dtype) and dtype.kind in "biuf" and dtype.isbuiltin == 1
+    return is_number and all(isinstance(length, int) for length in _shape(atom))
+
+
+def _shaped(x: _Value, shape: tuple[int, ...]) -> _Value:
+    """`x`, which is its own fill if it is one number."""
+    if not shape and x.selection is None:
+        x.fill = x
+    return x
+
+
+def _selected(x: _Value, how: Hashable) -> _Value:
+    if x.fill is x:
+        return x
+    return _Value(None, [x], picks_from=[x], fill=x.fill, selection=(x.selection, how))
+
+
+def _picked(eqn: Equation, inputs: Sequence[_Value]) -> Sequence[_Value]:
+    """The inputs that an elementwise op or a combination takes its elements from, unchanged."""
+    name, (given, result) = eqn.primitive.name, _dtypes(eqn)
+    if name == "convert_element_type":
+        return inputs if np.can_cast(given, result) else ()
+    if name == "select_n":
+        return inputs[1:]
+    return inputs if name in ("concatenate", "stack", "pad", "min", "max") else ()
+
+
+class _Reader(Visitor[_Value | None]):
+    """Finds how each marked value follows from the arguments. None is one that NumPy cannot get."""
+
+    def __init__(self, kind: type[Tag], places: Mapping[int, _Place]) -> None:
+        self._kind, self._places = kind, places
+        self.marked: list[tuple[Any, _Value | None]] = []
+
+    def constant(self, value: Any) -> _Value | None:
+        if not isinstance(value, jax.core.Tracer):
+            known = _Value(lambda: np.array(value, jax.typeof(value).dtype))
+            return _shaped(known, np.shape(value))
+        if id(value) not in self._places:
+            return None
+        return _shaped(_Value(None, place=self._places[id(value)], dtype=value.dtype), value.shape)
+
+    def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[_Value | None]:
+        if is_mark(eqn, self._kind):
+            self.marked.append((eqn.params["tag"], operands[0]))
+        if eqn.primitive.name in _IDENTITIES:
+            return operands
+        if None in operands[:1] or not all(map(_is_plain, (*eqn.invars, *eqn.outvars))):
+            return [None] * len(eqn.outvars)
+        results = [self._result(eqn, operands, i) for i in range(len(eqn.outvars))]
+        return [
+            x and _shaped(x, _shape(atom)) for x, atom in zip(results, eqn.outvars, strict=True)
+        ]
+
+    def _result(self, eqn: Equation, operands: list[Any], output: int) -> _Value | None:
+        name = eqn.primitive.name
+        if name == "dynamic_slice" or (name == "gather" and "FILL" not in eqn.params["mode"].name):
+            return _selected(operands[0], object())
+        if None in operands:
+            return None
+        selections = {x.selection for x in operands if x.fill is None}
+        is_exact = all(x.selection is None for x in operands)
+        if move := _movement(eqn, output):
+            (x,) = operands
+            how = name, output, str(eqn.params)
+            return _Value(move, [x], picks_from=[x], fill=x.fill) if is_exact else _selected(x, how)
+        lines_up = is_exact or (len(selections) <= 1 and None not in selections)
+        if lines_up and (compute := _elementwise(eqn)):
+            inputs = operands if is_exact else [x.fill or x for x in operands]
+            selection = None if is_exact else next(iter(selections), object())
+            return _Value(compute, inputs, picks_from=_picked(eqn, inputs), selection=selection)
+        if is_exact and (compute := _combination(eqn)):
+            return _Value(compute, operands, picks_from=_picked(eqn, operands))
+        return None
+
+    def scan(self, eqn: Equation, loop: Scan) -> Sequence[None]:
+        stacks = zip(loop.xs, eqn.invars[len(eqn.invars) - len(loop.xs) :], strict=True)
+        steps = [x and _selected(x, (id(eqn), _shape(atom))) for x, atom in stacks]
+        self.run(loop.body, [*loop.consts, *[None] * len(loop.carry), *steps])
+        return [None] * len(eqn.outvars)
+
+    def while_loop(self, eqn: Equation, loop: While) -> Sequence[None]:
+        carry = [None] * len(loop.carry)
+        self.run(loop.test, [*loop.test_consts, *carry])
+        self.run(loop.body, [*loop.body_consts, *carry])
+        return carry
+
+    def cond(
+        self, eqn: Equation, branches: Sequence[Program], index: Any, args: list[Any]
+    ) -> Sequence[None]:
+        for branch in branches:
+            self.run(branch, args)
+        return [None] * len(eqn.outvars)
+
+
+class HostCheck:
+    """Tells from a call's arguments that each marked value is from its tag's `low` to `size - 1`.
+
+    It may see more values than the device does, such as those of a branch that is not taken.
+    """
+
+    def __init__(self, marked: Sequence[tuple[Any, _Value]]) -> None:
+        self._numbers: dict[_Value, int] = {}
+        #: A slot for each value, filled in already for the values that no argument changes.
+        self._slots: list[Any] = []
+        self._reads: list[tuple[int, Any, _Place]] = []
+        self._steps: list[tuple[int, Callable[..., Any], list[int]]] = []
+        self._ranges = {(self._slot(x), tag.low, tag.size) for tag, x in marked}
+        self._shortcut = self._argument_ranges(marked)
+        del self._numbers
+
+    def _slot(self, value: _Value) -> int:
+        if value.place is None and value.compute is None:
+            return self._slot(value.inputs[0])
+        if value not in self._numbers:
+            inputs = [*map(self._slot, value.inputs)]
+            known = [self._slots[i] for i in inputs]
+            slot = self._numbers[value] = len(self._slots)
+            self._slots.append(None)
+            if value.compute is None:
+                self._reads.append((slot, value.dtype, value.place))  # type: ignore[arg-type]
+            elif any(x is None for x in known):
+                self._steps.append((slot, value.compute, inputs))
+            else:
+                self._slots[slot] = value.compute(*known)
+        return self._numbers[value]
+
+    def _argument_ranges(self, marked: Sequence[tuple[Any, _Value]]) -> list[Any] | None:
+        """Ranges for whole arguments that are enough, if the marks hold only their elements."""
+        ranges, waiting = set(), [*marked]
+        for tag, value in waiting:
+            if (known := self._slots[self._slot(value)]) is not None:
+                if not _is_within(known, tag.low, tag.size):
+                    return None
+            elif value.place is not None:
+                ranges.add((value.place, tag.low, tag.size))
+            elif value.picks_from:
+                waiting += [(tag, x) for x in value.picks_from if (tag, x) not in waiting]
+            else:
+                return None
+        return [*ranges]
+
+    def passes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """False too if the host cannot cheaply read an argument that it needs."""
+        if self._shortcut is not None:
+            for place, low, size in self._shortcut:
+                if (x := _argument(place, args, kwargs)) is None or not _is_within(x, low, size):
+                    break
+            else:
+                return True
+        slots = self._slots.copy()
+        for slot, dtype, place in self._reads:
+            if (x := _argument(place, args, kwargs)) is None:
+                return False
+            slots[slot] = x.astype(dtype, copy=False)
+        for slot, compute, inputs in self._steps:
+            slots[slot] = compute(*[slots[i] for i in inputs])
+        return all(_is_within(slots[slot], low, size) for slot, low, size in self._ranges)
+
+
+def _is_within(x: Any, low: int, size: int) -> bool:
+    # On a small array, argmin takes a fifth of the time that min does.
+    return not x.size or low <= x.item(x.argmin()) <= x.item(x.argmax()) < size
+
+
+def _argument(place: _Place, args: Any, kwargs: Any) -> Any:
+    """That array on the host, or None if it cannot be had cheaply."""
+    name, leaf, is_small = place
+    x = (kwargs if type(name) is str else args)[name]
+    x = x if leaf is None else jax.tree.leaves(x)[leaf]
+    if type(x) is np.ndarray:
+        return x
+    if isinstance(x, jax.core.Tracer) or not (is_small or isinstance(x, np.ndarray)):
+        return None
+    try:
+        return np.asarray(x)
+    except RuntimeError:  # The call has donated it, or another process has a part of it.
+        return None
+
+
+def host_check(
+    program: Program, kind: type[Tag], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> HostCheck | None:
+    """For the marks of a program that closes over these traced arguments, if NumPy can get all."""
+    named: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
+    places = {
+        id(leaf): (name, None if leaf is arg else i, leaf.size <= _MOST_FETCHED)
+        for name, arg in named
+        for i, leaf in enumerate(jax.tree.leaves(arg))
+        if isinstance(leaf, jax.core.Tracer) and _is_plain(leaf)
+    }
+    reader = _Reader(kind, places)
+    reader.run(program, [])
+    marked = [(tag, value) for tag, value in reader.marked if value is not None]
+    if len(marked) < sum(is_mark(eqn, kind) for eqn in jaxprs.equations(program)):
+        return None
+    try:
+        return HostCheck(marked)
+    except RuntimeError:  # The chain of steps is too long, or another process has a constant.
+        return None
