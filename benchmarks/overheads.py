@@ -89,7 +89,7 @@ def main():
     pairs = {
         "a jitted call on a Registry of 1,000 entries, against a tuple": dispatch(),
         "`lj.jit` on a small step with NumPy labels, against `jax.jit`": step_with_labels(np.array),
-        "the same with labels on the device": step_with_labels(jnp.array),
+        "the same with a batch that stays on the device": step_with_labels(jnp.array),
         "eager `x + x`": eager(lambda x: x + x, lambda x: x + x),
         "eager `softmax`": eager(lj.softmax, jax.nn.softmax),
         "eager `layer_norm`, against `jax.nn.standardize`": eager(

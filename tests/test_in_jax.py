@@ -93,9 +93,9 @@ def test_it_has_all_that_an_array_has():
 @pytest.mark.parametrize("f", [operator.sub, operator.lt, operator.pow, lambda a, b: a * b])
 def test_an_array_on_the_left_still_meets_the_checks(f, compiled):
     assert type(compiled(f)(X, lj.Variable(X))) is lj.Variable
-    for column in (X[0, :, None], np.ones((3, 1))):
-        with pytest.raises(lj.ShapeError, match="all pairs"):
-            compiled(f)(column, lj.Variable(X[0]))
+    for array in (X.T, np.ones((3, 2))):
+        with pytest.raises(lj.ShapeError, match="do not broadcast"):
+            compiled(f)(array, lj.Variable(X))
 
 
 def test_a_jax_that_cannot_be_told_apart_refuses_variables(monkeypatch):

@@ -156,7 +156,18 @@ class _Stage:
             return lambda *args, **kwargs: _Stage(found(*args, **kwargs), self._static_positions)
         if name in ("out_info", "output_shardings", "output_formats"):
             return _users_part(found)
-        return found
+        return self._users_tree(found) if name == "out_tree" else found
+
+    @staticmethod
+    def _users_tree(tree: Any) -> Any:
+        """`jax.export` and the like fill this with the outputs of the program, unchecked."""
+        users = tree.children()[0].children()[0]
+        if users.num_leaves < tree.num_leaves:
+            raise TypeError(
+                "this program also gives the outcome of its index checks, which only lj.jit reads. "
+                "To export or serialize it, use jax.jit(f). For its result's form, see out_info."
+            )
+        return users
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         crossed, named = crossing(args, kwargs)

@@ -279,7 +279,7 @@ def _as_carry(new: Any, old: Any) -> Any:
     structure: Any = jax.tree.structure(old)
     if structure != jax.tree.structure(new):
         return new  # JAX explains the difference.
-    pairs = list(zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True))
+    pairs = list(zip(jax.tree.leaves(new), map(jnp.asarray, jax.tree.leaves(old)), strict=True))
     settled = [is_float(b.dtype) and not b.weak_type for _, b in pairs]  # JAX promotes the rest.
     dtypes = [jnp.result_type(*pair) if s else None for pair, s in zip(pairs, settled, strict=True)]
     if any(d is not None and d != b.dtype for d, (_, b) in zip(dtypes, pairs, strict=True)):

@@ -103,29 +103,34 @@ def with_states(args: Sequence[Any]) -> list[Any]:
 
 #: The types that have been seen to cross as they are. To look one up is quicker than `isinstance`.
 _ready_types: set[type] = {int, float, bool, str, type(None), Registry, PassState}
+_sequence_types: set[type] = set()
 _HELD = {np.dtype(name) for name in ("float32", "int32", "uint8")}
 _WIDE = {np.dtype(name) for name in ("float64", "int64")}
 
 
 def are_ready(values: Iterable[Any]) -> bool:
     """A quick test, on the path of every call of `lj.jit`, that `crossing` has nothing to do."""
-    for x in values:
+    waiting = [*values]
+    for x in waiting:
         kind = type(x)
         if kind in _ready_types:
             continue
-        if kind is np.ndarray:
-            if not (x.dtype in _HELD or (x.dtype in _WIDE and is_plainly_safe(x))):
+        if kind in _sequence_types:
+            waiting += x
+        elif kind is np.ndarray:
+            if x.dtype not in _HELD and not (x.dtype in _WIDE and is_plainly_safe(x)):
                 return False
         elif kind is dict:
-            if not are_ready(x.values()):
-                return False
-        elif isinstance(x, (tuple, list)):
-            if not are_ready(x):
-                return False
+            waiting += x.values()
+        elif isinstance(x, tuple | list):
+            _sequence_types.add(kind)
+            waiting += x
         elif isinstance(x, jax.Array | Storage | Module):
             _ready_types.add(kind)
-        else:
+        elif kind is Scope or hasattr(x, "__array__"):
             return False
+        else:  # Any other pytree, such as a dataclass.
+            waiting += [leaf for leaf in jax.tree.leaves(x) if leaf is not x]
     return True
 
 

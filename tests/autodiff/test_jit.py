@@ -30,6 +30,12 @@ def test_a_compiled_function_gives_the_result_and_checks_it():
             compiled(IDS + 2**32, by=1.0)
 
 
+def test_an_export_gives_the_result_or_is_refused_if_it_would_lose_a_check():
+    assert jax.export.export(lj.jit(lambda x: {"y": 2 * x}))(1.0).call(3.0) == {"y": 6}
+    with pytest.raises(TypeError, match=r"use jax.jit\(f\)"):
+        jax.export.export(lj.jit(lj.lookup))(TABLE, 0)
+
+
 def test_a_compiled_function_carries_a_pass():
     def count(p):
         p.update("n", p["n"] + 1)

@@ -274,6 +274,7 @@ def test_numpy_data_is_checked_on_its_way_into_a_transform(params):
     big = np.array([0, 2**32 + 1])
     for call in (
         lambda: lj.jit(lambda x: x)({"a": big}),
+        lambda: lj.jit(lambda x: x)(jax.tree_util.Partial(print, big)),
         lambda: lj.vmap(lambda x: x)(big),
         lambda: lj.scan(lambda p, c, x: (c, x), params, 0, big),
     ):

@@ -6,6 +6,7 @@ repeat those on the host takes microseconds, while the device's answer comes aft
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -264,7 +265,10 @@ class HostCheck:
         return self._numbers[value]
 
     def _argument_ranges(self, marked: Sequence[tuple[Any, _Value]]) -> list[Any] | None:
-        """Ranges for whole arguments that are enough, if the marks hold only their elements."""
+        """Ranges for whole arguments that are enough, if the marks hold only their elements.
+
+        Each comes with a dict for the ids of the live device arrays that have passed it.
+        """
         ranges, waiting = set(), [*marked]
         for tag, value in waiting:
             if (known := self._slots[self._slot(value)]) is not None:
@@ -276,19 +280,30 @@ class HostCheck:
                 waiting += [(tag, x) for x in value.picks_from if (tag, x) not in waiting]
             else:
                 return None
-        return [*ranges]
+        return [(*each, {}) for each in ranges]
 
-    def passes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    def passes(self, args: Any, kwargs: Any) -> bool:
         """False too if the host cannot cheaply read an argument that it needs."""
-        if self._shortcut is not None:
-            for place, low, size in self._shortcut:
-                if (x := _argument(place, args, kwargs)) is None or not _is_within(x, low, size):
-                    break
-            else:
-                return True
+        if self._shortcut is None:
+            return self._passes_in_full(args, kwargs)
+        for (name, leaf, is_small), low, size, passed in self._shortcut:
+            given = (kwargs if type(name) is str else args)[name]
+            given = given if leaf is None else jax.tree.leaves(given)[leaf]
+            if id(given) in passed:
+                continue
+            x = given if type(given) is np.ndarray else _fetched(given, is_small)
+            if x is None or not _is_within(x, low, size):
+                return self._passes_in_full(args, kwargs)
+            if x is not given and isinstance(given, jax.Array):  # It cannot change.
+                passed[id(given)] = weakref.ref(given, functools.partial(passed.pop, id(given)))
+        return True
+
+    def _passes_in_full(self, args: Any, kwargs: Any) -> bool:
         slots = self._slots.copy()
-        for slot, dtype, place in self._reads:
-            if (x := _argument(place, args, kwargs)) is None:
+        for slot, dtype, (name, leaf, is_small) in self._reads:
+            given = (kwargs if type(name) is str else args)[name]
+            x = _fetched(given if leaf is None else jax.tree.leaves(given)[leaf], is_small)
+            if x is None:
                 return False
             slots[slot] = x.astype(dtype, copy=False)
         for slot, compute, inputs in self._steps:
@@ -301,13 +316,8 @@ def _is_within(x: Any, low: int, size: int) -> bool:
     return not x.size or low <= x.item(x.argmin()) <= x.item(x.argmax()) < size
 
 
-def _argument(place: _Place, args: Any, kwargs: Any) -> Any:
-    """That array on the host, or None if it cannot be had cheaply."""
-    name, leaf, is_small = place
-    x = (kwargs if type(name) is str else args)[name]
-    x = x if leaf is None else jax.tree.leaves(x)[leaf]
-    if type(x) is np.ndarray:
-        return x
+def _fetched(x: Any, is_small: bool) -> Any:
+    """The argument `x` on the host, or None if it cannot be had cheaply."""
     if isinstance(x, jax.core.Tracer) or not (is_small or isinstance(x, np.ndarray)):
         return None
     try:
