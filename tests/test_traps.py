@@ -55,8 +55,13 @@ REFUSED = {
     "picked label": (lambda y: lj.pick(np.eye(2), y), [0, -1], IndexError, "-1 is out of range"),
     "scatter": (lambda i: lj.index_add(np.ones(1), i, 0, 4), [5], IndexError, "5.*size 4"),
     "target": (lambda y: lj.mse_loss(COLUMN, y), np.ones((3, 3)), lj.ShapeError, r"\(3, 3\)"),
-    "column": (lambda y: lj.Variable(COLUMN) - y, VECTOR, lj.ShapeError, "all pairs"),
-    "bare column": (lambda x: x - lj.Variable(VECTOR), COLUMN, lj.ShapeError, "all pairs"),
+    "column": (
+        lambda y: (layer(nn.Linear(1, 1))(COLUMN) - y).mean(),
+        VECTOR,
+        lj.ShapeError,
+        "all pairs",
+    ),
+    "distance": (lambda y: lj.l1_distance(COLUMN, y), VECTOR[:2], lj.ShapeError, "all pairs"),
     "NCHW": (layer(nn.Conv2d(3, 4, 3)), np.ones((1, 3, 8, 8)), lj.ShapeError, r"0 \(Conv2d\)"),
     "features": (layer(nn.Linear(64, 10)), np.ones((2, 63)), lj.ShapeError, r"64.*\(2, 63\)"),
     "int64": (lj.abs, [0, 2**32 + 1], ValueError, "does not fit"),
@@ -81,11 +86,11 @@ REFUSED = {
         ValueError,
         "DecoderBlock",
     ),
-    "padding as a square mask": (
-        lambda mask: lj.attention(*[np.ones((2, 2, 1, 2))] * 3, mask=mask),
-        np.tri(2, dtype=bool),
+    "padding with no axis for the queries": (
+        lambda mask: lj.attention(*[np.ones((3, 2, 1, 2))] * 3, mask=mask),
+        np.ones((3, 2), bool),
         lj.ShapeError,
-        "ambiguous",
+        r"mask\[:, None, None, :\]",
     ),
     "one value": (layer(nn.BatchNorm(2)), np.ones((1, 2)), ValueError, "BatchNorm"),
 }

@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lampjax.core import context
+from lampjax.core import columns, context
 from lampjax.core.bounds import checked_jit
 from lampjax.core.convert import is_float, is_half, to_array, to_operand, widened
 from lampjax.core.errors import ShapeError
@@ -191,9 +191,14 @@ class _Op:
                 result = self.run(plan, *operands)
             else:
                 result = self.compiled(plan, *operands)
+            if self.name in columns.DIFFERENCES and result.ndim > 1:
+                columns.check_difference(*args, *kwargs.values())
         except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise self.explained(error, names, operands) from None
-        return wrap(result, has_variable or not has_constant)
+        variable = wrap(result, has_variable or not has_constant)
+        if result.shape[-1:] == (1,):
+            columns.note_prediction(variable, self.name, args)
+        return variable
 
     def run(self, plan: tuple[tuple[str, ...], _Options], *operands: Any) -> Any:
         """The body on its operands, once they have been checked against their annotations."""

@@ -59,20 +59,32 @@ def makes_all_pairs(column: Shape, vector: Shape) -> bool:
     return is_column and vector[-1] not in (0, 1)
 
 
+def all_pairs_complaint(column: Shape, vector: Shape) -> str:
+    return (
+        f"shapes {column} and {vector} would broadcast to all pairs. To pair them one to one, "
+        "squeeze the last axis of the first: a.squeeze(-1). For all pairs, give the second the "
+        "same rank: b[None]."
+    )
+
+
 def check_broadcast(*arrays: Any) -> Shape:
-    """The shape that `arrays` broadcast to. A column against a vector of its length is refused."""
+    """The shape that `arrays` broadcast to."""
     shapes = [jnp.shape(array) for array in arrays]
-    for a, b in itertools.permutations(dict.fromkeys(shapes), 2):
-        if makes_all_pairs(a, b):
-            raise ShapeError(
-                f"shapes {a} and {b} would broadcast to all pairs. To pair them one to one, "
-                "squeeze the last axis of the first: a.squeeze(-1). For all pairs, give the "
-                "second the same rank: b[None]."
-            )
     try:
         return jnp.broadcast_shapes(*shapes)
     except (TypeError, ValueError):
         raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast.") from None
+
+
+def check_features(*arrays: Any) -> Shape:
+    """`check_broadcast` for an op that matches up the features of its arguments.
+
+    It refuses to stretch a column over a vector, whatever their lengths.
+    """
+    for a, b in itertools.permutations(dict.fromkeys(map(jnp.shape, arrays)), 2):
+        if len(a) > len(b) > 0 and a[-1] == 1 != b[-1]:
+            raise ShapeError(all_pairs_complaint(a, b))
+    return check_broadcast(*arrays)
 
 
 def broadcast_to(x: jax.Array, shape: Shape, name: str) -> jax.Array:

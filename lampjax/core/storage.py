@@ -15,8 +15,10 @@ TensorLike: TypeAlias = Union["Variable", jax.Array, npt.ArrayLike]
 class Storage:
     """One array. Unflattening may put anything in its place, so nothing here validates."""
 
-    __slots__ = ("_value",)
+    __slots__ = ("_role", "_value")
     _value: Any
+    #: "data" or "prediction" where that is known, and otherwise not set. See `core/columns.py`.
+    _role: str
     needs_grad: ClassVar[bool] = True
     _classes: ClassVar[dict[bool, Any]] = {}
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from lampjax.core.bounds import with_faults
 from lampjax.core.tracing import jaxprs
-from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
+from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While, is_backward
 from lampjax.core.tracing.visitor import Path, Visitor, replay
 from lampjax.debug.blame import FRESH, Origin, Value, by_kind, labels_in, spoiled, spread
-from lampjax.debug.sites import Recorder, is_backward
+from lampjax.debug.sites import Recorder
 from lampjax.display import markup
 from lampjax.display.stats import stats_of, unreadable
 

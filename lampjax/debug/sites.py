@@ -122,10 +122,6 @@ def site_numbers(eqn: Any) -> list[int]:
     return [int(number) for number in _SCOPE.findall(str(eqn.source_info.name_stack))]
 
 
-def is_backward(eqn: Any) -> bool:
-    return "transpose(" in str(eqn.source_info.name_stack)
-
-
 def _is_call(eqn: Any) -> bool:
     return eqn.primitive.name in ("scan", "while", "cond") or jaxprs.called(eqn) is not None
 

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from lampjax.core.tracing import jaxprs
-from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
+from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While, is_backward
 from lampjax.core.tracing.lines import callers, is_ours, lines_of
 from lampjax.core.tracing.marks import Tag, mark, mark_p
 from lampjax.core.tracing.visitor import Path, Visitor
-from lampjax.debug.sites import Place, Recorder, is_backward, site_numbers
+from lampjax.debug.sites import Place, Recorder, site_numbers
 from lampjax.debug.steps import Step, WengertList
 from lampjax.debug.tracing import inputs_of, program_of
 from lampjax.params.module import path_of

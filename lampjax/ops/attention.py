@@ -106,14 +106,11 @@ def over_scores(name: str, given: Shape, scores: Shape) -> Shape:
     fits = len(shape) == len(scores) and all(
         n in (1, m) for n, m in zip(shape, scores, strict=True)
     )
-    # Such an array fits by coincidence if its first axis was meant for the batch.
-    unclear = len(scores) > 3 and 1 < len(given) < len(scores) and given[0] == scores[0] != 1
-    if unclear or not fits:
+    if not fits:
         raise ShapeError(
             f"{name} must broadcast to (..., heads, queries, keys) = {scores} but has shape "
-            f"{given}{', which is ambiguous' if fits else ''}. Pass {name}[:, None, None, :] for "
-            f"(batch, keys), {name}[:, None] for (batch, queries, keys), {name}[None] for (heads, "
-            f"queries, keys), or {name}[None, None] for (queries, keys)."
+            f"{given}. Pass {name}[:, None, None, :] for (batch, keys), or {name}[:, None] for "
+            "(batch, queries, keys)."
         )
     return shape
 

@@ -20,7 +20,7 @@ class DomainError(IndexError, ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Requirement(Bounds):
+class Requirement(Bounds):
     """Marks flags that must all be 0. `noun` is the whole complaint."""
 
     def on_value(self, x: Any) -> None:
@@ -30,7 +30,7 @@ class _Requirement(Bounds):
 
 def require(ok: Array, op: str, complaint: str) -> Array:
     """`ok`, to pass to `poison`. Where it is false, this raises wherever a bad index would."""
-    return mark((~ok).astype(int), _Requirement(op, complaint, 0, 1)) == 0
+    return mark((~ok).astype(int), Requirement(op, complaint, 0, 1)) == 0
 
 
 def check_range(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> Any:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.op import Floats, Inexact, op
-from lampjax.core.shapes import Axes, as_axes, as_axis, check_broadcast
+from lampjax.core.shapes import Axes, as_axes, as_axis, check_features
 from lampjax.ops.checks import check_range
 from lampjax.ops.elementwise import magnitude, squared_magnitude
 from lampjax.ops.normalization import unit
@@ -13,7 +13,7 @@ from lampjax.ops.regression import huber
 
 
 def _difference(x: Array, y: Array) -> Array:
-    as_axis(-1, len(check_broadcast(x, y)))
+    as_axis(-1, len(check_features(x, y)))
     return x - y
 
 
@@ -54,7 +54,7 @@ def euclidean_distance(x: Inexact, y: Inexact, axis: Axes = -1, keepdims: bool =
     >>> lj.euclidean_distance([4.0, 5.0], [1.0, 1.0]).item()
     5.0
     """
-    axes = as_axes(axis, len(check_broadcast(x, y)))
+    axes = as_axes(axis, len(check_features(x, y)))
     return length(x - y, axes, keepdims)
 
 
@@ -65,7 +65,7 @@ def cosine_similarity(x: Floats, y: Floats, axis: int = -1) -> Array:
     >>> lj.cosine_similarity([3.0, 4.0], [[6.0, 8.0], [-4.0, 3.0]]).round(3).tolist()
     [1.0, 0.0]
     """
-    shape = check_broadcast(x, y)
+    shape = check_features(x, y)
     axes = (as_axis(axis, len(shape)),)
     x, y = (unit(jnp.broadcast_to(v, shape), axes) for v in (x, y))
     return (x * y).sum(axes)

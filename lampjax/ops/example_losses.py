@@ -9,7 +9,7 @@ from lampjax.core.bounds import check_index, poison
 from lampjax.core.convert import to_array
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Numbers, Reals, op
-from lampjax.core.shapes import as_axis, broadcast_to, check_broadcast
+from lampjax.core.shapes import as_axis, broadcast_to, check_broadcast, check_features
 from lampjax.core.tracing.marks import mark
 from lampjax.ops.activations import positive_part
 from lampjax.ops.checks import Scores, as_log_probabilities, as_logits, as_probability, check_range
@@ -45,12 +45,13 @@ def cross_entropy(x: Floats, target: Reals) -> Array:
     >>> lj.cross_entropy([[-0.5, -np.inf]], [[1.0, 0.0]]).tolist()
     [0.5]
     """
-    if jnp.issubdtype(target.dtype, jnp.integer) and target.shape == x.shape[:-1]:
+    if jnp.issubdtype(target.dtype, jnp.integer) and target.ndim == x.ndim - 1:
         raise ShapeError(
             "target looks like one label for each example, but must be a probability for each "
-            "class. Use lj.nll_loss, or for logits lj.softmax_cross_entropy."
+            "class. Use lj.nll_loss, or for logits lj.softmax_cross_entropy. For a one-hot row "
+            "that all the examples share, pass target[None]."
         )
-    check_broadcast(x, target)
+    check_features(x, target)
     return -weighted(_target(x, target), as_log_probabilities(x, "cross_entropy")).sum(-1)
 
 
@@ -149,5 +150,5 @@ def pairwise_rank_loss(x: Floats, y: Floats, margin: float = 1.0) -> Array:
     >>> lj.pairwise_rank_loss([[3.0], [1.0]], [[1.0], [1.5]]).tolist()
     [0.0, 1.5]
     """
-    axis = as_axis(-1, len(check_broadcast(x, y)))
+    axis = as_axis(-1, len(check_features(x, y)))
     return positive_part(check_range("margin", margin) + (y - x)).sum(axis)

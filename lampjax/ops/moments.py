@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, Tensors, op
-from lampjax.core.shapes import Axes, as_axes, check_broadcast
+from lampjax.core.shapes import Axes, as_axes, check_features
 from lampjax.ops.checks import check_count, check_range
 from lampjax.ops.elementwise import squared_magnitude
 from lampjax.ops.lifting import or_as_array_does
@@ -32,7 +32,7 @@ def average(xs: Tensors) -> Array:
     >>> lj.average([[1.0, 2.0], 4.0]).tolist()
     [2.5, 3.0]
     """
-    shape = check_broadcast(*xs)
+    shape = check_features(*xs)
     return jnp.stack([jnp.broadcast_to(x, shape) for x in xs]).mean(0)
 
 

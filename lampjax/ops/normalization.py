@@ -8,7 +8,7 @@ from jax import Array, lax
 from lampjax import kernels
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
-from lampjax.core.shapes import Axes, as_axes, check_broadcast
+from lampjax.core.shapes import Axes, as_axes, check_features
 from lampjax.kernels.reference.normalization import Norm, standardize
 
 
@@ -112,7 +112,7 @@ def weight_norm(w: Floats, gain: Floats, axis: Axes = None) -> Array:
     >>> lj.weight_norm([3.0, 4.0], 10.0).numpy().round(3)
     array([6., 8.], dtype=float32)
     """
-    check_broadcast(w, gain)
+    check_features(w, gain)
     axes = as_axes(axis, w.ndim)
     # The result does not depend on w's scale, so take that out before squaring can overflow.
     w = w / jnp.abs(lax.stop_gradient(w)).max(axes, keepdims=True, initial=0)
@@ -124,4 +124,4 @@ def _check(x: Array, eps: float, *factors: Array | None) -> None:
         raise ValueError(f"eps must not be negative, but got {eps}.")
     for factor in factors:
         if factor is not None:
-            check_broadcast(x, factor)
+            check_features(x, factor)

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lampjax.core.bounds import check_index, poison
-from lampjax.core.convert import to_operand
+from lampjax.core.bounds import SubscriptBounds, check_index, poison
+from lampjax.core.convert import is_inexact, to_operand
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Tensor, op
 from lampjax.core.storage import unwrap
+from lampjax.core.tracing.marks import compiling
 from lampjax.ops.gathering import gathered
 
 if TYPE_CHECKING:
@@ -35,19 +36,41 @@ class Subscript:
 
 @op(jit=False, name="getitem")
 def _getitem(x: Tensor, subscript: Subscript) -> Array:
-    parts, valid = checked_parts(x, subscript, "getitem")
-    if not valid:
+    parts = subscript.parts()
+    sizes = _array_parts(x, parts, "getitem")
+    if not sizes:
         return x[tuple(parts)]
 
-    def read(x: Array, indices: dict[int, Array], mode: str = "clip") -> Array:
-        place = tuple(indices.get(i, part) for i, part in enumerate(parts))
-        return x.at[place].get(mode=mode, fill_value=False if mode == "fill" else None)
+    def read(x: Array, indices: dict[int, Array]) -> Array:
+        return x.at[tuple(indices.get(i, part) for i, part in enumerate(parts))].get(mode="clip")
 
-    indices = {i: parts[i] for i in valid}
-    result = gathered(read, x, indices)
-    if not any(isinstance(index, jax.core.Tracer) for index in indices.values()):
-        return result
-    return poison(result, read(jnp.ones(x.shape, bool), indices, "fill"))
+    indices = {i: jnp.asarray(parts[i]) for i in sizes}
+    if not compiling():
+        for i, size in sizes.items():
+            indices[i], _ = check_index(indices[i], size, "getitem", from_end=True)
+        return gathered(read, x, indices)
+    valid: Any = np.True_
+    for i, index in _in_layout_of_result(x, parts, indices).items():
+        valid &= check_index(index, sizes[i], "getitem", from_end=True, kind=SubscriptBounds)[1]
+    nearest = {i: jnp.clip(indices[i].astype(int), -n, n - 1) for i, n in sizes.items()}
+    result = gathered(read, x, nearest)
+    # The audit finds the wrong entries by way of `valid`. In `poison` alone, a 0 would hide one.
+    invalid = jnp.logical_not(valid).astype(result.dtype)
+    return poison(result - invalid if is_inexact(x.dtype) else result ^ invalid, valid)
+
+
+def _in_layout_of_result(x: Array, parts: list[Any], indices: dict[int, Array]) -> dict[int, Array]:
+    """The arrays of an index, each with its axes where x[index] has them, and 1 for the others."""
+    probe: list[Any] = []
+    for i, part in enumerate(parts):
+        if _is_mask(part) and part.ndim:
+            probe += np.nonzero(np.asarray(part))
+        else:
+            probe.append(slice(None) if isinstance(part, slice) else indices.get(i, part))
+    common = jnp.broadcast_shapes(*(np.shape(part) for part in probe if holds_positions(part)))
+    probe = [0 if isinstance(part, int) else part for part in probe]
+    layout = jax.eval_shape(lambda: jnp.zeros((1,) * x.ndim).at[tuple(probe)].get()).shape
+    return {i: jnp.broadcast_to(index, common).reshape(layout) for i, index in indices.items()}
 
 
 def checked_parts(x: Array, subscript: Subscript, name: str) -> tuple[list[Any], dict[int, Array]]:
@@ -57,6 +80,15 @@ def checked_parts(x: Array, subscript: Subscript, name: str) -> tuple[list[Any],
     """
     parts = subscript.parts()
     valid: dict[int, Array] = {}
+    for i, size in _array_parts(x, parts, name).items():
+        safe, valid[i] = check_index(jnp.asarray(parts[i]), size, name, from_end=True)
+        parts[i] = jnp.where(valid[i], safe, size)
+    return parts, valid
+
+
+def _array_parts(x: Array, parts: list[Any], name: str) -> dict[int, int]:
+    """For each array of positions in an index, the length of its axis. It checks the rest."""
+    sizes = {}
     for i, (part, axis) in enumerate(zip(parts, first_axes(x, parts, name), strict=True)):
         if _is_mask(part):
             if isinstance(part, jax.core.Tracer):
@@ -72,9 +104,8 @@ def checked_parts(x: Array, subscript: Subscript, name: str) -> tuple[list[Any],
                     f"{name}: index {part} is out of range for axis {axis} of shape {x.shape}."
                 )
         elif isinstance(part, jax.Array | np.ndarray):
-            safe, valid[i] = check_index(jnp.asarray(part), x.shape[axis], name, from_end=True)
-            parts[i] = jnp.where(valid[i], safe, x.shape[axis])
-    return parts, valid
+            sizes[i] = x.shape[axis]
+    return sizes
 
 
 def first_axes(x: Array, parts: list[Any], name: str) -> list[int]:

@@ -9,7 +9,6 @@ from jax import lax
 
 import lampjax as lj
 from lampjax import nn
-from lampjax.core.tracing import lines
 from tests.train.problems import KEY, fit
 
 LINEAR = nn.Linear(3, 1)
@@ -41,14 +40,19 @@ def bce(logits, y):
     return lj.binary_cross_entropy_with_logits_loss(logits, y)
 
 
-PAIRS, INDEX, WRAPS = "all pairs in `", "index is out of range for shape", "wraps round in uint8"
+PAIRS, INDEX, WRAPS = (
+    "`: shapes .* all pairs",
+    "index is out of range for shape",
+    "wraps round in uint8",
+)
 REFUSED = {
     "column": (lambda p, x, y: (out(p, x) - y) ** 2, (X, Y), PAIRS),
     "column on the right": (lambda p, x, y: y * jnp.log(jax.nn.sigmoid(out(p, x))), (X, Y), PAIRS),
     "own product": (lambda p, x, y: jnp.subtract(x @ p["weight"].value, y), (X, Y), PAIRS),
     "accuracy": (lambda p, x, y: (out(p, x) > 0) == y, (X, Y), PAIRS),
     "masked column": (lambda p, x, y: out(p, x) * y[:, None] - y, (X, Y), PAIRS),
-    "constant target": (lambda p, x: out(p, x) - Y, (X,), PAIRS),
+    "constant target": (lambda p, x: (out(p, x) - Y).mean(), (X,), PAIRS),
+    "optax": (lambda p, x, y: optax.losses.hinge_loss(out(p, x), y), (X, Y), PAIRS),
     "inner jit": (lambda p, x, y: jax.jit(lambda a, b: a - b)(out(p, x), y), (X, Y), PAIRS),
     "taken column": (
         lambda p, x, a, y: jnp.take_along_axis(two(p, x).value, a[:, None], 1) - y,
@@ -135,8 +139,7 @@ def test_fit_evaluate_and_predict_name_the_line_and_keep_the_work():
 
 def masked_later(p, ids):
     hidden = jnp.tanh(TABLE[ids] @ TABLE.T / 9)
-    weights = jax.nn.softmax(hidden @ hidden.T + jnp.where(ids < 4, 0, -1e9))
-    return ((weights @ hidden).sum(-1) * (ids < 4).astype("float32")).sum()
+    return (jax.nn.softmax(hidden @ TABLE)[:, 0] * (ids < 4).astype("float32")).sum()
 
 
 def with_effects(p, ids):
@@ -152,7 +155,6 @@ ACCEPTED = {
     "its own pairs": (lambda p, x: out(p, x) - out(p, x)[:, 0], (X,)),
     "frequencies": (lambda p, t: jnp.sin(t * jnp.arange(3.0)), (X[:, :1],)),
     "centres": (lambda p, t: t - p["weight"].value[:, 0], (X[:, :1],)),
-    "another library": (lambda p, x, y: optax.losses.hinge_loss(out(p, x), y), (X, Y)),
     "in range": (lambda p, ids: TABLE[ids % 4] + TABLE[ids % 4 - 4], (IDS,)),
     "mode": (lambda p, ids: TABLE.at[ids].get(mode="clip") + TABLE.at[ids].get(), (IDS,)),
     "dynamic_slice": (lambda p, ids: lax.dynamic_slice_in_dim(TABLE, ids[1], 2), (IDS,)),
@@ -192,12 +194,6 @@ def test_a_correct_program_gives_what_plain_jax_gives(name):
     assert trained(f, batch) == pytest.approx(
         want.sum(), rel=1e-2 if "small" in name else 1e-5, abs=1e-5
     )
-
-
-def test_optax_is_a_library_outside_site_packages(monkeypatch):
-    monkeypatch.setattr(lines, "_INSTALLED", ())
-    f, batch = ACCEPTED["another library"]
-    np.testing.assert_allclose(lj.jit(f)(PARAMS, *batch), f(PARAMS, *batch), rtol=1e-6)
 
 
 def test_a_watched_function_keeps_its_derivatives():

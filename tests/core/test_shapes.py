@@ -2,7 +2,14 @@ import numpy as np
 import pytest
 
 from lampjax import ShapeError
-from lampjax.core.shapes import as_axes, as_shape, broadcast_to, check_broadcast, check_shape
+from lampjax.core.shapes import (
+    as_axes,
+    as_shape,
+    broadcast_to,
+    check_broadcast,
+    check_features,
+    check_shape,
+)
 
 
 def test_axes_count_from_the_front():
@@ -19,16 +26,16 @@ def test_a_shape_holds_whole_numbers():
 
 
 @pytest.mark.parametrize(
-    ("a", "b"), [((3, 1), (1, 3)), ((3, 1), (4,)), ((1, 1), (1,)), ((3, 1), ()), ((2, 3), (3,))]
+    ("a", "b"), [((3, 1), (1, 3)), ((3, 1), (3,)), ((1, 1), (1,)), ((3, 1), ()), ((2, 3), (3,))]
 )
 def test_broadcasting_is_numpys(a, b):
     assert check_broadcast(np.ones(a), np.ones(b)) == np.broadcast_shapes(a, b)
 
 
-@pytest.mark.parametrize(("a", "b"), [((3, 1), (3,)), ((2, 3), (2, 3, 1)), ((2,), (3,))])
-def test_broadcasts_that_are_refused(a, b):
+@pytest.mark.parametrize(("a", "b"), [((3, 1), (4,)), ((2, 3), (2, 3, 1)), ((2,), (3,))])
+def test_features_that_do_not_match(a, b):
     with pytest.raises(ShapeError):
-        check_broadcast(np.ones(a), np.ones(b))
+        check_features(np.ones(a), np.ones(b))
 
 
 def test_broadcast_to_never_changes_the_shape_asked_for():

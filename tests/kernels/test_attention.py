@@ -200,8 +200,6 @@ def test_one_query_is_not_taken_for_the_first():
     [
         (3, {"mask": np.zeros((3, 5))}, TypeError, "boolean"),
         (3, {"mask": np.ones((2, 5), bool)}, lj.ShapeError, r"mask\[:, None, None, :\]"),
-        (2, {"mask": np.ones((2, 5), bool)}, lj.ShapeError, "ambiguous"),
-        (2, {"bias": np.ones((2, 5))}, lj.ShapeError, "bias .* ambiguous"),
         (3, {"bias": np.ones((3, 5), bool)}, TypeError, "mask="),
         (3, {"causal": True}, lj.ShapeError, '3 and 5.*"end".*"start"'),
         (3, {"window": 2}, lj.ShapeError, 'a window needs.*"end"'),

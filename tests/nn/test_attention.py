@@ -85,11 +85,6 @@ def test_bad_masks_and_contexts():
         LAYER(PARAMS, X, mask=np.array([0, 0, 0, -np.inf, -np.inf]))
     with pytest.raises(lj.ShapeError, match=r"\(3, 2, 5, 5\).*\(3, 5\).*mask\[:, None, None, :\]"):
         LAYER(PARAMS, X, mask=np.ones((3, 5), bool))
-    # Padding for three sequences of three tokens would pass for a (queries, keys) mask.
-    with pytest.raises(lj.ShapeError, match="ambiguous"):
-        LAYER(PARAMS, X[:, :3], mask=np.ones((3, 3), bool))
-    with pytest.raises(lj.ShapeError, match="ambiguous"):
-        LAYER(PARAMS, X[:2], mask=np.ones((2, 5, 5), bool))
     with pytest.raises(lj.ShapeError, match=r"\(3, 5, 8\).*\(2, 5, 8\)"):
         LAYER(PARAMS, X, X[:2])
 

@@ -130,26 +130,15 @@ def test_mistake(name, args, error, part):
         operator.attrgetter(name)(lj)(*args)
 
 
-ELEMENTWISE = """add subtract multiply divide floor_divide remainder pow minimum maximum clip
-make_boolean_mask pairwise_rank_loss squared_distance l1_distance huber_distance euclidean_distance
+BY_FEATURE = """pairwise_rank_loss squared_distance l1_distance huber_distance euclidean_distance
 cross_entropy weight_norm"""
 
 
 @pytest.mark.parametrize(
-    "f",
-    [
-        *(getattr(lj, name) for name in ELEMENTWISE.split()),
-        lambda a, b: lj.where(a > 0, b, 0),
-        lambda a, b: lj.mask_fill(a, b > 0, 0),
-        lambda a, b: lj.map2(a, b, operator.add),
-        lambda a, b: lj.average([a, b]),
-        lambda a, b: a < lj.Variable(b),
-        lambda a, b: lj.Variable(a) == b,
-        lambda a, b: jax.numpy.asarray(a) - lj.Variable(b),
-    ],
+    "f", [*(getattr(lj, name) for name in BY_FEATURE.split()), lambda a, b: lj.average([a, b])]
 )
-def test_a_column_does_not_broadcast_against_a_vector(f):
-    for a, b in ((COLUMN, V), (V, COLUMN)):
+def test_a_column_is_not_stretched_over_the_features_of_a_vector(f):
+    for a, b in ((COLUMN, V), (V, COLUMN), (COLUMN, V[:2])):
         with pytest.raises(ShapeError, match="all pairs"):
             f(a, b)
 

@@ -1,222 +1,218 @@
-"""Where JAX gives a user's bare arrays a wrong number: it clamps an index, and wraps a byte.
+"""Raises where a program uses a number that JAX got wrong, such as one read at a clamped index.
 
-Each such place is watched. If it does go wrong, the rest of the program is run again with the wrong
-numbers changed, and only if that changes a result does it raise. So a `where` or a mask may discard
-them, and a program with nothing out of range pays for no more than the comparisons.
+The result of an equation that may go wrong (`sources.py`) is *suspect*. A mask says which of its
+entries are wrong, and follows them from equation to equation (`masks.py`). A `where`, or a product
+with 0, takes entries out of it. Those that reach a result, or an equation that no mask can follow,
+are faults. A gradient is not followed: it is wrong only where the forward pass is.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend import core
 
-from lampjax.core import context
-from lampjax.core.checksum import checksum_of
-from lampjax.core.convert import is_half, is_inexact
-from lampjax.core.keys import is_key
+from lampjax.autodiff.audit.masks import Wrong, carried
+from lampjax.autodiff.audit.sources import source_of
+from lampjax.core.bounds import Bounds, SubscriptBounds
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program
-from lampjax.core.tracing.lines import users_call
 from lampjax.core.tracing.marks import Tag, collect, is_mark, mark
 from lampjax.core.tracing.visitor import Rewrite, Visitor
-from lampjax.ops.checks import require
-
-_ARITHMETIC = {"add", "sub", "mul", "neg", "square", "integer_pow"}
-_PRINTS = ("debug_callback", "debug_print")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place(Tag):
-    """A line of the user's, and what may go wrong in it. It marks whether that has."""
+class _Fault(Tag):
+    """Marks a number that fails `check` if a wrong entry was used, and is otherwise 0."""
 
-    line: str
-    complaint: str
-
-
-class _Watch(NamedTuple):
-    place: _Place
-    #: From an equation and its operands, where its result is wrong.
-    wrong: Callable[[Equation, Sequence[Any]], Array]
+    check: Bounds
 
 
-def _watch(eqn: Equation) -> _Watch | None:
-    name = eqn.primitive.name
-    if name not in (*_ARITHMETIC, "gather", "dynamic_slice", "convert_element_type"):
-        return None
-    given: Any = eqn.invars[0].aval
-    result: Any = eqn.outvars[0].aval
-    if name in ("gather", "dynamic_slice"):
-        wrong, entry = _outside, "getitem"  # Only plain indexing, which has no mode.
-        complaint = (
-            f"an index is out of range for shape {given.shape}, and JAX would read the nearest "
-            'entry. If that is meant, say so: x.at[index].get(mode="clip").'
-        )
-    elif not jnp.issubdtype(given.dtype, jnp.integer):
-        return None
-    elif name in _ARITHMETIC and given.dtype.itemsize < 4:
-        wrong, entry = _wrapped, ""
-        complaint = f'the result wraps round in {given.dtype}. Convert first: x.astype("float32").'
-    elif is_half(result.dtype) and given.dtype.itemsize > 1 and not given.weak_type:
-        wrong, entry = _rounded, "_operator_"
-        complaint = f'an integer is rounded to {result.dtype}. Convert it: x.astype("float32").'
-    else:
-        return None
-    line, entered = users_call(eqn) or (None, [])
-    is_direct = not any(function.startswith("trace_to_jaxpr") for function in entered)
-    if line and is_direct and any(entry in function for function in entered[:2]):
-        return _Watch(_Place(f"{line}, `{line.text}`", complaint), wrong)
-    return None
+@dataclasses.dataclass(eq=False)
+class _Origin:
+    """One run of an equation that may go wrong."""
+
+    check: Bounds
+    #: A number that fails `check` if it did, and is otherwise 0.
+    offender: Array
+    #: Whether anything has had the chance to discard a wrong entry.
+    is_masked: bool = False
+    #: Whether all its wrong entries are faults already, so that they need no more following.
+    is_settled: bool = False
+
+    def report(self, wrong: Wrong | None = None) -> None:
+        """Makes faults of those wrong entries, or of all."""
+        if wrong is None or wrong.is_whole:
+            self.is_settled = True
+            mark(self.offender, _Fault(self.check))
+        else:
+            mark(self.offender * wrong.mask.any(), _Fault(self.check))
 
 
-def _outside(eqn: Equation, operands: Sequence[Any]) -> Array:
-    shape, sizes = jnp.shape(operands[0]), eqn.params["slice_sizes"]
-    if eqn.primitive.name == "dynamic_slice":
-        spans = zip(operands[1:], shape, sizes, strict=True)
-        return jnp.stack([(i < 0) | (jnp.int32(i) > n - size) for i, n, size in spans]).any()
-    numbers, starts = eqn.params["dimension_numbers"], jnp.asarray(operands[1])
-    starts = starts.astype(int) if starts.dtype.itemsize < 4 else starts
-    outside = jnp.zeros(starts.shape[:-1], bool)
-    for i, axis in enumerate(numbers.start_index_map):
-        outside |= (starts[..., i] < 0) | (starts[..., i] > shape[axis] - sizes[axis])
-    return jnp.expand_dims(outside, numbers.offset_dims)
-
-
-def _wrapped(eqn: Equation, operands: Sequence[Any]) -> Array:
-    limits = jnp.iinfo(jnp.result_type(operands[0]))
-    exact = eqn.primitive.bind(*(jnp.float32(x) for x in operands), **eqn.params)
-    return (exact < limits.min) | (exact > limits.max)
-
-
-def _rounded(eqn: Equation, operands: Sequence[Any]) -> Array:
-    x, half = jnp.float32(operands[0]), jnp.finfo(eqn.params["new_dtype"])
-    return lax.reduce_precision(x, half.nexp, half.nmant) != x
+@dataclasses.dataclass(eq=False)
+class _Suspect:
+    value: Any
+    wrong: dict[_Origin, Wrong]
+    is_read: bool = False
 
 
 def with_value_checks(program: Program) -> Program:
-    equations = [*jaxprs.equations(program)]
-    watches = {id(eqn): watch for eqn in equations if (watch := _watch(eqn))}
-    if not watches or not all(map(_can_repeat, equations)):
+    scopes = _Scopes(program)
+    if not scopes.sources:
         return program
-    inputs = [var.aval for var in jaxprs.opened(program)[0].invars]
-    return jax.make_jaxpr(functools.partial(_run, program, watches))(*inputs)
 
-
-def _can_repeat(eqn: Equation) -> bool:
-    holds_programs = any(True for _ in core.jaxprs_in_params(eqn.params))
-    return not eqn.effects or holds_programs or eqn.primitive.name in _PRINTS
-
-
-def _run(program: Program, watches: dict[int, _Watch], *args: Any) -> list[Any]:
-    first = _First(watches)
-    results = first.run(program, args)
-    places = [*first.went_wrong]
-    if not places:
+    def checked(*args: Any) -> list[Any]:
+        # A gradient may drop a mark that no result needs from a loop, so they come out first.
+        results, faults = collect(lambda: scopes.run(program, args), _Fault)
+        for fault, offenders in faults:
+            mark(offenders.max(initial=0).view(jax.dtypes.canonicalize_dtype(int)), fault.check)
         return results
 
-    def outcome(number: Array) -> Array:
-        changes = {place: number == i for i, place in enumerate(places)}
-        again = _Again(_Changing(watches, changes), iter(first.steps)).run(program, args)
-        return jnp.stack([*map(_summary, again)] or [jnp.uint32(0)])
-
-    def matters() -> Array:
-        outcomes = lax.map(outcome, jnp.arange(len(places) + 1))
-        return (outcomes[:-1] != outcomes[-1]).any(1)
-
-    went_wrong = jnp.stack([*first.went_wrong.values()])
-    if context.current().optimistic:
-        mattered = went_wrong
-    else:
-        mattered = lax.cond(went_wrong.any(), matters, lambda: went_wrong)
-    for i, place in enumerate(places):
-        require(~mattered[i], place.line, place.complaint)
-    return results
+    return jax.make_jaxpr(checked)(*(var.aval for var in jaxprs.opened(program)[0].invars))
 
 
-def _summary(x: Any) -> Array:
-    x = jax.random.key_data(x) if is_key(x) else lax.stop_gradient(jnp.asarray(x))
-    return checksum_of(jnp.where(x == 0, jnp.zeros_like(x), x))  # A mask may leave -0.
+class _Scopes(Rewrite):
+    """Rebuilds loops, branches and remats. A wrong entry that enters or leaves one is used."""
 
+    def __init__(self, program: Program) -> None:
+        equations = jaxprs.equations(program)
+        self.sources = {id(eqn): source for eqn in equations if (source := source_of(eqn))}
+        #: What more than a backward pass needs: ids of equations, and (id of a program, result).
+        self.forward: set[Any] = set()
+        if self.sources:
+            self._find_forward(program, [True] * len(jaxprs.opened(program)[0].outvars))
 
-def _holds(eqn: Equation, test: Callable[[Equation], Any]) -> bool:
-    return any(map(test, (eqn, *jaxprs.inner_equations(eqn))))
-
-
-class _Watching(Rewrite):
-    def __init__(self, watches: dict[int, _Watch]) -> None:
-        self.watches = watches
+    def _find_forward(self, program: Program, wanted: Sequence[bool]) -> None:
+        jaxpr, _ = jaxprs.opened(program)
+        read = {*_variables(jaxpr.outvars)}
+        needed = {*_variables([x for x, w in zip(jaxpr.outvars, wanted, strict=True) if w])}
+        self.forward |= {(id(jaxpr), i) for i, is_wanted in enumerate(wanted) if is_wanted}
+        for eqn in reversed(jaxpr.eqns):
+            # What nothing reads may be a loss, of which only the gradient is returned.
+            results = [x in needed or x not in read for x in eqn.outvars]
+            read.update(_variables(eqn.invars))
+            if any(results) and not jaxprs.is_backward(eqn):
+                self.forward.add(id(eqn))
+                needed.update(_variables(eqn.invars))
+                for inner in core.jaxprs_in_params(eqn.params):
+                    count = len(jaxprs.opened(inner)[0].outvars)
+                    self._find_forward(inner, results if count == len(results) else [True] * count)
 
     def enters(self, eqn: Equation) -> bool:
-        return _holds(eqn, lambda inner: id(inner) in self.watches)
+        return any(id(inner) in self.sources for inner in jaxprs.inner_equations(eqn))
 
-    def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-        if watch := self.watches.get(id(eqn)):
-            mark(watch.wrong(eqn, operands).any().astype(int), watch.place)
-        return super().primitive(eqn, operands)
-
-
-class _First(Visitor[Any]):
-    """Runs the program, and notes each step's results, and what went wrong."""
-
-    def __init__(self, watches: dict[int, _Watch]) -> None:
-        self._watching = _Watching(watches)
-        self.steps: list[Sequence[Any]] = []
-        self.went_wrong: dict[_Place, Array] = {}
-
-    def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-        if not self._watching.enters(eqn):
-            results = jaxprs.bind(eqn, operands)
-        elif eqn.primitive.name == "jit":
-            return super().visit(eqn, operands)
-        else:
-            results, found = collect(lambda: self._watching.visit(eqn, operands), _Place)
-            for place, flags in found:
-                self.went_wrong[place] = self.went_wrong.get(place, False) | flags.any()
-        self.steps.append(results)
-        return results
-
-
-class _Changing(_Watching):
-    """Changes the wrong numbers of those places. It leaves out marks, prints and derivatives."""
-
-    def __init__(self, watches: dict[int, _Watch], changes: dict[_Place, Array]) -> None:
-        self.watches, self._changes = watches, changes
-
-    def enters(self, eqn: Equation) -> bool:
-        return _holds(eqn, lambda x: id(x) in self.watches or x.effects or is_mark(x, Tag))
+    def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
+        follower, jaxpr = _Follower(self), jaxprs.opened(program)[0]
+        results = follower.run(program, args)
+        for i, x in enumerate(results):
+            if (id(jaxpr), i) in self.forward:
+                _used(x)
+        follower.finish()
+        return [*map(_value, results)]
 
     def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[Any]:
-        return self.run(program, operands)
-
-    def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-        if is_mark(eqn, Tag) or eqn.primitive.name in _PRINTS:
-            return operands[: len(eqn.outvars)]
-        results, watch = jaxprs.bind(eqn, operands), self.watches.get(id(eqn))
-        if watch is None or watch.place not in self._changes or is_key(x := results[0]):
-            return results
-        # Not by one amount for all, which a softmax or a norm would cancel.
-        amounts = (jnp.arange(x.size) % 3 + 1).reshape(x.shape).astype(x.dtype)
-        other = x * 1.5 + amounts if is_inexact(x.dtype) else x ^ amounts
-        return [jnp.where(self._changes[watch.place] & watch.wrong(eqn, operands), other, x)]
+        if "prevent_cse" in eqn.params:  # A remat keeps its settings, with the new body.
+            inner, consts = jaxprs.opened(jax.make_jaxpr(partial(self.run, program))(operands))
+            if not consts:
+                return jaxprs.bind(eqn.replace(params=eqn.params | {"jaxpr": inner}), operands)
+        return super().call(eqn, program, operands)
 
 
-class _Again(Visitor[Any]):
-    """Runs again just what follows from a watched place."""
+class _Follower(Visitor[Any]):
+    """Runs one scope, on arrays and Suspects."""
 
-    def __init__(self, changing: _Changing, steps: Iterator[Sequence[Any]]) -> None:
-        self._changing, self._steps = changing, steps
-        self._is_watched = _Watching(changing.watches).enters
-        self._changed: dict[int, Any] = {}
+    def __init__(self, scopes: _Scopes) -> None:
+        self._scopes = scopes
+        self._origins: list[_Origin] = []
+        self._suspects: list[_Suspect] = []
+
+    def finish(self) -> None:
+        """Reports what only a gradient has used, and so has reached no result."""
+        for origin in self._origins:
+            if not origin.is_masked and not origin.is_settled:
+                origin.report()
+        for x in self._suspects:
+            for origin, wrong in _wrong(x).items():
+                if not x.is_read and not wrong.is_whole:
+                    origin.report(wrong)
 
     def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-        if eqn.primitive.name == "jit" and self._is_watched(eqn):
+        values, is_forward = [*map(_value, operands)], id(eqn) in self._scopes.forward
+        operands = operands if is_forward else values
+        is_suspect, source = any(map(_wrong, operands)), self._scopes.sources.get(id(eqn))
+        is_plain_call = eqn.primitive.name in ("jit", "closed_call")
+        if is_plain_call and (is_suspect or self._scopes.enters(eqn)):
             return super().visit(eqn, operands)
-        results = next(self._steps)
-        if self._is_watched(eqn) or any(id(x) in self._changed for x in operands):
-            results = self._changing.visit(eqn, [*map(lax.stop_gradient, operands)])
-            self._changed |= {id(x): x for x in results}
-        return results
+        for x in operands:
+            if isinstance(x, _Suspect):
+                x.is_read = True
+        if is_suspect and (plain := _plain_form(eqn)):
+            # The equation stays, for its kernel or its derivative. XLA keeps the copy's masks.
+            count = len(jaxprs.opened(plain)[0].invars)
+            copies = _Follower(self._scopes).run(plain, operands[len(operands) - count :])
+            return [*map(self._suspect, self._scopes.visit(eqn, values), map(_wrong, copies))]
+        wrong = _carried(eqn, operands) if is_suspect else {}
+        if source and is_forward:
+            mask, offender = source.find(eqn, values)
+            self._origins.append(_Origin(source.check, offender))
+            wrong[self._origins[-1]] = Wrong(mask)
+        if is_mark(eqn, SubscriptBounds):  # It now passes its own check, and so makes no NaN.
+            return [self._suspect(jnp.zeros_like(values[0]), wrong)]
+        return [self._suspect(x, wrong) for x in self._scopes.visit(eqn, values)]
+
+    def _suspect(self, value: Any, wrong: dict[_Origin, Wrong]) -> Any:
+        if not wrong:
+            return value
+        self._suspects.append(_Suspect(value, wrong))
+        return self._suspects[-1]
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+def _plain_form(eqn: Equation) -> Program | None:
+    """What a call with a derivative rule computes, or the default of a choice among platforms."""
+    if eqn.effects:
+        return None
+    if eqn.params.get("branches_platforms"):
+        return eqn.params["branches"][-1]
+    return jaxprs.called(eqn)
+
+
+def _value(x: Any) -> Any:
+    return x.value if isinstance(x, _Suspect) else x
+
+
+def _wrong(x: Any) -> dict[_Origin, Wrong]:
+    found = x.wrong if isinstance(x, _Suspect) else {}
+    return {origin: wrong for origin, wrong in found.items() if not origin.is_settled}
+
+
+def _used(x: Any) -> None:
+    for origin, wrong in _wrong(x).items():
+        origin.report(wrong)
+    if isinstance(x, _Suspect):
+        x.wrong = {}
+
+
+def _carried(eqn: Equation, operands: list[Any]) -> dict[_Origin, Wrong]:
+    """The wrong entries of the equation's result. If they cannot be told, its operands are used."""
+    result: dict[_Origin, Wrong] = {}
+    for i, x in enumerate(operands):
+        for origin, before in _wrong(x).items():
+            sound = [None if origin in _wrong(y) else _value(y) for y in operands]
+            after = carried(eqn, i, before, sound)
+            if after is None:
+                for y in operands:
+                    _used(y)
+                return {}
+            origin.is_masked |= not after.is_whole
+            if other := result.get(origin):
+                after = Wrong(after.mask | other.mask, after.is_whole or other.is_whole)
+            result[origin] = after
+    return result

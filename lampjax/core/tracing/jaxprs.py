@@ -11,6 +11,22 @@ from jax.interpreters import partial_eval
 Program: TypeAlias = core.Jaxpr | core.ClosedJaxpr
 Equation: TypeAlias = core.JaxprEqn
 
+_ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
+    imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg not
+    or pow real reduce_precision rem round rsqrt select_n sharding_constraint shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan
+    tanh xor
+"""
+#: The primitives for which each entry of the result depends on that entry of the operands alone.
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    """The shape of an equation's operand or result."""
+    return getattr(atom.aval, "shape", ())
+
 
 def trace(f: Callable[[], Any]) -> tuple[core.ClosedJaxpr, Any]:
     """The program that `f()` runs, and the tree structure of its result."""
@@ -53,6 +69,11 @@ def bind(eqn: Equation, operands: Sequence[Any]) -> Sequence[Any]:
     ):
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
+
+
+def is_backward(eqn: Equation) -> bool:
+    """Whether the equation is part of a gradient's backward pass."""
+    return "transpose(" in str(eqn.source_info.name_stack)
 
 
 def called(eqn: Equation) -> Program | None:

@@ -3,18 +3,15 @@
 import contextlib
 import linecache
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _EXAMPLES = _PACKAGE + "examples" + os.sep
-_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _JAX = ("jax", "jaxlib")
-#: These count as libraries wherever they are installed.
+#: A message names the line that called these, rather than a line of theirs.
 _BUILT_ON_JAX = ("optax", "flax")
 
 
@@ -53,17 +50,16 @@ def users_line(lines: Iterable[Line]) -> Line | None:
     return next((line for line in callers(lines) if not is_ours(line.file)), None)
 
 
-def users_call(eqn: Any) -> tuple[Line, list[str]] | None:
-    """The line that called JAX to make an equation, unless it is ours or an installed library's.
+def call_into_jax(eqn: Any) -> tuple[Line, list[str]] | None:
+    """The line that called JAX to make an equation, unless it is in an op, which checks itself.
 
     With it come the names of the functions of JAX that were entered, from the outside in.
     """
-    frameworks, entered = _frameworks(*_JAX), list[str]()
-    libraries = (*_INSTALLED, *_frameworks(*_BUILT_ON_JAX))
+    jax, entered = _frameworks(*_JAX), list[str]()
     for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():
-        if not frame.file_name.startswith(frameworks):
-            is_library = is_ours(frame.file_name) or frame.file_name.startswith(libraries)
-            return None if is_library else (Line(frame.file_name, frame.line_num), entered[::-1])
+        if not frame.file_name.startswith(jax):
+            line = Line(frame.file_name, frame.line_num)
+            return None if is_ours(line.file) else (line, entered[::-1])
         entered.append(frame.function_name.rpartition(".")[2])
     return None
 
