@@ -1,10 +1,14 @@
 """Batches whose arrays have a row for each node or edge, and then rows of padding."""
 
 import abc
-from typing import Any
+import dataclasses
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+
+from lampjax.core.convert import is_traced
+from lampjax.core.tracing.marks import Tag, mark
 
 
 class Padded(abc.ABC):
@@ -22,6 +26,36 @@ class Padded(abc.ABC):
     @abc.abstractmethod
     def owners(self, rows: int) -> Any:
         """For an array of its own with so many rows, the example that each belongs to."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PaddedRows(Tag):
+    """Marks an array whose first axis has rows of padding, so that a sum over it can be refused."""
+
+    is_outlined: ClassVar[bool] = False
+    ndim: int
+    #: False for the ends of edges, which are numbers of nodes.
+    are_values: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerNodes(Tag):
+    """Marks the nodes that a graph layer takes, and then those that it gives.
+
+    The result has the padding of the input: a mask on the edges hides no node.
+    """
+
+    is_outlined: ClassVar[bool] = False
+    is_result: bool
+
+
+def with_padding_marked(arrays: Any, *, are_values: bool = True) -> Any:
+    """The pytree `arrays`, with that mark on each array that is traced."""
+
+    def marked(x: Any) -> Any:
+        return mark(x, PaddedRows(x.ndim, are_values)) if is_traced(x) and x.ndim else x
+
+    return jax.tree.map(marked, arrays) if any(map(is_traced, jax.tree.leaves(arrays))) else arrays
 
 
 def is_padded(x: object) -> bool:

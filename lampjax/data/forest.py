@@ -1,14 +1,18 @@
 """A batch of trees, with the order in which `lj.fold` computes their nodes."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from lampjax.core.errors import ShapeError
+from lampjax.core.padded import with_padding_marked
 from lampjax.data.nodes import Layout, Nodes
 from lampjax.display import markup
+
+_ARRAYS = ("_values", "_nodes", "_roots", "_leaves", "_parents", "_children")
 
 
 class Group(NamedTuple):
@@ -19,14 +23,12 @@ class Group(NamedTuple):
     real: Any
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Forest(Nodes):
     """What `lj.data.Trees` yields. Each tree's nodes are in the order of `Tree.walk`."""
 
-    #: Each node's value, with a first axis of nodes. Padding repeats real values, and a node whose
-    #: value is None has that of a leaf.
-    values: Any
+    _values: Any
     _nodes: Layout
     _roots: Any
     _leaves: Group
@@ -34,7 +36,27 @@ class Forest(Nodes):
     _parents: Group
     _children: Any
     #: False if the nodes with children have the value None.
-    parents_have_values: bool = dataclasses.field(metadata={"static": True})
+    parents_have_values: bool
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], bool]:
+        keyed = [(jax.tree_util.GetAttrKey(n.lstrip("_")), vars(self)[n]) for n in _ARRAYS]
+        return keyed, self.parents_have_values
+
+    @classmethod
+    def tree_unflatten(cls, parents_have_values: bool, arrays: Iterable[Any]) -> Self:
+        forest = object.__new__(cls)
+        vars(forest).update(
+            zip(_ARRAYS, arrays, strict=True), parents_have_values=parents_have_values
+        )
+        return forest
+
+    @property
+    def values(self) -> Any:
+        """Each node's value, with a first axis of nodes.
+
+        Padding repeats real values, and a node whose value is None has that of a leaf.
+        """
+        return with_padding_marked(self._values)
 
     def _layout(self) -> Layout:
         return self._nodes
@@ -54,7 +76,7 @@ class Forest(Nodes):
                     f"this forest has {len(self.node_mask)} rows of nodes, but got values of shape "
                     f"{jnp.shape(x)}."
                 )
-        return dataclasses.replace(self, values=values, parents_have_values=True)
+        return dataclasses.replace(self, _values=values, parents_have_values=True)
 
     def schedule(self) -> tuple[Group, Group, Any, Any]:
         """The leaves; the other nodes (steps, width), and their children; the roots."""

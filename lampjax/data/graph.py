@@ -8,6 +8,7 @@ import numpy as np
 
 from lampjax.core.convert import to_numpy
 from lampjax.core.errors import ShapeError
+from lampjax.core.padded import with_padding_marked
 from lampjax.core.storage import TensorLike, is_variable
 from lampjax.data.fields import with_dicts
 from lampjax.data.nodes import Layout, Nodes
@@ -15,7 +16,7 @@ from lampjax.data.values import is_single
 from lampjax.display import markup
 from lampjax.display.structures import network_svg
 
-_FIELDS = ("nodes", "_senders", "_receivers", "edges", "_batch", "_edge_mask")
+_FIELDS = ("_nodes", "_senders", "_receivers", "_edges", "_batch", "_edge_mask")
 _MOST_DRAWN = 100, 1000
 
 
@@ -31,8 +32,8 @@ class Graph(Nodes):
     """
 
     batched_by = "Graphs"
-    nodes: Any
-    edges: Any
+    _nodes: Any
+    _edges: Any
     _senders: Any
     _receivers: Any
     #: These are None for a single example.
@@ -59,12 +60,25 @@ class Graph(Nodes):
         return graph
 
     @property
+    def nodes(self) -> Any:
+        return self._nodes if self._batch is None else with_padding_marked(self._nodes)
+
+    @property
+    def edges(self) -> Any:
+        return self._edges if self._batch is None else with_padding_marked(self._edges)
+
+    @property
     def senders(self) -> Any:
-        return self._senders if self._batch is None else self._batch.nodes(self._senders)
+        return self._ends(self._senders)
 
     @property
     def receivers(self) -> Any:
-        return self._receivers if self._batch is None else self._batch.nodes(self._receivers)
+        return self._ends(self._receivers)
+
+    def _ends(self, numbers: Any) -> Any:
+        if self._batch is None:
+            return numbers
+        return with_padding_marked(self._batch.nodes(numbers), are_values=False)
 
     @property
     def edge_mask(self) -> Any:

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.bounds import check_index, poison
+from lampjax.core.convert import as_number
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Mask, op
+from lampjax.core.padded import LayerNodes
 from lampjax.core.storage import TensorLike
+from lampjax.core.tracing.marks import mark
 from lampjax.nn.inputs import as_variable, in_dtype_of, optional, positive
 from lampjax.ops.linear import linear
 from lampjax.params import Module, Parameter, Params, init
@@ -83,7 +86,8 @@ class GraphAttention(_GraphLayer):
         negative_slope: float = 0.2,
     ) -> None:
         super().__init__(in_features, out_features, bias)
-        self.heads, self.negative_slope = positive(self, "heads", heads), float(negative_slope)
+        self.heads = positive(self, "heads", heads)
+        self.negative_slope = as_number(negative_slope, "GraphAttention: negative_slope")
         if out_features % heads:
             raise ValueError(
                 f"{describe(self)}: {out_features} features do not divide into {heads} heads."
@@ -152,8 +156,9 @@ def _graph_conv(
         return (x * own[:, None]).at[receivers].add(sent) * scale
 
     each = jnp.vectorize(one, signature="(n,f),(e),(e),(e),(e)->(n,f)")
+    x = mark(x, LayerNodes(is_result=False))
     y = poison(each(x, senders, receivers, live, weights), valid)
-    return y if bias is None else y + bias
+    return mark(y if bias is None else y + bias, LayerNodes(is_result=True))
 
 
 @op(widen=True, name="graph_attention")
@@ -182,5 +187,6 @@ def _graph_attention(
         return (jax.ops.segment_sum(sent, receivers, len(x)) / total).reshape(x.shape)
 
     each = jnp.vectorize(one, signature="(n,f),(e),(e),(e)->(n,f)")
+    x = mark(x, LayerNodes(is_result=False))
     y = poison(each(x, senders, receivers, live), valid)
-    return y if bias is None else y + bias
+    return mark(y if bias is None else y + bias, LayerNodes(is_result=True))

@@ -18,6 +18,7 @@ from lampjax.core.checksum import checksum_of
 from lampjax.core.keys import is_key
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program
+from lampjax.core.tracing.marks import mark_p
 from lampjax.core.tracing.visitor import Visitor
 
 #: Equations that hand their operands on, or print them, and so change no result.
@@ -99,6 +100,8 @@ class _Writer(Visitor[str]):
         name = eqn.primitive.name
         if "callback" in eqn.params:
             self._note_callback(eqn.params["callback"], depth=6)
+        if eqn.primitive is mark_p and not eqn.params["tag"].is_outlined:
+            return operands
         if name in _ASIDES:
             self.asides.append((name, *operands, _ADDRESS.sub("", repr(eqn.params))))
             return operands[: len(eqn.outvars)]
