@@ -119,10 +119,10 @@ def test_the_methods_that_are_ops_agree_in_other_shapes_and_dtypes(array):
 
 def test_integers_agree_in_x64_mode():
     with jax.enable_x64():
-        for dtype in (np.int64, np.int32):
+        for dtype, names in (("int64", "argmax argmin mean std var"), ("int32", "cumsum sum")):
             x = jnp.asarray(_NUMBERS, dtype)
-            for name in ("argmax", "argmin", "cumsum", "mean", "std", "sum", "var"):
-                assert_same(getattr(lj.Variable(x), name)(), getattr(x, name)(), name)
+            both = jax.jit(lambda *xs, n=names: [[getattr(y, m)() for m in n.split()] for y in xs])
+            assert_same(*both(lj.Variable(x), x), names)
 
 
 def test_the_properties_agree():

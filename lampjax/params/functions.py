@@ -38,8 +38,7 @@ def portable(x: Any) -> Any:
     """`x`, or if it is one of JAX's functions, a stand-in that copies and unpickles as `x`."""
     if type(x) is functools.partial:
         keywords = {name: portable(value) for name, value in x.keywords.items()}
-        parts = (portable(x.func), *map(portable, x.args))
-        return _StandIn(_partial, (parts, keywords))
+        return _StandIn(_partial, (portable(x.func), tuple(map(portable, x.args)), keywords))
     if recipe := _initializer_recipe(x):
         return _StandIn(_initializer, recipe)
     if isinstance(x, _WRAPPERS):
@@ -79,5 +78,5 @@ def _imported(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def _partial(parts: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    return functools.partial(*parts, **keywords)
+def _partial(fn: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return functools.partial(fn, *args, **keywords)

@@ -96,7 +96,7 @@ def uniform(low: TensorLike, high: TensorLike) -> Initializer:
     """Uniform on [low, high)."""
     bounds = as_number(low, "init.uniform: low"), as_number(high, "init.uniform: high")
     if not any(map(is_traced, bounds)) and bounds[0] > bounds[1]:
-        raise ValueError(f"init.uniform needs low <= high but got {low} and {high}.")
+        raise ValueError(f"init.uniform needs low <= high but got {bounds[0]:g} and {bounds[1]:g}.")
     return Initializer("uniform", bounds)
 
 

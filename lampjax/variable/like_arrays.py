@@ -65,7 +65,7 @@ def position(op: Callable[..., "Variable"]) -> Callable[..., "Variable"]:
     @functools.wraps(op)
     def method(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":
         found = op(x, *args, **kwargs)
-        return found.astype(int) if jax.config.jax_enable_x64 else found
+        return found.astype(int) if jax.enable_x64.value else found
 
     return method
 
@@ -75,7 +75,7 @@ def moment(op: Callable[..., "Variable"]) -> Callable[..., "Variable"]:
 
     @functools.wraps(op)
     def method(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":
-        is_wide = jax.config.jax_enable_x64 and x.dtype.kind in "iu" and x.dtype.itemsize == 8
+        is_wide = jax.enable_x64.value and x.dtype.kind in "iu" and x.dtype.itemsize == 8
         return op(x.astype(float) if is_wide else x, *args, **kwargs)
 
     return method
