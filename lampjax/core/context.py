@@ -33,6 +33,8 @@ class Gpu(NamedTuple):
 class Context(NamedTuple):
     observer: Observer | None = None
     in_training_pass: bool = False
+    #: Whether a gradient of a bare Registry asks for a mode. That of `lj.explain` trains nothing.
+    asks_for_mode: bool = True
     #: Ops keep to ordinary primitives, with no form per platform, so that converters can read them.
     portable: bool = False
     #: The GPU that the program is certain to run on, so that ops need no form for other platforms.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lampjax.core import context
 from lampjax.core.convert import is_inexact
 from lampjax.core.errors import NonFiniteError
 from lampjax.core.storage import Storage
@@ -69,7 +70,8 @@ def explain(
         raise TypeError("lj.explain needs real values. Call it outside jit, grad and vmap.")
     recorder = Recorder()
     try:
-        program, shapes = recorder.watch(program_of, call, arrays)
+        with context.changed(asks_for_mode=False):
+            program, shapes = recorder.watch(program_of, call, arrays)
     except IndexError as error:
         if not recorder.open:
             raise

@@ -172,9 +172,9 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         now = context.current()
         if now.in_training_pass:
             raise _needs_a_mode("inside another training pass")
-        # Once in each trace is enough. A recording or an export has no use for the guard.
+        # Once in each trace is enough. A converter of exports would not know the guard.
         trace = get_opaque_trace_state()
-        if now.observer is None and not now.portable and getattr(self, "_guarded", None) != trace:
+        if now.asks_for_mode and not now.portable and getattr(self, "_guarded", None) != trace:
             leaves = jax.tree.leaves([x for entry, x in self._pairs() if entry.trainable])
             if weights := [x for x in leaves if isinstance(x, jax.core.Tracer)]:
                 _forbid_gradient(*weights)

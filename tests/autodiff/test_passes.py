@@ -119,6 +119,8 @@ def flattened(p):
         lambda p: jax.jvp(dropped, (p,), (p,)),
         lambda p: jax.grad(lambda w: dropped(p.set({"w": 3 * w})))(1.0),
         flattened,
+        lj.grad(lambda p: lj.capture(nn.Sequential(DROP), "*")(p, p["w"])[0]),
+        jax.grad(lambda p: jax.vmap(lambda s: dropped(p.set({"w": s * p["w"]})))(ONES).sum()),
     ],
 )
 def test_any_gradient_of_the_weights_asks_for_the_mode(params, differentiate):
@@ -129,6 +131,7 @@ def test_any_gradient_of_the_weights_asks_for_the_mode(params, differentiate):
 def test_inference_under_a_gradient_of_something_else_runs(params):
     for f in (dropped, jax.jit(dropped), jax.checkpoint(dropped)):
         assert jax.grad(f, 1)(params, 1.0) == lj.jit(jax.grad(f, 1))(params, 1.0) == 2
+    assert lj.explain(dropped, params) == 128
     assert jax.grad(dropped)(params.freeze("w"))["w"].item() == 0
     for target in (lambda p: params, jax.lax.stop_gradient):
         loss = lambda p, target=target: p["w"] * dropped(target(p))  # noqa: E731
