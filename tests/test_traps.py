@@ -46,6 +46,12 @@ REFUSED = {
         IndexError,
         r"x.log\(\)",
     ),
+    "labels as probabilities": (
+        lambda y: lj.cross_entropy(-np.ones((3, 3)), y),
+        [2, 0, 1],
+        IndexError,
+        "one label for each example",
+    ),
     "logits as soft labels": (
         lambda y: lj.softmax_cross_entropy(np.ones((1, 3)), y),
         [VECTOR],

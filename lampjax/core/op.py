@@ -191,12 +191,12 @@ class _Op:
                 result = self.run(plan, *operands)
             else:
                 result = self.compiled(plan, *operands)
-            if self.name in columns.DIFFERENCES and result.ndim > 1:
+            if self.name in columns.DIFFERENCES:
                 columns.check_difference(*args, *kwargs.values())
         except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise self.explained(error, names, operands) from None
         variable = wrap(result, has_variable or not has_constant)
-        if result.shape[-1:] == (1,):
+        if getattr(result, "shape", ())[-1:] == (1,):
             columns.note_prediction(variable, self.name, args)
         return variable
 

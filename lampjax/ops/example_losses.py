@@ -12,7 +12,14 @@ from lampjax.core.op import Floats, Index, Numbers, Reals, op
 from lampjax.core.shapes import as_axis, broadcast_to, check_broadcast, check_features
 from lampjax.core.tracing.marks import mark
 from lampjax.ops.activations import positive_part
-from lampjax.ops.checks import Scores, as_log_probabilities, as_logits, as_probability, check_range
+from lampjax.ops.checks import (
+    Scores,
+    as_log_probabilities,
+    as_logits,
+    as_probability,
+    check_range,
+    require,
+)
 from lampjax.ops.probabilities import class_set, log_probabilities, onto_simplex, peak
 from lampjax.ops.regression import binary_target, paired, pairs_up, weighted
 
@@ -46,11 +53,15 @@ def cross_entropy(x: Floats, target: Reals) -> Array:
     [0.5]
     """
     if jnp.issubdtype(target.dtype, jnp.integer) and target.ndim == x.ndim - 1:
-        raise ShapeError(
+        complaint = (
             "target looks like one label for each example, but must be a probability for each "
-            "class. Use lj.nll_loss, or for logits lj.softmax_cross_entropy. For a one-hot row "
-            "that all the examples share, pass target[None]."
+            "class. Use lj.nll_loss, or for logits lj.softmax_cross_entropy."
         )
+        if target.shape[-1:] != x.shape[-1:]:
+            raise ShapeError(complaint)
+        # It may be a one-hot row that the examples share, which only its values can tell.
+        is_one_hot = (abs(target).sum(-1) == 1).all()
+        x = poison(x, require(is_one_hot, "cross_entropy", complaint))
     check_features(x, target)
     return -weighted(_target(x, target), as_log_probabilities(x, "cross_entropy")).sum(-1)
 

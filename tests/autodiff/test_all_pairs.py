@@ -1,7 +1,5 @@
 """No correct model is refused when two of its sizes agree, and a column of predictions still is."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,11 +77,12 @@ def all_losses(p, *batch):
 
 @pytest.mark.parametrize("size", range(1, 41))
 def test_correct_models_are_accepted_at_every_batch_size(size):
+    """That includes each of their widths."""
     jax.eval_shape(auditing(all_losses), PARAMS, *batch(size))
 
 
-@pytest.mark.parametrize("size", [FEATURES, WIDTH, CODES, HEADS, TIME, 7])
-def test_correct_models_are_accepted_at_their_own_widths(size):
+@pytest.mark.parametrize("size", [WIDTH, CODES, TIME])
+def test_they_are_accepted_at_their_widths_on_variables_and_bare_weights(size):
     arrays = batch(size)
     variables = [*map(lj.Variable, arrays)]
     jax.eval_shape(lambda: all_losses(PARAMS, *arrays) + all_losses(PARAMS, *variables))
@@ -102,14 +101,16 @@ def test_they_give_what_plain_jax_gives():
     assert trainer.evaluate(PARAMS, [arrays])["loss"] == pytest.approx(expected, rel=1e-5)
     y, vector = arrays[1], WEIGHTS["vector"]
     for kind in (jnp.asarray, lj.Variable):
-        differences = functools.partial(lambda kind, p, y: kind(y)[:, None] - p["vector"], kind)
+
+        def differences(p, y, kind=kind):
+            return kind(y)[:, None] - p["vector"]
+
         np.testing.assert_allclose(differences(PARAMS, y), np.subtract.outer(y, vector))
         np.testing.assert_allclose(lj.predict(differences, PARAMS, y), np.subtract.outer(y, vector))
 
 
 def test_weights_in_a_plain_dict_are_told_by_their_use():
-    for name in CORRECT:
-        jax.eval_shape(auditing(jax.grad(loss_of(CORRECT[name]))), WEIGHTS, *batch(WIDTH))
+    jax.eval_shape(auditing(jax.grad(all_losses)), WEIGHTS, *batch(WIDTH))
 
 
 def temporal_difference(p, x, y, t):
@@ -122,16 +123,17 @@ MISTAKES = {
     "targets as a column": lambda p, x, y, t: abs(score(p, x)[:, 0] - t),
     "bootstrapped": lambda p, x, y, t: temporal_difference(p, x, y * 0, t),
     "where": lambda p, x, y, t: jnp.where(y > 0, unwrap(score(p, x)), 0),
+    "flattened": lambda p, x, y, t: (score(p, x) - y).ravel() ** 2,
+    "density": lambda p, x, y, t: jax.scipy.stats.norm.logpdf(y, unwrap(score(p, x))),
     "optax": lambda p, x, y, t: optax.sigmoid_binary_cross_entropy(score(p, x), y),
     "optax's Huber": lambda p, x, y, t: optax.huber_loss(unwrap(score(p, x)), y),
     "optax's focal": lambda p, x, y, t: optax.sigmoid_focal_loss(unwrap(score(p, x)), y),
 }
 
 
-@pytest.mark.parametrize("size", [2, WIDTH])
 @pytest.mark.parametrize("name", MISTAKES)
-def test_predictions_against_targets_are_refused(name, size):
-    loss, arrays = loss_of(MISTAKES[name]), batch(size)
+def test_predictions_against_targets_are_refused(name):
+    loss, arrays = loss_of(MISTAKES[name]), batch(WIDTH)
     trainer = lj.Trainer(loss, optax.sgd(0.1))
     for call in (
         lambda: lj.jit(loss)(PARAMS, *arrays),

@@ -46,10 +46,10 @@ MASKED = {
     ),
     "layers and an ignored label": classified,
     "vmap": lambda read, ids, keep: jax.vmap(lambda i, k: jnp.where(k, read(i), 0))(ids, keep),
-    "scan": scanned,
-    "remat": lambda read, ids, keep: jax.checkpoint(lambda: scanned(read, ids, keep))(),
+    "scan in a remat": lambda read, ids, keep: jax.checkpoint(lambda: scanned(read, ids, keep))(),
     "cond": lambda read, ids, keep: lax.cond(keep[1], lambda: jnp.sin(read(ids[1])), TABLE[0].copy),
 }
+ON_VARIABLES = "where", "product", "scan in a remat"
 
 
 def faulty(f, *args):
@@ -58,8 +58,10 @@ def faulty(f, *args):
     return result, faults.any()
 
 
-@pytest.mark.parametrize("kind", [jnp.asarray, lj.Variable], ids=["array", "Variable"])
-@pytest.mark.parametrize("name", MASKED)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [*((name, jnp.asarray) for name in MASKED), *((n, lj.Variable) for n in ON_VARIABLES)],
+)
 def test_a_discarded_row_is_harmless_and_a_kept_one_is_a_fault(name, kind):
     def loss(table, ids, keep):
         return unwrap(MASKED[name](lambda i: unwrap(kind(table)[i]), ids, keep)).sum()

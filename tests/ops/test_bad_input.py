@@ -51,7 +51,7 @@ MISTAKES = [
     ("binary_cross_entropy_with_logits_loss", (X, X, V[:2]), ShapeError, "pos_weights"),
     ("binary_log_loss", (X, X[:, :1]), ShapeError, "(2, 1)"),
     ("cross_entropy", (X, [0, 1]), ShapeError, "(2,)"),
-    ("cross_entropy", (np.eye(3), INTS), ShapeError, "nll_loss"),
+    ("cross_entropy", (-np.eye(3), INTS), ValueError, "nll_loss"),
     ("hinge", (X, [[0], [1]]), ShapeError, "(2, 1)"),
     ("sparsemax_loss", (X, []), ShapeError, "non-empty"),
     ("sparsemax_loss", (X, [1, 1]), ValueError, "twice"),

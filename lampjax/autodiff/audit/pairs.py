@@ -145,7 +145,7 @@ class _Checker(Visitor[_Facts]):
             return self._new_pairs(eqn, operands) if is_elementwise else None, False
         if name == "reduce_sum":
             rank = len(shape_of(eqn.invars[0]))
-            left = {rank - 1} if source.is_half_summed else {rank - 2, rank - 1}
+            left = {*range(rank)[-1 if source.is_half_summed else -2 :]}
             if left <= set(eqn.params["axes"]):
                 source.pairs.refuse_unless_meant()
             return source.pairs, source.is_half_summed or not left.isdisjoint(eqn.params["axes"])
@@ -153,6 +153,8 @@ class _Checker(Visitor[_Facts]):
         if source.is_half_summed:  # Only the division that makes a mean of the sum may follow.
             if name == "div" and not any(shape_of(atom) for _, atom in others):
                 return source.pairs, True
+        elif name == "reshape" and len(shape_of(eqn.outvars[0])) == 1:
+            return source.pairs, False
         elif is_elementwise and not any(_is_matrix(_own_shape(*other)) for other in others):
             return source.pairs, False
         self._table(operands)
@@ -160,15 +162,15 @@ class _Checker(Visitor[_Facts]):
 
     def _new_pairs(self, eqn: Equation, operands: list[_Facts]) -> _Pairs | None:
         for vector in operands:
-            # JAX's own broadcast has the source position of the operator that it is for, which
-            # tells it from `b[None]`. `where` stretches its operands in full instead.
-            if vector.broadcast is None or not (
-                vector.broadcast[0] is eqn.source_info.traceback or eqn.primitive.name == "select_n"
-            ):
+            if vector.broadcast is None:
                 continue
             for column, atom in zip(operands, eqn.invars, strict=True):
                 shapes = _own_shape(column, atom), vector.broadcast[1]
-                if makes_all_pairs(*shapes) and self._may_be_mistake(column, vector):
+                if (
+                    makes_all_pairs(*shapes)
+                    and _is_implicit(vector.broadcast[0], eqn)
+                    and self._may_be_mistake(column, vector)
+                ):
                     return _Pairs(eqn, shapes, self._compares_with_data(eqn, column, vector))
         return None
 
@@ -196,6 +198,14 @@ class _Checker(Visitor[_Facts]):
             for output, other in ((column, vector), (vector, column))
             if output.inputs & (data | constants)
         )
+
+
+def _is_implicit(broadcast: Any, eqn: Equation) -> bool:
+    """Whether JAX made the broadcast with that source position for `eqn`, rather than `b[None]`."""
+    # An operator's broadcast has its position, and `where` stretches its operands in full.
+    if broadcast is eqn.source_info.traceback or eqn.primitive.name == "select_n":
+        return True
+    return bool(broadcast) and any(x.function_name == "promote_shapes" for x in broadcast.frames)
 
 
 def _own_shape(x: _Facts, atom: Any) -> Shape:
