@@ -150,12 +150,12 @@ class _Checker(Visitor[_Facts]):
                 source.pairs.refuse_unless_meant()
             return source.pairs, source.is_half_summed or not left.isdisjoint(eqn.params["axes"])
         others = [(x, atom) for x, atom in zip(operands, eqn.invars, strict=True) if not x.pairs]
+        meets_matrix = any(_is_matrix(_own_shape(*other)) for other in others)
+        is_flattened = name == "reshape" and len(shape_of(eqn.outvars[0])) == 1
         if source.is_half_summed:  # Only the division that makes a mean of the sum may follow.
             if name == "div" and not any(shape_of(atom) for _, atom in others):
                 return source.pairs, True
-        elif name == "reshape" and len(shape_of(eqn.outvars[0])) == 1:
-            return source.pairs, False
-        elif is_elementwise and not any(_is_matrix(_own_shape(*other)) for other in others):
+        elif is_flattened or (is_elementwise and not meets_matrix):
             return source.pairs, False
         self._table(operands)
         return None, False
