@@ -61,7 +61,9 @@ REFUSED = {
     "picked label": (lambda y: lj.pick(np.eye(2), y), [0, -1], IndexError, "-1 is out of range"),
     "scatter": (lambda i: lj.index_add(np.ones(1), i, 0, 4), [5], IndexError, "5.*size 4"),
     "target": (lambda y: lj.mse_loss(COLUMN, y), np.ones((3, 3)), lj.ShapeError, r"\(3, 3\)"),
-    "column": (
+    "column": (lambda y: lj.Variable(COLUMN) - y, VECTOR, lj.ShapeError, "all pairs"),
+    "bare column": (lambda x: x - lj.Variable(VECTOR), COLUMN, lj.ShapeError, "all pairs"),
+    "a layer's column": (
         lambda y: (layer(nn.Linear(1, 1))(COLUMN) - y).mean(),
         VECTOR,
         lj.ShapeError,

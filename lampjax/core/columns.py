@@ -34,7 +34,10 @@ def note_prediction(column: Storage, op: str, args: Sequence[Any]) -> None:
 
 def check_difference(*operands: Any) -> None:
     for column, vector in (operands, operands[::-1]):
-        if _role(column) == "prediction" and _role(vector) == "data":
-            shapes = column.shape, np.shape(vector)
-            if makes_all_pairs(*shapes) and not context.current().audited:
+        role = _role(column)
+        # The audit finds a prediction's pairs, and accepts those that are used as a table.
+        is_suspect = role == "data" or (role == "prediction" and not context.current().audited)
+        if is_suspect and _role(vector) == "data":
+            shapes = np.shape(column), np.shape(vector)
+            if makes_all_pairs(*shapes):
                 raise ShapeError(all_pairs_complaint(*shapes))
