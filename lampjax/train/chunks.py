@@ -54,7 +54,8 @@ def _fields(batch: Any) -> tuple[list[Any], Any]:
     if not isinstance(batch, tuple | list):
         raise TypeError(
             f"a batch is a tuple of the loss's arguments, but got {type(batch).__name__}. "
-            "To train on arrays, pass lj.data.Batches((x, y), size=...), or [(x, y)] for one batch."
+            "For one argument, give (x,). To train on arrays, pass lj.data.Batches((x, y), "
+            "size=...), or [(x, y)] for one batch."
         )
     fields, structure = jax.tree.flatten(with_dicts(tuple(batch)), is_leaf=_is_tensor)
     check_aligned(fields)

@@ -12,17 +12,19 @@ from lampjax.io.files import PathLike
 from lampjax.metrics.metric import Mode, as_value
 from lampjax.train import failures, generators
 from lampjax.train.callback import STOP, Callback, overrides
-from lampjax.train.checkpoint.resume import Call, Resumed, open_run
+from lampjax.train.checkpoint.data import DataTracker
+from lampjax.train.checkpoint.resume import Call, OpenedRun, open_run
 from lampjax.train.checkpoint.saving import Checkpoints
+from lampjax.train.checkpoint.seeking import begin_tracking
 from lampjax.train.checkpoint.store import Folder
-from lampjax.train.chunks import Chunk, Signature
+from lampjax.train.chunks import Chunk
 from lampjax.train.early_stopping import EarlyStopping
 from lampjax.train.evaluation import Evaluation
 from lampjax.train.health import LossChanges, Stalls
 from lampjax.train.history import History
 from lampjax.train.loader import Loader
 from lampjax.train.memory import donatable
-from lampjax.train.optim.states import evaluation_point
+from lampjax.train.optim.states import constant_settings, evaluation_point
 from lampjax.train.placement import Placement
 from lampjax.train.processes import shared
 from lampjax.train.programs import ProgramCache
@@ -30,7 +32,7 @@ from lampjax.train.progress import ProgressBar, progress_bar
 from lampjax.train.record import Hook, Record, Totals, check_same_measures
 from lampjax.train.runner import ALL, Report, Runner, UnsoundStep
 from lampjax.train.signals import Signals
-from lampjax.train.state import FrozenState, TrainableState, TrainState, params_of, split
+from lampjax.train.state import Bookmark, FrozenState, TrainableState, TrainState, params_of, split
 from lampjax.train.step.preview import Preview
 from lampjax.train.step.step import EvaluationInputs, Step
 
@@ -114,25 +116,28 @@ class Fit:
             memory.columns = {}
         unread = memory.unread[1] if memory.unread[0] is options.batches else []
         self._loader = Loader(options.batches, "batches", placement, memory.columns, unread)
+        # An iterator keeps its own place, and data of another length starts at its top.
         position, length = map(int, start.position)
         if self._loader.is_one_shot or length != (self._loader.length or 0):
-            position = 0  # An iterator keeps its own place, and other data starts at its top.
+            position = 0
         self._record = Record(int(start.step), int(start.epoch), position)
         #: The epoch and the position of the call's first batch.
-        self._first = (self._record.epoch, position)
-        if position == length != 0:
-            self._first = (self._record.epoch + 1, 0)
+        is_at_end = position == self._loader.length != 0
+        self._first = (self._record.epoch + 1, 0) if is_at_end else (self._record.epoch, position)
         earlier = memory.unfinished
         self._earlier = earlier if earlier is not None and earlier[0] is given else None
         self._validation: Evaluation | None = None
         self._folder = None if options.checkpoint is None else Folder(options.checkpoint, processes)
         self._stopping: EarlyStopping | None = None
         self._checkpoints: Checkpoints | None = None
+        self._data: DataTracker | None = None
         self._bar: ProgressBar | None = None
         self._started_callbacks: list[Callback] = []
         self._is_running = self._is_stopped = False
         self._state_copy: TrainState | None = None
+        self._copied_settings: dict[str, Any] = {}
         self.leads = processes.leads
+        #: For the logs: with a checkpoint folder, the same each time that this call is resumed.
         self.name: str | None = None
 
     def run(self) -> tuple[TrainState, History]:
@@ -150,12 +155,12 @@ class Fit:
                     self._keep_work(error)
                 raise
         self._memory.unfinished = None
-        return self._record.best or self._train_state(), self._record.history
+        return self._record.best or self._bookmarked(), self._record.history
 
     def _train(self) -> None:
         self._pause(epoch_ended=False)
         while not self._is_done:
-            self._changes.check(self.step, is_last=False)
+            self._loss_changes.check(self.step, is_last=False)
             steps = self._steps_to_pause()
             # What is read from a one-shot iterator is gone, and a callback may yet stop the run.
             # Draws from a global generator must come in the same order as the callbacks' draws.
@@ -185,8 +190,8 @@ class Fit:
         check_same_measures(self._preview, preview)
         self._record.add_steps(report, chunk.count, preview)
         self._record.due |= self._hooks("on_steps")
-        if self._checkpoints is not None:
-            self._checkpoints.data.note(chunk, self._record)
+        if self._data is not None:
+            self._data.note(chunk, self._record)
 
     def _wants_pause(self) -> bool:
         """It is called while the device works."""
@@ -197,11 +202,14 @@ class Fit:
         return self._processes.anywhere(is_overdue or self._signals.is_waiting)
 
     def _steps_left(self, record: Record) -> int:
-        """It is 0 once the record has come as far as the call asks, and less beyond that."""
+        """It is 0 once the record has come as far as the call asks, and negative beyond that."""
         if self._options.epochs is None:
             return (self._options.steps or 0) - record.steps
-        epochs = self._first[0] + self._options.epochs - record.epoch
-        return ALL if epochs > 0 else epochs - bool(record.position and record.steps)
+        end = self._first[0] + self._options.epochs
+        if record.epoch < end:
+            return ALL
+        is_beyond = record.epoch > end or (record.position > 0 and record.steps > 0)
+        return -1 if is_beyond else 0
 
     def _steps_to_pause(self) -> int:
         to_pauses = (n - self.step % n for n in self._options.periods)
@@ -218,21 +226,21 @@ class Fit:
         if epoch_ended or (record.position == loader.length and not loader.peek()):
             self._end_epoch()
         if self._is_done:
-            self._changes.check(self.step, is_last=True)
+            self._loss_changes.check(self.step, is_last=True)
         self._do_what_is_due()
         was_stopped = self._is_stopped
         for callback in self._options.callbacks:
             if overrides(callback, "on_pause") and self._ask(callback, "on_pause") is STOP:
                 self._is_stopped = True
         if self._stopping is not None:
-            self._is_stopped |= self._stopping.judge(record, lambda: self.state)
+            self._is_stopped |= self._stopping.judge(record, lambda: self._bookmarked(self.state))
         if self._is_stopped and not was_stopped:
             self._pause(epoch_ended=False)  # The last part of a round or an epoch is now due.
         elif not self._is_done:
             if loader.epoch != record.epoch:
                 loader.begin_epoch(record.epoch)
             if self._checkpoints is not None and self._checkpoints.is_due(record):
-                self._checkpoints.save(self._train_state(), record)
+                self._checkpoints.save(self._bookmarked(), record)
 
     def _end_epoch(self) -> None:
         record = self._record
@@ -312,18 +320,33 @@ class Fit:
     def _ask(self, callback: Callback, method: str) -> object:
         """Calls the method, and returns STOP, its measures as a dict, or something to ignore."""
         if callback.may_change_globals:
-            self._changes.note_callback(self.step)
+            self._loss_changes.note_callback(self.step)
         with self._processes.together():
             answer = getattr(callback, method)(self)
+            self._check_state_is_unchanged(answer)
             if isinstance(answer, Mapping):
                 answer = {name: self._as_measure(name, x) for name, x in answer.items()}
         return STOP if self._processes.anywhere(answer is STOP) else answer
 
+    def _check_state_is_unchanged(self, answer: object) -> None:
+        copy, settings = self._state_copy, self._copied_settings
+        is_new = isinstance(answer, TrainState) and int(answer.step) == self.step
+        is_changed = is_new and answer is not copy
+        if copy is not None and settings:
+            is_changed |= any(
+                x is not settings[at] for at, x in constant_settings(copy.opt_state).items()
+            )
+        if is_changed:
+            raise ValueError(
+                "a callback gets a copy of the state, and cannot change the one that trains. For "
+                "another learning rate use an optax schedule, or change it between calls of fit."
+            )
+
     def _as_measure(self, name: object, value: Any) -> Any:
-        if not isinstance(name, str) or name in self._own_measures or name == "step":
+        if not isinstance(name, str) or name in self._round_measures or name == "step":
             raise ValueError(
                 f"a callback returned the measure {name!r}, and needs a string other than 'step' "
-                f"and the History's own {sorted(self._own_measures)}."
+                f"and the History's own {sorted(self._round_measures)}."
             )
         return as_value(value, f"a callback's {name!r}")
 
@@ -333,6 +356,8 @@ class Fit:
     def state(self) -> TrainState:
         if self._state_copy is None:
             self._state_copy = self._train_state(self._placement.copy(self._runner.state))
+            if self._start.built_with:
+                self._copied_settings = constant_settings(self._state_copy.opt_state)
         return self._state_copy
 
     @property
@@ -350,6 +375,11 @@ class Fit:
         state = self._start.with_parts(trainable or runner.state, runner.frozen)
         return state.replace(epoch=record.epoch, position=position)
 
+    def _bookmarked(self, state: TrainState | None = None) -> TrainState:
+        """The state so far, for a later call to go on from."""
+        bookmark = Bookmark() if self._data is None else self._data.bookmark(self._record)
+        return (state or self._train_state()).replace(bookmark=bookmark)
+
     # Before the first step
 
     def _prepare(self, cleanup: contextlib.ExitStack) -> None:
@@ -362,7 +392,13 @@ class Fit:
             like = _evaluation_inputs(trainable, frozen)
             self._validation = Evaluation(self._step, like, held_out, memory.programs)
             modes = {f"val_{name}": mode for name, mode in self._validation.check().modes.items()}
-        signature, resumed = self._open_checkpoints(cleanup)
+        signature, resumed, position = None, None, self._first[1]
+        if self._folder is not None:
+            opened = self._open_folder(self._folder, cleanup)
+            self._data, position = opened.data, opened.position
+            signature, resumed = opened.signature, opened.resumed
+        elif not self._loader.is_in_memory:
+            self._data, position = begin_tracking(self._loader, self._start, self._first)
         if resumed is not None:
             trainable = resumed.trainable
         elif options.donate:
@@ -372,9 +408,10 @@ class Fit:
         runner = Runner(self._step, trainable, frozen, self._loader, memory.programs, self._signals)
         if signature is None:
             batches = min(runner.steps_a_call, self._steps_to_pause())
-            signature = self._loader.first_signature(*self._first, batches)
+            signature = self._loader.first_signature(self._first[0], position, batches)
         self._preview = runner.programs.traced(signature)
-        self._own_measures = modes = self._preview.modes | modes
+        modes = self._preview.modes | modes
+        self._round_measures = set(modes)
         if options.monitor is not None:
             watched = options.monitor, options.mode, options.patience
             self._stopping = EarlyStopping(*watched, modes, options.callbacks, self._processes)
@@ -389,15 +426,11 @@ class Fit:
                 self._record.best, self._record.earlier_values = earlier.best, earlier._values
         if self._record.epoch < self._first[0]:  # The state is from after an epoch's last batch.
             self._end_epoch()
+        self._record.position = position
         self._start_callbacks()
 
-    def _open_checkpoints(
-        self, cleanup: contextlib.ExitStack
-    ) -> tuple[Signature | None, Resumed | None]:
-        """With a folder, brings the loader to its next batch, and gives a batch's signature."""
-        options, folder, validation = self._options, self._folder, self._validation
-        if folder is None:
-            return None, None
+    def _open_folder(self, folder: Folder, cleanup: contextlib.ExitStack) -> OpenedRun:
+        options, validation = self._options, self._validation
         cleanup.enter_context(folder.locked())
         settings = {name: getattr(options, name) for name in ("validate_every", "monitor", "mode")}
         call = Call(
@@ -413,7 +446,7 @@ class Fit:
         opened = open_run(folder, call)
         self._checkpoints = Checkpoints(folder, options.checkpoint_every, opened, self._signals)
         self.name = opened.facts["run"]["name"]
-        return opened.signature, opened.resumed
+        return opened
 
     def _monitored(self) -> object:
         held_out = self._validation and self._validation.loader.describe()
@@ -436,7 +469,7 @@ class Fit:
         if any(x.may_change_globals and overrides(x, "on_start") for x in options.callbacks):
             for each in programs:
                 each.trace_again()
-        self._changes = LossChanges(programs, self._processes)
+        self._loss_changes = LossChanges(programs, self._processes)
         if options.progress and self.leads:
             total = options.steps
             if options.epochs is not None and self._loader.length is not None:
@@ -452,7 +485,7 @@ class Fit:
 
     def _save_for_signal(self) -> None:
         if self._checkpoints is not None:
-            self._checkpoints.save(self._train_state(), self._record, waits=True)
+            self._checkpoints.save(self._bookmarked(), self._record, waits=True)
 
     def _end(self, error: BaseException | None) -> None:
         """Tells every callback and then saves, also if one of those fails."""
@@ -461,7 +494,7 @@ class Fit:
         with contextlib.ExitStack() as stack:
             if checkpoints is not None:
                 has_state = self._is_running and not self._runner.is_lost
-                state = self._train_state() if has_state else None
+                state = self._bookmarked() if has_state else None
                 stack.callback(checkpoints.end, state, self._record, error)
             if bar is not None:
                 stack.callback(bar.close, self.history, self._epoch_label())
@@ -479,10 +512,10 @@ class Fit:
                     self._use_up_iterator()
             if stopping is not None:
                 with _noting_failure(error, "Keeping the best state"):
-                    stopping.keep_best(record, lambda: self.state)
+                    stopping.keep_best(record, lambda: self._bookmarked(self.state))
         with _noting_failure(error, "Saving the work so far, or a callback's on_end,"):
             self._end(error)
-        state = None if is_lost else self._train_state() if self._is_running else self._start
+        state = None if is_lost else self._bookmarked() if self._is_running else self._start
         vars(error).update(state=state, history=record.history, best=record.best)
         if state is None:
             saved = self._checkpoints and self._checkpoints.saved_step

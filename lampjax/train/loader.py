@@ -103,8 +103,9 @@ class Loader:
         self.seek(epoch, position)
 
     def first_signature(self, epoch: int, position: int, batches_to_read: int = 1) -> Signature:
-        """Begins the epoch at that position, and gives the signature of the batch there."""
-        self.begin_epoch(epoch, position)
+        """The signature of the batch there. It begins that epoch unless it has already."""
+        if self.epoch != epoch:
+            self.begin_epoch(epoch, position)
         if (chunk := self.peek(batches_to_read)) is None:
             raise self.empty_error(again=position > 0)
         return chunk.signature
@@ -159,7 +160,7 @@ class Loader:
 
     # The queue
 
-    def ask(self, most: int) -> None:
+    def prefetch(self, most: int) -> None:
         """Starts to read until so many batches are ready, unless over half of them are."""
         if self._reading is not None and not self._reading.done():
             return
@@ -178,7 +179,7 @@ class Loader:
             if self.is_in_memory and not self._ready:
                 self._read(most)  # To wait for another thread would only take longer.
             elif not self._ready:
-                self.ask(most)
+                self.prefetch(most)
                 self._wait()
             if isinstance(chunk := self._ready[0], BaseException):
                 raise chunk

@@ -136,7 +136,7 @@ def _results(
     loader.seek(0)
     while loader.peek(MOST_STEPS):
         chunk = loader.take(MOST_STEPS)
-        loader.ask(MOST_STEPS)
+        loader.prefetch(MOST_STEPS)
         while chunk.count:
             batch = jax.tree.map(placement.batch, chunk.first_batch())
             outcome = programs.program(chunk.signature)(params, batch, key, np.int32(index))

@@ -114,7 +114,7 @@ class Runner:
             (type(step).__name__, self._rewinds, placement),
             functools.partial(preview_on, placement, step, *shapes_of((state, frozen))),
             # Neither program is traced or compiled until it is called.
-            lambda seen: {x: compile_steps(step, seen, placement, x) for x in (False, True)},
+            lambda traced: tuple(compile_steps(step, traced, placement, x) for x in (False, True)),
         )
         #: Whether the device failed while it held the only copy of the state.
         self.is_lost = False
@@ -148,10 +148,11 @@ class Runner:
                 if chunk is None or self._is_busy():
                     self._receive(listener)  # It may put batches back, so look at the queue again.
                     continue
+                # The chunk may have more batches than this call is to take.
                 most = min(self._exact_steps or ALL, self._program_for(chunk).most_steps)
                 with self._signals.held():
                     chunk = self._take(min(self._unsent_steps, most))
-                    loader.ask(min(self._unsent_steps + read_ahead, self.steps_a_call))
+                    loader.prefetch(min(self._unsent_steps + read_ahead, self.steps_a_call))
                     self._send(chunk)
                 if wants_pause():
                     break
@@ -167,7 +168,8 @@ class Runner:
         return chunk
 
     def _program_for(self, chunk: Chunk) -> Program:
-        return self.programs.program(chunk.signature)[self._is_optimistic]
+        exact, optimistic = self.programs.program(chunk.signature)
+        return optimistic if self._is_optimistic else exact
 
     @property
     def _is_optimistic(self) -> bool:
@@ -250,13 +252,13 @@ class Runner:
             if report.sound:
                 self._calls.popleft()
                 return
+            # A step was not sound. It and all the batches after it go back in the queue.
+            self._calls[0] = self._calls[0]._replace(chunk=chunk.split(done)[1])
             self._cancel_calls()
             if self._rewinds:
                 self._go_back_to(spare)
                 if chunk.count > 1:
                     self._repeat_singly(chunk.count, listener)
-            elif done:
-                self._take(done)
             if was_optimistic:
                 self._turn_exact()
                 return
@@ -269,7 +271,7 @@ class Runner:
         self._optimistic_steps = 0
 
     def _repeat_singly(self, steps: int, listener: Listener) -> None:
-        """Finds the bad step among those of an unguarded call, and keeps the ones before it."""
+        """Keeps the steps of an unguarded call up to the bad one, for which `_receive` raises."""
         for _ in range(steps):
             self._send(self.loader.take(1))
             self._receive(listener)
@@ -329,16 +331,16 @@ def preview_on(
 
 
 def compile_steps(
-    step: Step | EvaluationStep, seen: Preview, placement: Placement, optimistic: bool
+    step: Step | EvaluationStep, traced: Preview, placement: Placement, optimistic: bool
 ) -> Program:
     """`step` in a loop over some batches of a chunk, up to the first that is not sound.
 
     One program serves every count, and gives the same bits however the steps are split.
     """
-    most = min(MOST_STEPS, _REPORT_BYTES // max(1, bytes_in(seen.metrics)))
+    most = min(MOST_STEPS, _REPORT_BYTES // max(1, bytes_in(traced.metrics)))
     if placement.gpu is not None:
-        most = min(most, _power_of_two_below(_GPU_SECONDS_A_CALL / seen.gpu_seconds))
-    most, names = max(1, most), seen.scalars
+        most = min(most, _power_of_two_below(_GPU_SECONDS_A_CALL / traced.gpu_seconds))
+    most, names = max(1, most), traced.scalars
     traced_once = jax.jit(functools.partial(step), inline=True)
 
     def run(state: Any, frozen: Any, batches: Batch, span: Array, runs: Array) -> Any:
@@ -361,7 +363,7 @@ def compile_steps(
             report = report._replace(sound=report.sound & is_finite)
         return placement.constrain(state), placement.share(report)
 
-    return Program(jit_for(seen, placement, run, donate_argnums=0), most)
+    return Program(jit_for(traced, placement, run, donate_argnums=0), most)
 
 
 def _while_sound(

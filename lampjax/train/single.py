@@ -31,7 +31,7 @@ _Compiled = dict[bool, Callable[[TrainableState, FrozenState, Batch], Any]]
 
 
 def _compile(
-    step: Step, seen: Preview, placement: Placement, optimistic: bool, donate: bool
+    step: Step, traced: Preview, placement: Placement, optimistic: bool, donate: bool
 ) -> Any:
     def train_step(state: TrainableState, frozen: FrozenState, batch: Batch) -> Any:
         with placement.tracing(optimistic):
@@ -39,7 +39,7 @@ def _compile(
         losses = step.for_each(lambda p: jnp.where(sound, measures.scalars[p.name].value, jnp.nan))
         return placement.constrain(state), *placement.share((losses, sound))
 
-    return jit_for(seen, placement, train_step, donate_argnums=(0,) * donate)
+    return jit_for(traced, placement, train_step, donate_argnums=(0,) * donate)
 
 
 class SingleSteps:
@@ -83,12 +83,12 @@ class SingleSteps:
         step, reported = self._step, self._reported_unused
 
         def trace(signature: Signature) -> Preview:
-            seen = preview_on(placement, step, state, frozen, signature)
-            report_unused(state.weights, [seen], reported)
-            return seen
+            traced = preview_on(placement, step, state, frozen, signature)
+            report_unused(state.weights, [traced], reported)
+            return traced
 
-        def build(seen: Preview) -> _Compiled:
-            return {x: _compile(step, seen, placement, x, donate) for x in (False, True)}
+        def build(traced: Preview) -> _Compiled:
+            return {x: _compile(step, traced, placement, x, donate) for x in (False, True)}
 
         return ProgramsByShape(self._cache, (SingleSteps, placement, donate), trace, build)
 
@@ -103,14 +103,14 @@ def lower_step(
     if placement.mesh is None:
         gpu = devices.gpu_among(named or jax.local_devices())
         placement = dataclasses.replace(placement, gpu=gpu)
-    seen = preview_on(placement, step, *shapes_of((trainable, frozen)), signature)
-    roomy = jax.eval_shape(functools.partial(with_room, rows=seen.sparse_rows), trainable)
+    traced = preview_on(placement, step, *shapes_of((trainable, frozen)), signature)
+    roomy = jax.eval_shape(functools.partial(with_room, rows=traced.sparse_rows), trainable)
     shapes = roomy, *jax.eval_shape(lambda *x: x, frozen, signature.whole_batch(placement))
     if placement.mesh is None:
         shapes = _on_the_devices_given(shapes, (trainable, frozen, batch), named)
     else:
         shapes = _on_the_mesh(shapes, placement)
-    return _compile(step, seen, placement, optimistic=True, donate=True).lower(*shapes)
+    return _compile(step, traced, placement, optimistic=True, donate=True).lower(*shapes)
 
 
 def _on_the_devices_given(shapes: Any, given: Any, named: set[Any]) -> Any:

@@ -110,10 +110,8 @@ class Starter:
             ema=ema,
             loss_scale=scale,
         )
-        state = state.replace(
-            epoch=carry.epoch, position=carry.position, built_with=carry.built_with
-        )
-        state = state.with_parts(placement.copy(trainable), frozen)
+        kept = {x: getattr(carry, x) for x in ("epoch", "position", "built_with", "bookmark")}
+        state = state.replace(**kept).with_parts(placement.copy(trainable), frozen)
         return self.with_own_settings(state, overrules=True)
 
     def check_suits(self, state: TrainState, needs_values: bool = True) -> None:

@@ -41,6 +41,18 @@ class LossScale(NamedTuple):
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class Bookmark:
+    """Where a loader stood inside its epoch at `step`, so that a further call can go on from there.
+
+    All compare equal, so that states have one tree structure whatever their bookmarks.
+    """
+
+    step: int = dataclasses.field(default=-1, compare=False)
+    #: What `DataTracker.facts` gave.
+    facts: Any = dataclasses.field(default=None, compare=False, repr=False)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainState:
@@ -70,6 +82,7 @@ class TrainState:
     #: What the optimizer was built with, for each setting that `opt_state` holds, as under
     #: `optax.inject_hyperparams`. It tells a new Trainer's setting from one changed by hand.
     built_with: dict[str, Any] = dataclasses.field(default_factory=dict)
+    bookmark: Bookmark = dataclasses.field(default=Bookmark(), metadata={"static": True})
 
     @property
     def eval_params(self) -> Registry:

@@ -199,8 +199,8 @@ def test_workers_resume_exactly_unless_they_persist(step, tmp_path):
 class Stream:
     """It counts up for ever, and knows where it stands."""
 
-    def __init__(self, scale=1, noise=lambda: 0):
-        self.next, self.reads, self.scale, self.noise = 0, 0, scale, noise
+    def __init__(self, scale=1, noise=lambda: 0, length=None):
+        self.next, self.reads, self.scale, self.noise, self.length = 0, 0, scale, noise, length
 
     def read(self):
         self.next, self.reads = self.next + 1, self.reads + 1
@@ -261,30 +261,50 @@ def test_a_stream_with_noise_outside_its_state_dict_keeps_its_place_and_says_so(
     assert losses.astype(int).tolist() == [*range(1, 61)]
 
 
+class Restarting(Stream):
+    """As Hugging Face's and torchdata's do, it starts afresh unless a state was just loaded."""
+
+    start = 0
+
+    def __iter__(self):
+        self.next, self.start = self.start, 0
+        while self.next < (self.length or np.inf):
+            yield self.read()
+
+    def load_state_dict(self, state):
+        self.start = state["next"]
+
+
 @pytest.mark.parametrize("steps", [8, 9, 13])
 def test_a_state_dict_from_the_end_of_an_epoch_does_not_empty_the_next(steps, tmp_path):
-    class Epochs(Stream):
-        loaded = False
-
-        def __iter__(self):
-            self.next, self.loaded = self.next * self.loaded, False
-            while self.next < 8:
-                yield self.read()
-
-        def load_state_dict(self, state):
-            self.next, self.loaded = state["next"], True
-
-    seen(Epochs(), tmp_path, **({"epochs": 1} if steps == 8 else {"steps": steps}))
-    assert seen(Epochs(), tmp_path) == [*range(1, 9)] * 4
+    seen(Restarting(length=8), tmp_path, **({"epochs": 1} if steps == 8 else {"steps": steps}))
+    assert seen(Restarting(length=8), tmp_path) == [*range(1, 9)] * 4
 
 
-@pytest.mark.parametrize("kind", [OneShotStream, lambda: iter(Stream())])
-def test_a_second_call_reads_on_from_where_a_finished_one_ended(kind, tmp_path):
-    def script(calls):
-        stream, state = kind(), one_weight(TRAINER)
-        for _ in range(calls):
-            state, history = fit(TRAINER, state, stream, steps=5, checkpoint=tmp_path)
-        return history.steps["loss"].tolist()
+def calls_of(steps, stream, folder=None, state=None):
+    state, losses = state or one_weight(TRAINER), []
+    for count in steps:
+        state, history = fit(TRAINER, state, stream, steps=count, checkpoint=folder)
+        losses += history.steps["loss"].tolist()
+    return losses
 
-    script(1)
-    assert script(2) == [6, 7, 8, 9, 10]
+
+@pytest.mark.parametrize("kind", [Stream, OneShotStream, Restarting, lambda: iter(Stream())])
+def test_a_further_call_reads_on_from_where_the_last_one_ended(kind, tmp_path):
+    assert calls_of([1, 2, 5, 5], kind()) == [*range(1, 14)]
+    for steps in ([5], [5, 3], [5, 6]):
+        assert calls_of(steps, kind(), tmp_path) == [*range(1, sum(steps) + 1)]
+
+
+@pytest.mark.parametrize("loader", [with_global_seed, with_generator, Stateful])
+def test_two_calls_on_a_shuffled_loader_equal_one(loader):
+    assert calls_of([3, 7, 4], loader()) == calls_of([14], loader())
+
+
+@pytest.mark.parametrize("kind", [Stream, OneShotStream, Restarting])
+def test_a_restored_state_brings_a_new_stream_to_its_place(kind, tmp_path):
+    calls_of([3000], kind(), tmp_path)
+    state = TRAINER.restore(tmp_path, like=one_weight(TRAINER))
+    assert calls_of([2], stream := kind(), state=state) == [3001, 3002]
+    assert stream.reads < 300
+    assert calls_of([2], OneShotStream(scale=2), state=state) == [2, 4]

@@ -53,11 +53,18 @@ def test_each_scalar_has_a_weight_of_its_own():
     assert found == pytest.approx({"loss": value.item()} | {k: float(x) for k, x in others.items()})
 
 
-def two_tasks(params, x, y):
-    return entropy(params, x, y) + lj.mse_loss(x @ params["w"], x)
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda z: (z**2).mean(),
+        lambda z: (z**2).sum() / 2 / len(z),
+        lambda z: lj.mse_loss(z, np.ones(z.shape)),
+    ],
+)
+def test_denominators_that_disagree_raise_only_where_it_matters(other):
+    def two_tasks(params, x, y):
+        return entropy(params, x, y) + other(x @ params["w"])
 
-
-def test_denominators_that_disagree_raise_only_where_it_matters():
     uneven, even = ([(X[:5], y[:5]), (X[5:], y[5:])] for y in (IGNORED, MIXED))
     trainer = lj.Trainer(two_tasks, SGD, accumulate=2)
     start = trainer.init(PARAMS, KEY)
@@ -139,6 +146,9 @@ MASKED_MEANS = {
     "average": lambda p, x, m: jnp.average(p["w"].value * x, weights=m),
     "in jit and remat": lambda *a: lj.remat(lj.jit(masked))(*a),
     "in a branch": lambda p, x, m: lj.cond(m.sum() > 0, masked, lambda *_: jnp.zeros(()), p, x, m),
+    "normalised to a mean of 1": lambda p, x, m: (p["w"] * x * (m / m.mean())).mean(),
+    "keepdims": lambda p, x, m: (p["w"] * x * m / m.sum(keepdims=True)).sum(),
+    "a power": lambda p, x, m: (p["w"] * x * m).sum() * m.sum() ** -1,
     "a negative mask": lambda p, x, m: masked(p, x, -m),
 }
 ROWS = np.float32([[1, 0, 0, 0], [3, 3, 3, 3]])

@@ -229,3 +229,16 @@ def test_an_optimizer_that_wants_a_gradient_for_each_example_is_refused():
     trainer = lj.Trainer(scaled_mean, own)
     with pytest.raises(ValueError, match="gradient for each example"):
         fit(trainer, one_weight(trainer, np.ones((2, 2))), ONE)
+
+
+def test_a_callback_cannot_change_the_rate_in_silence(tmp_path):
+    def in_place(state, _):
+        state.opt_state.hyperparams["learning_rate"] = 0.5
+
+    trainer = injected(1.0)
+    for change in (in_place, lambda state, _: with_rate(state, 0.5)):
+        with pytest.raises(ValueError, match="a copy of the state"):
+            fit(trainer, one_weight(trainer), ONE, epochs=2, on_epoch=change)
+    fit(trainer, one_weight(trainer), ONE, on_epoch=lambda state, _: state, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="learning_rate.* was 1.0, and this one's is 0.5"):
+        fit(other := injected(0.5), one_weight(other), ONE, checkpoint=tmp_path)

@@ -15,6 +15,7 @@ from lampjax.train.checkpoint.store import Facts
 from lampjax.train.chunks import Array, Chunk
 from lampjax.train.loader import Loader
 from lampjax.train.record import Record
+from lampjax.train.state import Bookmark
 
 #: A list is known by so many of its batches, and a loader by so many of its first ones.
 _LISTED_BATCHES, _OPENING_BATCHES = 32, 8
@@ -46,7 +47,7 @@ def next_sketches(loader: Loader, batches: int) -> list[Sketch]:
     return [sketch(x) for chunk in loader.first_batches(batches) for x in chunk.arrays_at(0)]
 
 
-def validation_facts(loader: Loader | None, saved: Facts, slack: float) -> Facts | None:
+def validation_facts(loader: Loader | None, saved: Facts, slack: float = 1) -> Facts | None:
     """What the validation data is known by. It raises if `saved` has facts of other data."""
     if loader is None:
         return None
@@ -67,23 +68,17 @@ def validation_facts(loader: Loader | None, saved: Facts, slack: float) -> Facts
 
 
 class DataTracker:
-    """Follows the training batches of a call that begins in `first_epoch`.
+    """Follows training batches from `begin`, which is an epoch and a position in it.
 
-    `saved` are the `facts` of the checkpoint that the call resumes, if there is one.
+    To go on from a checkpoint or a Bookmark, it takes their facts as `saved`.
     """
 
-    def __init__(
-        self,
-        loader: Loader,
-        contents: Facts | None,
-        validation: Facts | None,
-        first_epoch: int,
-        saved: Facts | None = None,
-    ) -> None:
-        self.loader, self._contents, self._validation = loader, contents, validation
-        #: The opening ends with the first epoch, and a resumed call keeps the one that it had.
-        self._opening_epoch = first_epoch if saved is None else None
+    def __init__(self, loader: Loader, begin: tuple[int, int], saved: Facts | None = None) -> None:
+        self.loader = loader
+        #: The opening ends with the first epoch, and a run that goes on keeps the one that it had.
+        self._opening_epoch = begin[0] if saved is None else None
         saved = saved or {}
+        self._begin = saved.get("begin", begin)
         self._opening: list[Sketch] = saved.get("opening", [])
         self._opening_batches: int = saved.get("opening_batches", 0)
         #: The last batch that was trained on. It is sketched only for a save.
@@ -93,6 +88,8 @@ class DataTracker:
         self._first, self._top, recent = (
             Place.from_facts(saved.get(name)) for name in ("first", "top", "recent")
         )
+        #: Until the next read, the saved Place stands. Some loaders show a loaded state only then.
+        self._loaded = Place.from_facts(saved.get("now"))
         #: Places inside the present epoch, from two before the last batch that was trained on.
         self._places = collections.deque([recent] if recent else [])
         self._has_position: bool = saved.get("has_position", False)
@@ -103,6 +100,7 @@ class DataTracker:
     def _note_place(self, position: int, was_idle: bool) -> None:
         """It runs on the reading thread, which may be far ahead of the steps."""
         loader, places, began = self.loader, self._places, time.perf_counter()
+        self._loaded = None
         if position == 0:
             places.clear()
             self._top, self._trained = Place.of(loader, loader.epoch, 0), 0
@@ -138,8 +136,7 @@ class DataTracker:
         if self._last_arrays is not None:
             self._last_sketches, self._last_arrays = [*map(sketch, self._last_arrays)], None
         facts: Facts = {
-            "contents": self._contents,
-            "validation": self._validation,
+            "begin": self._begin,
             "opening": self._opening,
             "opening_batches": self._opening_batches,
             "last": self._last_sketches,
@@ -151,8 +148,11 @@ class DataTracker:
         now = next((x for x in reversed(noted) if x.position == position), None)
         if loader.is_idle:
             now = Place.of(loader, record.epoch, position)
-        if len(before) > 1:  # A state_dict that stays the same describes only the epoch.
-            self._has_position = before[-2].own != before[-1].own
+            if self._loaded is not None and self._loaded[:2] == now[:2]:
+                now = now._replace(own=self._loaded.own)
+        if len(last_two := [*before, *filter(None, [now])][-2:]) == 2 and position:
+            # A state_dict that stays the same from batch to batch describes only the epoch.
+            self._has_position |= last_two[0].own != last_two[1].own
         places = {
             "first": self._first,
             "top": self._top if position else now,
@@ -160,4 +160,14 @@ class DataTracker:
             "now": now,
         }
         facts |= {name: place and place.facts(loader) for name, place in places.items()}
-        return facts | {"has_position": self._has_position}
+        return facts | {"has_position": self._has_position, "kind": type(loader.batches).__name__}
+
+    def bookmark(self, record: Record) -> Bookmark:
+        """It is empty unless a Place can bring this loader back inside its epoch."""
+        loader, top = self.loader, self._top
+        is_placed = top and (
+            top.own or (not loader.is_one_shot and (top.generators or loader.draws))
+        )
+        if not (is_placed and record.position) or loader.placement.processes.count > 1:
+            return Bookmark()
+        return Bookmark(record.step, self.facts(record))

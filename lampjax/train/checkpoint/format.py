@@ -14,7 +14,7 @@ from lampjax.params.spec import other_scale
 from lampjax.train.checkpoint.store import Facts, checksum
 from lampjax.train.history import History
 from lampjax.train.record import Hook, Record, Totals
-from lampjax.train.state import FrozenState, TrainableState, TrainState, split
+from lampjax.train.state import Bookmark, FrozenState, TrainableState, TrainState, split
 
 Arrays = Mapping[str, Any]
 
@@ -73,6 +73,7 @@ def facts_of(
     scales = {e.name: e.scale for e in state.params.entries if e.scale is not None}
     built_with = {place: [x.dtype.name, x.tolist()] for place, x in state.built_with.items()}
     facts |= {"scales": scales, "late": late, "built_with": built_with}
+    facts["bookmark"] = [state.bookmark.step, state.bookmark.facts]
     return facts | {"shapes": shapes, "fingerprint": fingerprint}
 
 
@@ -105,9 +106,8 @@ def state_from(arrays: Arrays, facts: Facts, like: TrainState, prefix: str) -> T
     frozen = FrozenState(tree.pop("frozen"), tree.pop("key"))
     late = jax.tree.map(lambda n: jnp.asarray(np.int32(n)), facts["late"])
     built_with = {at: np.array(x, dtype) for at, (dtype, x) in facts["built_with"].items()}
-    state = like.replace(
-        epoch=facts["epoch"], position=(*facts["position"],), built_with=built_with
-    )
+    state = like.replace(epoch=facts["epoch"], position=(*facts["position"],))
+    state = state.replace(built_with=built_with, bookmark=Bookmark(*facts.get("bookmark", ())))
     return state.with_parts(TrainableState(**tree, late=late), frozen)
 
 

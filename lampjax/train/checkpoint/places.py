@@ -23,10 +23,9 @@ class Place(NamedTuple):
     @staticmethod
     def of(loader: Loader, epoch: int, position: int) -> "Place":
         source: Any = loader.batches
-        own = source.state_dict() if has_state_dict(loader) else None
         try:
-            own = _encoded(own)
-        except TypeError:  # Only a pickle could hold it.
+            own = _encoded(source.state_dict()) if has_state_dict(loader) else None
+        except Exception:  # It cannot say, or only a pickle could hold it. It is then read forward.
             own = None
         states = [_encoded(x.get_state()) for x in _generators(loader)]
         # At the top of an epoch it is not yet known whether the loader will draw.

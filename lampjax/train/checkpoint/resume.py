@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 
 from lampjax.train.checkpoint import format, identity, migrations
 from lampjax.train.checkpoint.data import DataTracker, contents_of, validation_facts
-from lampjax.train.checkpoint.seeking import Seeker
+from lampjax.train.checkpoint.seeking import Seeker, begin_tracking
 from lampjax.train.checkpoint.store import FORMAT, Facts, Folder, Saved
 from lampjax.train.chunks import Signature
 from lampjax.train.loader import Loader
@@ -51,6 +51,10 @@ class OpenedRun(NamedTuple):
     #: What each of its checkpoints notes: the `run` itself, and the folder's `calls`.
     facts: Facts
     data: DataTracker
+    #: What this process knows the training and validation data by.
+    samples: Facts
+    #: The position in its epoch of the next batch.
+    position: int
     #: That of one of its batches.
     signature: Signature
     resumed: Resumed | None = None
@@ -113,16 +117,20 @@ def _find(
         same_key = (saved.arrays["state/key"] == format.arrays_of(start)["key"]).all()
         if same_key and saved.facts["call"]["first_step"] == run["first_step"]:
             return saved
+    if newest["run"].get("first_step") == run["first_step"]:  # An injected rate is in the state.
+        identity.check_settings(newest["run"], run["settings"])
     raise identity.AnotherRun("it neither starts nor ends with this state")
 
 
 def _begin(call: Call, run: Facts) -> OpenedRun:
     loader, placement = call.batches, call.batches.placement
-    validation = validation_facts(call.validation, {}, slack=1)
-    data = DataTracker(loader, contents_of(loader), validation, call.first[0])
-    signature = loader.first_signature(*call.first)
+    samples = {"contents": contents_of(loader), "validation": validation_facts(call.validation, {})}
+    data, position = begin_tracking(loader, call.start, call.first)
+    signature = loader.first_signature(call.first[0], position)
     run |= identity.programs_of(call.step, call.start, signature.whole_batch(placement), placement)
-    return OpenedRun({"run": run | {"name": identity.name_of(run)}}, data, signature)
+    return OpenedRun(
+        {"run": run | {"name": identity.name_of(run)}}, data, samples, position, signature
+    )
 
 
 def _resume(folder: Folder, call: Call, run: Facts, saved: Saved) -> OpenedRun:
@@ -142,8 +150,9 @@ def _resume(folder: Folder, call: Call, run: Facts, saved: Saved) -> OpenedRun:
     # Validation data may change as long as it has not been evaluated.
     validated = (record.history.epochs and data.get("validation")) or {}
     validation = validation_facts(call.validation, validated, slack)
+    samples = {"contents": contents_of(loader), "validation": validation}
     seeker = Seeker(loader, data, record, call.first, slack)
-    signature = seeker.check(facts["finished"])
+    signature = seeker.check(samples["contents"], facts["finished"])
     batch = identity.batch_like(before, signature.whole_batch(placement))
     run |= identity.programs_of(call.step, call.start, batch, placement)
     identity.check_programs(before, run)
@@ -153,9 +162,9 @@ def _resume(folder: Folder, call: Call, run: Facts, saved: Saved) -> OpenedRun:
     trainable, frozen = placement.put(split(state))
     on_cpu = jax.default_backend() == "cpu"
     trainable = placement.copy(trainable) if on_cpu else donatable(trainable, frozen)
-    tracker = DataTracker(loader, seeker.contents, validation, call.first[0], data)
+    tracker = DataTracker(loader, call.first, data)
     resumed = Resumed(trainable, record, facts["finished"])
-    return OpenedRun({"run": run}, tracker, signature, resumed)
+    return OpenedRun({"run": run}, tracker, samples, record.position, signature, resumed)
 
 
 def _data_of_this_process(facts: Facts, placement: Placement) -> Facts:

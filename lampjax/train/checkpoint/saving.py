@@ -24,7 +24,8 @@ _LONGEST_UNSAVED = 600.0
 class Checkpoints:
     def __init__(self, folder: Folder, every: int | None, run: OpenedRun, signals: Signals) -> None:
         self._folder, self._every, self._signals = folder, every, signals
-        self._facts, self._is_pruned, self.data = run.facts, run.is_pruned, run.data
+        self._facts, self._is_pruned = run.facts, run.is_pruned
+        self._data, self._samples = run.data, run.samples
         self._placement = run.data.loader.placement
         self._processes = self._placement.processes
         self._writer = Background("lampjax-writer")
@@ -88,7 +89,7 @@ class Checkpoints:
         """Copies what is to be saved. The result does `Folder.save`, on any thread."""
         history, call = format.record_parts(record)
         states = {"state": state, "best": record.best}
-        data = self._processes.gather_json(self.data.facts(record))
+        data = self._processes.gather_json(self._data.facts(record) | self._samples)
         facts = self._facts | {"call": call, "data": data, "finished": finished}
 
         def start_writing() -> Callable[[], None]:

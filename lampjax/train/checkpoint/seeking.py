@@ -4,11 +4,12 @@ A loader is put in the nearest Place that was noted, and read forward. The last 
 trained on then shows whether the loader gives what it gave before.
 """
 
+import contextlib
 import warnings
 from typing import Any
 
 from lampjax.train import generators
-from lampjax.train.checkpoint.data import contents_of, next_sketches, same_contents
+from lampjax.train.checkpoint.data import DataTracker, next_sketches, same_contents
 from lampjax.train.checkpoint.identity import AnotherRun
 from lampjax.train.checkpoint.places import Place
 from lampjax.train.checkpoint.sketch import Sketch, are_same
@@ -16,33 +17,49 @@ from lampjax.train.checkpoint.store import Facts
 from lampjax.train.chunks import Signature
 from lampjax.train.loader import Loader
 from lampjax.train.record import Record
+from lampjax.train.state import TrainState
+
+
+def begin_tracking(
+    loader: Loader, start: TrainState, begin: tuple[int, int]
+) -> tuple[DataTracker, int]:
+    """For a new call, which goes on from the state's Bookmark if that is of this loader.
+
+    It also returns the position of the call's first batch.
+    """
+    facts, (position, length) = start.bookmark.facts, map(int, start.position)
+    if start.bookmark.step == int(start.step) and length == (loader.length or 0) != position:
+        record = Record(start.bookmark.step, int(start.epoch), position)
+        is_same_kind = facts["kind"] == type(loader.batches).__name__
+        if is_same_kind and Seeker(loader, facts, record, begin, slack=1).go_to_bookmark():
+            return DataTracker(loader, begin, facts), position
+    return DataTracker(loader, begin), begin[1]
 
 
 class Seeker:
     """`saved` is what `DataTracker.facts` gave at `record`. An older format may lack any of it.
 
-    `first` is the epoch and the position of the call's first batch.
+    `begin` is the epoch and the position of the call's first batch.
     """
 
     def __init__(
-        self, loader: Loader, saved: Facts, record: Record, first: tuple[int, int], slack: float
+        self, loader: Loader, saved: Facts, record: Record, begin: tuple[int, int], slack: float
     ) -> None:
         self._loader, self._saved, self._record, self._slack = loader, saved, record, slack
-        self._first_epoch, self._first_position = first
+        self._first_epoch, self._first_position = saved.get("begin", begin)
         self._first, self._top, self._recent, self._now = (
             Place.from_facts(saved.get(name)) for name in ("first", "top", "recent", "now")
         )
-        self.contents = contents_of(loader)
         self._can_go_back = not loader.is_one_shot or bool(self._first and self._first.own)
         # A DataLoader whose workers persist draws differently the first time that it is read.
         self._has_persistent_workers = getattr(loader.batches, "persistent_workers", False)
         #: Whether the loader begins with the batches that it began with.
         self._repeats = True
 
-    def check(self, is_finished: bool) -> Signature:
+    def check(self, contents: Facts | None, is_finished: bool) -> Signature:
         """Raises if this is other data. Returns the signature of one of its batches."""
-        if self.contents is not None and self._saved.get("contents"):
-            self._check_contents(self.contents)
+        if contents is not None and self._saved.get("contents"):
+            self._check_contents(contents)
         else:
             self._check_opening(is_finished)
         if (chunk := self._loader.peek()) is None:
@@ -100,6 +117,25 @@ class Seeker:
             self._now.load_global_generators()
         return position
 
+    def go_to_bookmark(self) -> bool:
+        """For a new call. If this is other data, it returns False and leaves that as it was."""
+        loader, now, record = self._loader, self._now, self._record
+        before = Place.of(loader, record.epoch, 0)
+        if now is not None and self._saved["has_position"] and before.own == now.own:
+            loader.set_epoch(record.epoch)
+            self._load(now)  # Some loaders start afresh unless they are told to go on.
+            loader.seek(record.epoch, stands_at=record.position)
+            is_there = True
+        else:
+            is_there = False
+            with contextlib.suppress(Exception):  # Another data set may refuse this state_dict.
+                is_there = self._seek_inside_epoch()
+        if not is_there:
+            self._load(before)
+            loader.forget_epoch()
+        before.load_global_generators()
+        return is_there
+
     def _wind_forward(self) -> None:
         loader, record = self._loader, self._record
         if not self._repeats:
@@ -128,7 +164,7 @@ class Seeker:
                     stacklevel=2,
                 )
                 return True
-        elif record.epoch == self._first_epoch:  # The opening has just been read.
+        elif record.epoch == self._first_epoch == loader.epoch:  # The opening was just read.
             return self._repeats and self._reads_on_as_before(record.position)
         elif not (self._repeats or self._has_persistent_workers):
             return False

@@ -83,6 +83,10 @@ def select(condition: Array | bool, new: Tree, old: Tree) -> Tree:
     """The tree `new` in the dtypes of `old` if `condition` holds, otherwise `old`."""
     if condition is not True:
         new = jax.tree.map(partial(jnp.where, condition), new, old)
+    return in_dtypes_of(old, new)
+
+
+def in_dtypes_of(old: Tree, new: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.astype(a, b.dtype), new, old)
 
 

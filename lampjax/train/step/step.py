@@ -201,7 +201,7 @@ class Step:
         def update(opt_state: OptState) -> tuple[Registry, OptState]:
             return phase.optimizer.update(grads, opt_state, old.weights, loss, value_fn)
 
-        late = self.own(phase, state.late)
+        late = self.own(phase, state.late)  # The entries that were unfrozen during training.
         updates, opt_state = with_late(update, old.opt_state, old.weights, late)
         weights = jax.tree.map(lambda x, u: x + u.astype(x.dtype), old.weights, updates)
         ema = old.ema
@@ -210,7 +210,7 @@ class Step:
             warm_decay = jnp.minimum(self.ema, (1 + count) / (10 + count))
             decay = warm_decay if self.ema_warmup else self.ema
             ema = jax.tree.map(lambda mean, x: mean + (1 - decay) * (x - mean), ema, weights)
-        return select(True, Learned(weights, opt_state, ema), old)
+        return guard.in_dtypes_of(old, Learned(weights, opt_state, ema))
 
     def _update_from(
         self, pending: Pending, phase: Phase, state: TrainableState, applies: Array

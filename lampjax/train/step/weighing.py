@@ -1,8 +1,8 @@
 """What a batch's scalar weighs in a mean over batches, read off the program that computed it.
 
 The first of these that applies: the metric "weight"; the denominators of the means that it is made
-of, which are the library's losses and the user's own `x.sum() / mask.sum()`; the size of its one
-plain mean; the first axes of the batch's arrays.
+of, which are the library's losses, plain means, and the user's own `x.sum() / mask.sum()`; the
+first axes of the batch's arrays. Several candidates must agree on each batch's share.
 """
 
 import math
@@ -35,8 +35,9 @@ class Weighed(NamedTuple):
 def uneven(name: str) -> ValueError:
     return ValueError(
         f"it is unclear what each batch weighs in the mean of {name!r}, and it matters: its means "
-        "are over different counts, or the batch's arrays differ in their first axes. Return the "
-        'count to weigh by as a metric: return loss, {"weight": count}.'
+        "are over different counts, or the batch's arrays differ in their first axes. No one "
+        "weight then gives just what one large batch would. Return the count that matters most as "
+        'a metric: return loss, {"weight": count}.'
     )
 
 
@@ -63,6 +64,17 @@ class _Count(NamedTuple):
     source: _Site | int
     #: The user's division by it, which may guard against a count of 0.
     division: _Site | None = None
+    #: Whether that was by its mean, as in `mask / mask.mean()`, so that a plain mean is to follow.
+    is_mean: bool = False
+
+
+class _Mean(NamedTuple):
+    """A sum over the batch, divided by a constant."""
+
+    source: _Site | int
+    size: float
+    #: Whether that is the number of its terms.
+    is_plain: bool
 
 
 def run_with_counts(
@@ -75,7 +87,12 @@ def run_with_counts(
         for i, x in enumerate(arrays)
     ]
     origins = _Origins().run(program, inputs)[:scalars] if scalars else []
-    sites = (site for origin in origins for count in origin.counts for site in count)
+    sites = (
+        site
+        for origin in origins
+        for count in origin.counts
+        for site in (count.source, count.division)
+    )
     reader = _Reader({site for site in sites if isinstance(site, tuple)})
     results = reader.run(program, arrays)
 
@@ -85,9 +102,12 @@ def run_with_counts(
 
     def candidates(origin: _Origin) -> list[Any]:
         if origin.counts:
-            return [value_of(*count) for count in origin.counts]
-        if len(origin.means) == 1:
-            return [size for _, size in origin.means]
+            return [
+                *(value_of(x.source, x.division) for x in origin.counts),
+                *(x.size for x in origin.means),
+            ]
+        if len(origin.means) == 1 and origin.means[0].is_plain:
+            return [origin.means[0].size]
         return axes if origin.from_batch else axes[:1]
 
     return results, [*map(candidates, origins)]
@@ -154,8 +174,7 @@ class _Origin(NamedTuple):
     has_gradient: bool = False
     #: The denominators of the outermost means in it.
     counts: tuple[_Count, ...] = ()
-    #: Its outermost plain means, each with its site and its size.
-    means: frozenset[tuple[_Site, int]] = frozenset()
+    means: tuple[_Mean, ...] = ()
     #: The total that it is, perhaps scaled or kept from 0 since.
     total: _Total | None = None
     #: If it is a constant number, that number.
@@ -168,12 +187,12 @@ def _merged(origins: Sequence[_Origin]) -> _Origin:
         any(x.has_rows for x in origins),
         any(x.has_gradient for x in origins),
         tuple(dict.fromkeys(count for x in origins for count in x.counts)),
-        frozenset().union(*(x.means for x in origins)),
+        tuple(dict.fromkeys(mean for x in origins for mean in x.means)),
     )
 
 
 #: A sum stays a sum through these, which scale it or keep it from 0.
-_KEEP_A_TOTAL = ("neg", "mul", "add", "sub", "max", "min", "clamp", "select_n")
+_KEEP_A_TOTAL = ("neg", "mul", "add", "sub", "max", "min", "clamp", "select_n", "broadcast_in_dim")
 
 
 class _Origins(Visitor[_Origin]):
@@ -205,10 +224,13 @@ class _Origins(Visitor[_Origin]):
             is_whole = is_scalar and (origin.has_rows or not of_rows)
             total = _Total(site, math.prod(_shape(eqn.invars[0])) if is_whole else None, of_rows)
             has_rows = origin.has_rows and 0 not in eqn.params.get("axes", [0])
-            origin = origin._replace(has_rows=has_rows, total=total)
+            means = () if origin.has_rows else origin.means  # Only the outermost count.
+            origin = origin._replace(has_rows=has_rows, total=total, means=means)
         elif name == "div":
             origin = _quotient(eqn, operands[0], operands[1], origin, site)
-        elif name in _KEEP_A_TOTAL and is_scalar:
+        elif name == "integer_pow" and eqn.params["y"] == -1:
+            origin = _quotient(eqn, _Origin(), operands[0], origin, None)
+        elif name in _KEEP_A_TOTAL and _is_scalar(eqn.outvars[0]):
             totals = [x.total for x in operands if x.total]
             totals = [*{x for x in totals if x.of_rows}] or totals
             if len(totals) > 1 and name == "add":
@@ -218,25 +240,37 @@ class _Origins(Visitor[_Origin]):
 
 
 def _quotient(
-    eqn: Equation, top: _Origin, bottom: _Origin, origin: _Origin, site: _Site
+    eqn: Equation, top: _Origin, bottom: _Origin, origin: _Origin, site: _Site | None
 ) -> _Origin:
     is_scalar, count = not _shape(eqn.outvars[0]), bottom.total
     summed = top.total if is_scalar and top.total and top.total.of_rows else None
     if set(bottom.counts) - set(top.counts):  # It is one of the library's losses.
-        return origin._replace(counts=bottom.counts if is_scalar and origin.from_batch else ())
-    if summed and not (count or bottom.from_batch):
-        if summed.terms and summed.terms == bottom.number:
-            own = tuple(x for x in origin.counts if not x.division)
-            origin = origin._replace(means=frozenset([(site, summed.terms)]), counts=own)
-        return origin._replace(total=summed._replace(terms=None))
-    if count is None or bottom.has_gradient or _shape(eqn.invars[1]):
+        counts = bottom.counts if is_scalar and origin.from_batch else ()
+        return origin._replace(counts=counts, means=())
+    if summed and bottom.number:
+        earlier = math.prod(x.size for x in top.means if x.source == summed.source)
+        is_plain = summed.terms == bottom.number or any(
+            x.is_plain and x.source == summed.source for x in top.means
+        )
+        mean = _Mean(summed.source, earlier * abs(bottom.number), is_plain)
+        if any(x.is_mean for x in top.counts):
+            return origin._replace(means=())
+        # What was divided by a count before this sum was only being normalised.
+        counts = tuple(x for x in origin.counts if not (is_plain and x.division))
+        return origin._replace(total=summed._replace(terms=None), counts=counts, means=(mean,))
+    if count is None or bottom.has_gradient or not _is_scalar(eqn.invars[-1]):
         return origin
     # A count may also be a number in the batch, or the sum of a mask that was drawn at random.
     is_given = summed and isinstance(count.source, int) and not top.means
     is_drawn = summed and count.terms and count.terms == summed.terms
     if count.of_rows or is_given or is_drawn:
-        return origin._replace(counts=(_Count(count.source, site),))
+        own = _Count(count.source, site, bool(bottom.means) and not is_scalar)
+        return origin._replace(counts=(own,), means=())
     return origin
+
+
+def _is_scalar(var: Any) -> bool:
+    return math.prod(_shape(var)) == 1
 
 
 def _shape(var: Any) -> tuple[int, ...]:
