@@ -296,6 +296,18 @@ def test_a_further_call_reads_on_from_where_the_last_one_ended(kind, tmp_path):
         assert calls_of(steps, kind(), tmp_path) == [*range(1, sum(steps) + 1)]
 
 
+def test_so_does_one_on_a_stream_with_noise_or_with_a_buffer_outside_its_state_dict():
+    class Buffered(Restarting):
+        def __iter__(self):
+            batches = super().__iter__()
+            while True:
+                yield from reversed([*itertools.islice(batches, 4)])
+
+    noisy = Stream(noise=np.random.default_rng(0).random)
+    assert [*map(int, calls_of([5, 5], noisy))] == [*range(1, 11)]
+    assert calls_of([6, 6], Buffered()) == calls_of([12], Buffered())
+
+
 @pytest.mark.parametrize("loader", [with_global_seed, with_generator, Stateful])
 def test_two_calls_on_a_shuffled_loader_equal_one(loader):
     assert calls_of([3, 7, 4], loader()) == calls_of([14], loader())

@@ -120,19 +120,15 @@ class Seeker:
     def go_to_bookmark(self) -> bool:
         """For a new call. If this is other data, it returns False and leaves that as it was."""
         loader, now, record = self._loader, self._now, self._record
-        before = Place.of(loader, record.epoch, 0)
-        if now is not None and self._saved["has_position"] and before.own == now.own:
-            loader.set_epoch(record.epoch)
-            self._load(now)  # Some loaders start afresh unless they are told to go on.
-            loader.seek(record.epoch, stands_at=record.position)
-            is_there = True
-        else:
-            is_there = False
-            with contextlib.suppress(Exception):  # Another data set may refuse this state_dict.
-                is_there = self._seek_inside_epoch()
+        before, is_there = Place.of(loader, record.epoch, 0), False
+        with contextlib.suppress(Exception):  # Another data set may refuse this state_dict.
+            is_there = self._seek_inside_epoch()
         if not is_there:
             self._load(before)
             loader.forget_epoch()
+            # A stream with randomness of its own gives other batches, but may stand in its place.
+            if is_there := bool(now and self._saved["has_position"] and before.own == now.own):
+                loader.seek(record.epoch, stands_at=record.position)
         before.load_global_generators()
         return is_there
 
