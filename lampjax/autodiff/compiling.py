@@ -64,7 +64,7 @@ def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         named = kwargs
         if not are_ready(args) or (kwargs and not are_ready(kwargs.values())):
             crossed, named = crossing(args, kwargs, static(len(args)))
-        (out, writes), faults = jitted(*crossed, **named)
+        (out, writes), faults = jitted.choose()(*crossed, **named)
         if faults is not None:
             faults.raise_for_call(crossed, named)
         if writes:

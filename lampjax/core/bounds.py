@@ -87,15 +87,14 @@ def poison(x: jax.Array, valid: jax.Array) -> jax.Array:
     return x
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(slots=True)  # A frozen one takes longer to make, as each call does.
 class Faults:
     """For each index check of a computation, an offending index, or 0."""
 
-    checks: tuple[Bounds, ...] = dataclasses.field(metadata={"static": True})
+    checks: tuple[Bounds, ...]
     offenders: jax.Array | None
     #: Makes the same checks from a `checked_jit`'s arguments, where NumPy can do that.
-    on_host: HostCheck | None = dataclasses.field(default=None, metadata={"static": True})
+    on_host: HostCheck | None = None
 
     def any(self) -> jax.Array:
         return jnp.asarray(False) if self.offenders is None else self.offenders.any()
@@ -114,6 +113,14 @@ class Faults:
         """`raise_first`, with no wait for the device if the arguments show that all is well."""
         if self.on_host is None or not self.on_host.passes(args, kwargs):
             self.raise_first()
+
+
+# This rebuilds one in half the time that `register_dataclass` takes.
+jax.tree_util.register_pytree_node(
+    Faults,
+    lambda faults: ((faults.offenders,), (faults.checks, faults.on_host)),
+    lambda static, leaves: Faults(static[0], leaves[0], static[1]),  # type: ignore[index]
+)
 
 
 def with_faults(f: Callable[[], Any]) -> tuple[Any, Faults]:

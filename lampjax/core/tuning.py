@@ -47,9 +47,15 @@ class TunedJit:
         self._autotunes = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.choose()(*args, **kwargs)
+
+    def choose(self) -> Callable[..., Any]:
+        """What a call runs now. To call that directly saves a microsecond."""
         # Only the outermost jit may have compiler options.
-        if devices.local_gpu() is None or not is_outside_transforms():
-            return self._plain(*args, **kwargs)
+        is_plain = devices.local_gpu() is None or not is_outside_transforms()
+        return self._plain if is_plain else self._tuned
+
+    def _tuned(self, *args: Any, **kwargs: Any) -> Any:
         return self._with_tuned(lambda tuned: tuned(*args, **kwargs))
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
