@@ -119,7 +119,7 @@ class Faults:
 jax.tree_util.register_pytree_node(
     Faults,
     lambda faults: ((faults.offenders,), (faults.checks, faults.on_host)),
-    lambda static, leaves: Faults(static[0], leaves[0], static[1]),  # type: ignore[index]
+    lambda static, leaves: Faults(static[0], leaves[0], static[1]),
 )
 
 
