@@ -12,6 +12,7 @@ import numpy as np
 
 from lampjax import autodiff
 from lampjax.autodiff.audit import auditing
+from lampjax.core import context
 from lampjax.core.bounds import Faults, checked_jit
 from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
@@ -122,8 +123,9 @@ def _results(
 
     def trace(signature: Signature) -> _Traced:
         batch = signature.whole_batch(placement)
-        run = functools.partial(_run, f)
-        program, out = jax.make_jaxpr(run, return_shape=True)(params, batch, key, np.int32(0))
+        run = jax.make_jaxpr(functools.partial(_run, f), return_shape=True)
+        with context.changed(audited=True):  # By `build`.
+            program, out = run(params, batch, key, np.int32(0))
         outline = outline_of(program)
         return _Traced(outline, outline.exact, (outline.key, jax.tree.structure(out)))
 

@@ -28,3 +28,11 @@ def start():
 def train(trainer, state, folder):
     options = {"validation": [(X, X[:, :2] * 2)], "patience": 5, "progress": False}
     return trainer.fit(state, BATCHES, epochs=4, checkpoint=folder, **options)
+
+
+def train_a_table(folder, epochs):
+    """The folder `format_2_table` has one epoch of it, from a padding row that was not zero."""
+    table, key = lj.nn.Embedding(5, 2, pad_id=0), jax.random.key(0)
+    trainer = lj.Trainer(lambda params, ids: (table(params, ids) ** 2).mean(), optax.sgd(0.5))
+    start, batches = trainer.init(table.init(key), key), [(np.array([1, 4]),)]
+    return trainer.fit(start, batches, epochs=epochs, checkpoint=folder, progress=False)

@@ -235,3 +235,11 @@ def test_only_a_sample_of_a_large_data_set_is_read(tmp_path):
     with pytest.raises(ValueError, match="held other data"):
         run(2, 3)
     assert run(1, 3)[0].step == 3
+
+
+def test_a_stored_run_that_began_with_a_random_padding_row_goes_on(tmp_path):
+    folder = shutil.copytree(HERE / "format_2_table", tmp_path / "run")
+    with pytest.warns(UserWarning, match="written with lampjax 0.3.0"):
+        state, history = stored_run.train_a_table(folder, 3)
+    assert state.params["weight"][0].value.all()
+    assert_close(history["loss"], stored_run.train_a_table(None, 3)[1]["loss"])

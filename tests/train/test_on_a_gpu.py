@@ -113,22 +113,29 @@ def test_a_loss_that_prints_runs_once_for_each_batch():
     assert seen == [0, 1, 2, 3, 4]
 
 
-def masked_lookup(params, ids):
-    return jnp.where(ids < 4, params["w"].value[ids], 0).sum() ** 2
+def test_a_masked_lookup_needs_no_exact_step(exact_steps):
+    trainer = lj.Trainer(lambda p, ids: jnp.where(ids < 4, p["w"][ids], 0).sum(), optax.sgd(1.0))
+    state, _ = fit(trainer, one_weight(trainer, np.zeros(4)), [(np.array([1, 9]),)] * 3)
+    assert (state.params["w"].tolist(), exact_steps) == ([0, -3, 0, 0], [])
+
+
+def with_a_peak(params, peak):
+    """An optimistic step takes the first few logits for a guess at the largest."""
+    logits = params["w"] + jnp.zeros((1, 1100)).at[0, 900].set(peak)
+    return lj.softmax_cross_entropy(logits, np.array([3]))
 
 
 @pytest.mark.parametrize(("rare", "most_exact"), [(True, 2), (False, 120)])
 def test_steps_in_doubt_are_run_again_exactly(rare, most_exact, exact_steps):
-    """The index 9 is out of range, and the loss discards what it reads."""
-    batches = [(np.array([i % 4, 9 if i == 17 or not rare else 0]),) for i in range(120)]
-    trainer, params = lj.Trainer(masked_lookup, ADAM), lj.Registry({"w": np.arange(4.0)})
+    batches = [(np.float32(200 if i == 17 or not rare else 0),) for i in range(120)]
+    trainer, params = lj.Trainer(with_a_peak, ADAM), lj.Registry({"w": np.zeros(1100)})
     state, history = fit(trainer, trainer.init(params, KEY), iter(batches))
-    expected, losses = by_hand(masked_lookup, ADAM, params, batches)
+    expected, losses = by_hand(with_a_peak, ADAM, params, batches)
     assert_close((state.params, np.array(history.steps["loss"])), (expected, losses), 1e-3)
     assert 0 < sum(exact_steps) <= most_exact
-    expected = np.mean([masked_lookup(params, *batch) for batch in batches])
+    expected = np.mean([with_a_peak(params, *batch) for batch in batches])
     assert trainer.evaluate(params, batches)["loss"] == pytest.approx(expected)
-    assert trainer.step(trainer.init(params, KEY), *batches[17], donate=True)[1] == 1
+    assert trainer.step(trainer.init(params, KEY), *batches[17], donate=True)[1] == 200
 
 
 def test_text_padded_on_either_side_trains_as_it_does_alone():

@@ -238,3 +238,18 @@ def test_predict_takes_what_fit_takes_and_any_mapping():
     encoding = collections.UserDict(ids=x, mask=x > 4)
     for given in (encoding, [encoding]):
         assert lj.predict(lambda _, e: e["ids"] * e["mask"], none, given, batch_size=3).sum() == 35
+
+
+def test_a_layers_column_may_meet_as_many_bins_as_the_batch_has_rows():
+    layer, bins = nn.Linear(1, 1), np.arange(4.0)
+
+    def nearest(params, x):
+        return jax.nn.softmax(-abs(layer(params, x) - bins)) @ bins
+
+    trainer, x = (
+        lj.Trainer(lambda params, x: nearest(params, x).mean(), optax.sgd(0.1)),
+        np.ones((4, 1)),
+    )
+    start = trainer.init(layer.init(KEY).set({"weight": [[1.5]]}), KEY)
+    state, history = fit(trainer, start, [(x,)], validation=[(x,)])
+    assert lj.predict(nearest, state.params, x).mean() == pytest.approx(history["val_loss"][0])

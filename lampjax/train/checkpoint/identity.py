@@ -55,15 +55,16 @@ def start_of(state: TrainState, placement: Placement) -> Facts:
     }
 
 
-def starts_alike(saved: Facts, run: Facts) -> bool:
+def starts_alike(saved: Facts, run: Facts, ignored: set[str]) -> bool:
     """`model.init` gives other last bits on other hardware, so starts may differ by rounding."""
     if saved.get("first_step") != run["first_step"]:
         return False
     a, b = saved["start"]["arrays"], run["start"]["arrays"]
+    names = b.keys() - ignored
     return (
         saved["start"]["place"] == run["start"]["place"]
         and a.keys() == b.keys()
-        and are_same([a[name] for name in b], [*b.values()], slack_for(saved))
+        and are_same([a[name] for name in names], [b[name] for name in names], slack_for(saved))
     )
 
 

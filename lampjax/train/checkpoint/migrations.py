@@ -32,6 +32,12 @@ def migrated(saved: Saved, like: TrainState) -> Saved:
     return saved
 
 
+def start_differs_in(facts: Facts, start: TrainState) -> set[str]:
+    """The arrays that `init` gave otherwise under format 2: tables with a padding row."""
+    arrays = format.arrays_of(start) if facts["format"] == 2 else {}
+    return {name for name, x in arrays.items() if x.ndim == 2 and not x.any(1).all()}
+
+
 def _data_from_format_2(facts: Facts) -> Facts:
     """Its sketches of arrays are still understood. Those of lists and loaders are not."""
 

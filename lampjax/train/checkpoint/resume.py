@@ -101,10 +101,13 @@ def _find(
     def ends_with_start(facts: Facts) -> bool:
         return any(end and end["fingerprint"] == origin for end in (facts["state"], facts["best"]))
 
+    def starts_alike(facts: Facts) -> bool:
+        return identity.starts_alike(facts["run"], run, migrations.start_differs_in(facts, start))
+
     own = [path for path, facts in stored.items() if facts["run"]["origin"] == origin]
     if not own and (call.goes_on or any(map(ends_with_start, stored.values()))):
         return None
-    if own := own or [p for p, facts in stored.items() if identity.starts_alike(facts["run"], run)]:
+    if own := own or [path for path, facts in stored.items() if starts_alike(facts)]:
         return _load(folder, own, start, shardings)
     if origin[:_SHORT] in calls:
         return None

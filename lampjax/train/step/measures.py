@@ -11,6 +11,7 @@ from lampjax.autodiff.audit import audited
 from lampjax.autodiff.gradients import as_loss
 from lampjax.autodiff.passes import run_pass
 from lampjax.autodiff.wide_sums import with_wide_sums
+from lampjax.core import context
 from lampjax.core.convert import to_operand, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.padded import first_axes
@@ -35,7 +36,8 @@ class Returned(NamedTuple):
 
 
 def call_loss(phase: Phase, state: PassState, batch: Batch) -> Returned:
-    out, written = run_pass(phase.loss, state, *batch)
+    with context.changed(audited=True):  # By `measure`.
+        out, written = run_pass(phase.loss, state, *batch)
     extras: Mapping[Any, Any] = {}
     if isinstance(out, tuple):
         if len(out) != 2 or not isinstance(out[1], Mapping):
