@@ -92,7 +92,8 @@ def state_of(params: object, caller: str) -> PassState:
         return PassState(params, None, 0, {}, Mode(training=False))
     raise TypeError(
         f"{caller} takes the params, a Registry or a Scope, after the function, but got "
-        f"{type(params).__name__}."
+        f"{type(params).__name__}. It passes them on as that function's first argument. If the "
+        "function reads no weights, use JAX's own form, or pass lj.Registry({})."
     )
 
 

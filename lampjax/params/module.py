@@ -283,6 +283,12 @@ def _make_root(root: Any) -> Any:
     def adopt(x: Any, path: str) -> Any:
         if isinstance(x, Module):
             return _remade(x, path, adopt, x._lj_token)
+        if isinstance(x, Registry):
+            raise TypeError(
+                f"the field {path} holds a Registry, but a Module holds no weights. Pass the "
+                "Registry as an argument, or keep its model as a field and move the values in: "
+                "model.init(key).merge(values, at=field_name)."
+            )
         return named[x.token] if isinstance(x, Parameter) else fields.settled(x, path)
 
     vars(root).update(_mapped_fields(root, "", adopt), _lj_path="")
@@ -306,9 +312,11 @@ def _observed(call: Callable[..., Any]) -> Callable[..., Any]:
         except (TypeError, ValueError, LookupError, AttributeError) as error:
             name = describe(self)
             if takes_params and args and not isinstance(args[0], Registry | Scope):
+                repair = " For a dict of weights by name, pass lj.Registry(weights)."
                 raise TypeError(
                     f"{name} is called as model(params, ...), with the Registry from model.init or "
                     f"state.params first, but got {type(args[0]).__name__}."
+                    + (repair if isinstance(args[0], dict) else "")
                 ) from None
             if path_of(self) and not hasattr(error, "__notes__") and name not in str(error):
                 error.add_note(f"in the layer {name}")

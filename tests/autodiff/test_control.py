@@ -90,3 +90,9 @@ def test_switch_takes_one_branch_with_its_writes_and_never_clamps():
     assert lj.grad(lambda p: run(p, 1)[0])(PARAMS)["w"].item() == 1
     with pytest.raises(TypeError, match="takes an integer"):
         run(PARAMS, 0.5)
+
+
+def test_a_scan_in_the_order_of_jax_is_told_where_the_params_go():
+    with pytest.raises(TypeError, match=r"first argument.*lj.Registry\({}\)"):
+        lj.scan(lambda h, x: (h + x, None), 0.0, ONES)
+    assert lj.scan(lambda p, h, x: (h + x, None), lj.Registry({}), 0.0, ONES)[0] == 32

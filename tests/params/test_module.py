@@ -131,6 +131,18 @@ def test_a_call_without_params_first_says_so():
         layer(X, layer.init(KEY))
 
 
+def test_a_dict_of_weights_is_told_to_become_a_registry():
+    layer, weights = nn.Linear(2, 1), {"weight": [[2.0], [3.0]], "bias": [1.0]}
+    with pytest.raises(TypeError, match=r"got dict.*lj.Registry\(weights\)"):
+        layer(weights, X)
+    assert layer(lj.Registry(weights), X).item() == 6
+
+
+def test_a_registry_as_a_field_is_told_where_its_values_go():
+    with pytest.raises(TypeError, match=r"teachers.0 holds a Registry.*merge\(values, at="):
+        Holder(teachers=[nn.Linear(2, 1).init(KEY)])
+
+
 def test_a_stacked_ensemble_needs_vmap():
     layer = nn.Linear(2, 2)
     stack = jax.vmap(layer.init)(jax.random.split(KEY, 2))
