@@ -210,7 +210,14 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         """`value` in the dtype of the entry `name`, whose shape it must have."""
         old, new = self._leaves[self._spec.position(name)], to_operand(value)
         if np.shape(new) != old.shape:
-            raise ShapeError(f"{name} has shape {old.shape} but was given {np.shape(new)}.")
+            repair = (
+                " If the first axis is from vmap, as with a gradient for each example, reduce it "
+                "first: jax.tree.map(lambda x: x.mean(0), tree)."
+            )
+            raise ShapeError(
+                f"{name} has shape {old.shape} but was given {np.shape(new)}."
+                + (repair if np.shape(new)[1:] == old.shape else "")
+            )
         if old.dtype.kind in "biu" and is_float(jnp.result_type(new)):
             raise TypeError(f"{name} holds {old.dtype} but was given floats.")
         return to_array(new, old.dtype)
