@@ -21,11 +21,13 @@ RESULTS = {
         r"held-out accuracy (\S+); by the root alone (\S+)",
         lambda a, b: a > b + 0.1,
     ),
+    "8_ppo_over_eight_seeds": (r"return (\S+) at first, (\S+) at", lambda a, b: b > 150 > 5 * a),
     "9_a_diffusion_model": (r"real points: samples (\S+), noise (\S+)", lambda a, b: a < 0.55 < b),
 }
 MARKS = {
     "5_fine_tuning_with_lora": [pytest.mark.download, pytest.mark.slow],
     "6_a_physics_informed_fit": [pytest.mark.slow],
+    "8_ppo_over_eight_seeds": [pytest.mark.slow],
     "9_a_diffusion_model": [pytest.mark.slow],
 }
 
