@@ -162,3 +162,13 @@ def test_a_whole_program_tells_bins_from_targets():
 
     x = batch(WIDTH)[0]
     np.testing.assert_array_equal(lj.jit(nearest)(PARAMS, x), nearest(WEIGHTS, x))
+
+
+@pytest.mark.parametrize("loss", [lambda a, b: (a - b) ** 2, optax.sigmoid_binary_cross_entropy])
+def test_a_loss_on_one_example_pairs_its_output_and_target_under_vmap(loss):
+    def mean_loss(p, x, y):
+        return jax.vmap(lambda x, y: loss(score(p, x), y).sum())(x, y).mean()
+
+    x, y, _ = batch(WIDTH)
+    expected = loss(score(WEIGHTS, x)[:, 0], y).mean().item()
+    assert lj.jit(mean_loss)(PARAMS, x, y).item() == pytest.approx(expected, rel=1e-5)

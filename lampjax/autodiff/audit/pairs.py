@@ -161,6 +161,8 @@ class _Checker(Visitor[_Facts]):
         return None, False
 
     def _new_pairs(self, eqn: Equation, operands: list[_Facts]) -> _Pairs | None:
+        if not any(_is_matrix(shape_of(result)) for result in eqn.outvars):
+            return None  # `vmap` stands a vector of scalars upright, to pair it with a column.
         for vector in operands:
             if vector.broadcast is None:
                 continue
