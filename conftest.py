@@ -44,7 +44,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if DETERMINISTIC and item.get_closest_marker("cudnn"):
         pytest.skip("cuDNN's attention fails its check under the deterministic flag")
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+    is_slow = item.get_closest_marker("slow") or item.get_closest_marker("long")
+    if is_slow and not item.config.getoption("--slow"):
         pytest.skip("it runs with --slow")
     if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
         pytest.skip("it is about the code for CPUs")

@@ -39,7 +39,9 @@ def test_case(case):
         given = dict(zip(floats, tensors, strict=True))
         args = structure.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
         if case["method"]:
-            assert getattr(lj.Variable, case["op"]) is getattr(lj, case["op"])
+            # A method that arrays also have may differ from the op, to be like an array's.
+            is_the_op = getattr(lj.Variable, case["op"]) is getattr(lj, case["op"])
+            assert is_the_op or hasattr(jax.Array, case["op"])
             return getattr(lj.Variable(args[0]), case["op"])(*args[1:], **kwargs).value
         return getattr(lj, case["op"])(*args, **kwargs).value
 

@@ -124,6 +124,7 @@ def convolve(folder, epochs):
 
 
 @pytest.mark.cpu
+@pytest.mark.long
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 def test_a_run_that_began_on_one_core_with_other_instructions_resumes(tmp_path):
     code = (

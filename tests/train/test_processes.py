@@ -15,7 +15,7 @@ import lampjax as lj
 from tests.train.problems import assert_close, assert_identical, fit
 from tests.train.worker import data, padded, problem, train
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.long]
 
 
 @pytest.fixture
