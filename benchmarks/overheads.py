@@ -14,8 +14,8 @@ import lampjax as lj
 from benchmarks.report import machine, number, table
 
 
-def microseconds(*functions, calls, rounds=15, summary=np.median):
-    """The time of a call of each function: the median, by default, of interleaved rounds."""
+def microseconds(*functions, calls, rounds=15):
+    """The median time of a call of each function, from interleaved rounds."""
 
     def timed(function):
         began = time.perf_counter()
@@ -25,7 +25,7 @@ def microseconds(*functions, calls, rounds=15, summary=np.median):
         return (time.perf_counter() - began) / calls * 1e6
 
     times = [[timed(function) for function in functions] for _ in range(1 + rounds)]
-    return summary(times[1:], axis=0)
+    return np.median(times[1:], axis=0)
 
 
 def dispatch():
@@ -57,7 +57,7 @@ def step_with_labels(place):
         return run
 
     ours, theirs = training(lj.jit(step)), training(jax.jit(step))
-    return microseconds(ours, theirs, calls=50, rounds=300, summary=np.min)
+    return microseconds(ours, theirs, calls=200, rounds=100)
 
 
 def eager(ours, theirs):

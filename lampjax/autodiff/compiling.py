@@ -10,6 +10,7 @@ import jax
 from lampjax.autodiff.audit import auditing
 from lampjax.autodiff.passes import are_ready, commit, crossing, in_order, reopening
 from lampjax.core.bounds import checked_jit
+from lampjax.core.tracing.on_host import HostCheck
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -57,15 +58,24 @@ def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
             options[name] = tuple(chosen)
     is_hashable = _is_hashable((f, *options.values()))
     jitted, static = (_shared_jit if is_hashable else _new_jit)(f, **options)
+    last_check: HostCheck | None = None
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal last_check
         crossed: Sequence[Any] = args
         named = kwargs
         if not are_ready(args) or (kwargs and not are_ready(kwargs.values())):
             crossed, named = crossing(args, kwargs, static(len(args)))
+        # The last call's check is most likely this call's too. It is several times quicker now than
+        # once the step has started and competes with it for a core.
+        try:
+            passed = last_check if last_check and last_check.passes(crossed, named) else None
+        except (LookupError, TypeError, ValueError):  # These arguments have another form.
+            passed = None
         (out, writes), faults = jitted.choose()(*crossed, **named)
-        if faults is not None:
+        if faults is not None and (passed is None or faults.on_host is not passed):
+            last_check = faults.on_host
             faults.raise_for_call(crossed, named)
         if writes:
             commit(in_order(args, kwargs), writes)

@@ -171,3 +171,13 @@ def test_ids_in_range_that_the_program_takes_out_of_range_raise(f):
 def test_a_branch_that_is_not_taken_does_not_raise():
     f = lj.jit(lambda x: lj.cond(x.max() < 5, lambda p: read(x), lambda p: 0.0, EMPTY))
     assert f(IDS + 9).item() == 0
+
+
+def test_each_call_is_judged_by_its_own_check():
+    look_up = lj.jit(lambda table, ids: lj.lookup(table, jax.tree.leaves(ids)[-1]))
+    ids = np.array([3])
+    for rows, given in ((4, ids), (4, {"a": ids, "b": ids}), (4, [ids]), (4, ids), (4, ids)):
+        assert look_up(np.arange(rows * 1.0), given).tolist() == [3]
+    for _ in range(2):
+        with pytest.raises(IndexError, match="out of range for size 3"):
+            look_up(np.arange(3.0), ids)
