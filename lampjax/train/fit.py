@@ -121,8 +121,8 @@ class Fit:
         if self._loader.is_one_shot or length != (self._loader.length or 0):
             position = 0
         self._record = Record(int(start.step), int(start.epoch), position)
-        #: The epoch and the position of the call's first batch.
         is_at_end = position == self._loader.length != 0
+        #: The epoch and the position of the call's first batch.
         self._first = (self._record.epoch + 1, 0) if is_at_end else (self._record.epoch, position)
         earlier = memory.unfinished
         self._earlier = earlier if earlier is not None and earlier[0] is given else None

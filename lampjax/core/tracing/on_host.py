@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from lampjax.core.tracing import jaxprs
-from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
+from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While, shape_of
 from lampjax.core.tracing.marks import Tag, is_mark, mark_p
 from lampjax.core.tracing.visitor import Visitor
 
@@ -77,7 +77,7 @@ def _elementwise(eqn: Equation) -> Callable[..., Any] | None:
 
 def _movement(eqn: Equation, output: int) -> Callable[..., Any] | None:
     """For a primitive whose results hold only elements of its one operand."""
-    params, shape = eqn.params, _shape(eqn.outvars[output])
+    params, shape = eqn.params, shape_of(eqn.outvars[output])
     match eqn.primitive.name:
         case "reshape" | "squeeze" if params.get("dimensions") is None or "new_sizes" not in params:
             return lambda x: x.reshape(shape)
@@ -95,7 +95,9 @@ def _movement(eqn: Equation, output: int) -> Callable[..., Any] | None:
         case "unstack":
             return lambda x: x.take(output, params["axis"])
         case "broadcast_in_dim" if len(eqn.invars) == 1:
-            lengths = dict(zip(params["broadcast_dimensions"], _shape(eqn.invars[0]), strict=True))
+            lengths = dict(
+                zip(params["broadcast_dimensions"], shape_of(eqn.invars[0]), strict=True)
+            )
             padded = tuple(lengths.get(axis, 1) for axis in range(len(shape)))
             if padded == shape:
                 return lambda x: x.reshape(shape)
@@ -120,13 +122,9 @@ def _combination(eqn: Equation) -> Callable[..., Any] | None:
         return lambda: np.indices(shape, result)[params["dimension"]]
     if name == "cumsum" and not params["reverse"]:
         return lambda x: x.cumsum(params["axis"], result)
-    if name in _REDUCTIONS and all(_shape(eqn.invars[0])):
+    if name in _REDUCTIONS and all(shape_of(eqn.invars[0])):
         return functools.partial(_REDUCTIONS[name].reduce, axis=params["axes"], dtype=result)
     return None
-
-
-def _shape(atom: Any) -> tuple[int, ...]:
-    return atom.aval.shape
 
 
 def _dtypes(eqn: Any) -> tuple[Any, Any]:
@@ -138,7 +136,7 @@ def _is_plain(atom: Any) -> bool:
     """Whether NumPy has its dtype and its shape."""
     dtype = getattr(atom.aval, "dtype", None)
     is_number = isinstance(dtype, np.dtype) and dtype.kind in "biuf" and dtype.isbuiltin == 1
-    return is_number and all(isinstance(length, int) for length in _shape(atom))
+    return is_number and all(isinstance(length, int) for length in shape_of(atom))
 
 
 def _shaped(x: _Value, shape: tuple[int, ...]) -> _Value:
@@ -188,7 +186,7 @@ class _Reader(Visitor[_Value | None]):
             return [None] * len(eqn.outvars)
         results = [self._result(eqn, operands, i) for i in range(len(eqn.outvars))]
         return [
-            x and _shaped(x, _shape(atom)) for x, atom in zip(results, eqn.outvars, strict=True)
+            x and _shaped(x, shape_of(atom)) for x, atom in zip(results, eqn.outvars, strict=True)
         ]
 
     def _result(self, eqn: Equation, operands: list[Any], output: int) -> _Value | None:
@@ -214,7 +212,7 @@ class _Reader(Visitor[_Value | None]):
 
     def scan(self, eqn: Equation, loop: Scan) -> Sequence[None]:
         stacks = zip(loop.xs, eqn.invars[len(eqn.invars) - len(loop.xs) :], strict=True)
-        steps = [x and _selected(x, (id(eqn), _shape(atom))) for x, atom in stacks]
+        steps = [x and _selected(x, (id(eqn), shape_of(atom))) for x, atom in stacks]
         self.run(loop.body, [*loop.consts, *[None] * len(loop.carry), *steps])
         return [None] * len(eqn.outvars)
 

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from lampjax.core.padded import first_axes
-from lampjax.core.tracing.jaxprs import Equation, Program, bind
+from lampjax.core.tracing.jaxprs import Equation, Program, bind, shape_of
 from lampjax.core.tracing.marks import is_mark
 from lampjax.core.tracing.visitor import Path, Visitor
 from lampjax.ops.means import Denominator
@@ -214,7 +214,7 @@ class _Origins(Visitor[_Origin]):
             origin = operands[0]
         if name == "stop_gradient" or not any(_is_inexact(var.aval) for var in eqn.outvars):
             origin = origin._replace(has_gradient=False)
-        is_scalar = not any(map(_shape, eqn.outvars))
+        is_scalar = not any(map(shape_of, eqn.outvars))
         site = _site(self.path, eqn)
         if is_mark(eqn, Denominator):
             origin = origin._replace(counts=(_Count(site),) * is_scalar)
@@ -222,7 +222,7 @@ class _Origins(Visitor[_Origin]):
             of_rows = origin.has_rows or any(x.total and x.total.of_rows for x in operands)
             # A sum of partial sums has more terms than it shows.
             is_whole = is_scalar and (origin.has_rows or not of_rows)
-            total = _Total(site, math.prod(_shape(eqn.invars[0])) if is_whole else None, of_rows)
+            total = _Total(site, math.prod(shape_of(eqn.invars[0])) if is_whole else None, of_rows)
             has_rows = origin.has_rows and 0 not in eqn.params.get("axes", [0])
             means = () if origin.has_rows else origin.means  # Only the outermost count.
             origin = origin._replace(has_rows=has_rows, total=total, means=means)
@@ -242,7 +242,7 @@ class _Origins(Visitor[_Origin]):
 def _quotient(
     eqn: Equation, top: _Origin, bottom: _Origin, origin: _Origin, site: _Site | None
 ) -> _Origin:
-    is_scalar, count = not _shape(eqn.outvars[0]), bottom.total
+    is_scalar, count = not shape_of(eqn.outvars[0]), bottom.total
     summed = top.total if is_scalar and top.total and top.total.of_rows else None
     if set(bottom.counts) - set(top.counts):  # It is one of the library's losses.
         counts = bottom.counts if is_scalar and origin.from_batch else ()
@@ -270,11 +270,7 @@ def _quotient(
 
 
 def _is_scalar(var: Any) -> bool:
-    return math.prod(_shape(var)) == 1
-
-
-def _shape(var: Any) -> tuple[int, ...]:
-    return getattr(var.aval, "shape", ())
+    return math.prod(shape_of(var)) == 1
 
 
 def _is_inexact(x: Any) -> bool:
