@@ -300,7 +300,7 @@ def test_training_a_sparse_table(accumulate):
 
 
 def test_a_suppressed_token_beyond_the_vocabulary():
-    scores = Rules((), (1, 3), (7,)).applied(jnp.zeros((1, 3)), 0, False, jnp.zeros(1, bool))
+    scores = Rules((), (1, 3), (7,)).applied(jnp.zeros((1, 3)), 0, False, jnp.zeros((1, 1), bool))
     assert_array_equal(scores, [[0, -np.inf, 0]])
 
 

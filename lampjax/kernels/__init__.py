@@ -24,6 +24,7 @@ from lampjax.kernels.cuda.activations import GATE_FROM_INPUTS, RECOMPUTED_ACTIVA
 from lampjax.kernels.cuda.adapters import NARROW_DOWN, NARROW_UP
 from lampjax.kernels.cuda.attention import CUDNN_ATTENTION
 from lampjax.kernels.cuda.batch_norm import NARROW_RESCALING, ONE_PASS_MOMENTS
+from lampjax.kernels.cuda.cache import CUDNN_CACHE
 from lampjax.kernels.cuda.convolution import CONVOLUTION_OVER_CELLS, GRADIENT_IN_THE_KERNELS_LAYOUT
 from lampjax.kernels.cuda.cross_entropy import ALL_LOGITS, LARGE_TILES, NARROW_LOGITS
 from lampjax.kernels.cuda.integers import INTEGERS_WITH_ONE_ROW
@@ -40,6 +41,7 @@ from lampjax.kernels.cuda.scores import ONE_QUERY, WHOLE_SCORES
 from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
+from lampjax.kernels.native.cache import NATIVE_CACHE
 from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
 from lampjax.kernels.native.normalization import NATIVE_NORM
@@ -73,6 +75,8 @@ attend = Kernel(
     CUDNN_ATTENTION,
     WHOLE_SCORES,
     ONE_QUERY,
+    CUDNN_CACHE,
+    NATIVE_CACHE,
     NATIVE_ATTENTION,
     TILES_IN_CACHE,
     TILES,

@@ -52,6 +52,8 @@ def _compare(
     def drawn(x: jax.ShapeDtypeStruct) -> Any:
         if is_float(x.dtype):
             return rng.standard_normal(x.shape).astype(x.dtype)
+        if x.shape[-1] == 1:  # Each row's place in a cache.
+            return rng.integers(128, size=x.shape).astype(x.dtype)
         lengths = rng.integers(x.shape[-1] // 4, x.shape[-1], (*x.shape[:-1], 1))
         real = np.arange(x.shape[-1]) < lengths  # A mask, with padding at the end of each row.
         if x.dtype == bool:

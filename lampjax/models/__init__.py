@@ -21,7 +21,7 @@ from lampjax.models.families import (
     ViT,
     Whisper,
 )
-from lampjax.models.generation import Decoder, EncoderDecoder
+from lampjax.models.generation import Completion, Decoder, EncoderDecoder
 from lampjax.models.heads import Classifier
 from lampjax.models.hub import options
 from lampjax.models.hub.adapters import add_adapter, load_adapter, merge_adapter, save_adapter
@@ -43,6 +43,7 @@ __all__ = [
     "CLIPVision",
     "CausalModel",
     "Classifier",
+    "Completion",
     "DINOv2",
     "Decoder",
     "DistilBERT",

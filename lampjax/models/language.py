@@ -16,7 +16,7 @@ from lampjax.models.blocks import decode_blocks, run_blocks
 from lampjax.models.generation import Decoder, EncoderDecoder
 from lampjax.models.heads import Head, Labels, pooled, text_head
 from lampjax.models.model import Model
-from lampjax.models.stack import Caches, Stack, check_batch, sharing_slots, with_slots
+from lampjax.models.stack import Caches, Stack, by_row, check_batch, sharing_slots, with_slots
 from lampjax.models.text import (
     as_ids,
     check_packable,
@@ -26,11 +26,13 @@ from lampjax.models.text import (
     packing,
     real_tokens,
 )
+from lampjax.nn.cache import CacheByRow
 from lampjax.nn.inputs import as_segments, optional
 from lampjax.ops import linear_cross_entropy, softmax_cross_entropy, where
 from lampjax.ops.packing import positions_in_texts
 from lampjax.params import Module, Params
-from lampjax.params.module import describe
+from lampjax.params.functions import is_of_a_library
+from lampjax.params.module import describe, walk
 from lampjax.variable import Variable
 
 Batch: TypeAlias = int | Sequence[int]
@@ -62,11 +64,31 @@ class LanguageModel(Model, Decoder):
     def next_logits(
         self, params: Params, ids: TensorLike, cache: Any, *context: Any, mask: TensorLike
     ) -> tuple[Variable, Caches]:
-        features, cache = self.advance(params, ids, with_slots(cache), *context, mask=mask)
-        return self.logits(params, features[..., -1, :]), sharing_slots(cache)
+        ids, real = Variable(ids).value, Variable(mask).value
+        if not isinstance(cache[0], CacheByRow) or ids.shape[1] == 1:
+            features, cache = self.advance(params, ids, with_slots(cache), *context, mask=real)
+            return self.logits(params, features[..., -1, :]), sharing_slots(cache)
+        # Such a cache takes the padding after the tokens.
+        counts = real.sum(1, keepdims=True)
+        order = (jnp.arange(ids.shape[1])[None] - counts) % ids.shape[1]
+        ids, real = (jnp.take_along_axis(x, order, 1) for x in (ids, real))
+        features, cache = self.advance(params, ids, with_slots(cache), *context, mask=real)
+        last = jnp.take_along_axis(features.value, jnp.maximum(counts - 1, 0)[..., None], 1)
+        return self.logits(params, last[:, 0]), sharing_slots(cache)
 
     def first_cache(self, batch: int, length: int, dtype: Any) -> Caches:
-        return sharing_slots(self.init_cache(batch, length, dtype))
+        cache = self.init_cache(batch, length, dtype)
+        # Code of the user's that handles the cache may expect one position for all rows.
+        handlers = (
+            getattr(type(x), name, None)
+            for x in (self, *(x for _, x in walk(self)))
+            for name in ("init_cache", "advance", "decode")
+        )
+        is_ours = all(is_of_a_library(method) for method in handlers if method is not None)
+        return sharing_slots(by_row(cache) if is_ours else cache)
+
+    def input_vocabulary(self) -> int | None:
+        return self.tokens.weight.shape[0] if type(self.tokens) is nn.Embedding else self.vocabulary
 
     @abc.abstractmethod
     def advance(self, *args: Any, **kwargs: Any) -> tuple[Variable, Caches]: ...

@@ -15,7 +15,7 @@ from jax import Array, lax
 from lampjax.autodiff import cond
 from lampjax.core.storage import TensorLike
 from lampjax.models.stack import Caches
-from lampjax.nn.cache import KeyValueCache
+from lampjax.nn.cache import CacheByRow, KeyValueCache, written_at
 from lampjax.ops import lookup
 from lampjax.params import Params
 from lampjax.variable import Variable
@@ -33,7 +33,8 @@ class CacheWithIds(KeyValueCache):
 
 def with_ids(cache: Caches, ids: Array) -> Caches:
     """The first layer's cache keeps the ids for all."""
-    return CacheWithIds(**vars(cache[0]) | {"ids": ids}), *cache[1:]
+    kind = CacheByRow if isinstance(cache[0], CacheByRow) else CacheWithIds
+    return kind(**vars(cache[0]) | {"ids": ids}), *cache[1:]
 
 
 def advance_and_reread(
@@ -45,22 +46,28 @@ def advance_and_reread(
     mask: TensorLike | None,
 ) -> tuple[Variable, Caches]:
     """`advance`, which starts again from the first token if a text has passed one of `lengths`."""
-    first, axis = cache[0], ids.ndim - 1
-    if not isinstance(first, CacheWithIds):
+    first = cache[0]
+    if not isinstance(first, CacheWithIds | CacheByRow) or first.ids is None:
         raise TypeError("Under LongRopeScaling a cache also keeps the ids. Use model.init_cache.")
     features, after = advance(params, ids, cache, mask)
-    seen = lax.dynamic_update_slice_in_dim(
-        first.ids, ids.value.astype(first.ids.dtype), first.position, axis
-    )
-    real, position = after[0].real, after[0].position
+    seen = written_at(first.position, first.ids, ids.value.astype(first.ids.dtype), -1)
+    real, position = _filled(after[0]), after[0].position
 
     def reread(params: Params, features: Variable, after: Caches) -> tuple[Variable, Caches]:
         again, filled = advance(params, Variable(seen), jax.tree.map(jnp.zeros_like, after), real)
-        newest = lax.dynamic_slice_in_dim(again.value, first.position, ids.shape[-1], axis)
+        steps = lax.broadcasted_iota(int, features.shape, features.ndim - 2)
+        starts = jnp.expand_dims(first.position, range(jnp.ndim(first.position), features.ndim))
+        newest = jnp.take_along_axis(again.value, starts + steps, -2, mode="clip")
         return Variable(newest), tuple(dataclasses.replace(x, position=position) for x in filled)
 
     if within_reach := [n for n in lengths if n < real.shape[-1]]:
-        had, has = first.real.sum(-1), real.sum(-1)
+        had, has = _filled(first).sum(-1), real.sum(-1)
         passed = jnp.stack([(had > 0) & (had <= n) & (has > n) for n in within_reach]).any()
         features, after = cond(passed, reread, lambda _, *same: same, params, features, after)
     return features, with_ids(after, seen)
+
+
+def _filled(cache: KeyValueCache) -> Array:
+    if isinstance(cache, CacheByRow):
+        return jnp.arange(cache.keys.shape[2])[None] < cache.position[:, None]
+    return cache.real

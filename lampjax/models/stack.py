@@ -12,6 +12,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
 from lampjax.models.blocks import decode_blocks, run_blocks
 from lampjax.models.text import over_keys
+from lampjax.nn.cache import CacheByRow
 from lampjax.nn.inputs import with_rank_of
 from lampjax.ops.packing import positions_in_texts
 from lampjax.params import Module, Params
@@ -55,8 +56,9 @@ class Stack(Module):
     def decode(
         self, params: Params, x: Variable, cache: Caches, context: Caches, real: Variable | None
     ) -> tuple[Variable, Caches]:
-        slots = jnp.arange(cache[0].real.shape[-1])
-        bias = self._bias(params, x, cache[0].position + jnp.arange(x.shape[-2]), slots)
+        queries = jnp.reshape(cache[0].position, (-1, 1)) + jnp.arange(x.shape[-2])[None]
+        queries = queries if jnp.ndim(cache[0].position) else queries[0]
+        bias = self._bias(params, x, queries, jnp.arange(cache[0].keys.shape[-2]))
         places = cache[0].positions(jnp.ones(x.shape[:-1], bool) if real is None else real.value)
         x, mask = self._placed(params, x, places), over_keys(real)
         x, cache = decode_blocks(params, self.blocks, x, cache, context, mask=mask, bias=bias)
@@ -70,7 +72,14 @@ class Stack(Module):
         if self.bias is None:
             return None
         bias = self.bias(params, queries, keys)
-        return bias.reshape((1,) * (x.ndim - 2) + bias.shape)
+        return bias.reshape((1,) * (x.ndim + 1 - bias.ndim) + bias.shape)
+
+
+def by_row(cache: Caches) -> Caches:
+    """An empty cache with a position for each row."""
+    position = jnp.zeros(len(cache[0].keys), jnp.int32)
+    fields = (vars(layer) | {"real": None, "position": position} for layer in cache)
+    return tuple(CacheByRow(**x) for x in fields)
 
 
 def sharing_slots(cache: Caches) -> Caches:
@@ -86,7 +95,7 @@ def with_slots(cache: Caches) -> Caches:
 
 
 def check_batch(model: Module, ids: Variable, cache: Caches) -> None:
-    if (batch := cache[0].real.shape[:-1]) != ids.shape[:-1]:
+    if (batch := cache[0].keys.shape[:-3]) != ids.shape[:-1]:
         raise ShapeError(
             f"{describe(model)} got ids of shape {ids.shape} with a cache for a batch of shape "
             f"{batch}. Make it with init_cache({ids.shape[:-1]}, length)."

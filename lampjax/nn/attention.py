@@ -14,7 +14,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Mask, op
 from lampjax.core.shapes import Shape, as_shape
 from lampjax.core.storage import TensorLike
-from lampjax.nn.cache import KeyValueCache
+from lampjax.nn.cache import CacheByRow, KeyValueCache
 from lampjax.nn.inputs import as_rate, as_segments, as_variable, is_zero, positive
 from lampjax.nn.linear import Linear
 from lampjax.nn.lora import side_by_side
@@ -247,7 +247,7 @@ class MultiHeadAttention(Module):
         """
         x = self._sequence(x, self.dim)
         self._check_cache(x, cache)
-        count, length = x.shape[-2], cache.real.shape[-1]
+        count, length = x.shape[-2], cache.keys.shape[-2]
         if count > length:
             raise IndexError(
                 f"{describe(self)}: {count} positions overflow a cache of length {length}."
@@ -256,7 +256,8 @@ class MultiHeadAttention(Module):
         positions = cache.positions(real)
         q, k, v = side_by_side(params, x, self.query, self.key, self.value)
         after = cache.extended(*self._for_cache(params, k, v, positions), real)
-        if self.window is not None:  # It counts tokens, so padding takes up none of it.
+        if self.window is not None and not isinstance(cache, CacheByRow):
+            # A window counts tokens, so padding takes up none of it.
             near = after.real.cumsum(-1)[..., None, :] > positions[..., None] + 1 - self.window
             mask = as_variable(
                 near[..., None, :, :] if mask is None else mask & near[..., None, :, :]
@@ -268,7 +269,7 @@ class MultiHeadAttention(Module):
         self, mask: TensorLike | None, x: Shape, cache: KeyValueCache
     ) -> tuple[Array, Variable | None]:
         """Which of the tokens given to `decode` are real, and what else its mask has to say."""
-        count, length = x[-2], cache.real.shape[-1]
+        count, length = x[-2], cache.keys.shape[-2]
         mask = None if mask is None else as_variable(mask)
         if mask is not None and _is_padding(mask) and mask.shape[-1:] == (count,):
             return _real(self._mask(mask, x, count), x[:-1]), None
@@ -330,8 +331,11 @@ class MultiHeadAttention(Module):
         mask: Variable | None,
         bias: TensorLike | None,
     ) -> Variable:
-        real = _flat(Variable(cache.real[..., None, None, :]), q.shape[:-3])
-        attend = functools.partial(cached_attention, real=real, position=position)
+        if isinstance(cache, CacheByRow):
+            seen: dict[str, Any] = {"real": None, "window": self.window}
+        else:
+            seen = {"real": _flat(Variable(cache.real[..., None, None, :]), q.shape[:-3])}
+        attend = functools.partial(cached_attention, position=position, **seen)
         return self._attend(
             params, attend, q, Variable(cache.keys), Variable(cache.values), mask, bias
         )

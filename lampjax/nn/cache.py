@@ -1,6 +1,8 @@
 """The keys and values that attention keeps while it decodes."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -53,13 +55,54 @@ class KeyValueCache:
         return KeyValueCache(
             _stored(self.keys, keys, self.position, real).value,
             _stored(self.values, values, self.position, real).value,
-            lax.dynamic_update_slice_in_dim(self.real, real, self.position, real.ndim - 1),
+            written_at(self.position, self.real, real, -1),
             self.position + real.shape[-1],
         )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CacheByRow(KeyValueCache):
+    """The form in which generation keeps a cache, so that each row can be at its own point.
+
+    It has one batch axis, and a `position` for each row, which is the number of its tokens. Padding
+    must come after a call's tokens, and takes no slot. So `real` is None, and what lies beyond a
+    row's position is never used.
+    """
+
+    #: (batch, length): the token in each slot, for a model that may have to read them again.
+    ids: Array | None = None
+
+    def positions(self, real: Array) -> Array:
+        return jnp.maximum(self.position[:, None] + real.cumsum(-1) - 1, 0)
+
+    def extended(self, keys: Variable, values: Variable, real: Array) -> "CacheByRow":
+        return dataclasses.replace(
+            self,
+            keys=_stored(self.keys, keys, self.position, real).value,
+            values=_stored(self.values, values, self.position, real).value,
+            position=self.position + real.sum(-1, dtype=self.position.dtype),
+        )
+
+
+def with_position(cache: Any, position: Array) -> Any:
+    """A pytree of `CacheByRow`s that has forgotten all but each row's first `position` tokens."""
+
+    def shortened(x: CacheByRow) -> CacheByRow:
+        return x if x.position is None else dataclasses.replace(x, position=position)
+
+    return jax.tree.map(shortened, cache, is_leaf=lambda x: isinstance(x, CacheByRow))
+
+
+def written_at(position: Array, slots: Array, new: Array, axis: int) -> Array:
+    """`slots` with `new` from `position` on along `axis`. Each row may have its own position."""
+    if position.size == 1:
+        return lax.dynamic_update_slice_in_dim(slots, new, position.reshape(()), slots.ndim + axis)
+    return jax.vmap(functools.partial(written_at, axis=axis))(position, slots, new)
 
 
 @op(name="update_cache")
 def _stored(cache: Floats, new: Floats, position: Index, real: Mask) -> Array:
     dtype = jnp.result_type(cache, new)
     cache, new = cache.astype(dtype), jnp.where(real[..., None, :, None], new, 0).astype(dtype)
-    return lax.dynamic_update_slice_in_dim(cache, new, position, cache.ndim - 2)
+    return written_at(position, cache, new, -2)

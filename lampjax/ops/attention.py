@@ -92,29 +92,38 @@ def cached_attention(
     q: Floats,
     k: Floats,
     v: Floats,
-    real: Mask,
+    real: Mask | None,
     position: Index | None,
     *,
     mask: Mask | None = None,
     bias: Reals | None = None,
+    window: int | None = None,
     scale: float | None = None,
     soft_cap: float | None = None,
     dropout: float = 0.0,
     key: Array | None = None,
 ) -> Array:
-    """`attention` to the `real` slots (B, 1, 1, S) of a cache, whose other values are zeros.
+    """`attention` to the `real` slots (B, 1, 1, S) of a cache, whose other values are finite.
 
-    With a `position`, it is causal, and the first query stands at that slot.
+    With a `position`, it is causal, and the first query stands at that slot. That is one number,
+    or one for each row. A `window` counts slots.
     """
-    x = _operands(q, k, v, real if mask is None else real & mask, bias)
+    x = _operands(q, k, v, real if mask is None else mask if real is None else real & mask, bias)
     if position is None:
         return _attend(x, scale, dropout, key, cap=soft_cap, hides_zeros=mask is None)
-    places = position + jnp.arange(q.shape[1])
+    places = position[..., None] + jnp.arange(q.shape[1]).reshape((1,) * position.ndim + (-1,))
     _, fits = check_index(places, k.shape[1], "decode overflows its cache", "position")
-    x, hides_zeros = x._replace(position=position), mask is None and q.shape[1] == 1
-    y = _attend(x, scale, dropout, key, cap=soft_cap, causal=True, hides_zeros=hides_zeros)
-    # A write that overflows is moved back over earlier positions, so all the rows are spoiled.
-    return poison(y, fits.all())
+    x = x._replace(position=position.reshape(-1, 1, 1, 1) if position.ndim else position)
+    window = None if window is None or window >= k.shape[1] else window
+    rules = {"window": window, "hides_zeros": mask is None and window is None and q.shape[1] == 1}
+    y = _attend(x, scale, dropout, key, cap=soft_cap, causal=True, **rules)
+    # A write that overflows is moved back over earlier positions, so all its queries are spoiled.
+    return poison(y, fits.all(-1).reshape(-1, 1, 1, 1))
+
+
+def cpu_skips_empty_slots() -> bool:
+    """Whether `cached_attention` on a CPU takes no longer when a cache has more empty slots."""
+    return kernels.NATIVE_CACHE.available()
 
 
 def over_scores(name: str, given: Shape, scores: Shape) -> Shape:

@@ -28,7 +28,7 @@ from lampjax.train.optim.states import constant_settings, evaluation_point
 from lampjax.train.placement import Placement
 from lampjax.train.processes import shared
 from lampjax.train.programs import ProgramCache
-from lampjax.train.progress import ProgressBar, progress_bar
+from lampjax.train.progress import ProgressBar, Status, progress_bar
 from lampjax.train.record import Hook, Record, Totals, check_same_measures
 from lampjax.train.runner import ALL, Report, Runner, UnsoundStep
 from lampjax.train.signals import Signals
@@ -197,7 +197,7 @@ class Fit:
         """It is called while the device works."""
         self._stalls.during_steps(self._record)
         if self._bar is not None:
-            self._bar.update(self.history, self._epoch_label())
+            self._bar.update(self._status())
         is_overdue = self._checkpoints is not None and self._checkpoints.is_overdue()
         return self._processes.anywhere(is_overdue or self._signals.is_waiting)
 
@@ -476,6 +476,9 @@ class Fit:
                 total = max(0, options.epochs * self._loader.length - self._first[1])
             self._bar = progress_bar(total, record.steps)
 
+    def _status(self) -> Status:
+        return Status(self.history.steps.count, self._epoch_label(), self.history)
+
     def _epoch_label(self) -> str:
         number = self._record.epoch - self._first[0] + bool(self._record.position)
         epochs = self._options.epochs
@@ -497,7 +500,7 @@ class Fit:
                 state = self._bookmarked() if has_state else None
                 stack.callback(checkpoints.end, state, self._record, error)
             if bar is not None:
-                stack.callback(bar.close, self.history, self._epoch_label())
+                stack.callback(bar.close, self._status())
             for callback in reversed(callbacks):
                 stack.callback(callback.on_end, self, error)
 

@@ -64,7 +64,7 @@ def segments(rng, batch, length):
 def attend(rng):
     batch, groups, shared, keys = sizes(rng, (1, 3), (1, 2), (1, 3), (20, 330))
     queries = one_of(rng, keys, keys, keys, 1, int(rng.integers(2, 300)))
-    heads, width = groups * shared, one_of(rng, 5, 8, 16)
+    heads, width = groups * shared, one_of(rng, 5, 8, 16, 72)
     dtype = one_of(rng, np.float32, np.float32, jnp.bfloat16)
     scores = (batch, heads, queries, keys)
 
@@ -91,6 +91,9 @@ def attend(rng):
         first=one_of(rng, 0, keys - queries),
         cap=sometimes(1.5, 0.3),
     )
+    if operands.position is not None and options.first >= 0 and rng.random() < 0.6:
+        places = rng.integers(keys, size=(batch, 1, 1, 1), dtype=np.int32) - options.first
+        operands = operands._replace(position=places)
     if queries == keys and operands.position is None and rng.random() < 0.4:
         operands = operands._replace(segments=segments(rng, batch, keys)[:, None, None])
         options = options._replace(most_texts=30)

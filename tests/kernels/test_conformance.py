@@ -13,6 +13,7 @@ from lampjax.core.convert import is_half, widened
 from lampjax.kernels import opaque
 from lampjax.kernels.common.attention import Tiled
 from lampjax.kernels.cuda.attention import fused_attention
+from lampjax.kernels.cuda.cache import fused_cache
 from lampjax.kernels.cuda.cross_entropy import LARGE_TILES
 from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.entry import OpaqueEntry
@@ -37,6 +38,7 @@ ENTRIES = [
 ] + [
     ("attend", Tiled(2**13, 0, kept_keys=0, widens=False).entry("many small tiles", None)),
     ("attend", fused_attention("xla", "cpu")),
+    ("attend", fused_cache("xla", "cpu")),
 ]
 every_entry = pytest.mark.parametrize(
     ("name", "entry"),

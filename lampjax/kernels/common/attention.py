@@ -25,6 +25,7 @@ from lampjax.kernels.reference.attention import (
     dot_products,
     finite,
     first_place,
+    has_place_for_each_row,
     may_hide_nan,
     same_text,
     scores_of,
@@ -82,12 +83,13 @@ def _tile(
     options: Options, x: Operands, plan: Plan, strip: Strip, block: Array, row: Array, column: Any
 ) -> _Tile:
     examples, heads = x.q.shape[0] // plan.blocks[0], x.q.shape[1] // plan.blocks[1]
-    place = first_place(options, x) + row
     corner = block // plan.blocks[1] * examples, block % plan.blocks[1] * heads, row, column
     scores = Box(corner, (examples, heads, strip.rows, strip.keys))
     bias, mask, draws = jax.tree.map(scores.of, (x.bias, x.mask, x.dropout))
+    place = first_place(options, x) + row
+    place = scores.of(place) if has_place_for_each_row(x) else place
     keys, width = column + jnp.arange(strip.keys), max(x.k.shape[3], x.v.shape[3])
-    allowed = allowed_keys(options, mask, place + jnp.arange(strip.rows), keys)
+    allowed = allowed_keys(options, mask, place, strip.rows, keys)
     if x.segments is not None:
         allowed &= same_text(scores.of(x.segments.mT), scores.of(x.segments))
     return _Tile(

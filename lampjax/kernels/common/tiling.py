@@ -12,7 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.reference.attention import Operands, Options, text_spans
+from lampjax.kernels.reference.attention import (
+    Operands,
+    Options,
+    has_place_for_each_row,
+    text_spans,
+)
 
 #: Causal attention skips hidden keys in this many steps. Each step is compiled separately.
 _STRIPS = 4
@@ -68,7 +73,7 @@ def plan_of(options: Options, x: Operands, scores: int) -> Plan:
     on_mesh = mesh_of(x) is not None
     fewest_heads = batch * heads if on_mesh else heads // groups
     reach = options.window if options.causal and options.window else keys
-    slides = reach + _LEAST_ROWS <= keys // 2
+    slides = reach + _LEAST_ROWS <= keys // 2 and not has_place_for_each_row(x)
     most_rows = min(max(scores // ((2 * reach if slides else keys) * fewest_heads), 16), _MOST_ROWS)
     # Narrow tiles need few rows, but a GPU's large tiles need enough to keep it busy.
     packed_rows = min(most_rows, math.isqrt(scores) // 8, _MOST_ROWS // 2)

@@ -47,14 +47,18 @@ def _supports(options: Options, x: Operands) -> bool:
 
 def suits_cudnn(options: Options, x: Operands) -> bool:
     """Whether cuDNN takes those dtypes, sizes and options, whichever keys are hidden."""
-    queries, width = x.q.shape[2:]
+    return x.q.shape[2] >= _LEAST_QUERIES and takes_operands(options, x)
+
+
+def takes_operands(options: Options, x: Operands) -> bool:
+    """`suits_cudnn`, for any number of queries."""
+    width = x.q.shape[3]
     return (
         x.q.dtype in (jnp.bfloat16, jnp.float16)
         and x.bias is None
         and options.cap is None
         and x.dropout is None  # cuDNN's own has a seed that is fixed when it is compiled.
         and options.scale > 0
-        and queries >= _LEAST_QUERIES
         and width == x.v.shape[3]
         and width % 8 == 0
         and width <= (256 if generation() >= 9 else 128)

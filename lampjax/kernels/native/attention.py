@@ -13,6 +13,7 @@ from lampjax.kernels.reference.attention import (
     Operands,
     Options,
     first_place,
+    has_place_for_each_row,
     may_hide_nan,
     text_spans,
 )
@@ -23,6 +24,7 @@ def _supports(options: Options, x: Operands) -> bool:
     return (
         jnp.promote_types(x.q.dtype, jnp.float32) == jnp.float32
         and x.bias is None
+        and not has_place_for_each_row(x)
         and options.cap is None
         and (x.mask is None or x.mask.shape[3] == keys)
         and queries >= 8

@@ -15,6 +15,7 @@ from lampjax.core.shapes import Shape
 from lampjax.kernels.native import build
 
 KERNELS = (
+    "attend_to_cache",
     *("attend", "attend_backward", "convolve", "convolve_backward", "product", "short_product"),
     *("column_sums", "normalize", "normalize_backward", "unroll", "unroll_backward"),
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),

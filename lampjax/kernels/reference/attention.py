@@ -4,6 +4,7 @@ A weight of zero is not enough for that, since zero times NaN is NaN. So product
 place of non-finite numbers, and a NaN reaches the scores of the queries that may see it.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -41,6 +42,7 @@ class Operands(NamedTuple):
     bias: Array | None = None
     mask: Array | None = None
     dropout: Draws | None = None
+    #: For a cache: one number, or (B, 1, 1, 1) with one for each row.
     position: Array | None = None
     #: (B, 1, 1, S), where T equals S. A query sees only the keys that have its number, and these
     #: are side by side. The number 0 is padding, which sees nothing.
@@ -63,6 +65,10 @@ def first_place(options: Options, x: Operands) -> Array | int:
     return options.first if x.position is None else options.first + x.position
 
 
+def has_place_for_each_row(x: Operands) -> bool:
+    return x.position is not None and x.position.ndim > 0
+
+
 def may_hide_nan(options: Options, x: Operands) -> bool:
     hides = options.causal or options.window is not None or x.mask is not None
     return (hides or x.segments is not None) and not options.hides_zeros
@@ -70,15 +76,17 @@ def may_hide_nan(options: Options, x: Operands) -> bool:
 
 def allowed_pairs(options: Options, x: Operands) -> Array:
     """Which keys each query may see. It broadcasts to (B, H, T, S)."""
-    places = first_place(options, x) + jnp.arange(x.q.shape[2])
-    allowed = allowed_keys(options, x.mask, places, jnp.arange(x.k.shape[2]))
+    place, keys = first_place(options, x), jnp.arange(x.k.shape[2])
+    allowed = allowed_keys(options, x.mask, place, x.q.shape[2], keys)
     return allowed if x.segments is None else allowed & same_text(x.segments.mT, x.segments)
 
 
-def allowed_keys(options: Options, mask: Array | None, queries: Array, keys: Array) -> Array:
-    """Which of the keys at those places the queries at those places may see, with rank 4."""
+def allowed_keys(
+    options: Options, mask: Array | None, place: Array | int, count: int, keys: Array
+) -> Array:
+    """Which `keys`, given by place, `count` queries from `place` on may see. It has rank 4."""
     allowed = jnp.ones((1, 1, 1, 1), bool) if mask is None else mask
-    queries, keys = queries[None, None, :, None], keys[None, None, None]
+    queries, keys = place + jnp.arange(count)[None, None, :, None], keys[None, None, None]
     if options.causal:
         allowed &= keys <= queries
     if options.window is not None:
@@ -137,6 +145,13 @@ def softmax_terms(scores: Array) -> tuple[Array, Array, Array]:
     terms = jnp.exp(scores - top)
     total = terms.sum(-1, keepdims=True)
     return terms, top, jnp.where(total == 0, 1, total)
+
+
+def backward_by_reference(
+    options: Options, arrays: tuple[Operands], saved: None, g: Array
+) -> tuple[Operands]:
+    """The backward pass of an entry that is made for inference."""
+    return jax.vjp(functools.partial(attend, options), *arrays)[1](g)
 
 
 def weighted_sums(weights: Array, v: Array) -> Array:

@@ -52,9 +52,11 @@ class RelativeBias(Module):
             )
 
     def __call__(self, params: Params, queries: Any, keys: Any) -> Variable:
-        offsets = jnp.clip(keys[None] - queries[:, None], -self.reach, self.reach)
+        """`queries` and `keys` are places. The queries may have batch axes."""
+        keys = jnp.expand_dims(keys, range(queries.ndim))
+        offsets = jnp.clip(keys - queries[..., None], -self.reach, self.reach)
         buckets = jnp.asarray(self._buckets())[offsets + self.reach]
-        return self.table(params, buckets).permute((2, 0, 1))
+        return self.table(params, buckets).transpose(-1, -2).transpose(-2, -3)
 
     def _buckets(self) -> np.ndarray[Any, Any]:
         """Of the offsets from -reach to reach. Rounding in float32 decides some, as in training."""

@@ -1,35 +1,34 @@
 """What a model must have to generate, and the methods that it gains."""
 
 import abc
+import contextlib
 import math
+import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
-import numpy.typing as npt
-from jax import Array
 
-from lampjax.core.bounds import poison
-from lampjax.core.errors import NonFiniteError, ShapeError
-from lampjax.core.storage import TensorLike
-from lampjax.models.generation import loop
-from lampjax.models.generation.options import Plan, planned
-from lampjax.models.generation.prompts import (
-    Prompts,
-    as_prompts,
-    on_host,
-    rounded_up,
-    with_spare_rows,
-)
+from lampjax.core.errors import ShapeError
+from lampjax.core.shapes import at_least
+from lampjax.core.storage import TensorLike, unwrap
+from lampjax.core.tuning import is_outside_transforms
+from lampjax.models.generation import programs
+from lampjax.models.generation.engine import Engine, Sources
+from lampjax.models.generation.options import Options, planned
+from lampjax.models.generation.plan import Plan
+from lampjax.models.generation.prompts import Prompts, as_prompts, on_host
 from lampjax.models.generation.rules import Rules
+from lampjax.models.generation.samples import Completion, Sample
+from lampjax.models.generation.sizes import power_of_two, usual_size
 from lampjax.params import Module, Params
 from lampjax.params.module import describe
+from lampjax.train.progress import ProgressBar, Status, progress_bar
 from lampjax.variable import Variable
 
-# Reading this many slots of a cache, over all rows, costs little beside reading the weights.
-_CHEAP_SLOTS = 256
-_PIECES = 8
+#: `complete` shows its progress once it has run for this many seconds.
+_PATIENCE = 2.0
 
 
 class Decoder(Module):
@@ -64,6 +63,10 @@ class Decoder(Module):
         logits, cache = self.decode(params, ids, cache, *context, mask=mask)
         return logits[:, -1], cache
 
+    def input_vocabulary(self) -> int | None:
+        """How many ids a prompt may hold, if that is known, so that a wrong one is found early."""
+        return None
+
     def generate(
         self,
         params: Params,
@@ -71,35 +74,36 @@ class Decoder(Module):
         max_new_tokens: int,
         *,
         mask: TensorLike | None = None,
-        key: Array | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        repetition_penalty: float | None = None,
-        beams: int = 1,
-        length_penalty: float | None = None,
-        stop_id: int | Sequence[int] | None = None,
         decoder_ids: Any = None,
+        **options: Unpack[Options],
     ) -> Any:
-        """The prompts (..., time) and their continuations. A ragged list of them gives a list.
+        """The prompts (..., time), each followed by `max_new_tokens` new tokens.
 
-        Without a key it takes the likeliest token each time, or the best of so many `beams`. With
-        one it samples from softmax(logits / temperature), among the `top_k` likeliest and then the
-        fewest that hold `top_p`. A sequence that produces a `stop_id`, by default one of its
-        checkpoint's, repeats it to the end. `mask` marks the real tokens of padded prompts.
+        A list of prompts of different lengths gives a list. `mask` marks the real tokens of padded
+        prompts. A text that stops early repeats its last token to the end. Without a `key` among
+        the `Options`, it takes the likeliest token each time. It also works inside `jit`.
 
         For an encoder-decoder, `ids` and `mask` are the source. The prompts are `decoder_ids`,
         which default to its start tokens.
+
+        >>> model = lj.models.Llama(vocabulary=16, dim=8, layers=1, heads=2, hidden=8)
+        >>> model.generate(model.init(jax.random.key(0)), [1, 2, 3], 4).shape
+        (7,)
         """
-        options = (key, temperature, top_k, top_p, repetition_penalty, beams, length_penalty)
-        plan = self._planned(max_new_tokens, stop_id, *options)
-        prompts, context = self._prompts(params, ids, mask, decoder_ids)
-        if not plan.new_tokens or not len(prompts.ids):
-            return prompts.followed_by(np.zeros((len(prompts.ids), plan.new_tokens), np.int32))
-        state = self._started(params, plan, prompts, context).finish()
-        rows = len(prompts.ids)
-        tokens = on_host(state.progress.tokens)[:rows, : plan.new_tokens]
-        return prompts.followed_by(_checked(on_host(state.is_finite)[:rows], tokens))
+        count = at_least("max_new_tokens", max_new_tokens, 0)
+        plan = planned(self.vocabulary, self.rules, options)
+        prompts, sources = self._prompts(ids, mask, decoder_ids)
+        if not len(prompts.ids):
+            return prompts.followed_by(np.zeros((0, count), np.int32))
+        if not is_outside_transforms():
+            return self._generate_in_one_program(params, plan, prompts, sources, count)
+        opens = sources is not None and sources.opens  # Only the engine finds the first tokens.
+        samples = self._samples(prompts, max(count, opens))
+        for _ in Engine(self, params, plan, samples, sources).run(usual_size(len(samples))):
+            pass
+        if opens:
+            prompts = prompts._replace(ids=np.stack([x.prompt for x in samples]))
+        return prompts.followed_by(np.stack([x.repeating_last(np.arange(count)) for x in samples]))
 
     def stream(
         self,
@@ -108,67 +112,116 @@ class Decoder(Module):
         max_new_tokens: int,
         *,
         mask: TensorLike | None = None,
-        key: Array | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        repetition_penalty: float | None = None,
-        stop_id: int | Sequence[int] | None = None,
         decoder_ids: Any = None,
+        **options: Unpack[Options],
     ) -> Iterator[Any]:
         """The new tokens of `generate` as they come: ints, or for a batch NumPy arrays.
 
-        It ends once every prompt has given a `stop_id`.
+        It ends once every prompt has stopped. It cannot search with beams.
+
+        >>> model = lj.models.Llama(vocabulary=16, dim=8, layers=1, heads=2, hidden=8)
+        >>> len(list(model.stream(model.init(jax.random.key(0)), [1, 2, 3], 4)))
+        4
         """
-        options = (key, temperature, top_k, top_p, repetition_penalty)
-        plan = self._planned(max_new_tokens, stop_id, *options)
-        return self._streamed(params, plan, *self._prompts(params, ids, mask, decoder_ids))
+        _check_outside_transforms("stream")
+        if options.get("beams") not in (None, 1):
+            raise TypeError("stream cannot search with beams, which choose their text at the end.")
+        count = at_least("max_new_tokens", max_new_tokens, 0)
+        plan = planned(self.vocabulary, self.rules, options | {"beams": 1})
+        prompts, sources = self._prompts(ids, mask, decoder_ids)
+        engine = Engine(self, params, plan, self._samples(prompts, count), sources)
+        return (x.reshape(prompts.batch) if prompts.batch else int(x[0]) for x in _columns(engine))
 
-    def _streamed(
-        self, params: Params, plan: Plan, prompts: Prompts, context: Any
-    ) -> Iterator[int | npt.NDArray[Any]]:
-        if not plan.new_tokens or not len(prompts.ids):
-            return
-        rows = len(prompts.ids)
-        for token in self._started(params, plan, prompts, context).tokens():
-            tokens = _checked(token.is_finite[:rows], token.newest[:rows]).reshape(prompts.batch)
-            yield tokens if prompts.batch else int(tokens)
+    def complete(
+        self,
+        params: Params,
+        prompts: Any,
+        max_new_tokens: int | Sequence[int],
+        *,
+        n: int = 1,
+        slots: int = 32,
+        progress: bool = True,
+        mask: TensorLike | None = None,
+        decoder_ids: Any = None,
+        **options: Unpack[Options],
+    ) -> list[Completion]:
+        """`n` completions of each of the `prompts`, in order, with their log-probabilities.
 
-    def _planned(self, count: int, stop_id: int | Sequence[int] | None, *options: Any) -> Plan:
-        stop_id = self.rules.stop_ids if stop_id is None else stop_id
-        return planned(self.vocabulary, count, stop_id, *options)
+        `prompts` is a list of any length, and `max_new_tokens` is one number, or one for each. At
+        most `slots` texts run at once, and one that ends gives its slot to the next. A long call
+        shows its `progress`. The other arguments are those of `generate`.
+
+        After Ctrl-C or an error, the exception's `results` has what was finished, and None for the
+        rest.
+
+        >>> model = lj.models.Llama(vocabulary=16, dim=8, layers=1, heads=2, hidden=8)
+        >>> params, key = model.init(jax.random.key(0)), jax.random.key(1)
+        >>> [len(x.tokens) for x in model.complete(params, [[1, 2], [3]], [4, 6], n=2, key=key)]
+        [4, 4, 6, 6]
+        """
+        _check_outside_transforms("complete")
+        n, slots = at_least("n", n, 1), at_least("slots", slots, 1)
+        plan = planned(self.vocabulary, self.rules, options)
+        if n > 1 and options.get("key") is None:
+            raise ValueError(
+                f"n={n} would give the same text {n} times. To sample, pass "
+                "key=jax.random.key(...)."
+            )
+        if isinstance(prompts, list | tuple) and not prompts:
+            return []
+        given, sources = self._prompts(prompts, mask, decoder_ids)
+        if len(given.batch) != 1:
+            raise ShapeError(
+                f"complete takes a list of prompts, but got a batch of shape {given.batch}. For "
+                "one prompt, pass [ids]."
+            )
+        engine = Engine(self, params, plan, self._samples(given, max_new_tokens, n), sources)
+        return _completed(engine, slots, progress)
 
     def _prompts(
-        self, params: Params, ids: Any, mask: TensorLike | None, decoder_ids: Any
-    ) -> tuple[Prompts, tuple[Any, ...]]:
-        """The prompts, and any further arguments of `decode`."""
+        self, ids: Any, mask: TensorLike | None, decoder_ids: Any
+    ) -> tuple[Prompts, Sources | None]:
         if decoder_ids is not None:
             raise TypeError(f"{describe(self)} has no encoder, so its prompts are the ids alone.")
-        return as_prompts(self, ids, mask), ()
+        return as_prompts(self, ids, mask), None
 
-    def _started(
-        self, params: Params, plan: Plan, prompts: Prompts, context: tuple[Any, ...]
-    ) -> loop.Continuation:
-        plan = plan._replace(prompts=len(prompts.ids))
-        prompts = prompts._replace(
-            ids=with_spare_rows(prompts.ids), mask=with_spare_rows(prompts.mask)
-        )
-        rows, length = prompts.ids.shape
-        limit = self.max_length or math.inf
-        if length + plan.new_tokens > limit:
+    def _samples(self, prompts: Prompts, max_new_tokens: Any, n: int = 1) -> list[Sample]:
+        rows = prompts.rows(self, self.input_vocabulary())
+        given = np.asarray(unwrap(max_new_tokens)).tolist()
+        limits = given if isinstance(given, list) else [given] * len(rows)
+        if len(limits) != len(rows):
             raise ShapeError(
-                f"{describe(self)} has {limit} positions, too few for a prompt of {length} tokens "
-                f"and {plan.new_tokens} new ones. Shorten one or the other."
+                f"max_new_tokens is one number, or one for each of the {len(rows)} prompts, but "
+                f"has {len(limits)}."
             )
-        room = rounded_up(int(min(_CHEAP_SLOTS / (rows * plan.search.width), limit)), 2 * _PIECES)
-        while True:
-            piece = room // _PIECES if self.reads_in_pieces else rounded_up(length)
-            piece = int(min(piece, limit))
-            if -(-length // piece) * piece + plan.new_tokens <= room:
-                padded = prompts.widened(room)
-                state, context = loop.start(self, params, plan, context, *padded, piece)
-                return loop.Continuation(self, params, plan, context, state)
-            room *= 2
+        for number, (ids, limit) in enumerate(zip(rows, limits, strict=True)):
+            self._check_fits(f"prompt {number}", len(ids), at_least("max_new_tokens", limit, 0))
+        numbers = np.arange(len(rows)).repeat(n).tolist()
+        return [Sample(i, x, rows[x], min(limits[x], 2**30)) for i, x in enumerate(numbers)]
+
+    def _check_fits(self, prompt: str, length: int, new: int) -> None:
+        if length + new > (self.max_length or math.inf):
+            raise ShapeError(
+                f"{describe(self)} has {self.max_length} positions, too few for {prompt}, of "
+                f"{length} tokens and {new} new ones. Shorten one or the other."
+            )
+
+    def _generate_in_one_program(
+        self, params: Params, plan: Plan, prompts: Prompts, sources: Sources | None, count: int
+    ) -> Any:
+        context: tuple[Any, ...] = ()
+        if sources is not None:
+            encoded, opening = programs.encoded(self, params, *sources)
+            context, prompts = (
+                (encoded,),
+                prompts if opening is None else prompts._replace(ids=opening),
+            )
+        rows, length = prompts.ids.shape
+        self._check_fits("a prompt", length, count)
+        if not count:
+            return prompts.followed_by(np.zeros((rows, 0), np.int32))
+        plan = plan.for_room(self.vocabulary, length + count, programs.logits_dtype(params))
+        return prompts.followed_by(programs.whole(self, params, plan, context, *prompts[:2], count))
 
 
 class EncoderDecoder(Decoder):
@@ -188,34 +241,70 @@ class EncoderDecoder(Decoder):
         By default it is token ids, which are padded to one of a few lengths.
         """
         given = as_prompts(self, source, mask)
-        return *given.widened(rounded_up(given.ids.shape[1], 32)), given.batch
+        if is_outside_transforms():
+            given.rows(self, self.input_vocabulary())
+            given = given._replace(ids=given.ids * given.mask.astype(given.ids.dtype))
+        return *given.widened(power_of_two(max(given.ids.shape[1], 32))), given.batch
 
     def _prompts(
-        self, params: Params, ids: Any, mask: TensorLike | None, decoder_ids: Any
-    ) -> tuple[Prompts, tuple[Any, ...]]:
-        source, mask, batch = self.source_rows(ids, mask)
-        padded = jax.tree.map(with_spare_rows, (source, mask))
-        context, opening = loop.encode(self, params, *padded, decoder_ids is None)
-        given = on_host(opening)[: len(source)] if decoder_ids is None else decoder_ids
-        prompts = as_prompts(self, given, None)
-        if decoder_ids is not None and prompts.batch not in ((), batch):
+        self, ids: Any, mask: TensorLike | None, decoder_ids: Any
+    ) -> tuple[Prompts, Sources | None]:
+        *rows, batch = self.source_rows(ids, mask)
+        source, mask = jax.tree.map(on_host, unwrap(rows))
+        opening = [self.start_id] * (1 + len(self.rules.opening))
+        prompts = as_prompts(self, opening if decoder_ids is None else decoder_ids, None)
+        if prompts.batch not in ((), batch):
             raise ShapeError(
                 f"{describe(self)} takes one prompt as decoder_ids, or one for each source, but "
                 f"got a batch of shape {prompts.batch} for sources of {batch}."
             )
         if not prompts.batch:
-            prompts = Prompts(
-                prompts.ids.repeat(len(source), 0), prompts.mask.repeat(len(source), 0), batch
-            )
-        return prompts._replace(batch=batch), (context,)
+            prompts = Prompts(*(x.repeat(len(source), 0) for x in prompts[:2]), batch)
+        return prompts._replace(batch=batch), Sources(source, mask, decoder_ids is None)
 
 
-def _checked(is_finite: Any, tokens: Any) -> Any:
-    if isinstance(is_finite, jax.core.Tracer):
-        return poison(tokens, is_finite[:, None])
-    if not np.array(is_finite).all():
-        raise NonFiniteError(
-            "generate met logits that are NaN or infinite, or a prompt that is all padding. "
-            "lj.explain(model, params, ids) names the op where a non-finite value begins."
+def _check_outside_transforms(method: str) -> None:
+    if not is_outside_transforms():
+        raise TypeError(
+            f"{method} looks at its tokens as they come, so it cannot run inside jit, grad or "
+            "vmap. It compiles by itself. Call it outside, or use generate."
         )
-    return tokens
+
+
+def _columns(engine: Engine) -> Iterator[Any]:
+    """For each place, the new token of every sample, as soon as they all have one."""
+    samples, given = engine.samples, 0
+    with contextlib.closing(engine.run(usual_size(len(samples)), streams=True)) as news:
+        while samples:
+            is_over = next(news, news) is news
+            running = [len(x.tokens) for x in samples if x.result is None]
+            ready = min(running, default=max(len(x.tokens) for x in samples))
+            for place in range(given, ready):
+                yield np.array([x.repeating_last(place) for x in samples])
+            if is_over:
+                return
+            given = ready
+
+
+def _completed(engine: Engine, slots: int, progress: bool) -> list[Completion]:
+    bar: ProgressBar | None = None
+    total, started = len(engine.samples), time.monotonic()
+    shows = progress and total > slots and jax.process_index() == 0
+    try:
+        for _ in engine.run(slots):
+            if bar is None and shows and time.monotonic() - started > _PATIENCE:
+                bar = progress_bar(total, engine.finished, unit="text")
+            if bar is not None:
+                bar.update(Status(engine.finished, "generating"))
+    except BaseException as error:
+        error.results = [x.result for x in engine.samples]  # type: ignore[attr-defined]
+        if engine.finished:
+            error.add_note(
+                f"{engine.finished} of {total} texts were finished. They are in this exception's "
+                ".results, with None for the rest. In a notebook that is sys.last_value.results."
+            )
+        raise
+    finally:
+        if bar is not None:
+            bar.close(Status(engine.finished, "generating"))
+    return [x.result for x in engine.samples if x.result is not None]

@@ -1,8 +1,9 @@
-"""Checking the options of `generate`."""
+"""The options that `generate`, `stream` and `complete` share, and their checks."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
@@ -10,72 +11,158 @@ from jax import Array
 
 from lampjax.core.keys import check_key
 from lampjax.core.shapes import at_least
-from lampjax.core.storage import unwrap
+from lampjax.core.storage import TensorLike, unwrap
+from lampjax.models.generation.plan import Plan
+from lampjax.models.generation.rules import Rules
 from lampjax.models.generation.search import Beams, Sampling
 
 
-class Plan(NamedTuple):
-    """What to generate. It is a pytree, so other numbers reuse the compiled loop."""
+class Options(TypedDict, total=False):
+    """One that is left out, or None, takes the checkpoint's setting if there is one."""
 
-    new_tokens: int
-    search: Sampling | Beams
-    repetition_penalty: Array | float | None
-    #: How many rows of the batch are the caller's prompts. The rest only fill it up.
-    prompts: int = 2**31 - 1
+    #: Sample with this key. Without one, the likeliest token is taken each time.
+    key: Array | None
+    #: Sampling divides the logits by the temperature. It keeps the `top_k` likeliest tokens, then
+    #: the fewest that hold `top_p`, and then those at least `min_p` times as likely as the first.
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    #: The tokens so far have their positive scores divided by this, and negative ones multiplied.
+    repetition_penalty: float | None
+    #: No run of this many tokens occurs twice.
+    no_repeat_ngram_size: int | None
+    #: Search with this many beams. They are ranked by log-probability / length ** length_penalty.
+    beams: int | None
+    length_penalty: float | None
+    #: A text ends with any of these tokens, or of these sequences of new tokens.
+    stop_id: int | Sequence[int] | None
+    stop: Sequence[Sequence[int]] | None
+    #: It does not stop until it has this many new tokens.
+    min_new_tokens: int | None
+    #: (one text's logits, its tokens so far) -> new logits.
+    process: Callable[[Array, Array], TensorLike] | None
 
 
-def planned(
-    vocabulary: int,
-    max_new_tokens: int,
-    stop_id: int | Sequence[int],
-    key: Array | None = None,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    repetition_penalty: float | None = None,
-    beams: int = 1,
-    length_penalty: float | None = None,
-) -> Plan:
-    count, beams = at_least("max_new_tokens", max_new_tokens, 0), at_least("beams", beams, 1)
-    stops: Any = _stop_ids(stop_id, vocabulary)
-    top_k = None if top_k is None else min(at_least("top_k", top_k, 1), vocabulary)
-    temperature = _number("temperature", temperature, "finite and at least 0", lambda x: x >= 0)
-    top_p = _number("top_p", top_p, "above 0 and at most 1", lambda x: 0 < x <= 1)
-    penalty = _number("repetition_penalty", repetition_penalty, "above 0", lambda x: x > 0)
-    length_penalty = _number("length_penalty", length_penalty, "finite", math.isfinite)
-    is_greedy = top_k == 1 or (isinstance(temperature, float) and temperature == 0)
-    samples = not is_greedy and any(x is not None for x in (temperature, top_k, top_p))
-    if beams > 1:
-        if samples or key is not None:
-            raise ValueError(
-                "beams search for the likeliest text, and do not sample. Leave out beams, or key, "
-                "temperature, top_k and top_p."
-            )
-        power = 1.0 if length_penalty is None else length_penalty
-        return Plan(count, Beams(stops, power, beams), penalty)
-    if length_penalty is not None:
-        raise ValueError("length_penalty ranks the results of beams, so it needs beams=2 or more.")
-    if key is None and samples:
-        raise ValueError(
-            "temperature, top_k and top_p are for sampling, which needs key=jax.random.key(...). "
-            "For the likeliest tokens, leave them out."
+_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_IN_TRANSFORMERS = {"do_sample": "key", "num_beams": "beams", "eos_token_id": "stop_id"}
+_IN_TRANSFORMERS |= {
+    "logits_processor": "process",
+    "stop_strings": "stop",
+    "attention_mask": "mask",
+}
+
+
+def planned(vocabulary: int, rules: Rules, options: Options) -> Plan:
+    for name in options.keys() - Options.__annotations__.keys():
+        choices = f"The options are {', '.join(Options.__annotations__)}."
+        repair = f"Use {_IN_TRANSFORMERS[name]}=." if name in _IN_TRANSFORMERS else choices
+        raise TypeError(f"generation has no option {name!r}. {repair}")
+    given: dict[str, Any] = {name: x for name, x in options.items() if x is not None}
+    defaults = dict(rules.defaults)
+    if rules.unimplemented:
+        warnings.warn(
+            f"The checkpoint's generation settings include {', '.join(rules.unimplemented)}, which "
+            "lampjax does not apply, so transformers may give other tokens.",
+            stacklevel=4,
         )
-    key, heat = None if key is None else check_key(key), 1.0 if temperature is None else temperature
-    return Plan(count, Sampling(stops, key, heat, top_p, top_k), penalty)
+    for name in ("beams",) if "key" in given else _FOR_SAMPLING:
+        defaults.pop(name, None)
+    try:
+        return _planned(vocabulary, {"stop_id": rules.stop_ids} | defaults | given, given)
+    except (TypeError, ValueError) as error:
+        if used := {name: x for name, x in defaults.items() if name not in given}:
+            error.add_note(f"The checkpoint's own settings are {used}.")
+        raise
 
 
-def _number(name: str, value: Any, allowed: str, is_allowed: Any) -> Any:
-    if (value := unwrap(value)) is None or isinstance(value, jax.core.Tracer):
+def _planned(vocabulary: int, chosen: dict[str, Any], given: dict[str, Any]) -> Plan:
+    def count(name: str) -> int:
+        return at_least(name, chosen.get(name, 0), 0)
+
+    stop_ids, sequences = _stop_ids(chosen["stop_id"], vocabulary), _stops(chosen, vocabulary)
+    stop_ids = np.unique(np.concatenate([stop_ids, *(x for x in sequences if len(x) == 1)]))
+    sequences = [x for x in sequences if len(x) > 1]
+    sampling = _sampling(vocabulary, chosen)
+    search: Sampling | Beams = sampling
+    if (beams := at_least("beams", chosen.get("beams", 1), 1)) > 1:
+        if sampling.key is not None:
+            raise ValueError(
+                "beams search for the likeliest text, and do not sample. Leave out beams or key."
+            )
+        power = _number(chosen, "length_penalty", "finite", math.isfinite)
+        ends = len(stop_ids) + len(sequences), chosen.get("early_stopping", False)
+        search = Beams(1.0 if power is None else power, beams, *ends)
+    elif "length_penalty" in given:
+        raise ValueError("length_penalty ranks the results of beams, so it needs beams=2 or more.")
+    if not callable(chosen.get("process", callable)):
+        raise TypeError(
+            f"process is a function of the logits and the tokens, but got {chosen['process']!r}."
+        )
+    return Plan(
+        search,
+        stop_ids,
+        tuple(sequences),
+        _number(chosen, "repetition_penalty", "above 0", lambda x: x > 0, off=1),
+        count("min_new_tokens") or None,
+        None if "min_new_tokens" in chosen else count("min_length") or None,
+        chosen.get("process"),
+        count("no_repeat_ngram_size"),
+    )
+
+
+def _sampling(vocabulary: int, chosen: dict[str, Any]) -> Sampling:
+    top_k = at_least("top_k", chosen.get("top_k", vocabulary), 1)
+    temperature = _number(chosen, "temperature", "finite and at least 0", lambda x: x >= 0)
+    top_p = _number(chosen, "top_p", "above 0 and at most 1", lambda x: 0 < x <= 1, off=1)
+    min_p = _number(chosen, "min_p", "from 0 to 1", lambda x: 0 <= x <= 1, off=0)
+    if "key" in chosen:
+        key, temperature = check_key(chosen["key"]), 1.0 if temperature is None else temperature
+        return Sampling(key, temperature, top_p, min_p, top_k if top_k < vocabulary else None)
+    is_greedy = top_k == 1 or (isinstance(temperature, float) and temperature == 0)
+    if not is_greedy and chosen.keys() & _FOR_SAMPLING:
+        raise ValueError(
+            "temperature, top_k, top_p and min_p are for sampling, which needs "
+            "key=jax.random.key(...). For the likeliest tokens, or beams, leave them out."
+        )
+    return Sampling()
+
+
+def _number(
+    chosen: dict[str, Any], name: str, allowed: str, is_allowed: Any, off: float | None = None
+) -> Any:
+    """The option as a float. It is None if absent, or if it is `off`, and so changes nothing."""
+    if (value := unwrap(chosen.get(name))) is None or isinstance(value, jax.core.Tracer):
         return value
     if not (math.isfinite(value := float(value)) and is_allowed(value)):
         raise ValueError(f"{name} must be {allowed}, but is {value}.")
-    return value
+    return None if value == off else value
 
 
 def _stop_ids(given: Any, vocabulary: int) -> np.ndarray[Any, Any]:
-    ids = np.ravel(sorted(given) if isinstance(given, set | frozenset) else given)
+    given = unwrap(sorted(given) if isinstance(given, set | frozenset) else given)
+    if np.iterable(given) and any(np.ndim(x) for x in given):
+        raise TypeError(
+            f"stop_id is a token's id, or a list of them, but got {given!r}. To stop at a sequence "
+            "of tokens, pass it as stop=[[first, second]]."
+        )
+    return _tokens("stop_id", np.ravel(given), vocabulary)
+
+
+def _stops(chosen: dict[str, Any], vocabulary: int) -> list[np.ndarray[Any, Any]]:
+    given = unwrap(chosen.get("stop", ()))
+    sequences = [np.asarray(x) for x in given] if np.iterable(given) else [np.asarray(given)]
+    if any(x.ndim != 1 or not x.size for x in sequences):
+        raise TypeError(
+            "stop is a list of sequences of token ids, such as [[198, 198]], none of them empty, "
+            f"but got {given!r}. Run text through the tokenizer first."
+        )
+    return [_tokens("stop", x, vocabulary) for x in sequences]
+
+
+def _tokens(name: str, ids: np.ndarray[Any, Any], vocabulary: int) -> np.ndarray[Any, Any]:
     if ids.size and ids.dtype.kind not in "iu":
-        raise TypeError(f"stop_id is a token's id, or a list of them, but got {given!r}.")
+        raise TypeError(f"{name} takes the ids of tokens, but got {ids.tolist()!r}.")
     for wrong in ids[(ids < 0) | (ids >= vocabulary)]:
-        raise IndexError(f"stop_id {wrong} is not among the {vocabulary} tokens.")
-    return np.unique(ids).astype(np.int32)
+        raise IndexError(f"{name} {wrong} is not among the {vocabulary} tokens.")
+    return ids.astype(np.int32)

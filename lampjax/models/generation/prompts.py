@@ -1,4 +1,4 @@
-"""Prompts on their way into the loop and out of it.
+"""Prompts on their way into generation and out of it.
 
 Concrete ones are handled in NumPy, since JAX would compile each step for each new length.
 """
@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 
 from lampjax.core.convert import narrow, to_numpy
+from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape
 from lampjax.core.storage import TensorLike
-from lampjax.core.tuning import is_outside_transforms
 from lampjax.models.text import as_ids, like_ids
 from lampjax.params import Module
+from lampjax.params.module import describe
 from lampjax.variable import Variable
 
 
@@ -32,9 +34,25 @@ class Prompts(NamedTuple):
     def widened(self, width: int) -> tuple[Any, Any]:
         """The ids and the mask, padded on the right."""
         padding = ((0, 0), (0, width - self.ids.shape[1]))
-        return _numpy_for(self.ids).pad(self.ids, padding), _numpy_for(self.mask).pad(
-            self.mask, padding
-        )
+        ids, mask = (_numpy_for(x).pad(x, padding) for x in (self.ids, self.mask))
+        return ids, mask
+
+    def rows(self, model: Module, vocabulary: int | None) -> list[npt.NDArray[np.int32]]:
+        """The real ids of each prompt. It must have some, all within any `vocabulary`."""
+        for row, place in np.argwhere((self.mask != 0) & (self.mask != 1))[:1]:
+            raise IndexError(
+                f"{describe(model)}: a mask holds 0 and 1, but that of prompt {row} has the value "
+                f"{self.mask[row, place]}."
+            )
+        rows = [ids[real == 1] for ids, real in zip(self.ids, self.mask, strict=True)]
+        for number, ids in enumerate(rows):
+            _check_not_empty(model, number, ids)
+            for wrong in ids[(ids < 0) | (ids >= (vocabulary or 2**31))][:1]:
+                raise IndexError(
+                    f"{describe(model)}: prompt {number} has the id {wrong}, which is not among "
+                    f"the {vocabulary or 'possible'} tokens."
+                )
+        return [ids.astype(np.int32) for ids in rows]
 
     def followed_by(self, tokens: Any) -> Variable | list[Variable]:
         if self.is_ragged:
@@ -45,13 +63,15 @@ class Prompts(NamedTuple):
 
 
 def as_prompts(model: Module, ids: Any, mask: TensorLike | None) -> Prompts:
-    is_list = isinstance(ids, list | tuple) and all(_is_sequence(row) for row in ids)
+    is_list = isinstance(ids, list | tuple) and all(np.ndim(row) == 1 for row in ids)
+    for number, row in enumerate(ids if is_list else ()):
+        _check_not_empty(model, number, row)
     if is_list and len(lengths := {len(row) for row in ids}) > 1:
         if mask is not None:
             raise ValueError(
                 "prompts of different lengths need no mask. Leave it out, or pad them."
             )
-        each = [on_host(as_ids(model, _placed(row)).value) for row in ids]
+        each = [_checked_row(model, row, number) for number, row in enumerate(ids)]
         xp = _numpy_for(*each)
         padded = xp.stack([xp.pad(row, (0, max(lengths) - len(row))) for row in each])
         real = np.arange(max(lengths))[None] < np.array([[len(row)] for row in each])
@@ -65,38 +85,32 @@ def as_prompts(model: Module, ids: Any, mask: TensorLike | None) -> Prompts:
     return Prompts(rows, real.astype(np.int32).reshape(shape), checked.shape[:-1])
 
 
-def rounded_up(length: int, least: int = 1) -> int:
-    """The next power of two."""
-    return 1 << (max(length, least) - 1).bit_length()
-
-
-def with_spare_rows(x: Any) -> Any:
-    """`x` with its last row repeated, up to one of a few batch sizes that share compiled code.
-
-    Those are 1, 2, 4, 8, 16, 24, 32, 48, 64 and so on. Under a JAX transform, `x` stays as it is.
-    """
-    rows = rounded_up(len(x))
-    if rows > 16 and len(x) <= rows * 3 // 4:
-        rows = rows * 3 // 4
-    if len(x) in (0, rows) or not is_outside_transforms():
-        return x
-    return np.asarray(x)[np.minimum(np.arange(rows), len(x) - 1)]
-
-
 def on_host(x: Any) -> Any:
     """`x` in NumPy, unless it is being traced."""
     return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
 
 
+def _checked_row(model: Module, row: Any, number: int) -> Any:
+    try:
+        return on_host(as_ids(model, _placed(row)).value)
+    except (TypeError, ValueError) as error:
+        error.add_note(f"That is prompt {number}.")
+        raise
+
+
+def _check_not_empty(model: Module, number: int, ids: Any) -> None:
+    if not len(ids):
+        raise ShapeError(
+            f"{describe(model)}: prompt {number} is empty, or all padding. It needs at least one "
+            "token, such as the one that begins a text."
+        )
+
+
 def _placed(x: Any) -> Any:
     """Even `jnp.array` compiles for each new shape."""
-    if any(isinstance(leaf, str | Mapping | jax.Array) for leaf in (x, *jax.tree.leaves(x))):
+    if any(isinstance(leaf, str | Mapping | jax.core.Tracer) for leaf in (x, *jax.tree.leaves(x))):
         return x
     return jax.device_put(np.array(narrow(to_numpy(x))))
-
-
-def _is_sequence(row: Any) -> bool:
-    return np.ndim(row) == 1
 
 
 def _numpy_for(*arrays: Any) -> Any:
@@ -104,5 +118,6 @@ def _numpy_for(*arrays: Any) -> Any:
 
 
 def _joined(ids: Any, tokens: Any, shape: Shape = (-1,)) -> Variable:
-    joined = _numpy_for(ids, tokens).concatenate([ids.astype(tokens.dtype), tokens], -1)
+    dtype = jax.dtypes.canonicalize_dtype(int)
+    joined = _numpy_for(ids, tokens).concatenate([ids.astype(dtype), tokens.astype(dtype)], -1)
     return Variable(_placed(joined.reshape(shape)))

@@ -1,6 +1,6 @@
-"""The tokens that a checkpoint ends with, forces and suppresses."""
+"""How a checkpoint generates: its settings, and the tokens it ends with, forces and suppresses."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -17,15 +17,23 @@ class Rules(NamedTuple):
     #: What an encoder-decoder puts after its start token. None is the likeliest of the `languages`.
     opening: tuple[int | None, ...] = ()
     languages: tuple[int, ...] = ()
+    #: (name, value) for each option of generation that the checkpoint sets.
+    defaults: tuple[tuple[str, Any], ...] = ()
+    #: The checkpoint's settings that would change its tokens, and that lampjax does not implement.
+    unimplemented: tuple[str, ...] = ()
 
-    def applied(self, scores: Array, step: Array, is_last: Array, is_alone: Array) -> Array:
-        """scores (rows, vocabulary) for new token `step`. Some rows' prompts are a token alone."""
+    def applied(self, scores: Array, count: Array, is_last: Array, is_alone: Array) -> Array:
+        """The scores (rows, vocabulary) with the forced and the suppressed tokens.
+
+        The others are (rows, 1): how many new tokens a row has, whether the next must be its last,
+        and whether its prompt is a single token.
+        """
         tokens = jnp.arange(scores.shape[1])[None]
-        is_forced = is_alone[:, None] & (self.first_id is not None)
-        for token, now in ((self.first_id, is_forced & (step == 0)), (self.last_id, is_last)):
+        is_forced = is_alone & (self.first_id is not None)
+        for token, now in ((self.first_id, is_forced & (count == 0)), (self.last_id, is_last)):
             if token is not None:
                 scores = jnp.where(now, jnp.where(tokens == token, 0, -jnp.inf), scores)
-        for ids, when in ((self.suppressed, True), (self.suppressed_first, step == is_forced)):
+        for ids, when in ((self.suppressed, True), (self.suppressed_first, count == is_forced)):
             if ids:
                 size = scores.shape[1]
                 known = jnp.array([i for i in ids if -size <= i < size], int)

@@ -1,63 +1,122 @@
-"""Two ways to choose tokens. Each is a pytree of its options, so new numbers compile nothing."""
+"""The texts that are being generated, and two ways to choose their next tokens.
+
+Each way is a pytree of its options, so other numbers compile nothing.
+"""
 
 import dataclasses
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+#: Whether each of some texts (..., room) has just come to a stop.
+Stops: TypeAlias = Callable[[Array], Array]
 
-class Progress(NamedTuple):
-    #: (batch, room): each prompt's result so far, whose last token is repeated to the end.
+
+class Texts(NamedTuple):
+    """One text for each slot, which is the first axis of every array."""
+
+    #: The sample's number within the call, from which its random draws are made.
+    number: Any
+    #: (slots, room): the prompt and the new tokens, ending at the last column, with -1 before them.
+    tokens: Any
+    #: The same places hold the model's log-probability of each new token.
+    log_probs: Any
+    #: How many tokens the prompt has, how many are new, and how many may be.
+    prompt_length: Any
+    count: Any
+    limit: Any
+    #: The count at which the cache is full. The text must then move to a larger one.
+    capacity: Any
+    is_running: Any
+    #: Whether it ended at a stop, and whether it ended because no token could be chosen.
+    has_stopped: Any
+    has_failed: Any
+    #: During a beam search, `tokens` is the best text that has ended, and these go on.
+    beams: "BeamState | None" = None
+
+
+class BeamState(NamedTuple):
+    #: (slots, beams, room), laid out as in `Texts`.
     tokens: Array
-    done: Array
-    #: For beams: the tokens (batch, beams, room) and summed log-probabilities of those that go on,
-    #: and the scores of the best that have ended.
-    beams: tuple[Array, Array, Array] | None = None
-
-
-class Choice(NamedTuple):
-    progress: Progress
-    #: For each row of the next step, its token, and the row that it continues if not its own.
-    tokens: Array
-    parents: Array | None = None
+    log_probs: Array
+    #: (slots, beams): the summed scores of these, and the final scores of the best that have ended.
+    sums: Array
+    ended: Array
+    #: How many new tokens the best that has ended has.
+    best_count: Array
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """One token for each prompt: drawn with the key, or without one the likeliest."""
+    """One token for each text: drawn with the key, or without one the likeliest."""
 
-    stop_ids: Array
-    key: Array | None
-    temperature: Array | float
-    top_p: Array | float | None
-    top_k: int | None = dataclasses.field(metadata={"static": True})
+    key: Array | None = None
+    temperature: Array | float = 1.0
+    top_p: Array | float | None = None
+    min_p: Array | float | None = None
+    top_k: int | None = dataclasses.field(default=None, metadata={"static": True})
+    #: How many rows of the cache a text takes.
     width = 1
 
-    def start(self, batch: int, room: int, dtype: jnp.dtype) -> Progress:
-        return Progress(jnp.zeros((batch, room), int), jnp.zeros(batch, bool))
+    def started(self, texts: Texts) -> Texts:
+        return texts
 
-    def scores(self, logits: Array) -> Array:
+    def rows(self, texts: Texts) -> Array:
+        """The tokens of each row of the cache."""
+        return texts.tokens
+
+    def scores(self, logits: Array, log_probs: Array) -> Array:
         return logits
 
-    def choose(self, progress: Progress, scores: Array, step: Array, is_last: Array) -> Choice:
-        token = scores.argmax(-1) if self.key is None else self._drawn(scores, self.key, step)
-        token = jnp.where(progress.done, progress.tokens[:, -1], token)
-        done = jnp.isin(token, self.stop_ids)
-        return Choice(Progress(_written(progress.tokens, token, step), done), token)
+    def extended(
+        self, texts: Texts, scores: Array, log_probs: Array, stops: Stops
+    ) -> tuple[Texts, Array | None]:
+        """The texts with one more token, and for each row the row that it continues, if another."""
+        token = scores.argmax(-1)
+        if self.key is not None:
+            drawn = jax.vmap(self._drawn)(scores, texts.number, texts.count)
+            token = jnp.where(self.temperature == 0, token, drawn)
+        tokens, count = _appended(texts.tokens, token), texts.count + 1
+        has_stopped = stops(tokens)
+        return texts._replace(
+            tokens=tokens,
+            log_probs=_appended(texts.log_probs, _taken(log_probs, token[:, None])[:, 0]),
+            count=count,
+            is_running=~has_stopped & (count < texts.capacity),
+            has_stopped=has_stopped,
+        ), None
 
-    def _drawn(self, logits: Array, key: Array, step: Array) -> Array:
-        logits, tokens = (logits, None) if self.top_k is None else lax.top_k(logits, self.top_k)
+    def _drawn(self, scores: Array, number: Array, count: Array) -> Array:
+        assert self.key is not None
+        scores, tokens = (scores, None) if self.top_k is None else lax.top_k(scores, self.top_k)
+        scores = (scores - scores.max()) / jnp.maximum(self.temperature, 1e-30)
         if self.top_p is not None:
-            gaps = logits - logits.max(-1, keepdims=True)
-            chances = jax.nn.softmax(gaps / jnp.maximum(self.temperature, 1e-30)).astype("float32")
-            logits = jnp.where(_in_nucleus(chances, self.top_p), logits, -jnp.inf)
-        noise = jax.random.gumbel(jax.random.fold_in(key, step), logits.shape, logits.dtype)
-        # Scaling the noise rather than dividing the logits keeps a temperature of 0 well defined.
-        drawn = (logits + self.temperature * noise).argmax(-1)
-        return drawn if tokens is None else _taken(tokens, drawn[:, None])[:, 0].astype(int)
+            chances = jax.nn.softmax(scores).astype("float32")
+            scores = jnp.where(_in_nucleus(chances, self.top_p), scores, -jnp.inf)
+        if self.min_p is not None:
+            scores = jnp.where(jnp.exp(scores) >= self.min_p, scores, -jnp.inf)
+        drawn = _categorical(
+            jax.random.fold_in(jax.random.fold_in(self.key, number), count), scores
+        )
+        return drawn if tokens is None else tokens[drawn]
+
+
+def _categorical(key: Array, scores: Array) -> Array:
+    """A draw from softmax(scores), whose largest is 0: first a block of tokens, and then a token.
+
+    That takes a few hundred random numbers, and not one for each token. Unlike a search through the
+    cumulative sum, it seldom gives another token when the scores are rounded differently.
+    """
+    size = 1 << math.ceil(math.log2(len(scores)) / 2)
+    blocks = jnp.pad(scores, (0, -len(scores) % size), constant_values=-jnp.inf).reshape(-1, size)
+    noise = jax.random.gumbel(key, (len(blocks) + size,), scores.dtype)
+    block = (jnp.log(jnp.exp(blocks).sum(1)) + noise[size:]).argmax()
+    return block * size + (blocks[block] + noise[:size]).argmax()
 
 
 def _in_nucleus(chances: Array, share: Array | float) -> Array:
@@ -70,10 +129,9 @@ def _in_nucleus(chances: Array, share: Array | float) -> Array:
 
     def raised(i: Array, least: Array) -> Array:
         higher = least | (1 << (29 - i)).astype(jnp.int32)
-        held = jnp.where(bits >= higher, chances, 0).sum(-1, keepdims=True)
-        return jnp.where(held >= share, higher, least)
+        return jnp.where(jnp.where(bits >= higher, chances, 0).sum() >= share, higher, least)
 
-    return bits >= lax.fori_loop(0, 30, raised, jnp.zeros((len(bits), 1), jnp.int32))
+    return bits >= lax.fori_loop(0, 30, raised, jnp.int32(0))
 
 
 @jax.tree_util.register_dataclass
@@ -81,51 +139,95 @@ def _in_nucleus(chances: Array, share: Array | float) -> Array:
 class Beams:
     """The `width` likeliest continuations go on, and ended ones are ranked by mean log-probability.
 
-    A search is over when the best that goes on would, if it ended now, beat none of the `width`
-    best that have ended.
+    It has the methods of `Sampling`.
     """
 
-    stop_ids: Array
     #: The power of the length that a sum is divided by.
     length_penalty: Array | float
     width: int = dataclasses.field(metadata={"static": True})
+    #: How many stop tokens and stop sequences there are.
+    stop_count: int = dataclasses.field(metadata={"static": True})
+    #: When a search is over, as in transformers. False: when the best text that goes on would, if
+    #: it ended now, beat none of the `width` best that have ended. "never": when it could not at
+    #: any length. True: also as soon as `width` texts have ended.
+    early_stopping: bool | str = dataclasses.field(metadata={"static": True})
 
-    def start(self, batch: int, room: int, dtype: jnp.dtype) -> Progress:
-        none = jnp.full((batch, self.width), -jnp.inf, dtype)
-        beams = jnp.zeros((batch, self.width, room), int), none.at[:, 0].set(0), none
-        return Progress(jnp.zeros((batch, room), int), jnp.zeros(batch, bool), beams)
+    def started(self, texts: Texts) -> Texts:
+        none = jnp.full((len(texts.tokens), self.width), -jnp.inf, texts.log_probs.dtype)
+        tokens, log_probs = (
+            x[:, None].repeat(self.width, 1) for x in (texts.tokens, texts.log_probs)
+        )
+        return texts._replace(
+            beams=BeamState(tokens, log_probs, none.at[:, 0].set(0), none, texts.count)
+        )
 
-    def scores(self, logits: Array) -> Array:
-        return jax.nn.log_softmax(logits)
+    def rows(self, texts: Texts) -> Array:
+        assert texts.beams is not None
+        return lax.collapse(texts.beams.tokens, 0, 2)
 
-    def choose(self, progress: Progress, scores: Array, step: Array, is_last: Array) -> Choice:
-        assert progress.beams is not None
-        (running, sums, ended), vocabulary = progress.beams, scores.shape[1]
-        batch, divisor = len(sums), (step + 1).astype(sums.dtype) ** self.length_penalty
-        every = (scores + sums.reshape(-1, 1)).reshape(batch, -1)
-        # So many that `width` go on even if every stop token of every beam is among them.
-        sums, places = lax.top_k(every, min(1 + len(self.stop_ids), vocabulary) * self.width)
-        parents, tokens = jnp.divmod(places.astype(int), vocabulary)
-        candidates = _written(_taken(running, parents), tokens, step)
-        ends = jnp.isin(tokens, self.stop_ids) | is_last
+    def scores(self, logits: Array, log_probs: Array) -> Array:
+        return log_probs
 
-        counts = ends & ~progress.done[:, None]
-        ending = jnp.where(counts, sums / divisor, -jnp.inf)[:, : self.width]
-        is_best = ending.max(1) > ended[:, 0]
-        best = _taken(candidates, ending.argmax(1, keepdims=True))[:, 0]
-        result = jnp.where(is_best[:, None], best, progress.tokens)
-        ended = lax.top_k(jnp.concatenate([ended, ending], 1), self.width)[0]
+    def extended(
+        self, texts: Texts, scores: Array, log_probs: Array, stops: Stops
+    ) -> tuple[Texts, Array | None]:
+        assert texts.beams is not None
+        beams, (slots, vocabulary) = texts.beams, (len(texts.tokens), scores.shape[1])
+        every = (scores + beams.sums.reshape(-1, 1)).reshape(slots, -1)
+        # Enough candidates that `width` go on even if every stop of every beam is among them.
+        sums, places = lax.top_k(every, min(1 + self.stop_count, vocabulary) * self.width)
+        parents, token = jnp.divmod(places, vocabulary)
+        tokens = _appended(_taken(beams.tokens, parents), token)
+        own = _taken(log_probs.reshape(slots, -1), places)
+        log_probs, count = _appended(_taken(beams.log_probs, parents), own), texts.count + 1
+        has_stopped = stops(tokens)
+        ends = has_stopped | (count == texts.limit)[:, None]
+
+        ending = jnp.where(ends, self._ranking(sums, count), -jnp.inf)[:, : self.width]
+        best, is_better = ending.argmax(1, keepdims=True), ending.max(1) > beams.ended[:, 0]
+        result = where_rows(
+            is_better,
+            (*(_taken(x, best)[:, 0] for x in (tokens, log_probs, has_stopped)), count),
+            (texts.tokens, texts.log_probs, texts.has_stopped, beams.best_count),
+        )
+        ended = lax.top_k(jnp.concatenate([beams.ended, ending], 1), self.width)[0]
 
         sums, kept = lax.top_k(jnp.where(ends, -jnp.inf, sums), self.width)
-        done = progress.done | ~(sums[:, 0] / divisor > ended[:, -1])
-        rows = _taken(parents, kept) + self.width * jnp.arange(batch)[:, None]
-        progress = Progress(result, done, (_taken(candidates, kept), sums, ended))
-        return Choice(progress, _taken(tokens, kept).ravel(), rows.ravel())
+        is_running = self._may_improve(sums, ended, count, texts.limit)
+        rows = _taken(parents, kept) + self.width * jnp.arange(slots)[:, None]
+        return texts._replace(
+            tokens=result[0],
+            log_probs=result[1],
+            has_stopped=result[2],
+            count=jnp.where(is_running, count, result[3]),
+            is_running=is_running,
+            has_failed=~is_running & (result[3] == 0),
+            beams=BeamState(_taken(tokens, kept), _taken(log_probs, kept), sums, ended, result[3]),
+        ), rows.ravel()
+
+    def _ranking(self, sums: Array, count: Array) -> Array:
+        return sums / count[:, None].astype(sums.dtype) ** self.length_penalty
+
+    def _may_improve(self, sums: Array, ended: Array, count: Array, limit: Array) -> Array:
+        if self.early_stopping == "never":
+            count = jnp.where(self.length_penalty > 0, limit, count)
+        may_improve = self._ranking(sums, count)[:, 0] > ended[:, -1]
+        return (
+            may_improve & (ended[:, -1] == -jnp.inf) if self.early_stopping is True else may_improve
+        )
 
 
-def _written(tokens: Array, new: Array, step: Array) -> Array:
-    places = lax.broadcasted_iota(int, tokens.shape, tokens.ndim - 1)
-    return jnp.where(places >= step, new[..., None], tokens)
+def where_rows(chosen: Array, first: Any, second: Any) -> Any:
+    """For two pytrees, the `chosen` rows of the first and the other rows of the second."""
+
+    def either(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(chosen, range(1, a.ndim)), a, b)
+
+    return jax.tree.map(either, first, second)
+
+
+def _appended(x: Array, new: Array) -> Array:
+    return jnp.concatenate([x[..., 1:], new[..., None].astype(x.dtype)], -1)
 
 
 def _taken(x: Array, places: Array) -> Array:

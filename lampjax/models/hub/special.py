@@ -1,4 +1,4 @@
-"""The special tokens of a checkpoint: those that end a text, and those forced or suppressed."""
+"""How a checkpoint generates: its settings, and the tokens it ends with, forces and suppresses."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,6 +11,18 @@ from lampjax.models.hub.options import GENERATION
 FILE = "generation_config.json"
 # Where there is a file for generation, config.json supplies only these, if the file lacks them.
 _FALLBACKS = ("eos_token_id", "decoder_start_token_id", "forced_decoder_ids")
+#: The settings that become defaults, and those that do not, each with the value that turns it off.
+_SETTINGS = {
+    "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": None,
+    "num_beams": 1, "length_penalty": 1, "early_stopping": False,
+}
+_UNIMPLEMENTED = {
+    "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "guidance_scale": 1,
+    "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "sequence_bias": None,
+    "exponential_decay_length_penalty": None, "num_beam_groups": 1, "penalty_alpha": 0,
+    "stop_strings": None, "watermarking_config": None,
+}
 
 
 def generation_options(config: Mapping[str, Any], own: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -43,6 +55,25 @@ def rules_of(config: Config, vocabulary: int, ignore_options: Collection[str]) -
         forced("forced_eos_token_id"),
         _opening(config),
         tuple(sorted(possible(*languages))),
+        _defaults(config),
+        tuple(
+            name
+            for name, off in _UNIMPLEMENTED.items()
+            if config.get(name) not in (None, off, [], {})
+        ),
+    )
+
+
+def _defaults(config: Config) -> tuple[tuple[str, Any], ...]:
+    """The settings that change a result. Generation checks their values when it uses them."""
+    given = {name: config.get(name, off) for name, off in _SETTINGS.items()}
+    return tuple(
+        (
+            "beams" if name == "num_beams" else name,
+            x if isinstance(x, int | float | str) else str(x),
+        )
+        for name, x in given.items()
+        if x not in (None, _SETTINGS[name])
     )
 
 

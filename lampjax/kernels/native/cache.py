@@ -1,0 +1,46 @@
+"""Attention while decoding, which reads only the part of the cache that is filled."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from lampjax.core.convert import widened
+from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.native import library
+from lampjax.kernels.reference.attention import (
+    Operands,
+    Options,
+    backward_by_reference,
+    first_place,
+)
+
+
+def _supports(options: Options, x: Operands) -> bool:
+    keys = x.k.shape[2]
+    return (
+        x.position is not None
+        and options.causal
+        and x.q.dtype in (jnp.float32, jnp.bfloat16)
+        and x.dropout is None
+        and all(a is None or a.shape[3] == keys for a in (x.bias, x.mask))
+    )
+
+
+def _forward(options: Options, x: Operands) -> tuple[Array, None]:
+    q = widened(x.q).swapaxes(1, 2)
+    bias = None if x.bias is None else x.bias.astype(jnp.float32)
+    places = jnp.ravel(first_place(options, x)).astype(jnp.int32)
+    numbers = np.array([options.scale, options.cap or 0], np.float32)
+    operands, shape = [q, x.k, x.v, bias, x.mask, places, numbers], (*q.shape[:3], x.v.shape[3])
+    (y,) = library.call("attend_to_cache", operands, [shape], [options.window or 0])
+    return y.swapaxes(1, 2).astype(x.q.dtype), None
+
+
+NATIVE_CACHE = OpaqueEntry(
+    "native attention to a cache",
+    "cpu",
+    _forward,
+    backward_by_reference,
+    _supports,
+    library.available,
+)

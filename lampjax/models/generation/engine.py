@@ -1,0 +1,316 @@
+"""The host's side of generation: it gives free slots to the next prompts, and collects results."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from lampjax.autodiff.passes import state_of
+from lampjax.core.bounds import Faults
+from lampjax.core.errors import NonFiniteError
+from lampjax.models.generation import chat, programs
+from lampjax.models.generation.layout import Layout
+from lampjax.models.generation.plan import Plan
+from lampjax.models.generation.samples import Sample
+from lampjax.models.generation.search import BeamState, Texts
+from lampjax.models.generation.sizes import Sizer, Sizes, padded_length
+from lampjax.nn.cache import with_position
+from lampjax.params.sharding import in_place_of_ambient
+
+#: A compiled loop returns after this many tokens, so that Ctrl-C does not wait long.
+_MOST_STEPS = 64
+
+
+class Sources(NamedTuple):
+    """What an encoder reads, with a row for each prompt."""
+
+    rows: Any
+    mask: Any
+    #: Whether the prompts only hold the place of the model's first tokens, which `encode` gives.
+    opens: bool
+
+
+class Engine:
+    """Generates the `samples` of one call, and writes what it has into them as it goes."""
+
+    def __init__(
+        self,
+        model: Any,
+        params: Any,
+        plan: Plan,
+        samples: Sequence[Sample],
+        sources: Sources | None,
+    ) -> None:
+        self.given_params = state_of(params, "generate", own_keys=False).registry.freeze("*")
+        self.layout = Layout.of(self.given_params)
+        self.params = self.layout.put(self.given_params)
+        self.model, self.plan, self.samples, self.sources = model, plan, samples, sources
+        self.sizer = Sizer(model, self.params, self.layout.is_gpu)
+        #: How many samples are finished.
+        self.finished = 0
+
+    def run(self, slots: int, streams: bool = False) -> Generator[None, None, None]:
+        """Yields whenever it has news. If it `streams`, every token is news."""
+        for sample in self.samples:
+            if not sample.limit:
+                sample.finish(stopped=False)
+                self.finished += 1
+        while samples := [x for x in self.samples if x.result is None]:
+            batch = _Round(self, samples, slots, streams)
+            try:
+                yield from batch.run()
+            finally:
+                batch.keep_for_the_next_turn()
+
+
+@dataclasses.dataclass
+class _Staged:
+    """Prompts that have been read, and wait in the small cache for slots."""
+
+    #: Each sample with its row. Those of one prompt share it.
+    samples: collections.deque[tuple[Sample, int]] = dataclasses.field(
+        default_factory=collections.deque
+    )
+    cache: Any = None
+    context: Any = ()
+    logits: Any = None
+
+
+class _Round:
+    """Runs samples in a cache of one size, each until it is finished or fills its row."""
+
+    def __init__(self, engine: Engine, samples: list[Sample], slots: int, streams: bool) -> None:
+        self._engine, self._streams, self._samples = engine, streams, samples
+        model, sizer, width = engine.model, engine.sizer, engine.plan.search.width
+        self._setup = programs.Setup(model, engine.layout)
+        can_resume = sizer.cache.is_by_row and model.reads_in_pieces and engine.sources is None
+        self._is_chat = can_resume and len(samples) == width == 1
+        # Any other call frees the kept cache, whose memory it may need.
+        kept = chat.take(self._setup, engine.given_params)
+        kept = kept if self._is_chat else None
+        self._already_read = 0 if kept is None else kept.shared_with(samples[0].text)
+        source_length = 0 if engine.sources is None else engine.sources.rows.shape[1]
+        facts = {"source_length": source_length, "already_read": self._already_read}
+        self._sizes = sizes = sizer.sizes(samples, slots, width, is_chat=self._is_chat, **facts)
+        self._staged = _Staged()
+        if kept is not None and kept.room >= sizes.room:
+            self._sizes, self._staged.cache = sizes._replace(room=kept.room), kept.cache
+        else:
+            self._already_read = 0
+        self._longest = padded_length(max(len(x.text) for x in samples), sizes.piece)
+        self._dtype = programs.logits_dtype(engine.params)
+        plan = engine.plan.for_room(model.vocabulary, self._sizes.room, self._dtype)
+        self._plan = engine.layout.put(plan)
+
+        # The longest go first, so that few slots are idle at the end.
+        by_length = sorted(samples, key=lambda x: (len(x.tokens) - x.limit, -len(x.prompt)))
+        alike = itertools.groupby(by_length, lambda x: x if len(x.tokens) else x.prompt_number)
+        self._waiting = collections.deque(list(group) for _, group in alike)
+        #: For each slot in use, its sample, and how many more steps that may take.
+        self._occupants: dict[int, Sample] = {}
+        self._steps_left = np.zeros(sizes.slots, int)
+        self._texts = engine.layout.put(idle_texts(self._sizes, width, self._dtype))
+        #: The large cache and its context. With one row, the small cache serves as both.
+        self._slots: Any = None
+        self._has_one_row = sizes.slots * width == 1
+        #: The results of calls that the host has not looked at yet, and their faults.
+        self._pending: collections.deque[tuple[Texts, list[Faults]]] = collections.deque()
+        self._faults: list[Faults] = []
+        self._has_read_all = False
+
+    def run(self) -> Iterator[None]:
+        ahead = 0  # The first token does not wait for the step to compile.
+        while self._waiting or self._staged.samples or self._occupants:
+            with in_place_of_ambient(self._engine.layout.mesh):
+                while len(self._occupants) < self._sizes.slots and (
+                    self._waiting or self._staged.samples
+                ):
+                    if not self._staged.samples:
+                        self._read()
+                    self._admit()
+                while not self._pending or (
+                    len(self._pending) <= ahead and self._steps_left.max() > 0
+                ):
+                    self._step()
+            self._collect(*self._pending.popleft())
+            if self._engine.sizer.calls_for_each_token:
+                ahead = 2 if self._engine.layout.is_gpu else 1
+            if len(self._engine.samples) > self._engine.finished:
+                yield
+
+    def keep_for_the_next_turn(self) -> None:
+        if self._is_chat and self._has_read_all:
+            kept = chat.KeptCache(self._slots[0], self._sizes.room, self._samples[0].text[:-1])
+            chat.keep(kept, self._setup, self._engine.given_params)
+
+    def _call(self, program: Any, *args: Any) -> Any:
+        result, faults = program(self._setup, *args)
+        if faults is not None:
+            self._faults.append(faults)
+        return result
+
+    def _read(self) -> None:
+        """Takes the next few prompts through the small cache."""
+        engine, staged, (_, _, readers, piece) = self._engine, self._staged, self._sizes
+        groups = [self._waiting.popleft() for _ in range(min(readers, len(self._waiting)))]
+        staged.samples.extend((x, row) for row, group in enumerate(groups) for x in group)
+        rows = [groups[min(row, len(groups) - 1)][0] for row in range(readers)]
+        if engine.sources is not None:
+            self._encode(engine.sources, rows)
+        # The first piece is written whole, with its padding.
+        start = min(self._already_read, self._sizes.room - piece)
+        self._clear_small_cache(start)
+        texts = [x.text[start:] for x in rows]
+        ids = _ending_together(texts, padded_length(max(map(len, texts)), piece), -1, np.int32)
+        for part in np.split(ids, ids.shape[1] // piece, 1):
+            arrays = staged.cache, staged.context, np.maximum(part, 0), part >= 0
+            staged.logits, staged.cache = self._call(programs.read, engine.params, *arrays)
+
+    def _encode(self, sources: Sources, rows: list[Sample]) -> None:
+        numbers = np.array([x.prompt_number for x in rows])
+        given = jax.tree.map(lambda x: x[numbers], (sources.rows, sources.mask))
+        opens = () if sources.opens else None
+        context, opening = self._call(programs.encode, self._engine.params, *given, opens)
+        self._staged.context = (context,)
+        if opening is not None:
+            for sample, ids in zip(rows, np.asarray(opening), strict=True):
+                sample.prompt[:] = ids
+
+    def _clear_small_cache(self, start: int) -> None:
+        """Empties it, but for its first `start` tokens. The first call also makes the large one."""
+        engine, staged, (slots, room, readers, _) = self._engine, self._staged, self._sizes
+        facts = engine.sizer.cache
+        if self._has_one_row and self._slots is not None:
+            staged.cache = self._slots[0]
+        if facts.is_by_row and staged.cache is not None:
+            position = engine.layout.put(np.full(readers, start, np.int32))
+            staged.cache = with_position(staged.cache, position)
+            return
+        rows = 0 if self._has_one_row or self._slots else slots * self._plan.search.width
+        if rows and not facts.is_by_row:
+            has_scalars = facts.has_scalars or any(
+                not x.ndim for x in jax.tree.leaves(staged.context)
+            )
+            self._setup = self._setup._replace(maps_rows=has_scalars)
+        shapes = programs.weights_dtype(engine.params), room, readers, rows
+        staged.cache, large = engine.layout.put(
+            programs.empty(self._setup, *shapes, staged.context)
+        )
+        self._slots = large or self._slots
+
+    def _admit(self) -> None:
+        """Moves as many of the samples that have been read as one call can into free slots."""
+        staged, sizes = self._staged, self._sizes
+        free = [slot for slot in range(sizes.slots) if slot not in self._occupants]
+        targets = free[: min(sizes.readers, len(staged.samples))]
+        moves = [(*staged.samples.popleft(), slot) for slot in targets]
+        # A call has a fixed number of moves, so it may make the last one several times.
+        samples, sources, slots = zip(
+            *moves, *moves[-1:] * (sizes.readers - len(moves)), strict=True
+        )
+        texts = self._texts_of(samples)
+        self._occupants.update(zip(slots, samples, strict=True))
+        self._steps_left[list(slots)] = texts.capacity - texts.count - 1
+        move = programs.Move(texts, np.array(sources, np.int32), np.array(slots, np.int32))
+        small = staged.cache, staged.context
+        large, copied = (None, None) if self._has_one_row else (self._slots, small)
+        arrays = large, self._texts, copied, staged.logits, move
+        large, self._texts = self._call(programs.admit, self._plan, *arrays)
+        self._slots = large or small
+        self._look_later()
+
+    def _texts_of(self, samples: Sequence[Sample]) -> Texts:
+        room = self._sizes.room
+        facts = [(x.number, len(x.prompt), len(x.tokens), x.limit) for x in samples]
+        numbers, lengths, counts, limits = np.array(facts, np.int32).T
+        no = np.zeros(len(samples), bool)
+        return Texts(
+            number=numbers,
+            tokens=_ending_together([x.text for x in samples], room, -1, np.int32),
+            log_probs=_ending_together([x.log_probs for x in samples], room, 0, self._dtype),
+            prompt_length=lengths,
+            count=counts,
+            limit=limits,
+            capacity=np.minimum(limits, counts + room - self._longest),
+            is_running=~no,
+            has_stopped=no,
+            has_failed=no,
+        )
+
+    def _step(self) -> None:
+        cache, context = self._slots
+        arrays = self._engine.params, self._plan, context, cache, self._texts
+        if self._engine.sizer.calls_for_each_token:
+            cache, self._texts = self._call(programs.step, *arrays)
+            self._steps_left -= 1
+        else:
+            # While prompts wait, the loop returns when a few slots are free.
+            busy = len(self._occupants) - self._sizes.slots // 8
+            least_running = busy if self._waiting or self._staged.samples else 1
+            most = 1 if self._streams else _MOST_STEPS
+            cache, self._texts = self._call(programs.steps, *arrays, most, least_running)
+        self._slots = cache, context
+        self._look_later()
+
+    def _look_later(self) -> None:
+        texts, faults, self._faults = self._texts, self._faults, []
+        if self._engine.layout.is_gpu:
+            jax.copy_to_host_async((texts._replace(beams=None), faults))
+        self._pending.append((texts, faults))
+
+    def _collect(self, texts: Texts, faults: list[Faults]) -> None:
+        """Notes the new tokens, and frees the slots of the texts that have ended."""
+        for fault in faults:
+            fault.raise_first()
+        numbers, is_running = np.asarray(texts.number), np.asarray(texts.is_running)
+        slots = range(len(numbers)) if self._streams else np.flatnonzero(~is_running).tolist()
+        # The slot may have had another text when this result was made.
+        slots = [
+            i for i in slots if i in self._occupants and self._occupants[i].number == numbers[i]
+        ]
+        if not slots:
+            return
+        texts = Texts(*map(np.asarray, texts[:-1]))
+        for slot in slots:
+            sample, first = self._occupants[slot], self._sizes.room - texts.count[slot]
+            self._has_read_all = not texts.has_failed[slot]
+            if texts.has_failed[slot]:
+                raise NonFiniteError(
+                    f"generation found no token for prompt {sample.prompt_number}: its logits are "
+                    "NaN or infinite, or the options ban every token. lj.explain(model, params, "
+                    "ids) names the op where a non-finite value begins."
+                )
+            sample.tokens = texts.tokens[slot, first:].copy()
+            sample.log_probs = texts.log_probs[slot, first:].copy()
+            if is_running[slot]:
+                continue
+            del self._occupants[slot]
+            self._steps_left[slot] = 0
+            is_full = texts.count[slot] == texts.capacity[slot] < sample.limit
+            if texts.has_stopped[slot] or not is_full:
+                sample.finish(bool(texts.has_stopped[slot]))
+                self._engine.finished += 1
+
+
+def idle_texts(sizes: Sizes, width: int, dtype: Any) -> Texts:
+    slots, room = sizes[:2]
+    counts, flags = np.zeros(slots, np.int32), np.zeros(slots, bool)
+    tokens, log_probs = (
+        np.zeros((slots, width, room), np.int32),
+        np.zeros((slots, width, room), dtype),
+    )
+    scores: Any = np.zeros((slots, width), dtype)
+    beams = BeamState(tokens, log_probs, scores, scores, counts) if width > 1 else None  # type: ignore
+    return Texts(counts - 1, tokens[:, 0], log_probs[:, 0], *[counts] * 4, *[flags] * 3, beams)
+
+
+def _ending_together(rows: Sequence[Any], width: int, padding: int, dtype: Any) -> Any:
+    """The rows as one array, with the padding before each."""
+    array = np.full((len(rows), width), padding, dtype)
+    for i, row in enumerate(rows):
+        array[i, width - len(row) :] = row
+    return array

@@ -1,0 +1,73 @@
+"""Where generation keeps its arrays: on the device, or the mesh, of the params.
+
+A program compiles again for arguments that are placed differently. So every array has one place
+from the start, whether it comes from the host or from an earlier call.
+"""
+
+import dataclasses
+import math
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from lampjax.core import devices
+from lampjax.core.sharding import replicated
+from lampjax.params.sharding import mesh_under
+
+Tree = TypeVar("Tree")
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    #: The sharding of an array that every device has whole. None leaves all to the compiler.
+    whole: Any = None
+    #: The axes of the mesh that split weights.
+    weight_axes: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of(params: Any) -> "Layout":
+        arrays = [x for x in jax.tree.leaves(params) if getattr(x, "sharding", None) is not None]
+        if (mesh := mesh_under(arrays)) is not None:
+            specs = {getattr(x.sharding, "spec", ()) for x in arrays}
+            axes = jax.tree.leaves([tuple(spec) for spec in specs])
+            return Layout(replicated(mesh), frozenset(axes))
+        placed = [x for x in arrays if getattr(x, "committed", True)] or [jax.device_put(0)]
+        return Layout(SingleDeviceSharding(*placed[0].sharding.device_set))
+
+    @property
+    def mesh(self) -> Any:
+        return getattr(self.whole, "mesh", None)
+
+    @property
+    def is_gpu(self) -> bool:
+        return devices.gpu_among(self.whole.device_set) is not None
+
+    def put(self, tree: Tree) -> Tree:
+        """`tree` on the devices. An array that already has a place keeps it."""
+        leaves, structure = jax.tree.flatten(tree)
+        loose = [i for i, x in enumerate(leaves) if not getattr(x, "committed", False)]
+        for i, x in zip(loose, jax.device_put([leaves[i] for i in loose], self.whole), strict=True):
+            leaves[i] = x
+        return jax.tree.unflatten(structure, leaves)  # type: ignore[no-any-return]
+
+    def kept_whole(self, tree: Tree) -> Tree:
+        """Inside a program, for results that the host reads."""
+        return tree if self.mesh is None else jax.lax.with_sharding_constraint(tree, self.whole)
+
+    def split(self, tree: Tree) -> Tree:
+        """Inside a program, for caches."""
+        if self.mesh is None:
+            return tree
+        shardings = jax.tree.map(lambda x: self._of_cache(self.mesh, x.shape), tree)
+        return jax.lax.with_sharding_constraint(tree, shardings)  # type: ignore[no-any-return]
+
+    def _of_cache(self, mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
+        """Axes that split weights go to the heads of keys and values, and the rest to the rows."""
+        chosen: list[tuple[str, ...]] = [()] * (2 if len(shape) == 4 else min(len(shape), 1))
+        for name in mesh.axis_names:
+            for i in sorted(range(len(chosen)), reverse=name in self.weight_axes):
+                if shape[i] % math.prod(mesh.shape[x] for x in (*chosen[i], name)) == 0:
+                    chosen[i] += (name,)
+                    break
+        return NamedSharding(mesh, PartitionSpec(*chosen))

@@ -1,0 +1,154 @@
+"""From a model's logits to longer texts: penalties, forced and banned tokens, and stops."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.errors import ShapeError
+from lampjax.core.storage import unwrap
+from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.outline import outline_of
+from lampjax.core.tracing.visitor import replay
+from lampjax.models.generation.rules import Rules
+from lampjax.models.generation.search import Beams, Sampling, Texts, where_rows
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The checked options. It is a pytree, so other numbers reuse the compiled programs."""
+
+    search: Sampling | Beams
+    stop_ids: Any
+    #: The sequences of more than one token that end a text.
+    stop_sequences: tuple[Any, ...]
+    repetition_penalty: Array | float | None
+    #: A text does not stop until it has this many new tokens, and this many in all.
+    min_new_tokens: int | None
+    min_length: int | None
+    #: The caller's function, which `for_room` makes into a pytree.
+    process: Callable[[Array, Array], Any] | None
+    no_repeat_ngram_size: int = dataclasses.field(metadata={"static": True})
+
+    def for_room(self, vocabulary: int, room: int, dtype: Any) -> "Plan":
+        """The plan for texts of that width, and logits of that dtype, as an argument of a jit."""
+        if self.process is None:
+            return self
+        logits = jax.ShapeDtypeStruct((vocabulary,), dtype)
+        tokens = jax.ShapeDtypeStruct((room,), jnp.int32)
+        return dataclasses.replace(self, process=_as_pytree(self.process, logits, tokens))
+
+    def extended(self, rules: Rules, texts: Texts, logits: Array) -> tuple[Texts, Array | None]:
+        """Each running text with one more token, and for beams the row that each row continues."""
+        log_probs = jax.nn.log_softmax(logits)
+        scores = self._adjusted(rules, texts, self.search.scores(logits, log_probs))
+        stops = functools.partial(self._has_stopped, texts)
+        after, parents = self.search.extended(texts, scores, log_probs, stops)
+        # A NaN or an infinite logit makes NaN log-probabilities. One beam may have no way on.
+        tops = jnp.where(jnp.isnan(log_probs + scores), jnp.inf, scores).reshape(
+            len(texts.count), -1
+        )
+        has_failed = after.has_failed | ~jnp.isfinite(tops.max(1))
+        after = after._replace(has_failed=has_failed, is_running=after.is_running & ~has_failed)
+        return where_rows(texts.is_running, after, texts), parents
+
+    def _adjusted(self, rules: Rules, texts: Texts, scores: Array) -> Array:
+        """The scores (rows, vocabulary) after each rule, in the order that transformers has."""
+        tokens = self.search.rows(texts)
+
+        def for_rows(x: Array) -> Array:
+            return x.repeat(self.search.width)[:, None]
+
+        if (penalty := self.repetition_penalty) is not None:
+            penalised = jnp.where(scores < 0, scores * penalty, scores / penalty)
+            scores = jnp.where(_marked(scores, tokens, tokens >= 0), penalised, scores)
+        if 0 < self.no_repeat_ngram_size < tokens.shape[1]:
+            repeats = _would_repeat(tokens, self.no_repeat_ngram_size)
+            scores = jnp.where(_marked(scores, *repeats), -jnp.inf, scores)
+        if (is_short := self._is_too_short(texts)) is not None:
+            is_stop = jnp.isin(jnp.arange(scores.shape[1]), self.stop_ids)[None]
+            scores = jnp.where(for_rows(is_short) & is_stop, -jnp.inf, scores)
+        facts = texts.count, texts.count + 1 == texts.limit, texts.prompt_length == 1
+        scores = rules.applied(scores, *map(for_rows, facts))
+        return scores if self.process is None else jax.vmap(self.process)(scores, tokens)
+
+    def _is_too_short(self, texts: Texts) -> Array | None:
+        if self.min_new_tokens is not None:
+            return texts.count < self.min_new_tokens  # type: ignore[no-any-return]
+        if self.min_length is not None:
+            return texts.prompt_length + texts.count < self.min_length  # type: ignore[no-any-return]
+        return None
+
+    def _has_stopped(self, before: Texts, tokens: Array) -> Array:
+        """For texts (slots, ..., room) that have one token more than those `before`."""
+
+        def for_slots(x: Array) -> Array:
+            return jnp.expand_dims(x, range(1, tokens.ndim - 1))
+
+        has_stopped, is_short = jnp.isin(tokens[..., -1], self.stop_ids), self._is_too_short(before)
+        for sequence in self.stop_sequences:
+            if len(sequence) <= tokens.shape[-1]:
+                last = tokens[..., -len(sequence) :]
+                matches = (last == jnp.broadcast_to(sequence, last.shape)).all(-1)
+                counts = before.count + 1 >= len(sequence)  # All of it must be new.
+                has_stopped |= matches & for_slots(
+                    counts if is_short is None else counts & ~is_short
+                )
+        return has_stopped
+
+
+def _marked(scores: Array, tokens: Array, counts: Array) -> Array:
+    """In the shape of `scores`, true for those of each row's `tokens` that count."""
+    vocabulary = scores.shape[1]
+    places = jnp.arange(len(scores))[:, None], jnp.clip(tokens, 0, vocabulary - 1)
+    return jnp.zeros(scores.shape, bool).at[places].max(counts & (tokens < vocabulary))
+
+
+def _would_repeat(tokens: Array, size: int) -> tuple[Array, Array]:
+    """The last token of each run of `size` tokens, and whether the text ends as that run begins."""
+    runs = tokens.shape[1] - size + 1
+    matches = tokens[:, :runs] >= 0
+    for i in range(size - 1):
+        matches &= tokens[:, i : i + runs] == tokens[:, runs + i, None]
+    return tokens[:, size - 1 :], matches
+
+
+class _Program:
+    """A traced function that equals any other which computes the same."""
+
+    def __init__(self, program: jaxprs.Program) -> None:
+        self._program, self._key = program, outline_of(program).key
+
+    def __call__(self, *args: Any) -> Any:
+        return replay(self._program, jax.tree.leaves(args))[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def _as_pytree(process: Callable[..., Any], logits: Any, tokens: Any) -> jax.tree_util.Partial:
+    """`process` as it is now. The arrays that it closes over become the leaves.
+
+    So a new lambda, or new values in those arrays, compile nothing, and none is ever out of date.
+    """
+
+    def checked(logits: Array, tokens: Array) -> Array:
+        result = unwrap(process(logits, tokens))
+        if (shape := getattr(result, "shape", None)) != logits.shape:
+            raise ShapeError(
+                f"process gets one text's logits, of shape {logits.shape}, and must return new "
+                f"ones of that shape, but gave {result if shape is None else shape}."
+            )
+        return jnp.asarray(result, logits.dtype)
+
+    jaxpr, arrays = jaxprs.opened(jax.make_jaxpr(checked)(logits, tokens))
+    program = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, jaxpr))(arrays, logits, tokens)
+    return jax.tree_util.Partial(_Program(program), arrays)

@@ -1,0 +1,123 @@
+"""The sizes that generation compiles for. There are few, so that calls share their programs."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from lampjax.core.storage import unwrap
+from lampjax.models.generation.programs import weights_dtype
+from lampjax.models.generation.samples import Sample
+from lampjax.nn.cache import CacheByRow
+from lampjax.ops.attention import cpu_skips_empty_slots
+
+#: A limit beyond this is taken for a generous one, which most texts will not reach. Their cache
+#: then has room for `_FIRST_TOKENS`, and the texts that fill it go on in a larger one.
+_LARGEST_USUAL_LIMIT, _FIRST_TOKENS = 1024, 512
+#: Where it costs little, a cache has this much room whatever the call needs.
+_ROOM_FOR_A_CHAT, _ROOM_FOR_A_BATCH = 4096, 256
+
+
+class Sizes(NamedTuple):
+    #: How many texts run at once, and how many tokens the cache holds for each.
+    slots: int
+    room: int
+    #: How many prompts are read at once, and how many tokens of each in one call.
+    readers: int
+    piece: int
+
+
+class CacheFacts(NamedTuple):
+    #: Whether it is made of `CacheByRow`s, and whether any of its arrays is a scalar.
+    is_by_row: bool
+    has_scalars: bool
+    bytes_per_token: int
+
+
+@functools.lru_cache(maxsize=32)
+def cache_facts(model: Any, dtype: Any) -> CacheFacts:
+    cache = jax.eval_shape(lambda: unwrap(model.first_cache(1, 64, dtype)))
+    parts = jax.tree.leaves(cache, is_leaf=lambda x: isinstance(x, CacheByRow))
+    arrays = jax.tree.leaves(cache)
+    return CacheFacts(
+        bool(parts) and all(isinstance(x, CacheByRow) for x in parts),
+        any(not x.shape for x in arrays),
+        max(sum(x.size * x.dtype.itemsize for x in arrays) // 64, 1),
+    )
+
+
+def power_of_two(least: float) -> int:
+    """The smallest that is at least as large."""
+    return 1 << (max(math.ceil(least), 1) - 1).bit_length()
+
+
+def usual_size(least: int, fine_from: int = 16) -> int:
+    """The next power of two, or beyond `fine_from` perhaps three quarters of that."""
+    size = power_of_two(least)
+    return size * 3 // 4 if fine_from < size and least <= size * 3 // 4 else size
+
+
+def padded_length(length: int, piece: int) -> int:
+    return -(-length // piece) * piece
+
+
+class Sizer:
+    """Chooses the `Sizes` for a model on its device."""
+
+    def __init__(self, model: Any, params: Any, is_gpu: bool) -> None:
+        self._model, self._is_gpu = model, is_gpu
+        self.cache = cache_facts(model, weights_dtype(params))
+        arrays = jax.tree.leaves(params)
+        self._weights = max(sum(x.size for x in arrays), 1)
+        self._bytes = sum(x.size * x.dtype.itemsize for x in arrays)
+        #: Whether the host makes a call for each token. A loop would stop a GPU at each token to
+        #: test its condition, and with many weights it takes long to compile and saves little.
+        self.calls_for_each_token = is_gpu or self._weights >= 2**25
+
+    def sizes(
+        self,
+        samples: Sequence[Sample],
+        slots: int,
+        width: int,
+        *,
+        source_length: int = 0,
+        is_chat: bool = False,
+        already_read: int = 0,
+    ) -> Sizes:
+        """For at most `slots` texts at once, of which each takes `width` rows of the cache."""
+        slots = min(slots, usual_size(len(samples)))
+        lengths = [len(x.prompt) + len(x.tokens) for x in samples]
+        piece = self._piece(max(lengths), sum(lengths) / len(lengths) - already_read)
+        # Enough tokens that the arithmetic takes longer than reading the weights and making a call.
+        at_once = max(2**40 // self._weights, 256) if self._is_gpu else 2**32 // self._weights
+        readers = min(power_of_two(min(at_once, 4096) // (piece + source_length) + 1) // 2, slots)
+        # Beams cannot move to another cache.
+        new = max(x.limit if width > 1 else _expected_tokens(x) for x in samples)
+        needed = padded_length(max(lengths), piece) + new
+        room = power_of_two(needed) if is_chat else usual_size(needed, _ROOM_FOR_A_BATCH)
+        room = max(room, self._cheap_room(slots * width, is_chat))
+        return Sizes(slots, room, max(readers, 1), piece)
+
+    def _piece(self, longest: int, mean_unread: float) -> int:
+        usual = 128 if self._is_gpu else 32
+        piece = usual if mean_unread <= 8 * usual else 4 * usual
+        piece = piece if self._model.reads_in_pieces else power_of_two(longest)
+        return min(piece, self._model.max_length or piece)
+
+    def _cheap_room(self, rows: int, is_chat: bool) -> int:
+        """Room that is worth having in case a later call needs it, which would compile again."""
+        skips = self.cache.is_by_row and not self._is_gpu and cpu_skips_empty_slots()
+        budget = max(self._bytes // 2, 2**24 * is_chat) if skips else self._bytes // 16
+        fitting = power_of_two(budget // (self.cache.bytes_per_token * rows) + 1) // 2
+        most = _ROOM_FOR_A_CHAT if is_chat else _ROOM_FOR_A_BATCH
+        room = min(max(fitting, power_of_two(_ROOM_FOR_A_BATCH / rows)), most)
+        return min(room, 2 * power_of_two(self._model.max_length or room))
+
+
+def _expected_tokens(sample: Sample) -> int:
+    left = sample.limit - len(sample.tokens)
+    if left <= _LARGEST_USUAL_LIMIT:
+        return left
+    return min(left, max(_FIRST_TOKENS, 3 * len(sample.tokens)))
