@@ -17,7 +17,11 @@ def arguments():
     names = [*workloads.GPU, *steps.ESTIMATE_ONLY]
     parser = argparse.ArgumentParser("python -m benchmarks.estimate", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", help=f"any of {', '.join(names)}; by default, all but the last two")
+    add(
+        "workloads",
+        nargs="*",
+        help=f"any of {', '.join(names)}; by default, all but the last three",
+    )
     add("--largest", type=int, default=0, metavar="N", help="list the N costliest kernels of each")
     add(
         "--check",

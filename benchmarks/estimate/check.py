@@ -25,8 +25,8 @@ _LLAMA = llama.Llama(1000, dim=256, layers=_LAYERS, heads=4, key_heads=2, hidden
 
 class Case(NamedTuple):
     lower: Callable[[], jax.stages.Lowered]
-    #: Whether every layer must call cuDNN's attention, in both passes.
-    uses_cudnn: bool
+    #: How often every layer must call cuDNN's attention: once for each pass that uses it.
+    cudnn_passes: int
 
     def faults(self, estimate):
         """A sentence for each thing that is wrong with this case's Estimate."""
@@ -34,8 +34,8 @@ class Case(NamedTuple):
             f"waits on the host at the {wait.opcode} from {source_of(wait) or wait.name}"
             for wait in estimate.costs.waits
         ]
-        if self.uses_cudnn and (calls := estimate.attention_calls) < 2 * _LAYERS:
-            found.append(f"makes {calls} calls to cuDNN's attention, but should make {2 * _LAYERS}")
+        if (calls := estimate.attention_calls) < (wanted := self.cudnn_passes * _LAYERS):
+            found.append(f"makes {calls} calls to cuDNN's attention, but should make {wanted}")
         return found
 
 
@@ -71,15 +71,21 @@ def _tensor_parallel():
     return trainer.lower(state, jax.ShapeDtypeStruct((4, 256), np.int32))
 
 
+def _many_slots():
+    return steps.generating(llama.decode(workloads.Blank(), _LLAMA, 1024, 1024), slots=64)
+
+
 CASES = {
-    "odd-length": Case(_small(workloads.transformer, tokens=203, **_TEXT), uses_cudnn=True),
-    "padded-lora": Case(_padded_lora, uses_cudnn=True),
-    "packed-lora": Case(_packed_lora, uses_cudnn=True),
-    "tensor-parallel": Case(_tensor_parallel, uses_cudnn=True),
+    "odd-length": Case(_small(workloads.transformer, tokens=203, **_TEXT), cudnn_passes=2),
+    "padded-lora": Case(_padded_lora, cudnn_passes=2),
+    "packed-lora": Case(_packed_lora, cudnn_passes=2),
+    "tensor-parallel": Case(_tensor_parallel, cudnn_passes=2),
     # cuDNN's dropout cannot follow a key.
-    "bert-dropout": Case(_small(workloads.bert, **_TEXT), uses_cudnn=False),
+    "bert-dropout": Case(_small(workloads.bert, **_TEXT), cudnn_passes=0),
     "small-resnet": Case(
-        _small(workloads.resnet50, depths=(1, 1), stem=32, batch=8, side=64), uses_cudnn=False
+        _small(workloads.resnet50, depths=(1, 1), stem=32, batch=8, side=64), cudnn_passes=0
     ),
-    "small-decode": Case(_small(llama.decode, sizes=_LLAMA), uses_cudnn=False),
+    "small-decode": Case(_small(llama.decode, sizes=_LLAMA), cudnn_passes=0),
+    # cuDNN stops at each row's length, where XLA would read the whole cache.
+    "many-slots": Case(_many_slots, cudnn_passes=1),
 }

@@ -9,7 +9,9 @@ from benchmarks import llama, workloads
 from benchmarks.estimate.cards import h100s, on_h100
 from benchmarks.sides import with_lampjax
 from benchmarks.sides.jax_common import ADAMW
-from lampjax.models.generation import loop
+from lampjax.core.storage import unwrap
+from lampjax.models.generation import engine, options, programs, samples, sizes
+from lampjax.models.generation.layout import Layout
 
 
 def shapes_of(model):
@@ -24,11 +26,22 @@ def on_one_card(trainer, params, *batch):
     return trainer.lower(*on_h100((abstract_state(trainer, params), *batch)))
 
 
+def generating(task, slots=1):
+    """The program that adds a greedy token in each slot, at the sizes that generation chooses."""
+    model, params = with_lampjax.abstract_llama(task.sizes)
+    texts = [samples.Sample(0, 0, task.prompt[0], task.new_tokens)] * slots
+    chosen = sizes.Sizer(model, params, is_gpu=True).sizes(texts, slots, 1, is_chat=slots == 1)
+    dtype = programs.weights_dtype(params)
+    cache = jax.eval_shape(lambda: unwrap(model.first_cache(slots, chosen.room, dtype)))
+    plan = options.planned(model.vocabulary, model.rules, {})
+    arrays = params, plan, (), cache, engine.idle_texts(chosen, 1, np.float32)
+    return programs.step.for_model(model).lower(programs.Setup(model, Layout()), *on_h100(arrays))
+
+
 def lowered(task):
     """The step that lampjax's side of the benchmarks runs for a task."""
     if isinstance(task, llama.Decoding):
-        model, params = with_lampjax.abstract_llama(task.sizes)
-        return loop.lower_token(model, on_h100(params), len(task.prompt), task.room)
+        return generating(task)
     if isinstance(task, llama.Adapting):
         return on_one_card(*with_lampjax.abstract_lora(task), task.ids[0])
     model = with_lampjax.build(task.layers)
@@ -59,8 +72,13 @@ def qlora_8b():
     return on_one_card(trainer, shapes, jax.ShapeDtypeStruct((1, 2048), np.int32))
 
 
+def decode_64():
+    """A token for each of 64 texts, in a cache with room for 2,048 of each."""
+    return generating(llama.decode(workloads.Blank(), tokens=1024, new_tokens=1024), slots=64)
+
+
 #: Workloads that `python -m benchmarks` does not run.
-ESTIMATE_ONLY = {"llama-8b": llama_8b, "qlora-8b": qlora_8b}
+ESTIMATE_ONLY = {"llama-8b": llama_8b, "qlora-8b": qlora_8b, "decode-64": decode_64}
 
 
 def lowered_workload(name):

@@ -77,9 +77,8 @@ class Stack(Module):
 
 def by_row(cache: Caches) -> Caches:
     """An empty cache with a position for each row."""
-    position = jnp.zeros(len(cache[0].keys), jnp.int32)
-    fields = (vars(layer) | {"real": None, "position": position} for layer in cache)
-    return tuple(CacheByRow(**x) for x in fields)
+    changes: dict[str, Any] = {"real": None, "position": jnp.zeros(len(cache[0].keys), jnp.int32)}
+    return tuple(CacheByRow(**vars(layer) | changes) for layer in cache)
 
 
 def sharing_slots(cache: Caches) -> Caches:

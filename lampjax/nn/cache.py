@@ -85,7 +85,7 @@ class CacheByRow(KeyValueCache):
         )
 
 
-def with_position(cache: Any, position: Array) -> Any:
+def with_position(cache: Any, position: Any) -> Any:
     """A pytree of `CacheByRow`s that has forgotten all but each row's first `position` tokens."""
 
     def shortened(x: CacheByRow) -> CacheByRow:

@@ -14,6 +14,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
 from lampjax.core.op import Floats, Index, Mask, Reals, op
 from lampjax.core.shapes import Shape
+from lampjax.kernels.native.cache import NATIVE_CACHE
 from lampjax.kernels.reference.attention import Operands, Options, text_starts
 from lampjax.kernels.reference.dropout import Draws
 from lampjax.kernels.reference.products import promoted
@@ -123,7 +124,7 @@ def cached_attention(
 
 def cpu_skips_empty_slots() -> bool:
     """Whether `cached_attention` on a CPU takes no longer when a cache has more empty slots."""
-    return kernels.NATIVE_CACHE.available()
+    return NATIVE_CACHE.available()
 
 
 def over_scores(name: str, given: Shape, scores: Shape) -> Shape:

@@ -91,9 +91,14 @@ def attend(rng):
         first=one_of(rng, 0, keys - queries),
         cap=sometimes(1.5, 0.3),
     )
-    if operands.position is not None and options.first >= 0 and rng.random() < 0.6:
+    if options.first >= 0 and rng.random() < (0.6 if queries == 1 else 0.05):
+        # A cache in which each row has its own place. Generation gives it little else.
         places = rng.integers(keys, size=(batch, 1, 1, 1), dtype=np.int32) - options.first
-        operands = operands._replace(position=places)
+        operands = operands._replace(position=places, dropout=None)
+        if rng.random() < 0.5:
+            v = floats(rng, *operands.k.shape, dtype=dtype)
+            operands = operands._replace(v=v, bias=None, mask=None)
+            return options._replace(causal=True, window=None, cap=None), (operands,)
     if queries == keys and operands.position is None and rng.random() < 0.4:
         operands = operands._replace(segments=segments(rng, batch, keys)[:, None, None])
         options = options._replace(most_texts=30)

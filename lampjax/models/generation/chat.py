@@ -54,5 +54,5 @@ def take(setup: Any, params: Any) -> KeptCache | None:
 
 
 def _identity(setup: Any, structure: Any) -> Any:
-    settings = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64
-    return setup, structure, settings
+    config: Any = jax.config
+    return setup, structure, config.jax_default_matmul_precision, config.jax_enable_x64

@@ -98,7 +98,7 @@ class Decoder(Module):
         if not is_outside_transforms():
             return self._generate_in_one_program(params, plan, prompts, sources, count)
         opens = sources is not None and sources.opens  # Only the engine finds the first tokens.
-        samples = self._samples(prompts, max(count, opens))
+        samples = self._samples(prompts, max(count, int(opens)))
         for _ in Engine(self, params, plan, samples, sources).run(usual_size(len(samples))):
             pass
         if opens:
@@ -259,7 +259,9 @@ class EncoderDecoder(Decoder):
                 f"got a batch of shape {prompts.batch} for sources of {batch}."
             )
         if not prompts.batch:
-            prompts = Prompts(*(x.repeat(len(source), 0) for x in prompts[:2]), batch)
+            prompts = Prompts(
+                prompts.ids.repeat(len(source), 0), prompts.mask.repeat(len(source), 0), batch
+            )
         return prompts._replace(batch=batch), Sources(source, mask, decoder_ids is None)
 
 

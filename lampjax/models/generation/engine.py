@@ -114,9 +114,10 @@ class _Round:
         self._occupants: dict[int, Sample] = {}
         self._steps_left = np.zeros(sizes.slots, int)
         self._texts = engine.layout.put(idle_texts(self._sizes, width, self._dtype))
-        #: The large cache and its context. With one row, the small cache serves as both.
+        #: The large cache and its context. With one row, the small cache serves as both, unless
+        #: it must keep a prompt for further samples.
         self._slots: Any = None
-        self._has_one_row = sizes.slots * width == 1
+        self._has_one_row = sizes.slots * width == 1 and len(self._waiting) == len(samples)
         #: The results of calls that the host has not looked at yet, and their faults.
         self._pending: collections.deque[tuple[Texts, list[Faults]]] = collections.deque()
         self._faults: list[Faults] = []
@@ -274,7 +275,7 @@ class _Round:
         ]
         if not slots:
             return
-        texts = Texts(*map(np.asarray, texts[:-1]))
+        texts = jax.tree.map(np.asarray, texts._replace(beams=None))
         for slot in slots:
             sample, first = self._occupants[slot], self._sizes.room - texts.count[slot]
             self._has_read_all = not texts.has_failed[slot]
@@ -297,15 +298,24 @@ class _Round:
 
 
 def idle_texts(sizes: Sizes, width: int, dtype: Any) -> Texts:
-    slots, room = sizes[:2]
-    counts, flags = np.zeros(slots, np.int32), np.zeros(slots, bool)
-    tokens, log_probs = (
-        np.zeros((slots, width, room), np.int32),
-        np.zeros((slots, width, room), dtype),
+    """The texts of slots that are all free, each of which has `width` beams."""
+    zeros, no = np.zeros(sizes.slots, np.int32), np.zeros(sizes.slots, bool)
+    shape = sizes.slots, width, sizes.room
+    tokens, log_probs = np.zeros(shape, np.int32), np.zeros(shape, dtype)
+    scores = np.zeros(shape[:2], dtype)
+    return Texts(
+        number=zeros - 1,
+        tokens=tokens[:, 0],
+        log_probs=log_probs[:, 0],
+        prompt_length=zeros,
+        count=zeros,
+        limit=zeros,
+        capacity=zeros,
+        is_running=no,
+        has_stopped=no,
+        has_failed=no,
+        beams=BeamState(tokens, log_probs, scores, scores, zeros) if width > 1 else None,
     )
-    scores: Any = np.zeros((slots, width), dtype)
-    beams = BeamState(tokens, log_probs, scores, scores, counts) if width > 1 else None  # type: ignore
-    return Texts(counts - 1, tokens[:, 0], log_probs[:, 0], *[counts] * 4, *[flags] * 3, beams)
 
 
 def _ending_together(rows: Sequence[Any], width: int, padding: int, dtype: Any) -> Any:

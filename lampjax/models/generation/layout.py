@@ -49,7 +49,7 @@ class Layout:
         loose = [i for i, x in enumerate(leaves) if not getattr(x, "committed", False)]
         for i, x in zip(loose, jax.device_put([leaves[i] for i in loose], self.whole), strict=True):
             leaves[i] = x
-        return jax.tree.unflatten(structure, leaves)  # type: ignore[no-any-return]
+        return jax.tree.unflatten(structure, leaves)
 
     def kept_whole(self, tree: Tree) -> Tree:
         """Inside a program, for results that the host reads."""
@@ -60,11 +60,14 @@ class Layout:
         if self.mesh is None:
             return tree
         shardings = jax.tree.map(lambda x: self._of_cache(self.mesh, x.shape), tree)
-        return jax.lax.with_sharding_constraint(tree, shardings)  # type: ignore[no-any-return]
+        return jax.lax.with_sharding_constraint(tree, shardings)
 
     def _of_cache(self, mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
-        """Axes that split weights go to the heads of keys and values, and the rest to the rows."""
-        chosen: list[tuple[str, ...]] = [()] * (2 if len(shape) == 4 else min(len(shape), 1))
+        """Axes that split weights go to the heads of keys and values, and the rest to the rows.
+
+        A vector of positions stays whole, as it is when the host sets it.
+        """
+        chosen: list[tuple[str, ...]] = [()] * (2 if len(shape) == 4 else int(len(shape) > 1))
         for name in mesh.axis_names:
             for i in sorted(range(len(chosen)), reverse=name in self.weight_axes):
                 if shape[i] % math.prod(mesh.shape[x] for x in (*chosen[i], name)) == 0:

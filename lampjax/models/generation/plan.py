@@ -79,9 +79,9 @@ class Plan:
 
     def _is_too_short(self, texts: Texts) -> Array | None:
         if self.min_new_tokens is not None:
-            return texts.count < self.min_new_tokens  # type: ignore[no-any-return]
+            return texts.count < self.min_new_tokens
         if self.min_length is not None:
-            return texts.prompt_length + texts.count < self.min_length  # type: ignore[no-any-return]
+            return texts.prompt_length + texts.count < self.min_length
         return None
 
     def _has_stopped(self, before: Texts, tokens: Array) -> Array:

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from lampjax import autodiff
 from lampjax.autodiff.audit import auditing
+from lampjax.core import context as ambient
 from lampjax.core.bounds import Faults, check_index, checked_jit, poison
 from lampjax.core.convert import is_float, widened
 from lampjax.core.errors import ShapeError
@@ -46,11 +47,16 @@ class _Program:
 
     def __init__(self, f: Callable[..., Any], donated: tuple[int, ...] = ()) -> None:
         @functools.wraps(f)
-        def unchecked(*args: Any) -> tuple[Any, None]:
-            return f(*args), None
+        def on_its_mesh(setup: Setup, *args: Any) -> Any:
+            with ambient.changed(model_axes=tuple(sorted(setup.layout.weight_axes))):
+                return f(setup, *args)
 
-        options = {"static_argnums": 0, "donate_argnums": donated}
-        self._checked = checked_jit(auditing(f), **options).deferred
+        @functools.wraps(f)
+        def unchecked(*args: Any) -> tuple[Any, None]:
+            return on_its_mesh(*args), None
+
+        options: dict[str, Any] = {"static_argnums": 0, "donate_argnums": donated}
+        self._checked = checked_jit(auditing(on_its_mesh), **options).deferred
         self._unchecked = TunedJit(unchecked, **options)
 
     def for_model(self, model: "Decoder") -> TunedJit:
@@ -58,7 +64,7 @@ class _Program:
         return self._checked if architecture_of(model) is None else self._unchecked
 
     def __call__(self, setup: Setup, *args: Any) -> tuple[Any, Faults | None]:
-        return self.for_model(setup.model)(setup, *args)  # type: ignore[no-any-return]
+        return self.for_model(setup.model)(setup, *args)
 
 
 def _inference(f: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> Any:
@@ -199,7 +205,7 @@ def _steps(
     """Up to `most` steps, for as long as enough texts run."""
 
     def go_on(state: tuple[Array, Any, Texts]) -> Array:
-        return (state[0] < most) & (state[2].is_running.sum() >= least_running)  # type: ignore
+        return (state[0] < most) & (state[2].is_running.sum() >= least_running)
 
     def step(state: tuple[Array, Any, Texts]) -> tuple[Array, Any, Texts]:
         return state[0] + 1, *_step(setup, params, plan, context, *state[1:])

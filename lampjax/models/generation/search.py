@@ -41,13 +41,13 @@ class Texts(NamedTuple):
 
 class BeamState(NamedTuple):
     #: (slots, beams, room), laid out as in `Texts`.
-    tokens: Array
-    log_probs: Array
+    tokens: Any
+    log_probs: Any
     #: (slots, beams): the summed scores of these, and the final scores of the best that have ended.
-    sums: Array
-    ended: Array
+    sums: Any
+    ended: Any
     #: How many new tokens the best that has ended has.
-    best_count: Array
+    best_count: Any
 
 
 @jax.tree_util.register_dataclass

@@ -109,7 +109,7 @@ class Sizer:
     def _cheap_room(self, rows: int, is_chat: bool) -> int:
         """Room that is worth having in case a later call needs it, which would compile again."""
         skips = self.cache.is_by_row and not self._is_gpu and cpu_skips_empty_slots()
-        budget = max(self._bytes // 2, 2**24 * is_chat) if skips else self._bytes // 16
+        budget = max(self._bytes // 2, 2**24 if is_chat else 2**21) if skips else self._bytes // 16
         fitting = power_of_two(budget // (self.cache.bytes_per_token * rows) + 1) // 2
         most = _ROOM_FOR_A_CHAT if is_chat else _ROOM_FOR_A_BATCH
         room = min(max(fitting, power_of_two(_ROOM_FOR_A_BATCH / rows)), most)
