@@ -20,7 +20,7 @@ import torch
 import lampjax as lj
 from benchmarks.report import machine, number, table
 from benchmarks.sweep import FAMILIES
-from benchmarks.sweep.measure import TOLERANCES, measure
+from benchmarks.sweep.measure import TOLERANCES, keep_freed_memory, measure
 
 DTYPES, MODES = tuple(TOLERANCES), ("inference", "training")
 
@@ -81,6 +81,7 @@ def means(results):
 
 def main():
     args, results = arguments(), []
+    keep_freed_memory()
     if hasattr(os, "sched_getaffinity"):  # PyTorch's own count ignores taskset.
         torch.set_num_threads(len(os.sched_getaffinity(0)))
     clock = time.process_time if args.cpu_time else time.perf_counter

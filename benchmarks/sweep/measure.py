@@ -1,6 +1,8 @@
 """Checks that both libraries compute the same thing for a case, and then times them."""
 
+import ctypes
 import math
+import platform
 import time
 
 import numpy as np
@@ -13,6 +15,20 @@ TOLERANCES = {"float32": 1e-3, "bfloat16": 3e-2}
 TURNS, TURN_SECONDS = 3, 0.015
 #: A side whose calls have taken this many seconds in all gets no further turn.
 PATIENCE = 1.0
+#: Calls of under so many seconds are made in bursts with one wait, as a loop would make them.
+SHORT, BURST = 3e-4, 8
+
+
+def keep_freed_memory():
+    """Has glibc reuse memory for both libraries. Call it before either has started its threads.
+
+    Otherwise the history of the heap decides whether a side's results land on new pages, whose
+    faults cost several times the arithmetic of a light op.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings, most_arenas = -1, -4, -8
+        for option, value in {trim_threshold: 2**30, most_mappings: 0, most_arenas: 1}.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def check(case, found, expected, tolerance):
@@ -33,19 +49,21 @@ def check(case, found, expected, tolerance):
             raise SystemExit(f"{case.label}: {name} differs from PyTorch's by {error / size:.2g}.")
 
 
-def least_seconds(calls, clock):
-    """The shortest time of each call. They take turns, so that drift affects them alike."""
-    times = [[] for _ in calls]
+def least_seconds(contenders, clock):
+    """The shortest time of a call for each Side. They take turns, so drift affects them alike."""
+    times = [[] for _ in contenders]
     for _ in range(TURNS):
-        for call, seen in zip(calls, times, strict=True):
+        for side, seen in zip(contenders, times, strict=True):
             if sum(seen) > PATIENCE:
                 continue
             time.sleep(0.005)  # The other library's threads spin for a while after its last call.
             end = time.perf_counter() + TURN_SECONDS
             while time.perf_counter() < end:
-                start = clock()
-                call()
-                seen.append(clock() - start)
+                calls, start = BURST if seen and min(seen) < SHORT else 1, clock()
+                for _ in range(calls - 1):
+                    side.run()
+                side.wait(side.run())
+                seen.append((clock() - start) / calls)
     return [min(seen) for seen in times]
 
 
@@ -58,5 +76,5 @@ def measure(case, dtype, training, clock):
     check(case, ours.read(ours.run()), exact.read(exact.run()), TOLERANCES[dtype])
     formats = (True, False) if case.channels_second else (True,)
     peers = [sides.with_torch(case, values, dtype, channels_last) for channels_last in formats]
-    seconds, *others = least_seconds([side.run for side in (ours, *peers)], clock)
+    seconds, *others = least_seconds([ours, *peers], clock)
     return seconds, min(others)

@@ -27,8 +27,9 @@ class Values(NamedTuple):
 
 
 class Side(NamedTuple):
-    #: Computes, and waits for the end.
     run: Callable
+    #: What `run` returned -> nothing, once that has been computed.
+    wait: Callable
     #: What `run` returned -> {name: float32 array}. Weights are in PyTorch's layout.
     read: Callable
 
@@ -90,7 +91,7 @@ def with_lampjax(case, values):
 
     key = jax.random.key(1) if case.is_random else None
     args = values.params, floats, others, key, jax.device_put(values.cotangent)
-    return Side(lambda: jax.block_until_ready(compute(*args)), read)
+    return Side(lambda: compute(*args), jax.block_until_ready, read)
 
 
 def with_torch(case, values, dtype, channels_last=True):
@@ -133,4 +134,4 @@ def with_torch(case, values, dtype, channels_last=True):
             found[name] = found[name].movedim(1, -1)
         return {name: x.detach().float().numpy() for name, x in found.items()}
 
-    return Side(run, read)
+    return Side(run, lambda _: None, read)

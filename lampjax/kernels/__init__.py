@@ -27,7 +27,7 @@ from lampjax.kernels.cuda.batch_norm import NARROW_RESCALING, ONE_PASS_MOMENTS
 from lampjax.kernels.cuda.convolution import CONVOLUTION_OVER_CELLS, GRADIENT_IN_THE_KERNELS_LAYOUT
 from lampjax.kernels.cuda.cross_entropy import ALL_LOGITS, LARGE_TILES, NARROW_LOGITS
 from lampjax.kernels.cuda.integers import INTEGERS_WITH_ONE_ROW
-from lampjax.kernels.cuda.normalization import NARROW_NORM
+from lampjax.kernels.cuda.normalization import NARROW_GROUP_NORM, NARROW_NORM
 from lampjax.kernels.cuda.packed_attention import CUDNN_PACKED_ATTENTION as CUDNN_PACKED_ATTENTION
 from lampjax.kernels.cuda.pooling import MASKED_ON_A_GPU, MAXIMUM_BY_PLACE
 from lampjax.kernels.cuda.products import (
@@ -42,7 +42,7 @@ from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
 from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
-from lampjax.kernels.native.normalization import NATIVE_NORM
+from lampjax.kernels.native.normalization import NATIVE_GROUP_NORM, NATIVE_NORM
 from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.native.trees import NATIVE_TREES
@@ -100,6 +100,7 @@ linear_cross_entropies = Kernel(
 mix_experts = Kernel(experts.mix_experts, SORTED_EXPERTS, EXPERTS_IN_BLOCKS)
 moments = Kernel(batch_norm.moments, ONE_PASS_MOMENTS, NATIVE_MOMENTS)
 normalize = Kernel(normalization.normalize, NARROW_NORM, NATIVE_NORM)
+normalize_groups = Kernel(normalization.normalize_groups, NARROW_GROUP_NORM, NATIVE_GROUP_NORM)
 pass_on = Kernel(products.pass_on, GRADIENTS_ADDED_IN_TURN)
 product = Kernel(
     products.product,

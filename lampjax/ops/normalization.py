@@ -9,7 +9,7 @@ from lampjax import kernels
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
 from lampjax.core.shapes import Axes, as_axes, check_features
-from lampjax.kernels.reference.normalization import Norm, standardize
+from lampjax.kernels.reference.normalization import GroupedNorm, Norm, standardize
 
 
 @op
@@ -67,9 +67,7 @@ def group_norm(
     if any(a is not None and a.shape != (channels,) for a in (gain, bias)):
         raise ShapeError(f"gain and bias must be ({channels},), one entry for each channel.")
     _check(x, eps)
-    blocks = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), groups, channels // groups)
-    gain, bias = (None if a is None else a.reshape(blocks.shape[2:]) for a in (gain, bias))
-    return kernels.normalize(Norm((1, 3), eps, centres=True), blocks, gain, bias).reshape(x.shape)
+    return kernels.normalize_groups(GroupedNorm(groups, eps), x, gain, bias)
 
 
 @op(widen=True)

@@ -13,7 +13,7 @@ from lampjax.kernels.reference.cross_entropy import OutputLayer
 from lampjax.kernels.reference.dropout import Draws
 from lampjax.kernels.reference.experts import Mixture, Weight, Weights
 from lampjax.kernels.reference.integers import GROUP, IntegerMatrix
-from lampjax.kernels.reference.normalization import Norm
+from lampjax.kernels.reference.normalization import GroupedNorm, Norm
 from lampjax.kernels.reference.pooling import Windows
 from lampjax.kernels.reference.recurrence import Direction
 from lampjax.kernels.reference.trees import Order
@@ -244,6 +244,14 @@ def normalize(rng):
         gain,
         bias,
     )
+
+
+def normalize_groups(rng):
+    groups, each = sizes(rng, (1, 9), (1, 9))
+    cells = sizes(rng, *one_of(rng, [(200, 5000)], [(3, 30)] * 2))
+    x = floats(rng, *sizes(rng, (1, 3)), *cells, groups * each) + one_of(rng, 0, 100)
+    gain, bias = (one_of(rng, None, floats(rng, groups * each)) for _ in range(2))
+    return GroupedNorm(groups, 1e-5), (x.astype(any_float(rng)), gain, bias)
 
 
 def pass_on(rng):

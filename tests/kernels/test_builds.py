@@ -3,7 +3,6 @@
 `.ci/native` runs it, and says what it needs. The sizes include those that an entry leaves to JAX.
 """
 
-import math
 import os
 import subprocess
 import threading
@@ -42,15 +41,16 @@ BUILDS = {
 }
 
 
+def bytes_in(x):
+    return x.size * x.dtype.itemsize
+
+
 def message(name, threads, operands, results, settings):
-    def described(dtype, size, shape):
-        return np.array([dtype, size, len(shape), *shape], np.int64).tobytes()
+    def described(x):
+        return np.int64([16 * (x.dtype == jnp.bfloat16), bytes_in(x), x.ndim, *x.shape]).tobytes()
 
     head = [library.KERNELS.index(name), threads, len(settings), *settings, len(operands)]
-    given = (
-        described(16 * (x.dtype == jnp.bfloat16), x.nbytes, x.shape) + x.tobytes() for x in operands
-    )
-    wanted = (described(0, 4 * math.prod(shape), shape) for shape in results)
+    given, wanted = (described(x) + x.tobytes() for x in operands), map(described, results)
     return b"".join([np.int64(head).tobytes(), *given, np.int64(len(results)).tobytes(), *wanted])
 
 
@@ -84,20 +84,19 @@ def _kernels_in_the_runner(runner, monkeypatch):
         with lock:
             runner.stdin.write(message(name, threads, operands, results, settings))
             runner.stdin.flush()
-            return [runner.stdout.read(4 * math.prod(shape)) for shape in results]
+            return [runner.stdout.read(bytes_in(x)) for x in results]
 
     def call(name, operands, results, settings=(), in_place=None):
-        shapes = [(0,) if shape is None else shape for shape in results]
+        types = [*map(library.type_of, results)]
 
         def on_host(*given):
             arrays = [np.zeros(0, "f4") if x is None else np.asarray(x) for x in given]
-            alone, shared = (run(name, n, arrays, shapes, settings) for n in (1, 7))
+            alone, shared = (run(name, n, arrays, types, settings) for n in (1, 7))
             assert alone == shared, "the result depends on the number of threads"
-            return [np.frombuffer(x, "f4").reshape(s) for x, s in zip(alone, shapes, strict=True)]
+            pairs = zip(alone, types, strict=True)
+            return [np.frombuffer(x, t.dtype).reshape(t.shape) for x, t in pairs]
 
-        return jax.pure_callback(
-            on_host, [jax.ShapeDtypeStruct(s, "f4") for s in shapes], *operands
-        )
+        return jax.pure_callback(on_host, types, *operands)
 
     monkeypatch.setattr(library, "call", call)
     monkeypatch.setattr(convolution, "takes", lambda *_: True)

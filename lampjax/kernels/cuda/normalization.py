@@ -1,5 +1,7 @@
 """Layer, RMS and group norms that store nothing wider than their half-precision input."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,6 +12,7 @@ from lampjax.kernels.reference.normalization import (
     Norm,
     first,
     inverse_root,
+    normalize_groups,
     result_dtype,
     scale_and_shift,
 )
@@ -50,3 +53,8 @@ def _supports(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> b
 
 
 NARROW_NORM = gpu_entry("narrow norm", forward=_forward, backward=_backward, supports=_supports)
+NARROW_GROUP_NORM = gpu_entry(
+    "narrow group norm",
+    forward=functools.partial(normalize_groups, form=NARROW_NORM),
+    supports=in_half_precision,
+)

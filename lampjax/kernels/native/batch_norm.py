@@ -3,34 +3,34 @@
 import functools
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.common.batch_norm import moments_backward, rescale_backward
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.batch_norm import rescale
+from lampjax.kernels.reference.products import promoted
 
 
 def _supports(_: object, x: Array, *others: Array | None) -> bool:
     return (
         x.size >= 2**15
-        and x.shape[-1] % 8 == 0
-        and all(a.dtype == jnp.float32 for a in jax.tree.leaves((x, others)))
+        and (x.shape[-1] >= 32 or x.shape[-1] % 8 == 0)  # The end of a row is slow.
+        and all(a.dtype.itemsize <= 4 for a in jax.tree.leaves((x, others)))
         and mesh_of((x, others)) is None
     )
 
 
-def _sums(x: Array, centre: Array, weights: Array | None = None) -> Array:
-    rows = [None if a is None else lax.collapse(a, 0, a.ndim - 1) for a in (x, weights)]
-    return library.call("column_sums", [rows[0], centre, rows[1]], [(2, len(centre))])[0]
+def _sums(x: Array, mean: Array, g: Array) -> Array:
+    x, g = map(library.readable, promoted(x, g))
+    return library.call("column_sums", [x, widened(mean), g], [(2, len(mean))])[0]
 
 
 def _moments(_: None, x: Array) -> tuple[Array, Array]:
-    count, first = x.size / x.shape[-1], x[(0,) * (x.ndim - 1)]
-    mean = first + _sums(x, first)[0] / count
-    return jnp.stack([mean, _sums(x, mean)[1] / count]), mean
+    (pair,) = library.call("column_moments", [library.readable(x)], [(2, x.shape[-1])])
+    return pair, pair[0]
 
 
 NATIVE_MOMENTS = OpaqueEntry(

@@ -5,22 +5,27 @@ import ctypes
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lampjax.core.convert import widened
 from lampjax.core.shapes import Shape
 from lampjax.kernels.native import build
 
 KERNELS = (
     *("attend", "attend_backward", "convolve", "convolve_backward", "product", "short_product"),
-    *("column_sums", "normalize", "normalize_backward", "unroll", "unroll_backward"),
+    *("column_moments", "column_sums", "normalize_groups", "normalize_groups_backward"),
+    *("normalize", "normalize_backward", "unroll", "unroll_backward"),
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
     *("integer_product", "grouped_product", "grouped_gradient"),
 )
 _SETTING = "LAMPJAX_KERNELS"
+#: What a kernel is to give. A shape alone stands for float32, and None for an empty array.
+Result: TypeAlias = Shape | jax.ShapeDtypeStruct | None
 
 
 class Status(NamedTuple):
@@ -82,18 +87,33 @@ def _chosen() -> Status:
     return Status(built[-1], "it is the best that this processor has")
 
 
+def readable(x: Array) -> Array:
+    """`x` for a kernel that reads float32 and bfloat16."""
+    return x if x.dtype == jnp.bfloat16 else widened(x)
+
+
+def like(x: Array, shape: Shape | None = None) -> Result:
+    """A result in the dtype of `x`, and by default in its shape."""
+    return jax.ShapeDtypeStruct(x.shape if shape is None else shape, x.dtype)
+
+
+def type_of(result: Result) -> jax.ShapeDtypeStruct:
+    if isinstance(result, jax.ShapeDtypeStruct):
+        return result
+    return jax.ShapeDtypeStruct((0,) if result is None else result, np.float32)
+
+
 def call(
     name: str,
     operands: Sequence[Any],
-    results: Sequence[Shape | None],
+    results: Sequence[Result],
     settings: Sequence[int] = (),
     in_place: dict[int, int] | None = None,
 ) -> Sequence[Array]:
-    """A kernel's results, in float32. It sees an empty array in the place of each None.
+    """A kernel's results. It sees an empty array in the place of each None.
 
     `in_place` gives, for some operands, the result that takes their memory.
     """
-    types = [jax.ShapeDtypeStruct((0,) if x is None else x, np.float32) for x in results]
     arrays = [np.zeros(0, np.float32) if x is None else x for x in operands]
-    kernel = jax.ffi.ffi_call(f"lampjax_{name}", types, input_output_aliases=in_place)
+    kernel = jax.ffi.ffi_call(f"lampjax_{name}", [*map(type_of, results)], input_output_aliases=in_place)
     return kernel(*arrays, settings=np.array([*settings, 0], np.int64))  # It may not be empty.

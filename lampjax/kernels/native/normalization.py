@@ -1,4 +1,6 @@
-"""Layer norm and RMS norm, in one pass over memory each way."""
+"""Layer, RMS and group norms, in one pass over memory each way."""
+
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,46 +11,95 @@ from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
-from lampjax.kernels.reference.normalization import Norm, result_dtype
+from lampjax.kernels.reference.normalization import GroupedNorm, Norm, result_dtype
+
+#: x, gain and bias.
+_Arrays: TypeAlias = tuple[Array, Array | None, Array | None]
 
 
-def _supports(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> bool:
+def _supports_arrays(x: Array, gain: Array | None, bias: Array | None) -> bool:
     return (
-        norm.axes == (x.ndim - 1,)
-        and x.size >= 2**14
-        and (x.shape[-1] >= 128 or x.shape[-1] % 32 == 0)  # The end of a row is slow.
+        x.size >= 2**14
         and all(a.shape == x.shape[-1:] for a in jax.tree.leaves((gain, bias)))
         and all(a.dtype.itemsize <= 4 for a in jax.tree.leaves((x, gain, bias)))
         and mesh_of((x, gain, bias)) is None
     )
 
 
-def _operands(x: Array, gain: Array | None) -> tuple[Array, Array]:
-    rows = widened(x).reshape(-1, x.shape[-1])
-    return rows, jnp.ones_like(rows[0]) if gain is None else widened(gain)
-
-
-def _forward(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> tuple[Array, Array]:
-    rows, factor = _operands(x, gain)
-    shift = jnp.zeros_like(factor) if bias is None else widened(bias)
-    operands = [rows, factor, shift, np.float32(norm.eps)]
-    y, saved = library.call("normalize", operands, [rows.shape, (len(rows), 3)], [norm.centres])
-    return y.reshape(x.shape).astype(result_dtype(x, gain, bias)), saved
-
-
-def _backward(
-    norm: Norm, arrays: tuple[Array, Array | None, Array | None], saved: Array, g: Array
-) -> tuple[Array | None, ...]:
-    x, gain, bias = arrays
-    rows, factor = _operands(x, gain)
-    operands = [rows, factor, saved, widened(g).reshape(rows.shape)]
-    shapes = [rows.shape, (2, len(factor))]
-    of_x, pair = library.call("normalize_backward", operands, shapes, [norm.centres])
+def _supports_rows(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> bool:
     return (
-        of_x.reshape(x.shape).astype(x.dtype),
-        None if gain is None else pair[0].astype(gain.dtype),
-        None if bias is None else pair[1].astype(bias.dtype),
+        norm.axes == (x.ndim - 1,)
+        and (x.shape[-1] >= 128 or x.shape[-1] % 16 == 0)  # The end of a row is slow.
+        and _supports_arrays(x, gain, bias)
     )
 
 
-NATIVE_NORM = OpaqueEntry("native norm", "cpu", _forward, _backward, _supports, library.available)
+def _operands(x: Array, gain: Array | None, bias: Array | None) -> tuple[Array, Array, Array]:
+    """A kernel writes the dtype that it reads, so x takes that of the result."""
+    return (
+        library.readable(x.astype(result_dtype(x, gain, bias))),
+        jnp.ones(x.shape[-1], jnp.float32) if gain is None else widened(gain),
+        jnp.zeros(x.shape[-1], jnp.float32) if bias is None else widened(bias),
+    )
+
+
+def _forward(
+    kernel: str, setting: int, eps: float, arrays: _Arrays, saved: library.Result
+) -> tuple[Array, Array]:
+    operands = [*_operands(*arrays), np.float32(eps)]
+    y, statistics = library.call(kernel, operands, [library.like(operands[0]), saved], [setting])
+    return y.astype(result_dtype(*arrays)), statistics
+
+
+def _backward(
+    kernel: str, setting: int, arrays: _Arrays, saved: Array, g: Array, sums: library.Result
+) -> tuple[Array, Array]:
+    x, gain, _ = _operands(*arrays)
+    operands = [x, gain, saved, g.astype(x.dtype)]
+    of_x, totals = library.call(f"{kernel}_backward", operands, [library.like(x), sums], [setting])
+    return of_x, totals
+
+
+def _in_dtypes_of(arrays: _Arrays, *gradients: Array) -> tuple[Array | None, ...]:
+    pairs = zip(arrays, gradients, strict=True)
+    return tuple(None if x is None else gradient.astype(x.dtype) for x, gradient in pairs)
+
+
+def _rows_forward(
+    norm: Norm, x: Array, gain: Array | None, bias: Array | None
+) -> tuple[Array, Array]:
+    return _forward("normalize", norm.centres, norm.eps, (x, gain, bias), (*x.shape[:-1], 3))
+
+
+def _rows_backward(norm: Norm, arrays: _Arrays, saved: Array, g: Array) -> tuple[Array | None, ...]:
+    of_x, sums = _backward("normalize", norm.centres, arrays, saved, g, (2, g.shape[-1]))
+    return _in_dtypes_of(arrays, of_x, sums[0], sums[1])
+
+
+def _groups_forward(
+    norm: GroupedNorm, x: Array, gain: Array | None, bias: Array | None
+) -> tuple[Array, Array]:
+    saved = (len(x), 3, x.shape[-1])
+    return _forward("normalize_groups", norm.groups, norm.eps, (x, gain, bias), saved)
+
+
+def _groups_backward(
+    norm: GroupedNorm, arrays: _Arrays, saved: Array, g: Array
+) -> tuple[Array | None, ...]:
+    shape = (len(g), 4, g.shape[-1])
+    of_x, sums = _backward("normalize_groups", norm.groups, arrays, saved, g, shape)
+    of_bias, of_gain, *_ = sums.sum(0)
+    return _in_dtypes_of(arrays, of_x, of_gain, of_bias)
+
+
+NATIVE_NORM = OpaqueEntry(
+    "native norm", "cpu", _rows_forward, _rows_backward, _supports_rows, library.available
+)
+NATIVE_GROUP_NORM = OpaqueEntry(
+    "native group norm",
+    "cpu",
+    _groups_forward,
+    _groups_backward,
+    lambda _, *arrays: _supports_arrays(*arrays),
+    library.available,
+)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,6 +19,11 @@ class Norm(NamedTuple):
     centres: bool
 
 
+class GroupedNorm(NamedTuple):
+    groups: int
+    eps: float
+
+
 def normalize(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> Array:
     """Computed in float32 or better, and rounded once."""
     dtype, (x, gain, bias) = result_dtype(x, gain, bias), jax.tree.map(widened, (x, gain, bias))
@@ -27,6 +32,19 @@ def normalize(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> A
     else:
         y = x * inverse_root(jnp.square(x).mean(norm.axes, keepdims=True) + norm.eps)
     return scale_and_shift(y, gain, bias).astype(dtype)
+
+
+def normalize_groups(
+    norm: GroupedNorm,
+    x: Array,
+    gain: Array | None,
+    bias: Array | None,
+    form: Callable[..., Array] = normalize,
+) -> Array:
+    """Group norm of x (batch, ..., channels), by a `form` of `normalize`."""
+    blocks = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), norm.groups, x.shape[-1] // norm.groups)
+    gain, bias = (None if a is None else a.reshape(blocks.shape[2:]) for a in (gain, bias))
+    return form(Norm((1, 3), norm.eps, centres=True), blocks, gain, bias).reshape(x.shape)
 
 
 def result_dtype(*arrays: Array | None) -> jnp.dtype:

@@ -13,6 +13,14 @@ struct Array {
 
   Int operator[](int axis) const { return buffer.shape[axis]; }
 
+  // As a matrix whose columns are the last axis. XLA copies an array of bfloat16 to reshape it.
+  Int last() const { return buffer.shape[buffer.rank - 1]; }
+  Int rows() const {
+    Int count = 1;
+    for (int axis = 0; axis < buffer.rank - 1; axis++) count *= buffer.shape[axis];
+    return count;
+  }
+
   template <class T = float>
   T* data() const {
     for (int axis = 0; axis < buffer.rank; axis++) {
@@ -21,6 +29,12 @@ struct Array {
     return static_cast<T*>(buffer.data);
   }
 };
+
+// Calls use(a number of the array's type), which is float or BFloat16.
+template <class Use>
+INLINE void with_type_of(Array x, Use use) {
+  x.buffer.dtype == xla::BFLOAT16 ? use(BFloat16()) : use(float());
+}
 
 // Floats that are aligned to a cache line, or null.
 struct Memory {

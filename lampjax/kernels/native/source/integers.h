@@ -12,10 +12,6 @@ constexpr Int GROUP = 16, SLAB = 10 * GROUP, FEW_ROWS = 4, MOST_ROWS = 384, MOST
 // end, and asks for what lies some bytes ahead.
 constexpr Int STRETCH = 1 << 17, AHEAD = 4096, LINE = 64;
 
-INLINE void prefetch(const int8_t* x, Int bytes) {
-  __builtin_prefetch((const void*)(uintptr_t(x) + bytes));
-}
-
 // The first `count` bytes, one in each lane.
 INLINE Ints bytes_at(const int8_t* from, Int count) {
   int8_t x __attribute__((vector_size(LANES))) = {};

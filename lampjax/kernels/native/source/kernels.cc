@@ -2,6 +2,7 @@
 // Python beside them gives, none of which is empty, and the tables of a convolution, but
 // no value of a user's decides an address unchecked.
 #include "attention.h"
+#include "columns.h"
 #include "convolution.h"
 #include "groups.h"
 #include "integers.h"

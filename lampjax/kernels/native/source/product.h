@@ -55,10 +55,6 @@ inline void in_blocks(Call& call, Matrix<> left, Matrix<> right, float* result, 
 // end to end, and asks for what lies some bytes ahead.
 constexpr Int STRETCH = 1 << 16, AHEAD = 4096;
 
-INLINE void prefetch(const void* x, Int bytes) {
-  __builtin_prefetch((const void*)(uintptr_t(x) + bytes));
-}
-
 // The right factor is (columns, depth).
 template <int R, class T>
 void by_dots(Call& call, const float* left, const T* right, float* result, Int depth, Int columns) {

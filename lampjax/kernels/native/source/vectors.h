@@ -33,6 +33,9 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+INLINE float widened(float x) { return x; }
+INLINE float widened(BFloat16 x) { return __builtin_bit_cast(float, uint32_t(x.bits) << 16); }
+
 constexpr float INFINITE = __builtin_inff(), LOWEST = -__FLT_MAX__, LOG2_E = 1.44269504f;
 
 constexpr Int min(Int a, Int b) { return a < b ? a : b; }
@@ -69,6 +72,14 @@ INLINE Vec load(const uint8_t* from) {
 
 INLINE void store(float* to, Vec x) { memcpy(to, &x, sizeof x); }
 
+// It rounds to the nearest, and a tie to the even side. A NaN must not carry into the sign.
+INLINE void store(BFloat16* to, Vec x) {
+  const Words bits = (Words)x, rounded = x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 1 << 22;
+  typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+  const Halves y = __builtin_convertvector(rounded >> 16, Halves);
+  memcpy(to, &y, sizeof y);
+}
+
 template <class T>
 APART Vec load_some(const T* from, Int count) {
   T some[LANES] = {};
@@ -76,8 +87,11 @@ APART Vec load_some(const T* from, Int count) {
   return load(some);
 }
 
-APART void store_some(float* to, Vec x, Int count) {
-  UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) to[i] = x[i];
+template <class T>
+APART void store_some(T* to, Vec x, Int count) {
+  T all[LANES];
+  store(all, x);
+  UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) to[i] = all[i];
 }
 
 // These touch only the first `count` values. The other lanes read as 0.
@@ -86,8 +100,14 @@ INLINE Vec load(const T* from, Int count) {
   return __builtin_expect(count >= LANES, 1) ? load(from) : load_some(from, count);
 }
 
-INLINE void store(float* to, Vec x, Int count) {
+template <class T>
+INLINE void store(T* to, Vec x, Int count) {
   __builtin_expect(count >= LANES, 1) ? store(to, x) : store_some(to, x, count);
+}
+
+// Asks for the cache line some bytes after x, which may be beyond the end of its array.
+INLINE void prefetch(const void* x, Int bytes) {
+  __builtin_prefetch((const void*)(uintptr_t(x) + bytes));
 }
 
 // Calls use(j, count) for each vector of a row.
