@@ -18,6 +18,7 @@ from lampjax.kernels.cpu.convolution import (
     TRANSPOSED_CONVOLUTION,
 )
 from lampjax.kernels.cpu.integers import WIDENED_IN_TILES
+from lampjax.kernels.cpu.pooling import maximum_by_axes, sum_by_axes
 from lampjax.kernels.cpu.products import BFLOAT16_PRODUCT, NARROW_PRODUCT
 from lampjax.kernels.cpu.rows import BFLOAT16_ROWS, PREFETCHED_ROWS
 from lampjax.kernels.cuda.activations import GATE_FROM_INPUTS, RECOMPUTED_ACTIVATION
@@ -43,6 +44,7 @@ from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
 from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
 from lampjax.kernels.native.normalization import NATIVE_GROUP_NORM, NATIVE_NORM
+from lampjax.kernels.native.pooling import NATIVE_MAXIMUM, NATIVE_SUM
 from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.native.trees import NATIVE_TREES
@@ -114,5 +116,17 @@ product = Kernel(
 rescale = Kernel(batch_norm.rescale, NARROW_RESCALING, NATIVE_RESCALING)
 take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)
 unroll = Kernel(recurrence.unroll, UNROLLED_RECURRENCE, NATIVE_RECURRENCE, ONE_PRODUCT_A_STEP)
-window_max = Kernel(pooling.window_max, MASKED_ON_A_GPU, MAXIMUM_BY_PLACE, MASKED_MAXIMUM)
-window_sum = Kernel(pooling.window_sum, MASKED_SUM)
+window_max: Kernel = Kernel(
+    pooling.window_max,
+    MASKED_ON_A_GPU,
+    MAXIMUM_BY_PLACE,
+    maximum_by_axes(lambda *arguments: window_max(*arguments)),
+    NATIVE_MAXIMUM,
+    MASKED_MAXIMUM,
+)
+window_sum: Kernel = Kernel(
+    pooling.window_sum,
+    sum_by_axes(lambda *arguments: window_sum(*arguments)),
+    NATIVE_SUM,
+    MASKED_SUM,
+)

@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from lampjax.core.convert import at_run_time
+from lampjax.core.convert import at_run_time, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.kernels import window_max, window_sum
@@ -29,7 +29,7 @@ def max_pool2d(
     return window_max(_windows(x, window, stride, padding), x)
 
 
-@op(widen=True)
+@op
 def avg_pool2d(
     x: Inexact,
     window: Sizes,
@@ -49,9 +49,10 @@ def avg_pool2d(
     """
     windows = _windows(x, window, stride, padding)
     if count_include_pad:
-        return window_sum(windows, x) / math.prod(windows.size)
-    cells = at_run_time(jnp.ones((1, *x.shape[1:3], 1), x.dtype))
-    return window_sum(windows, x) / window_sum(windows, cells)
+        return window_sum(windows._replace(divisor=math.prod(windows.size)), x)
+    sums = window_sum(windows, widened(x))
+    cells = at_run_time(jnp.ones((1, *x.shape[1:3], 1), sums.dtype))
+    return (sums / window_sum(windows, cells)).astype(x.dtype)
 
 
 def _windows(x: Array, window: Sizes, stride: Sizes | None, padding: Padding) -> Windows:

@@ -294,13 +294,15 @@ def unroll(rng):
 
 
 def window_max(rng):
-    size = sizes(rng, (1, 4), (1, 3))
+    size = sizes(rng, *one_of(rng, ((1, 4), (1, 3)), ((1, 7), (1, 7))))
     pads = tuple(sizes(rng, (0, n - 1), (0, n - 1)) for n in size)
-    x = floats(rng, *sizes(rng, (1, 3), (4, 9), (4, 9), (1, 5)))
-    return Windows(size, sizes(rng, (1, 3), (1, 3)), pads), (x,)
+    x = floats(rng, *sizes(rng, (1, 3), (7, 12), (7, 12), one_of(rng, (1, 5), (8, 80))))
+    return Windows(size, sizes(rng, (1, 3), (1, 3)), pads), (x.astype(any_float(rng)),)
 
 
-window_sum = window_max
+def window_sum(rng):
+    windows, arrays = window_max(rng)
+    return windows._replace(divisor=one_of(rng, 1, 9)), arrays
 
 
 def on_floats(form, options, arrays):

@@ -33,13 +33,13 @@ def _spread(windows: Windows, arrays: tuple[Array], winner: Array | None, g: Arr
     The padded input is cut into blocks of one stride, (N, row, cell's row, column, cell's column,
     C). Each block gathers from the few windows that reach it, so nothing is scattered.
     """
-    (size, stride, pads), shape = windows, arrays[0].shape
+    (size, stride, pads, divisor), shape = windows, arrays[0].shape
     margins = tuple((reach - 1, reach - 1) for reach in windows.reach)
 
     def shifted(x: Array) -> list[Array]:
         return [y[:, :, None, :, None] for y in taps(padded(x, margins), windows.reach, (1, 1))]
 
-    gradients = shifted(widened(g))[::-1]
+    gradients = shifted(widened(g) if winner is not None else widened(g) / divisor)[::-1]
     winners = None if winner is None else shifted(winner)[::-1]
     terms = []
     for i, (a, b) in enumerate(np.ndindex(windows.reach)):

@@ -21,7 +21,7 @@ KERNELS = (
     *("column_moments", "column_sums", "normalize_groups", "normalize_groups_backward"),
     *("normalize", "normalize_backward", "unroll", "unroll_backward"),
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
-    *("integer_product", "grouped_product", "grouped_gradient"),
+    *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 #: What a kernel is to give. A shape alone stands for float32, and None for an empty array.

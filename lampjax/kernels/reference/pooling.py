@@ -18,6 +18,8 @@ class Windows(NamedTuple):
     size: tuple[int, ...]
     stride: tuple[int, ...]
     pads: Pads
+    #: What each sum is divided by.
+    divisor: int = 1
 
     @property
     def reach(self) -> tuple[int, ...]:
@@ -50,10 +52,12 @@ def window_max(windows: Windows, x: Array) -> Array:
 
 
 def window_sum(windows: Windows, x: Array) -> Array:
-    """The sum of each window."""
+    """The sum of each window over the divisor, computed in float32 or better."""
     if context.current().portable:
-        return functools.reduce(lax.add, windows.cells(x, 0))
-    return windows.reduce(x, 0, lax.add)
+        total = functools.reduce(lax.add, windows.cells(widened(x), 0))
+    else:
+        total = windows.reduce(widened(x), 0, lax.add)
+    return (total / windows.divisor).astype(x.dtype)
 
 
 def first_larger(best: Array, cell: Array) -> Array:

@@ -7,6 +7,7 @@
 #include "groups.h"
 #include "integers.h"
 #include "normalization.h"
+#include "pooling.h"
 #include "product.h"
 #include "recurrence.h"
 #include "trees.h"

@@ -80,6 +80,13 @@ INLINE void store(BFloat16* to, Vec x) {
   memcpy(to, &y, sizeof y);
 }
 
+// For whole numbers from 0 to 255.
+INLINE void store(uint8_t* to, Vec x) {
+  typedef uint8_t Bytes __attribute__((vector_size(LANES)));
+  const Bytes y = __builtin_convertvector(__builtin_convertvector(x, Ints), Bytes);
+  memcpy(to, &y, sizeof y);
+}
+
 template <class T>
 APART Vec load_some(const T* from, Int count) {
   T some[LANES] = {};

@@ -1,0 +1,43 @@
+"""Large windows as a pass along the rows and then one down the columns.
+
+The first maximum of the rows' first maxima is the window's first in row-major order, so the same
+cell takes the gradient.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+from jax import Array
+
+from lampjax.core.convert import widened
+from lampjax.kernels.entry import Entry
+from lampjax.kernels.reference.pooling import Windows
+
+#: The kernel that takes each pass.
+_Pool: TypeAlias = Callable[[Windows, Array], Array]
+
+
+def _in_two_passes(pool: _Pool, windows: Windows, x: Array) -> Array:
+    (height, width), (down, across), pads, divisor = windows
+    rows = pool(Windows((1, width), (1, across), ((0, 0), pads[1])), x)
+    return pool(Windows((height, 1), (down, 1), (pads[0], (0, 0)), divisor), rows)
+
+
+def maximum_by_axes(pool: _Pool) -> Entry:
+    return Entry(
+        "maximum by axes",
+        "cpu",
+        lambda windows, x: _in_two_passes(pool, windows, x),
+        supports=lambda windows, _: min(windows.size) > 1 and math.prod(windows.size) >= 25,
+    )
+
+
+def sum_by_axes(pool: _Pool) -> Entry:
+    """It saves work only where many windows overlap."""
+    return Entry(
+        "sum by axes",
+        "cpu",
+        lambda windows, x: _in_two_passes(pool, windows, widened(x)).astype(x.dtype),
+        supports=lambda windows, _: min(windows.reach) > 1 and math.prod(windows.reach) >= 25,
+    )
