@@ -45,7 +45,7 @@ from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
 from lampjax.kernels.native.normalization import NATIVE_GROUP_NORM, NATIVE_NORM
 from lampjax.kernels.native.pooling import NATIVE_MAXIMUM, NATIVE_SUM
-from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
+from lampjax.kernels.native.product import MIDDLING_PRODUCT, NATIVE_BFLOAT16_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference import (
@@ -110,6 +110,7 @@ product = Kernel(
     PRODUCT_OF_ONE_ROW,
     SHORT_PRODUCT,
     MIDDLING_PRODUCT,
+    NATIVE_BFLOAT16_PRODUCT,
     BFLOAT16_PRODUCT,
     NARROW_PRODUCT,
 )

@@ -19,7 +19,12 @@ _AVX2 = ("-mavx2", "-mfma")
 _AVX512 = ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")
 #: By machine, each library's flags. The last is the fastest.
 LIBRARIES: dict[str, dict[str, tuple[str, ...]]] = {
-    "x86_64": {"processor": (), "avx2": _AVX2, "avx512": (*_AVX2, *_AVX512)},
+    "x86_64": {
+        "processor": (),
+        "avx2": _AVX2,
+        "avx512": (*_AVX2, *_AVX512),
+        "avx512bf16": (*_AVX2, *_AVX512, "-mavx512bf16"),
+    },
     "aarch64": {"neon": ()},
 }
 FLAGS = (

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jax import Array
 
-from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.common.experts import HIDDEN_UNITS
 from lampjax.kernels.common.routing import from_slots, sorted_by_group, to_slots
 from lampjax.kernels.entry import Entry, OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.experts import Mixture, Weights
+from lampjax.kernels.reference.products import promoted
 
 
 def _supports(_: object, rows: Array, *others: object) -> bool:
@@ -18,7 +18,7 @@ def _supports(_: object, rows: Array, *others: object) -> bool:
 
 def _multiply(rows: Array, weights: Array, sizes: Array, transposed: bool) -> Array:
     shape = (len(rows), weights.shape[1 if transposed else 2])
-    operands = [widened(rows), weights, sizes.astype(jnp.int32)]
+    operands = [*promoted(rows, weights), sizes.astype(jnp.int32)]
     return library.call("grouped_product", operands, [shape], [transposed])[0].astype(rows.dtype)
 
 
@@ -30,7 +30,7 @@ def _backward(
     _: None, arrays: tuple[Array, Array, Array], saved: None, g: Array
 ) -> tuple[Array, Array, None]:
     rows, weights, sizes = arrays
-    operands = [widened(rows), widened(g), sizes.astype(jnp.int32)]
+    operands = [rows, g, sizes.astype(jnp.int32)]
     (of_weights,) = library.call("grouped_gradient", operands, [weights.shape])
     return _multiply(g, weights, sizes, True), of_weights.astype(weights.dtype), None
 

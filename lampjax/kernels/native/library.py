@@ -29,7 +29,7 @@ Result: TypeAlias = Shape | jax.ShapeDtypeStruct | None
 
 
 class Status(NamedTuple):
-    #: "avx512", "avx2" or "neon"; None if no native kernel is in use.
+    #: A name in `build.LIBRARIES`, such as "avx2"; None if no native kernel is in use.
     instructions: str | None
     reason: str
 
@@ -48,6 +48,20 @@ def available() -> bool:
     return status().instructions is not None
 
 
+def lacks_bfloat16_products() -> bool:
+    """Whether the processor is known to have no instruction that multiplies bfloat16."""
+    return status().instructions in ("avx2", "avx512") and not _processor().lampjax_bfloat16_level()
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether the kernels have the processor's best way to do so. AMX is left to XLA."""
+    return status().instructions in ("avx512bf16", "neon") or lacks_bfloat16_products()
+
+
+def _processor() -> ctypes.CDLL:
+    return ctypes.CDLL(str(build.path_of("processor")))
+
+
 def _load() -> Status:
     chosen = _chosen()
     if chosen.instructions is None:
@@ -57,10 +71,16 @@ def _load() -> Status:
     device = jax.local_devices(backend="cpu")[0]
     for name in (f"lampjax_{kernel}" for kernel in KERNELS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]))
-    x = jax.device_put(np.arange(6, dtype=np.float32).reshape(3, 2), device)
-    if call("product", [x, x], [(2, 2)], [True, False])[0].tolist() != [[20, 26], [26, 35]]:
-        return Status(None, "they gave a wrong result on this machine")
+    if not _multiplies_rightly(device):
+        return Status(None, f"the build {chosen.instructions} gave a wrong result on this machine")
     return chosen
+
+
+def _multiplies_rightly(device: Any) -> bool:
+    """On small whole numbers, which are exact. There are enough rows to be multiplied as pairs."""
+    x, y = np.arange(17 * 7).reshape(17, 7) % 11 - 3, np.arange(7 * 19).reshape(7, 19) % 13 - 4
+    factors = jax.device_put([x.astype(jnp.bfloat16), y.astype(jnp.bfloat16)], device)
+    return np.array_equal(call("product", factors, [(17, 19)], [False, False])[0], x @ y)
 
 
 def _chosen() -> Status:
@@ -75,7 +95,7 @@ def _chosen() -> Status:
     if not built:
         return Status(None, "they have not been built from this source; install lampjax again")
     if built[0] == "processor":
-        built = built[1 : 1 + ctypes.CDLL(str(build.path_of("processor"))).lampjax_level()]
+        built = built[1 : 1 + _processor().lampjax_level()]
     if asked in built:
         return Status(asked, f"{_SETTING} asks for it")
     if asked:

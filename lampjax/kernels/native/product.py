@@ -14,25 +14,42 @@ _FEW_ROWS = 4
 
 
 def multiply(a: Array, b: Array, turn_a: bool = False, turn_b: bool = False) -> Array:
-    """a @ b, with either transposed first."""
+    """a @ b in float32, with either transposed first. Both are in float32, or in bfloat16."""
     shape = (a.shape[turn_a], b.shape[not turn_b])
     return library.call("product", [a, b], [shape], [turn_a, turn_b])[0]
 
 
 def _is_middling(transposed: bool, rows: Array, weight: Array) -> bool:
-    """XLA's product is as fast once it runs, but slower to start and to share among threads."""
+    """XLA's product is as fast once it runs, but slower to start and to share among threads.
+
+    For up to 64 rows, it is also slower to read a large weight.
+    """
+    if len(rows) <= 64 and weight.size >= 2**16:
+        suits = len(rows) > _FEW_ROWS
+    else:
+        most = 2**16 * (3 if len(rows) <= 128 else 1)
+        suits = len(rows) >= 48 and len(rows) * weight.size >= 2**21 and weight.size <= most
     return (
-        rows.dtype == weight.dtype == jnp.float32
-        and len(rows) >= 48
-        and len(rows) * weight.size >= 2**21
-        and weight.size <= 2**16 * (3 if len(rows) <= 128 else 1)
+        suits
+        and rows.dtype == weight.dtype == jnp.float32
         and min(weight.shape) >= 64
         and mesh_of((rows, weight)) is None
     )
 
 
+def _is_bfloat16(transposed: bool, rows: Array, weight: Array) -> bool:
+    """Without instructions for it, XLA's product of bfloat16 is far slower than of float32."""
+    return (
+        rows.dtype == weight.dtype == jnp.bfloat16
+        and len(rows) > _FEW_ROWS
+        and len(rows) * weight.size >= 2**18
+        and min(weight.shape) >= 16
+        and mesh_of((rows, weight)) is None
+    )
+
+
 def _forward(transposed: bool, rows: Array, weight: Array) -> tuple[Array, None]:
-    return multiply(rows, weight, turn_b=transposed), None
+    return multiply(rows, weight, turn_b=transposed).astype(rows.dtype), None
 
 
 def _backward(
@@ -40,15 +57,15 @@ def _backward(
 ) -> tuple[Array, Array]:
     rows, weight = arrays
     of_weight = multiply(*((g, rows) if transposed else (rows, g)), turn_a=True)
-    return multiply(g, weight, turn_b=not transposed), of_weight
+    return _forward(not transposed, g, weight)[0], of_weight.astype(weight.dtype)
 
 
 def _is_short(transposed: bool, rows: Array, weight: Array) -> bool:
-    """As in decoding. XLA is slow to read a weight that is in bfloat16, or large and transposed.
+    """As in decoding. XLA is slow to read a weight that is large or in bfloat16.
 
     For one row in float32 it is as fast, but compiles a kernel for every layer.
     """
-    in_float32 = 2**20 if transposed else 2**16 if len(rows) == 1 else None
+    in_float32 = 2**20 if transposed else 2**16 if len(rows) == 1 else 2**18
     least = {"bfloat16": 2**16, "float32": in_float32}.get(weight.dtype.name)
     return (
         rows.dtype == weight.dtype
@@ -76,6 +93,9 @@ def _short_backward(
 
 MIDDLING_PRODUCT = OpaqueEntry(
     "native product", "cpu", _forward, _backward, _is_middling, library.available
+)
+NATIVE_BFLOAT16_PRODUCT = OpaqueEntry(
+    "native bfloat16 product", "cpu", _forward, _backward, _is_bfloat16, library.multiplies_bfloat16
 )
 SHORT_PRODUCT = OpaqueEntry(
     "native product of few rows",

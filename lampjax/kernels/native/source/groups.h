@@ -1,14 +1,13 @@
 // Products in which each group of consecutive rows has a matrix of its own.
 #pragma once
 
+#include "blocks.h"
 #include "call.h"
-#include "tiles.h"
 
 namespace groups {
 
-// A job has up to MOST_ROWS rows and MOST_COLUMNS columns, and packs DEPTH rows of its matrix at
-// a time. Up to FEW_ROWS rows read the matrix where it lies.
-constexpr Int MOST_ROWS = 384, MOST_COLUMNS = 512, DEPTH = 128, FEW_ROWS = 4;
+// Up to FEW_ROWS rows read the matrix where it lies.
+constexpr Int MOST_ROWS = Blocking<float>::MOST_ROWS, FEW_ROWS = 4;
 
 struct Span {
   Int group, first, rows;
@@ -55,30 +54,19 @@ struct Groups {
   }
 };
 
-// Packs rows of a matrix in the order in which they lie in memory, and asks for those that follow.
-template <class T>
-void pack_rows(const T* from, Int step, const Panels& to) {
-  for (Int k = 0; k < to.depth; k++) {
-    along(to.columns, [&](Int j, Int count) INLINED {
-      __builtin_prefetch((const void*)(uintptr_t(from) + ((k + 4) * step + j) * sizeof(T)));
-      store(to.at(k, j), load(from + k * step + j, count));
-    });
-  }
-}
-
 // result (R, columns) = left (R, depth) * right (depth, columns), whose rows are `step` apart.
 template <int R, class T>
-void with_few_rows(Matrix<> left, const T* right, Int step, Matrix<float> result, Int depth,
+void with_few_rows(Matrix<const T> left, const T* right, Int step, Matrix<float> result, Int depth,
                    Int columns) {
   const auto add = [&]<int K>(Int k) INLINED {
     Vec x[R][K];
-    UNROLLED for (int i = 0; i < R * K; i++) x[i / K][i % K] = splat(*left.at(i / K, k + i % K));
+    UNROLLED for (int i = 0; i < R * K; i++) x[i / K][i % K] = splat(widened(*left.at(i / K, k + i % K)));
     along(columns, [&](Int j, Int count) INLINED {
       Vec sums[R];
       UNROLLED for (int i = 0; i < R; i++) sums[i] = k ? load(result.at(i, j), count) : Vec{};
       UNROLLED for (int n = 0; n < K; n++) {
         const T* at = right + (k + n) * step + j;
-        __builtin_prefetch((const void*)(uintptr_t(at) + 2 * K * step * sizeof(T)));
+        prefetch(at, 2 * K * step * sizeof(T));
         const Vec row = load(at, count);
         UNROLLED for (int i = 0; i < R; i++) sums[i] += x[i][n] * row;
       }
@@ -90,36 +78,17 @@ void with_few_rows(Matrix<> left, const T* right, Int step, Matrix<float> result
   for (; k < depth; k++) add.template operator()<1>(k);
 }
 
-// The same for any number of rows.
+// The same for any number of rows, and for a right factor that may be transposed.
 template <class T, int R = FEW_ROWS>
-void times_matrix(Matrix<> left, const T* right, Int step, Matrix<float> result, Int rows,
+void times_matrix(Matrix<const T> left, Matrix<const T> right, Matrix<float> result, Int rows,
                   Int depth, Int columns, float* room) {
-  if constexpr (R > 1) {
-    if (rows < R)
-      return times_matrix<T, R - 1>(left, right, step, result, rows, depth, columns, room);
-  }
-  if (rows == R) return with_few_rows<R>(left, right, step, result, depth, columns);
-  for (Int j = 0; j < columns; j += MOST_COLUMNS) {
-    for (Int k = 0; k < depth; k += DEPTH) {
-      const Panels panels{room, min(DEPTH, depth - k), min(MOST_COLUMNS, columns - j)};
-      pack_rows(right + k * step + j, step, panels);
-      panels.after(left.from(0, k), result.from(0, j), rows, panels.depth, k > 0);
+  if constexpr (R > 0) {
+    if (rows == R && right.across == 1) {
+      return with_few_rows<R>(left, right.data, right.down, result, depth, columns);
     }
-  }
-}
-
-// The right factor is (columns, depth).
-template <class T>
-void times_transposed(Matrix<> left, const T* right, Matrix<float> result, Int rows, Int depth,
-                      Int columns, float* room) {
-  constexpr Int DEEPEST = DEPTH * MOST_COLUMNS / PANEL;
-  for (Int j = 0; j < columns; j += PANEL) {
-    for (Int k = 0; k < depth; k += DEEPEST) {
-      const Int wide = min(PANEL, columns - j), deep = min(DEEPEST, depth - k);
-      by_columns(right + j * depth + k, depth, wide, deep,
-                 [&](Int i, Int n, Vec x) { store(room + i * PANEL + n, x); });
-      multiply(left.from(0, k), room, result.from(0, j), rows, deep, wide, k > 0);
-    }
+    times_matrix<T, R - 1>(left, right, result, rows, depth, columns, room);
+  } else {
+    Blocking<T>(rows, depth).multiply(left, right, result, rows, depth, columns, room);
   }
 }
 
@@ -135,58 +104,44 @@ void products(Call& call) {
   // Cutting the columns changes no sum.
   const Int threads = call.threads((used + 8.0 * pieces) * depth * columns);
   const Int across = threads == 1 ? 1 : min(parts(2 * threads, pieces), panels);
-  call.each(pieces * across, threads, DEPTH * MOST_COLUMNS, [&](Int job, Scratch scratch) {
+  call.each(pieces * across, threads, Blocking<T>::ROOM, [&](Int job, Scratch scratch) {
     const Span span = groups.piece(job / across);
     const Int first = panels * (job % across) / across * PANEL;
     const Int wide = min(panels * (job % across + 1) / across * PANEL, columns) - first;
-    const Matrix<> rows{left.data() + span.first * depth, depth};
+    const Matrix<const T> rows{left.data<T>() + span.first * depth, depth};
     const Matrix<float> target{result.data() + span.first * columns + first, columns};
-    const T* matrix = weights.data<T>() + span.group * depth * columns;
-    if (call.setting(0)) {
-      times_transposed(rows, matrix + first * depth, target, span.rows, depth, wide, scratch.next);
-    } else {
-      times_matrix(rows, matrix + first, columns, target, span.rows, depth, wide, scratch.next);
-    }
+    const Matrix<const T> stored{weights.data<T>() + span.group * depth * columns, weights[2]};
+    const Matrix<const T> matrix = call.setting(0) ? stored.transposed() : stored;
+    times_matrix(rows, matrix.from(0, first), target, span.rows, depth, wide, scratch.next);
+  });
+}
+
+template <class T>
+void gradient(Call& call) {
+  const Array left = call.operand(0), right = call.operand(1), result = call.result(0);
+  const Int inputs = left[1], outputs = right[1], down = parts(inputs, MOST_ROWS);
+  const Groups all{call.operand(2).data<int32_t>(), result[0], left[0]};
+  const Int threads = call.threads((left[0] + 8.0 * all.count) * inputs * outputs);
+  call.each(all.count * down, threads, Blocking<T>::ROOM, [&](Int job, Scratch scratch) {
+    const Span span = all.whole(job / down);
+    const Int top = inputs * (job % down) / down, tall = inputs * (job % down + 1) / down - top;
+    const Matrix<float> target{result.data() + (span.group * inputs + top) * outputs, outputs};
+    if (!span.rows) return void(memset(target.data, 0, 4 * tall * outputs));
+    const Matrix<const T> x{left.data<T>() + span.first * inputs + top, 1, inputs};
+    const Matrix<const T> g{right.data<T>() + span.first * outputs, outputs};
+    Blocking<T>(tall, span.rows).multiply(x, g, target, tall, span.rows, outputs, scratch.next);
   });
 }
 
 }  // namespace groups
 
-// (rows, matrices in float32 or bfloat16, sizes; whether the matrices are transposed) -> products
+// (rows, matrices, both in float32 or bfloat16, sizes; whether the matrices are transposed)
+// -> products
 KERNEL(grouped_product) {
-  const bool is_half = call.operand(1).buffer.dtype == xla::BFLOAT16;
-  is_half ? groups::products<BFloat16>(call) : groups::products<float>(call);
+  with_type_of(call.operand(0), [&]<class T>(T) { groups::products<T>(call); });
 }
 
 // (rows, the gradient of their products, sizes) -> the gradient of the matrices
 KERNEL(grouped_gradient) {
-  using namespace groups;
-  const Array left = call.operand(0), right = call.operand(1), result = call.result(0);
-  const Int inputs = left[1], outputs = right[1], down = parts(inputs, MOST_ROWS);
-  const Groups all{call.operand(2).data<int32_t>(), result[0], left[0]};
-  // A band of the result is finished before the next, so that it is written in order.
-  constexpr Int BAND = 48, DEEPEST = 2 * DEPTH;
-  const Int threads = call.threads((left[0] + 8.0 * all.count) * inputs * outputs);
-  call.each(all.count * down, threads, DEEPEST * (BAND + MOST_COLUMNS), [&](Int job, Scratch room) {
-    const Span span = all.whole(job / down);
-    const Int top = inputs * (job % down) / down, bottom = inputs * (job % down + 1) / down;
-    const Matrix<float> target{result.data() + span.group * inputs * outputs, outputs};
-    if (!span.rows) memset(target.at(top), 0, 4 * (bottom - top) * outputs);
-    float* band = room.take(DEEPEST * BAND);
-    for (Int slab = 0, slabs = parts(span.rows, DEEPEST); slab < slabs; slab++) {
-      const Int k = span.first + span.rows * slab / slabs;
-      const Int deep = span.first + span.rows * (slab + 1) / slabs - k;
-      for (Int j = 0; j < outputs; j += MOST_COLUMNS) {
-        const Panels panels{room.next, deep, min(MOST_COLUMNS, outputs - j)};
-        pack_rows(right.data() + k * outputs + j, outputs, panels);
-        for (Int i = top; i < bottom; i += BAND) {
-          const Int tall = min(BAND, bottom - i);
-          for (Int n = 0; n < deep; n++) {
-            memcpy(band + n * BAND, left.data() + (k + n) * inputs + i, 4 * tall);
-          }
-          panels.after({band, 1, BAND}, target.from(i, j), tall, deep, slab > 0);
-        }
-      }
-    }
-  });
+  with_type_of(call.operand(0), [&]<class T>(T) { groups::gradient<T>(call); });
 }

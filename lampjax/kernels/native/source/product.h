@@ -1,17 +1,19 @@
 // Matrix products, whose factors are read as they are stored.
 #pragma once
 
+#include "blocks.h"
 #include "call.h"
-#include "tiles.h"
 
 namespace products {
 
-constexpr Int DEPTH = 160, MOST_ROWS = 384, MOST_PANELS = 1024 / PANEL, FEW_ROWS = 4;
+constexpr Int MOST_PANELS = 1024 / PANEL, FEW_ROWS = 4;
 
 // A job is a block of the result, which changes no sum, and a share of the depth, which depends on
 // the shapes alone. A layer's weight gradient is small and deep, and needs those shares.
-inline void in_blocks(Call& call, Matrix<> left, Matrix<> right, float* result, Int rows, Int depth,
-                      Int columns) {
+template <class T>
+void in_blocks(Call& call, Matrix<const T> left, Matrix<const T> right, float* result, Int rows,
+               Int depth, Int columns) {
+  constexpr Int MOST_ROWS = Blocking<T>::MOST_ROWS;
   const Sums sums(call, result, rows * columns,
                   clamp(min(depth / 768, (1 << 20) / (rows * columns)), 1, 32));
   const Int threads = call.threads(1.0 * rows * depth * columns), panels = parts(columns, PANEL);
@@ -22,32 +24,18 @@ inline void in_blocks(Call& call, Matrix<> left, Matrix<> right, float* result, 
   const Int across = max(splits_rows ? 1 : min(panels, blocks), parts(panels, MOST_PANELS));
   const Int even = min(parts(blocks, across), parts(rows, 24));
   const Int down = even * parts(rows, even * MOST_ROWS);
-  const Int height = parts(parts(rows, down), TILE_ROWS) * TILE_ROWS, step = padded(height) | LANES;
-  const Int stretch = parts(depth, sums.shares), slab = parts(stretch, parts(stretch, DEPTH));
-  const Int size = slab * PANEL + (left.across == 1 ? 0 : slab * step);
-  call.each(
-      parts(rows, height) * across * sums.shares, threads, size, [&](Int job, Scratch scratch) {
-        const Int share = job % sums.shares, part = job / sums.shares % across;
-        const Int top = job / sums.shares / across * height, tall = min(height, rows - top);
-        const Int first = panels * part / across * PANEL, start = depth * share / sums.shares;
-        const Int end = min(panels * (part + 1) / across * PANEL, columns),
-                  stop = depth * (share + 1) / sums.shares;
-        const Matrix<float> target{sums.share(share) + top * columns, columns};
-        float *panel = scratch.take(slab * PANEL), *copy = scratch.next;
-        for (Int k = start; k < stop; k += slab) {
-          const Int deep = min(slab, stop - k);
-          Matrix<> block = left.from(top, k);
-          if (left.across !=
-              1) {  // Its columns lie far apart, and would fall in few sets of the cache.
-            for (Int i = 0; i < deep; i++) memcpy(copy + i * step, block.at(0, i), 4 * tall);
-            block = {copy, 1, step};
-          }
-          for (Int j = first; j < end; j += PANEL) {
-            pack(right.from(k, j), deep, min(PANEL, end - j), panel);
-            multiply(block, panel, target.from(0, j), tall, deep, min(PANEL, end - j), k > start);
-          }
-        }
-      });
+  const Int height = parts(parts(rows, down), TILE_ROWS) * TILE_ROWS;
+  const Blocking<T> blocking(rows, parts(depth, sums.shares));
+  const Int jobs = parts(rows, height) * across * sums.shares;
+  call.each(jobs, threads, blocking.ROOM, [&](Int job, Scratch scratch) {
+    const Int share = job % sums.shares, part = job / sums.shares % across;
+    const Int top = job / sums.shares / across * height, first = panels * part / across * PANEL;
+    const Int end = min(panels * (part + 1) / across * PANEL, columns);
+    const Int start = depth * share / sums.shares, stop = depth * (share + 1) / sums.shares;
+    const Matrix<float> target{sums.share(share) + top * columns + first, columns};
+    blocking.multiply(left.from(top, start), right.from(start, first), target,
+                      min(height, rows - top), stop - start, end - first, scratch.next);
+  });
   sums.finish(call);
 }
 
@@ -118,17 +106,18 @@ void with_few_rows(Call& call) {
 
 }  // namespace products
 
-// (left, right; whether each is transposed) -> their product
+// (left, right, both in float32 or bfloat16; whether each is transposed) -> their product
 KERNEL(product) {
   const Array a = call.operand(0), b = call.operand(1), result = call.result(0);
-  const Matrix<> left{a.data(), a[1]}, right{b.data(), b[1]};
-  products::in_blocks(call, call.setting(0) ? left.transposed() : left,
-                      call.setting(1) ? right.transposed() : right, result.data(), result[0],
-                      a[!call.setting(0)], result[1]);
+  with_type_of(a, [&]<class T>(T) {
+    const Matrix<const T> left{a.data<T>(), a[1]}, right{b.data<T>(), b[1]};
+    products::in_blocks(call, call.setting(0) ? left.transposed() : left,
+                        call.setting(1) ? right.transposed() : right, result.data(), result[0],
+                        a[!call.setting(0)], result[1]);
+  });
 }
 
 // (left of up to FEW_ROWS, right in float32 or bfloat16; whether that is transposed) -> the product
 KERNEL(short_product) {
-  const bool is_half = call.operand(1).buffer.dtype == xla::BFLOAT16;
-  is_half ? products::with_few_rows<BFloat16>(call) : products::with_few_rows<float>(call);
+  with_type_of(call.operand(1), [&]<class T>(T) { products::with_few_rows<T>(call); });
 }

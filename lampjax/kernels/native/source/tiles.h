@@ -18,14 +18,19 @@ struct Tile {
     UNROLLED for (int i = 0; i < R; i++) UNROLLED for (int j = 0; j < V; j++) sums[i][j] = Vec{};
   }
 
-  // Adds left(i) * right[j] to each element (i, j).
-  template <class Left>
+  // Adds left(i) * right[j] to each element (i, j). With PAIRS, the bits of each are a pair.
+  template <bool PAIRS = false, class Left>
   INLINE void add(Left left, const float* right) {
     Vec row[V];
     UNROLLED for (int j = 0; j < V; j++) row[j] = load(right + j * LANES);
     UNROLLED for (int i = 0; i < R; i++) {
-      const Vec x = splat(left(i));
-      UNROLLED for (int j = 0; j < V; j++) sums[i][j] += x * row[j];
+      if constexpr (PAIRS) {
+        const Words x = __builtin_bit_cast(uint32_t, left(i)) + Words{};
+        UNROLLED for (int j = 0; j < V; j++) sums[i][j] = add_pairs(sums[i][j], x, (Words)row[j]);
+      } else {
+        const Vec x = splat(left(i));
+        UNROLLED for (int j = 0; j < V; j++) sums[i][j] += x * row[j];
+      }
     }
   }
 
@@ -77,6 +82,7 @@ struct Matrix {
 };
 
 // result (rows, columns) = left (rows, depth) * panel (depth, columns), or is added to.
+template <bool PAIRS = false>
 APART void multiply(Matrix<> left, const float* panel, Matrix<float> result, Int rows, Int depth,
                     Int columns, bool adds) {
   by_tiles(rows, columns, [&](auto tile, Int row) INLINED {
@@ -87,21 +93,41 @@ APART void multiply(Matrix<> left, const float* panel, Matrix<float> result, Int
       asm("" : "+r"(starts[i]));
     }
     _Pragma("GCC unroll 2") for (Int k = 0; k < depth; k++) {
-      tile.add([&](int i) { return starts[i][k * left.across]; }, panel + k * PANEL);
+      tile.template add<PAIRS>([&](int i) { return starts[i][k * left.across]; }, panel + k * PANEL);
     }
     tile.write([&](int i) { return result.at(row + i); }, columns, adds);
   });
 }
 
-// Copies (depth, columns) of a matrix into a panel. One of the matrix's strides is 1.
-APART void pack(Matrix<> from, Int depth, Int columns, float* panel) {
-  if (from.across != 1) {
-    return by_columns(from.data, from.across, columns, depth,
-                      [&](Int k, Int j, Vec x) { store(panel + k * PANEL + j, x); });
+// Copies (depth, columns) of a matrix into panels, which are `step` apart if there are several. One
+// of the matrix's strides is 1, and it is read along that.
+template <class T = const float>
+APART void pack(Matrix<T> from, Int depth, Int columns, float* panels, Int step = 0) {
+  for (Int j = 0; j < columns && from.across != 1; j += PANEL) {
+    float* panel = panels + j / PANEL * step;
+    by_columns(from.at(0, j), from.across, min(PANEL, columns - j), depth,
+               [=](Int k, Int i, Vec x) { store(panel + k * PANEL + i, x); });
   }
-  for (Int k = 0; k < depth; k++) {
+  for (Int k = 0; k < depth && from.across == 1; k++) {
+    const T* row = from.data + k * from.down;
+    float* to = panels + k * PANEL;
+    Int j = 0;
+    for (; j + PANEL <= columns; j += PANEL, to += step) {
+      UNROLLED for (int i = 0; i < PANEL; i += LANES) {
+        if (i * sizeof(T) % 64 == 0) prefetch(row + j + i, 4 * from.down * sizeof(T));
+        store(to + i, load(row + j + i));
+      }
+    }
+    for (; j < columns; j += LANES, to += LANES) store(to, load(row + j, columns - j));
+  }
+}
+
+// Makes rows 2k and 2k + 1, which hold widened bfloat16, into one row k of pairs.
+inline void pair_rows(Matrix<float> x, Int rows, Int columns) {
+  for (Int k = 0; k < rows; k += 2) {
     for (Int j = 0; j < columns; j += LANES) {
-      store(panel + k * PANEL + j, load(from.at(k) + j, columns - j));
+      const Words second = k + 1 < rows ? (Words)load(x.at(k + 1) + j) : Words{};
+      store(x.at(k / 2) + j, (Vec)((Words)load(x.at(k) + j) >> 16 | second));
     }
   }
 }
@@ -115,10 +141,9 @@ struct Panels {
 
   float* at(Int i, Int j) const { return data + j / PANEL * PANEL * depth + i * PANEL + j % PANEL; }
 
-  void fill(Matrix<> from, Int rows) const {
-    for (Int j = 0; j < columns; j += PANEL) {
-      pack(from.from(0, j), rows, min(PANEL, columns - j), data + j * depth);
-    }
+  template <class T = const float>
+  void fill(Matrix<T> from, Int rows) const {
+    pack(from, rows, columns, data, PANEL * depth);
   }
 
   // result = left (rows, used) * the first `used` rows of this, or is added to.
@@ -126,6 +151,16 @@ struct Panels {
     for (Int j = 0; j < columns; j += PANEL) {
       multiply(left, data + j * depth, result.from(0, j), rows, used, min(PANEL, columns - j),
                adds);
+    }
+  }
+
+  // The same for a `left` of pairs, and all the rows of this, which it makes into pairs.
+  void in_pairs_after(Matrix<> left, Matrix<float> result, Int rows, bool adds) const {
+    for (Int j = 0; j < columns; j += PANEL) {
+      const Int wide = min(PANEL, columns - j);
+      pair_rows({data + j * depth, PANEL}, depth, wide);
+      multiply<HAS_PAIRS>(left, data + j * depth, result.from(0, j), rows, parts(depth, 2), wide,
+                          adds);
     }
   }
 };

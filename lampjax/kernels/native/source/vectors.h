@@ -125,6 +125,27 @@ INLINE void along(Int width, Use use) {
   if (j < width) use(j, width - j);
 }
 
+// A pair is two bfloat16 in 32 bits. add_pairs adds both products of each lane's pairs to `sums`.
+// The tests emulate that one instruction, so that all the code round it runs on any processor.
+#if defined(__AVX512BF16__)
+constexpr bool HAS_PAIRS = true;
+
+INLINE Vec add_pairs(Vec sums, Words a, Words b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+#else
+#if defined(EMULATES_PAIRS)
+constexpr bool HAS_PAIRS = true;
+#else
+constexpr bool HAS_PAIRS = false;
+#endif
+
+INLINE Vec add_pairs(Vec sums, Words a, Words b) {
+  return sums + (Vec)(a >> 16 << 16) * (Vec)(b >> 16 << 16) + (Vec)(a << 16) * (Vec)(b << 16);
+}
+#endif
+
 INLINE Vec low_halves(Vec a, Vec b) { return __builtin_shufflevector(a, b, LOW_HALVES); }
 INLINE Vec high_halves(Vec a, Vec b) { return __builtin_shufflevector(a, b, HIGH_HALVES); }
 
