@@ -1,14 +1,19 @@
-"""Connectionist temporal classification: optax's loss, with its arguments checked."""
+"""Connectionist temporal classification, by the forward algorithm of Graves et al. (2006)."""
+
+import functools
 
 import jax.numpy as jnp
-import optax
-from jax import Array
+from jax import Array, lax
 
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Reals, op
 from lampjax.ops.checks import as_logits, require
+from lampjax.ops.probabilities import log_probabilities
 from lampjax.ops.regression import reduced
+
+#: The log of the chance of what cannot happen. At -inf, gradients would be NaN.
+_NEVER = -1e30
 
 
 @op(widen=True)
@@ -46,9 +51,39 @@ def ctc_loss(
         "a sequence has too few frames for its labels, and a blank between each repeated pair.",
     )
     logits = jnp.where(frames[..., None], as_logits(logits, "ctc_loss"), 0)
-    paddings = [(~x).astype(logits.dtype) for x in (frames, real)]
-    each = optax.ctc_loss(logits, paddings[0], labels, paddings[1], blank_id=blank)
+    each = -_log_likelihoods(log_probabilities(logits, (2,)), frames, labels, real.sum(1), blank)
     return reduced(poison(each, has_frames & has_labels & known.all(1) & fits), reduction)
+
+
+def _log_likelihoods(
+    scores: Array, frames: Array, labels: Array, counts: Array, blank: int
+) -> Array:
+    """A path's states are a blank, the first label, a blank and so on. It skips a blank only
+    between labels that differ, and ends in the last label or the blank after it."""
+    states = jnp.full((len(labels), 2 * labels.shape[1] + 1), blank).at[:, 1::2].set(labels)
+    emitted = jnp.take_along_axis(scores, states[:, None], 2, mode="promise_in_bounds")
+
+    def before(x: Array, steps: int, fill: float) -> Array:
+        return lax.pad(x, jnp.array(fill, x.dtype), ((0, 0, 0), (steps, -steps, 0)))
+
+    skips = states != before(states, 2, blank)
+
+    def step(chances: Array, now: tuple[Array, Array]) -> tuple[Array, None]:
+        skipping = jnp.where(skips, before(chances, 2, _NEVER), _NEVER)
+        reached = _log_of_sum(chances, before(chances, 1, _NEVER), skipping) + now[0]
+        return jnp.where(now[1][:, None], jnp.maximum(reached, _NEVER), chances), None
+
+    places = jnp.arange(states.shape[1])[None]
+    start = jnp.full_like(scores, _NEVER, shape=states.shape).at[:, 0].set(0)
+    end = lax.scan(step, start, (emitted.swapaxes(0, 1), frames.T))[0]
+    is_last = places == 2 * counts[:, None]
+    total = jnp.where(is_last, _log_of_sum(end, before(end, 1, _NEVER)), 0).sum(1)
+    return jnp.where(total < _NEVER / 2, -jnp.inf, total)
+
+
+def _log_of_sum(*logs: Array) -> Array:
+    top = lax.stop_gradient(functools.reduce(jnp.maximum, logs))
+    return top + jnp.log(sum(jnp.exp(x - top) for x in logs))
 
 
 def _real(given: Array, shape: tuple[int, ...], name: str) -> tuple[Array, Array]:

@@ -17,8 +17,8 @@ from lampjax.kernels import take_rows
 
 
 def clipped_rows(table: Array, ids: Array) -> Array:
-    """table[ids] for ids (N,), unchecked: one beyond the end gets the last row."""
-    return take_rows(None, table, ids)
+    """Rows ids (N,) of a large table, unchecked: one beyond the end gets the last row."""
+    return take_rows(True, table, ids)
 
 
 def gathered(read: Callable[[Array, Any], Array], x: Array, indices: Any) -> Array:
@@ -51,9 +51,7 @@ def take(
         return to_array(x[place])
 
     def read(x: Array, safe: Array) -> Array:
-        if axis == 0 and x.dtype == jnp.bfloat16:
-            return clipped_rows(x, safe.ravel()).reshape(safe.shape + x.shape[1:])
-        return jnp.take(x, safe, axis, mode="clip")
+        return take_rows(False, x, safe) if axis == 0 else jnp.take(x, safe, axis, mode="clip")
 
     result = gathered(read, to_array(x), safe)
     return poison(result, valid.reshape(valid.shape + (1,) * (x.ndim - axis - 1)))

@@ -145,7 +145,7 @@ def convolve_transposed(rng):
 
 
 def cross_entropies(rng):
-    *rows, classes = sizes(rng, *[(1, 9)] * int(rng.integers(1, 4)))
+    *rows, classes = sizes(rng, *[one_of(rng, (1, 9), (1, 60))] * int(rng.integers(1, 4)))
     labels = rng.integers(classes, size=rows, dtype=np.int32)
     return None, (
         floats(rng, *rows, classes, dtype=any_float(rng)),
@@ -275,7 +275,8 @@ def product(rng):
 
 def take_rows(rng):
     table = floats(rng, *sizes(rng, (1, 20), (1, 40)), dtype=one_of(rng, np.float32, jnp.bfloat16))
-    return None, (table, rng.integers(len(table) + 1, size=sizes(rng, (1, 9)), dtype=np.int32))
+    ids = rng.integers(len(table) + 1, size=sizes(rng, *[(1, 9)] * one_of(rng, 1, 2)), dtype="i4")
+    return one_of(rng, False, True), (table, ids)
 
 
 def unroll(rng):

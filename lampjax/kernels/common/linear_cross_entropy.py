@@ -11,6 +11,8 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.convert import widened
+from lampjax.kernels.cpu.products import EARLY_XLA, inner_over_rows
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.capping import capped, through_cap
 from lampjax.kernels.reference.cross_entropy import OutputLayer, picked
@@ -22,22 +24,40 @@ _Arrays: TypeAlias = tuple[Array, Array, Array | None, Array]
 _Saved: TypeAlias = tuple[Array, Array, Array]
 
 
+def _weight_gradient(transposed: bool, rows: Array, slopes: Array) -> Array:
+    wide, factors = slopes.dtype, (rows, slopes.astype(rows.dtype))
+
+    def plain(*factors: Array) -> Array:
+        formula = "nd,nc->cd" if transposed else "nd,nc->dc"
+        return jnp.einsum(formula, *factors, preferred_element_type=wide)
+
+    def rows_turned(rows: Array, slopes: Array) -> Array:
+        # Without the barrier, XLA would swap the factors in place of transposing the result.
+        result = lax.optimization_barrier(inner_over_rows(rows, slopes, wide))
+        return result.T if transposed else result
+
+    return lax.platform_dependent(*factors, cpu=rows_turned if EARLY_XLA else plain, default=plain)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiled:
     #: The logits of a tile, unless that leaves it fewer classes than a fast product needs.
     logits: int = 2**21
     least_classes: int = 1024
+    #: Whether half precision is widened before the products, a tile at a time.
+    widens: bool = False
 
     def entry(self, name: str) -> Entry:
         return Entry(name, None, self.forward, self.backward, self.supports)
 
     def supports(self, layer: OutputLayer, rows: Array, weight: Array, *_: Array | None) -> bool:
-        return weight.shape[0 if layer.transposed else 1] >= 2 * self._width(rows)
+        return weight.shape[0 if layer.transposed else 1] >= 2 * self._widest(rows)
 
     def forward(
         self, layer: OutputLayer, rows: Array, weight: Array, bias: Array | None, labels: Array
     ) -> tuple[Array, _Saved]:
         transposed, wide = layer.transposed, jnp.promote_types(rows.dtype, jnp.float32)
+        rows = self._factor(rows)
 
         def add(i: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
             top, total, chosen, vectors = sums
@@ -63,16 +83,14 @@ class Tiled:
     ) -> tuple[Array, Array, Array | None, None]:
         (rows, weight, bias, labels), (log_total, mean, chosen) = arrays, saved
         transposed, axis = layer.transposed, 0 if layer.transposed else 1
+        dtype, rows = rows.dtype, self._factor(rows)
 
         def fill(i: Array, grads: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
             classes, _, logits = self._tile(i, layer, rows, weight, bias)
             chances = jnp.exp(logits - log_total[:, None])
             slopes = g[:, None] * jnp.where(classes == labels[:, None], chances - 1, chances)
             slopes = through_cap(slopes, logits, layer.cap)
-            formula = "nd,nc->cd" if transposed else "nd,nc->dc"
-            part = jnp.einsum(
-                formula, rows, slopes.astype(rows.dtype), preferred_element_type=slopes.dtype
-            )
+            part = _weight_gradient(transposed, rows, slopes)
 
             def put(whole: Array, part: Array, axis: int) -> Array:
                 part = part.astype(whole.dtype)
@@ -85,23 +103,31 @@ class Tiled:
         of_weight, of_bias = lax.fori_loop(0, self._count(transposed, rows, weight), fill, start)
         own = jnp.moveaxis(jnp.take(weight, labels, axis, mode="clip"), axis, 0)
         own = through_cap(own, chosen[:, None], layer.cap)
-        return (g[:, None] * (mean - own)).astype(rows.dtype), of_weight, of_bias, None
+        return (g[:, None] * (mean - own)).astype(dtype), of_weight, of_bias, None
 
-    def _width(self, rows: Array) -> int:
+    def _factor(self, x: Array) -> Array:
+        return widened(x) if self.widens else x
+
+    def _widest(self, rows: Array) -> int:
         return max(self.logits // len(rows) // self.least_classes, 1) * self.least_classes
 
     def _count(self, transposed: bool, rows: Array, weight: Array) -> int:
-        return -(-weight.shape[0 if transposed else 1] // self._width(rows))
+        return -(-weight.shape[0 if transposed else 1] // self._widest(rows))
+
+    def _width(self, transposed: bool, rows: Array, weight: Array) -> int:
+        """As narrow as that count allows, since the last tile repeats classes to fill its width."""
+        classes, count = weight.shape[0 if transposed else 1], self._count(transposed, rows, weight)
+        return min(-(-classes // (128 * count)) * 128, self._widest(rows))
 
     def _tile(
         self, i: Array, layer: OutputLayer, rows: Array, weight: Array, bias: Array | None
     ) -> tuple[Array, Array, Array]:
         """Its classes (1, width), weights and logits. The last one overlaps the one before."""
-        axis, width = 0 if layer.transposed else 1, self._width(rows)
+        axis, width = 0 if layer.transposed else 1, self._width(layer.transposed, rows, weight)
         first = jnp.minimum(i * width, weight.shape[axis] - width)
         # Without the barrier, early XLA widens all of a bfloat16 weight before the loop.
         weight, first = lax.optimization_barrier((weight, first))
-        part = lax.dynamic_slice_in_dim(weight, first, width, axis)
+        part = self._factor(lax.dynamic_slice_in_dim(weight, first, width, axis))
         bias = None if bias is None else lax.dynamic_slice_in_dim(bias, first, width)
         logits = capped(add_bias(wide_product(layer.transposed, rows, part), bias), layer.cap)
         return first + jnp.arange(width)[None], part, logits

@@ -8,17 +8,17 @@ from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.rows import take_rows
 
 
-def _prefetched(_: None, table: Array, ids: Array) -> Array:
+def _prefetched(are_cold: bool, table: Array, ids: Array) -> Array:
     """After a loop that only touches each cache line, and so waits for many at once."""
     touched = table.at[ids, :: 64 // table.dtype.itemsize].get(mode="clip").sum(1)
     # Both choices give the same rows. Choosing makes the second read wait for the first.
     ids = jnp.where(jnp.isnan(touched), ids, jnp.minimum(ids, len(table) - 1))
-    return take_rows(None, table, ids)
+    return take_rows(are_cold, table, ids)
 
 
-def _unwidened(_: None, table: Array, ids: Array) -> Array:
+def _unwidened(are_cold: bool, table: Array, ids: Array) -> Array:
     """In a loop, early XLA would first widen the whole table. The barrier ties it to the ids."""
-    return take_rows(None, *lax.optimization_barrier((table, ids)))
+    return take_rows(are_cold, *lax.optimization_barrier((table, ids)))
 
 
 BFLOAT16_ROWS = Entry(
@@ -28,6 +28,6 @@ PREFETCHED_ROWS = Entry(
     "prefetched rows",
     "cpu",
     _prefetched,
-    supports=lambda _, table, ids: table.ndim == 2,
+    supports=lambda are_cold, table, ids: are_cold and (table.ndim, ids.ndim) == (2, 1),
     available=lambda: not EARLY_XLA,
 )

@@ -22,6 +22,7 @@ KERNELS = (
     *("normalize", "normalize_backward", "unroll", "unroll_backward"),
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
     *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
+    *("exponential_sums", "cross_entropy_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 #: What a kernel is to give. A shape alone stands for float32, and None for an empty array.

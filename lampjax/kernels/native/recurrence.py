@@ -19,11 +19,11 @@ Biases = tuple[Array | None, Array | None]
 def _supports(
     direction: Direction, projected: Array, start: State, weight: Array, biases: Biases, _: Any
 ) -> bool:
-    floats = jax.tree.leaves((projected, start, weight, biases))
+    floats, (time, batch, _) = jax.tree.leaves((projected, start, weight, biases)), projected.shape
     return (
         direction.cell in (CELLS["lstm"], CELLS["gru"])
-        # The weight must stay in one core's cache, and serve several rows unless it is small.
-        and len(weight) <= (256 if projected.shape[1] > 1 else 128)
+        # A large weight must serve enough steps to repay the copy that the kernel makes of it.
+        and len(weight) <= (1024 if time >= 8 else 256 if batch > 1 else 128)
         and all(x.dtype == jnp.float32 for x in floats)
         and mesh_of(floats) is None
     )

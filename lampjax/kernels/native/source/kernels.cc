@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "columns.h"
 #include "convolution.h"
+#include "cross_entropy.h"
 #include "groups.h"
 #include "integers.h"
 #include "normalization.h"

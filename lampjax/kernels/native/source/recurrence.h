@@ -1,5 +1,6 @@
 // LSTM and GRU, by the formulas of reference/cells.py. A job takes some rows of the batch through
-// all the steps, so threads never wait for each other.
+// all the steps, so threads never wait for each other. Only if few rows meet a large weight do they
+// share each step's product instead.
 //
 // One buffer may hold the input's share of the gates, then the gates, and then their gradient. So
 // each vector of it is read before it is written.
@@ -59,17 +60,41 @@ struct Layer {
     }
   }
 
-  // Packs `weight`, then calls body(first row, rows, the panels, scratch) for parts of the batch.
+  // Packs `weight`, then calls body(first row, rows, product, scratch) for parts of the batch.
+  // product(left, result, adds) multiplies those rows by the weight.
   template <class Body>
   void by_rows(Call& call, Matrix<> weight, Int depth, Int columns, Body body) const {
+    constexpr Int MOST_ROWS = 48;
     const Memory packed(Panels::size(depth, columns));
     if (!call.has(packed)) return;
     const Panels panels{packed.floats, depth, columns};
-    panels.fill(weight, depth);
     const Int threads = call.threads(1.0 * time * batch * hidden * width);
-    const Int height = parts(batch, threads * parts(batch, threads * 48));
+    const Int count = parts(columns, PANEL), sharers = call.threads(8.0 * depth * columns);
+    // Calls use(first column, panels) for each of so many ranges of the columns.
+    const auto in_ranges = [&](Int ranges, auto use) {
+      const auto run = [&](Int i, Scratch) {
+        const Int first = count * i / ranges * PANEL, end = count * (i + 1) / ranges * PANEL;
+        if (first < end) use(first, Panels{panels.at(0, first), depth, min(end, columns) - first});
+      };
+      ranges > 1 ? call.each(ranges, ranges, 0, run) : run(0, {});
+    };
+    in_ranges(sharers, [&](Int j, Panels own) { own.fill(weight.from(0, j), depth); });
+    const auto run = [&](Int top, Int rows, Int ranges, float* scratch) {
+      const auto product = [&](Matrix<> left, Matrix<float> result, bool adds) {
+        in_ranges(ranges, [&](Int j, Panels own) {
+          own.after(left, result.from(0, j), rows, depth, adds);
+        });
+      };
+      body(top, rows, product, scratch);
+    };
+    if (hidden > 256 && sharers > 1 && batch < 2 * TILE_ROWS * threads) {
+      const Memory scratch(batch * width);
+      if (call.has(scratch)) run(0, batch, sharers, scratch.floats);
+      return;
+    }
+    const Int height = parts(batch, threads * parts(batch, threads * MOST_ROWS));
     call.each(parts(batch, height), threads, height * width, [&](Int job, Scratch scratch) {
-      body(job * height, min(height, batch - job * height), panels, scratch.next);
+      run(job * height, min(height, batch - job * height), 1, scratch.next);
     });
   }
 };
@@ -135,11 +160,11 @@ KERNEL(unroll) {
   memcpy(layer.hs + start, call.operand(5).data(), bytes);
   layer.is_lstm ? memcpy(layer.others + start, call.operand(6).data(), bytes)
                 : memset(layer.others + start, 0, bytes);
-  const auto run = [&](Int top, Int rows, Panels panels, float* states) {
+  const auto run = [&](Int top, Int rows, auto product, float* states) {
     for (Int number = 0; number < layer.time; number++) {
       const Int t = layer.step(number);
       const Matrix<> before{layer.hs + layer.slot(t + layer.reverse, top), hidden};
-      panels.after(before, {states, width}, rows, hidden, false);
+      product(before, {states, width}, false);
       layer.by_vectors(t, top, rows, [&](Place at) INLINED {
         const Blocks input = at.of(inputs, at.now * layer.gates),
                      state = at.of(states, (at.row - top) * width);
@@ -166,7 +191,7 @@ KERNEL(unroll_backward) {
   for (int part = 0; part <= layer.is_lstm; part++) {
     memcpy(call.result(2 + part).data(), call.operand(6 + part).data(), 4 * layer.batch * hidden);
   }
-  const auto run = [&](Int top, Int rows, Panels panels, float*) {
+  const auto run = [&](Int top, Int rows, auto product, float*) {
     for (Int number = layer.time - 1; number >= 0; number--) {
       const Int t = layer.step(number);
       layer.by_vectors(t, top, rows, [&](Place at) INLINED {
@@ -176,7 +201,7 @@ KERNEL(unroll_backward) {
                           at.of(of_input, now), at.of(of_state, now)));
       });
       const Matrix<> shares{of_state + layer.slot(t, top) * layer.gates, width};
-      panels.after(shares, {of_h + top * hidden, hidden}, rows, width, true);
+      product(shares, {of_h + top * hidden, hidden}, true);
     }
   };
   layer.by_rows(call, {call.operand(3).data(), 1, width}, width, hidden, run);

@@ -1,0 +1,41 @@
+"""Cross-entropy in one pass each way. XLA's loop over a row of few classes takes one at a time."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.convert import widened
+from lampjax.core.sharding import mesh_of
+from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.native import library
+from lampjax.kernels.reference.cross_entropy import picked
+
+
+def _supports(_: None, logits: Array, labels: Array, kept: Array) -> bool:
+    return (
+        logits.size >= 2**14
+        and logits.shape[-1] >= 8
+        and logits.dtype.itemsize <= 4
+        and mesh_of((logits, labels, kept)) is None
+    )
+
+
+def _forward(_: None, logits: Array, labels: Array, kept: Array) -> tuple[Array, Sequence[Array]]:
+    top, total = library.call("exponential_sums", [library.readable(logits)], [labels.shape] * 2)
+    losses = jnp.log(total) - (widened(picked(logits, labels)) - top)
+    return jnp.where(kept, losses, 0), (top, total)
+
+
+def _backward(
+    _: None, arrays: tuple[Array, Array, Array], saved: Sequence[Array], g: Array
+) -> tuple[Array, None, None]:
+    logits, labels, kept = arrays
+    operands = [library.readable(logits), *saved, labels.astype(jnp.int32), kept, g]
+    (slopes,) = library.call("cross_entropy_backward", operands, [library.like(operands[0])])
+    return slopes.astype(logits.dtype), None, None
+
+
+NATIVE_CROSS_ENTROPY = OpaqueEntry(
+    "native cross-entropy", "cpu", _forward, _backward, _supports, library.available
+)
