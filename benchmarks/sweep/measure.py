@@ -27,8 +27,9 @@ def keep_freed_memory():
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, most_mappings, most_arenas = -1, -4, -8
-        for option, value in {trim_threshold: 2**30, most_mappings: 0, most_arenas: 1}.items():
+        for option, value in {trim_threshold: 2**31 - 1, most_mappings: 0, most_arenas: 1}.items():
             ctypes.CDLL(None).mallopt(option, value)
+        np.ones(2**29, np.uint8)  # The heap keeps these pages.
 
 
 def check(case, found, expected, tolerance):

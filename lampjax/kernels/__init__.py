@@ -17,7 +17,7 @@ from lampjax.kernels.cpu.convolution import (
     NATIVE_TRANSPOSED_CONVOLUTION,
     TRANSPOSED_CONVOLUTION,
 )
-from lampjax.kernels.cpu.cross_entropy import WIDENED_OUTPUT_LAYER
+from lampjax.kernels.cpu.cross_entropy import WIDENED_TILES, logits_then
 from lampjax.kernels.cpu.integers import WIDENED_IN_TILES
 from lampjax.kernels.cpu.pooling import maximum_by_axes, sum_by_axes
 from lampjax.kernels.cpu.products import BFLOAT16_PRODUCT, NARROW_PRODUCT
@@ -92,14 +92,21 @@ convolve = Kernel(
 convolve_transposed = Kernel(
     convolution.convolve_transposed, NATIVE_TRANSPOSED_CONVOLUTION, TRANSPOSED_CONVOLUTION
 )
-cross_entropies = Kernel(cross_entropy.cross_entropies, NARROW_LOGITS, NATIVE_CROSS_ENTROPY, AS_ROWS)
+cross_entropies = Kernel(
+    cross_entropy.cross_entropies, NARROW_LOGITS, NATIVE_CROSS_ENTROPY, AS_ROWS
+)
 gated = Kernel(gating.gated, GATE_FROM_INPUTS, RECOMPUTED_GATE)
 grouped_product = Kernel(experts.grouped_product, NATIVE_GROUPS, GROUPS_IN_BLOCKS)
 integer_product = Kernel(
     integers.integer_product, INTEGERS_WITH_ONE_ROW, NATIVE_INTEGERS, WIDENED_IN_TILES, WIDENED_LATE
 )
 linear_cross_entropies = Kernel(
-    cross_entropy.linear_cross_entropies, ALL_LOGITS, LARGE_TILES, WIDENED_OUTPUT_LAYER, TILES_OF_CLASSES
+    cross_entropy.linear_cross_entropies,
+    ALL_LOGITS,
+    LARGE_TILES,
+    logits_then(cross_entropies),
+    WIDENED_TILES,
+    TILES_OF_CLASSES,
 )
 mix_experts = Kernel(experts.mix_experts, SORTED_EXPERTS, EXPERTS_IN_BLOCKS)
 moments = Kernel(batch_norm.moments, ONE_PASS_MOMENTS, NATIVE_MOMENTS)

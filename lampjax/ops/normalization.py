@@ -99,7 +99,7 @@ def unit(x: Array, axes: tuple[int, ...]) -> Array:
     # The result does not depend on x's scale, so take that out before squaring can overflow.
     largest = jnp.abs(lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
     is_zero = largest == 0
-    x = jnp.where(is_zero, 0, x / jnp.clip(largest + is_zero, max=2.0**120))
+    x = x * jnp.where(is_zero, 0, 1 / jnp.clip(largest + is_zero, max=2.0**120))
     return x * lax.rsqrt(jnp.square(x).sum(axes, keepdims=True) + is_zero)
 
 

@@ -24,7 +24,8 @@ _Arrays: TypeAlias = tuple[Array, Array, Array | None, Array]
 _Saved: TypeAlias = tuple[Array, Array, Array]
 
 
-def _weight_gradient(transposed: bool, rows: Array, slopes: Array) -> Array:
+def weight_gradient(transposed: bool, rows: Array, slopes: Array) -> Array:
+    """That of an output layer, from that of its logits, in the dtype of the latter."""
     wide, factors = slopes.dtype, (rows, slopes.astype(rows.dtype))
 
     def plain(*factors: Array) -> Array:
@@ -90,7 +91,7 @@ class Tiled:
             chances = jnp.exp(logits - log_total[:, None])
             slopes = g[:, None] * jnp.where(classes == labels[:, None], chances - 1, chances)
             slopes = through_cap(slopes, logits, layer.cap)
-            part = _weight_gradient(transposed, rows, slopes)
+            part = weight_gradient(transposed, rows, slopes)
 
             def put(whole: Array, part: Array, axis: int) -> Array:
                 part = part.astype(whole.dtype)

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from lampjax.core.convert import widened
+from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.attention import (
@@ -22,13 +23,24 @@ def _supports(options: Options, x: Operands) -> bool:
     (batch, heads, queries, _), keys = x.q.shape, x.k.shape[2]
     return (
         jnp.promote_types(x.q.dtype, jnp.float32) == jnp.float32
-        and x.bias is None
+        and (x.bias is None or _supports_bias(options, x.bias, x))
         and options.cap is None
         and (x.mask is None or x.mask.shape[3] == keys)
         and queries >= 8
         and 8 <= x.q.shape[3] <= 128
         and x.v.shape[3] <= 128
         and batch * heads * queries * keys >= 2**12
+    )
+
+
+def _supports_bias(options: Options, bias: Array, x: Operands) -> bool:
+    """The backward pass stores every score's gradient, which it finds by dividing by the scale."""
+    keys = x.k.shape[2]
+    return (
+        bias.shape[3] == keys <= 256
+        and bias.dtype in (jnp.float32, x.q.dtype)
+        and abs(options.scale) > 1e-6
+        and mesh_of(x) is None
     )
 
 
@@ -51,6 +63,7 @@ def _arguments(options: Options, x: Operands) -> tuple[list[Any], list[int]]:
         np.float32(options.scale),
         place,
         None if x.segments is None else _keys_of_texts(x.segments[:, 0, 0]),
+        None if x.bias is None else widened(x.bias),
     ]
     return operands, [options.causal, options.window or 0, may_hide_nan(options, x)]
 
@@ -64,9 +77,13 @@ def _forward(options: Options, x: Operands) -> tuple[Array, Any]:
 
 def _backward(options: Options, arrays: tuple[Operands], saved: Any, g: Array) -> tuple[Operands]:
     (x,), (operands, settings) = arrays, _arguments(options, *arrays)
-    shapes = [a.shape for a in operands[:3]]
+    scores = None if x.bias is None else (*x.q.shape[:3], x.k.shape[2])
+    shapes = [*(a.shape for a in operands[:3]), scores]
     grads = library.call("attend_backward", [*operands, *saved, _by_time(g)], shapes, settings)
-    q, k, v = (a.swapaxes(1, 2).astype(x.q.dtype) for a in grads)
+    q, k, v = (a.swapaxes(1, 2).astype(x.q.dtype) for a in grads[:3])
+    if x.bias is not None:
+        shared = [axis for axis, length in enumerate(x.bias.shape) if length == 1]
+        x = x._replace(bias=grads[3].sum(shared, keepdims=True).astype(x.bias.dtype))
     return (x._replace(q=q, k=k, v=v),)
 
 

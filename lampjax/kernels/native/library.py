@@ -136,5 +136,7 @@ def call(
     `in_place` gives, for some operands, the result that takes their memory.
     """
     arrays = [np.zeros(0, np.float32) if x is None else x for x in operands]
-    kernel = jax.ffi.ffi_call(f"lampjax_{name}", [*map(type_of, results)], input_output_aliases=in_place)
+    kernel = jax.ffi.ffi_call(
+        f"lampjax_{name}", [*map(type_of, results)], input_output_aliases=in_place
+    )
     return kernel(*arrays, settings=np.array([*settings, 0], np.int64))  # It may not be empty.

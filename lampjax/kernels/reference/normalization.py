@@ -42,7 +42,9 @@ def normalize_groups(
     form: Callable[..., Array] = normalize,
 ) -> Array:
     """Group norm of x (batch, ..., channels), by a `form` of `normalize`."""
-    blocks = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), norm.groups, x.shape[-1] // norm.groups)
+    blocks = x.reshape(
+        x.shape[0], math.prod(x.shape[1:-1]), norm.groups, x.shape[-1] // norm.groups
+    )
     gain, bias = (None if a is None else a.reshape(blocks.shape[2:]) for a in (gain, bias))
     return form(Norm((1, 3), norm.eps, centres=True), blocks, gain, bias).reshape(x.shape)
 

@@ -19,12 +19,13 @@ struct Range {
 // Up to PANEL queries of one head.
 struct Queries {
   Int example, head, first, count;
-  // In a packed row, the keys that are in the text of any of them, and of all of them.
+  // By their texts and the mask, keys outside `any` are hidden from all of them, and keys inside
+  // `all` from none.
   Range any, all;
 };
 
 struct Attention {
-  Array q, k, v, mask;
+  Array q, k, v, mask, bias;
   const uint32_t *seeds, *salts, *threshold;
   // For a packed row, the Range of each query's text, as (2, batch, queries). Padding has none.
   const int32_t* texts;
@@ -39,6 +40,7 @@ struct Attention {
         k(call.operand(1)),
         v(call.operand(2)),
         mask(call.operand(3)),
+        bias(call.operand(10)),
         seeds(call.operand(4).data<uint32_t>()),
         salts(call.operand(5).data<uint32_t>()),
         threshold(call.operand(6).data<uint32_t>()),
@@ -54,14 +56,28 @@ struct Attention {
   Queries block(Int example, Int head, Int number) const {
     const Int first = number * PANEL;
     Queries of = {example, head, first, min(PANEL, queries - first), {0, keys}, {0, keys}};
-    if (!texts) return of;
+    if (texts) narrow_by_texts(of);
+    if (mask.data()) narrow_by_mask(of);
+    return of;
+  }
+
+  void narrow_by_mask(Queries& of) const {
+    if (mask[2] > 1) return void(of.all = {});
+    const uint8_t* seen = part<uint8_t>(mask, of).data;
+    while (of.any.first < of.any.end && !seen[of.any.first]) of.any.first++;
+    while (of.any.first < of.any.end && !seen[of.any.end - 1]) of.any.end--;
+    Int gap = of.all.first = max(of.all.first, of.any.first);
+    while (gap < of.all.end && seen[gap]) gap++;
+    of.all.end = min(of.all.end, gap);
+  }
+
+  void narrow_by_texts(Queries& of) const {
     of.any = {keys, 0};
     for (Int i = 0; i < of.count; i++) {
       const Range own = {text_firsts(of)[i], text_ends(of)[i]};
       if (own.first < own.end) of.any = {min(of.any.first, own.first), max(of.any.end, own.end)};
       of.all = {max(of.all.first, own.first), min(of.all.end, own.end)};
     }
-    return of;
   }
 
   const int32_t* text_firsts(Queries of) const { return texts + of.example * queries + of.first; }
@@ -78,6 +94,13 @@ struct Attention {
     return head_of(x, of.example, of.head / (heads / groups));
   }
 
+  // Their rows of x (batch, heads, queries, keys), whose first three axes may be broadcast.
+  template <class T = float>
+  Matrix<T> part(Array x, Queries of) const {
+    const Int head = of.example % x[0] * x[1] + of.head % x[1];
+    return {x.data<T>() + (head * x[2] + of.first % x[2]) * keys, x[2] > 1 ? keys : 0};
+  }
+
   // Where they are in an array (batch, heads, queries).
   Int index(Queries of) const { return (of.example * heads + of.head) * queries + of.first; }
 
@@ -89,7 +112,7 @@ struct Attention {
   }
 
   bool hides_some(Queries of, Int key, Int count) const {
-    return mask.data() || key < of.all.first || key + count > of.all.end ||
+    return key < of.all.first || key + count > of.all.end ||
            (causal && key + count - 1 > place + of.first) ||
            (window && key <= place + of.first + of.count - 1 - window);
   }
@@ -101,15 +124,26 @@ struct Attention {
                [&](Int i, Int j, Vec y) { store(panel + i * PANEL + j, y * (scale * LOG2_E)); });
   }
 
+  // The scores (count, queries) of so many keys.
+  void score(Queries of, Int key, Int count, const float* queries, float* scores) const {
+    multiply(group(k, of).from(key), queries, {scores, PANEL}, count, width, padded(of.count), false);
+    if (!bias.data()) return;
+    const Matrix<> own = part(bias, of);
+    by_columns(own.at(0, key), own.down, of.count, count, [&](Int i, Int j, Vec x) {
+      // The lowest float, which often stands for a mask, must not overflow.
+      const Vec term = x == -INFINITE ? x : at_least(x * LOG2_E, splat(LOWEST));
+      store(scores + i * PANEL + j, load(scores + i * PANEL + j) + term);
+    });
+  }
+
   // Sets the hidden scores of `count` keys to -infinity.
   void hide(Queries of, Int key, Int count, float* scores) const {
     const auto keep = [&](Int i, Int j, Ints seen) {
       store(scores + i * PANEL + j, seen ? load(scores + i * PANEL + j) : splat(-INFINITE));
     };
-    if (const uint8_t* seen = mask.data<uint8_t>()) {  // Its other axes may be broadcast.
-      const Int head = of.example % mask[0] * mask[1] + of.head % mask[1];
-      seen += (head * mask[2] + of.first % mask[2]) * keys + key;
-      by_columns(seen, mask[2] > 1 ? keys : 0, of.count, count,
+    if (mask.data()) {
+      const Matrix<uint8_t> seen = part<uint8_t>(mask, of);
+      by_columns(seen.at(0, key), seen.down, of.count, count,
                  [&](Int i, Int j, Vec x) { keep(i, j, x != 0); });
     }
     for (Int j = 0; j < of.count && texts; j += LANES) {
@@ -178,7 +212,7 @@ inline void forward(const Attention& a, Queries of, Scratch scratch, const Call&
   for (Int key = a.first_key(of), end = a.end_key(of); key < end; key += KEYS) {
     const Int count = min(KEYS, end - key);
     Matrix<> v = a.group(a.v, of).from(key);
-    multiply(a.group(a.k, of).from(key), queries, {scores, PANEL}, count, a.width, lanes, false);
+    a.score(of, key, count, queries, scores);
     if (a.hides_some(of, key, count)) {
       // A weight of 0 would let a NaN through, so it goes into the score, which can be hidden.
       v = finite_copy(v, count, values, copy, [&](Int i) {
@@ -222,9 +256,9 @@ inline void backward(const Attention& a, Queries of, Int first, Int end, Matrix<
   const Int start = max(first, a.first_key(of)), lanes = padded(of.count);
   if (start >= (end = min(end, a.end_key(of)))) return;
   const Int width = a.width, values = a.value_width;
-  const Matrix<> output = a.rows(call.operand(10), of), given = a.rows(call.operand(13), of);
-  const float *tops = call.operand(11).data() + a.index(of),
-              *shares = call.operand(12).data() + a.index(of);
+  const Matrix<> output = a.rows(call.operand(11), of), given = a.rows(call.operand(14), of);
+  const float *tops = call.operand(12).data() + a.index(of),
+              *shares = call.operand(13).data() + a.index(of);
   float *queries = scratch.take(width * PANEL), *cotangents = scratch.take(values * PANEL);
   float *weights = scratch.take(KEYS * PANEL), *slopes = scratch.take(KEYS * PANEL);
   float *of_queries = scratch.take(width * PANEL), *expected = scratch.take(PANEL);
@@ -247,7 +281,7 @@ inline void backward(const Attention& a, Queries of, Int first, Int end, Matrix<
   }
   for (Int key = start; key < end; key += KEYS) {
     const Int count = min(KEYS, end - key);
-    multiply(a.group(a.k, of).from(key), queries, {weights, PANEL}, count, width, lanes, false);
+    a.score(of, key, count, queries, weights);
     multiply(a.group(a.v, of).from(key), cotangents, {slopes, PANEL}, count, values, lanes, false);
     if (a.hides_some(of, key, count)) a.hide(of, key, count, weights);
     for (Int j = 0; j < lanes; j += LANES) {
@@ -260,6 +294,12 @@ inline void backward(const Attention& a, Queries of, Int first, Int end, Matrix<
         store(weights + at, score == -INFINITE ? Vec{} : draws.dropped(weight, key + i));
         store(slopes + at, score == -INFINITE ? Vec{} : slope);
       }
+    }
+    if (a.bias.data()) {
+      const Matrix<float> of_bias = a.part(call.result(3), of);
+      by_columns(slopes, PANEL, count, of.count, [&](Int i, Int j, Vec x) {
+        store(of_bias.at(i, key + j), x / a.scale, count - j);
+      });
     }
     query_rows.after({slopes, PANEL}, a.group(call.result(1), of).from(key), count, of.count, true);
     cotangent_rows.after({weights, PANEL}, a.group(call.result(2), of).from(key), count, of.count,
@@ -275,7 +315,7 @@ inline void backward(const Attention& a, Queries of, Int first, Int end, Matrix<
 
 }  // namespace attending
 
-// (q, k, v, mask, seeds, salts, threshold, scale, place, texts; causal, window, whether NaNs may
+// (q, k, v, mask, seeds, salts, threshold, scale, place, texts, bias; causal, window, whether NaNs may
 // be hidden)
 // -> (output, each query's top score, 1 / its total). q, k and v are (batch, time, heads, width).
 KERNEL(attend) {
@@ -289,7 +329,8 @@ KERNEL(attend) {
   });
 }
 
-// (the operands and the results of `attend`, the output's gradient) -> those of q, k and v
+// (the operands and the results of `attend`, the output's gradient) -> those of q, k and v, and
+// with a bias, of all the scores
 //
 // The keys are cut into spans, and the queries dealt into as many hands. In each round every span
 // meets another hand, so no two jobs add to one row, and the order of the sums is fixed.
@@ -321,6 +362,7 @@ KERNEL(attend_backward) {
       for (Int i = (job + round) % spans; i < shared * a.blocks; i += spans) {
         const Queries of = a.block(example, head + i / a.blocks, i % a.blocks);
         if (!round) clear(a.rows(call.result(0), of), of.count, a.width);
+        if (!round && a.bias.data()) clear(a.part(call.result(3), of), of.count, a.keys);
         backward(a, of, first, first + count, keys, scratch, call);
       }
     });
