@@ -17,7 +17,9 @@ from lampjax.kernels.cpu.convolution import (
     NATIVE_TRANSPOSED_CONVOLUTION,
     TRANSPOSED_CONVOLUTION,
 )
+from lampjax.kernels.cpu.cross_entropy import WIDENED_TILES, logits_then
 from lampjax.kernels.cpu.integers import WIDENED_IN_TILES
+from lampjax.kernels.cpu.pooling import maximum_by_axes, sum_by_axes
 from lampjax.kernels.cpu.products import BFLOAT16_PRODUCT, NARROW_PRODUCT
 from lampjax.kernels.cpu.rows import BFLOAT16_ROWS, PREFETCHED_ROWS
 from lampjax.kernels.cuda.activations import GATE_FROM_INPUTS, RECOMPUTED_ACTIVATION
@@ -28,7 +30,7 @@ from lampjax.kernels.cuda.cache import CUDNN_CACHE
 from lampjax.kernels.cuda.convolution import CONVOLUTION_OVER_CELLS, GRADIENT_IN_THE_KERNELS_LAYOUT
 from lampjax.kernels.cuda.cross_entropy import ALL_LOGITS, LARGE_TILES, NARROW_LOGITS
 from lampjax.kernels.cuda.integers import INTEGERS_WITH_ONE_ROW
-from lampjax.kernels.cuda.normalization import NARROW_NORM
+from lampjax.kernels.cuda.normalization import NARROW_GROUP_NORM, NARROW_NORM
 from lampjax.kernels.cuda.packed_attention import CUDNN_PACKED_ATTENTION as CUDNN_PACKED_ATTENTION
 from lampjax.kernels.cuda.pooling import MASKED_ON_A_GPU, MAXIMUM_BY_PLACE
 from lampjax.kernels.cuda.products import (
@@ -42,10 +44,12 @@ from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
 from lampjax.kernels.native.cache import NATIVE_CACHE
+from lampjax.kernels.native.cross_entropy import NATIVE_CROSS_ENTROPY
 from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
-from lampjax.kernels.native.normalization import NATIVE_NORM
-from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
+from lampjax.kernels.native.normalization import NATIVE_GROUP_NORM, NATIVE_NORM
+from lampjax.kernels.native.pooling import NATIVE_MAXIMUM, NATIVE_SUM
+from lampjax.kernels.native.product import MIDDLING_PRODUCT, NATIVE_BFLOAT16_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference import (
@@ -92,18 +96,26 @@ convolve = Kernel(
 convolve_transposed = Kernel(
     convolution.convolve_transposed, NATIVE_TRANSPOSED_CONVOLUTION, TRANSPOSED_CONVOLUTION
 )
-cross_entropies = Kernel(cross_entropy.cross_entropies, NARROW_LOGITS, AS_ROWS)
+cross_entropies = Kernel(
+    cross_entropy.cross_entropies, NARROW_LOGITS, NATIVE_CROSS_ENTROPY, AS_ROWS
+)
 gated = Kernel(gating.gated, GATE_FROM_INPUTS, RECOMPUTED_GATE)
 grouped_product = Kernel(experts.grouped_product, NATIVE_GROUPS, GROUPS_IN_BLOCKS)
 integer_product = Kernel(
     integers.integer_product, INTEGERS_WITH_ONE_ROW, NATIVE_INTEGERS, WIDENED_IN_TILES, WIDENED_LATE
 )
 linear_cross_entropies = Kernel(
-    cross_entropy.linear_cross_entropies, ALL_LOGITS, LARGE_TILES, TILES_OF_CLASSES
+    cross_entropy.linear_cross_entropies,
+    ALL_LOGITS,
+    LARGE_TILES,
+    logits_then(cross_entropies),
+    WIDENED_TILES,
+    TILES_OF_CLASSES,
 )
 mix_experts = Kernel(experts.mix_experts, SORTED_EXPERTS, EXPERTS_IN_BLOCKS)
 moments = Kernel(batch_norm.moments, ONE_PASS_MOMENTS, NATIVE_MOMENTS)
 normalize = Kernel(normalization.normalize, NARROW_NORM, NATIVE_NORM)
+normalize_groups = Kernel(normalization.normalize_groups, NARROW_GROUP_NORM, NATIVE_GROUP_NORM)
 pass_on = Kernel(products.pass_on, GRADIENTS_ADDED_IN_TURN)
 product = Kernel(
     products.product,
@@ -111,11 +123,24 @@ product = Kernel(
     PRODUCT_OF_ONE_ROW,
     SHORT_PRODUCT,
     MIDDLING_PRODUCT,
+    NATIVE_BFLOAT16_PRODUCT,
     BFLOAT16_PRODUCT,
     NARROW_PRODUCT,
 )
 rescale = Kernel(batch_norm.rescale, NARROW_RESCALING, NATIVE_RESCALING)
 take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)
 unroll = Kernel(recurrence.unroll, UNROLLED_RECURRENCE, NATIVE_RECURRENCE, ONE_PRODUCT_A_STEP)
-window_max = Kernel(pooling.window_max, MASKED_ON_A_GPU, MAXIMUM_BY_PLACE, MASKED_MAXIMUM)
-window_sum = Kernel(pooling.window_sum, MASKED_SUM)
+window_max: Kernel = Kernel(
+    pooling.window_max,
+    MASKED_ON_A_GPU,
+    MAXIMUM_BY_PLACE,
+    maximum_by_axes(lambda *arguments: window_max(*arguments)),
+    NATIVE_MAXIMUM,
+    MASKED_MAXIMUM,
+)
+window_sum: Kernel = Kernel(
+    pooling.window_sum,
+    sum_by_axes(lambda *arguments: window_sum(*arguments)),
+    NATIVE_SUM,
+    MASKED_SUM,
+)

@@ -13,7 +13,7 @@ from lampjax.kernels.reference.cross_entropy import OutputLayer
 from lampjax.kernels.reference.dropout import Draws
 from lampjax.kernels.reference.experts import Mixture, Weight, Weights
 from lampjax.kernels.reference.integers import GROUP, IntegerMatrix
-from lampjax.kernels.reference.normalization import Norm
+from lampjax.kernels.reference.normalization import GroupedNorm, Norm
 from lampjax.kernels.reference.pooling import Windows
 from lampjax.kernels.reference.recurrence import Direction
 from lampjax.kernels.reference.trees import Order
@@ -153,7 +153,7 @@ def convolve_transposed(rng):
 
 
 def cross_entropies(rng):
-    *rows, classes = sizes(rng, *[(1, 9)] * int(rng.integers(1, 4)))
+    *rows, classes = sizes(rng, *[one_of(rng, (1, 9), (1, 60))] * int(rng.integers(1, 4)))
     labels = rng.integers(classes, size=rows, dtype=np.int32)
     return None, (
         floats(rng, *rows, classes, dtype=any_float(rng)),
@@ -254,6 +254,14 @@ def normalize(rng):
     )
 
 
+def normalize_groups(rng):
+    groups, each = sizes(rng, (1, 9), (1, 9))
+    cells = sizes(rng, *one_of(rng, [(200, 5000)], [(3, 30)] * 2))
+    x = floats(rng, *sizes(rng, (1, 3)), *cells, groups * each) + one_of(rng, 0, 100)
+    gain, bias = (one_of(rng, None, floats(rng, groups * each)) for _ in range(2))
+    return GroupedNorm(groups, 1e-5), (x.astype(any_float(rng)), gain, bias)
+
+
 def pass_on(rng):
     return None, (floats(rng, *sizes(rng, (1, 3), (200, 600), (1, 3))),)
 
@@ -275,7 +283,8 @@ def product(rng):
 
 def take_rows(rng):
     table = floats(rng, *sizes(rng, (1, 20), (1, 40)), dtype=one_of(rng, np.float32, jnp.bfloat16))
-    return None, (table, rng.integers(len(table) + 1, size=sizes(rng, (1, 9)), dtype=np.int32))
+    ids = rng.integers(len(table) + 1, size=sizes(rng, *[(1, 9)] * one_of(rng, 1, 2)), dtype="i4")
+    return one_of(rng, False, True), (table, ids)
 
 
 def unroll(rng):
@@ -294,13 +303,15 @@ def unroll(rng):
 
 
 def window_max(rng):
-    size = sizes(rng, (1, 4), (1, 3))
+    size = sizes(rng, *one_of(rng, ((1, 4), (1, 3)), ((1, 7), (1, 7))))
     pads = tuple(sizes(rng, (0, n - 1), (0, n - 1)) for n in size)
-    x = floats(rng, *sizes(rng, (1, 3), (4, 9), (4, 9), (1, 5)))
-    return Windows(size, sizes(rng, (1, 3), (1, 3)), pads), (x,)
+    x = floats(rng, *sizes(rng, (1, 3), (7, 12), (7, 12), one_of(rng, (1, 5), (8, 80))))
+    return Windows(size, sizes(rng, (1, 3), (1, 3)), pads), (x.astype(any_float(rng)),)
 
 
-window_sum = window_max
+def window_sum(rng):
+    windows, arrays = window_max(rng)
+    return windows._replace(divisor=one_of(rng, 1, 9)), arrays
 
 
 def on_floats(form, options, arrays):

@@ -3,10 +3,13 @@
 // no value of a user's decides an address unchecked.
 #include "attention.h"
 #include "cache.h"
+#include "columns.h"
 #include "convolution.h"
+#include "cross_entropy.h"
 #include "groups.h"
 #include "integers.h"
 #include "normalization.h"
+#include "pooling.h"
 #include "product.h"
 #include "recurrence.h"
 #include "trees.h"
