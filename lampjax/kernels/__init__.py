@@ -43,7 +43,7 @@ from lampjax.kernels.cuda.scores import ONE_QUERY, WHOLE_SCORES
 from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
-from lampjax.kernels.native.cache import NATIVE_CACHE
+from lampjax.kernels.native.cache import NATIVE_CACHE, NATIVE_WRITE
 from lampjax.kernels.native.cross_entropy import NATIVE_CROSS_ENTROPY
 from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
@@ -57,6 +57,7 @@ from lampjax.kernels.reference import (
     adapters,
     attention,
     batch_norm,
+    cache,
     convolution,
     cross_entropy,
     experts,
@@ -144,3 +145,4 @@ window_sum: Kernel = Kernel(
     NATIVE_SUM,
     MASKED_SUM,
 )
+write_to_cache = Kernel(cache.written_at, NATIVE_WRITE)

@@ -15,8 +15,9 @@ from jax import Array, lax
 from lampjax.autodiff import cond
 from lampjax.core.storage import TensorLike
 from lampjax.models.stack import Caches
-from lampjax.nn.cache import CacheByRow, KeyValueCache, written_at
+from lampjax.nn.cache import CacheByRow, KeyValueCache
 from lampjax.ops import lookup
+from lampjax.ops.cache import written_at
 from lampjax.params import Params
 from lampjax.variable import Variable
 

@@ -1,7 +1,6 @@
 """The keys and values that attention keeps while it decodes."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -9,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.errors import ShapeError
-from lampjax.core.op import Floats, Index, Mask, op
 from lampjax.core.storage import TensorLike
 from lampjax.nn.inputs import as_variable
+from lampjax.ops.cache import update_cache, written_at
 from lampjax.ops.gathering import lookup
 from lampjax.variable import Variable
 
@@ -53,8 +52,8 @@ class KeyValueCache:
     def extended(self, keys: Variable, values: Variable, real: Array) -> "KeyValueCache":
         """With keys and values (..., key heads, T, head width) in the next slots."""
         return KeyValueCache(
-            _stored(self.keys, keys, self.position, real).value,
-            _stored(self.values, values, self.position, real).value,
+            update_cache(self.keys, keys, self.position, real).value,
+            update_cache(self.values, values, self.position, real).value,
             written_at(self.position, self.real, real, -1),
             self.position + real.shape[-1],
         )
@@ -79,8 +78,8 @@ class CacheByRow(KeyValueCache):
     def extended(self, keys: Variable, values: Variable, real: Array) -> "CacheByRow":
         return dataclasses.replace(
             self,
-            keys=_stored(self.keys, keys, self.position, real).value,
-            values=_stored(self.values, values, self.position, real).value,
+            keys=update_cache(self.keys, keys, self.position, real).value,
+            values=update_cache(self.values, values, self.position, real).value,
             position=self.position + real.sum(-1, dtype=self.position.dtype),
         )
 
@@ -92,17 +91,3 @@ def with_position(cache: Any, position: Any) -> Any:
         return x if x.position is None else dataclasses.replace(x, position=position)
 
     return jax.tree.map(shortened, cache, is_leaf=lambda x: isinstance(x, CacheByRow))
-
-
-def written_at(position: Array, slots: Array, new: Array, axis: int) -> Array:
-    """`slots` with `new` from `position` on along `axis`. Each row may have its own position."""
-    if position.size == 1:
-        return lax.dynamic_update_slice_in_dim(slots, new, position.reshape(()), slots.ndim + axis)
-    return jax.vmap(functools.partial(written_at, axis=axis))(position, slots, new)
-
-
-@op(name="update_cache")
-def _stored(cache: Floats, new: Floats, position: Index, real: Mask) -> Array:
-    dtype = jnp.result_type(cache, new)
-    cache, new = cache.astype(dtype), jnp.where(real[..., None, :, None], new, 0).astype(dtype)
-    return written_at(position, cache, new, -2)

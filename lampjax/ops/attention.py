@@ -14,7 +14,6 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
 from lampjax.core.op import Floats, Index, Mask, Reals, op
 from lampjax.core.shapes import Shape
-from lampjax.kernels.native.cache import NATIVE_CACHE
 from lampjax.kernels.reference.attention import Operands, Options, text_starts
 from lampjax.kernels.reference.dropout import Draws
 from lampjax.kernels.reference.products import promoted
@@ -120,11 +119,6 @@ def cached_attention(
     y = _attend(x, scale, dropout, key, cap=soft_cap, causal=True, **rules)
     # A write that overflows is moved back over earlier positions, so all its queries are spoiled.
     return poison(y, fits.all(-1).reshape(-1, 1, 1, 1))
-
-
-def cpu_skips_empty_slots() -> bool:
-    """Whether `cached_attention` on a CPU takes no longer when a cache has more empty slots."""
-    return NATIVE_CACHE.available()
 
 
 def over_scores(name: str, given: Shape, scores: Shape) -> Shape:

@@ -314,6 +314,16 @@ def window_sum(rng):
     return windows._replace(divisor=one_of(rng, 1, 9)), arrays
 
 
+def write_to_cache(rng):
+    batch, heads, count, spare, width = sizes(rng, (1, 4), (1, 3), (1, 5), (0, 30), (1, 40))
+    slots, new = (
+        floats(rng, batch, heads, n, width, dtype=jnp.bfloat16) for n in (count + spare, count)
+    )
+    # Some places are so far on that the write must be moved back.
+    places = rng.integers(spare + 4, size=(one_of(rng, 1, batch), 1, 1, 1), dtype=np.int32)
+    return -2, (slots, new, places)
+
+
 def on_floats(form, options, arrays):
     """`form` as a function of the float arrays alone, with a flat float32 result; and those."""
     leaves, structure = jax.tree.flatten(arrays)

@@ -127,6 +127,20 @@ def attend(rng):
     return Options(width**-0.5, one_of(rng, False, True), window), (operands,)
 
 
+def attend_to_cache(rng):
+    batch, groups, shared, queries, keys, width, values = odd(rng, 3, 2, 5, 9, 300, 150, 150)
+    scores, dtype = (batch, groups * shared, queries, keys), one_of(rng, np.float32, jnp.bfloat16)
+    shape = [*(one_of(rng, 1, n) for n in scores[:3]), keys]
+    operands = Operands(
+        floats(rng, *scores[:3], width, dtype=dtype),
+        *(floats(rng, batch, groups, keys, n, dtype=dtype) for n in (width, values)),
+        bias=one_of(rng, None, floats(rng, *shape)),
+        mask=one_of(rng, None, rng.random(shape) < 0.7),
+        position=rng.integers(-9, keys + 9, (one_of(rng, 1, batch), 1, 1, 1), np.int32),
+    )
+    return Options(width**-0.5, True, one_of(rng, None, *odd(rng, 200))), (operands,)
+
+
 def climb(rng):
     return samples.climb(rng, *one_of(rng, (2, 2, 2, 18), (12, 9, 40, 70)))
 
@@ -201,6 +215,8 @@ def unroll(rng):
 #: Each sample, with its kernel and its entry.
 CASES = {
     attend: ("attend", "native attention"),
+    attend_to_cache: ("attend", "native attention to a cache"),
+    samples.write_to_cache: ("write_to_cache", "native write to a cache"),
     climb: ("climb", "native Tree-LSTM"),
     convolve: ("convolve", "native convolution"),
     convolve_3_by_3: ("convolve", "native convolution"),

@@ -1,10 +1,15 @@
-"""Attention while decoding, which reads only the part of the cache that is filled."""
+"""Attention while decoding, and the write before it. Neither touches a cache's empty slots."""
 
+import functools
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from lampjax.core.convert import widened
+from lampjax.kernels.cpu.products import EARLY_XLA
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.attention import (
@@ -13,6 +18,7 @@ from lampjax.kernels.reference.attention import (
     backward_by_reference,
     first_place,
 )
+from lampjax.kernels.reference.cache import written_at
 
 
 def _supports(options: Options, x: Operands) -> bool:
@@ -43,4 +49,25 @@ NATIVE_CACHE = OpaqueEntry(
     backward_by_reference,
     _supports,
     library.available,
+)
+
+
+def _write(axis: int, slots: Array, new: Array, position: Array) -> tuple[Array, None]:
+    operands = [slots, new, position.astype(jnp.int32)]
+    result = jax.ShapeDtypeStruct(slots.shape, slots.dtype)
+    return library.call("write_to_cache", operands, [result], in_place={0: 0})[0], None
+
+
+def _write_backward(axis: int, arrays: tuple[Array, ...], saved: None, g: Array) -> Any:
+    return jax.vjp(functools.partial(written_at, axis), *arrays)[1](g)
+
+
+#: To write one row of bfloat16, early XLA widens the whole cache and narrows it again.
+NATIVE_WRITE = OpaqueEntry(
+    "native write to a cache",
+    "cpu",
+    _write,
+    _write_backward,
+    lambda axis, slots, *_: (axis, slots.ndim, slots.dtype) == (-2, 4, jnp.bfloat16),
+    lambda: EARLY_XLA and library.available(),
 )

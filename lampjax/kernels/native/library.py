@@ -17,7 +17,7 @@ from lampjax.core.shapes import Shape
 from lampjax.kernels.native import build
 
 KERNELS = (
-    "attend_to_cache",
+    *("attend_to_cache", "write_to_cache"),
     *("attend", "attend_backward", "convolve", "convolve_backward", "product", "short_product"),
     *("column_moments", "column_sums", "normalize_groups", "normalize_groups_backward"),
     *("normalize", "normalize_backward", "unroll", "unroll_backward"),

@@ -11,7 +11,7 @@ from lampjax.core.storage import unwrap
 from lampjax.models.generation.programs import weights_dtype
 from lampjax.models.generation.samples import Sample
 from lampjax.nn.cache import CacheByRow
-from lampjax.ops.attention import cpu_skips_empty_slots
+from lampjax.ops.cache import cpu_skips_empty_slots
 
 #: A limit beyond this is taken for a generous one, which most texts will not reach. Their cache
 #: then has room for `_FIRST_TOKENS`, and the texts that fill it go on in a larger one.
