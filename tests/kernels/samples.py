@@ -315,13 +315,14 @@ def window_sum(rng):
 
 
 def write_to_cache(rng):
-    batch, heads, count, spare, width = sizes(rng, (1, 4), (1, 3), (1, 5), (0, 30), (1, 40))
-    slots, new = (
-        floats(rng, batch, heads, n, width, dtype=jnp.bfloat16) for n in (count + spare, count)
-    )
+    shape, axis = [*sizes(rng, (1, 4), (1, 3), (1, 5), (1, 40))], one_of(rng, -2, -2, -4)
+    dtype, spare = one_of(rng, np.float32, jnp.bfloat16), int(rng.integers(30))
+    new = floats(rng, *shape, dtype=dtype)
+    shape[axis] += spare
+    rows = one_of(rng, 1, len(new)) if axis == -2 else 1
     # Some places are so far on that the write must be moved back.
-    places = rng.integers(spare + 4, size=(one_of(rng, 1, batch), 1, 1, 1), dtype=np.int32)
-    return -2, (slots, new, places)
+    places = rng.integers(spare + 4, size=(rows, 1, 1, 1), dtype=np.int32)
+    return axis, (floats(rng, *shape, dtype=dtype), new, places)
 
 
 def on_floats(form, options, arrays):

@@ -1,6 +1,7 @@
 """Attention while decoding, and the write before it. Neither touches a cache's empty slots."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -8,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lampjax.core.convert import widened
-from lampjax.kernels.cpu.products import EARLY_XLA
+from lampjax.core.convert import is_float, widened
+from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.attention import (
@@ -52,22 +53,26 @@ NATIVE_CACHE = OpaqueEntry(
 )
 
 
+def _supports_write(axis: int, slots: Array, new: Array, position: Array) -> bool:
+    """A mesh splits the batch and the heads, so the write must be along another axis there."""
+    return slots.ndim == 4 and is_float(slots.dtype) and (axis == -2 or mesh_of(slots) is None)
+
+
 def _write(axis: int, slots: Array, new: Array, position: Array) -> tuple[Array, None]:
+    examples, *heads = slots.shape[:axis] or (1,)
+    row_bytes = math.prod(slots.shape[axis:][1:]) * slots.dtype.itemsize
+    sizes = [examples, math.prod(heads), slots.shape[axis], new.shape[axis], row_bytes]
     operands = [slots, new, position.astype(jnp.int32)]
     result = jax.ShapeDtypeStruct(slots.shape, slots.dtype)
-    return library.call("write_to_cache", operands, [result], in_place={0: 0})[0], None
+    return library.call("write_to_cache", operands, [result], sizes, in_place={0: 0})[0], None
 
 
 def _write_backward(axis: int, arrays: tuple[Array, ...], saved: None, g: Array) -> Any:
     return jax.vjp(functools.partial(written_at, axis), *arrays)[1](g)
 
 
-#: To write one row of bfloat16, early XLA widens the whole cache and narrows it again.
+#: XLA's own write may copy the whole cache in a loop, and in early versions widens all of a
+#: bfloat16 one and narrows it again.
 NATIVE_WRITE = OpaqueEntry(
-    "native write to a cache",
-    "cpu",
-    _write,
-    _write_backward,
-    lambda axis, slots, *_: (axis, slots.ndim, slots.dtype) == (-2, 4, jnp.bfloat16),
-    lambda: EARLY_XLA and library.available(),
+    "native write to a cache", "cpu", _write, _write_backward, _supports_write, library.available
 )

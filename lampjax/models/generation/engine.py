@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -101,19 +102,18 @@ class _Round:
             self._sizes, self._staged.cache = sizes._replace(room=kept.room), kept.cache
         else:
             self._already_read = 0
-        self._longest = padded_length(max(len(x.text) for x in samples), sizes.piece)
+        self._longest = sizer.room_taken(max(len(x.text) for x in samples), sizes.piece)
         self._dtype = programs.logits_dtype(engine.params)
         plan = engine.plan.for_room(model.vocabulary, self._sizes.room, self._dtype)
         self._plan = engine.layout.put(plan)
 
-        # The longest go first, so that few slots are idle at the end.
-        by_length = sorted(samples, key=lambda x: (len(x.tokens) - x.limit, -len(x.prompt)))
+        by_length = sorted(samples, key=_place_in_queue)
         alike = itertools.groupby(by_length, lambda x: x if len(x.tokens) else x.prompt_number)
         self._waiting = collections.deque(list(group) for _, group in alike)
         #: For each slot in use, its sample, and how many more steps that may take.
         self._occupants: dict[int, Sample] = {}
         self._steps_left = np.zeros(sizes.slots, int)
-        self._texts = engine.layout.put(idle_texts(self._sizes, width, self._dtype))
+        self._texts = _placed_idle_texts(engine.layout, self._sizes, width, self._dtype)
         #: The large cache and its context. With one row, the small cache serves as both, unless
         #: it must keep a prompt for further samples.
         self._slots: Any = None
@@ -156,7 +156,8 @@ class _Round:
 
     def _read(self) -> None:
         """Takes the next few prompts through the small cache."""
-        engine, staged, (_, _, readers, piece) = self._engine, self._staged, self._sizes
+        engine, staged, sizes = self._engine, self._staged, self._sizes
+        readers, piece = sizes.readers, sizes.piece
         groups = [self._waiting.popleft() for _ in range(min(readers, len(self._waiting)))]
         staged.samples.extend((x, row) for row, group in enumerate(groups) for x in group)
         rows = [groups[min(row, len(groups) - 1)][0] for row in range(readers)]
@@ -183,7 +184,7 @@ class _Round:
 
     def _clear_small_cache(self, start: int) -> None:
         """Empties it, but for its first `start` tokens. The first call also makes the large one."""
-        engine, staged, (slots, room, readers, _) = self._engine, self._staged, self._sizes
+        engine, staged, (slots, room, readers, *_) = self._engine, self._staged, self._sizes
         facts = engine.sizer.cache
         if self._has_one_row and self._slots is not None:
             staged.cache = self._slots[0]
@@ -207,12 +208,10 @@ class _Round:
         """Moves as many of the samples that have been read as one call can into free slots."""
         staged, sizes = self._staged, self._sizes
         free = [slot for slot in range(sizes.slots) if slot not in self._occupants]
-        targets = free[: min(sizes.readers, len(staged.samples))]
+        targets = free[: min(sizes.moves, len(staged.samples))]
         moves = [(*staged.samples.popleft(), slot) for slot in targets]
         # A call has a fixed number of moves, so it may make the last one several times.
-        samples, sources, slots = zip(
-            *moves, *moves[-1:] * (sizes.readers - len(moves)), strict=True
-        )
+        samples, sources, slots = zip(*moves, *moves[-1:] * (sizes.moves - len(moves)), strict=True)
         texts = self._texts_of(samples)
         self._occupants.update(zip(slots, samples, strict=True))
         self._steps_left[list(slots)] = texts.capacity - texts.count - 1
@@ -297,6 +296,14 @@ class _Round:
                 self._engine.finished += 1
 
 
+def _place_in_queue(sample: Sample) -> tuple[int, int]:
+    """Long answers go first, so that few slots are idle at the end.
+
+    Those of about the same limit are sorted by their prompts, which then need little padding.
+    """
+    return -(sample.limit - len(sample.tokens)).bit_length(), -len(sample.prompt)
+
+
 def idle_texts(sizes: Sizes, width: int, dtype: Any) -> Texts:
     """The texts of slots that are all free, each of which has `width` beams."""
     zeros, no = np.zeros(sizes.slots, np.int32), np.zeros(sizes.slots, bool)
@@ -316,6 +323,12 @@ def idle_texts(sizes: Sizes, width: int, dtype: Any) -> Texts:
         has_failed=no,
         beams=BeamState(tokens, log_probs, scores, scores, zeros) if width > 1 else None,
     )
+
+
+@functools.lru_cache(maxsize=2)
+def _placed_idle_texts(layout: Layout, sizes: Sizes, width: int, dtype: Any) -> Texts:
+    """To place them takes longer than a small model takes to generate."""
+    return layout.put(idle_texts(sizes, width, dtype))
 
 
 def _ending_together(rows: Sequence[Any], width: int, padding: int, dtype: Any) -> Any:

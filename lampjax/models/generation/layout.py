@@ -46,10 +46,14 @@ class Layout:
     def put(self, tree: Tree) -> Tree:
         """`tree` on the devices. An array that already has a place keeps it."""
         leaves, structure = jax.tree.flatten(tree)
-        loose = [i for i, x in enumerate(leaves) if not getattr(x, "committed", False)]
-        for i, x in zip(loose, jax.device_put([leaves[i] for i in loose], self.whole), strict=True):
-            leaves[i] = x
-        return jax.tree.unflatten(structure, leaves)
+        return jax.tree.unflatten(structure, map(self._placed, leaves))
+
+    def _placed(self, x: Any) -> jax.Array:
+        if isinstance(x, jax.Array) and x.committed:
+            return x
+        if isinstance(x, jax.Array) and x.sharding == self.whole:  # This takes a third of the time.
+            return jax.make_array_from_single_device_arrays(x.shape, self.whole, [x])
+        return jax.device_put(x, self.whole)  # type: ignore[no-any-return]
 
     def kept_whole(self, tree: Tree) -> Tree:
         """Inside a program, for results that the host reads."""

@@ -45,14 +45,14 @@ class Plan:
 
     def extended(self, rules: Rules, texts: Texts, logits: Array) -> tuple[Texts, Array | None]:
         """Each running text with one more token, and for beams the row that each row continues."""
-        log_probs = jax.nn.log_softmax(logits)
+        log_totals = jax.nn.logsumexp(logits, 1, keepdims=True)
+        log_probs = logits - log_totals
         scores = self._adjusted(rules, texts, self.search.scores(logits, log_probs))
         stops = functools.partial(self._has_stopped, texts)
         after, parents = self.search.extended(texts, scores, log_probs, stops)
-        # A NaN or an infinite logit makes NaN log-probabilities. One beam may have no way on.
-        tops = jnp.where(jnp.isnan(log_probs + scores), jnp.inf, scores).reshape(
-            len(texts.count), -1
-        )
+        # One beam may have only scores of -inf, as long as another has a way on.
+        tops = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(1, keepdims=True)
+        tops = jnp.where(jnp.isfinite(log_totals), tops, jnp.inf).reshape(len(texts.count), -1)
         has_failed = after.has_failed | ~jnp.isfinite(tops.max(1))
         after = after._replace(has_failed=has_failed, is_running=after.is_running & ~has_failed)
         return where_rows(texts.is_running, after, texts), parents

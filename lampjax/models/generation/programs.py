@@ -16,6 +16,7 @@ from jax import Array, lax
 from lampjax import autodiff
 from lampjax.autodiff.audit import auditing
 from lampjax.core import context as ambient
+from lampjax.core import devices
 from lampjax.core.bounds import Faults, check_index, checked_jit, poison
 from lampjax.core.convert import is_float, widened
 from lampjax.core.errors import ShapeError
@@ -24,6 +25,7 @@ from lampjax.core.tuning import TunedJit
 from lampjax.models.generation.layout import Layout
 from lampjax.models.generation.plan import Plan
 from lampjax.models.generation.search import Texts, where_rows
+from lampjax.ops.cache import cpu_skips_empty_slots, written_at
 from lampjax.params.module import architecture_of, describe
 
 if TYPE_CHECKING:
@@ -74,7 +76,7 @@ def _inference(f: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) ->
 
 def weights_dtype(params: Any) -> jnp.dtype:
     """That of the largest weight, so that small float32 ones beside half precision do not count."""
-    floats = [x for x in params.arrays().values() if is_float(x.dtype)]
+    floats = [x for x in jax.tree.leaves(params) if is_float(x.dtype)]
     return max(floats, key=lambda x: x.size).dtype if floats else jnp.dtype("float32")
 
 
@@ -161,14 +163,13 @@ def admit(
         taken = small[sources] if small.ndim else jnp.broadcast_to(small, rows.shape)
         return _with_rows(large, rows, taken.reshape(len(rows), *large.shape[1:]))
 
-    texts = jax.tree.map(lambda old, new: _with_rows(old, move.targets, new), texts, new)
+    texts = jax.tree.map(lambda old, x: _with_rows(old, move.targets, x), texts, new)
     return setup.layout.split(jax.tree.map(placed, slots, staged)), setup.layout.kept_whole(texts)
 
 
 def _with_rows(x: Array, rows: Array, new: Array) -> Array:
-    if len(rows) == 1:
-        return lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), rows[0], 0)
-    return x.at[rows].set(new.astype(x.dtype))
+    new = new.astype(x.dtype)
+    return written_at(rows, x, new, -x.ndim) if len(rows) == 1 else x.at[rows].set(new)
 
 
 def _step(
@@ -282,7 +283,12 @@ def _check_rows(model: "Decoder", tree: Any, rows: int) -> None:
 
 
 def _while(go_on: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:
-    """XLA reshapes axes of length 1 away by itself, and then copies the cache at every step."""
+    """A loop whose state has no axes of length 1, unless the native kernels write its cache.
+
+    XLA would otherwise reshape those axes away by itself, and then copy the cache at every step.
+    """
+    if cpu_skips_empty_slots() and devices.local_gpu() is None:
+        return lax.while_loop(go_on, step, state)
     shapes = [jnp.shape(x) for x in jax.tree.leaves(state)]
 
     def squeezed(state: Tree) -> Tree:

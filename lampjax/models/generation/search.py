@@ -77,7 +77,7 @@ class Sampling:
         self, texts: Texts, scores: Array, log_probs: Array, stops: Stops
     ) -> tuple[Texts, Array | None]:
         """The texts with one more token, and for each row the row that it continues, if another."""
-        token = scores.argmax(-1)
+        token = jax.vmap(_likeliest)(scores)
         if self.key is not None:
             drawn = jax.vmap(self._drawn)(scores, texts.number, texts.count)
             token = jnp.where(self.temperature == 0, token, drawn)
@@ -106,14 +106,27 @@ class Sampling:
         return drawn if tokens is None else tokens[drawn]
 
 
+def _in_blocks(scores: Array) -> Array:
+    """A vector as a matrix that is about square, padded with -inf."""
+    size = 1 << math.ceil(math.log2(len(scores)) / 2)
+    return jnp.pad(scores, (0, -len(scores) % size), constant_values=-jnp.inf).reshape(-1, size)
+
+
+def _likeliest(scores: Array) -> Array:
+    """`argmax`, which a CPU does one number at a time, with most of the work left to `max`."""
+    blocks = _in_blocks(scores)
+    block = blocks.max(1).argmax()
+    return block * blocks.shape[1] + blocks[block].argmax()
+
+
 def _categorical(key: Array, scores: Array) -> Array:
     """A draw from softmax(scores), whose largest is 0: first a block of tokens, and then a token.
 
     That takes a few hundred random numbers, and not one for each token. Unlike a search through the
     cumulative sum, it seldom gives another token when the scores are rounded differently.
     """
-    size = 1 << math.ceil(math.log2(len(scores)) / 2)
-    blocks = jnp.pad(scores, (0, -len(scores) % size), constant_values=-jnp.inf).reshape(-1, size)
+    blocks = _in_blocks(scores)
+    size = blocks.shape[1]
     noise = jax.random.gumbel(key, (len(blocks) + size,), scores.dtype)
     block = (jnp.log(jnp.exp(blocks).sum(1)) + noise[size:]).argmax()
     return block * size + (blocks[block] + noise[:size]).argmax()

@@ -18,6 +18,8 @@ from lampjax.ops.cache import cpu_skips_empty_slots
 _LARGEST_USUAL_LIMIT, _FIRST_TOKENS = 1024, 512
 #: Where it costs little, a cache has this much room whatever the call needs.
 _ROOM_FOR_A_CHAT, _ROOM_FOR_A_BATCH = 4096, 256
+#: With this many slots, padding short prompts costs more than compiling for their length.
+_MANY_SLOTS = 64
 
 
 class Sizes(NamedTuple):
@@ -27,6 +29,8 @@ class Sizes(NamedTuple):
     #: How many prompts are read at once, and how many tokens of each in one call.
     readers: int
     piece: int
+    #: How many texts one call moves from those that were read into their slots.
+    moves: int
 
 
 class CacheFacts(NamedTuple):
@@ -51,6 +55,11 @@ def cache_facts(model: Any, dtype: Any) -> CacheFacts:
 def power_of_two(least: float) -> int:
     """The smallest that is at least as large."""
     return 1 << (max(math.ceil(least), 1) - 1).bit_length()
+
+
+def _power_of_two_within(most: int) -> int:
+    """The largest that is no larger, but at least 1."""
+    return 1 << max(most.bit_length() - 1, 0)
 
 
 def usual_size(least: int, fine_from: int = 16) -> int:
@@ -90,15 +99,25 @@ class Sizer:
         slots = min(slots, usual_size(len(samples)))
         lengths = [len(x.prompt) + len(x.tokens) for x in samples]
         piece = self._piece(max(lengths), sum(lengths) / len(lengths) - already_read)
+        if slots >= _MANY_SLOTS:
+            piece = min(piece, power_of_two(max(*lengths, 8)))
         # Enough tokens that the arithmetic takes longer than reading the weights and making a call.
-        at_once = max(2**40 // self._weights, 256) if self._is_gpu else 2**32 // self._weights
-        readers = min(power_of_two(min(at_once, 4096) // (piece + source_length) + 1) // 2, slots)
+        work, least = (2**40, 256) if self._is_gpu else (2**32, 128)
+        at_once = min(max(work // self._weights, least), 4096)
+        readers = min(_power_of_two_within(at_once // (piece + source_length)), slots)
+        # A move copies a row of the cache, which on a CPU takes a large model longer than a call.
+        moves = 1 if self.calls_for_each_token and not self._is_gpu else readers
         # Beams cannot move to another cache.
         new = max(x.limit if width > 1 else _expected_tokens(x) for x in samples)
-        needed = padded_length(max(lengths), piece) + new
+        needed = max(self.room_taken(max(lengths), piece) + new, piece)
         room = power_of_two(needed) if is_chat else usual_size(needed, _ROOM_FOR_A_BATCH)
-        room = max(room, self._cheap_room(slots * width, is_chat))
-        return Sizes(slots, room, max(readers, 1), piece)
+        if width == 1:  # Beams copy their whole cache at each step.
+            room = max(room, self._cheap_room(slots, is_chat))
+        return Sizes(slots, room, readers, piece, moves)
+
+    def room_taken(self, length: int, piece: int) -> int:
+        """How much of a cache a prompt fills. Unless it is a `CacheByRow`, its padding counts."""
+        return length if self.cache.is_by_row else padded_length(length, piece)
 
     def _piece(self, longest: int, mean_unread: float) -> int:
         usual = 128 if self._is_gpu else 32
@@ -110,7 +129,7 @@ class Sizer:
         """Room that is worth having in case a later call needs it, which would compile again."""
         skips = self.cache.is_by_row and not self._is_gpu and cpu_skips_empty_slots()
         budget = max(self._bytes // 2, 2**24 if is_chat else 2**21) if skips else self._bytes // 16
-        fitting = power_of_two(budget // (self.cache.bytes_per_token * rows) + 1) // 2
+        fitting = _power_of_two_within(budget // (self.cache.bytes_per_token * rows))
         most = _ROOM_FOR_A_CHAT if is_chat else _ROOM_FOR_A_BATCH
         room = min(max(fitting, power_of_two(_ROOM_FOR_A_BATCH / rows)), most)
         return min(room, 2 * power_of_two(self._model.max_length or room))

@@ -203,16 +203,17 @@ KERNEL(attend_to_cache) {
   is_half ? caching::attend<BFloat16>(call) : caching::attend<float>(call);
 }
 
-// (cache, new rows, each example's first place or one for all) -> the cache with those rows, in its
-// own memory if XLA allows. Both are (batch, heads, rows, width), in bfloat16.
+// (cache, new rows, each example's first place or one for all; the sizes below) -> the cache with
+// those rows, in its own memory if XLA allows. Both are taken as (examples, heads, rows, bytes).
 KERNEL(write_to_cache) {
-  const Array cache = call.operand(0), rows = call.operand(1), places = call.operand(2);
-  const Int caches = cache[0] * cache[1], size = cache[2] * cache[3], written = rows[2] * rows[3];
-  BFloat16* result = call.result(0).data<BFloat16>();
-  if (result != cache.data<BFloat16>()) memcpy(result, cache.data(), 2 * caches * size);
+  const Array places = call.operand(2);
+  const char *cache = call.operand(0).data<char>(), *rows = call.operand(1).data<char>();
+  const Int heads = call.setting(1), caches = call.setting(0) * heads;
+  const Int length = call.setting(2), count = call.setting(3), bytes = call.setting(4);
+  char* result = call.result(0).data<char>();
+  if (result != cache) memcpy(result, cache, caches * length * bytes);
   for (Int i = 0; i < caches; i++) {
-    const Int place = places.data<int32_t>()[i / cache[1] % places[0]];
-    BFloat16* target = result + i * size + clamp(place, 0, cache[2] - rows[2]) * cache[3];
-    memcpy(target, rows.data<BFloat16>() + i * written, 2 * written);
+    const Int place = clamp(places.data<int32_t>()[i / heads % places[0]], 0, length - count);
+    memcpy(result + (i * length + place) * bytes, rows + i * count * bytes, count * bytes);
   }
 }
