@@ -44,6 +44,16 @@ def test_its_code_runs(page, tmp_path, monkeypatch):
             pytest.skip(f"the rest of the page needs {error.name}")
 
 
+@pytest.mark.long
+def test_the_grpo_recipe_compiles_only_in_its_first_round(compilations):
+    first, *others = blocks(ROOT / "docs" / "generation.md")
+    (recipe,), counts = (block for block in others if "def grpo" in block), []
+    end_of_round = "    mean_rewards.append(mean_reward)\n"
+    noting = recipe.replace(end_of_round, f"{end_of_round}    note()\n")
+    exec(first + noting, {"note": lambda: counts.append(len(compilations))})
+    assert counts[0] == counts[-1] > 0
+
+
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     links = {
         (page, (page.parent / target).resolve())

@@ -112,7 +112,7 @@ def test_new_weights_prompts_and_numbers_compile_nothing(llama, compilations):
 
     compilations.clear()
     complete(params, 0, 9)
-    assert 0 < len(compilations) <= 4
+    assert 0 < len(compilations) <= 3
     compilations.clear()
     complete(others, 1, 31)
     assert not compilations
@@ -124,8 +124,10 @@ def test_a_text_that_fills_its_row_goes_on_in_a_larger_cache(llama, slots, monke
     prompts, limits = random_prompts(1, 4, 20), [200, 5, 130, 60]
     options = {"key": KEY, "slots": slots, "repetition_penalty": 1.1}
     expected = model.complete(params, prompts, limits, **options)
-    rooms, make = [], programs.empty
-    monkeypatch.setattr(programs, "empty", lambda *args: rooms.append(args[2]) or make(*args))
+    rooms, make = [], programs.empty_on_host
+    monkeypatch.setattr(
+        programs, "empty_on_host", lambda *args: rooms.append(args[2]) or make(*args)
+    )
     for name in ("_LARGEST_USUAL_LIMIT", "_FIRST_TOKENS", "_ROOM_FOR_A_CHAT", "_ROOM_FOR_A_BATCH"):
         monkeypatch.setattr(sizes, name, 32)
     assert_same(model.complete(params, prompts, limits, **options), expected)

@@ -162,7 +162,7 @@ def test_a_chat_compiles_a_few_times_and_each_turn_is_right(compilations):
         turns += range(len(ids) - 1, len(ids) - 1 + len(reply))
         ids += reply
     assert len(ids) > 300
-    assert len(compilations) == 4
+    assert len(compilations) == 3
     likeliest = jax.jit(model)(params, np.array(ids)).numpy().argmax(-1)
     assert_array_equal(np.array(ids)[1:][turns], likeliest[turns])
 

@@ -198,10 +198,11 @@ class _Round:
                 not x.ndim for x in jax.tree.leaves(staged.context)
             )
             self._setup = self._setup._replace(maps_rows=has_scalars)
+        # Our own caches begin as zeros, which a CPU needs no program for.
+        is_plain = facts.is_by_row and not staged.context and engine.layout.is_one_cpu
+        empty = programs.empty_on_host if is_plain else programs.empty
         shapes = programs.weights_dtype(engine.params), room, readers, rows
-        staged.cache, large = engine.layout.put(
-            programs.empty(self._setup, *shapes, staged.context)
-        )
+        staged.cache, large = engine.layout.put(empty(self._setup, *shapes, staged.context))
         self._slots = large or self._slots
 
     def _admit(self) -> None:

@@ -43,6 +43,10 @@ class Layout:
     def is_gpu(self) -> bool:
         return devices.gpu_among(self.whole.device_set) is not None
 
+    @property
+    def is_one_cpu(self) -> bool:
+        return [device.platform for device in self.whole.device_set] == ["cpu"]
+
     def put(self, tree: Tree) -> Tree:
         """`tree` on the devices. An array that already has a place keeps it."""
         leaves, structure = jax.tree.flatten(tree)

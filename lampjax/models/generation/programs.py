@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from lampjax import autodiff
@@ -126,6 +127,15 @@ def empty(setup: Setup, dtype: Any, room: int, readers: int, rows: int, context:
     if rows:
         _check_rows(setup.model, (cache, context), readers)
     return setup.layout.split((cache, jax.tree.map(repeated, (cache, context)) if rows else None))
+
+
+def empty_on_host(
+    setup: Setup, dtype: Any, room: int, readers: int, rows: int, context: Any
+) -> Any:
+    """What `empty` gives, if that is all zeros. It compiles nothing."""
+    shapes = empty.eval_shape(setup, dtype, room, readers, rows, context)
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    return jax.device_put(zeros, setup.layout.whole)
 
 
 @functools.partial(_Program, donated=(2,))

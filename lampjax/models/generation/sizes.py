@@ -104,7 +104,7 @@ class Sizer:
         # Enough tokens that the arithmetic takes longer than reading the weights and making a call.
         work, least = (2**40, 256) if self._is_gpu else (2**32, 128)
         at_once = min(max(work // self._weights, least), 4096)
-        readers = min(_power_of_two_within(at_once // (piece + source_length)), slots)
+        readers = min(_power_of_two_within(at_once // max(piece, source_length)), slots)
         # A move copies a row of the cache, which on a CPU takes a large model longer than a call.
         moves = 1 if self.calls_for_each_token and not self._is_gpu else readers
         # Beams cannot move to another cache.
