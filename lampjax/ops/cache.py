@@ -19,7 +19,7 @@ def update_cache(cache: Floats, new: Floats, position: Index, real: Mask) -> Arr
 def written_at(position: Array, slots: Array, new: Array, axis: int) -> Array:
     """`slots` with `new` from `position` on along `axis`. Each row may have its own position."""
     position = jnp.reshape(position, (-1, *[1] * (slots.ndim - 1)))
-    return kernels.write_to_cache(axis, slots, new, position)  # type: ignore[no-any-return]
+    return kernels.write_to_cache(axis, slots, new, position)
 
 
 def cpu_skips_empty_slots() -> bool:

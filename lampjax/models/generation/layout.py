@@ -57,7 +57,7 @@ class Layout:
             return x
         if isinstance(x, jax.Array) and x.sharding == self.whole:  # This takes a third of the time.
             return jax.make_array_from_single_device_arrays(x.shape, self.whole, [x])
-        return jax.device_put(x, self.whole)  # type: ignore[no-any-return]
+        return jax.device_put(x, self.whole)
 
     def kept_whole(self, tree: Tree) -> Tree:
         """Inside a program, for results that the host reads."""
