@@ -1,4 +1,4 @@
-"""Lists what the public docstrings leave out: python -m website.check [part of a file's path ...]"""
+"""Lists what the public docstrings leave out: python -m website.check [part of a path ...]"""
 
 import inspect
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 import griffe
 
-from website.public import is_ours, public_members, public_names
+from website.public import constructor_signature, public_members, public_names
 
 _SELF = ("self", "cls")
 
@@ -28,7 +28,7 @@ def gaps(x: Any) -> Iterator[str]:
         entries = (entry for part in sections if part.kind.value in kinds for entry in part.value)
         return {entry.name.lstrip("*") for entry in entries if entry.description.strip()}
 
-    signature = _signature(x)
+    signature = constructor_signature(x) if inspect.isclass(x) else inspect.signature(x)
     taken = {name for name in signature.parameters if name not in _SELF}
     if missing := taken - described("parameters", "attributes"):
         yield f"does not describe {', '.join(sorted(missing))}"
@@ -38,14 +38,6 @@ def gaps(x: Any) -> Iterator[str]:
     returns &= "NoReturn" not in str(signature.return_annotation)
     if returns and not any(part.kind.value in ("returns", "yields") for part in sections):
         yield "does not say what it returns"
-
-
-def _signature(x: Any) -> inspect.Signature:
-    if not inspect.isclass(x):
-        return inspect.signature(x)
-    if hasattr(x, "_fields"):
-        return inspect.signature(x)
-    return inspect.signature(x.__init__) if is_ours(x.__init__) else inspect.Signature()
 
 
 def findings() -> list[str]:

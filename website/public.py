@@ -7,9 +7,15 @@ from typing import Any
 
 import lampjax
 
+#: Importing a subpackage makes it an attribute of lampjax, but only these are meant for users.
+_MODULES = (
+    *("augment", "callbacks", "data", "init", "interop"),
+    *("io", "metrics", "models", "nn", "random"),
+)
+
 
 def is_ours(x: Any) -> bool:
-    return getattr(x, "__module__", "").partition(".")[0] == "lampjax"
+    return (getattr(x, "__module__", None) or "").partition(".")[0] == "lampjax"
 
 
 def public_names(module: ModuleType = lampjax, path: str = "lj") -> dict[str, Any]:
@@ -31,9 +37,15 @@ def _exported(module: ModuleType) -> list[str]:
         return [
             name for name, x in names.items() if getattr(x, "__module__", "") == module.__name__
         ]
-    # Importing a subpackage makes it an attribute, but only these are meant for users.
-    wanted = ["augment", "callbacks", "data", "init", "interop", "io", "metrics", "models", "nn", "random"]
-    return [name for name, x in names.items() if name in wanted or not isinstance(x, ModuleType)]
+    return [name for name, x in names.items() if name in _MODULES or not isinstance(x, ModuleType)]
+
+
+def constructor_signature(cls: type) -> inspect.Signature:
+    if hasattr(cls, "_fields"):  # A NamedTuple.
+        return inspect.signature(cls)
+    if not is_ours(cls.__init__):
+        return inspect.Signature()
+    return inspect.Signature(list(inspect.signature(cls.__init__).parameters.values())[1:])
 
 
 def public_members(cls: type) -> Iterator[tuple[str, Any, type]]:

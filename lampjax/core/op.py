@@ -93,7 +93,26 @@ def op(
     def wrapper(*args: Any, **kwargs: Any) -> "Variable":
         return call(args, kwargs)
 
+    _describe_for_callers(wrapper, inspect.signature(body))
     return wrapper
+
+
+def _describe_for_callers(wrapper: Any, of_body: inspect.Signature) -> None:
+    """Makes `help()` show what a caller passes and gets, and not the arrays that the body sees."""
+    names = {"return": "Variable"}
+    for p in of_body.parameters.values():
+        if kind := _kind(p.annotation):
+            is_list = kind == "tensors" and p.kind is not p.VAR_POSITIONAL
+            optional = " | None" if type(None) in typing.get_args(p.annotation) else ""
+            names[p.name] = ("list[TensorLike]" if is_list else "TensorLike") + optional
+    parameters = [
+        p.replace(annotation=names.get(name, p.annotation))
+        for name, p in of_body.parameters.items()
+    ]
+    wrapper.__signature__ = of_body.replace(parameters=parameters, return_annotation="Variable")
+    # Variable is not defined yet, so `typing.get_type_hints` is told where to find the names.
+    later = {name: typing.ForwardRef(text, module="lampjax") for name, text in names.items()}
+    wrapper.__annotations__ = wrapper.__annotations__ | later
 
 
 def _kind(annotation: Any) -> str | None:

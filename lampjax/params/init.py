@@ -81,7 +81,9 @@ class Initializer:
         return f"{self.name}({', '.join(shown)})"
 
 
+#: The init method that fills a Parameter with zeros. Pass it as it is: `init=lj.init.zeros`.
 zeros = Initializer("zeros")
+#: The init method that fills a Parameter with ones. Pass it as it is: `init=lj.init.ones`.
 ones = Initializer("ones")
 
 

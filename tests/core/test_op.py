@@ -1,5 +1,6 @@
 import inspect
 import re
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,14 @@ def scaled(x: Floats, bias: Floats | None = None, *, by: Numbers = 1, axes=()):
     """A docstring."""
     seen.append((x.dtype, by, axes))
     return x * by + (0 if bias is None else bias)
+
+
+def test_its_signature_is_what_callers_see():
+    text = str(inspect.signature(lj.attention))
+    assert text.startswith("(q: 'TensorLike', ")
+    assert "mask: 'TensorLike | None' = None" in text
+    assert text.endswith("-> 'Variable'")
+    assert typing.get_type_hints(lj.attention)["return"] is lj.Variable
 
 
 def test_it_keeps_the_name_the_docstring_and_the_signature():
