@@ -11,7 +11,7 @@ from benchmarks.sides import with_lampjax
 from benchmarks.sides.jax_common import ADAMW
 from lampjax.core.storage import unwrap
 from lampjax.models.generation import engine, options, programs, samples, sizes
-from lampjax.models.generation.layout import Layout
+from lampjax.models.generation.layout import CacheLayout
 
 
 def shapes_of(model):
@@ -35,7 +35,9 @@ def generating(task, slots=1):
     cache = jax.eval_shape(lambda: unwrap(model.first_cache(slots, chosen.room, dtype)))
     plan = options.planned(model.vocabulary, model.rules, {})
     arrays = params, plan, (), cache, engine.idle_texts(chosen, 1, np.float32)
-    return programs.step.for_model(model).lower(programs.Setup(model, Layout()), *on_h100(arrays))
+    return programs.step.for_model(model).lower(
+        programs.Setup(model, CacheLayout()), *on_h100(arrays)
+    )
 
 
 def lowered(task):

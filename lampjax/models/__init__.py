@@ -21,7 +21,7 @@ from lampjax.models.families import (
     ViT,
     Whisper,
 )
-from lampjax.models.generation import Completion, Decoder, EncoderDecoder
+from lampjax.models.generation import Completion, Decoder, EncoderDecoder, GenerationOptions
 from lampjax.models.heads import Classifier
 from lampjax.models.hub import options
 from lampjax.models.hub.adapters import add_adapter, load_adapter, merge_adapter, save_adapter
@@ -49,6 +49,7 @@ __all__ = [
     "DistilBERT",
     "EncoderDecoder",
     "Family",
+    "GenerationOptions",
     "Llama",
     "MPNet",
     "Model",

@@ -16,7 +16,7 @@ from lampjax.core.storage import TensorLike, unwrap
 from lampjax.core.tuning import is_outside_transforms
 from lampjax.models.generation import programs
 from lampjax.models.generation.engine import Engine, Sources
-from lampjax.models.generation.options import Options, planned
+from lampjax.models.generation.options import GenerationOptions, planned
 from lampjax.models.generation.plan import Plan
 from lampjax.models.generation.prompts import Prompts, as_prompts, on_host
 from lampjax.models.generation.rules import Rules
@@ -32,39 +32,91 @@ _PATIENCE = 2.0
 
 
 class Decoder(Module):
-    """A model that generates. A subclass sets `vocabulary`, and has `init_cache` and `decode`."""
+    """The base class of models that generate tokens.
+
+    A subclass sets `vocabulary` and defines `init_cache` and `decode`. It then gains `generate`,
+    `stream` and `complete`.
+
+    Attributes:
+        vocabulary: How many tokens the logits cover.
+        max_length: The most tokens that a text may have, prompt included, or None for no limit.
+        rules: The checkpoint's end tokens, its forced and suppressed tokens, and its default
+            options.
+        reads_in_pieces: Whether a prompt may be read a piece at a time. Set it to False if that
+            would give other logits than reading the prompt at once.
+    """
 
     vocabulary: int
-    #: The most tokens, of the prompt and new, that it has positions for.
     max_length: int | None = None
     rules = Rules()
-    #: False if a prompt that is read in pieces would give other logits.
     reads_in_pieces = True
 
     @abc.abstractmethod
     def init_cache(self, batch: int, length: int, dtype: Any) -> Any:
-        """A pytree for `length` tokens. Each array is a scalar, or has the batch first."""
+        """Makes an empty cache. A subclass must define this.
+
+        Args:
+            batch: How many texts the cache is for.
+            length: How many tokens of each text it has room for.
+            dtype: The dtype of the model's weights.
+
+        Returns:
+            A pytree in which each array is a scalar, or has the batch as its first axis.
+        """
 
     @abc.abstractmethod
     def decode(self, *args: Any, **kwargs: Any) -> tuple[Variable, Any]:
-        """(params, ids, cache, mask) -> (logits, cache), for the next ids (batch, time).
+        """Reads the next tokens of each text. A subclass must define this.
 
-        The mask is false for padding, which comes before a prompt and must change no result.
+        Args:
+            *args: `params`, the ids `(batch, time)`, and the cache. An encoder-decoder also gets
+                its context.
+            **kwargs: `mask`, in the shape of the ids. It is false for padding, which comes before a
+                prompt and must change no result.
+
+        Returns:
+            The logits `(batch, time, vocabulary)`, and the new cache.
         """
 
     def first_cache(self, batch: int, length: int, dtype: Any) -> Any:
-        """The empty cache in the form that `next_logits` takes and gives."""
+        """Makes the empty cache in the form that `next_logits` takes. Generation calls this.
+
+        Args:
+            batch: How many texts the cache is for.
+            length: How many tokens of each text it has room for.
+            dtype: The dtype of the model's weights.
+
+        Returns:
+            By default, the result of `init_cache`.
+        """
         return self.init_cache(batch, length, dtype)
 
     def next_logits(
         self, params: Params, ids: TensorLike, cache: Any, *context: Any, mask: TensorLike
     ) -> tuple[Variable, Any]:
-        """`decode` for the last position alone. A model with a large output layer overrides it."""
+        """Runs `decode`, and keeps the logits of the last position. Generation calls this.
+
+        A model with a large output layer overrides it, so as not to compute the other logits.
+
+        Args:
+            params: The model's weights.
+            ids: The next tokens, `(batch, time)`.
+            cache: The result of `first_cache` or of an earlier call.
+            *context: For an encoder-decoder, the result of its `context`.
+            mask: In the shape of `ids`, false for padding.
+
+        Returns:
+            The logits `(batch, vocabulary)`, and the new cache.
+        """
         logits, cache = self.decode(params, ids, cache, *context, mask=mask)
         return logits[:, -1], cache
 
     def input_vocabulary(self) -> int | None:
-        """How many ids a prompt may hold, if that is known, so that a wrong one is found early."""
+        """Says which ids a prompt may hold, so that generation can refuse a wrong one early.
+
+        Returns:
+            The number of valid ids, or None if that is not known.
+        """
         return None
 
     def generate(
@@ -75,20 +127,38 @@ class Decoder(Module):
         *,
         mask: TensorLike | None = None,
         decoder_ids: Any = None,
-        **options: Unpack[Options],
+        **options: Unpack[GenerationOptions],
     ) -> Any:
-        """The prompts (..., time), each followed by `max_new_tokens` new tokens.
+        """Continues one prompt or a batch of prompts. It also works inside `jit`.
 
-        A list of prompts of different lengths gives a list. `mask` marks the real tokens of padded
-        prompts. A text that stops early repeats its last token to the end. Without a `key` among
-        the `Options`, it takes the likeliest token each time. It also works inside `jit`.
+        Args:
+            params: The model's weights.
+            ids: Token ids `(..., time)`, or a list of prompts of different lengths. For an
+                encoder-decoder this is the source.
+            max_new_tokens: How many tokens to add. A text that stops early repeats its last token
+                to the end.
+            mask: For padded `ids`, true or 1 for each real token. The padding may be on either
+                side.
+            decoder_ids: For an encoder-decoder, the first tokens of the result, in place of its
+                start tokens.
+            **options: Any of the
+                [`GenerationOptions`][lj.models.GenerationOptions], such as `key` to sample. With
+                none, the likeliest token is taken each time.
 
-        For an encoder-decoder, `ids` and `mask` are the source. The prompts are `decoder_ids`,
-        which default to its start tokens.
+        Returns:
+            The prompts followed by the new tokens, `(..., time + max_new_tokens)`. Prompts of
+            different lengths give a list of Variables.
 
-        >>> model = lj.models.Llama(vocabulary=16, dim=8, layers=1, heads=2, hidden=8)
-        >>> model.generate(model.init(jax.random.key(0)), [1, 2, 3], 4).shape
-        (7,)
+        Raises:
+            ShapeError: If a prompt is empty, or would outgrow `max_length`.
+            IndexError: If an id is not in the vocabulary.
+            NonFiniteError: If the logits are NaN or infinite. Inside `jit`, the new tokens are
+                negative instead.
+
+        Examples:
+            >>> model = lj.models.Llama(vocabulary=16, dim=8, layers=1, heads=2, hidden=8)
+            >>> model.generate(model.init(jax.random.key(0)), [1, 2, 3], 4).shape
+            (7,)
         """
         count = at_least("max_new_tokens", max_new_tokens, 0)
         plan = planned(self.vocabulary, self.rules, options)
@@ -113,15 +183,35 @@ class Decoder(Module):
         *,
         mask: TensorLike | None = None,
         decoder_ids: Any = None,
-        **options: Unpack[Options],
+        **options: Unpack[GenerationOptions],
     ) -> Iterator[Any]:
-        """The new tokens of `generate` as they come: ints, or for a batch NumPy arrays.
+        """Gives the new tokens of `generate` one at a time, as they are chosen.
 
-        It ends once every prompt has stopped. It cannot search with beams.
+        The iterator ends once every text has stopped. A chat can pass its whole history at each
+        turn, since only what is new is read.
 
-        >>> model = lj.models.Llama(vocabulary=16, dim=8, layers=1, heads=2, hidden=8)
-        >>> len(list(model.stream(model.init(jax.random.key(0)), [1, 2, 3], 4)))
-        4
+        Args:
+            params: The model's weights.
+            ids: Token ids `(..., time)`, or a list of prompts of different lengths. For an
+                encoder-decoder this is the source.
+            max_new_tokens: The most tokens to add.
+            mask: For padded `ids`, true or 1 for each real token.
+            decoder_ids: For an encoder-decoder, the first tokens of the result, in place of its
+                start tokens.
+            **options: Any of the
+                [`GenerationOptions`][lj.models.GenerationOptions] but `beams`.
+
+        Returns:
+            An iterator of ints for one prompt. For a batch, it gives NumPy arrays with a token for
+            each text.
+
+        Raises:
+            TypeError: Inside `jit`, `grad` or `vmap`. The other errors are those of `generate`.
+
+        Examples:
+            >>> model = lj.models.Llama(vocabulary=16, dim=8, layers=1, heads=2, hidden=8)
+            >>> len(list(model.stream(model.init(jax.random.key(0)), [1, 2, 3], 4)))
+            4
         """
         _check_outside_transforms("stream")
         if options.get("beams") not in (None, 1):
@@ -143,21 +233,40 @@ class Decoder(Module):
         progress: bool = True,
         mask: TensorLike | None = None,
         decoder_ids: Any = None,
-        **options: Unpack[Options],
+        **options: Unpack[GenerationOptions],
     ) -> list[Completion]:
-        """`n` completions of each of the `prompts`, in order, with their log-probabilities.
+        """Completes any number of prompts, and gives the log-probabilities of the new tokens.
 
-        `prompts` is a list of any length, and `max_new_tokens` is one number, or one for each. At
-        most `slots` texts run at once, and one that ends gives its slot to the next. A long call
-        shows its `progress`. The other arguments are those of `generate`.
+        A text that ends gives its slot to the next prompt. After Ctrl-C or an error, the
+        exception's `results` holds what was finished, with None for the rest.
 
-        After Ctrl-C or an error, the exception's `results` has what was finished, and None for the
-        rest.
+        Args:
+            params: The model's weights.
+            prompts: A list of prompts, each a list of token ids, or an array `(prompts, time)`. For
+                an encoder-decoder these are the sources.
+            max_new_tokens: The most tokens to add: one number, or one for each prompt.
+            n: How many samples to draw for each prompt. More than one needs a `key`.
+            slots: How many texts run at once. The cache's memory grows with it.
+            progress: Whether a long call shows a progress bar.
+            mask: For padded `prompts`, true or 1 for each real token.
+            decoder_ids: For an encoder-decoder, the decoder's first tokens, in place of its start
+                tokens.
+            **options: Any of the
+                [`GenerationOptions`][lj.models.GenerationOptions], such as `key` to sample.
 
-        >>> model = lj.models.Llama(vocabulary=16, dim=8, layers=1, heads=2, hidden=8)
-        >>> params, key = model.init(jax.random.key(0)), jax.random.key(1)
-        >>> [len(x.tokens) for x in model.complete(params, [[1, 2], [3]], [4, 6], n=2, key=key)]
-        [4, 4, 6, 6]
+        Returns:
+            `n` results for the first prompt, then `n` for the second, and so on.
+
+        Raises:
+            ShapeError: Before any work, if a prompt is empty or would outgrow `max_length`. The
+                message has the prompt's number.
+            TypeError: Inside `jit`, `grad` or `vmap`. The other errors are those of `generate`.
+
+        Examples:
+            >>> model = lj.models.Llama(vocabulary=16, dim=8, layers=1, heads=2, hidden=8)
+            >>> params, key = model.init(jax.random.key(0)), jax.random.key(1)
+            >>> [len(x.tokens) for x in model.complete(params, [[1, 2], [3]], [4, 6], n=2, key=key)]
+            [4, 4, 6, 6]
         """
         _check_outside_transforms("complete")
         n, slots = at_least("n", n, 1), at_least("slots", slots, 1)
@@ -225,20 +334,45 @@ class Decoder(Module):
 
 
 class EncoderDecoder(Decoder):
-    """A Decoder that also reads a source: its `decode` is (params, ids, cache, context, mask)."""
+    """The base class of models that read a source, such as a text or a sound, and then generate.
 
-    #: The token that the decoder begins with.
+    A subclass also sets `start_id` and defines `context`. Its `decode` takes `(params, ids, cache,
+    context, mask)`.
+
+    Attributes:
+        start_id: The token that the decoder begins with.
+    """
+
     start_id: int
     reads_in_pieces = False  # Its prompts are short.
 
     @abc.abstractmethod
     def context(self, params: Params, source: TensorLike, mask: TensorLike | None) -> Any:
-        """What `decode` needs of the source: a pytree laid out as the cache is."""
+        """Encodes the source. A subclass must define this.
+
+        Args:
+            params: The model's weights.
+            source: The source, with one batch axis.
+            mask: True for each real token of the source, or None if it has no padding.
+
+        Returns:
+            What `decode` needs of the source: a pytree in which each array is a scalar, or has the
+            batch as its first axis.
+        """
 
     def source_rows(self, source: Any, mask: TensorLike | None) -> tuple[Any, Any, tuple[int, ...]]:
-        """The source and its mask with one batch axis, and the caller's batch axes.
+        """Checks a source and gives it one batch axis. Generation calls this.
 
-        By default it is token ids, which are padded to one of a few lengths.
+        By default a source is token ids, which are padded to one of a few lengths. Override this
+        for another kind of source.
+
+        Args:
+            source: What the caller gave to `generate`, `stream` or `complete`.
+            mask: The caller's mask, or None.
+
+        Returns:
+            The source and its mask, each with one batch axis, and the shape of the caller's batch
+            axes.
         """
         given = as_prompts(self, source, mask)
         if is_outside_transforms():

@@ -14,7 +14,7 @@ from lampjax.autodiff.passes import state_of
 from lampjax.core.bounds import Faults
 from lampjax.core.errors import NonFiniteError
 from lampjax.models.generation import chat, programs
-from lampjax.models.generation.layout import Layout
+from lampjax.models.generation.layout import CacheLayout
 from lampjax.models.generation.plan import Plan
 from lampjax.models.generation.samples import Sample
 from lampjax.models.generation.search import BeamState, Texts
@@ -47,7 +47,7 @@ class Engine:
         sources: Sources | None,
     ) -> None:
         self.given_params = state_of(params, "generate", own_keys=False).registry.freeze("*")
-        self.layout = Layout.of(self.given_params)
+        self.layout = CacheLayout.of(self.given_params)
         self.params = self.layout.put(self.given_params)
         self.model, self.plan, self.samples, self.sources = model, plan, samples, sources
         self.sizer = Sizer(model, self.params, self.layout.is_gpu)
@@ -327,7 +327,7 @@ def idle_texts(sizes: Sizes, width: int, dtype: Any) -> Texts:
 
 
 @functools.lru_cache(maxsize=2)
-def _placed_idle_texts(layout: Layout, sizes: Sizes, width: int, dtype: Any) -> Texts:
+def _placed_idle_texts(layout: CacheLayout, sizes: Sizes, width: int, dtype: Any) -> Texts:
     """To place them takes longer than a small model takes to generate."""
     return layout.put(idle_texts(sizes, width, dtype))
 

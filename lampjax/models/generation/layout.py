@@ -19,21 +19,21 @@ Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class CacheLayout:
     #: The sharding of an array that every device has whole. None leaves all to the compiler.
     whole: Any = None
     #: The axes of the mesh that split weights.
     weight_axes: frozenset[str] = frozenset()
 
     @staticmethod
-    def of(params: Any) -> "Layout":
+    def of(params: Any) -> "CacheLayout":
         arrays = [x for x in jax.tree.leaves(params) if getattr(x, "sharding", None) is not None]
         if (mesh := mesh_under(arrays)) is not None:
             specs = {getattr(x.sharding, "spec", ()) for x in arrays}
             axes = jax.tree.leaves([tuple(spec) for spec in specs])
-            return Layout(replicated(mesh), frozenset(axes))
+            return CacheLayout(replicated(mesh), frozenset(axes))
         placed = [x for x in arrays if getattr(x, "committed", True)] or [jax.device_put(0)]
-        return Layout(SingleDeviceSharding(*placed[0].sharding.device_set))
+        return CacheLayout(SingleDeviceSharding(*placed[0].sharding.device_set))
 
     @property
     def mesh(self) -> Any:

@@ -17,30 +17,48 @@ from lampjax.models.generation.rules import Rules
 from lampjax.models.generation.search import Beams, Sampling
 
 
-class Options(TypedDict, total=False):
-    """One that is left out, or None, takes the checkpoint's setting if there is one."""
+class GenerationOptions(TypedDict, total=False):
+    """The keyword arguments that `generate`, `stream` and `complete` share.
 
-    #: Sample with this key. Without one, the likeliest token is taken each time.
+    An option that is left out, or None, takes the checkpoint's setting if there is one.
+
+    Attributes:
+        key: Sample with this key. Without one, the likeliest token is taken each time, and the next
+            four options are refused.
+        temperature: Divide the logits by this, by default 1. With 0, the likeliest token is taken.
+        top_k: Draw from only this many of the likeliest tokens.
+        top_p: Then draw from the fewest tokens that hold this share of the probability.
+        min_p: Then draw from the tokens whose probability is at least this share of the likeliest
+            token's.
+        repetition_penalty: Divide the positive logits of the tokens so far by this, and multiply
+            the negative ones.
+        no_repeat_ngram_size: No run of this many tokens may occur twice. The prompt counts.
+        beams: Search with this many beams, and give the best text. Beams cannot sample or stream.
+        length_penalty: Beams are ranked by `log_probability / length ** length_penalty`. The
+            default is 1.
+        stop_id: A token, or a list of tokens, any of which ends a text. `[]` turns off the
+            checkpoint's end tokens.
+        stop: A list of sequences of tokens, such as `[[198, 198]]`, which also end a text. The
+            whole sequence must be new.
+        min_new_tokens: Nothing stops a text until it has this many new tokens.
+        process: A function `(logits, tokens)` that returns new logits for one text. It is traced as
+            under `jit`, and runs after the penalties and before the temperature. `logits` has the
+            shape `(vocabulary,)`. `tokens` is a vector of fixed length that ends with the text so
+            far, and has -1 before that.
+    """
+
     key: Array | None
-    #: Sampling divides the logits by the temperature. It keeps the `top_k` likeliest tokens, then
-    #: the fewest that hold `top_p`, and then those at least `min_p` times as likely as the first.
     temperature: float | None
     top_k: int | None
     top_p: float | None
     min_p: float | None
-    #: The tokens so far have their positive scores divided by this, and negative ones multiplied.
     repetition_penalty: float | None
-    #: No run of this many tokens occurs twice.
     no_repeat_ngram_size: int | None
-    #: Search with this many beams. They are ranked by log-probability / length ** length_penalty.
     beams: int | None
     length_penalty: float | None
-    #: A text ends with any of these tokens, or of these sequences of new tokens.
     stop_id: int | Sequence[int] | None
     stop: Sequence[Sequence[int]] | None
-    #: It does not stop until it has this many new tokens.
     min_new_tokens: int | None
-    #: (one text's logits, its tokens so far) -> new logits.
     process: Callable[[Array, Array], TensorLike] | None
 
 
@@ -53,9 +71,9 @@ _IN_TRANSFORMERS |= {
 }
 
 
-def planned(vocabulary: int, rules: Rules, options: Options) -> Plan:
-    for name in options.keys() - Options.__annotations__.keys():
-        choices = f"The options are {', '.join(Options.__annotations__)}."
+def planned(vocabulary: int, rules: Rules, options: GenerationOptions) -> Plan:
+    for name in options.keys() - GenerationOptions.__annotations__.keys():
+        choices = f"The options are {', '.join(GenerationOptions.__annotations__)}."
         repair = f"Use {_IN_TRANSFORMERS[name]}=." if name in _IN_TRANSFORMERS else choices
         raise TypeError(f"generation has no option {name!r}. {repair}")
     given: dict[str, Any] = {name: x for name, x in options.items() if x is not None}

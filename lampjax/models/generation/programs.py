@@ -23,7 +23,7 @@ from lampjax.core.convert import is_float, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import unwrap
 from lampjax.core.tuning import TunedJit
-from lampjax.models.generation.layout import Layout
+from lampjax.models.generation.layout import CacheLayout
 from lampjax.models.generation.plan import Plan
 from lampjax.models.generation.search import Texts, where_rows
 from lampjax.ops.cache import cpu_skips_empty_slots, written_at
@@ -39,7 +39,7 @@ class Setup(NamedTuple):
     """What the programs are compiled for. It is their static first argument."""
 
     model: Any
-    layout: Layout
+    layout: CacheLayout
     #: Whether each row of the large cache is a cache of its own, for a batch of one, which runs
     #: under `vmap`. A scalar in a cache, such as a position, could not otherwise differ by row.
     maps_rows: bool = False
@@ -261,7 +261,7 @@ def whole(
         has_failed=no,
     )
     texts, _ = plan.extended(model.rules, plan.search.started(texts), logits)
-    setup = Setup(model, Layout())
+    setup = Setup(model, CacheLayout())
     _, texts = _steps(setup, params, plan, context, cache, texts, count, 1)
     # A text that has stopped repeats its last token.
     places = jnp.minimum(jnp.arange(count)[None] - texts.count[:, None], -1) + length + count

@@ -8,13 +8,17 @@ import numpy.typing as npt
 
 
 class Completion(NamedTuple):
-    """One result of `complete`."""
+    """One result of [`complete`][lj.models.Decoder.complete].
 
-    #: The new tokens, up to and including the token or the sequence that stopped them.
+    Attributes:
+        tokens: The new tokens, up to and including the token or the sequence that stopped them.
+        log_probs: The model's log-probability of each, before any temperature, penalty or filter.
+        stopped: True if the text came to a stop token or sequence, and False if it reached
+            `max_new_tokens`.
+    """
+
     tokens: npt.NDArray[np.int32]
-    #: The model's log-probability of each, before any temperature, penalty or filter.
     log_probs: npt.NDArray[np.floating[Any]]
-    #: True if it came to a stop token or sequence, and False if it reached `max_new_tokens`.
     stopped: bool
 
 
