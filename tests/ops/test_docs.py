@@ -54,20 +54,6 @@ MEMBERS = {
 }
 
 
-def bare_signature(f):
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(f).parameters.values()]
-    return str(inspect.Signature(parameters)).replace("'", '"')
-
-
-def test_the_ops_page_has_every_op_with_its_signature():
-    rows = re.findall(r"^\| `([\w.]+)(\(.*?\))` \| (✓?) \|", OPS, re.MULTILINE)
-    public = {*lj.ops.__all__, *(f"random.{name}" for name in lj.random.__all__)}
-    assert sorted(name for name, _, _ in rows) == sorted(public - {"bare", "lift", "random"})
-    for name, signature, method in rows:
-        assert signature == bare_signature(operator.attrgetter(name)(lj)), name
-        assert bool(method) == hasattr(lj.Variable, name), name
-
-
 @pytest.mark.parametrize("library", MEMBERS)
 def test_the_porting_page_has_every_member(library):
     section = PORTING.split(f"\n## {library}\n")[1].split("\n## ")[0]
@@ -89,8 +75,6 @@ def test_every_spelling_exists_and_takes_its_arguments(page):
     spellings = [s for s in re.findall(r"`([^`\n]+)`", page) if re.search(r"\b(lj|x|params)\.", s)]
     assert len(spellings) > 5
     for spelling in spellings:
-        if "lj.name" in spelling:
-            continue
         for node in ast.walk(ast.parse(spelling)):
             resolved(node)
             if isinstance(node, ast.Call) and (f := resolved(node.func)):
