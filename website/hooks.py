@@ -22,7 +22,7 @@ _NAMES = public_names()
 
 @event_priority(100)
 def on_config(config: Any) -> None:
-    if gaps := check.findings() and False:
+    if gaps := check.findings():
         raise PluginError("Some docstrings are incomplete:\n" + "\n".join(gaps))
     stubs.write_stubs(STUBS)
     sections = {name: entry[name] for entry in config.nav for name in entry}
