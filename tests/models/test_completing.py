@@ -213,6 +213,8 @@ def test_ctrl_c_keeps_what_is_finished_and_a_bar_counts_it(llama, monkeypatch, c
         ([[1]], 2, {"min_p": 2, "key": KEY}, ValueError, "min_p"),
         ([[1]], 2, {"do_sample": True}, TypeError, "Use key="),
         ([[1]], 2, {"process": lambda x, _: x[:2]}, lj.ShapeError, "process gets"),
+        ([[1]], 2, {"process": lambda x, _: x > 0}, TypeError, "gave booleans"),
+        ([{"input_ids": [1]}], 2, {}, TypeError, "whole outputs"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(
@@ -242,6 +244,29 @@ class Own(lj.models.Decoder):
 
     def __call__(self, params, ids):
         return self.decode(params, ids, self.init_cache(*ids.shape, "float32"), ids >= 0)[0]
+
+
+@pytest.mark.parametrize("mistake", ["positions", pytest.param("mask", marks=long)])
+def test_a_decoder_that_reads_its_padding_is_refused(mistake):
+    class Wrong(Own):
+        def decode(self, params, ids, cache, mask):
+            if mistake == "mask":
+                return super().decode(params, ids, cache, mask | True)
+            places = cache.position + jnp.arange(ids.shape[1])
+            return super().decode(params, (ids + places[None]) % 23, cache, mask)
+
+    model = Wrong()
+    with pytest.raises(ValueError, match="has padding before it"):
+        model.generate(model.init(KEY), [1, 2, 3], 4)
+
+
+def test_prompts_as_tokenizers_give_them(llama):
+    model, params = llama
+    prompts = random_prompts(0, 4, 9)
+    expected = model.complete(params, prompts, 3, slots=3)
+    for given in (np.array([*map(np.array, prompts)], object), [np.array([x]) for x in prompts]):
+        assert_same(model.complete(params, given, 3, slots=3), expected)
+    assert_same(model.complete(params, [np.array(prompts[:1])] * 3, 3, slots=3), expected[:1] * 3)
 
 
 def test_a_decoder_of_ones_own():

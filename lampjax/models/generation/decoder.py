@@ -237,7 +237,7 @@ class Decoder(Module):
     ) -> list[Completion]:
         """Completes any number of prompts, and gives the log-probabilities of the new tokens.
 
-        A text that ends gives its slot to the next prompt. After Ctrl-C or an error, the
+        A text that ends gives its slot to the next prompt. If Ctrl-C or an error ends the work, the
         exception's `results` holds what was finished, with None for the rest.
 
         Args:
@@ -279,7 +279,7 @@ class Decoder(Module):
         if isinstance(prompts, list | tuple) and not prompts:
             return []
         given, sources = self._prompts(prompts, mask, decoder_ids)
-        if len(given.batch) != 1:
+        if not given.batch or given.batch[1:] not in ((), (1,)):
             raise ShapeError(
                 f"complete takes a list of prompts, but got a batch of shape {given.batch}. For "
                 "one prompt, pass [ids]."

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from lampjax.autodiff.passes import state_of
 from lampjax.core.bounds import Faults
+from lampjax.core.convert import is_half
 from lampjax.core.errors import NonFiniteError
 from lampjax.models.generation import chat, programs
 from lampjax.models.generation.layout import CacheLayout
@@ -20,10 +22,13 @@ from lampjax.models.generation.samples import Sample
 from lampjax.models.generation.search import BeamState, Texts
 from lampjax.models.generation.sizes import Sizer, Sizes, padded_length
 from lampjax.nn.cache import with_position
+from lampjax.params.module import describe
 from lampjax.params.sharding import in_place_of_ambient
 
 #: A compiled loop returns after this many tokens, so that Ctrl-C does not wait long.
 _MOST_STEPS = 64
+#: The latest of the users' decoders that have been found to ignore their padding.
+_ignore_padding: collections.deque[Any] = collections.deque(maxlen=8)
 
 
 class Sources(NamedTuple):
@@ -144,7 +149,8 @@ class _Round:
                 yield
 
     def keep_for_the_next_turn(self) -> None:
-        if self._is_chat and self._has_read_all:
+        # An unfinished stream may be closed while Python exits, when JAX is already gone.
+        if self._is_chat and self._has_read_all and not sys.is_finalizing():
             kept = chat.KeptCache(self._slots[0], self._sizes.room, self._samples[0].text[:-1])
             chat.keep(kept, self._setup, self._engine.given_params)
 
@@ -163,14 +169,42 @@ class _Round:
         rows = [groups[min(row, len(groups) - 1)][0] for row in range(readers)]
         if engine.sources is not None:
             self._encode(engine.sources, rows)
+        if not engine.sizer.cache.is_by_row and engine.model not in _ignore_padding:
+            self._check_that_padding_is_ignored(rows)
         # The first piece is written whole, with its padding.
-        start = min(self._already_read, self._sizes.room - piece)
-        self._clear_small_cache(start)
+        start = min(self._already_read, sizes.room - piece)
         texts = [x.text[start:] for x in rows]
-        ids = _ending_together(texts, padded_length(max(map(len, texts)), piece), -1, np.int32)
-        for part in np.split(ids, ids.shape[1] // piece, 1):
+        self._read_texts(texts, padded_length(max(map(len, texts)), piece), start)
+
+    def _read_texts(self, texts: Sequence[Any], width: int, start: int = 0) -> None:
+        """Reads texts, padded to `width`, after the first `start` tokens of the small cache."""
+        staged = self._staged
+        self._clear_small_cache(start)
+        ids = _ending_together(texts, width, -1, np.int32)
+        for part in np.split(ids, width // self._sizes.piece, 1):
             arrays = staged.cache, staged.context, np.maximum(part, 0), part >= 0
-            staged.logits, staged.cache = self._call(programs.read, engine.params, *arrays)
+            staged.logits, staged.cache = self._call(programs.read, self._engine.params, *arrays)
+
+    def _check_that_padding_is_ignored(self, rows: list[Sample]) -> None:
+        """Reads the same tokens with padding and without, which must give the same logits."""
+        model, piece = self._engine.model, self._sizes.piece
+        if not model.reads_in_pieces or self._sizes.room < 2 * piece:
+            return
+        logits = []
+        for width in (piece, 2 * piece):
+            self._read_texts([np.resize(x.text, piece) for x in rows], width)
+            logits.append(np.asarray(self._staged.logits))
+        finite = np.isfinite(logits[0])
+        first, second = (x[finite] for x in logits)
+        share = 0.2 if is_half(programs.weights_dtype(self._engine.params)) else 0.005
+        if first.size and not np.abs(first - second).max() <= share * np.ptp(first) + 1e-5:
+            raise ValueError(
+                f"{describe(model)}.decode gives other logits when a prompt has padding "
+                "before it, and generation pads even a single prompt. Pass the mask on to every "
+                "layer that mixes tokens, and count positions from the real tokens alone: "
+                "cache.positions(mask) does that for a KeyValueCache."
+            )
+        _ignore_padding.append(model)
 
     def _encode(self, sources: Sources, rows: list[Sample]) -> None:
         numbers = np.array([x.prompt_number for x in rows])

@@ -36,7 +36,7 @@ class GenerationOptions(TypedDict, total=False):
         beams: Search with this many beams, and give the best text. Beams cannot sample or stream.
         length_penalty: Beams are ranked by `log_probability / length ** length_penalty`. The
             default is 1.
-        stop_id: A token, or a list of tokens, any of which ends a text. `[]` turns off the
+        stop_id: A token, or a list of tokens, any of which ends a text. It replaces the
             checkpoint's end tokens.
         stop: A list of sequences of tokens, such as `[[198, 198]]`, which also end a text. The
             whole sequence must be new.
@@ -68,6 +68,7 @@ _IN_TRANSFORMERS |= {
     "logits_processor": "process",
     "stop_strings": "stop",
     "attention_mask": "mask",
+    "num_return_sequences": "complete with n",
 }
 
 

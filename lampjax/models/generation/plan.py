@@ -147,6 +147,11 @@ def _as_pytree(process: Callable[..., Any], logits: Any, tokens: Any) -> jax.tre
                 f"process gets one text's logits, of shape {logits.shape}, and must return new "
                 f"ones of that shape, but gave {result if shape is None else shape}."
             )
+        if result.dtype == bool:
+            raise TypeError(
+                "process must return logits, but gave booleans. To allow only some tokens, return "
+                "jnp.where(allowed, logits, -jnp.inf)."
+            )
         return jnp.asarray(result, logits.dtype)
 
     jaxpr, arrays = jaxprs.opened(jax.make_jaxpr(checked)(logits, tokens))

@@ -63,6 +63,7 @@ class Prompts(NamedTuple):
 
 
 def as_prompts(model: Module, ids: Any, mask: TensorLike | None) -> Prompts:
+    ids = _as_list_if_ragged(model, ids)
     is_list = isinstance(ids, list | tuple) and all(np.ndim(row) == 1 for row in ids)
     for number, row in enumerate(ids if is_list else ()):
         _check_not_empty(model, number, row)
@@ -88,6 +89,22 @@ def as_prompts(model: Module, ids: Any, mask: TensorLike | None) -> Prompts:
 def on_host(x: Any) -> Any:
     """`x` in NumPy, unless it is being traced."""
     return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
+
+
+def _as_list_if_ragged(model: Module, ids: Any) -> Any:
+    """Tokenizers give prompts of different lengths as an array of objects, or each as (1, time)."""
+    if isinstance(ids, np.ndarray) and ids.dtype == object and ids.ndim == 1:
+        ids = list(ids)
+    if not isinstance(ids, list | tuple):
+        return ids
+    if any(isinstance(row, Mapping) for row in ids):
+        raise TypeError(
+            f"{describe(model)} takes token ids, but got a list of a tokenizer's whole outputs. "
+            'Pass [x["input_ids"] for x in outputs].'
+        )
+    shapes = {tuple(getattr(row, "shape", ())) for row in ids}
+    are_single_rows = all(len(shape) == 2 and shape[0] == 1 for shape in shapes)
+    return [row[0] for row in ids] if are_single_rows and len(shapes) > 1 else ids
 
 
 def _checked_row(model: Module, row: Any, number: int) -> Any:
