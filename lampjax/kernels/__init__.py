@@ -3,6 +3,8 @@
 This is the table of all kernels, each with its reference form and its entries, best first.
 """
 
+import functools
+
 from lampjax.kernels.common.attention import TILES, TILES_IN_CACHE
 from lampjax.kernels.common.cross_entropy import AS_ROWS
 from lampjax.kernels.common.experts import EXPERTS_IN_BLOCKS, GROUPS_IN_BLOCKS
@@ -17,7 +19,7 @@ from lampjax.kernels.cpu.convolution import (
     NATIVE_TRANSPOSED_CONVOLUTION,
     TRANSPOSED_CONVOLUTION,
 )
-from lampjax.kernels.cpu.cross_entropy import WIDENED_TILES, logits_then
+from lampjax.kernels.cpu.cross_entropy import logits_then
 from lampjax.kernels.cpu.integers import WIDENED_IN_TILES
 from lampjax.kernels.cpu.pooling import maximum_by_axes, sum_by_axes
 from lampjax.kernels.cpu.products import BFLOAT16_PRODUCT, NARROW_PRODUCT
@@ -41,16 +43,20 @@ from lampjax.kernels.cuda.products import (
 from lampjax.kernels.cuda.recurrence import UNROLLED_RECURRENCE
 from lampjax.kernels.cuda.scores import ONE_QUERY, WHOLE_SCORES
 from lampjax.kernels.dispatch import Kernel
+from lampjax.kernels.native.activations import NATIVE_ACTIVATION, NATIVE_GATE
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
+from lampjax.kernels.native.bfloat16 import NATIVE_BFLOAT16_LAYER, NATIVE_BFLOAT16_MATMUL
 from lampjax.kernels.native.cache import NATIVE_CACHE
-from lampjax.kernels.native.cross_entropy import NATIVE_CROSS_ENTROPY
+from lampjax.kernels.native.cross_entropy import NATIVE_CROSS_ENTROPY, NATIVE_TILES
 from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
 from lampjax.kernels.native.normalization import NATIVE_GROUP_NORM, NATIVE_NORM
 from lampjax.kernels.native.pooling import NATIVE_MAXIMUM, NATIVE_SUM
-from lampjax.kernels.native.product import MIDDLING_PRODUCT, NATIVE_BFLOAT16_PRODUCT, SHORT_PRODUCT
+from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
+from lampjax.kernels.native.rows import NATIVE_LOOKUP
+from lampjax.kernels.native.rowwise import NATIVE_SCALING
 from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference import (
     activations,
@@ -67,12 +73,17 @@ from lampjax.kernels.reference import (
     products,
     recurrence,
     rows,
+    rowwise,
     trees,
 )
 
-activate = Kernel(activations.activate, RECOMPUTED_ACTIVATION)
+activate = Kernel(activations.activate, RECOMPUTED_ACTIVATION, NATIVE_ACTIVATION)
 adapter_down = Kernel(adapters.adapter_down, NARROW_DOWN)
 adapter_up = Kernel(adapters.adapter_up, NARROW_UP)
+affine: Kernel = Kernel(
+    functools.partial(products.affine, lambda *arguments: product(*arguments)),
+    NATIVE_BFLOAT16_LAYER,
+)
 attend = Kernel(
     attention.attend,
     CUDNN_PACKED_ATTENTION,
@@ -99,7 +110,7 @@ convolve_transposed = Kernel(
 cross_entropies = Kernel(
     cross_entropy.cross_entropies, NARROW_LOGITS, NATIVE_CROSS_ENTROPY, AS_ROWS
 )
-gated = Kernel(gating.gated, GATE_FROM_INPUTS, RECOMPUTED_GATE)
+gated = Kernel(gating.gated, GATE_FROM_INPUTS, NATIVE_GATE, RECOMPUTED_GATE)
 grouped_product = Kernel(experts.grouped_product, NATIVE_GROUPS, GROUPS_IN_BLOCKS)
 integer_product = Kernel(
     integers.integer_product, INTEGERS_WITH_ONE_ROW, NATIVE_INTEGERS, WIDENED_IN_TILES, WIDENED_LATE
@@ -108,10 +119,12 @@ linear_cross_entropies = Kernel(
     cross_entropy.linear_cross_entropies,
     ALL_LOGITS,
     LARGE_TILES,
-    logits_then(cross_entropies),
-    WIDENED_TILES,
+    logits_then(affine, cross_entropies),
+    NATIVE_TILES,
     TILES_OF_CLASSES,
 )
+look_up = Kernel(rows.look_up, NATIVE_LOOKUP)
+matmul = Kernel(products.matmul, NATIVE_BFLOAT16_MATMUL)
 mix_experts = Kernel(experts.mix_experts, SORTED_EXPERTS, EXPERTS_IN_BLOCKS)
 moments = Kernel(batch_norm.moments, ONE_PASS_MOMENTS, NATIVE_MOMENTS)
 normalize = Kernel(normalization.normalize, NARROW_NORM, NATIVE_NORM)
@@ -123,11 +136,11 @@ product = Kernel(
     PRODUCT_OF_ONE_ROW,
     SHORT_PRODUCT,
     MIDDLING_PRODUCT,
-    NATIVE_BFLOAT16_PRODUCT,
     BFLOAT16_PRODUCT,
     NARROW_PRODUCT,
 )
 rescale = Kernel(batch_norm.rescale, NARROW_RESCALING, NATIVE_RESCALING)
+scale_rows = Kernel(rowwise.scale_rows, NATIVE_SCALING)
 take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)
 unroll = Kernel(recurrence.unroll, UNROLLED_RECURRENCE, NATIVE_RECURRENCE, ONE_PRODUCT_A_STEP)
 window_max: Kernel = Kernel(

@@ -1,14 +1,12 @@
 """Activation functions. Each is elementwise, and turns a NaN into a NaN."""
 
-import functools
-import math
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.convert import widened
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.kernels import activate, gated
+from lampjax.kernels.reference import activations
 from lampjax.kernels.reference.products import promoted
 
 
@@ -70,53 +68,17 @@ def gelu(x: Floats, approximate: bool = False) -> Array:
     >>> lj.gelu([-1.0, 0.0, 1.0]).numpy().round(3)
     array([-0.159,  0.   ,  0.841], dtype=float32)
     """
-    return activate(_tanh_gelu if approximate else _exact_gelu, x)
+    return activate(activations.tanh_gelu if approximate else activations.exact_gelu, x)
 
 
-def _normal_cdf(x: Array, approximate: bool) -> tuple[Array, Array]:
-    """Twice the normal distribution function less one, which is odd, and its slope."""
-    if not approximate:
-        return lax.erf(x * math.sqrt(0.5)), math.sqrt(2 / math.pi) * jnp.exp(-0.5 * x * x)
-    x = jnp.clip(x, -10, 10)  # The cube must not overflow.
-    step = jnp.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))
-    return step, math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x * x) * (1 - step * step)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _gelu(x: Array, approximate: bool) -> Array:
-    return x * (0.5 + 0.5 * _normal_cdf(x, approximate)[0])
-
-
-@_gelu.defjvp
-def _gelu_jvp(
-    approximate: bool, primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[Array, Array]:
-    (x,), (tangent,) = primals, tangents
-    # Taken at -x, or XLA would store the forward pass's erf, which costs more than a second one.
-    step, slope = _normal_cdf(-x, approximate)
-    return _gelu(x, approximate), tangent * (0.5 * (1 - step + x * slope))
-
-
-def _exact_gelu(x: Array) -> Array:
-    return _gelu(x, False)
-
-
-def _tanh_gelu(x: Array) -> Array:
-    return _gelu(x, True)
-
-
-def _silu(x: Array) -> Array:
-    return x * lax.logistic(x)
-
-
-@op(widen=True)
+@op
 def sigmoid(x: Inexact) -> Array:
     """1 / (1 + exp(-x)).
 
     >>> lj.sigmoid([-1000.0, 0.0, 1000.0]).numpy()
     array([0. , 0.5, 1. ], dtype=float32)
     """
-    return lax.logistic(x)
+    return activate(lax.logistic, x)
 
 
 @op
@@ -126,7 +88,7 @@ def silu(x: Floats) -> Array:
     >>> lj.silu([0.0, 1.0]).numpy().round(3)
     array([0.   , 0.731], dtype=float32)
     """
-    return activate(_silu, x)
+    return activate(activations.silu, x)
 
 
 @op
@@ -136,7 +98,7 @@ def swish1(x: Floats) -> Array:
     >>> lj.swish1([0.0, 1.0]).numpy().round(3)
     array([0.   , 0.731], dtype=float32)
     """
-    return activate(_silu, x)
+    return activate(activations.silu, x)
 
 
 @op
@@ -145,15 +107,14 @@ def swiglu(gate: Floats, up: Floats) -> Array:
     return gated(None, *promoted(gate, up))
 
 
-@op(widen=True)
+@op
 def hard_swish(x: Floats) -> Array:
     """x * clip(x + 3, 0, 6) / 6. The gradient is 0 at -3 and 1 at 3.
 
     >>> lj.hard_swish([-4.0, 1.5, 4.0]).numpy()
     array([0.   , 1.125, 4.   ], dtype=float32)
     """
-    inside = jnp.where(jnp.abs(x) >= 3, 0, x)
-    return jnp.where(x >= 3, x, inside * (inside + 3) / 6)
+    return activate(activations.hard_swish, x)
 
 
 @op(widen=True)
@@ -166,7 +127,7 @@ def softsign(x: Floats) -> Array:
     return x / (1 + jnp.abs(x))
 
 
-@op(widen=True)
+@op
 def softplus(x: Floats, beta: float = 1.0) -> Array:
     """log(1 + exp(beta * x)) / beta: a smooth relu, sharper as beta grows.
 
@@ -175,4 +136,6 @@ def softplus(x: Floats, beta: float = 1.0) -> Array:
     """
     if not isinstance(beta, Array) and beta == 0:
         raise ValueError("beta divides the result, so it must not be 0.")
-    return jax.nn.softplus(beta * x) / beta
+    if not isinstance(beta, Array) and beta == 1:
+        return activate(activations.softplus, x)
+    return (activate(activations.softplus, beta * widened(x)) / beta).astype(x.dtype)

@@ -8,8 +8,8 @@ from jax import Array, lax
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Reals, op
+from lampjax.kernels.reference.rowwise import log_probabilities
 from lampjax.ops.checks import as_logits, require
-from lampjax.ops.probabilities import log_probabilities
 from lampjax.ops.regression import reduced
 
 #: The log of the chance of what cannot happen. At -inf, gradients would be NaN.

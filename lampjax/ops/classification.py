@@ -15,6 +15,7 @@ from lampjax.core.storage import TensorLike
 from lampjax.kernels import cross_entropies, linear_cross_entropies
 from lampjax.kernels.reference.cross_entropy import OutputLayer, picked
 from lampjax.kernels.reference.products import promoted
+from lampjax.kernels.reference.rowwise import log_probabilities
 from lampjax.ops.checks import (
     as_log_probabilities,
     as_logits,
@@ -24,7 +25,6 @@ from lampjax.ops.checks import (
     require,
 )
 from lampjax.ops.means import mean_loss
-from lampjax.ops.probabilities import log_probabilities
 from lampjax.ops.regression import weighted
 
 if TYPE_CHECKING:

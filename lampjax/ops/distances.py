@@ -5,9 +5,9 @@ from jax import Array
 
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import Axes, as_axes, as_axis, check_features
+from lampjax.kernels.reference.rowwise import unit
 from lampjax.ops.checks import check_range
 from lampjax.ops.elementwise import magnitude, squared_magnitude
-from lampjax.ops.normalization import unit
 from lampjax.ops.reductions import length
 from lampjax.ops.regression import huber
 

@@ -11,6 +11,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Numbers, Reals, op
 from lampjax.core.shapes import as_axis, broadcast_to, check_broadcast, check_features
 from lampjax.core.tracing.marks import mark
+from lampjax.kernels.reference.rowwise import log_probabilities, peak
 from lampjax.ops.activations import positive_part
 from lampjax.ops.checks import (
     Scores,
@@ -20,7 +21,7 @@ from lampjax.ops.checks import (
     check_range,
     require,
 )
-from lampjax.ops.probabilities import class_set, log_probabilities, onto_simplex, peak
+from lampjax.ops.probabilities import class_set, onto_simplex
 from lampjax.ops.regression import binary_target, paired, pairs_up, weighted
 
 _FLOOR = 2.0**-126

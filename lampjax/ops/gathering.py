@@ -1,5 +1,6 @@
 """Ops that read entries by index. An index out of range raises, or under `jax.jit` gives NaN."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from lampjax.core.convert import is_half, to_array, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Index, Source, Tensor, op
 from lampjax.core.shapes import as_axis, broadcast_to
-from lampjax.kernels import take_rows
+from lampjax.kernels import look_up, take_rows
 
 
 def clipped_rows(table: Array, ids: Array) -> Array:
@@ -41,6 +42,10 @@ def gathered(read: Callable[[Array, Any], Array], x: Array, indices: Any) -> Arr
     return narrow_read(x, indices)
 
 
+def _rows(table: Array, ids: Array) -> Array:
+    return gathered(functools.partial(take_rows, False), table, ids)
+
+
 def take(
     x: Any, index: Array, axis: int, name: str, noun: str = "index", *, from_end: bool = True
 ) -> Array:
@@ -49,11 +54,9 @@ def take(
     if isinstance(x, np.ndarray) and not isinstance(safe, jax.core.Tracer):
         place: Any = (slice(None),) * axis + (np.asarray(safe),)
         return to_array(x[place])
-
-    def read(x: Array, safe: Array) -> Array:
-        return take_rows(False, x, safe) if axis == 0 else jnp.take(x, safe, axis, mode="clip")
-
-    result = gathered(read, to_array(x), safe)
+    if axis == 0:
+        return look_up(_rows, to_array(x), safe, valid)
+    result = gathered(functools.partial(jnp.take, axis=axis, mode="clip"), to_array(x), safe)
     return poison(result, valid.reshape(valid.shape + (1,) * (x.ndim - axis - 1)))
 
 

@@ -1,13 +1,11 @@
 """The affine map of a dense layer."""
 
-import math
-
 from jax import Array
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, op
-from lampjax.kernels import adapter_down, adapter_up, pass_on, product
-from lampjax.kernels.reference.products import add_bias, promoted
+from lampjax.kernels import adapter_down, adapter_up, affine, pass_on, product
+from lampjax.kernels.reference.products import Projection, as_rows, promoted
 
 
 @op
@@ -21,14 +19,13 @@ def linear(x: Inexact, weight: Inexact, bias: Inexact | None = None) -> Array:
         raise ShapeError("x must be (..., in) and weight (in, out).")
     if bias is not None and bias.shape != weight.shape[1:]:
         raise ShapeError(f"bias must be ({weight.shape[1]},), one entry for each output.")
-    x, weight = promoted(x, weight)
-    return add_bias(project(x, weight), bias)
+    return affine(Projection(), *promoted(x, weight), bias)
 
 
 @op(name="linear")
 def low_rank_input(x: Inexact, down: Inexact) -> Array:
     """x @ down, for an adapter's first matrix (in, rank)."""
-    return adapter_down(product, _rows(x), down).reshape(*x.shape[:-1], down.shape[1])
+    return adapter_down(product, as_rows(x), down).reshape(*x.shape[:-1], down.shape[1])
 
 
 @op(name="linear")
@@ -36,14 +33,14 @@ def adapted_linear(
     x: Inexact, weight: Inexact, bias: Inexact | None, low: Inexact, up: Inexact
 ) -> Array:
     """linear(x, weight, bias) + low @ up, in the dtype of the first term."""
-    base = add_bias(product(False, *promoted(_rows(x), weight)), bias)
-    return adapter_up(product, base, _rows(low), up).reshape(*x.shape[:-1], weight.shape[1])
+    base = affine(Projection(), *promoted(as_rows(x), weight), bias)
+    return adapter_up(product, base, as_rows(low), up).reshape(*x.shape[:-1], weight.shape[1])
 
 
 @op(name="linear")
 def add_low_rank(base: Inexact, low: Inexact, up: Inexact) -> Array:
     """base + low @ up, in the dtype of `base`."""
-    return adapter_up(product, _rows(base), _rows(low), up).reshape(base.shape)
+    return adapter_up(product, as_rows(base), as_rows(low), up).reshape(base.shape)
 
 
 def for_each_product(x: Array, count: int) -> list[Array]:
@@ -56,9 +53,4 @@ def for_each_product(x: Array, count: int) -> list[Array]:
 
 def project(x: Array, weight: Array, transposed: bool = False) -> Array:
     """x (..., in) times weight (in, out), or one that is transposed, as one matrix product."""
-    y = product(transposed, _rows(x), weight)
-    return y.reshape(*x.shape[:-1], y.shape[1])
-
-
-def _rows(x: Array) -> Array:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return affine(Projection(transposed), x, weight, None)

@@ -10,6 +10,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
 from lampjax.core.shapes import Axes, as_axes, check_features
 from lampjax.kernels.reference.normalization import GroupedNorm, Norm, standardize
+from lampjax.kernels.reference.rowwise import Scaling, unit
 
 
 @op
@@ -84,7 +85,7 @@ def normalize(x: Floats, axis: Axes = -1, eps: float = 1e-6) -> Array:
     return standardize(x, eps, axes, 1)
 
 
-@op(widen=True)
+@op
 def l2_normalize(x: Floats, axis: Axes = -1) -> Array:
     """x / l2_norm(x) over `axis`. The zero vector stays, and has no gradient.
 
@@ -92,15 +93,7 @@ def l2_normalize(x: Floats, axis: Axes = -1) -> Array:
     array([[0.6, 0.8],
            [0. , 0. ]], dtype=float32)
     """
-    return unit(x, as_axes(axis, x.ndim))
-
-
-def unit(x: Array, axes: tuple[int, ...]) -> Array:
-    # The result does not depend on x's scale, so take that out before squaring can overflow.
-    largest = jnp.abs(lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
-    is_zero = largest == 0
-    x = x * jnp.where(is_zero, 0, 1 / jnp.clip(largest + is_zero, max=2.0**120))
-    return x * lax.rsqrt(jnp.square(x).sum(axes, keepdims=True) + is_zero)
+    return kernels.scale_rows(Scaling(unit, as_axes(axis, x.ndim)), x)
 
 
 @op(widen=True)

@@ -7,23 +7,15 @@ from lampjax.core.bounds import check_index, poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Numbers, op
 from lampjax.core.shapes import Axes, along, as_axes, broadcast_to
+from lampjax.kernels import scale_rows
+from lampjax.kernels.reference.rowwise import (
+    Scaling,
+    divisor,
+    log_probabilities,
+    peak,
+    probabilities,
+)
 from lampjax.ops.checks import as_logits, require
-
-
-def peak(x: Array, axes: tuple[int, ...]) -> Array:
-    """What to subtract from x so that eˣ cannot overflow. It passes no gradient."""
-    top = lax.stop_gradient(x).max(axes, keepdims=True, initial=-jnp.inf)
-    return jnp.where(jnp.isinf(top), 0, top)
-
-
-def _divisor(total: Array) -> Array:
-    """A sum of exponentials is 0 only where every score is -inf; 1 keeps NaN out of there."""
-    return jnp.where(total == 0, 1, total)
-
-
-def log_probabilities(x: Array, axes: tuple[int, ...]) -> Array:
-    shifted = x - peak(x, axes)
-    return shifted - jnp.log(_divisor(jnp.exp(shifted).sum(axes, keepdims=True)))
 
 
 def class_set(classes: Array, x: Array, axes: tuple[int, ...], name: str) -> tuple[Array, Array]:
@@ -52,23 +44,21 @@ def logsumexp(x: Floats, axis: Axes = None, keepdims: bool = False) -> Array:
     axes = as_axes(axis, x.ndim)
     shift = peak(x, axes)
     total = jnp.exp(x - shift).sum(axes, keepdims=True)
-    result = jnp.where(total == 0, -jnp.inf, jnp.log(_divisor(total)) + shift)
+    result = jnp.where(total == 0, -jnp.inf, jnp.log(divisor(total)) + shift)
     return result if keepdims else result.squeeze(axes)
 
 
-@op(widen=True)
+@op
 def softmax(x: Floats, axis: Axes = -1) -> Array:
     """eˣ / Σeˣ over `axis`. The shape is x's, and an entry of -inf gives 0.
 
     >>> lj.softmax([1000.0, 1000.0, -np.inf]).tolist()
     [0.5, 0.5, 0.0]
     """
-    axes = as_axes(axis, x.ndim)
-    weights = jnp.exp(x - peak(x, axes))
-    return weights / _divisor(weights.sum(axes, keepdims=True))
+    return scale_rows(Scaling(probabilities, as_axes(axis, x.ndim)), x)
 
 
-@op(widen=True, checks=True)
+@op(checks=True)
 def log_softmax(x: Floats, axis: Axes = -1, *, restrict: Numbers | None = None) -> Array:
     """x - logsumexp(x) over `axis`. The shape is x's.
 
@@ -81,9 +71,9 @@ def log_softmax(x: Floats, axis: Axes = -1, *, restrict: Numbers | None = None) 
     axes = as_axes(axis, x.ndim)
     x = as_logits(x, "log_softmax")
     if restrict is None:
-        return log_probabilities(x, axes)
+        return scale_rows(Scaling(log_probabilities, axes), x)
     mask, valid = class_set(jnp.asarray(restrict), x, axes, "log_softmax")
-    result = log_probabilities(jnp.where(mask, x, -jnp.inf), axes)
+    result = scale_rows(Scaling(log_probabilities, axes), jnp.where(mask, x, -jnp.inf))
     return poison(jnp.where(mask, result, -jnp.inf), valid)
 
 

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from lampjax import kernels
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, Tensor, Tensors, op
 from lampjax.core.shapes import as_axis, check_broadcast, check_shape
@@ -17,7 +18,7 @@ def _product(x: Array, y: Array) -> Array:
         raise ShapeError(f"the inner lengths {x.shape[-1]} and {inner} differ.")
     jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     # Not widened: XLA accumulates half-precision products in float32 by itself.
-    return jnp.matmul(*with_room(x, y))
+    return kernels.matmul(None, *with_room(x, y))
 
 
 def _biased(x: Array, bias: Array | None) -> Array:
@@ -46,7 +47,7 @@ def mm(x: Tensor, y: Tensor) -> Array:
     """
     check_shape(x.shape, (None, None), "x")
     check_shape(y.shape, (x.shape[1], None), "y")
-    return jnp.matmul(*with_room(x, y))
+    return kernels.matmul(None, *with_room(x, y))
 
 
 @op
@@ -58,7 +59,7 @@ def bmm(x: Tensor, y: Tensor) -> Array:
     """
     check_shape(x.shape, (None, None, None), "x")
     check_shape(y.shape, (x.shape[0], x.shape[2], None), "y")
-    return jnp.matmul(*with_room(x, y))
+    return kernels.matmul(None, *with_room(x, y))
 
 
 @op(widen=True)

@@ -2,21 +2,22 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.bounds import check_index, poison
+from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, op
-from lampjax.kernels import climb, unroll
+from lampjax.kernels import affine, climb, unroll
 from lampjax.kernels.reference.cells import CELLS as CELLS
-from lampjax.kernels.reference.products import promoted
+from lampjax.kernels.reference.products import Projection, promoted
 from lampjax.kernels.reference.recurrence import Direction
 from lampjax.kernels.reference.trees import Order
-from lampjax.ops.linear import project
 
 
-@op(widen=True)
+@op
 def recurrence(
     x: Floats,
     start: Floats | None,
@@ -34,24 +35,27 @@ def recurrence(
     if start is None:
         # Derived from x, so that under `shard_map` it varies over the devices as x does.
         start = jnp.zeros_like(x, shape=(*batch, states, hidden))
+    dtype = jnp.result_type(*jax.tree.leaves((x, start, weight_ih, weight_hh, bias_ih, bias_hh)))
     x, start, weight_ih, weight_hh = promoted(x, start, weight_ih, weight_hh)
+    direction = Direction(CELLS[cell], reverse, was_bfloat16=dtype == jnp.bfloat16)
+    start, weight_hh, biases = jax.tree.map(widened, (start, weight_hh, (bias_ih, bias_hh)))
     x, active = x.reshape(rows, time, features).swapaxes(0, 1), None
     if lengths is not None:
         lengths, valid = check_index(lengths, time + 1, "recurrence", "length")
         active = jnp.arange(time)[:, None, None] < lengths.reshape(rows, 1)
         x = jnp.where(active, x, 0)
     outputs, end = unroll(
-        Direction(CELLS[cell], reverse),
-        project(x, weight_ih),
+        direction,
+        affine(Projection(widens=True), x, weight_ih, None),
         tuple(jnp.unstack(start.reshape(rows, states, hidden), axis=1)),
         weight_hh,
-        (bias_ih, bias_hh),
+        biases,
         active,
     )
     outputs = outputs if active is None else jnp.where(active, outputs, 0)
     packed = jnp.concatenate([outputs.swapaxes(0, 1), jnp.stack(end, 1)], 1)
     packed = packed.reshape(*batch, time + states, hidden)
-    return packed if lengths is None else poison(packed, valid[..., None, None])
+    return (packed if lengths is None else poison(packed, valid[..., None, None])).astype(dtype)
 
 
 @op(widen=True)

@@ -3,13 +3,14 @@
 A target has x's shape, apart from axes of length 1. It is reshaped and never broadcast.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import check_shape
+from lampjax.kernels import activate
+from lampjax.kernels.reference.activations import softplus
 from lampjax.ops.checks import as_logits, as_probability, check_range, check_reduction
 from lampjax.ops.elementwise import magnitude, squared_magnitude
 from lampjax.ops.means import mean_loss
@@ -114,5 +115,5 @@ def binary_cross_entropy_with_logits_loss(
         if pos_weights.ndim:
             check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")
         positive = target * lax.stop_gradient(pos_weights)
-    losses = weighted(positive, jax.nn.softplus(-x)) + weighted(1 - target, jax.nn.softplus(x))
-    return reduced(losses, reduction)
+    if_true, if_false = activate(softplus, -x), activate(softplus, x)
+    return reduced(weighted(positive, if_true) + weighted(1 - target, if_false), reduction)

@@ -9,12 +9,12 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from lampjax.autodiff.audit.plain import PlainVisitor
 from lampjax.core.padded import LayerNodes, PaddedRows
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan
 from lampjax.core.tracing.lines import lines_of, users_line
 from lampjax.core.tracing.marks import is_mark
-from lampjax.core.tracing.visitor import Visitor
 
 #: Their results may have the rank of their operands, but not the same axes.
 _OPAQUE = ("while", "ffi_call", "conv_", "shard_map", "random", "pure_callback", "io_callback")
@@ -67,7 +67,7 @@ def _others(x: Any, *axes: int) -> list[int]:
     return [i for i in range(len(_shape(x))) if i not in axes]
 
 
-class _Checker(Visitor[_Axes]):
+class _Checker(PlainVisitor[_Axes]):
     #: What the latest graph layer took.
     _layer_input, _layer_rank = _Axes(), 0
 

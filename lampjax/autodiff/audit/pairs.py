@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from lampjax.autodiff.audit.plain import PlainVisitor
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape, all_pairs_complaint, makes_all_pairs
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While, shape_of
 from lampjax.core.tracing.lines import lines_of, users_line
 from lampjax.core.tracing.marks import mark_p
-from lampjax.core.tracing.visitor import Visitor
 
 _RESHAPES = ("broadcast_in_dim", "reshape", "transpose")
 _PRODUCTS = ("dot_general", "conv_general_dilated")
@@ -80,7 +80,7 @@ def _computed_from(operands: Sequence[_Facts]) -> _Facts:
     return _Facts(inputs, attached, any(x.is_product for x in operands))
 
 
-class _Checker(Visitor[_Facts]):
+class _Checker(PlainVisitor[_Facts]):
     def __init__(self, data: Collection[int]) -> None:
         self._data_ids, self._count = data, 0
         self._bits = {"data": 0, "weight": 0, "constant": 0}

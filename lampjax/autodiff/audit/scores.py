@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lampjax.autodiff.audit.plain import PlainVisitor
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
 from lampjax.core.tracing.marks import is_mark, mark_p
-from lampjax.core.tracing.visitor import Visitor
 from lampjax.ops.checks import Scores
 
 #: Their result holds numbers of their first operand.
@@ -33,7 +33,7 @@ def check_scores(program: Program) -> None:
     _Checker().run(program, [None] * len(jaxprs.opened(program)[0].invars))
 
 
-class _Checker(Visitor[_Stage]):
+class _Checker(PlainVisitor[_Stage]):
     def constant(self, value: Any) -> _Stage:
         return None
 

@@ -11,12 +11,11 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lampjax.core.convert import widened
 from lampjax.kernels.cpu.products import EARLY_XLA, inner_over_rows
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.capping import capped, through_cap
 from lampjax.kernels.reference.cross_entropy import OutputLayer, picked
-from lampjax.kernels.reference.products import add_bias, wide_product
+from lampjax.kernels.reference.products import Product, add_bias, wide_product
 
 _Arrays: TypeAlias = tuple[Array, Array, Array | None, Array]
 #: Each row's log of its total, the mean of the classes' vectors under its softmax, and its label's
@@ -45,8 +44,9 @@ class Tiled:
     #: The logits of a tile, unless that leaves it fewer classes than a fast product needs.
     logits: int = 2**21
     least_classes: int = 1024
-    #: Whether half precision is widened before the products, a tile at a time.
-    widens: bool = False
+    #: As the functions of those names.
+    wide_product: Product = wide_product
+    weight_gradient: Product = weight_gradient
 
     def entry(self, name: str) -> Entry:
         return Entry(name, None, self.forward, self.backward, self.supports)
@@ -58,7 +58,6 @@ class Tiled:
         self, layer: OutputLayer, rows: Array, weight: Array, bias: Array | None, labels: Array
     ) -> tuple[Array, _Saved]:
         transposed, wide = layer.transposed, jnp.promote_types(rows.dtype, jnp.float32)
-        rows = self._factor(rows)
 
         def add(i: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
             top, total, chosen, vectors = sums
@@ -69,7 +68,7 @@ class Tiled:
             higher = jnp.maximum(top, lax.stop_gradient(unseen).max(1))
             terms, shrink = jnp.exp(unseen - higher[:, None]), jnp.exp(top - higher)
             slopes = through_cap(terms, logits, layer.cap)
-            more = wide_product(not transposed, slopes.astype(part.dtype), part)
+            more = self.wide_product(not transposed, slopes.astype(part.dtype), part)
             return higher, total * shrink + terms.sum(1), chosen, vectors * shrink[:, None] + more
 
         zeros = jnp.zeros_like(labels, wide)
@@ -84,14 +83,13 @@ class Tiled:
     ) -> tuple[Array, Array, Array | None, None]:
         (rows, weight, bias, labels), (log_total, mean, chosen) = arrays, saved
         transposed, axis = layer.transposed, 0 if layer.transposed else 1
-        dtype, rows = rows.dtype, self._factor(rows)
 
         def fill(i: Array, grads: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
             classes, _, logits = self._tile(i, layer, rows, weight, bias)
             chances = jnp.exp(logits - log_total[:, None])
             slopes = g[:, None] * jnp.where(classes == labels[:, None], chances - 1, chances)
             slopes = through_cap(slopes, logits, layer.cap)
-            part = weight_gradient(transposed, rows, slopes)
+            part = self.weight_gradient(transposed, rows, slopes)
 
             def put(whole: Array, part: Array, axis: int) -> Array:
                 part = part.astype(whole.dtype)
@@ -104,10 +102,7 @@ class Tiled:
         of_weight, of_bias = lax.fori_loop(0, self._count(transposed, rows, weight), fill, start)
         own = jnp.moveaxis(jnp.take(weight, labels, axis, mode="clip"), axis, 0)
         own = through_cap(own, chosen[:, None], layer.cap)
-        return (g[:, None] * (mean - own)).astype(dtype), of_weight, of_bias, None
-
-    def _factor(self, x: Array) -> Array:
-        return widened(x) if self.widens else x
+        return (g[:, None] * (mean - own)).astype(rows.dtype), of_weight, of_bias, None
 
     def _widest(self, rows: Array) -> int:
         return max(self.logits // len(rows) // self.least_classes, 1) * self.least_classes
@@ -128,10 +123,10 @@ class Tiled:
         first = jnp.minimum(i * width, weight.shape[axis] - width)
         # Without the barrier, early XLA widens all of a bfloat16 weight before the loop.
         weight, first = lax.optimization_barrier((weight, first))
-        part = self._factor(lax.dynamic_slice_in_dim(weight, first, width, axis))
+        part = lax.dynamic_slice_in_dim(weight, first, width, axis)
         bias = None if bias is None else lax.dynamic_slice_in_dim(bias, first, width)
-        logits = capped(add_bias(wide_product(layer.transposed, rows, part), bias), layer.cap)
-        return first + jnp.arange(width)[None], part, logits
+        logits = add_bias(self.wide_product(layer.transposed, rows, part), bias)
+        return first + jnp.arange(width)[None], part, capped(logits, layer.cap)
 
 
 TILES_OF_CLASSES = Tiled().entry("tiles of classes")

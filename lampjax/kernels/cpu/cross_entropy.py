@@ -6,21 +6,13 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.common.linear_cross_entropy import Tiled, weight_gradient
+from lampjax.kernels.common.linear_cross_entropy import TILES_OF_CLASSES, weight_gradient
 from lampjax.kernels.entry import Entry
-from lampjax.kernels.native.library import lacks_bfloat16_products
+from lampjax.kernels.native.library import multiplies_bfloat16
 from lampjax.kernels.reference.capping import capped
 from lampjax.kernels.reference.cross_entropy import OutputLayer
-from lampjax.kernels.reference.products import add_bias, product
-
-_TILED = Tiled(widens=True)
-
-
-def _is_worth_widening(rows: Array) -> bool:
-    """A few rows would not repay the widening of the weight."""
-    return rows.dtype == jnp.bfloat16 and len(rows) >= 32 and lacks_bfloat16_products()
+from lampjax.kernels.reference.products import Projection, add_bias, product
 
 
 def _product_backward(
@@ -34,6 +26,7 @@ _LOGITS = Entry("logits", "cpu", lambda *arguments: (product(*arguments), None),
 
 
 def _of_all_logits(
+    affine: Callable[..., Array],
     cross_entropies: Callable[..., Array],
     layer: OutputLayer,
     rows: Array,
@@ -41,29 +34,22 @@ def _of_all_logits(
     bias: Array | None,
     labels: Array,
 ) -> Array:
-    logits = add_bias(_LOGITS(layer.transposed, widened(rows), widened(weight)), bias)
+    if rows.dtype == jnp.float32:
+        logits = add_bias(_LOGITS(layer.transposed, rows, weight), bias)
+    else:
+        logits = affine(Projection(layer.transposed, widens=True), rows, weight, bias)
     return cross_entropies(None, capped(logits, layer.cap), labels, jnp.ones(labels.shape, bool))
 
 
 def _fits_one_tile(layer: OutputLayer, rows: Array, weight: Array, *others: Array | None) -> bool:
     return (
-        (rows.dtype == jnp.float32 or _is_worth_widening(rows))
-        and not _TILED.supports(layer, rows, weight)
+        (rows.dtype == jnp.float32 or (rows.dtype == jnp.bfloat16 and multiplies_bfloat16()))
+        and not TILES_OF_CLASSES.supports(layer, rows, weight)
         and mesh_of((rows, weight, others)) is None
     )
 
 
-def logits_then(cross_entropies: Callable[..., Array]) -> Entry:
-    """For layers too small to be cut into tiles. It hands their logits to that kernel."""
-    forward = functools.partial(_of_all_logits, cross_entropies)
+def logits_then(affine: Callable[..., Array], cross_entropies: Callable[..., Array]) -> Entry:
+    """For layers too small to be cut into tiles. It hands them to those two kernels in turn."""
+    forward = functools.partial(_of_all_logits, affine, cross_entropies)
     return Entry("logits and then their kernel", "cpu", forward, supports=_fits_one_tile)
-
-
-WIDENED_TILES = Entry(
-    "widened tiles of classes",
-    "cpu",
-    _TILED.forward,
-    _TILED.backward,
-    lambda layer, rows, *others: _TILED.supports(layer, rows, *others) and _is_worth_widening(rows),
-    lacks_bfloat16_products,
-)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.kernels.cuda.entry import gpu_entry
-from lampjax.kernels.reference.adapters import Product
+from lampjax.kernels.reference.products import Product
 
 
 def _down(product: Product, rows: Array, down: Array) -> Array:

@@ -23,7 +23,8 @@ def _supports(_: object, x: Array, *others: Array | None) -> bool:
     )
 
 
-def _sums(x: Array, mean: Array, g: Array) -> Array:
+def column_sums(x: Array, mean: Array, g: Array) -> Array:
+    """For each feature, the sums of g and of g * (x - mean)."""
     x, g = map(library.readable, promoted(x, g))
     return library.call("column_sums", [x, widened(mean), g], [(2, len(mean))])[0]
 
@@ -40,7 +41,7 @@ NATIVE_RESCALING = OpaqueEntry(
     "native rescaling",
     "cpu",
     lambda *arguments: (rescale(*arguments), None),
-    functools.partial(rescale_backward, _sums),
+    functools.partial(rescale_backward, column_sums),
     _supports,
     library.available,
 )

@@ -7,9 +7,11 @@ from jax import Array
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
+from lampjax.kernels.common.linear_cross_entropy import Tiled
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
-from lampjax.kernels.reference.cross_entropy import picked
+from lampjax.kernels.native.product import multiply, weight_gradient
+from lampjax.kernels.reference.cross_entropy import OutputLayer, picked
 
 
 def _supports(_: None, logits: Array, labels: Array, kept: Array) -> bool:
@@ -38,4 +40,30 @@ def _backward(
 
 NATIVE_CROSS_ENTROPY = OpaqueEntry(
     "native cross-entropy", "cpu", _forward, _backward, _supports, library.available
+)
+
+
+_TILED = Tiled(
+    wide_product=lambda transposed, rows, weight: multiply(rows, weight, turn_b=transposed),
+    weight_gradient=lambda transposed, rows, g: weight_gradient(
+        transposed, rows, g.astype(rows.dtype)
+    ),
+)
+
+
+def _supports_tiles(layer: OutputLayer, rows: Array, weight: Array, *others: Array | None) -> bool:
+    return (
+        rows.dtype == weight.dtype == jnp.bfloat16
+        and _TILED.supports(layer, rows, weight)
+        and mesh_of((rows, weight, others)) is None
+    )
+
+
+NATIVE_TILES = OpaqueEntry(
+    "tiles of native bfloat16 products",
+    "cpu",
+    _TILED.forward,
+    _TILED.backward,
+    _supports_tiles,
+    library.multiplies_bfloat16,
 )

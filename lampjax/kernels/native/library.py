@@ -23,7 +23,8 @@ KERNELS = (
     *("normalize", "normalize_backward", "unroll", "unroll_backward"),
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
     *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
-    *("exponential_sums", "cross_entropy_backward"),
+    *("exponential_sums", "cross_entropy_backward", "activate", "activate_backward"),
+    *("scale_rows", "look_up", "look_up_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 #: What a kernel is to give. A shape alone stands for float32, and None for an empty array.
@@ -60,6 +61,11 @@ def multiplies_bfloat16() -> bool:
     return status().instructions in ("avx512bf16", "neon") or lacks_bfloat16_products()
 
 
+def multiplies_pairs() -> bool:
+    """Whether the kernels multiply bfloat16 faster than float32."""
+    return status().instructions == "avx512bf16"
+
+
 def _processor() -> ctypes.CDLL:
     return ctypes.CDLL(str(build.path_of("processor")))
 
@@ -79,10 +85,12 @@ def _load() -> Status:
 
 
 def _multiplies_rightly(device: Any) -> bool:
-    """On small whole numbers, which are exact. There are enough rows to be multiplied as pairs."""
+    """On small whole numbers, which are exact."""
     x, y = np.arange(17 * 7).reshape(17, 7) % 11 - 3, np.arange(7 * 19).reshape(7, 19) % 13 - 4
     factors = jax.device_put([x.astype(jnp.bfloat16), y.astype(jnp.bfloat16)], device)
-    return np.array_equal(call("product", factors, [(17, 19)], [False, False])[0], x @ y)
+    return np.array_equal(
+        call("product", [*factors, None], [(17, 19)], [False, False, 1])[0], x @ y
+    )
 
 
 def _chosen() -> Status:

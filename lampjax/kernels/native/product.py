@@ -1,22 +1,45 @@
 """A layer's product with its weight, where XLA's own is not the fastest."""
 
+import math
+
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.cpu.products import inner_over_rows
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 
-#: As in source/product.h.
-_FEW_ROWS = 4
+#: As in source/product.h. With so many terms to each sum, threads share them, which needs float32.
+FEW_ROWS, _DEEP = 4, 1536
 
 
-def multiply(a: Array, b: Array, turn_a: bool = False, turn_b: bool = False) -> Array:
-    """a @ b in float32, with either transposed first. Both are in float32, or in bfloat16."""
-    shape = (a.shape[turn_a], b.shape[not turn_b])
-    return library.call("product", [a, b], [shape], [turn_a, turn_b])[0]
+def multiply(
+    a: Array,
+    b: Array,
+    turn_a: bool = False,
+    turn_b: bool = False,
+    *,
+    bias: Array | None = None,
+    dtype: DTypeLike = jnp.float32,
+    stacks: bool = False,
+) -> Array:
+    """a @ b + bias, with either factor transposed first. Both are in float32, or in bfloat16.
+
+    Their leading axes are those of equal `stacks` of matrices, and otherwise count as more rows.
+    """
+    stack = a.shape[:-2] if stacks else ()
+    rows = (*stack, a.shape[-1]) if turn_a else a.shape[:-1]
+    result = jax.ShapeDtypeStruct((*rows, b.shape[-1 - turn_b]), dtype)
+    return library.call("product", [a, b, bias], [result], [turn_a, turn_b, math.prod(stack)])[0]
+
+
+def weight_gradient(transposed: bool, x: Array, g: Array) -> Array:
+    """From a layer's input x (..., in) and its result's gradient, in the dtype of both."""
+    dtype = jnp.float32 if x.size // x.shape[-1] >= _DEEP else x.dtype
+    return multiply(*((g, x) if transposed else (x, g)), turn_a=True, dtype=dtype).astype(x.dtype)
 
 
 def _is_middling(transposed: bool, rows: Array, weight: Array) -> bool:
@@ -25,7 +48,7 @@ def _is_middling(transposed: bool, rows: Array, weight: Array) -> bool:
     For up to 64 rows, it is also slower to read a large weight.
     """
     if len(rows) <= 64 and weight.size >= 2**16:
-        suits = len(rows) > _FEW_ROWS
+        suits = len(rows) > FEW_ROWS
     else:
         most = 2**16 * (3 if len(rows) <= 128 else 1)
         suits = len(rows) >= 48 and len(rows) * weight.size >= 2**21 and weight.size <= most
@@ -37,27 +60,15 @@ def _is_middling(transposed: bool, rows: Array, weight: Array) -> bool:
     )
 
 
-def _is_bfloat16(transposed: bool, rows: Array, weight: Array) -> bool:
-    """Without instructions for it, XLA's product of bfloat16 is far slower than of float32."""
-    return (
-        rows.dtype == weight.dtype == jnp.bfloat16
-        and len(rows) > _FEW_ROWS
-        and len(rows) * weight.size >= 2**18
-        and min(weight.shape) >= 16
-        and mesh_of((rows, weight)) is None
-    )
-
-
 def _forward(transposed: bool, rows: Array, weight: Array) -> tuple[Array, None]:
-    return multiply(rows, weight, turn_b=transposed).astype(rows.dtype), None
+    return multiply(rows, weight, turn_b=transposed), None
 
 
 def _backward(
     transposed: bool, arrays: tuple[Array, Array], saved: None, g: Array
 ) -> tuple[Array, Array]:
     rows, weight = arrays
-    of_weight = multiply(*((g, rows) if transposed else (rows, g)), turn_a=True)
-    return _forward(not transposed, g, weight)[0], of_weight.astype(weight.dtype)
+    return _forward(not transposed, g, weight)[0], weight_gradient(transposed, rows, g)
 
 
 def _is_short(transposed: bool, rows: Array, weight: Array) -> bool:
@@ -69,7 +80,7 @@ def _is_short(transposed: bool, rows: Array, weight: Array) -> bool:
     least = {"bfloat16": 2**16, "float32": in_float32}.get(weight.dtype.name)
     return (
         rows.dtype == weight.dtype
-        and len(rows) <= _FEW_ROWS
+        and len(rows) <= FEW_ROWS
         and least is not None
         and weight.size >= least
         and min(weight.shape) >= 64
@@ -87,15 +98,11 @@ def _short_backward(
     transposed: bool, arrays: tuple[Array, Array], saved: None, g: Array
 ) -> tuple[Array, Array]:
     rows, weight = arrays
-    of_weight = inner_over_rows(*((g, rows) if transposed else (rows, g)), jnp.float32)
-    return _short_forward(not transposed, g, weight)[0], of_weight.astype(weight.dtype)
+    return _short_forward(not transposed, g, weight)[0], weight_gradient(transposed, rows, g)
 
 
 MIDDLING_PRODUCT = OpaqueEntry(
     "native product", "cpu", _forward, _backward, _is_middling, library.available
-)
-NATIVE_BFLOAT16_PRODUCT = OpaqueEntry(
-    "native bfloat16 product", "cpu", _forward, _backward, _is_bfloat16, library.multiplies_bfloat16
 )
 SHORT_PRODUCT = OpaqueEntry(
     "native product of few rows",

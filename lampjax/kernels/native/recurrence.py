@@ -29,6 +29,11 @@ def _supports(
     )
 
 
+def _factor(direction: Direction, weight: Array) -> Array:
+    in_pairs = direction.was_bfloat16 and library.multiplies_pairs()
+    return weight.astype(jnp.bfloat16) if in_pairs else weight
+
+
 def _forward(
     direction: Direction,
     projected: Array,
@@ -40,7 +45,7 @@ def _forward(
     (time, batch, width), reverse = projected.shape, direction.reverse
     added = [jnp.zeros(width, jnp.float32) if bias is None else bias for bias in biases]
     rows = lax.collapse(projected, 0, 2)  # As its product made it, or XLA would copy it.
-    operands = [rows, weight, *added, active, *_pair(start)]
+    operands = [rows, _factor(direction, weight), *added, active, *_pair(start)]
     shapes = [rows.shape, *[(time + 1, batch, len(weight))] * 2]
     saved = library.call("unroll", operands, shapes, [reverse, len(start) == 2], in_place={0: 0})
     end = tuple(states[0 if reverse else -1] for states in saved[1 : 1 + len(start)])
@@ -52,7 +57,7 @@ def _backward(
 ) -> Any:
     (projected, start, weight, biases, active), reverse = arrays, direction.reverse
     is_lstm = len(start) == 2
-    operands = [*saved, weight, active, cotangents[0], *_pair(cotangents[1])]
+    operands = [*saved, _factor(direction, weight), active, cotangents[0], *_pair(cotangents[1])]
     shapes = [*_pair([saved[0].shape] * (2 - is_lstm)), *_pair([x.shape for x in start])]
     of_input, of_state, *of_start = library.call(
         "unroll_backward", operands, shapes, [reverse, is_lstm], in_place={0: 0}

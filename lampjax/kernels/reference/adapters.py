@@ -1,14 +1,8 @@
 """A low-rank adapter's two products. Their option is the function that multiplies matrices."""
 
-from collections.abc import Callable
-from typing import TypeAlias
-
 from jax import Array
 
-from lampjax.kernels.reference.products import promoted
-
-#: As `products.product`.
-Product: TypeAlias = Callable[[bool, Array, Array], Array]
+from lampjax.kernels.reference.products import Product, promoted
 
 
 def adapter_down(product: Product, rows: Array, down: Array) -> Array:

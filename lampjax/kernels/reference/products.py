@@ -1,9 +1,27 @@
 """Matrix products and biases."""
 
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
 import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.convert import widened
+
+#: As `product`.
+Product: TypeAlias = Callable[[bool, Array, Array], Array]
+
+
+class Projection(NamedTuple):
+    #: Whether the weight is (out, in).
+    transposed: bool = False
+    #: Whether half precision gives a result in float32.
+    widens: bool = False
+
+
+def as_rows(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def promoted(*arrays: Array) -> list[Array]:
@@ -15,6 +33,18 @@ def promoted(*arrays: Array) -> list[Array]:
 def product(transposed: bool, rows: Array, weight: Array) -> Array:
     """rows (N, in) times weight (in, out), or one that is transposed."""
     return jnp.einsum("ni,oi->no", rows, weight) if transposed else rows @ weight
+
+
+def affine(product: Product, how: Projection, x: Array, weight: Array, bias: Array | None) -> Array:
+    """x (..., in) times a weight of its dtype, as one `product`, plus a bias."""
+    if how.widens:
+        x, weight = widened(x), widened(weight)
+    y = product(how.transposed, as_rows(x), weight)
+    return add_bias(y.reshape(*x.shape[:-1], y.shape[1]), bias)
+
+
+def matmul(_: None, x: Array, y: Array) -> Array:
+    return jnp.matmul(x, y)
 
 
 def wide_product(transposed: bool, rows: Array, weight: Array) -> Array:

@@ -12,6 +12,8 @@ from lampjax.kernels.reference.products import add_bias
 class Direction(NamedTuple):
     cell: Cell
     reverse: bool
+    #: Whether the weight was widened from bfloat16. An entry may then multiply in that dtype.
+    was_bfloat16: bool = False
 
 
 def unroll(direction: Direction, *arrays: Any) -> tuple[Array, State]:

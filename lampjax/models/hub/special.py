@@ -13,15 +13,32 @@ FILE = "generation_config.json"
 _FALLBACKS = ("eos_token_id", "decoder_start_token_id", "forced_decoder_ids")
 #: The settings that become defaults, and those that do not, each with the value that turns it off.
 _SETTINGS = {
-    "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1,
-    "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": None,
-    "num_beams": 1, "length_penalty": 1, "early_stopping": False,
+    "temperature": 1,
+    "top_k": 0,
+    "top_p": 1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": None,
+    "num_beams": 1,
+    "length_penalty": 1,
+    "early_stopping": False,
 }
 _UNIMPLEMENTED = {
-    "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "guidance_scale": 1,
-    "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "sequence_bias": None,
-    "exponential_decay_length_penalty": None, "num_beam_groups": 1, "penalty_alpha": 0,
-    "stop_strings": None, "watermarking_config": None,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+    "guidance_scale": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "sequence_bias": None,
+    "exponential_decay_length_penalty": None,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "stop_strings": None,
+    "watermarking_config": None,
 }
 
 

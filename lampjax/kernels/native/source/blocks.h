@@ -1,5 +1,5 @@
 // One thread's product of two blocks, which are in float32 or bfloat16 and are read as they are
-// stored. The result is in float32.
+// stored. Its sums are in float32, and the result is rounded once.
 #pragma once
 
 #include "tiles.h"
@@ -8,64 +8,82 @@
 // and not from those of a thread's block.
 template <class T>
 struct Blocking {
-  // A block has up to MOST_ROWS rows. Up to DEEPEST by WIDEST of the right factor is packed at once.
-  static constexpr Int MOST_ROWS = 384, DEEPEST = 256, WIDEST = 128, PACKED = DEEPEST * WIDEST;
-  // The floats of memory that a thread needs.
-  static constexpr Int ROOM = PACKED + MOST_ROWS * (DEEPEST + 2 * LANES);
+  // Whether neighbours along the depth are multiplied as pairs. A word is a pair, or else a float.
+  static constexpr bool IN_PAIRS = HAS_PAIRS && sizeof(T) == 2;
+  static constexpr Int IN_A_WORD = 1 + IN_PAIRS;
+  // The most rows of a block, and the words of the right factor that are packed at once.
+  static constexpr Int MOST_ROWS = 384, PACKED = 32768 * IN_A_WORD;
 
-  // Whether neighbours along the depth are multiplied as pairs. Few rows would not repay that.
-  const bool in_pairs;
-  // The depth that is taken at a time.
-  const Int slab;
+  // The depth that is taken at a time, and the columns.
+  Int slab, span;
 
-  Blocking(Int rows, Int depth)
-      : in_pairs(HAS_PAIRS && sizeof(T) == 2 && rows >= 16),
-        slab(2 * parts(depth, 2 * parts(depth, DEEPEST))) {}
+  Blocking(Int rows, Int depth, bool turns_left, bool turns_right) {
+    // Few rows wait for the right factor, which comes fastest in long stretches of its own rows.
+    const bool waits = rows <= 48 && !turns_right;
+    const Int deepest = waits ? 64 : !IN_PAIRS ? 256 : turns_left ? 512 : 2 * PACKED / PANEL;
+    slab = 2 * parts(depth, 2 * parts(depth, deepest));
+    span = turns_right ? PANEL : waits ? 512 * IN_A_WORD : 128;
+    span = min(span, PACKED / words(slab) / PANEL * PANEL);
+  }
 
-  // result (rows, columns) = left (rows, depth) * right (depth, columns)
-  APART void multiply(Matrix<const T> left, Matrix<const T> right, Matrix<float> result, Int rows,
-                      Int depth, Int columns, float* room) const {
-    const Int span = right.across == 1 ? WIDEST : PANEL;
+  // The floats of memory that a block needs. A result in bfloat16 also needs its `columns`.
+  Int room(Int columns = 0) const { return PACKED + copied() + MOST_ROWS * padded(columns); }
+
+  // result (rows, columns) = left (rows, depth) * right (depth, columns) + any bias (columns)
+  template <class R>
+  APART void multiply(Matrix<const T> left, Matrix<const T> right, const float* bias,
+                      Matrix<R> result, Int rows, Int depth, Int columns, float* room) const {
+    Matrix<float> so_far{room + PACKED + copied(), padded(columns)};
+    if constexpr (sizeof(R) == 4) so_far = result;
     for (Int k = 0; k < depth; k += slab) {
-      const Int deep = min(slab, depth - k);
+      const Int deep = min(slab, depth - k), size = words(deep) * PANEL;
       const Matrix<> block = prepared(left.from(0, k), rows, deep, room + PACKED);
-      for (Int j = 0; j < columns; j += span) {
-        const Panels panels{room, deep, min(span, columns - j)};
-        panels.fill(right.from(k, j), deep);
-        if constexpr (HAS_PAIRS) {
-          if (in_pairs) {
-            panels.in_pairs_after(block, result.from(0, j), rows, k > 0);
-            continue;
+      for (Int j = 0; j < columns; j += PANEL) {
+        if (j % span == 0) {
+          const Int count = min(span, columns - j);
+          if constexpr (IN_PAIRS) {
+            pack_pairs(right.from(k, j), deep, count, room, size);
+          } else {
+            pack(right.from(k, j), deep, count, room, size);
           }
         }
-        panels.after(block, result.from(0, j), rows, deep, k > 0);
+        const Matrix<> start = k ? Matrix<>(so_far.from(0, j)) : Matrix<>{bias ? bias + j : bias};
+        const auto into = [&](auto target) {
+          ::multiply<IN_PAIRS>(start, block, room + j % span / PANEL * size, target.from(0, j),
+                               rows, words(deep), min(PANEL, columns - j));
+        };
+        k + deep < depth ? into(so_far) : into(result);
       }
     }
   }
 
  private:
-  // A slab of the left factor as the inner loop reads it: floats, or pairs.
+  static Int words(Int depth) { return parts(depth, IN_A_WORD); }
+  Int copied() const { return (MOST_ROWS + LANES) * (padded(words(slab)) + LANES); }
+
+  // A slab of the left factor as the inner loop reads it, in words.
   Matrix<> prepared(Matrix<const T> left, Int rows, Int depth, float* copy) const {
+    // If it is turned, its columns lie far apart, and would fall in few sets of the cache.
     const bool is_turned = left.across != 1;
-    if constexpr (sizeof(T) == 4) {
-      // If it is turned, its columns lie far apart, and would fall in few sets of the cache.
-      if (!is_turned) return left;
-    }
+    const bool has_words = IN_PAIRS ? (uintptr_t(left.data) / 2 | left.down | depth) % 2 == 0
+                                    : sizeof(T) == 4;
+    if (has_words && !is_turned) return {(const float*)left.data, left.down / IN_A_WORD};
     const Matrix<const T> stored = is_turned ? left.transposed() : left;
-    const Int lines = is_turned ? depth : rows, length = is_turned ? rows : depth;
+    const Int lines = is_turned ? words(depth) : rows, length = is_turned ? rows : words(depth);
     const Matrix<float> to{copy, padded(length) | LANES};
     for (Int i = 0; i < lines; i++) {
-      if (in_pairs && !is_turned) {
-        *to.at(i, (length - 1) / 2) = 0;  // The last value may have no neighbour.
-        memcpy(to.at(i), stored.at(i), 2 * length);
-        continue;
-      }
       along(length, [&](Int j, Int count) INLINED {
-        prefetch(stored.at(i) + j, 2 * stored.down * sizeof(T));
-        store(to.at(i) + j, load(stored.at(i) + j, count));
+        if constexpr (!IN_PAIRS) {
+          prefetch(stored.at(i) + j, 2 * stored.down * sizeof(T));
+          store(to.at(i) + j, load(stored.at(i) + j, count));
+        } else if (is_turned) {
+          prefetch(stored.at(2 * i) + j, (4 + j / LANES % 2) * stored.down * sizeof(T));
+          store(to.at(i) + j, paired_rows(stored, depth, 2 * i, j, count));
+        } else {
+          store(to.at(i) + j, load_pairs(stored.at(i) + 2 * j, depth - 2 * j));
+        }
       });
     }
-    if (in_pairs && is_turned) pair_rows(to, depth, rows);
     return is_turned ? to.transposed() : to;
   }
 };

@@ -31,9 +31,7 @@ void forward(Call& call) {
     };
     Vec top = splat(-INFINITE), total = {};
     along(width, [&](Int j, Int count) INLINED { top = at_least(top, read(j, count)); });
-    UNROLLED for (int left = LANES; left > 1; left /= 2) {
-      top = at_least(low_halves(top, top), high_halves(top, top));
-    }
+    top = splat(largest(top));
     along(width,
           [&](Int j, Int count) INLINED { total += power_of_2((read(j, count) - top) * LOG2_E); });
     tops[i] = top[0], totals[i] = sum(total);

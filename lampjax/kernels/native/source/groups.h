@@ -80,15 +80,15 @@ void with_few_rows(Matrix<const T> left, const T* right, Int step, Matrix<float>
 
 // The same for any number of rows, and for a right factor that may be transposed.
 template <class T, int R = FEW_ROWS>
-void times_matrix(Matrix<const T> left, Matrix<const T> right, Matrix<float> result, Int rows,
+void times_matrix(Blocking<T> blocking, Matrix<const T> left, Matrix<const T> right, Matrix<float> result, Int rows,
                   Int depth, Int columns, float* room) {
   if constexpr (R > 0) {
     if (rows == R && right.across == 1) {
       return with_few_rows<R>(left, right.data, right.down, result, depth, columns);
     }
-    times_matrix<T, R - 1>(left, right, result, rows, depth, columns, room);
+    times_matrix<T, R - 1>(blocking, left, right, result, rows, depth, columns, room);
   } else {
-    Blocking<T>(rows, depth).multiply(left, right, result, rows, depth, columns, room);
+    blocking.multiply(left, right, nullptr, result, rows, depth, columns, room);
   }
 }
 
@@ -104,7 +104,8 @@ void products(Call& call) {
   // Cutting the columns changes no sum.
   const Int threads = call.threads((used + 8.0 * pieces) * depth * columns);
   const Int across = threads == 1 ? 1 : min(parts(2 * threads, pieces), panels);
-  call.each(pieces * across, threads, Blocking<T>::ROOM, [&](Int job, Scratch scratch) {
+  const Blocking<T> blocking(left[0], depth, false, call.setting(0));
+  call.each(pieces * across, threads, blocking.room(), [&](Int job, Scratch scratch) {
     const Span span = groups.piece(job / across);
     const Int first = panels * (job % across) / across * PANEL;
     const Int wide = min(panels * (job % across + 1) / across * PANEL, columns) - first;
@@ -112,7 +113,7 @@ void products(Call& call) {
     const Matrix<float> target{result.data() + span.first * columns + first, columns};
     const Matrix<const T> stored{weights.data<T>() + span.group * depth * columns, weights[2]};
     const Matrix<const T> matrix = call.setting(0) ? stored.transposed() : stored;
-    times_matrix(rows, matrix.from(0, first), target, span.rows, depth, wide, scratch.next);
+    times_matrix(blocking, rows, matrix.from(0, first), target, span.rows, depth, wide, scratch.next);
   });
 }
 
@@ -122,14 +123,15 @@ void gradient(Call& call) {
   const Int inputs = left[1], outputs = right[1], down = parts(inputs, MOST_ROWS);
   const Groups all{call.operand(2).data<int32_t>(), result[0], left[0]};
   const Int threads = call.threads((left[0] + 8.0 * all.count) * inputs * outputs);
-  call.each(all.count * down, threads, Blocking<T>::ROOM, [&](Int job, Scratch scratch) {
+  const Blocking<T> blocking(inputs, left[0], true, false);
+  call.each(all.count * down, threads, blocking.room(), [&](Int job, Scratch scratch) {
     const Span span = all.whole(job / down);
     const Int top = inputs * (job % down) / down, tall = inputs * (job % down + 1) / down - top;
     const Matrix<float> target{result.data() + (span.group * inputs + top) * outputs, outputs};
     if (!span.rows) return void(memset(target.data, 0, 4 * tall * outputs));
     const Matrix<const T> x{left.data<T>() + span.first * inputs + top, 1, inputs};
     const Matrix<const T> g{right.data<T>() + span.first * outputs, outputs};
-    Blocking<T>(tall, span.rows).multiply(x, g, target, tall, span.rows, outputs, scratch.next);
+    blocking.multiply(x, g, nullptr, target, tall, span.rows, outputs, scratch.next);
   });
 }
 

@@ -1,6 +1,7 @@
 // All the kernels, compiled once for each set of instructions. They trust the shapes that the
 // Python beside them gives, none of which is empty, and the tables of a convolution, but
 // no value of a user's decides an address unchecked.
+#include "activations.h"
 #include "attention.h"
 #include "cache.h"
 #include "columns.h"
@@ -8,9 +9,11 @@
 #include "cross_entropy.h"
 #include "groups.h"
 #include "integers.h"
+#include "lookup.h"
 #include "normalization.h"
 #include "pooling.h"
 #include "product.h"
 #include "recurrence.h"
+#include "rowwise.h"
 #include "trees.h"
 #include "winograd.h"

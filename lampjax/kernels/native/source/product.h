@@ -8,35 +8,48 @@ namespace products {
 
 constexpr Int MOST_PANELS = 1024 / PANEL, FEW_ROWS = 4;
 
-// A job is a block of the result, which changes no sum, and a share of the depth, which depends on
-// the shapes alone. A layer's weight gradient is small and deep, and needs those shares.
-template <class T>
-void in_blocks(Call& call, Matrix<const T> left, Matrix<const T> right, float* result, Int rows,
-               Int depth, Int columns) {
+// A job is a block of one of the results, which changes no sum, and a share of the depth, which
+// depends on the shapes alone. A layer's weight gradient is small and deep, and needs those shares.
+template <class T, class R>
+void in_blocks(Call& call) {
   constexpr Int MOST_ROWS = Blocking<T>::MOST_ROWS;
-  const Sums sums(call, result, rows * columns,
-                  clamp(min(depth / 768, (1 << 20) / (rows * columns)), 1, 32));
-  const Int threads = call.threads(1.0 * rows * depth * columns), panels = parts(columns, PANEL);
+  const Array a = call.operand(0), b = call.operand(1), result = call.result(0);
+  const bool turns_left = call.setting(0), turns_right = call.setting(1);
+  const Int count = call.setting(2), rows = result.rows() / count, columns = result.last();
+  const Int size = rows * columns;
+  const Int depth = turns_left ? a.rows() / count : a.last(), panels = parts(columns, PANEL);
+  const Int shares = sizeof(R) == 4 ? clamp(min(depth / 768, (1 << 20) / size) / count, 1, 32) : 1;
+  const Sums sums(call, result.data(), count * size, shares);
+  const Int threads = call.threads(1.0 * count * size * depth);
   // One job for each thread: in a loop, the caller then finds its part of a weight in its own
   // cache.
-  const Int blocks = sums.shares > 1 ? parts(2 * threads, sums.shares) : threads;
+  const Int blocks = count * shares > 1 ? parts(2 * threads, count * shares) : threads;
   const bool splits_rows = rows >= MOST_ROWS * blocks || (panels % blocks && rows >= 32 * blocks);
   const Int across = max(splits_rows ? 1 : min(panels, blocks), parts(panels, MOST_PANELS));
   const Int even = min(parts(blocks, across), parts(rows, 24));
   const Int down = even * parts(rows, even * MOST_ROWS);
   const Int height = parts(parts(rows, down), TILE_ROWS) * TILE_ROWS;
-  const Blocking<T> blocking(rows, parts(depth, sums.shares));
-  const Int jobs = parts(rows, height) * across * sums.shares;
-  call.each(jobs, threads, blocking.ROOM, [&](Int job, Scratch scratch) {
-    const Int share = job % sums.shares, part = job / sums.shares % across;
-    const Int top = job / sums.shares / across * height, first = panels * part / across * PANEL;
+  const Blocking<T> blocking(rows, parts(depth, shares), turns_left, turns_right);
+  const Int jobs = parts(rows, height) * across * shares;
+  const Int room = blocking.room(sizeof(R) == 4 ? 0 : parts(panels, across) * PANEL);
+  const auto factor = [&](Array x, Int number, bool turns) {
+    const Matrix<const T> stored{x.data<T>() + number * (x.rows() / count) * x.last(), x.last()};
+    return turns ? stored.transposed() : stored;
+  };
+  call.each(count * jobs, threads, room, [&](Int job, Scratch scratch) {
+    const Int number = job / jobs, share = job % shares, part = job / shares % across;
+    const Int top = job % jobs / shares / across * height, first = panels * part / across * PANEL;
     const Int end = min(panels * (part + 1) / across * PANEL, columns);
-    const Int start = depth * share / sums.shares, stop = depth * (share + 1) / sums.shares;
-    const Matrix<float> target{sums.share(share) + top * columns + first, columns};
-    blocking.multiply(left.from(top, start), right.from(start, first), target,
-                      min(height, rows - top), stop - start, end - first, scratch.next);
+    const Int start = (depth * share / shares) & ~1;  // So that no pair is parted.
+    const Int stop = share + 1 < shares ? (depth * (share + 1) / shares) & ~1 : depth;
+    const float* bias = share ? nullptr : call.operand(2).data();
+    const Matrix<R> target{(R*)sums.share(share) + number * size, columns};
+    blocking.multiply(factor(a, number, turns_left).from(top, start),
+                      factor(b, number, turns_right).from(start, first), bias ? bias + first : bias,
+                      target.from(top, first), min(height, rows - top), stop - start, end - first,
+                      scratch.next);
   });
-  sums.finish(call);
+  if (shares > 1) sums.finish(call);
 }
 
 // With few rows, the time goes to reading the right factor. So a job reads one stretch of it from
@@ -106,14 +119,15 @@ void with_few_rows(Call& call) {
 
 }  // namespace products
 
-// (left, right, both in float32 or bfloat16; whether each is transposed) -> their product
+// (left, right, a bias or nothing; whether each is transposed, a count) -> their product plus the
+// bias
+//
+// The rows of each array make up that count of matrices. The factors are in float32 or bfloat16,
+// and the result is in their dtype or in float32.
 KERNEL(product) {
-  const Array a = call.operand(0), b = call.operand(1), result = call.result(0);
-  with_type_of(a, [&]<class T>(T) {
-    const Matrix<const T> left{a.data<T>(), a[1]}, right{b.data<T>(), b[1]};
-    products::in_blocks(call, call.setting(0) ? left.transposed() : left,
-                        call.setting(1) ? right.transposed() : right, result.data(), result[0],
-                        a[!call.setting(0)], result[1]);
+  with_type_of(call.operand(0), [&]<class T>(T) {
+    const bool is_narrow = call.result(0).buffer.dtype == xla::BFLOAT16;
+    is_narrow ? products::in_blocks<T, T>(call) : products::in_blocks<T, float>(call);
   });
 }
 

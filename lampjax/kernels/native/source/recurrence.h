@@ -61,39 +61,55 @@ struct Layer {
   }
 
   // Packs `weight`, then calls body(first row, rows, product, scratch) for parts of the batch.
-  // product(left, result, adds) multiplies those rows by the weight.
+  // product(left, result, adds) multiplies those rows by the weight, or by its transpose if it
+  // `turns`. For a weight in bfloat16, which needs HAS_PAIRS, it rounds them to that.
   template <class Body>
-  void by_rows(Call& call, Matrix<> weight, Int depth, Int columns, Body body) const {
+  void by_rows(Call& call, Array weight, bool turns, Body body) const {
     constexpr Int MOST_ROWS = 48;
-    const Memory packed(Panels::size(depth, columns));
+    const bool in_pairs = weight.buffer.dtype == xla::BFLOAT16;
+    const Int depth = weight[turns], columns = weight[!turns], words = parts(depth, 1 + in_pairs);
+    const Int down = turns ? 1 : width, across = turns ? width : 1;
+    const Memory packed(Panels::size(words, columns));
     if (!call.has(packed)) return;
-    const Panels panels{packed.floats, depth, columns};
+    const Panels panels{packed.floats, words, columns};
     const Int threads = call.threads(1.0 * time * batch * hidden * width);
     const Int count = parts(columns, PANEL), sharers = call.threads(8.0 * depth * columns);
     // Calls use(first column, panels) for each of so many ranges of the columns.
     const auto in_ranges = [&](Int ranges, auto use) {
       const auto run = [&](Int i, Scratch) {
         const Int first = count * i / ranges * PANEL, end = count * (i + 1) / ranges * PANEL;
-        if (first < end) use(first, Panels{panels.at(0, first), depth, min(end, columns) - first});
+        if (first < end) use(first, Panels{panels.at(0, first), words, min(end, columns) - first});
       };
       ranges > 1 ? call.each(ranges, ranges, 0, run) : run(0, {});
     };
-    in_ranges(sharers, [&](Int j, Panels own) { own.fill(weight.from(0, j), depth); });
+    in_ranges(sharers, [&](Int j, Panels own) {
+      if (!in_pairs) return own.fill(Matrix<>{weight.data(), down, across}.from(0, j), depth);
+      const Matrix<const BFloat16> narrow{weight.data<BFloat16>(), down, across};
+      pack_pairs(narrow.from(0, j), depth, own.columns, own.data, words * PANEL);
+    });
+    const Int room = padded(depth) / 2 + width;  // For each row.
     const auto run = [&](Int top, Int rows, Int ranges, float* scratch) {
+      const Matrix<float> pairs{scratch + rows * width, padded(depth) / 2};
       const auto product = [&](Matrix<> left, Matrix<float> result, bool adds) {
+        for (Int i = 0; i < rows && in_pairs; i++) {
+          along(depth, [&](Int j, Int count) INLINED {
+            store((BFloat16*)pairs.at(i) + j, load(left.at(i) + j, count));
+          });
+        }
         in_ranges(ranges, [&](Int j, Panels own) {
-          own.after(left, result.from(0, j), rows, depth, adds);
+          in_pairs ? own.after<HAS_PAIRS>(pairs, result.from(0, j), rows, words, adds)
+                   : own.after(left, result.from(0, j), rows, words, adds);
         });
       };
       body(top, rows, product, scratch);
     };
     if (hidden > 256 && sharers > 1 && batch < 2 * TILE_ROWS * threads) {
-      const Memory scratch(batch * width);
+      const Memory scratch(batch * room);
       if (call.has(scratch)) run(0, batch, sharers, scratch.floats);
       return;
     }
     const Int height = parts(batch, threads * parts(batch, threads * MOST_ROWS));
-    call.each(parts(batch, height), threads, height * width, [&](Int job, Scratch scratch) {
+    call.each(parts(batch, height), threads, height * room, [&](Int job, Scratch scratch) {
       run(job * height, min(height, batch - job * height), 1, scratch.next);
     });
   }
@@ -175,7 +191,7 @@ KERNEL(unroll) {
       });
     }
   };
-  layer.by_rows(call, {call.operand(1).data(), width}, hidden, width, run);
+  layer.by_rows(call, call.operand(1), false, run);
 }
 
 // (the results of `unroll`, weight, active, the gradients of the outputs and of the last h and c;
@@ -204,5 +220,5 @@ KERNEL(unroll_backward) {
       product(shares, {of_h + top * hidden, hidden}, true);
     }
   };
-  layer.by_rows(call, {call.operand(3).data(), 1, width}, width, hidden, run);
+  layer.by_rows(call, call.operand(3), true, run);
 }

@@ -34,16 +34,21 @@ struct Tile {
     }
   }
 
-  // Row i goes to target(i), or is added to it.
-  template <class Target>
-  INLINE void write(Target target, Int columns, bool adds) const {
+  // Row i goes to target(i), and if it `adds`, that is first added to start(i).
+  template <class Target, class Start>
+  INLINE void write(Target target, Int columns, bool adds, Start start) const {
     UNROLLED for (int i = 0; i < R; i++) {
       UNROLLED for (int j = 0; j < V; j++) {
-        float* to = target(i) + j * LANES;
         const Int count = j < V - 1 ? LANES : columns - j * LANES;
-        store(to, adds ? load(to, count) + sums[i][j] : sums[i][j], count);
+        const Vec x = adds ? load(start(i) + j * LANES, count) + sums[i][j] : sums[i][j];
+        store(target(i) + j * LANES, x, count);
       }
     }
+  }
+
+  template <class Target>
+  INLINE void write(Target target, Int columns, bool adds) const {
+    write(target, columns, adds, target);
   }
 };
 
@@ -81,10 +86,11 @@ struct Matrix {
   operator Matrix<const T>() const { return {data, down, across}; }
 };
 
-// result (rows, columns) = left (rows, depth) * panel (depth, columns), or is added to.
-template <bool PAIRS = false>
-APART void multiply(Matrix<> left, const float* panel, Matrix<float> result, Int rows, Int depth,
-                    Int columns, bool adds) {
+// result (rows, columns) = start + left (rows, depth) * panel (depth, columns). `start` may be the
+// result itself, or have no data.
+template <bool PAIRS = false, class R>
+APART void multiply(Matrix<> start, Matrix<> left, const float* panel, Matrix<R> result, Int rows,
+                    Int depth, Int columns) {
   by_tiles(rows, columns, [&](auto tile, Int row) INLINED {
     const float* starts[tile.ROWS];
     UNROLLED for (int i = 0; i < tile.ROWS; i++) {
@@ -95,8 +101,16 @@ APART void multiply(Matrix<> left, const float* panel, Matrix<float> result, Int
     _Pragma("GCC unroll 2") for (Int k = 0; k < depth; k++) {
       tile.template add<PAIRS>([&](int i) { return starts[i][k * left.across]; }, panel + k * PANEL);
     }
-    tile.write([&](int i) { return result.at(row + i); }, columns, adds);
+    tile.write([&](int i) { return result.at(row + i); }, columns, start.data,
+               [&](int i) { return start.at(row + i); });
   });
+}
+
+// The same, where the product is the result, or is added to it.
+template <bool PAIRS = false>
+INLINE void multiply(Matrix<> left, const float* panel, Matrix<float> result, Int rows, Int depth,
+                     Int columns, bool adds) {
+  multiply<PAIRS>(adds ? Matrix<>(result) : Matrix<>{}, left, panel, result, rows, depth, columns);
 }
 
 // Copies (depth, columns) of a matrix into panels, which are `step` apart if there are several. One
@@ -122,12 +136,37 @@ APART void pack(Matrix<T> from, Int depth, Int columns, float* panels, Int step 
   }
 }
 
-// Makes rows 2k and 2k + 1, which hold widened bfloat16, into one row k of pairs.
-inline void pair_rows(Matrix<float> x, Int rows, Int columns) {
-  for (Int k = 0; k < rows; k += 2) {
-    for (Int j = 0; j < columns; j += LANES) {
-      const Words second = k + 1 < rows ? (Words)load(x.at(k + 1) + j) : Words{};
-      store(x.at(k / 2) + j, (Vec)((Words)load(x.at(k) + j) >> 16 | second));
+// Rows k and k + 1 of a matrix with `depth` rows, from column j on, as pairs.
+INLINE Vec paired_rows(Matrix<const BFloat16> x, Int depth, Int k, Int j, Int count) {
+  const BFloat16* first = x.data + k * x.down + j;
+  return paired(load(first, count), k + 1 < depth ? load(first + x.down, count) : Vec{});
+}
+
+// As `pack`, but each two rows become one row of pairs.
+APART void pack_pairs(Matrix<const BFloat16> from, Int depth, Int columns, float* panels,
+                      Int step = 0) {
+  for (Int j = 0; j < columns && from.across != 1; j += PANEL) {
+    float* panel = panels + j / PANEL * step;
+    const auto read = [=](Int i, Int k, Int) INLINED {
+      const BFloat16* at = from.data + (j + i) * from.across + 2 * k;
+      prefetch(at, LANES * from.across * 2);
+      return load_pairs(at, depth - 2 * k);
+    };
+    by_columns(read, min(PANEL, columns - j), parts(depth, 2),
+               [=](Int k, Int i, Vec x) { store(panel + k * PANEL + i, x); });
+  }
+  for (Int k = 0; k < depth && from.across == 1; k += 2) {
+    float* to = panels + k / 2 * PANEL;
+    Int j = 0;
+    for (; j + PANEL <= columns; j += PANEL, to += step) {
+      UNROLLED for (int i = 0; i < PANEL; i += LANES) {
+        // Every second vector starts a cache line, so they take turns to ask for the two rows.
+        prefetch(from.data + j + i, (k + 8 + i / LANES % 2) * from.down * 2);
+        store(to + i, paired_rows(from, depth, k, j + i, LANES));
+      }
+    }
+    for (; j < columns; j += LANES, to += LANES) {
+      store(to, paired_rows(from, depth, k, j, columns - j));
     }
   }
 }
@@ -147,20 +186,11 @@ struct Panels {
   }
 
   // result = left (rows, used) * the first `used` rows of this, or is added to.
+  template <bool PAIRS = false>
   void after(Matrix<> left, Matrix<float> result, Int rows, Int used, bool adds) const {
     for (Int j = 0; j < columns; j += PANEL) {
-      multiply(left, data + j * depth, result.from(0, j), rows, used, min(PANEL, columns - j),
+      multiply<PAIRS>(left, data + j * depth, result.from(0, j), rows, used, min(PANEL, columns - j),
                adds);
-    }
-  }
-
-  // The same for a `left` of pairs, and all the rows of this, which it makes into pairs.
-  void in_pairs_after(Matrix<> left, Matrix<float> result, Int rows, bool adds) const {
-    for (Int j = 0; j < columns; j += PANEL) {
-      const Int wide = min(PANEL, columns - j);
-      pair_rows({data + j * depth, PANEL}, depth, wide);
-      multiply<HAS_PAIRS>(left, data + j * depth, result.from(0, j), rows, parts(depth, 2), wide,
-                          adds);
     }
   }
 };

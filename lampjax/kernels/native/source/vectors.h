@@ -4,6 +4,10 @@
 #include <stdint.h>
 #include <string.h>
 
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#endif
+
 #define APART inline __attribute__((noinline))
 #define INLINED __attribute__((always_inline))
 #define INLINE inline INLINED
@@ -74,9 +78,13 @@ INLINE void store(float* to, Vec x) { memcpy(to, &x, sizeof x); }
 
 // It rounds to the nearest, and a tie to the even side. A NaN must not carry into the sign.
 INLINE void store(BFloat16* to, Vec x) {
+#if defined(__AVX512BF16__)
+  const auto y = _mm512_cvtneps_pbh(x);
+#else
   const Words bits = (Words)x, rounded = x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 1 << 22;
   typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
   const Halves y = __builtin_convertvector(rounded >> 16, Halves);
+#endif
   memcpy(to, &y, sizeof y);
 }
 
@@ -87,18 +95,47 @@ INLINE void store(uint8_t* to, Vec x) {
   memcpy(to, &y, sizeof y);
 }
 
+// Copies fewer than N values, which fill at most one vector, and touches no others in `from`.
+// Among the N of `to`, the others become 0 if CLEARS, and are otherwise not touched either.
+#if defined(__AVX512F__)
+#define PARTIAL INLINE
+
+template <int N, bool CLEARS, class T>
+INLINE void copy_some(T* to, const T* from, Int count) {
+  const uint64_t mask = (uint64_t(1) << max(count, 0) * sizeof(T)) - 1;
+  if constexpr (N * sizeof(T) == 64) {
+    CLEARS ? _mm512_storeu_si512(to, _mm512_maskz_loadu_epi8(mask, from))
+           : _mm512_mask_storeu_epi8(to, mask, _mm512_loadu_si512(from));
+  } else if constexpr (N * sizeof(T) == 32) {
+    CLEARS ? _mm256_storeu_epi8(to, _mm256_maskz_loadu_epi8(mask, from))
+           : _mm256_mask_storeu_epi8(to, mask, _mm256_loadu_epi8(from));
+  } else {
+    CLEARS ? _mm_storeu_epi8(to, _mm_maskz_loadu_epi8(mask, from))
+           : _mm_mask_storeu_epi8(to, mask, _mm_loadu_epi8(from));
+  }
+}
+#else
+#define PARTIAL APART
+
+template <int N, bool CLEARS, class T>
+INLINE void copy_some(T* to, const T* from, Int count) {
+  if (CLEARS) memset(to, 0, N * sizeof(T));
+  UNROLLED for (int i = 0; i < N - 1; i++) if (i < count) to[i] = from[i];
+}
+#endif
+
 template <class T>
-APART Vec load_some(const T* from, Int count) {
-  T some[LANES] = {};
-  UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) some[i] = from[i];
+PARTIAL Vec load_some(const T* from, Int count) {
+  T some[LANES];
+  copy_some<LANES, true>(some, from, count);
   return load(some);
 }
 
 template <class T>
-APART void store_some(T* to, Vec x, Int count) {
+PARTIAL void store_some(T* to, Vec x, Int count) {
   T all[LANES];
   store(all, x);
-  UNROLLED for (int i = 0; i < LANES - 1; i++) if (i < count) to[i] = all[i];
+  copy_some<LANES, false>(to, all, count);
 }
 
 // These touch only the first `count` values. The other lanes read as 0.
@@ -146,6 +183,17 @@ INLINE Vec add_pairs(Vec sums, Words a, Words b) {
 }
 #endif
 
+// The pairs of neighbours among the first `count` values, and then zeros.
+INLINE Vec load_pairs(const BFloat16* from, Int count) {
+  BFloat16 some[2 * LANES];
+  count >= 2 * LANES ? void(memcpy(some, from, sizeof some))
+                     : copy_some<2 * LANES, true>(some, from, count);
+  return __builtin_bit_cast(Vec, some);
+}
+
+// The pair of each lane's two numbers, which are widened bfloat16.
+INLINE Vec paired(Vec first, Vec second) { return (Vec)((Words)first >> 16 | (Words)second); }
+
 INLINE Vec low_halves(Vec a, Vec b) { return __builtin_shufflevector(a, b, LOW_HALVES); }
 INLINE Vec high_halves(Vec a, Vec b) { return __builtin_shufflevector(a, b, HIGH_HALVES); }
 
@@ -154,19 +202,19 @@ INLINE float sum(Vec x) {
   return x[0];
 }
 
-// For a matrix whose rows are `step` apart, calls use(column, row, its values from that row on).
-template <class T, class Use>
-INLINE void by_columns(const T* matrix, Int step, Int rows, Int columns, Use use) {
+// Calls use(column, row, its values from that row on) for a matrix, of which read(row, column,
+// count) gives a part of a row.
+template <class Read, class Use>
+INLINE void by_columns(Read read, Int rows, Int columns, Use use) {
   for (Int row = 0; row < rows; row += LANES) {
     for (Int column = 0; column < columns; column += LANES) {
       Vec x[LANES], y[LANES];
-      const T* corner = matrix + row * step + column;
       const bool is_whole = row + LANES <= rows && column + LANES <= columns;
       if (is_whole) {
-        UNROLLED for (int i = 0; i < LANES; i++) x[i] = load(corner + i * step);
+        UNROLLED for (int i = 0; i < LANES; i++) x[i] = read(row + i, column, LANES);
       } else {
         for (int i = 0; i < LANES; i++) {
-          y[i] = row + i < rows ? load(corner + i * step, columns - column) : Vec{};
+          y[i] = row + i < rows ? read(row + i, column, columns - column) : Vec{};
         }
         UNROLLED for (int i = 0; i < LANES; i++) x[i] = y[i];
       }
@@ -185,9 +233,27 @@ INLINE void by_columns(const T* matrix, Int step, Int rows, Int columns, Use use
   }
 }
 
+// The same for a matrix whose rows are `step` apart.
+template <class T, class Use>
+INLINE void by_columns(const T* matrix, Int step, Int rows, Int columns, Use use) {
+  const auto read = [=](Int i, Int j, Int count)
+                        INLINED { return load(matrix + i * step + j, count); };
+  by_columns(read, rows, columns, use);
+}
+
 // In all that follows, a NaN gives a NaN, unless it says otherwise.
 INLINE Vec at_least(Vec x, Vec low) { return x < low ? low : x; }
 INLINE Vec at_most(Vec x, Vec high) { return x > high ? high : x; }
+
+INLINE Vec magnitude(Vec x) { return (Vec)((Words)x << 1 >> 1); }
+
+// A NaN may be passed over.
+INLINE float largest(Vec x) {
+  UNROLLED for (int left = LANES; left > 1; left /= 2) {
+    x = at_least(low_halves(x, x), high_halves(x, x));
+  }
+  return x[0];
+}
 
 // With 0 for NaN and the infinities.
 INLINE Vec finite(Vec x) { return x * 0 == 0 ? x : Vec{}; }

@@ -1,0 +1,37 @@
+"""Softmax, its logarithm and unit vectors, which read a row from memory once each way."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.sharding import mesh_of
+from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.native import library
+from lampjax.kernels.reference.rowwise import Scaling, log_probabilities, probabilities, unit
+
+#: In the order of source/rowwise.h.
+FUNCTIONS = (probabilities, log_probabilities, unit)
+
+
+def _supports(scaling: Scaling, x: Array) -> bool:
+    return (
+        scaling.axes == (x.ndim - 1,)
+        and x.size >= 2**15
+        and x.shape[-1] >= 32
+        and x.dtype in (jnp.float32, jnp.bfloat16)
+        and mesh_of(x) is None
+    )
+
+
+def _run(scaling: Scaling, x: Array, g: Array | None = None) -> Array:
+    number = FUNCTIONS.index(scaling.function)
+    return library.call("scale_rows", [x, g], [library.like(x)], [number])[0]
+
+
+NATIVE_SCALING = OpaqueEntry(
+    "native scaling of rows",
+    "cpu",
+    lambda scaling, x: (_run(scaling, x), None),
+    lambda scaling, arrays, _, g: (_run(scaling, *arrays, g),),
+    _supports,
+    library.available,
+)

@@ -1,0 +1,98 @@
+// Rows of a table in float32 or bfloat16, and the table's gradient. An id is clamped to the table,
+// and one that is not valid stands for a factor of NaN.
+#pragma once
+
+#include "call.h"
+
+namespace lookups {
+
+struct Lookup {
+  const int32_t* ids;
+  const uint8_t* valid;
+  Int count, rows, width;
+
+  Lookup(const Call& call, Array table, Array vectors)
+      : ids(call.operand(1).data<int32_t>()),
+        valid(call.operand(2).data<uint8_t>()),
+        count(vectors.rows()),
+        rows(table[0]),
+        width(table[1]) {}
+
+  Int row(Int i) const { return clamp(ids[i], 0, rows - 1); }
+  float factor(Int i) const { return valid[i] ? 1 : __builtin_nanf(""); }
+
+  // Calls use(i) for each of so many vectors.
+  template <class Use>
+  INLINE void by_rows(Call& call, Int total, Use use) const {
+    const Int jobs = clamp(total * width >> 15, 1, total);
+    call.each(jobs, call.threads(8.0 * total * width), 0, [=](Int job, Scratch) {
+      const Use own = use;  // The compiler can tell that no store changes a local copy.
+      for (Int i = total * job / jobs, end = total * (job + 1) / jobs; i < end; i++) own(i);
+    });
+  }
+};
+
+template <class T>
+void forward(Call& call) {
+  const Lookup lookup(call, call.operand(0), call.result(0));
+  const T* table = call.operand(0).data<T>();
+  T* vectors = call.result(0).data<T>();
+  lookup.by_rows(call, lookup.count, [=](Int i) INLINED {
+    constexpr Int AHEAD = 8, IN_A_LINE = 64 / sizeof(T);
+    const Int width = lookup.width;
+    const T *from = table + lookup.row(i) * width,
+            *later = table + lookup.row(min(i + AHEAD, lookup.count - 1)) * width;
+    T* to = vectors + i * width;
+    Int j = 0;
+    for (; j + IN_A_LINE <= width && lookup.valid[i]; j += IN_A_LINE) {
+      prefetch(later + j, 0);
+      memcpy(to + j, from + j, 64);
+    }
+    for (; j < width; j += LANES) {
+      store(to + j, load(from + j, width - j) * lookup.factor(i), width - j);
+    }
+  });
+}
+
+// Each row of the table follows the list of its own lookups, so it is written once, and the order
+// of its sum is fixed.
+template <class T>
+void backward(Call& call) {
+  const Lookup lookup(call, call.result(0), call.operand(0));
+  const Memory lists(lookup.rows + lookup.count);
+  if (!call.has(lists)) return;
+  int32_t *firsts = (int32_t*)lists.floats, *nexts = firsts + lookup.rows;
+  memset(firsts, -1, 4 * lookup.rows);
+  for (Int i = lookup.count - 1; i >= 0; i--) {
+    nexts[i] = firsts[lookup.row(i)], firsts[lookup.row(i)] = i;
+  }
+  const T* given = call.operand(0).data<T>();
+  T* table = call.result(0).data<T>();
+  lookup.by_rows(call, lookup.rows, [=](Int row) INLINED {
+    constexpr int V = 4;
+    const Int width = lookup.width;
+    for (Int j = 0; j < width; j += V * LANES) {
+      Vec sums[V] = {};
+      for (Int i = firsts[row]; i >= 0; i = nexts[i]) {
+        UNROLLED for (int v = 0; v < V; v++) {
+          const Int at = j + v * LANES;
+          if (at < width) sums[v] += load(given + i * width + at, width - at) * lookup.factor(i);
+        }
+      }
+      UNROLLED for (int v = 0; v < V; v++) {
+        const Int at = j + v * LANES;
+        if (at < width) store(table + row * width + at, sums[v], width - at);
+      }
+    }
+  });
+}
+
+}  // namespace lookups
+
+// (table, ids, which of them are valid) -> their rows
+KERNEL(look_up) {
+  with_type_of(call.operand(0), [&]<class T>(T) { lookups::forward<T>(call); });
+}
+
+// (the gradient of the rows in bfloat16, ids, which of them are valid) -> that of the table
+KERNEL(look_up_backward) { lookups::backward<BFloat16>(call); }

@@ -1,0 +1,138 @@
+// Softmax, its logarithm and unit vectors, by the formulas of reference/rowwise.py. Each scales the
+// rows of an array in float32 or bfloat16. The backward pass finds a row's scale again.
+#pragma once
+
+#include "call.h"
+
+namespace rowwise {
+
+// One row. `terms` has room for a float for each of its values.
+template <class T>
+struct Row {
+  const T* x;
+  Int width;
+  float* terms;
+
+  // Lanes beyond the end of the row hold `filler`.
+  INLINE Vec read(Int j, Int count, float filler) const {
+    const Vec y = load(x + j, count);
+    return count == LANES ? y : lane_numbers() < int(count) ? y : splat(filler);
+  }
+
+  // Keeps term(a vector of x) in `terms`, and gives the sum of addend(those).
+  template <class Term, class Addend>
+  INLINE float keep(float filler, Term term, Addend addend) const {
+    Vec total = {};
+    along(width, [&](Int j, Int count) INLINED {
+      const Vec y = term(read(j, count, filler));
+      store(terms + j, y);
+      total += addend(y);
+    });
+    return sum(total);
+  }
+
+  template <class Measure>
+  INLINE float top(float least, Measure measure) const {
+    Vec tops = splat(least);
+    along(width, [&](Int j, Int count) INLINED {
+      tops = at_least(tops, measure(read(j, count, least)));
+    });
+    return largest(tops);
+  }
+};
+
+constexpr auto SAME = [](Vec x) INLINED { return x; };
+
+// Each function is made from a Row. It then has the `value` of each vector. The gradient of x is
+// slope(term, g, the sum of share(term, g) along the row).
+struct Softmax {
+  float shift, total, scale;
+
+  template <class T>
+  INLINE explicit Softmax(Row<T> row) {
+    const float top = row.top(-INFINITE, SAME);
+    shift = top * 0 == 0 ? top : 0;
+    const auto term = [&](Vec x) INLINED {
+      const Vec power = (x - shift) * LOG2_E;
+      return power > 127 ? splat(INFINITE) : power_of_2(power);
+    };
+    total = row.keep(-INFINITE, term, SAME);
+    total += total == 0;
+    scale = 1 / total;
+  }
+
+  INLINE Vec value(Vec, Vec term) const { return term * scale; }
+  INLINE Vec share(Vec term, Vec g) const { return term * g; }
+  INLINE Vec slope(Vec term, Vec g, float all) const { return term * scale * (g - all * scale); }
+};
+
+struct LogSoftmax : Softmax {
+  using Softmax::Softmax;
+  const float log_total = __builtin_logf(total);
+
+  INLINE Vec value(Vec x, Vec) const { return x - shift - log_total; }
+  INLINE Vec share(Vec, Vec g) const { return g; }
+  INLINE Vec slope(Vec term, Vec g, float all) const { return g - term * (scale * all); }
+};
+
+struct Unit {
+  // `shrink` takes out the row's size, before squaring can overflow.
+  float shrink, scale;
+
+  template <class T>
+  INLINE explicit Unit(Row<T> row) {
+    const float top = row.top(0, [](Vec x) INLINED { return magnitude(x); });
+    shrink = top == 0 ? 0 : 1 / (top < 0x1p120f ? top : 0x1p120f);
+    const float squares =
+        row.keep(0, [&](Vec x) INLINED { return x * shrink; }, [](Vec x) INLINED { return x * x; });
+    scale = 1 / __builtin_sqrtf(squares + (top == 0));
+  }
+
+  INLINE Vec value(Vec, Vec term) const { return term * scale; }
+  INLINE Vec share(Vec term, Vec g) const { return term * g; }
+  INLINE Vec slope(Vec term, Vec g, float all) const {
+    return (g - term * (all * scale * scale)) * scale * shrink;
+  }
+};
+
+// The result, or given its gradient, that of x.
+template <class T, class Function>
+void run(Call& call) {
+  const Array x = call.operand(0);
+  const Int rows = x.rows(), jobs = clamp(rows * x.last() >> 15, 1, rows);
+  call.each(jobs, call.threads(32.0 * rows * x.last()), padded(x.last()), [&](Int job, Scratch own) {
+    const Int width = x.last(), end = rows * (job + 1) / jobs * width;
+    const T *inputs = x.data<T>(), *given = call.operand(1).data<T>();
+    T* results = call.result(0).data<T>();
+    for (Int at = rows * job / jobs * width; at < end; at += width) {
+      const Function f(Row<T>{inputs + at, width, own.next});
+      const auto write = [&](const T* from, auto result) INLINED {
+        along(width, [&](Int j, Int count) INLINED {
+          store(results + at + j, result(load(from + at + j, count), load(own.next + j)), count);
+        });
+      };
+      if (!given) {
+        write(inputs, [&](Vec x, Vec term) INLINED { return f.value(x, term); });
+        continue;
+      }
+      Vec shares = {};
+      along(width, [&](Int j, Int count) INLINED {
+        shares += f.share(load(own.next + j), load(given + at + j, count));
+      });
+      const float all = sum(shares);
+      write(given, [&](Vec g, Vec term) INLINED { return f.slope(term, g, all); });
+    }
+  });
+}
+
+}  // namespace rowwise
+
+// (x, nothing or the result's gradient; the function's number in rowwise.py) -> the result, or the
+// gradient of x
+KERNEL(scale_rows) {
+  using namespace rowwise;
+  with_type_of(call.operand(0), [&]<class T>(T) {
+    constexpr void (*RUNS[])(Call&) = {run<T, Softmax>, run<T, LogSoftmax>, run<T, Unit>};
+    RUNS[call.setting(0)](call);
+  });
+}
