@@ -47,7 +47,7 @@ from lampjax.kernels.native.activations import NATIVE_ACTIVATION, NATIVE_GATE
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
 from lampjax.kernels.native.bfloat16 import NATIVE_BFLOAT16_LAYER, NATIVE_BFLOAT16_MATMUL
-from lampjax.kernels.native.cache import NATIVE_CACHE
+from lampjax.kernels.native.cache import NATIVE_CACHE, NATIVE_WRITE
 from lampjax.kernels.native.cross_entropy import NATIVE_CROSS_ENTROPY, NATIVE_TILES
 from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
@@ -63,6 +63,7 @@ from lampjax.kernels.reference import (
     adapters,
     attention,
     batch_norm,
+    cache,
     convolution,
     cross_entropy,
     experts,
@@ -157,3 +158,4 @@ window_sum: Kernel = Kernel(
     NATIVE_SUM,
     MASKED_SUM,
 )
+write_to_cache = Kernel(cache.written_at, NATIVE_WRITE)

@@ -121,11 +121,6 @@ def cached_attention(
     return poison(y, fits.all(-1).reshape(-1, 1, 1, 1))
 
 
-def cpu_skips_empty_slots() -> bool:
-    """Whether `cached_attention` on a CPU takes no longer when a cache has more empty slots."""
-    return kernels.NATIVE_CACHE.available()
-
-
 def over_scores(name: str, given: Shape, scores: Shape) -> Shape:
     """The shape of a mask or a bias, with the rank of the scores (..., heads, queries, keys)."""
     shape = (1,) * (len(scores) - len(given)) + given

@@ -91,9 +91,14 @@ def attend(rng):
         first=one_of(rng, 0, keys - queries),
         cap=sometimes(1.5, 0.3),
     )
-    if operands.position is not None and options.first >= 0 and rng.random() < 0.6:
+    if options.first >= 0 and rng.random() < (0.6 if queries == 1 else 0.05):
+        # A cache in which each row has its own place. Generation gives it little else.
         places = rng.integers(keys, size=(batch, 1, 1, 1), dtype=np.int32) - options.first
-        operands = operands._replace(position=places)
+        operands = operands._replace(position=places, dropout=None)
+        if rng.random() < 0.5:
+            v = floats(rng, *operands.k.shape, dtype=dtype)
+            operands = operands._replace(v=v, bias=None, mask=None)
+            return options._replace(causal=True, window=None, cap=None), (operands,)
     if queries == keys and operands.position is None and rng.random() < 0.4:
         operands = operands._replace(segments=segments(rng, batch, keys)[:, None, None])
         options = options._replace(most_texts=30)
@@ -307,6 +312,16 @@ def window_max(rng):
 def window_sum(rng):
     windows, arrays = window_max(rng)
     return windows._replace(divisor=one_of(rng, 1, 9)), arrays
+
+
+def write_to_cache(rng):
+    batch, heads, count, spare, width = sizes(rng, (1, 4), (1, 3), (1, 5), (0, 30), (1, 40))
+    slots, new = (
+        floats(rng, batch, heads, n, width, dtype=jnp.bfloat16) for n in (count + spare, count)
+    )
+    # Some places are so far on that the write must be moved back.
+    places = rng.integers(spare + 4, size=(one_of(rng, 1, batch), 1, 1, 1), dtype=np.int32)
+    return -2, (slots, new, places)
 
 
 def on_floats(form, options, arrays):
