@@ -10,10 +10,10 @@ from jax import Array
 
 from lampjax.autodiff.control import rewrapped, scan
 from lampjax.autodiff.passes import run_pass, state_of
-from lampjax.core.convert import is_inexact, narrow_leaves
+from lampjax.core.climbing import children_in, climbed, rows_of, start_table
+from lampjax.core.convert import narrow_leaves
 from lampjax.core.errors import ShapeError
 from lampjax.core.refusals import explaining_refusals
-from lampjax.core.shapes import along
 from lampjax.core.storage import unwrap
 from lampjax.data import Forest, Tree, Trees
 from lampjax.data.forest import Group
@@ -42,25 +42,25 @@ def fold(
     leaves, parents, children, roots = forest.schedule()
     values = jax.tree.map(jnp.asarray, forest.values)
     first = on_leaves(leaf, params, leaves, values)
-    table = _with_rows(_zeros(unwrap(first), len(forest.node_mask)), leaves, unwrap(first))
+    table = start_table(len(forest.node_mask), (leaves.nodes, leaves.real), unwrap(first))
     states = [first]
 
-    def step(params: Params, carry: Any, inputs: Any) -> tuple[Any, None]:
-        # A step's rows are stored by the next. To write after reading, XLA would copy the table.
-        table, (group, value, children) = _with_rows(*carry), inputs
-        states.append(_parents(node, params, group.real, value, children, table, first))
+    def step(params: Params, table: Any, real: Array, inputs: Any) -> Any:
+        value, children = inputs
+        states.append(_parents(node, params, real, value, children, table, first))
         new = unwrap(states[-1])
         dtypes = jax.tree.map(jnp.result_type, table, new)
         if dtypes != jax.tree.map(jnp.result_type, table):
             raise _WiderState(dtypes)
-        return (table, group, jax.tree.map(jnp.astype, new, dtypes)), None
+        return jax.tree.map(jnp.astype, new, dtypes)
+
+    def loop(body: Callable[..., Any], start: Any, xs: Any) -> Any:
+        return scan(body, params, start, xs)
 
     own = rows_of(values, parents.nodes) if forest.parents_have_values else None
-    steps, width = parents.real.shape
-    while steps:
-        start = table, Group(parents.nodes[0], jnp.zeros(width, bool)), _zeros(table, width)
+    while len(parents.real):
         try:
-            table = _with_rows(*scan(step, params, start, (parents, own, children))[0])
+            table = climbed(step, table, (parents.nodes, parents.real), (own, children), loop)
             break
         except _WiderState as wider:
             table = jax.tree.map(jnp.astype, table, wider.dtypes)
@@ -82,8 +82,7 @@ def _parents(
     """The state of one step's nodes, given the numbers of their `children` in `table`."""
 
     def run(mask: Array) -> tuple[Any, dict[str, Array]]:
-        last = len(jax.tree.leaves(table)[0]) - 1  # It is padding, and so holds zeros.
-        below = rewrapped(rows_of(table, jnp.where(mask, children, last)), like)
+        below = rewrapped(children_in(table, children, mask), like)
         return _call(node, params, real, value, below, mask, is_step=True)
 
     state, written = run(children >= 0)
@@ -126,27 +125,6 @@ def _call(
     state = dataclasses.replace(state, real_rows={len(real): real}, mode=mode)
     out, written = run_pass(f, state, *args)
     return narrow_leaves(out), written
-
-
-def rows_of(tree: Any, numbers: Array) -> Any:
-    return jax.tree.map(
-        lambda x: x.at[numbers].get(mode="promise_in_bounds", wrap_negative_indices=False), tree
-    )
-
-
-def _zeros(like: Any, rows: int) -> Any:
-    return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), like)
-
-
-def _with_rows(table: Any, group: Group, new: Any) -> Any:
-    def one(old: Array, rows: Array) -> Array:
-        # Rows of padding write zeros to the table's last row, which is padding too.
-        at = old.at[jnp.where(group.real, group.nodes, len(old) - 1)]
-        rows = jnp.where(along(group.real, 0, rows.ndim), rows, jnp.zeros_like(rows))
-        # Each row is written once, over zeros. The gradient of a sum leaves the table's in place.
-        return at.add(rows) if is_inexact(old.dtype) else at.set(rows)
-
-    return jax.tree.map(one, table, new)
 
 
 def _check_state(name: str, state: Any, rows: int, like: Any = None) -> None:

@@ -15,7 +15,7 @@ import inspect
 import re
 import typing
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeAlias, overload
+from typing import TYPE_CHECKING, Annotated, Any, Literal, ParamSpec, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
@@ -67,20 +67,27 @@ _JAX_SHAPE_ERROR = re.compile(
 def op(body: Callable[P, Any], /) -> "Callable[P, Variable]": ...
 @overload
 def op(
-    *, widen: bool = False, jit: bool = True, checks: bool | str = False, name: str | None = None
+    *,
+    widen: bool | Literal["later"] = False,
+    jit: bool = True,
+    checks: bool | str = False,
+    name: str | None = None,
 ) -> "Callable[[Callable[P, Any]], Callable[P, Variable]]": ...
 def op(
     body: Any = None,
     /,
     *,
-    widen: bool = False,
+    widen: bool | Literal["later"] = False,
     jit: bool = True,
     checks: bool | str = False,
     name: str | None = None,
 ) -> Any:
     """Makes an op of `body`.
 
-    `widen` computes half precision in float32 and rounds once at the end. `jit=False` is for a body
+    `widen` computes half precision in float32 and rounds once at the end. With "later", the body
+    gets half precision as it is, for a kernel that widens it while reading.
+
+    `jit=False` is for a body
     that needs concrete values or takes a function. `checks` is for a body that checks values
     although it takes no Index. It may instead name an optional argument, so that calls without that
     argument do not pay for checks. `name` replaces the body's own in messages.
@@ -114,7 +121,12 @@ def _static(option: Any) -> Any:
 
 class _Op:
     def __init__(
-        self, body: Callable[..., Any], name: str, widen: bool, jit: bool, checks: bool | str
+        self,
+        body: Callable[..., Any],
+        name: str,
+        widen: bool | Literal["later"],
+        jit: bool,
+        checks: bool | str,
     ) -> None:
         self.body, self.name, self.widen, self.jit = body, name, widen, jit
         self.signature = inspect.signature(body)
@@ -227,7 +239,7 @@ class _Op:
                 tensors, dtype = jax.tree.map(widened, tensors), np.dtype(np.float32)
         tensors = {name: self.checked(name, x, dtype) for name, x in tensors.items()}
         widen = self.widen and is_half(dtype)
-        if self.widen:
+        if self.widen is True:
             tensors = jax.tree.map(widened, tensors)
         arguments = given | tensors | {name: value for name, _, value in options}
         leading = []

@@ -43,16 +43,16 @@ from lampjax.kernels.cuda.products import (
 from lampjax.kernels.cuda.recurrence import UNROLLED_RECURRENCE
 from lampjax.kernels.cuda.scores import ONE_QUERY, WHOLE_SCORES
 from lampjax.kernels.dispatch import Kernel
-from lampjax.kernels.native.activations import NATIVE_ACTIVATION, NATIVE_GATE
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
 from lampjax.kernels.native.bfloat16 import NATIVE_BFLOAT16_LAYER, NATIVE_BFLOAT16_MATMUL
 from lampjax.kernels.native.cache import NATIVE_CACHE, NATIVE_WRITE
 from lampjax.kernels.native.cross_entropy import NATIVE_CROSS_ENTROPY, NATIVE_TILES
+from lampjax.kernels.native.elementwise import NATIVE_ACTIVATION, NATIVE_GATE, NATIVE_LOSSES
 from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
 from lampjax.kernels.native.normalization import NATIVE_GROUP_NORM, NATIVE_NORM
-from lampjax.kernels.native.pooling import NATIVE_MAXIMUM, NATIVE_SUM
+from lampjax.kernels.native.pooling import NATIVE_MAXIMUM, NATIVE_MEAN, NATIVE_SUM
 from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.native.rows import NATIVE_LOOKUP
@@ -69,6 +69,7 @@ from lampjax.kernels.reference import (
     experts,
     gating,
     integers,
+    losses,
     normalization,
     pooling,
     products,
@@ -111,6 +112,7 @@ convolve_transposed = Kernel(
 cross_entropies = Kernel(
     cross_entropy.cross_entropies, NARROW_LOGITS, NATIVE_CROSS_ENTROPY, AS_ROWS
 )
+entry_losses = Kernel(losses.entry_losses, NATIVE_LOSSES)
 gated = Kernel(gating.gated, GATE_FROM_INPUTS, NATIVE_GATE, RECOMPUTED_GATE)
 grouped_product = Kernel(experts.grouped_product, NATIVE_GROUPS, GROUPS_IN_BLOCKS)
 integer_product = Kernel(
@@ -126,6 +128,7 @@ linear_cross_entropies = Kernel(
 )
 look_up = Kernel(rows.look_up, NATIVE_LOOKUP)
 matmul = Kernel(products.matmul, NATIVE_BFLOAT16_MATMUL)
+mean = Kernel(pooling.mean, NATIVE_MEAN)
 mix_experts = Kernel(experts.mix_experts, SORTED_EXPERTS, EXPERTS_IN_BLOCKS)
 moments = Kernel(batch_norm.moments, ONE_PASS_MOMENTS, NATIVE_MOMENTS)
 normalize = Kernel(normalization.normalize, NARROW_NORM, NATIVE_NORM)

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax import Array
+from jax import Array, lax
 
+from lampjax.core.convert import at_run_time
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Numbers, Tensor, op
 from lampjax.core.storage import TensorLike
@@ -273,9 +274,15 @@ def _rotated(
     speeds = speeds[..., None, None, :] if segments is None else speeds[..., None, :]
     angles = positions[..., None, None] * speeds
     cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
+    cos, sin = (lax.platform_dependent(y, cpu=_stored, default=lambda y: y) for y in (cos, sin))
     if interleaved:
         a, b = jnp.unstack(x[..., :dim].reshape(*x.shape[:-1], dim // 2, 2), axis=-1)
     else:
         a, b = jnp.split(x[..., :dim], 2, -1)
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
     return jnp.concatenate([turned.reshape(*x.shape[:-1], dim), x[..., dim:]], -1)
+
+
+def _stored(table: Array) -> Array:
+    """On a CPU, XLA would compute a sine again for each head, but it stores a quotient."""
+    return table / at_run_time(np.ones((), table.dtype))

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from lampjax.autodiff.folding import Leaf, as_forest, fold, on_leaves, rows_of
+from lampjax.autodiff.folding import Leaf, as_forest, fold, on_leaves
+from lampjax.core.climbing import rows_of
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike, wrap
 from lampjax.data import Forest, Tree
 from lampjax.nn.inputs import as_variable, in_dtype_of, positive, with_features
-from lampjax.ops import concatenate, pad, tanh
+from lampjax.ops import concatenate, pad
 from lampjax.ops.linear import linear
-from lampjax.ops.recurrence import binary_tree_states
+from lampjax.ops.recurrence import binary_tree_cell, binary_tree_states, tree_cell
 from lampjax.params import Module, Parameter, Params, init
 from lampjax.params.module import describe
 from lampjax.variable import Variable
@@ -91,7 +92,7 @@ class TreeLSTM(Module):
 
     def leaf(self, params: Params, x: TensorLike) -> State:
         """The state of leaves with the input x (nodes, in_features)."""
-        return _cell(_gates(self._leaf_gates(params, x), 3))
+        return _pair(tree_cell(self._leaf_gates(params, x), 0))
 
     def node(
         self, params: Params, x: TensorLike | None, children: Sequence[Any], mask: TensorLike
@@ -103,13 +104,10 @@ class TreeLSTM(Module):
             forget = slice(self.hidden, 2 * self.hidden)
             gates = linear(h.sum(1), self._without_forget(weight)) + self._without_forget(own)
             kept = (linear(h, weight[:, forget]) + own[:, None, forget]).sigmoid() * c
-            return _cell(_gates(gates, 3), kept.sum(1))
+            return _pair(tree_cell(gates, kept.sum(1)))
         self._check_binary(h.shape[1])
         h, c = (pad(part, ((0, 0), (0, 2 - part.shape[1]), (0, 0))).flatten(1) for part in (h, c))
-        write, left, candidate, read, right = _gates(linear(h, weight) + own, 5)
-        memories = _gates(c, 2)
-        kept = left.sigmoid() * memories[0] + right.sigmoid() * memories[1]
-        return _cell((write, candidate, read), kept)
+        return _pair(binary_tree_cell(linear(h, weight) + own, c))
 
     def _leaf_gates(self, params: Params, x: TensorLike) -> Variable:
         weight, bias = (self._without_forget(params[p]) for p in (self.weight_ih, self.bias))
@@ -136,12 +134,7 @@ class TreeLSTM(Module):
         return concatenate([gates[..., : self.hidden], gates[..., 2 * self.hidden :]], -1)
 
 
-def _gates(x: Variable, count: int) -> list[Variable]:
-    """Unlike that of slices, the gradient of this split is one concatenation."""
-    return [*map(wrap, jnp.split(x.value, count, -1))]
-
-
-def _cell(gates: Sequence[Variable], kept: TensorLike = 0) -> State:
-    write, candidate, read = gates
-    memory = write.sigmoid() * tanh(candidate) + kept
-    return read.sigmoid() * tanh(memory), memory
+def _pair(states: Variable) -> State:
+    """Unlike that of two subscripts, the gradient of this is one concatenation."""
+    h, c = jnp.unstack(states.value)
+    return wrap(h), wrap(c)

@@ -5,6 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax import kernels
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, Tensors, op
 from lampjax.core.shapes import Axes, as_axes, check_features
@@ -15,14 +16,16 @@ from lampjax.ops.reductions import length
 
 
 @or_as_array_does("mean")
-@op(widen=True)
+@op
 def mean(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
     """Σx / N over `axis`, which is dropped, or left with length 1 by `keepdims`.
 
     >>> lj.mean([[1.0, 2.0], [3.0, 4.0]], axis=0).tolist()
     [2.0, 3.0]
     """
-    return x.mean(as_axes(axis, x.ndim), keepdims=keepdims)
+    axes = as_axes(axis, x.ndim)
+    result = kernels.mean(axes, x)
+    return jnp.expand_dims(result, axes) if keepdims else result
 
 
 @op(widen=True)

@@ -14,10 +14,10 @@ from lampjax.kernels import affine, climb, unroll
 from lampjax.kernels.reference.cells import CELLS as CELLS
 from lampjax.kernels.reference.products import Projection, promoted
 from lampjax.kernels.reference.recurrence import Direction
-from lampjax.kernels.reference.trees import Order
+from lampjax.kernels.reference.trees import Order, binary_state, node_state
 
 
-@op
+@op(widen="later")
 def recurrence(
     x: Floats,
     start: Floats | None,
@@ -35,9 +35,8 @@ def recurrence(
     if start is None:
         # Derived from x, so that under `shard_map` it varies over the devices as x does.
         start = jnp.zeros_like(x, shape=(*batch, states, hidden))
-    dtype = jnp.result_type(*jax.tree.leaves((x, start, weight_ih, weight_hh, bias_ih, bias_hh)))
     x, start, weight_ih, weight_hh = promoted(x, start, weight_ih, weight_hh)
-    direction = Direction(CELLS[cell], reverse, was_bfloat16=dtype == jnp.bfloat16)
+    direction = Direction(CELLS[cell], reverse, was_bfloat16=x.dtype == jnp.bfloat16)
     start, weight_hh, biases = jax.tree.map(widened, (start, weight_hh, (bias_ih, bias_hh)))
     x, active = x.reshape(rows, time, features).swapaxes(0, 1), None
     if lengths is not None:
@@ -55,7 +54,7 @@ def recurrence(
     outputs = outputs if active is None else jnp.where(active, outputs, 0)
     packed = jnp.concatenate([outputs.swapaxes(0, 1), jnp.stack(end, 1)], 1)
     packed = packed.reshape(*batch, time + states, hidden)
-    return (packed if lengths is None else poison(packed, valid[..., None, None])).astype(dtype)
+    return packed if lengths is None else poison(packed, valid[..., None, None])
 
 
 @op(widen=True)
@@ -65,6 +64,19 @@ def cell_step(state: Floats, from_input: Floats, from_state: Floats, cell: str) 
     shares = (x.reshape(rows, x.shape[-1]) for x in parts[1:])
     before = tuple(parts[0].reshape(len(state), rows, state.shape[-1]))
     return jnp.stack(CELLS[cell].step(before, *shares)[0]).reshape(state.shape)
+
+
+@op(widen=True)
+def tree_cell(gates: Floats, kept: Floats) -> Array:
+    """A Tree-LSTM's h and c (2, nodes, hidden), from three gates and the memory that is `kept`."""
+    write, candidate, read = jnp.split(gates, 3, -1)
+    return jnp.stack(node_state(write, candidate, read, kept))
+
+
+@op(widen=True)
+def binary_tree_cell(gates: Floats, memories: Floats) -> Array:
+    """The same from five gates, and the c of two children side by side."""
+    return jnp.stack(binary_state(gates, memories))
 
 
 @op(widen=True)

@@ -3,14 +3,17 @@
 A target has x's shape, apart from axes of length 1. It is reshaped and never broadcast.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import check_shape
-from lampjax.kernels import activate
-from lampjax.kernels.reference.activations import softplus
+from lampjax.kernels import entry_losses
+from lampjax.kernels.reference.losses import Comparison
+from lampjax.kernels.reference.products import promoted
 from lampjax.ops.checks import as_logits, as_probability, check_range, check_reduction
 from lampjax.ops.elementwise import magnitude, squared_magnitude
 from lampjax.ops.means import mean_loss
@@ -52,6 +55,18 @@ def huber(difference: Array, corner: float) -> Array:
     return jnp.where(near, parabola, corner * (distance - corner / 2))
 
 
+def _binary_cross_entropy(x: Array, target: Array, positive: Array | None = None) -> Array:
+    """`positive` weighs the loss of the class 1, in the place of the target."""
+    if_true = weighted(target if positive is None else positive, jax.nn.softplus(-x))
+    return if_true + weighted(1 - target, jax.nn.softplus(x))
+
+
+SQUARED = Comparison("squared", lambda x, target: squared_magnitude(x - target))
+ABSOLUTE = Comparison("absolute", lambda x, target: magnitude(x - target))
+SMOOTH = Comparison("smooth", lambda x, target: huber(x - target, 1.0))
+BINARY = Comparison("binary", _binary_cross_entropy)
+
+
 def reduced(losses: Array, reduction: str) -> Array:
     check_reduction(reduction)
     if reduction == "none":
@@ -59,27 +74,27 @@ def reduced(losses: Array, reduction: str) -> Array:
     return mean_loss(losses) if reduction == "mean" else losses.sum()
 
 
-@op(widen=True)
+@op(widen="later")
 def mse_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
     """(x - target)²: its "mean", its "sum", or with "none" each entry in x's shape.
 
     >>> lj.mse_loss([[1.0], [4.0]], [1.0, 2.0]).item()
     2.0
     """
-    return reduced(squared_magnitude(x - paired(x, target)), reduction)
+    return reduced(entry_losses(SQUARED, x, paired(x, target)), reduction)
 
 
-@op(widen=True)
+@op(widen="later")
 def l1_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
     """|x - target|: its "mean", its "sum", or with "none" each entry in x's shape.
 
     >>> lj.l1_loss([1.0, 4.0], [1.0, 2.0]).item()
     1.0
     """
-    return reduced(magnitude(x - paired(x, target)), reduction)
+    return reduced(entry_losses(ABSOLUTE, x, paired(x, target)), reduction)
 
 
-@op(widen=True)
+@op(widen="later")
 def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: float = 1.0) -> Array:
     """d² / (2 beta) where d = |x - target| is below beta, else d - beta/2. beta=0 is `l1_loss`.
 
@@ -88,13 +103,16 @@ def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: flo
     >>> lj.smooth_l1_loss([0.5, 3.0], [0.0, 0.0], "none").tolist()
     [0.125, 2.5]
     """
-    difference, beta = x - paired(x, target), check_range("beta", beta, 0)
+    target, beta = paired(x, target), check_range("beta", beta, 0)
+    if not isinstance(beta, Array) and beta == 1:
+        return reduced(entry_losses(SMOOTH, x, target), reduction)
+    difference = widened(x) - widened(target)
     corner = beta + (beta == 0)
     smooth = huber(difference, corner) / corner
     return reduced(jnp.where(beta == 0, magnitude(difference), smooth), reduction)
 
 
-@op(widen=True, checks=True)
+@op(widen="later", checks=True)
 def binary_cross_entropy_with_logits_loss(
     x: Floats, target: Floats, pos_weights: Floats | None = None, reduction: str = "mean"
 ) -> Array:
@@ -110,10 +128,11 @@ def binary_cross_entropy_with_logits_loss(
     x, target = as_logits(x, "binary_cross_entropy_with_logits_loss"), paired(x, target)
     if reduction != "none":
         target = binary_target(target, "binary_cross_entropy_with_logits_loss")
-    positive = target
-    if pos_weights is not None:
-        if pos_weights.ndim:
-            check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")
-        positive = target * lax.stop_gradient(pos_weights)
-    if_true, if_false = activate(softplus, -x), activate(softplus, x)
-    return reduced(weighted(positive, if_true) + weighted(1 - target, if_false), reduction)
+    if pos_weights is None:
+        return reduced(entry_losses(BINARY, *promoted(x, target)), reduction)
+    if pos_weights.ndim:
+        check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")
+    x, target = widened(x), widened(target)
+    return reduced(
+        _binary_cross_entropy(x, target, target * lax.stop_gradient(pos_weights)), reduction
+    )

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax import kernels
+from lampjax.kernels.native.elementwise import ACTIVATIONS
+from lampjax.kernels.native.rowwise import FUNCTIONS as SCALINGS
 from lampjax.kernels.reference import products
 from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.cells import CELLS
@@ -15,8 +17,11 @@ from lampjax.kernels.reference.experts import Mixture, Weight, Weights
 from lampjax.kernels.reference.integers import GROUP, IntegerMatrix
 from lampjax.kernels.reference.normalization import GroupedNorm, Norm
 from lampjax.kernels.reference.pooling import Windows
+from lampjax.kernels.reference.products import Projection
 from lampjax.kernels.reference.recurrence import Direction
+from lampjax.kernels.reference.rowwise import Scaling
 from lampjax.kernels.reference.trees import Order
+from lampjax.ops import regression
 
 
 def one_of(rng, *choices):
@@ -35,9 +40,21 @@ def any_float(rng):
     return one_of(rng, np.float32, jnp.bfloat16)
 
 
+def _small_or_large(rng):
+    return sizes(rng, *one_of(rng, [(1, 9)] * 2, [(180, 260)] * 2, [(9000, 9999), (2, 9)]))
+
+
 def activate(rng):
-    function = one_of(rng, jnp.tanh, jax.nn.gelu)
-    return function, (floats(rng, *sizes(rng, (1, 9), (1, 9)), dtype=any_float(rng)),)
+    function = one_of(rng, jnp.tanh, jax.nn.gelu, *ACTIVATIONS[:-1])
+    return function, ((3 * floats(rng, *_small_or_large(rng))).astype(any_float(rng)),)
+
+
+def affine(rng):
+    *rows, inputs, outputs = sizes(rng, (1, 3), one_of(rng, (2, 12), (12, 60)), *[(8, 330)] * 2)
+    how = Projection(one_of(rng, False, True), one_of(rng, False, False, True))
+    x, bias = (floats(rng, *shape, dtype=jnp.bfloat16) for shape in [(*rows, inputs), (outputs,)])
+    weight = (floats(rng, inputs, outputs) / 16).astype(x.dtype)
+    return how, (x, weight.T if how.transposed else weight, one_of(rng, None, bias / 4))
 
 
 def adapter_down(rng):
@@ -162,8 +179,19 @@ def cross_entropies(rng):
     )
 
 
+def entry_losses(rng):
+    shape, dtype = _small_or_large(rng), any_float(rng)
+    comparison = one_of(
+        rng, *(getattr(regression, x) for x in ("SQUARED", "ABSOLUTE", "SMOOTH", "BINARY"))
+    )
+    return comparison, (
+        floats(rng, *shape, dtype=dtype),
+        (rng.integers(3, size=shape) / 2).astype(dtype),
+    )
+
+
 def gated(rng):
-    shape, dtype = sizes(rng, (1, 9), (1, 9)), one_of(rng, np.float32, jnp.bfloat16)
+    shape, dtype = _small_or_large(rng), any_float(rng)
     return None, (floats(rng, *shape, dtype=dtype), floats(rng, *shape, dtype=dtype))
 
 
@@ -231,6 +259,28 @@ def linear_cross_entropies(rng):
     )
 
 
+def look_up(rng):
+    rows, width, *shape = sizes(
+        rng, (1, 900), (16, 150), *one_of(rng, [(1, 9), (1, 200)], [(1, 900)])
+    )
+    ids, table = rng.integers(rows, size=shape, dtype=np.int32), floats(rng, rows, width)
+    return _rows_of, (table.astype(any_float(rng)), ids, np.ones(shape, bool))
+
+
+def _rows_of(table, ids):
+    return table.astype(np.float32)[ids].astype(table.dtype)
+
+
+def matmul(rng):
+    stack, (n, k, m) = sizes(rng, *[(1, 3)] * one_of(rng, 0, 1, 2)), sizes(rng, *[(8, 99)] * 3)
+    y = floats(rng, *one_of(rng, stack, ()), k, m) / 10
+    return None, (floats(rng, *stack, n, k, dtype=jnp.bfloat16), y.astype(jnp.bfloat16))
+
+
+def mean(rng):
+    return (1, 2), window_max(rng)[1]
+
+
 def moments(rng):
     x = floats(rng, *sizes(rng, (1, 3), (200, 999), (8, 99))) + one_of(rng, 0, 100)
     return None, (x.astype(any_float(rng)),)
@@ -239,7 +289,8 @@ def moments(rng):
 def rescale(rng):
     x = floats(rng, *sizes(rng, (1, 3), (200, 999), (8, 99)), dtype=any_float(rng))
     mean, var, *affine = floats(rng, 4, x.shape[2])
-    return 1e-5, (x, mean, 0.5 + var**2, *one_of(rng, affine, (None, None)))
+    narrow = [vector.astype(x.dtype) for vector in affine]
+    return 1e-5, (x, mean, 0.5 + var**2, *one_of(rng, affine, narrow, (None, None)))
 
 
 def normalize(rng):
@@ -279,6 +330,11 @@ def product(rng):
     weight = (floats(rng, inputs, outputs) / 12).astype(dtype)
     transposed, x = one_of(rng, False, True), floats(rng, one_of(rng, 1, rows), inputs, dtype=dtype)
     return transposed, (x, weight.T if transposed else weight)
+
+
+def scale_rows(rng):
+    x = 2 * floats(rng, *_small_or_large(rng))
+    return Scaling(one_of(rng, *SCALINGS), (1,)), (x.astype(any_float(rng)),)
 
 
 def take_rows(rng):

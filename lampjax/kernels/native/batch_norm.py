@@ -1,9 +1,13 @@
-"""Batch norm's sums over the rows. XLA fuses the rest with the layers round it."""
+"""Batch norm's sums over the rows, and its result in bfloat16, which XLA is slow to round.
+
+XLA fuses the rest with the layers round it.
+"""
 
 import functools
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
@@ -34,13 +38,22 @@ def _moments(_: None, x: Array) -> tuple[Array, Array]:
     return pair, pair[0]
 
 
+def _rescale(
+    eps: float, x: Array, mean: Array, var: Array, gain: Array | None, bias: Array | None
+) -> tuple[Array, None]:
+    if gain is None or bias is None or not x.dtype == gain.dtype == jnp.bfloat16:
+        return rescale(eps, x, mean, var, gain, bias), None
+    vectors = map(widened, (mean, lax.rsqrt(widened(var) + eps) * gain, bias))
+    return library.call("rescale_columns", [x, *vectors], [library.like(x)])[0], None
+
+
 NATIVE_MOMENTS = OpaqueEntry(
     "native moments", "cpu", _moments, moments_backward, _supports, library.available
 )
 NATIVE_RESCALING = OpaqueEntry(
     "native rescaling",
     "cpu",
-    lambda *arguments: (rescale(*arguments), None),
+    _rescale,
     functools.partial(rescale_backward, column_sums),
     _supports,
     library.available,

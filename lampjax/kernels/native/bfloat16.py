@@ -1,4 +1,7 @@
-"""Products in bfloat16. XLA's own widen a transposed factor or a stack, and round in a second pass."""
+"""Products in bfloat16.
+
+XLA's own widen a transposed factor or a stack, and round their result in a second pass.
+"""
 
 import jax.numpy as jnp
 from jax import Array

@@ -23,7 +23,7 @@ KERNELS = (
     *("normalize", "normalize_backward", "unroll", "unroll_backward"),
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
     *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
-    *("exponential_sums", "cross_entropy_backward", "activate", "activate_backward"),
+    *("exponential_sums", "cross_entropy_backward", "activate", "compare", "rescale_columns"),
     *("scale_rows", "look_up", "look_up_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
@@ -51,14 +51,11 @@ def available() -> bool:
     return status().instructions is not None
 
 
-def lacks_bfloat16_products() -> bool:
-    """Whether the processor is known to have no instruction that multiplies bfloat16."""
-    return status().instructions in ("avx2", "avx512") and not _processor().lampjax_bfloat16_level()
-
-
 def multiplies_bfloat16() -> bool:
     """Whether the kernels have the processor's best way to do so. AMX is left to XLA."""
-    return status().instructions in ("avx512bf16", "neon") or lacks_bfloat16_products()
+    if status().instructions in ("avx2", "avx512"):
+        return not _processor().lampjax_bfloat16_level()
+    return available()
 
 
 def multiplies_pairs() -> bool:

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.climbing import Nodes, children_in, climbed, start_table
 from lampjax.kernels.reference.cells import State
 
 
@@ -26,35 +26,33 @@ def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) ->
     left, candidate, output and forget right. They are `own`, which has a row for each place in
     `order.parents` or one for all, plus both children's h times `weight`.
     """
-    # Two spare rows stand for the number -1: one is read and stays 0, and the other is written.
-    zero_row, unread_row = nodes, nodes + 1
 
-    def places(numbers: Array, spare: int) -> Array:
-        return jnp.where((numbers < 0) | (numbers >= nodes), spare, numbers)
+    def real(numbers: Array) -> Nodes:
+        return numbers, (numbers >= 0) & (numbers < nodes)
 
-    def stored(table: State, numbers: Array, states: State) -> State:
-        return jax.tree.map(lambda x, y: x.at[places(numbers, unread_row)].add(y), table, states)
+    def parents(table: State, _: Array, now: tuple[Array, Array | None]) -> State:
+        children, row = now
+        h, c = (lax.collapse(x, 1) for x in children_in(table, *real(children)))
+        return binary_state(h @ weight + (own if row is None else row), c)
 
-    def step(carry: Any, now: Any) -> tuple[Any, None]:
-        # A step's rows are stored by the next. To write after reading, XLA would copy the table.
-        table, (numbers, children, row) = stored(*carry), now
-        h, c = (x[places(children, zero_row)] for x in table)
-        gates = lax.collapse(h, 1) @ weight + (own if row is None else row)
-        write, left, candidate, read, right = jnp.split(gates, 5, -1)
-        memories = jnp.split(lax.collapse(c, 1), 2, -1)
-        kept = lax.logistic(left) * memories[0] + lax.logistic(right) * memories[1]
-        return (table, numbers, _state(write, candidate, read, kept)), None
-
-    (steps, width), first = order.parents.shape, _state(*jnp.split(leaves, 3, -1))
-    table, none = (
-        tuple(jnp.zeros_like(x, shape=(n, x.shape[1])) for x in first) for n in (nodes + 2, width)
-    )
-    start = stored(table, order.leaves, first), jnp.full_like(order.parents, -1, shape=width), none
-    rows = None if len(own) == 1 else own.reshape(steps, width, own.shape[1])
-    table = stored(*lax.scan(step, start, (order.parents, order.children, rows))[0])
+    table = start_table(nodes + 1, real(order.leaves), node_state(*jnp.split(leaves, 3, -1)))
+    rows = None if len(own) == 1 else own.reshape(*order.parents.shape, own.shape[1])
+    if len(order.parents):
+        table = climbed(parents, table, real(order.parents), (order.children, rows), lax.scan)
     return jnp.stack([x[:nodes] for x in table])
 
 
-def _state(write: Array, candidate: Array, read: Array, kept: Any = 0) -> State:
+def node_state(write: Array, candidate: Array, read: Array, kept: Any = 0) -> State:
+    """h and c, from three gates and what a node has `kept` of its children's c."""
     memory = lax.logistic(write) * jnp.tanh(candidate) + kept
     return lax.logistic(read) * jnp.tanh(memory), memory
+
+
+def binary_state(gates: Array, memories: Array) -> State:
+    """h and c, from a parent's five gates and its two children's c, side by side."""
+    # Unlike that of slices, the gradient of a split is one concatenation.
+    write, left, candidate, read, right = jnp.split(gates, 5, -1)
+    first, second = jnp.split(memories, 2, -1)
+    return node_state(
+        write, candidate, read, lax.logistic(left) * first + lax.logistic(right) * second
+    )

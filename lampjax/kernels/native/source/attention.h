@@ -126,7 +126,8 @@ struct Attention {
 
   // The scores (count, queries) of so many keys.
   void score(Queries of, Int key, Int count, const float* queries, float* scores) const {
-    multiply(group(k, of).from(key), queries, {scores, PANEL}, count, width, padded(of.count), false);
+    multiply(group(k, of).from(key), queries, {scores, PANEL}, count, width, padded(of.count),
+             false);
     if (!bias.data()) return;
     const Matrix<> own = part(bias, of);
     by_columns(own.at(0, key), own.down, of.count, count, [&](Int i, Int j, Vec x) {
@@ -315,8 +316,8 @@ inline void backward(const Attention& a, Queries of, Int first, Int end, Matrix<
 
 }  // namespace attending
 
-// (q, k, v, mask, seeds, salts, threshold, scale, place, texts, bias; causal, window, whether NaNs may
-// be hidden)
+// (q, k, v, mask, seeds, salts, threshold, scale, place, texts, bias; causal, window, whether NaNs
+// may be hidden)
 // -> (output, each query's top score, 1 / its total). q, k and v are (batch, time, heads, width).
 KERNEL(attend) {
   using namespace attending;

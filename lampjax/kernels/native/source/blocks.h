@@ -65,8 +65,8 @@ struct Blocking {
   Matrix<> prepared(Matrix<const T> left, Int rows, Int depth, float* copy) const {
     // If it is turned, its columns lie far apart, and would fall in few sets of the cache.
     const bool is_turned = left.across != 1;
-    const bool has_words = IN_PAIRS ? (uintptr_t(left.data) / 2 | left.down | depth) % 2 == 0
-                                    : sizeof(T) == 4;
+    const bool has_words =
+        IN_PAIRS ? (uintptr_t(left.data) / 2 | left.down | depth) % 2 == 0 : sizeof(T) == 4;
     if (has_words && !is_turned) return {(const float*)left.data, left.down / IN_A_WORD};
     const Matrix<const T> stored = is_turned ? left.transposed() : left;
     const Int lines = is_turned ? words(depth) : rows, length = is_turned ? rows : words(depth);

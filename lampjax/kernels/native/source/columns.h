@@ -267,6 +267,24 @@ KERNEL(column_sums) {
   });
 }
 
+// (x, and for each channel a centre, a slope and a bias) -> (x - centre) * slope + bias
+KERNEL(rescale_columns) {
+  const Array x = call.operand(0);
+  const columns::Stack stack(x, 1);
+  with_type_of(x, [&]<class T>(T) {
+    call.each(stack.pieces, call.threads(8.0 * stack.at(1)), 0, [&](Int piece, Scratch) {
+      const float *centre = call.operand(1).data(), *slope = call.operand(2).data();
+      const float* bias = call.operand(3).data();
+      const T* input = x.data<T>();
+      T* output = call.result(0).data<T>();
+      stack.by_vectors(piece, [=](Int at, Int j, Int count) INLINED {
+        const Vec gap = load(input + at, count) - load(centre + j, count);
+        store(output + at, gap * load(slope + j, count) + load(bias + j, count), count);
+      });
+    });
+  });
+}
+
 // (x, gain, bias, eps; groups) -> (y, saved)
 KERNEL(normalize_groups) {
   with_type_of(call.operand(0), [&]<class T>(T) { columns::normalize<T>(call); });

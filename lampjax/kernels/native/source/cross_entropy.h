@@ -53,7 +53,8 @@ void backward(Call& call) {
     const float top = tops[i], share = 1 / totals[i], g = given[i];
     const Ints label = labels[i] - lane_numbers();
     for (Int j = 0; j < width; j += LANES) {
-      const Vec chance = power_of_2((load(logits + i * width + j, room - j) - top) * LOG2_E) * share;
+      const Vec chance =
+          power_of_2((load(logits + i * width + j, room - j) - top) * LOG2_E) * share;
       store(slopes + i * width + j, (label == int(j) ? chance - 1 : chance) * g, room - j);
     }
   });

@@ -60,7 +60,8 @@ void with_few_rows(Matrix<const T> left, const T* right, Int step, Matrix<float>
                    Int columns) {
   const auto add = [&]<int K>(Int k) INLINED {
     Vec x[R][K];
-    UNROLLED for (int i = 0; i < R * K; i++) x[i / K][i % K] = splat(widened(*left.at(i / K, k + i % K)));
+    UNROLLED for (int i = 0; i < R * K; i++) x[i / K][i % K] =
+        splat(widened(*left.at(i / K, k + i % K)));
     along(columns, [&](Int j, Int count) INLINED {
       Vec sums[R];
       UNROLLED for (int i = 0; i < R; i++) sums[i] = k ? load(result.at(i, j), count) : Vec{};
@@ -80,8 +81,8 @@ void with_few_rows(Matrix<const T> left, const T* right, Int step, Matrix<float>
 
 // The same for any number of rows, and for a right factor that may be transposed.
 template <class T, int R = FEW_ROWS>
-void times_matrix(Blocking<T> blocking, Matrix<const T> left, Matrix<const T> right, Matrix<float> result, Int rows,
-                  Int depth, Int columns, float* room) {
+void times_matrix(Blocking<T> blocking, Matrix<const T> left, Matrix<const T> right,
+                  Matrix<float> result, Int rows, Int depth, Int columns, float* room) {
   if constexpr (R > 0) {
     if (rows == R && right.across == 1) {
       return with_few_rows<R>(left, right.data, right.down, result, depth, columns);
@@ -113,7 +114,8 @@ void products(Call& call) {
     const Matrix<float> target{result.data() + span.first * columns + first, columns};
     const Matrix<const T> stored{weights.data<T>() + span.group * depth * columns, weights[2]};
     const Matrix<const T> matrix = call.setting(0) ? stored.transposed() : stored;
-    times_matrix(blocking, rows, matrix.from(0, first), target, span.rows, depth, wide, scratch.next);
+    times_matrix(blocking, rows, matrix.from(0, first), target, span.rows, depth, wide,
+                 scratch.next);
   });
 }
 

@@ -1,12 +1,12 @@
 // All the kernels, compiled once for each set of instructions. They trust the shapes that the
 // Python beside them gives, none of which is empty, and the tables of a convolution, but
 // no value of a user's decides an address unchecked.
-#include "activations.h"
 #include "attention.h"
 #include "cache.h"
 #include "columns.h"
 #include "convolution.h"
 #include "cross_entropy.h"
+#include "elementwise.h"
 #include "groups.h"
 #include "integers.h"
 #include "lookup.h"

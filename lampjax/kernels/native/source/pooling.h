@@ -1,5 +1,6 @@
 // The maximum or the sum of each window of images (N, H, W, C), in float32 or bfloat16. Both passes
-// gather: a cell's gradient comes from the windows that cover it, so no two jobs write to one place.
+// gather: a cell's gradient comes from the windows that cover it, so no two jobs write to one
+// place.
 #pragma once
 
 #include "call.h"
@@ -73,7 +74,8 @@ void forward(Call& call) {
   uint8_t* winners = call.result(1).data<uint8_t>();
   const auto gather = [=]<int V>(Int example, Int row, Int column, Int j, Int count) INLINED {
     const Range rows = p.down.cells_of(row), columns = p.across.cells_of(column);
-    const Vec first = p.number(p.down.place(rows.first, row), p.across.place(columns.first, column));
+    const Vec first =
+        p.number(p.down.place(rows.first, row), p.across.place(columns.first, column));
     Vec results[V], numbers[V];
     UNROLLED for (int v = 0; v < V; v++) {
       results[v] = splat(IS_MAXIMUM ? -INFINITE : 0), numbers[v] = first;

@@ -34,9 +34,8 @@ struct Row {
   template <class Measure>
   INLINE float top(float least, Measure measure) const {
     Vec tops = splat(least);
-    along(width, [&](Int j, Int count) INLINED {
-      tops = at_least(tops, measure(read(j, count, least)));
-    });
+    along(width,
+          [&](Int j, Int count) INLINED { tops = at_least(tops, measure(read(j, count, least))); });
     return largest(tops);
   }
 };
@@ -100,29 +99,31 @@ template <class T, class Function>
 void run(Call& call) {
   const Array x = call.operand(0);
   const Int rows = x.rows(), jobs = clamp(rows * x.last() >> 15, 1, rows);
-  call.each(jobs, call.threads(32.0 * rows * x.last()), padded(x.last()), [&](Int job, Scratch own) {
-    const Int width = x.last(), end = rows * (job + 1) / jobs * width;
-    const T *inputs = x.data<T>(), *given = call.operand(1).data<T>();
-    T* results = call.result(0).data<T>();
-    for (Int at = rows * job / jobs * width; at < end; at += width) {
-      const Function f(Row<T>{inputs + at, width, own.next});
-      const auto write = [&](const T* from, auto result) INLINED {
-        along(width, [&](Int j, Int count) INLINED {
-          store(results + at + j, result(load(from + at + j, count), load(own.next + j)), count);
-        });
-      };
-      if (!given) {
-        write(inputs, [&](Vec x, Vec term) INLINED { return f.value(x, term); });
-        continue;
-      }
-      Vec shares = {};
-      along(width, [&](Int j, Int count) INLINED {
-        shares += f.share(load(own.next + j), load(given + at + j, count));
-      });
-      const float all = sum(shares);
-      write(given, [&](Vec g, Vec term) INLINED { return f.slope(term, g, all); });
-    }
-  });
+  call.each(jobs, call.threads(32.0 * rows * x.last()), padded(x.last()),
+            [&](Int job, Scratch own) {
+              const Int width = x.last(), end = rows * (job + 1) / jobs * width;
+              const T *inputs = x.data<T>(), *given = call.operand(1).data<T>();
+              T* results = call.result(0).data<T>();
+              for (Int at = rows * job / jobs * width; at < end; at += width) {
+                const Function f(Row<T>{inputs + at, width, own.next});
+                const auto write = [&](const T* from, auto result) INLINED {
+                  along(width, [&](Int j, Int count) INLINED {
+                    store(results + at + j, result(load(from + at + j, count), load(own.next + j)),
+                          count);
+                  });
+                };
+                if (!given) {
+                  write(inputs, [&](Vec x, Vec term) INLINED { return f.value(x, term); });
+                  continue;
+                }
+                Vec shares = {};
+                along(width, [&](Int j, Int count) INLINED {
+                  shares += f.share(load(own.next + j), load(given + at + j, count));
+                });
+                const float all = sum(shares);
+                write(given, [&](Vec g, Vec term) INLINED { return f.slope(term, g, all); });
+              }
+            });
 }
 
 }  // namespace rowwise

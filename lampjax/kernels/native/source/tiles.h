@@ -99,7 +99,8 @@ APART void multiply(Matrix<> start, Matrix<> left, const float* panel, Matrix<R>
       asm("" : "+r"(starts[i]));
     }
     _Pragma("GCC unroll 2") for (Int k = 0; k < depth; k++) {
-      tile.template add<PAIRS>([&](int i) { return starts[i][k * left.across]; }, panel + k * PANEL);
+      tile.template add<PAIRS>([&](int i) { return starts[i][k * left.across]; },
+                               panel + k * PANEL);
     }
     tile.write([&](int i) { return result.at(row + i); }, columns, start.data,
                [&](int i) { return start.at(row + i); });
@@ -189,8 +190,8 @@ struct Panels {
   template <bool PAIRS = false>
   void after(Matrix<> left, Matrix<float> result, Int rows, Int used, bool adds) const {
     for (Int j = 0; j < columns; j += PANEL) {
-      multiply<PAIRS>(left, data + j * depth, result.from(0, j), rows, used, min(PANEL, columns - j),
-               adds);
+      multiply<PAIRS>(left, data + j * depth, result.from(0, j), rows, used,
+                      min(PANEL, columns - j), adds);
     }
   }
 };

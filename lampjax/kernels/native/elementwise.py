@@ -1,0 +1,72 @@
+"""Activations and losses in one pass each way.
+
+XLA's loops use narrow vectors, round to bfloat16 slowly, and suffer from a short last axis.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from lampjax.core.sharding import mesh_of
+from lampjax.kernels.entry import Entry, OpaqueEntry
+from lampjax.kernels.native import library
+from lampjax.kernels.reference.activations import (
+    exact_gelu,
+    hard_swish,
+    silu,
+    softplus,
+    tanh_gelu,
+)
+from lampjax.kernels.reference.gating import gated
+from lampjax.kernels.reference.losses import Comparison
+
+#: Each kernel's functions, in the order of source/elementwise.h.
+ACTIVATIONS = (lax.logistic, silu, exact_gelu, tanh_gelu, softplus, hard_swish, gated)
+_LOSSES = ("squared", "absolute", "smooth", "binary")
+
+
+def _entry(
+    name: str, kernel: str, number: Callable[[Any], int], suits: Callable[..., bool]
+) -> Entry:
+    """`number(options)` is that of the kernel's function, wherever the call `suits`."""
+
+    def supports(options: Any, x: Array, *others: Array) -> bool:
+        return (
+            x.size >= 2**15  # A small call is better fused with the work round it.
+            and x.dtype in (jnp.float32, jnp.bfloat16)
+            and all((y.shape, y.dtype) == (x.shape, x.dtype) for y in others)
+            and suits(options, x)
+            and mesh_of((x, others)) is None
+        )
+
+    def run(options: Any, arrays: tuple[Array, ...], g: Array | None) -> Sequence[Array]:
+        x = arrays[0]
+        result = x.shape if kernel == "compare" else library.like(x)
+        results = [result] if g is None else [library.like(x)] * len(arrays)
+        return library.call(kernel, [*(*arrays, None)[:2], g], results, [number(options)])
+
+    return OpaqueEntry(
+        name,
+        "cpu",
+        lambda options, *arrays: (run(options, arrays, None)[0], None),
+        lambda options, arrays, _, g: tuple(run(options, arrays, g)),
+        supports,
+        library.available,
+    )
+
+
+def _suits_activation(function: Callable[..., Array], x: Array) -> bool:
+    is_cheap = function is hard_swish and x.dtype == jnp.float32
+    return function in ACTIVATIONS and not is_cheap
+
+
+def _suits_loss(comparison: Comparison, x: Array) -> bool:
+    """The others are cheap, except over a few channels."""
+    return comparison.name == "binary" or 1 < x.shape[-1] < 16
+
+
+NATIVE_ACTIVATION = _entry("native activation", "activate", ACTIVATIONS.index, _suits_activation)
+NATIVE_GATE = _entry("native gate", "activate", lambda _: ACTIVATIONS.index(gated), lambda *_: True)
+NATIVE_LOSSES = _entry("native losses", "compare", lambda x: _LOSSES.index(x.name), _suits_loss)
