@@ -169,6 +169,7 @@ OTHER_SHAPES = {
     "overlapping-pool": functools.partial(cnn, pool=layers.MaxPool(3, 2, 1)),
     "resnet-18": resnet18,
     "gru": functools.partial(recurrent, cell="gru", gates=3),
+    "transformer-bfloat16": lambda rng: transformer(rng)._replace(mixed=True),
     "tokens-1024": functools.partial(transformer, batch=4, tokens=1024),
     "tokens-8192": functools.partial(transformer, depth=1, batch=1, tokens=8192),
     "words-50000": functools.partial(transformer, depth=1, vocabulary=50_000),

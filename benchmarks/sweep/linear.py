@@ -1,5 +1,7 @@
 """Linear layers, batches of products, and embeddings."""
 
+from functools import partial
+
 import torch
 
 import lampjax as lj
@@ -43,7 +45,9 @@ def batched_product(rng):
     batch = batch_for(rng, length**2 * width, 1e7, 1e8)
     inner, last = choose(rng, (width, length), (length, width))
     x, y = normal(rng, batch, length, inner), normal(rng, batch, inner, last)
-    return Case(f"matmul of {x.shape} and {y.shape}", lj.matmul, torch.matmul, (x, y))
+    einsums = (partial(library.einsum, "bik,bkj->bij") for library in (lj, torch))
+    name, *sides = choose(rng, ("matmul", lj.matmul, torch.matmul), ("einsum", *einsums))
+    return Case(f"{name} of {x.shape} and {y.shape}", *sides, (x, y))
 
 
 def embedding(rng):

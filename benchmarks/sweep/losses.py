@@ -45,6 +45,17 @@ def elementwise(rng):
     return Case(f"{name} on {x.shape}", getattr(lj, name), pairs[name], inputs)
 
 
+def distillation(rng):
+    classes = choose(rng, 100, 1000, 32000)
+    x = normal(rng, batch_for(rng, classes, 2e5, 4e6), classes)
+    return Case(
+        f"kl_divergence of two softmaxes on {x.shape}",
+        lambda x, y: lj.kl_divergence(lj.log_softmax(x), lj.softmax(y)),
+        lambda x, y: functional.kl_div(x.log_softmax(-1), y.softmax(-1), reduction="batchmean"),
+        (x, normal(rng, *x.shape)),
+    )
+
+
 def alignments(rng):
     batch, time, classes = between(rng, 4, 32), between(rng, 50, 400), choose(rng, 29, 128, 1024)
     logits = normal(rng, batch, time, classes)
@@ -59,4 +70,4 @@ def alignments(rng):
     return Case(f"ctc_loss on {logits.shape}", ours, theirs, (logits, lengths, labels, counts))
 
 
-CASES = [cross_entropy, output_layer, elementwise, alignments]
+CASES = [cross_entropy, output_layer, elementwise, distillation, alignments]

@@ -11,7 +11,6 @@ import numpy as np
 import numpy.typing as npt
 from jax import Array, lax
 
-from lampjax.core.convert import at_run_time
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Numbers, Tensor, op
 from lampjax.core.storage import TensorLike
@@ -274,7 +273,7 @@ def _rotated(
     speeds = speeds[..., None, None, :] if segments is None else speeds[..., None, :]
     angles = positions[..., None, None] * speeds
     cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
-    cos, sin = (lax.platform_dependent(y, cpu=_stored, default=lambda y: y) for y in (cos, sin))
+    cos, sin = lax.platform_dependent(cos, sin, cpu=_stored, default=lambda *tables: tables)
     if interleaved:
         a, b = jnp.unstack(x[..., :dim].reshape(*x.shape[:-1], dim // 2, 2), axis=-1)
     else:
@@ -283,6 +282,6 @@ def _rotated(
     return jnp.concatenate([turned.reshape(*x.shape[:-1], dim), x[..., dim:]], -1)
 
 
-def _stored(table: Array) -> Array:
-    """On a CPU, XLA would compute a sine again for each head, but it stores a quotient."""
-    return table / at_run_time(np.ones((), table.dtype))
+def _stored(*tables: Array) -> tuple[Array, ...]:
+    """On a CPU, XLA would compute each sine again for every head, unless it is in a stack."""
+    return jnp.unstack(lax.optimization_barrier(jnp.stack(tables)))

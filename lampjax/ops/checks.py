@@ -70,9 +70,9 @@ def check_reduction(reduction: str) -> None:
         raise ValueError(f'reduction is "mean", "sum" or "none", but got {reduction!r}.')
 
 
-def as_probability(x: Array, op: str, complaint: str) -> Array:
-    """x, which raises where it lies clearly outside 0 to 1. Finite differences step just beyond."""
-    return poison(x, require(~((x < -0.1) | (x > 1.1)), op, complaint))
+def is_probability(x: Array) -> Array:
+    """False where x lies clearly outside 0 to 1. Finite differences step just beyond."""
+    return ~((x < -0.1) | (x > 1.1))
 
 
 def as_log_probabilities(x: Array, op: str, read: Array | bool = True) -> Array:

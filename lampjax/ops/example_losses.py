@@ -17,12 +17,12 @@ from lampjax.ops.checks import (
     Scores,
     as_log_probabilities,
     as_logits,
-    as_probability,
     check_range,
+    is_probability,
     require,
 )
 from lampjax.ops.probabilities import class_set, onto_simplex
-from lampjax.ops.regression import binary_target, paired, pairs_up, weighted
+from lampjax.ops.regression import NOT_BINARY, paired, pairs_up, weighted
 
 _FLOOR = 2.0**-126
 
@@ -135,9 +135,11 @@ def binary_log_loss(p: Floats, target: Floats) -> Array:
     >>> round(lj.binary_log_loss([0.5, 1.0], [0, 1]).item(), 3)
     0.693
     """
-    target = binary_target(_target(p, target), "binary_log_loss")
+    target = _target(p, target)
+    target = poison(target, require(is_probability(target), "binary_log_loss", NOT_BINARY))
     complaint = "p is not from 0 to 1. For logits, use lj.binary_cross_entropy_with_logits_loss."
-    p = as_probability(mark(p, Scores("binary_log_loss", False)), "binary_log_loss", complaint)
+    p = mark(p, Scores("binary_log_loss", False))
+    p = poison(p, require(is_probability(p), "binary_log_loss", complaint))
     low, high = p < _FLOOR, 1 - p < _FLOOR
     log_yes = jnp.where(low, math.log(_FLOOR), jnp.log(jnp.where(low, 1, p)))
     log_no = jnp.where(high, math.log(_FLOOR), jnp.log1p(-jnp.where(high, 0, p)))

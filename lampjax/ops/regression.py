@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.bounds import poison
 from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Inexact, op
@@ -14,9 +15,14 @@ from lampjax.core.shapes import check_shape
 from lampjax.kernels import entry_losses
 from lampjax.kernels.reference.losses import Comparison
 from lampjax.kernels.reference.products import promoted
-from lampjax.ops.checks import as_logits, as_probability, check_range, check_reduction
+from lampjax.ops.checks import as_logits, check_range, check_reduction, is_probability, require
 from lampjax.ops.elementwise import magnitude, squared_magnitude
 from lampjax.ops.means import mean_loss
+
+NOT_BINARY = (
+    "a target is not from 0 to 1. For labels of -1 and 1, pass target > 0. To leave some out, "
+    "replace them with lj.where and mask their losses."
+)
 
 
 def paired(x: Array, target: Array) -> Array:
@@ -31,15 +37,6 @@ def paired(x: Array, target: Array) -> Array:
 
 def pairs_up(x: Array, target: Array) -> bool:
     return [n for n in x.shape if n != 1] == [n for n in target.shape if n != 1]
-
-
-def binary_target(target: Array, op: str) -> Array:
-    return as_probability(
-        target,
-        op,
-        "a target is not from 0 to 1. For labels of -1 and 1, pass target > 0. To leave some "
-        "out, replace them with lj.where and mask their losses.",
-    )
 
 
 def weighted(weight: Array, value: Array) -> Array:
@@ -125,14 +122,17 @@ def binary_cross_entropy_with_logits_loss(
     >>> round(lj.binary_cross_entropy_with_logits_loss([0.0, 0.0], [1, 0]).item(), 3)
     0.693
     """
-    x, target = as_logits(x, "binary_cross_entropy_with_logits_loss"), paired(x, target)
-    if reduction != "none":
-        target = binary_target(target, "binary_cross_entropy_with_logits_loss")
+    name = "binary_cross_entropy_with_logits_loss"
+    x, target = as_logits(x, name), paired(x, target)
     if pos_weights is None:
-        return reduced(entry_losses(BINARY, *promoted(x, target)), reduction)
-    if pos_weights.ndim:
-        check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")
-    x, target = widened(x), widened(target)
-    return reduced(
-        _binary_cross_entropy(x, target, target * lax.stop_gradient(pos_weights)), reduction
+        losses = entry_losses(BINARY, *promoted(x, target))
+    else:
+        if pos_weights.ndim:
+            check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")
+        x, target = widened(x), widened(target)
+        losses = _binary_cross_entropy(x, target, target * lax.stop_gradient(pos_weights))
+    if reduction == "none":
+        return losses
+    return poison(
+        reduced(losses, reduction), require(is_probability(target).all(), name, NOT_BINARY)
     )
