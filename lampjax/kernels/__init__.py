@@ -43,20 +43,22 @@ from lampjax.kernels.cuda.products import (
 from lampjax.kernels.cuda.recurrence import UNROLLED_RECURRENCE
 from lampjax.kernels.cuda.scores import ONE_QUERY, WHOLE_SCORES
 from lampjax.kernels.dispatch import Kernel
+from lampjax.kernels.native.affine import NATIVE_AFFINE
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
-from lampjax.kernels.native.bfloat16 import NATIVE_BFLOAT16_LAYER, NATIVE_BFLOAT16_MATMUL
 from lampjax.kernels.native.cache import NATIVE_CACHE, NATIVE_WRITE
+from lampjax.kernels.native.contraction import NATIVE_EINSUM, NATIVE_MATMUL
 from lampjax.kernels.native.cross_entropy import NATIVE_CROSS_ENTROPY, NATIVE_TILES
 from lampjax.kernels.native.elementwise import NATIVE_ACTIVATION, NATIVE_GATE, NATIVE_LOSSES
 from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
 from lampjax.kernels.native.normalization import NATIVE_GROUP_NORM, NATIVE_NORM
 from lampjax.kernels.native.pooling import NATIVE_MAXIMUM, NATIVE_MEAN, NATIVE_SUM
-from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
+from lampjax.kernels.native.product import FEW_OUTPUTS, MIDDLING_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
-from lampjax.kernels.native.rows import NATIVE_LOOKUP
+from lampjax.kernels.native.rows import NATIVE_LOOKUP, NATIVE_SUMS_BY_INDEX
 from lampjax.kernels.native.rowwise import NATIVE_SCALING
+from lampjax.kernels.native.sums import NATIVE_RUNNING_SUMS
 from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference import (
     activations,
@@ -76,6 +78,7 @@ from lampjax.kernels.reference import (
     recurrence,
     rows,
     rowwise,
+    sums,
     trees,
 )
 
@@ -84,7 +87,7 @@ adapter_down = Kernel(adapters.adapter_down, NARROW_DOWN)
 adapter_up = Kernel(adapters.adapter_up, NARROW_UP)
 affine: Kernel = Kernel(
     functools.partial(products.affine, lambda *arguments: product(*arguments)),
-    NATIVE_BFLOAT16_LAYER,
+    NATIVE_AFFINE,
 )
 attend = Kernel(
     attention.attend,
@@ -112,6 +115,7 @@ convolve_transposed = Kernel(
 cross_entropies = Kernel(
     cross_entropy.cross_entropies, NARROW_LOGITS, NATIVE_CROSS_ENTROPY, AS_ROWS
 )
+einsum = Kernel(products.einsum, NATIVE_EINSUM)
 entry_losses = Kernel(losses.entry_losses, NATIVE_LOSSES)
 gated = Kernel(gating.gated, GATE_FROM_INPUTS, NATIVE_GATE, RECOMPUTED_GATE)
 grouped_product = Kernel(experts.grouped_product, NATIVE_GROUPS, GROUPS_IN_BLOCKS)
@@ -127,8 +131,8 @@ linear_cross_entropies = Kernel(
     TILES_OF_CLASSES,
 )
 look_up = Kernel(rows.look_up, NATIVE_LOOKUP)
-matmul = Kernel(products.matmul, NATIVE_BFLOAT16_MATMUL)
-mean = Kernel(pooling.mean, NATIVE_MEAN)
+matmul = Kernel(products.matmul, NATIVE_MATMUL)
+mean = Kernel(sums.mean, NATIVE_MEAN)
 mix_experts = Kernel(experts.mix_experts, SORTED_EXPERTS, EXPERTS_IN_BLOCKS)
 moments = Kernel(batch_norm.moments, ONE_PASS_MOMENTS, NATIVE_MOMENTS)
 normalize = Kernel(normalization.normalize, NARROW_NORM, NATIVE_NORM)
@@ -139,12 +143,15 @@ product = Kernel(
     PADDED_PRODUCT,
     PRODUCT_OF_ONE_ROW,
     SHORT_PRODUCT,
+    FEW_OUTPUTS,
     MIDDLING_PRODUCT,
     BFLOAT16_PRODUCT,
     NARROW_PRODUCT,
 )
 rescale = Kernel(batch_norm.rescale, NARROW_RESCALING, NATIVE_RESCALING)
+running_sums = Kernel(sums.running_sums, NATIVE_RUNNING_SUMS)
 scale_rows = Kernel(rowwise.scale_rows, NATIVE_SCALING)
+sums_by_index = Kernel(sums.sums_by_index, NATIVE_SUMS_BY_INDEX)
 take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)
 unroll = Kernel(recurrence.unroll, UNROLLED_RECURRENCE, NATIVE_RECURRENCE, ONE_PRODUCT_A_STEP)
 window_max: Kernel = Kernel(

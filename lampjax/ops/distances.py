@@ -5,7 +5,8 @@ from jax import Array
 
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import Axes, as_axes, as_axis, check_features
-from lampjax.kernels.reference.rowwise import unit
+from lampjax.kernels import scale_rows
+from lampjax.kernels.reference.rowwise import Scaling, unit
 from lampjax.ops.checks import check_range
 from lampjax.ops.elementwise import magnitude, squared_magnitude
 from lampjax.ops.reductions import length
@@ -67,5 +68,5 @@ def cosine_similarity(x: Floats, y: Floats, axis: int = -1) -> Array:
     """
     shape = check_features(x, y)
     axes = (as_axis(axis, len(shape)),)
-    x, y = (unit(jnp.broadcast_to(v, shape), axes) for v in (x, y))
+    x, y = (scale_rows(Scaling(unit, axes), jnp.broadcast_to(v, shape)) for v in (x, y))
     return (x * y).sum(axes)

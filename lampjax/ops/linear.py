@@ -4,7 +4,7 @@ from jax import Array
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, op
-from lampjax.kernels import adapter_down, adapter_up, affine, pass_on, product
+from lampjax.kernels import adapter_down, adapter_up, affine, pass_on
 from lampjax.kernels.reference.products import Projection, as_rows, promoted
 
 
@@ -25,7 +25,7 @@ def linear(x: Inexact, weight: Inexact, bias: Inexact | None = None) -> Array:
 @op(name="linear")
 def low_rank_input(x: Inexact, down: Inexact) -> Array:
     """x @ down, for an adapter's first matrix (in, rank)."""
-    return adapter_down(product, as_rows(x), down).reshape(*x.shape[:-1], down.shape[1])
+    return adapter_down(_product, as_rows(x), down).reshape(*x.shape[:-1], down.shape[1])
 
 
 @op(name="linear")
@@ -34,13 +34,13 @@ def adapted_linear(
 ) -> Array:
     """linear(x, weight, bias) + low @ up, in the dtype of the first term."""
     base = affine(Projection(), *promoted(as_rows(x), weight), bias)
-    return adapter_up(product, base, as_rows(low), up).reshape(*x.shape[:-1], weight.shape[1])
+    return adapter_up(_product, base, as_rows(low), up).reshape(*x.shape[:-1], weight.shape[1])
 
 
 @op(name="linear")
 def add_low_rank(base: Inexact, low: Inexact, up: Inexact) -> Array:
     """base + low @ up, in the dtype of `base`."""
-    return adapter_up(product, as_rows(base), as_rows(low), up).reshape(base.shape)
+    return adapter_up(_product, as_rows(base), as_rows(low), up).reshape(base.shape)
 
 
 def for_each_product(x: Array, count: int) -> list[Array]:
@@ -54,3 +54,7 @@ def for_each_product(x: Array, count: int) -> list[Array]:
 def project(x: Array, weight: Array, transposed: bool = False) -> Array:
     """x (..., in) times weight (in, out), or one that is transposed, as one matrix product."""
     return affine(Projection(transposed), x, weight, None)
+
+
+def _product(transposed: bool, rows: Array, weight: Array) -> Array:
+    return project(rows, weight, transposed)

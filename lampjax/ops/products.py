@@ -62,14 +62,14 @@ def bmm(x: Tensor, y: Tensor) -> Array:
     return kernels.matmul(None, *with_room(x, y))
 
 
-@op(widen=True)
+@op(widen="later")
 def einsum(spec: str, *xs: Tensor) -> Array:
     """A sum of products over the axes whose letters `spec` leaves out of the result, as in NumPy.
 
     >>> lj.einsum("ij,j->i", [[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0]).tolist()
     [3.0, 7.0]
     """
-    return jnp.einsum(spec, *with_room(*xs))
+    return kernels.einsum(spec, *with_room(*xs))
 
 
 @op(widen=True)

@@ -9,6 +9,7 @@ from lampjax.core.bounds import poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, Reals, Tensor, op
 from lampjax.core.shapes import Axes, as_axes, as_axis
+from lampjax.kernels import running_sums
 from lampjax.ops.elementwise import squared_magnitude
 from lampjax.ops.lifting import or_as_array_does
 
@@ -45,15 +46,14 @@ def col_sum(x: Tensor) -> Array:
 
 
 @or_as_array_does("cumsum", lambda args: len(args) < 2)
-@op(widen=True)
+@op(widen="later")
 def cumsum(x: Tensor, axis: int | None = -1) -> Array:
     """out[i] = x[0] + ... + x[i] along `axis`, in x's shape; for None, along flat x.
 
     >>> lj.cumsum([1.0, 2.0, 3.0]).tolist()
     [1.0, 3.0, 6.0]
     """
-    # Short integers add up in the wider type that `sum` uses.
-    return jnp.cumsum(x, None if axis is None else as_axis(axis, x.ndim), dtype=x.sum(()).dtype)
+    return running_sums(None if axis is None else as_axis(axis, x.ndim), x)
 
 
 def _occupied(x: Array, axis: Axes) -> tuple[int, ...]:

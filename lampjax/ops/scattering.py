@@ -13,16 +13,13 @@ from lampjax.core.convert import as_dtype
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Inexact, Tensor, op
 from lampjax.core.shapes import along, as_axis, as_shape, check_shape
+from lampjax.kernels import sums_by_index
+from lampjax.kernels.reference.sums import empty_totals
 from lampjax.ops.checks import as_fill, check_count, require
 from lampjax.ops.gathering import as_vector
 
 
-def _totals(x: Array, axis: int, size: int) -> Array:
-    """Zeros to add x into. Booleans and short integers add up in the type that `sum` uses."""
-    return jnp.zeros((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.sum(()).dtype)
-
-
-@op(widen=True)
+@op(widen="later")
 def index_add(x: Tensor, index: Index, axis: int, size: int) -> Array:
     """Adds slice i of x to slice index[i] of zeros, which are like x but `size` long on `axis`.
 
@@ -31,10 +28,8 @@ def index_add(x: Tensor, index: Index, axis: int, size: int) -> Array:
     """
     axis, index = as_axis(axis, x.ndim), as_vector(index)
     check_shape(index.shape, (x.shape[axis],), "index")
-    totals = _totals(x, axis, check_count("size", size))
-    safe, valid = check_index(index, size, "index_add")
-    x = poison(x.astype(totals.dtype), along(valid, axis, x.ndim))
-    return totals.at[(slice(None),) * axis + (safe,)].add(x)
+    size = check_count("size", size)
+    return sums_by_index((axis, size), x, *check_index(index, size, "index_add"))
 
 
 @op(widen=True)
@@ -48,7 +43,7 @@ def scatter_add(x: Tensor, index: Index, axis: int, size: int) -> Array:
     """
     axis = as_axis(axis, x.ndim)
     check_shape(index.shape, x.shape, "index")
-    totals = _totals(x, axis, check_count("size", size))
+    totals = empty_totals(x, axis, check_count("size", size))
     safe, valid = check_index(index, size, "scatter_add")
     places = [safe if i == axis else along(jnp.arange(n), i, x.ndim) for i, n in enumerate(x.shape)]
     return totals.at[tuple(places)].add(poison(x.astype(totals.dtype), valid))

@@ -179,6 +179,20 @@ def cross_entropies(rng):
     )
 
 
+def einsum(rng):
+    """Letters take random roles and orders. Some are broadcast, or summed in one array alone."""
+    lengths = dict(zip("abcdef", sizes(rng, *[(2, 5)] * 3, *[(8, 40)] * 3), strict=True))
+    places = [one_of(rng, "xyz", "xyz", "xz", "yz", "xy", "x") for _ in "abc"] + ["xz", "yz", "xy"]
+    x, y, z = (
+        "".join(rng.permutation([c for c, at in zip(lengths, places, strict=True) if term in at]))
+        for term in "xyz"
+    )
+    extra = one_of(rng, (), (2,))
+    shapes = [(*extra, *(lengths[c] for c in term)) for term in (x, y)]
+    arrays = (floats(rng, *shape, dtype=jnp.bfloat16) for shape in shapes)
+    return f"...{x},...{y} -> ...{z}", tuple(x / x.dtype.type(4) for x in arrays)
+
+
 def entry_losses(rng):
     shape, dtype = _small_or_large(rng), any_float(rng)
     comparison = one_of(
@@ -318,13 +332,14 @@ def pass_on(rng):
 
 
 def product(rng):
-    small, middling, short, ragged = (
+    small, middling, short, narrow, ragged = (
         ((1, 20), (100, 200), (1, 40)),
         ((48, 99), *[(64, 330)] * 2),
         ((1, 4), *[(200, 1300)] * 2),
+        ((300, 500), (64, 330), (1, 4)),
         ((512, 530), (1, 9), (1024, 1100)),
     )
-    rows, inputs, outputs = sizes(rng, *one_of(rng, small, middling, short, ragged))
+    rows, inputs, outputs = sizes(rng, *one_of(rng, small, middling, short, narrow, ragged))
     # In bfloat16, even the reference rounds second derivatives over a thousand outputs too much.
     dtype = np.float32 if rows > 500 else any_float(rng)
     weight = (floats(rng, inputs, outputs) / 12).astype(dtype)
@@ -332,9 +347,19 @@ def product(rng):
     return transposed, (x, weight.T if transposed else weight)
 
 
+def running_sums(rng):
+    return 1, ((floats(rng, *_small_or_large(rng)) / 8).astype(any_float(rng)),)
+
+
 def scale_rows(rng):
     x = 2 * floats(rng, *_small_or_large(rng))
     return Scaling(one_of(rng, *SCALINGS), (1,)), (x.astype(any_float(rng)),)
+
+
+def sums_by_index(rng):
+    count, width, size = sizes(rng, (1, 900), (16, 150), (40, 900))
+    x, index = floats(rng, count, width) / 2, rng.integers(size, size=count, dtype=np.int32)
+    return (0, size), (x.astype(any_float(rng)), index, np.ones(count, bool))
 
 
 def take_rows(rng):

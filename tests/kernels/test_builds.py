@@ -3,6 +3,7 @@
 `.ci/native` runs it, and says what it needs. The sizes include those that an entry leaves to JAX.
 """
 
+import functools
 import os
 import subprocess
 import threading
@@ -15,27 +16,34 @@ import pytest
 
 from lampjax import kernels
 from lampjax.kernels.native import build, convolution, library
+from lampjax.kernels.native.elementwise import ACTIVATIONS
+from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.cells import CELLS
 from lampjax.kernels.reference.convolution import Sliding
 from lampjax.kernels.reference.dropout import Draws
 from lampjax.kernels.reference.normalization import Norm
+from lampjax.kernels.reference.products import Projection
 from lampjax.kernels.reference.recurrence import Direction
 from lampjax.kernels.reference.trees import Order
 from tests.kernels import samples
-from tests.kernels.compare import first_order
-from tests.kernels.samples import floats, one_of, sizes
+from tests.kernels.compare import assert_close_in_half, first_order, quickly
+from tests.kernels.samples import any_float, floats, one_of, sizes
 from tests.kernels.test_conformance import CALLS, compare
 
 pytestmark = pytest.mark.slow
 
 SANITIZED = ["g++", *build.FLAGS, "-O1", "-fno-sanitize-recover=all", "-Wno-psabi"]
 X86 = build.LIBRARIES["x86_64"]
+_ADDRESSES = "-fsanitize=address,undefined"
 #: The compiler, and what runs its program.
 BUILDS = {
-    "avx512 addresses": ([*SANITIZED, *X86["avx512"], "-fsanitize=address,undefined"], []),
-    "avx2 addresses": ([*SANITIZED, *X86["avx2"], "-fsanitize=address,undefined"], []),
+    "avx512 addresses": ([*SANITIZED, *X86["avx512"], _ADDRESSES], []),
+    "avx512bf16 addresses": ([*SANITIZED, *X86["avx512bf16"], _ADDRESSES], []),
+    # It checks the ends of rows, which AVX-512's masks hide from the sanitizer.
+    "avx2 addresses of pairs": ([*SANITIZED, *X86["avx2"], "-DEMULATES_PAIRS", _ADDRESSES], []),
+    "avx2 addresses": ([*SANITIZED, *X86["avx2"], _ADDRESSES], []),
     "avx2 threads": ([*SANITIZED, *X86["avx2"], "-fsanitize=thread"], ["setarch", "-R"]),
     "neon": ([*build.compiler("aarch64-linux-musl"), *build.FLAGS], ["qemu-aarch64"]),
 }
@@ -57,8 +65,9 @@ def message(name, threads, operands, results, settings):
 @pytest.fixture(scope="module", params=BUILDS)
 def runner(request, tmp_path_factory):
     compiler, prefix = BUILDS[request.param]
-    if "avx512" in request.param and library.status().instructions != "avx512":
-        pytest.skip("this processor has no AVX-512")
+    needed = request.param.split()[0]
+    if "avx512" in needed and not library.status().instructions.startswith(needed):
+        pytest.skip(f"this processor cannot run {needed}")
     program, source = (
         tmp_path_factory.mktemp("build") / "runner",
         Path(__file__).with_name("runner.cc"),
@@ -77,7 +86,7 @@ def runner(request, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _kernels_in_the_runner(runner, monkeypatch):
+def _kernels_in_the_runner(runner, monkeypatch, request):
     lock = threading.Lock()
 
     def run(name, threads, operands, results, settings):
@@ -99,6 +108,8 @@ def _kernels_in_the_runner(runner, monkeypatch):
         return jax.pure_callback(on_host, types, *operands)
 
     monkeypatch.setattr(library, "call", call)
+    name = request.node.callspec.params["runner"]
+    monkeypatch.setattr(library, "multiplies_pairs", lambda: "bf16" in name or "pairs" in name)
     monkeypatch.setattr(convolution, "takes", lambda *_: True)
 
 
@@ -112,10 +123,12 @@ def attend(rng):
     queries = keys if rng.random() < 0.3 else queries
     rows = batch, groups * shared, queries
     mask = rng.random([*(one_of(rng, 1, n) for n in rows), keys]) < 0.7
+    bias = floats(rng, *(one_of(rng, 1, n) for n in rows), keys)
     words = rng.integers(2**32, size=(2, *rows, 1), dtype=np.uint32)
     operands = Operands(
         floats(rng, *rows, width),
         *(floats(rng, batch, groups, keys, n) for n in (width, values)),
+        bias=one_of(rng, None, bias),
         mask=one_of(rng, None, mask),
         dropout=one_of(rng, None, Draws(*words, np.full((1, 1, 1, 1), 2**22, np.uint32))),
         position=np.int32(one_of(rng, 0, 0, keys - queries, keys - queries, -(2**29), 2**30)),
@@ -139,6 +152,68 @@ def attend_to_cache(rng):
         position=rng.integers(-9, keys + 9, (one_of(rng, 1, batch), 1, 1, 1), np.int32),
     )
     return Options(width**-0.5, True, one_of(rng, None, *odd(rng, 200))), (operands,)
+
+
+def activate(rng):
+    return one_of(rng, *ACTIVATIONS[:-1]), (in_rows(rng),)
+
+
+def in_rows(rng):
+    return floats(rng, *odd(rng, 400, 200), dtype=any_float(rng))
+
+
+def affine(rng):
+    turned, arrays = product(rng, 900, jnp.bfloat16, 2500)
+    bias = one_of(rng, None, floats(rng, arrays[1].shape[not turned], dtype=jnp.bfloat16))
+    return Projection(turned, one_of(rng, False, True)), (*arrays, bias)
+
+
+def matmul(rng):
+    count, n, k, m = odd(rng, 5, 400, 300, 150)
+    return None, (
+        floats(rng, count, n, k, dtype=jnp.bfloat16),
+        (floats(rng, count, k, m) / k**0.5).astype(jnp.bfloat16),
+    )
+
+
+def cross_entropies(rng):
+    x = in_rows(rng)
+    return None, (
+        x,
+        rng.integers(x.shape[1], size=len(x), dtype=np.int32),
+        rng.random(len(x)) < 0.8,
+    )
+
+
+def entry_losses(rng):
+    x = in_rows(rng)
+    return samples.entry_losses(rng)[0], (x, rng.random(x.shape).astype(x.dtype))
+
+
+def gated(rng):
+    x = in_rows(rng)
+    return None, (x, floats(rng, *x.shape, dtype=x.dtype))
+
+
+def running_sums(rng):
+    return 1, (in_rows(rng),)
+
+
+def scale_rows(rng):
+    x = in_rows(rng)  # With one column, the gradient is all rounding.
+    return samples.scale_rows(rng)[0], (np.pad(x, ((0, 0), (0, 2)), constant_values=1),)
+
+
+def sums_by_index(rng):
+    """Its two passes are those of a lookup."""
+    x, (size,) = in_rows(rng), odd(rng, 500)
+    return (0, size), (x, rng.integers(size, size=len(x), dtype=np.int32), np.ones(len(x), bool))
+
+
+def few_outputs(rng):
+    rows, inputs, outputs = odd(rng, 900, 300, 4)
+    weight = (floats(rng, inputs, outputs) / inputs**0.5).astype(any_float(rng))
+    return False, (floats(rng, rows, inputs, dtype=weight.dtype), weight)
 
 
 def climb(rng):
@@ -175,23 +250,25 @@ def grouped_product(rng):
 
 
 def moments(rng):
-    return None, (floats(rng, *odd(rng, 3, 2000, 150)),)
+    return None, (floats(rng, *odd(rng, 3, 2000, 150), dtype=any_float(rng)),)
 
 
 def rescale(rng):
     (x,) = moments(rng)[1]
-    return 1e-5, (x, *np.float32(0.5 + rng.random((4, x.shape[2]))))
+    mean, var, *affine = np.float32(0.5 + rng.random((4, x.shape[2])))
+    return 1e-5, (x, mean, var, *(vector.astype(x.dtype) for vector in affine))
 
 
 def normalize(rng):
     rows, width = odd(rng, 900, 200)
     width += 2  # With fewer, the gradient is all rounding.
     norm = Norm((1,), 1e-5, one_of(rng, False, True))
-    return norm, (floats(rng, rows, width), floats(rng, width), floats(rng, width))
+    dtype = any_float(rng)
+    return norm, tuple(floats(rng, *shape, width, dtype=dtype) for shape in [(rows,), (), ()])
 
 
-def product(rng, rows=2500, dtype=np.float32):
-    (rows, inputs, outputs), turned = odd(rng, rows, 700, 700), one_of(rng, False, True)
+def product(rng, rows=2500, dtype=np.float32, inputs=700):
+    (rows, inputs, outputs), turned = odd(rng, rows, inputs, 700), one_of(rng, False, True)
     weight = (floats(rng, inputs, outputs) / inputs**0.5).astype(dtype)
     return turned, (floats(rng, rows, inputs, dtype=dtype), weight.T if turned else weight)
 
@@ -214,6 +291,19 @@ def unroll(rng):
 
 #: Each sample, with its kernel and its entry.
 CASES = {
+    activate: ("activate", "native activation"),
+    affine: ("affine", "native bfloat16 layer"),
+    cross_entropies: ("cross_entropies", "native cross-entropy"),
+    entry_losses: ("entry_losses", "native losses"),
+    few_outputs: ("product", "native product with few outputs"),
+    gated: ("gated", "native gate"),
+    matmul: ("matmul", "native bfloat16 matmul"),
+    running_sums: ("running_sums", "native running sums"),
+    scale_rows: ("scale_rows", "native scaling of rows"),
+    sums_by_index: ("sums_by_index", "native sums by index"),
+    samples.normalize_groups: ("normalize_groups", "native group norm"),
+    samples.window_max: ("window_max", "native maximum"),
+    samples.window_sum: ("window_sum", "native sum"),
     attend: ("attend", "native attention"),
     attend_to_cache: ("attend", "native attention to a cache"),
     samples.write_to_cache: ("write_to_cache", "native write to a cache"),
@@ -237,6 +327,20 @@ def test_odd_sizes(sample, call):
     name, title = CASES[sample]
     entry = next(x for x in getattr(kernels, name).entries if x.name == title)
     compare(name, entry, *sample(np.random.default_rng(call)), first_order)
+
+
+@pytest.mark.parametrize("call", range(CALLS))
+def test_a_recurrence_in_bfloat16(call):
+    direction, (projected, start, weight, *others) = unroll(np.random.default_rng(call))
+    arrays = projected, start, weight.astype(jnp.bfloat16).astype(np.float32), *others
+    direction = direction._replace(was_bfloat16=True)
+    forms = (
+        samples.on_floats(f, direction, arrays)
+        for f in (NATIVE_RECURRENCE, kernels.unroll.reference)
+    )
+    assert_close_in_half(
+        *(quickly(functools.partial(first_order, f))(*given) for f, given in forms)
+    )
 
 
 @pytest.mark.parametrize("call", range(CALLS))

@@ -24,7 +24,7 @@ KERNELS = (
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
     *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
     *("exponential_sums", "cross_entropy_backward", "activate", "compare", "rescale_columns"),
-    *("scale_rows", "look_up", "look_up_backward"),
+    *("scale_rows", "look_up", "look_up_backward", "running_sums"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 #: What a kernel is to give. A shape alone stands for float32, and None for an empty array.

@@ -10,7 +10,8 @@ from jax import Array
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
-from lampjax.kernels.reference.pooling import Windows, mean
+from lampjax.kernels.reference.pooling import Windows
+from lampjax.kernels.reference.sums import mean
 
 
 def _supports_sum(_: Windows, x: Array) -> bool:

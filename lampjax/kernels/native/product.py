@@ -101,6 +101,39 @@ def _short_backward(
     return _short_forward(not transposed, g, weight)[0], weight_gradient(transposed, rows, g)
 
 
+def _has_few_outputs(transposed: bool, rows: Array, weight: Array) -> bool:
+    """As the last layer of a regression or of a binary classifier has."""
+    return (
+        not transposed
+        and weight.shape[1] <= FEW_ROWS < len(rows)
+        and len(weight) >= 64
+        and rows.size >= 2**16
+        and rows.dtype in (jnp.float32, jnp.bfloat16)
+        and rows.dtype == weight.dtype
+        and mesh_of((rows, weight)) is None
+    )
+
+
+def _turned_forward(_: bool, rows: Array, weight: Array) -> tuple[Array, None]:
+    """Its transpose is a product of few rows."""
+    return _short_forward(True, weight.T, rows)[0].T, None
+
+
+def _turned_backward(
+    _: bool, arrays: tuple[Array, Array], saved: None, g: Array
+) -> tuple[Array, Array]:
+    rows, weight = arrays
+    return multiply(g, weight.T, dtype=g.dtype), _short_forward(False, g.T, rows)[0].T
+
+
+FEW_OUTPUTS = OpaqueEntry(
+    "native product with few outputs",
+    "cpu",
+    _turned_forward,
+    _turned_backward,
+    _has_few_outputs,
+    library.available,
+)
 MIDDLING_PRODUCT = OpaqueEntry(
     "native product", "cpu", _forward, _backward, _is_middling, library.available
 )

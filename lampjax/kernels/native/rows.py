@@ -1,4 +1,4 @@
-"""An embedding's rows, copied whole. XLA works out the place of each number."""
+"""Rows that are read or added up by index, a whole row at a time. XLA places each number."""
 
 import jax
 import jax.numpy as jnp
@@ -10,34 +10,51 @@ from lampjax.kernels.native import library
 from lampjax.kernels.reference.rows import Read, look_up
 
 
-def _supports(_: Read, table: Array, ids: Array, valid: Array) -> bool:
+def _suits(rows: int, vectors: Array, ids: Array) -> bool:
+    """For a table of so many rows, and a matrix of its width and dtype."""
     return (
-        table.ndim == 2
-        and table.shape[1] >= 16
-        and ids.size * table.shape[1] >= 2**15
-        and max(len(table), ids.size) < 2**31
-        and table.dtype in (jnp.float32, jnp.bfloat16)
-        and mesh_of((table, ids, valid)) is None
+        vectors.ndim == 2
+        and vectors.shape[1] >= 16
+        and ids.size * vectors.shape[1] >= 2**15
+        and 0 < rows < 2**31
+        and ids.size < 2**31
+        and vectors.dtype in (jnp.float32, jnp.bfloat16)
+        and mesh_of((vectors, ids)) is None
     )
 
 
-def _forward(_: Read, table: Array, ids: Array, valid: Array) -> tuple[Array, None]:
+def _read(table: Array, ids: Array, valid: Array) -> Array:
     result = library.like(table, (*ids.shape, table.shape[1]))
-    return library.call("look_up", [table, ids.astype(jnp.int32), valid], [result])[0], None
+    return library.call("look_up", [table, ids.astype(jnp.int32), valid], [result])[0]
 
 
-def _backward(
+def _added(rows: int, vectors: Array, ids: Array, valid: Array) -> Array:
+    result = library.like(vectors, (rows, vectors.shape[-1]))
+    return library.call("look_up_backward", [vectors, ids.astype(jnp.int32), valid], [result])[0]
+
+
+def _lookup_backward(
     read: Read, arrays: tuple[Array, Array, Array], _: None, g: Array
 ) -> tuple[Array, None, None]:
     table, ids, valid = arrays
     if table.dtype == jnp.float32:  # XLA can scatter straight onto the table's other gradients.
-        (of_table,) = jax.vjp(lambda x: look_up(read, x, ids, valid), table)[1](g)
-    else:
-        operands = [g, ids.astype(jnp.int32), valid]
-        (of_table,) = library.call("look_up_backward", operands, [library.like(table)])
-    return of_table, None, None
+        return jax.vjp(lambda x: look_up(read, x, ids, valid), table)[1](g)[0], None, None
+    return _added(len(table), g, ids, valid), None, None
 
 
 NATIVE_LOOKUP = OpaqueEntry(
-    "native lookup", "cpu", _forward, _backward, _supports, library.available
+    "native lookup",
+    "cpu",
+    lambda _, *arrays: (_read(*arrays), None),
+    _lookup_backward,
+    lambda _, table, ids, valid: _suits(len(table), table, ids),
+    library.available,
+)
+NATIVE_SUMS_BY_INDEX = OpaqueEntry(
+    "native sums by index",
+    "cpu",
+    lambda place, *arrays: (_added(place[1], *arrays), None),
+    lambda _, arrays, saved, g: (_read(g, *arrays[1:]), None, None),
+    lambda place, x, ids, valid: place[0] == 0 and _suits(place[1], x, ids),
+    library.available,
 )

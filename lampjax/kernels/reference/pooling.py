@@ -63,8 +63,3 @@ def window_sum(windows: Windows, x: Array) -> Array:
 def first_larger(best: Array, cell: Array) -> Array:
     """Unlike `lax.max`, this keeps a NaN even where XLA fuses it into a large sum."""
     return jnp.where((cell > best) | jnp.isnan(cell), cell, best)
-
-
-def mean(axes: tuple[int, ...], x: Array) -> Array:
-    """Over the axes of an image's cells, this is a global pooling."""
-    return widened(x).mean(axes).astype(x.dtype)

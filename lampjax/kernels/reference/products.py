@@ -47,6 +47,11 @@ def matmul(_: None, x: Array, y: Array) -> Array:
     return jnp.matmul(x, y)
 
 
+def einsum(spec: str, *arrays: Array) -> Array:
+    """In float32 or better."""
+    return jnp.einsum(spec, *map(widened, arrays)).astype(jnp.result_type(*arrays))
+
+
 def wide_product(transposed: bool, rows: Array, weight: Array) -> Array:
     """`product`, with its result in float32 or better."""
     formula, wide = "ni,oi->no" if transposed else "ni,io->no", jnp.promote_types(rows.dtype, "f4")

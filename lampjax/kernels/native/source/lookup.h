@@ -69,7 +69,7 @@ void backward(Call& call) {
   const T* given = call.operand(0).data<T>();
   T* table = call.result(0).data<T>();
   lookup.by_rows(call, lookup.rows, [=](Int row) INLINED {
-    constexpr int V = 4;
+    constexpr int V = 8;
     const Int width = lookup.width;
     for (Int j = 0; j < width; j += V * LANES) {
       Vec sums[V] = {};
@@ -94,5 +94,7 @@ KERNEL(look_up) {
   with_type_of(call.operand(0), [&]<class T>(T) { lookups::forward<T>(call); });
 }
 
-// (the gradient of the rows in bfloat16, ids, which of them are valid) -> that of the table
-KERNEL(look_up_backward) { lookups::backward<BFloat16>(call); }
+// (the gradient of the rows, ids, which of them are valid) -> that of the table
+KERNEL(look_up_backward) {
+  with_type_of(call.operand(0), [&]<class T>(T) { lookups::backward<T>(call); });
+}

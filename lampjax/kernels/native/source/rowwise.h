@@ -1,5 +1,6 @@
-// Softmax, its logarithm and unit vectors, by the formulas of reference/rowwise.py. Each scales the
-// rows of an array in float32 or bfloat16. The backward pass finds a row's scale again.
+// Functions of each row of an array in float32 or bfloat16: running sums; and softmax, its
+// logarithm and unit vectors, by the formulas of reference/rowwise.py. Those three find a row's
+// scale again in the backward pass.
 #pragma once
 
 #include "call.h"
@@ -126,7 +127,48 @@ void run(Call& call) {
             });
 }
 
+// Each lane's sum with those before it, or if BACKWARDS, after it.
+template <bool BACKWARDS>
+INLINE Vec running(Vec x) {
+  UNROLLED for (int gap = 1; gap < LANES; gap *= 2) {
+    Vec moved = {};
+    UNROLLED for (int i = gap; i < LANES; i++) {
+      BACKWARDS ? moved[i - gap] = x[i] : moved[i] = x[i - gap];
+    }
+    x += moved;
+  }
+  return x;
+}
+
+// The total so far is a double, so a long row costs no accuracy.
+template <bool BACKWARDS, class T>
+void accumulate(const T* x, T* sums, Int width) {
+  double total = 0;
+  for (Int i = 0, count = parts(width, LANES); i < count; i++) {
+    const Int j = (BACKWARDS ? count - 1 - i : i) * LANES;
+    const Vec own = running<BACKWARDS>(load(x + j, width - j));
+    store(sums + j, own + float(total), width - j);
+    total += own[BACKWARDS ? 0 : LANES - 1];
+  }
+}
+
 }  // namespace rowwise
+
+// (x; whether from the end) -> the running sums along each row
+KERNEL(running_sums) {
+  const Array x = call.operand(0);
+  const Int rows = x.rows(), width = x.last(), jobs = clamp(rows * width >> 15, 1, rows);
+  with_type_of(x, [&]<class T>(T) {
+    call.each(jobs, call.threads(32.0 * rows * width), 0, [&](Int job, Scratch) {
+      for (Int i = rows * job / jobs; i < rows * (job + 1) / jobs; i++) {
+        const T* from = x.data<T>() + i * width;
+        T* to = call.result(0).data<T>() + i * width;
+        call.setting(0) ? rowwise::accumulate<true>(from, to, width)
+                        : rowwise::accumulate<false>(from, to, width);
+      }
+    });
+  });
+}
 
 // (x, nothing or the result's gradient; the function's number in rowwise.py) -> the result, or the
 // gradient of x

@@ -1,0 +1,31 @@
+"""Running sums in one pass. XLA makes several, over windows."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from lampjax.core.sharding import mesh_of
+from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.native import library
+
+
+def _supports(axis: int | None, x: Array) -> bool:
+    return (
+        axis == x.ndim - 1
+        and x.size >= 2**14
+        and x.dtype in (jnp.float32, jnp.bfloat16)
+        and mesh_of(x) is None
+    )
+
+
+def _sums(x: Array, backwards: bool) -> Array:
+    return library.call("running_sums", [x], [library.like(x)], [backwards])[0]
+
+
+NATIVE_RUNNING_SUMS = OpaqueEntry(
+    "native running sums",
+    "cpu",
+    lambda _, x: (_sums(x, False), None),
+    lambda _, arrays, saved, g: (_sums(g, True),),
+    _supports,
+    library.available,
+)
