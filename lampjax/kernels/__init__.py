@@ -138,7 +138,7 @@ moments = Kernel(batch_norm.moments, ONE_PASS_MOMENTS, NATIVE_MOMENTS)
 normalize = Kernel(normalization.normalize, NARROW_NORM, NATIVE_NORM)
 normalize_groups = Kernel(normalization.normalize_groups, NARROW_GROUP_NORM, NATIVE_GROUP_NORM)
 pass_on = Kernel(products.pass_on, GRADIENTS_ADDED_IN_TURN)
-product = Kernel(
+product: Kernel = Kernel(
     products.product,
     PADDED_PRODUCT,
     PRODUCT_OF_ONE_ROW,

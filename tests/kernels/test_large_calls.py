@@ -1,4 +1,4 @@
-"""What ops promise for extreme values and mistakes also holds at the sizes of the native kernels."""
+"""What ops promise for extreme values and mistakes also holds where native kernels run them."""
 
 import functools
 

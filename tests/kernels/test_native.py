@@ -168,7 +168,7 @@ def test_the_declarations_are_those_of_this_jaxlib():
 @needs_them
 def test_the_report_says_what_is_in_use():
     report = lj.kernel_report()
-    assert report.native in ("avx2", "avx512"), report
+    assert report.native in ("avx2", "avx512", "avx512bf16"), report
     assert f"kernels: {report.native}" in str(report) and "attend: native attention" in str(report)
 
 

@@ -46,8 +46,9 @@ def _operands(x: Array, gain: Array | None, bias: Array | None) -> tuple[Array, 
 def _forward(
     kernel: str, setting: int, eps: float, arrays: _Arrays, saved: library.Result
 ) -> tuple[Array, Array]:
-    operands = [*_operands(*arrays), np.float32(eps)]
-    y, statistics = library.call(kernel, operands, [library.like(operands[0]), saved], [setting])
+    x, gain, bias = _operands(*arrays)
+    operands = [x, gain, bias, np.float32(eps)]
+    y, statistics = library.call(kernel, operands, [library.like(x), saved], [setting])
     return y.astype(result_dtype(*arrays)), statistics
 
 

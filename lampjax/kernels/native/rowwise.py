@@ -31,7 +31,7 @@ NATIVE_SCALING = OpaqueEntry(
     "native scaling of rows",
     "cpu",
     lambda scaling, x: (_run(scaling, x), None),
-    lambda scaling, arrays, _, g: (_run(scaling, *arrays, g),),
+    lambda scaling, arrays, _, g: (_run(scaling, arrays[0], g),),
     _supports,
     library.available,
 )
