@@ -26,13 +26,35 @@ def ctc_loss(
     blank: int = 0,
     reduction: str = "mean",
 ) -> Array:
-    """-log P(labels) over all alignments, for logits (B, T, classes) and labels (B, N).
+    """Computes the connectionist temporal classification (CTC) loss.
 
-    The lengths are (B,), or optax's paddings, which are 1 after the end. The result is the "mean"
-    over the sequences, the "sum", or with "none" that of each. Labels that cannot fit raise.
+    The loss of a sequence is `-log P(labels)`, where the probability is summed over every alignment
+    of the labels with the frames.
 
-    >>> round(lj.ctc_loss(np.zeros((1, 2, 2)), [2], [[1]], [1]).item(), 4)
-    0.2877
+    Args:
+        logits: Unnormalised scores, of shape `(batch, time, classes)`. The blank is one of the
+            classes.
+        lengths: The number of frames of each sequence, of shape `(batch,)`. Paddings in optax's
+            form also work: shape `(batch, time)`, with 0 in the sequence and 1 after its end.
+        labels: Class numbers, of shape `(batch, length)`. Entries after a sequence's end are
+            ignored.
+        label_lengths: The number of labels of each sequence, of shape `(batch,)`, or paddings of
+            shape `(batch, length)`.
+        blank: The class that stands for no label.
+        reduction: `"mean"` or `"sum"` over the sequences, or `"none"` for the loss of each.
+
+    Returns:
+        A scalar, or with `"none"` a tensor of shape `(batch,)`.
+
+    Raises:
+        IndexError: If a label or `blank` is not one of the classes.
+        ValueError: If a length is out of range, a label is the blank, or a sequence has too few
+            frames. It needs a frame for each label, and one more between equal neighbours. Plain
+            `jax.jit` cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> round(lj.ctc_loss(np.zeros((1, 2, 2)), [2], [[1]], [1]).item(), 4)
+        0.2877
     """
     if logits.ndim != 3 or labels.ndim != 2 or len(labels) != len(logits):
         raise ShapeError("logits must be (batch, time, classes) and labels (batch, length).")

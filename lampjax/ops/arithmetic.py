@@ -38,60 +38,135 @@ def with_room(*xs: Array) -> tuple[Array, ...]:
 
 @op
 def add(x: Tensor, y: Tensor) -> Array:
-    """x + y, elementwise, with broadcasting.
+    """Computes `x + y`, elementwise, with broadcasting.
 
-    >>> lj.add([1.0, 2.0], 10).numpy()
-    array([11., 12.], dtype=float32)
+    Integers of 8 or 16 bits give int32, so that the result does not wrap round.
+
+    Args:
+        x: A tensor or a number.
+        y: A tensor or a number that broadcasts with `x`.
+
+    Returns:
+        A tensor with the broadcast shape of `x` and `y`.
+
+    Raises:
+        ShapeError: If the shapes do not broadcast.
+
+    Examples:
+        >>> lj.add([1.0, 2.0], 10).numpy()
+        array([11., 12.], dtype=float32)
     """
     return broadcasting(jnp.add, *with_room(x, y))
 
 
 @op
 def subtract(x: Tensor, y: Tensor) -> Array:
-    """x - y, elementwise, with broadcasting.
+    """Computes `x - y`, elementwise, with broadcasting.
 
-    >>> lj.subtract(10, [1.0, 2.0]).numpy()
-    array([9., 8.], dtype=float32)
+    Integers of 8 or 16 bits give int32, so that the result does not wrap round.
+
+    Args:
+        x: A tensor or a number.
+        y: A tensor or a number that broadcasts with `x`.
+
+    Returns:
+        A tensor with the broadcast shape of `x` and `y`.
+
+    Raises:
+        ShapeError: If the shapes do not broadcast, or if a layer's `(N, 1)` output meets `(N,)`
+            targets, which would compare all pairs. Squeeze the column first.
+
+    Examples:
+        >>> lj.subtract(10, [1.0, 2.0]).numpy()
+        array([9., 8.], dtype=float32)
     """
     return broadcasting(jnp.subtract, *with_room(x, y))
 
 
 @op
 def multiply(x: Tensor, y: Tensor) -> Array:
-    """x * y, elementwise, with broadcasting.
+    """Computes `x * y`, elementwise, with broadcasting.
 
-    >>> lj.multiply([1.0, 2.0], 3).numpy()
-    array([3., 6.], dtype=float32)
+    Integers of 8 or 16 bits give int32, so that the result does not wrap round.
+
+    Args:
+        x: A tensor or a number.
+        y: A tensor or a number that broadcasts with `x`.
+
+    Returns:
+        A tensor with the broadcast shape of `x` and `y`.
+
+    Raises:
+        ShapeError: If the shapes do not broadcast.
+
+    Examples:
+        >>> lj.multiply([1.0, 2.0], 3).numpy()
+        array([3., 6.], dtype=float32)
     """
     return broadcasting(jnp.multiply, *with_room(x, y))
 
 
 @op(widen=True)
 def divide(x: Inexact, y: Inexact) -> Array:
-    """x / y, elementwise, with broadcasting.
+    """Computes `x / y`, elementwise, with broadcasting.
 
-    >>> lj.divide([1, 2], 4).numpy()
-    array([0.25, 0.5 ], dtype=float32)
+    Args:
+        x: A tensor or a number. Integers are converted to floats.
+        y: A tensor or a number that broadcasts with `x`.
+
+    Returns:
+        A tensor with the broadcast shape of `x` and `y`.
+
+    Raises:
+        ShapeError: If the shapes do not broadcast.
+
+    Examples:
+        >>> lj.divide([1, 2], 4).numpy()
+        array([0.25, 0.5 ], dtype=float32)
     """
     return broadcasting(jnp.divide, x, y)
 
 
 @op(checks=True)
 def floor_divide(x: Reals, y: Reals) -> Array:
-    """x // y, elementwise, with broadcasting. An integer division by zero raises.
+    """Computes `x // y`, the quotient rounded down, elementwise, with broadcasting.
 
-    >>> lj.floor_divide([7, -7], 2).tolist()
-    [3, -4]
+    Args:
+        x: Floats or integers.
+        y: A tensor or a number that broadcasts with `x`.
+
+    Returns:
+        A tensor with the broadcast shape of `x` and `y`.
+
+    Raises:
+        ValueError: If an integer is divided by zero. Plain `jax.jit` cannot raise, and gives the
+            integer furthest from zero instead.
+
+    Examples:
+        >>> lj.floor_divide([7, -7], 2).tolist()
+        [3, -4]
     """
     return _dividing(jnp.floor_divide, x, y, "floor_divide")
 
 
 @op(checks=True)
 def remainder(x: Reals, y: Reals) -> Array:
-    """x % y, which has y's sign; elementwise, with broadcasting. An integer y of zero raises.
+    """Computes `x % y`, which has the sign of `y`, elementwise, with broadcasting.
 
-    >>> lj.remainder([7, -7], 3).tolist()
-    [1, 2]
+    Args:
+        x: Floats or integers.
+        y: A tensor or a number that broadcasts with `x`.
+
+    Returns:
+        A tensor with the broadcast shape of `x` and `y`.
+
+    Raises:
+        ValueError: If an integer is divided by zero. Plain `jax.jit` cannot raise, and gives the
+            integer furthest from zero instead.
+
+    Examples:
+        >>> lj.remainder([7, -7], 3).tolist()
+        [1, 2]
     """
     return _dividing(jnp.remainder, x, y, "remainder")
 
@@ -104,12 +179,19 @@ def _dividing(fn: Callable[[Array, Array], Array], x: Array, y: Array, name: str
 
 
 def pow(x: TensorLike, y: TensorLike) -> "Variable":
-    """x ** y, elementwise, with broadcasting. A whole-number y allows x <= 0.
+    """Computes `x ** y`, elementwise, with broadcasting.
 
-    Integers stay integers when y is a Python int that is not negative.
+    Args:
+        x: The base. It may be 0 or negative if `y` is a whole number.
+        y: The exponent, a number or a tensor that broadcasts with `x`.
 
-    >>> lj.pow([-2.0, 3.0], 2).tolist()
-    [4.0, 9.0]
+    Returns:
+        A tensor with the broadcast shape of `x` and `y`. Integers stay integers if `y` is a Python
+        int that is not negative, and become floats otherwise.
+
+    Examples:
+        >>> lj.pow([-2.0, 3.0], 2).tolist()
+        [4.0, 9.0]
     """
     if isinstance(y, int | float) and abs(y) < 2**31 and y == int(y):
         return _whole_power(x, y)
@@ -137,40 +219,82 @@ def _choosing(fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
 
 @op
 def minimum(x: Reals, y: Reals) -> Array:
-    """The smaller of x and y, elementwise, with broadcasting. A tie halves the gradient.
+    """Takes the smaller of `x` and `y`, elementwise, with broadcasting.
 
-    >>> lj.minimum([1.0, 5.0], 3).tolist()
-    [1.0, 3.0]
+    Where they are equal, each gets half of the gradient. Where either is NaN, so is the result.
+
+    Args:
+        x: Floats or integers.
+        y: A tensor or a number that broadcasts with `x`.
+
+    Returns:
+        A tensor with the broadcast shape of `x` and `y`.
+
+    Examples:
+        >>> lj.minimum([1.0, 5.0], 3).tolist()
+        [1.0, 3.0]
     """
     return _choosing(jnp.minimum, x, y)
 
 
 @op
 def maximum(x: Reals, y: Reals) -> Array:
-    """The larger of x and y, elementwise, with broadcasting. A tie halves the gradient.
+    """Takes the larger of `x` and `y`, elementwise, with broadcasting.
 
-    >>> lj.maximum([1.0, 5.0], 3).tolist()
-    [3.0, 5.0]
+    Where they are equal, each gets half of the gradient. Where either is NaN, so is the result.
+
+    Args:
+        x: Floats or integers.
+        y: A tensor or a number that broadcasts with `x`.
+
+    Returns:
+        A tensor with the broadcast shape of `x` and `y`.
+
+    Examples:
+        >>> lj.maximum([1.0, 5.0], 3).tolist()
+        [3.0, 5.0]
     """
     return _choosing(jnp.maximum, x, y)
 
 
 @op
 def negative(x: Tensor) -> Array:
-    """-x, elementwise.
+    """Computes `-x`, elementwise.
 
-    >>> lj.negative([1.0, -2.0]).numpy()
-    array([-1.,  2.], dtype=float32)
+    Integers of 8 or 16 bits give int32, so that the result does not wrap round.
+
+    Args:
+        x: Numbers of any shape.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> lj.negative([1.0, -2.0]).numpy()
+        array([-1.,  2.], dtype=float32)
     """
     return -roomy(x)
 
 
 @op(widen=True)
 def where(mask: Mask, x: Tensor, y: Tensor) -> Array:
-    """x where `mask` is true and y elsewhere. All three broadcast.
+    """Takes entries from `x` where `mask` is true, and from `y` elsewhere.
 
-    >>> lj.where([True, False], [1.0, 2.0], 0).numpy()
-    array([1., 0.], dtype=float32)
+    Args:
+        mask: Booleans that broadcast with `x` and `y`.
+        x: The tensor or number to use where `mask` is true.
+        y: The tensor or number to use where `mask` is false.
+
+    Returns:
+        A tensor with the broadcast shape of all three arguments.
+
+    Raises:
+        TypeError: If `mask` is not boolean.
+        ShapeError: If the shapes do not broadcast.
+
+    Examples:
+        >>> lj.where([True, False], [1.0, 2.0], 0).numpy()
+        array([1., 0.], dtype=float32)
     """
     check_broadcast(mask, x, y)
     return jnp.where(mask, x, y)
@@ -178,7 +302,7 @@ def where(mask: Mask, x: Tensor, y: Tensor) -> Array:
 
 @op
 def invert(x: Tensor) -> Array:
-    """~x, elementwise: the opposite of a mask, or an integer with its bits flipped."""
+    """Computes `~x`, which negates a mask or flips the bits of integers, elementwise."""
     return ~x
 
 
@@ -194,7 +318,14 @@ def imag(x: Tensor) -> Array:
 
 @op
 def conj(x: Tensor) -> Array:
-    """The complex conjugate, elementwise."""
+    """Computes the complex conjugate, elementwise.
+
+    Args:
+        x: A tensor of any shape and dtype.
+
+    Returns:
+        A tensor with the shape of `x`. Real numbers are unchanged.
+    """
     return x.conj()
 
 

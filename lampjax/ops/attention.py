@@ -42,31 +42,53 @@ def attention(
     dropout: float = 0.0,
     key: Array | None = None,
 ) -> Array:
-    """softmax(q @ k.T * scale + bias) @ v for each head.
+    """Computes scaled dot-product attention, `softmax(q @ k.T * scale + bias) @ v`, per head.
 
-    q (B, T, H, D), k (B, S, G, D) and v (B, S, G, E) give (B, T, H, E). Head h reads key and value
-    head h // (H / G), and `scale` defaults to 1 / sqrt(D). `mask` and `bias` broadcast to
-    (B, H, T, S). The mask is true where a query may attend. With `soft_cap=c`, each scaled product
-    s becomes c * tanh(s / c) before the bias is added.
+    Nothing is read from a hidden key or value, not even a NaN, and a query that can see no key
+    gives zeros. Memory grows linearly with the length, unless `mask` or `bias` has a value for
+    every pair of a query and a key.
 
-    `causal` hides the keys after a query, and `window=n` those more than n - 1 before it. Unless
-    T equals S, `causal` says how they line up: "start" puts the first query at the first key, and
-    "end" the last at the last, as a cache needs. `dropout` is the rate for the weights, drawn from
-    `key`. Nothing is read from a hidden key or value, not even a NaN, and a query with no key
-    gives zeros.
+    Args:
+        q: The queries, of shape `(batch, queries, heads, width)`.
+        k: The keys, of shape `(batch, keys, key_heads, width)`. `key_heads` must divide `heads`,
+            and query head `h` reads key and value head `h // (heads // key_heads)`.
+        v: The values, of shape `(batch, keys, key_heads, value_width)`.
+        mask: Booleans that broadcast to `(batch, heads, queries, keys)`, true where a query may
+            attend to a key. For a padding mask of shape `(batch, keys)`, pass `mask[:, None, None,
+            :]`.
+        causal: Whether to hide the keys after each query. True needs as many queries as keys. For
+            other lengths, `"start"` aligns the first query with the first key, and `"end"` aligns
+            the last with the last, as a cache needs.
+        segments: For rows that hold several texts, integers of shape `(batch, time)` that number
+            each row's texts from 1, with 0 for padding. A query sees only its own text. The keys of
+            other texts are skipped, so the work depends on the texts' lengths.
+        bias: Numbers to add to the scores, which broadcast to `(batch, heads, queries, keys)`. They
+            get a gradient.
+        scale: The factor for the products of queries and keys. None means `1 / sqrt(width)`.
+        soft_cap: With a number `c`, each scaled product `s` becomes `c * tanh(s / c)` before the
+            bias is added.
+        window: With a number `n`, keys more than `n - 1` positions before a query are hidden.
+        dropout: The probability of dropping each attention weight.
+        key: The random key for dropout. It is needed unless `dropout` is 0.
 
-    `segments` (B, T) is for rows that hold several texts. It numbers them from 1, with 0 for
-    padding, and a query sees only its own text. The keys of other texts are skipped, so the work
-    follows the texts' lengths.
+    Returns:
+        The attended values, of shape `(batch, queries, heads, value_width)`.
 
-    >>> q = k = np.zeros((1, 3, 1, 4))
-    >>> v = np.array([1.0, 3.0, 8.0]).reshape(1, 3, 1, 1)
-    >>> lj.attention(q, k, v, causal=True).numpy().ravel()
-    array([1., 2., 4.], dtype=float32)
-    >>> lj.attention(q[:, 2:], k, v, causal="end", window=2).item()
-    5.5
-    >>> lj.attention(q, k, v, causal=True, segments=[[1, 2, 2]]).numpy().ravel()
-    array([1. , 3. , 5.5], dtype=float32)
+    Raises:
+        ShapeError: If the shapes do not fit together, or if the numbers of queries and keys differ
+            with `causal=True`, with `segments`, or with a `window` but no alignment.
+        ValueError: If `segments` has a negative number, or uses one number for two separate parts
+            of a row. Plain `jax.jit` cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> q = k = np.zeros((1, 3, 1, 4))
+        >>> v = np.array([1.0, 3.0, 8.0]).reshape(1, 3, 1, 1)
+        >>> lj.attention(q, k, v, causal=True).numpy().ravel()
+        array([1., 2., 4.], dtype=float32)
+        >>> lj.attention(q[:, 2:], k, v, causal="end", window=2).item()
+        5.5
+        >>> lj.attention(q, k, v, causal=True, segments=[[1, 2, 2]]).numpy().ravel()
+        array([1. , 3. , 5.5], dtype=float32)
     """
     x = _operands(q, k, v, mask, bias)
     if (causal or False) not in (False, True, "start", "end"):

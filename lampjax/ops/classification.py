@@ -39,14 +39,30 @@ def nll_loss(
     reduction: str = "mean",
     ignore: int = -100,
 ) -> Array:
-    """-weights[y] * x[y] for each label y, where x (..., classes) holds log-probabilities.
+    """Computes the negative log-likelihood, `-weights[y] * x[y]` for each label `y`.
 
-    A label equal to `ignore` costs 0. `reduction` is "sum", "none" or "mean", which divides by the
-    total weight of the labels kept, and is 0 if there are none. `weights` gets no gradient. An x
-    above 0 raises.
+    For logits, use [`lj.softmax_cross_entropy`][lj.softmax_cross_entropy].
 
-    >>> float(lj.nll_loss([[-1.0, -2.0], [-3.0, -4.0], [-5.0, -6.0]], [0, 1, -100]))
-    2.5
+    Args:
+        x: Log-probabilities, of shape `(..., classes)`.
+        labels: Class numbers, of shape `(...)`.
+        weights: A weight for each class, of shape `(classes,)`, which gets no gradient. None weighs
+            every class by 1.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the loss of each label. The mean divides by
+            the total weight of the labels that are not ignored, and is 0 if all are ignored.
+        ignore: A label that costs nothing, such as the one for padding.
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `labels`.
+
+    Raises:
+        ShapeError: If `labels` does not have the shape of `x` without its last axis.
+        IndexError: If a label is out of range. Plain `jax.jit` cannot raise, and gives NaN instead.
+        ValueError: If `x` has a value above 0, which cannot be a log-probability.
+
+    Examples:
+        >>> float(lj.nll_loss([[-1.0, -2.0], [-3.0, -4.0], [-5.0, -6.0]], [0, 1, -100]))
+        2.5
     """
 
     def losses(labels: Array, kept: Array, weights: Array | None) -> Array:
@@ -65,14 +81,31 @@ def softmax_cross_entropy(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
 ) -> "Variable":
-    """-log_softmax(logits)[y] for each label y, with logits (..., classes) and labels (...).
+    """Computes the cross-entropy of logits, `-log_softmax(logits)[y]` for each label `y`.
 
-    `weights`, `ignore` and `reduction` are as in `nll_loss`. `label_smoothing` moves that share of
-    the target from the label to all classes evenly. Floats in the shape of `logits` are soft
-    labels: each row sums to 1, or to 0 if it is to be ignored.
+    Args:
+        logits: Unnormalised scores, of shape `(..., classes)`.
+        labels: Class numbers, of shape `(...)`. Floats with the shape of `logits` are soft labels:
+            each row sums to 1, or to 0 if it is to be ignored.
+        weights: A weight for each class, of shape `(classes,)`, which gets no gradient. None weighs
+            every class by 1.
+        ignore: A class number that costs nothing, such as the one for padding.
+        label_smoothing: The share of each target, from 0 to 1, that is spread evenly over all
+            classes.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the loss of each example. The mean divides by
+            the total weight of the labels that are not ignored, and is 0 if all are ignored.
 
-    >>> round(float(lj.softmax_cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, -100])), 4)
-    0.6931
+    Returns:
+        A scalar, or with `"none"` a tensor of shape `(...)`.
+
+    Raises:
+        ShapeError: If `labels` does not have one class number or one row for each row of `logits`.
+        IndexError: If a label is out of range. Plain `jax.jit` cannot raise, and gives NaN instead.
+        ValueError: If a row of soft labels is not a probability distribution.
+
+    Examples:
+        >>> round(float(lj.softmax_cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, -100])), 4)
+        0.6931
     """
     if _are_soft(logits, labels):
         return _with_soft_labels(logits, labels, weights, label_smoothing, reduction)
@@ -150,15 +183,32 @@ def linear_cross_entropy(
     ignore: int = -100,
     reduction: str = "mean",
 ) -> Array:
-    """softmax_cross_entropy(linear(x, weight, bias), labels), without holding all the logits.
+    """Computes `softmax_cross_entropy(linear(x, weight, bias), labels)` in little memory.
 
-    A `transposed` weight is (classes, in), as an Embedding's table is. The result is float32 or
-    better. A GPU does hold the logits, in the dtype of x, if they take up to 2 GB. With
-    `soft_cap=c`, each logit z counts as c * tanh(z / c). `ignore` and `reduction` are as in
-    `nll_loss`.
+    The logits are never all held at once, which matters with a large vocabulary. The exception is a
+    GPU, which holds them in the dtype of `x` if they take up to 2 GB.
 
-    >>> round(float(lj.linear_cross_entropy([[1.0, 2.0]], np.ones((2, 4)), [3])), 4)
-    1.3863
+    Args:
+        x: Features, of shape `(..., in)`.
+        weight: The output layer's matrix, of shape `(in, classes)`.
+        labels: Class numbers, of shape `(...)`.
+        bias: The output layer's bias, of shape `(classes,)`, or None for no bias.
+        transposed: Whether `weight` has shape `(classes, in)` instead, as an embedding table does.
+        soft_cap: With a number `c`, each logit `z` becomes `c * tanh(z / c)`.
+        ignore: A label that costs nothing, such as the one for padding.
+        reduction: `"mean"` or `"sum"` over the labels that are not ignored, or `"none"` for the
+            loss of each label. The mean is 0 if all are ignored.
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `labels`. It is float32 or wider.
+
+    Raises:
+        ShapeError: If the shapes do not fit together.
+        IndexError: If a label is out of range. Plain `jax.jit` cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> round(float(lj.linear_cross_entropy([[1.0, 2.0]], np.ones((2, 4)), [3])), 4)
+        1.3863
     """
     if weight.ndim != 2 or x.shape[-1:] != (weight.shape[transposed],):
         shape = "(classes, in)" if transposed else "(in, classes)"
@@ -230,13 +280,25 @@ def _classification_loss(
 def kl_divergence(
     x: Floats, target: Floats, reduction: str = "mean", *, log_target: bool = False
 ) -> Array:
-    """Σ target * (log(target) - x) over the last axis, for log-probabilities x.
+    """Computes the Kullback-Leibler divergence, `sum(target * (log(target) - x))`, of each row.
 
-    `target` holds probabilities in x's shape, or with `log_target` their logs. The result is the
-    "mean" over the rows, the "sum", or with "none" that of each.
+    Args:
+        x: Predicted log-probabilities, of shape `(..., classes)`.
+        target: Probabilities with the shape of `x`. Each row sums to 1, or to 0 if it is padding.
+        reduction: `"mean"` or `"sum"` over all the rows, or `"none"` for the divergence of each.
+        log_target: Whether `target` holds log-probabilities instead.
 
-    >>> round(lj.kl_divergence(np.log([[0.5, 0.5]]), [[1.0, 0.0]]).item(), 4)
-    0.6931
+    Returns:
+        A scalar, or with `"none"` a tensor of shape `(...)`.
+
+    Raises:
+        ShapeError: If the shapes of `x` and `target` differ.
+        ValueError: If `x` has a value above 0, or a row of `target` is not a probability
+            distribution. Plain `jax.jit` cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> round(lj.kl_divergence(np.log([[0.5, 0.5]]), [[1.0, 0.0]]).item(), 4)
+        0.6931
     """
     name = "kl_divergence"
     if x.shape != target.shape or not x.ndim:

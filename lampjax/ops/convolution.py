@@ -28,10 +28,29 @@ def conv1d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Array:
-    """Slides w (K, C / groups, O) along x (N, T, C), and adds bias (O,). See `conv2d`.
+    """Convolves sequences with a kernel, without flipping it.
 
-    >>> lj.conv1d([[[1.0], [2.0], [4.0]]], [[[-1.0]], [[1.0]]]).numpy().ravel()
-    array([1., 2.], dtype=float32)
+    Args:
+        x: Sequences, of shape `(batch, time, channels)`.
+        w: The kernel, of shape `(kernel_length, channels / groups, out_channels)`.
+        bias: A number to add to each output channel, of shape `(out_channels,)`, or None.
+        stride: The step between windows.
+        padding: `"valid"` for none, a number of zeros to add at both ends, or `"same"` for
+            `ceil(time / stride)` outputs. With `"same"`, an odd zero goes at the end.
+        dilation: The step between the positions that one window reads.
+        groups: The number of blocks that the channels are split into. Each block of output channels
+            reads only the matching block of input channels.
+
+    Returns:
+        A tensor of shape `(batch, out_time, out_channels)`.
+
+    Raises:
+        ShapeError: If the channels of `x` and `w` do not match, or the kernel does not fit in the
+            padded input.
+
+    Examples:
+        >>> lj.conv1d([[[1.0], [2.0], [4.0]]], [[[-1.0]], [[1.0]]]).numpy().ravel()
+        array([1., 2.], dtype=float32)
     """
     _check(x, w, bias, groups, "(N, T, C)", "(K, C / groups, O)")
     strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
@@ -51,14 +70,32 @@ def conv2d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Array:
-    """Slides w (KH, KW, C / groups, O) over x (N, H, W, C), unflipped, and adds bias (O,).
+    """Convolves images with a kernel, without flipping it.
 
-    `padding` is "valid" (none), "same" (ceil(n / stride) outputs, any odd cell at the end) or a
-    number of zeros on both sides. Sizes are an int or (height, width). With `groups`, each block
-    of output channels reads the matching block of input channels.
+    `stride`, `dilation` and a numeric `padding` are each one int or a pair `(height, width)`.
 
-    >>> lj.conv2d(lj.Variable(np.ones((8, 28, 28, 3))), np.ones((3, 3, 3, 16)), stride=2).shape
-    (8, 13, 13, 16)
+    Args:
+        x: Images, of shape `(batch, height, width, channels)`.
+        w: The kernel, of shape `(kernel_height, kernel_width, channels / groups, out_channels)`.
+        bias: A number to add to each output channel, of shape `(out_channels,)`, or None.
+        stride: The step between windows.
+        padding: `"valid"` for none, a number of zeros to add on both sides, or `"same"` for `ceil(n
+            / stride)` outputs from `n` inputs. With `"same"`, an odd zero goes at the end.
+        dilation: The step between the pixels that one window reads.
+        groups: The number of blocks that the channels are split into. Each block of output channels
+            reads only the matching block of input channels.
+
+    Returns:
+        A tensor of shape `(batch, out_height, out_width, out_channels)`. An axis of length `n`
+        after padding gives `(n - dilation * (kernel - 1) - 1) // stride + 1` outputs.
+
+    Raises:
+        ShapeError: If the channels of `x` and `w` do not match, or the kernel does not fit in the
+            padded input.
+
+    Examples:
+        >>> lj.conv2d(lj.Variable(np.ones((8, 28, 28, 3))), np.ones((3, 3, 3, 16)), stride=2).shape
+        (8, 13, 13, 16)
     """
     _check(x, w, bias, groups, "(N, H, W, C)", "(KH, KW, C / groups, O)")
     strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
@@ -77,10 +114,32 @@ def conv3d(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Array:
-    """Slides w (KD, KH, KW, C / groups, O) through x (N, D, H, W, C). See `conv2d`.
+    """Convolves volumes with a kernel, without flipping it.
 
-    >>> lj.conv3d(np.ones((2, 4, 6, 6, 3)), np.ones((3, 3, 3, 3, 5))).shape
-    (2, 2, 4, 4, 5)
+    `stride`, `dilation` and a numeric `padding` are each one int or `(depth, height, width)`.
+
+    Args:
+        x: Volumes, of shape `(batch, depth, height, width, channels)`.
+        w: The kernel, of shape `(kernel_depth, kernel_height, kernel_width, channels / groups,
+            out_channels)`.
+        bias: A number to add to each output channel, of shape `(out_channels,)`, or None.
+        stride: The step between windows.
+        padding: `"valid"` for none, a number of zeros to add on both sides, or `"same"` for `ceil(n
+            / stride)` outputs from `n` inputs. With `"same"`, an odd zero goes at the end.
+        dilation: The step between the positions that one window reads.
+        groups: The number of blocks that the channels are split into. Each block of output channels
+            reads only the matching block of input channels.
+
+    Returns:
+        A tensor of shape `(batch, out_depth, out_height, out_width, out_channels)`.
+
+    Raises:
+        ShapeError: If the channels of `x` and `w` do not match, or the kernel does not fit in the
+            padded input.
+
+    Examples:
+        >>> lj.conv3d(np.ones((2, 4, 6, 6, 3)), np.ones((3, 3, 3, 3, 5))).shape
+        (2, 2, 4, 4, 5)
     """
     _check(x, w, bias, groups, "(N, D, H, W, C)", "(KD, KH, KW, C / groups, O)")
     strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
@@ -110,14 +169,32 @@ def conv2d_transpose(
     output_padding: Sizes = 0,
     dilation: Sizes = 1,
 ) -> Array:
-    """Spreads each cell of x (N, H, W, C) over the output through w (KH, KW, C, O).
+    """Computes a transposed convolution, which spreads each pixel over the output.
 
-    x[n, i, j, c] * w[a, b, c, o] lands in row i * stride + a * dilation - padding, and likewise
-    for columns. There are (H - 1) * stride - 2 * padding + (KH - 1) * dilation + 1 +
-    output_padding rows.
+    `x[n, i, j, c] * w[a, b, c, o]` is added to output row `i * stride + a * dilation - padding`,
+    and likewise for columns. Each option is one int or a pair `(height, width)`.
 
-    >>> lj.conv2d_transpose(np.ones((8, 7, 7, 3)), np.ones((4, 4, 3, 5)), stride=2, padding=1).shape
-    (8, 14, 14, 5)
+    Args:
+        x: Images, of shape `(batch, height, width, channels)`.
+        w: The kernel, of shape `(kernel_height, kernel_width, channels, out_channels)`.
+        bias: A number to add to each output channel, of shape `(out_channels,)`, or None.
+        stride: The distance in the output between neighbouring input pixels.
+        padding: The number of rows or columns to trim from both sides of the output.
+        output_padding: The number of rows or columns to add back at the end.
+        dilation: The distance in the output between neighbouring entries of the kernel.
+
+    Returns:
+        A tensor of shape `(batch, out_height, out_width, out_channels)`. An axis of length `n`
+        gives `(n - 1) * stride - 2 * padding + (kernel - 1) * dilation + 1 + output_padding`
+        outputs.
+
+    Raises:
+        ShapeError: If the channels of `x` and `w` do not match, or `padding` trims away the whole
+            output.
+
+    Examples:
+        >>> lj.conv2d_transpose(np.ones((8, 7, 7, 3)), np.ones((4, 4, 3, 5)), stride=2, padding=1).shape
+        (8, 14, 14, 5)
     """
     _check(x, w, bias, 1, "(N, H, W, C)", "(KH, KW, C, O)")
     strides, dilations = per_axis("stride", stride, 2), per_axis("dilation", dilation, 2)

@@ -62,49 +62,93 @@ def _lengths(shape: int | Sequence[int]) -> Shape:
 
 @op(jit=False)
 def zeros(shape: int | Sequence[int], dtype: Any = "float32") -> Array:
-    """A tensor of 0 in that shape.
+    """Makes a tensor filled with 0.
 
-    >>> lj.zeros((1, 2)).tolist()
-    [[0.0, 0.0]]
+    Args:
+        shape: The lengths of the axes, or one length for a vector.
+        dtype: The dtype of the result.
+
+    Returns:
+        A Variable of that shape and dtype.
+
+    Examples:
+        >>> lj.zeros((1, 2)).tolist()
+        [[0.0, 0.0]]
     """
     return jnp.zeros(_lengths(shape), as_dtype(dtype))
 
 
 @op(jit=False)
 def ones(shape: int | Sequence[int], dtype: Any = "float32") -> Array:
-    """A tensor of 1 in that shape.
+    """Makes a tensor filled with 1.
 
-    >>> lj.ones(2, "int32").tolist()
-    [1, 1]
+    Args:
+        shape: The lengths of the axes, or one length for a vector.
+        dtype: The dtype of the result.
+
+    Returns:
+        A Variable of that shape and dtype.
+
+    Examples:
+        >>> lj.ones(2, "int32").tolist()
+        [1, 1]
     """
     return jnp.ones(_lengths(shape), as_dtype(dtype))
 
 
 @op(jit=False)
 def eye(n: int, dtype: Any = "float32") -> Array:
-    """The identity matrix, of shape (n, n).
+    """Makes an identity matrix.
 
-    >>> lj.eye(2).tolist()
-    [[1.0, 0.0], [0.0, 1.0]]
+    Args:
+        n: The number of rows and of columns.
+        dtype: The dtype of the result.
+
+    Returns:
+        A Variable of shape `(n, n)`.
+
+    Examples:
+        >>> lj.eye(2).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
     """
     return jnp.eye(check_count("n", n), dtype=as_dtype(dtype))
 
 
 @op(jit=False)
 def convert_axes_to_tensor(shape: Sequence[int]) -> Array:
-    """The lengths of `shape` as an int32 vector.
+    """Turns a shape into a tensor.
 
-    >>> lj.convert_axes_to_tensor((2, 3)).tolist()
-    [2, 3]
+    Args:
+        shape: The lengths of the axes.
+
+    Returns:
+        An int32 vector of those lengths.
+
+    Examples:
+        >>> lj.convert_axes_to_tensor((2, 3)).tolist()
+        [2, 3]
     """
     return jnp.asarray(as_shape(shape), jnp.int32)
 
 
 def full(shape: int | Sequence[int], value: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
-    """A tensor of the number `value` in that shape.
+    """Makes a tensor filled with one number.
 
-    >>> lj.full((2,), 7).tolist()
-    [7.0, 7.0]
+    Args:
+        shape: The lengths of the axes, or one length for a vector.
+        value: The number, or a tensor of shape `()`.
+        dtype: The dtype of the result. It is never inferred from the values.
+
+    Returns:
+        A Variable of that shape and dtype.
+
+    Raises:
+        ShapeError: If `value` is not a single number.
+        ValueError: If no dtype is named and float32 would change a value, such as a large id.
+
+    Examples:
+        >>> lj.full((2,), 7).tolist()
+        [7.0, 7.0]
     """
     with _named("full"):
         number = _converted(value, dtype)
@@ -113,10 +157,22 @@ def full(shape: int | Sequence[int], value: TensorLike, dtype: Any = _FLOAT32) -
 
 
 def scalar(value: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
-    """The number `value` as a tensor of shape ().
+    """Makes a tensor of one number.
 
-    >>> lj.scalar(2)
-    Variable(2., dtype=float32)
+    Args:
+        value: The number, or a tensor of shape `()`.
+        dtype: The dtype of the result. It is never inferred from the values.
+
+    Returns:
+        A Variable of shape `()`.
+
+    Raises:
+        ShapeError: If `value` is not a single number.
+        ValueError: If no dtype is named and float32 would change a value, such as a large id.
+
+    Examples:
+        >>> lj.scalar(2)
+        Variable(2., dtype=float32)
     """
     with _named("scalar"):
         number = _converted(value, dtype)
@@ -125,10 +181,22 @@ def scalar(value: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
 
 
 def vector(data: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
-    """A flat list of n numbers as a tensor of shape (n,).
+    """Makes a vector from a flat list of numbers.
 
-    >>> lj.vector([1, 2]).tolist()
-    [1.0, 2.0]
+    Args:
+        data: A list or a one-dimensional array of `n` numbers.
+        dtype: The dtype of the result. It is never inferred from the values.
+
+    Returns:
+        A Variable of shape `(n,)`.
+
+    Raises:
+        ShapeError: If `data` is not one-dimensional.
+        ValueError: If no dtype is named and float32 would change a value, such as a large id.
+
+    Examples:
+        >>> lj.vector([1, 2]).tolist()
+        [1.0, 2.0]
     """
     with _named("vector"):
         flat = _converted(data, dtype)
@@ -139,10 +207,25 @@ def vector(data: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
 def matrix(
     data: TensorLike, height: int, width: int, *, offset: int = 0, dtype: Any = _FLOAT32
 ) -> "Variable":
-    """A tensor of shape (height, width), read row by row from a flat list from `offset` on.
+    """Makes a matrix by reading a flat list of numbers row by row.
 
-    >>> lj.matrix([0, 1, 2, 3, 4, 5], 2, 2, offset=1).tolist()
-    [[1.0, 2.0], [3.0, 4.0]]
+    Args:
+        data: A list or a one-dimensional array. Numbers beyond those needed are ignored.
+        height: The number of rows.
+        width: The number of columns.
+        offset: The position in `data` of the first number to read.
+        dtype: The dtype of the result. It is never inferred from the values.
+
+    Returns:
+        A Variable of shape `(height, width)`.
+
+    Raises:
+        ShapeError: If `data` is not one-dimensional, or is too short.
+        ValueError: If no dtype is named and float32 would change a value, such as a large id.
+
+    Examples:
+        >>> lj.matrix([0, 1, 2, 3, 4, 5], 2, 2, offset=1).tolist()
+        [[1.0, 2.0], [3.0, 4.0]]
     """
     with _named("matrix"):
         flat = _converted(data, dtype)

@@ -21,180 +21,315 @@ def squared_magnitude(x: Array) -> Array:
 
 @op
 def abs(x: Tensor) -> Array:
-    """|x|, elementwise. The gradient at 0 is 0.
+    """Computes the absolute value, elementwise.
 
-    >>> lj.abs([-2.0, 3.0]).tolist()
-    [2.0, 3.0]
+    The gradient at 0 is 0.
+
+    Args:
+        x: Real or complex numbers of any shape.
+
+    Returns:
+        A real tensor with the shape of `x`.
+
+    Examples:
+        >>> lj.abs([-2.0, 3.0]).tolist()
+        [2.0, 3.0]
     """
     return magnitude(roomy(x) if x.dtype.kind == "i" else x)
 
 
 @op
 def sign(x: Tensor) -> Array:
-    """-1, 0 or 1 by the sign of x, elementwise. The gradient is 0.
+    """Gives -1, 0 or 1 by the sign of each entry.
 
-    >>> lj.sign([-2.0, 0.0, 3.0]).tolist()
-    [-1.0, 0.0, 1.0]
+    The gradient is 0.
+
+    Args:
+        x: Numbers of any shape.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> lj.sign([-2.0, 0.0, 3.0]).tolist()
+        [-1.0, 0.0, 1.0]
     """
     return jnp.sign(x)
 
 
 @op
 def floor(x: Reals) -> Array:
-    """The largest whole number not above x, elementwise. The gradient is 0.
+    """Rounds each entry down to a whole number.
 
-    >>> lj.floor([-1.5, 1.5]).tolist()
-    [-2.0, 1.0]
+    The gradient is 0.
+
+    Args:
+        x: Floats or integers of any shape.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> lj.floor([-1.5, 1.5]).tolist()
+        [-2.0, 1.0]
     """
     return jnp.floor(x)
 
 
 @op
 def square(x: Inexact) -> Array:
-    """x², elementwise.
+    """Computes `x ** 2`, elementwise.
 
-    >>> lj.square([-2.0, 3.0]).tolist()
-    [4.0, 9.0]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> lj.square([-2.0, 3.0]).tolist()
+        [4.0, 9.0]
     """
     return jnp.square(x)
 
 
 @op(widen=True)
 def cube(x: Inexact) -> Array:
-    """x³, elementwise.
+    """Computes `x ** 3`, elementwise.
 
-    >>> lj.cube([-2.0, 3.0]).tolist()
-    [-8.0, 27.0]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> lj.cube([-2.0, 3.0]).tolist()
+        [-8.0, 27.0]
     """
     return x**3
 
 
 @op
 def sqrt(x: Inexact) -> Array:
-    """√x, elementwise.
+    """Computes the square root, elementwise.
 
-    >>> lj.sqrt([4.0, 9.0]).tolist()
-    [2.0, 3.0]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A tensor with the shape of `x`. A negative real number gives NaN.
+
+    Examples:
+        >>> lj.sqrt([4.0, 9.0]).tolist()
+        [2.0, 3.0]
     """
     return jnp.sqrt(x)
 
 
 @op
 def exp(x: Inexact) -> Array:
-    """eˣ, elementwise.
+    """Computes the exponential, `e ** x`, elementwise.
 
-    >>> print(lj.exp([0.0, 1.0]).numpy().round(3))
-    [1.    2.718]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> print(lj.exp([0.0, 1.0]).numpy().round(3))
+        [1.    2.718]
     """
     return jnp.exp(x)
 
 
 @op
 def log(x: Inexact) -> Array:
-    """ln x, elementwise.
+    """Computes the natural logarithm, elementwise.
 
-    >>> print(lj.log([1.0, 2.0]).numpy().round(3))
-    [0.    0.693]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A tensor with the shape of `x`. Zero gives `-inf`, and a negative real number NaN.
+
+    Examples:
+        >>> print(lj.log([1.0, 2.0]).numpy().round(3))
+        [0.    0.693]
     """
     return jnp.log(x)
 
 
 @op
 def log1p(x: Inexact) -> Array:
-    """ln(1 + x), elementwise, and accurate near 0.
+    """Computes `log(1 + x)`, elementwise, in a way that is accurate near 0.
 
-    >>> print(lj.log1p([0.0, 1.0]).numpy().round(3))
-    [0.    0.693]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> print(lj.log1p([0.0, 1.0]).numpy().round(3))
+        [0.    0.693]
     """
     return jnp.log1p(x)
 
 
 @op
 def sin(x: Inexact) -> Array:
-    """The sine of x in radians, elementwise.
+    """Computes the sine of angles in radians, elementwise.
 
-    >>> print(lj.sin([0.0, 1.0]).numpy().round(3))
-    [0.    0.841]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> print(lj.sin([0.0, 1.0]).numpy().round(3))
+        [0.    0.841]
     """
     return jnp.sin(x)
 
 
 @op
 def cos(x: Inexact) -> Array:
-    """The cosine of x in radians, elementwise.
+    """Computes the cosine of angles in radians, elementwise.
 
-    >>> print(lj.cos([0.0, 1.0]).numpy().round(3))
-    [1.   0.54]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> print(lj.cos([0.0, 1.0]).numpy().round(3))
+        [1.   0.54]
     """
     return jnp.cos(x)
 
 
 @op
 def tan(x: Inexact) -> Array:
-    """sin x / cos x, elementwise.
+    """Computes the tangent, `sin(x) / cos(x)`, of angles in radians, elementwise.
 
-    >>> print(lj.tan([0.0, 1.0]).numpy().round(3))
-    [0.    1.557]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> print(lj.tan([0.0, 1.0]).numpy().round(3))
+        [0.    1.557]
     """
     return jnp.tan(x)
 
 
 @op
 def atan(x: Inexact) -> Array:
-    """The angle in (-π/2, π/2) whose tangent is x, elementwise.
+    """Computes the inverse tangent, elementwise.
 
-    >>> print(lj.atan([0.0, 1.0]).numpy().round(3))
-    [0.    0.785]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        Angles in radians, with the shape of `x`. For real `x` they lie between `-pi / 2` and `pi /
+        2`.
+
+    Examples:
+        >>> print(lj.atan([0.0, 1.0]).numpy().round(3))
+        [0.    0.785]
     """
     return jnp.arctan(x)
 
 
 @op
 def tanh(x: Inexact) -> Array:
-    """(eˣ - e⁻ˣ) / (eˣ + e⁻ˣ), elementwise.
+    """Computes the hyperbolic tangent, `(exp(x) - exp(-x)) / (exp(x) + exp(-x))`, elementwise.
 
-    >>> print(lj.tanh([0.0, 1.0]).numpy().round(3))
-    [0.    0.762]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> print(lj.tanh([0.0, 1.0]).numpy().round(3))
+        [0.    0.762]
     """
     return jnp.tanh(x)
 
 
 @op
 def erf(x: Floats) -> Array:
-    """The error function, 2/√π times the integral of exp(-t²) from 0 to x, elementwise.
+    """Computes the error function, elementwise.
 
-    >>> print(lj.erf([0.0, 1.0]).numpy().round(3))
-    [0.    0.843]
+    It is `2 / sqrt(pi)` times the integral of `exp(-t**2)` from 0 to `x`.
+
+    Args:
+        x: Real numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        Values from -1 to 1, with the shape of `x`.
+
+    Examples:
+        >>> print(lj.erf([0.0, 1.0]).numpy().round(3))
+        [0.    0.843]
     """
     return lax.erf(x)
 
 
 @op(widen=True)
 def lgamma(x: Floats) -> Array:
-    """ln |Γ(x)|, elementwise.
+    """Computes the natural logarithm of the absolute value of the gamma function, elementwise.
 
-    >>> print(lj.lgamma([3.0, 4.0]).numpy().round(3))
-    [0.693 1.792]
+    Args:
+        x: Real numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> print(lj.lgamma([3.0, 4.0]).numpy().round(3))
+        [0.693 1.792]
     """
     return lax.lgamma(x)
 
 
 @op
 def isnan(x: Tensor) -> Array:
-    """A mask of where x is NaN, elementwise.
+    """Tests whether each entry is NaN.
 
-    >>> lj.isnan([1.0, np.nan]).tolist()
-    [False, True]
+    Args:
+        x: A tensor of any shape and dtype.
+
+    Returns:
+        Booleans with the shape of `x`.
+
+    Examples:
+        >>> lj.isnan([1.0, np.nan]).tolist()
+        [False, True]
     """
     return jnp.isnan(x)
 
 
 @op
 def isfinite(x: Tensor) -> Array:
-    """A mask of where x is neither NaN nor infinite, elementwise.
+    """Tests whether each entry is neither NaN nor infinite.
 
-    >>> lj.isfinite([1.0, np.inf]).tolist()
-    [True, False]
+    Args:
+        x: A tensor of any shape and dtype.
+
+    Returns:
+        Booleans with the shape of `x`.
+
+    Examples:
+        >>> lj.isfinite([1.0, np.inf]).tolist()
+        [True, False]
     """
     return jnp.isfinite(x)
 
@@ -202,9 +337,19 @@ def isfinite(x: Tensor) -> Array:
 @or_as_array_does("round", lambda args: len(args) < 2)
 @op(widen=True)
 def round(x: Tensor, decimals: int = 0) -> Array:
-    """x to that many decimals, elementwise; a half goes to the even side. The gradient is 0.
+    """Rounds each entry to a number of decimal places.
 
-    >>> lj.round([0.5, 1.5, 1.7]).tolist()
-    [0.0, 2.0, 2.0]
+    A value exactly halfway goes to the even neighbour. The gradient is 0.
+
+    Args:
+        x: Numbers of any shape.
+        decimals: The number of decimal places to keep. The default rounds to whole numbers.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> lj.round([0.5, 1.5, 1.7]).tolist()
+        [0.0, 2.0, 2.0]
     """
     return jnp.round(x, decimals)

@@ -45,13 +45,26 @@ def _chosen(x: Array, index: Array, name: str) -> tuple[Array, Array]:
 
 @op(widen=True, checks=True)
 def cross_entropy(x: Floats, target: Reals) -> Array:
-    """-Σ x * target, for log-probabilities x and probabilities `target`, both (..., classes).
+    """Computes `-sum(x * target)` over the last axis, for log-probabilities `x`.
 
-    An x of -inf is harmless where the target is 0, and one above 0 raises. For logits, use
-    `softmax_cross_entropy`.
+    For logits, use [`lj.softmax_cross_entropy`][lj.softmax_cross_entropy], and for class numbers
+    [`lj.nll_loss`][lj.nll_loss].
 
-    >>> lj.cross_entropy([[-0.5, -np.inf]], [[1.0, 0.0]]).tolist()
-    [0.5]
+    Args:
+        x: Log-probabilities, of shape `(..., classes)`. A `-inf` is harmless where the target is 0.
+        target: Probabilities, of shape `(..., classes)`. Leading axes broadcast.
+
+    Returns:
+        One loss for each example, of shape `(...)`.
+
+    Raises:
+        ShapeError: If `target` does not fit `x`, for instance because it holds class numbers.
+        ValueError: If `x` has a value above 0, which cannot be a log-probability. Plain `jax.jit`
+            cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> lj.cross_entropy([[-0.5, -np.inf]], [[1.0, 0.0]]).tolist()
+        [0.5]
     """
     if jnp.issubdtype(target.dtype, jnp.integer) and target.ndim == x.ndim - 1:
         complaint = (
@@ -69,10 +82,21 @@ def cross_entropy(x: Floats, target: Reals) -> Array:
 
 @op(widen=True)
 def pick_neg_log_softmax(x: Floats, index: Index) -> Array:
-    """-log_softmax(x)[index]: logits (..., classes) and `index` (...) give (...).
+    """Computes `-log_softmax(x)[index]`, the cross-entropy of each example.
 
-    >>> round(lj.pick_neg_log_softmax([0.0, 0.0], 1).item(), 3)
-    0.693
+    Args:
+        x: Logits, of shape `(..., classes)`.
+        index: The correct class of each example, as integers that broadcast to `(...)`.
+
+    Returns:
+        One loss for each example, of shape `(...)`.
+
+    Raises:
+        IndexError: If a class is out of range. Plain `jax.jit` cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> round(lj.pick_neg_log_softmax([0.0, 0.0], 1).item(), 3)
+        0.693
     """
     x = as_logits(x, "pick_neg_log_softmax")
     chosen, valid = _chosen(x, index, "pick_neg_log_softmax")
@@ -89,33 +113,73 @@ def _hinge(x: Array, index: Array, margin: float, name: str) -> Array:
 
 @op(widen=True)
 def hinge(x: Floats, index: Index, margin: float = 1.0) -> Array:
-    """Σ max(0, margin - x[index] + x[j]) over j ≠ index: (..., classes) and (...) give (...).
+    """Computes the multi-class hinge loss of each example.
 
-    >>> lj.hinge([2.0, 1.5, 0.0], 0).item()
-    0.5
+    It is the sum of `max(0, margin - x[index] + x[j])` over the classes `j` other than `index`.
+
+    Args:
+        x: Scores, of shape `(..., classes)`.
+        index: The correct class of each example, as integers that broadcast to `(...)`.
+        margin: How far the correct class's score should exceed each other score.
+
+    Returns:
+        One loss for each example, of shape `(...)`.
+
+    Raises:
+        IndexError: If a class is out of range. Plain `jax.jit` cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> lj.hinge([2.0, 1.5, 0.0], 0).item()
+        0.5
     """
     return _hinge(x, index, margin, "hinge")
 
 
 @op(widen=True)
 def hinge_dim(x: Floats, index: Index, axis: int = -2, margin: float = 1.0) -> Array:
-    """`hinge` with the classes along `axis`, which is dropped.
+    """Computes the loss of [`lj.hinge`][lj.hinge] with the classes along any axis.
 
-    >>> lj.hinge_dim([[2.0, 0.0], [1.5, 3.0]], [0, 1]).tolist()
-    [0.5, 0.0]
+    Args:
+        x: Scores, with the classes along `axis`.
+        index: The correct classes, as integers that broadcast to the shape of `x` without `axis`.
+        axis: The axis of the classes. By default each column of a matrix is one example.
+        margin: How far the correct class's score should exceed each other score.
+
+    Returns:
+        One loss for each example, with the shape of `x` without `axis`.
+
+    Raises:
+        IndexError: If a class is out of range. Plain `jax.jit` cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> lj.hinge_dim([[2.0, 0.0], [1.5, 3.0]], [0, 1]).tolist()
+        [0.5, 0.0]
     """
     return _hinge(jnp.moveaxis(x, as_axis(axis, x.ndim), -1), index, margin, "hinge_dim")
 
 
 @op(widen=True, checks=True)
 def sparsemax_loss(x: Floats, support: Numbers) -> Array:
-    """½Σ(q - x)² - ½Σ(p - x)², with p = sparsemax(x) and q uniform on `support`.
+    """Computes the loss that goes with [`lj.sparsemax`][lj.sparsemax], for each example.
 
-    x is (..., classes). `support` is a vector of distinct classes, or a mask that broadcasts to x.
-    The gradient is p - q.
+    It is `(sum((q - x) ** 2) - sum((p - x) ** 2)) / 2` over the last axis, where `p = sparsemax(x)`
+    and `q` is uniform on the correct classes. Its gradient is `p - q`.
 
-    >>> lj.sparsemax_loss([0.0, 0.0], [0]).item()
-    0.25
+    Args:
+        x: Scores, of shape `(..., classes)`.
+        support: The correct classes: a vector of distinct class numbers that all examples share, or
+            a boolean mask that broadcasts to `x`.
+
+    Returns:
+        One loss for each example, of shape `(...)`.
+
+    Raises:
+        IndexError: If a class is out of range. Plain `jax.jit` cannot raise, and gives NaN instead.
+        ValueError: If a class is listed twice, or the mask leaves an example with no class.
+
+    Examples:
+        >>> lj.sparsemax_loss([0.0, 0.0], [0]).item()
+        0.25
     """
     axes = (as_axis(-1, x.ndim),)
     mask, valid = class_set(jnp.asarray(support), x, axes, "sparsemax_loss")
@@ -127,13 +191,27 @@ def sparsemax_loss(x: Floats, support: Numbers) -> Array:
 
 @op(widen=True, checks=True)
 def binary_log_loss(p: Floats, target: Floats) -> Array:
-    """-Σ(target * ln p + (1 - target) * ln(1 - p)), for probabilities p: (..., n) gives (...).
+    """Computes `-sum(target * log(p) + (1 - target) * log(1 - p))` over the last axis.
 
-    What goes into a log is floored at 2⁻¹²⁶, and passes no gradient there. A p or a target such as
-    -1 or 2 raises.
+    The argument of each logarithm is raised to at least `2**-126`, and passes no gradient where it
+    was. For logits, use
+    [`lj.binary_cross_entropy_with_logits_loss`][lj.binary_cross_entropy_with_logits_loss].
 
-    >>> round(lj.binary_log_loss([0.5, 1.0], [0, 1]).item(), 3)
-    0.693
+    Args:
+        p: Probabilities, of shape `(..., n)`. One probability for each example has shape `(...,
+            1)`.
+        target: Targets from 0 to 1, one for each entry of `p`. Leading axes broadcast.
+
+    Returns:
+        One loss for each example, of shape `(...)`.
+
+    Raises:
+        ValueError: If `p` or `target` is clearly outside 0 to 1, such as -1 or 2. Plain `jax.jit`
+            cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> round(lj.binary_log_loss([0.5, 1.0], [0, 1]).item(), 3)
+        0.693
     """
     target = _target(p, target)
     target = poison(target, require(is_probability(target), "binary_log_loss", NOT_BINARY))
@@ -148,10 +226,21 @@ def binary_log_loss(p: Floats, target: Floats) -> Array:
 
 @op(widen=True)
 def poisson_loss(x: Floats, counts: Numbers) -> Array:
-    """Σ(eˣ - counts * x + ln counts!), for log rates x: (..., n) gives (...).
+    """Computes the negative log-likelihood of counts under a Poisson distribution.
 
-    >>> round(lj.poisson_loss([0.0], [2]).item(), 3)
-    1.693
+    It is `sum(exp(x) - counts * x + log(factorial(counts)))` over the last axis.
+
+    Args:
+        x: Logarithms of the rates, of shape `(..., n)`. One rate for each example has shape `(...,
+            1)`.
+        counts: The observed counts, one for each entry of `x`. Leading axes broadcast.
+
+    Returns:
+        One loss for each example, of shape `(...)`.
+
+    Examples:
+        >>> round(lj.poisson_loss([0.0], [2]).item(), 3)
+        1.693
     """
     counts = _target(x, to_array(counts, x.dtype))
     return (jnp.exp(x) - weighted(counts, x) + lax.lgamma(counts + 1)).sum(-1)
@@ -159,10 +248,24 @@ def poisson_loss(x: Floats, counts: Numbers) -> Array:
 
 @op(widen=True)
 def pairwise_rank_loss(x: Floats, y: Floats, margin: float = 1.0) -> Array:
-    """Σ max(0, margin - x + y), for scores x that should exceed y: (..., n) gives (...).
+    """Computes the ranking loss `sum(max(0, margin - x + y))` over the last axis.
 
-    >>> lj.pairwise_rank_loss([[3.0], [1.0]], [[1.0], [1.5]]).tolist()
-    [0.0, 1.5]
+    Args:
+        x: The scores that should be higher, of shape `(..., n)`. One score for each example has
+            shape `(..., 1)`.
+        y: The scores that should be lower, which broadcast with `x`.
+        margin: How far `x` should exceed `y`.
+
+    Returns:
+        One loss for each example, of shape `(...)`.
+
+    Raises:
+        ShapeError: If the shapes do not broadcast, or if one is a column `(N, 1)` and the other a
+            vector. Squeeze the column, or write `y[None]` to get all pairs.
+
+    Examples:
+        >>> lj.pairwise_rank_loss([[3.0], [1.0]], [[1.0], [1.5]]).tolist()
+        [0.0, 1.5]
     """
     axis = as_axis(-1, len(check_features(x, y)))
     return positive_part(check_range("margin", margin) + (y - x)).sum(axis)

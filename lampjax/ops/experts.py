@@ -27,14 +27,28 @@ from lampjax.ops.integers import integer_matrix, multiply_integers
 
 @op
 def grouped_matmul(x: Inexact, weights: Inexact, sizes: Index) -> Array:
-    """Each group of rows of x (n, in) times its own matrix of weights (groups, in, out).
+    """Multiplies each group of consecutive rows by its own matrix, as a mixture of experts does.
 
-    The first `sizes[0]` rows are group 0, the next `sizes[1]` are group 1, and so on. A group may
-    be empty, and rows after the last group give zeros. The sizes may be traced. The work follows
-    the number of rows, and not the rows times the groups.
+    The work is proportional to the number of rows, and not to rows times groups.
 
-    >>> lj.grouped_matmul([[1.0], [2.0], [3.0]], [[[10.0]], [[20.0]], [[30.0]]], [2, 0, 1]).tolist()
-    [[10.0], [20.0], [90.0]]
+    Args:
+        x: The rows, of shape `(n, in)`, sorted by group.
+        weights: One matrix for each group, of shape `(groups, in, out)`.
+        sizes: The number of rows in each group, of shape `(groups,)`. The first `sizes[0]` rows are
+            group 0, the next `sizes[1]` are group 1, and so on. A group may be empty, and the sizes
+            may be traced.
+
+    Returns:
+        A tensor of shape `(n, out)`. Rows after the last group give zeros.
+
+    Raises:
+        ShapeError: If the shapes do not fit together.
+        ValueError: If a size is negative, or the sizes add up to more than `n`. Plain `jax.jit`
+            cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> lj.grouped_matmul([[1.0], [2.0], [3.0]], [[[10.0]], [[20.0]], [[30.0]]], [2, 0, 1]).tolist()
+        [[10.0], [20.0], [90.0]]
     """
     if x.ndim != 2 or weights.ndim != 3 or x.shape[1] != weights.shape[1]:
         raise ShapeError("x must be (n, in) and weights (groups, in, out).")

@@ -68,52 +68,121 @@ def as_vector(index: Array) -> Array:
 
 @op
 def lookup(table: Source, ids: Index) -> Array:
-    """table[ids], of shape ids.shape + table.shape[1:]. An id is never negative.
+    """Reads the rows of a table that the ids name, as `table[ids]` does.
 
-    >>> lj.lookup([[1.0, 2.0], [3.0, 4.0]], [1, 1, 0]).tolist()
-    [[3.0, 4.0], [3.0, 4.0], [1.0, 2.0]]
+    Of a large NumPy array or a mapped file, only the part that is read is copied.
+
+    Args:
+        table: The table, of shape `(rows, ...)`.
+        ids: Integers of any shape, each from 0 to `rows - 1`. An id cannot count from the end.
+
+    Returns:
+        One row for each id, of shape `ids.shape + table.shape[1:]`.
+
+    Raises:
+        IndexError: If an id is out of range. Plain `jax.jit` cannot raise, and gives NaN instead,
+            or for integers the value furthest from zero.
+
+    Examples:
+        >>> lj.lookup([[1.0, 2.0], [3.0, 4.0]], [1, 1, 0]).tolist()
+        [[3.0, 4.0], [3.0, 4.0], [1.0, 2.0]]
     """
     return take(table, ids, as_axis(0, table.ndim), "lookup", "id", from_end=False)
 
 
 @op
 def index_select(x: Source, axis: int, index: Index) -> Array:
-    """The slices at the positions in the vector `index`. `axis` takes its length.
+    """Reads the slices at the given positions along an axis.
 
-    >>> lj.index_select([[1, 2, 3]], 1, [-1, 0]).tolist()
-    [[3, 1]]
+    Of a large NumPy array or a mapped file, only the part that is read is copied.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        axis: The axis to read along.
+        index: A vector of positions. They may repeat, and a negative one counts from the end.
+
+    Returns:
+        A tensor with the shape of `x`, except that `axis` has the length of `index`.
+
+    Raises:
+        IndexError: If a position is out of range. Plain `jax.jit` cannot raise, and gives NaN
+            instead, or for integers the value furthest from zero.
+
+    Examples:
+        >>> lj.index_select([[1, 2, 3]], 1, [-1, 0]).tolist()
+        [[3, 1]]
     """
     return take(x, as_vector(index), as_axis(axis, x.ndim), "index_select")
 
 
 @op
 def select_rows(x: Source, index: Index) -> Array:
-    """The rows listed in `index`: (..., n, m) and (k,) give (..., k, m).
+    """Reads the given rows of a matrix, or of each matrix in a batch.
 
-    >>> lj.select_rows([[1, 2], [3, 4]], [1]).tolist()
-    [[3, 4]]
+    Of a large NumPy array or a mapped file, only the part that is read is copied.
+
+    Args:
+        x: Matrices, of shape `(..., n, m)`.
+        index: Row numbers, of shape `(k,)`. A negative one counts from the end.
+
+    Returns:
+        A tensor of shape `(..., k, m)`.
+
+    Raises:
+        IndexError: If a row number is out of range. Plain `jax.jit` cannot raise, and gives NaN
+            instead, or for integers the value furthest from zero.
+
+    Examples:
+        >>> lj.select_rows([[1, 2], [3, 4]], [1]).tolist()
+        [[3, 4]]
     """
     return take(x, as_vector(index), as_axis(-2, x.ndim), "select_rows")
 
 
 @op
 def select_cols(x: Source, index: Index) -> Array:
-    """The columns listed in `index`: (..., n, m) and (k,) give (..., n, k).
+    """Reads the given columns of a matrix, or of each matrix in a batch.
 
-    >>> lj.select_cols([[1, 2], [3, 4]], [1]).tolist()
-    [[2], [4]]
+    Of a large NumPy array or a mapped file, only the part that is read is copied.
+
+    Args:
+        x: Matrices, of shape `(..., n, m)`.
+        index: Column numbers, of shape `(k,)`. A negative one counts from the end.
+
+    Returns:
+        A tensor of shape `(..., n, k)`.
+
+    Raises:
+        IndexError: If a column number is out of range. Plain `jax.jit` cannot raise, and gives NaN
+            instead, or for integers the value furthest from zero.
+
+    Examples:
+        >>> lj.select_cols([[1, 2], [3, 4]], [1]).tolist()
+        [[2], [4]]
     """
     return take(x, as_vector(index), as_axis(-1, x.ndim), "select_cols")
 
 
 @op
 def pick(x: Tensor, index: Index, axis: int = -1) -> Array:
-    """One entry along `axis` for each other position. `index` broadcasts to x less that axis.
+    """Picks one entry from each vector along an axis, such as the score of each example's label.
 
-    A Python int may count from the end. A tensor holds labels, which may not.
+    Args:
+        x: A tensor of any shape and dtype.
+        index: Integers that broadcast to the shape of `x` without `axis`. A Python int may be
+            negative, to count from the end. A tensor is taken to hold labels, which may not be.
+        axis: The axis to pick along.
 
-    >>> lj.pick([[1, 2], [3, 4]], [1, 0]).tolist()
-    [2, 3]
+    Returns:
+        A tensor with the shape of `x` without `axis`.
+
+    Raises:
+        IndexError: If an index is out of range. Plain `jax.jit` cannot raise, and gives NaN
+            instead, or for integers the value furthest from zero.
+
+    Examples:
+        >>> lj.pick([[1, 2], [3, 4]], [1, 0]).tolist()
+        [2, 3]
     """
     axis = as_axis(axis, x.ndim)
     is_position = not index.ndim and index.weak_type

@@ -17,10 +17,17 @@ from lampjax.core.tracing.visitor import replay
 
 @op
 def stop_gradient(x: Tensor) -> Array:
-    """x, through which no gradient flows.
+    """Returns `x` unchanged, but lets no gradient flow back through it.
 
-    >>> lj.grad(lambda x: x * lj.stop_gradient(x))(3.0).item()
-    3.0
+    Args:
+        x: A tensor of any shape and dtype.
+
+    Returns:
+        The values of `x`.
+
+    Examples:
+        >>> lj.grad(lambda x: x * lj.stop_gradient(x))(3.0).item()
+        3.0
     """
     return lax.stop_gradient(x)
 
@@ -35,20 +42,35 @@ _flipped.defjvp(lambda primals, tangents: (_flipped(*primals), -tangents[0]))
 
 @op
 def flip_gradient(x: Inexact) -> Array:
-    """x, with the gradient negated.
+    """Returns `x` unchanged, but negates the gradient that flows back through it.
 
-    >>> lj.grad(lambda x: 2 * lj.flip_gradient(x))(3.0).item()
-    -2.0
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        The values of `x`.
+
+    Examples:
+        >>> lj.grad(lambda x: 2 * lj.flip_gradient(x))(3.0).item()
+        -2.0
     """
     return _flipped(x)
 
 
 @op
 def assign(x: Tensor, other: Tensor) -> Array:
-    """`other`, whatever the shape of x, which gets a gradient of zero.
+    """Returns `other` in place of `x`. Nothing is modified, since tensors are immutable.
 
-    >>> lj.assign([1.0, 2.0], 5.0).item()
-    5.0
+    Args:
+        x: The tensor to replace, of any shape. It gets a gradient of zero.
+        other: The replacement, of any shape. It gets the whole gradient.
+
+    Returns:
+        The values of `other`.
+
+    Examples:
+        >>> lj.assign([1.0, 2.0], 5.0).item()
+        5.0
     """
     return other
 
@@ -83,13 +105,25 @@ batching.primitive_batchers[_rerouted] = _rerouted_batch
 
 @op(jit=False)
 def zip_backward(x: Reals, fn: Callable[[Any], Any]) -> Array:
-    """x, where the gradient g that flows back becomes fn(g). Forward mode passes unchanged.
+    """Returns `x` unchanged, but replaces the gradient `g` that flows back with `fn(g)`.
 
-    `fn` is traced: it gets a JAX array of x's shape, and returns a tensor of that shape.
+    Forward-mode derivatives pass through unchanged.
 
-    >>> clipped = lambda x: lj.zip_backward(x, lambda g: lj.clip(g, -1, 1))
-    >>> lj.grad(lambda x: 5 * clipped(x))(3.0).item()
-    1.0
+    Args:
+        x: Floats of any shape. Integers have no gradient, and are returned as they are.
+        fn: A function that JAX can trace. It takes a JAX array with the shape of `x`, and returns a
+            tensor of that shape.
+
+    Returns:
+        The values of `x`.
+
+    Raises:
+        ShapeError: If `fn` changes the shape.
+
+    Examples:
+        >>> clipped = lambda x: lj.zip_backward(x, lambda g: lj.clip(g, -1, 1))
+        >>> lj.grad(lambda x: 5 * clipped(x))(3.0).item()
+        1.0
     """
     if not is_float(x.dtype):
         return x

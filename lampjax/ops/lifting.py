@@ -20,12 +20,20 @@ Op = TypeVar("Op")
 
 
 def lift(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` on Variables: they are unwrapped going in, and every array coming out is wrapped.
+    """Turns a function on JAX arrays into a function on Variables.
 
     The results are never Constants, since `fn` may close over something differentiable.
 
-    >>> lj.lift(jnp.flip)(lj.Variable([1.0, 2.0])).numpy()
-    array([2., 1.], dtype=float32)
+    Args:
+        fn: A function that takes and returns JAX arrays, or pytrees of them.
+
+    Returns:
+        A function that unwraps each Variable among its arguments, calls `fn`, and wraps each array
+        of the result in a Variable.
+
+    Examples:
+        >>> lj.lift(jnp.flip)(lj.Variable([1.0, 2.0])).numpy()
+        array([2., 1.], dtype=float32)
     """
 
     @functools.wraps(fn, updated=())
@@ -44,12 +52,19 @@ def lift(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def bare(fn: Callable[P, Any]) -> Callable[P, Any]:
-    """Any function or Module, giving plain arrays in place of Variables: the opposite of `lift`.
+    """Makes a function return plain JAX arrays in place of Variables, the opposite of `lift`.
 
-    Use it where JAX takes nothing else, as in `jax.grad`, a `lax.scan` or optax's line search.
+    Use it where JAX accepts only arrays, as in `jax.grad`, `lax.scan` or optax's line search.
 
-    >>> jax.grad(lj.bare(lambda x: lj.square(x).sum()))(jnp.array([1.0, 2.0])).tolist()
-    [2.0, 4.0]
+    Args:
+        fn: Any function or Module.
+
+    Returns:
+        A function with the same arguments, whose result has each Variable replaced by its array.
+
+    Examples:
+        >>> jax.grad(lj.bare(lambda x: lj.square(x).sum()))(jnp.array([1.0, 2.0])).tolist()
+        [2.0, 4.0]
     """
 
     @functools.wraps(fn, updated=())

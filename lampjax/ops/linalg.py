@@ -42,12 +42,23 @@ def _system(a: Array, b: Array) -> tuple[Array, Array]:
 
 @op
 def diag(x: Tensor, offset: int = 0) -> Array:
-    """A vector as the diagonal of a square matrix, or a matrix's diagonal as a vector.
+    """Builds a square matrix from its diagonal, or reads the diagonal of a matrix.
 
-    A positive `offset` is above the main diagonal.
+    Args:
+        x: A vector of shape `(n,)`, or a matrix.
+        offset: Which diagonal. 0 is the main one, positive numbers are above it, and negative
+            numbers below it.
 
-    >>> lj.diag([[1, 2], [3, 4]], offset=1).tolist()
-    [2]
+    Returns:
+        For a vector, a matrix with `n + abs(offset)` rows that is 0 off that diagonal. For a
+        matrix, that diagonal as a vector.
+
+    Raises:
+        ShapeError: If `x` is neither a vector nor a matrix.
+
+    Examples:
+        >>> lj.diag([[1, 2], [3, 4]], offset=1).tolist()
+        [2]
     """
     if x.ndim not in (1, 2):
         raise ShapeError(f"x must have rank 1 or 2, not {x.ndim}.")
@@ -56,20 +67,40 @@ def diag(x: Tensor, offset: int = 0) -> Array:
 
 @op(widen=True)
 def inv(x: Inexact) -> Array:
-    """x⁻¹: (..., n, n) gives (..., n, n).
+    """Inverts a square matrix, or each matrix in a batch.
 
-    >>> lj.inv([[2.0]]).tolist()
-    [[0.5]]
+    Args:
+        x: Real or complex matrices, of shape `(..., n, n)`.
+
+    Returns:
+        The inverses, of shape `(..., n, n)`.
+
+    Raises:
+        ShapeError: If the matrices are not square.
+
+    Examples:
+        >>> lj.inv([[2.0]]).tolist()
+        [[0.5]]
     """
     return poison(jnp.linalg.inv(_square(x)), _has_no_nan(x))
 
 
 @op(widen=True)
 def logdet(x: Floats) -> Array:
-    """ln det x: (..., n, n) gives (...). A determinant of 0 gives -inf, a negative one NaN.
+    """Computes the natural logarithm of the determinant of each matrix.
 
-    >>> round(lj.logdet([[2.0, 0.0], [0.0, 1.0]]).item(), 3)
-    0.693
+    Args:
+        x: Real matrices, of shape `(..., n, n)`.
+
+    Returns:
+        A tensor of shape `(...)`. A determinant of 0 gives `-inf`, and a negative one gives NaN.
+
+    Raises:
+        ShapeError: If the matrices are not square.
+
+    Examples:
+        >>> round(lj.logdet([[2.0, 0.0], [0.0, 1.0]]).item(), 3)
+        0.693
     """
     sign, magnitude = jnp.linalg.slogdet(_square(x))
     return poison(magnitude, (sign >= 0) & _has_no_nan(x)[..., 0, 0])
@@ -77,12 +108,18 @@ def logdet(x: Floats) -> Array:
 
 @op(widen=True)
 def pinv(x: Inexact, rcond: float = 1e-5) -> Array:
-    """The pseudo-inverse: (..., n, m) gives (..., m, n).
+    """Computes the Moore-Penrose pseudo-inverse of each matrix.
 
-    Singular values below `rcond` times the largest count as 0.
+    Args:
+        x: Real or complex matrices, of shape `(..., n, m)`.
+        rcond: Singular values below `rcond` times the largest are treated as 0.
 
-    >>> lj.pinv([[2.0, 0.0]]).tolist()
-    [[0.5], [0.0]]
+    Returns:
+        A tensor of shape `(..., m, n)`. A matrix that holds a NaN or an infinity gives NaN.
+
+    Examples:
+        >>> lj.pinv([[2.0, 0.0]]).tolist()
+        [[0.5], [0.0]]
     """
     check_shape(x.shape, (..., None, None), "x")
     # LAPACK may never return from a matrix that holds an infinity.
@@ -93,34 +130,68 @@ def pinv(x: Inexact, rcond: float = 1e-5) -> Array:
 
 @op(widen=True)
 def cholesky(x: Inexact) -> Array:
-    """The lower triangular L with L @ Lᵀ = (x + xᵀ) / 2, in x's shape (..., n, n).
+    """Computes the Cholesky factor of each positive definite matrix.
 
-    A matrix that is not positive definite gives NaN.
+    Args:
+        x: Real or complex matrices, of shape `(..., n, n)`. They are first made symmetric, as `(x +
+            x.mT) / 2`.
 
-    >>> lj.cholesky([[4.0, 2.0], [2.0, 2.0]]).tolist()
-    [[2.0, 0.0], [1.0, 1.0]]
+    Returns:
+        Lower triangular matrices `L` of the same shape, for which `L @ L.mT` is that symmetric
+        matrix. For complex numbers, both transposes also conjugate. A matrix that is not positive
+        definite gives NaN.
+
+    Raises:
+        ShapeError: If the matrices are not square.
+
+    Examples:
+        >>> lj.cholesky([[4.0, 2.0], [2.0, 2.0]]).tolist()
+        [[2.0, 0.0], [1.0, 1.0]]
     """
     return jnp.tril(poison(jnp.linalg.cholesky(_square(x)), _has_no_nan(x)))
 
 
 @op(widen=True)
 def solve(a: Inexact, b: Inexact) -> Array:
-    """The X with a @ X = b. a is (..., n, n), and b is a vector (n,) or else (..., n, k).
+    """Solves the linear system `a @ x = b` for `x`.
 
-    >>> lj.solve([[2.0, 0.0], [0.0, 4.0]], [2.0, 2.0]).tolist()
-    [1.0, 0.5]
+    Args:
+        a: Square matrices, of shape `(..., n, n)`.
+        b: One vector of shape `(n,)`, or right-hand sides as columns, of shape `(..., n, k)`. Batch
+            axes broadcast.
+
+    Returns:
+        The solutions, of shape `(..., n)` if `b` is a vector and `(..., n, k)` otherwise.
+
+    Raises:
+        ShapeError: If `a` is not square, or `b` does not fit it.
+
+    Examples:
+        >>> lj.solve([[2.0, 0.0], [0.0, 4.0]], [2.0, 2.0]).tolist()
+        [1.0, 0.5]
     """
     return _solution(jnp.linalg.solve(*_system(_square(a, "a"), b)), a, b)
 
 
 @op(widen=True)
 def cholesky_solve(b: Floats, factor: Floats) -> Array:
-    """solve(L @ Lᵀ, b), where L is the lower triangle of `factor`, (..., n, n).
+    """Solves `(L @ L.mT) @ x = b` for `x`, given the Cholesky factor `L`.
 
-    b is a vector (n,) or else (..., n, k). The upper triangle is never read.
+    Args:
+        b: One vector of shape `(n,)`, or right-hand sides as columns, of shape `(..., n, k)`. Batch
+            axes broadcast.
+        factor: Matrices of shape `(..., n, n)`, whose lower triangle is `L`. The upper triangle is
+            never read.
 
-    >>> lj.cholesky_solve([8.0], [[2.0]]).tolist()
-    [2.0]
+    Returns:
+        The solutions, of shape `(..., n)` if `b` is a vector and `(..., n, k)` otherwise.
+
+    Raises:
+        ShapeError: If `factor` is not square, or `b` does not fit it.
+
+    Examples:
+        >>> lj.cholesky_solve([8.0], [[2.0]]).tolist()
+        [2.0]
     """
     lower, x = _system(jnp.tril(_square(factor, "factor")), b)
     for transpose in (False, True):

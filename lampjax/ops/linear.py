@@ -10,10 +10,22 @@ from lampjax.kernels.reference.products import Projection, as_rows, promoted
 
 @op
 def linear(x: Inexact, weight: Inexact, bias: Inexact | None = None) -> Array:
-    """x @ weight + bias, for x (..., in), weight (in, out) and bias (out,).
+    """Computes `x @ weight + bias`, the affine map of a dense layer.
 
-    >>> lj.linear([[1.0, 2.0]], [[1.0], [10.0]], [0.5]).numpy()
-    array([[21.5]], dtype=float32)
+    Args:
+        x: Features, of shape `(..., in)`.
+        weight: A matrix of shape `(in, out)`.
+        bias: A vector of shape `(out,)`, or None for no bias.
+
+    Returns:
+        A tensor of shape `(..., out)`.
+
+    Raises:
+        ShapeError: If the shapes do not fit together.
+
+    Examples:
+        >>> lj.linear([[1.0, 2.0]], [[1.0], [10.0]], [0.5]).numpy()
+        array([[21.5]], dtype=float32)
     """
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[:1]:
         raise ShapeError("x must be (..., in) and weight (in, out).")

@@ -29,10 +29,24 @@ if TYPE_CHECKING:
 
 @op(widen=True)
 def clip(x: Reals, min: Numbers | None = None, max: Numbers | None = None) -> Array:
-    """x held between the bounds, elementwise. The gradient is 1 inside and on them, 0 outside.
+    """Limits each entry to the range from `min` to `max`.
 
-    >>> lj.clip([-2.0, 0.5, 2.0], 0, 1).tolist()
-    [0.0, 0.5, 1.0]
+    The gradient is 1 between the bounds and on them, and 0 outside.
+
+    Args:
+        x: Floats or integers of any shape.
+        min: The lower bound, a number or a tensor that broadcasts with `x`. None means no bound.
+        max: The upper bound, in the same form.
+
+    Returns:
+        A tensor with the broadcast shape of `x` and the bounds. Floats keep their dtype.
+
+    Raises:
+        ValueError: If both bounds are numbers and `min` is above `max`.
+
+    Examples:
+        >>> lj.clip([-2.0, 0.5, 2.0], 0, 1).tolist()
+        [0.0, 0.5, 1.0]
     """
     check_broadcast(x, *(bound for bound in (min, max) if bound is not None))
     if isinstance(min, int | float) and isinstance(max, int | float) and min > max:
@@ -50,10 +64,23 @@ def clip(x: Reals, min: Numbers | None = None, max: Numbers | None = None) -> Ar
 
 @op(widen=True)
 def mask_fill(x: Tensor, mask: Mask, value: float) -> Array:
-    """The number `value` where `mask` is true, and x elsewhere. x and `mask` broadcast.
+    """Replaces the entries of `x` with a number where `mask` is true.
 
-    >>> lj.mask_fill([1.0, 2.0], [True, False], -1).tolist()
-    [-1.0, 2.0]
+    Args:
+        x: A tensor of any shape and dtype.
+        mask: Booleans that broadcast with `x`.
+        value: The number to put in. To take values from a tensor, use [`lj.where`][lj.where].
+
+    Returns:
+        A tensor with the broadcast shape of `x` and `mask`, and the dtype of `x`.
+
+    Raises:
+        TypeError: If `mask` is not boolean.
+        ValueError: If `x` holds integers and `value` does not fit in its dtype.
+
+    Examples:
+        >>> lj.mask_fill([1.0, 2.0], [True, False], -1).tolist()
+        [-1.0, 2.0]
     """
     check_broadcast(x, mask)
     return jnp.where(mask, as_fill(value, x.dtype), x)
@@ -61,23 +88,44 @@ def mask_fill(x: Tensor, mask: Mask, value: float) -> Array:
 
 @op
 def make_boolean_mask(x: Tensor, value: Tensor) -> Array:
-    """x == value, elementwise.
+    """Computes `x == value`, elementwise.
 
-    >>> lj.make_boolean_mask([1, 2, 1], 1).tolist()
-    [True, False, True]
+    Args:
+        x: A tensor of any shape and dtype.
+        value: A number, or a tensor that broadcasts with `x`.
+
+    Returns:
+        Booleans with the broadcast shape.
+
+    Examples:
+        >>> lj.make_boolean_mask([1, 2, 1], 1).tolist()
+        [True, False, True]
     """
     check_broadcast(x, value)
     return x == value
 
 
 def cast(x: TensorLike, dtype: Any) -> "Variable":
-    """x in another dtype, elementwise. Between floats, the gradient passes through.
+    """Converts a tensor to another dtype.
 
-    Floats become integers by truncation toward 0. A value that the integers cannot hold, such as
-    NaN, raises.
+    Between float dtypes, the gradient passes through. Floats become integers by truncation toward
+    0.
 
-    >>> lj.cast([1.9, -1.9], "int32").tolist()
-    [1, -1]
+    Args:
+        x: A tensor of any shape and dtype.
+        dtype: The new dtype, such as `"bfloat16"` or `jnp.int32`.
+
+    Returns:
+        A tensor with the shape of `x` and that dtype.
+
+    Raises:
+        ValueError: If an integer dtype cannot hold a value, such as NaN, or if a 64-bit dtype is
+            named without JAX's x64 mode.
+        TypeError: If `x` is complex and `dtype` is not.
+
+    Examples:
+        >>> lj.cast([1.9, -1.9], "int32").tolist()
+        [1, -1]
     """
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
         try:  # With the dtype named, 64-bit data may be rounded on its way in.
@@ -106,12 +154,22 @@ def _cast(x: Tensor, dtype: Any) -> Array:
 
 
 def map2(x: TensorLike, y: TensorLike, fn: Callable[[Any, Any], Any]) -> "Variable":
-    """fn(a, b) for each pair of elements, once x and y are broadcast.
+    """Applies a function of two scalars to each pair of entries, with broadcasting.
 
-    `fn` is traced: it gets two JAX scalars and returns a scalar.
+    Args:
+        x: A tensor or a number.
+        y: A tensor or a number that broadcasts with `x`.
+        fn: A function that JAX can trace. It takes two JAX scalars and returns a scalar.
 
-    >>> lj.map2([1.0, 2.0], 10.0, lambda a, b: a * b + 1).tolist()
-    [11.0, 21.0]
+    Returns:
+        A tensor with the broadcast shape of `x` and `y`.
+
+    Raises:
+        ShapeError: If the shapes do not broadcast, or `fn` does not return a scalar.
+
+    Examples:
+        >>> lj.map2([1.0, 2.0], 10.0, lambda a, b: a * b + 1).tolist()
+        [11.0, 21.0]
     """
     result = _map2(x, y, fn)
     if result.needs_grad:

@@ -18,10 +18,22 @@ from lampjax.ops.reductions import length
 @or_as_array_does("mean")
 @op
 def mean(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
-    """Σx / N over `axis`, which is dropped, or left with length 1 by `keepdims`.
+    """Computes the mean over the given axes.
 
-    >>> lj.mean([[1.0, 2.0], [3.0, 4.0]], axis=0).tolist()
-    [2.0, 3.0]
+    It also takes the other arguments of `jax.Array.mean`, such as `where=`, and then calls that
+    method.
+
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+
+    Returns:
+        A tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Examples:
+        >>> lj.mean([[1.0, 2.0], [3.0, 4.0]], axis=0).tolist()
+        [2.0, 3.0]
     """
     axes = as_axes(axis, x.ndim)
     result = kernels.mean(axes, x)
@@ -30,10 +42,21 @@ def mean(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
 
 @op(widen=True)
 def average(xs: Tensors) -> Array:
-    """The elementwise mean of a list of tensors, which broadcast.
+    """Computes the elementwise mean of a list of tensors.
 
-    >>> lj.average([[1.0, 2.0], 4.0]).tolist()
-    [2.5, 3.0]
+    Args:
+        xs: A non-empty list of tensors or numbers that broadcast together.
+
+    Returns:
+        A tensor with the broadcast shape.
+
+    Raises:
+        ShapeError: If the shapes do not broadcast, or if one is a column `(N, 1)` and another a
+            vector.
+
+    Examples:
+        >>> lj.average([[1.0, 2.0], 4.0]).tolist()
+        [2.5, 3.0]
     """
     shape = check_features(*xs)
     return jnp.stack([jnp.broadcast_to(x, shape) for x in xs]).mean(0)
@@ -59,20 +82,51 @@ def _variance(x: Array, axis: Axes, keepdims: bool, ddof: int) -> Array:
 @or_as_array_does("var")
 @op(widen=True)
 def var(x: Inexact, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
-    """Σ(x - mean)² / (N - ddof) over `axis`, which is dropped.
+    """Computes the variance, `sum(abs(x - mean) ** 2) / (N - ddof)`, over the given axes.
 
-    >>> lj.var([1.0, 5.0]).item()
-    4.0
+    `N` is the number of entries that are reduced. It also takes the other arguments of
+    `jax.Array.var`, such as `where=`, and then calls that method.
+
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+        ddof: The number to subtract from `N`. 0 gives the population variance, and 1 the unbiased
+            estimate.
+
+    Returns:
+        A real tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Raises:
+        ShapeError: If `N` is not above `ddof`.
+
+    Examples:
+        >>> lj.var([1.0, 5.0]).item()
+        4.0
     """
     return _variance(x, axis, keepdims, ddof)
 
 
 @op(widen=True)
 def variance(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
-    """The unbiased variance, Σ(x - mean)² / (N - 1), over `axis`, which is dropped.
+    """Computes the unbiased variance, which is [`lj.var`][lj.var] with `ddof=1`.
 
-    >>> lj.variance([1.0, 5.0]).item()
-    8.0
+    It is `sum(abs(x - mean) ** 2) / (N - 1)`, where `N` is the number of entries that are reduced.
+
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+
+    Returns:
+        A real tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Raises:
+        ShapeError: If fewer than two entries are reduced.
+
+    Examples:
+        >>> lj.variance([1.0, 5.0]).item()
+        8.0
     """
     return _variance(x, axis, keepdims, 1)
 
@@ -80,10 +134,27 @@ def variance(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
 @or_as_array_does("std")
 @op(widen=True)
 def std(x: Inexact, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
-    """√var over `axis`, which is dropped. Where it is 0, so is its gradient.
+    """Computes the standard deviation, the square root of [`lj.var`][lj.var], over the given axes.
 
-    >>> round(lj.std([1.0, 5.0]).item(), 4)
-    2.0
+    Where the result is 0, so is its gradient. It also takes the other arguments of `jax.Array.std`,
+    such as `where=`, and then calls that method.
+
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+        ddof: The variance divides by `N - ddof`, where `N` is the number of entries that are
+            reduced.
+
+    Returns:
+        A real tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Raises:
+        ShapeError: If `N` is not above `ddof`.
+
+    Examples:
+        >>> round(lj.std([1.0, 5.0]).item(), 4)
+        2.0
     """
     axes = as_axes(axis, x.ndim)
     deviations, count = _deviations(x, axes, ddof)
@@ -94,10 +165,23 @@ def std(x: Inexact, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0)
 def moment(
     x: Inexact, order: int, axis: Axes = None, keepdims: bool = False, *, n: int | None = None
 ) -> Array:
-    """Σx^order / n over `axis`, which is dropped. It is not centred, and n defaults to N.
+    """Computes a raw moment, `sum(x ** order) / n`, over the given axes.
 
-    >>> lj.moment([1.0, 3.0], 2).item()
-    5.0
+    The mean is not subtracted first.
+
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+        order: The power, an int of at least 1.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+        n: The number to divide by. None or 0 means the number of entries that are reduced.
+
+    Returns:
+        A tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Examples:
+        >>> lj.moment([1.0, 3.0], 2).item()
+        5.0
     """
     axes = as_axes(axis, x.ndim)
     powers = x ** check_count("order", order, 1)

@@ -21,10 +21,20 @@ def _dropped(x: Array, rate: float, key: Array | None, train: bool, draws: Shape
 
 @op(widen=True)
 def dropout(x: Inexact, rate: float, *, key: Array | None, train: bool = True) -> Array:
-    """Each entry becomes 0 with probability `rate`, and otherwise x / (1 - rate).
+    """Sets each entry to 0 with probability `rate`, and divides the others by `1 - rate`.
 
-    >>> sorted(set(lj.dropout(lj.ones(100), 0.5, key=jax.random.key(0)).tolist()))
-    [0.0, 2.0]
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+        rate: The probability of dropping, from 0 to 1. It may be traced.
+        key: A random key. Equal keys give equal results. It may be None if `train` is false.
+        train: If false, `x` is returned unchanged.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> sorted(set(lj.dropout(lj.ones(100), 0.5, key=jax.random.key(0)).tolist()))
+        [0.0, 2.0]
     """
     return _dropped(x, rate, key, train, x.shape)
 
@@ -33,11 +43,25 @@ def dropout(x: Inexact, rate: float, *, key: Array | None, train: bool = True) -
 def dropout_dim(
     x: Inexact, axis: Axes, rate: float, *, key: Array | None, train: bool = True
 ) -> Array:
-    """`dropout` whose draw is shared along `axis`, and independent over the other axes.
+    """Applies [`lj.dropout`][lj.dropout] with one mask that is shared along the given axes.
 
-    >>> y = lj.dropout_dim(lj.ones((2, 8)), 0, 0.5, key=jax.random.key(0))
-    >>> y[0].tolist() == y[1].tolist()
-    True
+    Entries that differ only in their position along `axis` are dropped or kept together.
+
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+        axis: The axis or axes along which the mask is shared. The draws are independent over the
+            other axes.
+        rate: The probability of dropping, from 0 to 1. It may be traced.
+        key: A random key. Equal keys give equal results. It may be None if `train` is false.
+        train: If false, `x` is returned unchanged.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> y = lj.dropout_dim(lj.ones((2, 8)), 0, 0.5, key=jax.random.key(0))
+        >>> y[0].tolist() == y[1].tolist()
+        True
     """
     shared = as_axes(axis, x.ndim)
     draws = tuple(1 if i in shared else n for i, n in enumerate(x.shape))
@@ -46,31 +70,62 @@ def dropout_dim(
 
 @op(widen=True)
 def dropout_batch(x: Inexact, rate: float, *, key: Array | None, train: bool = True) -> Array:
-    """`dropout` with one draw for each entry of axis 0, so that whole examples are dropped.
+    """Applies [`lj.dropout`][lj.dropout] to whole examples, with one draw for each.
 
-    >>> y = lj.dropout_batch(lj.ones((8, 2)), 0.5, key=jax.random.key(0))
-    >>> y[:, 0].tolist() == y[:, 1].tolist()
-    True
+    Args:
+        x: A batch, of shape `(batch, ...)`.
+        rate: The probability of dropping, from 0 to 1. It may be traced.
+        key: A random key. Equal keys give equal results. It may be None if `train` is false.
+        train: If false, `x` is returned unchanged.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> y = lj.dropout_batch(lj.ones((8, 2)), 0.5, key=jax.random.key(0))
+        >>> y[:, 0].tolist() == y[:, 1].tolist()
+        True
     """
     return _dropped(x, rate, key, train, (x.shape[as_axis(0, x.ndim)],) + (1,) * (x.ndim - 1))
 
 
 @op(widen=True)
 def block_dropout(x: Inexact, rate: float, *, key: Array | None, train: bool = True) -> Array:
-    """`dropout` with one draw for the whole tensor.
+    """Applies [`lj.dropout`][lj.dropout] to the whole tensor, with a single draw.
 
-    >>> lj.block_dropout([1.0, 2.0], 0.5, key=jax.random.key(0)).tolist() in ([0, 0], [2, 4])
-    True
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+        rate: The probability of dropping, from 0 to 1. It may be traced.
+        key: A random key. Equal keys give equal results. It may be None if `train` is false.
+        train: If false, `x` is returned unchanged.
+
+    Returns:
+        Zeros with probability `rate`, and otherwise `x / (1 - rate)`.
+
+    Examples:
+        >>> lj.block_dropout([1.0, 2.0], 0.5, key=jax.random.key(0)).tolist() in ([0, 0], [2, 4])
+        True
     """
     return _dropped(x, rate, key, train, ())
 
 
 @op(widen=True)
 def noise(x: Floats, stddev: Numbers, *, key: Array | None, train: bool = True) -> Array:
-    """x + stddev * N(0, 1), drawn for each entry.
+    """Adds independent Gaussian noise with a mean of 0 to each entry.
 
-    >>> lj.noise([1.0, 2.0], 0.1, key=jax.random.key(0)).round().tolist()
-    [1.0, 2.0]
+    Args:
+        x: Real numbers of any shape. Integers are converted to floats.
+        stddev: The standard deviation of the noise, a number or a tensor that broadcasts to `x`. It
+            is at least 0.
+        key: A random key. Equal keys give equal results. It may be None if `train` is false.
+        train: If false, `x` is returned unchanged.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> lj.noise([1.0, 2.0], 0.1, key=jax.random.key(0)).round().tolist()
+        [1.0, 2.0]
     """
     stddev = broadcast_to(jnp.asarray(check_range("stddev", stddev, 0), x.dtype), x.shape, "stddev")
     if not train:

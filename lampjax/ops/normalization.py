@@ -22,12 +22,23 @@ def layer_norm(
     axis: Axes = -1,
     eps: float = 1e-5,
 ) -> Array:
-    """(x - mean) / sqrt(variance + eps) * gain + bias, with the moments taken over `axis`.
+    """Applies layer normalisation, `(x - mean) / sqrt(variance + eps) * gain + bias`.
 
-    The variance divides by N. `gain` and `bias` broadcast against x.
+    The variance divides by the number of entries, and not by one less.
 
-    >>> lj.layer_norm([10000.0, 10001.0, 10002.0, 10003.0]).numpy().round(3)
-    array([-1.342, -0.447,  0.447,  1.342], dtype=float32)
+    Args:
+        x: Features, usually of shape `(..., features)`.
+        gain: Factors that broadcast with `x`, usually of shape `(features,)`. None means 1.
+        bias: Offsets that broadcast with `x`, usually of shape `(features,)`. None means 0.
+        axis: The axis or axes over which the mean and the variance are taken.
+        eps: A small number that keeps the divisor above 0.
+
+    Returns:
+        The normalised values, with the broadcast shape, which is usually that of `x`.
+
+    Examples:
+        >>> lj.layer_norm([10000.0, 10001.0, 10002.0, 10003.0]).numpy().round(3)
+        array([-1.342, -0.447,  0.447,  1.342], dtype=float32)
     """
     _check(x, eps, gain, bias)
     return kernels.normalize(Norm(as_axes(axis, x.ndim), eps, centres=True), x, gain, bias)
@@ -35,10 +46,20 @@ def layer_norm(
 
 @op
 def rms_norm(x: Floats, gain: Floats | None = None, *, axis: Axes = -1, eps: float = 1e-6) -> Array:
-    """x / sqrt(mean(x**2) + eps) * gain, with the mean taken over `axis`.
+    """Applies root-mean-square normalisation, `x / sqrt(mean(x ** 2) + eps) * gain`.
 
-    >>> lj.rms_norm([1.0, 7.0]).numpy().round(3)
-    array([0.2, 1.4], dtype=float32)
+    Args:
+        x: Features, usually of shape `(..., features)`.
+        gain: Factors that broadcast with `x`, usually of shape `(features,)`. None means 1.
+        axis: The axis or axes over which the mean is taken.
+        eps: A small number that keeps the divisor above 0.
+
+    Returns:
+        The normalised values, with the broadcast shape, which is usually that of `x`.
+
+    Examples:
+        >>> lj.rms_norm([1.0, 7.0]).numpy().round(3)
+        array([0.2, 1.4], dtype=float32)
     """
     _check(x, eps, gain)
     return kernels.normalize(Norm(as_axes(axis, x.ndim), eps, centres=False), x, gain, None)
@@ -53,12 +74,27 @@ def group_norm(
     *,
     eps: float = 1e-5,
 ) -> Array:
-    """`layer_norm` of each example of x (batch, ..., channels), a block of channels at a time.
+    """Applies group normalisation, which is [`lj.layer_norm`][lj.layer_norm] by groups of channels.
 
-    The channels form `groups` equal blocks. `gain` and `bias` are (channels,).
+    Each example and group has its own mean and variance, taken over the group's channels and all
+    positions.
 
-    >>> lj.group_norm([[1.0, 3.0, 10.0, 30.0]], 2).numpy().round(3)
-    array([[-1.,  1., -1.,  1.]], dtype=float32)
+    Args:
+        x: A batch, of shape `(batch, ..., channels)`.
+        groups: The number of equal blocks of consecutive channels.
+        gain: A factor for each channel, of shape `(channels,)`. None means 1.
+        bias: An offset for each channel, of shape `(channels,)`. None means 0.
+        eps: A small number that is added to the variance.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Raises:
+        ShapeError: If `groups` does not divide the number of channels.
+
+    Examples:
+        >>> lj.group_norm([[1.0, 3.0, 10.0, 30.0]], 2).numpy().round(3)
+        array([[-1.,  1., -1.,  1.]], dtype=float32)
     """
     if x.ndim < 2:
         raise ShapeError("x must be (batch, ..., channels).")
@@ -73,10 +109,25 @@ def group_norm(
 
 @op(widen=True)
 def normalize(x: Floats, axis: Axes = -1, eps: float = 1e-6) -> Array:
-    """(x - mean) / sqrt(variance + eps) over `axis`, where the variance divides by N - 1.
+    """Standardises values, as `(x - mean) / sqrt(variance + eps)`, with the unbiased variance.
 
-    >>> lj.normalize([1.0, 2.0, 3.0]).numpy().round(3)
-    array([-1.,  0.,  1.], dtype=float32)
+    Unlike in [`lj.layer_norm`][lj.layer_norm], the variance divides by one less than the number of
+    entries. To scale vectors to length 1, use [`lj.l2_normalize`][lj.l2_normalize].
+
+    Args:
+        x: Real numbers of any shape. Integers are converted to floats.
+        axis: The axis or axes over which the mean and the variance are taken.
+        eps: A small number that keeps the divisor above 0.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Raises:
+        ShapeError: If `axis` covers only one entry.
+
+    Examples:
+        >>> lj.normalize([1.0, 2.0, 3.0]).numpy().round(3)
+        array([-1.,  0.,  1.], dtype=float32)
     """
     _check(x, eps)
     axes = as_axes(axis, x.ndim)
@@ -87,21 +138,40 @@ def normalize(x: Floats, axis: Axes = -1, eps: float = 1e-6) -> Array:
 
 @op
 def l2_normalize(x: Floats, axis: Axes = -1) -> Array:
-    """x / l2_norm(x) over `axis`. The zero vector stays, and has no gradient.
+    """Scales vectors to length 1, as `x / l2_norm(x)`.
 
-    >>> lj.l2_normalize([[3.0, 4.0], [0.0, 0.0]]).numpy()
-    array([[0.6, 0.8],
-           [0. , 0. ]], dtype=float32)
+    A zero vector stays zero, and passes no gradient.
+
+    Args:
+        x: Real numbers of any shape. Integers are converted to floats.
+        axis: The axis or axes over which the length is taken.
+
+    Returns:
+        A tensor with the shape of `x`.
+
+    Examples:
+        >>> lj.l2_normalize([[3.0, 4.0], [0.0, 0.0]]).numpy()
+        array([[0.6, 0.8],
+               [0. , 0. ]], dtype=float32)
     """
     return kernels.scale_rows(Scaling(unit, as_axes(axis, x.ndim)), x)
 
 
 @op(widen=True)
 def weight_norm(w: Floats, gain: Floats, axis: Axes = None) -> Array:
-    """gain * w / l2_norm(w), with the norm taken over `axis`: all of w by default.
+    """Applies weight normalisation, `gain * w / l2_norm(w)`.
 
-    >>> lj.weight_norm([3.0, 4.0], 10.0).numpy().round(3)
-    array([6., 8.], dtype=float32)
+    Args:
+        w: The weights, of any shape. Only their direction matters.
+        gain: The norm of the result, a number or a tensor that broadcasts with `w`.
+        axis: The axis or axes over which the norm is taken. None, the default, means all of `w`.
+
+    Returns:
+        A tensor with the broadcast shape of `w` and `gain`.
+
+    Examples:
+        >>> lj.weight_norm([3.0, 4.0], 10.0).numpy().round(3)
+        array([6., 8.], dtype=float32)
     """
     check_features(w, gain)
     axes = as_axes(axis, w.ndim)

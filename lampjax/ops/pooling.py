@@ -17,14 +17,28 @@ from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding
 def max_pool2d(
     x: Floats, window: Sizes, *, stride: Sizes | None = None, padding: Padding = "valid"
 ) -> Array:
-    """The largest value in each window of x (N, H, W, C).
+    """Takes the largest value in each window of an image, channel by channel.
 
-    `stride` defaults to `window`, and `padding` is as in `conv2d` but never wins. A window's first
-    maximum, in row-major order, takes all of its gradient.
+    A window's whole gradient goes to its first maximum, in row-major order.
 
-    >>> lj.max_pool2d(np.arange(16.0).reshape(1, 4, 4, 1), 2).numpy()[0, :, :, 0]
-    array([[ 5.,  7.],
-           [13., 15.]], dtype=float32)
+    Args:
+        x: Images, of shape `(batch, height, width, channels)`.
+        window: The size of a window, as one int or a pair `(height, width)`.
+        stride: The step between windows, in the same form. None means `window`.
+        padding: `"valid"`, `"same"` or a number of pixels on both sides, as in
+            [`lj.conv2d`][lj.conv2d]. Padding is never the maximum.
+
+    Returns:
+        A tensor of shape `(batch, out_height, out_width, channels)`.
+
+    Raises:
+        ShapeError: If the window does not fit in the padded image.
+        ValueError: If the padding is not smaller than the window.
+
+    Examples:
+        >>> lj.max_pool2d(np.arange(16.0).reshape(1, 4, 4, 1), 2).numpy()[0, :, :, 0]
+        array([[ 5.,  7.],
+               [13., 15.]], dtype=float32)
     """
     return window_max(_windows(x, window, stride, padding), x)
 
@@ -38,14 +52,27 @@ def avg_pool2d(
     padding: Padding = "valid",
     count_include_pad: bool = True,
 ) -> Array:
-    """The mean of each window of x (N, H, W, C).
+    """Takes the mean of each window of an image, channel by channel.
 
-    `stride` defaults to `window`, and `padding` adds zeros as in `conv2d`. They count towards the
-    mean unless `count_include_pad` is false.
+    Args:
+        x: Images, of shape `(batch, height, width, channels)`.
+        window: The size of a window, as one int or a pair `(height, width)`.
+        stride: The step between windows, in the same form. None means `window`.
+        padding: `"valid"`, `"same"` or a number of zeros on both sides, as in
+            [`lj.conv2d`][lj.conv2d].
+        count_include_pad: Whether the zeros of the padding count towards the mean.
 
-    >>> lj.avg_pool2d(np.arange(16.0).reshape(1, 4, 4, 1), 2).numpy()[0, :, :, 0]
-    array([[ 2.5,  4.5],
-           [10.5, 12.5]], dtype=float32)
+    Returns:
+        A tensor of shape `(batch, out_height, out_width, channels)`.
+
+    Raises:
+        ShapeError: If the window does not fit in the padded image.
+        ValueError: If the padding is not smaller than the window.
+
+    Examples:
+        >>> lj.avg_pool2d(np.arange(16.0).reshape(1, 4, 4, 1), 2).numpy()[0, :, :, 0]
+        array([[ 2.5,  4.5],
+               [10.5, 12.5]], dtype=float32)
     """
     windows = _windows(x, window, stride, padding)
     if count_include_pad:

@@ -36,10 +36,21 @@ def class_set(classes: Array, x: Array, axes: tuple[int, ...], name: str) -> tup
 
 @op(widen=True)
 def logsumexp(x: Floats, axis: Axes = None, keepdims: bool = False) -> Array:
-    """ln Σeˣ over `axis`, which is dropped. It is -inf, with gradient 0, if every x is.
+    """Computes `log(sum(exp(x)))` over the given axes, without overflow.
 
-    >>> lj.logsumexp([1000.0, -np.inf]).item()
-    1000.0
+    If every reduced entry is `-inf`, the result is `-inf` and the gradient is 0.
+
+    Args:
+        x: Real numbers of any shape. Integers are converted to floats.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+
+    Returns:
+        A tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Examples:
+        >>> lj.logsumexp([1000.0, -np.inf]).item()
+        1000.0
     """
     axes = as_axes(axis, x.ndim)
     shift = peak(x, axes)
@@ -50,23 +61,44 @@ def logsumexp(x: Floats, axis: Axes = None, keepdims: bool = False) -> Array:
 
 @op
 def softmax(x: Floats, axis: Axes = -1) -> Array:
-    """eˣ / Σeˣ over `axis`. The shape is x's, and an entry of -inf gives 0.
+    """Turns logits into probabilities, as `exp(x) / sum(exp(x))`.
 
-    >>> lj.softmax([1000.0, 1000.0, -np.inf]).tolist()
-    [0.5, 0.5, 0.0]
+    Args:
+        x: Logits of any shape. An entry of `-inf` gets a probability of 0.
+        axis: The axis or axes over which the probabilities sum to 1. None means all of them.
+
+    Returns:
+        Probabilities with the shape of `x`.
+
+    Examples:
+        >>> lj.softmax([1000.0, 1000.0, -np.inf]).tolist()
+        [0.5, 0.5, 0.0]
     """
     return scale_rows(Scaling(probabilities, as_axes(axis, x.ndim)), x)
 
 
 @op(checks=True)
 def log_softmax(x: Floats, axis: Axes = -1, *, restrict: Numbers | None = None) -> Array:
-    """x - logsumexp(x) over `axis`. The shape is x's.
+    """Turns logits into log-probabilities, as `x - logsumexp(x)`.
 
-    `restrict` is a vector of distinct classes, or a mask that broadcasts to x. Only those classes
-    are normalised; the others give -inf and pass no gradient.
+    Args:
+        x: Logits of any shape.
+        axis: The axis or axes of the classes. None means all of them.
+        restrict: The classes to normalise over: a vector of distinct class numbers, or a boolean
+            mask that broadcasts to `x`. The others give `-inf` and pass no gradient. None means all
+            classes.
 
-    >>> lj.log_softmax([1.0, 2.0, 3.0], restrict=[1]).tolist()
-    [-inf, 0.0, -inf]
+    Returns:
+        Log-probabilities with the shape of `x`.
+
+    Raises:
+        IndexError: If a class in `restrict` is out of range. Plain `jax.jit` cannot raise, and
+            gives NaN instead.
+        ValueError: If `restrict` lists a class twice, or leaves an example with no class.
+
+    Examples:
+        >>> lj.log_softmax([1.0, 2.0, 3.0], restrict=[1]).tolist()
+        [-inf, 0.0, -inf]
     """
     axes = as_axes(axis, x.ndim)
     x = as_logits(x, "log_softmax")
@@ -92,10 +124,20 @@ def onto_simplex(x: Array) -> Array:
 
 @op(widen=True)
 def sparsemax(x: Floats, axis: Axes = -1) -> Array:
-    """max(x - τ, 0), with the τ that makes the sum over `axis` 1. The shape is x's.
+    """Turns scores into probabilities of which many are exactly 0.
 
-    >>> lj.sparsemax([1.0, 1.5, -2.0]).tolist()
-    [0.25, 0.75, 0.0]
+    The result is `max(x - t, 0)`, with the threshold `t` that makes it sum to 1.
+
+    Args:
+        x: Scores of any shape.
+        axis: The axis or axes over which the probabilities sum to 1. None means all of them.
+
+    Returns:
+        Probabilities with the shape of `x`.
+
+    Examples:
+        >>> lj.sparsemax([1.0, 1.5, -2.0]).tolist()
+        [0.25, 0.75, 0.0]
     """
     axes = as_axes(axis, x.ndim)
     kept = x.ndim - len(axes)

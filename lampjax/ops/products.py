@@ -30,20 +30,42 @@ def _biased(x: Array, bias: Array | None) -> Array:
 
 @op
 def matmul(x: Tensor, y: Tensor) -> Array:
-    """x @ y: (..., n, k) and (..., k, m) give (..., n, m). Either may be a vector, as in NumPy.
+    """Computes the matrix product `x @ y`, by NumPy's rules.
 
-    >>> lj.matmul([[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0]).tolist()
-    [3.0, 7.0]
+    Args:
+        x: Matrices of shape `(..., n, k)`, or a vector of shape `(k,)`.
+        y: Matrices of shape `(..., k, m)`, or a vector of shape `(k,)`. Batch axes broadcast.
+
+    Returns:
+        A tensor of shape `(..., n, m)`, without `n` if `x` is a vector and without `m` if `y` is.
+
+    Raises:
+        ShapeError: If the inner lengths differ, or an argument is a scalar.
+
+    Examples:
+        >>> lj.matmul([[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0]).tolist()
+        [3.0, 7.0]
     """
     return _product(x, y)
 
 
 @op
 def mm(x: Tensor, y: Tensor) -> Array:
-    """x @ y for matrices only: (n, k) and (k, m) give (n, m).
+    """Multiplies two matrices. Unlike `matmul`, it refuses vectors and batches.
 
-    >>> lj.mm([[1.0, 2.0]], [[3.0], [4.0]]).tolist()
-    [[11.0]]
+    Args:
+        x: A matrix of shape `(n, k)`.
+        y: A matrix of shape `(k, m)`.
+
+    Returns:
+        A matrix of shape `(n, m)`.
+
+    Raises:
+        ShapeError: If the arguments have any other shapes.
+
+    Examples:
+        >>> lj.mm([[1.0, 2.0]], [[3.0], [4.0]]).tolist()
+        [[11.0]]
     """
     check_shape(x.shape, (None, None), "x")
     check_shape(y.shape, (x.shape[1], None), "y")
@@ -52,10 +74,21 @@ def mm(x: Tensor, y: Tensor) -> Array:
 
 @op
 def bmm(x: Tensor, y: Tensor) -> Array:
-    """x @ y for equal batches of matrices only: (b, n, k) and (b, k, m) give (b, n, m).
+    """Multiplies two equally long batches of matrices. Unlike `matmul`, it does not broadcast.
 
-    >>> lj.bmm([[[1.0, 2.0]]], [[[3.0], [4.0]]]).tolist()
-    [[[11.0]]]
+    Args:
+        x: Matrices of shape `(batch, n, k)`.
+        y: Matrices of shape `(batch, k, m)`.
+
+    Returns:
+        Matrices of shape `(batch, n, m)`.
+
+    Raises:
+        ShapeError: If the arguments have any other shapes.
+
+    Examples:
+        >>> lj.bmm([[[1.0, 2.0]]], [[[3.0], [4.0]]]).tolist()
+        [[[11.0]]]
     """
     check_shape(x.shape, (None, None, None), "x")
     check_shape(y.shape, (x.shape[0], x.shape[2], None), "y")
@@ -64,20 +97,40 @@ def bmm(x: Tensor, y: Tensor) -> Array:
 
 @op(widen="later")
 def einsum(spec: str, *xs: Tensor) -> Array:
-    """A sum of products over the axes whose letters `spec` leaves out of the result, as in NumPy.
+    """Computes a sum of products in Einstein notation, as `numpy.einsum` does.
 
-    >>> lj.einsum("ij,j->i", [[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0]).tolist()
-    [3.0, 7.0]
+    Args:
+        spec: A letter for each axis of each tensor and of the result, such as `"ij,jk->ik"`. The
+            axes whose letters the result leaves out are summed over.
+        *xs: One tensor for each comma-separated term of `spec`.
+
+    Returns:
+        A tensor with the axes that `spec` gives the result.
+
+    Examples:
+        >>> lj.einsum("ij,j->i", [[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0]).tolist()
+        [3.0, 7.0]
     """
     return kernels.einsum(spec, *with_room(*xs))
 
 
 @op(widen=True)
 def dot_product(x: Inexact, y: Inexact) -> Array:
-    """Σ x * y over the last axis: (..., n) and (..., n) give (...).
+    """Computes `sum(x * y)` over the last axis. Complex numbers are not conjugated.
 
-    >>> lj.dot_product([1.0, 2.0], [3.0, 4.0]).item()
-    11.0
+    Args:
+        x: Vectors, of shape `(..., n)`.
+        y: Vectors, of shape `(..., n)`. Batch axes broadcast.
+
+    Returns:
+        A tensor of shape `(...)`.
+
+    Raises:
+        ShapeError: If the lengths of the vectors differ.
+
+    Examples:
+        >>> lj.dot_product([1.0, 2.0], [3.0, 4.0]).item()
+        11.0
     """
     check_shape(y.shape, (..., x.shape[as_axis(-1, x.ndim)]), "y")
     return (x * y).sum(-1)
@@ -85,10 +138,21 @@ def dot_product(x: Inexact, y: Inexact) -> Array:
 
 @op(widen=True)
 def trace_of_product(x: Inexact, y: Inexact) -> Array:
-    """trace(x @ yᵀ), which is Σ x * y over both axes: (..., n, m) and (..., n, m) give (...).
+    """Computes `trace(x @ y.mT)`, which is the sum of `x * y` over the last two axes.
 
-    >>> lj.trace_of_product([[1.0, 2.0]], [[3.0, 4.0]]).item()
-    11.0
+    Args:
+        x: Matrices, of shape `(..., n, m)`.
+        y: Matrices, of shape `(..., n, m)`. Batch axes broadcast.
+
+    Returns:
+        A tensor of shape `(...)`.
+
+    Raises:
+        ShapeError: If the shapes of the matrices differ.
+
+    Examples:
+        >>> lj.trace_of_product([[1.0, 2.0]], [[3.0, 4.0]]).item()
+        11.0
     """
     check_shape(x.shape, (..., None, None), "x")
     check_shape(y.shape, (..., *x.shape[-2:]), "y")
@@ -97,10 +161,20 @@ def trace_of_product(x: Inexact, y: Inexact) -> Array:
 
 @op(widen=True)
 def affine_transform(xs: Tensors) -> Array:
-    """b + x1 @ w1 + x2 @ w2 + ..., for the list [b, x1, w1, x2, w2, ...]. The terms broadcast.
+    """Computes `b + x1 @ w1 + x2 @ w2 + ...`.
 
-    >>> lj.affine_transform([[0.5], [1.0, 2.0], [[3.0], [4.0]]]).tolist()
-    [11.5]
+    Args:
+        xs: The list `[b, x1, w1, x2, w2, ...]`, which is a bias and then pairs to multiply.
+
+    Returns:
+        The sum, in the shape that the bias and the products broadcast to.
+
+    Raises:
+        ValueError: If the list has an even number of entries.
+
+    Examples:
+        >>> lj.affine_transform([[0.5], [1.0, 2.0], [[3.0], [4.0]]]).tolist()
+        [11.5]
     """
     if len(xs) % 2 == 0:
         raise ValueError(f"xs is a bias and then pairs (x, w), but it has {len(xs)} entries.")
@@ -112,10 +186,21 @@ def affine_transform(xs: Tensors) -> Array:
 
 @op(widen=True)
 def colwise_add(x: Tensor, bias: Tensor) -> Array:
-    """x[..., i, j] + bias[..., i]: (..., n, m) and (..., n) give (..., n, m).
+    """Adds a vector to each column of a matrix, as `x[..., i, j] + bias[..., i]`.
 
-    >>> lj.colwise_add([[1.0, 2.0], [3.0, 4.0]], [10.0, 20.0]).tolist()
-    [[11.0, 12.0], [23.0, 24.0]]
+    Args:
+        x: Matrices, of shape `(..., n, m)`.
+        bias: Vectors, of shape `(..., n)`. Batch axes broadcast.
+
+    Returns:
+        A tensor of shape `(..., n, m)`.
+
+    Raises:
+        ShapeError: If `bias` does not have an entry for each row.
+
+    Examples:
+        >>> lj.colwise_add([[1.0, 2.0], [3.0, 4.0]], [10.0, 20.0]).tolist()
+        [[11.0, 12.0], [23.0, 24.0]]
     """
     check_shape(bias.shape, (..., x.shape[as_axis(-2, x.ndim)]), "bias")
     return jnp.add(*with_room(x, bias[..., None]))
@@ -129,20 +214,45 @@ def _contracted(x: Array, y: Array) -> Array:
 
 @op(widen=True)
 def contract3d_1d(x: Inexact, y: Inexact, bias: Inexact | None = None) -> Array:
-    """out[..., i, j] = Σₖ x[..., i, j, k] * y[..., k] + bias[..., i, j].
+    """Contracts a tensor of rank 3 with a vector.
 
-    >>> lj.contract3d_1d([[[1.0, 2.0], [3.0, 4.0]]], [1.0, 1.0]).tolist()
-    [[3.0, 7.0]]
+    `out[..., i, j]` is the sum over `k` of `x[..., i, j, k] * y[..., k]`, plus `bias[..., i, j]`.
+    Batch axes broadcast.
+
+    Args:
+        x: A tensor of shape `(..., I, J, K)`.
+        y: Vectors, of shape `(..., K)`.
+        bias: A tensor that broadcasts with `(..., I, J)`, or None for no bias.
+
+    Returns:
+        A tensor of shape `(..., I, J)`.
+
+    Examples:
+        >>> lj.contract3d_1d([[[1.0, 2.0], [3.0, 4.0]]], [1.0, 1.0]).tolist()
+        [[3.0, 7.0]]
     """
     return _biased(_contracted(x, y), bias)
 
 
 @op(widen=True)
 def contract3d_1d_1d(x: Inexact, y: Inexact, z: Inexact, bias: Inexact | None = None) -> Array:
-    """out[..., i] = Σⱼₖ x[..., i, j, k] * y[..., k] * z[..., j] + bias[..., i].
+    """Contracts a tensor of rank 3 with two vectors, as a bilinear layer does.
 
-    >>> lj.contract3d_1d_1d([[[1.0, 2.0], [3.0, 4.0]]], [1.0, 1.0], [1.0, 0.0]).tolist()
-    [3.0]
+    `out[..., i]` is the sum over `j` and `k` of `x[..., i, j, k] * y[..., k] * z[..., j]`, plus
+    `bias[..., i]`. Batch axes broadcast.
+
+    Args:
+        x: A tensor of shape `(..., I, J, K)`.
+        y: Vectors, of shape `(..., K)`.
+        z: Vectors, of shape `(..., J)`.
+        bias: A tensor that broadcasts with `(..., I)`, or None for no bias.
+
+    Returns:
+        A tensor of shape `(..., I)`.
+
+    Examples:
+        >>> lj.contract3d_1d_1d([[[1.0, 2.0], [3.0, 4.0]]], [1.0, 1.0], [1.0, 0.0]).tolist()
+        [3.0]
     """
     inner = _contracted(x, y)
     check_shape(z.shape, (..., x.shape[-2]), "z")
@@ -151,10 +261,22 @@ def contract3d_1d_1d(x: Inexact, y: Inexact, z: Inexact, bias: Inexact | None = 
 
 @op(widen=True)
 def cross(x: Inexact, y: Inexact, axis: int = -1) -> Array:
-    """The cross product along an axis of length 3. The other axes broadcast.
+    """Computes the cross product of three-dimensional vectors.
 
-    >>> lj.cross([1.0, 2.0, 3.0], [4.0, 5.0, 6.0]).tolist()
-    [-3.0, 6.0, -3.0]
+    Args:
+        x: Vectors, with length 3 along `axis`.
+        y: Vectors, with length 3 along `axis`. The other axes broadcast with those of `x`.
+        axis: The axis along which the vectors lie.
+
+    Returns:
+        A tensor with the broadcast shape of `x` and `y`.
+
+    Raises:
+        ShapeError: If `axis` does not have length 3 in both.
+
+    Examples:
+        >>> lj.cross([1.0, 2.0, 3.0], [4.0, 5.0, 6.0]).tolist()
+        [-3.0, 6.0, -3.0]
     """
     ndim = len(check_broadcast(x, y))
     back = as_axis(axis, ndim) - ndim
