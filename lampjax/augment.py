@@ -1,6 +1,7 @@
-"""Random changes to images (..., height, width, channels), on the device. Each has its own draw.
+"""Random augmentations of images, which run on the device.
 
-In a loss, pass `key=params.next_key()` where `params.training`.
+Images have shape `(..., height, width, channels)`, and each gets its own random draw. In a loss
+function, apply these only if `params.training`, with `key=params.next_key()`.
 """
 
 import math
@@ -24,10 +25,23 @@ __all__ = ["cutmix", "mixup", "random_crop", "random_flip"]
 
 @op
 def random_crop(images: Tensor, size: Sizes, *, key: Array, padding: Sizes = 0) -> Array:
-    """A window of `size` from anywhere in each image, once it has a border of `padding` zeros.
+    """Cuts a window from a random place in each image.
 
-    >>> lj.augment.random_crop(np.ones((8, 32, 32, 3)), 32, padding=4, key=jax.random.key(0)).shape
-    (8, 32, 32, 3)
+    Args:
+        images: Images of any dtype, of shape `(..., height, width, channels)`.
+        size: The size of the window, as one int or a pair `(height, width)`.
+        key: A random key, such as `jax.random.key(0)`. Equal keys give equal results.
+        padding: The number of zeros to add on each side before cutting, as one int or a pair.
+
+    Returns:
+        The windows, with the shape of `images` except for the height and the width.
+
+    Raises:
+        ShapeError: If the window does not fit in the padded image.
+
+    Examples:
+        >>> lj.augment.random_crop(np.ones((8, 32, 32, 3)), 32, padding=4, key=jax.random.key(0)).shape
+        (8, 32, 32, 3)
     """
     batch, size = _batch_of(images), per_axis("size", size, 2)
     border = [(0, 0), *((n, n) for n in per_axis("padding", padding, 2, 0)), (0, 0)]
@@ -43,10 +57,20 @@ def random_crop(images: Tensor, size: Sizes, *, key: Array, padding: Sizes = 0) 
 
 @op
 def random_flip(images: Tensor, *, key: Array, rate: float = 0.5, vertical: bool = False) -> Array:
-    """Each image mirrored with probability `rate`: left to right, or if `vertical` top to bottom.
+    """Mirrors each image with probability `rate`.
 
-    >>> lj.augment.random_flip([[[1], [2]]], rate=1, key=jax.random.key(0)).tolist()
-    [[[2], [1]]]
+    Args:
+        images: Images of any dtype, of shape `(..., height, width, channels)`.
+        key: A random key, such as `jax.random.key(0)`. Equal keys give equal results.
+        rate: The probability that an image is mirrored, from 0 to 1.
+        vertical: Whether to mirror top to bottom. The default is left to right.
+
+    Returns:
+        A tensor with the shape and dtype of `images`.
+
+    Examples:
+        >>> lj.augment.random_flip([[[1], [2]]], rate=1, key=jax.random.key(0)).tolist()
+        [[[2], [1]]]
     """
     draws = jax.random.uniform(check_key(key), (*_batch_of(images), 1, 1, 1))
     mirrored = jnp.flip(images, -3 if vertical else -2)
@@ -56,14 +80,29 @@ def random_flip(images: Tensor, *, key: Array, rate: float = 0.5, vertical: bool
 def mixup(
     x: TensorLike, labels: TensorLike, *, key: Array, alpha: float = 0.2, classes: int | None = None
 ) -> tuple[Variable, Variable]:
-    """Blends each example of x (batch, ...), and its label, with another of the batch.
+    """Blends each example, and its label, with another example of the batch.
 
-    Its own share is drawn from Beta(alpha, alpha). Labels are floats (batch, ...), or integers out
-    of so many `classes`, which come back as soft labels for `lj.softmax_cross_entropy`.
+    Args:
+        x: A batch, of shape `(batch, ...)`.
+        labels: Floats of shape `(batch, ...)`, or class numbers if `classes` is given.
+        key: A random key, such as `jax.random.key(0)`. Equal keys give equal results.
+        alpha: Each example keeps a share of itself that is drawn from `Beta(alpha, alpha)`. It is
+            above 0, and a larger value blends more evenly.
+        classes: The number of classes. With it, class numbers become soft labels for
+            [`lj.softmax_cross_entropy`][lj.softmax_cross_entropy].
 
-    >>> x, y = lj.augment.mixup(np.ones((4, 9)), [0, 1, 2, 0], classes=3, key=jax.random.key(0))
-    >>> y.shape
-    (4, 3)
+    Returns:
+        The blended examples and the blended labels, both as floats. With `classes`, the labels have
+        a new last axis of that length.
+
+    Raises:
+        ShapeError: If `labels` does not have a row for each example.
+        TypeError: If `labels` holds integers and `classes` is not given.
+
+    Examples:
+        >>> x, y = lj.augment.mixup(np.ones((4, 9)), [0, 1, 2, 0], classes=3, key=jax.random.key(0))
+        >>> y.shape
+        (4, 3)
     """
     x, labels = _paired(x, labels, classes)
     partners, shares = _draws(key, alpha, len(x))
@@ -78,11 +117,30 @@ def cutmix(
     alpha: float = 1.0,
     classes: int | None = None,
 ) -> tuple[Variable, Variable]:
-    """Pastes a box from another image of the batch into each. Labels blend by area, as in `mixup`.
+    """Pastes a box from another image of the batch into each image, and blends labels by area.
 
-    >>> x, y = lj.augment.cutmix(np.ones((2, 8, 8, 3)), np.eye(2), key=jax.random.key(0))
-    >>> y.sum(-1).round(3).tolist()
-    [1.0, 1.0]
+    Args:
+        images: Images of any dtype, of shape `(batch, height, width, channels)`.
+        labels: Floats of shape `(batch, ...)`, or class numbers if `classes` is given.
+        key: A random key, such as `jax.random.key(0)`. Equal keys give equal results.
+        alpha: The share of the area that a box covers is drawn from `Beta(alpha, alpha)`, before
+            the box is cut off at the image's edges. It is above 0.
+        classes: The number of classes. With it, class numbers become soft labels for
+            [`lj.softmax_cross_entropy`][lj.softmax_cross_entropy].
+
+    Returns:
+        The new images and the blended labels. With `classes`, the labels have a new last axis of
+        that length.
+
+    Raises:
+        ShapeError: If `images` does not have four axes, or `labels` does not have a row for each
+            image.
+        TypeError: If `labels` holds integers and `classes` is not given.
+
+    Examples:
+        >>> x, y = lj.augment.cutmix(np.ones((2, 8, 8, 3)), np.eye(2), key=jax.random.key(0))
+        >>> y.sum(-1).round(3).tolist()
+        [1.0, 1.0]
     """
     images, labels = _paired(images, labels, classes)
     if images.ndim != 4:

@@ -113,7 +113,8 @@ def test_the_methods_for_vectors():
 @pytest.mark.parametrize("array", ARRAYS[1:], ids=lambda x: f"{x.dtype}{x.shape}")
 def test_the_methods_that_are_ops_agree_in_other_shapes_and_dtypes(array):
     """The other methods call the array's own, whatever its shape and dtype."""
-    names = [n for n in METHODS if getattr(lj.Variable, n).__doc__ != f"As `jax.Array.{n}`."]
+    forwards = "The same as `jax.Array.{}`.".format
+    names = [n for n in METHODS if getattr(lj.Variable, n).__doc__ != forwards(n)]
     assert len(sweep(array, names)) > 15
 
 

@@ -80,7 +80,7 @@ def as_array_does(name: str) -> "Callable[..., Variable]":
     def bare(x: TensorLike, *args: Any, **kwargs: Any) -> Any:
         return getattr(to_array(x), name)(*args, **kwargs)
 
-    bare.__name__, bare.__doc__ = name, f"As `jax.Array.{name}`."
+    bare.__name__, bare.__doc__ = name, f"The same as `jax.Array.{name}`."
     lifted = lift(bare)
 
     @functools.wraps(bare)

@@ -42,12 +42,23 @@ def _repeated(x: Array, counts: Array, axis: int, size: int) -> Array:
 
 
 def mask_select(x: TensorLike, mask: TensorLike, *, size: int | None = None) -> "Variable":
-    """A vector of x's entries where `mask`, which broadcasts to x, is true; in row-major order.
+    """Collects the entries of `x` where `mask` is true, in row-major order.
 
-    With `size`, the vector is cut to that length, or padded with zeros that pass no gradient.
+    Args:
+        x: A tensor of any shape and dtype.
+        mask: Booleans that broadcast to the shape of `x`.
+        size: A fixed length for the result, which is cut to it, or padded with zeros that pass no
+            gradient. None means the number of selected entries.
 
-    >>> lj.mask_select([1.0, 2.0, 3.0], [True, False, True], size=3).tolist()
-    [1.0, 3.0, 0.0]
+    Returns:
+        A vector of the selected entries.
+
+    Raises:
+        ValueError: If `mask` is traced, as under `jit` or `vmap`, and there is no `size`.
+
+    Examples:
+        >>> lj.mask_select([1.0, 2.0, 3.0], [True, False, True], size=3).tolist()
+        [1.0, 3.0, 0.0]
     """
     return _mask_select(x, mask, size, _tally(mask, size, "mask_select", "mask"))
 
@@ -63,12 +74,25 @@ def _mask_select(x: Tensor, mask: Mask, size: Any, tally: int | None) -> Array:
 def repeat_interleave(
     x: TensorLike, repeats: TensorLike, axis: int = 0, *, size: int | None = None
 ) -> "Variable":
-    """Slice i along `axis` repeats[i] times in a row. One int applies to every slice.
+    """Repeats each slice along an axis, with the copies of a slice next to each other.
 
-    With `size`, the axis is cut to that length, or padded with zeros that pass no gradient.
+    Args:
+        x: A tensor of any shape and dtype.
+        repeats: How often to repeat: one int for all slices, or a vector with an int for each.
+        axis: The axis to repeat along.
+        size: A fixed length for that axis of the result, which is cut to it, or padded with zeros
+            that pass no gradient. None means the total number of copies.
 
-    >>> lj.repeat_interleave([1.0, 2.0, 3.0], [2, 0, 1]).tolist()
-    [1.0, 1.0, 3.0]
+    Returns:
+        A tensor with the shape of `x`, except along `axis`.
+
+    Raises:
+        ValueError: If a count is negative, or if `repeats` is traced, as under `jit` or `vmap`, and
+            there is no `size`.
+
+    Examples:
+        >>> lj.repeat_interleave([1.0, 2.0, 3.0], [2, 0, 1]).tolist()
+        [1.0, 1.0, 3.0]
     """
     tally = _tally(repeats, size, "repeat_interleave", "repeats")
     return _repeat_interleave(x, repeats, axis, size, tally)

@@ -27,10 +27,20 @@ def _spread(name: str, value: Any, shape: Shape, *bounds: float) -> Array:
 def normal(
     key: Array, shape: int | Sequence[int], mean: Numbers = 0.0, stddev: Numbers = 1.0
 ) -> Array:
-    """mean + stddev * N(0, 1), drawn for each entry of `shape`.
+    """Draws independent samples from a normal distribution.
 
-    >>> lj.random.normal(jax.random.key(0), (2, 3)).shape
-    (2, 3)
+    Args:
+        key: A random key, such as `jax.random.key(0)`. Equal keys give equal results.
+        shape: The lengths of the axes, or one length for a vector.
+        mean: The mean, a number or a tensor that broadcasts to `shape`.
+        stddev: The standard deviation, in the same form. It is at least 0.
+
+    Returns:
+        A float32 tensor of that shape.
+
+    Examples:
+        >>> lj.random.normal(jax.random.key(0), (2, 3)).shape
+        (2, 3)
     """
     draw = jax.random.normal(check_key(key), as_shape(shape), jnp.float32)
     return _spread("mean", mean, draw.shape) + _spread("stddev", stddev, draw.shape, 0) * draw
@@ -40,10 +50,21 @@ def normal(
 def uniform(
     key: Array, shape: int | Sequence[int], low: Numbers = 0.0, high: Numbers = 1.0
 ) -> Array:
-    """A number from [low, high), drawn for each entry of `shape`.
+    """Draws independent samples from a uniform distribution.
 
-    >>> (lj.random.uniform(jax.random.key(0), (100,), 2, 3) < 3).all().item()
-    True
+    Args:
+        key: A random key, such as `jax.random.key(0)`. Equal keys give equal results.
+        shape: The lengths of the axes, or one length for a vector.
+        low: The lower bound, which is included. It is a number or a tensor that broadcasts to
+            `shape`.
+        high: The upper bound, which is excluded, in the same form. It is at least `low`.
+
+    Returns:
+        A float32 tensor of that shape.
+
+    Examples:
+        >>> (lj.random.uniform(jax.random.key(0), (100,), 2, 3) < 3).all().item()
+        True
     """
     draw = jax.random.uniform(check_key(key), as_shape(shape), jnp.float32)
     width = _spread("high - low", high - low, draw.shape, 0)
@@ -56,10 +77,20 @@ def uniform(
 def bernoulli(
     key: Array, shape: int | Sequence[int], p: Numbers = 0.5, scale: Numbers = 1.0
 ) -> Array:
-    """`scale` with probability p and otherwise 0, drawn for each entry of `shape`.
+    """Draws independent samples that are `scale` with probability `p`, and 0 otherwise.
 
-    >>> lj.random.bernoulli(jax.random.key(0), (2,), p=1.0, scale=3.0).tolist()
-    [3.0, 3.0]
+    Args:
+        key: A random key, such as `jax.random.key(0)`. Equal keys give equal results.
+        shape: The lengths of the axes, or one length for a vector.
+        p: The probability, from 0 to 1. It is a number or a tensor that broadcasts to `shape`.
+        scale: The value of a success, a number or a tensor that broadcasts to `shape`.
+
+    Returns:
+        A float32 tensor of that shape.
+
+    Examples:
+        >>> lj.random.bernoulli(jax.random.key(0), (2,), p=1.0, scale=3.0).tolist()
+        [3.0, 3.0]
     """
     draw = jax.random.uniform(check_key(key), as_shape(shape), jnp.float32)
     p = _spread("p", p, draw.shape, 0, 1)
@@ -68,10 +99,22 @@ def bernoulli(
 
 @op(name="random.gumbel")
 def gumbel(key: Array, shape: int | Sequence[int], mu: Numbers = 0.0, beta: Numbers = 1.0) -> Array:
-    """mu - beta * ln(-ln U) for a uniform U, drawn for each entry of `shape`. Always finite.
+    """Draws independent samples from a Gumbel distribution.
 
-    >>> lj.random.gumbel(jax.random.key(0), (2, 3)).shape
-    (2, 3)
+    Each is `mu - beta * log(-log(u))` for a uniform `u`, and is always finite.
+
+    Args:
+        key: A random key, such as `jax.random.key(0)`. Equal keys give equal results.
+        shape: The lengths of the axes, or one length for a vector.
+        mu: The location, a number or a tensor that broadcasts to `shape`.
+        beta: The scale, in the same form. It is at least 0.
+
+    Returns:
+        A float32 tensor of that shape.
+
+    Examples:
+        >>> lj.random.gumbel(jax.random.key(0), (2, 3)).shape
+        (2, 3)
     """
     draw = jax.random.gumbel(check_key(key), as_shape(shape), jnp.float32)
     return _spread("mu", mu, draw.shape) + _spread("beta", beta, draw.shape, 0) * draw

@@ -17,30 +17,56 @@ from lampjax.ops.lifting import or_as_array_does
 @or_as_array_does("sum")
 @op(widen=True)
 def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
-    """Σx over `axis`, which is dropped, or left with length 1 by `keepdims`. An empty sum is 0.
+    """Sums over the given axes. The sum of no entries is 0.
 
-    >>> lj.sum([[1.0, 2.0], [3.0, 4.0]], axis=0).tolist()
-    [4.0, 6.0]
+    It also takes the other arguments of `jax.Array.sum`, such as `where=`, and then calls that
+    method.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+
+    Returns:
+        A tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Examples:
+        >>> lj.sum([[1.0, 2.0], [3.0, 4.0]], axis=0).tolist()
+        [4.0, 6.0]
     """
     return x.sum(as_axes(axis, x.ndim), keepdims=keepdims)
 
 
 @op(widen=True)
 def row_sum(x: Tensor) -> Array:
-    """The sum of each row: (..., n, m) gives (..., n, 1).
+    """Sums each row of a matrix.
 
-    >>> lj.row_sum([[1.0, 2.0], [3.0, 4.0]]).tolist()
-    [[3.0], [7.0]]
+    Args:
+        x: Matrices, of shape `(..., n, m)`.
+
+    Returns:
+        A column of sums, of shape `(..., n, 1)`.
+
+    Examples:
+        >>> lj.row_sum([[1.0, 2.0], [3.0, 4.0]]).tolist()
+        [[3.0], [7.0]]
     """
     return x.sum(as_axis(-1, x.ndim), keepdims=True)
 
 
 @op(widen=True)
 def col_sum(x: Tensor) -> Array:
-    """The sum of each column: (..., n, m) gives (..., 1, m).
+    """Sums each column of a matrix.
 
-    >>> lj.col_sum([[1.0, 2.0], [3.0, 4.0]]).tolist()
-    [[4.0, 6.0]]
+    Args:
+        x: Matrices, of shape `(..., n, m)`.
+
+    Returns:
+        A row of sums, of shape `(..., 1, m)`.
+
+    Examples:
+        >>> lj.col_sum([[1.0, 2.0], [3.0, 4.0]]).tolist()
+        [[4.0, 6.0]]
     """
     return x.sum(as_axis(-2, x.ndim), keepdims=True)
 
@@ -48,10 +74,21 @@ def col_sum(x: Tensor) -> Array:
 @or_as_array_does("cumsum", lambda args: len(args) < 2)
 @op(widen="later")
 def cumsum(x: Tensor, axis: int | None = -1) -> Array:
-    """out[i] = x[0] + ... + x[i] along `axis`, in x's shape; for None, along flat x.
+    """Computes running sums along an axis, as `out[i] = x[0] + ... + x[i]`.
 
-    >>> lj.cumsum([1.0, 2.0, 3.0]).tolist()
-    [1.0, 3.0, 6.0]
+    It also takes the other arguments of `jax.Array.cumsum`, such as `dtype=`, and then calls that
+    method. The method `x.cumsum` has no default axis.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        axis: The axis to sum along, by default the last. None flattens `x` first.
+
+    Returns:
+        A tensor with the shape of `x`, or a vector if `axis` is None.
+
+    Examples:
+        >>> lj.cumsum([1.0, 2.0, 3.0]).tolist()
+        [1.0, 3.0, 6.0]
     """
     return running_sums(None if axis is None else as_axis(axis, x.ndim), x)
 
@@ -72,10 +109,25 @@ def _extreme(find: Callable[..., Array], x: Array, axis: Axes, keepdims: bool) -
 @or_as_array_does("max")
 @op(widen=True)
 def max(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
-    """The largest value over `axis`, which is dropped. Ties share the gradient equally.
+    """Takes the largest value over the given axes.
 
-    >>> lj.max([[1.0, 5.0], [3.0, 4.0]], axis=1).tolist()
-    [5.0, 4.0]
+    Equal maxima share the gradient equally, and a NaN gives NaN. It also takes the other arguments
+    of `jax.Array.max`, such as `where=`, and then calls that method.
+
+    Args:
+        x: Floats or integers of any shape.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+
+    Returns:
+        A tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Raises:
+        ShapeError: If a reduced axis has length 0.
+
+    Examples:
+        >>> lj.max([[1.0, 5.0], [3.0, 4.0]], axis=1).tolist()
+        [5.0, 4.0]
     """
     return _extreme(jnp.max, x, axis, keepdims)
 
@@ -83,10 +135,25 @@ def max(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
 @or_as_array_does("min")
 @op(widen=True)
 def min(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
-    """The smallest value over `axis`, which is dropped. Ties share the gradient equally.
+    """Takes the smallest value over the given axes.
 
-    >>> lj.min([[1.0, 5.0], [3.0, 4.0]], axis=1).tolist()
-    [1.0, 3.0]
+    Equal minima share the gradient equally, and a NaN gives NaN. It also takes the other arguments
+    of `jax.Array.min`, such as `where=`, and then calls that method.
+
+    Args:
+        x: Floats or integers of any shape.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+
+    Returns:
+        A tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Raises:
+        ShapeError: If a reduced axis has length 0.
+
+    Examples:
+        >>> lj.min([[1.0, 5.0], [3.0, 4.0]], axis=1).tolist()
+        [1.0, 3.0]
     """
     return _extreme(jnp.min, x, axis, keepdims)
 
@@ -100,10 +167,23 @@ def _position(find: Callable[..., Array], x: Array, axis: int | None, keepdims: 
 @or_as_array_does("argmax")
 @op
 def argmax(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
-    """Where the first maximum (or NaN) is along `axis`, which is dropped; for None, in flat x.
+    """Finds the position of the first maximum along an axis, or of the first NaN if there is one.
 
-    >>> lj.argmax([[1.0, 5.0], [4.0, 4.0]], axis=1).tolist()
-    [1, 0]
+    Args:
+        x: Floats or integers of any shape.
+        axis: The axis to search along. None, the default, gives a position in the flattened `x`.
+        keepdims: Whether to keep the reduced axis with length 1.
+
+    Returns:
+        Positions with the shape of `x`, without `axis` unless `keepdims` is true. They are int32,
+        except that the method `x.argmax` gives int64 in JAX's x64 mode.
+
+    Raises:
+        ShapeError: If the axis has length 0.
+
+    Examples:
+        >>> lj.argmax([[1.0, 5.0], [4.0, 4.0]], axis=1).tolist()
+        [1, 0]
     """
     return _position(jnp.argmax, x, axis, keepdims)
 
@@ -111,10 +191,23 @@ def argmax(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
 @or_as_array_does("argmin")
 @op
 def argmin(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
-    """Where the first minimum (or NaN) is along `axis`, which is dropped; for None, in flat x.
+    """Finds the position of the first minimum along an axis, or of the first NaN if there is one.
 
-    >>> lj.argmin([[5.0, 1.0], [4.0, 4.0]], axis=1).tolist()
-    [1, 0]
+    Args:
+        x: Floats or integers of any shape.
+        axis: The axis to search along. None, the default, gives a position in the flattened `x`.
+        keepdims: Whether to keep the reduced axis with length 1.
+
+    Returns:
+        Positions with the shape of `x`, without `axis` unless `keepdims` is true. They are int32,
+        except that the method `x.argmin` gives int64 in JAX's x64 mode.
+
+    Raises:
+        ShapeError: If the axis has length 0.
+
+    Examples:
+        >>> lj.argmin([[5.0, 1.0], [4.0, 4.0]], axis=1).tolist()
+        [1, 0]
     """
     return _position(jnp.argmin, x, axis, keepdims)
 
@@ -122,10 +215,22 @@ def argmin(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
 @or_as_array_does("any")
 @op
 def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
-    """Whether some entry over `axis`, which is dropped, is true or not zero.
+    """Tests whether any entry over the given axes is true or not zero.
 
-    >>> lj.any([[True, False], [False, False]], axis=1).tolist()
-    [True, False]
+    It also takes the other arguments of `jax.Array.any`, such as `where=`, and then calls that
+    method.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+
+    Returns:
+        Booleans with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Examples:
+        >>> lj.any([[True, False], [False, False]], axis=1).tolist()
+        [True, False]
     """
     return x.any(as_axes(axis, x.ndim), keepdims=keepdims)
 
@@ -133,30 +238,58 @@ def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
 @or_as_array_does("all")
 @op
 def all(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
-    """Whether every entry over `axis`, which is dropped, is true or not zero.
+    """Tests whether every entry over the given axes is true or not zero.
 
-    >>> lj.all([[True, False], [True, True]], axis=1).tolist()
-    [False, True]
+    It also takes the other arguments of `jax.Array.all`, such as `where=`, and then calls that
+    method.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+
+    Returns:
+        Booleans with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Examples:
+        >>> lj.all([[True, False], [True, True]], axis=1).tolist()
+        [False, True]
     """
     return x.all(as_axes(axis, x.ndim), keepdims=keepdims)
 
 
 @op(widen=True)
 def squared_frobenius(x: Inexact) -> Array:
-    """Σx² over every axis: a scalar.
+    """Computes the squared Frobenius norm, `sum(abs(x) ** 2)` over every axis.
 
-    >>> lj.squared_frobenius([[1.0, 2.0], [3.0, 4.0]]).item()
-    30.0
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+
+    Returns:
+        A real scalar.
+
+    Examples:
+        >>> lj.squared_frobenius([[1.0, 2.0], [3.0, 4.0]]).item()
+        30.0
     """
     return squared_magnitude(x).sum()
 
 
 @op(widen=True)
 def squared_norm(x: Inexact, axis: Axes = -1, keepdims: bool = False) -> Array:
-    """Σx² over `axis`, which is dropped.
+    """Computes the squared Euclidean norm, `sum(abs(x) ** 2)`, over the given axes.
 
-    >>> lj.squared_norm([3.0, 4.0]).item()
-    25.0
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+        axis: The axis or axes to reduce, by default the last. None reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+
+    Returns:
+        A real tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Examples:
+        >>> lj.squared_norm([3.0, 4.0]).item()
+        25.0
     """
     return squared_magnitude(x).sum(as_axes(axis, x.ndim), keepdims=keepdims)
 
@@ -173,9 +306,20 @@ def length(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
 
 @op(widen=True)
 def l2_norm(x: Inexact, axis: Axes = -1, keepdims: bool = False) -> Array:
-    """√Σx² over `axis`, which is dropped. The gradient at the zero vector is 0.
+    """Computes the Euclidean norm, `sqrt(sum(abs(x) ** 2))`, over the given axes.
 
-    >>> lj.l2_norm([3.0, 4.0]).item()
-    5.0
+    The gradient at the zero vector is 0.
+
+    Args:
+        x: Real or complex numbers of any shape. Integers are converted to floats.
+        axis: The axis or axes to reduce, by default the last. None reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+
+    Returns:
+        A real tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Examples:
+        >>> lj.l2_norm([3.0, 4.0]).item()
+        5.0
     """
     return length(x, as_axes(axis, x.ndim), keepdims)

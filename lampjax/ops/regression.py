@@ -73,32 +73,74 @@ def reduced(losses: Array, reduction: str) -> Array:
 
 @op(widen="later")
 def mse_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
-    """(x - target)²: its "mean", its "sum", or with "none" each entry in x's shape.
+    """Computes the squared error, `abs(x - target) ** 2`, and by default its mean.
 
-    >>> lj.mse_loss([[1.0], [4.0]], [1.0, 2.0]).item()
-    2.0
+    Args:
+        x: Real or complex predictions, of any shape.
+        target: One target for each entry of `x`. The shapes may differ only in axes of length 1,
+            and are never broadcast.
+        reduction: `"mean"` or `"sum"` over all entries, or `"none"` for the loss of each entry.
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `x`.
+
+    Raises:
+        ShapeError: If `target` does not pair up with `x` entry for entry.
+
+    Examples:
+        >>> lj.mse_loss([[1.0], [4.0]], [1.0, 2.0]).item()
+        2.0
     """
     return reduced(entry_losses(SQUARED, x, paired(x, target)), reduction)
 
 
 @op(widen="later")
 def l1_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
-    """|x - target|: its "mean", its "sum", or with "none" each entry in x's shape.
+    """Computes the absolute error, `abs(x - target)`, and by default its mean.
 
-    >>> lj.l1_loss([1.0, 4.0], [1.0, 2.0]).item()
-    1.0
+    Args:
+        x: Real or complex predictions, of any shape.
+        target: One target for each entry of `x`. The shapes may differ only in axes of length 1,
+            and are never broadcast.
+        reduction: `"mean"` or `"sum"` over all entries, or `"none"` for the loss of each entry.
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `x`.
+
+    Raises:
+        ShapeError: If `target` does not pair up with `x` entry for entry.
+
+    Examples:
+        >>> lj.l1_loss([1.0, 4.0], [1.0, 2.0]).item()
+        1.0
     """
     return reduced(entry_losses(ABSOLUTE, x, paired(x, target)), reduction)
 
 
 @op(widen="later")
 def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: float = 1.0) -> Array:
-    """d² / (2 beta) where d = |x - target| is below beta, else d - beta/2. beta=0 is `l1_loss`.
+    """Computes an error that is quadratic near 0 and linear beyond, and by default its mean.
 
-    The result is the "mean", the "sum", or with "none" each entry in x's shape.
+    With `d = abs(x - target)`, an entry costs `d**2 / (2 * beta)` if `d < beta`, and `d - beta / 2`
+    otherwise.
 
-    >>> lj.smooth_l1_loss([0.5, 3.0], [0.0, 0.0], "none").tolist()
-    [0.125, 2.5]
+    Args:
+        x: Predictions, of any shape.
+        target: One target for each entry of `x`. The shapes may differ only in axes of length 1,
+            and are never broadcast.
+        reduction: `"mean"` or `"sum"` over all entries, or `"none"` for the loss of each entry.
+        beta: The error at which the cost turns from quadratic to linear. 0 gives
+            [`lj.l1_loss`][lj.l1_loss].
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `x`.
+
+    Raises:
+        ShapeError: If `target` does not pair up with `x` entry for entry.
+
+    Examples:
+        >>> lj.smooth_l1_loss([0.5, 3.0], [0.0, 0.0], "none").tolist()
+        [0.125, 2.5]
     """
     target, beta = paired(x, target), check_range("beta", beta, 0)
     if not isinstance(beta, Array) and beta == 1:
@@ -113,14 +155,30 @@ def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: flo
 def binary_cross_entropy_with_logits_loss(
     x: Floats, target: Floats, pos_weights: Floats | None = None, reduction: str = "mean"
 ) -> Array:
-    """pos_weights * target * softplus(-x) + (1 - target) * softplus(x), for logits x.
+    """Computes the binary cross-entropy of logits, and by default its mean.
 
-    `pos_weights` has an entry for each class (the last axis) and gets no gradient. The result is
-    the "mean" of all entries, the "sum", or with "none" each entry in x's shape. A target such as
-    -1 or 2 raises, except with "none", where the caller may mask its loss.
+    An entry costs `pos_weights * target * softplus(-x) + (1 - target) * softplus(x)`.
 
-    >>> round(lj.binary_cross_entropy_with_logits_loss([0.0, 0.0], [1, 0]).item(), 3)
-    0.693
+    Args:
+        x: Logits, of any shape. With several classes, they are the last axis.
+        target: One target from 0 to 1 for each entry of `x`. The shapes may differ only in axes of
+            length 1, and are never broadcast.
+        pos_weights: The weight of positive targets: a number, or one for each class, of shape
+            `(classes,)`. It gets no gradient. None means 1.
+        reduction: `"mean"` or `"sum"` over all entries, or `"none"` for the loss of each entry.
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `x`.
+
+    Raises:
+        ShapeError: If `target` does not pair up with `x` entry for entry.
+        ValueError: If a target is clearly outside 0 to 1, such as -1 or 2. Plain `jax.jit` cannot
+            raise, and gives NaN instead. With `"none"` the targets are not checked, so that the
+            caller can mask their losses.
+
+    Examples:
+        >>> round(lj.binary_cross_entropy_with_logits_loss([0.0, 0.0], [1, 0]).item(), 3)
+        0.693
     """
     name = "binary_cross_entropy_with_logits_loss"
     x, target = as_logits(x, name), paired(x, target)

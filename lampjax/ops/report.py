@@ -25,10 +25,17 @@ class KernelReport:
 
 
 def kernel_report() -> KernelReport:
-    """Which kernels are in use on the default device, and why.
+    """Reports which implementations of the heavy ops are available on the default device.
 
-    >>> lj.kernel_report().forms["attend"][-1]
-    'reference'
+    Returns:
+        A report that prints as a summary. Its `native` is the build of the native CPU kernels in
+        use, such as `"avx2"`, or None, and its `reason` says why. Its `forms` maps the name of each
+        kernel to the names of its implementations, best first. A call uses the first implementation
+        that supports its shapes.
+
+    Examples:
+        >>> lj.kernel_report().forms["attend"][-1]
+        'reference'
     """
     platforms = None, "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
     forms = {

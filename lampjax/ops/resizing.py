@@ -29,13 +29,29 @@ def resize(
     align_corners: bool = False,
     antialias: bool = False,
 ) -> Array:
-    """x (..., *spatial, channels) at a new spatial `size`, by "nearest", "linear" or "cubic".
+    """Resizes sequences, images or volumes, with the results of PyTorch's `interpolate`.
 
-    `align_corners` puts the first and last samples on the old ones. `antialias` widens the filter
-    when shrinking. "nearest" keeps the dtype, as a map of labels needs.
+    Args:
+        x: A tensor of shape `(..., *spatial, channels)`.
+        size: The new length of each spatial axis, such as `(height, width)`. The number of lengths
+            says how many axes are spatial. One int is allowed only for sequences, of rank 2 or 3.
+        mode: `"nearest"`, `"linear"` or `"cubic"`. PyTorch's names `"bilinear"`, `"trilinear"` and
+            `"bicubic"` also work.
+        align_corners: Whether the first and last samples of the result lie exactly on those of `x`.
+        antialias: Whether to widen the filter when shrinking, so that every input sample counts.
 
-    >>> lj.resize([[0.0], [4.0]], [4]).numpy().ravel()
-    array([0., 1., 3., 4.], dtype=float32)
+    Returns:
+        A tensor of shape `(..., *size, channels)`. `"nearest"` keeps the dtype, as a map of labels
+        needs, and the other modes turn integers into float32.
+
+    Raises:
+        ShapeError: If `size` does not fit the rank of `x`.
+        ValueError: If `align_corners` and `antialias` are used together, or either with
+            `"nearest"`.
+
+    Examples:
+        >>> lj.resize([[0.0], [4.0]], [4]).numpy().ravel()
+        array([0., 1., 3., 4.], dtype=float32)
     """
     if mode not in MODES:
         raise ValueError(f"mode is one of {', '.join(MODES)}, but got {mode!r}.")

@@ -21,10 +21,26 @@ from lampjax.ops.gathering import as_vector
 
 @op(widen="later")
 def index_add(x: Tensor, index: Index, axis: int, size: int) -> Array:
-    """Adds slice i of x to slice index[i] of zeros, which are like x but `size` long on `axis`.
+    """Sums the slices of `x` by destination, as `out[index[i]] += x[i]` along an axis.
 
-    >>> lj.index_add([1.0, 2.0, 3.0], [2, 0, 2], 0, 3).tolist()
-    [2.0, 0.0, 4.0]
+    The result starts as zeros.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        index: A vector with the destination of each slice of `x`, from 0 to `size - 1`.
+        axis: The axis along which the slices lie.
+        size: The length of that axis in the result.
+
+    Returns:
+        A tensor with the shape of `x`, except that `axis` has length `size`.
+
+    Raises:
+        IndexError: If a destination is out of range. Plain `jax.jit` cannot raise, and gives NaN
+            instead, or for integers the value furthest from zero.
+
+    Examples:
+        >>> lj.index_add([1.0, 2.0, 3.0], [2, 0, 2], 0, 3).tolist()
+        [2.0, 0.0, 4.0]
     """
     axis, index = as_axis(axis, x.ndim), as_vector(index)
     check_shape(index.shape, (x.shape[axis],), "index")
@@ -34,12 +50,28 @@ def index_add(x: Tensor, index: Index, axis: int, size: int) -> Array:
 
 @op(widen=True)
 def scatter_add(x: Tensor, index: Index, axis: int, size: int) -> Array:
-    """`index_add` entry by entry, with `index` in x's shape.
+    """Sums the entries of `x` by destination, with a separate destination for each entry.
 
-    For axis 0, out[index[i, j], j] += x[i, j], and out is `size` long on that axis.
+    The result starts as zeros. For a matrix and axis 0, `out[index[i, j], j] += x[i, j]`. To move
+    whole slices, use [`lj.index_add`][lj.index_add].
 
-    >>> lj.scatter_add([[1.0, 2.0], [3.0, 4.0]], [[0, 1], [0, 0]], 0, 2).tolist()
-    [[4.0, 4.0], [0.0, 2.0]]
+    Args:
+        x: A tensor of any shape and dtype.
+        index: The destination of each entry along `axis`, from 0 to `size - 1`, with the shape of
+            `x`.
+        axis: The axis along which the entries move.
+        size: The length of that axis in the result.
+
+    Returns:
+        A tensor with the shape of `x`, except that `axis` has length `size`.
+
+    Raises:
+        IndexError: If a destination is out of range. Plain `jax.jit` cannot raise, and gives NaN
+            instead, or for integers the value furthest from zero.
+
+    Examples:
+        >>> lj.scatter_add([[1.0, 2.0], [3.0, 4.0]], [[0, 1], [0, 0]], 0, 2).tolist()
+        [[4.0, 4.0], [0.0, 2.0]]
     """
     axis = as_axis(axis, x.ndim)
     check_shape(index.shape, x.shape, "index")
@@ -51,10 +83,24 @@ def scatter_add(x: Tensor, index: Index, axis: int, size: int) -> Array:
 
 @op
 def index_fill(x: Tensor, index: Index, axis: int, value: float) -> Array:
-    """x with the slices that `index` lists along `axis` set to the number `value`.
+    """Replaces the slices at the given positions along an axis with a number.
 
-    >>> lj.index_fill([1.0, 2.0, 3.0], [0, -1], 0, 9).tolist()
-    [9.0, 2.0, 9.0]
+    Args:
+        x: A tensor of any shape and dtype.
+        index: A vector of positions. A negative one counts from the end.
+        axis: The axis along which the slices lie.
+        value: The number to put in.
+
+    Returns:
+        A tensor with the shape and dtype of `x`.
+
+    Raises:
+        IndexError: If a position is out of range. Plain `jax.jit` cannot raise, and gives NaN
+            instead, or for integers the value furthest from zero.
+
+    Examples:
+        >>> lj.index_fill([1.0, 2.0, 3.0], [0, -1], 0, 9).tolist()
+        [9.0, 2.0, 9.0]
     """
     axis = as_axis(axis, x.ndim)
     safe, valid = check_index(as_vector(index), x.shape[axis], "index_fill", from_end=True)
@@ -65,10 +111,23 @@ def index_fill(x: Tensor, index: Index, axis: int, value: float) -> Array:
 
 @op
 def one_hot(x: Index, num_classes: int, dtype: Any = "float32") -> Array:
-    """1 at class x and 0 at the others, along a new last axis: (...) gives (..., num_classes).
+    """Encodes each class number as a vector that is 1 at that class and 0 at the others.
 
-    >>> lj.one_hot([2, 0], 3).tolist()
-    [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
+    Args:
+        x: Class numbers from 0 to `num_classes - 1`, of any shape `(...)`.
+        num_classes: The length of each vector.
+        dtype: The dtype of the result.
+
+    Returns:
+        A tensor of shape `(..., num_classes)`.
+
+    Raises:
+        IndexError: If a class is out of range. Plain `jax.jit` cannot raise, and gives NaN instead,
+            or for integers the value furthest from zero.
+
+    Examples:
+        >>> lj.one_hot([2, 0], 3).tolist()
+        [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
     """
     safe, valid = check_index(x, check_count("num_classes", num_classes), "one_hot", "class")
     hot = (safe[..., None] == jnp.arange(num_classes)) & valid[..., None]
@@ -78,12 +137,25 @@ def one_hot(x: Index, num_classes: int, dtype: Any = "float32") -> Array:
 
 @op
 def sparse_input(values: Inexact, ids: Index, shape: Sequence[int], fill: float = 0.0) -> Array:
-    """A tensor of `shape` that holds `fill`, but values[i] at flat row-major position ids[i].
+    """Builds a dense tensor from a few values and their positions.
 
-    The ids are distinct.
+    Args:
+        values: The values. Integers are converted to floats.
+        ids: The position of each value in the flattened result, in row-major order. They are
+            distinct and not negative, and have the shape of `values`.
+        shape: The shape of the result.
+        fill: The number at all other positions.
 
-    >>> lj.sparse_input([5.0, 7.0], [3, 0], (2, 2)).tolist()
-    [[7.0, 0.0], [0.0, 5.0]]
+    Returns:
+        A tensor of that shape.
+
+    Raises:
+        IndexError: If an id is out of range. Plain `jax.jit` cannot raise, and gives NaN instead.
+        ValueError: If an id is listed twice.
+
+    Examples:
+        >>> lj.sparse_input([5.0, 7.0], [3, 0], (2, 2)).tolist()
+        [[7.0, 0.0], [0.0, 5.0]]
     """
     shape = tuple(check_count("a length", n) for n in as_shape(shape))
     check_shape(values.shape, ids.shape, "values")

@@ -30,36 +30,72 @@ def _largest(x: Array, k: int, axis: int, *, in_order: bool) -> Array:
 
 @op
 def top_k(x: Reals, k: int, axis: int = -1) -> Array:
-    """The k largest values along `axis`, which takes length k, from the largest down.
+    """Takes the `k` largest values along an axis, from the largest down.
 
-    The earlier of a tie comes first, and NaN counts as the largest of all.
+    Of equal values the earlier comes first, and NaN counts as the largest of all.
 
-    >>> lj.top_k([1.0, 5.0, 3.0], 2).tolist()
-    [5.0, 3.0]
+    Args:
+        x: Floats or integers of any shape.
+        k: How many values to keep.
+        axis: The axis to search along.
+
+    Returns:
+        The values, without their positions. The shape is that of `x`, except that `axis` has length
+        `k`.
+
+    Raises:
+        ShapeError: If `k` exceeds the length of the axis.
+
+    Examples:
+        >>> lj.top_k([1.0, 5.0, 3.0], 2).tolist()
+        [5.0, 3.0]
     """
     return _largest(x, check_count("k", k), as_axis(axis, x.ndim), in_order=False)
 
 
 @op
 def kmax_pooling(x: Reals, k: int, axis: int = -2) -> Array:
-    """The k largest values along `axis`, which takes length k, in the order in which they stand.
+    """Takes the `k` largest values along an axis, in their original order.
 
-    The earlier of a tie is kept, and NaN counts as the largest of all.
+    Of equal values the earlier is kept, and NaN counts as the largest of all.
 
-    >>> lj.kmax_pooling([3.0, 1.0, 5.0], 2, axis=0).tolist()
-    [3.0, 5.0]
+    Args:
+        x: Floats or integers, usually of shape `(..., time, features)`.
+        k: How many values to keep, at least 1.
+        axis: The axis to search along, by default the time axis.
+
+    Returns:
+        A tensor with the shape of `x`, except that `axis` has length `k`.
+
+    Raises:
+        ShapeError: If `k` exceeds the length of the axis.
+
+    Examples:
+        >>> lj.kmax_pooling([3.0, 1.0, 5.0], 2, axis=0).tolist()
+        [3.0, 5.0]
     """
     return _largest(x, check_count("k", k, 1), as_axis(axis, x.ndim), in_order=True)
 
 
 @op(widen=True)
 def filter1d_narrow(x: Inexact, f: Inexact) -> Array:
-    """out[..., t, o] = Σ x[..., t + k, c] * f[k, c, o] over k and c.
+    """Slides filters along a sequence, with no padding.
 
-    x (..., T, F) and f (K, F, O) give (..., T - K + 1, O). An f of shape (K, F) means O = 1.
+    `out[..., t, o]` is the sum over `k` and `c` of `x[..., t + k, c] * f[k, c, o]`.
 
-    >>> lj.filter1d_narrow([[1.0], [2.0], [4.0]], [[-1.0], [1.0]]).tolist()
-    [[1.0], [2.0]]
+    Args:
+        x: Sequences, of shape `(..., time, features)`.
+        f: Filters, of shape `(width, features, filters)`. Shape `(width, features)` is one filter.
+
+    Returns:
+        A tensor of shape `(..., time - width + 1, filters)`.
+
+    Raises:
+        ShapeError: If the features differ, or the filter is longer than the sequence.
+
+    Examples:
+        >>> lj.filter1d_narrow([[1.0], [2.0], [4.0]], [[-1.0], [1.0]]).tolist()
+        [[1.0], [2.0]]
     """
     check_shape(x.shape, (..., None, None), "x")
     f = f[..., None] if f.ndim == 2 else f
@@ -72,10 +108,22 @@ def filter1d_narrow(x: Inexact, f: Inexact) -> Array:
 
 @op(widen=True)
 def kmh_ngram(x: Inexact, n: int, axis: int = -2) -> Array:
-    """out[t] = x[t] + ... + x[t + n - 1] along `axis`, whose length T becomes T - n + 1.
+    """Sums each window of `n` consecutive steps, as `out[t] = x[t] + ... + x[t + n - 1]`.
 
-    >>> lj.kmh_ngram([1.0, 2.0, 4.0], 2, axis=0).tolist()
-    [3.0, 6.0]
+    Args:
+        x: Sequences, usually of shape `(..., time, features)`.
+        n: The length of a window, at least 1.
+        axis: The axis to slide along, by default the time axis.
+
+    Returns:
+        A tensor with the shape of `x`, except that `axis` is shorter by `n - 1`.
+
+    Raises:
+        ShapeError: If `n` exceeds the length of the axis.
+
+    Examples:
+        >>> lj.kmh_ngram([1.0, 2.0, 4.0], 2, axis=0).tolist()
+        [3.0, 6.0]
     """
     axis = as_axis(axis, x.ndim)
     _within("n", check_count("n", n, 1), x.shape[axis])
@@ -85,10 +133,22 @@ def kmh_ngram(x: Inexact, n: int, axis: int = -2) -> Array:
 
 @op(widen=True)
 def fold_rows(x: Tensor, nrows: int = 2, axis: int = -2) -> Array:
-    """The sum of each run of `nrows` neighbours along `axis`, whose length it divides.
+    """Sums each group of `nrows` consecutive rows. The groups do not overlap.
 
-    >>> lj.fold_rows([[1.0], [2.0], [3.0], [4.0]]).tolist()
-    [[3.0], [7.0]]
+    Args:
+        x: A tensor, usually of shape `(..., rows, columns)`.
+        nrows: The number of rows in a group.
+        axis: The axis of the rows.
+
+    Returns:
+        A tensor with the shape of `x`, except that the length of `axis` is divided by `nrows`.
+
+    Raises:
+        ShapeError: If `nrows` does not divide the length of the axis.
+
+    Examples:
+        >>> lj.fold_rows([[1.0], [2.0], [3.0], [4.0]]).tolist()
+        [[3.0], [7.0]]
     """
     axis = as_axis(axis, x.ndim)
     runs, surplus = divmod(x.shape[axis], check_count("nrows", nrows, 1))

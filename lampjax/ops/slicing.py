@@ -50,10 +50,25 @@ def _traced_position(name: str, value: Array) -> Array:
 # These are not compiled, since each new position would compile again.
 @op(jit=False)
 def select(x: Source, axis: int, index: int) -> Array:
-    """The slice at one position of `axis`, which is dropped. `index` may be traced.
+    """Reads the slice at one position along an axis.
 
-    >>> lj.select([[1, 2], [3, 4]], 1, -1).tolist()
-    [2, 4]
+    Of a large NumPy array or a mapped file, only the part that is read is copied.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        axis: The axis to read along.
+        index: The position, one int, which may be traced. A negative one counts from the end.
+
+    Returns:
+        A tensor with the shape of `x` without `axis`.
+
+    Raises:
+        IndexError: If the position is out of range. For a traced position, plain `jax.jit` cannot
+            raise, and gives NaN instead.
+
+    Examples:
+        >>> lj.select([[1, 2], [3, 4]], 1, -1).tolist()
+        [2, 4]
     """
     axis = as_axis(axis, x.ndim)
     if isinstance(index, jax.Array):
@@ -64,12 +79,27 @@ def select(x: Source, axis: int, index: int) -> Array:
 
 @op(jit=False)
 def slice(x: Source, axis: int, start: int, length: int = 1) -> Array:
-    """`length` entries along `axis` from `start`, which is not negative and may be traced.
+    """Reads a run of consecutive entries along an axis.
 
-    A length of -1 runs to the end, -2 stops one short of it, and so on.
+    Of a large NumPy array or a mapped file, only the part that is read is copied.
 
-    >>> lj.slice([1, 2, 3, 4], 0, 1, -2).tolist()
-    [2, 3]
+    Args:
+        x: A tensor of any shape and dtype.
+        axis: The axis to read along.
+        start: The first position. It cannot be negative, and may be traced.
+        length: The number of entries. -1 reads to the end, -2 stops one short of the end, and so
+            on. With a traced `start`, it cannot be negative.
+
+    Returns:
+        A tensor with the shape of `x`, except along `axis`.
+
+    Raises:
+        IndexError: If the run does not lie within the axis. For a traced `start`, plain `jax.jit`
+            cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> lj.slice([1, 2, 3, 4], 0, 1, -2).tolist()
+        [2, 3]
     """
     axis = as_axis(axis, x.ndim)
     size = x.shape[axis]
@@ -85,10 +115,26 @@ def slice(x: Source, axis: int, start: int, length: int = 1) -> Array:
 
 @op(jit=False)
 def pick_range(x: Source, start: int, stop: int, axis: int = -1) -> Array:
-    """The entries start:stop along `axis`.
+    """Reads the entries `start:stop` along an axis.
 
-    >>> lj.pick_range([1, 2, 3, 4], 1, -1).tolist()
-    [2, 3]
+    Of a large NumPy array or a mapped file, only the part that is read is copied.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        start: The first position. A negative one counts from the end.
+        stop: The position after the last. A negative one counts from the end.
+        axis: The axis to read along.
+
+    Returns:
+        A tensor with the shape of `x`, except along `axis`.
+
+    Raises:
+        IndexError: If `start` or `stop` is out of range. Unlike in a Python slice, it is not
+            clamped.
+
+    Examples:
+        >>> lj.pick_range([1, 2, 3, 4], 1, -1).tolist()
+        [2, 3]
     """
     axis = as_axis(axis, x.ndim)
     return x[(_ALL,) * axis + (_range(x.shape[axis], start, stop),)]
@@ -98,10 +144,28 @@ def pick_range(x: Source, start: int, stop: int, axis: int = -1) -> Array:
 def strided_select(
     x: Source, strides: Sequence[int], start: Sequence[int] = (), stop: Sequence[int] = ()
 ) -> Array:
-    """start[i]:stop[i]:strides[i] along each axis i. What a list leaves out is not restricted.
+    """Reads the entries `start[i]:stop[i]:strides[i]` along each axis `i`.
 
-    >>> lj.strided_select([0, 1, 2, 3, 4], [2], start=[1]).tolist()
-    [1, 3]
+    Each list may be shorter than the number of axes, and then leaves the later axes unrestricted.
+    Of a large NumPy array or a mapped file, only the part that is read is copied.
+
+    Args:
+        x: A tensor of any shape and dtype.
+        strides: The step along each axis. A negative step goes backwards.
+        start: The first position along each axis.
+        stop: The position along each axis at which to stop, which is excluded.
+
+    Returns:
+        A tensor with as many axes as `x`.
+
+    Raises:
+        IndexError: If a start or a stop is out of range. Unlike in a Python slice, it is not
+            clamped.
+        ValueError: If a step is 0.
+
+    Examples:
+        >>> lj.strided_select([0, 1, 2, 3, 4], [2], start=[1]).tolist()
+        [1, 3]
     """
     lists = [as_shape(entries) for entries in (start, stop, strides)]
     if max(map(len, lists)) > x.ndim:
@@ -113,10 +177,22 @@ def strided_select(
 
 
 def split(x: TensorLike, parts: int, axis: int = 0) -> "tuple[Variable, ...]":
-    """x cut along `axis` into `parts` tensors of equal length.
+    """Cuts a tensor into parts of equal length.
 
-    >>> [part.tolist() for part in lj.split([1, 2, 3, 4], 2)]
-    [[1, 2], [3, 4]]
+    Args:
+        x: A tensor of any shape and dtype.
+        parts: The number of parts, and not the length of each.
+        axis: The axis to cut along.
+
+    Returns:
+        A tuple of `parts` tensors.
+
+    Raises:
+        ShapeError: If `parts` does not divide the length of the axis.
+
+    Examples:
+        >>> [part.tolist() for part in lj.split([1, 2, 3, 4], 2)]
+        [[1, 2], [3, 4]]
     """
     first = _part(x, parts, axis, 0)
     return first, *(_part(x, parts, axis, i) for i in range(1, parts))
@@ -135,12 +211,27 @@ def _part(x: Source, parts: int, axis: int, i: int) -> Array:
 def as_strided(
     x: Tensor, shape: Sequence[int], strides: Sequence[int] | None = None, offset: int = 0
 ) -> Array:
-    """out[i, j, ...] = flat x at offset + i * strides[0] + j * strides[1] + ..., in `shape`.
+    """Reads a tensor at regular steps through its flattened entries.
 
-    Strides count entries, and default to row-major. They may be 0, or make entries overlap.
+    `out[i, j, ...]` is the entry of the flattened `x` at `offset + i * strides[0] + j * strides[1]
+    + ...`.
 
-    >>> lj.as_strided([1, 2, 3], (2, 2), (1, 1)).tolist()
-    [[1, 2], [2, 3]]
+    Args:
+        x: A tensor of any shape and dtype.
+        shape: The shape of the result.
+        strides: The step for each axis of the result, in entries and not bytes. A step may be 0, or
+            make entries overlap. None means row-major order.
+        offset: The position of the first entry.
+
+    Returns:
+        A tensor of that shape.
+
+    Raises:
+        IndexError: If a position lies outside `x`.
+
+    Examples:
+        >>> lj.as_strided([1, 2, 3], (2, 2), (1, 1)).tolist()
+        [[1, 2], [2, 3]]
     """
     shape = tuple(check_count("a length", n) for n in as_shape(shape))
     if strides is None:

@@ -27,10 +27,11 @@ _DROPPING = (None, "drop", "fill", lax.GatherScatterMode.FILL_OR_DROP)
 
 
 class At:
-    """What `x.at` gives. With an explicit `mode=`, an index out of range does as JAX says.
+    """The value of `x.at`. Indexing it gives an object with JAX's update methods.
 
-    >>> lj.zeros(3).at[[0, 2, 0]].add(1.0).tolist()
-    [2.0, 0.0, 1.0]
+    Examples:
+        >>> lj.zeros(3).at[1].set(5.0).tolist()
+        [0.0, 5.0, 0.0]
     """
 
     def __init__(self, x: TensorLike) -> None:
@@ -41,6 +42,8 @@ class At:
 
 
 class Place:
+    """The value of `x.at[index]`. Each method is JAX's, with the checks that `Variable.at` lists."""
+
     def __init__(self, x: TensorLike, index: Any) -> None:
         self._x, self._index = x, index
 

@@ -70,13 +70,28 @@ CONSTANT_NOTE = _ConstantNote()
 
 
 class Variable(Storage):
-    """An immutable tensor: a pytree around one `jax.Array`.
+    """An immutable tensor, which is a pytree around one `jax.Array`.
 
-    `data` is an array, a nested list, a number or a Variable.
+    A Variable has Python's operators, NumPy's indexing, the methods of `jax.Array`, and many ops as
+    methods, so that `x.relu()` is `lj.relu(x)`. A method that `jax.Array` also has gives the
+    array's result, or raises if the call is ambiguous. Unlike in JAX, an index out of range raises
+    `IndexError`. The functions of `jax.numpy` accept a Variable, and return plain arrays.
 
-    >>> x = lj.Variable([1.0, 2.0])
-    >>> (2 * x + 1).numpy()
-    array([3., 5.], dtype=float32)
+    There is no tape. Gradients come from differentiating a function, as [`lj.grad`][lj.grad] does.
+
+    Args:
+        data: A JAX or NumPy array, a nested list, a number or a Variable.
+        dtype: The dtype to convert to. Naming a float dtype accepts any rounding. None infers the
+            dtype from the data, and makes 64-bit data 32-bit unless JAX's x64 mode is on.
+
+    Raises:
+        ValueError: If no dtype is named and 32 bits would overflow, or would change a value that
+            must be exact, such as a large id or a timestamp.
+
+    Examples:
+        >>> x = lj.Variable([1.0, 2.0])
+        >>> (2 * x + 1).numpy()
+        array([3., 5.], dtype=float32)
     """
 
     __slots__ = ()
@@ -100,82 +115,144 @@ class Variable(Storage):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._value.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._value.ndim
 
     @property
     def size(self) -> int:
+        """The total number of entries."""
         return self._value.size
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype of the entries."""
         return self._value.dtype
 
     @property
     def device(self) -> Any:
-        """The device (or, if spread over several, the sharding); None while tracing."""
+        """The device that holds the array, its sharding if several do, or None while tracing."""
         return None if isinstance(self._value, jax.core.Tracer) else self._value.device
 
     @property
     def T(self) -> "Variable":
-        """The axes in reverse order."""
+        """The tensor with its axes in reverse order."""
         return ops.permute(self, range(self.ndim)[::-1])
 
     @property
     def mT(self) -> "Variable":
-        """Each matrix of a batch transposed."""
+        """The tensor with its last two axes swapped, which transposes each matrix of a batch."""
         return ops.transpose(self, -2, -1)
 
     @property
     def real(self) -> "Variable":
+        """The real part of each entry."""
         return real(self)
 
     @property
     def imag(self) -> "Variable":
+        """The imaginary part of each entry, which is 0 for a real tensor."""
         return imag(self)
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The shape."""
+        """The same as `shape`."""
         return self.shape
 
     def get_input_shape(self) -> tuple[int, ...]:
-        """The shape. `lj.wengert` has the shapes that a value was computed from."""
+        """The same as `shape`, as a method.
+
+        For the shapes that a value was computed from, use [`lj.wengert`][lj.wengert].
+        """
         return self.shape
 
     def get_output_shape(self) -> tuple[int, ...]:
-        """The shape."""
+        """The same as `shape`, as a method."""
         return self.shape
 
     def options(self) -> dict[str, Any]:
-        """The `dtype` and the `device`."""
+        """Reports the dtype and the device.
+
+        Returns:
+            A dict with the keys `"dtype"` and `"device"`.
+        """
         return {"dtype": self.dtype, "device": self.device}
 
     def detached(self) -> "Constant":
-        """The same numbers, through which no gradient flows."""
+        """Stops the gradient.
+
+        Returns:
+            A Constant with the same values.
+
+        Examples:
+            >>> lj.Variable([1.0, 2.0]).detached()
+            Constant([1., 2.], dtype=float32)
+        """
         return Constant(self)
 
     def with_grad(self) -> "Variable":
-        """The same numbers as a Variable. What a Constant was computed from stays cut off."""
+        """Turns a Constant back into a Variable, so that it can be differentiated.
+
+        No gradient reaches whatever the Constant was computed from.
+
+        Returns:
+            A Variable with the same values.
+        """
         return wrap(self.value)
 
     def check_shape(self, *pattern: int | EllipsisType | None) -> "Variable":
-        """Returns this Variable, or raises ShapeError. None is any length, `...` any axes."""
+        """Asserts that the shape fits a pattern. Under `jit` this costs nothing at run time.
+
+        Args:
+            *pattern: The expected length of each axis. None matches any length, and one `...`
+                matches any number of axes.
+
+        Returns:
+            This Variable, so that calls can be chained.
+
+        Raises:
+            ShapeError: If the shape does not fit.
+
+        Examples:
+            >>> lj.Variable(np.ones((2, 5, 3))).check_shape(None, ..., 3).shape
+            (2, 5, 3)
+        """
         shapes.check_shape(self.shape, pattern)
         return self
 
     def numpy(self) -> npt.NDArray[Any]:
+        """Fetches the values to the host. A traced Variable has no values to fetch.
+
+        Returns:
+            A read-only NumPy array with the same shape and dtype.
+        """
         return np.asarray(self._value)
 
     def to_mat(self) -> npt.NDArray[np.float64]:
-        """A float64 NumPy matrix. A scalar or a vector becomes one row."""
+        """Converts the values to a NumPy matrix of floats.
+
+        Returns:
+            A float64 array with two axes. A scalar or a vector becomes one row.
+
+        Raises:
+            ShapeError: If the tensor has more than two axes.
+        """
         return self._matrix("to_mat").astype(np.float64)
 
     def to_long_mat(self) -> npt.NDArray[np.int64]:
-        """An int64 NumPy matrix, with floats truncated. A scalar or a vector becomes one row."""
+        """Converts the values to a NumPy matrix of integers, truncating floats toward 0.
+
+        Returns:
+            An int64 array with two axes. A scalar or a vector becomes one row.
+
+        Raises:
+            ShapeError: If the tensor has more than two axes.
+            ValueError: If a value is NaN or does not fit in int64.
+        """
         matrix = self._matrix("to_long_mat")
         if not (np.abs(matrix.astype(np.float64)) <= 2.0**63).all():
             raise ValueError("to_long_mat: a value is NaN or does not fit in int64.")
@@ -187,9 +264,31 @@ class Variable(Storage):
         return np.atleast_2d(self.numpy())
 
     def item(self, *index: int) -> Any:
+        """Reads one entry as a Python number.
+
+        Args:
+            *index: The entry's position in the flattened tensor, or its position along each axis. A
+                tensor with one entry needs none.
+
+        Returns:
+            A Python float, int, bool or complex number.
+
+        Raises:
+            TypeError: If a gradient is being taken through this Variable, since a Python number
+                would drop out of it. To only look at the value, use `x.detached().item()`.
+        """
         return self._as_data().item(*index)
 
     def tolist(self) -> Any:
+        """Reads the entries as Python numbers.
+
+        Returns:
+            Nested lists with one level for each axis, or a single number for a scalar.
+
+        Raises:
+            TypeError: If a gradient is being taken through this Variable. To only look at the
+                values, use `x.detached().tolist()`.
+        """
         return self._as_data().tolist()
 
     def _as_data(self) -> Any:
@@ -259,11 +358,23 @@ class Variable(Storage):
 
     @property
     def at(self) -> At:
-        """`x.at[index].set(value)` and the like, as in JAX, but an index out of range raises."""
+        """Indexed updates, such as `x.at[index].set(values)`, which return a new Variable.
+
+        The methods are JAX's: `get`, `set`, `add`, `subtract`, `multiply`, `divide`, `power`,
+        `min`, `max` and `apply`. Unlike in JAX, an index out of range raises `IndexError`, unless
+        the call has a `mode=` or a `fill_value=`. Writing floats into integers raises `TypeError`.
+
+        Examples:
+            >>> lj.zeros(3).at[[0, 2, 0]].add(1.0).tolist()
+            [2.0, 0.0, 1.0]
+        """
         return At(self)
 
     def take(self, indices: TensorLike, axis: int | None = None, **options: Any) -> "Variable":
-        """As `jax.Array.take`. Without a `mode`, an index out of range raises."""
+        """The same as `jax.Array.take`, except that an index out of range raises `IndexError`.
+
+        To get JAX's handling of such an index instead, pass a `mode` or a `fill_value`.
+        """
         if options.get("mode") not in (None, "fill"):
             return as_array_does("take")(self, indices, axis, **options)
         x = self.flatten() if axis is None else self
@@ -273,6 +384,7 @@ class Variable(Storage):
         return x.at[index].get(**options | {"mode": "fill"})
 
     def block_until_ready(self) -> "Variable":
+        """The same as `jax.Array.block_until_ready`, and returns this Variable."""
         return jax.block_until_ready(self)
 
     def __getitem__(self, index: Any) -> "Variable":
@@ -456,10 +568,18 @@ class _Explained(type):
 
 
 class Constant(Variable, metaclass=_Explained):
-    """A Variable through which no gradient flows. It stops it when built and when read.
+    """A Variable through which no gradient flows.
 
-    >>> lj.grad(lambda x: x * lj.Constant(x))(3.0).item()
-    3.0
+    The gradient is stopped both when a Constant is built and when its value is read. An op gives a
+    Constant if all its Variable inputs are Constants and no input is a JAX array.
+
+    Args:
+        data: A JAX or NumPy array, a nested list, a number or a Variable.
+        dtype: The dtype to convert to. None infers it, as [`lj.Variable`][lj.Variable] does.
+
+    Examples:
+        >>> lj.grad(lambda x: x * lj.Constant(x))(3.0).item()
+        3.0
     """
 
     __slots__ = ()

@@ -21,7 +21,12 @@ _cumsum_of_array = as_array_does("cumsum")
 
 
 def cumsum(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":
-    """As `jax.Array.cumsum`. A matrix needs an `axis`, and short integers need a `dtype`."""
+    """The same as `jax.Array.cumsum`, except that two ambiguous calls raise `TypeError`.
+
+    A tensor with two or more axes needs an `axis`: write `x.cumsum(-1)` for the last axis, or
+    `x.cumsum(None)` for all entries in one vector. Integers of 8 or 16 bits need a dtype to add in,
+    as in `x.cumsum(axis, dtype="int32")`.
+    """
     if not args and "axis" not in kwargs:
         if x.ndim > 1:
             raise TypeError(
@@ -42,7 +47,12 @@ def cumsum(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":
 
 
 def transpose(x: "Variable", *axes: Any, **kwargs: Any) -> "Variable":
-    """As `jax.Array.transpose`. With three or more axes, `x.transpose(a, b)` swaps two of them."""
+    """The same as `jax.Array.transpose`, and with three or more axes it can also swap two.
+
+    There, `x.transpose(a, b)` swaps axes `a` and `b`, as in PyTorch. On a matrix, `x.transpose(0,
+    1)` and `x.transpose(-2, -1)` raise `ValueError`, because JAX would leave the matrix as it is
+    and PyTorch would transpose it. Write `x.mT` or `x.swapaxes(0, 1)`.
+    """
     if len(axes) == x.ndim == 2 and axes[0] in (0, -2) and axes[1] in (1, -1):
         raise ValueError(
             f"transpose: an array's x.transpose{axes} leaves a matrix as it is, while PyTorch's "
@@ -52,7 +62,10 @@ def transpose(x: "Variable", *axes: Any, **kwargs: Any) -> "Variable":
 
 
 def clip(x: "Variable", min: TensorLike | None = None, max: TensorLike | None = None) -> "Variable":
-    """`lj.clip`, in the dtype that x and the bounds promote to."""
+    """The same as [`lj.clip`][lj.clip], except for the dtype of the result.
+
+    As with `jax.Array.clip`, it is the dtype that the tensor and its bounds promote to.
+    """
     bounds = [unwrap(bound) for bound in (min, max) if hasattr(bound, "dtype")]
     if bounds and (dtype := jnp.result_type(x.value, *bounds)) != x.dtype:
         x = x.astype(dtype)

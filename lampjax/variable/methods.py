@@ -75,4 +75,4 @@ def both_ways(op: Callable[[Any, Any], Any]) -> tuple[Operator, Operator]:
 
 def of_array(name: str) -> Any:
     """An attribute of the array inside, which may be a method."""
-    return property(lambda x: getattr(x._value, name), doc=f"As `jax.Array.{name}`.")
+    return property(lambda x: getattr(x._value, name), doc=f"The same as `jax.Array.{name}`.")
