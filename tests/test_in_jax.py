@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import lampjax as lj
 from lampjax import nn
-from lampjax.variable import elsewhere
+from lampjax.variable import jax_interop
 
 KEY = jax.random.key(0)
 X = jnp.array([[0.2, 0.7, 0.4], [0.9, 0.1, 0.6]])
@@ -99,7 +99,7 @@ def test_an_array_on_the_left_still_meets_the_checks(f, compiled):
 
 
 def test_a_jax_that_cannot_be_told_apart_refuses_variables(monkeypatch):
-    monkeypatch.setattr(elsewhere, "operators_of_jax", lambda: None)
+    monkeypatch.setattr(jax_interop, "operators_of_jax", lambda: None)
     with pytest.raises(TypeError, match="Variable"):
         jnp.cos(lj.Variable(np.ones(7)))
     assert type(X - lj.Variable(X)) is lj.Variable

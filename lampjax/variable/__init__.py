@@ -24,7 +24,7 @@ from lampjax.ops.arithmetic import conj, imag, invert, operator_op, real
 from lampjax.ops.lifting import as_array_does, or_as_array_does
 from lampjax.ops.subscript import getitem
 from lampjax.ops.updating import At
-from lampjax.variable import elsewhere, like_arrays
+from lampjax.variable import array_compat, jax_interop
 from lampjax.variable.methods import (
     Operator,
     as_method,
@@ -95,9 +95,9 @@ class Variable(Storage):
     """
 
     __slots__ = ()
-    __jax_array__ = property(elsewhere.jax_array)
-    __array_ufunc__ = elsewhere.array_ufunc
-    __array_function__ = elsewhere.array_function
+    __jax_array__ = property(jax_interop.jax_array)
+    __array_ufunc__ = jax_interop.array_ufunc
+    __array_function__ = jax_interop.array_function
     # This makes pandas hand an operator over to the Variable on its right.
     __pandas_priority__: ClassVar[int] = 5000
 
@@ -429,21 +429,21 @@ class Variable(Storage):
     # These ops also take the arguments of jax.Array's methods.
     all = as_reduction(ops.all)
     any = as_reduction(ops.any)
-    argmax = as_reduction(like_arrays.position(ops.argmax))
-    argmin = as_reduction(like_arrays.position(ops.argmin))
+    argmax = as_reduction(array_compat.position(ops.argmax))
+    argmin = as_reduction(array_compat.position(ops.argmin))
     max = as_reduction(ops.max)
-    mean = as_reduction(like_arrays.moment(ops.mean))
+    mean = as_reduction(array_compat.moment(ops.mean))
     min = as_reduction(ops.min)
-    std = as_reduction(like_arrays.moment(ops.std))
+    std = as_reduction(array_compat.moment(ops.std))
     sum = as_reduction(ops.sum)
-    var = as_reduction(like_arrays.moment(ops.var))
+    var = as_reduction(array_compat.moment(ops.var))
     astype = as_method(or_as_array_does("astype", lambda args: len(args) == 1)(ops.cast))
-    clip = as_method(like_arrays.clip)
-    cumsum = as_method(like_arrays.cumsum)
+    clip = as_method(array_compat.clip)
+    cumsum = as_method(array_compat.cumsum)
     flatten = as_method(ops.flatten)
     reshape = as_method(ops.reshape)
     round = as_method(ops.round)
-    transpose = as_method(like_arrays.transpose)
+    transpose = as_method(array_compat.transpose)
     view = as_method(ops.view)
 
     # These are jax.Array's.
@@ -600,7 +600,7 @@ def _numbers(x: jax.Array, prefix: str) -> str:
 
 
 def _register(cls: type[Variable]) -> None:
-    elsewhere.let_primitives_take(cls)
+    jax_interop.let_primitives_take(cls)
     key, note = jax.tree_util.GetAttrKey("value"), None if cls.needs_grad else CONSTANT_NOTE
     jax.tree_util.register_pytree_with_keys(
         cls,

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from lampjax.core.shapes import Axes, is_symbolic
 from lampjax.core.storage import Storage, TensorLike, unwrap
-from lampjax.variable.elsewhere import is_library_operator
+from lampjax.variable.jax_interop import is_library_operator
 
 if TYPE_CHECKING:
     from lampjax.variable import Variable
