@@ -14,6 +14,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
 from lampjax.core.op import Floats, Index, Tensor, op
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import KeyArray
 from lampjax.nn.inputs import as_variable
 from lampjax.ops import one_hot
 from lampjax.ops.checks import check_range
@@ -24,7 +25,7 @@ __all__ = ["cutmix", "mixup", "random_crop", "random_flip"]
 
 
 @op
-def random_crop(images: Tensor, size: Sizes, *, key: Array, padding: Sizes = 0) -> Array:
+def random_crop(images: Tensor, size: Sizes, *, key: KeyArray, padding: Sizes = 0) -> Array:
     """Cuts a window from a random place in each image.
 
     Args:
@@ -40,23 +41,26 @@ def random_crop(images: Tensor, size: Sizes, *, key: Array, padding: Sizes = 0) 
         ShapeError: If the window does not fit in the padded image.
 
     Examples:
-        >>> lj.augment.random_crop(np.ones((8, 32, 32, 3)), 32, padding=4, key=jax.random.key(0)).shape
+        >>> images = np.ones((8, 32, 32, 3))
+        >>> lj.augment.random_crop(images, 32, padding=4, key=jax.random.key(0)).shape
         (8, 32, 32, 3)
     """
-    batch, size = _batch_of(images), per_axis("size", size, 2)
+    batch, size = _batch_shape(images), per_axis("size", size, 2)
     border = [(0, 0), *((n, n) for n in per_axis("padding", padding, 2, 0)), (0, 0)]
     padded = jnp.pad(images.reshape(math.prod(batch), *images.shape[-3:]), border)
-    room = [length - wanted + 1 for length, wanted in zip(padded.shape[1:3], size, strict=True)]
-    if min(room) < 1:
+    starts = [length - wanted + 1 for length, wanted in zip(padded.shape[1:3], size, strict=True)]
+    if min(starts) < 1:
         raise ShapeError(f"a crop of {size} does not fit in {padded.shape[1:3]}. Channels go last.")
-    corners = jax.random.randint(check_key(key), (len(padded), 2), 0, jnp.array(room)[None])
+    corners = jax.random.randint(check_key(key), (len(padded), 2), 0, jnp.array(starts)[None])
     shape = (*size, images.shape[-1])
     crop = jax.vmap(lambda x, at: lax.dynamic_slice(x, (*at, jnp.zeros_like(at[0])), shape))
     return crop(padded, corners).reshape(batch + shape)
 
 
 @op
-def random_flip(images: Tensor, *, key: Array, rate: float = 0.5, vertical: bool = False) -> Array:
+def random_flip(
+    images: Tensor, *, key: KeyArray, rate: float = 0.5, vertical: bool = False
+) -> Array:
     """Mirrors each image with probability `rate`.
 
     Args:
@@ -72,13 +76,18 @@ def random_flip(images: Tensor, *, key: Array, rate: float = 0.5, vertical: bool
         >>> lj.augment.random_flip([[[1], [2]]], rate=1, key=jax.random.key(0)).tolist()
         [[[2], [1]]]
     """
-    draws = jax.random.uniform(check_key(key), (*_batch_of(images), 1, 1, 1))
+    draws = jax.random.uniform(check_key(key), (*_batch_shape(images), 1, 1, 1))
     mirrored = jnp.flip(images, -3 if vertical else -2)
     return jnp.where(draws < check_range("rate", rate, 0, 1), mirrored, images)
 
 
 def mixup(
-    x: TensorLike, labels: TensorLike, *, key: Array, alpha: float = 0.2, classes: int | None = None
+    x: TensorLike,
+    labels: TensorLike,
+    *,
+    key: KeyArray,
+    alpha: float = 0.2,
+    classes: int | None = None,
 ) -> tuple[Variable, Variable]:
     """Blends each example, and its label, with another example of the batch.
 
@@ -104,8 +113,8 @@ def mixup(
         >>> y.shape
         (4, 3)
     """
-    x, labels = _paired(x, labels, classes)
-    partners, shares = _draws(key, alpha, len(x))
+    x, labels = _examples_and_labels(x, labels, classes)
+    partners, shares = _partners_and_shares(key, alpha, len(x))
     return _blended(x, partners, shares), _blended(labels, partners, shares)
 
 
@@ -113,7 +122,7 @@ def cutmix(
     images: TensorLike,
     labels: TensorLike,
     *,
-    key: Array,
+    key: KeyArray,
     alpha: float = 1.0,
     classes: int | None = None,
 ) -> tuple[Variable, Variable]:
@@ -142,11 +151,11 @@ def cutmix(
         >>> y.sum(-1).round(3).tolist()
         [1.0, 1.0]
     """
-    images, labels = _paired(images, labels, classes)
+    images, labels = _examples_and_labels(images, labels, classes)
     if images.ndim != 4:
         raise ShapeError(f"cutmix takes (batch, height, width, channels) but got {images.shape}.")
     box_key, key = jax.random.split(check_key(key))
-    partners, shares = _draws(key, alpha, len(images))
+    partners, shares = _partners_and_shares(key, alpha, len(images))
     inside = jnp.ones((len(images), 1, 1, 1), bool)
     for axis, centres in enumerate(jax.random.uniform(box_key, (2, len(images), 1, 1, 1)), 1):
         length = images.shape[axis]
@@ -156,13 +165,16 @@ def cutmix(
     return pasted, _blended(labels, partners, 1 - inside.mean((1, 2, 3)))
 
 
-def _batch_of(images: Array) -> tuple[int, ...]:
+def _batch_shape(images: Array) -> tuple[int, ...]:
     if images.ndim < 3:
         raise ShapeError("images must be (..., height, width, channels).")
     return images.shape[:-3]
 
 
-def _paired(x: TensorLike, labels: TensorLike, classes: int | None) -> tuple[Variable, Variable]:
+def _examples_and_labels(
+    x: TensorLike, labels: TensorLike, classes: int | None
+) -> tuple[Variable, Variable]:
+    """Checks that each example has a label, and with `classes` makes the labels one-hot."""
     x, labels = as_variable(x), as_variable(labels)
     if not x.ndim or labels.shape[:1] != x.shape[:1]:
         raise ShapeError(f"labels {labels.shape} need a row for each example of {x.shape}.")
@@ -174,11 +186,12 @@ def _paired(x: TensorLike, labels: TensorLike, classes: int | None) -> tuple[Var
     return x, labels if classes is None else one_hot(labels, classes)
 
 
-def _draws(key: Array, alpha: float, count: int) -> tuple[Array, Array]:
+def _partners_and_shares(key: KeyArray, alpha: float, count: int) -> tuple[Array, Array]:
+    """Draws a partner for each of `count` examples, and the share of itself that each keeps."""
     if not isinstance(alpha, jax.Array) and not 0 < alpha < math.inf:
         raise ValueError(f"alpha must be above 0 but is {alpha}.")
     order_key, share_key = jax.random.split(check_key(key))
-    # Each takes the next in a shuffled ring, so that none is paired with itself.
+    # Each example takes its neighbour in a shuffled ring, so that none is paired with itself.
     order = jax.random.permutation(order_key, count)
     partners = jnp.zeros_like(order).at[order].set(jnp.roll(order, 1))
     return partners, jax.random.beta(share_key, alpha, alpha, (count,), "float32")

@@ -1,4 +1,4 @@
-"""The free functions, a file per family."""
+"""The ops: free functions on tensors, with one file for each family."""
 
 from lampjax.ops import random
 from lampjax.ops.activations import (

@@ -11,6 +11,7 @@ from lampjax.kernels.reference.products import promoted
 
 
 def positive_part(x: Array) -> Array:
+    """`max(x, 0)` on a plain array. It keeps NaN, and its gradient at 0 is 0."""
     return jnp.where(x <= 0, 0, x)
 
 
@@ -52,7 +53,7 @@ def leaky_relu(x: Floats, negative_slope: float = 0.01) -> Array:
 
 
 def _elu(x: Array, alpha: float) -> Array:
-    # The unused side must not overflow, or its zero cotangent would meet an infinity.
+    # The unused branch must not overflow: its gradient would be 0 * inf, which is NaN.
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x)))
 
 
@@ -101,8 +102,8 @@ def gelu(x: Floats, approximate: bool = False) -> Array:
 
     Args:
         x: Real numbers of any shape. Integers are converted to floats.
-        approximate: Whether to replace the `erf` term with `tanh(sqrt(2 / pi) * (x + 0.044715 *
-            x**3))`, as GPT-2 does.
+        approximate: Whether to replace the `erf` term with
+            `tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))`, as GPT-2 does.
 
     Returns:
         A tensor with the shape of `x`.

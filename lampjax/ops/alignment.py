@@ -12,8 +12,8 @@ from lampjax.kernels.reference.rowwise import log_probabilities
 from lampjax.ops.checks import as_logits, require
 from lampjax.ops.regression import reduced
 
-#: The log of the chance of what cannot happen. At -inf, gradients would be NaN.
-_NEVER = -1e30
+#: Stands for the logarithm of a probability of 0. A true -inf would make the gradients NaN.
+_LOG_ZERO = -1e30
 
 
 @op(widen=True)
@@ -60,8 +60,8 @@ def ctc_loss(
         raise ShapeError("logits must be (batch, time, classes) and labels (batch, length).")
     if not 0 <= blank < logits.shape[2]:
         raise IndexError(f"blank {blank} is not among the {logits.shape[2]} classes.")
-    frames, has_frames = _real(lengths, logits.shape[:2], "lengths")
-    real, has_labels = _real(label_lengths, labels.shape, "label_lengths")
+    frames, has_frames = _real_positions(lengths, logits.shape[:2], "lengths")
+    real, has_labels = _real_positions(label_lengths, labels.shape, "label_lengths")
     labels, known = check_index(
         jnp.where(real, labels, blank), logits.shape[2], "ctc_loss", "label"
     )
@@ -70,7 +70,8 @@ def ctc_loss(
     fits = require(
         real.sum(1) + repeats <= frames.sum(1),
         "ctc_loss",
-        "a sequence has too few frames for its labels, and a blank between each repeated pair.",
+        "a sequence has too few frames. It needs one for each label, and one more for a blank "
+        "between equal neighbours.",
     )
     logits = jnp.where(frames[..., None], as_logits(logits, "ctc_loss"), 0)
     each = -_log_likelihoods(log_probabilities(logits, (2,)), frames, labels, real.sum(1), blank)
@@ -80,43 +81,54 @@ def ctc_loss(
 def _log_likelihoods(
     scores: Array, frames: Array, labels: Array, counts: Array, blank: int
 ) -> Array:
-    """A path's states are a blank, the first label, a blank and so on. It skips a blank only
-    between labels that differ, and ends in the last label or the blank after it."""
+    """The log-probability of each sequence's labels, summed over all alignments.
+
+    An alignment is a path through the states blank, first label, blank, second label, and so on. It
+    may skip a blank only between labels that differ, and it ends in the last label or in the blank
+    after that. `frames` masks the padding of `scores`, and `counts` has each sequence's number of
+    labels.
+    """
     states = jnp.full((len(labels), 2 * labels.shape[1] + 1), blank).at[:, 1::2].set(labels)
     emitted = jnp.take_along_axis(scores, states[:, None], 2, mode="promise_in_bounds")
 
-    def before(x: Array, steps: int, fill: float) -> Array:
+    def shifted(x: Array, steps: int, fill: float) -> Array:
         return lax.pad(x, jnp.array(fill, x.dtype), ((0, 0, 0), (steps, -steps, 0)))
 
-    skips = states != before(states, 2, blank)
+    skips = states != shifted(states, 2, blank)
 
-    def step(chances: Array, now: tuple[Array, Array]) -> tuple[Array, None]:
-        skipping = jnp.where(skips, before(chances, 2, _NEVER), _NEVER)
-        reached = _log_of_sum(chances, before(chances, 1, _NEVER), skipping) + now[0]
-        return jnp.where(now[1][:, None], jnp.maximum(reached, _NEVER), chances), None
+    def step(log_probs: Array, now: tuple[Array, Array]) -> tuple[Array, None]:
+        skipping = jnp.where(skips, shifted(log_probs, 2, _LOG_ZERO), _LOG_ZERO)
+        reached = _logsumexp(log_probs, shifted(log_probs, 1, _LOG_ZERO), skipping) + now[0]
+        return jnp.where(now[1][:, None], jnp.maximum(reached, _LOG_ZERO), log_probs), None
 
-    places = jnp.arange(states.shape[1])[None]
-    start = jnp.full_like(scores, _NEVER, shape=states.shape).at[:, 0].set(0)
+    state_numbers = jnp.arange(states.shape[1])[None]
+    start = jnp.full_like(scores, _LOG_ZERO, shape=states.shape).at[:, 0].set(0)
     end = lax.scan(step, start, (emitted.swapaxes(0, 1), frames.T))[0]
-    is_last = places == 2 * counts[:, None]
-    total = jnp.where(is_last, _log_of_sum(end, before(end, 1, _NEVER)), 0).sum(1)
-    return jnp.where(total < _NEVER / 2, -jnp.inf, total)
+    is_last = state_numbers == 2 * counts[:, None]
+    total = jnp.where(is_last, _logsumexp(end, shifted(end, 1, _LOG_ZERO)), 0).sum(1)
+    return jnp.where(total < _LOG_ZERO / 2, -jnp.inf, total)
 
 
-def _log_of_sum(*logs: Array) -> Array:
+def _logsumexp(*logs: Array) -> Array:
     top = lax.stop_gradient(functools.reduce(jnp.maximum, logs))
     return top + jnp.log(sum(jnp.exp(x - top) for x in logs))
 
 
-def _real(given: Array, shape: tuple[int, ...], name: str) -> tuple[Array, Array]:
-    """Which places are not padding, and which rows were given soundly."""
+def _real_positions(given: Array, shape: tuple[int, ...], name: str) -> tuple[Array, Array]:
+    """Turns lengths or paddings into a mask of the real positions, and checks each row.
+
+    The second result says which rows are valid, to pass to `poison`.
+    """
     if given.shape not in (shape, shape[:1]) or given.dtype == bool:
         raise ShapeError(
-            f"{name} must be {shape[:1]}, or paddings {shape} of ones and zeros. Of a mask of the "
-            "real places, pass mask.sum(-1)."
+            f"{name} must be {shape[:1]}, or paddings {shape} of ones and zeros. If you have a "
+            "mask of the real positions, pass mask.sum(-1)."
         )
     counts = (given == 0).sum(1) if given.ndim == 2 else given
     real = jnp.arange(shape[1])[None] < counts[:, None]
-    sound = (given == ~real).all(1) if given.ndim == 2 else real.sum(1) == given
-    complaint = f"{name} must be whole, from 0 to {shape[1]}; paddings are 0, and 1 after the end."
-    return real, require(sound, "ctc_loss", complaint)
+    is_valid = (given == ~real).all(1) if given.ndim == 2 else real.sum(1) == given
+    complaint = (
+        f"{name} must be whole numbers from 0 to {shape[1]}, or paddings that are 0 within each "
+        "sequence and 1 after its end."
+    )
+    return real, require(is_valid, "ctc_loss", complaint)

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 def broadcasting(fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
-    """`fn(x, y)`. The gradient of a broadcast is a sum, which half precision does in float32."""
+    """`fn(x, y)`, computed in float32 if half precision is broadcast.
+
+    The gradient of a broadcast is a sum, which would be inaccurate in half precision.
+    """
     check_broadcast(x, y)
     dtype = jnp.result_type(x, y)
     if is_half(dtype) and (x.shape != y.shape or x.dtype != y.dtype):
@@ -26,14 +29,14 @@ def broadcasting(fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Arr
     return fn(x, y)
 
 
-def roomy(x: Array) -> Array:
-    """x, as int32 if it is a shorter integer: 0 - 128 on the bytes of an image must not wrap."""
+def promote_small_int(x: Array) -> Array:
+    """Converts 8- and 16-bit integers to int32, so that `pixels - 128` does not wrap round."""
     return x.astype(jnp.int32) if x.dtype.kind in "iu" and x.dtype.itemsize < 4 else x
 
 
-def with_room(*xs: Array) -> tuple[Array, ...]:
-    """Operands for arithmetic. Beside a float, an integer is converted anyway."""
-    return tuple(map(roomy, xs)) if jnp.result_type(*xs).kind in "iu" else xs
+def arithmetic_operands(*xs: Array) -> tuple[Array, ...]:
+    """The operands, with small integers promoted unless the result will be a float anyway."""
+    return tuple(map(promote_small_int, xs)) if jnp.result_type(*xs).kind in "iu" else xs
 
 
 @op
@@ -56,7 +59,7 @@ def add(x: Tensor, y: Tensor) -> Array:
         >>> lj.add([1.0, 2.0], 10).numpy()
         array([11., 12.], dtype=float32)
     """
-    return broadcasting(jnp.add, *with_room(x, y))
+    return broadcasting(jnp.add, *arithmetic_operands(x, y))
 
 
 @op
@@ -80,7 +83,7 @@ def subtract(x: Tensor, y: Tensor) -> Array:
         >>> lj.subtract(10, [1.0, 2.0]).numpy()
         array([9., 8.], dtype=float32)
     """
-    return broadcasting(jnp.subtract, *with_room(x, y))
+    return broadcasting(jnp.subtract, *arithmetic_operands(x, y))
 
 
 @op
@@ -103,7 +106,7 @@ def multiply(x: Tensor, y: Tensor) -> Array:
         >>> lj.multiply([1.0, 2.0], 3).numpy()
         array([3., 6.], dtype=float32)
     """
-    return broadcasting(jnp.multiply, *with_room(x, y))
+    return broadcasting(jnp.multiply, *arithmetic_operands(x, y))
 
 
 @op(widen=True)
@@ -146,7 +149,7 @@ def floor_divide(x: Reals, y: Reals) -> Array:
         >>> lj.floor_divide([7, -7], 2).tolist()
         [3, -4]
     """
-    return _dividing(jnp.floor_divide, x, y, "floor_divide")
+    return _checked_division(jnp.floor_divide, x, y, "floor_divide")
 
 
 @op(checks=True)
@@ -168,10 +171,11 @@ def remainder(x: Reals, y: Reals) -> Array:
         >>> lj.remainder([7, -7], 3).tolist()
         [1, 2]
     """
-    return _dividing(jnp.remainder, x, y, "remainder")
+    return _checked_division(jnp.remainder, x, y, "remainder")
 
 
-def _dividing(fn: Callable[[Array, Array], Array], x: Array, y: Array, name: str) -> Array:
+def _checked_division(fn: Callable[[Array, Array], Array], x: Array, y: Array, name: str) -> Array:
+    """`fn(x, y)` for `//` and `%`, with a check for integer division by zero."""
     result = broadcasting(fn, x, y)
     if is_float(result.dtype):
         return result
@@ -202,17 +206,18 @@ def pow(x: TensorLike, y: TensorLike) -> "Variable":
 def _whole_power(x: Tensor, y: float) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.inexact) and (y < 0 or isinstance(y, float)):
         x = x.astype(jnp.float32)
-    return roomy(x) ** int(y)
+    return promote_small_int(x) ** int(y)
 
 
 @op(widen=True, name="pow")
 def _power(x: Inexact, y: Inexact) -> Array:
     check_broadcast(x, y)
-    # The slope y * x ** (y - 1) would be 0 * inf at 0 ** 0.
+    # The derivative y * x ** (y - 1) would be 0 * inf at 0 ** 0.
     return jnp.where((x == 0) & (y == 0), 1, x) ** y
 
 
-def _choosing(fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+def _keeping_nan(fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    """`fn(x, y)` for `minimum` and `maximum`, with NaN wherever either operand is NaN."""
     # On CPU, XLA's minimum and maximum skip NaN once they are fused into a large reduction.
     return poison(broadcasting(fn, x, y), ~(jnp.isnan(x) | jnp.isnan(y)))
 
@@ -234,7 +239,7 @@ def minimum(x: Reals, y: Reals) -> Array:
         >>> lj.minimum([1.0, 5.0], 3).tolist()
         [1.0, 3.0]
     """
-    return _choosing(jnp.minimum, x, y)
+    return _keeping_nan(jnp.minimum, x, y)
 
 
 @op
@@ -254,7 +259,7 @@ def maximum(x: Reals, y: Reals) -> Array:
         >>> lj.maximum([1.0, 5.0], 3).tolist()
         [3.0, 5.0]
     """
-    return _choosing(jnp.maximum, x, y)
+    return _keeping_nan(jnp.maximum, x, y)
 
 
 @op
@@ -273,7 +278,7 @@ def negative(x: Tensor) -> Array:
         >>> lj.negative([1.0, -2.0]).numpy()
         array([-1.,  2.], dtype=float32)
     """
-    return -roomy(x)
+    return -promote_small_int(x)
 
 
 @op(widen=True)
@@ -332,7 +337,10 @@ def conj(x: Tensor) -> Array:
 def operator_op(
     fn: Callable[[Array, Array], Array], name: str, kind: Any = Reals
 ) -> "Callable[[Any, Any], Variable]":
-    """An op for an operator that has no free function, such as `<`."""
+    """Makes the op for an operator that has no free function, such as `<`.
+
+    `kind` is the tensor annotation that both operands get.
+    """
 
     def body(x: kind, y: kind) -> Array:
         check_broadcast(x, y)

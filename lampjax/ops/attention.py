@@ -14,6 +14,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
 from lampjax.core.op import Floats, Index, Mask, Reals, op
 from lampjax.core.shapes import Shape
+from lampjax.core.types import KeyArray
 from lampjax.kernels.reference.attention import Operands, Options, text_starts
 from lampjax.kernels.reference.dropout import Draws
 from lampjax.kernels.reference.products import promoted
@@ -22,8 +23,9 @@ from lampjax.ops.packing import check_segments
 
 Causal: TypeAlias = bool | Literal["start", "end"]
 
-#: cuDNN sets memory aside for each text that a row may have, as if that text filled the row.
-_USUAL_TEXTS = 30
+#: The most texts in a row that an optimistic step allows. It is small because cuDNN reserves
+#: memory for each possible text, as if that text filled the row.
+_MAX_TEXTS_PER_ROW = 30
 
 
 @op(checks="segments")
@@ -40,7 +42,7 @@ def attention(
     soft_cap: float | None = None,
     window: int | None = None,
     dropout: float = 0.0,
-    key: Array | None = None,
+    key: KeyArray | None = None,
 ) -> Array:
     """Computes scaled dot-product attention, `softmax(q @ k.T * scale + bias) @ v`, per head.
 
@@ -54,8 +56,8 @@ def attention(
             and query head `h` reads key and value head `h // (heads // key_heads)`.
         v: The values, of shape `(batch, keys, key_heads, value_width)`.
         mask: Booleans that broadcast to `(batch, heads, queries, keys)`, true where a query may
-            attend to a key. For a padding mask of shape `(batch, keys)`, pass `mask[:, None, None,
-            :]`.
+            attend to a key. For a padding mask of shape `(batch, keys)`, pass
+            `mask[:, None, None, :]`.
         causal: Whether to hide the keys after each query. True needs as many queries as keys. For
             other lengths, `"start"` aligns the first query with the first key, and `"end"` aligns
             the last with the last, as a cache needs.
@@ -103,7 +105,7 @@ def attention(
     if window is not None:
         window = min(check_count("window", window, 1), 2**30)
     if segments is not None:
-        x = _packed(x, segments)
+        x = _with_segments(x, segments)
     first = keys - queries if causal == "end" else 0
     rules = {"causal": bool(causal), "window": window, "first": first}
     return _attend(x, scale, dropout, key, cap=check_soft_cap(soft_cap), **rules)
@@ -123,12 +125,13 @@ def cached_attention(
     scale: float | None = None,
     soft_cap: float | None = None,
     dropout: float = 0.0,
-    key: Array | None = None,
+    key: KeyArray | None = None,
 ) -> Array:
-    """`attention` to the `real` slots (B, 1, 1, S) of a cache, whose other values are finite.
+    """`attention` over a key-value cache, whose filled slots the mask `real` (B, 1, 1, S) marks.
 
-    With a `position`, it is causal, and the first query stands at that slot. That is one number,
-    or one for each row. A `window` counts slots.
+    The values in the other slots must be finite. With a `position`, attention is causal, and the
+    first query is at that slot. The position is one number, or one for each row. A `window` counts
+    slots, including those of padding.
     """
     x = _operands(q, k, v, real if mask is None else mask if real is None else real & mask, bias)
     if position is None:
@@ -139,12 +142,12 @@ def cached_attention(
     window = None if window is None or window >= k.shape[1] else window
     rules = {"window": window, "hides_zeros": mask is None and window is None and q.shape[1] == 1}
     y = _attend(x, scale, dropout, key, cap=soft_cap, causal=True, **rules)
-    # A write that overflows is moved back over earlier positions, so all its queries are spoiled.
+    # JAX shifts a write past the end back over earlier slots, so every query of that row is wrong.
     return poison(y, fits.all(-1).reshape(-1, 1, 1, 1))
 
 
 def over_scores(name: str, given: Shape, scores: Shape) -> Shape:
-    """The shape of a mask or a bias, with the rank of the scores (..., heads, queries, keys)."""
+    """Checks that a mask or a bias broadcasts to the scores, and gives its shape at their rank."""
     shape = (1,) * (len(scores) - len(given)) + given
     fits = len(shape) == len(scores) and all(
         n in (1, m) for n, m in zip(shape, scores, strict=True)
@@ -159,6 +162,7 @@ def over_scores(name: str, given: Shape, scores: Shape) -> Shape:
 
 
 def _operands(q: Array, k: Array, v: Array, mask: Array | None, bias: Array | None) -> Operands:
+    """Checks the shapes, and puts heads before time, as the kernels expect."""
     if not (
         q.ndim == k.ndim == v.ndim == 4
         and q.shape[::3] == k.shape[::3]
@@ -180,11 +184,12 @@ def _operands(q: Array, k: Array, v: Array, mask: Array | None, bias: Array | No
     return Operands(q, k, v, bias, mask)
 
 
-def _packed(x: Operands, segments: Array) -> Operands:
+def _with_segments(x: Operands, segments: Array) -> Operands:
+    """Checks `segments` and adds it to the operands."""
     (batch, _, queries, _), keys = x.q.shape, x.k.shape[2]
     if queries != keys:
         raise ShapeError(
-            f"segments numbers the queries and the keys alike, but there are {queries} and {keys}. "
+            f"segments needs as many queries as keys, but there are {queries} and {keys}. "
             "For two sequences, pass mask=(of_queries[:, :, None] == of_keys[:, None])[:, None]."
         )
     if segments.shape not in ((batch, keys), (1, keys), (keys,)):
@@ -195,7 +200,11 @@ def _packed(x: Operands, segments: Array) -> Operands:
 
 
 def _assuming_padding_at_end(options: Options, x: Operands) -> tuple[Options, Operands]:
-    """In an optimistic step, takes a mask over the keys for lengths, which cuDNN is faster on."""
+    """In an optimistic step, assumes that a mask over the keys hides only the end of each row.
+
+    cuDNN can then take lengths, which is faster than a mask. If the assumption is wrong, the step
+    fails its check, and the Trainer repeats it with the exact program.
+    """
     is_padding = x.mask is not None and x.mask.shape[1:] == (1, 1, x.k.shape[2])
     suits = is_half(x.q.dtype) and x.bias is None and options.window is None
     suits = suits and x.segments is None
@@ -207,25 +216,36 @@ def _assuming_padding_at_end(options: Options, x: Operands) -> tuple[Options, Op
 
 
 def _assuming_few_texts(options: Options, x: Operands) -> tuple[Options, Operands]:
-    """In an optimistic step, bounds the number of texts in a row, so that cuDNN can list them."""
+    """In an optimistic step, assumes that no row has more than `_MAX_TEXTS_PER_ROW` texts.
+
+    cuDNN's packed attention needs such a bound. If the assumption is wrong, the step fails its
+    check, and the Trainer repeats it with the exact program.
+    """
     if x.segments is None or not context.current().optimistic:
         return options, x
-    bounded, entry = options._replace(most_texts=_USUAL_TEXTS), kernels.CUDNN_PACKED_ATTENTION
+    bounded, entry = options._replace(most_texts=_MAX_TEXTS_PER_ROW), kernels.CUDNN_PACKED_ATTENTION
     if not (entry.supports(bounded, x) and entry.available()):
         return options, x
-    are_few = (text_starts(x.segments).sum(-1) <= _USUAL_TEXTS).all()
+    are_few = (text_starts(x.segments).sum(-1) <= _MAX_TEXTS_PER_ROW).all()
     checked = poison(x.v, require(are_few, "attention", "a row has too many texts."))
     return bounded, x._replace(v=checked)
 
 
 def _attend(
-    x: Operands, scale: float | Array | None, rate: float | Array, key: Array | None, **rules: Any
+    x: Operands,
+    scale: float | Array | None,
+    rate: float | Array,
+    key: KeyArray | None,
+    **rules: Any,
 ) -> Array:
+    """Applies the scale and dropout around the kernel. `rules` are further fields of `Options`."""
     width = x.q.shape[3]
     scale = check_range("scale", width**-0.5 if scale is None else scale)
     if isinstance(scale, Array):
         if scale.ndim:
-            raise ShapeError("scale is one number. For one a head, multiply q by them.")
+            raise ShapeError(
+                "scale is one number. To scale each head differently, multiply q instead."
+            )
         x, scale = x._replace(q=(widened(x.q) * scale).astype(x.q.dtype)), 1.0
     elif math.isinf(scale):
         raise ValueError(f"scale must be finite, but got {scale}.")

@@ -11,13 +11,16 @@ from lampjax.ops.checks import require
 
 @op
 def batch_moments(x: Floats, mask: Mask | None) -> Array:
-    """The mean and the variance, as a pair. A mask has x's rank, and marks the rows that count."""
+    """The mean and the variance of each feature, stacked.
+
+    `mask` has the rank of `x`, and is true for the rows to include.
+    """
     return kernels.moments(None, x) if mask is None else kernels.moments.reference(None, x, mask)
 
 
 @op(checks=True, name="batch_norm")
 def unbiased(variance: Floats, mask: Mask) -> Array:
-    """The variance of the rows that a mask (..., 1) marks, over one less than their number."""
+    """Applies Bessel's correction to the variance of the rows that `mask` (..., 1) marks."""
     count = mask.sum(dtype=variance.dtype)
     enough = require(
         count > 1, "batch_norm", "training needs more than one value that is not masked."
@@ -27,6 +30,7 @@ def unbiased(variance: Floats, mask: Mask) -> Array:
 
 @op
 def running_average(old: Floats, new: Floats, momentum: float, scale: float) -> Array:
+    """Moves `old` towards `scale * new` by the fraction `momentum`."""
     return (1 - momentum) * widened(old) + momentum * scale * new
 
 

@@ -10,18 +10,18 @@ from lampjax.kernels.native.cache import NATIVE_CACHE
 
 @op
 def update_cache(cache: Floats, new: Floats, position: Index, real: Mask) -> Array:
-    """`cache` (..., heads, length, width) with the `new` rows, or zeros for those not `real`."""
+    """Writes `new` into `cache` (..., heads, length, width), with zeros where `real` is false."""
     dtype = jnp.result_type(cache, new)
     cache, new = cache.astype(dtype), jnp.where(real[..., None, :, None], new, 0).astype(dtype)
     return written_at(position, cache, new, -2)
 
 
 def written_at(position: Array, slots: Array, new: Array, axis: int) -> Array:
-    """`slots` with `new` from `position` on along `axis`. Each row may have its own position."""
+    """Writes `new` into `slots` along `axis`, from `position` on, which may differ by row."""
     position = jnp.reshape(position, (-1, *[1] * (slots.ndim - 1)))
     return kernels.write_to_cache(axis, slots, new, position)
 
 
 def cpu_skips_empty_slots() -> bool:
-    """Whether a token on a CPU takes no longer when its cache has more empty slots."""
+    """Whether the CPU's attention kernel skips empty slots, so that a long cache costs no time."""
     return NATIVE_CACHE.available()

@@ -16,12 +16,15 @@ from lampjax.core.tracing.marks import Tag, mark
 
 
 class DomainError(IndexError, ValueError):
-    """A tensor holds a value that the op has no answer for. It travels as an index fault does."""
+    """A tensor holds a value for which the op is not defined.
+
+    It is also an IndexError, so that the code that reports bad indices reports it too.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Requirement(Bounds):
-    """Marks flags that must all be 0. `noun` is the whole complaint."""
+    """Tags an array of failure flags, which must all be 0. `noun` holds the whole error message."""
 
     def on_value(self, x: Any) -> None:
         if np.asarray(x).any():
@@ -29,24 +32,31 @@ class Requirement(Bounds):
 
 
 def require(ok: Array, op: str, complaint: str) -> Array:
-    """`ok`, to pass to `poison`. Where it is false, this raises wherever a bad index would."""
+    """Checks that `ok` is all true, and returns it for the caller to pass to `poison`.
+
+    A failure raises DomainError in the same situations as a bad index does: eagerly, under `lj.jit`
+    and in the Trainer.
+    """
     return mark((~ok).astype(int), Requirement(op, complaint, 0, 1)) == 0
 
 
 def check_range(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> Any:
-    """`value`, if it is from `low` to `high`. A number that is not raises; a tensor gets NaN."""
+    """Returns `value`, after checking that it is from `low` to `high`.
+
+    A Python number out of range raises. An array, which may be traced, gets NaN there instead.
+    """
     if isinstance(value, jax.Array):
         value = value if is_float(value.dtype) else value.astype(jnp.float32)
         return poison(value, (value >= low) & (value <= high))
     if not isinstance(value, int | float):
         raise TypeError(f"{name} is a number, but got {value!r}.")
     if not low <= value <= high:
-        raise ValueError(f"{name} must be {_span(low, high)}, but got {value}.")
+        raise ValueError(f"{name} must be {_describe_range(low, high)}, but got {value}.")
     return value
 
 
 def check_count(name: str, value: Any, low: int = 0, high: float = math.inf) -> int:
-    """`value`, which must be an int from `low` to `high`."""
+    """Returns `value`, after checking that it is an int from `low` to `high`."""
     if is_symbolic(value):
         return value
     if isinstance(value, bool) or not isinstance(value, int):
@@ -55,7 +65,7 @@ def check_count(name: str, value: Any, low: int = 0, high: float = math.inf) -> 
 
 
 def check_soft_cap(value: Any) -> float | None:
-    """`value`, which must be None or a positive number."""
+    """Returns `value`, after checking that it is None or a positive number."""
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, int | float):
@@ -71,12 +81,15 @@ def check_reduction(reduction: str) -> None:
 
 
 def is_probability(x: Array) -> Array:
-    """False where x lies clearly outside 0 to 1. Finite differences step just beyond."""
+    """False where `x` is clearly outside 0 to 1.
+
+    There is some slack, because a gradient check's finite differences step just outside.
+    """
     return ~((x < -0.1) | (x > 1.1))
 
 
 def as_log_probabilities(x: Array, op: str, read: Array | bool = True) -> Array:
-    """x, which raises if it is above 0 anywhere in a row that is `read`."""
+    """Returns `x`, after checking that no row that the mask `read` selects has a value above 0."""
     complaint = (
         "x holds a number above 0, which is no log-probability. For logits, use "
         "lj.softmax_cross_entropy, which takes soft labels too; for probabilities, pass x.log()."
@@ -86,25 +99,25 @@ def as_log_probabilities(x: Array, op: str, read: Array | bool = True) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Scores(Tag):
-    """Marks what `op` takes for logits, or else for the probabilities of a binary classifier."""
+    """Tags the input of `op` for the audit, as logits or as a binary classifier's probabilities."""
 
     op: str
     are_logits: bool = True
 
 
 def as_logits(x: Array, op: str) -> Array:
-    """x. A compiled program in which it comes straight from a softmax or a sigmoid is refused."""
+    """Tags `x` as logits, so that the audit refuses a softmax's or a sigmoid's output there."""
     return mark(x, Scores(op))
 
 
-def _span(low: float, high: float) -> str:
+def _describe_range(low: float, high: float) -> str:
     if high < math.inf:
         return f"from {low} to {high}"
     return f"at least {low}" if low > -math.inf else "a number"
 
 
 def as_fill(value: Any, dtype: Any) -> Array:
-    """The number `value` in `dtype`. Raises where integers cannot hold it."""
+    """Converts the number `value` to `dtype`, and raises if an integer dtype cannot hold it."""
     if np.ndim(value):
         raise TypeError("the value to fill with is one number. For a tensor, use lj.where.")
     if not jnp.issubdtype(dtype, jnp.inexact) and not isinstance(value, jax.Array):

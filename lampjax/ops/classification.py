@@ -109,21 +109,22 @@ def softmax_cross_entropy(
     """
     if _are_soft(logits, labels):
         return _with_soft_labels(logits, labels, weights, label_smoothing, reduction)
-    return _with_labels(logits, labels, weights, ignore, label_smoothing, reduction)
+    return _with_class_labels(logits, labels, weights, ignore, label_smoothing, reduction)
 
 
 def _are_soft(logits: TensorLike, labels: TensorLike) -> bool:
+    """Whether `labels` are soft labels, which are floats with the shape of `logits`."""
     try:
         given = to_operand(labels)
         return is_float(jnp.result_type(given)) and jnp.shape(given) == jnp.shape(
             to_operand(logits)
         )
-    except (TypeError, ValueError):  # The op raises it again, with its name.
+    except (TypeError, ValueError):  # The op will raise the same error, with its name added.
         return False
 
 
 @op(name="softmax_cross_entropy")
-def _with_labels(
+def _with_class_labels(
     logits: Floats,
     labels: Index,
     weights: Floats | None,
@@ -139,14 +140,16 @@ def _with_labels(
     weights = None if weights is None else widened(weights)
 
     def losses(labels: Array, kept: Array, weights: Array | None) -> Array:
-        sharp = cross_entropies(None, logits, labels, kept)
+        unsmoothed = cross_entropies(None, logits, labels, kept)
         if not traced and label_smoothing == 0:
-            return _weighted(sharp, labels, weights)
+            return _weighted(unsmoothed, labels, weights)
         read = jnp.where(kept[..., None], widened(logits), 0)
-        # A class's own cross-entropy is the label's, plus the gap between their logits.
-        every = sharp[..., None] + (picked(read, labels)[..., None] - read)
-        spread = (every if weights is None else every * weights).mean(-1)
-        return (1 - label_smoothing) * _weighted(sharp, labels, weights) + label_smoothing * spread
+        # The cross-entropy of any class is that of the label, plus the gap between their logits.
+        by_class = unsmoothed[..., None] + (picked(read, labels)[..., None] - read)
+        spread = (by_class if weights is None else by_class * weights).mean(-1)
+        return (1 - label_smoothing) * _weighted(
+            unsmoothed, labels, weights
+        ) + label_smoothing * spread
 
     loss = _classification_loss(name, losses, logits, labels, weights, ignore, reduction)
     return loss.astype(dtype)
@@ -229,7 +232,7 @@ def linear_cross_entropy(
 
 
 def _is_unnormalized(total: Array) -> Array:
-    """For the sums of rows of probabilities. A row of zeros is padding."""
+    """Whether each row's sum of probabilities is neither close to 1 nor 0, which means padding."""
     return (total != 0) & (jnp.abs(total - 1) > 0.02)
 
 
@@ -259,7 +262,11 @@ def _classification_loss(
     ignore: int,
     reduction: str,
 ) -> Array:
-    """Checks the arguments, and reduces `losses(labels in range, which are kept, weights)`."""
+    """Checks the labels and the class weights, and then computes and reduces the losses.
+
+    `losses` is called with the labels, all made valid; a mask of the labels that are not ignored;
+    and the class weights.
+    """
     if x.ndim == 0 or labels.shape != x.shape[:-1]:
         raise ShapeError(
             f"labels must have shape {x.shape[:-1]}: one class number for each row of scores, "
@@ -303,11 +310,11 @@ def kl_divergence(
     name = "kl_divergence"
     if x.shape != target.shape or not x.ndim:
         raise ShapeError("x and target must both be (..., classes).")
-    chances = jnp.exp(target) if log_target else target
-    is_zero = chances == 0
-    is_bad = _is_unnormalized(chances.sum(-1))
-    is_bad = is_bad if log_target else is_bad | (chances.min(-1, initial=0) < 0)
+    probabilities = jnp.exp(target) if log_target else target
+    is_zero = probabilities == 0
+    is_bad = _is_unnormalized(probabilities.sum(-1))
+    is_bad = is_bad if log_target else is_bad | (probabilities.min(-1, initial=0) < 0)
     valid = require(~is_bad, name, "target must sum to 1 in each row. For logs, pass log_target.")
     logs = jnp.where(is_zero, 0, target if log_target else jnp.log(target + is_zero))
-    each = weighted(chances, logs - as_log_probabilities(x, name)).sum(-1)
+    each = weighted(probabilities, logs - as_log_probabilities(x, name)).sum(-1)
     return _reduced(poison(each, valid), jnp.asarray(each.size, each.dtype), reduction)

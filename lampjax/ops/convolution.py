@@ -13,7 +13,7 @@ from lampjax.kernels.reference.products import add_bias, promoted
 from lampjax.kernels.reference.taps import Pads
 from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding, spans
 
-#: From PyTorch's names to NumPy's.
+#: NumPy's name for each of PyTorch's padding modes.
 BORDERS = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
@@ -79,8 +79,8 @@ def conv2d(
         w: The kernel, of shape `(kernel_height, kernel_width, channels / groups, out_channels)`.
         bias: A number to add to each output channel, of shape `(out_channels,)`, or None.
         stride: The step between windows.
-        padding: `"valid"` for none, a number of zeros to add on both sides, or `"same"` for `ceil(n
-            / stride)` outputs from `n` inputs. With `"same"`, an odd zero goes at the end.
+        padding: `"valid"` for none, a number of zeros to add on both sides, or `"same"` for
+            `ceil(n / stride)` outputs from `n` inputs. With `"same"`, an odd zero goes at the end.
         dilation: The step between the pixels that one window reads.
         groups: The number of blocks that the channels are split into. Each block of output channels
             reads only the matching block of input channels.
@@ -120,12 +120,12 @@ def conv3d(
 
     Args:
         x: Volumes, of shape `(batch, depth, height, width, channels)`.
-        w: The kernel, of shape `(kernel_depth, kernel_height, kernel_width, channels / groups,
-            out_channels)`.
+        w: The kernel, of shape
+            `(kernel_depth, kernel_height, kernel_width, channels / groups, out_channels)`.
         bias: A number to add to each output channel, of shape `(out_channels,)`, or None.
         stride: The step between windows.
-        padding: `"valid"` for none, a number of zeros to add on both sides, or `"same"` for `ceil(n
-            / stride)` outputs from `n` inputs. With `"same"`, an odd zero goes at the end.
+        padding: `"valid"` for none, a number of zeros to add on both sides, or `"same"` for
+            `ceil(n / stride)` outputs from `n` inputs. With `"same"`, an odd zero goes at the end.
         dilation: The step between the positions that one window reads.
         groups: The number of blocks that the channels are split into. Each block of output channels
             reads only the matching block of input channels.
@@ -152,9 +152,9 @@ def conv3d(
 
 @op(name="pad")
 def with_border(x: Tensor, pads: Sequence[Sequence[int]], mode: str) -> Array:
-    """x (N, *spatial, C) with a border that one of the `BORDERS` fills."""
+    """Pads the spatial axes of `x` (N, *spatial, C) in a `mode` that is a key of `BORDERS`."""
     if mode == "reflect" and any(max(pad) >= n for pad, n in zip(pads, x.shape[1:], strict=False)):
-        raise ShapeError(f"a reflection of {pads} cells needs a longer input than that.")
+        raise ShapeError(f"a reflection of {pads} cells needs an input longer than the padding.")
     return jnp.pad(x, [(0, 0), *pads, (0, 0)], BORDERS[mode])
 
 
@@ -193,7 +193,8 @@ def conv2d_transpose(
             output.
 
     Examples:
-        >>> lj.conv2d_transpose(np.ones((8, 7, 7, 3)), np.ones((4, 4, 3, 5)), stride=2, padding=1).shape
+        >>> x, w = np.ones((8, 7, 7, 3)), np.ones((4, 4, 3, 5))
+        >>> lj.conv2d_transpose(x, w, stride=2, padding=1).shape
         (8, 14, 14, 5)
     """
     _check(x, w, bias, 1, "(N, H, W, C)", "(KH, KW, C, O)")

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from lampjax.core.convert import (
     as_dtype,
@@ -27,15 +28,16 @@ if TYPE_CHECKING:
     from lampjax.variable import Variable
 
 
-class _Default(str):
-    """A dtype that the caller did not name, and which so permits no loss of whole numbers."""
+class _DefaultDtype(str):
+    """Marks the default dtype, with which a large whole number raises instead of rounding."""
 
 
-_FLOAT32 = _Default("float32")
+_FLOAT32 = _DefaultDtype("float32")
 
 
 @contextlib.contextmanager
-def _named(name: str) -> Iterator[None]:
+def _naming_errors(name: str) -> Iterator[None]:
+    """Puts the op's name in front of error messages, for functions that do not use `@op`."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -44,9 +46,9 @@ def _named(name: str) -> Iterator[None]:
         raise type(error)(f"{name}: {error}") from None
 
 
-def _converted(data: TensorLike, dtype: Any) -> Array:
+def _converted(data: TensorLike, dtype: DTypeLike) -> Array:
     if dtype is _FLOAT32 and not any(isinstance(x, jax.Array) for x in jax.tree.leaves(data)):
-        if type(data) is float:  # A literal may round, as it does in arithmetic.
+        if type(data) is float:  # A Python float may round, so this checks only for overflow.
             to_operand(data)
         elif (array := to_numpy(data)).size:
             check_survives_float32(array.astype(np.float64, copy=False))
@@ -61,7 +63,7 @@ def _lengths(shape: int | Sequence[int]) -> Shape:
 
 
 @op(jit=False)
-def zeros(shape: int | Sequence[int], dtype: Any = "float32") -> Array:
+def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Array:
     """Makes a tensor filled with 0.
 
     Args:
@@ -79,7 +81,7 @@ def zeros(shape: int | Sequence[int], dtype: Any = "float32") -> Array:
 
 
 @op(jit=False)
-def ones(shape: int | Sequence[int], dtype: Any = "float32") -> Array:
+def ones(shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Array:
     """Makes a tensor filled with 1.
 
     Args:
@@ -97,7 +99,7 @@ def ones(shape: int | Sequence[int], dtype: Any = "float32") -> Array:
 
 
 @op(jit=False)
-def eye(n: int, dtype: Any = "float32") -> Array:
+def eye(n: int, dtype: DTypeLike = "float32") -> Array:
     """Makes an identity matrix.
 
     Args:
@@ -131,7 +133,7 @@ def convert_axes_to_tensor(shape: Sequence[int]) -> Array:
     return jnp.asarray(as_shape(shape), jnp.int32)
 
 
-def full(shape: int | Sequence[int], value: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
+def full(shape: int | Sequence[int], value: TensorLike, dtype: DTypeLike = _FLOAT32) -> "Variable":
     """Makes a tensor filled with one number.
 
     Args:
@@ -150,13 +152,13 @@ def full(shape: int | Sequence[int], value: TensorLike, dtype: Any = _FLOAT32) -
         >>> lj.full((2,), 7).tolist()
         [7.0, 7.0]
     """
-    with _named("full"):
+    with _naming_errors("full"):
         number = _converted(value, dtype)
         check_shape(number.shape, (), "value")
         return wrap(jnp.broadcast_to(widened(number), _lengths(shape)).astype(number.dtype))
 
 
-def scalar(value: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
+def scalar(value: TensorLike, dtype: DTypeLike = _FLOAT32) -> "Variable":
     """Makes a tensor of one number.
 
     Args:
@@ -174,13 +176,13 @@ def scalar(value: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
         >>> lj.scalar(2)
         Variable(2., dtype=float32)
     """
-    with _named("scalar"):
+    with _naming_errors("scalar"):
         number = _converted(value, dtype)
         check_shape(number.shape, (), "value")
         return wrap(number)
 
 
-def vector(data: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
+def vector(data: TensorLike, dtype: DTypeLike = _FLOAT32) -> "Variable":
     """Makes a vector from a flat list of numbers.
 
     Args:
@@ -198,14 +200,14 @@ def vector(data: TensorLike, dtype: Any = _FLOAT32) -> "Variable":
         >>> lj.vector([1, 2]).tolist()
         [1.0, 2.0]
     """
-    with _named("vector"):
+    with _naming_errors("vector"):
         flat = _converted(data, dtype)
         check_shape(flat.shape, (None,), "data")
         return wrap(flat)
 
 
 def matrix(
-    data: TensorLike, height: int, width: int, *, offset: int = 0, dtype: Any = _FLOAT32
+    data: TensorLike, height: int, width: int, *, offset: int = 0, dtype: DTypeLike = _FLOAT32
 ) -> "Variable":
     """Makes a matrix by reading a flat list of numbers row by row.
 
@@ -227,7 +229,7 @@ def matrix(
         >>> lj.matrix([0, 1, 2, 3, 4, 5], 2, 2, offset=1).tolist()
         [[1.0, 2.0], [3.0, 4.0]]
     """
-    with _named("matrix"):
+    with _naming_errors("matrix"):
         flat = _converted(data, dtype)
         check_shape(flat.shape, (None,), "data")
         height, width = _lengths((height, width))

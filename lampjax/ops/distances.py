@@ -9,7 +9,7 @@ from lampjax.kernels import scale_rows
 from lampjax.kernels.reference.rowwise import Scaling, unit
 from lampjax.ops.checks import check_range
 from lampjax.ops.elementwise import magnitude, squared_magnitude
-from lampjax.ops.reductions import length
+from lampjax.ops.reductions import euclidean_norm
 from lampjax.ops.regression import huber
 
 
@@ -113,7 +113,7 @@ def euclidean_distance(x: Inexact, y: Inexact, axis: Axes = -1, keepdims: bool =
         5.0
     """
     axes = as_axes(axis, len(check_features(x, y)))
-    return length(x - y, axes, keepdims)
+    return euclidean_norm(x - y, axes, keepdims)
 
 
 @op(widen=True)

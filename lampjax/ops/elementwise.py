@@ -5,17 +5,17 @@ from jax import Array, lax
 
 from lampjax.core.convert import is_float
 from lampjax.core.op import Floats, Inexact, Reals, Tensor, op
-from lampjax.ops.arithmetic import roomy
-from lampjax.ops.lifting import or_as_array_does
+from lampjax.ops.arithmetic import promote_small_int
+from lampjax.ops.lifting import with_array_fallback
 
 
 def magnitude(x: Array) -> Array:
-    """|x|, with slope 0 at 0 where JAX's has slope 1."""
+    """The absolute value, with a gradient of 0 at 0, where that of `jnp.abs` is 1."""
     return x * jnp.sign(x) if is_float(x.dtype) else jnp.abs(x)
 
 
 def squared_magnitude(x: Array) -> Array:
-    """|x|², which is real."""
+    """`abs(x) ** 2`, which is real for complex `x` too."""
     return jnp.square(x.real) + jnp.square(x.imag) if x.dtype.kind == "c" else jnp.square(x)
 
 
@@ -35,7 +35,7 @@ def abs(x: Tensor) -> Array:
         >>> lj.abs([-2.0, 3.0]).tolist()
         [2.0, 3.0]
     """
-    return magnitude(roomy(x) if x.dtype.kind == "i" else x)
+    return magnitude(promote_small_int(x) if x.dtype.kind == "i" else x)
 
 
 @op
@@ -237,8 +237,8 @@ def atan(x: Inexact) -> Array:
         x: Real or complex numbers of any shape. Integers are converted to floats.
 
     Returns:
-        Angles in radians, with the shape of `x`. For real `x` they lie between `-pi / 2` and `pi /
-        2`.
+        Angles in radians, with the shape of `x`. For real `x` they lie between `-pi / 2` and
+        `pi / 2`.
 
     Examples:
         >>> print(lj.atan([0.0, 1.0]).numpy().round(3))
@@ -334,7 +334,7 @@ def isfinite(x: Tensor) -> Array:
     return jnp.isfinite(x)
 
 
-@or_as_array_does("round", lambda args: len(args) < 2)
+@with_array_fallback("round", lambda args: len(args) < 2)
 @op(widen=True)
 def round(x: Tensor, decimals: int = 0) -> Array:
     """Rounds each entry to a number of decimal places.

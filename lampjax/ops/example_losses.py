@@ -1,4 +1,4 @@
-"""Losses with one value per example. Σ runs over the last axis, which is dropped."""
+"""Losses with one value for each example. Each sums over the last axis."""
 
 import math
 
@@ -24,11 +24,12 @@ from lampjax.ops.checks import (
 from lampjax.ops.probabilities import class_set, onto_simplex
 from lampjax.ops.regression import NOT_BINARY, paired, pairs_up, weighted
 
-_FLOOR = 2.0**-126
+#: The smallest normal float32. `binary_log_loss` takes the logarithm of nothing smaller.
+_MIN_PROBABILITY = 2.0**-126
 
 
-def _target(x: Array, target: Array) -> Array:
-    """`target`, paired with x entry for entry. Only leading axes, or a lone number, broadcast."""
+def _aligned_target(x: Array, target: Array) -> Array:
+    """Pairs `target` with `x` entry for entry. Only leading axes or a single number broadcast."""
     as_axis(-1, x.ndim)
     if target.ndim and target.shape[-1] != x.shape[-1]:
         return paired(x, target)
@@ -36,8 +37,8 @@ def _target(x: Array, target: Array) -> Array:
     return paired(x, target) if pairs_up(x, target) and math.prod(shape) != x.size else target
 
 
-def _chosen(x: Array, index: Array, name: str) -> tuple[Array, Array]:
-    """A mask of each example's class along the last axis, and where that class is in range."""
+def _class_mask(x: Array, index: Array, name: str) -> tuple[Array, Array]:
+    """A one-hot mask of each example's class, and a mask of the classes that are in range."""
     size = x.shape[as_axis(-1, x.ndim)]
     safe, valid = check_index(broadcast_to(index, x.shape[:-1], "index"), size, name)
     return safe[..., None] == jnp.arange(size), valid
@@ -73,11 +74,11 @@ def cross_entropy(x: Floats, target: Reals) -> Array:
         )
         if target.shape[-1:] != x.shape[-1:]:
             raise ShapeError(complaint)
-        # It may be a one-hot row that the examples share, which only its values can tell.
+        # The target may also be a one-hot row that all examples share. Its values tell which.
         is_one_hot = (abs(target).sum(-1) == 1).all()
         x = poison(x, require(is_one_hot, "cross_entropy", complaint))
     check_features(x, target)
-    return -weighted(_target(x, target), as_log_probabilities(x, "cross_entropy")).sum(-1)
+    return -weighted(_aligned_target(x, target), as_log_probabilities(x, "cross_entropy")).sum(-1)
 
 
 @op(widen=True)
@@ -99,12 +100,12 @@ def pick_neg_log_softmax(x: Floats, index: Index) -> Array:
         0.693
     """
     x = as_logits(x, "pick_neg_log_softmax")
-    chosen, valid = _chosen(x, index, "pick_neg_log_softmax")
+    chosen, valid = _class_mask(x, index, "pick_neg_log_softmax")
     return poison(-jnp.where(chosen, log_probabilities(x, (-1,)), 0).sum(-1), valid)
 
 
 def _hinge(x: Array, index: Array, margin: float, name: str) -> Array:
-    chosen, valid = _chosen(x, index, name)
+    chosen, valid = _class_mask(x, index, name)
     x = poison(x, valid[..., None])
     score = jnp.where(chosen, x, 0).sum(-1, keepdims=True)
     gaps = positive_part(check_range("margin", margin) + (x - score))
@@ -185,7 +186,7 @@ def sparsemax_loss(x: Floats, support: Numbers) -> Array:
     mask, valid = class_set(jnp.asarray(support), x, axes, "sparsemax_loss")
     x = poison(x - peak(x, axes), valid)
     p, q = onto_simplex(x), mask / mask.sum(-1, keepdims=True, dtype=x.dtype)
-    # With the squares multiplied out, x² cancels and cannot swamp the rest.
+    # Expanding the squares cancels x ** 2, whose rounding error would swamp the other terms.
     return ((q * q - p * p) / 2 + weighted(p - q, x)).sum(-1)
 
 
@@ -198,8 +199,8 @@ def binary_log_loss(p: Floats, target: Floats) -> Array:
     [`lj.binary_cross_entropy_with_logits_loss`][lj.binary_cross_entropy_with_logits_loss].
 
     Args:
-        p: Probabilities, of shape `(..., n)`. One probability for each example has shape `(...,
-            1)`.
+        p: Probabilities, of shape `(..., n)`. One probability for each example has shape
+            `(..., 1)`.
         target: Targets from 0 to 1, one for each entry of `p`. Leading axes broadcast.
 
     Returns:
@@ -213,14 +214,14 @@ def binary_log_loss(p: Floats, target: Floats) -> Array:
         >>> round(lj.binary_log_loss([0.5, 1.0], [0, 1]).item(), 3)
         0.693
     """
-    target = _target(p, target)
+    target = _aligned_target(p, target)
     target = poison(target, require(is_probability(target), "binary_log_loss", NOT_BINARY))
     complaint = "p is not from 0 to 1. For logits, use lj.binary_cross_entropy_with_logits_loss."
     p = mark(p, Scores("binary_log_loss", False))
     p = poison(p, require(is_probability(p), "binary_log_loss", complaint))
-    low, high = p < _FLOOR, 1 - p < _FLOOR
-    log_yes = jnp.where(low, math.log(_FLOOR), jnp.log(jnp.where(low, 1, p)))
-    log_no = jnp.where(high, math.log(_FLOOR), jnp.log1p(-jnp.where(high, 0, p)))
+    low, high = p < _MIN_PROBABILITY, 1 - p < _MIN_PROBABILITY
+    log_yes = jnp.where(low, math.log(_MIN_PROBABILITY), jnp.log(jnp.where(low, 1, p)))
+    log_no = jnp.where(high, math.log(_MIN_PROBABILITY), jnp.log1p(-jnp.where(high, 0, p)))
     return -(target * log_yes + (1 - target) * log_no).sum(-1)
 
 
@@ -231,8 +232,8 @@ def poisson_loss(x: Floats, counts: Numbers) -> Array:
     It is `sum(exp(x) - counts * x + log(factorial(counts)))` over the last axis.
 
     Args:
-        x: Logarithms of the rates, of shape `(..., n)`. One rate for each example has shape `(...,
-            1)`.
+        x: Logarithms of the rates, of shape `(..., n)`. One rate for each example has shape
+            `(..., 1)`.
         counts: The observed counts, one for each entry of `x`. Leading axes broadcast.
 
     Returns:
@@ -242,7 +243,7 @@ def poisson_loss(x: Floats, counts: Numbers) -> Array:
         >>> round(lj.poisson_loss([0.0], [2]).item(), 3)
         1.693
     """
-    counts = _target(x, to_array(counts, x.dtype))
+    counts = _aligned_target(x, to_array(counts, x.dtype))
     return (jnp.exp(x) - weighted(counts, x) + lax.lgamma(counts + 1)).sum(-1)
 
 

@@ -1,4 +1,4 @@
-"""Products in which each row has one of several matrices."""
+"""The ops behind a mixture of experts, in which each row is multiplied by its expert's matrix."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from lampjax.core.bounds import poison
 from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Inexact, Tensor, Tensors, op
-from lampjax.core.storage import unwrap
+from lampjax.core.storage import TensorLike, unwrap
 from lampjax.kernels.native.experts import SORTED_EXPERTS
 from lampjax.kernels.reference.experts import Mixture, Weight, Weights
 from lampjax.kernels.reference.integers import IntegerMatrix
@@ -47,7 +47,8 @@ def grouped_matmul(x: Inexact, weights: Inexact, sizes: Index) -> Array:
             cannot raise, and gives NaN instead.
 
     Examples:
-        >>> lj.grouped_matmul([[1.0], [2.0], [3.0]], [[[10.0]], [[20.0]], [[30.0]]], [2, 0, 1]).tolist()
+        >>> weights = [[[10.0]], [[20.0]], [[30.0]]]
+        >>> lj.grouped_matmul([[1.0], [2.0], [3.0]], weights, [2, 0, 1]).tolist()
         [[10.0], [20.0], [90.0]]
     """
     if x.ndim != 2 or weights.ndim != 3 or x.shape[1] != weights.shape[1]:
@@ -65,7 +66,10 @@ def grouped_matmul(x: Inexact, weights: Inexact, sizes: Index) -> Array:
 
 @op(name="experts")
 def router_chances(x: Floats, router: Tensors) -> Array:
-    """softmax(x @ router), in float32 or better. `router` is a matrix and perhaps a LoRA's two."""
+    """`softmax(x @ router)`, in float32 or wider.
+
+    `router` is a list of the matrix and, if it has a LoRA adapter, the adapter's two factors.
+    """
     # Logits in half precision would often tie, and send a token to the wrong expert.
     wide = jnp.promote_types(x.dtype, jnp.float32)
     logits = Weight(*router).after(x, functools.partial(jnp.matmul, preferred_element_type=wide))
@@ -73,16 +77,16 @@ def router_chances(x: Floats, router: Tensors) -> Array:
 
 
 @op(name="experts")
-def top_choices(chances: Floats, count: int) -> Array:
-    """The places of the `count` largest along the last axis."""
-    return lax.top_k(lax.stop_gradient(chances), count)[1]
+def top_choices(probabilities: Floats, count: int) -> Array:
+    """The indices of the `count` most probable experts for each token."""
+    return lax.top_k(lax.stop_gradient(probabilities), count)[1]
 
 
 @op(name="experts")
-def chosen_shares(chances: Floats, chosen: Tensor, normalize: bool) -> Array:
-    """The chances (..., experts) at the places that `top_choices` gave."""
-    is_choice = chosen[..., None] == jnp.arange(chances.shape[-1])
-    shares = jnp.where(is_choice, chances[..., None, :], 0).sum(-1)
+def chosen_shares(probabilities: Floats, chosen: Tensor, normalize: bool) -> Array:
+    """The probabilities of the `chosen` experts, which with `normalize` are scaled to sum to 1."""
+    is_choice = chosen[..., None] == jnp.arange(probabilities.shape[-1])
+    shares = jnp.where(is_choice, probabilities[..., None, :], 0).sum(-1)
     return shares / shares.sum(-1, keepdims=True) if normalize else shares
 
 
@@ -94,49 +98,59 @@ def mix_experts(
     gate: Tensors,
     up: Tensors,
     down: Tensors,
-    activation: Callable[[Any], Any],
+    activation: Callable[[Array], TensorLike],
 ) -> Array:
-    """The sum over the `chosen` experts of share * (activation(x @ gate) * (x @ up)) @ down.
+    """Sums `share * (activation(x @ gate) * (x @ up)) @ down` over each token's `chosen` experts.
 
-    x is (..., dim), and `chosen` and `shares` are (..., top_k). Each weight is a list of the
-    experts' matrices, or the parts of an IntegerMatrix, and perhaps a LoRA's two factors, which
-    take the dtype of the others.
+    `x` is (..., dim), and `chosen` and `shares` are (..., top_k). `gate`, `up` and `down` are each
+    a list. It begins with the experts' stacked matrices, or with the fields of an IntegerMatrix if
+    they are quantized. With a LoRA adapter it ends in the adapter's two factors, which are
+    converted to the dtype of the computation.
     """
-    given = [_split(parts) for parts in (gate, up, down)]
-    x = x.astype(jnp.result_type(x, *(getattr(own, "scale", own) for own, _ in given)))
+    given = [_matrices_and_factors(parts) for parts in (gate, up, down)]
+    x = x.astype(jnp.result_type(x, *(getattr(w, "scale", w) for w, _ in given)))
 
     def in_dtype(a: Any) -> Any:
         return a if isinstance(a, IntegerMatrix) else a.astype(x.dtype)
 
-    weights = Weights(*(Weight(*map(in_dtype, (own, *factors))) for own, factors in given))
-    on_arrays = jax.nn.silu if activation in (silu, swish1) else _OnArrays(activation)
+    weights = Weights(*(Weight(*map(in_dtype, (w, *factors))) for w, factors in given))
+    on_arrays = jax.nn.silu if activation in (silu, swish1) else _ArrayActivation(activation)
     rows = (a.reshape(math.prod(x.shape[:-1]), a.shape[-1]) for a in (x, chosen, widened(shares)))
-    if any(isinstance(own, IntegerMatrix) for own, _ in given):
-        # Of the mixture's forms, this one leaves all that it does with the matrices to `multiply`.
-        return SORTED_EXPERTS(Mixture(on_arrays, _any_groups), *rows, weights).reshape(x.shape)
+    if any(isinstance(w, IntegerMatrix) for w, _ in given):
+        # This implementation uses the matrices only through the grouped product that it is given,
+        # so they may be quantized.
+        return SORTED_EXPERTS(Mixture(on_arrays, _grouped_product), *rows, weights).reshape(x.shape)
     mixture = Mixture(on_arrays, kernels.grouped_product)
     return kernels.mix_experts(mixture, *rows, weights).reshape(x.shape)
 
 
-def _split(parts: Sequence[Array]) -> tuple[Any, Sequence[Array]]:
-    """A weight's matrices, and its LoRA's factors. Only an IntegerMatrix has an even count."""
+def _matrices_and_factors(parts: Sequence[Array]) -> tuple[Any, Sequence[Array]]:
+    """Splits one of the lists that `mix_experts` takes into its matrices and its LoRA factors.
+
+    Float matrices are one array, an IntegerMatrix is two or four, and an adapter adds two. So the
+    list has an even length only if it is quantized.
+    """
     if len(parts) % 2:
         return parts[0], parts[1:]
     count = 2 * max(sum(x.dtype == jnp.int8 for x in parts), 1)
     return integer_matrix(parts[:count]), parts[count:]
 
 
-def _any_groups(_: None, rows: Array, matrices: Any, sizes: Array) -> Array:
+def _grouped_product(_: None, rows: Array, matrices: Array | IntegerMatrix, sizes: Array) -> Array:
+    """A grouped product whose matrices may be floats or an IntegerMatrix."""
     if isinstance(matrices, IntegerMatrix):
         return multiply_integers(False, rows, matrices, sizes)
     return kernels.grouped_product(None, rows, matrices, sizes)
 
 
 @dataclasses.dataclass(frozen=True)
-class _OnArrays:
-    """A function that may return a Variable, for a kernel. Two of the same function are equal."""
+class _ArrayActivation:
+    """Wraps an activation so that it returns a plain array, as a kernel needs.
 
-    function: Callable[[Any], Any]
+    Unlike closures, two wrappers of the same function are equal, so compiled code is reused.
+    """
+
+    function: Callable[[Array], TensorLike]
 
     def __call__(self, x: Array) -> Array:
         return unwrap(self.function(x))

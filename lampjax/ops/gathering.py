@@ -14,28 +14,29 @@ from lampjax.core.convert import is_half, to_array, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Index, Source, Tensor, op
 from lampjax.core.shapes import as_axis, broadcast_to
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.kernels import look_up, take_rows
 
 
 def clipped_rows(table: Array, ids: Array) -> Array:
-    """Rows ids (N,) of a large table, unchecked: one beyond the end gets the last row."""
+    """Reads rows `ids` (N,) of a large table, unchecked. An id past the end gets the last row."""
     return take_rows(True, table, ids)
 
 
-def gathered(read: Callable[[Array, Any], Array], x: Array, indices: Any) -> Array:
-    """`read(x, indices)`, whose gradient adds up repeated indices in at least float32.
+def gathered(read: Callable[[Array, PyTree], Array], x: Array, indices: PyTree) -> Array:
+    """`read(x, indices)`, with a gradient that sums over repeated indices in at least float32.
 
-    Only the gradient is widened: the forward pass touches no more of x than it reads.
+    Only the gradient is widened, so the forward pass touches just the entries that it reads.
     """
     if not is_half(x.dtype):
         return read(x, indices)
 
     @jax.custom_jvp
-    def narrow_read(x: Array, indices: Any) -> Array:
+    def narrow_read(x: Array, indices: PyTree) -> Array:
         return read(x, indices)
 
     @narrow_read.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def _(primals: tuple[Array, PyTree], tangents: tuple[Array, PyTree]) -> tuple[Array, Array]:
         result = narrow_read(*primals)
         return result, read(widened(tangents[0]), primals[1]).astype(result.dtype)
 
@@ -47,7 +48,13 @@ def _rows(table: Array, ids: Array) -> Array:
 
 
 def take(
-    x: Any, index: Array, axis: int, name: str, noun: str = "index", *, from_end: bool = True
+    x: Array | NumpyArray,
+    index: Array,
+    axis: int,
+    name: str,
+    noun: str = "index",
+    *,
+    from_end: bool = True,
 ) -> Array:
     """The slices of x at `index`, whose axes replace `axis`. x may be a NumPy array."""
     safe, valid = check_index(index, x.shape[axis], name, noun, from_end=from_end)

@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from lampjax.core.convert import is_float, to_array
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, Reals, Tensor, op
+from lampjax.core.storage import TensorLike
 from lampjax.core.tracing.visitor import replay
 
 
@@ -75,36 +76,41 @@ def assign(x: Tensor, other: Tensor) -> Array:
     return other
 
 
-# An identity whose transpose is `rule(g, *consts)`. jax.custom_vjp would rule out forward mode.
-_rerouted = core.Primitive("lampjax_zip_backward")
+# An identity whose transpose is `rule(g, *consts)`. It is a primitive because `jax.custom_vjp`
+# would make forward mode impossible.
+_zip_backward = core.Primitive("lampjax_zip_backward")
 
 
-def _rerouted_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rule: Any) -> Any:
-    tangent = _rerouted.bind(ad.instantiate_zeros(tangents[0]), *primals[1:], rule=rule)
-    return _rerouted.bind(*primals, rule=rule), tangent
+def _zip_backward_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, rule: Callable[..., Array]
+) -> Any:
+    tangent = _zip_backward.bind(ad.instantiate_zeros(tangents[0]), *primals[1:], rule=rule)
+    return _zip_backward.bind(*primals, rule=rule), tangent
 
 
-def _rerouted_transpose(g: Any, x: Any, *consts: Any, rule: Any) -> list[Any]:
+def _zip_backward_transpose(g: Any, x: Any, *consts: Any, rule: Callable[..., Array]) -> list[Any]:
     gradient = rule(ad.instantiate_zeros(g), *consts) if ad.is_undefined_primal(x) else None
     return [gradient, *(None for _ in consts)]
 
 
-def _rerouted_batch(args: Sequence[Any], axes: Sequence[int | None], *, rule: Any) -> Any:
+def _zip_backward_batch(
+    args: Sequence[Any], axes: Sequence[int | None], *, rule: Callable[..., Array]
+) -> Any:
     size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
     x = batching.bdim_at_front(args[0], axes[0], size)
-    return _rerouted.bind(x, *args[1:], rule=jax.vmap(rule, (0, *axes[1:]))), 0
+    return _zip_backward.bind(x, *args[1:], rule=jax.vmap(rule, (0, *axes[1:]))), 0
 
 
-_rerouted.def_impl(lambda x, *consts, rule: x)
-_rerouted.def_abstract_eval(lambda x, *consts, rule: x)
-mlir.register_lowering(_rerouted, lambda ctx, x, *consts, rule: [x], cacheable=False)
-ad.primitive_jvps[_rerouted] = _rerouted_jvp
-ad.primitive_transposes[_rerouted] = _rerouted_transpose
-batching.primitive_batchers[_rerouted] = _rerouted_batch
+_zip_backward.def_impl(lambda x, *consts, rule: x)
+_zip_backward.def_abstract_eval(lambda x, *consts, rule: x)
+mlir.register_lowering(_zip_backward, lambda ctx, x, *consts, rule: [x], cacheable=False)
+ad.primitive_jvps[_zip_backward] = _zip_backward_jvp
+ad.primitive_transposes[_zip_backward] = _zip_backward_transpose
+batching.primitive_batchers[_zip_backward] = _zip_backward_batch
 
 
 @op(jit=False)
-def zip_backward(x: Reals, fn: Callable[[Any], Any]) -> Array:
+def zip_backward(x: Reals, fn: Callable[[Array], TensorLike]) -> Array:
     """Returns `x` unchanged, but replaces the gradient `g` that flows back with `fn(g)`.
 
     Forward-mode derivatives pass through unchanged.
@@ -132,8 +138,9 @@ def zip_backward(x: Reals, fn: Callable[[Any], Any]) -> Array:
         raise ShapeError(f"fn must keep the gradient's shape, but returned shape {shape}.")
     program = traced.jaxpr
 
-    # What fn closes over goes in as operands, so that it outlives the trace that made it.
+    # The arrays that `fn` closes over are passed as operands. They may be tracers, which would no
+    # longer be valid when the backward pass calls the rule.
     def rule(g: Array, *consts: Any) -> Array:
         return replay(core.ClosedJaxpr(program, consts), [g])[0]
 
-    return _rerouted.bind(x, *map(jnp.asarray, traced.consts), rule=rule)
+    return _zip_backward.bind(x, *map(jnp.asarray, traced.consts), rule=rule)

@@ -1,4 +1,4 @@
-"""Any JAX function, or method of an array, as a function on Variables, and the reverse."""
+"""Adapters between functions on JAX arrays and functions on Variables."""
 
 import functools
 import inspect
@@ -11,6 +11,7 @@ import numpy as np
 from lampjax.core import context
 from lampjax.core.convert import narrow_leaves, to_array
 from lampjax.core.storage import TensorLike, is_variable, unwrap, wrap
+from lampjax.core.types import PyTree
 
 if TYPE_CHECKING:
     from lampjax.variable import Variable
@@ -19,7 +20,7 @@ P = ParamSpec("P")
 Op = TypeVar("Op")
 
 
-def lift(fn: Callable[..., Any]) -> Callable[..., Any]:
+def lift(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Turns a function on JAX arrays into a function on Variables.
 
     The results are never Constants, since `fn` may close over something differentiable.
@@ -51,7 +52,7 @@ def lift(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lifted
 
 
-def bare(fn: Callable[P, Any]) -> Callable[P, Any]:
+def bare(fn: Callable[P, PyTree]) -> Callable[P, PyTree]:
     """Makes a function return plain JAX arrays in place of Variables, the opposite of `lift`.
 
     Use it where JAX accepts only arrays, as in `jax.grad`, `lax.scan` or optax's line search.
@@ -68,59 +69,63 @@ def bare(fn: Callable[P, Any]) -> Callable[P, Any]:
     """
 
     @functools.wraps(fn, updated=())
-    def giving_arrays(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def returning_arrays(*args: P.args, **kwargs: P.kwargs) -> PyTree:
         return unwrap(fn(*args, **kwargs))
 
-    return giving_arrays
+    return returning_arrays
 
 
-def as_array_does(name: str) -> "Callable[..., Variable]":
-    """The method of `jax.Array`, with Variables going in and coming out."""
+def array_method(name: str) -> "Callable[..., Variable]":
+    """Wraps the method `name` of `jax.Array`, so that it takes and returns Variables."""
 
-    def bare(x: TensorLike, *args: Any, **kwargs: Any) -> Any:
+    def call_method(x: TensorLike, *args: Any, **kwargs: Any) -> Any:
         return getattr(to_array(x), name)(*args, **kwargs)
 
-    bare.__name__, bare.__doc__ = name, f"The same as `jax.Array.{name}`."
-    lifted = lift(bare)
+    call_method.__name__, call_method.__doc__ = name, f"The same as `jax.Array.{name}`."
+    lifted = lift(call_method)
 
-    @functools.wraps(bare)
+    @functools.wraps(call_method)
     def method(*args: Any, **kwargs: Any) -> Any:
         tensors = jax.tree.leaves((args, kwargs), is_leaf=is_variable)
         flags = [x.needs_grad for x in tensors if is_variable(x)]
-        varies = not flags or any(flags) or any(isinstance(x, jax.Array) for x in tensors)
+        needs_grad = not flags or any(flags) or any(isinstance(x, jax.Array) for x in tensors)
         result = lifted(*args, **kwargs)
-        return jax.tree.map(lambda y: wrap(y.value, varies), result, is_leaf=is_variable)
+        return jax.tree.map(lambda y: wrap(y.value, needs_grad), result, is_leaf=is_variable)
 
     return method
 
 
-def _is_plain(args: tuple[Any, ...]) -> bool:
-    """After its axis, our reductions take keepdims, where NumPy's take a dtype or an `out`."""
+def _is_axis_and_keepdims(args: tuple[Any, ...]) -> bool:
+    """Whether a reduction's positional arguments are lampjax's `(axis, keepdims)`.
+
+    After the axis, NumPy's reductions take a dtype or an `out` instead.
+    """
     return len(args) < 2 or (len(args) == 2 and isinstance(args[1], int | np.bool_))
 
 
-def are_numbers(args: tuple[Any, ...]) -> bool:
-    """Whether they begin with a shape or an axis, and not with a dtype or an order."""
+def starts_with_numbers(args: tuple[Any, ...]) -> bool:
+    """Whether the positional arguments begin with a shape or an axis, not a dtype or an order."""
     return not args or not isinstance(args[0], str | type | np.dtype | None)
 
 
-def or_as_array_does(
-    name: str, takes: Callable[[tuple[Any, ...]], bool] = _is_plain
+def with_array_fallback(
+    name: str, takes: Callable[[tuple[Any, ...]], bool] = _is_axis_and_keepdims
 ) -> Callable[[Op], Op]:
-    """Lets an op take the arguments of that method of `jax.Array` too, since libraries pass them.
+    """Makes an op fall back to the method `name` of `jax.Array` for arguments that it lacks.
 
-    `takes` says whether the positional arguments after the tensor are the op's own.
+    Other libraries call a Variable's methods with such arguments, as in `x.sum(where=mask)`.
+    `takes` says whether the positional arguments after the tensor are meant for the op.
     """
 
     def decorate(op: Any) -> Any:
-        keywords, theirs = inspect.signature(op).parameters.keys(), as_array_does(name)
+        keywords, fallback = inspect.signature(op).parameters.keys(), array_method(name)
 
         @functools.wraps(op)
         def either(x: TensorLike, *args: Any, **kwargs: Any) -> Any:
-            is_ours = kwargs.keys() <= keywords and (
+            suits_op = kwargs.keys() <= keywords and (
                 takes(args) or (bool(kwargs) and len(args) < 2)
             )
-            return (op if is_ours else theirs)(x, *args, **kwargs)
+            return (op if suits_op else fallback)(x, *args, **kwargs)
 
         return either
 

@@ -24,14 +24,14 @@ def _has_no_nan(x: Array) -> Array:
 
 
 def _solution(x: Array, a: Array, b: Array) -> Array:
-    """The columns x in b's rank, with NaN where the matrix of a or the column of b has a NaN."""
+    """Gives the solutions `x` the rank of `b`, and NaN where their matrix or column had a NaN."""
     if b.ndim == 1:
         return _solution(x, a, b[:, None])[..., 0]
     return poison(x, _has_no_nan(a) & ~jnp.isnan(b).any(-2, keepdims=True))
 
 
 def _system(a: Array, b: Array) -> tuple[Array, Array]:
-    """A matrix and its right-hand sides, as columns, with one batch shape and one dtype."""
+    """Broadcasts `a` and `b` to one batch shape and dtype, with a vector `b` made a column."""
     size = a.shape[-1]
     check_shape(b.shape, (size,) if b.ndim == 1 else (..., size, None), "b")
     b = b[:, None] if b.ndim == 1 else b
@@ -133,8 +133,8 @@ def cholesky(x: Inexact) -> Array:
     """Computes the Cholesky factor of each positive definite matrix.
 
     Args:
-        x: Real or complex matrices, of shape `(..., n, n)`. They are first made symmetric, as `(x +
-            x.mT) / 2`.
+        x: Real or complex matrices, of shape `(..., n, n)`. They are first made symmetric, as
+            `(x + x.mT) / 2`.
 
     Returns:
         Lower triangular matrices `L` of the same shape, for which `L @ L.mT` is that symmetric

@@ -36,7 +36,7 @@ def linear(x: Inexact, weight: Inexact, bias: Inexact | None = None) -> Array:
 
 @op(name="linear")
 def low_rank_input(x: Inexact, down: Inexact) -> Array:
-    """x @ down, for an adapter's first matrix (in, rank)."""
+    """`x @ down`, where `down` (in, rank) is the first factor of a LoRA adapter."""
     return adapter_down(_product, as_rows(x), down).reshape(*x.shape[:-1], down.shape[1])
 
 
@@ -56,7 +56,11 @@ def add_low_rank(base: Inexact, low: Inexact, up: Inexact) -> Array:
 
 
 def for_each_product(x: Array, count: int) -> list[Array]:
-    """So many arrays that equal `x`, one for each of the products that read it."""
+    """Returns `count` arrays equal to `x`, one for each matrix product that reads `x`.
+
+    Each is derived from the one before, so that a kernel can add up the products' gradients in
+    turn.
+    """
     copies = [x]
     while len(copies) < count:
         copies.append(pass_on(None, copies[-1]))
@@ -64,7 +68,7 @@ def for_each_product(x: Array, count: int) -> list[Array]:
 
 
 def project(x: Array, weight: Array, transposed: bool = False) -> Array:
-    """x (..., in) times weight (in, out), or one that is transposed, as one matrix product."""
+    """`x @ weight` as one matrix product. `weight` is (in, out), or if `transposed` (out, in)."""
     return affine(Projection(transposed), x, weight, None)
 
 

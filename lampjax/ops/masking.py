@@ -1,12 +1,13 @@
 """Elementwise ops that bound, mask, convert or map."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from lampjax.core.bounds import poison
 from lampjax.core.convert import (
@@ -56,7 +57,7 @@ def clip(x: Reals, min: Numbers | None = None, max: Numbers | None = None) -> Ar
             continue
         if is_float(x.dtype):
             bound = jnp.asarray(bound, x.dtype)
-        elif isinstance(bound, int) and x.dtype != bool:  # JAX would wrap 300 round to a uint8.
+        elif isinstance(bound, int) and x.dtype != bool:  # As a uint8, 300 would become 44.
             bound = int(np.clip(bound, jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max))
         x = jnp.where(beyond(x, bound) | jnp.isnan(bound), bound, x)
     return x
@@ -105,7 +106,7 @@ def make_boolean_mask(x: Tensor, value: Tensor) -> Array:
     return x == value
 
 
-def cast(x: TensorLike, dtype: Any) -> "Variable":
+def cast(x: TensorLike, dtype: DTypeLike) -> "Variable":
     """Converts a tensor to another dtype.
 
     Between float dtypes, the gradient passes through. Floats become integers by truncation toward
@@ -128,7 +129,7 @@ def cast(x: TensorLike, dtype: Any) -> "Variable":
         [1, -1]
     """
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
-        try:  # With the dtype named, 64-bit data may be rounded on its way in.
+        try:  # Converting straight to `dtype` accepts 64-bit data that `@op` would refuse to round.
             x = to_array(to_numpy(x), dtype)
         except (TypeError, ValueError) as error:
             raise type(error)(f"cast: {error}") from None
@@ -136,7 +137,7 @@ def cast(x: TensorLike, dtype: Any) -> "Variable":
 
 
 @op(checks=True, name="cast")
-def _cast(x: Tensor, dtype: Any) -> Array:
+def _cast(x: Tensor, dtype: DTypeLike) -> Array:
     dtype = as_dtype(dtype)
     check_keeps_imaginary(x.dtype, dtype)
     if dtype.kind not in "iu" or (not is_float(x.dtype) and np.can_cast(x.dtype, dtype)):
@@ -153,7 +154,7 @@ def _cast(x: Tensor, dtype: Any) -> Array:
     return poison(x.astype(dtype), require(fits, "cast", complaint))
 
 
-def map2(x: TensorLike, y: TensorLike, fn: Callable[[Any, Any], Any]) -> "Variable":
+def map2(x: TensorLike, y: TensorLike, fn: Callable[[Array, Array], TensorLike]) -> "Variable":
     """Applies a function of two scalars to each pair of entries, with broadcasting.
 
     Args:
@@ -182,7 +183,7 @@ def map2(x: TensorLike, y: TensorLike, fn: Callable[[Any, Any], Any]) -> "Variab
 
 
 @op(widen=True, jit=False, name="map2")
-def _map2(x: Tensor, y: Tensor, fn: Callable[[Any, Any], Any]) -> Array:
+def _map2(x: Tensor, y: Tensor, fn: Callable[[Array, Array], TensorLike]) -> Array:
     shape = check_broadcast(x, y)
     flat = [jnp.broadcast_to(operand, shape).ravel() for operand in (x, y)]
     result = jax.vmap(lambda a, b: jnp.asarray(unwrap(fn(a, b))))(*flat)

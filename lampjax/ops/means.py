@@ -1,4 +1,4 @@
-"""The mean that ends a loss. Its denominator is marked, so that the Trainer can weigh batches."""
+"""The mean at the end of a loss. Its denominator is tagged, so the Trainer can weight batches."""
 
 import dataclasses
 
@@ -10,11 +10,11 @@ from lampjax.core.tracing.marks import Tag, mark
 
 @dataclasses.dataclass(frozen=True)
 class Denominator(Tag):
-    """Marks what a loss is a mean over: a number of elements, or the total weight of labels."""
+    """Tags the denominator of a mean loss: a number of entries, or the labels' total weight."""
 
 
 def mean_loss(losses: Array, count: Array | None = None) -> Array:
-    """The sum of `losses` over `count`, by default their number. A `count` of 0 gives 0."""
+    """Divides the sum of `losses` by `count`, by default their number. A `count` of 0 gives 0."""
     if count is None:
         return losses.sum() / mark(jnp.asarray(losses.size, losses.dtype), Denominator())
     count = mark(count, Denominator())

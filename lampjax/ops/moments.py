@@ -1,4 +1,4 @@
-"""Means and spreads. N is the number of elements that `axis` covers."""
+"""Means, variances and other moments."""
 
 import math
 
@@ -11,11 +11,11 @@ from lampjax.core.op import Inexact, Tensors, op
 from lampjax.core.shapes import Axes, as_axes, check_features
 from lampjax.ops.checks import check_count, check_range
 from lampjax.ops.elementwise import squared_magnitude
-from lampjax.ops.lifting import or_as_array_does
-from lampjax.ops.reductions import length
+from lampjax.ops.lifting import with_array_fallback
+from lampjax.ops.reductions import euclidean_norm
 
 
-@or_as_array_does("mean")
+@with_array_fallback("mean")
 @op
 def mean(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
     """Computes the mean over the given axes.
@@ -63,12 +63,12 @@ def average(xs: Tensors) -> Array:
 
 
 def _deviations(x: Array, axes: tuple[int, ...], ddof: int) -> tuple[Array, Array]:
-    """x - mean, and N - ddof."""
+    """Returns `x - mean`, and the variance's divisor `N - ddof` for `N` reduced entries."""
     count = math.prod(x.shape[i] for i in axes)
     check_range("ddof", ddof, 0)
     if isinstance(count, int) and count <= ddof:
-        raise ShapeError(f"a spread with ddof={ddof} needs more than {count} values.")
-    # After this shift, equal values deviate by exactly 0, however their mean would round.
+        raise ShapeError(f"a variance with ddof={ddof} needs more than {count} values.")
+    # Subtracting the maximum first gives equal values a variance of exactly 0, despite rounding.
     x = x - lax.stop_gradient(x).real.max(axes, keepdims=True)
     return x - x.mean(axes, keepdims=True), jnp.asarray(count, x.real.dtype) - ddof
 
@@ -79,7 +79,7 @@ def _variance(x: Array, axis: Axes, keepdims: bool, ddof: int) -> Array:
     return squared_magnitude(deviations).sum(axes, keepdims=keepdims) / count
 
 
-@or_as_array_does("var")
+@with_array_fallback("var")
 @op(widen=True)
 def var(x: Inexact, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
     """Computes the variance, `sum(abs(x - mean) ** 2) / (N - ddof)`, over the given axes.
@@ -131,7 +131,7 @@ def variance(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
     return _variance(x, axis, keepdims, 1)
 
 
-@or_as_array_does("std")
+@with_array_fallback("std")
 @op(widen=True)
 def std(x: Inexact, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0) -> Array:
     """Computes the standard deviation, the square root of [`lj.var`][lj.var], over the given axes.
@@ -158,7 +158,7 @@ def std(x: Inexact, axis: Axes = None, keepdims: bool = False, *, ddof: int = 0)
     """
     axes = as_axes(axis, x.ndim)
     deviations, count = _deviations(x, axes, ddof)
-    return length(deviations, axes, keepdims) / jnp.sqrt(count)
+    return euclidean_norm(deviations, axes, keepdims) / jnp.sqrt(count)
 
 
 @op(widen=True)

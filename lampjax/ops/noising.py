@@ -7,20 +7,22 @@ from jax import Array
 from lampjax.core.keys import check_key
 from lampjax.core.op import Floats, Inexact, Numbers, op
 from lampjax.core.shapes import Axes, Shape, as_axes, as_axis, broadcast_to
+from lampjax.core.types import KeyArray
 from lampjax.kernels.reference.dropout import drop, key_words, threshold_of
 from lampjax.ops.checks import check_range
 
 
-def _dropped(x: Array, rate: float, key: Array | None, train: bool, draws: Shape) -> Array:
+def _dropped(x: Array, rate: float, key: KeyArray | None, train: bool, mask_shape: Shape) -> Array:
+    """Applies dropout with a mask of shape `mask_shape`, which broadcasts to `x`."""
     rate = check_range("rate", rate, 0, 1)
     if not train or (not isinstance(rate, jax.Array) and rate == 0):
         return x
     scale = jnp.asarray(1 / (1 - rate + (rate == 1)), x.dtype)
-    return drop(draws, x, key_words(check_key(key)), threshold_of(rate), scale)
+    return drop(mask_shape, x, key_words(check_key(key)), threshold_of(rate), scale)
 
 
 @op(widen=True)
-def dropout(x: Inexact, rate: float, *, key: Array | None, train: bool = True) -> Array:
+def dropout(x: Inexact, rate: float, *, key: KeyArray | None, train: bool = True) -> Array:
     """Sets each entry to 0 with probability `rate`, and divides the others by `1 - rate`.
 
     Args:
@@ -41,7 +43,7 @@ def dropout(x: Inexact, rate: float, *, key: Array | None, train: bool = True) -
 
 @op(widen=True)
 def dropout_dim(
-    x: Inexact, axis: Axes, rate: float, *, key: Array | None, train: bool = True
+    x: Inexact, axis: Axes, rate: float, *, key: KeyArray | None, train: bool = True
 ) -> Array:
     """Applies [`lj.dropout`][lj.dropout] with one mask that is shared along the given axes.
 
@@ -64,12 +66,12 @@ def dropout_dim(
         True
     """
     shared = as_axes(axis, x.ndim)
-    draws = tuple(1 if i in shared else n for i, n in enumerate(x.shape))
-    return _dropped(x, rate, key, train, draws)
+    mask_shape = tuple(1 if i in shared else n for i, n in enumerate(x.shape))
+    return _dropped(x, rate, key, train, mask_shape)
 
 
 @op(widen=True)
-def dropout_batch(x: Inexact, rate: float, *, key: Array | None, train: bool = True) -> Array:
+def dropout_batch(x: Inexact, rate: float, *, key: KeyArray | None, train: bool = True) -> Array:
     """Applies [`lj.dropout`][lj.dropout] to whole examples, with one draw for each.
 
     Args:
@@ -90,7 +92,7 @@ def dropout_batch(x: Inexact, rate: float, *, key: Array | None, train: bool = T
 
 
 @op(widen=True)
-def block_dropout(x: Inexact, rate: float, *, key: Array | None, train: bool = True) -> Array:
+def block_dropout(x: Inexact, rate: float, *, key: KeyArray | None, train: bool = True) -> Array:
     """Applies [`lj.dropout`][lj.dropout] to the whole tensor, with a single draw.
 
     Args:
@@ -110,7 +112,7 @@ def block_dropout(x: Inexact, rate: float, *, key: Array | None, train: bool = T
 
 
 @op(widen=True)
-def noise(x: Floats, stddev: Numbers, *, key: Array | None, train: bool = True) -> Array:
+def noise(x: Floats, stddev: Numbers, *, key: KeyArray | None, train: bool = True) -> Array:
     """Adds independent Gaussian noise with a mean of 0 to each entry.
 
     Args:

@@ -23,7 +23,10 @@ def check_segments(segments: Array, name: str) -> Array:
 
 @op(name="segments")
 def positions_in_texts(segments: Index, counted: Mask | None = None) -> Array:
-    """How many `counted` tokens of its own text come before each token. Padding gets 0."""
+    """Each token's position in its own text, counting only the tokens that `counted` marks.
+
+    Padding, and any token that is not counted, gets 0.
+    """
     counted = segments != 0 if counted is None else counted & (segments != 0)
     before = counted.cumsum(-1) - counted
     at_start = lax.cummax(jnp.where(text_starts(segments), before, 0), segments.ndim - 1)
@@ -31,7 +34,7 @@ def positions_in_texts(segments: Index, counted: Mask | None = None) -> Array:
 
 
 def largest_in_texts(x: Array, segments: Array) -> Array:
-    """For each token, the largest of x (..., time) over its text."""
+    """For each token, the maximum of `x` (..., time) over the token's own text."""
 
     def larger(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
         (earlier, started), (later, starts) = left, right

@@ -19,7 +19,11 @@ from lampjax.ops.checks import as_logits, require
 
 
 def class_set(classes: Array, x: Array, axes: tuple[int, ...], name: str) -> tuple[Array, Array]:
-    """A vector of classes, or a mask, as a mask of x's shape; and where it is a proper set."""
+    """Turns a vector or a mask of classes into a mask with the shape of `x`.
+
+    The second result, to pass to `poison`, is false if the set is empty or has a class that is
+    repeated or out of range.
+    """
     if classes.dtype == bool:
         mask = broadcast_to(classes, x.shape, "the mask of classes")
         return mask, require(mask.any(axes, keepdims=True), name, "an example has no class.")
@@ -110,12 +114,13 @@ def log_softmax(x: Floats, axis: Axes = -1, *, restrict: Numbers | None = None) 
 
 
 def onto_simplex(x: Array) -> Array:
-    """The nearest probability vector to x, along the last axis."""
+    """Projects `x` onto the nearest probability vector, along the last axis."""
     x = x - peak(x, (-1,))
-    falling = -jnp.sort(-lax.stop_gradient(x))
+    descending = -jnp.sort(-lax.stop_gradient(x))
     ranks = jnp.arange(1, x.shape[-1] + 1, dtype=x.dtype)
-    threshold = ((falling.cumsum(-1) - 1) / ranks).max(-1, keepdims=True, initial=-jnp.inf)
-    # The threshold again from the support alone, whose gradient needs no sort. NaN counts as in.
+    threshold = ((descending.cumsum(-1) - 1) / ranks).max(-1, keepdims=True, initial=-jnp.inf)
+    # Recompute the threshold from the support, so that the gradient does not go through the sort.
+    # A NaN is counted in the support, so that it reaches the result.
     support = ~(x <= threshold) | jnp.isposinf(x)
     count = jnp.maximum(support.sum(-1, keepdims=True), 1).astype(x.dtype)
     threshold = (jnp.where(support, x, 0).sum(-1, keepdims=True) - 1) / count

@@ -7,7 +7,7 @@ from lampjax import kernels
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, Tensor, Tensors, op
 from lampjax.core.shapes import as_axis, check_broadcast, check_shape
-from lampjax.ops.arithmetic import with_room
+from lampjax.ops.arithmetic import arithmetic_operands
 
 
 def _product(x: Array, y: Array) -> Array:
@@ -18,14 +18,14 @@ def _product(x: Array, y: Array) -> Array:
         raise ShapeError(f"the inner lengths {x.shape[-1]} and {inner} differ.")
     jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     # Not widened: XLA accumulates half-precision products in float32 by itself.
-    return kernels.matmul(None, *with_room(x, y))
+    return kernels.matmul(None, *arithmetic_operands(x, y))
 
 
 def _biased(x: Array, bias: Array | None) -> Array:
     if bias is None:
         return x
     check_broadcast(x, bias)
-    return jnp.add(*with_room(x, bias))
+    return jnp.add(*arithmetic_operands(x, bias))
 
 
 @op
@@ -69,7 +69,7 @@ def mm(x: Tensor, y: Tensor) -> Array:
     """
     check_shape(x.shape, (None, None), "x")
     check_shape(y.shape, (x.shape[1], None), "y")
-    return kernels.matmul(None, *with_room(x, y))
+    return kernels.matmul(None, *arithmetic_operands(x, y))
 
 
 @op
@@ -92,7 +92,7 @@ def bmm(x: Tensor, y: Tensor) -> Array:
     """
     check_shape(x.shape, (None, None, None), "x")
     check_shape(y.shape, (x.shape[0], x.shape[2], None), "y")
-    return kernels.matmul(None, *with_room(x, y))
+    return kernels.matmul(None, *arithmetic_operands(x, y))
 
 
 @op(widen="later")
@@ -111,7 +111,7 @@ def einsum(spec: str, *xs: Tensor) -> Array:
         >>> lj.einsum("ij,j->i", [[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0]).tolist()
         [3.0, 7.0]
     """
-    return kernels.einsum(spec, *with_room(*xs))
+    return kernels.einsum(spec, *arithmetic_operands(*xs))
 
 
 @op(widen=True)
@@ -203,7 +203,7 @@ def colwise_add(x: Tensor, bias: Tensor) -> Array:
         [[11.0, 12.0], [23.0, 24.0]]
     """
     check_shape(bias.shape, (..., x.shape[as_axis(-2, x.ndim)]), "bias")
-    return jnp.add(*with_room(x, bias[..., None]))
+    return jnp.add(*arithmetic_operands(x, bias[..., None]))
 
 
 def _contracted(x: Array, y: Array) -> Array:

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from lampjax.variable import Variable
 
 
-def _tally(counts: TensorLike, size: int | None, name: str, noun: str) -> int | None:
-    """The sum of `counts`, if `size` leaves the length to them."""
+def _total_count(counts: TensorLike, size: int | None, name: str, noun: str) -> int | None:
+    """The sum of `counts`, which sets the result's length, or None if `size` sets it."""
     if size is not None:
         return None
     known: Any = to_operand(counts)
@@ -33,10 +33,10 @@ def _tally(counts: TensorLike, size: int | None, name: str, noun: str) -> int | 
 
 
 def _repeated(x: Array, counts: Array, axis: int, size: int) -> Array:
-    """Slice i of x counts[i] times, cut or padded with zeros to `size`."""
+    """Repeats slice `i` of `x` `counts[i]` times, and cuts or zero-pads the axis to `size`."""
     zero = jnp.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
-    # Each slice that ends at or before a place moves that place's source on by one.
-    # Those that end beyond `size` go to a spare place.
+    # Output position p reads slice k, where k is the number of slices that end at or before p.
+    # Ends beyond `size` are clipped to an extra position, which is then dropped.
     ends = jnp.zeros(check_count("size", size) + 1, int).at[counts.cumsum()].add(1, mode="clip")
     return jnp.take(jnp.concatenate([x, zero], axis), ends[:-1].cumsum(), axis, mode="clip")
 
@@ -60,14 +60,14 @@ def mask_select(x: TensorLike, mask: TensorLike, *, size: int | None = None) -> 
         >>> lj.mask_select([1.0, 2.0, 3.0], [True, False, True], size=3).tolist()
         [1.0, 3.0, 0.0]
     """
-    return _mask_select(x, mask, size, _tally(mask, size, "mask_select", "mask"))
+    return _mask_select(x, mask, size, _total_count(mask, size, "mask_select", "mask"))
 
 
 @op(name="mask_select")
-def _mask_select(x: Tensor, mask: Mask, size: Any, tally: int | None) -> Array:
+def _mask_select(x: Tensor, mask: Mask, size: Any, total: int | None) -> Array:
     counts = broadcast_to(mask, x.shape, "mask").ravel().astype(int)
-    if tally is not None:
-        size = tally * (x.size // max(mask.size, 1))
+    if total is not None:
+        size = total * (x.size // max(mask.size, 1))
     return _repeated(x.ravel(), counts, 0, size)
 
 
@@ -94,15 +94,15 @@ def repeat_interleave(
         >>> lj.repeat_interleave([1.0, 2.0, 3.0], [2, 0, 1]).tolist()
         [1.0, 1.0, 3.0]
     """
-    tally = _tally(repeats, size, "repeat_interleave", "repeats")
-    return _repeat_interleave(x, repeats, axis, size, tally)
+    total = _total_count(repeats, size, "repeat_interleave", "repeats")
+    return _repeat_interleave(x, repeats, axis, size, total)
 
 
 @op(widen=True, name="repeat_interleave")
-def _repeat_interleave(x: Tensor, repeats: Index, axis: int, size: Any, tally: int | None) -> Array:
+def _repeat_interleave(x: Tensor, repeats: Index, axis: int, size: Any, total: int | None) -> Array:
     axis = as_axis(axis, x.ndim)
     counts = broadcast_to(repeats, (x.shape[axis],), "repeats").astype(int)
-    if tally is not None:
-        size = tally * (x.shape[axis] // max(repeats.size, 1))
+    if total is not None:
+        size = total * (x.shape[axis] // max(repeats.size, 1))
     valid = require(counts >= 0, "repeat_interleave", "repeats cannot be negative.")
     return poison(_repeated(x, counts, axis, size), valid.all())

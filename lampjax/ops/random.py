@@ -4,7 +4,6 @@ A distribution's parameters are numbers, or tensors that broadcast to `shape`.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +13,20 @@ from lampjax.core.bounds import poison
 from lampjax.core.keys import check_key
 from lampjax.core.op import Numbers, op
 from lampjax.core.shapes import Shape, as_shape, broadcast_to
+from lampjax.core.types import KeyArray
 from lampjax.ops.checks import check_range
 
 __all__ = ["bernoulli", "gumbel", "normal", "uniform"]
 
 
-def _spread(name: str, value: Any, shape: Shape, *bounds: float) -> Array:
+def _parameter(name: str, value: Numbers, shape: Shape, *bounds: float) -> Array:
+    """Checks a distribution's parameter against `bounds`, and broadcasts it to `shape`."""
     return broadcast_to(jnp.asarray(check_range(name, value, *bounds), jnp.float32), shape, name)
 
 
 @op(name="random.normal")
 def normal(
-    key: Array, shape: int | Sequence[int], mean: Numbers = 0.0, stddev: Numbers = 1.0
+    key: KeyArray, shape: int | Sequence[int], mean: Numbers = 0.0, stddev: Numbers = 1.0
 ) -> Array:
     """Draws independent samples from a normal distribution.
 
@@ -43,12 +44,12 @@ def normal(
         (2, 3)
     """
     draw = jax.random.normal(check_key(key), as_shape(shape), jnp.float32)
-    return _spread("mean", mean, draw.shape) + _spread("stddev", stddev, draw.shape, 0) * draw
+    return _parameter("mean", mean, draw.shape) + _parameter("stddev", stddev, draw.shape, 0) * draw
 
 
 @op(name="random.uniform")
 def uniform(
-    key: Array, shape: int | Sequence[int], low: Numbers = 0.0, high: Numbers = 1.0
+    key: KeyArray, shape: int | Sequence[int], low: Numbers = 0.0, high: Numbers = 1.0
 ) -> Array:
     """Draws independent samples from a uniform distribution.
 
@@ -67,15 +68,15 @@ def uniform(
         True
     """
     draw = jax.random.uniform(check_key(key), as_shape(shape), jnp.float32)
-    width = _spread("high - low", high - low, draw.shape, 0)
-    low, high = _spread("low", low, draw.shape), _spread("high", high, draw.shape)
+    width = _parameter("high - low", high - low, draw.shape, 0)
+    low, high = _parameter("low", low, draw.shape), _parameter("high", high, draw.shape)
     sample = low + width * draw
     return jnp.where(sample >= high, low, sample)  # The sum can round up to high.
 
 
 @op(name="random.bernoulli")
 def bernoulli(
-    key: Array, shape: int | Sequence[int], p: Numbers = 0.5, scale: Numbers = 1.0
+    key: KeyArray, shape: int | Sequence[int], p: Numbers = 0.5, scale: Numbers = 1.0
 ) -> Array:
     """Draws independent samples that are `scale` with probability `p`, and 0 otherwise.
 
@@ -93,12 +94,14 @@ def bernoulli(
         [3.0, 3.0]
     """
     draw = jax.random.uniform(check_key(key), as_shape(shape), jnp.float32)
-    p = _spread("p", p, draw.shape, 0, 1)
-    return poison(jnp.where(draw < p, _spread("scale", scale, draw.shape), 0), ~jnp.isnan(p))
+    p = _parameter("p", p, draw.shape, 0, 1)
+    return poison(jnp.where(draw < p, _parameter("scale", scale, draw.shape), 0), ~jnp.isnan(p))
 
 
 @op(name="random.gumbel")
-def gumbel(key: Array, shape: int | Sequence[int], mu: Numbers = 0.0, beta: Numbers = 1.0) -> Array:
+def gumbel(
+    key: KeyArray, shape: int | Sequence[int], mu: Numbers = 0.0, beta: Numbers = 1.0
+) -> Array:
     """Draws independent samples from a Gumbel distribution.
 
     Each is `mu - beta * log(-log(u))` for a uniform `u`, and is always finite.
@@ -117,4 +120,4 @@ def gumbel(key: Array, shape: int | Sequence[int], mu: Numbers = 0.0, beta: Numb
         (2, 3)
     """
     draw = jax.random.gumbel(check_key(key), as_shape(shape), jnp.float32)
-    return _spread("mu", mu, draw.shape) + _spread("beta", beta, draw.shape, 0) * draw
+    return _parameter("mu", mu, draw.shape) + _parameter("beta", beta, draw.shape, 0) * draw

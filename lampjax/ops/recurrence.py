@@ -29,7 +29,10 @@ def recurrence(
     cell: str,
     reverse: bool,
 ) -> Array:
-    """One direction of one layer. Along the time axis, the final states follow the outputs."""
+    """Runs one direction of one recurrent layer over `x` (..., time, features).
+
+    An op returns one array, so the final states are appended to the outputs along the time axis.
+    """
     *batch, time, features = x.shape
     rows, hidden, states = math.prod(batch), len(weight_hh), CELLS[cell].states
     if start is None:
@@ -59,23 +62,29 @@ def recurrence(
 
 @op(widen=True)
 def cell_step(state: Floats, from_input: Floats, from_state: Floats, cell: str) -> Array:
-    """The next state (parts, ..., hidden), given the two shares of the gates."""
+    """One step of a recurrent cell, whose `state` is (parts, ..., hidden).
+
+    `from_input` and `from_state` are the input's and the state's contributions to the gates.
+    """
     rows, parts = math.prod(state.shape[1:-1]), promoted(state, from_input, from_state)
-    shares = (x.reshape(rows, x.shape[-1]) for x in parts[1:])
+    gates = (x.reshape(rows, x.shape[-1]) for x in parts[1:])
     before = tuple(parts[0].reshape(len(state), rows, state.shape[-1]))
-    return jnp.stack(CELLS[cell].step(before, *shares)[0]).reshape(state.shape)
+    return jnp.stack(CELLS[cell].step(before, *gates)[0]).reshape(state.shape)
 
 
 @op(widen=True)
 def tree_cell(gates: Floats, kept: Floats) -> Array:
-    """A Tree-LSTM's h and c (2, nodes, hidden), from three gates and the memory that is `kept`."""
+    """A Tree-LSTM's h and c (2, nodes, hidden), from three gates and the children's memory.
+
+    `kept` is the children's c, already multiplied by their forget gates and summed.
+    """
     write, candidate, read = jnp.split(gates, 3, -1)
     return jnp.stack(node_state(write, candidate, read, kept))
 
 
 @op(widen=True)
 def binary_tree_cell(gates: Floats, memories: Floats) -> Array:
-    """The same from five gates, and the c of two children side by side."""
+    """A binary Tree-LSTM's h and c, from five gates and the two children's c, concatenated."""
     return jnp.stack(binary_state(gates, memories))
 
 

@@ -11,10 +11,10 @@ from lampjax.core.op import Inexact, Reals, Tensor, op
 from lampjax.core.shapes import Axes, as_axes, as_axis
 from lampjax.kernels import running_sums
 from lampjax.ops.elementwise import squared_magnitude
-from lampjax.ops.lifting import or_as_array_does
+from lampjax.ops.lifting import with_array_fallback
 
 
-@or_as_array_does("sum")
+@with_array_fallback("sum")
 @op(widen=True)
 def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     """Sums over the given axes. The sum of no entries is 0.
@@ -71,7 +71,7 @@ def col_sum(x: Tensor) -> Array:
     return x.sum(as_axis(-2, x.ndim), keepdims=True)
 
 
-@or_as_array_does("cumsum", lambda args: len(args) < 2)
+@with_array_fallback("cumsum", lambda args: len(args) < 2)
 @op(widen="later")
 def cumsum(x: Tensor, axis: int | None = -1) -> Array:
     """Computes running sums along an axis, as `out[i] = x[0] + ... + x[i]`.
@@ -93,20 +93,21 @@ def cumsum(x: Tensor, axis: int | None = -1) -> Array:
     return running_sums(None if axis is None else as_axis(axis, x.ndim), x)
 
 
-def _occupied(x: Array, axis: Axes) -> tuple[int, ...]:
+def _nonempty_axes(x: Array, axis: Axes) -> tuple[int, ...]:
+    """The axes that `axis` names, after checking that none has length 0."""
     axes = as_axes(axis, x.ndim)
     if 0 in (x.shape[i] for i in axes):
-        raise ShapeError("an axis of length 0 has no extreme.")
+        raise ShapeError("an axis of length 0 has no maximum or minimum.")
     return axes
 
 
 def _extreme(find: Callable[..., Array], x: Array, axis: Axes, keepdims: bool) -> Array:
-    axes = _occupied(x, axis)
-    # On CPU, XLA's reduction of a large tensor skips NaN, though that of a small one keeps it.
+    axes = _nonempty_axes(x, axis)
+    # On a CPU, XLA skips NaN when it reduces a large tensor, so look for NaN separately.
     return poison(find(x, axes, keepdims=keepdims), ~jnp.isnan(x).any(axes, keepdims=keepdims))
 
 
-@or_as_array_does("max")
+@with_array_fallback("max")
 @op(widen=True)
 def max(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
     """Takes the largest value over the given axes.
@@ -132,7 +133,7 @@ def max(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
     return _extreme(jnp.max, x, axis, keepdims)
 
 
-@or_as_array_does("min")
+@with_array_fallback("min")
 @op(widen=True)
 def min(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
     """Takes the smallest value over the given axes.
@@ -160,11 +161,11 @@ def min(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
 
 def _position(find: Callable[..., Array], x: Array, axis: int | None, keepdims: bool) -> Array:
     axis = None if axis is None else as_axis(axis, x.ndim)
-    _occupied(x, axis)
+    _nonempty_axes(x, axis)
     return find(x, axis, keepdims=keepdims).astype(jnp.int32)
 
 
-@or_as_array_does("argmax")
+@with_array_fallback("argmax")
 @op
 def argmax(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
     """Finds the position of the first maximum along an axis, or of the first NaN if there is one.
@@ -188,7 +189,7 @@ def argmax(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
     return _position(jnp.argmax, x, axis, keepdims)
 
 
-@or_as_array_does("argmin")
+@with_array_fallback("argmin")
 @op
 def argmin(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
     """Finds the position of the first minimum along an axis, or of the first NaN if there is one.
@@ -212,7 +213,7 @@ def argmin(x: Reals, axis: int | None = None, keepdims: bool = False) -> Array:
     return _position(jnp.argmin, x, axis, keepdims)
 
 
-@or_as_array_does("any")
+@with_array_fallback("any")
 @op
 def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     """Tests whether any entry over the given axes is true or not zero.
@@ -235,7 +236,7 @@ def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     return x.any(as_axes(axis, x.ndim), keepdims=keepdims)
 
 
-@or_as_array_does("all")
+@with_array_fallback("all")
 @op
 def all(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     """Tests whether every entry over the given axes is true or not zero.
@@ -294,8 +295,11 @@ def squared_norm(x: Inexact, axis: Axes = -1, keepdims: bool = False) -> Array:
     return squared_magnitude(x).sum(as_axes(axis, x.ndim), keepdims=keepdims)
 
 
-def length(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    """√Σx², with gradient 0 at 0. It is scaled, so that no square overflows or vanishes."""
+def euclidean_norm(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    """The Euclidean norm, with a gradient of 0 at 0.
+
+    `x` is scaled first, so that no square overflows or underflows.
+    """
     least = float(jnp.finfo(x.dtype).tiny) ** 0.5
     largest = jnp.abs(lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
     scale = jnp.clip(largest, least, 4 / least)
@@ -322,4 +326,4 @@ def l2_norm(x: Inexact, axis: Axes = -1, keepdims: bool = False) -> Array:
         >>> lj.l2_norm([3.0, 4.0]).item()
         5.0
     """
-    return length(x, as_axes(axis, x.ndim), keepdims)
+    return euclidean_norm(x, as_axes(axis, x.ndim), keepdims)

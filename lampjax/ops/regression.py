@@ -26,7 +26,7 @@ NOT_BINARY = (
 
 
 def paired(x: Array, target: Array) -> Array:
-    """`target` in x's shape, entry for entry."""
+    """Reshapes `target` to the shape of `x`, and raises unless they pair up entry for entry."""
     if not pairs_up(x, target):
         raise ShapeError(
             f"a target of shape {target.shape} does not pair up with shape {x.shape}. "
@@ -36,16 +36,17 @@ def paired(x: Array, target: Array) -> Array:
 
 
 def pairs_up(x: Array, target: Array) -> bool:
+    """Whether the two shapes are equal apart from axes of length 1."""
     return [n for n in x.shape if n != 1] == [n for n in target.shape if n != 1]
 
 
 def weighted(weight: Array, value: Array) -> Array:
-    """weight * value, where a weight of 0 cancels an infinite value."""
+    """`weight * value`, except that a weight of 0 times an infinite value gives 0 and not NaN."""
     return weight * jnp.where((weight == 0) & jnp.isinf(value), 0, value)
 
 
 def huber(difference: Array, corner: float) -> Array:
-    """d²/2 for d = |difference| below `corner`, and the tangent line beyond."""
+    """`d**2 / 2` where `d = abs(difference)` is below `corner`, continued linearly beyond it."""
     distance = magnitude(difference)
     near = distance < corner
     parabola = jnp.square(jnp.where(near, difference, 0)) / 2
@@ -53,7 +54,7 @@ def huber(difference: Array, corner: float) -> Array:
 
 
 def _binary_cross_entropy(x: Array, target: Array, positive: Array | None = None) -> Array:
-    """`positive` weighs the loss of the class 1, in the place of the target."""
+    """The loss of each logit. If given, `positive` replaces `target` as the weight of class 1."""
     if_true = weighted(target if positive is None else positive, jax.nn.softplus(-x))
     return if_true + weighted(1 - target, jax.nn.softplus(x))
 

@@ -1,4 +1,4 @@
-"""Which fast forms the ops have on this machine."""
+"""A report of the kernel implementations that are available on this machine."""
 
 import dataclasses
 
@@ -11,10 +11,17 @@ from lampjax.kernels.native import library
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class KernelReport:
-    #: The build of the native CPU kernels that is in use, such as "avx2", or None; and why.
+    """The result of `lj.kernel_report`.
+
+    Attributes:
+        native: The build of the native CPU kernels in use, such as `"avx2"`, or None.
+        reason: Why that build, or none, is in use.
+        forms: For each kernel, the names of its implementations, best first. A call uses the first
+            that supports its shapes.
+    """
+
     native: str | None
     reason: str
-    #: For each kernel, its forms, best first. A call takes the first that suits its shapes.
     forms: dict[str, list[str]]
 
     def __repr__(self) -> str:

@@ -58,8 +58,8 @@ def resize(
     lengths, kind = [check_count("a size", n, 1) for n in as_shape(size)], MODES[mode]
     if len(lengths) >= x.ndim or (isinstance(size, int) and x.ndim > 3):
         raise ShapeError(
-            "size has a length for each spatial axis, such as (height, width), and x has its "
-            f"channels after those. Got {size}."
+            "size has a length for each spatial axis, such as (height, width), and x must have "
+            f"a channel axis after the spatial axes. Got {size}."
         )
     first = x.ndim - 1 - len(lengths)
     if 0 in x.shape[first:-1]:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.convert import as_dtype
@@ -110,7 +110,7 @@ def index_fill(x: Tensor, index: Index, axis: int, value: float) -> Array:
 
 
 @op
-def one_hot(x: Index, num_classes: int, dtype: Any = "float32") -> Array:
+def one_hot(x: Index, num_classes: int, dtype: DTypeLike = "float32") -> Array:
     """Encodes each class number as a vector that is 1 at that class and 0 at the others.
 
     Args:
@@ -131,7 +131,8 @@ def one_hot(x: Index, num_classes: int, dtype: Any = "float32") -> Array:
     """
     safe, valid = check_index(x, check_count("num_classes", num_classes), "one_hot", "class")
     hot = (safe[..., None] == jnp.arange(num_classes)) & valid[..., None]
-    # Added, since XLA turns a product with a converted mask into a select, which drops the NaN.
+    # The NaN is added and not multiplied: XLA rewrites a product with a mask as a select, which
+    # would drop it.
     return hot.astype(as_dtype(dtype)) + poison(jnp.zeros((), dtype), valid[..., None])
 
 
@@ -168,13 +169,17 @@ def sparse_input(values: Inexact, ids: Index, shape: Sequence[int], fill: float 
 
 @op(widen=True, name="pool")
 def pool_nodes(x: Floats, owners: Index, counts: Index, kind: str) -> Array:
-    """x (nodes, ...) reduced over the nodes of each example. Padding has the owner -1."""
+    """Reduces `x` (nodes, ...) over the nodes of each example.
+
+    `owners` has each node's example, or -1 for padding, and `counts` each example's number of
+    nodes.
+    """
     if kind not in ("mean", "sum", "max"):
         raise ValueError(f'the kind is "mean", "sum" or "max", not {kind!r}.')
     if x.shape[:1] != owners.shape:
         raise ShapeError(f"x needs a row for each of the {len(owners)} nodes, padding included.")
     owners, counts = jnp.where(owners < 0, len(counts), owners), along(counts, 0, x.ndim)
-    # Padding goes to a spare row.
+    # Padding nodes are collected in an extra row, which is then dropped.
     if kind == "max":
         return jnp.where(counts > 0, jax.ops.segment_max(x, owners, len(counts) + 1)[:-1], 0)
     total = jax.ops.segment_sum(x, owners, len(counts) + 1)[:-1]

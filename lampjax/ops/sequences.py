@@ -11,7 +11,7 @@ from lampjax.core.shapes import as_axis, check_shape
 from lampjax.ops.checks import check_count
 
 
-def _within(name: str, count: int, length: int) -> int:
+def _check_fits(name: str, count: int, length: int) -> int:
     if count > length:
         raise ShapeError(f"{name} is {count}, but the axis has only {length} entries.")
     return count
@@ -21,9 +21,9 @@ def _largest(x: Array, k: int, axis: int, *, in_order: bool) -> Array:
     x = jnp.moveaxis(x, axis, -1)
     key = lax.stop_gradient(x)
     if is_float(x.dtype):
-        # top_k orders by bits: it would drop a NaN whose sign is set, and rank 0.0 above -0.0.
+        # lax.top_k compares bit patterns. It would rank a negative NaN last, and 0.0 above -0.0.
         key = jnp.where(jnp.isnan(key), jnp.nan, jnp.where(key == 0, 0, key))
-    _, index = lax.top_k(key, _within("k", k, x.shape[-1]))
+    _, index = lax.top_k(key, _check_fits("k", k, x.shape[-1]))
     index = jnp.sort(index) if in_order else index
     return jnp.moveaxis(jnp.take_along_axis(x, index, -1), -1, axis)
 
@@ -100,7 +100,9 @@ def filter1d_narrow(x: Inexact, f: Inexact) -> Array:
     check_shape(x.shape, (..., None, None), "x")
     f = f[..., None] if f.ndim == 2 else f
     check_shape(f.shape, (None, x.shape[-1], None), "f")
-    width = _within("the filter's width", check_count("the filter's width", len(f), 1), x.shape[-2])
+    width = _check_fits(
+        "the filter's width", check_count("the filter's width", len(f), 1), x.shape[-2]
+    )
     steps = x.shape[-2] - width + 1
     windows = jnp.stack([x[..., k : k + steps, :] for k in range(width)], -2)
     return jnp.einsum("...tkc,kco->...to", windows, f)
@@ -126,7 +128,7 @@ def kmh_ngram(x: Inexact, n: int, axis: int = -2) -> Array:
         [3.0, 6.0]
     """
     axis = as_axis(axis, x.ndim)
-    _within("n", check_count("n", n, 1), x.shape[axis])
+    _check_fits("n", check_count("n", n, 1), x.shape[axis])
     window = [n if i == axis else 1 for i in range(x.ndim)]
     return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, window, [1] * x.ndim, "VALID")
 

@@ -11,17 +11,17 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.op import Tensor, op
 from lampjax.core.shapes import Axes, Shape, as_axes, as_axis, as_shape, broadcast_to
 from lampjax.ops.checks import check_count
-from lampjax.ops.lifting import are_numbers, or_as_array_does
+from lampjax.ops.lifting import starts_with_numbers, with_array_fallback
 
 
-def _spelled(first: int | Sequence[int], more: tuple[int, ...]) -> Shape:
-    """The numbers of `f(x, (2, 3))`, or of `f(x, 2, 3)`."""
+def _collect_ints(first: int | Sequence[int], more: tuple[int, ...]) -> Shape:
+    """Collects the numbers from either `f(x, (2, 3))` or `f(x, 2, 3)`."""
     if more and isinstance(first, Sequence):
         raise TypeError(f"expected one sequence or several ints, but got {(first, *more)}.")
     return (*as_shape(first), *as_shape(more))
 
 
-@or_as_array_does("reshape", lambda args: True)
+@with_array_fallback("reshape", lambda args: True)
 @op
 def reshape(x: Tensor, shape: int | Sequence[int], *more: int) -> Array:
     """Puts the entries of `x`, in row-major order, into a new shape.
@@ -46,18 +46,21 @@ def reshape(x: Tensor, shape: int | Sequence[int], *more: int) -> Array:
         >>> lj.zeros(6).reshape(2, 3).shape
         (2, 3)
     """
-    shape = _spelled(shape, more)
+    shape = _collect_ints(shape, more)
     if shape.count(-1) > 1 or any(n < -1 for n in shape) or (-1 in shape and 0 in shape):
-        raise ShapeError(f"shape {shape} leaves a length undecided.")
+        raise ShapeError(
+            f"shape {shape} leaves a length undecided. Only one length may be negative, it must "
+            "be -1, and it cannot be combined with a length of 0."
+        )
     if -1 not in shape and math.prod(shape) != x.size:
         raise ShapeError(f"{x.size} entries do not fill shape {shape}.")
     return x.reshape(shape)
 
 
-view = or_as_array_does("view", are_numbers)(reshape)
+view = with_array_fallback("view", starts_with_numbers)(reshape)
 
 
-@or_as_array_does("flatten", are_numbers)
+@with_array_fallback("flatten", starts_with_numbers)
 @op
 def flatten(x: Tensor, start_axis: int = 0, end_axis: int = -1) -> Array:
     """Merges a range of axes into one, by default all of them.
@@ -102,7 +105,7 @@ def flatten_last_dimensions(x: Tensor, n: int) -> Array:
     return lax.collapse(x, as_axis(-check_count("n", n, 1), x.ndim))
 
 
-@or_as_array_does("transpose", lambda args: len(args) == 2)
+@with_array_fallback("transpose", lambda args: len(args) == 2)
 @op
 def transpose(x: Tensor, axis1: int, axis2: int) -> Array:
     """Swaps two axes.
@@ -161,7 +164,7 @@ def permute(x: Tensor, axes: int | Sequence[int], *more: int) -> Array:
         >>> lj.permute(lj.zeros((2, 3, 4)), (2, 0, 1)).shape
         (4, 2, 3)
     """
-    order = as_axes(_spelled(axes, more), x.ndim)
+    order = as_axes(_collect_ints(axes, more), x.ndim)
     if len(order) != x.ndim:
         raise ShapeError(f"axes {order} must name each of the {x.ndim} axes.")
     return x.transpose(order)
@@ -252,11 +255,11 @@ def expand(x: Tensor, shape: int | Sequence[int], *more: int) -> Array:
         >>> lj.expand([[1], [2]], (-1, 3)).tolist()
         [[1, 1, 1], [2, 2, 2]]
     """
-    shape = _spelled(shape, more)
+    shape = _collect_ints(shape, more)
     new = len(shape) - x.ndim
     full = tuple(x.shape[i - new] if n == -1 and i >= new else n for i, n in enumerate(shape))
     if any(n < 0 for n in full):
-        raise ShapeError(f"shape {shape} has a negative length that stands for no axis of x.")
+        raise ShapeError(f"shape {shape} has a negative length. Only an axis of x can be given -1.")
     return broadcast_to(x, full, "x")
 
 

@@ -4,7 +4,7 @@ import builtins
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _ALL = builtins.slice(None)
 
 
-def _position(name: str, value: Any, low: int, high: int, size: int) -> int:
+def _check_position(name: str, value: object, low: int, high: int, size: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} is one int that is known while tracing, but got {value!r}.")
     if not low <= value <= high:
@@ -33,21 +33,21 @@ def _position(name: str, value: Any, low: int, high: int, size: int) -> int:
     return value
 
 
-def _range(size: int, start: int | None, stop: int | None, step: int = 1) -> Any:
+def _checked_slice(size: int, start: int | None, stop: int | None, step: int = 1) -> builtins.slice:
     if start is not None:
-        _position("start", start, -size, size if step > 0 else size - 1, size)
+        _check_position("start", start, -size, size if step > 0 else size - 1, size)
     if stop is not None:
-        _position("stop", stop, -size, size, size)
+        _check_position("stop", stop, -size, size, size)
     return builtins.slice(start, stop, step)
 
 
-def _traced_position(name: str, value: Array) -> Array:
+def _check_traced_position(name: str, value: Array) -> Array:
     if value.ndim or not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} is one int, but got {value.dtype}{value.shape}.")
     return value
 
 
-# These are not compiled, since each new position would compile again.
+# The ops that take positions are not compiled, since each new position would compile them again.
 @op(jit=False)
 def select(x: Source, axis: int, index: int) -> Array:
     """Reads the slice at one position along an axis.
@@ -72,9 +72,9 @@ def select(x: Source, axis: int, index: int) -> Array:
     """
     axis = as_axis(axis, x.ndim)
     if isinstance(index, jax.Array):
-        return take(x, _traced_position("index", index), axis, "select")
+        return take(x, _check_traced_position("index", index), axis, "select")
     size = x.shape[axis]
-    return x[(_ALL,) * axis + (_position("index", index, -size, size - 1, size),)]
+    return x[(_ALL,) * axis + (_check_position("index", index, -size, size - 1, size),)]
 
 
 @op(jit=False)
@@ -104,11 +104,11 @@ def slice(x: Source, axis: int, start: int, length: int = 1) -> Array:
     axis = as_axis(axis, x.ndim)
     size = x.shape[axis]
     if isinstance(start, jax.Array):
-        starts = size - _position("with a traced start, length", length, 0, size, size) + 1
-        safe, valid = check_index(_traced_position("start", start), starts, "slice", "start")
+        starts = size - _check_position("with a traced start, length", length, 0, size, size) + 1
+        safe, valid = check_index(_check_traced_position("start", start), starts, "slice", "start")
         return poison(lax.dynamic_slice_in_dim(to_array(x), safe, length, axis), valid)
-    left = size - _position("start", start, 0, size, size)
-    _position(f"from start {start}, length", length, -left - 1, left, size)
+    left = size - _check_position("start", start, 0, size, size)
+    _check_position(f"from start {start}, length", length, -left - 1, left, size)
     stop = start + length if length >= 0 else size + length + 1
     return x[(_ALL,) * axis + (builtins.slice(start, stop),)]
 
@@ -137,7 +137,7 @@ def pick_range(x: Source, start: int, stop: int, axis: int = -1) -> Array:
         [2, 3]
     """
     axis = as_axis(axis, x.ndim)
-    return x[(_ALL,) * axis + (_range(x.shape[axis], start, stop),)]
+    return x[(_ALL,) * axis + (_checked_slice(x.shape[axis], start, stop),)]
 
 
 @op(jit=False)
@@ -173,7 +173,9 @@ def strided_select(
     if 0 in lists[-1]:
         raise ValueError("a stride cannot be 0.")
     axes = itertools.zip_longest(x.shape, *lists)
-    return x[tuple(_range(size, first, last, step or 1) for size, first, last, step in axes)]
+    return x[
+        tuple(_checked_slice(size, first, last, step or 1) for size, first, last, step in axes)
+    ]
 
 
 def split(x: TensorLike, parts: int, axis: int = 0) -> "tuple[Variable, ...]":
@@ -213,8 +215,8 @@ def as_strided(
 ) -> Array:
     """Reads a tensor at regular steps through its flattened entries.
 
-    `out[i, j, ...]` is the entry of the flattened `x` at `offset + i * strides[0] + j * strides[1]
-    + ...`.
+    `out[i, j, ...]` is the entry of the flattened `x` at
+    `offset + i * strides[0] + j * strides[1] + ...`.
 
     Args:
         x: A tensor of any shape and dtype.
@@ -244,6 +246,6 @@ def as_strided(
     reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
     for side in (min, max):
         extreme = offset + sum(side(reach, 0) for reach in reaches)
-        _position("position", extreme, 0, x.size - 1, x.size)
+        _check_position("position", extreme, 0, x.size - 1, x.size)
     steps = (lax.broadcasted_iota(int, shape, i) * stride for i, stride in enumerate(strides))
     return x.ravel()[offset + sum(steps)]

@@ -11,7 +11,7 @@ from lampjax.core.bounds import SubscriptBounds, check_index, poison
 from lampjax.core.convert import is_inexact, to_operand
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Tensor, op
-from lampjax.core.storage import unwrap
+from lampjax.core.storage import TensorLike, unwrap
 from lampjax.core.tracing.marks import compiling
 from lampjax.ops.gathering import gathered
 
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from lampjax.variable import Variable
 
 
-def getitem(x: Any, index: Any) -> "Variable":
-    """x[index]. A boolean mask makes the shape depend on the data, so it must be concrete."""
+def getitem(x: TensorLike, index: Any) -> "Variable":
+    """`x[index]`. A boolean mask makes the shape depend on the data, so it cannot be traced."""
     return _getitem(x, Subscript(index))
 
 
 class Subscript:
-    """Carries an index past the wrapper, which would take it for an option."""
+    """Holds an index, so that `@op` does not convert its arrays to static options."""
 
     def __init__(self, index: Any) -> None:
         self._parts = index if isinstance(index, tuple) else (index,)
@@ -54,13 +54,14 @@ def _getitem(x: Tensor, subscript: Subscript) -> Array:
         valid &= check_index(index, sizes[i], "getitem", from_end=True, kind=SubscriptBounds)[1]
     nearest = {i: jnp.clip(indices[i].astype(int), -n, n - 1) for i, n in sizes.items()}
     result = gathered(read, x, nearest)
-    # The audit finds the wrong entries by way of `valid`. In `poison` alone, a 0 would hide one.
+    # The audit follows `valid` to find which entries were read out of range. `poison` only
+    # multiplies, so an entry of 0 would hide the dependence; hence the subtraction as well.
     invalid = jnp.logical_not(valid).astype(result.dtype)
     return poison(result - invalid if is_inexact(x.dtype) else result ^ invalid, valid)
 
 
 def _in_layout_of_result(x: Array, parts: list[Any], indices: dict[int, Array]) -> dict[int, Array]:
-    """The arrays of an index, each with its axes where x[index] has them, and 1 for the others."""
+    """Reshapes the integer arrays of an index so that they broadcast against `x[index]`."""
     probe: list[Any] = []
     for i, part in enumerate(parts):
         if _is_mask(part) and part.ndim:
@@ -74,9 +75,9 @@ def _in_layout_of_result(x: Array, parts: list[Any], indices: dict[int, Array]) 
 
 
 def checked_parts(x: Array, subscript: Subscript, name: str) -> tuple[list[Any], dict[int, Array]]:
-    """The parts of an index, and for each array among them where it is in range.
+    """Returns the parts of an index, and a mask of valid positions for each integer array in it.
 
-    Where it is not, it is just past the end.
+    A position that is out of range is replaced with the length of its axis.
     """
     parts = subscript.parts()
     valid: dict[int, Array] = {}
@@ -87,7 +88,10 @@ def checked_parts(x: Array, subscript: Subscript, name: str) -> tuple[list[Any],
 
 
 def _array_parts(x: Array, parts: list[Any], name: str) -> dict[int, int]:
-    """For each array of positions in an index, the length of its axis. It checks the rest."""
+    """Maps the place of each integer array in an index to the length of the axis that it indexes.
+
+    It also checks the index's ints and masks, which can be done while tracing.
+    """
     sizes = {}
     for i, (part, axis) in enumerate(zip(parts, first_axes(x, parts, name), strict=True)):
         if _is_mask(part):

@@ -37,12 +37,12 @@ class At:
     def __init__(self, x: TensorLike) -> None:
         self._x = x
 
-    def __getitem__(self, index: Any) -> "Place":
-        return Place(self._x, index)
+    def __getitem__(self, index: Any) -> "AtIndex":
+        return AtIndex(self._x, index)
 
 
-class Place:
-    """The value of `x.at[index]`. Each method is JAX's, with the checks that `Variable.at` lists."""
+class AtIndex:
+    """The value of `x.at[index]`. Its methods are JAX's, with checked indices."""
 
     def __init__(self, x: TensorLike, index: Any) -> None:
         self._x, self._index = x, index
@@ -74,7 +74,7 @@ class Place:
     def max(self, values: TensorLike, **options: Any) -> "Variable":
         return self._call("max", values, options)
 
-    def apply(self, func: Callable[[Array], Any], **options: Any) -> "Variable":
+    def apply(self, func: Callable[[Array], TensorLike], **options: Any) -> "Variable":
         return self._call("apply", None, options | {"func": lambda x: unwrap(func(x))})
 
     def _call(self, method: str, values: TensorLike | None, options: dict[str, Any]) -> "Variable":
@@ -86,16 +86,17 @@ def _at(
     x: Tensor, values: Tensor | None, subscript: Subscript, method: str, options: dict[str, Any]
 ) -> Array:
     if values is not None and is_inexact(values.dtype) and not is_inexact(x.dtype):
-        raise TypeError(f"x holds {x.dtype}, which would cut off these values. Convert x first.")
+        raise TypeError(f"x holds {x.dtype}, which would truncate these values. Convert x first.")
     is_checked = options.get("mode") is None and options.get("fill_value") is None
     parts, valid = checked_parts(x, subscript, "at") if is_checked else (subscript.parts(), {})
-    # Many additions to one entry would stall in half precision.
+    # In half precision, a sum of many small updates to one entry would stop growing.
     wide = jnp.promote_types(x.dtype, "float32") if is_inexact(x.dtype) else x.dtype
     target = x.astype(wide) if method in ("add", "subtract") else x
-    if is_checked and x.dtype != bool:  # A bad index poisons the result, wherever it has written.
+    # Clipping is safe here, since a bad index poisons the whole result. Booleans have no poison.
+    if is_checked and x.dtype != bool:
         y = _indexed(target, parts, values, method, options | {"mode": "clip"})
     elif options.get("mode") in _DROPPING and x.size:
-        y = _dropping(target, parts, values, method, options)
+        y = _drop_out_of_range(target, parts, values, method, options)
     else:
         y = _indexed(target, parts, values, method, options)
     y = y.astype(x.dtype) if target.dtype != x.dtype else y
@@ -108,17 +109,18 @@ def _indexed(
     return getattr(x.at[tuple(parts)], method)(*[] if values is None else [values], **options)
 
 
-def _dropping(
+def _drop_out_of_range(
     x: Array, parts: list[Any], values: Array | None, method: str, options: dict[str, Any]
 ) -> Array:
-    """What JAX gives when it drops the indices that are out of range.
+    """Does what JAX's `mode="drop"` does, without giving a scatter an index out of range.
 
-    A spare row would take a copy of x. Instead their updates go to x's corner, the entries at
-    position 0 of each indexed axis. The corner is also updated by itself, and then put back.
+    Sending the dropped updates to a spare row would need a copy of `x`. They go instead to the
+    corner of `x`, which is the entries at position 0 of each indexed axis. The corner's correct
+    values are computed separately, and written back afterwards.
     """
     axes = {i: a for i, a in enumerate(first_axes(x, parts, "at")) if holds_positions(parts[i])}
     wraps = options.get("wrap_negative_indices", True)
-    positions = {i: _position(parts[i], x.shape[axis], wraps) for i, axis in axes.items()}
+    positions = {i: _from_start(parts[i], x.shape[axis], wraps) for i, axis in axes.items()}
     valid = _all([(positions[i] >= 0) & (positions[i] < x.shape[axis]) for i, axis in axes.items()])
     if not isinstance(valid, jax.core.Tracer) and np.all(valid):
         return _indexed(x, parts, values, method, options)
@@ -132,11 +134,11 @@ def _dropping(
     if method == "get":
         filled = _indexed(lax.stop_gradient(x), parts, None, method, options)
         return jnp.where(is_kept, x[tuple(index(safe))], filled)
-    if values is not None:  # A dropped 0 or NaN must not spoil the corner's gradient.
+    if values is not None:  # A dropped 0 or NaN must not make the corner's gradient NaN.
         values = jnp.where(is_kept, values, jnp.ones_like(values))
     options = options | {"indices_are_sorted": False}
 
-    # The corner gets a spare row along one axis, for the updates that go elsewhere.
+    # Update a copy of the corner. It has a spare row, which absorbs the updates of other entries.
     where = tuple(slice(1 if axis in axes.values() else None) for axis in range(x.ndim))
     is_corner = valid & _all([position == 0 for position in positions.values()])
     first = min(axes)
@@ -144,14 +146,15 @@ def _dropping(
     corner = jnp.concatenate([x[where]] * 2, axes[first])
     corner = _indexed(corner, index(within), values, method, options)[where]
 
-    # Both choices are equal. Choosing puts the write after the read, or XLA would copy x.
+    # Both branches give the same indices. Depending on `corner` makes XLA write to x only after
+    # it has read the corner; otherwise it would copy x.
     last = x.shape[axes[first]] - 1
     safe[first] = jnp.where(corner.ravel()[0] == 0, safe[first], jnp.minimum(safe[first], last))
     return _indexed(x, index(safe), values, method, options).at[where].set(corner)
 
 
-def _position(part: Any, size: int, wraps: bool) -> Any:
-    """An index counted from the start. One that is known before tracing stays known."""
+def _from_start(part: Any, size: int, wraps: bool) -> Any:
+    """Makes negative indices count from the end. A concrete index stays concrete under `jit`."""
     part = np.asarray(part) if isinstance(part, int) else part
     position = part.astype(int)
     return position + size * (position < 0) if wraps and part.dtype.kind == "i" else position

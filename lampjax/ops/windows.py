@@ -6,14 +6,14 @@ from typing import Any, TypeAlias
 from lampjax.core.errors import ShapeError
 from lampjax.kernels.reference.taps import Pads
 
-#: One number for every spatial axis, or a number each.
+#: One number that applies to every spatial axis, or a number for each axis.
 Sizes: TypeAlias = int | Sequence[int]
-#: "valid", "same", or the cells on both sides.
+#: "valid", "same", or the number of cells to add on both sides.
 Padding: TypeAlias = str | Sizes
 
 
 def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...]:
-    """The option `name` as one integer for each of the spatial `axes`."""
+    """Checks the option `name`, and expands it to one integer for each of `axes` spatial axes."""
     values = tuple(value) if isinstance(value, list | tuple) else (value,) * axes
     if len(values) != axes or any(isinstance(v, bool) or not isinstance(v, int) for v in values):
         pair = " or a (height, width) pair" if axes == 2 else ""
@@ -24,14 +24,14 @@ def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...
 
 
 def spans(kernel: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
-    """How many cells a dilated kernel reaches over."""
+    """The extent of a dilated kernel along each axis."""
     return tuple((k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True))
 
 
 def resolve_padding(
     padding: Padding, lengths: Sequence[int], span: Sequence[int], stride: Sequence[int]
 ) -> Pads:
-    """The cells that `padding` adds. Raises if not even one window fits after that."""
+    """The padding before and after each axis. Raises if no window fits in the padded input."""
     if padding == "same":
         totals = [
             max((-(-n // s) - 1) * s + k - n, 0)

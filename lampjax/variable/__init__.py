@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
+from jax.typing import DTypeLike
 
 from lampjax import ops
 from lampjax.core import columns, shapes
@@ -19,19 +20,20 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.op import Tensor
 from lampjax.core.storage import Storage, TensorLike, detach, wrap
 from lampjax.core.tracing.marks import compiling
+from lampjax.core.types import NumpyArray
 from lampjax.display.tensor import tensor_html
 from lampjax.ops.arithmetic import conj, imag, invert, operator_op, real
-from lampjax.ops.lifting import as_array_does, or_as_array_does
+from lampjax.ops.lifting import array_method, with_array_fallback
 from lampjax.ops.subscript import getitem
 from lampjax.ops.updating import At
 from lampjax.variable import array_compat, jax_interop
 from lampjax.variable.methods import (
     Operator,
+    array_attribute,
     as_method,
     as_reduction,
-    both_ways,
-    of_array,
     operator_of,
+    operator_pair,
 )
 
 _equal = operator_op(jnp.equal, "equal", Tensor)
@@ -46,11 +48,15 @@ _xor = operator_op(jnp.bitwise_xor, "xor")
 _left_shift = operator_op(jnp.left_shift, "left_shift")
 _right_shift = operator_op(jnp.right_shift, "right_shift")
 
-_SHOWN = 200
+#: A repr shows every entry of a tensor of up to this size.
+_MAX_SHOWN = 200
 
 
 class _ConstantNote:
-    """Where Constants have lately come from. It is only for messages."""
+    """Remembers the last few parameters that were read as Constants, for error messages.
+
+    It is the static part of a Constant's pytree, so JAX prints it when pytree structures differ.
+    """
 
     def __init__(self) -> None:
         self.entries: collections.deque[str] = collections.deque(maxlen=3)
@@ -101,7 +107,7 @@ class Variable(Storage):
     # This makes pandas hand an operator over to the Variable on its right.
     __pandas_priority__: ClassVar[int] = 5000
 
-    def __init__(self, data: TensorLike, dtype: Any = None) -> None:
+    def __init__(self, data: TensorLike, dtype: DTypeLike | None = None) -> None:
         array = to_array(data, dtype)
         object.__setattr__(self, "_value", array if self.needs_grad else detach(array))
         if not isinstance(data, Storage):
@@ -224,7 +230,7 @@ class Variable(Storage):
         shapes.check_shape(self.shape, pattern)
         return self
 
-    def numpy(self) -> npt.NDArray[Any]:
+    def numpy(self) -> NumpyArray:
         """Fetches the values to the host. A traced Variable has no values to fetch.
 
         Returns:
@@ -258,9 +264,11 @@ class Variable(Storage):
             raise ValueError("to_long_mat: a value is NaN or does not fit in int64.")
         return matrix.astype(np.int64)
 
-    def _matrix(self, name: str) -> npt.NDArray[Any]:
+    def _matrix(self, name: str) -> NumpyArray:
         if self.ndim > 2:
-            raise ShapeError(f"{name}: shape {self.shape} is no matrix. Reshape or index it first.")
+            raise ShapeError(
+                f"{name}: shape {self.shape} has more than two axes. Reshape it first."
+            )
         return np.atleast_2d(self.numpy())
 
     def item(self, *index: int) -> Any:
@@ -277,7 +285,7 @@ class Variable(Storage):
             TypeError: If a gradient is being taken through this Variable, since a Python number
                 would drop out of it. To only look at the value, use `x.detached().item()`.
         """
-        return self._as_data().item(*index)
+        return self._for_python().item(*index)
 
     def tolist(self) -> Any:
         """Reads the entries as Python numbers.
@@ -289,26 +297,27 @@ class Variable(Storage):
             TypeError: If a gradient is being taken through this Variable. To only look at the
                 values, use `x.detached().tolist()`.
         """
-        return self._as_data().tolist()
+        return self._for_python().tolist()
 
-    def _as_data(self) -> Any:
+    def _for_python(self) -> Any:
+        """The array, for `item` and `tolist`. Raises if reading it would drop a gradient."""
         x = self.value
         if isinstance(x, jax.core.Tracer) and is_inexact(x.dtype) and not compiling():
-            x.item(0)  # Under vmap, JAX has its own error.
+            x.item(0)  # Under vmap this raises JAX's own error, which fits that case better.
             raise TypeError(
                 "a Python number has no gradient, so this term would be dropped from it. Compute "
                 "with ops, such as lj.exp for math.exp. To only look, use x.detached().item()."
             )
         return x
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
         return np.array(self._value, dtype=dtype, copy=copy)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return self._value.__array_namespace__(api_version=api_version)
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        """A copy, since PyTorch would write into the memory that it is given."""
+        """Exports a copy, since PyTorch could write into memory that it shares."""
         return (self._value if copy is False else self._value.copy()).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
@@ -340,8 +349,8 @@ class Variable(Storage):
             return f"{name}(traced, shape={x.shape}, dtype={x.dtype})"
         if not isinstance(x, jax.Array):
             return f"{name}({x!r})"
-        text = "deleted" if x.is_deleted() else _numbers(x, prefix=f"{name}(")
-        shape = f", shape={x.shape}" if x.size > _SHOWN or not x.size else ""
+        text = "deleted" if x.is_deleted() else _format_entries(x, prefix=f"{name}(")
+        shape = f", shape={x.shape}" if x.size > _MAX_SHOWN or not x.size else ""
         return f"{name}({text}{shape}, dtype={x.dtype})"
 
     def _repr_html_(self) -> str:
@@ -376,7 +385,7 @@ class Variable(Storage):
         To get JAX's handling of such an index instead, pass a `mode` or a `fill_value`.
         """
         if options.get("mode") not in (None, "fill"):
-            return as_array_does("take")(self, indices, axis, **options)
+            return array_method("take")(self, indices, axis, **options)
         x = self.flatten() if axis is None else self
         index = (*[builtins.slice(None)] * shapes.as_axis(axis or 0, x.ndim), indices)
         if options.get("mode") is None and options.get("fill_value") is None:
@@ -402,20 +411,22 @@ class Variable(Storage):
     __le__: Operator = operator_of(_less_equal)
     __gt__: Operator = operator_of(_greater)
     __ge__: Operator = operator_of(_greater_equal)
-    __add__, __radd__ = both_ways(ops.add)
-    __sub__, __rsub__ = both_ways(ops.subtract)
-    __mul__, __rmul__ = both_ways(ops.multiply)
-    __truediv__, __rtruediv__ = both_ways(ops.divide)
-    __floordiv__, __rfloordiv__ = both_ways(ops.floor_divide)
-    __mod__, __rmod__ = both_ways(ops.remainder)
-    __divmod__, __rdivmod__ = both_ways(lambda x, y: (ops.floor_divide(x, y), ops.remainder(x, y)))
-    __pow__, __rpow__ = both_ways(ops.pow)
-    __matmul__, __rmatmul__ = both_ways(ops.matmul)
-    __and__, __rand__ = both_ways(_and)
-    __or__, __ror__ = both_ways(_or)
-    __xor__, __rxor__ = both_ways(_xor)
-    __lshift__, __rlshift__ = both_ways(_left_shift)
-    __rshift__, __rrshift__ = both_ways(_right_shift)
+    __add__, __radd__ = operator_pair(ops.add)
+    __sub__, __rsub__ = operator_pair(ops.subtract)
+    __mul__, __rmul__ = operator_pair(ops.multiply)
+    __truediv__, __rtruediv__ = operator_pair(ops.divide)
+    __floordiv__, __rfloordiv__ = operator_pair(ops.floor_divide)
+    __mod__, __rmod__ = operator_pair(ops.remainder)
+    __divmod__, __rdivmod__ = operator_pair(
+        lambda x, y: (ops.floor_divide(x, y), ops.remainder(x, y))
+    )
+    __pow__, __rpow__ = operator_pair(ops.pow)
+    __matmul__, __rmatmul__ = operator_pair(ops.matmul)
+    __and__, __rand__ = operator_pair(_and)
+    __or__, __ror__ = operator_pair(_or)
+    __xor__, __rxor__ = operator_pair(_xor)
+    __lshift__, __rlshift__ = operator_pair(_left_shift)
+    __rshift__, __rrshift__ = operator_pair(_right_shift)
     __neg__ = ops.negative
     __abs__ = ops.abs
     __invert__ = invert
@@ -429,15 +440,15 @@ class Variable(Storage):
     # These ops also take the arguments of jax.Array's methods.
     all = as_reduction(ops.all)
     any = as_reduction(ops.any)
-    argmax = as_reduction(array_compat.position(ops.argmax))
-    argmin = as_reduction(array_compat.position(ops.argmin))
+    argmax = as_reduction(array_compat.with_x64_index(ops.argmax))
+    argmin = as_reduction(array_compat.with_x64_index(ops.argmin))
     max = as_reduction(ops.max)
-    mean = as_reduction(array_compat.moment(ops.mean))
+    mean = as_reduction(array_compat.with_x64_floats(ops.mean))
     min = as_reduction(ops.min)
-    std = as_reduction(array_compat.moment(ops.std))
+    std = as_reduction(array_compat.with_x64_floats(ops.std))
     sum = as_reduction(ops.sum)
-    var = as_reduction(array_compat.moment(ops.var))
-    astype = as_method(or_as_array_does("astype", lambda args: len(args) == 1)(ops.cast))
+    var = as_reduction(array_compat.with_x64_floats(ops.var))
+    astype = as_method(with_array_fallback("astype", lambda args: len(args) == 1)(ops.cast))
     clip = as_method(array_compat.clip)
     cumsum = as_method(array_compat.cumsum)
     flatten = as_method(ops.flatten)
@@ -446,42 +457,42 @@ class Variable(Storage):
     transpose = as_method(array_compat.transpose)
     view = as_method(ops.view)
 
-    # These are jax.Array's.
-    argpartition = as_array_does("argpartition")
-    argsort = as_array_does("argsort")
-    byteswap = as_array_does("byteswap")
-    choose = as_array_does("choose")
-    compress = as_array_does("compress")
-    copy = as_array_does("copy")
-    cumprod = as_array_does("cumprod")
-    diagonal = as_array_does("diagonal")
-    dot = as_array_does("dot")
-    nonzero = as_array_does("nonzero")
-    prod = as_array_does("prod")
-    ptp = as_array_does("ptp")
-    ravel = as_array_does("ravel")
-    repeat = as_array_does("repeat")
-    searchsorted = as_array_does("searchsorted")
-    sort = as_array_does("sort")
-    swapaxes = as_array_does("swapaxes")
-    to_device = as_array_does("to_device")
-    trace = as_array_does("trace")
-    addressable_data = of_array("addressable_data")
-    addressable_shards = of_array("addressable_shards")
-    committed = of_array("committed")
-    copy_to_host_async = of_array("copy_to_host_async")
-    delete = of_array("delete")
-    devices = of_array("devices")
-    global_shards = of_array("global_shards")
-    is_deleted = of_array("is_deleted")
-    is_fully_addressable = of_array("is_fully_addressable")
-    is_fully_replicated = of_array("is_fully_replicated")
-    is_ready = of_array("is_ready")
-    itemsize = of_array("itemsize")
-    nbytes = of_array("nbytes")
-    sharding = of_array("sharding")
-    tobytes = of_array("tobytes")
-    weak_type = of_array("weak_type")
+    # These forward to the jax.Array inside.
+    argpartition = array_method("argpartition")
+    argsort = array_method("argsort")
+    byteswap = array_method("byteswap")
+    choose = array_method("choose")
+    compress = array_method("compress")
+    copy = array_method("copy")
+    cumprod = array_method("cumprod")
+    diagonal = array_method("diagonal")
+    dot = array_method("dot")
+    nonzero = array_method("nonzero")
+    prod = array_method("prod")
+    ptp = array_method("ptp")
+    ravel = array_method("ravel")
+    repeat = array_method("repeat")
+    searchsorted = array_method("searchsorted")
+    sort = array_method("sort")
+    swapaxes = array_method("swapaxes")
+    to_device = array_method("to_device")
+    trace = array_method("trace")
+    addressable_data = array_attribute("addressable_data")
+    addressable_shards = array_attribute("addressable_shards")
+    committed = array_attribute("committed")
+    copy_to_host_async = array_attribute("copy_to_host_async")
+    delete = array_attribute("delete")
+    devices = array_attribute("devices")
+    global_shards = array_attribute("global_shards")
+    is_deleted = array_attribute("is_deleted")
+    is_fully_addressable = array_attribute("is_fully_addressable")
+    is_fully_replicated = array_attribute("is_fully_replicated")
+    is_ready = array_attribute("is_ready")
+    itemsize = array_attribute("itemsize")
+    nbytes = array_attribute("nbytes")
+    sharding = array_attribute("sharding")
+    tobytes = array_attribute("tobytes")
+    weak_type = array_attribute("weak_type")
 
     # These are the ops of the same names.
     conj = conjugate = conj
@@ -560,14 +571,14 @@ class Variable(Storage):
     zip_backward = ops.zip_backward
 
 
-class _Explained(type):
-    """JAX prints the class, or its note, when a Constant stands where a Variable is expected."""
+class _ReprWithNote(type):
+    """Adds the note to the repr of Constant, which JAX prints when it expected a Variable."""
 
     def __repr__(cls) -> str:
         return f"{super().__repr__()}{CONSTANT_NOTE!r}"
 
 
-class Constant(Variable, metaclass=_Explained):
+class Constant(Variable, metaclass=_ReprWithNote):
     """A Variable through which no gradient flows.
 
     The gradient is stopped both when a Constant is built and when its value is read. An op gives a
@@ -586,9 +597,9 @@ class Constant(Variable, metaclass=_Explained):
     needs_grad: ClassVar[bool] = False
 
 
-def _numbers(x: jax.Array, prefix: str) -> str:
-    """The entries as text. Of a large tensor, only the corners leave the device."""
-    if x.size > _SHOWN:
+def _format_entries(x: jax.Array, prefix: str) -> str:
+    """Formats the entries. Of a large tensor, only the corners are fetched from the device."""
+    if x.size > _MAX_SHOWN:
         edge = 3 if x.ndim <= 2 else 1
         # One entry more than is shown makes NumPy print its "...".
         corners = [np.r_[: edge + 1, n - edge : n] if n > 2 * edge else np.r_[:n] for n in x.shape]
@@ -596,11 +607,11 @@ def _numbers(x: jax.Array, prefix: str) -> str:
             return "[...]"
         shown = np.asarray(x[np.ix_(*corners)])
         return np.array2string(shown, separator=", ", prefix=prefix, threshold=0, edgeitems=edge)
-    return np.array2string(np.asarray(x), separator=", ", prefix=prefix, threshold=_SHOWN)
+    return np.array2string(np.asarray(x), separator=", ", prefix=prefix, threshold=_MAX_SHOWN)
 
 
 def _register(cls: type[Variable]) -> None:
-    jax_interop.let_primitives_take(cls)
+    jax_interop.register_with_primitives(cls)
     key, note = jax.tree_util.GetAttrKey("value"), None if cls.needs_grad else CONSTANT_NOTE
     jax.tree_util.register_pytree_with_keys(
         cls,

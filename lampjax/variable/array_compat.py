@@ -1,6 +1,6 @@
-"""The methods whose op would give another result than `jax.Array`'s method of the same name.
+"""Variable's methods for which the op and `jax.Array`'s method of the same name disagree.
 
-Each gives the array's result. Where a reader could expect either meaning, it raises instead.
+Each method gives the array's result, or raises if a reader could expect either meaning.
 """
 
 import functools
@@ -12,12 +12,12 @@ import jax.numpy as jnp
 
 from lampjax import ops
 from lampjax.core.storage import TensorLike, unwrap
-from lampjax.ops.lifting import as_array_does
+from lampjax.ops.lifting import array_method
 
 if TYPE_CHECKING:
     from lampjax.variable import Variable
 
-_cumsum_of_array = as_array_does("cumsum")
+_cumsum_of_array = array_method("cumsum")
 
 
 def cumsum(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":
@@ -38,7 +38,7 @@ def cumsum(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":
         return _cumsum_of_array(x, *args, **kwargs)
     if x.dtype.kind in "iu" and x.dtype.itemsize < 4:
         raise TypeError(
-            f"cumsum: an array adds {x.dtype} in {x.dtype}, where the sums may wrap round. Name "
+            f"cumsum: an array's method keeps the sums in {x.dtype}, where they may wrap. Name "
             'the dtype to add in: x.cumsum(axis, dtype="int32").'
         )
     total = ops.cumsum(x, *args, **kwargs)
@@ -49,9 +49,9 @@ def cumsum(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":
 def transpose(x: "Variable", *axes: Any, **kwargs: Any) -> "Variable":
     """The same as `jax.Array.transpose`, and with three or more axes it can also swap two.
 
-    There, `x.transpose(a, b)` swaps axes `a` and `b`, as in PyTorch. On a matrix, `x.transpose(0,
-    1)` and `x.transpose(-2, -1)` raise `ValueError`, because JAX would leave the matrix as it is
-    and PyTorch would transpose it. Write `x.mT` or `x.swapaxes(0, 1)`.
+    There, `x.transpose(a, b)` swaps axes `a` and `b`, as in PyTorch. On a matrix,
+    `x.transpose(0, 1)` and `x.transpose(-2, -1)` raise `ValueError`, because JAX would leave the
+    matrix as it is and PyTorch would transpose it. Write `x.mT` or `x.swapaxes(0, 1)`.
     """
     if len(axes) == x.ndim == 2 and axes[0] in (0, -2) and axes[1] in (1, -1):
         raise ValueError(
@@ -72,8 +72,8 @@ def clip(x: "Variable", min: TensorLike | None = None, max: TensorLike | None = 
     return ops.clip(x, min, max)
 
 
-def position(op: Callable[..., "Variable"]) -> Callable[..., "Variable"]:
-    """`argmax` or `argmin`, which gives 64-bit integers in x64 mode."""
+def with_x64_index(op: Callable[..., "Variable"]) -> Callable[..., "Variable"]:
+    """Wraps `argmax` or `argmin` to give int64 in x64 mode, as an array's method does."""
 
     @functools.wraps(op)
     def method(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":
@@ -83,8 +83,8 @@ def position(op: Callable[..., "Variable"]) -> Callable[..., "Variable"]:
     return method
 
 
-def moment(op: Callable[..., "Variable"]) -> Callable[..., "Variable"]:
-    """`mean`, `var` or `std`, which computes 64-bit integers in float64."""
+def with_x64_floats(op: Callable[..., "Variable"]) -> Callable[..., "Variable"]:
+    """Wraps `mean`, `var` or `std` to compute on int64 in float64, as an array's method does."""
 
     @functools.wraps(op)
     def method(x: "Variable", *args: Any, **kwargs: Any) -> "Variable":

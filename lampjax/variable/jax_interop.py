@@ -1,4 +1,4 @@
-"""How JAX, NumPy and einops come to take a Variable, without taking over its operators."""
+"""Lets JAX, NumPy and einops accept a Variable, while operators still go to the Variable."""
 
 import contextlib
 import functools
@@ -32,15 +32,15 @@ _BY_UFUNC = {
 
 
 def jax_array(x: Storage) -> Callable[[], jax.Array]:
-    """The property `__jax_array__`, which JAX's functions find and its operators do not.
+    """The property `__jax_array__`, which exists for JAX's functions but not for its operators.
 
-    Both look it up in the same way, and an operator that found it would compute `array - variable`
-    itself, without our checks. So this goes by who is asking.
+    Both look up the same attribute. An operator that found it would compute `array - variable`
+    itself, and skip lampjax's checks. So the answer depends on the caller's code object.
     """
-    operators, asker = operators_of_jax(), sys._getframe(1).f_code
-    if operators is None or asker in operators:
+    operators, caller = operators_of_jax(), sys._getframe(1).f_code
+    if operators is None or caller in operators:
         raise AttributeError("__jax_array__")
-    if asker is jax.typeof.__code__:  # It asks only to raise an error, which names no repair.
+    if caller is jax.typeof.__code__:  # It would raise an error that does not say what to do.
         error = ValueError(f"JAX cannot take a {type(x).__name__} here.")
         error.add_note(NEEDS_AN_ARRAY)
         raise error
@@ -48,22 +48,23 @@ def jax_array(x: Storage) -> Callable[[], jax.Array]:
 
 
 class _Probe:
-    """Stands to the right of an array, and notes who asks it for `__jax_array__`."""
+    """A right operand that records the code of each caller that looks up `__jax_array__`."""
 
     def __init__(self) -> None:
-        self.askers: set[CodeType] = set()
+        self.callers: set[CodeType] = set()
 
     @property
     def __jax_array__(self) -> Any:
-        self.askers.add(sys._getframe(1).f_code)
+        self.callers.add(sys._getframe(1).f_code)
         raise AttributeError("__jax_array__")
 
 
 @functools.cache
 def operators_of_jax() -> frozenset[CodeType] | None:
-    """The code of JAX's operators, or None if that cannot be told from its functions'.
+    """The code objects of JAX's operators, or None if its functions use the same code.
 
-    Then `jax.numpy` refuses Variables, which is loud, and the operators stay ours.
+    With None, `__jax_array__` is hidden from every caller. `jax.numpy` then refuses Variables with
+    an error, which is better than operators that silently skip lampjax's checks.
     """
     probe, by_functions = _Probe(), _Probe()
 
@@ -78,9 +79,9 @@ def operators_of_jax() -> frozenset[CodeType] | None:
     for function in (jnp.asarray, jnp.shape, jnp.zeros_like):
         with contextlib.suppress(Exception):
             function(by_functions)  # type: ignore[arg-type]
-    # An operator that is not written in Python shows as its caller.
-    is_clear = probe.askers.isdisjoint({ask.__code__, *by_functions.askers})
-    return frozenset(probe.askers) if is_clear else None
+    # An operator that is not written in Python has no frame, so `ask` would be seen in its place.
+    are_distinct = probe.callers.isdisjoint({ask.__code__, *by_functions.callers})
+    return frozenset(probe.callers) if are_distinct else None
 
 
 def _is_library(frame: FrameType) -> bool:
@@ -88,18 +89,19 @@ def _is_library(frame: FrameType) -> bool:
 
 
 def is_library_operator(frame: FrameType) -> bool:
-    """Whether it is at an operator in the code of JAX, optax or NumPyro, which gets a bare array.
+    """Whether `frame` is running an operator in the code of JAX, optax or NumPyro.
 
-    A rule of `custom_jvp`, such as that of softmax, must return what its function returned.
+    Such an operator must give a plain array and not a Variable. For instance, the `custom_jvp` rule
+    of softmax has to return the same pytree structure as softmax itself.
     """
     if not _is_library(frame):
         return False
-    # It may only be calling a function for the user, as in jax.vmap(operator.add).
+    # The library may just be calling the user's function, as in jax.vmap(operator.add).
     return opcode.opname[frame.f_code.co_code[frame.f_lasti]] in ("BINARY_OP", "COMPARE_OP")
 
 
-def let_primitives_take(cls: type[Storage]) -> None:
-    """`jax.nn.sigmoid` and others hand their argument straight to a primitive."""
+def register_with_primitives(cls: type[Storage]) -> None:
+    """Lets JAX's primitives accept `cls`, since `jax.nn.sigmoid` and others call them directly."""
     with contextlib.suppress(ImportError):
         from jax.interpreters.xla import canonicalize_dtype_handlers
 
@@ -107,11 +109,11 @@ def let_primitives_take(cls: type[Storage]) -> None:
 
 
 def array_ufunc(x: Storage, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-    """`array - variable` is ours. Any other ufunc is NumPy's, on the values."""
+    """Sends `ndarray - variable` to the Variable's operator, and other ufuncs to NumPy."""
     is_plain = method == "__call__" and not kwargs
     if is_plain and ufunc in _BY_UFUNC and not isinstance(inputs[0], Storage):
         return getattr(x, _BY_UFUNC[ufunc])(inputs[0])
-    # NumPyro picks NumPy for whatever is not a jax.Array, also while it is traced.
+    # NumPyro calls NumPy on anything that is not a jax.Array, even on a traced Variable.
     if is_plain and _is_library(sys._getframe(1)) and hasattr(jnp, ufunc.__name__):
         return getattr(jnp, ufunc.__name__)(*map(unwrap, inputs))
     if any(isinstance(y, Storage) for y in (*kwargs.get("out", ()), *inputs[: method == "at"])):
@@ -121,7 +123,7 @@ def array_ufunc(x: Storage, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs
 
 
 def array_function(x: Storage, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """`np.mean(x)` and the like, on NumPy copies. Otherwise they would call our methods."""
+    """Runs `np.mean(x)` and the like on NumPy arrays, since NumPy would call Variable's method."""
     reads_values = func not in (np.shape, np.ndim, np.size, np.result_type)
     bare = _values if reads_values else lambda y: y._value if _is_storage(y) else y
     args, kwargs = jax.tree.map(bare, (args, kwargs), is_leaf=_is_storage)
@@ -136,7 +138,7 @@ def _values(x: Any) -> Any:
     return np.asarray(x._value) if _is_storage(x) else x
 
 
-# einops finds a backend among the subclasses of its own, so ours must exist before its first call.
+# einops finds backends by searching subclasses, so this class must exist before its first call.
 with contextlib.suppress(ImportError):
     from einops._backends import JaxBackend
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from lampjax.core.shapes import Axes, is_symbolic
 from lampjax.core.storage import Storage, TensorLike, unwrap
+from lampjax.core.types import PyTree
 from lampjax.variable.jax_interop import is_library_operator
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class Method(Protocol):
 
 
 class Reduction(Protocol):
-    """Each has those of the keywords that NumPy's has."""
+    """The type of `x.sum` and its kind. Each takes only the keywords that NumPy's version has."""
 
     def __call__(
         self,
@@ -46,10 +47,12 @@ class Reduction(Protocol):
 
 
 def as_method(op: Callable[..., Any]) -> Method:
+    """Returns `op` unchanged, typed as a method that also takes `jax.Array`'s arguments."""
     return op
 
 
 def as_reduction(op: Callable[..., Any]) -> Reduction:
+    """Returns `op` unchanged, typed as a reduction that also takes `jax.Array`'s keywords."""
     return op
 
 
@@ -57,10 +60,10 @@ def _is_tensor(x: object) -> bool:
     return isinstance(x, _TENSORS) or hasattr(x, "__array__") or is_symbolic(x)
 
 
-def operator_of(op: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
-    """It leaves a foreign type to that type's own operator."""
+def operator_of(op: Callable[[TensorLike, TensorLike], PyTree], reflected: bool = False) -> Any:
+    """Makes an operator method from `op`. It defers to the other operand if that is no tensor."""
 
-    def method(x: Storage, y: Any) -> Any:
+    def method(x: "Variable", y: Any) -> Any:
         if not _is_tensor(y):
             return NotImplemented
         result = op(y, x) if reflected else op(x, y)
@@ -69,10 +72,11 @@ def operator_of(op: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
     return method
 
 
-def both_ways(op: Callable[[Any, Any], Any]) -> tuple[Operator, Operator]:
+def operator_pair(op: Callable[[TensorLike, TensorLike], PyTree]) -> tuple[Operator, Operator]:
+    """Makes an operator method and its reflection, such as `__add__` and `__radd__`."""
     return operator_of(op), operator_of(op, reflected=True)
 
 
-def of_array(name: str) -> Any:
-    """An attribute of the array inside, which may be a method."""
+def array_attribute(name: str) -> Any:
+    """A property that forwards the attribute or method `name` of the wrapped array."""
     return property(lambda x: getattr(x._value, name), doc=f"The same as `jax.Array.{name}`.")
