@@ -76,8 +76,8 @@ def subtract(x: Tensor, y: Tensor) -> Array:
         A tensor with the broadcast shape of `x` and `y`.
 
     Raises:
-        ShapeError: If the shapes do not broadcast, or if a layer's `(N, 1)` output meets `(N,)`
-            targets, which would compare all pairs. Squeeze the column first.
+        ShapeError: If the shapes do not broadcast, or if a column `(N, 1)` of data or of a layer's
+            outputs meets `(N,)` targets, which would compare all pairs. Squeeze the column first.
 
     Examples:
         >>> lj.subtract(10, [1.0, 2.0]).numpy()

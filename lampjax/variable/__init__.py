@@ -370,8 +370,9 @@ class Variable(Storage):
         """Indexed updates, such as `x.at[index].set(values)`, which return a new Variable.
 
         The methods are JAX's: `get`, `set`, `add`, `subtract`, `multiply`, `divide`, `power`,
-        `min`, `max` and `apply`. Unlike in JAX, an index out of range raises `IndexError`, unless
-        the call has a `mode=` or a `fill_value=`. Writing floats into integers raises `TypeError`.
+        `min`, `max` and `apply`. Unlike in JAX, an index out of range raises `IndexError`. With a
+        `mode=` or a `fill_value=`, JAX's rules apply instead, so `get` uses a `fill_value` only
+        with `mode="fill"`. Writing floats into integers raises `TypeError`.
 
         Examples:
             >>> lj.zeros(3).at[[0, 2, 0]].add(1.0).tolist()
