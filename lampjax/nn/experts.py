@@ -15,7 +15,7 @@ from lampjax.nn.inputs import as_rate, as_variable, is_zero, positive, with_feat
 from lampjax.nn.integers import IntegerWeight, as_input_of
 from lampjax.nn.lora import LowRank
 from lampjax.ops.activations import silu
-from lampjax.ops.experts import chosen_shares, mix_experts, router_chances, top_choices
+from lampjax.ops.experts import chosen_shares, mix_experts, router_probabilities, top_choices
 from lampjax.ops.joining import stack
 from lampjax.params import Module, Parameter, Params, init
 from lampjax.params.module import describe, with_fields
@@ -115,7 +115,7 @@ class Experts(Module):
         x = as_input_of(params, self.gates.weight, with_features(self, x, self.dim))
         if not is_zero(self.jitter) and params.training:
             x = _jittered(x, self.jitter, params.next_key())
-        chances = router_chances(x, self.router(params))
+        chances = router_probabilities(x, self.router(params))
         chosen = top_choices(chances, self.top_k)
         shares = chosen_shares(chances, chosen, self.normalize)
         gate, up, down = (part(params) for part in (self.gates, self.ups, self.downs))

@@ -19,7 +19,7 @@ from lampjax.nn.inputs import (
     with_one_batch_axis,
 )
 from lampjax.ops.arithmetic import where
-from lampjax.ops.batch_norm import batch_moments, batch_norm, running_average, unbiased
+from lampjax.ops.batch_norm import batch_moments, batch_norm, running_average, unbiased_variance
 from lampjax.ops.normalization import group_norm, layer_norm, rms_norm
 from lampjax.params import Buffer, Module, Parameter, Params, init
 from lampjax.params.module import describe
@@ -222,7 +222,7 @@ class BatchNorm(_Norm):
                 f"{x.shape}. Use a larger batch, freeze its Buffers, or use LayerNorm."
             )
         mean, var = batch_moments(x, real)
-        spread = (var, count / (count - 1)) if real is None else (unbiased(var, real), 1.0)
+        spread = (var, count / (count - 1)) if real is None else (unbiased_variance(var, real), 1.0)
         for buffer, value, scale in ((self.running_mean, mean, 1.0), (self.running_var, *spread)):
             params.update(
                 buffer, running_average(params[buffer], value.detached(), self.momentum, scale)

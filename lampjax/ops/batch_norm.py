@@ -19,7 +19,7 @@ def batch_moments(x: Floats, mask: Mask | None) -> Array:
 
 
 @op(checks=True, name="batch_norm")
-def unbiased(variance: Floats, mask: Mask) -> Array:
+def unbiased_variance(variance: Floats, mask: Mask) -> Array:
     """Applies Bessel's correction to the variance of the rows that `mask` (..., 1) marks."""
     count = mask.sum(dtype=variance.dtype)
     enough = require(

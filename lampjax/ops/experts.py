@@ -65,7 +65,7 @@ def grouped_matmul(x: Inexact, weights: Inexact, sizes: Index) -> Array:
 
 
 @op(name="experts")
-def router_chances(x: Floats, router: Tensors) -> Array:
+def router_probabilities(x: Floats, router: Tensors) -> Array:
     """`softmax(x @ router)`, in float32 or wider.
 
     `router` is a list of the matrix and, if it has a LoRA adapter, the adapter's two factors.
