@@ -66,7 +66,7 @@ def message(name, threads, operands, results, settings):
 def runner(request, tmp_path_factory):
     compiler, prefix = BUILDS[request.param]
     needed = request.param.split()[0]
-    if "avx512" in needed and not library.status().instructions.startswith(needed):
+    if "avx512" in needed and needed not in (library.status().instructions or ""):
         pytest.skip(f"this processor cannot run {needed}")
     program, source = (
         tmp_path_factory.mktemp("build") / "runner",
