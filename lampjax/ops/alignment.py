@@ -129,6 +129,6 @@ def _real_positions(given: Array, shape: tuple[int, ...], name: str) -> tuple[Ar
     is_valid = (given == ~real).all(1) if given.ndim == 2 else real.sum(1) == given
     complaint = (
         f"{name} must be whole numbers from 0 to {shape[1]}, or paddings that are 0 within each "
-        "sequence and 1 after its end."
+        "sequence and 1 after the end."
     )
     return real, require(is_valid, "ctc_loss", complaint)

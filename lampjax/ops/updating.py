@@ -86,7 +86,7 @@ def _at(
     x: Tensor, values: Tensor | None, subscript: Subscript, method: str, options: dict[str, Any]
 ) -> Array:
     if values is not None and is_inexact(values.dtype) and not is_inexact(x.dtype):
-        raise TypeError(f"x holds {x.dtype}, which would truncate these values. Convert x first.")
+        raise TypeError(f"x holds {x.dtype}, which would cut off these values. Convert x first.")
     is_checked = options.get("mode") is None and options.get("fill_value") is None
     parts, valid = checked_parts(x, subscript, "at") if is_checked else (subscript.parts(), {})
     # In half precision, a sum of many small updates to one entry would stop growing.
