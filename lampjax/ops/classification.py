@@ -15,6 +15,7 @@ from lampjax.core.storage import TensorLike
 from lampjax.kernels import cross_entropies, linear_cross_entropies
 from lampjax.kernels.reference.cross_entropy import OutputLayer, picked
 from lampjax.kernels.reference.products import promoted
+from lampjax.kernels.reference.rowwise import log_probabilities
 from lampjax.ops.checks import (
     as_log_probabilities,
     as_logits,
@@ -24,7 +25,6 @@ from lampjax.ops.checks import (
     require,
 )
 from lampjax.ops.means import mean_loss
-from lampjax.ops.probabilities import log_probabilities
 from lampjax.ops.regression import weighted
 
 if TYPE_CHECKING:
@@ -39,14 +39,30 @@ def nll_loss(
     reduction: str = "mean",
     ignore: int = -100,
 ) -> Array:
-    """-weights[y] * x[y] for each label y, where x (..., classes) holds log-probabilities.
+    """Computes the negative log-likelihood, `-weights[y] * x[y]` for each label `y`.
 
-    A label equal to `ignore` costs 0. `reduction` is "sum", "none" or "mean", which divides by the
-    total weight of the labels kept, and is 0 if there are none. `weights` gets no gradient. An x
-    above 0 raises.
+    For logits, use [`lj.softmax_cross_entropy`][lj.softmax_cross_entropy].
 
-    >>> float(lj.nll_loss([[-1.0, -2.0], [-3.0, -4.0], [-5.0, -6.0]], [0, 1, -100]))
-    2.5
+    Args:
+        x: Log-probabilities, of shape `(..., classes)`.
+        labels: Class numbers, of shape `(...)`.
+        weights: A weight for each class, of shape `(classes,)`, which gets no gradient. None weighs
+            every class by 1.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the loss of each label. The mean divides by
+            the total weight of the labels that are not ignored, and is 0 if all are ignored.
+        ignore: A label that costs nothing, such as the one for padding.
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `labels`.
+
+    Raises:
+        ShapeError: If `labels` does not have the shape of `x` without its last axis.
+        IndexError: If a label is out of range. Plain `jax.jit` cannot raise, and gives NaN instead.
+        ValueError: If `x` has a value above 0, which cannot be a log-probability.
+
+    Examples:
+        >>> float(lj.nll_loss([[-1.0, -2.0], [-3.0, -4.0], [-5.0, -6.0]], [0, 1, -100]))
+        2.5
     """
 
     def losses(labels: Array, kept: Array, weights: Array | None) -> Array:
@@ -65,32 +81,50 @@ def softmax_cross_entropy(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
 ) -> "Variable":
-    """-log_softmax(logits)[y] for each label y, with logits (..., classes) and labels (...).
+    """Computes the cross-entropy of logits, `-log_softmax(logits)[y]` for each label `y`.
 
-    `weights`, `ignore` and `reduction` are as in `nll_loss`. `label_smoothing` moves that share of
-    the target from the label to all classes evenly. Floats in the shape of `logits` are soft
-    labels: each row sums to 1, or to 0 if it is to be ignored.
+    Args:
+        logits: Unnormalised scores, of shape `(..., classes)`.
+        labels: Class numbers, of shape `(...)`. Floats with the shape of `logits` are soft labels:
+            each row sums to 1, or to 0 if it is to be ignored.
+        weights: A weight for each class, of shape `(classes,)`, which gets no gradient. None weighs
+            every class by 1.
+        ignore: A class number that costs nothing, such as the one for padding.
+        label_smoothing: The share of each target, from 0 to 1, that is spread evenly over all
+            classes.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the loss of each example. The mean divides by
+            the total weight of the labels that are not ignored, and is 0 if all are ignored.
 
-    >>> round(float(lj.softmax_cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, -100])), 4)
-    0.6931
+    Returns:
+        A scalar, or with `"none"` a tensor of shape `(...)`.
+
+    Raises:
+        ShapeError: If `labels` does not have one class number or one row for each row of `logits`.
+        IndexError: If a label is out of range. Plain `jax.jit` cannot raise, and gives NaN instead.
+        ValueError: If a row of soft labels is not a probability distribution.
+
+    Examples:
+        >>> round(float(lj.softmax_cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, -100])), 4)
+        0.6931
     """
     if _are_soft(logits, labels):
         return _with_soft_labels(logits, labels, weights, label_smoothing, reduction)
-    return _with_labels(logits, labels, weights, ignore, label_smoothing, reduction)
+    return _with_class_labels(logits, labels, weights, ignore, label_smoothing, reduction)
 
 
 def _are_soft(logits: TensorLike, labels: TensorLike) -> bool:
+    """Whether `labels` are soft labels, which are floats with the shape of `logits`."""
     try:
         given = to_operand(labels)
         return is_float(jnp.result_type(given)) and jnp.shape(given) == jnp.shape(
             to_operand(logits)
         )
-    except (TypeError, ValueError):  # The op raises it again, with its name.
+    except (TypeError, ValueError):  # The op will raise the same error, with its name added.
         return False
 
 
 @op(name="softmax_cross_entropy")
-def _with_labels(
+def _with_class_labels(
     logits: Floats,
     labels: Index,
     weights: Floats | None,
@@ -106,14 +140,16 @@ def _with_labels(
     weights = None if weights is None else widened(weights)
 
     def losses(labels: Array, kept: Array, weights: Array | None) -> Array:
-        sharp = cross_entropies(None, logits, labels, kept)
+        unsmoothed = cross_entropies(None, logits, labels, kept)
         if not traced and label_smoothing == 0:
-            return _weighted(sharp, labels, weights)
+            return _weighted(unsmoothed, labels, weights)
         read = jnp.where(kept[..., None], widened(logits), 0)
-        # A class's own cross-entropy is the label's, plus the gap between their logits.
-        every = sharp[..., None] + (picked(read, labels)[..., None] - read)
-        spread = (every if weights is None else every * weights).mean(-1)
-        return (1 - label_smoothing) * _weighted(sharp, labels, weights) + label_smoothing * spread
+        # The cross-entropy of any class is that of the label, plus the gap between their logits.
+        by_class = unsmoothed[..., None] + (picked(read, labels)[..., None] - read)
+        spread = (by_class if weights is None else by_class * weights).mean(-1)
+        return (1 - label_smoothing) * _weighted(
+            unsmoothed, labels, weights
+        ) + label_smoothing * spread
 
     loss = _classification_loss(name, losses, logits, labels, weights, ignore, reduction)
     return loss.astype(dtype)
@@ -150,15 +186,32 @@ def linear_cross_entropy(
     ignore: int = -100,
     reduction: str = "mean",
 ) -> Array:
-    """softmax_cross_entropy(linear(x, weight, bias), labels), without holding all the logits.
+    """Computes `softmax_cross_entropy(linear(x, weight, bias), labels)` in little memory.
 
-    A `transposed` weight is (classes, in), as an Embedding's table is. The result is float32 or
-    better. A GPU does hold the logits, in the dtype of x, if they take up to 2 GB. With
-    `soft_cap=c`, each logit z counts as c * tanh(z / c). `ignore` and `reduction` are as in
-    `nll_loss`.
+    The logits are never all held at once, which matters with a large vocabulary. The exception is a
+    GPU, which holds them in the dtype of `x` if they take up to 2 GB.
 
-    >>> round(float(lj.linear_cross_entropy([[1.0, 2.0]], np.ones((2, 4)), [3])), 4)
-    1.3863
+    Args:
+        x: Features, of shape `(..., in)`.
+        weight: The output layer's matrix, of shape `(in, classes)`.
+        labels: Class numbers, of shape `(...)`.
+        bias: The output layer's bias, of shape `(classes,)`, or None for no bias.
+        transposed: Whether `weight` has shape `(classes, in)` instead, as an embedding table does.
+        soft_cap: With a number `c`, each logit `z` becomes `c * tanh(z / c)`.
+        ignore: A label that costs nothing, such as the one for padding.
+        reduction: `"mean"` or `"sum"` over the labels that are not ignored, or `"none"` for the
+            loss of each label. The mean is 0 if all are ignored.
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `labels`. It is float32 or wider.
+
+    Raises:
+        ShapeError: If the shapes do not fit together.
+        IndexError: If a label is out of range. Plain `jax.jit` cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> round(float(lj.linear_cross_entropy([[1.0, 2.0]], np.ones((2, 4)), [3])), 4)
+        1.3863
     """
     if weight.ndim != 2 or x.shape[-1:] != (weight.shape[transposed],):
         shape = "(classes, in)" if transposed else "(in, classes)"
@@ -179,7 +232,7 @@ def linear_cross_entropy(
 
 
 def _is_unnormalized(total: Array) -> Array:
-    """For the sums of rows of probabilities. A row of zeros is padding."""
+    """Whether each row's sum of probabilities is neither close to 1 nor 0, which means padding."""
     return (total != 0) & (jnp.abs(total - 1) > 0.02)
 
 
@@ -209,7 +262,11 @@ def _classification_loss(
     ignore: int,
     reduction: str,
 ) -> Array:
-    """Checks the arguments, and reduces `losses(labels in range, which are kept, weights)`."""
+    """Checks the labels and the class weights, and then computes and reduces the losses.
+
+    `losses` is called with the labels, all made valid; a mask of the labels that are not ignored;
+    and the class weights.
+    """
     if x.ndim == 0 or labels.shape != x.shape[:-1]:
         raise ShapeError(
             f"labels must have shape {x.shape[:-1]}: one class number for each row of scores, "
@@ -230,22 +287,34 @@ def _classification_loss(
 def kl_divergence(
     x: Floats, target: Floats, reduction: str = "mean", *, log_target: bool = False
 ) -> Array:
-    """Σ target * (log(target) - x) over the last axis, for log-probabilities x.
+    """Computes the Kullback-Leibler divergence, `sum(target * (log(target) - x))`, of each row.
 
-    `target` holds probabilities in x's shape, or with `log_target` their logs. The result is the
-    "mean" over the rows, the "sum", or with "none" that of each.
+    Args:
+        x: Predicted log-probabilities, of shape `(..., classes)`.
+        target: Probabilities with the shape of `x`. Each row sums to 1, or to 0 if it is padding.
+        reduction: `"mean"` or `"sum"` over all the rows, or `"none"` for the divergence of each.
+        log_target: Whether `target` holds log-probabilities instead.
 
-    >>> round(lj.kl_divergence(np.log([[0.5, 0.5]]), [[1.0, 0.0]]).item(), 4)
-    0.6931
+    Returns:
+        A scalar, or with `"none"` a tensor of shape `(...)`.
+
+    Raises:
+        ShapeError: If the shapes of `x` and `target` differ.
+        ValueError: If `x` has a value above 0, or a row of `target` is not a probability
+            distribution. Plain `jax.jit` cannot raise, and gives NaN instead.
+
+    Examples:
+        >>> round(lj.kl_divergence(np.log([[0.5, 0.5]]), [[1.0, 0.0]]).item(), 4)
+        0.6931
     """
     name = "kl_divergence"
     if x.shape != target.shape or not x.ndim:
         raise ShapeError("x and target must both be (..., classes).")
-    chances = jnp.exp(target) if log_target else target
-    is_zero = chances == 0
-    is_bad = _is_unnormalized(chances.sum(-1))
-    is_bad = is_bad if log_target else is_bad | (chances.min(-1, initial=0) < 0)
+    probabilities = jnp.exp(target) if log_target else target
+    is_zero = probabilities == 0
+    is_bad = _is_unnormalized(probabilities.sum(-1))
+    is_bad = is_bad if log_target else is_bad | (probabilities.min(-1, initial=0) < 0)
     valid = require(~is_bad, name, "target must sum to 1 in each row. For logs, pass log_target.")
     logs = jnp.where(is_zero, 0, target if log_target else jnp.log(target + is_zero))
-    each = weighted(chances, logs - as_log_probabilities(x, name)).sum(-1)
+    each = weighted(probabilities, logs - as_log_probabilities(x, name)).sum(-1)
     return _reduced(poison(each, valid), jnp.asarray(each.size, each.dtype), reduction)

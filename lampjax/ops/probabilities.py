@@ -7,27 +7,23 @@ from lampjax.core.bounds import check_index, poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Numbers, op
 from lampjax.core.shapes import Axes, along, as_axes, broadcast_to
+from lampjax.kernels import scale_rows
+from lampjax.kernels.reference.rowwise import (
+    Scaling,
+    divisor,
+    log_probabilities,
+    peak,
+    probabilities,
+)
 from lampjax.ops.checks import as_logits, require
 
 
-def peak(x: Array, axes: tuple[int, ...]) -> Array:
-    """What to subtract from x so that eˣ cannot overflow. It passes no gradient."""
-    top = lax.stop_gradient(x).max(axes, keepdims=True, initial=-jnp.inf)
-    return jnp.where(jnp.isinf(top), 0, top)
-
-
-def _divisor(total: Array) -> Array:
-    """A sum of exponentials is 0 only where every score is -inf; 1 keeps NaN out of there."""
-    return jnp.where(total == 0, 1, total)
-
-
-def log_probabilities(x: Array, axes: tuple[int, ...]) -> Array:
-    shifted = x - peak(x, axes)
-    return shifted - jnp.log(_divisor(jnp.exp(shifted).sum(axes, keepdims=True)))
-
-
 def class_set(classes: Array, x: Array, axes: tuple[int, ...], name: str) -> tuple[Array, Array]:
-    """A vector of classes, or a mask, as a mask of x's shape; and where it is a proper set."""
+    """Turns a vector or a mask of classes into a mask with the shape of `x`.
+
+    The second result, to pass to `poison`, is false if the set is empty or has a class that is
+    repeated or out of range.
+    """
     if classes.dtype == bool:
         mask = broadcast_to(classes, x.shape, "the mask of classes")
         return mask, require(mask.any(axes, keepdims=True), name, "an example has no class.")
@@ -44,56 +40,87 @@ def class_set(classes: Array, x: Array, axes: tuple[int, ...], name: str) -> tup
 
 @op(widen=True)
 def logsumexp(x: Floats, axis: Axes = None, keepdims: bool = False) -> Array:
-    """ln Σeˣ over `axis`, which is dropped. It is -inf, with gradient 0, if every x is.
+    """Computes `log(sum(exp(x)))` over the given axes, without overflow.
 
-    >>> lj.logsumexp([1000.0, -np.inf]).item()
-    1000.0
+    If every reduced entry is `-inf`, the result is `-inf` and the gradient is 0.
+
+    Args:
+        x: Real numbers of any shape. Integers are converted to floats.
+        axis: The axis or axes to reduce. None, the default, reduces all of them.
+        keepdims: Whether to keep each reduced axis with length 1.
+
+    Returns:
+        A tensor with the shape of `x`, without the reduced axes unless `keepdims` is true.
+
+    Examples:
+        >>> lj.logsumexp([1000.0, -np.inf]).item()
+        1000.0
     """
     axes = as_axes(axis, x.ndim)
     shift = peak(x, axes)
     total = jnp.exp(x - shift).sum(axes, keepdims=True)
-    result = jnp.where(total == 0, -jnp.inf, jnp.log(_divisor(total)) + shift)
+    result = jnp.where(total == 0, -jnp.inf, jnp.log(divisor(total)) + shift)
     return result if keepdims else result.squeeze(axes)
 
 
-@op(widen=True)
+@op
 def softmax(x: Floats, axis: Axes = -1) -> Array:
-    """eˣ / Σeˣ over `axis`. The shape is x's, and an entry of -inf gives 0.
+    """Turns logits into probabilities, as `exp(x) / sum(exp(x))`.
 
-    >>> lj.softmax([1000.0, 1000.0, -np.inf]).tolist()
-    [0.5, 0.5, 0.0]
+    Args:
+        x: Logits of any shape. An entry of `-inf` gets a probability of 0.
+        axis: The axis or axes over which the probabilities sum to 1. None means all of them.
+
+    Returns:
+        Probabilities with the shape of `x`.
+
+    Examples:
+        >>> lj.softmax([1000.0, 1000.0, -np.inf]).tolist()
+        [0.5, 0.5, 0.0]
     """
-    axes = as_axes(axis, x.ndim)
-    weights = jnp.exp(x - peak(x, axes))
-    return weights / _divisor(weights.sum(axes, keepdims=True))
+    return scale_rows(Scaling(probabilities, as_axes(axis, x.ndim)), x)
 
 
-@op(widen=True, checks=True)
+@op(checks=True)
 def log_softmax(x: Floats, axis: Axes = -1, *, restrict: Numbers | None = None) -> Array:
-    """x - logsumexp(x) over `axis`. The shape is x's.
+    """Turns logits into log-probabilities, as `x - logsumexp(x)`.
 
-    `restrict` is a vector of distinct classes, or a mask that broadcasts to x. Only those classes
-    are normalised; the others give -inf and pass no gradient.
+    Args:
+        x: Logits of any shape.
+        axis: The axis or axes of the classes. None means all of them.
+        restrict: The classes to normalise over: a vector of distinct class numbers, or a boolean
+            mask that broadcasts to `x`. The others give `-inf` and pass no gradient. None means all
+            classes.
 
-    >>> lj.log_softmax([1.0, 2.0, 3.0], restrict=[1]).tolist()
-    [-inf, 0.0, -inf]
+    Returns:
+        Log-probabilities with the shape of `x`.
+
+    Raises:
+        IndexError: If a class in `restrict` is out of range. Plain `jax.jit` cannot raise, and
+            gives NaN instead.
+        ValueError: If `restrict` lists a class twice, or leaves an example with no class.
+
+    Examples:
+        >>> lj.log_softmax([1.0, 2.0, 3.0], restrict=[1]).tolist()
+        [-inf, 0.0, -inf]
     """
     axes = as_axes(axis, x.ndim)
     x = as_logits(x, "log_softmax")
     if restrict is None:
-        return log_probabilities(x, axes)
+        return scale_rows(Scaling(log_probabilities, axes), x)
     mask, valid = class_set(jnp.asarray(restrict), x, axes, "log_softmax")
-    result = log_probabilities(jnp.where(mask, x, -jnp.inf), axes)
+    result = scale_rows(Scaling(log_probabilities, axes), jnp.where(mask, x, -jnp.inf))
     return poison(jnp.where(mask, result, -jnp.inf), valid)
 
 
 def onto_simplex(x: Array) -> Array:
-    """The nearest probability vector to x, along the last axis."""
+    """Projects `x` onto the nearest probability vector, along the last axis."""
     x = x - peak(x, (-1,))
-    falling = -jnp.sort(-lax.stop_gradient(x))
+    descending = -jnp.sort(-lax.stop_gradient(x))
     ranks = jnp.arange(1, x.shape[-1] + 1, dtype=x.dtype)
-    threshold = ((falling.cumsum(-1) - 1) / ranks).max(-1, keepdims=True, initial=-jnp.inf)
-    # The threshold again from the support alone, whose gradient needs no sort. NaN counts as in.
+    threshold = ((descending.cumsum(-1) - 1) / ranks).max(-1, keepdims=True, initial=-jnp.inf)
+    # Recompute the threshold from the support, so that the gradient does not go through the sort.
+    # A NaN is counted in the support, so that it reaches the result.
     support = ~(x <= threshold) | jnp.isposinf(x)
     count = jnp.maximum(support.sum(-1, keepdims=True), 1).astype(x.dtype)
     threshold = (jnp.where(support, x, 0).sum(-1, keepdims=True) - 1) / count
@@ -102,10 +129,20 @@ def onto_simplex(x: Array) -> Array:
 
 @op(widen=True)
 def sparsemax(x: Floats, axis: Axes = -1) -> Array:
-    """max(x - τ, 0), with the τ that makes the sum over `axis` 1. The shape is x's.
+    """Turns scores into probabilities of which many are exactly 0.
 
-    >>> lj.sparsemax([1.0, 1.5, -2.0]).tolist()
-    [0.25, 0.75, 0.0]
+    The result is `max(x - t, 0)`, with the threshold `t` that makes it sum to 1.
+
+    Args:
+        x: Scores of any shape.
+        axis: The axis or axes over which the probabilities sum to 1. None means all of them.
+
+    Returns:
+        Probabilities with the shape of `x`.
+
+    Examples:
+        >>> lj.sparsemax([1.0, 1.5, -2.0]).tolist()
+        [0.25, 0.75, 0.0]
     """
     axes = as_axes(axis, x.ndim)
     kept = x.ndim - len(axes)

@@ -2,21 +2,22 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.bounds import check_index, poison
+from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, op
-from lampjax.kernels import climb, unroll
+from lampjax.kernels import affine, climb, unroll
 from lampjax.kernels.reference.cells import CELLS as CELLS
-from lampjax.kernels.reference.products import promoted
+from lampjax.kernels.reference.products import Projection, promoted
 from lampjax.kernels.reference.recurrence import Direction
-from lampjax.kernels.reference.trees import Order
-from lampjax.ops.linear import project
+from lampjax.kernels.reference.trees import Order, binary_state, node_state
 
 
-@op(widen=True)
+@op(widen="later")
 def recurrence(
     x: Floats,
     start: Floats | None,
@@ -28,24 +29,29 @@ def recurrence(
     cell: str,
     reverse: bool,
 ) -> Array:
-    """One direction of one layer. Along the time axis, the final states follow the outputs."""
+    """Runs one direction of one recurrent layer over `x` (..., time, features).
+
+    An op returns one array, so the final states are appended to the outputs along the time axis.
+    """
     *batch, time, features = x.shape
     rows, hidden, states = math.prod(batch), len(weight_hh), CELLS[cell].states
     if start is None:
         # Derived from x, so that under `shard_map` it varies over the devices as x does.
         start = jnp.zeros_like(x, shape=(*batch, states, hidden))
     x, start, weight_ih, weight_hh = promoted(x, start, weight_ih, weight_hh)
+    direction = Direction(CELLS[cell], reverse, was_bfloat16=x.dtype == jnp.bfloat16)
+    start, weight_hh, biases = jax.tree.map(widened, (start, weight_hh, (bias_ih, bias_hh)))
     x, active = x.reshape(rows, time, features).swapaxes(0, 1), None
     if lengths is not None:
         lengths, valid = check_index(lengths, time + 1, "recurrence", "length")
         active = jnp.arange(time)[:, None, None] < lengths.reshape(rows, 1)
         x = jnp.where(active, x, 0)
     outputs, end = unroll(
-        Direction(CELLS[cell], reverse),
-        project(x, weight_ih),
+        direction,
+        affine(Projection(widens=True), x, weight_ih, None),
         tuple(jnp.unstack(start.reshape(rows, states, hidden), axis=1)),
         weight_hh,
-        (bias_ih, bias_hh),
+        biases,
         active,
     )
     outputs = outputs if active is None else jnp.where(active, outputs, 0)
@@ -56,11 +62,30 @@ def recurrence(
 
 @op(widen=True)
 def cell_step(state: Floats, from_input: Floats, from_state: Floats, cell: str) -> Array:
-    """The next state (parts, ..., hidden), given the two shares of the gates."""
+    """One step of a recurrent cell, whose `state` is (parts, ..., hidden).
+
+    `from_input` and `from_state` are the input's and the state's contributions to the gates.
+    """
     rows, parts = math.prod(state.shape[1:-1]), promoted(state, from_input, from_state)
-    shares = (x.reshape(rows, x.shape[-1]) for x in parts[1:])
+    gates = (x.reshape(rows, x.shape[-1]) for x in parts[1:])
     before = tuple(parts[0].reshape(len(state), rows, state.shape[-1]))
-    return jnp.stack(CELLS[cell].step(before, *shares)[0]).reshape(state.shape)
+    return jnp.stack(CELLS[cell].step(before, *gates)[0]).reshape(state.shape)
+
+
+@op(widen=True)
+def tree_cell(gates: Floats, kept: Floats) -> Array:
+    """A Tree-LSTM's h and c (2, nodes, hidden), from three gates and the children's memory.
+
+    `kept` is the children's c, already multiplied by their forget gates and summed.
+    """
+    write, candidate, read = jnp.split(gates, 3, -1)
+    return jnp.stack(node_state(write, candidate, read, kept))
+
+
+@op(widen=True)
+def binary_tree_cell(gates: Floats, memories: Floats) -> Array:
+    """A binary Tree-LSTM's h and c, from five gates and the two children's c, concatenated."""
+    return jnp.stack(binary_state(gates, memories))
 
 
 @op(widen=True)

@@ -7,16 +7,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.bounds import poison
+from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import check_shape
-from lampjax.ops.checks import as_logits, as_probability, check_range, check_reduction
+from lampjax.kernels import entry_losses
+from lampjax.kernels.reference.losses import Comparison
+from lampjax.kernels.reference.products import promoted
+from lampjax.ops.checks import as_logits, check_range, check_reduction, is_probability, require
 from lampjax.ops.elementwise import magnitude, squared_magnitude
 from lampjax.ops.means import mean_loss
 
+NOT_BINARY = (
+    "a target is not from 0 to 1. For labels of -1 and 1, pass target > 0. To leave some out, "
+    "replace them with lj.where and mask their losses."
+)
+
 
 def paired(x: Array, target: Array) -> Array:
-    """`target` in x's shape, entry for entry."""
+    """Reshapes `target` to the shape of `x`, and raises unless they pair up entry for entry."""
     if not pairs_up(x, target):
         raise ShapeError(
             f"a target of shape {target.shape} does not pair up with shape {x.shape}. "
@@ -26,29 +36,33 @@ def paired(x: Array, target: Array) -> Array:
 
 
 def pairs_up(x: Array, target: Array) -> bool:
+    """Whether the two shapes are equal apart from axes of length 1."""
     return [n for n in x.shape if n != 1] == [n for n in target.shape if n != 1]
 
 
-def binary_target(target: Array, op: str) -> Array:
-    return as_probability(
-        target,
-        op,
-        "a target is not from 0 to 1. For labels of -1 and 1, pass target > 0. To leave some "
-        "out, replace them with lj.where and mask their losses.",
-    )
-
-
 def weighted(weight: Array, value: Array) -> Array:
-    """weight * value, where a weight of 0 cancels an infinite value."""
+    """`weight * value`, except that a weight of 0 times an infinite value gives 0 and not NaN."""
     return weight * jnp.where((weight == 0) & jnp.isinf(value), 0, value)
 
 
 def huber(difference: Array, corner: float) -> Array:
-    """d²/2 for d = |difference| below `corner`, and the tangent line beyond."""
+    """`d**2 / 2` where `d = abs(difference)` is below `corner`, continued linearly beyond it."""
     distance = magnitude(difference)
     near = distance < corner
     parabola = jnp.square(jnp.where(near, difference, 0)) / 2
     return jnp.where(near, parabola, corner * (distance - corner / 2))
+
+
+def _binary_cross_entropy(x: Array, target: Array, positive: Array | None = None) -> Array:
+    """The loss of each logit. If given, `positive` replaces `target` as the weight of class 1."""
+    if_true = weighted(target if positive is None else positive, jax.nn.softplus(-x))
+    return if_true + weighted(1 - target, jax.nn.softplus(x))
+
+
+SQUARED = Comparison("squared", lambda x, target: squared_magnitude(x - target))
+ABSOLUTE = Comparison("absolute", lambda x, target: magnitude(x - target))
+SMOOTH = Comparison("smooth", lambda x, target: huber(x - target, 1.0))
+BINARY = Comparison("binary", _binary_cross_entropy)
 
 
 def reduced(losses: Array, reduction: str) -> Array:
@@ -58,61 +72,126 @@ def reduced(losses: Array, reduction: str) -> Array:
     return mean_loss(losses) if reduction == "mean" else losses.sum()
 
 
-@op(widen=True)
+@op(widen="later")
 def mse_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
-    """(x - target)²: its "mean", its "sum", or with "none" each entry in x's shape.
+    """Computes the squared error, `abs(x - target) ** 2`, and by default its mean.
 
-    >>> lj.mse_loss([[1.0], [4.0]], [1.0, 2.0]).item()
-    2.0
+    Args:
+        x: Real or complex predictions, of any shape.
+        target: One target for each entry of `x`. The shapes may differ only in axes of length 1,
+            and are never broadcast.
+        reduction: `"mean"` or `"sum"` over all entries, or `"none"` for the loss of each entry.
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `x`.
+
+    Raises:
+        ShapeError: If `target` does not pair up with `x` entry for entry.
+
+    Examples:
+        >>> lj.mse_loss([[1.0], [4.0]], [1.0, 2.0]).item()
+        2.0
     """
-    return reduced(squared_magnitude(x - paired(x, target)), reduction)
+    return reduced(entry_losses(SQUARED, x, paired(x, target)), reduction)
 
 
-@op(widen=True)
+@op(widen="later")
 def l1_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
-    """|x - target|: its "mean", its "sum", or with "none" each entry in x's shape.
+    """Computes the absolute error, `abs(x - target)`, and by default its mean.
 
-    >>> lj.l1_loss([1.0, 4.0], [1.0, 2.0]).item()
-    1.0
+    Args:
+        x: Real or complex predictions, of any shape.
+        target: One target for each entry of `x`. The shapes may differ only in axes of length 1,
+            and are never broadcast.
+        reduction: `"mean"` or `"sum"` over all entries, or `"none"` for the loss of each entry.
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `x`.
+
+    Raises:
+        ShapeError: If `target` does not pair up with `x` entry for entry.
+
+    Examples:
+        >>> lj.l1_loss([1.0, 4.0], [1.0, 2.0]).item()
+        1.0
     """
-    return reduced(magnitude(x - paired(x, target)), reduction)
+    return reduced(entry_losses(ABSOLUTE, x, paired(x, target)), reduction)
 
 
-@op(widen=True)
+@op(widen="later")
 def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: float = 1.0) -> Array:
-    """d² / (2 beta) where d = |x - target| is below beta, else d - beta/2. beta=0 is `l1_loss`.
+    """Computes an error that is quadratic near 0 and linear beyond, and by default its mean.
 
-    The result is the "mean", the "sum", or with "none" each entry in x's shape.
+    With `d = abs(x - target)`, an entry costs `d**2 / (2 * beta)` if `d < beta`, and `d - beta / 2`
+    otherwise.
 
-    >>> lj.smooth_l1_loss([0.5, 3.0], [0.0, 0.0], "none").tolist()
-    [0.125, 2.5]
+    Args:
+        x: Predictions, of any shape.
+        target: One target for each entry of `x`. The shapes may differ only in axes of length 1,
+            and are never broadcast.
+        reduction: `"mean"` or `"sum"` over all entries, or `"none"` for the loss of each entry.
+        beta: The error at which the cost turns from quadratic to linear. 0 gives
+            [`lj.l1_loss`][lj.l1_loss].
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `x`.
+
+    Raises:
+        ShapeError: If `target` does not pair up with `x` entry for entry.
+
+    Examples:
+        >>> lj.smooth_l1_loss([0.5, 3.0], [0.0, 0.0], "none").tolist()
+        [0.125, 2.5]
     """
-    difference, beta = x - paired(x, target), check_range("beta", beta, 0)
+    target, beta = paired(x, target), check_range("beta", beta, 0)
+    if not isinstance(beta, Array) and beta == 1:
+        return reduced(entry_losses(SMOOTH, x, target), reduction)
+    difference = widened(x) - widened(target)
     corner = beta + (beta == 0)
     smooth = huber(difference, corner) / corner
     return reduced(jnp.where(beta == 0, magnitude(difference), smooth), reduction)
 
 
-@op(widen=True, checks=True)
+@op(widen="later", checks=True)
 def binary_cross_entropy_with_logits_loss(
     x: Floats, target: Floats, pos_weights: Floats | None = None, reduction: str = "mean"
 ) -> Array:
-    """pos_weights * target * softplus(-x) + (1 - target) * softplus(x), for logits x.
+    """Computes the binary cross-entropy of logits, and by default its mean.
 
-    `pos_weights` has an entry for each class (the last axis) and gets no gradient. The result is
-    the "mean" of all entries, the "sum", or with "none" each entry in x's shape. A target such as
-    -1 or 2 raises, except with "none", where the caller may mask its loss.
+    An entry costs `pos_weights * target * softplus(-x) + (1 - target) * softplus(x)`.
 
-    >>> round(lj.binary_cross_entropy_with_logits_loss([0.0, 0.0], [1, 0]).item(), 3)
-    0.693
+    Args:
+        x: Logits, of any shape. With several classes, they are the last axis.
+        target: One target from 0 to 1 for each entry of `x`. The shapes may differ only in axes of
+            length 1, and are never broadcast.
+        pos_weights: The weight of positive targets: a number, or one for each class, of shape
+            `(classes,)`. It gets no gradient. None means 1.
+        reduction: `"mean"` or `"sum"` over all entries, or `"none"` for the loss of each entry.
+
+    Returns:
+        A scalar, or with `"none"` a tensor with the shape of `x`.
+
+    Raises:
+        ShapeError: If `target` does not pair up with `x` entry for entry.
+        ValueError: If a target is clearly outside 0 to 1, such as -1 or 2. Plain `jax.jit` cannot
+            raise, and gives NaN instead. With `"none"` the targets are not checked, so that the
+            caller can mask their losses.
+
+    Examples:
+        >>> round(lj.binary_cross_entropy_with_logits_loss([0.0, 0.0], [1, 0]).item(), 3)
+        0.693
     """
-    x, target = as_logits(x, "binary_cross_entropy_with_logits_loss"), paired(x, target)
-    if reduction != "none":
-        target = binary_target(target, "binary_cross_entropy_with_logits_loss")
-    positive = target
-    if pos_weights is not None:
+    name = "binary_cross_entropy_with_logits_loss"
+    x, target = as_logits(x, name), paired(x, target)
+    if pos_weights is None:
+        losses = entry_losses(BINARY, *promoted(x, target))
+    else:
         if pos_weights.ndim:
             check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")
-        positive = target * lax.stop_gradient(pos_weights)
-    losses = weighted(positive, jax.nn.softplus(-x)) + weighted(1 - target, jax.nn.softplus(x))
-    return reduced(losses, reduction)
+        x, target = widened(x), widened(target)
+        losses = _binary_cross_entropy(x, target, target * lax.stop_gradient(pos_weights))
+    if reduction == "none":
+        return losses
+    return poison(
+        reduced(losses, reduction), require(is_probability(target).all(), name, NOT_BINARY)
+    )
