@@ -6,6 +6,7 @@ from typing import Any
 import optax
 
 from lampjax.core.shapes import at_least
+from lampjax.core.tracing.visitor import Replayed
 from lampjax.params import Registry
 from lampjax.params.globs import matches, matching
 from lampjax.train.optim.optimizer import Optimizer
@@ -26,7 +27,7 @@ class Phase:
     """
 
     #: While the Trainer runs it: `call_loss` of this phase, which keeps its trace.
-    traced_loss: Callable[..., Any] | None = None
+    traced_loss: Replayed | None = None
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ from lampjax.core.padded import Padded, first_axes
 from lampjax.core.shapes import at_least
 from lampjax.core.storage import unwrap
 from lampjax.core.tracing.outline import Outline, outline_of
-from lampjax.core.tracing.visitor import replayed
+from lampjax.core.tracing.visitor import Replayed
 from lampjax.data import Batches, Graphs, Packed, Trees
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.params import Registry
@@ -131,9 +131,9 @@ def _results(
     placement = loader.placement
 
     def trace(signature: Signature) -> _Traced:
-        run, batch = replayed(functools.partial(_run, f)), signature.whole_batch(placement)
+        run, batch = Replayed(functools.partial(_run, f)), signature.whole_batch(placement)
         with context.changed(audited=True):  # By `build`.
-            program, out = jax.make_jaxpr(run, return_shape=True)(params, batch, key, np.int32(0))
+            program, out = run.trace(params, batch, key, np.int32(0))
         outline, results = outline_of(program), jax.tree.structure(out)
         return _Traced(run, [f], [outline], outline.exact, (outline.key, results))
 

@@ -13,7 +13,7 @@ from lampjax.core.padded import LayerNodes, PaddedRows
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan
 from lampjax.core.tracing.lines import lines_of, users_line
-from lampjax.core.tracing.marks import is_mark
+from lampjax.core.tracing.marks import is_mark, tags_in
 from lampjax.core.tracing.visitor import Visitor
 
 #: Their results may have the rank of their operands, but not the same axes.
@@ -38,7 +38,7 @@ class _Axes(NamedTuple):
 
 
 def check_padding(program: Program) -> None:
-    if any(is_mark(eqn, PaddedRows) for eqn in jaxprs.equations(program)):
+    if tags_in(program, PaddedRows):
         inputs = jaxprs.opened(program)[0].invars
         _Checker().run(program, [_unknown(var.aval) for var in inputs])
 

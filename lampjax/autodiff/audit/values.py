@@ -79,8 +79,10 @@ class _Scopes(Rewrite):
     """Rebuilds loops, branches and remats. A wrong entry that enters or leaves one is used."""
 
     def __init__(self, program: Program) -> None:
-        equations = jaxprs.equations(program)
+        equations = jaxprs.distinct_equations(program)
         self.sources = {id(eqn): source for eqn in equations if (source := source_of(eqn))}
+        #: By the ids of programs, whether there is a source in them.
+        self._holding: dict[int, bool] = {}
         #: What more than a backward pass needs: ids of equations, and (id of a program, result).
         self.forward: set[Any] = set()
         if self.sources:
@@ -103,7 +105,13 @@ class _Scopes(Rewrite):
                     self._find_forward(inner, results if count == len(results) else [True] * count)
 
     def enters(self, eqn: Equation) -> bool:
-        return any(id(inner) in self.sources for inner in jaxprs.inner_equations(eqn))
+        return any(map(self._holds_sources, core.jaxprs_in_params(eqn.params)))
+
+    def _holds_sources(self, program: Program) -> bool:
+        if id(program) not in self._holding:
+            holds = any(id(eqn) in self.sources or self.enters(eqn) for eqn in program.eqns)
+            self._holding[id(program)] = holds
+        return self._holding[id(program)]
 
     def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
         follower, jaxpr = _Follower(self), jaxprs.opened(program)[0]

@@ -5,6 +5,7 @@ as long as the value matters. `collect` gets marked values out of loops, branche
 Index checks, sparse lookups and captured activations are all marks.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -95,21 +96,23 @@ def collect_traced(
     program: Program, structure: Any, kind: type[T]
 ) -> tuple[Any, list[tuple[T, jax.Array]]]:
     """`collect` for what `jaxprs.trace` gave."""
-    results, values = collect_in(program, [], kind)
-    tags = [eqn.params["tag"] for eqn in jaxprs.equations(program) if is_mark(eqn, kind)]
-    found = [(tag, value) for tag, value in zip(tags, values, strict=True) if value is not None]
+    results, values = _collect_in(program, [], kind, None, {})
+    pairs = zip(tags_in(program, kind), values, strict=True)
+    found = [(tag, value) for tag, value in pairs if value is not None]
     return jax.tree.unflatten(structure, results), found
 
 
 #: A program's results, and a value for each of its marks (None where it is out of reach).
 _Outcome = tuple[list[Any], list[Any]]
+#: What was made of each jit's program, by the ids of that program and of the live lanes.
+_Calls = dict[tuple[int, int], Callable[[list[Any]], _Outcome]]
 
 
-def collect_in(
-    program: Program, args: Sequence[Any], kind: type[Tag], live: jax.Array | None = None
+def _collect_in(
+    program: Program, args: Sequence[Any], kind: type[Tag], live: jax.Array | None, calls: _Calls
 ) -> _Outcome:
-    """Runs `program`. The marks' values are in the order of `jaxprs.equations`."""
-    collector = _Collector(kind, live)
+    """Runs `program`. The marks' values are in the order of `tags_in`."""
+    collector = _Collector(kind, live, calls)
     return collector.run(program, args), collector.found
 
 
@@ -117,18 +120,37 @@ def is_mark(eqn: Equation, kind: type[Tag]) -> bool:
     return eqn.primitive is mark_p and isinstance(eqn.params["tag"], kind)
 
 
+def tags_in(program: Program, kind: type[T]) -> list[T]:
+    """Those of the program's marks, at any depth, in the order of `jaxprs.equations`."""
+    return [tag for tag in _all_tags(jaxprs.opened(program)[0]) if isinstance(tag, kind)]
+
+
 def marks_inside(eqn: Equation, kind: type[Tag]) -> int:
-    return sum(is_mark(inner, kind) for inner in jaxprs.inner_equations(eqn))
+    return sum(len(tags_in(inner, kind)) for inner in core.jaxprs_in_params(eqn.params))
+
+
+_known_tags = weakref.WeakKeyDictionary[core.Jaxpr, list[Tag]]()
+
+
+def _all_tags(jaxpr: core.Jaxpr) -> list[Tag]:
+    if jaxpr not in _known_tags:
+        tags = []
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is mark_p:
+                tags.append(eqn.params["tag"])
+            for inner in core.jaxprs_in_params(eqn.params):
+                tags += _all_tags(inner)
+        _known_tags[jaxpr] = tags
+    return _known_tags[jaxpr]
 
 
 class _Collector(Rewrite):
-    def __init__(self, kind: type[Tag], live: jax.Array | None) -> None:
-        self.kind, self.live = kind, live
+    def __init__(self, kind: type[Tag], live: jax.Array | None, calls: _Calls) -> None:
+        self.kind, self.live, self._calls = kind, live, calls
         self.found: list[Any] = []
-        self._calls: dict[int, Callable[[list[Any]], _Outcome]] = {}
 
     def _inner(self, program: Program, args: Sequence[Any]) -> _Outcome:
-        return collect_in(program, args, self.kind, self.live)
+        return _collect_in(program, args, self.kind, self.live, self._calls)
 
     def _blank(self, program: Program, args: Sequence[Any]) -> list[Any]:
         shapes = jax.eval_shape(lambda: self._inner(program, args)[1])
@@ -150,9 +172,9 @@ class _Collector(Rewrite):
         if eqn.primitive.name != "jit":
             return super().call(eqn, program, operands)
         # It stays a call, so that a block which is called many times is rewritten once.
-        if id(program) not in self._calls:
-            self._calls[id(program)] = jax.jit(partial(self._inner, program))
-        results, values = self._calls[id(program)](operands)
+        if (key := (id(program), id(self.live))) not in self._calls:
+            self._calls[key] = jax.jit(partial(self._inner, program))
+        results, values = self._calls[key](operands)
         self.found += values
         return results
 
@@ -189,7 +211,8 @@ class _Collector(Rewrite):
         def body(state: Any) -> Any:
             live, carry, seen = state
             lanes = live if live.ndim else self.live
-            new, in_body = collect_in(loop.body, [*loop.body_consts, *carry], self.kind, lanes)
+            args = [*loop.body_consts, *carry]
+            new, in_body = _collect_in(loop.body, args, self.kind, lanes, self._calls)
             if live.ndim:  # Under vmap the body also runs for the lanes that have finished.
                 new = [_where_lanes(live, a, b) for a, b in zip(new, carry, strict=True)]
             (live,), in_cond = test(new)

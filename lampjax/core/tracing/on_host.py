@@ -13,9 +13,8 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While, shape_of
-from lampjax.core.tracing.marks import Tag, is_mark, mark_p
+from lampjax.core.tracing.marks import Tag, is_mark, mark_p, tags_in
 from lampjax.core.tracing.visitor import Visitor
 
 #: An argument's position or keyword; the number of a leaf in it, or None if it is an array; and
@@ -339,7 +338,7 @@ def host_check(
     reader = _Reader(kind, places)
     reader.run(program, [])
     marked = [(tag, value) for tag, value in reader.marked if value is not None]
-    if len(marked) < sum(is_mark(eqn, kind) for eqn in jaxprs.equations(program)):
+    if len(marked) < len(tags_in(program, kind)):
         return None
     try:
         return HostCheck(marked)

@@ -23,6 +23,7 @@ from lampjax.core.tracing.visitor import Visitor
 
 #: Equations that hand their operands on, or print them, and so change no result.
 _ASIDES = {"debug_callback", "debug_print", "device_put", "sharding_constraint"}
+_PLAIN_OPTIONS = (int, str, enum.Enum, np.dtype, np.integer)
 _LARGE_BYTES = 2**22
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
@@ -115,12 +116,12 @@ class _Writer(Visitor[str]):
         return [f"{made}.{i}" for i in range(len(eqn.outvars))]
 
     def _option(self, x: object) -> object:
-        if x is None or isinstance(x, int | str | enum.Enum | np.dtype | np.integer):
+        if x is None or isinstance(x, _PLAIN_OPTIONS):
             return x
-        if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
-            return self.write(x)
         if isinstance(x, tuple | list):
             return [*map(self._option, x)]
+        if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
+            return self.write(x)
         if isinstance(x, numbers.Real | np.ndarray):
             return self.constant(x)
         if isinstance(x, jax.sharding.Sharding | jax.sharding.Mesh | jax.sharding.AbstractMesh):

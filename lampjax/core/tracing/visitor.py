@@ -132,17 +132,18 @@ def replay(program: Program, args: Sequence[Any]) -> list[Any]:
     return Replay().run(program, args)
 
 
-def replayed(f: Callable[..., Any]) -> Callable[..., Any]:
+class Replayed:
     """`f`, which runs once for each form of its arguments, and is then replayed from its trace.
 
     An inlined `jax.jit` would do, but for losing the lines that made the equations.
     """
-    trace = jax.make_jaxpr(lambda *args: f(*args), return_shape=True)
 
-    def call(*args: Any) -> Any:
-        program, results = trace(*args)
+    def __init__(self, f: Callable[..., Any]) -> None:
+        #: From the arguments or their shapes, gives the program and the shapes of its results.
+        self.trace = jax.make_jaxpr(lambda *args: f(*args), return_shape=True)
+
+    def __call__(self, *args: Any) -> Any:
+        program, results = self.trace(*args)
         return jax.tree.unflatten(
             jax.tree.structure(results), replay(program, jax.tree.leaves(args))
         )
-
-    return call

@@ -17,7 +17,7 @@ from lampjax.core import context
 from lampjax.core.convert import to_operand, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.padded import first_axes
-from lampjax.core.tracing.visitor import replayed
+from lampjax.core.tracing.visitor import Replayed
 from lampjax.metrics import Metric
 from lampjax.params.scope import PassState
 from lampjax.train.phase import Phase
@@ -42,7 +42,7 @@ def traced_once(phase: Phase) -> Phase:
     """A copy of `phase` for one call of the Trainer, in which all uses share a trace."""
     new = copy.copy(phase)
     new.optimizer = phase.optimizer.as_it_is_now()
-    new.traced_loss = replayed(functools.partial(call_loss, phase))
+    new.traced_loss = Replayed(functools.partial(call_loss, phase))
     return new
 
 

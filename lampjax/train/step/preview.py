@@ -74,16 +74,17 @@ class Preview(NamedTuple):
 
 
 class _TracedLoss(NamedTuple):
-    #: The loss is its first result, and the trained weights are its first inputs.
+    #: Its first inputs are the `params`, and its first results the scalars, sorted by name.
     program: Program
     returned: Returned
+    params: Registry
+    #: Those of the params that the phase trains.
     weights: Registry
-    #: The program of its gradient, if part of that is code of the user's.
     gradient: list[Program]
 
 
 def preview(step: Step | EvaluationStep, state: Any, frozen: Any, batch: Batch) -> Preview:
-    """The arguments are those of the step, or their shapes."""
+    """The arguments are the shapes of those of the step."""
     step = step.as_it_is_now()
     losses = {phase: _trace(step, phase, state, frozen, batch) for phase in step.phases}
     returned = [loss.returned for loss in losses.values()]
@@ -114,41 +115,57 @@ def outline_without_metrics(
     programs = []
     with context.changed(portable=True):
         for phase in step.phases:
-            loss = _trace(step, phase, state, frozen, batch)
-            unused = jax.tree.map(lambda _: False, loss.returned)
+            args = *_weights_and_pass(step, phase, state, frozen), batch
+            trace = jax.make_jaxpr(functools.partial(_loss_at, phase), return_shape=True)
+            program, (_, returned) = trace(*args)
+            unused = jax.tree.map(lambda _: False, returned)
             used = unused._replace(
                 weight=None if unused.weight is None else step.accumulate > 1,
                 written=dict.fromkeys(unused.written, True),
             )
-            programs += [jaxprs.pruned(loss.program, [True, *jax.tree.leaves(used)])]
-            programs += [jaxprs.pruned(x, [True] * len(x.out_avals)) for x in loss.gradient]
+            programs += [jaxprs.pruned(program, [True, *jax.tree.leaves(used)])]
+            gradient = _users_gradient(phase, program, *args)
+            programs += [jaxprs.pruned(x, [True] * len(x.out_avals)) for x in gradient]
     return outline_of(*programs)
 
 
 def _trace(
     step: Step | EvaluationStep, phase: Phase, state: Any, frozen: Any, batch: Batch
 ) -> _TracedLoss:
-    def run(weights: Registry, pass_state: PassState, batch: Batch) -> tuple[Any, Returned]:
-        registry = pass_state.registry.with_arrays(weights.arrays())
-        pass_state = dataclasses.replace(pass_state, registry=registry)
-        out = call_loss(phase, sparse.noting(pass_state, sparse.tables(weights)), batch)
-        return out.scalars[phase.name], out
+    weights, pass_state = _weights_and_pass(step, phase, state, frozen)
+    assert phase.traced_loss is not None
+    program, returned = phase.traced_loss.trace(pass_state, batch)
+    gradient = _users_gradient(phase, program, weights, pass_state, batch)
+    return _TracedLoss(program, returned, pass_state.registry, weights, gradient)
 
-    pass_state = _pass_state(step, phase, state, frozen)
+
+def _weights_and_pass(
+    step: Step | EvaluationStep, phase: Phase, state: Any, frozen: Any
+) -> tuple[Registry, PassState]:
+    """The weights that the phase trains, and what its loss gets as its `params`."""
+    pass_state = step.pass_state(phase, state, frozen)
     trains = pass_state.mode.training
     weights = phase.weights_of(pass_state.registry.trainable) if trains else Registry({})
-    program, (_, out) = jax.make_jaxpr(run, return_shape=True)(weights, pass_state, batch)
-    gradient: list[Program] = []
-    if trains and any(map(_has_users_derivative, jaxprs.distinct_equations(program))):
-        differentiate = jax.grad(lambda *args: run(*args)[0])
-        gradient.append(jax.make_jaxpr(differentiate)(weights, pass_state, batch))
-    return _TracedLoss(program, out, weights, gradient)
+    return weights, sparse.noting(pass_state, sparse.tables(weights))
 
 
-def _pass_state(step: Step | EvaluationStep, phase: Phase, state: Any, frozen: Any) -> PassState:
-    if isinstance(state, TrainableState):  # A pass reads none of these, and they are many.
-        state = state._replace(opt_state=None, ema=None, pending=None)
-    return jax.eval_shape(functools.partial(step.pass_state, phase), state, frozen)
+def _loss_at(
+    phase: Phase, weights: Registry, pass_state: PassState, batch: Batch
+) -> tuple[jax.Array, Returned]:
+    registry = pass_state.registry.with_arrays(weights.arrays())
+    returned = call_loss(phase, dataclasses.replace(pass_state, registry=registry), batch)
+    return returned.scalars[phase.name], returned
+
+
+def _users_gradient(
+    phase: Phase, forward: Program, weights: Registry, pass_state: PassState, batch: Batch
+) -> list[Program]:
+    """The program of the loss's gradient, if part of that is code of the user's."""
+    equations = jaxprs.distinct_equations(forward)
+    if not (pass_state.mode.training and any(map(_has_users_derivative, equations))):
+        return []
+    differentiate = jax.grad(lambda *args: _loss_at(phase, *args)[0])
+    return [jax.make_jaxpr(differentiate)(weights, pass_state, batch)]
 
 
 def _has_users_derivative(eqn: Equation) -> bool:
@@ -167,7 +184,7 @@ def _sparse_rows(
         return sparse.looked_up(lambda s: call_loss(phase, s, batch), pass_state, tables)
 
     def rows(phase: Phase) -> dict[str, int]:
-        pass_state = _pass_state(step, phase, state, frozen)
+        pass_state = step.pass_state(phase, state, frozen)
         return jax.tree.map(len, jax.eval_shape(functools.partial(ids, phase), pass_state, batch))
 
     accumulates_rows = state.pending is not None and sparse.tables(state.weights)
@@ -195,8 +212,9 @@ def _gpu_seconds(forward: Program) -> float:
 
 def _with_gradients(phase: Phase, loss: _TracedLoss) -> set[str]:
     """The weights that the loss has a gradient for."""
-    inputs = len(jaxprs.opened(loss.program)[0].invars)
-    bits = _Reach().run(loss.program, [(i < len(loss.weights)) << i for i in range(inputs)])[0]
+    inputs = [(name in loss.weights) << i for i, name in enumerate(loss.params)]
+    inputs += [0] * (len(jaxprs.opened(loss.program)[0].invars) - len(inputs))
+    bits = _Reach().run(loss.program, inputs)[sorted(loss.returned.scalars).index(phase.name)]
     if not bits:
         what = "the loss" if phase.name == "loss" else f"the loss of the phase {phase.name!r}"
         raise ValueError(
@@ -204,7 +222,7 @@ def _with_gradients(phase: Phase, loss: _TracedLoss) -> set[str]:
             "must read them from its first argument, not from an outer `params`, and not only "
             "through stop_gradient, argmax or a comparison."
         )
-    return {name for i, name in enumerate(loss.weights) if bits >> i & 1}
+    return {name for i, name in enumerate(loss.params) if bits >> i & 1}
 
 
 class _Reach(Visitor[int]):

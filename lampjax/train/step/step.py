@@ -265,14 +265,14 @@ class Step:
     # A phase's part of the state
 
     def pass_state(self, phase: Phase, state: TrainableState, frozen: FrozenState) -> PassState:
-        """What the phase's loss gets as its `params`."""
-        key = self.key_of(phase, jax.random.fold_in(frozen.key, state.step))
+        """What the phase's loss gets as its `params`. From shapes, it gives shapes."""
+        key = self.key_of(phase, _folded(frozen.key, state.step))
         mode = Mode(training=True, compute_dtype=self.compute_dtype)
         return PassState(params_of(state, frozen), key, state.step, {}, mode)
 
     def key_of(self, phase: Phase, key: Array) -> Array:
         number = _FIRST_PHASE_KEY + self.phases.index(phase)
-        return jax.random.fold_in(key, number) if self.by_phase else key
+        return _folded(key, number) if self.by_phase else key
 
     def for_each(self, make: Callable[[Phase], Any]) -> Any:
         """Makes a field of the state in which each phase has a part of its own."""
@@ -288,6 +288,10 @@ class Step:
     def _learned(self, phase: Phase, state: TrainableState) -> Learned:
         ema = None if state.ema is None else phase.weights_of(state.ema)
         return Learned(phase.weights_of(state.weights), self.own(phase, state.opt_state), ema)
+
+
+def _folded(key: Any, number: Array | int) -> Array:
+    return key if isinstance(key, jax.ShapeDtypeStruct) else jax.random.fold_in(key, number)
 
 
 def _gradients(
@@ -386,6 +390,6 @@ class EvaluationStep:
     def pass_state(self, phase: Phase, index: Array | int, inputs: EvaluationInputs) -> PassState:
         key = inputs.key
         if key is not None:
-            key = self.training.key_of(phase, jax.random.fold_in(key, index))
+            key = self.training.key_of(phase, _folded(key, index))
         mode = Mode(training=False, compute_dtype=self.training.compute_dtype)
         return PassState(inputs.params, key, inputs.step, {}, mode)
