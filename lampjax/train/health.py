@@ -1,14 +1,18 @@
 """Noticing a run that does not train as meant: weights that stay put, or a loss that changed."""
 
+import functools
 import time
 import warnings
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from lampjax.core.shapes import Shape
 from lampjax.params import Registry
 from lampjax.train.processes import Processes, shared
 from lampjax.train.programs import ProgramsByShape
@@ -95,7 +99,7 @@ class Stalls:
         self._steps_an_update = step.accumulate * max(phase.every for phase in step.phases)
         self._first_step = self._sampled_at = first_step
         #: Of the weights at the step `_sampled_at`. It is None once a stall has been reported.
-        self._sample: jax.Array | None = _sample(runner.state.weights)
+        self._sample: jax.Array | int | None = _sample(runner.state.weights)
 
     def during_steps(self, record: Record) -> None:
         is_alone = self._runner.loader.placement.processes.count == 1
@@ -135,15 +139,33 @@ class Stalls:
             warnings.warn(message, stacklevel=2)
 
 
-@jax.jit
-def _sample(weights: Registry) -> jax.Array:
+def _sample(weights: Registry) -> jax.Array | int:
     """A checksum of some thousands of elements from all over each weight."""
+    arrays = [*weights.arrays().values()]
+    if not all(map(_is_in_host_memory, arrays)):
+        return _sample_on_devices(arrays)
+    checksum = 0
+    for x in arrays:  # NumPy reads them where they are, and has nothing to compile.
+        checksum = zlib.crc32(np.asarray(x)[_spread(x.shape)].tobytes(), checksum)
+    return checksum
 
+
+def _is_in_host_memory(x: jax.Array) -> bool:
+    return [device.platform for device in x.sharding.device_set] == ["cpu"]
+
+
+@functools.lru_cache(maxsize=1024)
+def _spread(shape: Shape) -> tuple[slice, ...]:
+    most = round(_SAMPLED ** (1 / max(1, len(shape))))
+    return tuple(slice(None, None, max(1, length // most)) for length in shape)
+
+
+@jax.jit
+def _sample_on_devices(arrays: list[jax.Array]) -> jax.Array:
     def spread(x: jax.Array) -> jax.Array:
-        most = round(_SAMPLED ** (1 / max(1, x.ndim)))
-        return lax.slice(x, [0] * x.ndim, x.shape, [max(1, n // most) for n in x.shape]).ravel()
+        return lax.slice(x, [0] * x.ndim, x.shape, [each.step for each in _spread(x.shape)])
 
-    values = jnp.concatenate([spread(x).real for x in weights.arrays().values()])
+    values = jnp.concatenate([spread(x).ravel().real for x in arrays])
     words = lax.bitcast_convert_type(values, jnp.uint32)
     # Mixed, since equal steps up and down would cancel in a plain sum.
     return jnp.sum((words ^ (words >> 13)) * (words | 1), dtype=jnp.uint32)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from lampjax.core.closures import ClosureJit, is_worth_passing
+from lampjax.core.tracing.jaxprs import collector_paused
 from lampjax.core.tracing.outline import Outline
 from lampjax.core.tuning import TunedJit, is_outside_transforms
 from lampjax.train import generators
@@ -110,8 +111,9 @@ class ProgramsByShape(Generic[Traced, Built]):
     def traced(self, signature: Signature) -> Traced:
         if signature not in self.traces:
             before = generators.global_state()
-            traced = self._trace(signature)
-            key = (self._setting, signature, traced.key)
+            with collector_paused():
+                traced = self._trace(signature)
+                key = (self._setting, signature, traced.key)
             if key not in self._cache:
                 if generators.global_state() != before or not is_plainly_pure(traced.functions):
                     self._check_repeats(signature, traced)

@@ -22,6 +22,7 @@ import numpy as np
 from jax import Array, lax
 
 from lampjax.core.sharding import shapes_of
+from lampjax.core.tracing.jaxprs import collector_paused
 from lampjax.train.chunks import MOST_STEPS, Chunk, Signature
 from lampjax.train.loader import Loader
 from lampjax.train.memory import bytes_in, is_large, release_freed_memory
@@ -372,7 +373,7 @@ def compile_steps(traced: Preview, placement: Placement, optimistic: bool) -> Pr
             scalars = jnp.stack([x for name in names for x in measures.scalars[name]])
             return state, (scalars.reshape(-1, 3), measures.sums), sound
 
-        with placement.tracing(optimistic):
+        with placement.tracing(optimistic), collector_paused():
             if placement.gpu is None:
                 state, report = _while_sound(one_step, most, state, span[1], runs)
             else:

@@ -8,7 +8,7 @@ pairs: a correct program goes on to treat the two axes differently, and the mist
 import dataclasses
 import functools
 import operator
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -80,20 +80,77 @@ def _computed_from(operands: Sequence[_Facts]) -> _Facts:
     return _Facts(inputs, attached, any(x.is_product for x in operands))
 
 
+class _Summary(NamedTuple):
+    """The results of a program that makes no pairs, for stand-ins with bits of their own."""
+
+    stand_ins: list[_Facts]
+    results: list[_Facts]
+
+    def filled_in(self, result: _Facts, operands: list[_Facts]) -> _Facts:
+        """One of the results, with the bits of the real operands in place of the stand-ins'."""
+        inputs, attached, is_product, column_from = result[:4]
+        for stand_in, x in zip(self.stand_ins, operands, strict=True):
+            is_product |= x.is_product and bool(inputs & stand_in.inputs)
+            inputs = _swapped(inputs, stand_in.inputs, x.inputs)
+            attached = _swapped(attached, stand_in.attached, x.attached)
+            column_from = _swapped(column_from, stand_in.inputs, x.inputs)
+            column_from = _swapped(column_from, stand_in.column_from, x.column_from)
+        return _Facts(inputs, attached, is_product, column_from, result.broadcast)
+
+
+def _swapped(bits: int, old: int, new: int) -> int:
+    return bits & ~old | new if bits & old else bits
+
+
+class _NeedsOperands(Exception):
+    """A column meets a vector, and only the real operands can tell whether that is a mistake."""
+
+
 class _Checker(Visitor[_Facts]):
     def __init__(self, data: Collection[int]) -> None:
         self._data_ids, self._count = data, 0
         self._bits = {"data": 0, "weight": 0, "constant": 0}
+        self._called: set[Hashable] = set()
+        self._summaries: dict[Hashable, _Summary | None] = {}
+        self._is_summarising = False
 
     def new_input(self, kind: str) -> _Facts:
-        bit, self._count = 1 << self._count, self._count + 1
+        bit = self._new_bit()
         self._bits[kind] |= bit
         return _Facts(bit, bit, column_from=bit)
+
+    def _new_bit(self) -> int:
+        self._count += 1
+        return 1 << self._count
 
     def constant(self, value: Any) -> _Facts:
         if isinstance(value, jax.core.Tracer):
             return self.new_input("data" if id(value) in self._data_ids else "weight")
         return self.new_input("constant") if np.ndim(value) else _Facts()
+
+    def call(self, eqn: Equation, program: Program, operands: list[_Facts]) -> Sequence[_Facts]:
+        """A program that is called again, as a model's block is, gets a summary for all calls."""
+        key = program, *(x.broadcast for x in operands)
+        if key in self._called and not any(x.pairs for x in operands):
+            if key not in self._summaries:
+                self._summaries[key] = self._summary(program, operands)
+            if summary := self._summaries[key]:
+                return [summary.filled_in(result, operands) for result in summary.results]
+        self._called.add(key)
+        return super().call(eqn, program, operands)
+
+    def _summary(self, program: Program, operands: list[_Facts]) -> _Summary | None:
+        stand_ins = [
+            _Facts(bit := self._new_bit(), bit, column_from=self._new_bit(), broadcast=x.broadcast)
+            for x in operands
+        ]
+        outer, self._is_summarising = self._is_summarising, True
+        try:
+            return _Summary(stand_ins, self.run(program, stand_ins))
+        except _NeedsOperands:
+            return None
+        finally:
+            self._is_summarising = outer
 
     def scan(self, eqn: Equation, loop: Scan) -> Sequence[_Facts]:
         return self._merged(loop.operands, [self.run(loop.body, self._table(loop.operands))])
@@ -187,6 +244,8 @@ class _Checker(Visitor[_Facts]):
         return x.is_product or bool(x.inputs & self._bits["weight"])
 
     def _may_be_mistake(self, column: _Facts, vector: _Facts) -> bool:
+        if self._is_summarising:
+            raise _NeedsOperands
         if not column.column_from & ~vector.attached:
             return False  # The column is made on purpose, or the vector has its own values.
         data, weights, constants = self._bits.values()

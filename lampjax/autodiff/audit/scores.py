@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
-from lampjax.core.tracing.marks import is_mark, mark_p
-from lampjax.core.tracing.visitor import Visitor
+from lampjax.core.tracing.marks import is_mark, mark_p, tags_in
+from lampjax.core.tracing.visitor import Analysis
 from lampjax.ops.checks import Scores
 
 #: Their result holds numbers of their first operand.
@@ -30,10 +30,11 @@ _Stage = _Squashed | None
 
 
 def check_scores(program: Program) -> None:
-    _Checker().run(program, [None] * len(jaxprs.opened(program)[0].invars))
+    if tags_in(program, Scores):
+        _Checker().run(program, [None] * len(jaxprs.opened(program)[0].invars))
 
 
-class _Checker(Visitor[_Stage]):
+class _Checker(Analysis[_Stage]):
     def constant(self, value: Any) -> _Stage:
         return None
 

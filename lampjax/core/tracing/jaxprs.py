@@ -1,5 +1,7 @@
 """Reading traced programs, in the terms that all supported JAX versions share."""
 
+import contextlib
+import gc
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -28,9 +30,22 @@ def shape_of(atom: Any) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
 
 
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace makes many objects and keeps them, so Python would search for garbage in vain."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
 def trace(f: Callable[[], Any]) -> tuple[core.ClosedJaxpr, Any]:
     """The program that `f()` runs, and the tree structure of its result."""
-    program, shapes = jax.make_jaxpr(f, return_shape=True)()
+    with collector_paused():
+        program, shapes = jax.make_jaxpr(f, return_shape=True)()
     return program, jax.tree.structure(shapes)
 
 

@@ -162,12 +162,17 @@ def _picked(eqn: Equation, inputs: Sequence[_Value]) -> Sequence[_Value]:
     return inputs if name in ("concatenate", "stack", "pad", "min", "max") else ()
 
 
+class _OutOfReach(Exception):
+    """NumPy cannot get a marked value."""
+
+
 class _Reader(Visitor[_Value | None]):
     """Finds how each marked value follows from the arguments. None is one that NumPy cannot get."""
 
     def __init__(self, kind: type[Tag], places: Mapping[int, _Place]) -> None:
         self._kind, self._places = kind, places
-        self.marked: list[tuple[Any, _Value | None]] = []
+        self.marked: list[tuple[Any, _Value]] = []
+        self._fruitless_calls: set[Hashable] = set()
 
     def constant(self, value: Any) -> _Value | None:
         if not isinstance(value, jax.core.Tracer):
@@ -177,8 +182,19 @@ class _Reader(Visitor[_Value | None]):
             return None
         return _shaped(_Value(None, place=self._places[id(value)], dtype=value.dtype), value.shape)
 
+    def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[_Value | None]:
+        """A call that had no marks and gave nothing, as a model's block does, is not read again."""
+        if (key := (program, *(x is None for x in operands))) in self._fruitless_calls:
+            return [None] * len(eqn.outvars)
+        results = super().call(eqn, program, operands)
+        if not any(results) and not tags_in(program, self._kind):
+            self._fruitless_calls.add(key)
+        return results
+
     def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[_Value | None]:
         if is_mark(eqn, self._kind):
+            if operands[0] is None:
+                raise _OutOfReach
             self.marked.append((eqn.params["tag"], operands[0]))
         if eqn.primitive.name in _IDENTITIES:
             return operands
@@ -336,11 +352,11 @@ def host_check(
         if isinstance(leaf, jax.core.Tracer) and _is_plain(leaf)
     }
     reader = _Reader(kind, places)
-    reader.run(program, [])
-    marked = [(tag, value) for tag, value in reader.marked if value is not None]
-    if len(marked) < len(tags_in(program, kind)):
-        return None
     try:
-        return HostCheck(marked)
+        reader.run(program, [])
+        has_all = len(reader.marked) == len(tags_in(program, kind))
+        return HostCheck(reader.marked) if has_all else None
+    except _OutOfReach:
+        return None
     except RuntimeError:  # The chain of steps is too long, or another process has a constant.
         return None

@@ -1,6 +1,6 @@
 """The one way to walk a traced program, with values of any kind in place of its arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -80,6 +80,30 @@ class Visitor(Generic[V]):
 
     def primitive(self, eqn: Equation, operands: list[V]) -> Sequence[V]:
         return jaxprs.bind(eqn, operands)
+
+
+class Analysis(Visitor[V]):
+    """Reads a program that is called many times, such as a model's block, once for equal operands.
+
+    That holds for calls whose operands and results all are `is_reusable`.
+    """
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Sequence[V]] = {}
+
+    def is_reusable(self, value: V) -> bool:
+        """Whether it can be hashed, and says nothing about the call that it was made in."""
+        return value is None
+
+    def call(self, eqn: Equation, program: Program, operands: list[V]) -> Sequence[V]:
+        if not all(map(self.is_reusable, operands)):
+            return super().call(eqn, program, operands)
+        if (key := (program, *operands)) in self._results:
+            return self._results[key]
+        results = super().call(eqn, program, operands)
+        if all(map(self.is_reusable, results)):
+            self._results[key] = results
+        return results
 
 
 class Replay(Visitor[Any]):

@@ -103,10 +103,14 @@ def all_finite(tree: Any) -> Array:
     arrays = sorted(inexact, key=lambda x: -x.size)
     parts = [_row_sums(x) if x.size > 4096 else x for x in arrays[:_MOST_PRODUCTS]]
     # The many arrays of a deep model share kernels, or they would double its compile time.
-    for group in _in_groups(arrays[_MOST_PRODUCTS:]):
-        total = functools.reduce(jnp.add, (x * _tiny(x) for x in group))
-        parts.append(total.sum(-1) if total.size > 4096 else total)
+    parts += map(_scaled_sum, _in_groups(arrays[_MOST_PRODUCTS:]))
     return jnp.isfinite(_row_sums(jnp.concatenate([x.ravel() for x in parts])))
+
+
+@jax.jit
+def _scaled_sum(alike: list[Array]) -> Array:
+    total = functools.reduce(jnp.add, (x * _tiny(x) for x in alike))
+    return total.sum(-1) if total.size > 4096 else total
 
 
 def _row_sums(x: Array) -> Array:

@@ -6,7 +6,7 @@ first axes of the batch's arrays. Several candidates must agree on each batch's 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,7 +18,7 @@ from jax import Array, lax
 from lampjax.core.padded import first_axes
 from lampjax.core.tracing.jaxprs import Equation, Program, bind, shape_of
 from lampjax.core.tracing.marks import is_mark
-from lampjax.core.tracing.visitor import Path, Visitor
+from lampjax.core.tracing.visitor import Analysis, Path, Visitor
 from lampjax.ops.means import Denominator
 
 RATIO_TOLERANCE = 2e-5
@@ -195,7 +195,11 @@ def _merged(origins: Sequence[_Origin]) -> _Origin:
 _KEEP_A_TOTAL = ("neg", "mul", "add", "sub", "max", "min", "clamp", "select_n", "broadcast_in_dim")
 
 
-class _Origins(Visitor[_Origin]):
+class _Origins(Analysis[_Origin]):
+    def is_reusable(self, value: _Origin) -> bool:
+        has_sites = value.counts or value.means or value.total
+        return not has_sites and isinstance(value.number, Hashable)
+
     def constant(self, value: Any) -> _Origin:
         if isinstance(value, jax.core.Tracer):  # The weights are among these.
             return _Origin(has_gradient=_is_inexact(value))
