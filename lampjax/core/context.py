@@ -39,6 +39,8 @@ class Context(NamedTuple):
     portable: bool = False
     #: The GPU that the program is certain to run on, so that ops need no form for other platforms.
     gpu: Gpu | None = None
+    #: The same for a CPU.
+    on_cpu: bool = False
     #: The Trainer runs the step again, without this, if any check in it fails. So code may assume
     #: the usual case and check that, where a branch would make a GPU wait for the host.
     optimistic: bool = False

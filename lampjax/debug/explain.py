@@ -70,7 +70,7 @@ def explain(
         raise TypeError("lj.explain needs real values. Call it outside jit, grad and vmap.")
     recorder = Recorder()
     try:
-        with context.changed(asks_for_mode=False):
+        with context.changed(asks_for_mode=False, on_cpu=jax.default_backend() == "cpu"):
             program, shapes = recorder.watch(program_of, call, arrays)
     except IndexError as error:
         if not recorder.open:

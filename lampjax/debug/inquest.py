@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.core.bounds import with_faults
-from lampjax.core.keys import is_key
 from lampjax.core.sharding import meshes_of
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While, is_backward
-from lampjax.core.tracing.on_host import movement
+from lampjax.core.tracing.on_host import in_numpy
 from lampjax.core.tracing.visitor import Path, Visitor, replay
 from lampjax.debug.blame import FRESH, Origin, Value, by_kind, labels_in, spoiled, spread
 from lampjax.debug.sites import Recorder
@@ -183,11 +182,11 @@ class Inquest(Visitor[Any]):
 
 
 def _run(eqn: Equation, arrays: list[Any]) -> Sequence[Any]:
-    """NumPy moves the elements of an array, since JAX would compile that for each shape."""
-    is_plain = len(arrays) == len(eqn.outvars) == 1 and not is_key(arrays[0])
-    is_plain = is_plain and all(mesh.empty for mesh in meshes_of(arrays))
-    if is_plain and (move := movement(eqn, 0)) is not None:
-        return [move(np.asarray(arrays[0], getattr(eqn.invars[0].aval, "dtype", None)))]
+    """NumPy moves elements and works on integers, since JAX would compile that for each shape."""
+    if (compute := in_numpy(eqn)) and all(mesh.empty for mesh in meshes_of(arrays)):
+        types: list[Any] = [atom.aval for atom in eqn.invars]
+        given = (np.asarray(x, kind.dtype) for x, kind in zip(arrays, types, strict=True))
+        return [np.asarray(compute(*given))]
     return jaxprs.bind(eqn, arrays)
 
 

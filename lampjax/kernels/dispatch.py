@@ -38,6 +38,8 @@ class Kernel:
     def _by_platform(self, options: Hashable, *arrays: Any) -> Any:
         if context.current().gpu is not None:
             return self._form("cuda", options, arrays)(options, *arrays)
+        if context.current().on_cpu:
+            return self._form("cpu", options, arrays)(options, *arrays)
         platforms = dict.fromkeys(entry.platform for entry in self.entries)
         default = self._form(None, options, arrays)
         forms = {name: self._form(name, options, arrays) for name in platforms if name}

@@ -75,7 +75,7 @@ def _elementwise(eqn: Equation) -> Callable[..., Any] | None:
     return _ARITHMETIC.get(name)
 
 
-def movement(eqn: Equation, output: int) -> Callable[..., Any] | None:
+def _movement(eqn: Equation, output: int) -> Callable[..., Any] | None:
     """For a primitive whose results hold only elements of its one operand."""
     params, shape = eqn.params, shape_of(eqn.outvars[output])
     match eqn.primitive.name:
@@ -125,6 +125,20 @@ def _combination(eqn: Equation) -> Callable[..., Any] | None:
     if name in _REDUCTIONS and all(shape_of(eqn.invars[0])):
         return functools.partial(_REDUCTIONS[name].reduce, axis=params["axes"], dtype=result)
     return None
+
+
+def in_numpy(eqn: Equation) -> Callable[..., Any] | None:
+    """The equation as a function of NumPy arrays, if that surely gives the bits that XLA would."""
+    atoms = *eqn.invars, *eqn.outvars
+    dtypes = [getattr(atom.aval, "dtype", None) for atom in atoms]
+    if len(eqn.outvars) != 1 or not all(isinstance(x, np.dtype) for x in dtypes):
+        return None
+    if move := _movement(eqn, 0):
+        return move
+    # XLA takes the very smallest floats for 0, even to compare them.
+    if not all(map(_is_plain, atoms)) or _dtypes(eqn)[0].kind == "f":
+        return None
+    return _elementwise(eqn) or _combination(eqn)
 
 
 def _dtypes(eqn: Any) -> tuple[Any, Any]:
@@ -213,7 +227,7 @@ class _Reader(Visitor[_Value | None]):
             return None
         selections = {x.selection for x in operands if x.fill is None}
         is_exact = all(x.selection is None for x in operands)
-        if move := movement(eqn, output):
+        if move := _movement(eqn, output):
             (x,) = operands
             how = name, output, str(eqn.params)
             return _Value(move, [x], picks_from=[x], fill=x.fill) if is_exact else _selected(x, how)
