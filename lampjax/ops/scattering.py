@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.bounds import check_index, poison
-from lampjax.core.convert import as_dtype
+from lampjax.core.convert import as_dtype, at_run_time
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Inexact, Tensor, op
 from lampjax.core.shapes import along, as_axis, as_shape, check_shape
@@ -51,7 +51,12 @@ def scatter_add(x: Tensor, index: Index, axis: int, size: int) -> Array:
     totals = _totals(x, axis, check_count("size", size))
     safe, valid = check_index(index, size, "scatter_add")
     places = [safe if i == axis else along(jnp.arange(n), i, x.ndim) for i, n in enumerate(x.shape)]
-    return totals.at[tuple(places)].add(poison(x.astype(totals.dtype), valid))
+    x = poison(x.astype(totals.dtype), valid)
+    if not isinstance(totals.size, int) or totals.size > jnp.iinfo(safe.dtype).max:
+        return totals.at[tuple(places)].add(x)
+    # One flat index is quicker than one for each axis. It may be a constant as large as x.
+    flat = at_run_time(sum(p * math.prod(totals.shape[i + 1 :]) for i, p in enumerate(places)))
+    return totals.ravel().at[flat].add(x, wrap_negative_indices=False).reshape(totals.shape)
 
 
 @op
