@@ -44,6 +44,10 @@ class _Remat:
 
     options: tuple[tuple[str, Any], ...]
 
+    def __str__(self) -> str:
+        """What goes before the type of a Module that is printed."""
+        return "checkpointed"
+
     def __call__(self, f: Callable[..., Any]) -> Any:
         @functools.wraps(f, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:

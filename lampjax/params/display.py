@@ -117,6 +117,8 @@ class Outline:
                 self.parts += [(name, Outline(x) if _is_module(x) else x) for name, x in members]
             elif not field.startswith("_"):
                 self.settings[field] = value
+        if module._lj_transform is not None:
+            self.type = f"{module._lj_transform} {self.type}"
 
     def call(self) -> str:
         shown = (f"{name}={_setting(x)}" for name, x in self.settings.items() if x is not None)

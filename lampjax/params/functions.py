@@ -10,7 +10,7 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -60,25 +60,28 @@ def is_of_a_library(x: Any) -> bool:
     return str(name).partition(".")[0] in _LIBRARIES and not str(name).startswith("numpy.random.")
 
 
-def held_by(functions: list[Any]) -> Iterator[Any]:
-    """What the functions hold, at any depth: closures, defaults, bound and wrapped objects."""
-    waiting, seen = [*functions], set()
+def parts_of(x: Any) -> list[Any]:
+    """What a function holds in its closure, has bound or wraps, or what a container holds."""
+    if isinstance(x, functools.partial):
+        return [x.func, *x.args, *x.keywords.values()]
+    if inspect.ismethod(x):
+        return [x.__self__, x.__func__]
+    if inspect.isfunction(x):
+        defaults = () if is_of_a_library(x) else x.__defaults__ or ()
+        return [*gc.get_referents(*x.__closure__ or ()), *defaults, vars(x).get("__wrapped__")]
+    if isinstance(x, tuple | list | dict):
+        return [*(x.values() if isinstance(x, dict) else x)]
+    return [getattr(x, "__wrapped__", None)] if isinstance(x, _WRAPPERS) else []
+
+
+def held_by(roots: Iterable[Any], parts: Callable[[Any], list[Any]] = parts_of) -> Iterator[Any]:
+    """The roots and their `parts`, at any depth, each once."""
+    waiting, seen = [*roots], set()
     for x in waiting:
-        if id(x) in seen:
-            continue
-        seen.add(id(x))
-        yield x
-        if isinstance(x, functools.partial):
-            waiting += [x.func, *x.args, *x.keywords.values()]
-        elif inspect.ismethod(x):
-            waiting += [x.__self__]
-        elif inspect.isfunction(x):
-            waiting += [*gc.get_referents(*x.__closure__ or ()), *(x.__defaults__ or ())]
-            waiting += [vars(x).get("__wrapped__")]
-        elif isinstance(x, tuple | list):
-            waiting += x
-        elif isinstance(x, _WRAPPERS):
-            waiting += [getattr(x, "__wrapped__", None)]
+        if id(x) not in seen:
+            seen.add(id(x))
+            yield x
+            waiting += parts(x)
 
 
 class _StandIn:

@@ -59,7 +59,7 @@ class Initializer:
         return all(isinstance(arg, int | float | complex) for arg in self.args)
 
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = "float32") -> jax.Array:
-        if self.name in ("zeros", "ones"):
+        if self.name in ("zeros", "ones") or 0 in shape:  # An empty shape has no fan to divide by.
             return jnp.full(shape, self.name == "ones", dtype)
         if self.name == "constant":
             value = self.args[0]

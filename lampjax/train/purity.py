@@ -20,12 +20,17 @@ import numpy as np
 
 from lampjax.core.storage import Storage
 from lampjax.params import Module, Parameter, Registry
-from lampjax.params.functions import is_of_a_library
+from lampjax.params.functions import held_by, is_of_a_library, parts_of
 from lampjax.params.module import fields_of
 
 #: The ways in which code that uses only libraries can still vary.
 _VARYING_NAMES = {"default_rng", "RandomState", "Generator", "pop", "popleft", "next", "open"}
 _VALUES = (numbers.Number, str, enum.Enum, types.NoneType, np.generic, np.dtype, jax.Array, Storage)
+_HOLDERS = (functools.partial, types.MethodType, tuple, list, dict)
+
+
+class _MayVary(Exception):
+    """The walk has met something that it cannot vouch for."""
 
 
 def is_plainly_pure(f: object) -> bool:
@@ -35,35 +40,33 @@ def is_plainly_pure(f: object) -> bool:
     The global generators of NumPy are left to the caller, who can see whether they were used.
     """
     uses = collections.Counter[object]()
-    waiting, seen = [f], set()
-    for x in waiting:
-        if id(x) in seen or isinstance(x, (*_VALUES, np.ndarray, Registry, Parameter)):
-            continue
-        seen.add(id(x))
+
+    def parts(x: Any) -> list[Any]:
+        if isinstance(x, (*_VALUES, np.ndarray, Registry, Parameter)):
+            return []
         if isinstance(x, Module):
             own = (kind for kind in type(x).__mro__[:-1] if not is_of_a_library(kind))
             members = (m for kind in own for name, m in vars(kind).items() if name != "__init__")
-            waiting += [*fields_of(x).values(), *filter(_is_code, members)]
-        elif isinstance(x, functools.partial):
-            waiting += [x.func, *(given := (*x.args, *x.keywords.values()))]
-            if any(type(value) in (list, dict) for value in given):
-                return False
-        elif isinstance(x, types.MethodType):
-            waiting += [x.__self__, x.__func__]
-        elif isinstance(x, tuple | list | dict):
-            waiting += x.values() if isinstance(x, dict) else x
-        elif is_of_a_library(x):  # It may hold the user's code, as an optimizer does a schedule.
-            waiting += gc.get_referents(*getattr(x, "__closure__", None) or ())
-            waiting += [vars(x).get("__wrapped__")] if isinstance(x, types.FunctionType) else []
-        elif hasattr(x, "__wrapped__") and not isinstance(x, types.FunctionType):
-            waiting += [x.__wrapped__]
-        elif isinstance(x, types.FunctionType) and (named := _named_by(x)) is not None:
-            for name, value, is_assigned in named:
-                is_mutable = type(value) in (list, dict, np.ndarray)
-                uses[id(value) if is_mutable else name] += is_mutable or is_assigned
-                waiting += [value]
-        else:
-            return False
+            return [*fields_of(x).values(), *filter(_is_code, members)]
+        if isinstance(x, functools.partial) and any(type(y) in (list, dict) for y in parts_of(x)):
+            raise _MayVary
+        # A library's function may hold the user's code, as an optimizer does a schedule.
+        if isinstance(x, _HOLDERS) or is_of_a_library(x):
+            return parts_of(x)
+        if not isinstance(x, types.FunctionType):
+            if not hasattr(x, "__wrapped__"):
+                raise _MayVary
+            return [x.__wrapped__]
+        named = _named_by(x)
+        for name, value, is_assigned in named:
+            is_mutable = type(value) in (list, dict, np.ndarray)
+            uses[id(value) if is_mutable else name] += is_mutable or is_assigned
+        return [value for _, value, _ in named]
+
+    try:
+        list(held_by([f], parts))
+    except _MayVary:
+        return False
     return max(uses.values(), default=0) <= 1
 
 
@@ -71,19 +74,19 @@ def _is_code(member: object) -> bool:
     return inspect.isfunction(member) or isinstance(member, property | staticmethod | classmethod)
 
 
-def _named_by(f: types.FunctionType) -> list[tuple[str, Any, bool]] | None:
+def _named_by(f: types.FunctionType) -> list[tuple[str, Any, bool]]:
     """Each outer variable that `f` reads, as often as it does, and whether it also assigns it."""
     steps = [*_instructions(f.__code__)]
     names = {s.argval for s in steps if s.opcode in dis.hasname}
     if names & _VARYING_NAMES or any(s.opname in ("IMPORT_NAME", "STORE_ATTR") for s in steps):
-        return None
+        raise _MayVary
     cells = zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)
     outer = f.__globals__ | {name: x for name, cell in cells for x in gc.get_referents(cell)}
     assigned = {s.argval for s in steps if s.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     read = [s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_DEREF")]
     defaults = [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
     if any(type(x) in (list, dict) for x in defaults):
-        return None
+        raise _MayVary
     named = [(name, outer[name], name in assigned) for name in read if name in outer]
     return named + [("", x, False) for x in defaults]
 

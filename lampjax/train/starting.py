@@ -34,6 +34,7 @@ from lampjax.train.step.step import Step
 class _FreshOptimizer(NamedTuple):
     """What is known of a new optimizer state for some weights."""
 
+    shapes: OptState
     structure: object
     #: As `TrainState.built_with`.
     settings: dict[str, Any]
@@ -56,16 +57,16 @@ class Starter:
                     f"{name} is {x.dtype}, in which small updates round to nothing. Train "
                     f'params.astype("float32") with Trainer(..., precision="{x.dtype}").'
                 )
+        fresh = self._fresh_optimizer(weights)
         for phase in step.phases:
-            phase.optimizer.check(phase.weights_of(weights))
+            phase.optimizer.check(phase.weights_of(weights), step.own(phase, fresh.shapes))
             check_rowwise(phase.optimizer, phase.weights_of(weights))
         if step.ema is not None and (tables := sparse.tables(weights)):
             raise ValueError(
                 f"ema would touch every row of the sparse table {tables[0]} on every step. Leave "
                 "it out, or make the table dense: nn.Embedding(..., sparse=False)."
             )
-        settings = self._fresh_optimizer(weights).settings
-        bare = TrainState(params, (), key, jnp.asarray(np.int32(0)), built_with=settings)
+        bare = TrainState(params, (), key, jnp.asarray(np.int32(0)), built_with=fresh.settings)
         trainable, frozen = placement.put(split(bare))
         start = jax.jit(lambda x: placement.constrain(copied(_started(step, x))), inline=True)
         program, results = jax.make_jaxpr(start, return_shape=True)(trainable)
@@ -184,7 +185,7 @@ class Starter:
                 states.constant_settings(fresh) and jax.jit(read_settings).lower().compile()()
             )
             on_host = jax.tree.map(np.asarray, settings or {})
-            self._fresh_optimizers[key] = _FreshOptimizer(jax.tree.structure(fresh), on_host)
+            self._fresh_optimizers[key] = _FreshOptimizer(fresh, jax.tree.structure(fresh), on_host)
         return self._fresh_optimizers[key]
 
 

@@ -262,3 +262,16 @@ def test_a_training_pass_in_half_precision():
         return lj.apply(model, params, x, key=KEY, training=True)
 
     assert failure(f, model.init(KEY), np.full(16, 1e5)).startswith("cast gave inf")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "int32"])
+def test_integers_give_what_jax_gives(dtype):
+    def f(a, b):
+        wide = jnp.where(a > b, a * b - 3, ~a ^ b) + jnp.arange(6, dtype=dtype).reshape(2, 3)
+        joined = jnp.concatenate([jnp.pad(-wide, 1)[:2, :3], jnp.clip(abs(a), 2, 90)])
+        return joined.cumsum(1), joined.max(0), (a <= b).any(1), joined.astype("float32"), a.sum()
+
+    limits = np.iinfo(dtype)
+    a, b = np.random.default_rng(0).integers(limits.min, limits.max, (2, 2, 3), dtype)
+    for ours, expected in zip(lj.explain(f, a, b, gradient=False), jax.jit(f)(a, b), strict=True):
+        np.testing.assert_array_equal(ours, expected, strict=True)

@@ -101,6 +101,7 @@ def test_a_model_with_remat_generates_takes_adapters_pickles_and_saves(tmp_path)
     model, loaded = lj.models.load(tmp_path, remat=True)
     assert loaded == params
     assert isinstance(model.blocks[0], nn.TransformerBlock)
+    assert repr(model.blocks[0]) == f"checkpointed {plain.blocks[0]!r}"
     assert model.generate(params, IDS, 1).tolist() == plain.generate(params, IDS, 1).tolist()
     model, params = lj.models.add_adapter(
         pickle.loads(pickle.dumps(model)), params, "*.query", key=KEY

@@ -60,3 +60,9 @@ def test_the_values_are_on_the_device_of_a_committed_key_and_reinit_keeps_it():
     params = nn.Linear(3, 2).init(jax.device_put(KEY, device))
     params = nn.Linear(3, 2).reinit(params, KEY, "weight")
     assert all(x.devices() == {device} for x in params.arrays().values())
+
+
+@pytest.mark.parametrize("method", [init.he_normal(), init.glorot_uniform(), init.lecun_normal()])
+def test_a_method_that_scales_by_fan_takes_an_empty_shape(method):
+    for shape in ((0, 3), (0, 0)):
+        assert lj.Parameter(shape, init=method).draw(KEY, "weight", None).shape == shape

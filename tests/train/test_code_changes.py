@@ -134,7 +134,10 @@ def test_unused_entries_are_reported_once_unless_another_kind_of_batch_uses_them
     assert len(caught) == 1
 
 
-def test_an_epoch_that_moves_no_weight_is_reported_once_but_not_a_warm_up():
+@pytest.mark.parametrize("on_host", [True, False])
+def test_an_epoch_that_moves_no_weight_is_reported_once_but_not_a_warm_up(on_host, monkeypatch):
+    if not on_host:
+        monkeypatch.setattr(health, "_is_in_host_memory", lambda x: False)
     batches = [(np.ones(1),)] * 2
     trainer = lj.Trainer(scaled_mean, optax.sgd(optax.linear_schedule(1.0, 0.0, 4)))
     with pytest.warns(UserWarning, match="no weight moved from step 4 to 6") as caught:

@@ -63,6 +63,21 @@ def test_trainers_with_other_settings_do_not_share_a_program():
         assert fit(trainer, one_weight(trainer), [()])[0].ema["w"].item() == expected
 
 
+def test_losses_that_differ_only_in_the_buffer_that_they_write_do_not_share_a_program():
+    class Model(lj.Module):
+        def __init__(self):
+            self.w, self.a, self.b = lj.Parameter((), init=lj.init.ones), *map(lj.Buffer, [(), ()])
+
+    def loss(name, params, x):
+        params.update(name, x)
+        return params["w"] * x
+
+    for name, expected in (("a", [3, 0]), ("b", [0, 3])):
+        trainer = lj.Trainer(functools.partial(loss, name), optax.sgd(0.1))
+        state, _ = trainer.step(trainer.init(Model().init(KEY), KEY), np.float32(3))
+        assert [state.params[x].item() for x in "ab"] == expected
+
+
 COUNT, SEEN, TICKS, GENERATOR = 0, [], itertools.count(1), np.random.default_rng(0)
 
 

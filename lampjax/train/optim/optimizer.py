@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from lampjax.params import Registry
+from lampjax.params.functions import held_by
 from lampjax.train.optim import states
 from lampjax.train.optim.states import OptState
 from lampjax.train.optim.traced import Number, TracedUpdate
@@ -28,7 +29,7 @@ class Optimizer:
 
     def as_it_is_now(self) -> "Optimizer":
         """An Optimizer that traces the user's code afresh. optax's own cannot have changed."""
-        return self if _is_all_optax(self.optax, set()) else Optimizer(self.optax)
+        return self if all(map(_is_of_optax, held_by([self.optax]))) else Optimizer(self.optax)
 
     def init(self, weights: Registry) -> OptState:
         return self.optax.init(weights)
@@ -75,9 +76,8 @@ class Optimizer:
             self._traces[key] = TracedUpdate(self._update, weights, state)
         return self._traces[key]
 
-    def check(self, weights: Registry) -> None:
-        """Raises unless the Trainer can train these weights with it."""
-        state = jax.eval_shape(self.init, weights)
+    def check(self, weights: Registry, state: OptState) -> None:
+        """Raises unless the Trainer can train these weights with it, from such a fresh state."""
         if reason := states.refusal(state):
             raise ValueError(
                 f"the Trainer cannot run {reason}. Use it in a loop of your own, with lj.backprop."
@@ -106,19 +106,8 @@ class Optimizer:
         return [name for name, raw in zip(weights, flags, strict=True) if np.asarray(raw)]
 
 
-def _is_all_optax(x: object, seen: set[int]) -> bool:
-    """Whether it is made of nothing but optax's and JAX's functions, and constants."""
-    if id(x) in seen or isinstance(x, _CONSTANTS):
-        return True
-    seen.add(id(x))
-    if isinstance(x, tuple | list | dict):
-        parts = [*(x.values() if isinstance(x, dict) else x)]
-    elif isinstance(x, functools.partial):
-        parts = [x.func, *x.args, *x.keywords.values()]
-    elif isinstance(x, types.FunctionType) and x.__globals__.get("__name__", "").startswith(
-        ("optax.", "jax.")
-    ):
-        parts = [cell.cell_contents for cell in x.__closure__ or ()]
-    else:
-        return False
-    return all(_is_all_optax(part, seen) for part in parts)
+def _is_of_optax(x: object) -> bool:
+    """Whether it is a function of optax's or JAX's, a constant, or only holds other things."""
+    if isinstance(x, types.FunctionType):
+        return x.__globals__.get("__name__", "").startswith(("optax.", "jax."))
+    return isinstance(x, _CONSTANTS | tuple | list | dict | functools.partial)

@@ -47,6 +47,8 @@ class Preview(NamedTuple):
     modes: dict[str, Mode | None]
     #: With shapes in place of their sums.
     metrics: dict[str, Metric]
+    #: For each phase, the Buffers that it writes, and whether it gives its batch's weight.
+    other_results: Hashable
     #: The entries that get a gradient in some phase.
     reached: frozenset[str]
     #: Under `accumulate`, how many rows each phase looks up in each sparse table.
@@ -56,7 +58,8 @@ class Preview(NamedTuple):
 
     @property
     def exact(self) -> Hashable:
-        return self.outline.exact, *((x.outline.exact, *x.numbers) for x in self.updates)
+        updates = ((x.outline.exact, *x.numbers) for x in self.updates)
+        return self.outline.exact, self.other_results, *updates
 
     @property
     def outlines(self) -> list[Outline]:
@@ -70,7 +73,7 @@ class Preview(NamedTuple):
     @property
     def key(self) -> Hashable:
         """Steps with one key may share compiled code, which also returns the measures' names."""
-        return self.step.settings, *(x.key for x in self.outlines), *self.modes
+        return self.step.settings, *(x.key for x in self.outlines), self.other_results, *self.modes
 
 
 class _TracedLoss(NamedTuple):
@@ -99,7 +102,8 @@ def preview(step: Step | EvaluationStep, state: Any, frozen: Any, batch: Batch) 
     modes: dict[str, Mode | None] = {name: "min" if name in own else None for name in scalars}
     modes |= {name: metric.mode for name, metric in metrics.items()}
     outline, updates = outline_of(*programs), step.updates(state)
-    found = Preview(step, outline, updates, scalars, modes, metrics, frozenset(), {}, seconds)
+    rest = tuple((*sorted(out.written), out.weight is None) for out in returned)
+    found = Preview(step, outline, updates, scalars, modes, metrics, rest, frozenset(), {}, seconds)
     if isinstance(step, EvaluationStep):
         return found
     return found._replace(
