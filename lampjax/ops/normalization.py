@@ -9,7 +9,7 @@ from lampjax import kernels
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
 from lampjax.core.shapes import Axes, as_axes, check_features
-from lampjax.kernels.reference.normalization import Norm, standardize
+from lampjax.kernels.reference.normalization import GroupedNorm, Norm, standardize
 
 
 @op
@@ -67,9 +67,7 @@ def group_norm(
     if any(a is not None and a.shape != (channels,) for a in (gain, bias)):
         raise ShapeError(f"gain and bias must be ({channels},), one entry for each channel.")
     _check(x, eps)
-    blocks = x.reshape(x.shape[0], math.prod(x.shape[1:-1]), groups, channels // groups)
-    gain, bias = (None if a is None else a.reshape(blocks.shape[2:]) for a in (gain, bias))
-    return kernels.normalize(Norm((1, 3), eps, centres=True), blocks, gain, bias).reshape(x.shape)
+    return kernels.normalize_groups(GroupedNorm(groups, eps), x, gain, bias)
 
 
 @op(widen=True)
@@ -101,7 +99,7 @@ def unit(x: Array, axes: tuple[int, ...]) -> Array:
     # The result does not depend on x's scale, so take that out before squaring can overflow.
     largest = jnp.abs(lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
     is_zero = largest == 0
-    x = jnp.where(is_zero, 0, x / jnp.clip(largest + is_zero, max=2.0**120))
+    x = x * jnp.where(is_zero, 0, 1 / jnp.clip(largest + is_zero, max=2.0**120))
     return x * lax.rsqrt(jnp.square(x).sum(axes, keepdims=True) + is_zero)
 
 

@@ -1,10 +1,16 @@
-"""Attention while decoding, which reads only the part of the cache that is filled."""
+"""Attention while decoding, and the write before it. Neither touches a cache's empty slots."""
 
+import functools
+import math
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from lampjax.core.convert import widened
+from lampjax.core.convert import is_float, widened
+from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.attention import (
@@ -13,6 +19,7 @@ from lampjax.kernels.reference.attention import (
     backward_by_reference,
     first_place,
 )
+from lampjax.kernels.reference.cache import written_at
 
 
 def _supports(options: Options, x: Operands) -> bool:
@@ -43,4 +50,29 @@ NATIVE_CACHE = OpaqueEntry(
     backward_by_reference,
     _supports,
     library.available,
+)
+
+
+def _supports_write(axis: int, slots: Array, new: Array, position: Array) -> bool:
+    """A mesh splits the batch and the heads, so the write must be along another axis there."""
+    return slots.ndim == 4 and is_float(slots.dtype) and (axis == -2 or mesh_of(slots) is None)
+
+
+def _write(axis: int, slots: Array, new: Array, position: Array) -> tuple[Array, None]:
+    examples, *heads = slots.shape[:axis] or (1,)
+    row_bytes = math.prod(slots.shape[axis:][1:]) * slots.dtype.itemsize
+    sizes = [examples, math.prod(heads), slots.shape[axis], new.shape[axis], row_bytes]
+    operands = [slots, new, position.astype(jnp.int32)]
+    result = jax.ShapeDtypeStruct(slots.shape, slots.dtype)
+    return library.call("write_to_cache", operands, [result], sizes, in_place={0: 0})[0], None
+
+
+def _write_backward(axis: int, arrays: tuple[Array, ...], saved: None, g: Array) -> Any:
+    return jax.vjp(functools.partial(written_at, axis), *arrays)[1](g)
+
+
+#: XLA's own write may copy the whole cache in a loop, and in early versions widens all of a
+#: bfloat16 one and narrows it again.
+NATIVE_WRITE = OpaqueEntry(
+    "native write to a cache", "cpu", _write, _write_backward, _supports_write, library.available
 )

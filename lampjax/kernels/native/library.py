@@ -5,27 +5,33 @@ import ctypes
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lampjax.core.convert import widened
 from lampjax.core.shapes import Shape
 from lampjax.kernels.native import build
 
 KERNELS = (
-    "attend_to_cache",
+    *("attend_to_cache", "write_to_cache"),
     *("attend", "attend_backward", "convolve", "convolve_backward", "product", "short_product"),
-    *("column_sums", "normalize", "normalize_backward", "unroll", "unroll_backward"),
+    *("column_moments", "column_sums", "normalize_groups", "normalize_groups_backward"),
+    *("normalize", "normalize_backward", "unroll", "unroll_backward"),
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
-    *("integer_product", "grouped_product", "grouped_gradient"),
+    *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
+    *("exponential_sums", "cross_entropy_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
+#: What a kernel is to give. A shape alone stands for float32, and None for an empty array.
+Result: TypeAlias = Shape | jax.ShapeDtypeStruct | None
 
 
 class Status(NamedTuple):
-    #: "avx512", "avx2" or "neon"; None if no native kernel is in use.
+    #: A name in `build.LIBRARIES`, such as "avx2"; None if no native kernel is in use.
     instructions: str | None
     reason: str
 
@@ -44,6 +50,20 @@ def available() -> bool:
     return status().instructions is not None
 
 
+def lacks_bfloat16_products() -> bool:
+    """Whether the processor is known to have no instruction that multiplies bfloat16."""
+    return status().instructions in ("avx2", "avx512") and not _processor().lampjax_bfloat16_level()
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether the kernels have the processor's best way to do so. AMX is left to XLA."""
+    return status().instructions in ("avx512bf16", "neon") or lacks_bfloat16_products()
+
+
+def _processor() -> ctypes.CDLL:
+    return ctypes.CDLL(str(build.path_of("processor")))
+
+
 def _load() -> Status:
     chosen = _chosen()
     if chosen.instructions is None:
@@ -53,10 +73,16 @@ def _load() -> Status:
     device = jax.local_devices(backend="cpu")[0]
     for name in (f"lampjax_{kernel}" for kernel in KERNELS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]))
-    x = jax.device_put(np.arange(6, dtype=np.float32).reshape(3, 2), device)
-    if call("product", [x, x], [(2, 2)], [True, False])[0].tolist() != [[20, 26], [26, 35]]:
-        return Status(None, "they gave a wrong result on this machine")
+    if not _multiplies_rightly(device):
+        return Status(None, f"the build {chosen.instructions} gave a wrong result on this machine")
     return chosen
+
+
+def _multiplies_rightly(device: Any) -> bool:
+    """On small whole numbers, which are exact. There are enough rows to be multiplied as pairs."""
+    x, y = np.arange(17 * 7).reshape(17, 7) % 11 - 3, np.arange(7 * 19).reshape(7, 19) % 13 - 4
+    factors = jax.device_put([x.astype(jnp.bfloat16), y.astype(jnp.bfloat16)], device)
+    return np.array_equal(call("product", factors, [(17, 19)], [False, False])[0], x @ y)
 
 
 def _chosen() -> Status:
@@ -71,7 +97,7 @@ def _chosen() -> Status:
     if not built:
         return Status(None, "they have not been built from this source; install lampjax again")
     if built[0] == "processor":
-        built = built[1 : 1 + ctypes.CDLL(str(build.path_of("processor"))).lampjax_level()]
+        built = built[1 : 1 + _processor().lampjax_level()]
     if asked in built:
         return Status(asked, f"{_SETTING} asks for it")
     if asked:
@@ -83,18 +109,35 @@ def _chosen() -> Status:
     return Status(built[-1], "it is the best that this processor has")
 
 
+def readable(x: Array) -> Array:
+    """`x` for a kernel that reads float32 and bfloat16."""
+    return x if x.dtype == jnp.bfloat16 else widened(x)
+
+
+def like(x: Array, shape: Shape | None = None) -> Result:
+    """A result in the dtype of `x`, and by default in its shape."""
+    return jax.ShapeDtypeStruct(x.shape if shape is None else shape, x.dtype)
+
+
+def type_of(result: Result) -> jax.ShapeDtypeStruct:
+    if isinstance(result, jax.ShapeDtypeStruct):
+        return result
+    return jax.ShapeDtypeStruct((0,) if result is None else result, np.float32)
+
+
 def call(
     name: str,
     operands: Sequence[Any],
-    results: Sequence[Shape | None],
+    results: Sequence[Result],
     settings: Sequence[int] = (),
     in_place: dict[int, int] | None = None,
 ) -> Sequence[Array]:
-    """A kernel's results, in float32. It sees an empty array in the place of each None.
+    """A kernel's results. It sees an empty array in the place of each None.
 
     `in_place` gives, for some operands, the result that takes their memory.
     """
-    types = [jax.ShapeDtypeStruct((0,) if x is None else x, np.float32) for x in results]
     arrays = [np.zeros(0, np.float32) if x is None else x for x in operands]
-    kernel = jax.ffi.ffi_call(f"lampjax_{name}", types, input_output_aliases=in_place)
+    kernel = jax.ffi.ffi_call(
+        f"lampjax_{name}", [*map(type_of, results)], input_output_aliases=in_place
+    )
     return kernel(*arrays, settings=np.array([*settings, 0], np.int64))  # It may not be empty.

@@ -15,6 +15,8 @@ from jax import Array, lax
 
 from lampjax import autodiff
 from lampjax.autodiff.audit import auditing
+from lampjax.core import context as ambient
+from lampjax.core import devices
 from lampjax.core.bounds import Faults, check_index, checked_jit, poison
 from lampjax.core.convert import is_float, widened
 from lampjax.core.errors import ShapeError
@@ -23,6 +25,7 @@ from lampjax.core.tuning import TunedJit
 from lampjax.models.generation.layout import Layout
 from lampjax.models.generation.plan import Plan
 from lampjax.models.generation.search import Texts, where_rows
+from lampjax.ops.cache import cpu_skips_empty_slots, written_at
 from lampjax.params.module import architecture_of, describe
 
 if TYPE_CHECKING:
@@ -46,11 +49,16 @@ class _Program:
 
     def __init__(self, f: Callable[..., Any], donated: tuple[int, ...] = ()) -> None:
         @functools.wraps(f)
-        def unchecked(*args: Any) -> tuple[Any, None]:
-            return f(*args), None
+        def on_its_mesh(setup: Setup, *args: Any) -> Any:
+            with ambient.changed(model_axes=tuple(sorted(setup.layout.weight_axes))):
+                return f(setup, *args)
 
-        options = {"static_argnums": 0, "donate_argnums": donated}
-        self._checked = checked_jit(auditing(f), **options).deferred
+        @functools.wraps(f)
+        def unchecked(*args: Any) -> tuple[Any, None]:
+            return on_its_mesh(*args), None
+
+        options: dict[str, Any] = {"static_argnums": 0, "donate_argnums": donated}
+        self._checked = checked_jit(auditing(on_its_mesh), **options).deferred
         self._unchecked = TunedJit(unchecked, **options)
 
     def for_model(self, model: "Decoder") -> TunedJit:
@@ -58,7 +66,7 @@ class _Program:
         return self._checked if architecture_of(model) is None else self._unchecked
 
     def __call__(self, setup: Setup, *args: Any) -> tuple[Any, Faults | None]:
-        return self.for_model(setup.model)(setup, *args)  # type: ignore[no-any-return]
+        return self.for_model(setup.model)(setup, *args)
 
 
 def _inference(f: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +76,7 @@ def _inference(f: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) ->
 
 def weights_dtype(params: Any) -> jnp.dtype:
     """That of the largest weight, so that small float32 ones beside half precision do not count."""
-    floats = [x for x in params.arrays().values() if is_float(x.dtype)]
+    floats = [x for x in jax.tree.leaves(params) if is_float(x.dtype)]
     return max(floats, key=lambda x: x.size).dtype if floats else jnp.dtype("float32")
 
 
@@ -155,14 +163,13 @@ def admit(
         taken = small[sources] if small.ndim else jnp.broadcast_to(small, rows.shape)
         return _with_rows(large, rows, taken.reshape(len(rows), *large.shape[1:]))
 
-    texts = jax.tree.map(lambda old, new: _with_rows(old, move.targets, new), texts, new)
+    texts = jax.tree.map(lambda old, x: _with_rows(old, move.targets, x), texts, new)
     return setup.layout.split(jax.tree.map(placed, slots, staged)), setup.layout.kept_whole(texts)
 
 
 def _with_rows(x: Array, rows: Array, new: Array) -> Array:
-    if len(rows) == 1:
-        return lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), rows[0], 0)
-    return x.at[rows].set(new.astype(x.dtype))
+    new = new.astype(x.dtype)
+    return written_at(rows, x, new, -x.ndim) if len(rows) == 1 else x.at[rows].set(new)
 
 
 def _step(
@@ -199,7 +206,7 @@ def _steps(
     """Up to `most` steps, for as long as enough texts run."""
 
     def go_on(state: tuple[Array, Any, Texts]) -> Array:
-        return (state[0] < most) & (state[2].is_running.sum() >= least_running)  # type: ignore
+        return (state[0] < most) & (state[2].is_running.sum() >= least_running)
 
     def step(state: tuple[Array, Any, Texts]) -> tuple[Array, Any, Texts]:
         return state[0] + 1, *_step(setup, params, plan, context, *state[1:])
@@ -276,7 +283,12 @@ def _check_rows(model: "Decoder", tree: Any, rows: int) -> None:
 
 
 def _while(go_on: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:
-    """XLA reshapes axes of length 1 away by itself, and then copies the cache at every step."""
+    """A loop whose state has no axes of length 1, unless the native kernels write its cache.
+
+    XLA would otherwise reshape those axes away by itself, and then copy the cache at every step.
+    """
+    if cpu_skips_empty_slots() and devices.local_gpu() is None:
+        return lax.while_loop(go_on, step, state)
     shapes = [jnp.shape(x) for x in jax.tree.leaves(state)]
 
     def squeezed(state: Tree) -> Tree:

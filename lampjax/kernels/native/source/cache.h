@@ -202,3 +202,18 @@ KERNEL(attend_to_cache) {
   const bool is_half = call.operand(1).buffer.dtype == xla::BFLOAT16;
   is_half ? caching::attend<BFloat16>(call) : caching::attend<float>(call);
 }
+
+// (cache, new rows, each example's first place or one for all; the sizes below) -> the cache with
+// those rows, in its own memory if XLA allows. Both are taken as (examples, heads, rows, bytes).
+KERNEL(write_to_cache) {
+  const Array places = call.operand(2);
+  const char *cache = call.operand(0).data<char>(), *rows = call.operand(1).data<char>();
+  const Int heads = call.setting(1), caches = call.setting(0) * heads;
+  const Int length = call.setting(2), count = call.setting(3), bytes = call.setting(4);
+  char* result = call.result(0).data<char>();
+  if (result != cache) memcpy(result, cache, caches * length * bytes);
+  for (Int i = 0; i < caches; i++) {
+    const Int place = clamp(places.data<int32_t>()[i / heads % places[0]], 0, length - count);
+    memcpy(result + (i * length + place) * bytes, rows + i * count * bytes, count * bytes);
+  }
+}
