@@ -78,6 +78,16 @@ def test_losses_that_differ_only_in_the_buffer_that_they_write_do_not_share_a_pr
         assert [state.params[x].item() for x in "ab"] == expected
 
 
+def test_phases_that_swap_the_names_of_their_metrics_do_not_share_a_program():
+    def phase(name, metric, value):
+        return lj.Phase(name, lambda params: (params["w"], {metric: value}), optax.sgd(0.1))
+
+    for first, second in ("ab", "ba"):
+        trainer = lj.Trainer([phase("one", first, 3.0), phase("two", second, 5.0)])
+        found = trainer.evaluate(lj.Registry({"w": 1.0}), [()])
+        assert (found[first], found[second]) == (3, 5)
+
+
 COUNT, SEEN, TICKS, GENERATOR = 0, [], itertools.count(1), np.random.default_rng(0)
 
 

@@ -76,7 +76,7 @@ class TracedUpdate:
     def outline(self) -> Outline:
         """Its key is the same whatever the `numbers` are, and its own numbers include those."""
         arrays = [jax.ShapeDtypeStruct((), dtype) for dtype, _ in self.numbers]
-        outline = outline_of(jax.make_jaxpr(self._with_numbers)(arrays, *self._inputs))
+        outline = outline_of(self._with_numbers.trace(arrays, *self._inputs).jaxpr)
         written = [*map(as_written, self.on_host)]
         return dataclasses.replace(outline, numbers=written + outline.numbers)
 

@@ -47,8 +47,8 @@ class Preview(NamedTuple):
     modes: dict[str, Mode | None]
     #: With shapes in place of their sums.
     metrics: dict[str, Metric]
-    #: For each phase, the Buffers that it writes, and whether it gives its batch's weight.
-    other_results: Hashable
+    #: For each phase, the names of its results, which an outline knows only by their order.
+    names: Hashable
     #: The entries that get a gradient in some phase.
     reached: frozenset[str]
     #: Under `accumulate`, how many rows each phase looks up in each sparse table.
@@ -59,7 +59,7 @@ class Preview(NamedTuple):
     @property
     def exact(self) -> Hashable:
         updates = ((x.outline.exact, *x.numbers) for x in self.updates)
-        return self.outline.exact, self.other_results, *updates
+        return self.outline.exact, self.names, *updates
 
     @property
     def outlines(self) -> list[Outline]:
@@ -72,8 +72,8 @@ class Preview(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        """Steps with one key may share compiled code, which also returns the measures' names."""
-        return self.step.settings, *(x.key for x in self.outlines), self.other_results, *self.modes
+        """Steps with one key may share compiled code."""
+        return self.step.settings, *(x.key for x in self.outlines), self.names
 
 
 class _TracedLoss(NamedTuple):
@@ -102,14 +102,21 @@ def preview(step: Step | EvaluationStep, state: Any, frozen: Any, batch: Batch) 
     modes: dict[str, Mode | None] = {name: "min" if name in own else None for name in scalars}
     modes |= {name: metric.mode for name, metric in metrics.items()}
     outline, updates = outline_of(*programs), step.updates(state)
-    rest = tuple((*sorted(out.written), out.weight is None) for out in returned)
-    found = Preview(step, outline, updates, scalars, modes, metrics, rest, frozenset(), {}, seconds)
+    given = tuple(map(_names_in, returned))
+    found = Preview(
+        step, outline, updates, scalars, modes, metrics, given, frozenset(), {}, seconds
+    )
     if isinstance(step, EvaluationStep):
         return found
     return found._replace(
         reached=frozenset().union(*(_with_gradients(*each) for each in losses.items())),
         sparse_rows=_sparse_rows(step, state, frozen, batch),
     )
+
+
+def _names_in(returned: Returned) -> Hashable:
+    named = returned.scalars, returned.metrics, returned.written
+    return *(frozenset(each) for each in named), returned.weight is None
 
 
 def outline_without_metrics(
