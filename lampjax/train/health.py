@@ -150,7 +150,7 @@ def _sample(weights: Registry) -> jax.Array | int:
     return checksum
 
 
-def _is_in_host_memory(x: jax.Array) -> bool:
+def _is_in_host_memory(x: Any) -> bool:
     return [device.platform for device in x.sharding.device_set] == ["cpu"]
 
 

@@ -290,7 +290,8 @@ class Step:
         return Learned(phase.weights_of(state.weights), self.own(phase, state.opt_state), ema)
 
 
-def _folded(key: Any, number: Array | int) -> Array:
+def _folded(key: Any, number: Array | int) -> Any:
+    """`fold_in`, which also takes the shape of a key, and gives that back."""
     return key if isinstance(key, jax.ShapeDtypeStruct) else jax.random.fold_in(key, number)
 
 
