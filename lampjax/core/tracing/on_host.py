@@ -13,9 +13,8 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While, shape_of
-from lampjax.core.tracing.marks import Tag, is_mark, mark_p
+from lampjax.core.tracing.marks import Tag, is_mark, mark_p, tags_in
 from lampjax.core.tracing.visitor import Visitor
 
 #: An argument's position or keyword; the number of a leaf in it, or None if it is an array; and
@@ -76,7 +75,7 @@ def _elementwise(eqn: Equation) -> Callable[..., Any] | None:
     return _ARITHMETIC.get(name)
 
 
-def movement(eqn: Equation, output: int) -> Callable[..., Any] | None:
+def _movement(eqn: Equation, output: int) -> Callable[..., Any] | None:
     """For a primitive whose results hold only elements of its one operand."""
     params, shape = eqn.params, shape_of(eqn.outvars[output])
     match eqn.primitive.name:
@@ -128,6 +127,20 @@ def _combination(eqn: Equation) -> Callable[..., Any] | None:
     return None
 
 
+def in_numpy(eqn: Equation) -> Callable[..., Any] | None:
+    """The equation as a function of NumPy arrays, if that surely gives the bits that XLA would."""
+    atoms = *eqn.invars, *eqn.outvars
+    dtypes = [getattr(atom.aval, "dtype", None) for atom in atoms]
+    if len(eqn.outvars) != 1 or not all(isinstance(x, np.dtype) for x in dtypes):
+        return None
+    if move := _movement(eqn, 0):
+        return move
+    # XLA takes the very smallest floats for 0, even to compare them.
+    if not all(map(_is_plain, atoms)) or _dtypes(eqn)[0].kind == "f":
+        return None
+    return _elementwise(eqn) or _combination(eqn)
+
+
 def _dtypes(eqn: Any) -> tuple[Any, Any]:
     """Those of its first operand and of its first result."""
     return (eqn.invars or eqn.outvars)[0].aval.dtype, eqn.outvars[0].aval.dtype
@@ -163,12 +176,17 @@ def _picked(eqn: Equation, inputs: Sequence[_Value]) -> Sequence[_Value]:
     return inputs if name in ("concatenate", "stack", "pad", "min", "max") else ()
 
 
+class _OutOfReach(Exception):
+    """NumPy cannot get a marked value."""
+
+
 class _Reader(Visitor[_Value | None]):
     """Finds how each marked value follows from the arguments. None is one that NumPy cannot get."""
 
     def __init__(self, kind: type[Tag], places: Mapping[int, _Place]) -> None:
         self._kind, self._places = kind, places
-        self.marked: list[tuple[Any, _Value | None]] = []
+        self.marked: list[tuple[Any, _Value]] = []
+        self._fruitless_calls: set[Hashable] = set()
 
     def constant(self, value: Any) -> _Value | None:
         if not isinstance(value, jax.core.Tracer):
@@ -178,8 +196,19 @@ class _Reader(Visitor[_Value | None]):
             return None
         return _shaped(_Value(None, place=self._places[id(value)], dtype=value.dtype), value.shape)
 
+    def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[_Value | None]:
+        """A call that had no marks and gave nothing, as a model's block does, is not read again."""
+        if (key := (program, *(x is None for x in operands))) in self._fruitless_calls:
+            return [None] * len(eqn.outvars)
+        results = super().call(eqn, program, operands)
+        if not any(results) and not tags_in(program, self._kind):
+            self._fruitless_calls.add(key)
+        return results
+
     def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[_Value | None]:
         if is_mark(eqn, self._kind):
+            if operands[0] is None:
+                raise _OutOfReach
             self.marked.append((eqn.params["tag"], operands[0]))
         if eqn.primitive.name in _IDENTITIES:
             return operands
@@ -198,7 +227,7 @@ class _Reader(Visitor[_Value | None]):
             return None
         selections = {x.selection for x in operands if x.fill is None}
         is_exact = all(x.selection is None for x in operands)
-        if move := movement(eqn, output):
+        if move := _movement(eqn, output):
             (x,) = operands
             how = name, output, str(eqn.params)
             return _Value(move, [x], picks_from=[x], fill=x.fill) if is_exact else _selected(x, how)
@@ -337,11 +366,11 @@ def host_check(
         if isinstance(leaf, jax.core.Tracer) and _is_plain(leaf)
     }
     reader = _Reader(kind, places)
-    reader.run(program, [])
-    marked = [(tag, value) for tag, value in reader.marked if value is not None]
-    if len(marked) < sum(is_mark(eqn, kind) for eqn in jaxprs.equations(program)):
-        return None
     try:
-        return HostCheck(marked)
+        reader.run(program, [])
+        has_all = len(reader.marked) == len(tags_in(program, kind))
+        return HostCheck(reader.marked) if has_all else None
+    except _OutOfReach:
+        return None
     except RuntimeError:  # The chain of steps is too long, or another process has a constant.
         return None
