@@ -1,6 +1,6 @@
 """The one way to walk a traced program, with values of any kind in place of its arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -82,6 +82,30 @@ class Visitor(Generic[V]):
         return jaxprs.bind(eqn, operands)
 
 
+class Analysis(Visitor[V]):
+    """Reads a program that is called many times, such as a model's block, once for equal operands.
+
+    That holds for calls whose operands and results all are `is_reusable`.
+    """
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Sequence[V]] = {}
+
+    def is_reusable(self, value: V) -> bool:
+        """Whether it can be hashed, and says nothing about the call that it was made in."""
+        return value is None
+
+    def call(self, eqn: Equation, program: Program, operands: list[V]) -> Sequence[V]:
+        if not all(map(self.is_reusable, operands)):
+            return super().call(eqn, program, operands)
+        if (key := (program, *operands)) in self._results:
+            return self._results[key]
+        results = super().call(eqn, program, operands)
+        if all(map(self.is_reusable, results)):
+            self._results[key] = results
+        return results
+
+
 class Replay(Visitor[Any]):
     """Keeps calls closed, and with them their derivative rules and their remat."""
 
@@ -132,17 +156,18 @@ def replay(program: Program, args: Sequence[Any]) -> list[Any]:
     return Replay().run(program, args)
 
 
-def replayed(f: Callable[..., Any]) -> Callable[..., Any]:
+class Replayed:
     """`f`, which runs once for each form of its arguments, and is then replayed from its trace.
 
     An inlined `jax.jit` would do, but for losing the lines that made the equations.
     """
-    trace = jax.make_jaxpr(lambda *args: f(*args), return_shape=True)
 
-    def call(*args: Any) -> Any:
-        program, results = trace(*args)
+    def __init__(self, f: Callable[..., Any]) -> None:
+        #: From the arguments or their shapes, gives the program and the shapes of its results.
+        self.trace = jax.make_jaxpr(lambda *args: f(*args), return_shape=True)
+
+    def __call__(self, *args: Any) -> Any:
+        program, results = self.trace(*args)
         return jax.tree.unflatten(
             jax.tree.structure(results), replay(program, jax.tree.leaves(args))
         )
-
-    return call
