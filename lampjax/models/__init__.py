@@ -1,4 +1,8 @@
-"""Published models: classes to train from scratch, and checkpoints to load and to hand back."""
+"""Published architectures, to load from a checkpoint or to train from scratch.
+
+`load` and `save` read and write checkpoints in the format of the transformers library, without
+PyTorch. The adapter functions do the same for LoRAs in the format of PEFT.
+"""
 
 from lampjax.models.families import (
     BERT,

@@ -31,7 +31,29 @@ def as_labels(labels: Labels) -> tuple[str, ...]:
 
 
 class Classifier(nn.Linear):
-    """A Linear that knows what its outputs are called."""
+    """A linear layer that also holds the name of each of its outputs.
+
+    As the head of a model, it supplies `model.labels`, which `save` writes into the config.
+
+    Args:
+        in_features: The size of the input's last axis.
+        labels: The names of the classes in order, or their number, which gives the names `LABEL_0`,
+            `LABEL_1` and so on.
+        bias: Whether to add a learned bias.
+
+    Attributes:
+        labels: The names of the classes, as a tuple.
+        weight: The matrix, of shape `(in_features, classes)`.
+        bias: The bias, of shape `(classes,)`, or None.
+
+    Raises:
+        TypeError: If `labels` is a string, a set or a dict.
+
+    Examples:
+        >>> head = lj.models.Classifier(8, ["no", "yes"])
+        >>> head.out_features, head.labels
+        (2, ('no', 'yes'))
+    """
 
     def __init__(self, in_features: int, labels: Labels, bias: bool = True) -> None:
         self.labels = as_labels(labels)

@@ -1,4 +1,4 @@
-"""Models that predict the next token: with a decoder alone, or with an encoder before it."""
+"""Base classes for models that predict the next token: decoders and encoder-decoders."""
 
 import abc
 from collections.abc import Sequence
@@ -39,7 +39,11 @@ Batch: TypeAlias = int | Sequence[int]
 
 
 class LanguageModel(Model, Decoder):
-    """Its output layer is its `head`, or where that is None, the table of `tokens`."""
+    """A model that predicts tokens.
+
+    Its output layer is `head`. If `head` is None, the output layer is tied to `tokens`, the token
+    embeddings.
+    """
 
     tokens: nn.Embedding
     pad_id: int | None
@@ -49,7 +53,18 @@ class LanguageModel(Model, Decoder):
     logit_cap: float | None = None
 
     def logits(self, params: Params, features: TensorLike) -> Variable:
-        """The output layer alone."""
+        """Applies the output layer to hidden states, with the model's scale and soft cap.
+
+        Args:
+            params: The model's weights.
+            features: Hidden states of shape `(..., dim)`, such as `features` returns.
+
+        Returns:
+            The next token's logits, of shape `(..., vocabulary)`.
+
+        Raises:
+            ValueError: If the model's task is not `"generate"`.
+        """
         features = self._for_output(features)
         logits = (self.tokens.attend if self.head is None else self.head)(params, features)
         return logits if self.logit_cap is None else _capped(logits, self.logit_cap)
@@ -57,13 +72,44 @@ class LanguageModel(Model, Decoder):
     def decode(
         self, params: Params, ids: TensorLike, cache: Any, *args: Any, **kwargs: Any
     ) -> tuple[Variable, Caches]:
-        """The logits for the next ids (..., time), and the cache after them. See `advance`."""
+        """Reads the next tokens of a batch, using a cache of the tokens before them.
+
+        Use it to write a search of your own. To generate text, call `generate` instead.
+
+        Args:
+            params: The model's weights.
+            ids: The next token ids, of shape `(..., time)`.
+            cache: The result of `init_cache`, or the cache that the previous call returned.
+            *args: The further arguments of `advance`. Those are `mask` for a decoder, and `context`
+                and then `mask` for an encoder-decoder.
+            **kwargs: The same arguments, by name.
+
+        Returns:
+            The logits, of shape `(..., time, vocabulary)`, and the cache with `ids` added.
+
+        Raises:
+            ShapeError: If the cache was made for a batch of another shape.
+        """
         features, cache = self.advance(params, ids, cache, *args, **kwargs)
         return self.logits(params, features), cache
 
     def next_logits(
         self, params: Params, ids: TensorLike, cache: Any, *context: Any, mask: TensorLike
     ) -> tuple[Variable, Caches]:
+        """Decodes as `decode` does, but applies the output layer to the last token only.
+
+        Only lampjax calls this method, during generation.
+
+        Args:
+            params: The model's weights.
+            ids: The next token ids, of shape `(batch, time)`, padded on the left.
+            cache: The result of `first_cache`, or the cache that the previous call returned.
+            *context: For an encoder-decoder, the result of `context`.
+            mask: True for the real tokens of `ids`.
+
+        Returns:
+            The logits, of shape `(batch, vocabulary)`, and the cache with `ids` added.
+        """
         ids, real = Variable(ids).value, Variable(mask).value
         if not isinstance(cache[0], CacheByRow) or ids.shape[1] == 1:
             features, cache = self.advance(params, ids, with_slots(cache), *context, mask=real)
@@ -77,6 +123,18 @@ class LanguageModel(Model, Decoder):
         return self.logits(params, last[:, 0]), sharing_slots(cache)
 
     def first_cache(self, batch: int, length: int, dtype: Any) -> Caches:
+        """Makes an empty cache in the form that `next_logits` takes.
+
+        Only lampjax calls this method, during generation.
+
+        Args:
+            batch: The number of rows.
+            length: The number of tokens that each row has room for.
+            dtype: The dtype of the keys and values.
+
+        Returns:
+            One cache for each block. Only the first records which slots are filled.
+        """
         cache = self.init_cache(batch, length, dtype)
         # Code of the user's that handles the cache may expect one position for all rows.
         handlers = (
@@ -88,6 +146,13 @@ class LanguageModel(Model, Decoder):
         return sharing_slots(by_row(cache) if is_ours else cache)
 
     def input_vocabulary(self) -> int | None:
+        """Counts the token ids that a prompt may use.
+
+        Only lampjax calls this method, to refuse an id that is out of range before it generates.
+
+        Returns:
+            The number of rows of the token embeddings.
+        """
         return self.tokens.weight.shape[0] if type(self.tokens) is nn.Embedding else self.vocabulary
 
     @abc.abstractmethod
@@ -153,13 +218,24 @@ class LanguageModel(Model, Decoder):
 
 
 class CausalModel(LanguageModel):
-    """ids (..., time) give next-token logits (..., time, vocabulary), or another task's result.
+    """The base class of decoder-only language models, such as `GPT2` and `Llama`.
 
-    `mask` is true, or 1, for real tokens. Padding, on either side, changes no real token's result.
-    A classifier reads the last token that is neither masked nor the `pad_id`.
+    A subclass gains a call for every task, `loss`, `generate`, `stream` and `complete`. Its
+    constructor begins with `super().__init__(locals())`, and then sets the attributes below.
 
-    `segments` is for rows that hold several texts, as `lj.data.Packed` makes them. It numbers the
-    texts from 1, with 0 for padding, and each text gives what it would alone.
+    Args:
+        arguments: The arguments of the subclass's constructor, by name. They must include `task`.
+
+    Attributes:
+        vocabulary: The number of different tokens.
+        max_length: The largest number of tokens in one text, or None if there is no limit.
+        pad_id: The padding token, which a classifier skips, or None.
+        tokens: The token embeddings, an `nn.Embedding`.
+        blocks: The transformer blocks, in order.
+        norm: The norm after the last block.
+        head: The result of `new_head`. It is None if the output layer is tied to `tokens`.
+        blocks_take_positions: A class attribute that says whether each block is called with
+            `positions=`, as rotary attention needs. By default it is false.
     """
 
     tasks = ("generate", "features", "embed", "classify", "tag", "answer")
@@ -176,6 +252,31 @@ class CausalModel(LanguageModel):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
+        """Computes the next-token logits, or the result of the model's other task.
+
+        Padding, on either side, changes no real token's result. A classifier reads the last token
+        that is neither masked nor `pad_id`.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For rows that hold several texts, the number of each token's text, in the
+                shape of `ids`. Texts are numbered from 1, and padding is 0, as
+                [`lj.data.Packed`][lj.data.Packed] makes them. Each text then gives what it would
+                give alone.
+
+        Returns:
+            For the task `"generate"`, logits of shape `(..., time, vocabulary)`.
+            [`Model`][lj.models.Model] lists the results of the other tasks.
+
+        Raises:
+            ShapeError: If a text has more tokens than `max_length`.
+            TypeError: If `ids` is text, a tokenizer's whole output, or not integers.
+            ValueError: If `segments` is given for `"classify"` or `"embed"`, which return one
+                result for a whole row.
+        """
         check_packable(self, self._task, segments)
         states = self.features(params, ids, mask, **packing(segments=segments))
         if self._task == "generate":
@@ -196,7 +297,18 @@ class CausalModel(LanguageModel):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
-        """The last hidden states, (..., time, dim)."""
+        """Runs the model without its head.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`.
+        """
         x, options = self._block_inputs(params, ids, mask, segments)
         return self.norm(params, run_blocks(params, self.blocks, x, None, **options))
 
@@ -226,10 +338,37 @@ class CausalModel(LanguageModel):
         scored: TensorLike | None = None,
         reduction: str = "mean",
     ) -> Variable:
-        """The cross-entropy of each real token after the first, without holding all the logits.
+        """Computes the cross-entropy of each real token, given the tokens before it.
 
-        Nothing is shifted by the caller. `scored`, in the shape of `ids`, marks the tokens that
-        count, such as those of a reply. With `segments`, no text's first token counts.
+        Pass the ids as they are, since this method shifts them. It holds only a tile of the logits
+        at a time, or on a GPU up to 2 GB of them. With an adapter on the output layer, it holds
+        them all.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+                The first token of each text does not count.
+            scored: True or 1 for the tokens that count, such as those of a reply, in the shape of
+                `ids`. By default every real token after the first counts.
+            reduction: `"mean"` or `"sum"` over the tokens that count, or `"none"` for the loss of
+                each token.
+
+        Returns:
+            A scalar. With `reduction="none"`, the losses of `ids[..., 1:]`, of shape `(..., time -
+            1)`, with 0 for the tokens that do not count.
+
+        Raises:
+            ShapeError: If a row has fewer than two tokens.
+            ValueError: If the model's task is not `"generate"`.
+
+        Examples:
+            >>> model = lj.models.Llama(vocabulary=50, dim=8, layers=1, heads=2, hidden=8)
+            >>> params = jax.eval_shape(model.init, jax.random.key(0))
+            >>> jax.eval_shape(model.loss, params, np.array([[3, 1, 4]])).shape
+            ()
         """
         ids = self._to_score(ids)
         # The last token predicts nothing. Where that makes the length even, which accelerators
@@ -259,13 +398,34 @@ class CausalModel(LanguageModel):
         return self._loss(params, features, ids, reduction, segments, **flags)
 
     def init_cache(self, batch: Batch, length: int, dtype: Any = "float32") -> Caches:
-        """Empty caches for `decode`, with room for `length` tokens."""
+        """Makes the empty cache that `decode` starts from.
+
+        Args:
+            batch: The batch size, or the shape of the batch axes.
+            length: The number of tokens that each row has room for. A layer with a sliding window
+                also keeps this many.
+            dtype: The dtype of the keys and values.
+
+        Returns:
+            A tuple with one `nn.KeyValueCache` for each block.
+        """
         return tuple(block.init_cache(batch, length, dtype) for block in self.blocks)
 
     def advance(
         self, params: Params, ids: TensorLike, cache: Caches, mask: TensorLike | None = None
     ) -> tuple[Variable, Caches]:
-        """`decode`, giving features. The cache remembers which ids `mask` marks as real."""
+        """Decodes as `decode` does, but returns hidden states instead of logits.
+
+        Args:
+            params: The model's weights.
+            ids: The next token ids, of shape `(..., time)`.
+            cache: The result of `init_cache`, or the cache that the previous call returned.
+            mask: True or 1 for the real tokens of `ids`, by default all. The cache remembers it, so
+                later calls do not attend to this padding either.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`, and the cache with `ids` added.
+        """
         return self._advance(params, as_ids(self, ids, self.max_length), cache, mask)
 
     def _advance(
@@ -279,13 +439,34 @@ class CausalModel(LanguageModel):
         return self.norm(params, x), cache
 
     def embed(self, params: Params, ids: Variable, positions: TensorLike) -> Variable:
-        """The input of the first block."""
+        """Computes the input of the first block from token ids.
+
+        A subclass overrides this method to add position embeddings or to scale the vectors.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            positions: Each token's position in its text, of shape `(time,)` or `(..., time)`.
+
+        Returns:
+            A vector for each token, of shape `(..., time, dim)`.
+        """
         return self.tokens(params, ids)
 
     def new_head(
         self, dim: int, labels: Labels | None, tied: bool, dropout: float
     ) -> Module | None:
-        """The head for this model's task. `dropout` is that of tagging."""
+        """Builds the head for the model's task. A subclass calls this method in its constructor.
+
+        Args:
+            dim: The width of the hidden states.
+            labels: The number of classes or their names, or None if the task has no classes.
+            tied: Whether the output layer shares its matrix with the token embeddings.
+            dropout: The dropout rate before the head of the task `"tag"`.
+
+        Returns:
+            The head, or None for the task `"features"` and for a tied output layer.
+        """
         if self._task == "generate":
             return None if tied else nn.Linear(dim, self.vocabulary, bias=False)
         if self._task == "classify" and labels is not None:
@@ -294,13 +475,7 @@ class CausalModel(LanguageModel):
 
 
 class SequenceToSequence(LanguageModel, EncoderDecoder):
-    """A source and decoder_ids (..., time) give next-token logits (..., time, vocabulary).
-
-    `decoder_ids` begin with the start token. `mask` is true, or 1, for the source's real tokens.
-
-    Packed rows take `segments` for the source and `decoder_segments` for the `decoder_ids`. The
-    texts that have one number are a pair, and each of the decoder's begins with the start token.
-    """
+    """The base class of the encoder-decoders, T5 and Whisper."""
 
     tasks = ("generate", "features")
     decoder: Stack
@@ -315,6 +490,29 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
         segments: TensorLike | None = None,
         decoder_segments: TensorLike | None = None,
     ) -> Variable:
+        """Computes the decoder's next-token logits, given a source.
+
+        Args:
+            params: The model's weights.
+            source: The encoder's input. For T5 that is token ids, of shape `(..., source_time)`.
+                For Whisper it is a log-mel spectrogram, of shape `(..., 2 * source_length, mels)`.
+            decoder_ids: The decoder's input, of shape `(..., time)`. It is already shifted, so it
+                begins with `model.start_id`.
+            mask: True or 1 for the source's real tokens, in the shape of `source`. By default every
+                token is real. Whisper takes no mask.
+            segments: For packed rows, the number of each source token's text from 1, with 0 for
+                padding. Whisper takes no segments.
+            decoder_segments: The same numbers for `decoder_ids`. A source and a target with the
+                same number are a pair, and each target begins with the start token. Pass both kinds
+                of segments or neither.
+
+        Returns:
+            Logits of shape `(..., time, vocabulary)`, or for the task `"features"` the decoder's
+            last hidden states, of shape `(..., time, dim)`.
+
+        Raises:
+            ValueError: If only one of `segments` and `decoder_segments` is given.
+        """
         numbers = packing(segments=segments, decoder_segments=decoder_segments)
         states = self.features(params, source, decoder_ids, mask, **numbers)
         return self.logits(params, states) if self._task == "generate" else states
@@ -328,7 +526,21 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
-        """The encoder's last hidden states."""
+        """Runs the encoder alone.
+
+        Args:
+            params: The model's weights.
+            source: The encoder's input. For T5 that is token ids, of shape `(..., source_time)`.
+                For Whisper it is a log-mel spectrogram, of shape `(..., 2 * source_length, mels)`.
+            mask: True or 1 for the source's real tokens, in the shape of `source`. By default every
+                token is real. Whisper takes no mask.
+            segments: For packed rows, the number of each source token's text from 1, with 0 for
+                padding. Whisper takes no segments.
+
+        Returns:
+            The encoder's last hidden states, of shape `(..., source_time, dim)` for T5 and `(...,
+            source_length, dim)` for Whisper.
+        """
 
     def features(
         self,
@@ -340,7 +552,25 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
         segments: TensorLike | None = None,
         decoder_segments: TensorLike | None = None,
     ) -> Variable:
-        """The decoder's last hidden states, (..., time, dim)."""
+        """Runs the encoder and the decoder, without the output layer.
+
+        Args:
+            params: The model's weights.
+            source: The encoder's input. For T5 that is token ids, of shape `(..., source_time)`.
+                For Whisper it is a log-mel spectrogram, of shape `(..., 2 * source_length, mels)`.
+            decoder_ids: The decoder's input, of shape `(..., time)`. It is already shifted, so it
+                begins with `model.start_id`.
+            mask: True or 1 for the source's real tokens, in the shape of `source`. By default every
+                token is real. Whisper takes no mask.
+            segments: For packed rows, the number of each source token's text from 1, with 0 for
+                padding. Whisper takes no segments.
+            decoder_segments: The same numbers for `decoder_ids`. A source and a target with the
+                same number are a pair, and each target begins with the start token. Pass both kinds
+                of segments or neither.
+
+        Returns:
+            The decoder's last hidden states, of shape `(..., time, dim)`.
+        """
         x = self.tokens(params, as_ids(self, decoder_ids, self.max_length, decoder_segments))
         states = self.encode(params, source, mask, **packing(segments=segments))
         if (segments is None) != (decoder_segments is None):
@@ -363,9 +593,34 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
         scored: TensorLike | None = None,
         reduction: str = "mean",
     ) -> Variable:
-        """The cross-entropy of the `decoder_ids` after the start token, a tile of logits at a time.
+        """Computes the cross-entropy of each target token, given the source and earlier tokens.
 
-        `scored`, in their shape, marks those that count. By default all do but the padding.
+        It holds only a tile of the logits at a time, or on a GPU up to 2 GB of them.
+
+        Args:
+            params: The model's weights.
+            source: The encoder's input. For T5 that is token ids, of shape `(..., source_time)`.
+                For Whisper it is a log-mel spectrogram, of shape `(..., 2 * source_length, mels)`.
+            decoder_ids: The start token and then the target, of shape `(..., time)`.
+            mask: True or 1 for the source's real tokens, in the shape of `source`. By default every
+                token is real. Whisper takes no mask.
+            segments: For packed rows, the number of each source token's text from 1, with 0 for
+                padding. Whisper takes no segments.
+            decoder_segments: The same numbers for `decoder_ids`. A source and a target with the
+                same number are a pair, and each target begins with the start token. Pass both kinds
+                of segments or neither.
+            scored: True or 1 for the tokens that count, in the shape of `decoder_ids`. By default
+                every token after the start token counts, except for `pad_id`. If `pad_id` is also
+                an end token, the first of each run of them counts.
+            reduction: `"mean"` or `"sum"` over the tokens that count, or `"none"` for the loss of
+                each token.
+
+        Returns:
+            A scalar. With `reduction="none"`, the losses of `decoder_ids[..., 1:]`, of shape `(...,
+            time - 1)`, with 0 for the tokens that do not count.
+
+        Raises:
+            ShapeError: If `decoder_ids` has fewer than two tokens in a row.
         """
         ids = self._to_score(decoder_ids)
         if scored is None and self.pad_id is not None:
@@ -379,12 +634,32 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
         return self._loss(params, features, ids, reduction, decoder_segments, scored=scored)
 
     def context(self, params: Params, source: TensorLike, mask: TensorLike | None = None) -> Caches:
-        """The keys and values of the source, for `decode`."""
+        """Encodes a source once, for the cross-attention of every later call of `decode`.
+
+        Args:
+            params: The model's weights.
+            source: The encoder's input. For T5 that is token ids, of shape `(..., source_time)`.
+                For Whisper it is a log-mel spectrogram, of shape `(..., 2 * source_length, mels)`.
+            mask: True or 1 for the source's real tokens, in the shape of `source`. By default every
+                token is real. Whisper takes no mask.
+
+        Returns:
+            The source's keys and values, as a tuple with one cache for each decoder block.
+        """
         states, mask = self.encode(params, source, mask), _over_source(mask)
         return tuple(x.context_cache(params, states, mask=mask) for x in self.decoder.blocks)
 
     def init_cache(self, batch: Batch, length: int, dtype: Any = "float32") -> Caches:
-        """Empty caches for `decode`, with room for `length` tokens."""
+        """Makes the empty cache that `decode` starts from.
+
+        Args:
+            batch: The batch size, or the shape of the batch axes.
+            length: The number of decoder tokens that each row has room for.
+            dtype: The dtype of the keys and values.
+
+        Returns:
+            A tuple with one `nn.KeyValueCache` for each decoder block.
+        """
         return tuple(block.init_cache(batch, length, dtype) for block in self.decoder.blocks)
 
     def advance(
@@ -395,7 +670,19 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
         context: Caches,
         mask: TensorLike | None = None,
     ) -> tuple[Variable, Caches]:
-        """`decode`, giving features. `mask` marks the real ids, with any padding before them."""
+        """Decodes as `decode` does, but returns hidden states instead of logits.
+
+        Args:
+            params: The model's weights.
+            ids: The decoder's next token ids, of shape `(..., time)`.
+            cache: The result of `init_cache`, or the cache that the previous call returned.
+            context: The result of `context` for the source.
+            mask: True or 1 for the real tokens of `ids`, by default all. Any padding must come
+                before them.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`, and the cache with `ids` added.
+        """
         ids = as_ids(self, ids, self.max_length)
         check_batch(self, ids, cache)
         x = checked_against(self.tokens(params, ids), mask)

@@ -1,4 +1,4 @@
-"""What all the published architectures share: a task, a head, and what it takes to save them."""
+"""The base class of all published architectures, and the metadata that saving a model needs."""
 
 import copy
 import functools
@@ -44,10 +44,46 @@ class Notes:
 
 
 class Model(Module):
-    """The base of the architectures in `lj.models`.
+    """The base class of the architectures in `lj.models`.
 
-    A constructor takes a `task`, and begins with `super().__init__(locals())`, so that `save` can
-    write its arguments into a config.
+    A model is an ordinary Module, so compile a call with `lj.jit` or `lj.predict`. Its `task`
+    decides which head it has, and so what a call returns:
+
+    | `task` | a call returns |
+    |---|---|
+    | `"features"` | the last hidden states, `(..., time, dim)` |
+    | `"embed"` | one vector for each text, `(..., dim)` |
+    | `"classify"` | logits `(..., classes)`, which `model.labels` names |
+    | `"tag"` | logits `(..., time, classes)`, for each token |
+    | `"answer"` | logits `(..., time, 2)`, for the start and the end of the answer's span |
+    | `"fill"`, `"generate"` | logits `(..., time, vocabulary)`, for a masked or the next token |
+    | `"match"` | logits `(images, texts)`, from CLIP or SigLIP |
+    | `"project"` | the vector `(..., projection)` from one tower of CLIP or SigLIP |
+
+    Whatever the task, `model.features` takes the same arguments as a call and returns the features.
+
+    To add an architecture, subclass `Model` and [`register`][lj.models.register] a family for it.
+    The constructor must take a `task`, and begin with `super().__init__(locals())`, so that `save`
+    can write its arguments into a config.
+
+    Args:
+        arguments: The arguments of the subclass's constructor, by name. They must include `task`.
+
+    Attributes:
+        tasks: The tasks that the class implements. A subclass must set it.
+        reads_text: Whether the first input is token ids, and not sound or images.
+        block_pattern: The pattern that matches the model's blocks, in the form that `replace`
+            takes. `load(..., remat=True)` uses it.
+        head: The layers for the task, or None if the task needs none.
+
+    Raises:
+        ValueError: If the class lacks the task, if the task needs `labels` and there are none, or
+            if it takes none and they are given.
+
+    Examples:
+        >>> model = lj.models.BERT(50, dim=8, layers=1, heads=2, task="tag", labels=["O", "NAME"])
+        >>> model.task, model.labels
+        ('tag', ('O', 'NAME'))
     """
 
     tasks: ClassVar[tuple[str, ...]]
@@ -71,11 +107,12 @@ class Model(Module):
     # These two are cached so that a subclass may still use their names for fields.
     @functools.cached_property
     def task(self) -> str:
+        """The name of the model's task, such as `"classify"`."""
         return self._task
 
     @functools.cached_property
     def labels(self) -> tuple[str, ...] | None:
-        """The names of the classes, in the order of the logits, if the task has any."""
+        """The names of the classes in the order of the logits, or None if the task has none."""
         last = getattr(self.head, "out", self.head) if self.task in LABELLED else None
         if isinstance(last, nn.Linear):  # One that `replace` has put in may have no names.
             return getattr(last, "labels", None) or as_labels(last.out_features)

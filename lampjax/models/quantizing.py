@@ -13,16 +13,38 @@ from lampjax.params.module import describe, map_parameters, path_of, walk
 
 
 def quantize(model: Any, params: Registry, bits: int) -> tuple[Any, Registry]:
-    """The model with the weights of its Linear layers and experts as integers of 8 or 4 `bits`.
+    """Stores a model's matrices as integers of 8 or 4 bits, without needing sample data.
 
-    `model` is any Module, and `params` are its own. The integers and their scales are frozen
-    entries, and a layer that has them still takes a LoRA. In a model of `lj.models`, the table of
-    tokens and the output layer over them get 8 bits, and any other head stays in floats.
+    At 8 bits a matrix takes half the memory of bfloat16, and at 4 bits 28% of it. To avoid holding
+    the float model at all, pass `bits=` to [`load`][lj.models.load].
 
-    >>> model = nn.MLP([64, 32, 2])
-    >>> model, params = lj.models.quantize(model, model.init(jax.random.key(0)), bits=8)
-    >>> params["layers.0.weight"].dtype.name, list(params.trainable)
-    ('int8', ['layers.0.bias', 'layers.1.bias'])
+    - The weights of `nn.Linear`, also under a LoRA or inside `nn.Repeat`, and the matrices of
+      `nn.Experts` get `bits`.
+    - In a model of `lj.models`, the token embeddings and the output layer over the vocabulary
+      always get 8 bits. Any other head, and an enlarged vocabulary, stay in floats.
+    - Routers, biases, norms, convolutions and other tables stay in floats, and stay trainable or
+      frozen as they were.
+
+    The integers and their scales are frozen entries. A layer that has them still takes a LoRA.
+
+    Args:
+        model: Any whole Module, and not a part of another.
+        params: The model's own weights, with no other entries.
+        bits: 8 or 4.
+
+    Returns:
+        The new model and its params.
+
+    Raises:
+        ValueError: If `bits` is neither 8 nor 4, if the model has no linear layer, or if a weight
+            already has another number of bits.
+        KeyError: If `params` has other entries than the model declares.
+
+    Examples:
+        >>> model = nn.MLP([64, 32, 2])
+        >>> model, params = lj.models.quantize(model, model.init(jax.random.key(0)), bits=8)
+        >>> params["layers.0.weight"].dtype.name, list(params.trainable)
+        ('int8', ['layers.0.bias', 'layers.1.bias'])
     """
     check_bits(bits)
     check_own_params(model, params, "quantize")

@@ -25,16 +25,33 @@ _SPREAD = 0.02
 def resize_vocabulary(
     model: Any, params: Registry, size: int, *, key: jax.Array
 ) -> tuple[Any, Registry]:
-    """The model for `size` tokens, such as `len(tokenizer)` after adding some.
+    """Changes the number of tokens that a model knows, such as after adding some to a tokenizer.
 
-    The table of tokens and the output layer keep their first rows. A new token starts at the mean
-    of the old ones, with a little noise from `key`, so that predictions barely change. Those layers
-    come back in floats, even if they were integers, and an adapter trains and saves them whole.
+    The token embeddings and the output layer keep the vectors of the first `size` tokens. A new
+    token starts at the mean of the old ones, plus a little noise, so that predictions barely
+    change. Both layers come back in floats, even if they were integers. If they grew, an adapter
+    trains and saves them whole.
 
-    >>> model, key = lj.models.Llama(50, dim=8, layers=1, heads=2, hidden=8), jax.random.key(0)
-    >>> model, params = lj.models.resize_vocabulary(model, model.init(key), 52, key=key)
-    >>> model.vocabulary, params["tokens.weight"].shape
-    (52, (52, 8))
+    Args:
+        model: A model of `lj.models` that reads or predicts tokens.
+        params: The model's own weights.
+        size: The new number of tokens, such as `len(tokenizer)`. A smaller size drops the last
+            tokens.
+        key: The random key for the new tokens' noise.
+
+    Returns:
+        The resized model and its params.
+
+    Raises:
+        TypeError: If the model has no token embeddings.
+        ValueError: If `size` would drop the padding token, the start token or a token that
+            generation forces, or if either layer already has an adapter.
+
+    Examples:
+        >>> model, key = lj.models.Llama(50, dim=8, layers=1, heads=2, hidden=8), jax.random.key(0)
+        >>> model, params = lj.models.resize_vocabulary(model, model.init(key), 52, key=key)
+        >>> model.vocabulary, params["tokens.weight"].shape
+        (52, (52, 8))
     """
     check_own_params(model, params, "resize_vocabulary")
     size, key = at_least("resize_vocabulary: size", size, 1), check_key(key)

@@ -30,14 +30,40 @@ from lampjax.variable import Variable
 
 
 class BERT(Model):
-    """A text encoder: ids (..., time) give states (..., time, dim), or what its head makes of them.
+    """BERT, a text encoder with learned position embeddings.
 
-    `mask` is true, or 1, for real tokens, and `token_types` says which part of a pair each is in.
-    `segments` numbers the texts of a packed row from 1, with 0 for padding.
+    Call it as `model(params, ids, mask=None, token_types=None)`. The default sizes are those of
+    BERT-base. `load` builds it for the model type `bert`.
 
-    >>> model = lj.models.BERT(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
-    (1, 3, 8)
+    Args:
+        vocabulary: The number of different tokens.
+        max_length: The largest number of tokens in one text.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        hidden: The width of each MLP's hidden layer, by default `4 * dim`.
+        dropout: The dropout rate of the embeddings and inside the blocks.
+        attention_dropout: The dropout rate of the attention weights, by default `dropout`.
+        activation: The activation function of the MLPs.
+        eps: The number that each norm adds to the variance.
+        token_types: The number of token types. With 0, the model has no embeddings for them.
+        pooler: Whether a model for the task `"features"` has the dense layer that `pool` applies.
+            BERT's classifier always has it, and the other tasks never do.
+        init_std: The standard deviation of the normal distribution that new matrices are drawn
+            from.
+        task: One of `"features"`, `"embed"`, `"classify"`, `"tag"`, `"answer"` and `"fill"`.
+            [`Model`][lj.models.Model] says what a call returns for each.
+        labels: The number of classes, or their names. The tasks `"classify"` and `"tag"` need it,
+            and the others refuse it.
+        head_dropout: The dropout rate before the head of `"classify"` or `"tag"`, by default
+            `dropout`.
+        tied: Whether the output layer of `"fill"` shares its matrix with the token embeddings.
+        pad_id: The padding token. Looking it up gives its embedding no gradient.
+
+    Examples:
+        >>> model = lj.models.BERT(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
+        (1, 3, 8)
     """
 
     tasks = ("features", "embed", "classify", "tag", "answer", "fill")
@@ -96,6 +122,30 @@ class BERT(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
+        """Encodes a batch of texts, and applies the head of the model's task.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. The
+                padding must be on the right. By default every token is real.
+            token_types: For a pair of texts, the part that each token is in, as integers in the
+                shape of `ids`. By default they are all 0.
+            segments: For rows that hold several texts, the number of each token's text, in the
+                shape of `ids`. Texts are numbered from 1, and padding is 0, as
+                [`lj.data.Packed`][lj.data.Packed] makes them. Each text then gives what it would
+                give alone.
+
+        Returns:
+            For the task `"features"`, the last hidden states, of shape `(..., time, dim)`.
+            [`Model`][lj.models.Model] lists the results of the other tasks.
+
+        Raises:
+            ShapeError: If a text has more tokens than `max_length`.
+            TypeError: If `ids` is text, a tokenizer's whole output, or not integers.
+            ValueError: If `segments` is given for `"classify"` or `"embed"`, which return one
+                result for a whole row.
+        """
         check_packable(self, self._task, segments)
         states = self.features(params, ids, mask, token_types, **packing(segments=segments))
         if self._task == "fill":
@@ -113,7 +163,19 @@ class BERT(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
-        """The last hidden states, (..., time, dim)."""
+        """Runs the encoder without its head.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. The
+                padding must be on the right. By default every token is real.
+            token_types: For a pair of texts, the part that each token is in. By default all 0.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`.
+        """
         ids = as_ids(self, ids, self.max_length, segments)
         types = 0 if token_types is None else like_ids(self, "token_types", token_types, ids)
         x, real = self.tokens(params, ids), real_tokens(self, mask, ids)
@@ -125,7 +187,18 @@ class BERT(Model):
         return run_blocks(params, self.blocks, x, mask=over_keys(real), **more)
 
     def pool(self, params: Params, states: TensorLike) -> Variable:
-        """tanh(pooler(the first token's state)): the input of BERT's classification heads."""
+        """Applies the pooler and then tanh to the first token's state, as BERT's classifier does.
+
+        Args:
+            params: The model's weights.
+            states: The result of `features`, of shape `(..., time, dim)`.
+
+        Returns:
+            One vector for each text, of shape `(..., dim)`.
+
+        Raises:
+            ValueError: If the model has no pooler.
+        """
         if self.pooler is None:
             raise ValueError(f"{describe(self)} was built or saved without a pooler.")
         return self.pooler(params, as_variable(states)[..., 0, :]).tanh()
@@ -133,15 +206,54 @@ class BERT(Model):
     # What the variants change
 
     def attention_options(self, params: Params, x: Variable) -> dict[str, Any]:
+        """Computes extra keyword arguments for every block, such as MPNet's attention bias.
+
+        Only lampjax calls this method. A variant of BERT may override it.
+
+        Args:
+            params: The model's weights.
+            x: The input of the first block, of shape `(..., time, dim)`.
+
+        Returns:
+            The arguments by name. BERT has none.
+        """
         return {}
 
     def places(self, ids: Variable, segments: TensorLike | None) -> TensorLike:
+        """Finds each token's row in the table of position embeddings.
+
+        Only lampjax calls this method. A variant of BERT may override it.
+
+        Args:
+            ids: Token ids, as integers of shape `(..., time)`.
+            segments: For packed rows, the number of each token's text, and otherwise None.
+
+        Returns:
+            Integers of shape `(time,)` or `(..., time)`.
+        """
         return np.arange(ids.shape[-1]) if segments is None else positions_in_texts(segments)
 
     def new_positions(self) -> nn.Embedding:
+        """Builds the position embeddings.
+
+        Only the constructor calls this method. A variant of BERT may override it.
+
+        Returns:
+            A table with a row for every index that `places` can return.
+        """
         return nn.Embedding(self.max_length, self.dim)
 
     def new_block(self, given: options.Arguments) -> Module:
+        """Builds one transformer block.
+
+        Only the constructor calls this method. A variant of BERT may override it.
+
+        Args:
+            given: The constructor's arguments, by name.
+
+        Returns:
+            A block that applies its norms after the attention and after the MLP.
+        """
         sizes = (given[name] for name in ("dim", "heads", "hidden", "dropout"))
         named = {name: given[name] for name in ("activation", "eps", "attention_dropout")}
         return nn.TransformerBlock(*sizes, norm_first=False, **named)
@@ -149,6 +261,18 @@ class BERT(Model):
     def new_head(
         self, labels: Labels | None, rate: float, given: options.Arguments
     ) -> Module | None:
+        """Builds the head for the model's task.
+
+        Only the constructor calls this method. A variant of BERT may override it.
+
+        Args:
+            labels: The number of classes or their names, or None if the task has no classes.
+            rate: The dropout rate before a head that has classes.
+            given: The constructor's arguments, by name.
+
+        Returns:
+            The head, or None for the task `"features"`.
+        """
         if self._task == "fill":
             return Filler(
                 self.dim, self.vocabulary, given["activation"], given["eps"], given["tied"]

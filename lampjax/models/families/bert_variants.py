@@ -21,7 +21,25 @@ from lampjax.variable import Variable
 
 
 class RoBERTa(bert.BERT):
-    """A BERT whose positions count the tokens that are not `pad_id`, starting after that number."""
+    """RoBERTa and XLM-RoBERTa, which are BERT with other positions and heads.
+
+    Call it as [`BERT`][lj.models.BERT]. Its positions count only the tokens that are not `pad_id`,
+    and start at `pad_id + 1`. Its classifier has a dense layer of its own instead of the pooler.
+    `load` builds it for the model types `roberta` and `xlm-roberta`.
+
+    Args:
+        *args: BERT's positional arguments, which are `vocabulary`, `max_length`, `dim`, `layers`,
+            `heads`, `hidden` and `dropout`.
+        pad_id: The padding token. It takes up no position, and its embedding gets no gradient from
+            being looked up.
+        **kwargs: Any of those by name, and BERT's `attention_dropout`, `activation`, `eps`,
+            `token_types`, `pooler`, `init_std`, `task`, `labels`, `head_dropout` and `tied`.
+
+    Examples:
+        >>> model = lj.models.RoBERTa(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
+        >>> model.positions.rows
+        18
+    """
 
     classifies_pooled = False
     pad_id: int
@@ -100,7 +118,24 @@ class _DroppedMLP(nn.MLP):
 
 
 class DistilBERT(bert.BERT):
-    """A BERT without a pooler, in which `token_types` change nothing."""
+    """DistilBERT, which is BERT without a pooler or token types.
+
+    Call it as [`BERT`][lj.models.BERT]. A call accepts `token_types`, but they change nothing. The
+    default sizes are BERT's, so pass `layers=6` for the published size. `load` builds it for the
+    model type `distilbert`.
+
+    Args:
+        *args: BERT's positional arguments, which are `vocabulary`, `max_length`, `dim`, `layers`,
+            `heads`, `hidden` and `dropout`.
+        answer_dropout: The dropout rate before the head of the task `"answer"`.
+        **kwargs: Any of BERT's positional arguments by name, and its `attention_dropout`,
+            `activation`, `eps`, `init_std`, `task`, `labels`, `head_dropout`, `tied` and `pad_id`.
+            Here `head_dropout` is for `"classify"` alone, and `"tag"` uses `dropout`.
+
+    Examples:
+        >>> lj.models.DistilBERT(50, dim=8, layers=1, heads=2, task="classify", labels=2).labels
+        ('LABEL_0', 'LABEL_1')
+    """
 
     classifies_pooled = False
 

@@ -41,15 +41,31 @@ INIT_STD = 0.02
 
 
 class CLIPText(Model):
-    """CLIP's tower for texts: `model(params, ids, mask=None)` gives the states (..., time, dim).
+    """CLIP's text encoder, or text tower.
 
-    With the task "project", it gives the text's vector (..., projection). That is read from the
-    first `end_id`, or if that is None, from the highest id, as CLIP's end token is.
+    Call it as `model(params, ids, mask=None)`. `load` builds it for the model type
+    `clip_text_model`, and a [`CLIP`][lj.models.CLIP] has one as `model.text`.
 
-    >>> model = lj.models.CLIPText(50, dim=8, layers=1, heads=2, projection=4, task="project")
-    >>> params = jax.eval_shape(model.init, jax.random.key(0))
-    >>> jax.eval_shape(model, params, np.array([[3, 1, 49]])).shape
-    (1, 4)
+    Args:
+        vocabulary: The number of different tokens.
+        max_length: The largest number of tokens in one text.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        hidden: The width of each MLP's hidden layer, by default `4 * dim`.
+        projection: The length of a text's vector, for the task `"project"`.
+        attention_dropout: The dropout rate of the attention weights.
+        activation: The activation function of the MLPs.
+        eps: The number that each norm adds to the variance.
+        end_id: The end token. A text's vector is read from its first occurrence. By default it is
+            read from the text's highest id, since CLIP's end token is the last of its vocabulary.
+        task: `"features"` for the hidden states, or `"project"` for one vector.
+
+    Examples:
+        >>> model = lj.models.CLIPText(50, dim=8, layers=1, heads=2, projection=4, task="project")
+        >>> params = jax.eval_shape(model.init, jax.random.key(0))
+        >>> jax.eval_shape(model, params, np.array([[3, 1, 49]])).shape
+        (1, 4)
     """
 
     tasks = ("features", "project")
@@ -89,6 +105,24 @@ class CLIPText(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
+        """Encodes a batch of texts.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. The
+                padding must be on the right. By default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            For the task `"project"`, one vector for each text, of shape `(..., projection)` and not
+            normalised. Otherwise the last hidden states, of shape `(..., time, dim)`.
+
+        Raises:
+            ShapeError: If a text has more tokens than `max_length`.
+            ValueError: If `segments` is given for `"project"`, which returns one vector for a whole
+                row.
+        """
         check_packable(self, self._task, segments)
         states = self.features(params, ids, mask, segments=segments)
         if self._task == "features":
@@ -103,7 +137,18 @@ class CLIPText(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
-        """The last hidden states, (..., time, dim)."""
+        """Runs the encoder without pooling or projecting.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. The
+                padding must be on the right. By default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`.
+        """
         ids = as_ids(self, ids, self.max_length, segments)
         places = np.arange(ids.shape[-1]) if segments is None else positions_in_texts(segments)
         x = self.tokens(params, ids)
@@ -112,13 +157,36 @@ class CLIPText(Model):
         return self.norm(params, run_blocks(params, self.blocks, x, causal=self.is_causal, **masks))
 
     def pool(self, states: TensorLike, ids: TensorLike, mask: TensorLike | None = None) -> Variable:
-        """The state (..., dim) that stands for each text, before the projection."""
+        """Selects the state of each text's end token, which the projection then reads.
+
+        Args:
+            states: The result of `features`, of shape `(..., time, dim)`.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+
+        Returns:
+            One state for each text, of shape `(..., dim)`.
+
+        Raises:
+            ValueError: If the model has an `end_id` and a text lacks that token. transformers would
+                read the first token instead.
+        """
         ids = as_ids(self, ids)
         if self.end_id is not None and self.end_id >= self.vocabulary:
             return as_variable(states)[..., 0, :]  # As in transformers, since no text can have it.
         return _at_end_token(states, ids, real_tokens(self, mask, ids), self.end_id)
 
     def new_head(self, dim: int, projection: int) -> Module | None:
+        """Builds the projection. Only the constructor calls this method.
+
+        Args:
+            dim: The width of the hidden states.
+            projection: The length of a text's vector.
+
+        Returns:
+            A linear layer, or None if the model needs none for its task.
+        """
         return nn.Linear(dim, projection, bias=False) if self._task == "project" else None
 
 
@@ -138,14 +206,30 @@ def _at_end_token(states: Floats, ids: Index, real: Mask | None, end_id: int | N
 
 
 class CLIPVision(Model):
-    """CLIP's tower for images: `model(params, images)` gives the states (..., 1 + patches, dim).
+    """CLIP's image encoder, or image tower, for square images of one size.
 
-    With the task "project", it gives the image's vector (..., projection).
+    Call it as `model(params, images)`. `load` builds it for the model type `clip_vision_model`, and
+    a [`CLIP`][lj.models.CLIP] has one as `model.image`.
 
-    >>> model = lj.models.CLIPVision(8, 4, dim=8, layers=1, heads=2, projection=4, task="project")
-    >>> params = jax.eval_shape(model.init, jax.random.key(0))
-    >>> jax.eval_shape(model, params, np.ones((2, 8, 8, 3))).shape
-    (2, 4)
+    Args:
+        image_size: The side of an image in pixels.
+        patch_size: The side of a patch in pixels.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        hidden: The width of each MLP's hidden layer, by default `4 * dim`.
+        projection: The length of an image's vector, for the task `"project"`.
+        channels: The number of channels of an image.
+        attention_dropout: The dropout rate of the attention weights.
+        activation: The activation function of the MLPs.
+        eps: The number that each norm adds to the variance.
+        task: `"features"` for the hidden states, or `"project"` for one vector.
+
+    Examples:
+        >>> model = lj.models.CLIPVision(8, 4, dim=8, layers=1, heads=2, projection=4, task="project")
+        >>> params = jax.eval_shape(model.init, jax.random.key(0))
+        >>> jax.eval_shape(model, params, np.ones((2, 8, 8, 3))).shape
+        (2, 4)
     """
 
     tasks = ("features", "project")
@@ -178,16 +262,48 @@ class CLIPVision(Model):
         self.head = started(head, dim**-0.5)
 
     def __call__(self, params: Params, images: TensorLike) -> Variable:
+        """Encodes a batch of images.
+
+        Args:
+            params: The model's weights.
+            images: Floats of shape `(..., height, width, channels)`, normalised as the checkpoint
+                expects. For a processor of transformers, which puts the channels first, pass
+                `np.moveaxis(x, 1, -1)`.
+
+        Returns:
+            For the task `"project"`, one vector for each image, of shape `(..., projection)` and
+            not normalised. Otherwise the last hidden states, of shape `(..., 1 + patches, dim)`.
+
+        Raises:
+            ShapeError: If the images have another size than `image_size`.
+        """
         states = self.features(params, images)
         return states if self._task == "features" else self.head(params, self.pool(params, states))
 
     def features(self, params: Params, images: TensorLike) -> Variable:
-        """The last hidden states: that of the class token, then the patches' row by row."""
+        """Runs the encoder without pooling or projecting.
+
+        Args:
+            params: The model's weights.
+            images: Normalised floats of shape `(..., height, width, channels)`.
+
+        Returns:
+            The last hidden states, of shape `(..., 1 + patches, dim)`. The class token's comes
+            first, and the patches follow row by row.
+        """
         x = self.input_norm(params, self.patches(params, images))
         return run_blocks(params, self.blocks, x)
 
     def pool(self, params: Params, states: TensorLike) -> Variable:
-        """The state (..., dim) that stands for each image, before the projection."""
+        """Applies the last norm to the class token's state, which the projection then reads.
+
+        Args:
+            params: The model's weights.
+            states: The result of `features`, of shape `(..., 1 + patches, dim)`.
+
+        Returns:
+            One state for each image, of shape `(..., dim)`.
+        """
         return self.pooler(params, as_variable(states)[..., 0, :])
 
 
@@ -225,10 +341,9 @@ def new_blocks(tower: Model, given: options.Arguments) -> list[nn.TransformerBlo
 
 
 class TwoTowers(Model):
-    """`model(params, images, ids, mask=None)` gives a logit for each image with each text.
+    """The base class of CLIP and SigLIP, which have the towers `image` and `text`.
 
-    The towers are `model.image` and `model.text`, each of which gives its vectors. With the task
-    "classify" there is only the first, and the call is `model(params, images)`.
+    For the task "classify" there is only the image tower, and `text` is None.
     """
 
     tasks = ("match", "features", "classify")
@@ -245,6 +360,26 @@ class TwoTowers(Model):
         ids: TensorLike | None = None,
         mask: TensorLike | None = None,
     ) -> Any:
+        """Compares each image with each text, or classifies the images.
+
+        Args:
+            params: The model's weights.
+            images: Floats of shape `(..., height, width, channels)`, normalised as the checkpoint
+                expects. For a processor of transformers, which puts the channels first, pass
+                `np.moveaxis(x, 1, -1)`.
+            ids: The texts' token ids, of shape `(..., time)`. Leave them out for the task
+                `"classify"`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. The
+                padding must be on the right. By default every token is real.
+
+        Returns:
+            For the task `"match"`, logits of shape `(images, texts)`, which transformers calls
+            `logits_per_image`. For `"classify"`, logits of shape `(..., classes)`. For
+            `"features"`, the result of `features`.
+
+        Raises:
+            TypeError: If `ids` is given to a classifier, or is missing for another task.
+        """
         features = self.features(params, images, ids, mask)
         if self._task == "classify":
             return self.head(params, features[..., -self.image.patches.count :, :].mean(-2))
@@ -257,7 +392,21 @@ class TwoTowers(Model):
         ids: TensorLike | None = None,
         mask: TensorLike | None = None,
     ) -> Any:
-        """The unit vectors of the images and of the texts. A classifier has the images' states."""
+        """Computes the normalised vectors of the images and of the texts.
+
+        Args:
+            params: The model's weights.
+            images: Normalised floats of shape `(..., height, width, channels)`.
+            ids: The texts' token ids, of shape `(..., time)`. Leave them out for the task
+                `"classify"`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. The
+                padding must be on the right. By default every token is real.
+
+        Returns:
+            The images' vectors and the texts' vectors, each of length 1 and of shape `(...,
+            projection)`. transformers calls them `image_embeds` and `text_embeds`. A classifier
+            returns the image tower's hidden states instead.
+        """
         if self._task == "classify":
             if ids is not None:
                 raise TypeError(
@@ -273,7 +422,19 @@ class TwoTowers(Model):
         return l2_normalize(self.image(params, images)), l2_normalize(self.text(params, ids, mask))
 
     def logits(self, params: Params, images: TensorLike, texts: TensorLike) -> Variable:
-        """The logits (*images' batch, *texts' batch) of the towers' vectors, in float32 or more."""
+        """Compares image vectors with text vectors that you have already computed.
+
+        A logit is the cosine of the two vectors times a learned scale. SigLIP adds a learned bias.
+
+        Args:
+            params: The model's weights.
+            images: Vectors from `model.image`, of shape `(*image_batch, projection)`. They need not
+                be normalised.
+            texts: Vectors from `model.text`, of shape `(*text_batch, projection)`.
+
+        Returns:
+            Logits of shape `(*image_batch, *text_batch)`, in float32 or wider.
+        """
         return _scaled_cosines(images, texts, params[self.log_scale])
 
     def _logits_of_pairs(self, params: Params, *inputs: TensorLike | None) -> Variable:
@@ -306,17 +467,38 @@ def _scaled_cosines(images: Floats, texts: Floats, log_scale: Floats) -> Array:
 
 
 class CLIP(TwoTowers):
-    """Compares images with texts: `model(params, images, ids, mask=None)` is (images, texts).
+    """CLIP, which compares images with texts.
 
-    A softmax over the texts gives zero-shot labels. `image` and `text` are the arguments of
-    `CLIPVision` and `CLIPText`, and both towers give vectors of `projection` numbers.
+    `model(params, images, ids, mask=None)` returns a logit for each image with each text. A softmax
+    over the texts gives zero-shot labels. The default sizes are those of ViT-B/32. `load` builds it
+    for the model type `clip`.
 
-    >>> sizes = {"dim": 8, "layers": 1, "heads": 2}
-    >>> model = lj.models.CLIP(sizes | {"image_size": 32}, sizes | {"vocabulary": 50}, 4)
-    >>> params = jax.eval_shape(model.init, jax.random.key(0))
-    >>> ids = np.array([[3, 49], [1, 49], [4, 49]])
-    >>> jax.eval_shape(model, params, np.ones((2, 32, 32, 3)), ids).shape
-    (2, 3)
+    Args:
+        image: Arguments for [`CLIPVision`][lj.models.CLIPVision], out of `image_size`,
+            `patch_size`, `dim`, `layers`, `heads`, `hidden`, `channels`, `attention_dropout`,
+            `activation` and `eps`.
+        text: Arguments for [`CLIPText`][lj.models.CLIPText], out of `vocabulary`, `max_length`,
+            `dim`, `layers`, `heads`, `hidden`, `attention_dropout`, `activation`, `eps` and
+            `end_id`.
+        projection: The length of the vectors that both towers return.
+        task: `"match"` for the logits, `"features"` for both towers' vectors, or `"classify"` for a
+            classifier on the mean of the patches' states, with no text tower.
+        labels: The number of classes, or their names. The task `"classify"` needs it, and the
+            others refuse it.
+
+    Attributes:
+        image: The image tower. `model.image(params, images)` is `get_image_features` in
+            transformers. A tower is a model too, so it has `features` and can be saved alone.
+        text: The text tower. `model.text(params, ids, mask)` is `get_text_features`.
+        log_scale: The logarithm of the factor on the cosines, a scalar Parameter.
+
+    Examples:
+        >>> sizes = {"dim": 8, "layers": 1, "heads": 2}
+        >>> model = lj.models.CLIP(sizes | {"image_size": 32}, sizes | {"vocabulary": 50}, 4)
+        >>> params = jax.eval_shape(model.init, jax.random.key(0))
+        >>> ids = np.array([[3, 49], [1, 49], [4, 49]])
+        >>> jax.eval_shape(model, params, np.ones((2, 32, 32, 3)), ids).shape
+        (2, 3)
     """
 
     def __init__(
@@ -340,7 +522,24 @@ class CLIP(TwoTowers):
     def loss(
         self, params: Params, images: TensorLike, ids: TensorLike, mask: TensorLike | None = None
     ) -> Variable:
-        """The cross-entropy of picking each image's text from the batch, and each text's image."""
+        """Computes CLIP's contrastive loss on a batch that has a text for each image.
+
+        It averages two cross-entropies: of picking each image's text from the batch, and of picking
+        each text's image. transformers returns it with `return_loss=True`.
+
+        Args:
+            params: The model's weights.
+            images: Normalised floats of shape `(batch, height, width, channels)`.
+            ids: The token ids of each image's text, of shape `(batch, time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. The
+                padding must be on the right. By default every token is real.
+
+        Returns:
+            The loss, a scalar.
+
+        Raises:
+            ShapeError: Unless the images and the texts have one batch axis, of the same size.
+        """
         logits = self._logits_of_pairs(params, images, ids, mask)
         own = np.arange(len(logits))
         return (softmax_cross_entropy(logits, own) + softmax_cross_entropy(logits.T, own)) / 2

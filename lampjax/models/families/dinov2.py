@@ -55,11 +55,43 @@ class Block(Module):
 
 
 class DINOv2(vit.ImageTransformer):
-    """A ViT for images of any size. Its classifier also reads the mean of the patches' states.
+    """DINOv2, a Vision Transformer for images of any size.
 
-    >>> model = lj.models.DINOv2(8, 4, dim=8, layers=1, heads=2)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((2, 12, 8, 3))).shape
-    (2, 7, 8)
+    Call it as `model(params, images)`. The default sizes are those of DINOv2-base. `load` builds it
+    for the model type `dinov2`.
+
+    Args:
+        image_size: The image size that the position embeddings are stored for, as one side or
+            `(height, width)`. They are interpolated for any other size.
+        patch_size: The side of a square patch in pixels, or `(height, width)`.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        mlp_ratio: The width of each MLP's hidden layer, as a multiple of `dim`.
+        dropout: The dropout rate of the embeddings and of the attention's output.
+        channels: The number of channels of an image.
+        attention_dropout: The dropout rate of the attention weights.
+        drop_path: The probability that training skips an attention or an MLP for an image
+            (stochastic depth).
+        layer_scale: The initial value of the learned factors on the output of each attention and
+            MLP.
+        activation: The activation function of the MLPs, unless they are `gated`.
+        gated: Whether the MLPs are SwiGLU. Their hidden layer then has two thirds of the usual
+            width, rounded up to a multiple of 8.
+        eps: The number that each norm adds to the variance.
+        bias: Whether the query, key and value projections have biases.
+        mask_token: Whether to keep the mask token of pretraining. Nothing reads it, but a
+            checkpoint that has one needs it back when it is saved.
+        init_std: The standard deviation of the normal distribution that new matrices are drawn
+            from.
+        task: `"features"` for the hidden states, or `"classify"` for logits.
+        labels: The number of classes, or their names. The task `"classify"` needs it, and the
+            others refuse it.
+
+    Examples:
+        >>> model = lj.models.DINOv2(8, 4, dim=8, layers=1, heads=2)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((2, 12, 8, 3))).shape
+        (2, 7, 8)
     """
 
     def __init__(
@@ -97,6 +129,14 @@ class DINOv2(vit.ImageTransformer):
         self.head = started(None if labels is None else Classifier(2 * dim, labels), init_std)
 
     def summary(self, states: Variable) -> Variable:
+        """Joins the class token's state with the mean of the patches' states, for the classifier.
+
+        Args:
+            states: The result of `features`, of shape `(..., 1 + patches, dim)`.
+
+        Returns:
+            One vector for each image, of shape `(..., 2 * dim)`.
+        """
         return concatenate([states[..., 0, :], states[..., 1:, :].mean(-2)], -1)
 
 

@@ -16,14 +16,38 @@ from lampjax.variable import Variable
 
 
 class GPT2(CausalModel):
-    """A causal language model with learned positions. It is called as any `CausalModel`.
+    """GPT-2, a causal language model with learned position embeddings.
 
-    `dropout` also applies to the embeddings and the attention weights, unless they have their own.
+    Call it as `model(params, ids, mask=None)`. The default sizes are those of the smallest
+    published GPT-2. `load` builds it for the model type `gpt2`.
 
-    >>> model = lj.models.GPT2(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
-    >>> params = model.init(jax.random.key(0))
-    >>> model.generate(params, [[3, 1, 4]], 5).shape
-    (1, 8)
+    Args:
+        vocabulary: The number of different tokens.
+        max_length: The largest number of tokens in one text.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        hidden: The width of each MLP's hidden layer, by default `4 * dim`.
+        dropout: The dropout rate inside the blocks.
+        embedding_dropout: The dropout rate of the embeddings, by default `dropout`.
+        attention_dropout: The dropout rate of the attention weights, by default `dropout`.
+        activation: The activation function of the MLPs, by default GELU's tanh approximation.
+        eps: The number that each norm adds to the variance.
+        tied: Whether the output layer shares its matrix with the token embeddings.
+        init_std: The standard deviation that new matrices are drawn with. For the two output
+            projections of each block, it is divided by `sqrt(2 * layers)`.
+        task: One of `"generate"`, `"features"`, `"embed"`, `"classify"`, `"tag"` and `"answer"`.
+            [`Model`][lj.models.Model] says what a call returns for each.
+        labels: The number of classes, or their names. The tasks `"classify"` and `"tag"` need it,
+            and the others refuse it.
+        head_dropout: The dropout rate before the head of the task `"tag"`.
+        pad_id: The padding token, which a classifier skips when it looks for the last token.
+
+    Examples:
+        >>> model = lj.models.GPT2(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
+        >>> params = model.init(jax.random.key(0))
+        >>> model.generate(params, [[3, 1, 4]], 5).shape
+        (1, 8)
     """
 
     def __init__(

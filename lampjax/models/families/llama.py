@@ -40,29 +40,94 @@ class NoPositions(Module):
 class Llama(CausalModel):
     """A causal language model with rotary positions, RMSNorm, and gated MLPs or experts.
 
-    It is called as any `CausalModel`. By default it is Llama, and its options make the others.
-    `rotary`, `window` and `experts` may be lists with one item for each layer, or None for a layer
-    that goes without.
+    Call it as `model(params, ids, mask=None)`. The default sizes are those of Llama 7B. The other
+    arguments turn it into any of twelve families, and `save` finds the family of a model that you
+    build:
 
-    Attention: `key_heads`, `head_dim`, `rotary`, `window` and `bias` are those of
-    `nn.MultiHeadAttention`, and `attention_scale` and `attention_cap` its `scale` and `soft_cap`.
-    `qk_norm` normalises queries and keys: True for each head apart, or "across heads". A scaling of
-    the `rotary` positions may extend `max_length`.
+    | `model_type` | arguments that it uses |
+    |---|---|
+    | `llama` | `key_heads`, `head_dim`, `rotary`, `bias`, `mlp_bias` |
+    | `mistral` | one `window` for all layers |
+    | `qwen2` | `bias=("query", "key", "value")`, a `window` for each layer |
+    | `qwen3` | `qk_norm=True`, a `window` for each layer |
+    | `gemma2`, `gemma3_text` | `norms="both"`, `zero_centered_norms`, `embedding_scale` |
+    | | `attention_scale`, `logit_cap`, a `window` for each layer |
+    | `gemma2` alone | `attention_cap` |
+    | `gemma3_text` alone | `qk_norm=True`, a `rotary` for each layer |
+    | `phi3` | a `rotary` on part of each head, with `nn.LongRopeScaling`; `dropout` |
+    | `olmo2` | `norms="after"`, `qk_norm="across heads"` |
+    | `granite` | `embedding_scale`, `attention_scale`, `residual_scale`, `logit_divisor` |
+    | `smollm3` | a `rotary` of None in some layers |
+    | `mixtral` | `experts`, `top_k`, `router_jitter`, `balance` |
+    | `qwen3_moe` | `experts`, `top_k`, `expert_hidden`, `normalize_top_k`, `balance` |
 
-    Blocks: `norms` stand "before" the attention and the MLP, "after" them, or on "both" sides.
-    `zero_centered_norms` multiply by 1 + weight. `dropout` and `residual_scale` apply to what each
-    of the two adds to the stream.
+    transformers has no class for some tasks of some families, so those cannot be loaded or saved.
+    `gemma2` and `phi3` lack `"answer"`, `gemma3_text` and `olmo2` also lack `"tag"`, and `granite`
+    also lacks `"classify"`.
 
-    Ends: the tokens' vectors are multiplied by `embedding_scale`. The logits are divided by
-    `logit_divisor`, and then each z becomes logit_cap * tanh(z / logit_cap).
+    `rotary`, `window` and `experts` each take one value for all layers, or a list with an item for
+    each layer, in which None means that the layer goes without.
 
-    Experts: a layer with a number of `experts` has an `nn.Experts` as its MLP, with `top_k`,
-    `expert_hidden` (by default `hidden`), `normalize_top_k` and `router_jitter`. `balance` is the
-    weight of their balancing loss in `loss`.
+    Args:
+        vocabulary: The number of different tokens.
+        max_length: The largest number of tokens in one text. A scaling of the `rotary` positions
+            may extend it, and `nn.DynamicScaling` removes the limit.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of query heads in each block.
+        hidden: The width of each MLP's hidden layer.
+        key_heads: The number of key and value heads, which must divide `heads`. By default it is
+            `heads`.
+        head_dim: The width of each head, by default `dim // heads`.
+        rotary: The rotary position embeddings, by default `nn.Rotary()`. When a text passes the
+            original length of an `nn.LongRopeScaling` during decoding, the model reads the text
+            again with the long frequencies.
+        window: The number of most recent tokens that each token attends to, including itself. By
+            default it attends to all earlier tokens.
+        bias: Whether the attention's projections have biases, or the names of those that do, out of
+            `"query"`, `"key"`, `"value"` and `"out"`.
+        mlp_bias: Whether the MLPs have biases. Experts cannot have any.
+        qk_norm: True to apply RMSNorm to each head's queries and keys, or `"across heads"` to
+            normalise all heads as one vector.
+        attention_scale: The factor on the attention scores, by default `head_dim ** -0.5`.
+        attention_cap: A soft cap `c` that turns each attention score `z` into `c * tanh(z / c)`.
+        attention_dropout: The dropout rate of the attention weights.
+        activation: The activation function of the MLPs' gates.
+        norms: Whether the norms come `"before"` the attention and the MLP, `"after"` them, or on
+            `"both"` sides.
+        zero_centered_norms: Whether each norm multiplies by `1 + weight` instead of `weight`.
+        eps: The number that each norm adds to the mean square.
+        dropout: The dropout rate of what the attention and the MLP add to the residual stream.
+        residual_scale: The factor on what the attention and the MLP add to the residual stream.
+        embedding_scale: The factor on the token embeddings.
+        logit_divisor: The number that the logits are divided by, before `logit_cap`.
+        logit_cap: A soft cap `c` that turns each logit `z` into `c * tanh(z / c)`.
+        experts: The number of experts. A layer that has experts uses `nn.Experts` as its MLP.
+        top_k: The number of experts that each token is sent to.
+        expert_hidden: The width of each expert's hidden layer, by default `hidden`.
+        normalize_top_k: Whether the chosen experts' probabilities are scaled to add up to 1.
+        router_jitter: In training, the input of the experts is multiplied by noise from `1 -
+            router_jitter` to `1 + router_jitter`.
+        balance: The default weight of the experts' balancing loss in `loss`.
+        tied: Whether the output layer shares its matrix with the token embeddings.
+        init_std: The standard deviation of the normal distribution that new matrices are drawn
+            from.
+        task: One of `"generate"`, `"features"`, `"embed"`, `"classify"`, `"tag"` and `"answer"`.
+            [`Model`][lj.models.Model] says what a call returns for each.
+        labels: The number of classes, or their names. The tasks `"classify"` and `"tag"` need it,
+            and the others refuse it.
+        head_dropout: The dropout rate before the head of the task `"tag"`.
+        pad_id: The padding token. Looking it up gives its embedding no gradient, and a classifier
+            skips it when it looks for the last token.
 
-    >>> model = lj.models.Llama(vocabulary=50, dim=8, layers=1, heads=2, hidden=8)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
-    (1, 3, 50)
+    Raises:
+        ValueError: If a list does not have an item for each layer, or if `balance` is set without
+            experts.
+
+    Examples:
+        >>> model = lj.models.Llama(vocabulary=50, dim=8, layers=1, heads=2, hidden=8)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
+        (1, 3, 50)
     """
 
     blocks_take_positions = True
@@ -190,7 +255,19 @@ class Llama(CausalModel):
         *,
         segments: TensorLike | None = None,
     ) -> tuple[Variable, tuple[Routing, ...]]:
-        """The `features`, and the routing of each layer of experts, as `nn.Experts` gives it."""
+        """Computes `features`, and also reports which experts each token was sent to.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`, and a tuple with the routing of
+            each layer that has experts, as `nn.Experts.routed` returns it.
+        """
         x, options = self._block_inputs(params, ids, mask, segments)
 
         def call(block: Any, params: Params, x: Variable) -> tuple[Variable, Routing | None]:
@@ -210,10 +287,35 @@ class Llama(CausalModel):
         reduction: str = "mean",
         balance: float | None = None,
     ) -> Variable:
-        """The cross-entropy of `CausalModel.loss`, plus `balance` times the balancing loss.
+        """Computes the next-token cross-entropy, plus the balancing loss of any experts.
 
-        That is `nn.Experts.balancing_loss` over all layers and real tokens, scored or not. By
-        default `balance` is the model's own, which applies to the mean alone.
+        The cross-entropy is that of [`CausalModel.loss`][lj.models.CausalModel.loss]. Pass the ids
+        as they are, since this method shifts them.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+                The first token of each text does not count.
+            scored: True or 1 for the tokens that count, such as those of a reply, in the shape of
+                `ids`. By default every real token after the first counts.
+            reduction: `"mean"` or `"sum"` over the tokens that count, or `"none"` for the loss of
+                each token.
+            balance: The weight of `nn.Experts.balancing_loss`, which covers all layers and all real
+                tokens, scored or not. By default it is the model's own `balance` for the mean, and
+                0 for the other reductions. A loaded model's own is its config's
+                `router_aux_loss_coef` if `output_router_logits` is set, and otherwise 0.
+
+        Returns:
+            A scalar. With `reduction="none"`, the losses of `ids[..., 1:]`, of shape `(..., time -
+            1)`, with 0 for the tokens that do not count.
+
+        Raises:
+            ShapeError: If a row has fewer than two tokens.
+            ValueError: If `balance` is not 0 and either the model has no experts or `reduction` is
+                not `"mean"`.
         """
         if balance is None:
             balance = self.balance if reduction == "mean" else 0.0
@@ -236,7 +338,6 @@ class Llama(CausalModel):
         return loss + balance * nn.Experts.balancing_loss(*routings, mask=real)
 
     def init_cache(self, batch: Batch, length: int, dtype: Any = "float32") -> Caches:
-        """Empty caches for `decode`, with room for `length` tokens."""
         cache = super().init_cache(batch, length, dtype)
         return (
             with_ids(cache, jnp.zeros_like(cache[0].real, "int32")) if self._rereads_at else cache
@@ -245,7 +346,6 @@ class Llama(CausalModel):
     def advance(
         self, params: Params, ids: TensorLike, cache: Caches, mask: TensorLike | None = None
     ) -> tuple[Variable, Caches]:
-        """`decode`, giving features. The cache remembers which ids `mask` marks as real."""
         if not self._rereads_at:
             return super().advance(params, ids, cache, mask)
         ids = as_ids(self, ids, self.max_length)

@@ -134,16 +134,52 @@ class Block(Module):
 
 
 class ModernBERT(Model):
-    """A text encoder with rotary positions: `model(params, ids, mask=None, segments=None)`.
+    """ModernBERT, a text encoder with rotary positions and both global and local attention.
 
-    One layer in `global_every` sees the whole text, or those for which `is_global` has a true flag.
-    The others see `window // 2` tokens on each side, and use `local_rotary`. Every head begins with
-    a dense layer and a norm, the `transform`. A classifier's `pooling` is "cls" or "mean". The
-    other arguments are the sizes, rates and biases of transformers' config.
+    Call it as `model(params, ids, mask=None)`. The default sizes are those of ModernBERT-base. The
+    heads of `"classify"`, `"tag"`, `"answer"` and `"fill"` begin with `model.transform`, which is a
+    dense layer, an activation and a norm. `load` builds it for the model type `modernbert`.
 
-    >>> model = lj.models.ModernBERT(vocabulary=50, dim=8, layers=2, heads=2, hidden=8, window=2)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
-    (1, 3, 8)
+    Args:
+        vocabulary: The number of different tokens.
+        max_length: The largest number of tokens in one text. `nn.DynamicScaling` removes the limit.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        hidden: The width of each gated MLP's hidden layer.
+        window: In a local layer, each token attends to `window // 2` tokens on each side.
+        global_every: The first layer, and then one in this many, attends to the whole text.
+        is_global: For each layer, whether it attends to the whole text. It overrides
+            `global_every`.
+        rotary: The rotary positions of the global layers, by default with a base of 160,000.
+        local_rotary: The rotary positions of the local layers, by default with a base of 10,000.
+        activation: The activation function of the MLPs' gates.
+        eps: The number that each norm adds to the variance.
+        embedding_dropout: The dropout rate of the embeddings.
+        attention_dropout: The dropout rate of the attention weights and of the attention's output.
+        mlp_dropout: The dropout rate inside the MLPs.
+        attention_bias: Whether the attention's projections have biases.
+        mlp_bias: Whether the MLPs have biases.
+        norm_bias: Whether the norms have biases.
+        init_std: The standard deviation of the normal distribution that new matrices are drawn
+            from.
+        task: One of `"features"`, `"embed"`, `"classify"`, `"tag"`, `"answer"` and `"fill"`.
+            [`Model`][lj.models.Model] says what a call returns for each.
+        labels: The number of classes, or their names. The tasks `"classify"` and `"tag"` need it,
+            and the others refuse it.
+        pooling: `"cls"` to classify from the first token's state, or `"mean"` from the mean of the
+            real tokens' states.
+        head_dropout: The dropout rate before the last layer of `"classify"`, `"tag"` or `"answer"`.
+        transform_activation: The activation function of `transform`.
+        transform_bias: Whether the dense layer of `transform` has a bias.
+        output_bias: Whether the output layer of `"fill"` has a bias.
+        tied: Whether the output layer of `"fill"` shares its matrix with the token embeddings.
+        pad_id: The padding token. Looking it up gives its embedding no gradient.
+
+    Examples:
+        >>> model = lj.models.ModernBERT(vocabulary=50, dim=8, layers=2, heads=2, hidden=8, window=2)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
+        (1, 3, 8)
     """
 
     tasks = ("features", "embed", "classify", "tag", "answer", "fill")
@@ -225,6 +261,27 @@ class ModernBERT(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
+        """Encodes a batch of texts, and applies the head of the model's task.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For rows that hold several texts, the number of each token's text, in the
+                shape of `ids`. Texts are numbered from 1, and padding is 0, as
+                [`lj.data.Packed`][lj.data.Packed] makes them. Each text then gives what it would
+                give alone.
+
+        Returns:
+            For the task `"features"`, the last hidden states, of shape `(..., time, dim)`.
+            [`Model`][lj.models.Model] lists the results of the other tasks.
+
+        Raises:
+            ShapeError: If a text has more tokens than `max_length`.
+            ValueError: If `segments` is given for `"classify"` or `"embed"`, which return one
+                result for a whole row.
+        """
         check_packable(self, self._task, segments)
         states = self.features(params, ids, mask, segments=segments)
         real = real_tokens(self, mask, as_ids(self, ids))
@@ -244,7 +301,18 @@ class ModernBERT(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
-        """The last hidden states, (..., time, dim)."""
+        """Runs the encoder without `transform` and the head.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`.
+        """
         ids = as_ids(self, ids, self.max_length, segments)
         x = self.dropout(params, self.input_norm(params, self.tokens(params, ids)))
         masks = packing(mask=over_keys(real_tokens(self, mask, ids)), segments=segments)

@@ -20,13 +20,23 @@ _PAD_ID, _BUCKETS, _REACH = 1, 32, 128
 
 
 class MPNet(RoBERTa):
-    """A RoBERTa whose attention also adds a learned score for each distance, as T5's does.
+    """MPNet, which is RoBERTa with a learned attention bias for each relative position.
 
-    It takes BERT's arguments. `token_types` change nothing, and the padding token is 1.
+    Call it as [`BERT`][lj.models.BERT]. A call accepts `token_types`, but they change nothing. The
+    padding token is always 1. `load` builds it for the model type `mpnet`.
 
-    >>> model = lj.models.MPNet(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 5, 4]])).shape
-    (1, 3, 8)
+    Args:
+        *args: BERT's positional arguments, which are `vocabulary`, `max_length`, `dim`, `layers`,
+            `heads`, `hidden` and `dropout`.
+        buckets: The number of rows in the table of biases, at least 32. As in transformers, only
+            the first 32 are read.
+        **kwargs: Any of BERT's positional arguments by name, and its `attention_dropout`,
+            `activation`, `eps`, `pooler`, `init_std`, `task`, `labels`, `head_dropout` and `tied`.
+
+    Examples:
+        >>> model = lj.models.MPNet(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 5, 4]])).shape
+        (1, 3, 8)
     """
 
     def __init__(self, *args: Any, buckets: int = _BUCKETS, **kwargs: Any) -> None:

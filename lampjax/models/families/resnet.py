@@ -60,16 +60,32 @@ class Block(Module):
 
 
 class ResNet(Model):
-    """An image classifier: images (..., height, width, channels) give logits (..., classes).
+    """ResNet, a convolutional classifier for images of any size.
 
-    The defaults are ResNet-50's. `labels` is the number of classes, or their names. The task
-    "features" has no classifier, and a call gives `features`. Each stage after the first halves
-    the image, and with `downsample_first` so does the first. A bottleneck block strides in its
-    3 x 3 convolution, or with `stride_first` in the one before it.
+    Call it as `model(params, images)`. The defaults are those of ResNet-50. `load` builds it for
+    the model type `resnet`, and for timm's `resnet18` to `resnet152`.
 
-    >>> model = lj.models.ResNet(10, depths=[1], widths=[4], stem=4, bottleneck=False)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((2, 16, 16, 3))).shape
-    (2, 10)
+    Args:
+        labels: The number of classes, or their names. The task `"features"` ignores it.
+        depths: The number of blocks in each stage. Each stage after the first halves the height and
+            the width.
+        widths: The number of output channels of each stage.
+        bottleneck: Whether a block has a 1 x 1, a 3 x 3 and a 1 x 1 convolution, instead of two 3 x
+            3 convolutions.
+        channels: The number of channels of an image.
+        stem: The number of output channels of the first, 7 x 7 convolution.
+        downsample_first: Whether the first stage also halves the height and the width.
+        stride_first: Whether a bottleneck block has its stride in its first 1 x 1 convolution,
+            instead of its 3 x 3 convolution.
+        task: `"classify"` for logits, or `"features"` for one vector for each image.
+
+    Raises:
+        ValueError: If `depths` and `widths` have different lengths.
+
+    Examples:
+        >>> model = lj.models.ResNet(10, depths=[1], widths=[4], stem=4, bottleneck=False)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((2, 16, 16, 3))).shape
+        (2, 10)
     """
 
     tasks = ("classify", "features")
@@ -105,11 +121,30 @@ class ResNet(Model):
         self.head = None if self._labels is None else Classifier(reads, self._labels)
 
     def __call__(self, params: Params, images: TensorLike) -> Variable:
+        """Classifies a batch of images, or for the task `"features"` computes their vectors.
+
+        Args:
+            params: The model's weights.
+            images: Floats of shape `(..., height, width, channels)`, normalised as the checkpoint
+                expects. For a processor of transformers, which puts the channels first, pass
+                `np.moveaxis(x, 1, -1)`.
+
+        Returns:
+            Logits of shape `(..., classes)`, or features of shape `(..., widths[-1])`.
+        """
         features = self.features(params, images)
         return features if self._task == "features" else self.head(params, features)
 
     def features(self, params: Params, images: TensorLike) -> Variable:
-        """The last stage's output averaged over the image, (..., widths[-1])."""
+        """Runs the model without its classifier.
+
+        Args:
+            params: The model's weights.
+            images: Normalised floats of shape `(..., height, width, channels)`.
+
+        Returns:
+            The last stage's output averaged over the image, of shape `(..., widths[-1])`.
+        """
         x = self.stem(params, images).relu()
         x = with_one_batch_axis(lambda x: max_pool2d(x, 3, stride=2, padding=1), x, 3)
         for stage in self.stages:

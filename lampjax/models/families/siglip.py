@@ -25,15 +25,30 @@ from lampjax.variable import Variable
 
 
 class SigLIPText(clip.CLIPText):
-    """SigLIP's tower for texts, called as a `CLIPText`. Its `projection` defaults to `dim`.
+    """SigLIP's text encoder, or text tower.
 
-    The text's vector is read from the last position, even if that is padding. Published models
-    were trained on texts padded to `max_length`, with no mask, and need theirs the same way.
+    Call it as `model(params, ids)`. A text's vector is read from the last position, even if that is
+    padding. Published models were trained on texts padded to `max_length` with no mask, so tokenize
+    with `padding="max_length"` and pass no mask. `load` builds it for the model type
+    `siglip_text_model`.
 
-    >>> model = lj.models.SigLIPText(50, dim=8, layers=1, heads=2, task="project")
-    >>> params = jax.eval_shape(model.init, jax.random.key(0))
-    >>> jax.eval_shape(model, params, np.array([[3, 1, 4]])).shape
-    (1, 8)
+    Args:
+        vocabulary: The number of different tokens.
+        max_length: The largest number of tokens in one text.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        hidden: The width of each MLP's hidden layer, by default `4 * dim`.
+        projection: The length of a text's vector, by default `dim`.
+        **more: The `task`, `attention_dropout`, `activation` and `eps` of
+            [`CLIPText`][lj.models.CLIPText]. Here `activation` defaults to GELU's tanh
+            approximation, and `eps` to 1e-6. `end_id` is accepted and has no effect.
+
+    Examples:
+        >>> model = lj.models.SigLIPText(50, dim=8, layers=1, heads=2, task="project")
+        >>> params = jax.eval_shape(model.init, jax.random.key(0))
+        >>> jax.eval_shape(model, params, np.array([[3, 1, 4]])).shape
+        (1, 8)
     """
 
     is_causal = False
@@ -55,6 +70,16 @@ class SigLIPText(clip.CLIPText):
         super().__init__(*sizes, projection=dim if projection is None else projection, **more)
 
     def pool(self, states: TensorLike, ids: TensorLike, mask: TensorLike | None = None) -> Variable:
+        """Selects the state at the last position, even if that position is padding.
+
+        Args:
+            states: The result of `features`, of shape `(..., time, dim)`.
+            ids: Not used. It is accepted so that the call matches CLIP's.
+            mask: Not used either.
+
+        Returns:
+            One state for each text, of shape `(..., dim)`.
+        """
         return as_variable(states)[..., -1, :]
 
     def new_head(self, dim: int, projection: int) -> Module:
@@ -79,14 +104,31 @@ class AttentionPooling(Module):
 
 
 class SigLIPVision(Model):
-    """SigLIP's tower for images: `model(params, images)` gives the states (..., patches, dim).
+    """SigLIP's image encoder, or image tower, for square images of one size.
 
-    With the task "project", it gives the image's vector (..., dim), which needs the `pooler`.
+    Call it as `model(params, images)`. `load` builds it for the model type `siglip_vision_model`,
+    and a [`SigLIP`][lj.models.SigLIP] has one as `model.image`.
 
-    >>> model = lj.models.SigLIPVision(8, 4, dim=8, layers=1, heads=2, task="project")
-    >>> params = jax.eval_shape(model.init, jax.random.key(0))
-    >>> jax.eval_shape(model, params, np.ones((2, 8, 8, 3))).shape
-    (2, 8)
+    Args:
+        image_size: The side of an image in pixels.
+        patch_size: The side of a patch in pixels.
+        dim: The width of the hidden states, and the length of an image's vector.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        hidden: The width of each MLP's hidden layer, by default `4 * dim`.
+        channels: The number of channels of an image.
+        attention_dropout: The dropout rate of the attention weights.
+        activation: The activation function of the MLPs, by default GELU's tanh approximation.
+        eps: The number that each norm adds to the variance.
+        pooler: Whether it has the attention pooling that makes an image's vector. The task
+            `"project"` needs it.
+        task: `"features"` for the hidden states, or `"project"` for one vector.
+
+    Examples:
+        >>> model = lj.models.SigLIPVision(8, 4, dim=8, layers=1, heads=2, task="project")
+        >>> params = jax.eval_shape(model.init, jax.random.key(0))
+        >>> jax.eval_shape(model, params, np.ones((2, 8, 8, 3))).shape
+        (2, 8)
     """
 
     tasks = ("features", "project")
@@ -118,15 +160,49 @@ class SigLIPVision(Model):
             self._check_has_pooler()
 
     def __call__(self, params: Params, images: TensorLike) -> Variable:
+        """Encodes a batch of images.
+
+        Args:
+            params: The model's weights.
+            images: Floats of shape `(..., height, width, channels)`, normalised as the checkpoint
+                expects. For a processor of transformers, which puts the channels first, pass
+                `np.moveaxis(x, 1, -1)`.
+
+        Returns:
+            For the task `"project"`, one vector for each image, of shape `(..., dim)` and not
+            normalised. Otherwise the last hidden states, of shape `(..., patches, dim)`.
+
+        Raises:
+            ShapeError: If the images have another size than `image_size`.
+        """
         states = self.features(params, images)
         return states if self._task == "features" else self.pool(params, states)
 
     def features(self, params: Params, images: TensorLike) -> Variable:
-        """The last hidden states of the patches, row by row."""
+        """Runs the encoder without pooling.
+
+        Args:
+            params: The model's weights.
+            images: Normalised floats of shape `(..., height, width, channels)`.
+
+        Returns:
+            The last hidden states of the patches, row by row, of shape `(..., patches, dim)`.
+        """
         return self.norm(params, run_blocks(params, self.blocks, self.patches(params, images)))
 
     def pool(self, params: Params, states: TensorLike) -> Variable:
-        """The vector (..., dim) of each image."""
+        """Pools the patches' states into one vector, by attention from a learned query.
+
+        Args:
+            params: The model's weights.
+            states: The result of `features`, of shape `(..., patches, dim)`.
+
+        Returns:
+            One vector for each image, of shape `(..., dim)`.
+
+        Raises:
+            ValueError: If the model has no pooler.
+        """
         self._check_has_pooler()
         return self.pooler(params, states)
 
@@ -139,17 +215,42 @@ class SigLIPVision(Model):
 
 
 class SigLIP(clip.TwoTowers):
-    """Compares images with texts: `model(params, images, ids)` is (images, texts).
+    """SigLIP, which compares images with texts and scores each pair independently.
 
-    The sigmoid of a logit is the probability that the text describes the image. `image` and `text`
-    are the arguments of `SigLIPVision` and `SigLIPText`.
+    `model(params, images, ids)` returns a logit for each image with each text. The sigmoid of a
+    logit is the probability that the text describes the image. For a published model, tokenize with
+    `padding="max_length"` and pass no mask, as in its training. `load` builds it for the model type
+    `siglip`.
 
-    >>> sizes = {"dim": 8, "layers": 1, "heads": 2}
-    >>> model = lj.models.SigLIP(sizes | {"image_size": 32}, sizes | {"vocabulary": 50})
-    >>> params = jax.eval_shape(model.init, jax.random.key(0))
-    >>> ids = np.array([[3, 1], [4, 1], [5, 1]])
-    >>> jax.eval_shape(model, params, np.ones((2, 32, 32, 3)), ids).shape
-    (2, 3)
+    Args:
+        image: Arguments for [`SigLIPVision`][lj.models.SigLIPVision], out of `image_size`,
+            `patch_size`, `dim`, `layers`, `heads`, `hidden`, `channels`, `attention_dropout`,
+            `activation`, `eps` and `pooler`.
+        text: Arguments for [`SigLIPText`][lj.models.SigLIPText], out of `vocabulary`, `max_length`,
+            `dim`, `layers`, `heads`, `hidden`, `projection`, `attention_dropout`, `activation` and
+            `eps`.
+        task: `"match"` for the logits, `"features"` for both towers' vectors, or `"classify"` for a
+            classifier on the mean of the patches' states, with no text tower.
+        labels: The number of classes, or their names. The task `"classify"` needs it, and the
+            others refuse it.
+
+    Attributes:
+        image: The image tower. `model.image(params, images)` is `get_image_features` in
+            transformers. A tower is a model too, so it has `features` and can be saved alone.
+        text: The text tower. `model.text(params, ids)` is `get_text_features`.
+        log_scale: The logarithm of the factor on the cosines, a Parameter of shape `(1,)`.
+        bias: The number that is added to every logit, a Parameter of shape `(1,)`.
+
+    Raises:
+        ValueError: If the text tower's `projection` differs from the image tower's `dim`.
+
+    Examples:
+        >>> sizes = {"dim": 8, "layers": 1, "heads": 2}
+        >>> model = lj.models.SigLIP(sizes | {"image_size": 32}, sizes | {"vocabulary": 50})
+        >>> params = jax.eval_shape(model.init, jax.random.key(0))
+        >>> ids = np.array([[3, 1], [4, 1], [5, 1]])
+        >>> jax.eval_shape(model, params, np.ones((2, 32, 32, 3)), ids).shape
+        (2, 3)
     """
 
     def __init__(
@@ -182,7 +283,24 @@ class SigLIP(clip.TwoTowers):
     def loss(
         self, params: Params, images: TensorLike, ids: TensorLike, mask: TensorLike | None = None
     ) -> Variable:
-        """The binary cross-entropy of every pair in the batch, divided by the batch size."""
+        """Computes SigLIP's sigmoid loss on a batch that has a text for each image.
+
+        It is the binary cross-entropy of every image with every text, summed and then divided by
+        the batch size. transformers returns it with `return_loss=True`.
+
+        Args:
+            params: The model's weights.
+            images: Normalised floats of shape `(batch, height, width, channels)`.
+            ids: The token ids of each image's text, of shape `(batch, time)`.
+            mask: True or 1 for real tokens, in the shape of `ids`. Published models were trained
+                without one.
+
+        Returns:
+            The loss, a scalar.
+
+        Raises:
+            ShapeError: Unless the images and the texts have one batch axis, of the same size.
+        """
         logits = self._logits_of_pairs(params, images, ids, mask)
         signs = 2 * np.eye(len(logits), dtype=logits.dtype) - 1
         return softplus(-logits * signs).sum(-1).mean()

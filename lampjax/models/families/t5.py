@@ -74,14 +74,37 @@ class RelativeBias(Module):
 
 
 class T5(SequenceToSequence):
-    """An encoder-decoder for text: `model(params, ids, decoder_ids, mask=None)`.
+    """T5, an encoder-decoder for text, with a learned attention bias for relative positions.
 
-    With `gated`, the MLPs are GatedMLPs. With `scaled`, the output layer reads the states divided
-    by the square root of `dim`.
+    Call it as `model(params, ids, decoder_ids, mask=None)`. The default sizes are those of
+    T5-small. `load` builds it for the model type `t5`. Published checkpoints overflow in float16,
+    so use bfloat16 for half precision.
 
-    >>> model = lj.models.T5(vocabulary=50, dim=8, layers=1, heads=2, hidden=8, head_dim=4)
-    >>> model.generate(model.init(jax.random.key(0)), [[3, 1, 4]], 5).shape
-    (1, 6)
+    Args:
+        vocabulary: The number of different tokens.
+        dim: The width of the hidden states.
+        layers: The number of blocks in the encoder.
+        heads: The number of attention heads in each block.
+        hidden: The width of each MLP's hidden layer.
+        dropout: The rate of every dropout in the model.
+        decoder_layers: The number of blocks in the decoder, by default `layers`.
+        head_dim: The width of each attention head.
+        buckets: The number of buckets that relative positions are sorted into. Each bucket has a
+            learned bias for each head.
+        reach: The distance from which on all relative positions share the last bucket.
+        activation: The activation function of the MLPs.
+        gated: Whether the MLPs are `nn.GatedMLP`s, as in T5 1.1 and Flan-T5.
+        eps: The number that each norm adds to the mean square.
+        tied: Whether the output layer shares its matrix with the token embeddings.
+        scaled: Whether the hidden states are divided by `sqrt(dim)` before the output layer.
+        start_id: The token that the decoder's input begins with.
+        pad_id: The padding token, which by default does not count in `loss`.
+        task: `"generate"` for logits, or `"features"` for the decoder's hidden states.
+
+    Examples:
+        >>> model = lj.models.T5(vocabulary=50, dim=8, layers=1, heads=2, hidden=8, head_dim=4)
+        >>> model.generate(model.init(jax.random.key(0)), [[3, 1, 4]], 5).shape
+        (1, 6)
     """
 
     def __init__(
@@ -128,7 +151,25 @@ class T5(SequenceToSequence):
 
 
 class T5Encoder(Model):
-    """T5's encoder, with T5's arguments: `model(params, ids, mask=None)` gives its states."""
+    """T5's encoder alone, as used for sentence embeddings.
+
+    Call it as `model(params, ids, mask=None)`. `load` builds it for a `t5` checkpoint that was
+    saved as `T5EncoderModel`.
+
+    Args:
+        *args: The positional arguments of [`T5`][lj.models.T5], which are `vocabulary`, `dim`,
+            `layers`, `heads`, `hidden` and `dropout`.
+        task: `"features"` for the hidden states, or `"embed"` for one vector for each text.
+        **kwargs: Any of T5's positional arguments by name, and its `head_dim`, `buckets`, `reach`,
+            `activation`, `gated` and `eps`. Its `decoder_layers`, `tied`, `scaled`, `start_id` and
+            `pad_id` are accepted, and only go into a saved config.
+
+    Examples:
+        >>> model = lj.models.T5Encoder(50, dim=8, layers=1, heads=2, hidden=8, task="embed")
+        >>> params = jax.eval_shape(model.init, jax.random.key(0))
+        >>> jax.eval_shape(model, params, np.array([[3, 1, 4]])).shape
+        (1, 8)
+    """
 
     tasks = ("features", "embed")
 
@@ -148,6 +189,23 @@ class T5Encoder(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
+        """Encodes a batch of texts, and for the task `"embed"` pools each text's states.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`, or for the task `"embed"` one
+            vector for each text.
+
+        Raises:
+            ValueError: If `segments` is given for `"embed"`, which returns one vector for a whole
+                row.
+        """
         check_packable(self, self._task, segments)
         real = real_tokens(self, mask, as_ids(self, ids))
         return self._output(params, self.features(params, ids, mask, segments=segments), real)
@@ -160,7 +218,18 @@ class T5Encoder(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
-        """The last hidden states, (..., time, dim)."""
+        """Runs the encoder without pooling.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`.
+        """
         return _encoded(self, params, ids, mask, segments)
 
 

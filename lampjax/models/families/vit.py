@@ -48,7 +48,7 @@ class Patches(Module):
 
 
 class ImageTransformer(Model):
-    """Images (..., height, width, channels) give logits, or the states (..., 1 + patches, dim)."""
+    """The base class of ViT and DINOv2: transformer blocks over a class token and patches."""
 
     tasks = ("classify", "features")
     reads_text = False
@@ -58,25 +58,80 @@ class ImageTransformer(Model):
     norm: nn.LayerNorm
 
     def __call__(self, params: Params, images: TensorLike) -> Variable:
+        """Encodes a batch of images, and classifies them if that is the model's task.
+
+        Args:
+            params: The model's weights.
+            images: Floats of shape `(..., height, width, channels)`, normalised as the checkpoint
+                expects. For a processor of transformers, which puts the channels first, pass
+                `np.moveaxis(x, 1, -1)`.
+
+        Returns:
+            Logits of shape `(..., classes)` for the task `"classify"`, and otherwise the last
+            hidden states, of shape `(..., 1 + patches, dim)`.
+
+        Raises:
+            ShapeError: If a ViT gets images of another size than its `image_size`.
+        """
         states = self.features(params, images)
         return states if self._task == "features" else self.head(params, self.summary(states))
 
     def features(self, params: Params, images: TensorLike) -> Variable:
-        """The last hidden states. The first, `[..., 0, :]`, stands for the whole image."""
+        """Runs the model without its classifier.
+
+        Args:
+            params: The model's weights.
+            images: Normalised floats of shape `(..., height, width, channels)`.
+
+        Returns:
+            The last hidden states, of shape `(..., 1 + patches, dim)`. The first, `[..., 0, :]`, is
+            the class token's, and stands for the whole image. The patches follow row by row.
+        """
         x = self.dropout(params, self.patches(params, images))
         return self.norm(params, run_blocks(params, self.blocks, x))
 
     def summary(self, states: Variable) -> Variable:
-        """What a classifier reads."""
+        """Selects the classifier's input, which is the class token's state.
+
+        Args:
+            states: The result of `features`, of shape `(..., 1 + patches, dim)`.
+
+        Returns:
+            One vector for each image, of shape `(..., dim)`.
+        """
         return states[..., 0, :]
 
 
 class ViT(ImageTransformer):
-    """A transformer over the patches of images of one size. It is called as any `ImageTransformer`.
+    """The Vision Transformer, for images of one fixed size.
 
-    >>> model = lj.models.ViT(8, 4, dim=8, layers=1, heads=2, task="classify", labels=10)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((2, 8, 8, 3))).shape
-    (2, 10)
+    Call it as `model(params, images)`. The default sizes are those of ViT-B/16. `load` builds it
+    for the model type `vit`.
+
+    Args:
+        image_size: The side of a square image in pixels, or `(height, width)`.
+        patch_size: The side of a square patch in pixels, or `(height, width)`.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        hidden: The width of each MLP's hidden layer, by default `4 * dim`.
+        dropout: The dropout rate of the embeddings and inside the blocks.
+        channels: The number of channels of an image.
+        attention_dropout: The dropout rate of the attention weights.
+        activation: The activation function of the MLPs.
+        eps: The number that each norm adds to the variance.
+        bias: Whether the query, key and value projections have biases.
+        pooler: Whether a model for the task `"features"` has the dense layer that `pool` applies.
+        init_std: The standard deviation of the normal distribution that new matrices are drawn
+            from.
+        task: `"features"` for the hidden states, or `"classify"` for logits.
+        labels: The number of classes, or their names. The task `"classify"` needs it, and the
+            others refuse it.
+
+    Examples:
+        >>> model = lj.models.ViT(8, 4, dim=8, layers=1, heads=2, task="classify", labels=10)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((2, 8, 8, 3))).shape
+        (2, 10)
     """
 
     def __init__(
@@ -116,7 +171,18 @@ class ViT(ImageTransformer):
         self.head = started(None if labels is None else Classifier(dim, labels), init_std)
 
     def pool(self, params: Params, states: TensorLike) -> Variable:
-        """tanh(pooler(the class's state)), if the checkpoint has a pooler."""
+        """Applies the pooler and then tanh to the class token's state.
+
+        Args:
+            params: The model's weights.
+            states: The result of `features`, of shape `(..., 1 + patches, dim)`.
+
+        Returns:
+            One vector for each image, of shape `(..., dim)`.
+
+        Raises:
+            ValueError: If the model has no pooler.
+        """
         if self.pooler is None:
             raise ValueError(f"{describe(self)} was built or saved without a pooler.")
         return self.pooler(params, as_variable(states)[..., 0, :]).tanh()

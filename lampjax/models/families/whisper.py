@@ -23,13 +23,44 @@ from lampjax.variable import Variable
 
 
 class Whisper(SequenceToSequence):
-    """An encoder-decoder for speech: `model(params, features, decoder_ids)`.
+    """Whisper, an encoder-decoder that turns speech into text.
 
-    The features are a log-mel spectrogram, (..., 2 * source_length, mels).
+    Call it as `model(params, features, decoder_ids)`. The features are a log-mel spectrogram of
+    shape `(..., 2 * source_length, mels)`, padded with silence. For a published model that is
+    `(..., 3000, mels)`, or 30 seconds. The processor of transformers puts the mel bins first, so
+    pass `np.moveaxis(x, 1, -1)`.
 
-    >>> model = lj.models.Whisper(50, 16, 8, layers=1, heads=2, hidden=8, mels=3, source_length=5)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((10, 3)), np.array([0, 7])).shape
-    (2, 50)
+    The default sizes are those of Whisper-tiny. `load` builds it for the model type `whisper`.
+
+    Args:
+        vocabulary: The number of different tokens.
+        max_length: The largest number of tokens that the decoder reads.
+        dim: The width of the hidden states.
+        layers: The number of blocks in the encoder.
+        heads: The number of attention heads in each encoder block.
+        hidden: The width of the hidden layer of each of the encoder's MLPs.
+        dropout: The dropout rate of the embeddings and of what each layer adds to the residual
+            stream.
+        decoder_layers: The number of blocks in the decoder, by default `layers`.
+        decoder_heads: The number of heads in each decoder block, by default `heads`.
+        decoder_hidden: The hidden width of the decoder's MLPs, by default `hidden`.
+        mels: The number of mel bins in each frame.
+        source_length: The number of the encoder's positions, which is half the number of frames.
+        attention_dropout: The dropout rate of the attention weights.
+        activation_dropout: The dropout rate inside the MLPs.
+        activation: The activation function of the MLPs.
+        tied: Whether the output layer shares its matrix with the token embeddings.
+        init_std: The standard deviation of the normal distribution that new matrices are drawn
+            from.
+        start_id: The token that the decoder's input begins with.
+        pad_id: The padding token. By default it does not count in `loss`, and looking it up gives
+            its embedding no gradient.
+        task: `"generate"` for logits, or `"features"` for the decoder's hidden states.
+
+    Examples:
+        >>> model = lj.models.Whisper(50, 16, 8, layers=1, heads=2, hidden=8, mels=3, source_length=5)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((10, 3)), np.array([0, 7])).shape
+        (2, 50)
     """
 
     reads_text = False
@@ -115,6 +146,18 @@ class Whisper(SequenceToSequence):
         return self.encoder(params, x)
 
     def source_rows(self, source: Any, mask: TensorLike | None) -> tuple[Any, Any, Shape]:
+        """Checks a batch of spectrograms, and flattens its batch axes into one.
+
+        Only lampjax calls this method, during generation.
+
+        Args:
+            source: Spectrograms of shape `(..., 2 * source_length, mels)`.
+            mask: It must be None.
+
+        Returns:
+            The spectrograms with one batch axis, None for their mask, and the shape of the original
+            batch axes.
+        """
         x = self._checked(source, mask)
         return x.value.reshape(math.prod(x.shape[:-2]), *self.source_shape), None, x.shape[:-2]
 

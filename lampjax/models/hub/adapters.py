@@ -43,21 +43,43 @@ def add_adapter(
     dora: bool = False,
     token_ids: Sequence[int] | None = None,
 ) -> tuple[Any, Registry]:
-    """The model with a LoRA on the matching layers, by default every query and value.
+    """Adds a LoRA to the matching layers of a model, and freezes its other weights.
 
-    The layers are Linear ones, tables, or the `router`, `gates`, `ups` and `downs` of experts.
-    `rank`, `alpha` and `dropout` are those of `nn.LoRA`, and with `dora`, each layer also learns
-    the lengths of its columns. The vectors of the `token_ids` are trained too, in the table of
-    tokens and in the output layer.
+    The adapters are float32, and start so that the model computes what it did before. The other
+    weights keep their dtypes. A head that classifies, tags or answers stays trainable, in float32,
+    as do a head that `load` has just started and an enlarged vocabulary.
 
-    The adapters are float32. The rest keeps its dtype and is frozen, but for a head that
-    classifies, tags or answers, and any that `load` has just started.
+    In a transformer, the layers are `blocks.*.attn.query`, `.key`, `.value` and `.out`, and either
+    `blocks.*.mlp.gate`, `.up` and `.down` or `blocks.*.mlp.layers.0` and `.1`. T5 and Whisper have
+    these under `encoder` and `decoder`, and also have `cross_attn`. Experts have `mlp.router`,
+    `mlp.gates`, `mlp.ups` and `mlp.downs`, and each expert gets its own LoRA. The pattern
+    `"tokens"` adapts the token embeddings, and a tied output layer with them.
 
-    >>> base = lj.models.Llama(vocabulary=50, dim=8, layers=1, heads=2, hidden=8)
-    >>> key = jax.random.key(0)
-    >>> model, params = lj.models.add_adapter(base, base.init(key), "*.query", key=key, rank=2)
-    >>> list(params.trainable)
-    ['blocks.0.attn.query.lora_a', 'blocks.0.attn.query.lora_b']
+    Args:
+        model: A model of `lj.models`. Its weights may be integers.
+        params: The model's own weights.
+        *globs: Patterns for the layers to adapt, by default every attention's query and value.
+        key: The random key for the adapters' initial values.
+        rank: The rank of each update.
+        alpha: Each update is multiplied by `alpha / rank`. By default that factor is 1.
+        dropout: The dropout rate of each LoRA's input.
+        dora: Whether each layer also learns the length of each of its columns (DoRA).
+        token_ids: Tokens whose vectors are trained too, both in the token embeddings and in the
+            output layer.
+
+    Returns:
+        The adapted model and its params.
+
+    Raises:
+        ValueError: If a LoRA on experts is given `dropout` or `dora`, or if `token_ids` is given
+            for a model without tokens.
+
+    Examples:
+        >>> base = lj.models.Llama(vocabulary=50, dim=8, layers=1, heads=2, hidden=8)
+        >>> key = jax.random.key(0)
+        >>> model, params = lj.models.add_adapter(base, base.init(key), "*.query", key=key, rank=2)
+        >>> list(params.trainable)
+        ['blocks.0.attn.query.lora_a', 'blocks.0.attn.query.lora_b']
     """
     model, params = checked(model, params, "add_adapter")
     adapted = model.replace(
@@ -81,16 +103,25 @@ def add_adapter(
 
 
 def merge_adapter(model: Any, params: Registry) -> tuple[Any, Registry]:
-    """The model without its adapters, and its weights with their changes, in the same dtypes.
+    """Folds a model's adapters into its weights, and removes them.
 
-    If an adapter changed only one of a tied table and output layer, the model stays untied. An
-    adapted layer whose weight was integers comes back in floats.
+    The weights keep their dtypes, except that an adapted layer whose weight was integers comes back
+    in floats, since integers would round the update away. If an adapter untied the token embeddings
+    from the output layer, the model stays untied.
 
-    >>> base = lj.models.Llama(vocabulary=50, dim=8, layers=1, heads=2, hidden=8)
-    >>> key = jax.random.key(0)
-    >>> model, params = lj.models.add_adapter(base, base.init(key), key=key)
-    >>> lj.models.merge_adapter(model, params)[0] == base
-    True
+    Args:
+        model: The result of `add_adapter` or `load_adapter`.
+        params: The adapted model's weights.
+
+    Returns:
+        The model without adapters, and its params with the updates added.
+
+    Examples:
+        >>> base = lj.models.Llama(vocabulary=50, dim=8, layers=1, heads=2, hidden=8)
+        >>> key = jax.random.key(0)
+        >>> model, params = lj.models.add_adapter(base, base.init(key), key=key)
+        >>> lj.models.merge_adapter(model, params)[0] == base
+        True
     """
     model, params = checked(model, params, "merge_adapter")
     model, params = dequantized(model, params, [f"{path}.weight" for path in adapted_layers(model)])
@@ -105,7 +136,29 @@ def merge_adapter(model: Any, params: Registry) -> tuple[Any, Registry]:
 
 
 def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
-    """Writes the adapters for PEFT, with the head and whatever else is not frozen."""
+    """Writes a model's adapters in the format of PEFT.
+
+    The head of a classifier, and every other entry that is not frozen, is stored with them. Where
+    transformers fuses several layers into one, as GPT-2 does its query, key and value, their LoRAs
+    become one LoRA of their summed rank. An adapter that has a LoRA on experts is saved with a
+    dropout of 0, as PEFT requires.
+
+    If the save fails or is killed, `load_adapter` returns either the earlier adapter or the new
+    one, whole.
+
+    Args:
+        folder: The folder to write. Give the adapter a folder of its own, because transformers adds
+            an adapter that lies in a model's folder whenever it loads that model.
+        model: The result of `add_adapter` or `load_adapter`.
+        params: The adapted model's weights.
+
+    Raises:
+        ValueError: If the model has no LoRA, or has DoRA beside a LoRA on experts, which PEFT
+            cannot hold.
+
+    Examples:
+        >>> lj.models.save_adapter("adapter", model, state.params)  # doctest: +SKIP
+    """
     target = as_path(folder)
     model, params = checked(model, params, "save_adapter")
     layers = adapted_layers(model)
@@ -244,11 +297,39 @@ def load_adapter(
     revision: str | None = None,
     ignore_options: Collection[str] = (),
 ) -> tuple[Any, Registry]:
-    """The model with the adapter that PEFT or `save_adapter` stored, in a folder or on the hub.
+    """Adds an adapter that PEFT or `save_adapter` stored to its base model.
 
-    What the adapter trained is trainable, in float32, as is a new head. The rest is frozen. It
-    takes the place of any adapter that the model has on the same layers. If it treats a tied output
-    layer and table of tokens differently, the model gets an output layer of its own.
+    What the adapter trained comes back trainable and in float32, as does a new head. The other
+    weights are frozen. The adapter replaces any that the model has on the same layers.
+
+    It reads rank and alpha patterns, rsLoRA, DoRA, trainable tokens, and stored biases and modules.
+    A LoRA on a layer that is fused in transformers becomes one LoRA for each part, with the same
+    results. If the adapter treats tied token embeddings and their output layer differently, the
+    model gets an output layer of its own.
+
+    Args:
+        folder: A folder or a Hugging Face name, with `adapter_config.json` and
+            `adapter_model.safetensors`.
+        model: The base model. For an adapter that has a head, load the base with the adapter's task
+            and labels.
+        params: The base model's weights.
+        revision: A branch, tag or commit on the hub, by default `main`.
+        ignore_options: Unknown keys of the adapter's config to accept.
+
+    Returns:
+        The adapted model and its params.
+
+    Raises:
+        ValueError: If the adapter is for layers that the model lacks, if it uses an option that
+            lampjax does not implement, such as `lora_bias` or PiSSA, or if the model has an adapter
+            on a layer that this one does not replace.
+        ShapeError: If a tensor does not fit the model, or if a LoRA is on a convolution. For an
+            adapter with more tokens than the model, call `resize_vocabulary` first.
+        FileNotFoundError: If the folder, the repository or one of the two files does not exist.
+
+    Examples:
+        >>> base, pretrained = lj.models.load("HuggingFaceTB/SmolLM2-135M")  # doctest: +SKIP
+        >>> model, params = lj.models.load_adapter("adapter", base, pretrained)  # doctest: +SKIP
     """
     model, params = checked(model, params, "load_adapter")
     before = adapted_layers(model)

@@ -40,17 +40,73 @@ def load(
     remat: bool = False,
     ignore_options: Collection[str] = (),
 ) -> tuple[Any, Registry]:
-    """A model and its weights, from a folder or a Hugging Face name, by default with its own head.
+    """Loads a model and its weights from a checkpoint in the format of transformers.
 
-    `task` is "features", "embed", "classify", "tag", "answer", "fill" or "generate", or for CLIP
-    and SigLIP "match" or "project". `labels`, a count or names, starts a new head from `key`.
-    `revision` is a branch, tag or commit of the hub. With a `mesh`, each weight is read straight
-    into its shards. A config option that lampjax does not know is an error, unless it is named in
-    `ignore_options`. `remat` turns on gradient checkpointing: training computes each block again,
-    and stores far less.
+    Files are read a piece at a time, so loading takes little more memory than the weights. Pickled
+    weights are never opened. The model keeps its config's dropout rates, which apply in training
+    passes, and the settings of its `generation_config.json`.
 
-    With `bits`, 8 or 4, the result is that of `quantize`, but the weights are rounded as they are
-    read, one at a time. `dtype` is then that of the other entries and of the arithmetic.
+    | `model_type` in the config | class |
+    |---|---|
+    | `gpt2` | `GPT2` |
+    | `llama`, `mistral`, `mixtral`, `qwen2`, `qwen3`, `qwen3_moe`, `smollm3` | `Llama` |
+    | `gemma2`, `gemma3_text`, `phi3`, `olmo2`, `granite` | `Llama` |
+    | `bert`, `distilbert`, `mpnet`, `modernbert` | `BERT`, `DistilBERT`, `MPNet`, `ModernBERT` |
+    | `roberta`, `xlm-roberta` | `RoBERTa` |
+    | `t5`, `whisper` | `T5` or `T5Encoder`, `Whisper` |
+    | `vit`, `dinov2` | `ViT`, `DINOv2` |
+    | `resnet`, and timm's `resnet18` to `resnet152` | `ResNet` |
+    | `clip`, `clip_text_model`, `clip_vision_model` | `CLIP`, `CLIPText`, `CLIPVision` |
+    | `siglip`, `siglip_text_model`, `siglip_vision_model` | `SigLIP`, `SigLIPText`, `SigLIPVision` |
+
+    Every tensor of the checkpoint must be used, except for an unwanted head or pooler, and buffers
+    such as stored causal masks. If the folder also holds an adapter, `load` warns and leaves the
+    adapter out. All files from the hub come from one commit, and from the cache if the hub cannot
+    be reached.
+
+    Args:
+        source: A Hugging Face name, which needs the `hub` extra, or a folder with `config.json` and
+            either `model.safetensors` or its shards and their index.
+        task: One of the tasks that [`Model`][lj.models.Model] lists. By default it is the task of
+            the checkpoint's own head, or `"embed"` if the checkpoint has the files of
+            sentence-transformers. `"embed"` pools, projects, normalises and truncates as those
+            files say. Their prompts are text, for you to add before the tokenizer.
+        labels: The number of classes, or their names, for a new head. The head is float32, and its
+            entries are named `head.*`. The default task is then `"classify"`, or `"tag"` if that is
+            the checkpoint's own.
+        key: The random key for a new head. It is needed with `labels`, and for a task whose head
+            the checkpoint lacks.
+        dtype: The dtype of the weights, a float of at least 16 bits. Prefer `"bfloat16"` to
+            `"float16"`, which T5 overflows and a CPU must widen.
+        bits: 8 or 4 to store the matrices as integers, as [`quantize`][lj.models.quantize] does.
+            They are rounded one at a time as they are read. `dtype` is then the dtype of the other
+            entries and of the arithmetic.
+        revision: A branch, tag or commit on the hub, by default `main`.
+        mesh: A mesh or an `lj.Sharding`. Each weight is read straight into its shards.
+        remat: Whether to turn on gradient checkpointing for every block. Training then computes
+            each block twice, and stores far less.
+        ignore_options: Unknown keys of the config to accept, because they are only notes or ways of
+            training that you can do without. `"adapter"` silences the warning about an adapter.
+
+    Returns:
+        The model and its params.
+
+    Raises:
+        ValueError: If lampjax does not know or implement the family, the task or an option of the
+            config, if a weight is missing, left over or quantised, or if a file that `save` wrote
+            is damaged.
+        ShapeError: If a weight has another shape than the config describes.
+        FileNotFoundError: If the folder, the repository, the revision or a needed file does not
+            exist.
+        PermissionError: If the repository is gated, or the hub refuses your token.
+        ConnectionError: If the hub fails or cannot be reached, and the cache knows nothing of a
+            file.
+
+    Examples:
+        >>> name = "sentence-transformers/all-MiniLM-L6-v2"
+        >>> model, params = lj.models.load(name)  # doctest: +SKIP
+        >>> model.task  # doctest: +SKIP
+        'embed'
     """
     dtype = _weight_dtype(dtype)
     if bits is not None:

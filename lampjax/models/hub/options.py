@@ -1,4 +1,4 @@
-"""The rows of a table of config keys. Each turns keys into arguments of a model, and back."""
+"""The rows of a family's `options`, which map config keys to a constructor's arguments and back."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,14 @@ Arguments: TypeAlias = Mapping[str, Any]
 
 @op(widen=True)
 def quick_gelu(x: Floats) -> Array:
-    """x * sigmoid(1.702 * x), the approximation of GELU that CLIP was trained with."""
+    """Computes `x * sigmoid(1.702 * x)`, the approximation of GELU that CLIP was trained with.
+
+    Args:
+        x: Floats of any shape.
+
+    Returns:
+        The activations, in the shape and dtype of `x`.
+    """
     return x * jax.nn.sigmoid(1.702 * x)
 
 
@@ -37,44 +44,140 @@ ACTIVATIONS: dict[str, Callable[..., Any]] = {
 
 
 class Option(NamedTuple):
-    #: From the config to some of the arguments of the model's constructor.
+    """One row of a family's `options`, which reads some config keys and writes them back.
+
+    The other functions of this module make the usual rows. Build an `Option` yourself for a row
+    that involves several keys.
+
+    Attributes:
+        read: A function from the config to a dict with some of the constructor's arguments. It must
+            read each key through a method of the config, such as `config.get(key)`,
+            `config.size(key, default)`, `config.number(key, default)` or `config.choice(key,
+            *values)`, since a key that is never read is an error. `config.arguments` has the
+            results of the earlier rows.
+        write: A function from all of the constructor's arguments to a dict of config keys.
+    """
+
     read: Callable[[Config], dict[str, Any]]
-    #: From all of the arguments to some keys of the config.
     write: Callable[[Arguments], dict[str, Any]]
 
 
 def plain(key: str, argument: str, read: Callable[[Config], Any]) -> Option:
-    """An argument that has the value of one key."""
+    """Makes a row for one key and one argument, with your own function to read the key.
+
+    Args:
+        key: The key in the config.
+        argument: The name of the constructor's argument.
+        read: A function from the config to the argument's value. Saving writes that value
+            unchanged.
+
+    Returns:
+        The `Option` that reads and writes the key.
+    """
     return Option(lambda config: {argument: read(config)}, lambda given: {key: given[argument]})
 
 
 def size(key: str, argument: str, default: int | None) -> Option:
+    """Makes a row for a positive integer, such as a width.
+
+    Args:
+        key: The key in the config.
+        argument: The name of the constructor's argument.
+        default: The argument's value if the key is missing or null.
+
+    Returns:
+        The `Option` that reads and writes the key.
+
+    Examples:
+        >>> lj.models.options.size("hidden_size", "dim", 768).write({"dim": 64})
+        {'hidden_size': 64}
+    """
     return plain(key, argument, lambda config: config.size(key, default))
 
 
 def size_or_null(key: str, argument: str, default: int | None) -> Option:
-    """A size whose null is None, and not the default that a missing key stands for."""
+    """Makes a row for a positive integer, where a null in the config gives None.
+
+    Args:
+        key: The key in the config.
+        argument: The name of the constructor's argument.
+        default: The argument's value if the key is missing.
+
+    Returns:
+        The `Option` that reads and writes the key.
+    """
     return plain(key, argument, lambda c: c.size(key, None if key in c.options else default))
 
 
 def depth(key: str, argument: str, default: int | None) -> Option:
+    """Makes a row for a number of layers, from 1 to 1,000.
+
+    The limit keeps a damaged config from building a model without end.
+
+    Args:
+        key: The key in the config.
+        argument: The name of the constructor's argument.
+        default: The argument's value if the key is missing or null.
+
+    Returns:
+        The `Option` that reads and writes the key.
+    """
     return plain(key, argument, lambda config: config.size(key, default, MOST_LAYERS))
 
 
 def number(key: str, argument: str, default: float | None) -> Option:
+    """Makes a row for a finite float of at least 0, such as a scale.
+
+    Args:
+        key: The key in the config.
+        argument: The name of the constructor's argument.
+        default: The argument's value if the key is missing or null.
+
+    Returns:
+        The `Option` that reads and writes the key.
+    """
     return plain(key, argument, lambda config: config.number(key, default))
 
 
 def fraction(key: str, argument: str, default: float | None) -> Option:
+    """Makes a row for a float from 0 to 1, such as a dropout rate.
+
+    Args:
+        key: The key in the config.
+        argument: The name of the constructor's argument.
+        default: The argument's value if the key is missing or null.
+
+    Returns:
+        The `Option` that reads and writes the key.
+    """
     return plain(key, argument, lambda config: config.number(key, default, 1))
 
 
 def flag(key: str, argument: str, default: bool) -> Option:
+    """Makes a row for a boolean.
+
+    Args:
+        key: The key in the config.
+        argument: The name of the constructor's argument.
+        default: The argument's value if the key is missing.
+
+    Returns:
+        The `Option` that reads and writes the key.
+    """
     return plain(key, argument, lambda config: config.choice(key, default, not default))
 
 
 def token(key: str, argument: str, default: int | None) -> Option:
-    """An id that is None if it is null or negative."""
+    """Makes a row for a token's id. Null or a negative id gives None, and a list its first id.
+
+    Args:
+        key: The key in the config.
+        argument: The name of the constructor's argument.
+        default: The argument's value if the key is missing.
+
+    Returns:
+        The `Option` that reads and writes the key.
+    """
 
     def read(config: Config) -> int | None:
         ids = config.ids(key) if key in config.options or default is None else (default,)
@@ -84,6 +187,20 @@ def token(key: str, argument: str, default: int | None) -> Option:
 
 
 def activation(key: str, argument: str, default: str) -> Option:
+    """Makes a row that maps the name of an activation in transformers to its function.
+
+    The known names are `gelu`, `gelu_python`, `gelu_new`, `gelu_fast`, `gelu_pytorch_tanh`,
+    `quick_gelu`, `relu`, `silu`, `swish` and `tanh`.
+
+    Args:
+        key: The key in the config.
+        argument: The name of the constructor's argument.
+        default: The name to assume if the key is missing. Saving also prefers this name.
+
+    Returns:
+        The `Option` that reads and writes the key.
+    """
+
     def read(config: Config) -> dict[str, Any]:
         return {argument: ACTIVATIONS[config.choice(key, *dict.fromkeys([default, *ACTIVATIONS]))]}
 
@@ -91,6 +208,22 @@ def activation(key: str, argument: str, default: str) -> Option:
 
 
 def activation_name(function: Any, preferred: str) -> str:
+    """Finds the name that transformers has for an activation function.
+
+    Args:
+        function: The activation, such as `lj.relu`.
+        preferred: The name to return if it is one of several names for the function.
+
+    Returns:
+        The name to write in a config.
+
+    Raises:
+        ValueError: If transformers has no name for the function.
+
+    Examples:
+        >>> lj.models.options.activation_name(lj.relu, "gelu")
+        'relu'
+    """
     for name in (preferred, *ACTIVATIONS):
         if identity(ACTIVATIONS[name]) == identity(function):
             return name
@@ -101,7 +234,15 @@ def activation_name(function: Any, preferred: str) -> str:
 
 
 def fixed(key: str, *implemented: Any) -> Option:
-    """A key that must have one of these values, if it is there."""
+    """Makes a row that refuses every value of a key but those that the model implements.
+
+    Args:
+        key: The key in the config, which may also be missing.
+        *implemented: The values to accept.
+
+    Returns:
+        An `Option` that only checks the key, and writes nothing.
+    """
 
     def read(config: Config) -> dict[str, Any]:
         config.choice(key, *implemented)
@@ -111,7 +252,16 @@ def fixed(key: str, *implemented: Any) -> Option:
 
 
 def unused(key: str) -> Option:
-    """A way of training that lampjax lacks. If it is switched on, `ignore_options` can waive it."""
+    """Makes a row for a training feature that lampjax lacks, such as layer drop.
+
+    A config that turns the feature on is refused, unless `ignore_options` names the key.
+
+    Args:
+        key: The key in the config. A value of false, 0 or null means that the feature is off.
+
+    Returns:
+        An `Option` that only checks the key, and writes nothing.
+    """
 
     def read(config: Config) -> dict[str, Any]:
         if not config.options.get(key):
@@ -122,7 +272,16 @@ def unused(key: str) -> Option:
 
 
 def nested(key: str, argument: str, rows: Sequence[Option]) -> Option:
-    """A config inside the config, such as a tower's. Its `rows` give a dict of arguments."""
+    """Makes a row for a config inside the config, such as that of one of CLIP's towers.
+
+    Args:
+        key: The key that holds the inner config.
+        argument: The name of the constructor's argument, which gets a dict of what `rows` read.
+        rows: The rows for the inner config.
+
+    Returns:
+        The `Option` that reads and writes the key.
+    """
 
     def read(config: Config) -> dict[str, Any]:
         part = config.part(key)
@@ -135,7 +294,14 @@ def nested(key: str, argument: str, rows: Sequence[Option]) -> Option:
 
 
 def always(**arguments: Any) -> Option:
-    """Arguments that no key decides."""
+    """Makes a row that gives the same arguments for every config of a family.
+
+    Args:
+        **arguments: Any arguments of the model's constructor, such as `qk_norm=True`.
+
+    Returns:
+        An `Option` that reads and writes no key.
+    """
     return Option(lambda config: arguments, lambda given: {})
 
 

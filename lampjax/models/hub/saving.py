@@ -35,12 +35,37 @@ _OUTDATED = """
 
 
 def save(folder: PathLike, model: Module, params: Registry) -> None:
-    """Writes config.json and the weights, in their dtypes, for `load` and for transformers.
+    """Writes a model to a folder that both `load` and transformers can open.
 
-    A LoRA is folded into its weights, which are then written in float32. To keep it apart, use
-    `save_adapter`. Integer weights are written as the float32 numbers that they stand for.
-    An earlier model's files are removed, and others, such as a tokenizer's, stay.
-    If the save fails or is killed, `load` gives the earlier model or the new one, whole.
+    The weights keep their dtypes, and are split into files of about 2 GB. An embedding model also
+    gets the files of sentence-transformers. Save the tokenizer with its own library.
+
+    A LoRA is folded into its weights, which are then written in float32 so that none of the update
+    is rounded away. To keep it apart, use [`save_adapter`][lj.models.save_adapter]. Integer weights
+    are written as the float32 numbers that they stand for. transformers expects a pooler in a BERT
+    or ViT without a head, so the identity is written if the model has none.
+
+    The files of an earlier model in the folder are removed. Other files, such as a tokenizer's,
+    stay. If the save fails or is killed, `load` returns either the earlier model or the new one,
+    whole, so the disk needs room for both. With several processes, all must call this function, and
+    the first writes.
+
+    Args:
+        folder: The folder to write, which is created if it does not exist.
+        model: A model of `lj.models`, loaded or built by hand. It may be a part of your own model,
+            such as `model.encoder`.
+        params: The weights of the model, or of the whole that it is a part of.
+
+    Raises:
+        ValueError: If the model was changed so that transformers would compute something else. The
+            message names the layer. `lj.io.save` can store any model's weights.
+        TypeError: If `model` is not a model of `lj.models`, or `params` is not a Registry.
+        KeyError: If `params` has other entries than the model declares.
+        FileExistsError: If the folder holds an adapter, which transformers would add to the model.
+
+    Examples:
+        >>> lj.models.save("classifier", model, state.params)  # doctest: +SKIP
+        >>> model, params = lj.models.load("classifier")  # doctest: +SKIP
     """
     target = as_path(folder)
     model, params = checked(model, params, "save")
