@@ -1,1 +1,1 @@
-"""Runnable programs: `python -m lampjax.examples.digits`, `python -m lampjax.examples.text`."""
+"""Example programs. Run `python -m lampjax.examples.NAME` for digits, text, chat or finetune."""

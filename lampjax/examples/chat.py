@@ -28,7 +28,7 @@ def questions() -> Iterator[str]:
 
 
 def fitted(template: Template, messages: Messages, most: float) -> list[int]:
-    """The prompt, without as many of the earliest turns as it takes to have `most` tokens."""
+    """The prompt's ids, with the earliest turns dropped until it has at most `limit` tokens."""
     first = int(messages[0]["role"] == "system")
     for start in range(first, len(messages), 2):
         if len(ids := template.prompt(messages[:first] + messages[start:])) <= most:
@@ -40,7 +40,7 @@ def fitted(template: Template, messages: Messages, most: float) -> list[int]:
 
 
 def printed(template: Template, tokens: Iterator[int]) -> str:
-    """Prints a reply as it comes, until it ends or Ctrl-C cuts it short."""
+    """Prints a reply as it is generated, until it ends or Ctrl-C is pressed. Returns its text."""
     from tokenizers.decoders import DecodeStream
 
     decoder, reply = DecodeStream(skip_special_tokens=True), ""

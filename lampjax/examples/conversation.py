@@ -12,12 +12,12 @@ import lampjax as lj
 from lampjax.models.hub.source import Source, read_json
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-#: Each has a "role" and its "content". A reply may have a "weight".
+#: Each message has a "role" and a "content". A reply may also have a "weight".
 Messages: TypeAlias = list[dict[str, Any]]
 
 
 class Template:
-    """Turns messages into the tokens that the model was trained on."""
+    """A model's tokenizer and chat template, which turn messages into token ids."""
 
     def __init__(self, model: str) -> None:
         try:
@@ -29,7 +29,7 @@ class Template:
         path = source.path("tokenizer.json")
         try:
             self.tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library has no narrower kind.
+        except Exception as error:  # tokenizers raises a plain Exception.
             raise ValueError(f"{path} is not a tokenizer: {error}") from None
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
@@ -46,7 +46,7 @@ class Template:
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        # A template is a program from whoever published the model.
+        # A chat template is code from whoever published the model, so it runs in a sandbox.
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -61,11 +61,14 @@ class Template:
             self._template = sandbox.from_string(text)
 
     def prompt(self, messages: Messages) -> list[int]:
-        """The conversation, and the opening of the next reply."""
+        """The ids of the conversation, followed by the tokens that open the assistant's reply."""
         return self.tokenizer.encode(self._text(messages, True), add_special_tokens=False).ids
 
     def example(self, messages: Messages) -> tuple[list[int], list[bool]]:
-        """The conversation, and which tokens belong to or end a reply whose weight is not 0."""
+        """The ids of the conversation, and a flag for each that says whether to train on it.
+
+        The flags are true for each reply whose weight is not 0, and for the token that ends it.
+        """
         text = self._text(messages, False)
         encoded = self.tokenizer.encode(text, add_special_tokens=False)
         scored = [False] * len(encoded)
@@ -109,9 +112,9 @@ def add_model_options(parser: argparse.ArgumentParser, dtype: str) -> None:
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, help="a folder or a Hugging Face name (%(default)s)")
     add(
-        "--dtype", choices=["float32", "bfloat16"], default=dtype, help="its weights' (%(default)s)"
+        "--dtype", choices=["float32", "bfloat16"], default=dtype, help="the dtype of the weights (%(default)s)"
     )
-    add("--bits", type=int, choices=[4, 8], help="hold its matrices as integers of this size")
+    add("--bits", type=int, choices=[4, 8], help="store the matrices as integers of this size")
     add("--seed", type=int, default=0)
 
 
@@ -124,7 +127,7 @@ def load(options: argparse.Namespace, **others: Any) -> tuple[Any, lj.Registry]:
 
 @contextlib.contextmanager
 def without_traceback() -> Iterator[None]:
-    """For errors that are the user's to mend."""
+    """Exits with only the message for errors that the user can fix, such as a missing file."""
     try:
         yield
     except (OSError, ValueError, ImportError) as error:

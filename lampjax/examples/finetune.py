@@ -36,6 +36,7 @@ Example = tuple[list[int], list[bool]]
 
 
 def conversation(line: bytes) -> Messages:
+    """Parses and checks one line of the file."""
     try:
         value = json.loads(line.decode("utf-8-sig"))
     except UnicodeDecodeError:
@@ -56,13 +57,14 @@ def conversation(line: bytes) -> Messages:
             raise ValueError(f"message {number} is a reply that is empty, or that answers nothing")
         if message["role"] == "assistant" and message.get("weight") not in (None, 0, 1):
             raise ValueError(f'message {number} needs a "weight" of 0 or 1, or none')
-        content.encode()  # JSON can spell half a character, which no tokenizer takes.
+        content.encode()  # Raises for a lone surrogate, which no tokenizer accepts.
     if not any(message["role"] == "assistant" for message in messages):
         raise ValueError("it has no reply of the assistant to learn from")
     return messages
 
 
 def for_each_line(path: Path, items: dict[int, Any], convert: Any) -> dict[int, Any]:
+    """Converts each line's item, and adds the line's number to any error."""
     converted = {}
     for number, item in items.items():
         try:
@@ -73,7 +75,7 @@ def for_each_line(path: Path, items: dict[int, Any], convert: Any) -> dict[int, 
 
 
 def read(path: Path) -> dict[int, Messages]:
-    """The conversations, by the numbers of their lines."""
+    """The file's conversations, by line number."""
     lines = {i: line for i, line in enumerate(path.read_bytes().splitlines(), 1) if line.strip()}
     if not lines:
         raise ValueError(f"{path} holds no conversation.")
@@ -81,13 +83,13 @@ def read(path: Path) -> dict[int, Messages]:
 
 
 def batches_of(examples: list[Example], conversations: int, seed: int) -> lj.data.Packed:
-    """Packed batches, each with room for that many conversations of average length."""
+    """Packs the examples into batches that hold `conversations` of them on average."""
     lengths = [len(ids) for ids, _ in examples]
     tokens = min(conversations, len(lengths)) * statistics.fmean(lengths)
     rows = math.ceil(tokens / max(ROW_LENGTH, 2 * max(lengths)))
     least = max(tokens / rows, max(lengths))
     fields = [[np.asarray(x) for x in field] for field in zip(*examples, strict=True)]
-    # A few conversations, or ones of like length, may fill a slightly longer row far better.
+    # With few conversations, or similar lengths, a slightly longer row may waste far less padding.
     choices = sorted({32 * math.ceil(least * slack / 32) for slack in (1, 1.05, 1.1, 1.15)})
     packings = (lj.data.Packed(fields, n, rows, shuffle=True, seed=seed) for n in choices)
     return min(packings, key=lambda batches: len(batches) * batches.length)
@@ -110,7 +112,7 @@ def trainer_for(model: Any, peak_rate: float, steps: int) -> lj.Trainer:
 
 
 def fastest_dtype() -> str:
-    """bfloat16, but for a CPU that has no instructions for it and would widen every product."""
+    """bfloat16, except on a CPU without bfloat16 instructions, where float32 is faster."""
     features = Path("/proc/cpuinfo")
     is_known_cpu = jax.default_backend() == "cpu" and features.exists()
     return "float32" if is_known_cpu and b"bf16" not in features.read_bytes() else "bfloat16"
@@ -125,11 +127,11 @@ def arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--out", type=Path, default=Path("adapter"), help="the adapter's folder (%(default)s)")
     add_model_options(parser, fastest_dtype())
     add("--epochs", type=int, default=3, help="passes over the file (%(default)s)")
-    add("--steps", type=int, help="stop after so many batches, instead")
+    add("--steps", type=int, help="train for this many steps instead of --epochs")
     add("--batch-size", type=int, default=4, help="conversations a step, on average (%(default)s)")
-    add("--rank", type=int, default=8, help="that of the LoRAs on attention (%(default)s)")
-    add("--learning-rate", type=float, default=1e-3, help="at its highest (%(default)s)")
-    add("--max-length", type=int, default=2048, help="more tokens are refused (%(default)s)")
+    add("--rank", type=int, default=8, help="the rank of each LoRA (%(default)s)")
+    add("--learning-rate", type=float, default=1e-3, help="the peak learning rate (%(default)s)")
+    add("--max-length", type=int, default=2048, help="the most tokens in a conversation (%(default)s)")
     add("--remat", action="store_true", help="save memory by computing each block twice")
     add("--checkpoint", type=Path, help="a folder from which the same command resumes")
     options = parser.parse_args(argv)

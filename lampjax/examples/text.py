@@ -33,7 +33,7 @@ def read(path: Path) -> str:
 
 
 def windows(ids: npt.NDArray[Any], length: int, most: int, seed: int) -> npt.NDArray[Any]:
-    """Runs of `length` ids from different random places, no more than `most` of them."""
+    """At most `limit` windows of `length` consecutive ids, from different random positions."""
     every = np.lib.stride_tricks.sliding_window_view(ids, length)
     return every[np.random.default_rng(seed).choice(len(every), min(most, len(every)), False)]
 
@@ -41,7 +41,7 @@ def windows(ids: npt.NDArray[Any], length: int, most: int, seed: int) -> npt.NDA
 def sample(
     model: lj.models.GPT2, params: lj.Params, prompt: list[int], count: int, key: jax.Array
 ) -> list[int]:
-    """`count` further ids. The model sees only its context, so it goes half a context at a time."""
+    """The prompt and `count` new ids, generated half a context at a time so that they fit."""
     ids, half = list(prompt), len(prompt)
     for part in jax.random.split(key, -(-count // half)):
         ids += model.generate(params, ids[-half:], half, key=part, temperature=0.8).tolist()[half:]
@@ -91,6 +91,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    # A console that lacks one of the file's characters should not cost the user the sample.
+    # Print the sample even if the console cannot encode one of the file's characters.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     main()

@@ -1,7 +1,8 @@
-"""The one loop over a model's blocks, for training and for decoding.
+"""The loop over a model's blocks, which training and decoding share.
 
-Blocks that are alike are traced and differentiated once, as one function that each of them calls
-with its own weights. XLA then inlines those calls. A scan would copy every weight at every step.
+Blocks with the same architecture are traced and differentiated once, as one function that each
+block calls with its own weights. XLA then inlines those calls. `lax.scan` would also trace once,
+but would copy every weight at every step.
 """
 
 import dataclasses
@@ -27,14 +28,14 @@ def through_blocks(
     x: Variable,
     *each: Sequence[Any],
 ) -> tuple[Variable, tuple[Any, ...]]:
-    """Passes `x` through the blocks, with `call(block, params, x, *own) -> (x, output)`.
+    """Passes `x` through the blocks, with `call(block, params, x, *items) -> (x, output)`.
 
-    `own` is the block's item of each sequence in `each`, such as its cache. Returns the last `x`
-    and every block's output. `call` may run only once for blocks that are alike, so it must be
-    pure, and must read no weights but those of the block that it is given.
+    `items` has the block's item from each sequence in `per_block`, such as its cache. Returns the
+    last `x` and every block's output. `call` may run only once for all blocks with the same
+    architecture, so it must be pure, and must read only the weights of the block that it is given.
     """
     now, outputs = context.current(), []
-    # Tools that watch each layer, and exports, need to see every block under its own name.
+    # Layer observers and exports must see each block under its own name, so they share no trace.
     shares = compiling() and now.observer is None and not now.portable
     traced: dict[Hashable, _TracedBlock] = {}
     for block, *own in zip(blocks, *each, strict=True):
@@ -51,7 +52,7 @@ def through_blocks(
 
 
 def _entries_of(block: Any, params: Params) -> list[Entry] | None:
-    """The block's entries, or None if it cannot run on those of another block."""
+    """The block's entries, or None if the block cannot share a trace with other blocks."""
     is_known = isinstance(block, Module) and architecture_of(block) is not None
     if not (is_known and isinstance(params, Registry | Scope)):
         return None
@@ -60,7 +61,7 @@ def _entries_of(block: Any, params: Params) -> list[Entry] | None:
 
 
 class _TracedBlock:
-    """`f(params, *args)` for one block, traced once, which runs with the entries of any like it."""
+    """One block's `f(params, *args)` under `jit`, which runs with any like block's weights."""
 
     def __init__(self, f: Callable[..., Any], params: Any, entries: list[Entry]) -> None:
         self._params, self._names = params, [entry.name for entry in entries]
@@ -90,7 +91,7 @@ class _TracedBlock:
 def run_blocks(
     params: Params, blocks: Sequence[Any], x: Variable, *args: Any, **kwargs: Any
 ) -> Variable:
-    """`x` after each of the blocks in turn. They all get the further arguments."""
+    """Passes `x` through the blocks in turn. Every block also gets `args` and `kwargs`."""
 
     def call(block: Any, params: Params, x: Variable) -> tuple[Variable, None]:
         return block(params, x, *args, **kwargs), None
@@ -101,7 +102,7 @@ def run_blocks(
 def decode_blocks(
     params: Params, blocks: Sequence[Any], x: Variable, *caches: Sequence[Any], **kwargs: Any
 ) -> tuple[Variable, tuple[Any, ...]]:
-    """`run_blocks` with each block's `decode` and its own caches. Also returns the new caches."""
+    """Passes `x` through each block's `decode`, with its caches. Returns `x` and the new caches."""
 
     def call(block: Any, params: Params, x: Variable, *own: Any) -> tuple[Variable, Any]:
         return block.decode(params, x, *own, **kwargs)

@@ -1,4 +1,4 @@
-"""The layers that turn a model's states into the answer to a task."""
+"""Heads: the layers that turn a model's hidden states into the result of a task."""
 
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, TypeAlias
@@ -86,7 +86,7 @@ class Head(Module):
 
 
 def text_head(task: str, dim: int, labels: Labels | None, dropout: float) -> Module | None:
-    """The usual head for a task, where it has one of its own."""
+    """The usual head of a text model for `task`, or None if the task has no such head."""
     if task == "answer":
         return Head(dim, ("start", "end"))
     if task == "embed":
@@ -95,7 +95,7 @@ def text_head(task: str, dim: int, labels: Labels | None, dropout: float) -> Mod
 
 
 class TokenLogits(Module):
-    """A logit for each token of the vocabulary. If `tied`, its matrix is the table of tokens."""
+    """The output layer over the vocabulary. If `tied`, its matrix is the token embeddings."""
 
     def __init__(self, dim: int, vocabulary: int, tied: bool, bias: bool = True) -> None:
         self.out: Any = None if tied else nn.Linear(dim, vocabulary, bias)
@@ -124,10 +124,10 @@ class Filler(TokenLogits):
 
 
 class Pooling(Module):
-    """One vector for a text: its states pooled in each of `modes`, joined, and then `layers`.
+    """Pools a text's hidden states into one vector, as sentence-transformers does.
 
-    Only the first `truncate_dim` numbers are kept. As in sentence-transformers, they are not
-    normalised again.
+    The results of the pooling `modes` are concatenated and passed through `layers`. The vector is
+    then cut to `truncate_dim` numbers, and is not normalised again.
     """
 
     def __init__(
@@ -147,7 +147,7 @@ class Pooling(Module):
 
 @op(name="pool", widen=True)
 def pooled(states: Floats, real: Mask | None, modes: Sequence[str]) -> Array:
-    """states (..., time, dim) pooled over the `real` tokens. A text without any gives zeros."""
+    """Pools states (..., time, dim) over the `real` tokens. A row of only padding gives zeros."""
     real = jnp.ones(states.shape[:-1], bool) if real is None else real
     real, places = real[..., None], real.cumsum(-1)[..., None]
     count = jnp.maximum(places[..., -1:, :], 1).astype(states.dtype)

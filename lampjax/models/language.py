@@ -47,7 +47,7 @@ class LanguageModel(Model, Decoder):
 
     tokens: nn.Embedding
     pad_id: int | None
-    #: What the states are multiplied by before the output layer.
+    #: The factor on the hidden states before the output layer.
     output_scale = 1.0
     #: With a cap c, each logit z becomes c * tanh(z / c).
     logit_cap: float | None = None
@@ -114,7 +114,8 @@ class LanguageModel(Model, Decoder):
         if not isinstance(cache[0], CacheByRow) or ids.shape[1] == 1:
             features, cache = self.advance(params, ids, with_slots(cache), *context, mask=real)
             return self.logits(params, features[..., -1, :]), sharing_slots(cache)
-        # Such a cache takes the padding after the tokens.
+        # A CacheByRow needs the padding on the right, so rotate each row's real tokens to the
+        # front.
         counts = real.sum(1, keepdims=True)
         order = (jnp.arange(ids.shape[1])[None] - counts) % ids.shape[1]
         ids, real = (jnp.take_along_axis(x, order, 1) for x in (ids, real))
@@ -136,7 +137,8 @@ class LanguageModel(Model, Decoder):
             One cache for each block. Only the first records which slots are filled.
         """
         cache = self.init_cache(batch, length, dtype)
-        # Code of the user's that handles the cache may expect one position for all rows.
+        # A user's own cache methods may expect one write position for all rows, so a CacheByRow is
+        # used only if every such method is the library's.
         handlers = (
             getattr(type(x), name, None)
             for x in (self, *(x for _, x in walk(self)))
@@ -170,8 +172,8 @@ class LanguageModel(Model, Decoder):
         ids = as_ids(self, ids)
         if ids.shape[-1] < 2:
             raise ShapeError(
-                f"{describe(self)} scores each token from those before it, so its loss needs at "
-                f"least two, but got shape {ids.shape}."
+                f"{describe(self)} predicts each token from the tokens before it, so its loss needs "
+                f"at least two, but got shape {ids.shape}."
             )
         return ids
 
@@ -184,11 +186,15 @@ class LanguageModel(Model, Decoder):
         segments: TensorLike | None,
         **flags: Any,
     ) -> Variable:
-        """The cross-entropy of ids[1:], where all the `flags` are set, from those features."""
+        """The cross-entropy of `ids[..., 1:]`, predicted from `features`.
+
+        Each of `flags` is None or a mask in the shape of `ids`. A token counts only if every mask
+        is true for it.
+        """
         count = features.shape[-2]
 
         def following(x: Variable) -> Variable:
-            """For each of the features, what `x` has for the next token. The last may have none."""
+            """Shifts `x` left by one token to line it up with `features`, padding with zeros."""
             widths = [(0, 0)] * (x.ndim - 1) + [(0, count + 1 - x.shape[-1])]
             return Variable(jnp.pad(x.value[..., 1:], widths))
 
@@ -239,7 +245,6 @@ class CausalModel(LanguageModel):
     """
 
     tasks = ("generate", "features", "embed", "classify", "tag", "answer")
-    #: Whether the blocks take the positions, as rotary attention does.
     blocks_take_positions: ClassVar[bool] = False
     blocks: Sequence[nn.TransformerBlock]
     norm: Any
@@ -315,7 +320,7 @@ class CausalModel(LanguageModel):
     def _block_inputs(
         self, params: Params, ids: TensorLike, mask: TensorLike | None, segments: TensorLike | None
     ) -> tuple[Variable, dict[str, Any]]:
-        """The input of the first block, and the keywords that all blocks get."""
+        """The input of the first block, and the keyword arguments for every block."""
         ids = as_ids(self, ids, self.max_length, segments)
         real = real_tokens(self, mask, ids)
         positions: TensorLike = np.arange(ids.shape[-1])
@@ -371,11 +376,12 @@ class CausalModel(LanguageModel):
             ()
         """
         ids = self._to_score(ids)
-        # The last token predicts nothing. Where that makes the length even, which accelerators
-        # are faster on, it is read all the same.
+        # The last token predicts nothing, so the model need not read it. It is still read if that
+        # keeps the length even, because accelerators are faster on even lengths.
         length = ids.shape[-1]
         whole = length % 2 == 0 and length <= (self.max_length or 0)
-        if not self.reads_in_pieces:  # The length of the text has a say in every token's result.
+        if not self.reads_in_pieces:
+            # The rotary frequencies depend on the text's length, so every token must be read.
             whole = length <= (self.max_length or length)
         read = slice(None if whole or segments is not None else -1)
         before = None if mask is None else like_ids(self, "mask", mask, ids)[..., read]
@@ -625,7 +631,7 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
         ids = self._to_score(decoder_ids)
         if scored is None and self.pad_id is not None:
             is_pad = ids.value == self.pad_id
-            # Where the end token also pads, the first of them is part of the text.
+            # If the padding token is also an end token, its first occurrence is part of the text.
             is_end = self.pad_id in self.rules.stop_ids
             scored = ~(is_pad & jnp.roll(is_pad, 1, -1) if is_end else is_pad)
         numbers = packing(segments=segments, decoder_segments=decoder_segments)

@@ -18,22 +18,25 @@ PREDICTS_TOKENS = ("generate", "fill")
 
 
 class Notes:
-    """How a model was made. That changes nothing that it computes, so all Notes are equal."""
+    """Records how a model was made and where its weights came from, so that it can be saved.
+
+    None of this affects what the model computes, so all instances compare as equal.
+    """
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        #: Those of its constructor.
+        #: The arguments of the model's constructor.
         self.arguments = {k: x for k, x in arguments.items() if k not in ("self", "__class__")}
-        #: For a loaded model: its family's model_type, and its folder or hub name.
+        #: For a loaded model: its family's model_type, its folder or hub name, and the revision.
         self.model_type: str | None = None
         self.source: str | None = None
         self.revision: str | None = None
-        #: The checkpoint's JSON files, by name, for the options that are not lampjax's business.
+        #: The checkpoint's JSON files by name, so that `save` keeps the keys that lampjax ignores.
         self.files: dict[str, Any] = {}
-        #: The entries that the checkpoint did not supply.
+        #: The entries that were initialised or enlarged after loading, and so need training.
         self.fresh: tuple[str, ...] = ()
         #: The entries that differ from the checkpoint's, which an adapter stores even if frozen.
         self.changed: tuple[str, ...] = ()
-        #: Whether the checkpoint ties the output layer to the table, and an adapter untied them.
+        #: Whether an adapter untied an output layer that the checkpoint ties to the embeddings.
         self.is_untied = False
 
     def __eq__(self, other: object) -> bool:
@@ -87,9 +90,7 @@ class Model(Module):
     """
 
     tasks: ClassVar[tuple[str, ...]]
-    #: Whether its first input is token ids, and not sound or images.
     reads_text: ClassVar[bool] = True
-    #: The pattern for its blocks, as `replace` takes it.
     block_pattern: ClassVar[str] = "*blocks.*"
     head: Any
 
@@ -104,7 +105,7 @@ class Model(Module):
             raise ValueError(f"{describe(self)}: the task {self._task!r} {needs}.")
         self._labels = None if labels is None else as_labels(labels)
 
-    # These two are cached so that a subclass may still use their names for fields.
+    # Unlike a plain property, a cached one lets a subclass assign a field of the same name.
     @functools.cached_property
     def task(self) -> str:
         """The name of the model's task, such as `"classify"`."""
@@ -114,12 +115,12 @@ class Model(Module):
     def labels(self) -> tuple[str, ...] | None:
         """The names of the classes in the order of the logits, or None if the task has none."""
         last = getattr(self.head, "out", self.head) if self.task in LABELLED else None
-        if isinstance(last, nn.Linear):  # One that `replace` has put in may have no names.
+        if isinstance(last, nn.Linear):  # A plain Linear from `replace` has no `labels`.
             return getattr(last, "labels", None) or as_labels(last.out_features)
         return self._labels
 
     def _output(self, params: Params, states: Variable, real: Variable | None) -> Variable:
-        """What the head makes of the `states` of a text, whose `real` tokens are marked."""
+        """Applies the task's head to a text's hidden `states`. `real` marks the real tokens."""
         if self._task == "features":
             return states
         if self._task == "embed":
@@ -128,7 +129,7 @@ class Model(Module):
 
 
 def with_notes(model: Model, **values: Any) -> Any:
-    """A copy of `model` with these notes changed."""
+    """A copy of `model` in which these fields of its provenance have new values."""
     notes = copy.copy(model._notes)
     vars(notes).update(values)
     return with_fields(model, _notes=notes)
@@ -139,7 +140,7 @@ def notes_of(model: Model) -> Notes:
 
 
 def vocabulary_layers(model: Model) -> list[nn.Embedding | nn.Linear | nn.LoRA]:
-    """The table of `tokens`, and the output layer over them if the model has one of its own."""
+    """The token embeddings, and the output layer over the vocabulary unless that is tied."""
     named = (x for path, x in walk(model) if path.rpartition(".")[2] == "tokens")
     tables = [x for x in named if isinstance(x, nn.Embedding)]
     head = model.head if model.task in PREDICTS_TOKENS else None
@@ -148,9 +149,12 @@ def vocabulary_layers(model: Model) -> list[nn.Embedding | nn.Linear | nn.LoRA]:
 
 
 def started(layer: Module | None, std: float, residual_std: float | None = None) -> Any:
-    """`layer` with normal matrices and zero biases. A block's two outputs take `residual_std`."""
+    """A copy of `layer` that initialises its matrices from a normal, and its biases to zero.
 
-    def start(parameter: Parameter) -> Parameter:
+    If `residual_std` is given, a block's two output projections use it instead of `std`.
+    """
+
+    def with_init(parameter: Parameter) -> Parameter:
         name = str(parameter.name)
         if name.endswith("bias"):
             return parameter.changed(init=init.zeros)
@@ -158,4 +162,4 @@ def started(layer: Module | None, std: float, residual_std: float | None = None)
             return parameter.changed(init=init.normal(residual_std))
         return parameter.changed(init=init.normal(std)) if len(parameter.shape) > 1 else parameter
 
-    return None if layer is None else map_parameters(layer, start)
+    return None if layer is None else map_parameters(layer, with_init)

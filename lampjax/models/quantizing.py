@@ -1,4 +1,4 @@
-"""Models whose weights are integers: which weights those are, and converting them either way."""
+"""Quantisation of a whole model: which weights become integers, and converting both ways."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -85,7 +85,7 @@ def check_own_params(model: Module, params: Registry, caller: str) -> None:
 
 
 def integer_weights(model: Module) -> dict[str, IntegerWeight]:
-    """By the names that their float weights had."""
+    """The model's integer weights, by the names of the float entries that they replaced."""
     return {str(x.values.name): x for _, x in walk(model) if isinstance(x, IntegerWeight)}
 
 
@@ -110,7 +110,7 @@ def _chosen_weights(model: Module, bits: int) -> dict[str, IntegerWeight]:
     matrices += [part.weight for x in experts for part in (x.gates, x.ups, x.downs)]
     chosen = {x.name: IntegerWeight(x, bits) for x in matrices}
     for published in (x for x in layers if isinstance(x, Model)):
-        # Errors in the tokens' vectors go straight into the logits, so those keep 8 bits.
+        # Rounding errors in these layers go straight into the logits, so they always get 8 bits.
         for layer in vocabulary_layers(published):
             weight: Any = layer.weight
             if weight.kind != "lookup":
@@ -121,7 +121,7 @@ def _chosen_weights(model: Module, bits: int) -> dict[str, IntegerWeight]:
 
 
 def _trained_whole(model: Model) -> list[str]:
-    """The entries of a small head, and those that are still to be learnt."""
+    """The entries that stay in floats to be trained: a task's head, and newly initialised ones."""
     prefix = f"{path_of(model)}." if path_of(model) else ""
     has_small_head = model.task not in PREDICTS_TOKENS
     head = [name for name in model.parameters() if name.startswith(f"{prefix}head.")]
@@ -129,7 +129,7 @@ def _trained_whole(model: Model) -> list[str]:
 
 
 def with_float_weights(model: Any, names: Collection[str] | None = None) -> Any:
-    """`model`, with Parameters in the places of the named integer weights, by default all."""
+    """`model` with float Parameters instead of the named integer weights, by default of all."""
     weights = integer_weights(model).items()
     new = {name: x.as_parameter() for name, x in weights if names is None or name in names}
     if not new:
@@ -140,7 +140,7 @@ def with_float_weights(model: Any, names: Collection[str] | None = None) -> Any:
 def dequantized(
     model: Any, params: Registry, names: Collection[str] | None = None
 ) -> tuple[Any, Registry]:
-    """`with_float_weights`, and its params. Those weights take the dtype of their scales."""
+    """Converts the named integer weights, by default all, to floats in their scales' dtype."""
     plain, arrays = with_float_weights(model, names), params.arrays()
     for name, weight in integer_weights(model).items():
         if names is None or name in names:
@@ -149,7 +149,10 @@ def dequantized(
 
 
 def registry_for(model: Module, arrays: Mapping[str, Any], before: Registry) -> Registry:
-    """The entries of `model`, out of `arrays`. Those that keep their dtype keep their flags."""
+    """Builds the Registry of `model` from `arrays`.
+
+    An entry stays frozen or trainable as it was in `before`, unless its dtype has changed.
+    """
     pairs = []
     for name, declared in model.parameters().items():
         entry = declared.entry(name, arrays[name].dtype.name)

@@ -1,7 +1,7 @@
-"""Decoding under a `LongRopeScaling`, whose frequencies change once a text passes a length.
+"""Decoding with `LongRopeScaling`, whose frequencies change when a text passes a set length.
 
-All that a cache holds of that text is then out of date, in every layer. So the cache also keeps
-the ids, from which it is made again.
+At that point the cached keys and values of every layer are out of date. So the cache also stores
+the token ids, and the model recomputes the keys and values from them.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ class CacheWithIds(KeyValueCache):
 
 
 def with_ids(cache: Caches, ids: Array) -> Caches:
-    """The first layer's cache keeps the ids for all."""
+    """Stores the token ids in the first layer's cache, on behalf of all layers."""
     kind = CacheByRow if isinstance(cache[0], CacheByRow) else CacheWithIds
     return kind(**vars(cache[0]) | {"ids": ids}), *cache[1:]
 
@@ -46,7 +46,8 @@ def advance_and_reread(
     cache: Caches,
     mask: TensorLike | None,
 ) -> tuple[Variable, Caches]:
-    """`advance`, which starts again from the first token if a text has passed one of `lengths`."""
+    """Calls `advance`, and recomputes the whole cache if a text has just passed one of `lengths`.
+    """
     first = cache[0]
     if not isinstance(first, CacheWithIds | CacheByRow) or first.ids is None:
         raise TypeError("Under LongRopeScaling a cache also keeps the ids. Use model.init_cache.")
@@ -69,6 +70,7 @@ def advance_and_reread(
 
 
 def _filled(cache: KeyValueCache) -> Array:
+    """Marks the slots of the cache that hold a real token, as (..., length)."""
     if isinstance(cache, CacheByRow):
         return jnp.arange(cache.keys.shape[2])[None] < cache.position[:, None]
     return cache.real

@@ -1,4 +1,4 @@
-"""The encoder, or the decoder, of a model that has both."""
+"""The encoder or the decoder of an encoder-decoder, and conversions between forms of cache."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -23,10 +23,10 @@ Caches: TypeAlias = tuple[nn.KeyValueCache, ...]
 
 
 class Stack(Module):
-    """Blocks and a last norm, on (..., time, dim).
+    """Transformer blocks and a final norm, for inputs of shape (..., time, dim).
 
-    Positions come from a table that is added to the input, or from a `bias(params, queries, keys)`
-    on the scores of every block.
+    Position information comes either from the embeddings `positions`, which are added to the input,
+    or from `bias(params, queries, keys)`, which is added to the attention scores of every block.
     """
 
     def __init__(
@@ -47,7 +47,8 @@ class Stack(Module):
     ) -> Variable:
         places = np.arange(x.shape[-2])
         bias = self._bias(params, x, places, places)
-        # A bias goes by distances, which packing does not change.
+        # The bias depends only on distances, so only the embeddings need each packed text's own
+        # positions.
         segments = masks.get("segments")
         x = self._placed(params, x, places if segments is None else positions_in_texts(segments))
         x = run_blocks(params, self.blocks, x, *context, bias=bias, **masks)
@@ -76,19 +77,22 @@ class Stack(Module):
 
 
 def by_row(cache: Caches) -> Caches:
-    """An empty cache with a position for each row."""
+    """Converts an empty cache to the form in which each row has its own write position."""
     changes: dict[str, Any] = {"real": None, "position": jnp.zeros(len(cache[0].keys), jnp.int32)}
     return tuple(CacheByRow(**vars(layer) | changes) for layer in cache)
 
 
 def sharing_slots(cache: Caches) -> Caches:
-    """All layers fill the same slots, so while it generates, only the first keeps track of them."""
+    """Drops `real` and `position` from every layer's cache but the first.
+
+    All layers fill the same slots, so generation carries only one copy of these arrays.
+    """
     nothing: dict[str, Any] = {"real": None, "position": None}
     return cache[0], *(dataclasses.replace(layer, **nothing) for layer in cache[1:])
 
 
 def with_slots(cache: Caches) -> Caches:
-    """The reverse of `sharing_slots`."""
+    """Copies `real` and `position` from the first layer's cache back to the other layers'."""
     real, position = cache[0].real, cache[0].position
     return tuple(dataclasses.replace(layer, real=real, position=position) for layer in cache)
 

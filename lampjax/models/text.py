@@ -1,4 +1,4 @@
-"""The inputs of the models of text: ids, and what goes with each id."""
+"""Checks and conversions for the inputs of text models: token ids, masks and segments."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,9 +24,9 @@ def as_ids(
     max_length: int | None = None,
     segments: TensorLike | None = None,
 ) -> Variable:
-    """`ids` as (..., time), with a length that the model has positions for.
+    """Checks that `ids` are integers of shape (..., time), with at most `max_length` tokens.
 
-    With `segments`, that limit is on each text, and the row may be longer.
+    With `segments`, the limit applies to each packed text, so the row may be longer.
     """
     first = ids[0] if isinstance(ids, list | tuple) and ids else ids
     if isinstance(first, str):
@@ -57,13 +57,18 @@ def as_ids(
 
 @op(name="segments")
 def _fitting(ids: Index, positions: Index, max_length: int, model: str) -> Array:
+    """Returns `ids`, with a run-time check that no packed text is longer than `max_length`."""
     complaint = f"{model} has {max_length} positions, and a packed text is longer. Truncate it."
     fits = (positions < max_length).all(-1, keepdims=True)
     return poison(ids.astype(int), require(fits, "segments", complaint))
 
 
 def packing(**segments: TensorLike | None) -> dict[str, Any]:
-    """The keywords that are given, so that a part which knows no packed rows still takes others."""
+    """The inputs that are not None, as keyword arguments.
+
+    Leaving the others out lets a user's layer work without accepting `segments`, as long as the
+    rows are not packed.
+    """
     return {name: as_variable(x) for name, x in segments.items() if x is not None}
 
 
@@ -78,7 +83,7 @@ def check_packable(model: Module, task: str, segments: TensorLike | None) -> Non
 
 
 def like_ids(model: Module, name: str, value: TensorLike, ids: Variable) -> Variable:
-    """`value`, which must hold an integer or a boolean for each id."""
+    """Checks that `value` holds an integer or a boolean for each id, and returns it."""
     value = as_variable(value)
     if value.dtype.kind not in "biu":
         raise TypeError(
@@ -99,7 +104,7 @@ def real_tokens(model: Module, mask: TensorLike | None, ids: Variable) -> Variab
 
 
 def checked_against(x: Variable, flags: TensorLike | None, name: str = "mask") -> Variable:
-    """x (..., time, dim), provided that `flags` (..., time) holds only ones and zeros."""
+    """Returns x (..., time, dim), with a run-time check that `flags` (..., time) is all 0 or 1."""
     is_plain = flags is None or as_variable(flags).dtype == bool
     return x if is_plain else _checked_against(x, flags, name)
 
@@ -110,5 +115,5 @@ def _checked_against(x: Floats, flags: Index, name: str) -> Array:
 
 
 def over_keys(real: Variable | None) -> Variable | None:
-    """The attention mask that hides all but the `real` tokens."""
+    """Reshapes a mask of real tokens (..., time) into an attention mask that hides padded keys."""
     return None if real is None else real[..., None, None, :]

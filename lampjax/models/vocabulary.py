@@ -18,7 +18,7 @@ from lampjax.nn.lora import Adapter
 from lampjax.params import Module, Parameter, Registry
 from lampjax.params.module import describe, fields_of, map_parameters, path_of, walk, with_fields
 
-#: How far new tokens lie from the mean of the old ones, as a share of their standard deviation.
+#: The noise on a new token's vector, as a fraction of the old vectors' standard deviation.
 _SPREAD = 0.02
 
 
@@ -80,7 +80,7 @@ def resize_vocabulary(
     for i, (entry, x) in enumerate(zip(params.entries, params.arrays().values(), strict=True)):
         if entry.name in axes:
             x = _resized(x, jax.random.fold_in(key, i), axes[entry.name], size)
-        if is_adapted and entry.name in grown:  # As `add_adapter` would have left it.
+        if is_adapted and entry.name in grown:  # Trainable, as `add_adapter` would make it.
             entry, x = entry._replace(frozen=False), widened(x)
         elif is_adapted and entry.name in integers:
             entry = entry._replace(frozen=True)
@@ -89,7 +89,7 @@ def resize_vocabulary(
 
 
 def _vocabulary_axes(model: Model) -> dict[str, int]:
-    """The entries that have an item for each token, and along which axis."""
+    """For each entry that has an axis over the vocabulary, the index of that axis."""
     found: list[tuple[Any, int]] = []
     for layer in vocabulary_layers(model):
         if isinstance(layer, nn.Embedding):
@@ -135,7 +135,7 @@ def _resized_model(model: Model, axes: dict[str, int], size: int, grown: tuple[s
 
 
 def _knowing_size(model: Model, size: int) -> Any:
-    """`model` with `size` in its settings, and in those of a tower for texts, as CLIP has."""
+    """Sets the vocabulary size in the model's fields and arguments, and in any text tower's."""
     own = fields_of(model)
     fields: dict[str, Any] = {"vocabulary": size} if "vocabulary" in own else {}
     changes: dict[str, Any] = {"vocabulary": size}
@@ -151,7 +151,7 @@ def _knowing_size(model: Model, size: int) -> Any:
 
 
 def _rules_within(rules: Rules, size: int) -> Rules:
-    """Without the tokens that are gone, which can no longer end a text or need suppressing."""
+    """The generation rules without the token ids that a smaller vocabulary no longer has."""
     for token in (rules.first_id, rules.last_id, *rules.opening):
         _check_kept(size, "forced token", token)
     lists = ("stop_ids", "suppressed", "suppressed_first", "languages")

@@ -67,7 +67,7 @@ class BERT(Model):
     """
 
     tasks = ("features", "embed", "classify", "tag", "answer", "fill")
-    #: Whether the pooler lies before a classifier.
+    #: Whether the classifier reads the pooler's output, instead of the first token's state.
     classifies_pooled = True
 
     def __init__(
@@ -203,7 +203,7 @@ class BERT(Model):
             raise ValueError(f"{describe(self)} was built or saved without a pooler.")
         return self.pooler(params, as_variable(states)[..., 0, :]).tanh()
 
-    # What the variants change
+    # The variants of BERT override the methods below.
 
     def attention_options(self, params: Params, x: Variable) -> dict[str, Any]:
         """Computes extra keyword arguments for every block, such as MPNet's attention bias.
@@ -281,25 +281,27 @@ class BERT(Model):
 
 
 def has_pooler(tensors: Tensors) -> dict[str, Any]:
+    """The argument `pooler`. An identity matrix is what `identity_pooler` wrote, so it is none."""
     weight = tensors.get("pooler.dense.weight")
     return {"pooler": weight is not None and not np.array_equal(weight, np.eye(len(weight)))}
 
 
 def stand_in_pooler(model: Any, width: int) -> dict[str, Any]:
-    """The bare models of transformers all have one. `has_pooler` knows this one for what it is."""
+    """The tensors of an identity pooler, if transformers expects a pooler and `model` has none."""
     if model.task not in ("features", "embed") or model.pooler is not None:
         return {}
     return {"pooler.dense.weight": np.eye(width), "pooler.dense.bias": np.zeros(width)}
 
 
 def fillers(model: BERT, tied_bias: str) -> dict[str, Any]:
+    """The tensors that transformers expects and `model` lacks: a pooler, or an unused bias."""
     is_untied = model.task == "fill" and model.head.bias is None
     bias = {tied_bias: np.zeros(model.vocabulary)} if is_untied else {}
     return stand_in_pooler(model, model.dim) | bias
 
 
 def architectures(name: str) -> dict[str, Architecture]:
-    """Those that are alike in all the variants."""
+    """The Architectures that BERT and its variants share. `name` begins each class's name."""
     return {
         "features": Architecture(f"{name}Model"),
         "tag": Architecture(f"{name}ForTokenClassification", {"head.out": "classifier"}),
@@ -307,7 +309,7 @@ def architectures(name: str) -> dict[str, Architecture]:
     }
 
 
-#: The rows that MPNet has too.
+#: The options that BERT shares with MPNet.
 SHARED_OPTIONS = [
     options.size("hidden_size", "dim", 768),
     options.depth("num_hidden_layers", "layers", 12),
@@ -368,7 +370,7 @@ FAMILY = Family(
     prefix="bert.",
     # These are left over from the TensorFlow release.
     harmless="pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head",
-    # The positions 0, 1, 2, ... were once stored. Most heads do not read the pooler.
+    # Older checkpoints store the position ids. Most heads do not read the pooler.
     spare=["embeddings.position_ids", "pooler.*", "cls.seq_relationship.*", "cls.predictions.bias"],
     other_heads={"MultipleChoice": "classifier.*"},
     copies={

@@ -203,7 +203,7 @@ _DISTILBERT = Family(
         "fill": Architecture("DistilBertForMaskedLM", _FILLER),
     },
     prefix="distilbert.",
-    # The table of positions is stored, however it began.
+    # sinusoidal_pos_embds only chose the initial position embeddings, which the checkpoint stores.
     harmless="sinusoidal_pos_embds tie_weights_",
     spare=["embeddings.position_ids"],
     other_heads={"MultipleChoice": "*classifier.*"},

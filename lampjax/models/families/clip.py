@@ -174,7 +174,8 @@ class CLIPText(Model):
         """
         ids = as_ids(self, ids)
         if self.end_id is not None and self.end_id >= self.vocabulary:
-            return as_variable(states)[..., 0, :]  # As in transformers, since no text can have it.
+            # No text can contain this end token. transformers then reads the first state.
+            return as_variable(states)[..., 0, :]
         return _at_end_token(states, ids, real_tokens(self, mask, ids), self.end_id)
 
     def new_head(self, dim: int, projection: int) -> Module | None:
@@ -200,7 +201,7 @@ def _at_end_token(states: Floats, ids: Index, real: Mask | None, end_id: int | N
         return chosen
     complaint = (
         f"CLIP reads a text's vector from its end token, {end_id}, and a text has none. Let the "
-        "tokenizer add its special tokens, and do the truncating."
+        "tokenizer add its special tokens and truncate the text, so that the end token stays."
     )
     return poison(chosen, require(rank.any(-1) | ~real.any(-1), "pool", complaint)[..., None])
 
@@ -308,7 +309,7 @@ class CLIPVision(Model):
 
 
 class SquarePatches(Module):
-    """Images of one size as tokens (..., patches, dim), perhaps after a class token."""
+    """Embeds images of one size as tokens (..., patches, dim), with an optional class token."""
 
     def __init__(self, given: options.Arguments, has_class_token: bool) -> None:
         dim, patch = given["dim"], positive(self, "patch_size", given["patch_size"])
@@ -350,7 +351,7 @@ class TwoTowers(Model):
     reads_text = False
     image: Any
     text: Any
-    #: The logarithm of what the cosines are multiplied by.
+    #: The logarithm of the factor on the cosines.
     log_scale: Parameter
 
     def __call__(
@@ -447,20 +448,24 @@ class TwoTowers(Model):
         return self.logits(params, images, texts)
 
     def _as_classifier(self, tower: Model, labels: Labels) -> None:
-        """Nothing reads the tower's pooler. It stays, frozen, so that `save` can write it back."""
+        """Makes the model a classifier on the image `tower`, and drops the text tower.
+
+        A classifier never reads the tower's pooler. The pooler stays, frozen, so that `save` can
+        write it back.
+        """
         pooler = tower.pooler  # type: ignore[attr-defined]
         frozen = pooler and map_parameters(pooler, lambda x: x.changed(trainable=False))
         self.image, self.text = with_fields(tower, pooler=frozen), None
         self.head = started(Classifier(notes_of(tower).arguments["dim"], labels), INIT_STD)
 
     def _note_towers(self, **towers: Model) -> None:
-        """Notes all of their arguments, with the defaults, for `save`."""
+        """Records each tower's arguments, including the defaults, so that `save` can write them."""
         notes_of(self).arguments |= {name: notes_of(x).arguments for name, x in towers.items()}
 
 
 @op(name="cosines")
 def _scaled_cosines(images: Floats, texts: Floats, log_scale: Floats) -> Array:
-    # The scale is about 100, so half precision would round the logits to halves.
+    # The scale is about 100, so half precision would round the logits to steps of 0.5.
     dtype = jnp.result_type(images, texts, "float32")
     images, texts = (l2_normalize(x.astype(dtype)).value for x in (images, texts))
     return jnp.exp(log_scale.astype(dtype).reshape(())) * jnp.inner(images, texts)
@@ -549,7 +554,7 @@ def _read_end_id(config: Config) -> dict[str, Any]:
     end_id = config.get("eos_token_id", 49407)
     if type(end_id) is not int or end_id < 0:
         config.malformed("eos_token_id", "one token's id")
-    # Early configs have a 2 that is not the end token. For those, transformers takes the highest.
+    # Early configs wrongly give 2 as the end token. transformers then reads the highest id instead.
     return {"end_id": None if end_id == 2 else end_id}
 
 
@@ -558,7 +563,7 @@ def _write_end_id(given: options.Arguments) -> dict[str, Any]:
 
 
 def block_options(dim: int, heads: int, activation: str, eps: float) -> list[options.Option]:
-    """The rows that every tower has, with these defaults."""
+    """The options that every tower has. The arguments are their defaults."""
     return [
         options.size("hidden_size", "dim", dim),
         options.depth("num_hidden_layers", "layers", 12),
@@ -580,7 +585,7 @@ def image_options(patch_size: int) -> list[options.Option]:
 
 
 def _tower(key: str, argument: str, rows: Sequence[options.Option]) -> options.Option:
-    """Early configs have the tower's options twice, and the second copy is the one that counts."""
+    """The option for one tower. Early configs also have `{key}_dict`, which overrides `key`."""
     usual, overriding = (options.nested(x, argument, rows) for x in (key, f"{key}_dict"))
 
     def read(config: Config) -> dict[str, Any]:
@@ -616,7 +621,7 @@ _IMAGE_NAMES = IMAGE_NAMES | {
     "input_norm": "pre_layrnorm",
     "pooler": "post_layernorm",
 }
-#: All but the tower for images, which a classifier shares.
+#: The names that only matching uses. The image tower's are apart, since a classifier has it too.
 _MATCHER = under("text", "text_model", TEXT_NAMES) | {
     "text.head": "text_projection",
     "image.head": "visual_projection",

@@ -1,4 +1,4 @@
-"""The rows of config keys that the families of the general decoder share, but for `rope.py`."""
+"""The config options that the families of `Llama` share. The rotary ones are in `rope.py`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ def sizes(
     key_heads: int | None = None,
     head_dim: int | None = None,
 ) -> list[Option]:
-    """The arguments are the defaults of a family's config in transformers."""
+    """The options for a decoder's sizes. The arguments are a family's defaults in transformers."""
     return [
         options.size("vocab_size", "vocabulary", vocabulary),
         options.size("hidden_size", "dim", dim),
@@ -41,7 +41,10 @@ def settings(
     pad_id: int | None = None,
     activation: tuple[str, str] = ("hidden_act", "silu"),
 ) -> list[Option]:
-    """Likewise. `activation` is a key and its default."""
+    """The other options that every decoder has, with a family's defaults in transformers.
+
+    `activation` is the config's key for the activation, and that key's default.
+    """
     return [
         options.fraction("attention_dropout", "attention_dropout", 0.0),
         options.fraction("classifier_dropout", "head_dropout", 0.1),
@@ -59,11 +62,15 @@ def head_width(arguments: Arguments) -> int:
 
 
 def factor(key: str, argument: str) -> Option:
+    """An option for a positive factor, which is 1 by default."""
     return options.plain(key, argument, lambda config: _positive(config, key, 1.0))
 
 
 def soft_cap(key: str, argument: str, default: float | None) -> Option:
-    """Null turns it off. transformers refuses one that is written as an integer."""
+    """An option for a soft cap, which null turns off.
+
+    It is written as a float, because transformers refuses an integer.
+    """
     return Option(
         lambda c: {argument: _positive(c, key, None if key in c.options else default)},
         lambda given: {key: given[argument] and float(given[argument])},
@@ -101,10 +108,12 @@ SCALED_EMBEDDINGS = Option(
 
 
 def _width(config: Config, default: int | None) -> int | None:
+    """The config's `sliding_window`. A null means no window, and a missing key the default."""
     return config.size("sliding_window", None if "sliding_window" in config.options else default)
 
 
 def _switched_width(config: Config) -> int | None:
+    """The config's `sliding_window` if `use_sliding_window` is on, and otherwise None."""
     width = _width(config, 4096)
     return width if config.choice("use_sliding_window", False, True) else None
 
@@ -127,6 +136,7 @@ SWITCHED_WINDOW = Option(
 
 
 def _sliding_layers(config: Config, by_default: Callable[[int], Any]) -> list[bool]:
+    """For each layer, whether it has a sliding window, from `layer_types` or `by_default(i)`."""
     layers = range(config.arguments["layers"])
     kinds = config.get("layer_types") or [SLIDING if by_default(i) else FULL for i in layers]
     is_list = isinstance(kinds, list) and len(kinds) == len(layers)
@@ -137,7 +147,7 @@ def _sliding_layers(config: Config, by_default: Callable[[int], Any]) -> list[bo
 
 def _windows(config: Config, width: int | None, sliding: list[bool]) -> dict[str, Any]:
     if width is None and any(sliding):
-        config.malformed("sliding_window", "a positive integer, since some layers slide,")
+        config.malformed("sliding_window", "a positive integer, since some layers have a sliding window,")
     return {"window": [width if slides else None for slides in sliding]}
 
 
@@ -149,7 +159,10 @@ def _write_windows(given: Arguments, default: int | None = None) -> dict[str, An
 
 
 def windows_in_turn(period: int, key: str | None = None) -> Option:
-    """Gemma's. Unless `layer_types` says otherwise, all slide but the last of each `period`."""
+    """Gemma's windows. By default, every layer has one except the last of each `period` layers.
+
+    `layer_types` overrides that pattern. `key` names a config key that overrides `period`.
+    """
 
     def read(config: Config) -> dict[str, Any]:
         every = period if key is None else config.size(key, period)
@@ -176,9 +189,9 @@ def _read_windows_without_rope(config: Config) -> dict[str, Any]:
     return _windows(config, width, _sliding_layers(config, lambda i: is_on and rotaries[i] is None))
 
 
-#: Qwen's, which by default start at the layer `max_window_layers`.
+#: Qwen's windows, which by default start at the layer `max_window_layers`.
 LATE_WINDOWS = Option(_read_late_windows, _write_late_windows)
-#: SmolLM3's, which by default are in the layers that have no positions.
+#: SmolLM3's windows, which by default are in the layers without rotary positions.
 WINDOWS_WITHOUT_ROPE = Option(
     _read_windows_without_rope,
     lambda given: _write_windows(given) | {"use_sliding_window": any(given["window"])},
@@ -186,7 +199,10 @@ WINDOWS_WITHOUT_ROPE = Option(
 
 
 def experts(key: str, default: int, top_k: int) -> list[Option]:
-    """Experts in every layer. transformers has two names for their number, and `key` is written."""
+    """The options for a decoder with experts in every layer.
+
+    transformers has two keys for the number of experts. Both are read, and `key` is written.
+    """
 
     def read_count(config: Config) -> dict[str, Any]:
         names = [name for name in _EXPERT_COUNTS if name in config.options]
@@ -198,7 +214,9 @@ def experts(key: str, default: int, top_k: int) -> list[Option]:
     def write_count(given: Arguments) -> dict[str, Any]:
         if count := next(filter(None, given["experts"]), None):
             return {key: count}
-        return dict.fromkeys(_EXPERT_COUNTS, default)  # No layer uses it, but the two must agree.
+        # No layer has experts, so the count is unused, but both keys must still have the same
+        # value.
+        return dict.fromkeys(_EXPERT_COUNTS, default)
 
     def read_balance(config: Config) -> dict[str, Any]:
         weight = config.number("router_aux_loss_coef", 0.001)
@@ -229,7 +247,7 @@ def _write_dense_layers(given: Arguments) -> dict[str, Any]:
     return {"decoder_sparse_step": 1, "mlp_only_layers": dense}
 
 
-#: Takes the experts out of some layers again.
+#: Removes the experts from the layers that the config marks as dense. It must follow `experts`.
 DENSE_LAYERS = Option(_read_dense_layers, _write_dense_layers)
 EXPERT_HIDDEN = options.size("moe_intermediate_size", "expert_hidden", 768)._replace(
     write=lambda given: {"moe_intermediate_size": given["expert_hidden"] or given["hidden"]}

@@ -1,4 +1,4 @@
-"""The families that are the general decoder, `Llama`, under other options and names."""
+"""The families that use the class `Llama` with other config keys and tensor names."""
 
 import dataclasses
 from typing import Any
@@ -13,7 +13,7 @@ from lampjax.models.hub.family import Architecture, Family, Names, register
 def _variant(
     model_type: str, block: Names | None = None, harmless: str = "", **fields: Any
 ) -> Family:
-    """Registers a family that differs from Llama in the `fields`, and in a `block`'s names."""
+    """Registers a copy of the llama family with other `fields`, and other names in each `block`."""
     fields |= {"names": {**FAMILY.names, **in_blocks(block or {})}, "model_type": model_type}
     return register(dataclasses.replace(FAMILY, harmless=f"{FAMILY.harmless} {harmless}", **fields))
 
@@ -80,7 +80,7 @@ _variant(
     ],
     block=_GEMMA_BLOCK,
     architectures=architectures("Gemma2", "classify", "tag"),
-    # The last two are older names for hidden_activation and sliding_window, which nothing reads.
+    # transformers ignores hidden_act and sliding_window_size, which are older names of keys.
     harmless="cache_implementation hidden_act sliding_window_size",
 )
 _variant(
@@ -115,7 +115,7 @@ _variant(
     block={f"attn.{part}": "self_attn.qkv_proj" for part in ("query", "key", "value")}
     | {"mlp.gate": "mlp.gate_up_proj", "mlp.up": "mlp.gate_up_proj"},
     architectures=architectures("Phi3", "classify", "tag"),
-    # The first names code that transformers now has itself. Neither code applies the second.
+    # auto_map names remote code that transformers now includes. Neither applies embd_pdrop.
     harmless="auto_map embd_pdrop",
 )
 _variant(
@@ -160,7 +160,8 @@ _variant(
     harmless="max_window_layers",
 )
 
-#: Published files have a tensor for each expert. transformers 5 joins them, and may save them so.
+#: The names that transformers 5 uses, which joins all experts in one tensor and may save them that
+#: way. Published files have a tensor for each expert.
 _JOINED_EXPERTS = {
     "mlp.router": "mlp.gate",
     "mlp.gates.weight": "mlp.experts.gate_up_proj",

@@ -19,7 +19,7 @@ from lampjax.variable import Variable
 
 
 class ResizingPatches(vit.Patches):
-    """Patches of images of any size, to which the positions are interpolated."""
+    """Embeds images of any size, by interpolating the position embeddings to their grid."""
 
     def positions_for(self, params: Params, size: Sequence[int], grid: Sequence[int]) -> Variable:
         table = params[self.positions]
@@ -30,7 +30,7 @@ class ResizingPatches(vit.Patches):
 
 
 class Block(Module):
-    """A transformer block whose two branches each have a learned scale for every feature."""
+    """A transformer block that scales the attention's and the MLP's output by learned vectors."""
 
     def __init__(self, given: options.Arguments) -> None:
         dim, start = given["dim"], init.constant(given["layer_scale"])
@@ -120,7 +120,7 @@ class DINOv2(vit.ImageTransformer):
         mlp_ratio = int(mlp_ratio) if mlp_ratio % 1 == 0 else mlp_ratio
         super().__init__(given := dict(locals()))
         self.patches = ResizingPatches(image_size, patch_size, channels, dim, init_std)
-        #: Only pretraining reads it. It is kept so that a checkpoint goes back whole.
+        #: Only pretraining reads the mask token. It is kept so that a saved checkpoint is complete.
         self.mask_token = Buffer((1, dim)) if mask_token else None
         self.dropout = nn.Dropout(dropout)
         count = positive(self, "layers", layers)
@@ -173,7 +173,7 @@ FAMILY = Family(
         "classify": Architecture("Dinov2ForImageClassification", {"head": "classifier"}),
     },
     prefix="dinov2.",
-    # These are for its use as a backbone in transformers.
+    # transformers reads these keys only when it uses DINOv2 as a backbone.
     harmless="""
         apply_layernorm out_features out_indices reshape_hidden_states stage_names
         tie_word_embeddings

@@ -134,12 +134,12 @@ FAMILY = Family(
         "answer": Architecture("GPT2ForQuestionAnswering", {"head.out": "qa_outputs"}),
     },
     prefix="transformer.",
-    # Scores are always computed in float32, which is all that reorder_and_upcast_attn asks.
+    # reorder_and_upcast_attn only asks for attention scores in float32, which they always are.
     harmless="""
         is_decoder n_ctx predict_special_tokens reorder_and_upcast_attn summary_activation
         summary_first_dropout summary_proj_to_labels summary_type summary_use_proj
     """,
-    # The causal mask and its fill value were once stored.
+    # Older checkpoints store the causal mask and its fill value.
     spare=["h.*.attn.bias", "h.*.attn.masked_bias"],
     other_heads={"DoubleHeads": "multiple_choice_head.summary.*"},
     copies={"lm_head.weight": "wte.weight"},

@@ -1,4 +1,7 @@
-"""The general decoder, and Llama's table. Those of its other families are in `decoders.py`."""
+"""`Llama`, the configurable decoder, and the tables of the llama family.
+
+The tables of the other families that use this class are in `decoders.py`.
+"""
 
 import functools
 import math
@@ -31,7 +34,7 @@ from lampjax.variable import Variable
 
 
 class NoPositions(Module):
-    """Stands for `rotary` in a layer that goes without, since all blocks are given positions."""
+    """The `rotary` of a layer without positions. It accepts the positions that all blocks get."""
 
     def __call__(self, params: Params, x: Variable, positions: TensorLike | None) -> Variable:
         return x
@@ -197,7 +200,7 @@ class Llama(CausalModel):
         self.tokens = started(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
         norm = functools.partial(nn.RMSNorm, eps=eps, zero_centered=zero_centered_norms)
         no_positions: Any = NoPositions()
-        # One model has one description, whether or not the usual scale is spelt out.
+        # An explicit default scale is passed as None, so that equivalent models compare as equal.
         is_usual = attention_scale is None or attention_scale == (head_dim or dim // heads) ** -0.5
 
         def mlp(count: int | None) -> Stage:
@@ -370,7 +373,10 @@ def _check_choice(name: str, value: object, *choices: object) -> None:
 
 
 def _reach(length: int, scaling: Any) -> float:
-    """Configs give either the length of the original training, or what the scaling makes of it."""
+    """The longest text that a rotary `scaling` allows, for a config whose maximum is `length`.
+
+    Some configs give the length before scaling and others the length after it, so take the larger.
+    """
     if isinstance(scaling, nn.DynamicScaling):
         return math.inf
     original = getattr(scaling, "original_length", length)
@@ -378,7 +384,11 @@ def _reach(length: int, scaling: Any) -> float:
 
 
 def architectures(name: str, *tasks: str, answers_under: str | None = None) -> dict[str, Any]:
-    """The classes of transformers: those that generate and give features, and those of `tasks`."""
+    """The Architectures of a decoder family for "generate", "features" and the other `tasks`.
+
+    `name` begins each class's name in transformers, as "Llama" does in "LlamaForCausalLM".
+    `answers_under` is the base model's prefix for "answer", if it differs from the family's.
+    """
     every = {
         "generate": Architecture(f"{name}ForCausalLM", {"head": "lm_head"}),
         "features": Architecture(f"{name}Model"),
@@ -396,6 +406,7 @@ def all_architectures(name: str, answers_under: str | None = "transformer.") -> 
 
 
 def in_blocks(names: Names) -> dict[str, str]:
+    """Extends a mapping of names inside one block to every block of a decoder."""
     return under("blocks.*", "layers.*", names)
 
 
@@ -424,7 +435,7 @@ FAMILY = register(
         architectures=all_architectures("Llama"),
         prefix="model.",
         harmless="is_decoder is_llama_config max_sequence_length pretraining_tp",
-        # The frequencies were once stored.
+        # Older checkpoints store the rotary frequencies.
         spare=["*rotary_emb.inv_freq"],
         copies={"lm_head.weight": "embed_tokens.weight"},
     )

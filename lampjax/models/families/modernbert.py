@@ -39,9 +39,9 @@ _GLOBAL_BASE, _LOCAL_BASE = 160_000.0, 10_000.0
 
 
 class LocalAttention(nn.MultiHeadAttention):
-    """Self-attention to the tokens at most `reach` places away, on either side.
+    """Self-attention to the tokens at most `reach` positions away, on either side.
 
-    Its `mask` marks the real keys, as (..., 1, 1, time).
+    `mask` marks the real keys, and has the shape (..., 1, 1, time).
     """
 
     def __init__(self, *args: Any, reach: int, **kwargs: Any) -> None:
@@ -82,7 +82,11 @@ def _attend_nearby(
     dropout: float,
     key: Array | None,
 ) -> Array:
-    """Cuts a long row into chunks with `reach` keys of margin, so the work follows its length."""
+    """Local attention whose cost is linear in the length.
+
+    A long row is cut into chunks, and each chunk of queries attends to its own keys and to `reach`
+    more on each side.
+    """
     batch, length = q.shape[:2]
     size = max(2 * reach, 1)
     size, margin = (size, reach) if length > 2 * size else (length, 0)
@@ -107,12 +111,12 @@ def _attend_nearby(
 
 
 class Block(Module):
-    """Attention and then a gated MLP, each after a norm. Only the first branch has dropout."""
+    """Attention and then a gated MLP, each after a norm. Dropout follows only the attention."""
 
     def __init__(self, given: options.Arguments, is_first: bool, is_global: bool) -> None:
         dim, rate = given["dim"], given["attention_dropout"]
         norm = functools.partial(nn.LayerNorm, dim, given["eps"], bias=given["norm_bias"])
-        self.norm1 = None if is_first else norm()  # The embeddings have just been through one.
+        self.norm1 = None if is_first else norm()  # The embeddings were just normalised.
         sizes, bias = (dim, given["heads"], rate), given["attention_bias"]
         self.attn = (
             nn.MultiHeadAttention(*sizes, bias=bias, rotary=given["rotary"])
@@ -387,7 +391,8 @@ FAMILY = Family(
         "fill": Architecture("ModernBertForMaskedLM", _FILLER),
     },
     prefix="model.",
-    # Some are about speed or special tokens. The last five are BERT's, and are ignored there too.
+    # These keys are about speed or special tokens, except that the last five are BERT's keys, which
+    # transformers also ignores for ModernBERT.
     harmless="""
         cls_token_id deterministic_flash_attn initializer_cutoff_factor mask_token_id
         reference_compile repad_logits_with_grad sparse_pred_ignore_index sparse_prediction

@@ -15,7 +15,7 @@ from lampjax.models.model import notes_of
 from lampjax.params import Params
 from lampjax.variable import Variable
 
-# transformers uses these three, whatever the config says.
+# transformers hard-codes these values, whatever the config says.
 _PAD_ID, _BUCKETS, _REACH = 1, 32, 128
 
 
@@ -80,7 +80,7 @@ FAMILY = dataclasses.replace(
     | {"pooler": "pooler.dense", "bias.table": "encoder.relative_attention_bias"}
     | under("blocks.*", "encoder.layer.*", _BLOCK | {"norm1": "attention.LayerNorm"}),
     prefix="mpnet.",
-    # transformers reads these for BERT alone.
+    # transformers reads these keys for BERT, but not for MPNet.
     harmless="classifier_dropout type_vocab_size",
 )
 register(FAMILY)

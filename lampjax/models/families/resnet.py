@@ -21,7 +21,7 @@ from lampjax.variable import Variable
 
 
 class ConvNorm(Module):
-    """A convolution that keeps the size but for its stride, then BatchNorm."""
+    """A convolution, padded so that only its stride changes the size, and then BatchNorm."""
 
     def __init__(self, in_channels: int, out_channels: int, kernel: int, stride: int = 1) -> None:
         conv = nn.Conv2d(in_channels, out_channels, kernel, stride, kernel // 2, bias=False)
@@ -153,7 +153,10 @@ class ResNet(Model):
 
 
 def _counts(model: ResNet) -> dict[str, Any]:
-    """Each BatchNorm's count of batches, which matters only to one that has no momentum."""
+    """A zero `num_batches_tracked` for each BatchNorm, since transformers expects that tensor.
+
+    PyTorch reads the count only in a BatchNorm that has no momentum.
+    """
     places = places_of(model, FAMILY, FAMILY.architecture(model.task).names)
     norms = (place.tensor for name, place in places.items() if name.endswith(".running_mean"))
     prefix = FAMILY.prefix_for(model.task)

@@ -1,4 +1,4 @@
-"""Rotary positions in a config: the arguments `rotary` and `max_length`."""
+"""The config options for rotary positions, which give the arguments `rotary` and `max_length`."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 
 
 def rope(default_length: int, default_base: float = 10_000.0) -> Option:
-    """The same positions in every layer."""
+    """The option for a model whose layers all have the same rotary positions."""
 
     def read(config: Config) -> dict[str, Any]:
         length, own = config.size(_LENGTH, default_length), _parameters(config)
@@ -27,7 +27,7 @@ def rope(default_length: int, default_base: float = 10_000.0) -> Option:
 
 
 def rope_in_some_layers(default_length: int, default_base: float) -> Option:
-    """SmolLM3's, whose `no_rope_layers` has a 0 for each layer without positions."""
+    """SmolLM3's option. Its `no_rope_layers` has a 0 for each layer without rotary positions."""
     everywhere = rope(default_length, default_base)
 
     def read(config: Config) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _layers_with_rope(config: Config) -> list[int]:
 
 
 def rope_by_kind(default_length: int) -> Option:
-    """Gemma 3's, which has one for the layers that have a window, and one for the others."""
+    """Gemma 3's option. Layers with a sliding window have other rotary settings than the rest."""
 
     def read(config: Config) -> dict[str, Any]:
         length, by_kind = config.size(_LENGTH, default_length), config.inside("rope_parameters")
@@ -61,7 +61,7 @@ def rope_by_kind(default_length: int) -> Option:
         if older.options:
             full = Config(older.where, {**full.options, **older.options})
         for own in (full, sliding):
-            own.choice("truncate", True)  # transformers does not find it here.
+            own.choice("truncate", True)  # transformers ignores this key in a nested config.
         far = _rotary(full, config.number("rope_theta", 1_000_000.0), length)
         near = _rotary(sliding, config.number("rope_local_base_freq", 10_000.0), length)
         each = [near if window else far for window in config.arguments["window"]]
@@ -85,19 +85,20 @@ def rope_by_kind(default_length: int) -> Option:
 
 
 def global_and_local_rope(length: int, global_base: float, local_base: float) -> Option:
-    """ModernBERT's `rotary` and `local_rotary`, with these defaults. `rope_scaling` is for both."""
+    """ModernBERT's option, for `rotary` and `local_rotary`. `rope_scaling` applies to both."""
     keys = {FULL: ("rotary", "global_rope_theta"), SLIDING: ("local_rotary", "local_rope_theta")}
 
     def read(config: Config) -> dict[str, Any]:
         by_kind, older = config.inside("rope_parameters"), config.inside("rope_scaling")
         bases = {FULL: config.number("global_rope_theta", global_base)}
-        is_null = config.get("local_rope_theta", local_base) is None  # That means the global one.
+        # A null local base means the same as the global base.
+        is_null = config.get("local_rope_theta", local_base) is None
         bases[SLIDING] = bases[FULL] if is_null else config.number("local_rope_theta", local_base)
         found = {"max_length": config.size(_LENGTH, length)}
         for kind, (argument, _) in keys.items():
             own = by_kind.inside(kind)
             own = Config(older.where, {**own.options, **older.options}) if older.options else own
-            own.choice("truncate", True)  # transformers does not find it here.
+            own.choice("truncate", True)  # transformers ignores this key in a nested config.
             found[argument] = _rotary(own, bases[kind], found["max_length"])
         by_kind.finish()
         return found
@@ -115,7 +116,7 @@ def global_and_local_rope(length: int, global_base: float, local_base: float) ->
 
 
 def partial_rope(default_length: int) -> Option:
-    """Phi-3's, which may turn only a part of each head, and whose one scaling is LongRoPE."""
+    """Phi-3's option. It may rotate only part of each head, and its only scaling is LongRoPE."""
 
     def read(config: Config) -> dict[str, Any]:
         length, own = config.size(_LENGTH, default_length), _parameters(config)
@@ -123,7 +124,7 @@ def partial_rope(default_length: int) -> Option:
         dim = int(width * own.number(key, config.number(key, 1.0, 1), 1))
         if dim % 2 or not dim:
             (own if key in own.options else config).malformed(key, f"an even part of {width}")
-        # Its first configs called LongRoPE "su" or "yarn".
+        # Early Phi-3 configs called LongRoPE "su" or "yarn".
         is_long = _kind(own, ("default", "longrope", "su", "yarn")) != "default"
         settled = {_ORIGINAL: config.size(_ORIGINAL, 4096), key: None, "type": "default"}
         settled["rope_type"] = "longrope" if is_long else "default"
@@ -137,7 +138,7 @@ def partial_rope(default_length: int) -> Option:
         width = head_width(given)
         part = (dim := rotary.dim or width) / width
         keys["partial_rotary_factor"] = part if int(width * part) == dim else (dim + 0.5) / width
-        if isinstance(rotary.scaling, nn.LongRopeScaling):  # As transformers 4 demands it.
+        if isinstance(rotary.scaling, nn.LongRopeScaling):  # transformers 4 needs this form.
             own = keys["rope_scaling"]
             own["type"], keys[_ORIGINAL] = own.pop("rope_type"), own.pop(_ORIGINAL)
             if own["factor"] == keys[_LENGTH] / keys[_ORIGINAL]:
@@ -148,12 +149,13 @@ def partial_rope(default_length: int) -> Option:
 
 
 def _parameters(config: Config) -> Config:
-    """transformers 5 has rope_parameters, and before it rope_theta stood beside rope_scaling."""
+    """The rotary settings: `rope_scaling` before transformers 5, and `rope_parameters` since."""
     newer, older = config.inside("rope_parameters"), config.inside("rope_scaling")
     return older if older.options else newer
 
 
 def _kind(own: Config, kinds: Sequence[str]) -> str:
+    """The kind of scaling, which a config gives as `rope_type` or under the older key `type`."""
     return own.choice("rope_type", *dict.fromkeys([own.choice("type", *kinds), *kinds]))
 
 
@@ -203,7 +205,7 @@ def _first(rotaries: _Rotaries) -> nn.Rotary:
 
 
 def _write(given: Arguments, rotaries: _Rotaries) -> dict[str, Any]:
-    """The keys for the first of the `rotaries`, in the older form, which every release reads."""
+    """The config keys for the first of `rotaries`, in the older form that all versions read."""
     rotary, length = _first(rotaries), given["max_length"]
     x = rotary.scaling
     scaling: dict[str, Any] | None = None

@@ -83,11 +83,11 @@ class SigLIPText(clip.CLIPText):
         return as_variable(states)[..., -1, :]
 
     def new_head(self, dim: int, projection: int) -> Module:
-        return nn.Linear(dim, projection)  # In transformers, even the bare tower has it.
+        return nn.Linear(dim, projection)  # transformers has this layer for every task.
 
 
 class AttentionPooling(Module):
-    """One vector for states (..., time, dim): what a learned query reads from them, and an MLP."""
+    """Pools states (..., time, dim) by attention from one learned query, followed by an MLP."""
 
     def __init__(self, given: options.Arguments) -> None:
         dim = given["dim"]
@@ -271,8 +271,8 @@ class SigLIP(clip.TwoTowers):
             return
         if (width := self.text.head.out_features) != (dim := self.image.norm.features):
             raise ValueError(
-                f"{describe(self)} cannot compare vectors of {width} numbers for texts with ones "
-                f"of {dim} for images. Set the text's projection (projection_size) to {dim}."
+                f"{describe(self)} cannot compare text vectors of {width} numbers with image "
+                f"vectors of {dim}. Set the text's projection (projection_size) to {dim}."
             )
         self.log_scale = Parameter((1,), init=init.constant(math.log(10)))
         self.bias = Parameter((1,), init=init.constant(-10.0))
@@ -359,7 +359,7 @@ register(FAMILY)
 
 
 def _tower_architectures(name: str, old_prefix: str) -> dict[str, Architecture]:
-    """One class has both tasks. Before transformers 5, its tensors' names had a prefix."""
+    """A tower's Architectures. One class serves both tasks, and had a prefix before version 5."""
     return {"features": Architecture(name, prefix=old_prefix), "project": Architecture(name)}
 
 

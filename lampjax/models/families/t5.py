@@ -35,9 +35,10 @@ from lampjax.variable import Variable
 
 
 class RelativeBias(Module):
-    """A learned score (heads, queries, keys) for each distance. Far ones share `buckets`.
+    """A learned attention bias (heads, queries, keys) that depends on the relative position.
 
-    The table may have more `rows` than there are buckets. Nothing reads those.
+    Each short distance has its own bucket, and longer ones share buckets on a logarithmic scale up
+    to `reach`. If `rows` exceeds `buckets`, the table has extra rows that nothing reads.
     """
 
     def __init__(
@@ -52,14 +53,17 @@ class RelativeBias(Module):
             )
 
     def __call__(self, params: Params, queries: Any, keys: Any) -> Variable:
-        """`queries` and `keys` are places. The queries may have batch axes."""
+        """`queries` and `keys` are integer positions. The queries may have batch axes."""
         keys = jnp.expand_dims(keys, range(queries.ndim))
         offsets = jnp.clip(keys - queries[..., None], -self.reach, self.reach)
         buckets = jnp.asarray(self._buckets())[offsets + self.reach]
         return self.table(params, buckets).transpose(-1, -2).transpose(-2, -3)
 
     def _buckets(self) -> np.ndarray[Any, Any]:
-        """Of the offsets from -reach to reach. Rounding in float32 decides some, as in training."""
+        """The bucket of each relative position from -reach to reach.
+
+        Rounding decides some boundaries, so this rounds to float32 as the original training did.
+        """
         offsets, count = (
             np.arange(-self.reach, self.reach + 1),
             self.buckets // (2 - self.causal),
@@ -239,7 +243,7 @@ def _stack(model: Model, given: options.Arguments, layers: int, decodes: bool) -
 
     def attention() -> nn.MultiHeadAttention:
         layer = nn.MultiHeadAttention(dim, heads, rate, bias=False, head_dim=width, scale=1)
-        # The scores are not scaled, so the queries start small instead.
+        # T5 does not scale the attention scores, so the query weights start smaller instead.
         return started(layer, std).replace("query", lambda x: started(x, std * width**-0.5))
 
     def block() -> Module:
@@ -278,7 +282,7 @@ def _read_mlp(config: Config) -> dict[str, Any]:
     kinds = [gate + name for name in ("relu", *options.ACTIVATIONS) for gate in ("", "gated-")]
     kind = config.choice("feed_forward_proj", *dict.fromkeys(kinds))
     name = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-    # Where these two are stored, they are what transformers goes by.
+    # In transformers, dense_act_fn and is_gated_act override feed_forward_proj if they are present.
     gated = kind.startswith("gated-")
     return options.activation("dense_act_fn", "activation", name).read(config) | {
         "gated": config.choice("is_gated_act", gated, not gated)
@@ -292,7 +296,7 @@ def _write_mlp(given: options.Arguments) -> dict[str, Any]:
 
 
 def _read_scaled(config: Config) -> dict[str, Any]:
-    """Before transformers 5, one key said both whether the table is tied and whether to scale."""
+    """Reads `scaled`. Before transformers 5, `tie_word_embeddings` also decided the scaling."""
     tied = config.choice("tie_word_embeddings", True, False)
     return {"scaled": config.choice("scale_decoder_outputs", tied, not tied)}
 
@@ -303,7 +307,7 @@ def _is_tied(tensors: Tensors) -> dict[str, Any]:
 
 
 def _names(stack: str, *branches: dict[str, str]) -> dict[str, str]:
-    """Each branch of a block is a numbered layer, with its own norm."""
+    """The names of one stack. transformers numbers a block's sublayers, each with its own norm."""
     names = {
         f"{stack}.bias.table": f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias",
         f"{stack}.norm": f"{stack}.final_layer_norm",

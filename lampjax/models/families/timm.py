@@ -1,4 +1,4 @@
-"""timm's plain ResNets. They load as ours, and so are saved in the format of transformers."""
+"""timm's plain ResNets. They load as `ResNet`, and are saved in the format of transformers."""
 
 from typing import Any
 

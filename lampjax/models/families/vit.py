@@ -23,7 +23,7 @@ from lampjax.variable import Variable
 
 
 class Patches(Module):
-    """Images as tokens (..., 1 + patches, dim): the class's, then the patches' row by row."""
+    """Embeds images as (..., 1 + patches, dim): the class token, then the patches row by row."""
 
     def __init__(self, size: Any, patch: Any, channels: int, dim: int, std: float) -> None:
         self.size, patch = per_axis("image_size", size, 2, 1), per_axis("patch_size", patch, 2, 1)
@@ -189,6 +189,7 @@ class ViT(ImageTransformer):
 
 
 def side_or_sides(key: str, default: int) -> options.Option:
+    """An option for a size that is either one integer or a list of height and width."""
     def read(config: Config) -> Any:
         is_pair = isinstance(config.options.get(key), list)
         return config.sizes(key, None) if is_pair else config.size(key, default)
@@ -221,7 +222,8 @@ NAMES = {
     "patches.positions": "embeddings.position_embeddings",
     "norm": "layernorm",
 }
-#: As they are in files, and as the modules of transformers 5 have them.
+#: The attention's names in published files. ATTENTION_MODULES has its modules' names in
+#: transformers 5.
 ATTENTION = projections(
     "attn",
     " ".join(f"attention.attention.{x}" for x in ("query", "key", "value"))

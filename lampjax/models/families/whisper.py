@@ -229,7 +229,8 @@ FAMILY = Family(
         "features": Architecture("WhisperModel"),
     },
     prefix="model.",
-    # transformers never applies scale_embedding. The rest are for training, times and other heads.
+    # transformers never applies scale_embedding. The other keys are for training, timestamps and
+    # other heads.
     harmless="""
         scale_embedding num_hidden_layers classifier_proj_size use_weighted_layer_sum is_decoder
         median_filter_width mask_time_prob mask_time_length mask_time_min_masks mask_feature_prob

@@ -180,7 +180,10 @@ def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
         return full_name(places[f"{path}.weight"], prefix).removesuffix(".weight")
 
     def magnitude_of(name: str) -> npt.NDArray[Any]:
-        """PEFT has DoRA on every layer or none. With its columns' own lengths, it is a LoRA."""
+        """A weight's DoRA magnitude. PEFT has DoRA on every layer or on none.
+
+        A layer without DoRA gets its columns' own lengths, which leaves its result unchanged.
+        """
         layer = loras.get(path := name.removesuffix(".weight"))
         if layer is not None and layer.magnitude is not None:
             return host(f"{path}.magnitude")
@@ -222,7 +225,7 @@ def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
 
     more: dict[str, Any] = {}
     if tying.is_tied(model) and (table := module_of("tokens")) in (*tables, *copied):
-        # PEFT stores what the two modules share under both of their names.
+        # PEFT stores a tied tensor twice, under the names of the embeddings and the output layer.
         output, more["ensure_weight_tying"] = str(tying.Modules.of(model, family).output), True
         if table in copied:
             tensors[f"{output}.weight"] = tensors[f"{table}.weight"]
@@ -242,7 +245,7 @@ def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
 
     config = peft.config_for(model, family, factors, by_tensor, parameters) | more
     config["modules_to_save"] = [*(config["modules_to_save"] or ()), *copied] or None
-    # PEFT opens no adapter that has both dropout and parameters.
+    # PEFT refuses an adapter that has both dropout and target_parameters.
     config["lora_dropout"] = 0.0 if parameters else max(x.dropout.rate for x in loras.values())
     config["fan_in_fan_out"] = any(matches(x, glob) for x in loras for glob in family.untransposed)
     weights = {ADAPTER_WEIGHTS: lambda: {peft.ROOT + name: x for name, x in tensors.items()}}
@@ -250,7 +253,7 @@ def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
 
 
 def _stored_whole(model: Model, params: Registry, family: Family) -> dict[str, Any]:
-    """The adapters that PEFT cannot hold, which are therefore folded into their weights."""
+    """The adapters that PEFT cannot represent, which must be folded into their weights instead."""
     layers, vocabulary = adapted_layers(model), _vocabulary_paths(model)
     is_dora = any(getattr(x, "magnitude", None) is not None for x in layers.values())
 
@@ -260,7 +263,8 @@ def _stored_whole(model: Model, params: Registry, family: Family) -> dict[str, A
             return True
         if path not in vocabulary:
             return False
-        if notes_of(model).is_untied:  # In PEFT, the two modules still share a weight and its rows.
+        if notes_of(model).is_untied:
+            # In PEFT, the embeddings and the output layer still share their weight and token rows.
             is_shared = params.is_frozen(name) and _output_equals_table(model, params)
             return not is_lora or (_may_have_changed(model, params, name) and not is_shared)
         if path == "tokens" and tying.Modules.of(model, family).twins:
@@ -271,14 +275,14 @@ def _stored_whole(model: Model, params: Registry, family: Family) -> dict[str, A
 
 
 def _copied_paths(model: Model, params: Registry, family: Family) -> list[str]:
-    """The layers over the vocabulary that were trained whole, for PEFT's `modules_to_save`."""
+    """The vocabulary layers that were trained in full, for PEFT's `modules_to_save`."""
     modules, adapted = tying.Modules.of(model, family), adapted_layers(model)
     paths = [path for path in _vocabulary_paths(model) if path not in adapted]
     trained = [path for path in paths if not params.is_frozen(f"{path}.weight")]
     if notes_of(model).is_untied and not trained and not _output_equals_table(model, params):
-        # Whatever PEFT does not copy would go into the weight that both share there.
+        # PEFT would load a weight that is not in modules_to_save into the matrix that both share.
         return [path for path in paths if _may_have_changed(model, params, f"{path}.weight")]
-    # PEFT ties a copy only to a module of this name, and never gives it to the twins.
+    # PEFT ties copied embeddings only to an output layer named lm_head, and never to other lookups.
     if modules.twins or (tying.is_tied(model) and modules.output != "lm_head"):
         return [path for path in trained if path != "tokens"]
     return trained
@@ -362,7 +366,7 @@ def _with_stored_adapter(
     copied = [k for k, x in vocabulary.items() if adapter.is_copied(x.tensor)]
 
     def parts_of(module: str) -> dict[str, Place]:
-        """Our layers in a module. There are none if an adapter on it changes no result."""
+        """Our layers in one module of transformers. Empty if its adapter has no effect."""
         tensor = f"{module}.weight"
         found = {k: x for k, x in places.items() if x.tensor in (tensor, module)}
         parts = {k.removesuffix(".weight"): x for k, x in found.items()}
@@ -406,7 +410,7 @@ def _with_stored_adapter(
     )
     views = dict(weights.views(whole, family.spare, described))
     if copied or vocabulary.keys() & {*factors, *token_ids}:
-        # PEFT then also stores the matrices over the vocabulary that it did not train.
+        # If any vocabulary layer is adapted, PEFT also stores the untrained vocabulary matrices.
         frozen = [f"{path}.weight" for path in vocabulary if path not in copied]
         base, arrays = _with_frozen_weights(base, arrays, {x: views.pop(x, None) for x in frozen})
 
@@ -427,7 +431,8 @@ def _with_stored_adapter(
 
 
 def _check_vocabulary(adapter: peft.Stored, place: Place) -> None:
-    """Raises if the adapter was trained with another number of tokens than that layer has."""
+    """Raises if the adapter was trained with another vocabulary size than the layer at `location`.
+    """
     module, axes = place.tensor.removesuffix(".weight"), {"weight": 0, peft.FACTORS[1]: 0}
     tensors, own = adapter.tensors_of(module), place.stored_shape[0]
     for ending, axis in (axes | {peft.TABLE_FACTORS[0]: -1}).items():
@@ -442,7 +447,10 @@ def _check_vocabulary(adapter: peft.Stored, place: Place) -> None:
 def _with_frozen_weights(
     model: Any, arrays: dict[str, Any], stored: Mapping[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """The model with those of the `stored` weights that differ from its own. Some are None."""
+    """Adopts each `stored` weight that differs from the model's own, and keeps them all frozen.
+
+    A value of None means that the adapter does not store that weight.
+    """
     new = {}
     for name, view in stored.items():
         if view is not None:
@@ -454,7 +462,8 @@ def _with_frozen_weights(
 
 
 def _with_frozen_changes(model: Any, names: Collection[str]) -> Any:
-    """The model with these entries no longer among the new ones, which an adapter trains."""
+    """Marks these entries as changed instead of new, so an adapter stores but does not train them.
+    """
     notes = notes_of(model)
     changed = (*notes.changed, *(name for name in notes.fresh if name in names))
     return with_notes(model, fresh=tuple(x for x in notes.fresh if x not in names), changed=changed)
@@ -478,6 +487,7 @@ def _vocabulary_paths(model: Model) -> list[str]:
 
 
 def _goes_with_adapter(model: Model, name: str) -> bool:
+    """Whether an entry is trained in full beside the adapters, as a classifier's head is."""
     is_head = model.task in peft.WHOLE_HEADS and name.startswith("head.")
     return is_head or name in notes_of(model).fresh
 
@@ -489,7 +499,7 @@ def _may_have_changed(model: Model, params: Registry, name: str) -> bool:
 
 
 def _registry(model: Model, arrays: Mapping[str, Any], trained: Mapping[str, Any]) -> Registry:
-    """The entries of `model`: those `trained`, in float32 or better, and the rest frozen."""
+    """The Registry of `model`. The `trained` entries are float32 or wider, and the rest frozen."""
     pairs = []
     for name, declared in model.parameters().items():
         x = trained[name] if name in trained else arrays[name]
@@ -500,5 +510,5 @@ def _registry(model: Model, arrays: Mapping[str, Any], trained: Mapping[str, Any
 
 
 def _places(model: Model, family: Family) -> list[dict[str, Place]]:
-    """By the names of the modules of transformers, and by those that it had in its files."""
+    """The entries' locations twice: by the modules' names, and by the names in published files."""
     return [places_of(model, x, head_names(model, family)) for x in (family.as_modules(), family)]

@@ -1,4 +1,4 @@
-"""Which family can describe a model: one whose config, read back, builds the same layers."""
+"""Choosing the family to save a model as: one whose config, read back, builds the same layers."""
 
 import json
 from typing import Any
@@ -14,7 +14,7 @@ from lampjax.params import Module, Parameter
 from lampjax.params.fields import identity
 from lampjax.params.module import children, describe, fields_of, path_of, walk, with_fields
 
-# These fields affect only training or generation, which a changed model may well do differently.
+# These fields affect only training or generation, so changing them does not prevent a save.
 _NOT_COMPARED = ("dropout", "labels", "pad_id", "rules", "start_id")
 
 
@@ -48,6 +48,7 @@ def family_of(model: Model) -> Family:
 
 
 def _difference(model: Module, rebuilt: Module) -> str | None:
+    """Names the first part in which the two models differ, or returns None if they are alike."""
     ours, theirs = ({"": x} | dict(walk(x)) for x in (model, rebuilt))
     for path in ours | theirs:
         if path not in ours or path not in theirs or _facts(ours[path]) != _facts(theirs[path]):
@@ -56,6 +57,7 @@ def _difference(model: Module, rebuilt: Module) -> str | None:
 
 
 def _facts(x: Module | Parameter) -> Any:
+    """What must be equal for two layers or Parameters to compute the same, ignoring sublayers."""
     if isinstance(x, Parameter):
         return x.name, x.stored_shape
     if isinstance(x, nn.Dropout):
@@ -70,5 +72,5 @@ def _facts(x: Module | Parameter) -> Any:
 
 
 def as_json(x: Any) -> Any:
-    """For sizes that were given as NumPy's numbers."""
+    """Converts NumPy numbers for `json.dumps`, since a user may pass them as sizes."""
     return np.asarray(x).tolist()

@@ -4,16 +4,19 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
-# A model is built before its weights are read, which for a damaged number would never end.
+# A model is built before its weights are read, so without limits a damaged number could hang it.
 MOST_LAYERS, _MOST_LABELS = 1000, 10**7
 
 
 class Config:
-    """The options in one file. Each must be read, or known not to matter, before `finish`."""
+    """The options in one JSON file, with a record of the keys that have not been read yet.
+
+    `finish` raises for any unread key that is not known to be harmless.
+    """
 
     def __init__(self, where: str, options: Mapping[str, Any]) -> None:
         self.where, self.options, self.unread = where, options, set(options)
-        #: The arguments of a model that the rows so far have read, for the later rows.
+        #: The constructor's arguments that earlier options have read, which later options may use.
         self.arguments: dict[str, Any] = {}
         self._parts: list[Config] = []
 
@@ -22,7 +25,7 @@ class Config:
         return self.options.get(name, default)
 
     def choice(self, name: str, *implemented: Any) -> Any:
-        """The option, which must have one of these values. The first is its default."""
+        """Reads an option that must have one of the `implemented` values, by default the first."""
         if (value := self.get(name, implemented[0])) not in implemented:
             choices = " or ".join(map(repr, implemented))
             raise ValueError(
@@ -58,7 +61,7 @@ class Config:
         return float(value)
 
     def ids(self, name: str) -> tuple[int, ...]:
-        """Tokens, given as one, a list or null."""
+        """Reads token ids, which the config may give as one id, a list or null."""
         value = self.get(name)
         ids = value if isinstance(value, list) else [] if value is None else [value]
         if not all(type(token) is int for token in ids):
@@ -74,20 +77,23 @@ class Config:
         return [str(names[str(i)]) for i in range(len(names))]
 
     def inside(self, name: str) -> "Config":
-        """The options nested under `name`, which need a `finish` of their own."""
+        """The options nested under `name`. The caller must call their `finish` separately."""
         if not isinstance(value := self.get(name) or {}, dict):
             self.malformed(name, "a JSON object")
         return Config(f"{self.where}: {name}", value)
 
     def part(self, name: str) -> "Config":
-        """As `inside`, for the config of a part of the model, which is finished with this one."""
+        """The options nested under `name`, which this config's `finish` also checks."""
         self._parts.append(self.inside(name))
         return self._parts[-1]
 
     def finish(
         self, harmless: Collection[str] = (), ignore_options: Collection[str] | None = None
     ) -> None:
-        """Raises for options that were not read. With `ignore_options`, it offers those."""
+        """Raises for the keys that were not read, unless they are `harmless` or ignored.
+
+        If `ignore_options` is not None, the error also suggests that argument as the repair.
+        """
         for part in self._parts:
             part.finish(harmless, ignore_options)
         ignored = {ignore_options} if isinstance(ignore_options, str) else set(ignore_options or ())

@@ -11,9 +11,7 @@ from lampjax.models.hub.options import COMMON, Arguments, Option
 from lampjax.models.model import Model
 
 Tensors: TypeAlias = Mapping[str, npt.NDArray[Any]]
-#: From our names of layers, or of single entries, to theirs. Each `*` is an index. Layers that
-#: share one of their names are the parts of a fused layer, in this order. If their name has one
-#: `*` more, each item along the entry's first axis, such as an expert, is a tensor of its own.
+#: From lampjax's names of layers or entries to a checkpoint's names. See `Family.names`.
 Names: TypeAlias = Mapping[str, str]
 
 
@@ -234,12 +232,15 @@ class Family:
 
 
 def under(ours: str, theirs: str, names: Names) -> dict[str, str]:
-    """`names`, below a layer that has these two names."""
+    """Puts the prefix `ours` before each key of `names`, and `theirs` before each value."""
     return {f"{ours}.{a}": f"{theirs}.{b}" for a, b in names.items()}
 
 
 def projections(ours: str, theirs: str) -> dict[str, str]:
-    """The names of an attention's query, key, value and output layers, given apart by spaces."""
+    """Maps the query, key, value and output layers of the attention `ours` to a checkpoint's.
+
+    `theirs` has the checkpoint's four names in that order, separated by spaces.
+    """
     parts = (f"{ours}.{part}" for part in ("query", "key", "value", "out"))
     return dict(zip(parts, theirs.split(), strict=True))
 

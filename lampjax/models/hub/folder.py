@@ -21,11 +21,12 @@ class Folder:
     def __init__(self, path: Path, config: str) -> None:
         self.path, self.config = path, config
         self._staging = path / f".unfinished-{config.removesuffix('.json')}"
-        #: The files that have yet to be moved, and an empty file for each that is to be deleted.
+        #: `_new` holds the files that have yet to be moved. `_outdated` holds an empty marker for
+        #: each file that is to be deleted.
         self._new, self._outdated = self._staging / "new", self._staging / "outdated"
 
     def find(self, name: str) -> Path | None:
-        """Where the file is, or None if the folder's present save has no such file."""
+        """The file's current path, or None if the folder's latest save has no such file."""
         if self._is_being_swapped():
             if (self._new / name).is_file():
                 return self._new / name
@@ -38,9 +39,10 @@ class Folder:
         writers: Mapping[str, Callable[[Path], None]],
         earlier_files: Callable[[Path], Collection[str]],
     ) -> None:
-        """Puts new files in the place of the `earlier_files` of this folder, all or none.
+        """Replaces the folder's `earlier_files` with new files. Either all change or none does.
 
-        `writers` has a function for each file's name, which writes it atomically to a given path.
+        `writers` maps each file's name to a function that writes the file atomically to a given
+        path.
         """
         self.path.mkdir(parents=True, exist_ok=True)
         with _locked(self.path):
@@ -59,7 +61,8 @@ class Folder:
                 raise
 
     def _is_being_swapped(self) -> bool:
-        # If another library has saved here since a kill, its config makes the staged files void.
+        # If another library saved here after a killed save, its config exists, and the staged files
+        # no longer count.
         return (self._new / self.config).is_file() and not (self.path / self.config).exists()
 
     def _stage(
@@ -82,7 +85,8 @@ class Folder:
         return target.exists() and filecmp.cmp(target, self._new / name, shallow=False)
 
     def _settle(self) -> None:
-        """Completes a save that has got as far as the swap, and discards any other."""
+        """Completes a save that has deleted the earlier config, and discards any other staged save.
+        """
         if self._is_being_swapped():
             sync_folder(self.path)
             for name in _files_under(self._outdated):
@@ -108,7 +112,7 @@ def _with_parent(path: Path) -> Path:
 
 
 def _files_under(folder: Path) -> list[str]:
-    """Without those in hidden folders, where a killed writer leaves its scratch files."""
+    """The files under `folder`, except in hidden folders, which hold a killed writer's scratch."""
     names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     return sorted(x.as_posix() for x in names if not any(part[0] == "." for part in x.parts))
 

@@ -135,9 +135,13 @@ def _weight_dtype(given: Any) -> np.dtype[Any]:
 
 
 def _warn_of_an_adapter(source: Source, ignore_options: Collection[str]) -> None:
-    """The weights beside an adapter may be its base or its merged result, so it is not added."""
+    """Warns if the checkpoint also holds an adapter.
+
+    `load` does not apply that adapter, because the weights beside it may already include it.
+    """
     path = None
-    with contextlib.suppress(ConnectionError):  # A cache may not know, and must still be of use.
+    # Offline, the cache may not know whether the file exists. That must not stop the load.
+    with contextlib.suppress(ConnectionError):
         path = None if "adapter" in ignore_options else source.optional(ADAPTER_CONFIG)
     if path is not None:
         warnings.warn(
@@ -155,13 +159,14 @@ def head_names(model: Model, family: Family) -> Names:
 
 
 class Checkpoint:
-    """One checkpoint on its way in. Its config is checked before any weight is downloaded."""
+    """Reads one checkpoint. It checks the config before it downloads any weights."""
 
     def __init__(self, source: Source, ignore_options: Collection[str]) -> None:
         self.source = source
         self.ignored = [ignore_options] if isinstance(ignore_options, str) else [*ignore_options]
         options = read_json(source.path(CONFIG))
-        if source.is_folder:  # Its weights can tell a damaged config from an unknown option.
+        if source.is_folder:
+            # Opening the weights verifies the config, so damage is not taken for an unknown option.
             with contextlib.suppress(FileNotFoundError):
                 _ = source.tensors
         _warn_of_an_adapter(source, self.ignored)
@@ -172,7 +177,7 @@ class Checkpoint:
         self.family = self._family()
         self.arguments = self.family.arguments(self.config)
         self.config.finish({*HARMLESS, *self.family.harmless.split()}, self.ignored)
-        #: The task of its own head, or None for one that lampjax does not have.
+        #: The task of the checkpoint's own head, or None if lampjax does not implement that head.
         self.own = self.family.task_of(self.classes)
 
     def _family(self) -> Family:
@@ -216,12 +221,16 @@ class Checkpoint:
         return task
 
     def _is_for_embeddings(self) -> bool:
-        """Whether sentence-transformers saved it. Its config may still name a head that is gone."""
+        """Whether sentence-transformers saved the checkpoint.
+
+        The config cannot tell, since it may still name a head that the weights no longer have.
+        """
         if self.own == "features":
             return bool(sentences.modules_of(self.source))
         if any(name.startswith(self.family.prefix) for name in self.source.tensors):
             return False
-        # GPT-2's own tensors have no prefix either, and it must load from a cache without the hub.
+        # Tensors without a prefix suggest an embedding model. But GPT-2's have no prefix either,
+        # and GPT-2 must load offline, when the cache may know nothing of modules.json.
         with contextlib.suppress(ConnectionError):
             return bool(sentences.modules_of(self.source))
         return False
@@ -248,6 +257,7 @@ class Checkpoint:
         return model if head is None else with_fields(model, head=head)
 
     def with_rules(self, model: Any) -> Any:
+        """`model` with the checkpoint's generation settings."""
         path = self.source.optional(special.FILE)
         options = special.generation_options(self.config.options, read_json(path) if path else None)
         notes_of(model).files[special.FILE] = options
@@ -287,7 +297,7 @@ class Checkpoint:
             else:
                 arrays[name] = on_devices(name, view, dtype, layouts.get(name))
         for name in fresh:
-            # A head is there to be trained, which half precision is too coarse for.
+            # A new head will be trained, and half precision is too coarse for its updates.
             wide = jax.numpy.promote_types(dtype, "float32")
             arrays[name] = declared[name].draw(check_key(key), name, wide, layouts.get(name))
         return model, Registry.from_entries(
@@ -295,7 +305,10 @@ class Checkpoint:
         )
 
     def _places(self, model: Model) -> dict[str, Place]:
-        """Under the names of published files, unless the tensors have those of the modules."""
+        """Locates each entry by the names in published files or by the modules' names.
+
+        It uses the set of names that matches more of the checkpoint's tensors.
+        """
         families = [self.family, *[self.family.as_modules()] * bool(self.family.modules)]
 
         def stored(places: dict[str, Place]) -> int:
@@ -304,12 +317,13 @@ class Checkpoint:
         return max((places_of(model, x, head_names(model, x)) for x in families), key=stored)
 
     def _fresh(self, task: str, places: dict[str, Place], has_new_labels: bool) -> tuple[str, ...]:
-        """The entries of a new head, with the layers before it if the checkpoint lacks those."""
+        """The entries to initialise: a new head, and a pooler for it if the checkpoint has none."""
         if task in (self.own, "embed") and not has_new_labels:
             return ()
         head = [name for name in places if name.startswith("head.") and places[name].is_head]
         absent = [name for name, x in places.items() if x.tensor not in self.weights.tensors]
-        # Where two tasks have the same names for their heads, the stored one is the other task's.
+        # If two tasks use the same names for their heads, the stored head belongs to the other
+        # task.
         own = self.family.architectures[self.own].names if self.own else {}
         is_others = bool(head) and own == self.family.architecture(task).names
         if not (has_new_labels or is_others or any(places[name].is_head for name in absent)):
@@ -320,7 +334,8 @@ class Checkpoint:
     def _spare(self, model: Model, fresh: Collection[str]) -> list[str]:
         """Patterns for the tensors that may be left over, such as those of an unwanted head."""
         heads = self.family.architectures
-        # Checkpoints of other classes often hold the head of their pretraining as well.
+        # A checkpoint for any task may still hold the masked-language-model head of its
+        # pretraining.
         unwanted = {self.own, "fill"} - ({model.task} if not fresh else set())
         layers = [x for task in heads.keys() & unwanted for x in heads[task].names.values()]
         others = [x for kind, x in self.family.other_heads.items() if kind in str(self.classes)]

@@ -313,7 +313,7 @@ COMMON = (
     fixed("pruned_heads", {}, None),
     fixed("quantization_config", None),
 )
-# Each of the rest leaves the function from inputs to outputs alone.
+# The keys in the three lists below do not affect what a call of the model computes.
 _BOOKKEEPING = """
     _commit_hash _name_or_path _num_labels architectures finetuning_task id2label label2id
     model_type name_or_path num_labels problem_type task_specific_params tokenizer_class

@@ -1,4 +1,4 @@
-"""PEFT's config and names, and its LoRAs on layers that are fused there and apart here."""
+"""PEFT's config and tensor names, and LoRAs on layers that transformers fuses and we do not."""
 
 import math
 import re
@@ -21,19 +21,21 @@ from lampjax.models.model import Model, notes_of
 WHOLE_HEADS = {"classify": "SEQ_CLS", "tag": "TOKEN_CLS", "answer": "QUESTION_ANS"}
 _TASK_TYPES = WHOLE_HEADS | {"generate": "CAUSAL_LM", "features": "FEATURE_EXTRACTION"}
 ROOT = "base_model.model."
-#: The last names of an adapter's tensors.
+#: The endings of the names of an adapter's tensors.
 FACTORS, TABLE_FACTORS = (
     ("lora_A.weight", "lora_B.weight"),
     ("lora_embedding_A", "lora_embedding_B"),
 )
 MAGNITUDE, ROWS = "lora_magnitude_vector", "trainable_tokens_delta"
-# PEFT's wrappers around a module. With a copied table, it also stores the original and a duplicate.
+# The names that PEFT's wrappers add to a module's path.
 _WRAPPERS = re.compile(r"\.(token_adapter\.|base_layer\.)+")
+# When PEFT copies the embeddings, it also stores the original and a duplicate, which we skip.
 _SECOND_COPIES = re.compile(r"\.(original_module|modules_to_save)\.")
-#: The parameters of joined experts. PEFT wraps their module for each in turn, and names neither.
+#: The two parameters of joined experts. PEFT wraps the experts' module once for each, in this
+#: order, so only the depth of the wrapper shows which parameter a tensor adapts.
 EXPERTS = ("gate_up_proj", "down_proj")
 _EXPERTS_FACTOR = re.compile(r"(.*\.experts)(\.base_layer)?\.(lora_[AB]\.weight)")
-# The tensors show what these chose, or they mattered only to training.
+# These keys either mattered only in training, or chose something that the tensors already show.
 _HARMLESS = """
     auto_mapping base_model_name_or_path bias eva_config exclude_modules
     fan_in_fan_out inference_mode layers_pattern layers_to_transform megatron_core
@@ -55,24 +57,29 @@ class Factors(NamedTuple):
 
 
 class Stored:
-    """An adapter's config and tensors on their way in. Modules are named without their prefix."""
+    """An adapter's config and tensors, as read from its files.
+
+    The methods take the name of a module in transformers, without the base model's prefix.
+    """
 
     def __init__(self, source: Source, family: Family, ignore_options: Collection[str]) -> None:
         self.source, self._family = source.name, family
-        path = source.path(ADAPTER_CONFIG)  # A folder that is no adapter at all lacks this first.
-        stored = source.tensors_in(ADAPTER_WEIGHTS)  # These can tell that the config is damaged.
+        # Look for the config first, since its absence is the clearest error for a wrong folder.
+        # Open the weights before parsing the config, since that checks the config for damage.
+        path = source.path(ADAPTER_CONFIG)
+        stored = source.tensors_in(ADAPTER_WEIGHTS)
         config = Config(f"{source.name}: {ADAPTER_CONFIG}", read_json(path))
         self._parameters = config.get("target_parameters") or []
         if not isinstance(self._parameters, list):
             config.malformed("target_parameters", "a list of names")
-        #: By the names that they have in a checkpoint. Each is removed when it is used.
+        #: The tensors, named as in the base model's checkpoint. Each is removed when it is used.
         self.tensors = {
             _WRAPPERS.sub(".", self._with_parameter(name, stored).removeprefix(ROOT)): x
             for name, x in stored.items()
             if not _SECOND_COPIES.search(name)
         }
         config.choice("peft_type", "LORA")
-        # The other ways to start, such as PiSSA, also change the base model.
+        # The other initialisations, such as PiSSA, also change the base model's weights.
         config.choice("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
         self._rank, self._ranks = config.size("r", 8), config.inside("rank_pattern")
         self._alpha, self._alphas = config.number("lora_alpha", 8.0), config.inside("alpha_pattern")
@@ -86,7 +93,7 @@ class Stored:
         config.finish([*_HARMLESS.split(), *switched_off], ignore_options)
 
     def _with_parameter(self, name: str, stored: Collection[str]) -> str:
-        """The name of a factor for joined experts, with the parameter that it adapts put in."""
+        """Inserts the adapted parameter's name into the name of a factor for joined experts."""
         if not (found := _EXPERTS_FACTOR.fullmatch(name)):
             return name
         module, inner, ending = found.groups()
@@ -99,7 +106,7 @@ class Stored:
         return any(f".{parameter}".endswith(f".{name}") for name in self._parameters)
 
     def modules_with(self, *endings: str) -> list[str]:
-        """The modules that have a tensor of one of these names."""
+        """The modules that have a tensor whose name ends with one of `endings`."""
         names = [*map(self._family.unprefixed, self.tensors)]
         return sorted(
             {x.removesuffix(f".{e}") for e in endings for x in names if x.endswith(f".{e}")}
@@ -125,19 +132,19 @@ class Stored:
         return rank, alpha / rank ** (0.5 if self._is_rslora else 1)
 
     def is_copied(self, module: str) -> bool:
-        """Whether PEFT trained a whole copy of the module, or of one around it."""
+        """Whether PEFT trained a full copy of the module, or of a module that contains it."""
         module = module.removesuffix(".weight")
         return any(f".{name}." in f".{self._full_name(module)}." for name in self._copied)
 
     def token_ids(self, module: str, is_table: bool = False) -> list[int] | None:
-        """The tokens that are trained in the module. A plain list is for the table of tokens."""
+        """The module's trained token ids. A plain list in the config applies to the embeddings."""
         if not isinstance(self._token_ids, dict):
             return self._token_ids if is_table else None
         name = f".{self._full_name(module)}"
         return next((x for key, x in self._token_ids.items() if name.endswith(f".{key}")), None)
 
     def take_factors(self, module: str, shape: Shape, is_table: bool) -> Factors:
-        """Those of a module whose matrix has that `shape` here."""
+        """Removes and returns the factors of a module whose matrix has `shape` in lampjax."""
         (rank, scale), (*inputs, outputs) = self.rank_and_scale(module), shape
         if len(inputs) != 1:
             raise ShapeError(
@@ -150,7 +157,7 @@ class Stored:
         return Factors(a.T, b.T, scale, magnitude)
 
     def take_expert_factors(self, place: Place) -> Factors:
-        """Those of all the experts at `place`, which are joined, or else each a module."""
+        """Removes and returns the factors of all experts, stored joined or as a module each."""
         experts, inputs, outputs = place.shape
         if "*" in place.tensor:
             modules = [x.tensor.removesuffix(".weight") for x in place.pieces()]
@@ -182,7 +189,7 @@ class Stored:
 
 
 def joined_experts(module: str, x: Factors, modules: Collection[str]) -> dict[str, Any]:
-    """The tensors for a parameter of joined experts, given all the adapted `modules`."""
+    """PEFT's tensors for the LoRA `x` on joined experts. `modules` lists every adapted module."""
     owner, _, parameter = module.rpartition(".")
     is_inner = parameter == EXPERTS[0] and f"{owner}.{EXPERTS[1]}" in modules
     a, b = x.a.T.reshape(-1, len(x.a)), x.b.swapaxes(0, 1).reshape(x.b.shape[1], -1)
@@ -191,7 +198,10 @@ def joined_experts(module: str, x: Factors, modules: Collection[str]) -> dict[st
 
 
 def fused(parts: list[tuple[Place, Factors]], magnitude: npt.NDArray[Any] | None) -> Factors:
-    """One update for a fused layer. Its rank is the sum of the parts', unless they share `a`."""
+    """Joins the LoRAs on the parts of a fused layer into one LoRA.
+
+    Its rank is the sum of the parts' ranks, unless all parts have the same `a`.
+    """
     first = parts[0][1]
     is_shared = all(np.array_equal(x.a, first.a) for _, x in parts)
     a = first.a if is_shared else np.concatenate([x.a for _, x in parts], 1)
@@ -204,14 +214,15 @@ def fused(parts: list[tuple[Place, Factors]], magnitude: npt.NDArray[Any] | None
 
 
 def split(whole: Factors, parts: Mapping[str, Place]) -> dict[str, Factors]:
-    """The reverse of `fused`: each part of a trained layer keeps the ranks that it uses."""
+    """Splits a fused layer's LoRA into one for each part, without the ranks that a part ignores."""
     found = {}
     for path, place in parts.items():
         b = whole.b[:, place.part]
         is_split = len(parts) > 1 and whole.b.any()
         used = b.reshape(len(b), -1).any(1) if is_split else np.ones(len(b), bool)
         magnitude = None if whole.magnitude is None else whole.magnitude[place.part]
-        if magnitude is not None and not used.any():  # Its magnitude still counts.
+        # DoRA's magnitude changes the part even if its update is zero, so the part is kept.
+        if magnitude is not None and not used.any():
             used = ~used
         if used.any():
             found[path] = Factors(whole.a[:, used], b[used], whole.scale, magnitude)
@@ -229,7 +240,12 @@ def config_for(
     tensors: Mapping[str, list[str]],
     parameters: Mapping[str, str],
 ) -> dict[str, Any]:
-    """`parameters` has the tensor of each of the `factors` that PEFT finds in no Linear layer."""
+    """The contents of adapter_config.json.
+
+    `tensors` maps each tensor of the base model to our entries in it. `parameters` has the tensor's
+    name for each of the `factors` that PEFT adapts through `target_parameters`, as it does for
+    experts.
+    """
 
     def short(module: str) -> str:
         return module.rpartition(".")[2]
@@ -242,7 +258,8 @@ def config_for(
     modules = factors.keys() - parameters.keys()
     endings = set(map(short, modules))
     is_every = {layer for layer in layers if short(layer) in endings} == modules
-    is_every &= endings.isdisjoint(map(short, tensors))  # PEFT would also adapt those parameters.
+    # A short name must not also match a bare parameter, which PEFT would then adapt too.
+    is_every &= endings.isdisjoint(map(short, tensors))
     rank, alpha = len((first := next(iter(factors.values()))).b), alpha_of(first)
     exact = {f"^{re.escape(parameters.get(module, module))}": x for module, x in factors.items()}
     heads = [tensor for tensor, names in tensors.items() if names[0].startswith("head.")]

@@ -1,6 +1,7 @@
-"""What a save notes about itself in each weights file, to recognise its files and their damage.
+"""The record that a save stores in each weights file, to list its files and to detect damage.
 
-A library that rewrites the weights drops the record with their metadata, so it is never stale.
+The record is in the file's metadata. Another library that rewrites the weights drops the metadata,
+so a record is never out of date.
 """
 
 import hashlib
@@ -18,11 +19,11 @@ _FILE_NAME = re.compile(r"(\w[\w-]*/)?\w[\w.-]*")
 
 
 class Fingerprint(NamedTuple):
-    """Of a JSON file. People edit those, so a difference counts as damage only if it is one bit."""
+    """Detects a single flipped bit in a JSON file. Any other change is taken as a user's edit."""
 
     sha256: str
-    #: The sum of the positions, from 1, of the bits that are set. One changed bit moves the sum by
-    #: its own position.
+    #: The sum of the positions, counted from 1, of the bits that are set. Flipping one bit changes
+    #: the sum by that bit's position, which tells `check` where to look.
     bit_sum: int
 
     @classmethod
@@ -54,7 +55,10 @@ class Record(NamedTuple):
 
 
 def record_in(path: Path, contents: Contents) -> Record | None:
-    """None for a file that lampjax did not save. The checksum is left for the caller to check."""
+    """The record in a weights file, or None if lampjax did not save the file.
+
+    The caller must check the file's checksum.
+    """
     if (description := FOLDER_SEAL.description(path, contents)) is None:
         return None
     try:

@@ -11,7 +11,7 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
 class Repository:
-    """The first file that is found decides the commit, and all later ones come from that commit."""
+    """Downloads files from the hub. The first file fixes the commit that all others come from."""
 
     def __init__(self, name: str, revision: str | None) -> None:
         try:
@@ -31,7 +31,7 @@ class Repository:
             return self._first_file(name)
         if self._cache_lists_as_absent(name):
             return None
-        # huggingface_hub does not remember the plain 404 of a mirror, so an empty file does.
+        # huggingface_hub does not cache a mirror's plain 404, so an empty marker file records it.
         note = self._snapshot.parents[1] / ".lampjax-absent" / self._snapshot.name / name
         try:
             path = self._download(name, self._revision)
@@ -49,8 +49,9 @@ class Repository:
 
     def _first_file(self, name: str) -> Path | None:
         branch, commit = self._revision or "main", None
-        # A download by branch could store one commit's file as another's. If the hub does not
-        # name the commit, the download finds it in the cache or reports the failure.
+        # Resolve the branch to a commit first, because if the branch moved during a download, the
+        # cache could file one commit's contents under another. If this request fails, the download
+        # below either finds the file in the cache or reports the failure.
         if not _COMMIT.fullmatch(branch):
             with contextlib.suppress(Exception):
                 url = self._hub.hf_hub_url(self.name, name, revision=branch)
@@ -93,7 +94,7 @@ class Repository:
             raise FileNotFoundError(
                 f"{self.name} has no branch, tag or commit {revision!r}."
             ) from error
-        except errors.LocalEntryNotFoundError as error:  # It hides every kind of failure.
+        except errors.LocalEntryNotFoundError as error:  # The real failure is its cause.
             status = _status_of(error.__cause__)
             if status != 404 or self._snapshot is None:
                 raise self._failure(name, status) from error

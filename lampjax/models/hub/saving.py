@@ -96,7 +96,9 @@ def save(folder: PathLike, model: Module, params: Registry) -> None:
         files[INDEX] = {"metadata": {"total_size": total}, "weight_map": where}
 
     def gathered(file: str) -> Tensors:
-        entry = functools.lru_cache(1)(lambda x: on_host(read(x), x))  # Its pieces come in turn.
+        # The pieces of one entry are consecutive, so caching the last entry computes each only
+        # once.
+        entry = functools.lru_cache(1)(lambda x: on_host(read(x), x))
         return {
             name.rpartition("/")[2]: joined((p, entry(x)) for p, x in tensors[name])
             for name in shards[file]
@@ -106,7 +108,7 @@ def save(folder: PathLike, model: Module, params: Registry) -> None:
 
 
 def checked(model: Module, params: Registry, caller: str) -> tuple[Model, Registry]:
-    """The two, as if the model stood alone and not inside another."""
+    """Checks that `params` fit `model`. A part of a larger model gets names that stand alone."""
     if not isinstance(model, Model):
         got = describe(model) if isinstance(model, Module) else type(model).__name__
         raise TypeError(
@@ -134,7 +136,10 @@ def adapted_layers(model: Module) -> dict[str, Any]:
 
 
 def folded(model: Any, params: Registry, layers: Mapping[str, Adapter]) -> tuple[Any, Registry]:
-    """Without those adapters. Their weights are float32, since half precision loses an update."""
+    """Folds the adapters in `layers` into their weights.
+
+    Those weights become float32, because half precision would round the update away.
+    """
     if not layers:
         return model, params
     merged = {f"{path}.weight": _folded_weight(x, params) for path, x in layers.items()}
@@ -149,9 +154,11 @@ def _folded_weight(layer: Adapter, params: Registry) -> Any:
 
 
 def _in_plain_floats(model: Any, params: Registry) -> tuple[Any, Tensors, Callable[[str], Any]]:
-    """The model without LoRAs and integers, stand-ins for its entries, and a reader of each.
+    """Prepares to write the model with its LoRAs folded in and its integers as floats.
 
-    A weight is widened only when it is read, since all of them together may not fit in memory.
+    Returns that plain model, an array with the right shape and dtype for each entry, and a function
+    that computes an entry's real value. The values are computed one at a time, because all of them
+    together may not fit in memory.
     """
     layers, integers, arrays = adapted_layers(model), integer_weights(model), params.arrays()
     plain = with_float_weights(model.replace(list(layers), unadapted) if layers else model)
@@ -178,9 +185,10 @@ def unadapted(layer: Adapter) -> Module:
 def _files(
     model: Model, family: Family, labels: tuple[str, ...] | None, dtype: str
 ) -> dict[str, Any]:
+    """The JSON files to write, by name."""
     notes = notes_of(model)
     files = dict(notes.files)
-    # Left out, these would be the ids of some other vocabulary.
+    # Without these nulls, transformers would fill in default ids from another vocabulary.
     original = files.get("config.json", {"bos_token_id": None, "eos_token_id": None})
     outdated = _OUTDATED.split() + ["problem_type"] * any(
         x.startswith("head.") for x in notes.fresh
@@ -211,7 +219,10 @@ def _bytes(place: Place, entry: Any) -> int:
 
 
 def _shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:
-    """The tensors of each file, given their bytes. Those named with a folder go into that."""
+    """Assigns tensors to files, given each tensor's size in bytes.
+
+    A tensor whose name begins with a folder goes into that folder's own weights file.
+    """
     parts: list[list[str]] = [[]]
     apart, filled = collections.defaultdict(list), 0
     for name, size in sizes.items():

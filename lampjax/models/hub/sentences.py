@@ -14,7 +14,7 @@ from lampjax.ops import gelu, l2_normalize, relu, tanh
 
 MODULES = "modules.json"
 _TRANSFORMER, _WHOLE = "sentence_bert_config.json", "config_sentence_transformers.json"
-#: These are mostly for the tokenizer and for prompts, and are written back as they are.
+#: The files that `save` writes back unchanged. They mostly configure the tokenizer and prompts.
 KEPT = (_TRANSFORMER, _WHOLE)
 #: Patterns for all the files that an embedding model has beside those of its transformer.
 PATTERNS = (
@@ -36,7 +36,7 @@ _ACTIVATIONS: dict[str, Stage | None] = {
 
 
 def modules_of(source: Source) -> list[tuple[str, str]]:
-    """The kind and the folder of each module after the transformer. Other checkpoints have none."""
+    """The type and folder of each module after the transformer, or [] without a modules.json."""
     if (path := source.optional(MODULES)) is None:
         return []
     listed = read_json(path, list)
@@ -52,9 +52,9 @@ def modules_of(source: Source) -> list[tuple[str, str]]:
 def read_pooling(
     source: Source, kept: Mapping[str, Any], ignore_options: Collection[str]
 ) -> tuple[Pooling, Tensors]:
-    """The head that the files describe, and its tensors under the names of `names_of`.
+    """Builds the pooling head that the files describe, and returns it with its tensors.
 
-    `kept` has the contents of the `KEPT` files, by name.
+    The tensors are named as in `names_of`. `kept` has the contents of the `KEPT` files, by name.
     """
     modules = [(kind, folder) for kind, folder in modules_of(source) if kind != "Dropout"]
     kinds = [kind for kind, _ in modules]
@@ -101,7 +101,7 @@ def read_pooling(
 
 
 def _check_gives_states(config: Config, ignore_options: Collection[str]) -> None:
-    """Refuses a Transformer module that pools anything but the last states of the stored model."""
+    """Refuses a Transformer module whose output is not the stored model's last hidden states."""
     config.choice("transformer_task", "feature-extraction")
     config.choice("module_output_name", "token_embeddings")
     text = config.inside("modality_config").inside("text")
@@ -112,15 +112,17 @@ def _check_gives_states(config: Config, ignore_options: Collection[str]) -> None
 
 
 def names_of(head: Pooling) -> Names:
-    """Each Linear has a file of its own, whose folder is a part of these names."""
+    """The checkpoint's name for each Linear in the head. It begins with the layer's own folder."""
     modules = [i for i, x in enumerate(head.layers) if x not in _ACTIVATIONS.values()]
     return {f"head.layers.{i}": f"{number}_Dense/linear" for number, i in enumerate(modules, 2)}
 
 
 def files_of(head: Pooling, dim: int, kept: Mapping[str, Any]) -> dict[str, Any]:
+    """The JSON files that describe `head` to sentence-transformers, by their paths."""
     pooling: dict[str, Any] = {key: mode in head.modes for mode, key in _FLAGS.items()}
     if list(head.modes) != [mode for mode in POOLINGS if mode in head.modes]:
-        pooling = {"pooling_mode": head.modes}  # Only later releases read this, and keep its order.
+        # The flags cannot express this order. Only newer versions read pooling_mode, which can.
+        pooling = {"pooling_mode": head.modes}
     modules: list[tuple[str, Any]] = [("Pooling", {"word_embedding_dimension": dim} | pooling)]
     names = {function: name for name, function in _ACTIVATIONS.items()}
     for layer, before in zip(head.layers, (None, *head.layers), strict=False):

@@ -31,9 +31,9 @@ _CHECKING_THREADS = 4
 def reading(
     where: Where, revision: str | None, config: str, open_files: Callable[["Source"], Opened]
 ) -> Iterator[Opened]:
-    """The result of `open_files`, whose files all come from one save, and are not damaged.
+    """Yields the result of `open_files`, retrying until all its files come from the same save.
 
-    Checksums are computed on other threads while the block copies the weights, and a wrong one
+    Other threads compute the checksums while the `with` block copies the weights. A wrong checksum
     raises at the end of the block.
     """
     while True:
@@ -80,7 +80,7 @@ class Source:
         self._stamps: dict[str, object] = {}
 
     def path(self, name: str) -> Path:
-        """A file that must be there."""
+        """The path of a file that must exist."""
         if (path := self.optional(name)) is None:
             is_adapter = name == CONFIG and self.optional(ADAPTER_CONFIG)
             repair = " It is an adapter: load its base model, and then use load_adapter."
@@ -88,7 +88,7 @@ class Source:
         return path
 
     def optional(self, name: str) -> Path | None:
-        """A file that many checkpoints lack. Where the hub gives no answer, this raises."""
+        """The path of a file, or None if it does not exist. Raises if the hub cannot say which."""
         path = self._files.find(name)
         self._stamps.setdefault(name, _stamp(path))
         return path
@@ -127,7 +127,8 @@ class Source:
 
     def _joined_shards(self, names: list[str]) -> dict[str, npt.NDArray[Any]]:
         paths = {name: self.optional(name) for name in names}
-        # These are read before one is missed, since they can tell that the index is damaged.
+        # Read the shards that exist before reporting a missing one, since they can show that the
+        # real cause is a damaged index.
         shards = {name: self._read(path) for name, path in paths.items() if path}
         arrays: dict[str, npt.NDArray[Any]] = {}
         previous = None

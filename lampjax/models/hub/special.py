@@ -1,4 +1,4 @@
-"""How a checkpoint generates: its settings, and the tokens it ends with, forces and suppresses."""
+"""Reading a checkpoint's generation settings, and its end, forced and suppressed tokens."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,9 +9,9 @@ from lampjax.models.hub.languages import CODES
 from lampjax.models.hub.options import GENERATION
 
 FILE = "generation_config.json"
-# Where there is a file for generation, config.json supplies only these, if the file lacks them.
+# If generation_config.json exists, only these keys fall back on config.json.
 _FALLBACKS = ("eos_token_id", "decoder_start_token_id", "forced_decoder_ids")
-#: The settings that become defaults, and those that do not, each with the value that turns it off.
+#: The settings that lampjax implements, each with the value that turns it off.
 _SETTINGS = {
     "temperature": 1,
     "top_k": 0,
@@ -25,6 +25,7 @@ _SETTINGS = {
     "length_penalty": 1,
     "early_stopping": False,
 }
+#: The settings that lampjax only warns about, each with the value that turns it off.
 _UNIMPLEMENTED = {
     "typical_p": 1,
     "epsilon_cutoff": 0,
@@ -43,7 +44,10 @@ _UNIMPLEMENTED = {
 
 
 def generation_options(config: Mapping[str, Any], own: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The contents of the file for generation, which is `own` if the checkpoint has one."""
+    """Combines generation_config.json with the generation settings in config.json.
+
+    `from_file` is the contents of generation_config.json, or None if there is no such file.
+    """
     keys = GENERATION.split() if own is None else _FALLBACKS
     given = {key: value for key, value in (own or {}).items() if value is not None}
     return {key: config[key] for key in keys if config.get(key) is not None} | given
@@ -82,7 +86,7 @@ def rules_of(config: Config, vocabulary: int, ignore_options: Collection[str]) -
 
 
 def _defaults(config: Config) -> tuple[tuple[str, Any], ...]:
-    """The settings that change a result. Generation checks their values when it uses them."""
+    """The checkpoint's defaults for generation's options. Generation checks them when it runs."""
     given = {name: config.get(name, off) for name, off in _SETTINGS.items()}
     return tuple(
         (
@@ -95,7 +99,7 @@ def _defaults(config: Config) -> tuple[tuple[str, Any], ...]:
 
 
 def _opening(config: Config) -> tuple[int | None, ...]:
-    """Whisper's tokens after the first: the language, the task, and that it writes no times."""
+    """The tokens that Whisper forces after the start token: language, task and "no timestamps"."""
     languages, tasks = (config.inside(name).options for name in ("lang_to_id", "task_to_id"))
     language, task = config.get("language"), config.get("task")
     pairs = config.get("forced_decoder_ids", []) if language is None and task is None else []

@@ -1,6 +1,6 @@
-"""Adapters on a model whose output layer is tied to its table of tokens.
+"""Adapters on a model whose output layer is tied to its token embeddings.
 
-PEFT adapts the two as separate modules, and keeps them equal only if asked to. Here the model
+PEFT adapts the two as separate modules, and keeps them equal only if asked to. In lampjax the model
 stays tied if the adapter treats both alike, and otherwise gets an output layer of its own.
 """
 
@@ -21,7 +21,7 @@ class Modules(NamedTuple):
 
     table: str | None
     output: str | None
-    #: Further modules that look tokens up in the same table, as T5's encoder and decoder have.
+    #: Other modules that share the token embeddings, as T5's encoder and decoder do.
     twins: list[str]
 
     @staticmethod
@@ -38,7 +38,7 @@ def is_tied(model: Model) -> bool:
 
 
 def untied(model: Any, arrays: dict[str, Any], family: Family) -> tuple[Any, dict[str, Any]]:
-    """The same function, with a copy of the table as the output layer."""
+    """An equivalent model whose output layer has its own copy of the token embeddings."""
     arguments = notes_of(model).arguments | {"tied": False}
     head = family.built(
         {k: x for k, x in arguments.items() if k != "labels"}, model.task, None
@@ -51,7 +51,7 @@ def untied(model: Any, arrays: dict[str, Any], family: Family) -> tuple[Any, dic
     if "head.bias" in arrays:
         arrays[f"{path}.bias"] = arrays.pop("head.bias")
     head = with_fields(model.head, out=output, bias=None) if model.task == "fill" else output
-    # A table that differs from the checkpoint's makes its copy differ too.
+    # If the embeddings differ from the checkpoint's, an adapter must store their copy too.
     differs = "tokens.weight" in (*notes_of(model).fresh, *notes_of(model).changed)
     changed = (*notes_of(model).changed, *[f"{path}.weight"] * differs)
     model = with_notes(model, arguments=arguments, is_untied=True, changed=changed)
@@ -61,7 +61,10 @@ def untied(model: Any, arrays: dict[str, Any], family: Family) -> tuple[Any, dic
 def resolve_ties(
     model: Any, arrays: dict[str, Any], family: Family, adapter: peft.Stored
 ) -> tuple[Any, dict[str, Any]]:
-    """The model that computes what PEFT does. `adapter` is left with one tensor for each entry."""
+    """Unties the model if that is needed to compute what PEFT does with `adapter`.
+
+    It also edits `adapter`, so that exactly one tensor is left for each of the model's entries.
+    """
     table, output, twins = Modules.of(model, family)
     if table is None:
         return model, arrays
@@ -84,7 +87,7 @@ def resolve_ties(
             f"{adapter.source} shares what it trained between {table} and {output}, but {cause}. "
             "Pass the base model, or merge the adapter with PEFT and load the result."
         )
-    # A weight that is not a module's own copy goes into the matrix that both modules share.
+    # PEFT loads a weight that is not in modules_to_save into the matrix that both modules share.
     shared = [x for x in (table, output) if not adapter.is_copied(x)]
     for weight in [x["weight"] for x in map(adapter.tensors_of, shared) if "weight" in x][:1]:
         for module in shared:
@@ -116,11 +119,15 @@ def _have_one_lora(adapter: peft.Stored, table: str, output: str) -> bool:
 
 
 def _drop_twins(model: Model, adapter: peft.Stored, table: str, twins: list[str]) -> None:
-    """Only what reaches every one of the lookups can be put on the one table here."""
+    """Drops the adapter's duplicate tensors for the other modules that share the embeddings.
+
+    lampjax has one table for all of them, so this raises unless the adapter treats them alike.
+    """
     own = adapter.tensors_of(table)
     for twin in twins:
         is_left_out = adapter.is_copied(table) and "weight" not in adapter.tensors_of(twin)
-        # PEFT would also put the rows on an untied output layer, which T5's config calls tied.
+        # T5's config always says tied, so PEFT would also put the trained rows on an untied output
+        # layer.
         has_other_rows = peft.ROWS in own and not notes_of(model).arguments.get("tied")
         if is_left_out or has_other_rows or peft.TABLE_FACTORS[0] in own:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Where each entry lies in a checkpoint's tensors, and moving it out of there and back."""
+"""Where each entry is in a checkpoint's tensors, and copying entries out of and into them."""
 
 import collections
 import math
@@ -32,14 +32,18 @@ _ROUNDED_AT_ONCE = 2**21
 
 
 class Place(NamedTuple):
-    """An entry is `tensor.transpose(axes)[..., part]`, where that whole has `shape`."""
+    """Where an entry is stored in a checkpoint: it is `tensor.transpose(axes)[..., part]`.
+
+    `shape` is the shape of the whole tensor after that transpose. `is_head` says that the tensor
+    belongs to the head, so its name takes no prefix.
+    """
 
     tensor: str
     axes: tuple[int, ...]
     shape: Shape
     part: slice
     is_head: bool
-    #: For one of `pieces`, which item of the entry it is.
+    #: In a result of `pieces`, the index along the entry's first axis.
     item: tuple[int, ...] = ()
 
     @property
@@ -47,11 +51,14 @@ class Place(NamedTuple):
         return tuple(self.shape[i] for i in np.argsort(self.axes))
 
     def view(self, tensor: npt.NDArray[Any]) -> npt.NDArray[Any]:
-        """The entry, inside its `tensor`."""
+        """The view of `tensor` that holds the entry."""
         return tensor.transpose(self.axes)[..., self.part] if self.shape else tensor
 
     def pieces(self) -> list["Place"]:
-        """Itself, or if `tensor` has a `*`, the place of each item along the entry's first axis."""
+        """One location for each tensor that the entry is stored in.
+
+        A `*` in the name means that each item along the entry's first axis has its own tensor.
+        """
         if "*" not in self.tensor:
             return [self]
         one = self._replace(axes=tuple(i - 1 for i in self.axes[1:]), shape=self.shape[1:])
@@ -62,7 +69,7 @@ class Place(NamedTuple):
 
 
 class Stacked:
-    """An entry that is in several tensors, as if they were stacked along a first axis."""
+    """An entry that is stored in several tensors, viewed as one stack without copying them."""
 
     def __init__(self, views: Sequence[npt.NDArray[Any]]) -> None:
         self.views, self.shape = views, (len(views), *views[0].shape)
@@ -76,7 +83,7 @@ class Stacked:
 
 
 def places_of(model: Module, family: Family, head: Names) -> dict[str, Place]:
-    """By the names of the entries. An adapter's own have no place, nor have integers' scales."""
+    """The location of each entry, by name. Adapters' entries and integers' scales have none."""
     model = with_float_weights(model)
     rules = [(_pattern(ours), theirs) for ours, theirs in {**head, **family.names}.items()]
     layers, fused = dict(walk(model)), collections.defaultdict(list)
@@ -138,7 +145,7 @@ def are_equal(a: npt.NDArray[Any], b: npt.NDArray[Any]) -> bool:
 
 
 class Weights:
-    """The tensors of a checkpoint, without the base model's prefix, on their way to a model."""
+    """A checkpoint's tensors, by their names without the base model's prefix."""
 
     def __init__(self, source: str, tensors: Tensors, family: Family) -> None:
         self.source, self._copies = source, family.copies
@@ -152,7 +159,11 @@ class Weights:
             self.tensors[name] = array
 
     def views(self, places: Mapping[str, Place], spare: Collection[str], model: str) -> Any:
-        """The entries, still in their files. Each tensor is used, a copy, or matched by `spare`."""
+        """A view into the files for each entry.
+
+        Raises if a tensor is missing or misshapen, or if one is left over that is neither a tied
+        copy nor matched by a pattern in `spare`. `model` describes the model in that error.
+        """
         wanted_pieces = [(name, x) for name, place in places.items() for x in place.pieces()]
         used, left = {place.tensor for _, place in wanted_pieces}, dict(self.tensors)
         for pair in self._copies.items():  # Either of two tied tensors may be the one stored.
@@ -193,7 +204,11 @@ class Weights:
 def on_devices(
     name: str, view: Any, dtype: np.dtype[Any], sharding: NamedSharding | None
 ) -> jax.Array:
-    """A copy of `view`. On a CPU it may be NumPy's memory, which must not be the file's."""
+    """Copies `view` to the devices, in `dtype`.
+
+    It is copied on the host first, because on a CPU JAX may keep NumPy's memory, which must not be
+    the mapped file.
+    """
 
     def converted(part: npt.NDArray[Any] | Stacked) -> npt.NDArray[Any]:
         if isinstance(part, Stacked):
@@ -214,7 +229,7 @@ def on_devices(
 
 
 def as_integers(name: str, view: Any, dtype: np.dtype[Any], weight: IntegerWeight) -> Tensors:
-    """The entries of `weight`, on the host. At most one matrix of `view` is held as floats."""
+    """Quantises `view` into the host arrays of `weight`, one float matrix at a time."""
 
     def rounded(part: Any) -> Any:
         floats = on_devices(name, part, dtype, None)
@@ -227,7 +242,8 @@ def as_integers(name: str, view: Any, dtype: np.dtype[Any], weight: IntegerWeigh
         return together(np.stack, view.views if isinstance(view, Stacked) else view)
     if weight.bits == 4:
         return weight.named(rounded(view))
-    # A table of tokens is large. At 8 bits its rows, or a layer's columns, are independent.
+    # Token embeddings are large, so round them in slabs. That is exact at 8 bits, where each row of
+    # a table, or each column of a Linear, has its own scale.
     axis = 0 if weight.is_table else 1
     step = max(_ROUNDED_AT_ONCE * view.shape[axis] // view.size, 1)
     slabs = np.split(view, range(step, view.shape[axis], step), axis)

@@ -1,4 +1,4 @@
-"""Writing the files of a model or an adapter, in the place of those of an earlier save."""
+"""Writing the files of a model or an adapter, replacing those of an earlier save."""
 
 import contextlib
 import functools
@@ -26,17 +26,18 @@ _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 def write_folder(
     path: Path, config: str, weights: Mapping[str, Callable[[], Tensors]], files: Mapping[str, Any]
 ) -> None:
-    """Writes the `weights` files, one in memory at a time, and `files` as JSON, all or none.
+    """Writes the `weights` files, and `files` as JSON. Either all are replaced or none is.
 
-    `config` names the model's or the adapter's config among the `files`. Every process calls this
-    function, and the first writes.
+    Only one weights file is in memory at a time. `config` is the name of the model's or the
+    adapter's config among `files`. Every process must call this function, and only the first
+    writes.
     """
     texts = {
         name: (json.dumps(x, indent=2, default=as_json) + "\n").encode()
         for name, x in files.items()
     }
     if jax.process_index() != 0:
-        for gather in weights.values():  # The first process needs the others for this.
+        for gather in weights.values():  # Every process must take part in gathering shards.
             gather()
         return
     fingerprints = {name: Fingerprint.of(text) for name, text in texts.items()}
@@ -67,14 +68,14 @@ def _model_files(folder: Path) -> list[str]:
         paths = (path for x in patterns for path in sorted(folder.glob(x)) if path.is_file())
         return [path.relative_to(folder).as_posix() for path in paths]
 
-    # Whoever wrote these, a reader could take them for the new weights.
+    # Remove these files whoever wrote them, or a reader could take them for the new weights.
     weights = [*matching(WEIGHTS), *filter(_SHARD.fullmatch, matching("model-*")), *matching(INDEX)]
     for_embedding, for_generation = matching(*sentences.PATTERNS), matching(special.FILE)
     with contextlib.suppress(OSError, ValueError):  # A damaged model can be saved over too.
         if weights and (record := record_in(x := folder / weights[0], container.read(x))):
             saved = {*record.texts, *record.weights}
             return weights + [name for name in for_embedding + for_generation if name in saved]
-    # The model has no record, so its kind has to say which files came with it.
+    # Without a record, infer from the kind of model which files were saved with it.
     if sentences.MODULES in for_embedding:
         weights += for_embedding
     return weights + for_generation if _generates(folder) else weights
