@@ -27,19 +27,19 @@ def questions() -> Iterator[str]:
                 yield line.encode(errors="replace").decode()
 
 
-def fitted(template: Template, messages: Messages, most: float) -> list[int]:
+def prompt_within(template: Template, messages: Messages, limit: float) -> list[int]:
     """The prompt's ids, with the earliest turns dropped until it has at most `limit` tokens."""
     first = int(messages[0]["role"] == "system")
     for start in range(first, len(messages), 2):
-        if len(ids := template.prompt(messages[:first] + messages[start:])) <= most:
+        if len(ids := template.prompt(messages[:first] + messages[start:])) <= limit:
             return ids
     raise ValueError(
         f"That takes {len(ids):,} tokens, and with --max-new-tokens kept free the model has room "
-        f"for {max(most, 0):,}."
+        f"for {max(limit, 0):,}."
     )
 
 
-def printed(template: Template, tokens: Iterator[int]) -> str:
+def print_reply(template: Template, tokens: Iterator[int]) -> str:
     """Prints a reply as it is generated, until it ends or Ctrl-C is pressed. Returns its text."""
     from tokenizers.decoders import DecodeStream
 
@@ -81,13 +81,13 @@ def main(argv: list[str] | None = None) -> None:
     for turn, question in enumerate(questions()):
         asked = [*messages, {"role": "user", "content": question}]
         try:
-            ids = fitted(template, asked, room)
+            ids = prompt_within(template, asked, room)
         except ValueError as error:
             print(error, file=sys.stderr)
             continue
         key = jax.random.fold_in(jax.random.key(options.seed), turn)
         tokens = model.stream(params, ids, options.max_new_tokens, key=key, **sampling)
-        reply = printed(template, itertools.takewhile(lambda token: token not in stops, tokens))
+        reply = print_reply(template, itertools.takewhile(lambda token: token not in stops, tokens))
         messages = [*asked, {"role": "assistant", "content": reply}]
 
 

@@ -112,13 +112,16 @@ def add_model_options(parser: argparse.ArgumentParser, dtype: str) -> None:
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, help="a folder or a Hugging Face name (%(default)s)")
     add(
-        "--dtype", choices=["float32", "bfloat16"], default=dtype, help="the dtype of the weights (%(default)s)"
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        default=dtype,
+        help="the dtype of the weights (%(default)s)",
     )
     add("--bits", type=int, choices=[4, 8], help="store the matrices as integers of this size")
     add("--seed", type=int, default=0)
 
 
-def load(options: argparse.Namespace, **others: Any) -> tuple[Any, lj.Registry]:
+def load(options: argparse.Namespace, **others: Any) -> tuple[lj.models.CausalModel, lj.Registry]:
     model, params = lj.models.load(options.model, dtype=options.dtype, bits=options.bits, **others)
     if not isinstance(model, lj.models.CausalModel) or model.task != "generate":
         raise ValueError(f"{options.model} is not a causal language model.")

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 import jax
+import numpy.typing as npt
 import optax
 
 import lampjax as lj
@@ -20,7 +21,7 @@ class Classifier(lj.Module):
         return self.head(params, self.norm(params, self.hidden(params, x)).relu())
 
 
-def load() -> list[Any]:
+def load() -> list[npt.NDArray[Any]]:
     """Training images, test images, training labels and test labels; a quarter is held out."""
     try:
         from sklearn.datasets import load_digits
@@ -43,7 +44,9 @@ def main(argv: list[str] | None = None) -> None:
     batches = lj.data.Batches((x, y), size=64, shuffle=True, drop_last=True)
     model = Classifier(128)
 
-    def loss(params: lj.Params, x: jax.Array, y: jax.Array) -> Any:
+    def loss(
+        params: lj.Params, x: jax.Array, y: jax.Array
+    ) -> tuple[lj.Variable, dict[str, lj.Variable]]:
         logits = model(params, x)
         accuracy = (logits.argmax(-1) == y).mean()
         return lj.softmax_cross_entropy(logits, y, label_smoothing=0.1), {"accuracy": accuracy}

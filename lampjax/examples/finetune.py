@@ -12,8 +12,9 @@ import json
 import math
 import statistics
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -32,7 +33,10 @@ ROLES = ("system", "user", "assistant")
 #: A step's tokens are cut into rows of about this length, unless a conversation is longer.
 ROW_LENGTH = 2048
 
+#: A conversation's token ids, and for each whether to train on it.
 Example = tuple[list[int], list[bool]]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def conversation(line: bytes) -> Messages:
@@ -63,7 +67,9 @@ def conversation(line: bytes) -> Messages:
     return messages
 
 
-def for_each_line(path: Path, items: dict[int, Any], convert: Any) -> dict[int, Any]:
+def for_each_line(
+    path: Path, items: dict[int, Item], convert: Callable[[Item], Result]
+) -> dict[int, Result]:
     """Converts each line's item, and adds the line's number to any error."""
     converted = {}
     for number, item in items.items():
@@ -95,12 +101,14 @@ def batches_of(examples: list[Example], conversations: int, seed: int) -> lj.dat
     return min(packings, key=lambda batches: len(batches) * batches.length)
 
 
-def adapted(base: Any, params: lj.Registry, rank: int, key: jax.Array) -> tuple[Any, lj.Registry]:
+def adapted(
+    base: lj.models.CausalModel, params: lj.Registry, rank: int, key: jax.Array
+) -> tuple[lj.models.CausalModel, lj.Registry]:
     layers = [f"blocks.*.attn.{part}" for part in ("query", "key", "value", "out")]
     return lj.models.add_adapter(base, params, *layers, key=key, rank=rank, alpha=2 * rank)
 
 
-def trainer_for(model: Any, peak_rate: float, steps: int) -> lj.Trainer:
+def trainer_for(model: lj.models.CausalModel, peak_rate: float, steps: int) -> lj.Trainer:
     def loss(
         params: lj.Params, ids: jax.Array, scored: jax.Array, segments: jax.Array
     ) -> lj.Variable:
@@ -131,7 +139,12 @@ def arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--batch-size", type=int, default=4, help="conversations a step, on average (%(default)s)")
     add("--rank", type=int, default=8, help="the rank of each LoRA (%(default)s)")
     add("--learning-rate", type=float, default=1e-3, help="the peak learning rate (%(default)s)")
-    add("--max-length", type=int, default=2048, help="the most tokens in a conversation (%(default)s)")
+    add(
+        "--max-length",
+        type=int,
+        default=2048,
+        help="the most tokens in a conversation (%(default)s)",
+    )
     add("--remat", action="store_true", help="save memory by computing each block twice")
     add("--checkpoint", type=Path, help="a folder from which the same command resumes")
     options = parser.parse_args(argv)
@@ -147,13 +160,13 @@ def main(argv: list[str] | None = None) -> None:
         conversations = read(options.file)
         template = Template(options.model)
         base, pretrained = load(options, remat=options.remat)
-        most = min(options.max_length, base.max_length or math.inf)
+        limit = min(options.max_length, base.max_length or math.inf)
 
         def tokenized(messages: Messages) -> Example:
             ids, scored = template.example(messages)
-            if len(ids) > most:
-                limit = "--max-length" if most == options.max_length else "the model"
-                raise ValueError(f"it has {len(ids):,} tokens, and {limit} allows {most:,}")
+            if len(ids) > limit:
+                set_by = "--max-length" if limit == options.max_length else "the model"
+                raise ValueError(f"it has {len(ids):,} tokens, and {set_by} allows {limit:,}")
             return ids, scored
 
         every = for_each_line(options.file, conversations, tokenized).values()

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -32,10 +31,12 @@ def read(path: Path) -> str:
     return text
 
 
-def windows(ids: npt.NDArray[Any], length: int, most: int, seed: int) -> npt.NDArray[Any]:
+def windows(
+    ids: npt.NDArray[np.int32], length: int, limit: int, seed: int
+) -> npt.NDArray[np.int32]:
     """At most `limit` windows of `length` consecutive ids, from different random positions."""
     every = np.lib.stride_tricks.sliding_window_view(ids, length)
-    return every[np.random.default_rng(seed).choice(len(every), min(most, len(every)), False)]
+    return every[np.random.default_rng(seed).choice(len(every), min(limit, len(every)), False)]
 
 
 def sample(

@@ -26,7 +26,7 @@ def through_blocks(
     params: Params,
     blocks: Sequence[Any],
     x: Variable,
-    *each: Sequence[Any],
+    *per_block: Sequence[Any],
 ) -> tuple[Variable, tuple[Any, ...]]:
     """Passes `x` through the blocks, with `call(block, params, x, *items) -> (x, output)`.
 
@@ -34,19 +34,19 @@ def through_blocks(
     last `x` and every block's output. `call` may run only once for all blocks with the same
     architecture, so it must be pure, and must read only the weights of the block that it is given.
     """
-    now, outputs = context.current(), []
+    settings, outputs = context.current(), []
     # Layer observers and exports must see each block under its own name, so they share no trace.
-    shares = compiling() and now.observer is None and not now.portable
+    shares_traces = compiling() and settings.observer is None and not settings.portable
     traced: dict[Hashable, _TracedBlock] = {}
-    for block, *own in zip(blocks, *each, strict=True):
-        if shares and (entries := _entries_of(block, params)) is not None:
+    for block, *items in zip(blocks, *per_block, strict=True):
+        if shares_traces and (entries := _entries_of(block, params)) is not None:
             kind = architecture_of(block), *(entry._replace(name="") for entry in entries)
             if kind not in traced:
                 traced[kind] = _TracedBlock(functools.partial(call, block), params, entries)
             with jax.named_scope(path_of(block)):
-                x, output = traced[kind](entries, x, *own)
+                x, output = traced[kind](entries, x, *items)
         else:
-            x, output = call(block, params, x, *own)
+            x, output = call(block, params, x, *items)
         outputs.append(output)
     return x, tuple(outputs)
 
@@ -104,7 +104,7 @@ def decode_blocks(
 ) -> tuple[Variable, tuple[Any, ...]]:
     """Passes `x` through each block's `decode`, with its caches. Returns `x` and the new caches."""
 
-    def call(block: Any, params: Params, x: Variable, *own: Any) -> tuple[Variable, Any]:
-        return block.decode(params, x, *own, **kwargs)
+    def call(block: Any, params: Params, x: Variable, *items: Any) -> tuple[Variable, Any]:
+        return block.decode(params, x, *items, **kwargs)
 
     return through_blocks(call, params, blocks, x, *caches)

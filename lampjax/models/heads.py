@@ -1,7 +1,7 @@
 """Heads: the layers that turn a model's hidden states into the result of a task."""
 
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
@@ -60,7 +60,7 @@ class Classifier(nn.Linear):
         super().__init__(in_features, len(self.labels), bias)
 
 
-class Head(Module):
+class ClassifierHead(Module):
     """Dropout and a Classifier. With an `activation`, a dense layer comes first."""
 
     def __init__(
@@ -88,17 +88,17 @@ class Head(Module):
 def text_head(task: str, dim: int, labels: Labels | None, dropout: float) -> Module | None:
     """The usual head of a text model for `task`, or None if the task has no such head."""
     if task == "answer":
-        return Head(dim, ("start", "end"))
+        return ClassifierHead(dim, ("start", "end"))
     if task == "embed":
         return Pooling()
-    return None if labels is None else Head(dim, labels, dropout)
+    return None if labels is None else ClassifierHead(dim, labels, dropout)
 
 
 class TokenLogits(Module):
     """The output layer over the vocabulary. If `tied`, its matrix is the token embeddings."""
 
     def __init__(self, dim: int, vocabulary: int, tied: bool, bias: bool = True) -> None:
-        self.out: Any = None if tied else nn.Linear(dim, vocabulary, bias)
+        self.out = None if tied else nn.Linear(dim, vocabulary, bias)
         self.bias = Parameter((vocabulary,), init=init.zeros) if tied and bias else None
 
     def __call__(self, params: Params, x: Variable, tokens: nn.Embedding) -> Variable:
@@ -108,7 +108,7 @@ class TokenLogits(Module):
         return logits if bias is None else logits + with_rank_of(x, bias)
 
 
-class Filler(TokenLogits):
+class MaskedTokenHead(TokenLogits):
     """The head of a masked language model: a dense layer and a norm come before the logits."""
 
     def __init__(
@@ -149,14 +149,14 @@ class Pooling(Module):
 def pooled(states: Floats, real: Mask | None, modes: Sequence[str]) -> Array:
     """Pools states (..., time, dim) over the `real` tokens. A row of only padding gives zeros."""
     real = jnp.ones(states.shape[:-1], bool) if real is None else real
-    real, places = real[..., None], real.cumsum(-1)[..., None]
-    count = jnp.maximum(places[..., -1:, :], 1).astype(states.dtype)
+    real, positions = real[..., None], real.cumsum(-1)[..., None]
+    count = jnp.maximum(positions[..., -1:, :], 1).astype(states.dtype)
     weights = {
-        "cls": places == 1,
-        "lasttoken": places == places[..., -1:, :],
+        "cls": positions == 1,
+        "lasttoken": positions == positions[..., -1:, :],
         "mean": 1 / count,
         "mean_sqrt_len_tokens": count**-0.5,
-        "weightedmean": places / (count * (count + 1) / 2),
+        "weightedmean": positions / (count * (count + 1) / 2),
     }
 
     def pool(mode: str) -> Array:

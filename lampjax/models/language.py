@@ -1,12 +1,13 @@
 """Base classes for models that predict the next token: decoders and encoder-decoders."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from lampjax import nn
 from lampjax.core.errors import ShapeError
@@ -14,17 +15,24 @@ from lampjax.core.op import Floats, op
 from lampjax.core.storage import TensorLike
 from lampjax.models.blocks import decode_blocks, run_blocks
 from lampjax.models.generation import Decoder, EncoderDecoder
-from lampjax.models.heads import Head, Labels, pooled, text_head
+from lampjax.models.heads import ClassifierHead, Labels, pooled, text_head
 from lampjax.models.model import Model
-from lampjax.models.stack import Caches, Stack, by_row, check_batch, sharing_slots, with_slots
+from lampjax.models.stack import (
+    BlockStack,
+    Caches,
+    check_batch,
+    drop_shared_slots,
+    restore_shared_slots,
+    with_row_positions,
+)
 from lampjax.models.text import (
     as_ids,
     check_packable,
-    checked_against,
+    given_inputs,
+    key_mask,
     like_ids,
-    over_keys,
-    packing,
     real_tokens,
+    with_mask_check,
 )
 from lampjax.nn.cache import CacheByRow
 from lampjax.nn.inputs import as_segments, optional
@@ -65,12 +73,12 @@ class LanguageModel(Model, Decoder):
         Raises:
             ValueError: If the model's task is not `"generate"`.
         """
-        features = self._for_output(features)
+        features = self._scaled_for_output(features)
         logits = (self.tokens.attend if self.head is None else self.head)(params, features)
         return logits if self.logit_cap is None else _capped(logits, self.logit_cap)
 
     def decode(
-        self, params: Params, ids: TensorLike, cache: Any, *args: Any, **kwargs: Any
+        self, params: Params, ids: TensorLike, cache: Caches, *args: Any, **kwargs: Any
     ) -> tuple[Variable, Caches]:
         """Reads the next tokens of a batch, using a cache of the tokens before them.
 
@@ -94,7 +102,7 @@ class LanguageModel(Model, Decoder):
         return self.logits(params, features), cache
 
     def next_logits(
-        self, params: Params, ids: TensorLike, cache: Any, *context: Any, mask: TensorLike
+        self, params: Params, ids: TensorLike, cache: Caches, *context: Caches, mask: TensorLike
     ) -> tuple[Variable, Caches]:
         """Decodes as `decode` does, but applies the output layer to the last token only.
 
@@ -112,18 +120,22 @@ class LanguageModel(Model, Decoder):
         """
         ids, real = Variable(ids).value, Variable(mask).value
         if not isinstance(cache[0], CacheByRow) or ids.shape[1] == 1:
-            features, cache = self.advance(params, ids, with_slots(cache), *context, mask=real)
-            return self.logits(params, features[..., -1, :]), sharing_slots(cache)
+            features, cache = self.advance(
+                params, ids, restore_shared_slots(cache), *context, mask=real
+            )
+            return self.logits(params, features[..., -1, :]), drop_shared_slots(cache)
         # A CacheByRow needs the padding on the right, so rotate each row's real tokens to the
         # front.
         counts = real.sum(1, keepdims=True)
         order = (jnp.arange(ids.shape[1])[None] - counts) % ids.shape[1]
         ids, real = (jnp.take_along_axis(x, order, 1) for x in (ids, real))
-        features, cache = self.advance(params, ids, with_slots(cache), *context, mask=real)
+        features, cache = self.advance(
+            params, ids, restore_shared_slots(cache), *context, mask=real
+        )
         last = jnp.take_along_axis(features.value, jnp.maximum(counts - 1, 0)[..., None], 1)
-        return self.logits(params, last[:, 0]), sharing_slots(cache)
+        return self.logits(params, last[:, 0]), drop_shared_slots(cache)
 
-    def first_cache(self, batch: int, length: int, dtype: Any) -> Caches:
+    def first_cache(self, batch: int, length: int, dtype: DTypeLike) -> Caches:
         """Makes an empty cache in the form that `next_logits` takes.
 
         Only lampjax calls this method, during generation.
@@ -145,7 +157,7 @@ class LanguageModel(Model, Decoder):
             for name in ("init_cache", "advance", "decode")
         )
         is_ours = all(is_of_a_library(method) for method in handlers if method is not None)
-        return sharing_slots(by_row(cache) if is_ours else cache)
+        return drop_shared_slots(with_row_positions(cache) if is_ours else cache)
 
     def input_vocabulary(self) -> int | None:
         """Counts the token ids that a prompt may use.
@@ -160,7 +172,7 @@ class LanguageModel(Model, Decoder):
     @abc.abstractmethod
     def advance(self, *args: Any, **kwargs: Any) -> tuple[Variable, Caches]: ...
 
-    def _for_output(self, features: Any) -> Any:
+    def _scaled_for_output(self, features: Any) -> Any:
         if self._task != "generate":
             raise ValueError(
                 f"{describe(self)} has a head for the task {self._task!r}, which predicts no "
@@ -168,12 +180,12 @@ class LanguageModel(Model, Decoder):
             )
         return features if self.output_scale == 1 else self.output_scale * features
 
-    def _to_score(self, ids: TensorLike) -> Variable:
+    def _ids_for_loss(self, ids: TensorLike) -> Variable:
         ids = as_ids(self, ids)
         if ids.shape[-1] < 2:
             raise ShapeError(
-                f"{describe(self)} predicts each token from the tokens before it, so its loss needs "
-                f"at least two, but got shape {ids.shape}."
+                f"{describe(self)} predicts each token from the tokens before it, so its loss "
+                f"needs at least two, but got shape {ids.shape}."
             )
         return ids
 
@@ -184,7 +196,7 @@ class LanguageModel(Model, Decoder):
         ids: Variable,
         reduction: str,
         segments: TensorLike | None,
-        **flags: Any,
+        **flags: TensorLike | None,
     ) -> Variable:
         """The cross-entropy of `ids[..., 1:]`, predicted from `features`.
 
@@ -201,19 +213,21 @@ class LanguageModel(Model, Decoder):
         has_next = following(Variable(jnp.ones(ids.shape, bool)))
         targets = where(has_next, following(ids.astype(int)), -100)
         if segments is not None:
-            numbers = as_segments(self, segments, ids.shape).value
-            flags["segments"] = (numbers != 0) & (numbers == jnp.roll(numbers, 1, -1))
+            segment_inputs = as_segments(self, segments, ids.shape).value
+            flags["segments"] = (segment_inputs != 0) & (
+                segment_inputs == jnp.roll(segment_inputs, 1, -1)
+            )
         for name, given in flags.items():
             if given is not None:
                 wanted = following(like_ids(self, name, given, ids))
-                features = checked_against(features, wanted, name)
+                features = with_mask_check(features, wanted, name)
                 targets = where(wanted != 0, targets, -100)
         is_plain_table = self.head is None and type(self.tokens).attend is nn.Embedding.attend
         if not (is_plain_table or type(self.head) is nn.Linear):
             logits = self.logits(params, features).astype(jnp.promote_types(features.dtype, "f4"))
             loss = softmax_cross_entropy(logits, targets, reduction=reduction)
         else:
-            features, head = self._for_output(features), self.head
+            features, head = self._scaled_for_output(features), self.head
             weight = params[(head or self.tokens).weight]
             bias = None if head is None else optional(params, head.bias)
             layer: dict[str, Any] = {"transposed": head is None, "soft_cap": self.logit_cap}
@@ -247,7 +261,7 @@ class CausalModel(LanguageModel):
     tasks = ("generate", "features", "embed", "classify", "tag", "answer")
     blocks_take_positions: ClassVar[bool] = False
     blocks: Sequence[nn.TransformerBlock]
-    norm: Any
+    norm: Callable[[Params, Variable], Variable]
 
     def __call__(
         self,
@@ -283,7 +297,7 @@ class CausalModel(LanguageModel):
                 result for a whole row.
         """
         check_packable(self, self._task, segments)
-        states = self.features(params, ids, mask, **packing(segments=segments))
+        states = self.features(params, ids, mask, **given_inputs(segments=segments))
         if self._task == "generate":
             return self.logits(params, states)
         ids = as_ids(self, ids)
@@ -292,7 +306,7 @@ class CausalModel(LanguageModel):
             last = jnp.ones(ids.shape, bool) if real is None else real
             last = last if self.pad_id is None else (ids != self.pad_id) & last
             states = pooled(states, last, ["lasttoken"])
-        return self._output(params, states, real)
+        return self._apply_head(params, states, real)
 
     def features(
         self,
@@ -328,10 +342,10 @@ class CausalModel(LanguageModel):
             positions = positions_in_texts(segments, real)
         elif real is not None:
             positions = jnp.maximum(real.value.cumsum(-1) - 1, 0)
-        x = checked_against(self.embed(params, ids, positions), mask)
-        placed = {"positions": positions} if self.blocks_take_positions else {}
-        placed |= packing(segments=segments)
-        return x, {"mask": over_keys(real), "causal": True, **placed}
+        x = with_mask_check(self.embed(params, ids, positions), mask)
+        extra = {"positions": positions} if self.blocks_take_positions else {}
+        extra |= given_inputs(segments=segments)
+        return x, {"mask": key_mask(real), "causal": True, **extra}
 
     def loss(
         self,
@@ -375,17 +389,17 @@ class CausalModel(LanguageModel):
             >>> jax.eval_shape(model.loss, params, np.array([[3, 1, 4]])).shape
             ()
         """
-        ids = self._to_score(ids)
+        ids = self._ids_for_loss(ids)
         # The last token predicts nothing, so the model need not read it. It is still read if that
         # keeps the length even, because accelerators are faster on even lengths.
         length = ids.shape[-1]
-        whole = length % 2 == 0 and length <= (self.max_length or 0)
+        reads_last = length % 2 == 0 and length <= (self.max_length or 0)
         if not self.reads_in_pieces:
             # The rotary frequencies depend on the text's length, so every token must be read.
-            whole = length <= (self.max_length or length)
-        read = slice(None if whole or segments is not None else -1)
+            reads_last = length <= (self.max_length or length)
+        read = slice(None if reads_last or segments is not None else -1)
         before = None if mask is None else like_ids(self, "mask", mask, ids)[..., read]
-        features = self.features(params, ids[..., read], before, **packing(segments=segments))
+        features = self.features(params, ids[..., read], before, **given_inputs(segments=segments))
         return self._next_token_loss(params, features, ids, mask, segments, scored, reduction)
 
     def _next_token_loss(
@@ -399,11 +413,11 @@ class CausalModel(LanguageModel):
         reduction: str,
     ) -> Variable:
         real = real_tokens(self, mask, ids)
-        follows = None if real is None else jnp.roll(real.value, 1, -1)
-        flags = {"mask": mask, "scored": scored, "after": follows}
+        follows_real = None if real is None else jnp.roll(real.value, 1, -1)
+        flags = {"mask": mask, "scored": scored, "after": follows_real}
         return self._loss(params, features, ids, reduction, segments, **flags)
 
-    def init_cache(self, batch: Batch, length: int, dtype: Any = "float32") -> Caches:
+    def init_cache(self, batch: Batch, length: int, dtype: DTypeLike = "float32") -> Caches:
         """Makes the empty cache that `decode` starts from.
 
         Args:
@@ -440,8 +454,8 @@ class CausalModel(LanguageModel):
         check_batch(self, ids, cache)
         real = real_tokens(self, mask, ids)
         positions = cache[0].positions(jnp.ones(ids.shape, bool) if real is None else real.value)
-        x = checked_against(self.embed(params, ids, positions), mask)
-        x, cache = decode_blocks(params, self.blocks, x, cache, mask=over_keys(real))
+        x = with_mask_check(self.embed(params, ids, positions), mask)
+        x, cache = decode_blocks(params, self.blocks, x, cache, mask=key_mask(real))
         return self.norm(params, x), cache
 
     def embed(self, params: Params, ids: Variable, positions: TensorLike) -> Variable:
@@ -476,7 +490,7 @@ class CausalModel(LanguageModel):
         if self._task == "generate":
             return None if tied else nn.Linear(dim, self.vocabulary, bias=False)
         if self._task == "classify" and labels is not None:
-            return Head(dim, labels, bias=False)
+            return ClassifierHead(dim, labels, bias=False)
         return text_head(self._task, dim, labels, dropout)
 
 
@@ -484,7 +498,7 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
     """The base class of the encoder-decoders, T5 and Whisper."""
 
     tasks = ("generate", "features")
-    decoder: Stack
+    decoder: BlockStack
 
     def __call__(
         self,
@@ -519,8 +533,8 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
         Raises:
             ValueError: If only one of `segments` and `decoder_segments` is given.
         """
-        numbers = packing(segments=segments, decoder_segments=decoder_segments)
-        states = self.features(params, source, decoder_ids, mask, **numbers)
+        segment_inputs = given_inputs(segments=segments, decoder_segments=decoder_segments)
+        states = self.features(params, source, decoder_ids, mask, **segment_inputs)
         return self.logits(params, states) if self._task == "generate" else states
 
     @abc.abstractmethod
@@ -578,14 +592,16 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
             The decoder's last hidden states, of shape `(..., time, dim)`.
         """
         x = self.tokens(params, as_ids(self, decoder_ids, self.max_length, decoder_segments))
-        states = self.encode(params, source, mask, **packing(segments=segments))
+        states = self.encode(params, source, mask, **given_inputs(segments=segments))
         if (segments is None) != (decoder_segments is None):
             raise ValueError(
                 f"{describe(self)} pairs the texts of packed rows by their numbers, so it needs "
                 "both segments, for the source, and decoder_segments."
             )
-        numbers = packing(segments=decoder_segments, context_segments=segments)
-        return self.decoder(params, x, states, context_mask=_over_source(mask), **numbers)
+        segment_inputs = given_inputs(segments=decoder_segments, context_segments=segments)
+        return self.decoder(
+            params, x, states, context_mask=_source_key_mask(mask), **segment_inputs
+        )
 
     def loss(
         self,
@@ -628,15 +644,15 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
         Raises:
             ShapeError: If `decoder_ids` has fewer than two tokens in a row.
         """
-        ids = self._to_score(decoder_ids)
+        ids = self._ids_for_loss(decoder_ids)
         if scored is None and self.pad_id is not None:
             is_pad = ids.value == self.pad_id
             # If the padding token is also an end token, its first occurrence is part of the text.
             is_end = self.pad_id in self.rules.stop_ids
             scored = ~(is_pad & jnp.roll(is_pad, 1, -1) if is_end else is_pad)
-        numbers = packing(segments=segments, decoder_segments=decoder_segments)
+        segment_inputs = given_inputs(segments=segments, decoder_segments=decoder_segments)
         read = ids[..., :-1] if decoder_segments is None else ids
-        features = self.features(params, source, read, mask, **numbers)
+        features = self.features(params, source, read, mask, **segment_inputs)
         return self._loss(params, features, ids, reduction, decoder_segments, scored=scored)
 
     def context(self, params: Params, source: TensorLike, mask: TensorLike | None = None) -> Caches:
@@ -652,10 +668,10 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
         Returns:
             The source's keys and values, as a tuple with one cache for each decoder block.
         """
-        states, mask = self.encode(params, source, mask), _over_source(mask)
+        states, mask = self.encode(params, source, mask), _source_key_mask(mask)
         return tuple(x.context_cache(params, states, mask=mask) for x in self.decoder.blocks)
 
-    def init_cache(self, batch: Batch, length: int, dtype: Any = "float32") -> Caches:
+    def init_cache(self, batch: Batch, length: int, dtype: DTypeLike = "float32") -> Caches:
         """Makes the empty cache that `decode` starts from.
 
         Args:
@@ -691,7 +707,7 @@ class SequenceToSequence(LanguageModel, EncoderDecoder):
         """
         ids = as_ids(self, ids, self.max_length)
         check_batch(self, ids, cache)
-        x = checked_against(self.tokens(params, ids), mask)
+        x = with_mask_check(self.tokens(params, ids), mask)
         return self.decoder.decode(params, x, cache, context, real_tokens(self, mask, ids))
 
 
@@ -700,5 +716,5 @@ def _capped(logits: Floats, cap: float) -> Array:
     return cap * jnp.tanh(logits / cap)
 
 
-def _over_source(mask: TensorLike | None) -> Variable | None:
-    return None if mask is None else over_keys(Variable(mask) != 0)
+def _source_key_mask(mask: TensorLike | None) -> Variable | None:
+    return None if mask is None else key_mask(Variable(mask) != 0)

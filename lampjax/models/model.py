@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from lampjax import nn
 from lampjax.models.heads import as_labels
@@ -17,7 +17,7 @@ LABELLED = ("classify", "tag")
 PREDICTS_TOKENS = ("generate", "fill")
 
 
-class Notes:
+class Provenance:
     """Records how a model was made and where its weights came from, so that it can be saved.
 
     None of this affects what the model computes, so all instances compare as equal.
@@ -33,14 +33,14 @@ class Notes:
         #: The checkpoint's JSON files by name, so that `save` keeps the keys that lampjax ignores.
         self.files: dict[str, Any] = {}
         #: The entries that were initialised or enlarged after loading, and so need training.
-        self.fresh: tuple[str, ...] = ()
+        self.new_entries: tuple[str, ...] = ()
         #: The entries that differ from the checkpoint's, which an adapter stores even if frozen.
         self.changed: tuple[str, ...] = ()
         #: Whether an adapter untied an output layer that the checkpoint ties to the embeddings.
         self.is_untied = False
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Notes)
+        return isinstance(other, Provenance)
 
     def __hash__(self) -> int:
         return 0
@@ -95,7 +95,7 @@ class Model(Module):
     head: Any
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self._notes, self._task = Notes(arguments), arguments["task"]
+        self._provenance, self._task = Provenance(arguments), arguments["task"]
         if self._task not in self.tasks:
             choices = ", ".join(map(repr, self.tasks))
             raise ValueError(f"{describe(self)} has no task {self._task!r}. It has {choices}.")
@@ -119,7 +119,7 @@ class Model(Module):
             return getattr(last, "labels", None) or as_labels(last.out_features)
         return self._labels
 
-    def _output(self, params: Params, states: Variable, real: Variable | None) -> Variable:
+    def _apply_head(self, params: Params, states: Variable, real: Variable | None) -> Variable:
         """Applies the task's head to a text's hidden `states`. `real` marks the real tokens."""
         if self._task == "features":
             return states
@@ -128,15 +128,18 @@ class Model(Module):
         return self.head(params, states)
 
 
-def with_notes(model: Model, **values: Any) -> Any:
+AnyModel = TypeVar("AnyModel", bound=Model)
+
+
+def with_provenance(model: AnyModel, **values: Any) -> AnyModel:
     """A copy of `model` in which these fields of its provenance have new values."""
-    notes = copy.copy(model._notes)
-    vars(notes).update(values)
-    return with_fields(model, _notes=notes)
+    provenance = copy.copy(model._provenance)
+    vars(provenance).update(values)
+    return with_fields(model, _provenance=provenance)
 
 
-def notes_of(model: Model) -> Notes:
-    return model._notes
+def provenance_of(model: Model) -> Provenance:
+    return model._provenance
 
 
 def vocabulary_layers(model: Model) -> list[nn.Embedding | nn.Linear | nn.LoRA]:
@@ -148,7 +151,7 @@ def vocabulary_layers(model: Model) -> list[nn.Embedding | nn.Linear | nn.LoRA]:
     return [*tables, output] if isinstance(output, nn.Linear | nn.LoRA) else [*tables]
 
 
-def started(layer: Module | None, std: float, residual_std: float | None = None) -> Any:
+def with_normal_init(layer: Module | None, std: float, residual_std: float | None = None) -> Any:
     """A copy of `layer` that initialises its matrices from a normal, and its biases to zero.
 
     If `residual_std` is given, a block's two output projections use it instead of `std`.

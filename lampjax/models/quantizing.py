@@ -1,18 +1,20 @@
 """Quantisation of a whole model: which weights become integers, and converting both ways."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from lampjax import nn
 from lampjax.core.convert import is_float
-from lampjax.models.model import PREDICTS_TOKENS, Model, notes_of, vocabulary_layers
+from lampjax.models.model import PREDICTS_TOKENS, Model, provenance_of, vocabulary_layers
 from lampjax.nn.integers import IntegerWeight
 from lampjax.ops.integers import rounded_to_integers
 from lampjax.params import Module, Registry
 from lampjax.params.module import describe, map_parameters, path_of, walk
 
+AnyModule = TypeVar("AnyModule", bound=Module)
 
-def quantize(model: Any, params: Registry, bits: int) -> tuple[Any, Registry]:
+
+def quantize(model: AnyModule, params: Registry, bits: int) -> tuple[AnyModule, Registry]:
     """Stores a model's matrices as integers of 8 or 4 bits, without needing sample data.
 
     At 8 bits a matrix takes half the memory of bfloat16, and at 4 bits 28% of it. To avoid holding
@@ -89,7 +91,7 @@ def integer_weights(model: Module) -> dict[str, IntegerWeight]:
     return {str(x.values.name): x for _, x in walk(model) if isinstance(x, IntegerWeight)}
 
 
-def with_integer_weights(model: Any, bits: int) -> Any:
+def with_integer_weights(model: AnyModule, bits: int) -> AnyModule:
     """`model`, with an IntegerWeight in the place of each weight that `quantize` rounds."""
     chosen, before = _chosen_weights(with_float_weights(model), int(bits)), integer_weights(model)
     if not chosen:
@@ -115,20 +117,20 @@ def _chosen_weights(model: Module, bits: int) -> dict[str, IntegerWeight]:
             weight: Any = layer.weight
             if weight.kind != "lookup":
                 chosen[weight.name] = IntegerWeight(weight, 8, isinstance(layer, nn.Embedding))
-        for name in _trained_whole(published):
+        for name in _kept_in_floats(published):
             chosen.pop(name, None)
     return chosen
 
 
-def _trained_whole(model: Model) -> list[str]:
+def _kept_in_floats(model: Model) -> list[str]:
     """The entries that stay in floats to be trained: a task's head, and newly initialised ones."""
     prefix = f"{path_of(model)}." if path_of(model) else ""
     has_small_head = model.task not in PREDICTS_TOKENS
     head = [name for name in model.parameters() if name.startswith(f"{prefix}head.")]
-    return head * has_small_head + [prefix + name for name in notes_of(model).fresh]
+    return head * has_small_head + [prefix + name for name in provenance_of(model).new_entries]
 
 
-def with_float_weights(model: Any, names: Collection[str] | None = None) -> Any:
+def with_float_weights(model: AnyModule, names: Collection[str] | None = None) -> AnyModule:
     """`model` with float Parameters instead of the named integer weights, by default of all."""
     weights = integer_weights(model).items()
     new = {name: x.as_parameter() for name, x in weights if names is None or name in names}
@@ -138,8 +140,8 @@ def with_float_weights(model: Any, names: Collection[str] | None = None) -> Any:
 
 
 def dequantized(
-    model: Any, params: Registry, names: Collection[str] | None = None
-) -> tuple[Any, Registry]:
+    model: AnyModule, params: Registry, names: Collection[str] | None = None
+) -> tuple[AnyModule, Registry]:
     """Converts the named integer weights, by default all, to floats in their scales' dtype."""
     plain, arrays = with_float_weights(model, names), params.arrays()
     for name, weight in integer_weights(model).items():

@@ -1,17 +1,19 @@
 """The encoder or the decoder of an encoder-decoder, and conversions between forms of cache."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from lampjax import nn
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import NumpyArray
 from lampjax.models.blocks import decode_blocks, run_blocks
-from lampjax.models.text import over_keys
+from lampjax.models.text import key_mask
 from lampjax.nn.cache import CacheByRow
 from lampjax.nn.inputs import with_rank_of
 from lampjax.ops.packing import positions_in_texts
@@ -20,9 +22,10 @@ from lampjax.params.module import describe
 from lampjax.variable import Variable
 
 Caches: TypeAlias = tuple[nn.KeyValueCache, ...]
+Positions: TypeAlias = Array | NumpyArray
 
 
-class Stack(Module):
+class BlockStack(Module):
     """Transformer blocks and a final norm, for inputs of shape (..., time, dim).
 
     Position information comes either from the embeddings `positions`, which are added to the input,
@@ -32,11 +35,11 @@ class Stack(Module):
     def __init__(
         self,
         blocks: Sequence[Any],
-        norm: Any,
+        norm: nn.LayerNorm | nn.RMSNorm,
         dropout: float,
         *,
         positions: nn.Embedding | None = None,
-        bias: Any = None,
+        bias: Callable[[Params, Positions, Positions], Variable] | None = None,
         output_dropout: float = 0.0,
     ) -> None:
         self.positions, self.bias, self.dropout = positions, bias, nn.Dropout(dropout)
@@ -45,12 +48,14 @@ class Stack(Module):
     def __call__(
         self, params: Params, x: Variable, *context: Variable, **masks: Variable | None
     ) -> Variable:
-        places = np.arange(x.shape[-2])
-        bias = self._bias(params, x, places, places)
+        positions = np.arange(x.shape[-2])
+        bias = self._bias(params, x, positions, positions)
         # The bias depends only on distances, so only the embeddings need each packed text's own
         # positions.
         segments = masks.get("segments")
-        x = self._placed(params, x, places if segments is None else positions_in_texts(segments))
+        x = self._with_positions(
+            params, x, positions if segments is None else positions_in_texts(segments)
+        )
         x = run_blocks(params, self.blocks, x, *context, bias=bias, **masks)
         return self.output_dropout(params, self.norm(params, x))
 
@@ -60,29 +65,31 @@ class Stack(Module):
         queries = jnp.reshape(cache[0].position, (-1, 1)) + jnp.arange(x.shape[-2])[None]
         queries = queries if jnp.ndim(cache[0].position) else queries[0]
         bias = self._bias(params, x, queries, jnp.arange(cache[0].keys.shape[-2]))
-        places = cache[0].positions(jnp.ones(x.shape[:-1], bool) if real is None else real.value)
-        x, mask = self._placed(params, x, places), over_keys(real)
+        positions = cache[0].positions(jnp.ones(x.shape[:-1], bool) if real is None else real.value)
+        x, mask = self._with_positions(params, x, positions), key_mask(real)
         x, cache = decode_blocks(params, self.blocks, x, cache, context, mask=mask, bias=bias)
         return self.output_dropout(params, self.norm(params, x)), cache
 
-    def _placed(self, params: Params, x: Variable, places: TensorLike) -> Variable:
-        x = x if self.positions is None else x + with_rank_of(x, self.positions(params, places))
+    def _with_positions(self, params: Params, x: Variable, positions: TensorLike) -> Variable:
+        x = x if self.positions is None else x + with_rank_of(x, self.positions(params, positions))
         return self.dropout(params, x)
 
-    def _bias(self, params: Params, x: Variable, queries: Any, keys: Any) -> Variable | None:
+    def _bias(
+        self, params: Params, x: Variable, queries: Positions, keys: Positions
+    ) -> Variable | None:
         if self.bias is None:
             return None
         bias = self.bias(params, queries, keys)
         return bias.reshape((1,) * (x.ndim + 1 - bias.ndim) + bias.shape)
 
 
-def by_row(cache: Caches) -> Caches:
+def with_row_positions(cache: Caches) -> Caches:
     """Converts an empty cache to the form in which each row has its own write position."""
     changes: dict[str, Any] = {"real": None, "position": jnp.zeros(len(cache[0].keys), jnp.int32)}
     return tuple(CacheByRow(**vars(layer) | changes) for layer in cache)
 
 
-def sharing_slots(cache: Caches) -> Caches:
+def drop_shared_slots(cache: Caches) -> Caches:
     """Drops `real` and `position` from every layer's cache but the first.
 
     All layers fill the same slots, so generation carries only one copy of these arrays.
@@ -91,7 +98,7 @@ def sharing_slots(cache: Caches) -> Caches:
     return cache[0], *(dataclasses.replace(layer, **nothing) for layer in cache[1:])
 
 
-def with_slots(cache: Caches) -> Caches:
+def restore_shared_slots(cache: Caches) -> Caches:
     """Copies `real` and `position` from the first layer's cache back to the other layers'."""
     real, position = cache[0].real, cache[0].position
     return tuple(dataclasses.replace(layer, real=real, position=position) for layer in cache)

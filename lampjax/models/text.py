@@ -48,7 +48,7 @@ def as_ids(
     if max_length is None or ids.shape[-1] <= max_length:
         return ids
     if segments is not None:
-        return _fitting(ids, positions_in_texts(segments), max_length, describe(model))
+        return _with_length_check(ids, positions_in_texts(segments), max_length, describe(model))
     raise ShapeError(
         f"{describe(model)} has {max_length} positions but got ids of shape {ids.shape}. "
         "Truncate or split the sequence."
@@ -56,14 +56,14 @@ def as_ids(
 
 
 @op(name="segments")
-def _fitting(ids: Index, positions: Index, max_length: int, model: str) -> Array:
+def _with_length_check(ids: Index, positions: Index, max_length: int, model: str) -> Array:
     """Returns `ids`, with a run-time check that no packed text is longer than `max_length`."""
     complaint = f"{model} has {max_length} positions, and a packed text is longer. Truncate it."
     fits = (positions < max_length).all(-1, keepdims=True)
     return poison(ids.astype(int), require(fits, "segments", complaint))
 
 
-def packing(**segments: TensorLike | None) -> dict[str, Any]:
+def given_inputs(**segments: TensorLike | None) -> dict[str, Any]:
     """The inputs that are not None, as keyword arguments.
 
     Leaving the others out lets a user's layer work without accepting `segments`, as long as the
@@ -103,17 +103,17 @@ def real_tokens(model: Module, mask: TensorLike | None, ids: Variable) -> Variab
     return None if mask is None else like_ids(model, "mask", mask, ids) != 0
 
 
-def checked_against(x: Variable, flags: TensorLike | None, name: str = "mask") -> Variable:
+def with_mask_check(x: Variable, flags: TensorLike | None, name: str = "mask") -> Variable:
     """Returns x (..., time, dim), with a run-time check that `flags` (..., time) is all 0 or 1."""
     is_plain = flags is None or as_variable(flags).dtype == bool
-    return x if is_plain else _checked_against(x, flags, name)
+    return x if is_plain else _with_mask_check(x, flags, name)
 
 
 @op(name="flags")
-def _checked_against(x: Floats, flags: Index, name: str) -> Array:
+def _with_mask_check(x: Floats, flags: Index, name: str) -> Array:
     return poison(x, jnp.expand_dims(check_index(flags, 2, name, "value")[1], -1))
 
 
-def over_keys(real: Variable | None) -> Variable | None:
+def key_mask(real: Variable | None) -> Variable | None:
     """Reshapes a mask of real tokens (..., time) into an attention mask that hides padded keys."""
     return None if real is None else real[..., None, None, :]

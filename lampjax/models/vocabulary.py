@@ -10,8 +10,16 @@ from lampjax import nn
 from lampjax.core.convert import widened
 from lampjax.core.keys import check_key
 from lampjax.core.shapes import at_least
+from lampjax.core.types import KeyArray
 from lampjax.models.generation import Rules
-from lampjax.models.model import PREDICTS_TOKENS, Model, notes_of, vocabulary_layers, with_notes
+from lampjax.models.model import (
+    PREDICTS_TOKENS,
+    AnyModel,
+    Model,
+    provenance_of,
+    vocabulary_layers,
+    with_provenance,
+)
 from lampjax.models.quantizing import check_own_params, dequantized
 from lampjax.nn.integers import IntegerWeight
 from lampjax.nn.lora import Adapter
@@ -19,12 +27,12 @@ from lampjax.params import Module, Parameter, Registry
 from lampjax.params.module import describe, fields_of, map_parameters, path_of, walk, with_fields
 
 #: The noise on a new token's vector, as a fraction of the old vectors' standard deviation.
-_SPREAD = 0.02
+_NOISE_SCALE = 0.02
 
 
 def resize_vocabulary(
-    model: Any, params: Registry, size: int, *, key: jax.Array
-) -> tuple[Any, Registry]:
+    model: AnyModel, params: Registry, size: int, *, key: KeyArray
+) -> tuple[AnyModel, Registry]:
     """Changes the number of tokens that a model knows, such as after adding some to a tokenizer.
 
     The token embeddings and the output layer keep the vectors of the first `size` tokens. A new
@@ -107,16 +115,18 @@ def _vocabulary_axes(model: Model) -> dict[str, int]:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _resized(x: jax.Array, key: jax.Array, axis: int, size: int) -> jax.Array:
+def _resized(x: jax.Array, key: KeyArray, axis: int, size: int) -> jax.Array:
     old = jnp.moveaxis(x, axis, 0)
     mean, std = widened(old).mean(0, keepdims=True), widened(old).std(0, keepdims=True)
     noise = jax.random.normal(key, (max(size - len(old), 0), *old.shape[1:]), mean.dtype)
-    new = (mean + _SPREAD * std * noise).astype(x.dtype)
+    new = (mean + _NOISE_SCALE * std * noise).astype(x.dtype)
     return jnp.moveaxis(jnp.concatenate([old[:size], new]), 0, axis)
 
 
-def _resized_model(model: Model, axes: dict[str, int], size: int, grown: tuple[str, ...]) -> Any:
-    def resized_layer(layer: Any) -> Module:
+def _resized_model(
+    model: AnyModel, axes: dict[str, int], size: int, grown: tuple[str, ...]
+) -> AnyModel:
+    def resized_layer(layer: Module) -> Module:
         if not isinstance(layer, nn.Embedding):
             return with_fields(layer, out_features=size)
         _check_kept(size, "padding token", layer.pad_id)
@@ -130,24 +140,26 @@ def _resized_model(model: Model, axes: dict[str, int], size: int, grown: tuple[s
         return parameter.changed(shape=tuple(shape), value=None)
 
     model = model.replace([path_of(x) for x in vocabulary_layers(model)], resized_layer)
-    model = _knowing_size(map_parameters(model, resized_parameter), size)
-    return with_notes(model, fresh=tuple(dict.fromkeys((*notes_of(model).fresh, *grown))))
+    model = _with_vocabulary_size(map_parameters(model, resized_parameter), size)
+    return with_provenance(
+        model, new_entries=tuple(dict.fromkeys((*provenance_of(model).new_entries, *grown)))
+    )
 
 
-def _knowing_size(model: Model, size: int) -> Any:
+def _with_vocabulary_size(model: AnyModel, size: int) -> AnyModel:
     """Sets the vocabulary size in the model's fields and arguments, and in any text tower's."""
     own = fields_of(model)
     fields: dict[str, Any] = {"vocabulary": size} if "vocabulary" in own else {}
     changes: dict[str, Any] = {"vocabulary": size}
     for name, part in own.items():
         if isinstance(part, Model) and vocabulary_layers(part):
-            fields[name] = _knowing_size(part, size)
-            changes[name] = notes_of(fields[name]).arguments
-    arguments = {name: changes.get(name, x) for name, x in notes_of(model).arguments.items()}
+            fields[name] = _with_vocabulary_size(part, size)
+            changes[name] = provenance_of(fields[name]).arguments
+    arguments = {name: changes.get(name, x) for name, x in provenance_of(model).arguments.items()}
     _check_kept(size, "start token", own.get("start_id"))
     if "rules" in own:
         fields["rules"] = _rules_within(own["rules"], size)
-    return with_notes(with_fields(model, **fields), arguments=arguments)
+    return with_provenance(with_fields(model, **fields), arguments=arguments)
 
 
 def _rules_within(rules: Rules, size: int) -> Rules:

@@ -6,19 +6,20 @@ import numpy as np
 
 from lampjax import nn
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import NumpyArray
 from lampjax.models.blocks import run_blocks
-from lampjax.models.heads import Filler, Labels, text_head
+from lampjax.models.heads import Labels, MaskedTokenHead, text_head
 from lampjax.models.hub import options
 from lampjax.models.hub.family import Architecture, Family, Tensors, projections, register, under
-from lampjax.models.model import Model, started
+from lampjax.models.model import Model, with_normal_init
 from lampjax.models.text import (
     as_ids,
     check_packable,
-    checked_against,
+    given_inputs,
+    key_mask,
     like_ids,
-    over_keys,
-    packing,
     real_tokens,
+    with_mask_check,
 )
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import as_variable, positive, with_rank_of
@@ -98,20 +99,20 @@ class BERT(Model):
         self.vocabulary, self.pad_id = positive(self, "vocabulary", vocabulary), pad_id
         self.max_length = positive(self, "max_length", max_length)
         self.dim = positive(self, "dim", dim)
-        self.tokens = started(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
-        self.positions = started(self.new_positions(), init_std)
-        self.token_types = started(
+        self.tokens = with_normal_init(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
+        self.positions = with_normal_init(self.new_positions(), init_std)
+        self.token_types = with_normal_init(
             nn.Embedding(token_types, dim) if token_types else None, init_std
         )
         self.norm = nn.LayerNorm(dim, eps)
         self.dropout = nn.Dropout(dropout)
         count = positive(self, "layers", layers)
-        self.blocks = [started(self.new_block(given), init_std) for _ in range(count)]
+        self.blocks = [with_normal_init(self.new_block(given), init_std) for _ in range(count)]
         if task != "features":
             pooler = task == "classify" and self.classifies_pooled
-        self.pooler = started(nn.Linear(dim, dim) if pooler else None, init_std)
+        self.pooler = with_normal_init(nn.Linear(dim, dim) if pooler else None, init_std)
         rate = dropout if head_dropout is None else head_dropout
-        self.head = started(self.new_head(labels, rate, given), init_std)
+        self.head = with_normal_init(self.new_head(labels, rate, given), init_std)
 
     def __call__(
         self,
@@ -147,12 +148,12 @@ class BERT(Model):
                 result for a whole row.
         """
         check_packable(self, self._task, segments)
-        states = self.features(params, ids, mask, token_types, **packing(segments=segments))
+        states = self.features(params, ids, mask, token_types, **given_inputs(segments=segments))
         if self._task == "fill":
             return self.head(params, states, self.tokens)
         if self._task == "classify":
             states = self.pool(params, states) if self.classifies_pooled else states[..., 0, :]
-        return self._output(params, states, real_tokens(self, mask, as_ids(self, ids)))
+        return self._apply_head(params, states, real_tokens(self, mask, as_ids(self, ids)))
 
     def features(
         self,
@@ -182,9 +183,9 @@ class BERT(Model):
         places = self.places(ids, segments)
         for table, rows in ((self.token_types, types), (self.positions, places)):
             x = x if table is None else x + with_rank_of(x, table(params, rows))
-        x = checked_against(self.dropout(params, self.norm(params, x)), mask)
-        more = packing(segments=segments) | self.attention_options(params, x)
-        return run_blocks(params, self.blocks, x, mask=over_keys(real), **more)
+        x = with_mask_check(self.dropout(params, self.norm(params, x)), mask)
+        more = given_inputs(segments=segments) | self.attention_options(params, x)
+        return run_blocks(params, self.blocks, x, mask=key_mask(real), **more)
 
     def pool(self, params: Params, states: TensorLike) -> Variable:
         """Applies the pooler and then tanh to the first token's state, as BERT's classifier does.
@@ -274,7 +275,7 @@ class BERT(Model):
             The head, or None for the task `"features"`.
         """
         if self._task == "fill":
-            return Filler(
+            return MaskedTokenHead(
                 self.dim, self.vocabulary, given["activation"], given["eps"], given["tied"]
             )
         return text_head(self._task, self.dim, labels, rate)
@@ -286,18 +287,18 @@ def has_pooler(tensors: Tensors) -> dict[str, Any]:
     return {"pooler": weight is not None and not np.array_equal(weight, np.eye(len(weight)))}
 
 
-def stand_in_pooler(model: Any, width: int) -> dict[str, Any]:
+def identity_pooler(model: Any, width: int) -> dict[str, NumpyArray]:
     """The tensors of an identity pooler, if transformers expects a pooler and `model` has none."""
     if model.task not in ("features", "embed") or model.pooler is not None:
         return {}
     return {"pooler.dense.weight": np.eye(width), "pooler.dense.bias": np.zeros(width)}
 
 
-def fillers(model: BERT, tied_bias: str) -> dict[str, Any]:
+def fillers(model: BERT, tied_bias: str) -> dict[str, NumpyArray]:
     """The tensors that transformers expects and `model` lacks: a pooler, or an unused bias."""
     is_untied = model.task == "fill" and model.head.bias is None
     bias = {tied_bias: np.zeros(model.vocabulary)} if is_untied else {}
-    return stand_in_pooler(model, model.dim) | bias
+    return identity_pooler(model, model.dim) | bias
 
 
 def architectures(name: str) -> dict[str, Architecture]:
@@ -344,7 +345,7 @@ BLOCK = projections("attn", _ATTENTION) | {
     "mlp.layers.1": "output.dense",
     "norm2": "output.LayerNorm",
 }
-_FILLER = {
+_MASKED_TOKEN_HEAD = {
     "dense": "transform.dense",
     "norm": "transform.LayerNorm",
     "out": "decoder",
@@ -364,7 +365,8 @@ FAMILY = Family(
     | {
         "classify": Architecture("BertForSequenceClassification", {"head.out": "classifier"}),
         "fill": Architecture(
-            "BertForMaskedLM BertForPreTraining", under("head", "cls.predictions", _FILLER)
+            "BertForMaskedLM BertForPreTraining",
+            under("head", "cls.predictions", _MASKED_TOKEN_HEAD),
         ),
     },
     prefix="bert.",

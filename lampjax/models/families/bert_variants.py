@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from lampjax import nn
 from lampjax.core.storage import TensorLike
 from lampjax.models.families import bert
-from lampjax.models.heads import Head, Labels
+from lampjax.models.heads import ClassifierHead, Labels
 from lampjax.models.hub import options
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Architecture, Family, projections, register, under
-from lampjax.models.model import notes_of
+from lampjax.models.model import provenance_of
 from lampjax.nn.containers import run_stage
 from lampjax.ops import gelu, relu, tanh
 from lampjax.ops.packing import positions_in_texts
@@ -60,7 +60,7 @@ class RoBERTa(bert.BERT):
         self, labels: Labels | None, rate: float, given: options.Arguments
     ) -> Module | None:
         if self._task == "classify" and labels is not None:
-            return Head(self.dim, labels, rate, activation=tanh, input_dropout=rate)
+            return ClassifierHead(self.dim, labels, rate, activation=tanh, input_dropout=rate)
         return super().new_head(labels, rate, {**given, "activation": gelu})
 
 
@@ -80,7 +80,7 @@ def _write_positions(given: options.Arguments) -> dict[str, Any]:
 
 def roberta_family(model_type: str, name: str, vocabulary: int) -> Family:
     classifier = {"head.dense": "classifier.dense", "head.out": "classifier.out_proj"}
-    filler = {"dense": "dense", "norm": "layer_norm", "out": "decoder", "bias": "bias"}
+    token_head = {"dense": "dense", "norm": "layer_norm", "out": "decoder", "bias": "bias"}
     return dataclasses.replace(
         bert.FAMILY,
         model_type=model_type,
@@ -93,7 +93,7 @@ def roberta_family(model_type: str, name: str, vocabulary: int) -> Family:
         architectures=bert.architectures(name)
         | {
             "classify": Architecture(f"{name}ForSequenceClassification", classifier),
-            "fill": Architecture(f"{name}ForMaskedLM", under("head", "lm_head", filler)),
+            "fill": Architecture(f"{name}ForMaskedLM", under("head", "lm_head", token_head)),
         },
         prefix="roberta.",
         spare=["embeddings.position_ids", "pooler.*", "lm_head.bias"],
@@ -109,7 +109,7 @@ register(roberta_family("roberta", "Roberta", 50265))
 register(roberta_family("xlm-roberta", "XLMRoberta", 30522))
 
 
-class _DroppedMLP(nn.MLP):
+class _OutputDropoutMLP(nn.MLP):
     """An MLP whose dropout follows its last layer."""
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
@@ -142,10 +142,10 @@ class DistilBERT(bert.BERT):
     def __init__(self, *args: Any, answer_dropout: float = 0.0, **kwargs: Any) -> None:
         self.answer_dropout = answer_dropout
         super().__init__(*args, token_types=0, pooler=False, **kwargs)
-        notes_of(self).arguments["answer_dropout"] = answer_dropout
+        provenance_of(self).arguments["answer_dropout"] = answer_dropout
 
     def new_block(self, given: options.Arguments) -> Module:
-        mlp = _DroppedMLP(
+        mlp = _OutputDropoutMLP(
             [self.dim, given["hidden"], self.dim], given["activation"], given["dropout"]
         )
         named = {name: given[name] for name in ("eps", "attention_dropout")}
@@ -155,9 +155,9 @@ class DistilBERT(bert.BERT):
         self, labels: Labels | None, rate: float, given: options.Arguments
     ) -> Module | None:
         if self._task == "classify" and labels is not None:
-            return Head(self.dim, labels, rate, activation=relu)
+            return ClassifierHead(self.dim, labels, rate, activation=relu)
         if self._task == "answer":
-            return Head(self.dim, ("start", "end"), self.answer_dropout)
+            return ClassifierHead(self.dim, ("start", "end"), self.answer_dropout)
         return super().new_head(labels, given["dropout"], given)
 
 
@@ -168,7 +168,7 @@ _BLOCK = projections("attn", " ".join(f"attention.{x}_lin" for x in ("q", "k", "
     "norm2": "output_layer_norm",
 }
 _CLASSIFIER = {"head.dense": "pre_classifier", "head.out": "classifier"}
-_FILLER = {
+_MASKED_TOKEN_HEAD = {
     "head.dense": "vocab_transform",
     "head.norm": "vocab_layer_norm",
     "head.out": "vocab_projector",
@@ -200,7 +200,7 @@ _DISTILBERT = Family(
     architectures=bert.architectures("DistilBert")
     | {
         "classify": Architecture("DistilBertForSequenceClassification", _CLASSIFIER),
-        "fill": Architecture("DistilBertForMaskedLM", _FILLER),
+        "fill": Architecture("DistilBertForMaskedLM", _MASKED_TOKEN_HEAD),
     },
     prefix="distilbert.",
     # sinusoidal_pos_embds only chose the initial position embeddings, which the checkpoint stores.

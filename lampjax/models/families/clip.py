@@ -19,14 +19,14 @@ from lampjax.models.heads import Classifier, Labels
 from lampjax.models.hub import options
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Architecture, Family, projections, register, under
-from lampjax.models.model import Model, notes_of, started
+from lampjax.models.model import Model, provenance_of, with_normal_init
 from lampjax.models.text import (
     as_ids,
     check_packable,
-    checked_against,
-    over_keys,
-    packing,
+    given_inputs,
+    key_mask,
     real_tokens,
+    with_mask_check,
 )
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import as_variable, positive, with_rank_of
@@ -91,11 +91,11 @@ class CLIPText(Model):
         super().__init__(given := dict(locals()))
         self.vocabulary, self.end_id = positive(self, "vocabulary", vocabulary), end_id
         self.max_length = positive(self, "max_length", max_length)
-        self.tokens = started(nn.Embedding(vocabulary, dim), INIT_STD)
-        self.positions = started(nn.Embedding(max_length, dim), INIT_STD)
+        self.tokens = with_normal_init(nn.Embedding(vocabulary, dim), INIT_STD)
+        self.positions = with_normal_init(nn.Embedding(max_length, dim), INIT_STD)
         self.blocks = new_blocks(self, given)
         self.norm = nn.LayerNorm(dim, eps)
-        self.head = started(self.new_head(dim, projection), dim**-0.5)
+        self.head = with_normal_init(self.new_head(dim, projection), dim**-0.5)
 
     def __call__(
         self,
@@ -150,10 +150,10 @@ class CLIPText(Model):
             The last hidden states, of shape `(..., time, dim)`.
         """
         ids = as_ids(self, ids, self.max_length, segments)
-        places = np.arange(ids.shape[-1]) if segments is None else positions_in_texts(segments)
+        positions = np.arange(ids.shape[-1]) if segments is None else positions_in_texts(segments)
         x = self.tokens(params, ids)
-        x = checked_against(x + with_rank_of(x, self.positions(params, places)), mask)
-        masks = packing(mask=over_keys(real_tokens(self, mask, ids)), segments=segments)
+        x = with_mask_check(x + with_rank_of(x, self.positions(params, positions)), mask)
+        masks = given_inputs(mask=key_mask(real_tokens(self, mask, ids)), segments=segments)
         return self.norm(params, run_blocks(params, self.blocks, x, causal=self.is_causal, **masks))
 
     def pool(self, states: TensorLike, ids: TensorLike, mask: TensorLike | None = None) -> Variable:
@@ -227,7 +227,7 @@ class CLIPVision(Model):
         task: `"features"` for the hidden states, or `"project"` for one vector.
 
     Examples:
-        >>> model = lj.models.CLIPVision(8, 4, dim=8, layers=1, heads=2, projection=4, task="project")
+        >>> model = lj.models.CLIPVision(8, 4, 8, layers=1, heads=2, projection=4, task="project")
         >>> params = jax.eval_shape(model.init, jax.random.key(0))
         >>> jax.eval_shape(model, params, np.ones((2, 8, 8, 3))).shape
         (2, 4)
@@ -260,7 +260,7 @@ class CLIPVision(Model):
         #: Only the class token's state goes through this norm.
         self.pooler = nn.LayerNorm(dim, eps)
         head = nn.Linear(dim, projection, bias=False) if task == "project" else None
-        self.head = started(head, dim**-0.5)
+        self.head = with_normal_init(head, dim**-0.5)
 
     def __call__(self, params: Params, images: TensorLike) -> Variable:
         """Encodes a batch of images.
@@ -316,11 +316,11 @@ class SquarePatches(Module):
         self.size = (given["image_size"],) * 2
         self.count = positive(self, "the number of patches", (given["image_size"] // patch) ** 2)
         conv = nn.Conv2d(given["channels"], dim, patch, patch, bias=not has_class_token)
-        self.conv = started(conv, INIT_STD)
+        self.conv = with_normal_init(conv, INIT_STD)
         self.class_token = (
             Parameter((dim,), init=init.normal(INIT_STD)) if has_class_token else None
         )
-        self.positions = started(nn.Embedding(has_class_token + self.count, dim), INIT_STD)
+        self.positions = with_normal_init(nn.Embedding(has_class_token + self.count, dim), INIT_STD)
 
     def __call__(self, params: Params, images: TensorLike) -> Variable:
         x = self.conv(params, images := as_variable(images))
@@ -338,7 +338,7 @@ def new_blocks(tower: Model, given: options.Arguments) -> list[nn.TransformerBlo
     sizes = [given[name] for name in ("dim", "heads", "hidden")]
     named = {name: given[name] for name in ("activation", "eps", "attention_dropout")}
     count = positive(tower, "layers", given["layers"])
-    return [started(nn.TransformerBlock(*sizes, **named), INIT_STD) for _ in range(count)]
+    return [with_normal_init(nn.TransformerBlock(*sizes, **named), INIT_STD) for _ in range(count)]
 
 
 class TwoTowers(Model):
@@ -456,11 +456,15 @@ class TwoTowers(Model):
         pooler = tower.pooler  # type: ignore[attr-defined]
         frozen = pooler and map_parameters(pooler, lambda x: x.changed(trainable=False))
         self.image, self.text = with_fields(tower, pooler=frozen), None
-        self.head = started(Classifier(notes_of(tower).arguments["dim"], labels), INIT_STD)
+        self.head = with_normal_init(
+            Classifier(provenance_of(tower).arguments["dim"], labels), INIT_STD
+        )
 
-    def _note_towers(self, **towers: Model) -> None:
+    def _record_tower_arguments(self, **towers: Model) -> None:
         """Records each tower's arguments, including the defaults, so that `save` can write them."""
-        notes_of(self).arguments |= {name: notes_of(x).arguments for name, x in towers.items()}
+        provenance_of(self).arguments |= {
+            name: provenance_of(x).arguments for name, x in towers.items()
+        }
 
 
 @op(name="cosines")
@@ -518,7 +522,7 @@ class CLIP(TwoTowers):
         super().__init__(locals())
         shared = {"projection": projection, "task": "project" if labels is None else "features"}
         self.image, self.text = CLIPVision(**{**image, **shared}), CLIPText(**{**text, **shared})
-        self._note_towers(image=self.image, text=self.text)
+        self._record_tower_arguments(image=self.image, text=self.text)
         if labels is None:
             self.log_scale = Parameter((), init=init.constant(math.log(1 / 0.07)))
         else:
@@ -546,8 +550,10 @@ class CLIP(TwoTowers):
             ShapeError: Unless the images and the texts have one batch axis, of the same size.
         """
         logits = self._logits_of_pairs(params, images, ids, mask)
-        own = np.arange(len(logits))
-        return (softmax_cross_entropy(logits, own) + softmax_cross_entropy(logits.T, own)) / 2
+        diagonal = np.arange(len(logits))
+        return (
+            softmax_cross_entropy(logits, diagonal) + softmax_cross_entropy(logits.T, diagonal)
+        ) / 2
 
 
 def _read_end_id(config: Config) -> dict[str, Any]:
@@ -622,7 +628,7 @@ _IMAGE_NAMES = IMAGE_NAMES | {
     "pooler": "post_layernorm",
 }
 #: The names that only matching uses. The image tower's are apart, since a classifier has it too.
-_MATCHER = under("text", "text_model", TEXT_NAMES) | {
+_MATCH_NAMES = under("text", "text_model", TEXT_NAMES) | {
     "text.head": "text_projection",
     "image.head": "visual_projection",
     "log_scale": "logit_scale",
@@ -637,8 +643,8 @@ FAMILY = Family(
     ],
     names=under("image", "vision_model", _IMAGE_NAMES),
     architectures={
-        "match": Architecture("CLIPModel", _MATCHER),
-        "features": Architecture("CLIPModel", _MATCHER),
+        "match": Architecture("CLIPModel", _MATCH_NAMES),
+        "features": Architecture("CLIPModel", _MATCH_NAMES),
         "classify": Architecture("CLIPForImageClassification", {"head": "classifier"}),
     },
     # transformers reads neither `dropout` nor, in a model of two towers, a tower's projection_dim.

@@ -135,7 +135,7 @@ SWITCHED_WINDOW = Option(
 )
 
 
-def _sliding_layers(config: Config, by_default: Callable[[int], Any]) -> list[bool]:
+def _sliding_layers(config: Config, by_default: Callable[[int], object]) -> list[bool]:
     """For each layer, whether it has a sliding window, from `layer_types` or `by_default(i)`."""
     layers = range(config.arguments["layers"])
     kinds = config.get("layer_types") or [SLIDING if by_default(i) else FULL for i in layers]
@@ -147,7 +147,9 @@ def _sliding_layers(config: Config, by_default: Callable[[int], Any]) -> list[bo
 
 def _windows(config: Config, width: int | None, sliding: list[bool]) -> dict[str, Any]:
     if width is None and any(sliding):
-        config.malformed("sliding_window", "a positive integer, since some layers have a sliding window,")
+        config.malformed(
+            "sliding_window", "a positive integer, since some layers have a sliding window,"
+        )
     return {"window": [width if slides else None for slides in sliding]}
 
 
@@ -158,7 +160,7 @@ def _write_windows(given: Arguments, default: int | None = None) -> dict[str, An
     }
 
 
-def windows_in_turn(period: int, key: str | None = None) -> Option:
+def alternating_windows(period: int, key: str | None = None) -> Option:
     """Gemma's windows. By default, every layer has one except the last of each `period` layers.
 
     `layer_types` overrides that pattern. `key` names a config key that overrides `period`.
@@ -172,12 +174,12 @@ def windows_in_turn(period: int, key: str | None = None) -> Option:
     return Option(read, lambda given: _write_windows(given, 4096))
 
 
-def _read_late_windows(config: Config) -> dict[str, Any]:
+def _read_windows_from_layer(config: Config) -> dict[str, Any]:
     width, first = _switched_width(config), config.number("max_window_layers", 28)
     return {"window": [width if x else None for x in _sliding_layers(config, lambda i: i >= first)]}
 
 
-def _write_late_windows(given: Arguments) -> dict[str, Any]:
+def _write_windows_from_layer(given: Arguments) -> dict[str, Any]:
     windows = given["window"]
     first = next((i for i, x in enumerate(windows) if x), len(windows))
     return _write_windows(given) | {"use_sliding_window": any(windows), "max_window_layers": first}
@@ -190,7 +192,7 @@ def _read_windows_without_rope(config: Config) -> dict[str, Any]:
 
 
 #: Qwen's windows, which by default start at the layer `max_window_layers`.
-LATE_WINDOWS = Option(_read_late_windows, _write_late_windows)
+WINDOWS_FROM_LAYER = Option(_read_windows_from_layer, _write_windows_from_layer)
 #: SmolLM3's windows, which by default are in the layers without rotary positions.
 WINDOWS_WITHOUT_ROPE = Option(
     _read_windows_without_rope,

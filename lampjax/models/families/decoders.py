@@ -35,7 +35,7 @@ _variant(
         *rows.sizes(151936, 4096, 32, 32, 22016, key_heads=32),
         *rows.settings(),
         rope.rope(32768),
-        rows.LATE_WINDOWS,
+        rows.WINDOWS_FROM_LAYER,
         options.always(bias=("query", "key", "value")),
         options.fixed("attention_bias", True, False),  # transformers does not read it.
         options.fixed("use_mrope", False),
@@ -48,7 +48,7 @@ _variant(
         *rows.sizes(151936, 4096, 32, 32, 22016, key_heads=32, head_dim=128),
         *rows.settings(),
         rope.rope(32768),
-        rows.LATE_WINDOWS,
+        rows.WINDOWS_FROM_LAYER,
         rows.BIAS,
         options.always(qk_norm=True),
     ],
@@ -74,7 +74,7 @@ _variant(
         *rows.sizes(256000, 2304, 26, 8, 9216, key_heads=4, head_dim=256),
         *_GEMMA,
         rope.rope(8192),
-        rows.windows_in_turn(2),
+        rows.alternating_windows(2),
         rows.soft_cap("attn_logit_softcapping", "attention_cap", 50.0),
         rows.soft_cap("final_logit_softcapping", "logit_cap", 30.0),
     ],
@@ -88,7 +88,7 @@ _variant(
     options=[
         *rows.sizes(262208, 2304, 26, 8, 9216, key_heads=4, head_dim=256),
         *_GEMMA,
-        rows.windows_in_turn(6, "sliding_window_pattern"),
+        rows.alternating_windows(6, "sliding_window_pattern"),
         rope.rope_by_kind(131072),
         rows.soft_cap("final_logit_softcapping", "logit_cap", None),
         options.fixed("attn_logit_softcapping", None),  # transformers does not apply it.

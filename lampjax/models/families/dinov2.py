@@ -1,7 +1,6 @@
 """DINOv2."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from lampjax import nn
 from lampjax.core.storage import TensorLike
@@ -9,7 +8,7 @@ from lampjax.models.families import vit
 from lampjax.models.heads import Classifier, Labels
 from lampjax.models.hub import options
 from lampjax.models.hub.family import Architecture, Family, register, under
-from lampjax.models.model import started
+from lampjax.models.model import with_normal_init
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import positive, with_rank_of
 from lampjax.ops import concatenate, gelu, resize
@@ -29,7 +28,7 @@ class ResizingPatches(vit.Patches):
         return concatenate([table[0, :1], patches.flatten(0, 1)])
 
 
-class Block(Module):
+class DINOv2Block(Module):
     """A transformer block that scales the attention's and the MLP's output by learned vectors."""
 
     def __init__(self, given: options.Arguments) -> None:
@@ -39,7 +38,7 @@ class Block(Module):
         rate, bias = given["attention_dropout"], given["bias"] or ["out"]
         self.attn = nn.MultiHeadAttention(dim, given["heads"], rate, bias=bias)
         hidden = int(dim * given["mlp_ratio"])
-        self.mlp: Any = nn.MLP([dim, hidden, dim], given["activation"])
+        self.mlp: nn.MLP | nn.GatedMLP = nn.MLP([dim, hidden, dim], given["activation"])
         if given["gated"]:
             self.mlp = nn.GatedMLP(dim, -(-int(hidden * 2 / 3) // 8) * 8, bias=True)
         self.dropout = nn.Dropout(given["dropout"])
@@ -124,9 +123,11 @@ class DINOv2(vit.ImageTransformer):
         self.mask_token = Buffer((1, dim)) if mask_token else None
         self.dropout = nn.Dropout(dropout)
         count = positive(self, "layers", layers)
-        self.blocks = [started(Block(given), init_std) for _ in range(count)]
+        self.blocks = [with_normal_init(DINOv2Block(given), init_std) for _ in range(count)]
         self.norm = nn.LayerNorm(dim, eps)
-        self.head = started(None if labels is None else Classifier(2 * dim, labels), init_std)
+        self.head = with_normal_init(
+            None if labels is None else Classifier(2 * dim, labels), init_std
+        )
 
     def summary(self, states: Variable) -> Variable:
         """Joins the class token's state with the mean of the patches' states, for the classifier.
@@ -157,7 +158,7 @@ FAMILY = Family(
     DINOv2,
     options=[
         *vit.OPTIONS,
-        vit.side_or_sides("patch_size", 14),
+        vit.size_or_pair("patch_size", 14),
         options.number("mlp_ratio", "mlp_ratio", 4),
         options.fraction("layer_norm_eps", "eps", 1e-6),
         options.fraction("drop_path_rate", "drop_path", 0.0),

@@ -8,7 +8,7 @@ from lampjax.models.heads import Labels
 from lampjax.models.hub import options
 from lampjax.models.hub.family import Architecture, Family, projections, register, under
 from lampjax.models.language import CausalModel
-from lampjax.models.model import started
+from lampjax.models.model import with_normal_init
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import positive, with_rank_of
 from lampjax.params import Params
@@ -76,8 +76,8 @@ class GPT2(CausalModel):
         super().__init__(locals())
         self.vocabulary, self.pad_id = positive(self, "vocabulary", vocabulary), pad_id
         self.max_length = positive(self, "max_length", max_length)
-        self.tokens = started(nn.Embedding(vocabulary, dim), init_std)
-        self.positions = started(nn.Embedding(max_length, dim), init_std)
+        self.tokens = with_normal_init(nn.Embedding(vocabulary, dim), init_std)
+        self.positions = with_normal_init(nn.Embedding(max_length, dim), init_std)
         self.dropout = nn.Dropout(embedding_dropout)
         residual_std = init_std / math.sqrt(2 * positive(self, "layers", layers))
 
@@ -87,9 +87,9 @@ class GPT2(CausalModel):
                 dim, heads, hidden, dropout, activation=activation, eps=eps, attention_dropout=rate
             )
 
-        self.blocks = [started(block(), init_std, residual_std) for _ in range(layers)]
+        self.blocks = [with_normal_init(block(), init_std, residual_std) for _ in range(layers)]
         self.norm = nn.LayerNorm(dim, eps)
-        self.head = started(self.new_head(dim, labels, tied, head_dropout), init_std)
+        self.head = with_normal_init(self.new_head(dim, labels, tied, head_dropout), init_std)
 
     def embed(self, params: Params, ids: Variable, positions: TensorLike) -> Variable:
         x = self.tokens(params, ids)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from lampjax import nn
 from lampjax.core.storage import TensorLike
@@ -19,8 +20,8 @@ from lampjax.models.heads import Labels
 from lampjax.models.hub import options
 from lampjax.models.hub.family import Architecture, Family, Names, projections, register, under
 from lampjax.models.language import Batch, CausalModel
-from lampjax.models.model import started
-from lampjax.models.rereading import advance_and_reread, with_ids
+from lampjax.models.long_rope import advance_and_reread, with_ids
+from lampjax.models.model import with_normal_init
 from lampjax.models.stack import Caches
 from lampjax.models.text import as_ids, real_tokens
 from lampjax.nn.containers import Stage
@@ -53,16 +54,17 @@ class Llama(CausalModel):
     | `mistral` | one `window` for all layers |
     | `qwen2` | `bias=("query", "key", "value")`, a `window` for each layer |
     | `qwen3` | `qk_norm=True`, a `window` for each layer |
-    | `gemma2`, `gemma3_text` | `norms="both"`, `zero_centered_norms`, `embedding_scale` |
-    | | `attention_scale`, `logit_cap`, a `window` for each layer |
-    | `gemma2` alone | `attention_cap` |
-    | `gemma3_text` alone | `qk_norm=True`, a `rotary` for each layer |
+    | `gemma2` | Gemma's arguments (see below), `attention_cap` |
+    | `gemma3_text` | Gemma's arguments, `qk_norm=True`, a `rotary` for each layer |
     | `phi3` | a `rotary` on part of each head, with `nn.LongRopeScaling`; `dropout` |
     | `olmo2` | `norms="after"`, `qk_norm="across heads"` |
     | `granite` | `embedding_scale`, `attention_scale`, `residual_scale`, `logit_divisor` |
     | `smollm3` | a `rotary` of None in some layers |
     | `mixtral` | `experts`, `top_k`, `router_jitter`, `balance` |
     | `qwen3_moe` | `experts`, `top_k`, `expert_hidden`, `normalize_top_k`, `balance` |
+
+    Gemma's arguments are `norms="both"`, `zero_centered_norms`, `embedding_scale`,
+    `attention_scale`, `logit_cap` and a `window` for each layer.
 
     transformers has no class for some tasks of some families, so those cannot be loaded or saved.
     `gemma2` and `phi3` lack `"answer"`, `gemma3_text` and `olmo2` also lack `"tag"`, and `granite`
@@ -189,15 +191,18 @@ class Llama(CausalModel):
         self.vocabulary, self.pad_id = positive(self, "vocabulary", vocabulary), pad_id
         positive(self, "max_length", max_length)
         scalings = [x.scaling for x in rotary if x is not None]
-        reach = min((_reach(max_length, x) for x in scalings), default=max_length)
-        self.max_length = None if math.isinf(reach) else int(reach)
+        longest = min((_scaled_length(max_length, x) for x in scalings), default=max_length)
+        self.max_length = None if math.isinf(longest) else int(longest)
         self.reads_in_pieces = not any(x is not None and x.follows_length for x in scalings)
         long_ropes = [x for x in scalings if isinstance(x, nn.LongRopeScaling)]
-        self._rereads_at = tuple(sorted({x.original_length for x in long_ropes}))
+        self._long_rope_lengths = tuple(sorted({x.original_length for x in long_ropes}))
         self.embedding_scale = as_factor(self, "embedding_scale", embedding_scale)
         self.output_scale = 1 / as_factor(self, "logit_divisor", logit_divisor)
-        self.logit_cap, self.balance = check_soft_cap(logit_cap), self._checked(balance, experts)
-        self.tokens = started(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
+        self.logit_cap, self.balance = (
+            check_soft_cap(logit_cap),
+            self._checked_balance(balance, experts),
+        )
+        self.tokens = with_normal_init(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
         norm = functools.partial(nn.RMSNorm, eps=eps, zero_centered=zero_centered_norms)
         no_positions: Any = NoPositions()
         # An explicit default scale is passed as None, so that equivalent models compare as equal.
@@ -242,9 +247,9 @@ class Llama(CausalModel):
                 mlp=mlp(experts),
             )
 
-        self.blocks = [started(x, init_std) for x in map(block, rotary, window, experts)]
+        self.blocks = [with_normal_init(x, init_std) for x in map(block, rotary, window, experts)]
         self.norm = norm(dim)
-        self.head = started(self.new_head(dim, labels, tied, head_dropout), init_std)
+        self.head = with_normal_init(self.new_head(dim, labels, tied, head_dropout), init_std)
 
     def embed(self, params: Params, ids: Variable, positions: TensorLike) -> Variable:
         x = self.tokens(params, ids)
@@ -273,7 +278,9 @@ class Llama(CausalModel):
         """
         x, options = self._block_inputs(params, ids, mask, segments)
 
-        def call(block: Any, params: Params, x: Variable) -> tuple[Variable, Routing | None]:
+        def call(
+            block: nn.TransformerBlock, params: Params, x: Variable
+        ) -> tuple[Variable, Routing | None]:
             return block(params, x, None, with_routing=True, **options)
 
         x, routings = through_blocks(call, params, self.blocks, x)
@@ -322,7 +329,9 @@ class Llama(CausalModel):
         """
         if balance is None:
             balance = self.balance if reduction == "mean" else 0.0
-        balance = self._checked(balance, [isinstance(x.mlp, nn.Experts) for x in self.blocks])
+        balance = self._checked_balance(
+            balance, [isinstance(x.mlp, nn.Experts) for x in self.blocks]
+        )
         if is_zero(balance):
             given: dict[str, Any] = {"segments": segments, "scored": scored}
             return super().loss(params, ids, mask, reduction=reduction, **given)
@@ -331,7 +340,7 @@ class Llama(CausalModel):
                 f"{describe(self)}: the balancing loss is one number for the whole batch, so it "
                 f'goes with reduction="mean", and not {reduction!r}. Leave out balance.'
             )
-        ids = self._to_score(ids)
+        ids = self._ids_for_loss(ids)
         features, routings = self.routed(params, ids, mask, segments=segments)
         real = real_tokens(self, mask, ids)
         if segments is not None:
@@ -340,21 +349,23 @@ class Llama(CausalModel):
         loss = self._next_token_loss(params, features, ids, mask, segments, scored, reduction)
         return loss + balance * nn.Experts.balancing_loss(*routings, mask=real)
 
-    def init_cache(self, batch: Batch, length: int, dtype: Any = "float32") -> Caches:
+    def init_cache(self, batch: Batch, length: int, dtype: DTypeLike = "float32") -> Caches:
         cache = super().init_cache(batch, length, dtype)
         return (
-            with_ids(cache, jnp.zeros_like(cache[0].real, "int32")) if self._rereads_at else cache
+            with_ids(cache, jnp.zeros_like(cache[0].real, "int32"))
+            if self._long_rope_lengths
+            else cache
         )
 
     def advance(
         self, params: Params, ids: TensorLike, cache: Caches, mask: TensorLike | None = None
     ) -> tuple[Variable, Caches]:
-        if not self._rereads_at:
+        if not self._long_rope_lengths:
             return super().advance(params, ids, cache, mask)
         ids = as_ids(self, ids, self.max_length)
-        return advance_and_reread(self._advance, self._rereads_at, params, ids, cache, mask)
+        return advance_and_reread(self._advance, self._long_rope_lengths, params, ids, cache, mask)
 
-    def _checked(self, balance: float, experts: Sequence[Any]) -> float:
+    def _checked_balance(self, balance: float, experts: Sequence[int | None]) -> float:
         if not is_zero(balance) and not any(experts):
             raise ValueError(f"{describe(self)} got balance={balance}, but has no experts.")
         return 0.0 if is_zero(balance) else as_factor(self, "balance", balance)
@@ -372,7 +383,7 @@ def _check_choice(name: str, value: object, *choices: object) -> None:
         raise ValueError(f"Llama: {name} is one of {choices}, but got {value!r}.")
 
 
-def _reach(length: int, scaling: Any) -> float:
+def _scaled_length(length: int, scaling: Any) -> float:
     """The longest text that a rotary `scaling` allows, for a config whose maximum is `length`.
 
     Some configs give the length before scaling and others the length after it, so take the larger.
@@ -383,7 +394,9 @@ def _reach(length: int, scaling: Any) -> float:
     return length if scaling is None else max(length, original * scaling.factor)
 
 
-def architectures(name: str, *tasks: str, answers_under: str | None = None) -> dict[str, Any]:
+def architectures(
+    name: str, *tasks: str, answers_under: str | None = None
+) -> dict[str, Architecture]:
     """The Architectures of a decoder family for "generate", "features" and the other `tasks`.
 
     `name` begins each class's name in transformers, as "Llama" does in "LlamaForCausalLM".
@@ -401,7 +414,9 @@ def architectures(name: str, *tasks: str, answers_under: str | None = None) -> d
     return {task: every[task] for task in ("generate", "features", *tasks)}
 
 
-def all_architectures(name: str, answers_under: str | None = "transformer.") -> dict[str, Any]:
+def all_architectures(
+    name: str, answers_under: str | None = "transformer."
+) -> dict[str, Architecture]:
     return architectures(name, "classify", "tag", "answer", answers_under=answers_under)
 
 

@@ -11,21 +11,22 @@ from jax import Array
 from lampjax import nn
 from lampjax.core.op import Floats, Index, Mask, op
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import KeyArray
 from lampjax.models.blocks import run_blocks
 from lampjax.models.families.decoder_options import FULL, SLIDING
 from lampjax.models.families.rope import global_and_local_rope
-from lampjax.models.heads import Head, Labels, Pooling, TokenLogits, pooled
+from lampjax.models.heads import ClassifierHead, Labels, Pooling, TokenLogits, pooled
 from lampjax.models.hub import options
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Architecture, Family, projections, register, under
-from lampjax.models.model import Model, started
+from lampjax.models.model import Model, with_normal_init
 from lampjax.models.text import (
     as_ids,
     check_packable,
-    checked_against,
-    over_keys,
-    packing,
+    given_inputs,
+    key_mask,
     real_tokens,
+    with_mask_check,
 )
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import is_zero, positive
@@ -80,7 +81,7 @@ def _attend_nearby(
     segments: Index | None,
     reach: int,
     dropout: float,
-    key: Array | None,
+    key: KeyArray | None,
 ) -> Array:
     """Local attention whose cost is linear in the length.
 
@@ -110,7 +111,7 @@ def _attend_nearby(
     return y.reshape(batch, count * size, *y.shape[2:])[:, :length]
 
 
-class Block(Module):
+class ModernBERTBlock(Module):
     """Attention and then a gated MLP, each after a norm. Dropout follows only the attention."""
 
     def __init__(self, given: options.Arguments, is_first: bool, is_global: bool) -> None:
@@ -181,7 +182,7 @@ class ModernBERT(Model):
         pad_id: The padding token. Looking it up gives its embedding no gradient.
 
     Examples:
-        >>> model = lj.models.ModernBERT(vocabulary=50, dim=8, layers=2, heads=2, hidden=8, window=2)
+        >>> model = lj.models.ModernBERT(50, dim=8, layers=2, heads=2, hidden=8, window=2)
         >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
         (1, 3, 8)
     """
@@ -236,26 +237,31 @@ class ModernBERT(Model):
             raise ValueError(f'{describe(self)}: pooling is "cls" or "mean", not {pooling!r}.')
         positive(self, "window", window)
         self.vocabulary, self.pad_id = positive(self, "vocabulary", vocabulary), pad_id
-        stretches = any(isinstance(x.scaling, nn.DynamicScaling) for x in (rotary, local_rotary))
-        self.max_length = None if stretches else positive(self, "max_length", max_length)
+        is_unlimited = any(isinstance(x.scaling, nn.DynamicScaling) for x in (rotary, local_rotary))
+        self.max_length = None if is_unlimited else positive(self, "max_length", max_length)
         self.pooling = pooling
-        self.tokens = started(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
+        self.tokens = with_normal_init(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
         self.input_norm = nn.LayerNorm(dim, eps, bias=norm_bias)
         self.dropout = nn.Dropout(embedding_dropout)
-        self.blocks = [started(Block(given, i == 0, x), init_std) for i, x in enumerate(is_global)]
+        self.blocks = [
+            with_normal_init(ModernBERTBlock(given, i == 0, x), init_std)
+            for i, x in enumerate(is_global)
+        ]
         self.norm = nn.LayerNorm(dim, eps, bias=norm_bias)
         transform = nn.Sequential(
             nn.Linear(dim, dim, transform_bias),
             transform_activation,
             nn.LayerNorm(dim, eps, bias=norm_bias),
         )
-        self.transform = started(None if task in ("features", "embed") else transform, init_std)
+        self.transform = with_normal_init(
+            None if task in ("features", "embed") else transform, init_std
+        )
         head: Module | None = Pooling() if task == "embed" else None
         if task == "fill":
             head = TokenLogits(dim, vocabulary, tied, output_bias)
         elif task == "answer" or labels is not None:
-            head = Head(dim, ("start", "end") if labels is None else labels, head_dropout)
-        self.head = started(head, init_std)
+            head = ClassifierHead(dim, ("start", "end") if labels is None else labels, head_dropout)
+        self.head = with_normal_init(head, init_std)
 
     def __call__(
         self,
@@ -295,7 +301,7 @@ class ModernBERT(Model):
             states = self.transform(params, states)
         if self._task == "fill":
             return self.head(params, states, self.tokens)
-        return self._output(params, states, real)
+        return self._apply_head(params, states, real)
 
     def features(
         self,
@@ -319,8 +325,8 @@ class ModernBERT(Model):
         """
         ids = as_ids(self, ids, self.max_length, segments)
         x = self.dropout(params, self.input_norm(params, self.tokens(params, ids)))
-        masks = packing(mask=over_keys(real_tokens(self, mask, ids)), segments=segments)
-        return self.norm(params, run_blocks(params, self.blocks, checked_against(x, mask), **masks))
+        masks = given_inputs(mask=key_mask(real_tokens(self, mask, ids)), segments=segments)
+        return self.norm(params, run_blocks(params, self.blocks, with_mask_check(x, mask), **masks))
 
 
 def _read_layers(config: Config) -> dict[str, Any]:
@@ -348,7 +354,7 @@ _BLOCK = projections("attn", "attn.Wqkv attn.Wqkv attn.Wqkv attn.Wo") | {
 }
 _TRANSFORM = {"transform.0": "head.dense", "transform.2": "head.norm"}
 _CLASSIFIER = _TRANSFORM | {"head.out": "classifier"}
-_FILLER = _TRANSFORM | {"head.out": "decoder", "head.bias": "decoder.bias"}
+_MASKED_TOKEN_HEAD = _TRANSFORM | {"head.out": "decoder", "head.bias": "decoder.bias"}
 FAMILY = Family(
     "modernbert",
     ModernBERT,
@@ -388,7 +394,7 @@ FAMILY = Family(
         "classify": Architecture("ModernBertForSequenceClassification", _CLASSIFIER),
         "tag": Architecture("ModernBertForTokenClassification", _CLASSIFIER),
         "answer": Architecture("ModernBertForQuestionAnswering", _CLASSIFIER),
-        "fill": Architecture("ModernBertForMaskedLM", _FILLER),
+        "fill": Architecture("ModernBertForMaskedLM", _MASKED_TOKEN_HEAD),
     },
     prefix="model.",
     # These keys are about speed or special tokens, except that the last five are BERT's keys, which

@@ -11,7 +11,7 @@ from lampjax.models.families.t5 import RelativeBias
 from lampjax.models.hub import options
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import projections, register, under
-from lampjax.models.model import notes_of
+from lampjax.models.model import provenance_of
 from lampjax.params import Params
 from lampjax.variable import Variable
 
@@ -41,7 +41,7 @@ class MPNet(RoBERTa):
 
     def __init__(self, *args: Any, buckets: int = _BUCKETS, **kwargs: Any) -> None:
         super().__init__(*args, token_types=0, pad_id=_PAD_ID, **kwargs)
-        given = notes_of(self).arguments
+        given = provenance_of(self).arguments
         given["buckets"] = buckets
         if buckets < _BUCKETS:
             raise ValueError(
@@ -53,8 +53,8 @@ class MPNet(RoBERTa):
         )
 
     def attention_options(self, params: Params, x: Variable) -> dict[str, Any]:
-        places = np.arange(x.shape[-2])
-        bias = self.bias(params, places, places)
+        positions = np.arange(x.shape[-2])
+        bias = self.bias(params, positions, positions)
         return {"bias": bias.reshape((1,) * (x.ndim - 2) + bias.shape)}
 
 

@@ -1,17 +1,17 @@
 """ResNet."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from lampjax import nn
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import NumpyArray
 from lampjax.models.heads import Classifier, Labels
 from lampjax.models.hub import options
-from lampjax.models.hub.config import MOST_LAYERS
+from lampjax.models.hub.config import MAX_LAYERS
 from lampjax.models.hub.family import Architecture, Family, register, under
-from lampjax.models.hub.weights import places_of
+from lampjax.models.hub.weights import locations_of
 from lampjax.models.model import Model
 from lampjax.nn.inputs import positive, with_one_batch_axis
 from lampjax.ops import max_pool2d
@@ -33,23 +33,26 @@ class ConvNorm(Module):
         return self.norm(params, self.conv(params, x))
 
 
-class Block(Module):
+class ResidualBlock(Module):
     """relu(shortcut(x) + layers(x)), with a ReLU between the layers."""
 
     def __init__(
-        self, reads: int, writes: int, stride: int, bottleneck: bool, stride_first: bool
+        self, in_channels: int, out_channels: int, stride: int, bottleneck: bool, stride_first: bool
     ) -> None:
         if bottleneck:
             first, second = (stride, 1) if stride_first else (1, stride)
             self.layers = [
-                ConvNorm(reads, writes // 4, 1, first),
-                ConvNorm(writes // 4, writes // 4, 3, second),
-                ConvNorm(writes // 4, writes, 1),
+                ConvNorm(in_channels, out_channels // 4, 1, first),
+                ConvNorm(out_channels // 4, out_channels // 4, 3, second),
+                ConvNorm(out_channels // 4, out_channels, 1),
             ]
         else:
-            self.layers = [ConvNorm(reads, writes, 3, stride), ConvNorm(writes, writes, 3)]
-        keeps_shape = reads == writes and stride == 1
-        self.shortcut = None if keeps_shape else ConvNorm(reads, writes, 1, stride)
+            self.layers = [
+                ConvNorm(in_channels, out_channels, 3, stride),
+                ConvNorm(out_channels, out_channels, 3),
+            ]
+        keeps_shape = in_channels == out_channels and stride == 1
+        self.shortcut = None if keeps_shape else ConvNorm(in_channels, out_channels, 1, stride)
 
     def __call__(self, params: Params, x: Variable) -> Variable:
         y = x
@@ -110,15 +113,15 @@ class ResNet(Model):
         if len(depths) != len(widths):
             raise ValueError(f"ResNet needs a width for each depth but got {depths} and {widths}.")
         self.stem = ConvNorm(channels, stem, 7, 2)
-        self.stages, reads = [], stem
+        self.stages, in_channels = [], stem
         for i, (depth, width) in enumerate(zip(depths, widths, strict=True)):
             blocks = []
             for j in range(positive(self, "a depth", depth)):
                 stride = 2 if j == 0 and (i > 0 or downsample_first) else 1
-                blocks.append(Block(reads, width, stride, bottleneck, stride_first))
-                reads = width
+                blocks.append(ResidualBlock(in_channels, width, stride, bottleneck, stride_first))
+                in_channels = width
             self.stages.append(nn.Sequential(*blocks))
-        self.head = None if self._labels is None else Classifier(reads, self._labels)
+        self.head = None if self._labels is None else Classifier(in_channels, self._labels)
 
     def __call__(self, params: Params, images: TensorLike) -> Variable:
         """Classifies a batch of images, or for the task `"features"` computes their vectors.
@@ -152,13 +155,15 @@ class ResNet(Model):
         return x.mean((-3, -2))
 
 
-def _counts(model: ResNet) -> dict[str, Any]:
+def _batch_counts(model: ResNet) -> dict[str, NumpyArray]:
     """A zero `num_batches_tracked` for each BatchNorm, since transformers expects that tensor.
 
     PyTorch reads the count only in a BatchNorm that has no momentum.
     """
-    places = places_of(model, FAMILY, FAMILY.architecture(model.task).names)
-    norms = (place.tensor for name, place in places.items() if name.endswith(".running_mean"))
+    locations = locations_of(model, FAMILY, FAMILY.architecture(model.task).names)
+    norms = (
+        location.tensor for name, location in locations.items() if name.endswith(".running_mean")
+    )
     prefix = FAMILY.prefix_for(model.task)
     return {prefix + x.replace("running_mean", "num_batches_tracked"): np.array(0) for x in norms}
 
@@ -169,7 +174,7 @@ FAMILY = Family(
     "resnet",
     ResNet,
     options=[
-        options.plain("depths", "depths", lambda c: c.sizes("depths", [3, 4, 6, 3], MOST_LAYERS)),
+        options.plain("depths", "depths", lambda c: c.sizes("depths", [3, 4, 6, 3], MAX_LAYERS)),
         options.plain(
             "hidden_sizes", "widths", lambda c: c.sizes("hidden_sizes", [256, 512, 1024, 2048])
         ),
@@ -192,6 +197,6 @@ FAMILY = Family(
     prefix="resnet.",
     harmless="is_decoder out_features out_indices stage_names tie_word_embeddings",
     spare=["*.normalization.num_batches_tracked"],
-    fillers=_counts,
+    fillers=_batch_counts,
 )
 register(FAMILY)

@@ -18,9 +18,9 @@ def rope(default_length: int, default_base: float = 10_000.0) -> Option:
     """The option for a model whose layers all have the same rotary positions."""
 
     def read(config: Config) -> dict[str, Any]:
-        length, own = config.size(_LENGTH, default_length), _parameters(config)
+        length, settings = config.size(_LENGTH, default_length), _parameters(config)
         config.choice("partial_rotary_factor", 1, None)
-        rotary = _rotary(own, config.number("rope_theta", default_base), length)
+        rotary = _rotary(settings, config.number("rope_theta", default_base), length)
         return {"max_length": length, "rotary": rotary}
 
     return Option(read, lambda given: _write(given, given["rotary"]))
@@ -60,24 +60,24 @@ def rope_by_kind(default_length: int) -> Option:
         by_kind.finish()
         if older.options:
             full = Config(older.where, {**full.options, **older.options})
-        for own in (full, sliding):
-            own.choice("truncate", True)  # transformers ignores this key in a nested config.
-        far = _rotary(full, config.number("rope_theta", 1_000_000.0), length)
-        near = _rotary(sliding, config.number("rope_local_base_freq", 10_000.0), length)
-        each = [near if window else far for window in config.arguments["window"]]
+        for settings in (full, sliding):
+            settings.choice("truncate", True)  # transformers ignores this key in a nested config.
+        for_full = _rotary(full, config.number("rope_theta", 1_000_000.0), length)
+        for_sliding = _rotary(sliding, config.number("rope_local_base_freq", 10_000.0), length)
+        each = [for_sliding if window else for_full for window in config.arguments["window"]]
         return {"max_length": length, "rotary": each}
 
     def write(given: Arguments) -> dict[str, Any]:
         pairs = list(zip(given["rotary"], given["window"], strict=True))
-        far = _write(given, [x for x, window in pairs if not window])
-        near = _write(given, [x for x, window in pairs if window])
-        older = far | {"rope_local_base_freq": near["rope_theta"]}
-        if near["rope_scaling"] is None:
+        for_full = _write(given, [x for x, window in pairs if not window])
+        for_sliding = _write(given, [x for x, window in pairs if window])
+        older = for_full | {"rope_local_base_freq": for_sliding["rope_theta"]}
+        if for_sliding["rope_scaling"] is None:
             return older
         by_kind = {
             kind: {"rope_type": "default", "rope_theta": x["rope_theta"]}
             | (x["rope_scaling"] or {})
-            for kind, x in ((FULL, far), (SLIDING, near))
+            for kind, x in ((FULL, for_full), (SLIDING, for_sliding))
         }
         return older | {"rope_scaling": None, "rope_parameters": by_kind}
 
@@ -96,10 +96,14 @@ def global_and_local_rope(length: int, global_base: float, local_base: float) ->
         bases[SLIDING] = bases[FULL] if is_null else config.number("local_rope_theta", local_base)
         found = {"max_length": config.size(_LENGTH, length)}
         for kind, (argument, _) in keys.items():
-            own = by_kind.inside(kind)
-            own = Config(older.where, {**own.options, **older.options}) if older.options else own
-            own.choice("truncate", True)  # transformers ignores this key in a nested config.
-            found[argument] = _rotary(own, bases[kind], found["max_length"])
+            settings = by_kind.inside(kind)
+            settings = (
+                Config(older.where, {**settings.options, **older.options})
+                if older.options
+                else settings
+            )
+            settings.choice("truncate", True)  # transformers ignores this key in a nested config.
+            found[argument] = _rotary(settings, bases[kind], found["max_length"])
         by_kind.finish()
         return found
 
@@ -119,18 +123,20 @@ def partial_rope(default_length: int) -> Option:
     """Phi-3's option. It may rotate only part of each head, and its only scaling is LongRoPE."""
 
     def read(config: Config) -> dict[str, Any]:
-        length, own = config.size(_LENGTH, default_length), _parameters(config)
+        length, settings = config.size(_LENGTH, default_length), _parameters(config)
         width, key = head_width(config.arguments), "partial_rotary_factor"
-        dim = int(width * own.number(key, config.number(key, 1.0, 1), 1))
+        dim = int(width * settings.number(key, config.number(key, 1.0, 1), 1))
         if dim % 2 or not dim:
-            (own if key in own.options else config).malformed(key, f"an even part of {width}")
+            (settings if key in settings.options else config).malformed(
+                key, f"an even part of {width}"
+            )
         # Early Phi-3 configs called LongRoPE "su" or "yarn".
-        is_long = _kind(own, ("default", "longrope", "su", "yarn")) != "default"
-        settled = {_ORIGINAL: config.size(_ORIGINAL, 4096), key: None, "type": "default"}
-        settled["rope_type"] = "longrope" if is_long else "default"
-        own = Config(own.where, {**own.options, **settled})
+        is_long = _kind(settings, ("default", "longrope", "su", "yarn")) != "default"
+        overrides = {_ORIGINAL: config.size(_ORIGINAL, 4096), key: None, "type": "default"}
+        overrides["rope_type"] = "longrope" if is_long else "default"
+        settings = Config(settings.where, {**settings.options, **overrides})
         base = config.number("rope_theta", 10_000.0)
-        rotary = _rotary(own, base, length, None if dim == width else dim)
+        rotary = _rotary(settings, base, length, None if dim == width else dim)
         return {"max_length": length, "rotary": rotary}
 
     def write(given: Arguments) -> dict[str, Any]:
@@ -139,10 +145,10 @@ def partial_rope(default_length: int) -> Option:
         part = (dim := rotary.dim or width) / width
         keys["partial_rotary_factor"] = part if int(width * part) == dim else (dim + 0.5) / width
         if isinstance(rotary.scaling, nn.LongRopeScaling):  # transformers 4 needs this form.
-            own = keys["rope_scaling"]
-            own["type"], keys[_ORIGINAL] = own.pop("rope_type"), own.pop(_ORIGINAL)
-            if own["factor"] == keys[_LENGTH] / keys[_ORIGINAL]:
-                del own["factor"]
+            settings = keys["rope_scaling"]
+            settings["type"], keys[_ORIGINAL] = settings.pop("rope_type"), settings.pop(_ORIGINAL)
+            if settings["factor"] == keys[_LENGTH] / keys[_ORIGINAL]:
+                del settings["factor"]
         return keys
 
     return Option(read, write)
@@ -154,47 +160,56 @@ def _parameters(config: Config) -> Config:
     return older if older.options else newer
 
 
-def _kind(own: Config, kinds: Sequence[str]) -> str:
+def _kind(settings: Config, kinds: Sequence[str]) -> str:
     """The kind of scaling, which a config gives as `rope_type` or under the older key `type`."""
-    return own.choice("rope_type", *dict.fromkeys([own.choice("type", *kinds), *kinds]))
+    return settings.choice("rope_type", *dict.fromkeys([settings.choice("type", *kinds), *kinds]))
 
 
-def _rotary(own: Config, default_base: float, length: int, dim: int | None = None) -> nn.Rotary:
-    own.choice("partial_rotary_factor", 1, None)
-    rotary = nn.Rotary(dim, own.number("rope_theta", default_base), scaling=_scaling(own, length))
-    own.finish(["finetuned"])
+def _rotary(
+    settings: Config, default_base: float, length: int, dim: int | None = None
+) -> nn.Rotary:
+    settings.choice("partial_rotary_factor", 1, None)
+    rotary = nn.Rotary(
+        dim, settings.number("rope_theta", default_base), scaling=_scaling(settings, length)
+    )
+    settings.finish(["finetuned"])
     return rotary
 
 
-def _scaling(own: Config, length: int) -> Any:
-    kind, original = _kind(own, _KINDS), own.size(_ORIGINAL, length)
-    factor = own.number("factor", length / original if kind in ("yarn", "longrope") else None)
+def _scaling(settings: Config, length: int) -> Any:
+    kind, original = _kind(settings, _KINDS), settings.size(_ORIGINAL, length)
+    factor = settings.number("factor", length / original if kind in ("yarn", "longrope") else None)
     if kind == "default":
         return None
     if factor is None:
-        own.malformed("factor", "a number")
+        settings.malformed("factor", "a number")
     if kind == "linear":
         return nn.LinearScaling(factor)
     if kind == "dynamic":
         return nn.DynamicScaling(factor, length)
     if kind == "llama3":
-        slow, fast = own.number("low_freq_factor", 1.0), own.number("high_freq_factor", 4.0)
+        slow, fast = (
+            settings.number("low_freq_factor", 1.0),
+            settings.number("high_freq_factor", 4.0),
+        )
         return nn.Llama3Scaling(factor, original, slow, fast)
-    gain = own.number("attention_factor", None)
+    gain = settings.number("attention_factor", None)
     if kind == "longrope":
-        short, long = _divisors(own, "short_factor"), _divisors(own, "long_factor")
+        short, long = _divisors(settings, "short_factor"), _divisors(settings, "long_factor")
         return nn.LongRopeScaling(factor, original, short, long, gain)
     scales = ("mscale", "mscale_all_dim")
-    above, below = (own.number(name, 0) * math.log(max(factor, 1)) / 10 for name in scales)
+    above, below = (settings.number(name, 0) * math.log(max(factor, 1)) / 10 for name in scales)
     gain = (1 + above) / (1 + below) if gain is None and above and below else gain
-    slow, fast = own.number("beta_slow", 1.0), own.number("beta_fast", 32.0)
-    return nn.YarnScaling(factor, original, slow, fast, gain, own.choice("truncate", True, False))
+    slow, fast = settings.number("beta_slow", 1.0), settings.number("beta_fast", 32.0)
+    return nn.YarnScaling(
+        factor, original, slow, fast, gain, settings.choice("truncate", True, False)
+    )
 
 
-def _divisors(own: Config, name: str) -> tuple[float, ...]:
-    value = own.get(name)
+def _divisors(settings: Config, name: str) -> tuple[float, ...]:
+    value = settings.get(name)
     if not isinstance(value, list) or not all(type(x) in (int, float) and x > 0 for x in value):
-        own.malformed(name, "a list of positive numbers")
+        settings.malformed(name, "a list of positive numbers")
     return tuple(value)
 
 

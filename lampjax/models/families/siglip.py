@@ -15,7 +15,7 @@ from lampjax.models.heads import Labels
 from lampjax.models.hub import options
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Architecture, register, under
-from lampjax.models.model import Model, started
+from lampjax.models.model import Model, with_normal_init
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import as_variable
 from lampjax.ops import softplus
@@ -155,7 +155,7 @@ class SigLIPVision(Model):
         self.patches = clip.SquarePatches(given, has_class_token=False)
         self.blocks = clip.new_blocks(self, given)
         self.norm = nn.LayerNorm(dim, eps)
-        self.pooler = started(AttentionPooling(given) if pooler else None, clip.INIT_STD)
+        self.pooler = with_normal_init(AttentionPooling(given) if pooler else None, clip.INIT_STD)
         if task == "project":
             self._check_has_pooler()
 
@@ -265,7 +265,7 @@ class SigLIP(clip.TwoTowers):
         shared = {"task": "project" if labels is None else "features"}
         self.image = SigLIPVision(**{**image, **shared})
         self.text = SigLIPText(**{**text, **shared})
-        self._note_towers(image=self.image, text=self.text)
+        self._record_tower_arguments(image=self.image, text=self.text)
         if labels is not None:
             self._as_classifier(self.image, labels)
             return
@@ -334,7 +334,7 @@ _POOLER = clip.MLP_NAMES | {
 }
 _TEXT_NAMES = clip.TEXT_NAMES | {"head": "head"}
 _IMAGE_NAMES = clip.IMAGE_NAMES | {"norm": "post_layernorm"} | under("pooler", "head", _POOLER)
-_MATCHER = under("text", "text_model", _TEXT_NAMES) | {
+_MATCH_NAMES = under("text", "text_model", _TEXT_NAMES) | {
     "log_scale": "logit_scale",
     "bias": "logit_bias",
 }
@@ -348,8 +348,8 @@ FAMILY = dataclasses.replace(
     ],
     names=under("image", "vision_model", _IMAGE_NAMES),
     architectures={
-        "match": Architecture("SiglipModel", _MATCHER),
-        "features": Architecture("SiglipModel", _MATCHER),
+        "match": Architecture("SiglipModel", _MATCH_NAMES),
+        "features": Architecture("SiglipModel", _MATCH_NAMES),
         "classify": Architecture("SiglipForImageClassification", {"head": "classifier"}),
     },
     # PyTorch's MultiheadAttention reads these matrices itself, and never calls their layers.

@@ -11,21 +11,22 @@ import numpy as np
 
 from lampjax import nn
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import NumpyArray
 from lampjax.models.heads import Pooling
 from lampjax.models.hub import options
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Architecture, Family, Tensors, projections, register, under
 from lampjax.models.hub.weights import are_equal
 from lampjax.models.language import SequenceToSequence
-from lampjax.models.model import Model, started
-from lampjax.models.stack import Stack
+from lampjax.models.model import Model, with_normal_init
+from lampjax.models.stack import BlockStack, Positions
 from lampjax.models.text import (
     as_ids,
     check_packable,
-    checked_against,
-    over_keys,
-    packing,
+    given_inputs,
+    key_mask,
     real_tokens,
+    with_mask_check,
 )
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import positive
@@ -52,14 +53,14 @@ class RelativeBias(Module):
                 f"RelativeBias cannot share {buckets} buckets among {reach} distances."
             )
 
-    def __call__(self, params: Params, queries: Any, keys: Any) -> Variable:
+    def __call__(self, params: Params, queries: Positions, keys: Positions) -> Variable:
         """`queries` and `keys` are integer positions. The queries may have batch axes."""
         keys = jnp.expand_dims(keys, range(queries.ndim))
         offsets = jnp.clip(keys - queries[..., None], -self.reach, self.reach)
         buckets = jnp.asarray(self._buckets())[offsets + self.reach]
         return self.table(params, buckets).transpose(-1, -2).transpose(-2, -3)
 
-    def _buckets(self) -> np.ndarray[Any, Any]:
+    def _buckets(self) -> NumpyArray:
         """The bucket of each relative position from -reach to reach.
 
         Rounding decides some boundaries, so this rounds to float32 as the original training did.
@@ -141,7 +142,9 @@ class T5(SequenceToSequence):
         self.encoder = _stack(self, given, layers, decodes=False)
         self.decoder = _stack(self, given, decoder_layers or layers, decodes=True)
         has_head = task == "generate" and not tied
-        self.head = started(nn.Linear(dim, vocabulary, False) if has_head else None, dim**-0.5)
+        self.head = with_normal_init(
+            nn.Linear(dim, vocabulary, False) if has_head else None, dim**-0.5
+        )
 
     def encode(
         self,
@@ -212,7 +215,7 @@ class T5Encoder(Model):
         """
         check_packable(self, self._task, segments)
         real = real_tokens(self, mask, as_ids(self, ids))
-        return self._output(params, self.features(params, ids, mask, segments=segments), real)
+        return self._apply_head(params, self.features(params, ids, mask, segments=segments), real)
 
     def features(
         self,
@@ -237,14 +240,16 @@ class T5Encoder(Model):
         return _encoded(self, params, ids, mask, segments)
 
 
-def _stack(model: Model, given: options.Arguments, layers: int, decodes: bool) -> Stack:
+def _stack(model: Model, given: options.Arguments, layers: int, decodes: bool) -> BlockStack:
     dim, heads, width, rate = (given[name] for name in ("dim", "heads", "head_dim", "dropout"))
     norm, std = functools.partial(nn.RMSNorm, eps=given["eps"]), dim**-0.5
 
     def attention() -> nn.MultiHeadAttention:
         layer = nn.MultiHeadAttention(dim, heads, rate, bias=False, head_dim=width, scale=1)
         # T5 does not scale the attention scores, so the query weights start smaller instead.
-        return started(layer, std).replace("query", lambda x: started(x, std * width**-0.5))
+        return with_normal_init(layer, std).replace(
+            "query", lambda x: with_normal_init(x, std * width**-0.5)
+        )
 
     def block() -> Module:
         mlp: Module = nn.MLP([dim, given["hidden"], dim], given["activation"], rate, bias=False)
@@ -262,7 +267,7 @@ def _stack(model: Model, given: options.Arguments, layers: int, decodes: bool) -
 
     blocks = [block() for _ in range(positive(model, "layers", layers))]
     bias = RelativeBias(heads, given["buckets"], given["reach"], decodes, std)
-    return Stack(blocks, norm(dim), rate, bias=bias, output_dropout=rate)
+    return BlockStack(blocks, norm(dim), rate, bias=bias, output_dropout=rate)
 
 
 def _encoded(
@@ -274,8 +279,8 @@ def _encoded(
 ) -> Variable:
     ids = as_ids(model, ids, segments=segments)
     real = real_tokens(model, mask, ids)
-    x = checked_against(model.tokens(params, ids), mask)
-    return model.encoder(params, x, mask=over_keys(real), **packing(segments=segments))
+    x = with_mask_check(model.tokens(params, ids), mask)
+    return model.encoder(params, x, mask=key_mask(real), **given_inputs(segments=segments))
 
 
 def _read_mlp(config: Config) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from lampjax import nn
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
 from lampjax.models.blocks import run_blocks
-from lampjax.models.families.bert import has_pooler, stand_in_pooler
+from lampjax.models.families.bert import has_pooler, identity_pooler
 from lampjax.models.heads import Classifier, Labels
 from lampjax.models.hub import options
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Architecture, Family, projections, register, under
-from lampjax.models.model import Model, started
+from lampjax.models.model import Model, with_normal_init
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import as_variable, positive
 from lampjax.ops import concatenate, gelu
@@ -25,10 +25,17 @@ from lampjax.variable import Variable
 class Patches(Module):
     """Embeds images as (..., 1 + patches, dim): the class token, then the patches row by row."""
 
-    def __init__(self, size: Any, patch: Any, channels: int, dim: int, std: float) -> None:
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        patch: int | Sequence[int],
+        channels: int,
+        dim: int,
+        std: float,
+    ) -> None:
         self.size, patch = per_axis("image_size", size, 2, 1), per_axis("patch_size", patch, 2, 1)
         self.grid = (self.size[0] // patch[0], self.size[1] // patch[1])
-        self.conv = started(nn.Conv2d(channels, dim, patch, patch), std)
+        self.conv = with_normal_init(nn.Conv2d(channels, dim, patch, patch), std)
         self.class_token = Parameter((1, 1, dim), init=init.normal(std))
         count = positive(self, "the number of patches", self.grid[0] * self.grid[1])
         self.positions = Parameter((1, 1 + count, dim), init=init.normal(std))
@@ -165,10 +172,14 @@ class ViT(ImageTransformer):
                 dim, None, hidden, dropout, activation=activation, eps=eps, attention=attention
             )
 
-        self.blocks = [started(block(), init_std) for _ in range(positive(self, "layers", layers))]
+        self.blocks = [
+            with_normal_init(block(), init_std) for _ in range(positive(self, "layers", layers))
+        ]
         self.norm = nn.LayerNorm(dim, eps)
-        self.pooler = started(nn.Linear(dim, dim) if pooler and labels is None else None, init_std)
-        self.head = started(None if labels is None else Classifier(dim, labels), init_std)
+        self.pooler = with_normal_init(
+            nn.Linear(dim, dim) if pooler and labels is None else None, init_std
+        )
+        self.head = with_normal_init(None if labels is None else Classifier(dim, labels), init_std)
 
     def pool(self, params: Params, states: TensorLike) -> Variable:
         """Applies the pooler and then tanh to the class token's state.
@@ -188,9 +199,10 @@ class ViT(ImageTransformer):
         return self.pooler(params, as_variable(states)[..., 0, :]).tanh()
 
 
-def side_or_sides(key: str, default: int) -> options.Option:
+def size_or_pair(key: str, default: int) -> options.Option:
     """An option for a size that is either one integer or a list of height and width."""
-    def read(config: Config) -> Any:
+
+    def read(config: Config) -> int | list[int]:
         is_pair = isinstance(config.options.get(key), list)
         return config.sizes(key, None) if is_pair else config.size(key, default)
 
@@ -204,7 +216,7 @@ def _read_pooler(config: Config) -> dict[str, Any]:
 
 
 OPTIONS = [
-    side_or_sides("image_size", 224),
+    size_or_pair("image_size", 224),
     options.size("hidden_size", "dim", 768),
     options.depth("num_hidden_layers", "layers", 12),
     options.size("num_attention_heads", "heads", 12),
@@ -238,7 +250,7 @@ FAMILY = Family(
     ViT,
     options=[
         *OPTIONS,
-        side_or_sides("patch_size", 16),
+        size_or_pair("patch_size", 16),
         options.size("intermediate_size", "hidden", 3072),
         options.fraction("layer_norm_eps", "eps", 1e-12),
         options.Option(_read_pooler, lambda given: {}),
@@ -253,6 +265,6 @@ FAMILY = Family(
     spare=["pooler.*"],
     modules=under("blocks.*", "layers.*", _MODULES),
     inspect=has_pooler,
-    fillers=lambda model: stand_in_pooler(model, model.norm.features),
+    fillers=lambda model: identity_pooler(model, model.norm.features),
 )
 register(FAMILY)

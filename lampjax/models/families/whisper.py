@@ -3,17 +3,20 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from lampjax import nn
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import KeyArray
 from lampjax.models.hub import options
 from lampjax.models.hub.family import Architecture, Family, projections, register, under
 from lampjax.models.language import SequenceToSequence
-from lampjax.models.model import started
-from lampjax.models.stack import Stack
+from lampjax.models.model import with_normal_init
+from lampjax.models.stack import BlockStack
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import as_variable, positive
 from lampjax.ops import gelu
@@ -58,7 +61,8 @@ class Whisper(SequenceToSequence):
         task: `"generate"` for logits, or `"features"` for the decoder's hidden states.
 
     Examples:
-        >>> model = lj.models.Whisper(50, 16, 8, layers=1, heads=2, hidden=8, mels=3, source_length=5)
+        >>> sizes = {"dim": 8, "layers": 1, "heads": 2, "hidden": 8}
+        >>> model = lj.models.Whisper(50, max_length=16, mels=3, source_length=5, **sizes)
         >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((10, 3)), np.array([0, 7])).shape
         (2, 50)
     """
@@ -102,7 +106,9 @@ class Whisper(SequenceToSequence):
                 dim, heads, attention_dropout, bias=("query", "value", "out")
             )
 
-        def stack(layers: int, heads: int, hidden: int, positions: Any, decodes: bool) -> Stack:
+        def stack(
+            layers: int, heads: int, hidden: int, positions: nn.Embedding, decodes: bool
+        ) -> BlockStack:
             def block() -> Module:
                 mlp = nn.MLP([dim, hidden, dim], activation, activation_dropout)
                 parts: dict[str, Any] = {
@@ -114,21 +120,27 @@ class Whisper(SequenceToSequence):
                     return nn.DecoderBlock(dim, cross_attention=attention(heads), **parts)
                 return nn.TransformerBlock(dim, **parts)
 
-            blocks = [started(block(), init_std) for _ in range(positive(self, "layers", layers))]
-            return Stack(blocks, nn.LayerNorm(dim), dropout, positions=positions)
+            blocks = [
+                with_normal_init(block(), init_std) for _ in range(positive(self, "layers", layers))
+            ]
+            return BlockStack(blocks, nn.LayerNorm(dim), dropout, positions=positions)
 
         self.convs = [
-            started(nn.Conv1d(reads, dim, 3, stride, padding=1), init_std)
-            for reads, stride in ((mels, 1), (dim, 2))
+            with_normal_init(nn.Conv1d(channels, dim, 3, stride, padding=1), init_std)
+            for channels, stride in ((mels, 1), (dim, 2))
         ]
-        waves = nn.Embedding(source_length, dim, init=_sinusoids)
-        waves = map_parameters(waves, lambda table: table.changed(trainable=False))
-        self.encoder = stack(layers, heads, hidden, waves, decodes=False)
-        self.tokens = started(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
-        places = nn.Embedding(max_length, dim, init=init.normal(init_std))
-        self.decoder = stack(decoder_layers, decoder_heads, decoder_hidden, places, decodes=True)
+        sinusoids = nn.Embedding(source_length, dim, init=_sinusoids)
+        sinusoids = map_parameters(sinusoids, lambda table: table.changed(trainable=False))
+        self.encoder = stack(layers, heads, hidden, sinusoids, decodes=False)
+        self.tokens = with_normal_init(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
+        learned_positions = nn.Embedding(max_length, dim, init=init.normal(init_std))
+        self.decoder = stack(
+            decoder_layers, decoder_heads, decoder_hidden, learned_positions, decodes=True
+        )
         has_head = task == "generate" and not tied
-        self.head = started(nn.Linear(dim, vocabulary, False) if has_head else None, init_std)
+        self.head = with_normal_init(
+            nn.Linear(dim, vocabulary, False) if has_head else None, init_std
+        )
 
     def encode(
         self,
@@ -140,12 +152,14 @@ class Whisper(SequenceToSequence):
     ) -> Variable:
         if segments is not None:
             raise ValueError(f"{describe(self)} takes no segments: a row is one recording.")
-        x = self._checked(source, mask)
+        x = self._checked_source(source, mask)
         for conv in self.convs:
             x = gelu(conv(params, x))
         return self.encoder(params, x)
 
-    def source_rows(self, source: Any, mask: TensorLike | None) -> tuple[Any, Any, Shape]:
+    def source_rows(
+        self, source: TensorLike, mask: TensorLike | None
+    ) -> tuple[jax.Array, None, Shape]:
         """Checks a batch of spectrograms, and flattens its batch axes into one.
 
         Only lampjax calls this method, during generation.
@@ -158,10 +172,10 @@ class Whisper(SequenceToSequence):
             The spectrograms with one batch axis, None for their mask, and the shape of the original
             batch axes.
         """
-        x = self._checked(source, mask)
+        x = self._checked_source(source, mask)
         return x.value.reshape(math.prod(x.shape[:-2]), *self.source_shape), None, x.shape[:-2]
 
-    def _checked(self, source: TensorLike, mask: TensorLike | None) -> Variable:
+    def _checked_source(self, source: TensorLike, mask: TensorLike | None) -> Variable:
         if mask is not None:
             raise ValueError(
                 f"{describe(self)} takes no mask: its features are padded with silence."
@@ -178,7 +192,7 @@ class Whisper(SequenceToSequence):
         return x
 
 
-def _sinusoids(key: Any, shape: Shape, dtype: Any) -> Any:
+def _sinusoids(key: KeyArray, shape: Shape, dtype: DTypeLike) -> Any:
     angles = np.arange(shape[0])[:, None] * np.geomspace(1, 1e-4, shape[1] // 2)
     return np.concatenate([np.sin(angles), np.cos(angles)], 1).astype(dtype)
 

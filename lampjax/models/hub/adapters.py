@@ -8,41 +8,48 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 
 from lampjax import nn
 from lampjax.core.errors import ShapeError
 from lampjax.core.keys import check_key
+from lampjax.core.types import KeyArray, NumpyArray
 from lampjax.io.files import PathLike, as_path, on_host
 from lampjax.models.hub import peft, tying
-from lampjax.models.hub.comparing import family_of
+from lampjax.models.hub.choosing_family import family_of
 from lampjax.models.hub.family import Family
 from lampjax.models.hub.loading import head_names
-from lampjax.models.hub.saving import adapted_layers, checked, folded, unadapted
-from lampjax.models.hub.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Where, reading
-from lampjax.models.hub.weights import Place, Weights, full_name, joined, on_devices, places_of
+from lampjax.models.hub.saving import adapted_layers, fold_adapters, standalone_model, unadapted
+from lampjax.models.hub.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FolderOrHubName, reading
+from lampjax.models.hub.weights import (
+    CheckpointTensors,
+    TensorLocation,
+    full_name,
+    joined,
+    locations_of,
+    on_devices,
+)
 from lampjax.models.hub.writing import write_folder
-from lampjax.models.model import Model, notes_of, vocabulary_layers, with_notes
+from lampjax.models.model import AnyModel, Model, provenance_of, vocabulary_layers, with_provenance
 from lampjax.models.quantizing import dequantized, integer_weights, with_float_weights
 from lampjax.nn.adapters import EmbeddingLoRA, TrainedTokens, with_trained_tokens
 from lampjax.nn.experts import Matrices, MatricesLoRA
-from lampjax.nn.lora import LowRank, column_lengths
+from lampjax.nn.lora import Adapter, LowRank, column_lengths
 from lampjax.params import Registry
 from lampjax.params.globs import matches
 from lampjax.params.module import describe, path_of, walk
 
 
 def add_adapter(
-    model: Any,
+    model: AnyModel,
     params: Registry,
     *globs: str,
-    key: jax.Array,
+    key: KeyArray,
     rank: int = 8,
     alpha: float | None = None,
     dropout: float = 0.0,
     dora: bool = False,
     token_ids: Sequence[int] | None = None,
-) -> tuple[Any, Registry]:
+) -> tuple[AnyModel, Registry]:
     """Adds a LoRA to the matching layers of a model, and freezes its other weights.
 
     The adapters are float32, and start so that the model computes what it did before. The other
@@ -81,7 +88,7 @@ def add_adapter(
         >>> list(params.trainable)
         ['blocks.0.attn.query.lora_a', 'blocks.0.attn.query.lora_b']
     """
-    model, params = checked(model, params, "add_adapter")
+    model, params = standalone_model(model, params, "add_adapter")
     adapted = model.replace(
         list(globs or ["*attn.query", "*attn.value"]),
         lambda layer: _low_rank(layer, rank, alpha, dropout, dora),
@@ -90,8 +97,8 @@ def add_adapter(
         if not (paths := _vocabulary_paths(model)):
             raise ValueError(f"add_adapter got token_ids, but {describe(model)} has no tokens.")
         adapted = adapted.replace(paths, lambda layer: with_trained_tokens(layer, token_ids))
-        adapted = _with_frozen_changes(adapted, [f"{path}.weight" for path in paths])
-    trained = {n: x for n, x in params.arrays().items() if _goes_with_adapter(adapted, n)}
+        adapted = _marked_as_changed(adapted, [f"{path}.weight" for path in paths])
+    trained = {n: x for n, x in params.arrays().items() if _is_trained_in_full(adapted, n)}
     for name, declared in adapted.parameters().items():
         if name not in params:
             trained[name] = declared.draw(check_key(key), name, None)
@@ -102,7 +109,7 @@ def add_adapter(
     return adapted, _registry(adapted, params.arrays(), trained)
 
 
-def merge_adapter(model: Any, params: Registry) -> tuple[Any, Registry]:
+def merge_adapter(model: AnyModel, params: Registry) -> tuple[AnyModel, Registry]:
     """Folds a model's adapters into its weights, and removes them.
 
     The weights keep their dtypes, except that an adapted layer whose weight was integers comes back
@@ -123,19 +130,19 @@ def merge_adapter(model: Any, params: Registry) -> tuple[Any, Registry]:
         >>> lj.models.merge_adapter(model, params)[0] == base
         True
     """
-    model, params = checked(model, params, "merge_adapter")
+    model, params = standalone_model(model, params, "merge_adapter")
     model, params = dequantized(model, params, [f"{path}.weight" for path in adapted_layers(model)])
     merged, layers = nn.LoRA.fold(model, params), adapted_layers(model)
     plain = model.replace(list(layers), unadapted)
     trained = [name for name in merged if not merged.is_frozen(name)]
-    changed = (*notes_of(model).changed, *trained, *(f"{path}.weight" for path in layers))
+    changed = (*provenance_of(model).changed, *trained, *(f"{path}.weight" for path in layers))
     declared = plain.parameters()
-    return with_notes(plain, changed=changed), Registry.from_entries(
+    return with_provenance(plain, changed=changed), Registry.from_entries(
         (declared[name].entry(name, x.dtype.name), x) for name, x in merged.arrays().items()
     )
 
 
-def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
+def save_adapter(folder: PathLike, model: Model, params: Registry) -> None:
     """Writes a model's adapters in the format of PEFT.
 
     The head of a classifier, and every other entry that is not frozen, is stored with them. Where
@@ -160,26 +167,26 @@ def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
         >>> lj.models.save_adapter("adapter", model, state.params)  # doctest: +SKIP
     """
     target = as_path(folder)
-    model, params = checked(model, params, "save_adapter")
+    model, params = standalone_model(model, params, "save_adapter")
     layers = adapted_layers(model)
     family = family_of(model.replace(list(layers), unadapted) if layers else model)
-    model, params = folded(model, params, _stored_whole(model, params, family))
+    model, params = fold_adapters(model, params, _adapters_to_fold(model, params, family))
     layers = adapted_layers(model)
     if not (loras := {path: x for path, x in layers.items() if isinstance(x, LowRank)}):
         raise ValueError("save_adapter got a model without LoRA layers. Pass the adapted model.")
-    places, prefix = _places(model, family)[0], family.prefix_for(model.task)
+    locations, prefix = _locations(model, family)[0], family.prefix_for(model.task)
     arrays, integers = params.arrays(), integer_weights(model)
     by_tensor: dict[str, list[str]] = collections.defaultdict(list)
-    for name, place in places.items():
-        by_tensor[full_name(place, prefix)].append(name)
+    for name, location in locations.items():
+        by_tensor[full_name(location, prefix)].append(name)
 
-    def host(name: str) -> npt.NDArray[Any]:
+    def host(name: str) -> NumpyArray:
         return on_host(integers[name].floats(arrays) if name in integers else arrays[name], name)
 
     def module_of(path: str) -> str:
-        return full_name(places[f"{path}.weight"], prefix).removesuffix(".weight")
+        return full_name(locations[f"{path}.weight"], prefix).removesuffix(".weight")
 
-    def magnitude_of(name: str) -> npt.NDArray[Any]:
+    def magnitude_of(name: str) -> NumpyArray:
         """A weight's DoRA magnitude. PEFT has DoRA on every layer or on none.
 
         A layer without DoRA gets its columns' own lengths, which leaves its result unchanged.
@@ -195,7 +202,7 @@ def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
         return peft.Factors(a, b, loras[path].scale)
 
     parameters = {
-        module_of(path): full_name(places[f"{path}.weight"], prefix)
+        module_of(path): full_name(locations[f"{path}.weight"], prefix)
         for path, layer in loras.items()
         if isinstance(layer, Matrices)
     }
@@ -204,7 +211,7 @@ def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
         raise ValueError("PEFT cannot hold DoRA beside a LoRA on experts. Use save or lj.io.save.")
     for tensor, names in by_tensor.items():
         paths = {name: name.removesuffix(".weight") for name in names}
-        if parts := [(places[name], factors_of(x)) for name, x in paths.items() if x in loras]:
+        if parts := [(locations[name], factors_of(x)) for name, x in paths.items() if x in loras]:
             magnitude = np.concatenate([*map(magnitude_of, names)]) if is_dora else None
             factors[tensor.removesuffix(".weight")] = peft.fused(parts, magnitude)
     rows = {module_of(k): x for k, x in layers.items() if isinstance(x, TrainedTokens)}
@@ -219,14 +226,17 @@ def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
             wrappers += ["base_layer"] * (module in factors or module in rows)
             wrappers += ["base_layer" for x in peft.EXPERTS if f"{module}.{x}" in parameters]
             stored = ".".join([module, *wrappers, ending]) if wrappers else tensor
-            tensors[stored] = joined((places[name], host(name)) for name in names)
+            tensors[stored] = joined((locations[name], host(name)) for name in names)
     if outside := [name for name in tensors if "/" in name]:
         raise ValueError(f"PEFT has no place for {outside[0]}. Freeze the head, or use save.")
 
     more: dict[str, Any] = {}
     if tying.is_tied(model) and (table := module_of("tokens")) in (*tables, *copied):
         # PEFT stores a tied tensor twice, under the names of the embeddings and the output layer.
-        output, more["ensure_weight_tying"] = str(tying.Modules.of(model, family).output), True
+        output, more["ensure_weight_tying"] = (
+            str(tying.VocabularyModules.of(model, family).output),
+            True,
+        )
         if table in copied:
             tensors[f"{output}.weight"] = tensors[f"{table}.weight"]
             copied.append(output)
@@ -252,23 +262,23 @@ def save_adapter(folder: PathLike, model: Any, params: Registry) -> None:
     write_folder(target, ADAPTER_CONFIG, weights, {ADAPTER_CONFIG: config})
 
 
-def _stored_whole(model: Model, params: Registry, family: Family) -> dict[str, Any]:
+def _adapters_to_fold(model: Model, params: Registry, family: Family) -> dict[str, Adapter]:
     """The adapters that PEFT cannot represent, which must be folded into their weights instead."""
     layers, vocabulary = adapted_layers(model), _vocabulary_paths(model)
     is_dora = any(getattr(x, "magnitude", None) is not None for x in layers.values())
 
     def is_folded(path: str) -> bool:
         name, is_lora = f"{path}.weight", isinstance(layers[path], LowRank)
-        if _goes_with_adapter(model, name) or any(matches(path, x) for x in family.unadaptable):
+        if _is_trained_in_full(model, name) or any(matches(path, x) for x in family.unadaptable):
             return True
         if path not in vocabulary:
             return False
-        if notes_of(model).is_untied:
+        if provenance_of(model).is_untied:
             # In PEFT, the embeddings and the output layer still share their weight and token rows.
             is_shared = params.is_frozen(name) and _output_equals_table(model, params)
             return not is_lora or (_may_have_changed(model, params, name) and not is_shared)
-        if path == "tokens" and tying.Modules.of(model, family).twins:
-            return is_lora or not notes_of(model).arguments["tied"]
+        if path == "tokens" and tying.VocabularyModules.of(model, family).other_lookups:
+            return is_lora or not provenance_of(model).arguments["tied"]
         return is_lora and is_dora and tying.is_tied(model)
 
     return {path: layer for path, layer in layers.items() if is_folded(path)}
@@ -276,14 +286,14 @@ def _stored_whole(model: Model, params: Registry, family: Family) -> dict[str, A
 
 def _copied_paths(model: Model, params: Registry, family: Family) -> list[str]:
     """The vocabulary layers that were trained in full, for PEFT's `modules_to_save`."""
-    modules, adapted = tying.Modules.of(model, family), adapted_layers(model)
+    modules, adapted = tying.VocabularyModules.of(model, family), adapted_layers(model)
     paths = [path for path in _vocabulary_paths(model) if path not in adapted]
     trained = [path for path in paths if not params.is_frozen(f"{path}.weight")]
-    if notes_of(model).is_untied and not trained and not _output_equals_table(model, params):
+    if provenance_of(model).is_untied and not trained and not _output_equals_table(model, params):
         # PEFT would load a weight that is not in modules_to_save into the matrix that both share.
         return [path for path in paths if _may_have_changed(model, params, f"{path}.weight")]
     # PEFT ties copied embeddings only to an output layer named lm_head, and never to other lookups.
-    if modules.twins or (tying.is_tied(model) and modules.output != "lm_head"):
+    if modules.other_lookups or (tying.is_tied(model) and modules.output != "lm_head"):
         return [path for path in trained if path != "tokens"]
     return trained
 
@@ -294,13 +304,13 @@ def _output_equals_table(model: Model, params: Registry) -> bool:
 
 
 def load_adapter(
-    folder: Where,
-    model: Any,
+    folder: FolderOrHubName,
+    model: AnyModel,
     params: Registry,
     *,
     revision: str | None = None,
     ignore_options: Collection[str] = (),
-) -> tuple[Any, Registry]:
+) -> tuple[AnyModel, Registry]:
     """Adds an adapter that PEFT or `save_adapter` stored to its base model.
 
     What the adapter trained comes back trainable and in float32, as does a new head. The other
@@ -335,12 +345,15 @@ def load_adapter(
         >>> base, pretrained = lj.models.load("HuggingFaceTB/SmolLM2-135M")  # doctest: +SKIP
         >>> model, params = lj.models.load_adapter("adapter", base, pretrained)  # doctest: +SKIP
     """
-    model, params = checked(model, params, "load_adapter")
+    model, params = standalone_model(model, params, "load_adapter")
     before = adapted_layers(model)
     base = model.replace(list(before), unadapted) if before else model
     family = family_of(base)
     with reading(
-        folder, revision, ADAPTER_CONFIG, lambda files: peft.Stored(files, family, ignore_options)
+        folder,
+        revision,
+        ADAPTER_CONFIG,
+        lambda files: peft.StoredAdapter(files, family, ignore_options),
     ) as adapter:
         base, arrays = tying.resolve_ties(base, params.arrays(), family, adapter)
         adapted, params = _with_stored_adapter(base, arrays, family, adapter)
@@ -353,22 +366,24 @@ def load_adapter(
 
 
 def _with_stored_adapter(
-    base: Any, arrays: dict[str, Any], family: Family, adapter: peft.Stored
-) -> tuple[Any, Registry]:
+    base: AnyModel, arrays: dict[str, jax.Array], family: Family, adapter: peft.StoredAdapter
+) -> tuple[AnyModel, Registry]:
     modules = adapter.modules_with(peft.FACTORS[0], peft.TABLE_FACTORS[0])
     modules = sorted({re.sub(r"(?<=\.experts\.)\d+(?=\.)", "*", module) for module in modules})
     wanted = {*modules, *(f"{module}.weight" for module in modules)}
-    places = max(_places(base, family), key=lambda x: len(wanted & {p.tensor for p in x.values()}))
+    locations = max(
+        _locations(base, family), key=lambda x: len(wanted & {p.tensor for p in x.values()})
+    )
     layers: dict[str, Any] = dict(walk(with_float_weights(base)))
-    vocabulary = {path: places[f"{path}.weight"] for path in _vocabulary_paths(base)}
-    for place in vocabulary.values():
-        _check_vocabulary(adapter, place)
+    vocabulary = {path: locations[f"{path}.weight"] for path in _vocabulary_paths(base)}
+    for location in vocabulary.values():
+        _check_vocabulary(adapter, location)
     copied = [k for k, x in vocabulary.items() if adapter.is_copied(x.tensor)]
 
-    def parts_of(module: str) -> dict[str, Place]:
+    def parts_of(module: str) -> dict[str, TensorLocation]:
         """Our layers in one module of transformers. Empty if its adapter has no effect."""
         tensor = f"{module}.weight"
-        found = {k: x for k, x in places.items() if x.tensor in (tensor, module)}
+        found = {k: x for k, x in locations.items() if x.tensor in (tensor, module)}
         parts = {k.removesuffix(".weight"): x for k, x in found.items()}
         is_unread = not parts and any(matches(tensor, glob) for glob in family.spare)
         if is_unread or any(matches(path, glob) for path in parts for glob in family.unadaptable):
@@ -383,12 +398,12 @@ def _with_stored_adapter(
     factors: dict[str, peft.Factors] = {}
     for module in modules:
         if parts := parts_of(module):
-            path, place = next(iter(parts.items()))
-            if isinstance(layers.get(path), Matrices) and len(place.shape) > 2:
-                factors |= peft.split(adapter.take_expert_factors(place), parts)
+            path, location = next(iter(parts.items()))
+            if isinstance(layers.get(path), Matrices) and len(location.shape) > 2:
+                factors |= peft.split(adapter.take_expert_factors(location), parts)
                 continue
             is_table = isinstance(layers[path], nn.Embedding)
-            factors |= peft.split(adapter.take_factors(module, place.shape, is_table), parts)
+            factors |= peft.split(adapter.take_factors(module, location.shape, is_table), parts)
     if not factors:
         raise ValueError(f"{adapter.source}: {ADAPTER_WEIGHTS} holds no LoRA for this model.")
     own: dict[str, Any] = {}
@@ -398,13 +413,15 @@ def _with_stored_adapter(
         own |= {} if magnitude is None else {f"{path}.magnitude": magnitude}
     token_ids = {}
     for module in adapter.modules_with(peft.ROWS):
-        for path, place in parts_of(module).items():
+        for path, location in parts_of(module).items():
             ids = token_ids[path] = adapter.token_ids(module, path in vocabulary) or []
-            shape = len(ids), place.stored_shape[1]
+            shape = len(ids), location.stored_shape[1]
             own[f"{path}.token_rows"] = adapter.take(module, peft.ROWS, shape)
 
-    weights = Weights(adapter.source, adapter.tensors, family)
-    whole = {name: place for name, place in places.items() if place.tensor in weights.tensors}
+    weights = CheckpointTensors(adapter.source, adapter.tensors, family)
+    whole = {
+        name: location for name, location in locations.items() if location.tensor in weights.tensors
+    }
     described = (
         f"this model for the task {base.task!r} (load it with the adapter's task and labels)"
     )
@@ -424,17 +441,16 @@ def _with_stored_adapter(
         adapted = adapted.replace(
             list(token_ids), lambda layer: with_trained_tokens(layer, token_ids[path_of(layer)])
         )
-    trained = {name: x for name, x in arrays.items() if name in notes_of(base).fresh}
+    trained = {name: x for name, x in arrays.items() if name in provenance_of(base).new_entries}
     trained |= {k: on_devices(k, x, np.dtype("float32"), None) for k, x in (views | own).items()}
-    adapted = with_notes(adapted, changed=(*notes_of(base).changed, *views))
+    adapted = with_provenance(adapted, changed=(*provenance_of(base).changed, *views))
     return adapted, _registry(adapted, arrays, trained)
 
 
-def _check_vocabulary(adapter: peft.Stored, place: Place) -> None:
-    """Raises if the adapter was trained with another vocabulary size than the layer at `location`.
-    """
-    module, axes = place.tensor.removesuffix(".weight"), {"weight": 0, peft.FACTORS[1]: 0}
-    tensors, own = adapter.tensors_of(module), place.stored_shape[0]
+def _check_vocabulary(adapter: peft.StoredAdapter, location: TensorLocation) -> None:
+    """Raises if the adapter was trained with another vocabulary size than this layer has."""
+    module, axes = location.tensor.removesuffix(".weight"), {"weight": 0, peft.FACTORS[1]: 0}
+    tensors, own = adapter.tensors_of(module), location.stored_shape[0]
     for ending, axis in (axes | {peft.TABLE_FACTORS[0]: -1}).items():
         if ending in tensors and (size := tensors[ending].shape[axis]) != own:
             raise ShapeError(
@@ -445,8 +461,8 @@ def _check_vocabulary(adapter: peft.Stored, place: Place) -> None:
 
 
 def _with_frozen_weights(
-    model: Any, arrays: dict[str, Any], stored: Mapping[str, Any]
-) -> tuple[Any, dict[str, Any]]:
+    model: AnyModel, arrays: dict[str, jax.Array], stored: Mapping[str, NumpyArray | None]
+) -> tuple[AnyModel, dict[str, jax.Array]]:
     """Adopts each `stored` weight that differs from the model's own, and keeps them all frozen.
 
     A value of None means that the adapter does not store that weight.
@@ -457,16 +473,21 @@ def _with_frozen_weights(
             dtype = arrays.get(f"{name}.scale", arrays[name]).dtype
             if not jnp.array_equal(x := on_devices(name, view, dtype, None), arrays[name]):
                 new[name] = x
-    model = with_notes(with_float_weights(model, new), changed=(*notes_of(model).changed, *new))
-    return _with_frozen_changes(model, stored), arrays | new
+    model = with_provenance(
+        with_float_weights(model, new), changed=(*provenance_of(model).changed, *new)
+    )
+    return _marked_as_changed(model, stored), arrays | new
 
 
-def _with_frozen_changes(model: Any, names: Collection[str]) -> Any:
-    """Marks these entries as changed instead of new, so an adapter stores but does not train them.
-    """
-    notes = notes_of(model)
-    changed = (*notes.changed, *(name for name in notes.fresh if name in names))
-    return with_notes(model, fresh=tuple(x for x in notes.fresh if x not in names), changed=changed)
+def _marked_as_changed(model: AnyModel, names: Collection[str]) -> AnyModel:
+    """Marks these entries as changed and not new, so an adapter stores but does not train them."""
+    provenance = provenance_of(model)
+    changed = (*provenance.changed, *(name for name in provenance.new_entries if name in names))
+    return with_provenance(
+        model,
+        new_entries=tuple(x for x in provenance.new_entries if x not in names),
+        changed=changed,
+    )
 
 
 def _low_rank(layer: Any, rank: int, alpha: float | None, dropout: float, dora: bool) -> LowRank:
@@ -486,19 +507,21 @@ def _vocabulary_paths(model: Model) -> list[str]:
     return [*map(path_of, vocabulary_layers(model))]
 
 
-def _goes_with_adapter(model: Model, name: str) -> bool:
+def _is_trained_in_full(model: Model, name: str) -> bool:
     """Whether an entry is trained in full beside the adapters, as a classifier's head is."""
-    is_head = model.task in peft.WHOLE_HEADS and name.startswith("head.")
-    return is_head or name in notes_of(model).fresh
+    is_head = model.task in peft.TRAINED_HEADS and name.startswith("head.")
+    return is_head or name in provenance_of(model).new_entries
 
 
 def _may_have_changed(model: Model, params: Registry, name: str) -> bool:
     parts = (name, f"{name}.scale", f"{name}.row_scale")  # The last two are an integer weight's.
     is_trained = any(part in params and not params.is_frozen(part) for part in parts)
-    return is_trained or _goes_with_adapter(model, name) or name in notes_of(model).changed
+    return is_trained or _is_trained_in_full(model, name) or name in provenance_of(model).changed
 
 
-def _registry(model: Model, arrays: Mapping[str, Any], trained: Mapping[str, Any]) -> Registry:
+def _registry(
+    model: Model, arrays: Mapping[str, jax.Array], trained: Mapping[str, jax.Array]
+) -> Registry:
     """The Registry of `model`. The `trained` entries are float32 or wider, and the rest frozen."""
     pairs = []
     for name, declared in model.parameters().items():
@@ -509,6 +532,8 @@ def _registry(model: Model, arrays: Mapping[str, Any], trained: Mapping[str, Any
     return Registry.from_entries(pairs)
 
 
-def _places(model: Model, family: Family) -> list[dict[str, Place]]:
+def _locations(model: Model, family: Family) -> list[dict[str, TensorLocation]]:
     """The entries' locations twice: by the modules' names, and by the names in published files."""
-    return [places_of(model, x, head_names(model, family)) for x in (family.as_modules(), family)]
+    return [
+        locations_of(model, x, head_names(model, family)) for x in (family.as_modules(), family)
+    ]

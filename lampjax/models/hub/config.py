@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 # A model is built before its weights are read, so without limits a damaged number could hang it.
-MOST_LAYERS, _MOST_LABELS = 1000, 10**7
+MAX_LAYERS, _MAX_LABELS = 1000, 10**7
 
 
 class Config:
@@ -34,30 +34,30 @@ class Config:
             )
         return value
 
-    def size(self, name: str, default: int | None, most: float = math.inf) -> Any:
+    def size(self, name: str, default: int | None, maximum: float = math.inf) -> Any:
         """A positive integer. Null stands for the default."""
         if (value := self.get(name)) is None:
             return default
         if not _is_size(value):
             self.malformed(name, "a positive integer")
-        if value > most:
-            self.malformed(name, f"at most {most:,}")
+        if value > maximum:
+            self.malformed(name, f"at most {maximum:,}")
         return value
 
-    def sizes(self, name: str, default: Any, most: float = math.inf) -> list[int]:
+    def sizes(self, name: str, default: list[int] | None, maximum: float = math.inf) -> list[int]:
         value = self.get(name, default)
         if not isinstance(value, list) or not all(map(_is_size, value)):
             self.malformed(name, "a list of positive integers")
-        if sum(value) > most:
-            self.malformed(name, f"at most {most:,} in all")
+        if sum(value) > maximum:
+            self.malformed(name, f"at most {maximum:,} in all")
         return value
 
-    def number(self, name: str, default: float | None, most: float = math.inf) -> Any:
+    def number(self, name: str, default: float | None, maximum: float = math.inf) -> Any:
         """A float of at least 0. Null stands for the default."""
         if (value := self.get(name)) is None:
             return default
-        if type(value) not in (int, float) or not 0 <= value <= most or math.isinf(value):
-            self.malformed(name, f"a number from 0 to {most}")
+        if type(value) not in (int, float) or not 0 <= value <= maximum or math.isinf(value):
+            self.malformed(name, f"a number from 0 to {maximum}")
         return float(value)
 
     def ids(self, name: str) -> tuple[int, ...]:
@@ -71,7 +71,7 @@ class Config:
     def labels(self) -> list[str]:
         """The names of the classes, in order."""
         if (names := self.get("id2label")) is None:
-            return [f"LABEL_{i}" for i in range(self.size("num_labels", 2, _MOST_LABELS))]
+            return [f"LABEL_{i}" for i in range(self.size("num_labels", 2, _MAX_LABELS))]
         if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
             self.malformed("id2label", "a name for each class from 0")
         return [str(names[str(i)]) for i in range(len(names))]
@@ -112,5 +112,5 @@ class Config:
         raise ValueError(f"{self.where}: {name} must be {expected} but is {value!r:.60}.")
 
 
-def _is_size(value: Any) -> bool:
+def _is_size(value: object) -> bool:
     return type(value) is int and value > 0

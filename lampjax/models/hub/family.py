@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy.typing as npt
-
+from lampjax.core.types import NumpyArray
+from lampjax.models.heads import Labels
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.options import COMMON, Arguments, Option
 from lampjax.models.model import Model
 
-Tensors: TypeAlias = Mapping[str, npt.NDArray[Any]]
+Tensors: TypeAlias = Mapping[str, NumpyArray]
 #: From lampjax's names of layers or entries to a checkpoint's names. See `Family.names`.
 Names: TypeAlias = Mapping[str, str]
 
@@ -153,7 +153,7 @@ class Family:
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        """The model's tasks that can be loaded and saved, since transformers has a class for them."""
+        """The model's tasks that transformers has a class for, which can be loaded and saved."""
         stored = {*self.architectures, *["embed"] * ("features" in self.architectures)}
         return tuple(task for task in self.model.tasks if task in stored)
 
@@ -215,7 +215,7 @@ class Family:
         prefixes = (self.prefix, *(x.prefix for x in self.architectures.values()))
         return next((name.removeprefix(x) for x in prefixes if x and name.startswith(x)), name)
 
-    def built(self, arguments: Arguments, task: str, labels: Any) -> Model:
+    def built(self, arguments: Arguments, task: str, labels: Labels | None) -> Model:
         """Constructs the family's model. Only lampjax calls this method.
 
         Args:

@@ -46,7 +46,7 @@ class Folder:
         """
         self.path.mkdir(parents=True, exist_ok=True)
         with _locked(self.path):
-            self._settle()
+            self._finish_or_discard()
             try:
                 outdated = {*earlier_files(self.path)} - writers.keys()
                 self._stage(writers, outdated)
@@ -55,9 +55,9 @@ class Folder:
                     self._move(changed[0])
                 else:
                     (self.path / self.config).unlink(missing_ok=True)
-                self._settle()
+                self._finish_or_discard()
             except BaseException:
-                self._settle()
+                self._finish_or_discard()
                 raise
 
     def _is_being_swapped(self) -> bool:
@@ -84,9 +84,8 @@ class Folder:
         target = self.path / name
         return target.exists() and filecmp.cmp(target, self._new / name, shallow=False)
 
-    def _settle(self) -> None:
-        """Completes a save that has deleted the earlier config, and discards any other staged save.
-        """
+    def _finish_or_discard(self) -> None:
+        """Completes a save that has deleted the earlier config, and discards any other save."""
         if self._is_being_swapped():
             sync_folder(self.path)
             for name in _files_under(self._outdated):

@@ -7,20 +7,35 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from lampjax import autodiff
 from lampjax.core.convert import as_dtype, is_float
 from lampjax.core.keys import check_key
+from lampjax.core.types import KeyArray
 from lampjax.models.families import timm
 from lampjax.models.generation import Decoder
 from lampjax.models.heads import Labels
-from lampjax.models.hub import sentences, special
+from lampjax.models.hub import generation_config, sentence_files
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import FAMILIES, Family, Names, Tensors
 from lampjax.models.hub.options import HARMLESS
-from lampjax.models.hub.source import ADAPTER_CONFIG, CONFIG, Source, Where, read_json, reading
-from lampjax.models.hub.weights import Place, Weights, as_integers, on_devices, places_of
-from lampjax.models.model import LABELLED, Model, notes_of
+from lampjax.models.hub.source import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    FolderOrHubName,
+    Source,
+    read_json,
+    reading,
+)
+from lampjax.models.hub.weights import (
+    CheckpointTensors,
+    TensorLocation,
+    as_integers,
+    locations_of,
+    on_devices,
+)
+from lampjax.models.model import LABELLED, Model, provenance_of
 from lampjax.models.quantizing import check_bits, integer_weights, with_integer_weights
 from lampjax.params import Registry
 from lampjax.params.module import with_fields
@@ -28,12 +43,12 @@ from lampjax.params.sharding import MeshLike, new_layouts
 
 
 def load(
-    source: Where,
+    source: FolderOrHubName,
     *,
     task: str | None = None,
     labels: Labels | None = None,
-    key: jax.Array | None = None,
-    dtype: Any = "float32",
+    key: KeyArray | None = None,
+    dtype: DTypeLike = "float32",
     bits: int | None = None,
     revision: str | None = None,
     mesh: MeshLike | None = None,
@@ -56,8 +71,10 @@ def load(
     | `t5`, `whisper` | `T5` or `T5Encoder`, `Whisper` |
     | `vit`, `dinov2` | `ViT`, `DINOv2` |
     | `resnet`, and timm's `resnet18` to `resnet152` | `ResNet` |
-    | `clip`, `clip_text_model`, `clip_vision_model` | `CLIP`, `CLIPText`, `CLIPVision` |
-    | `siglip`, `siglip_text_model`, `siglip_vision_model` | `SigLIP`, `SigLIPText`, `SigLIPVision` |
+    | `clip` | `CLIP` |
+    | `clip_text_model`, `clip_vision_model` | `CLIPText`, `CLIPVision` |
+    | `siglip` | `SigLIP` |
+    | `siglip_text_model`, `siglip_vision_model` | `SigLIPText`, `SigLIPVision` |
 
     Every tensor of the checkpoint must be used, except for an unwanted head or pooler, and buffers
     such as stored causal masks. If the folder also holds an adapter, `load` warns and leaves the
@@ -112,8 +129,8 @@ def load(
     if bits is not None:
         check_bits(bits)
 
-    def open_files(files: Source) -> tuple[Checkpoint, Any]:
-        checkpoint = Checkpoint(files, ignore_options)
+    def open_files(files: Source) -> tuple[CheckpointReader, Model]:
+        checkpoint = CheckpointReader(files, ignore_options)
         model = checkpoint.model(checkpoint.chosen_task(task, labels, key), labels)
         if model.task == "generate" and isinstance(model, Decoder):
             return checkpoint, checkpoint.with_rules(model)
@@ -124,7 +141,7 @@ def load(
     return model.replace(model.block_pattern, autodiff.remat) if remat else model, params
 
 
-def _weight_dtype(given: Any) -> np.dtype[Any]:
+def _weight_dtype(given: DTypeLike) -> np.dtype[Any]:
     dtype = as_dtype(given)
     if not is_float(dtype) or dtype.itemsize < 2:
         raise TypeError(
@@ -154,11 +171,11 @@ def _warn_of_an_adapter(source: Source, ignore_options: Collection[str]) -> None
 
 def head_names(model: Model, family: Family) -> Names:
     if model.task == "embed":
-        return sentences.names_of(model.head)
+        return sentence_files.names_of(model.head)
     return family.architecture(model.task).names
 
 
-class Checkpoint:
+class CheckpointReader:
     """Reads one checkpoint. It checks the config before it downloads any weights."""
 
     def __init__(self, source: Source, ignore_options: Collection[str]) -> None:
@@ -178,7 +195,7 @@ class Checkpoint:
         self.arguments = self.family.arguments(self.config)
         self.config.finish({*HARMLESS, *self.family.harmless.split()}, self.ignored)
         #: The task of the checkpoint's own head, or None if lampjax does not implement that head.
-        self.own = self.family.task_of(self.classes)
+        self.stored_task = self.family.task_of(self.classes)
 
     def _family(self) -> Family:
         options = self.config.options
@@ -193,13 +210,13 @@ class Checkpoint:
             )
         return next((x for x in families if x.task_of(self.classes)), families[0])
 
-    def chosen_task(self, task: str | None, labels: Labels | None, key: jax.Array | None) -> str:
+    def chosen_task(self, task: str | None, labels: Labels | None, key: KeyArray | None) -> str:
         name, tasks = self.source.name, self.family.tasks
         if task is None and labels is not None:
-            task = self.own if self.own in LABELLED else "classify"
+            task = self.stored_task if self.stored_task in LABELLED else "classify"
         if task is None and "embed" in tasks and self._is_for_embeddings():
             task = "embed"
-        if (task := task or self.own) is None or task not in tasks:
+        if (task := task or self.stored_task) is None or task not in tasks:
             has = f"the head of {self.classes[0]}" if task is None else f"no task {task!r}"
             lacking = ", which lampjax does not implement" if task is None else ""
             raise ValueError(
@@ -208,7 +225,7 @@ class Checkpoint:
             )
         if labels is not None and task not in LABELLED:
             raise ValueError(f'labels are for the tasks "classify" and "tag", not for {task!r}.')
-        if task in LABELLED and labels is None and task != self.own:
+        if task in LABELLED and labels is None and task != self.stored_task:
             raise ValueError(
                 f"{name} has no head for the task {task!r}. To start one, pass labels= (a count "
                 "or names) and key=jax.random.key(...)."
@@ -225,44 +242,50 @@ class Checkpoint:
 
         The config cannot tell, since it may still name a head that the weights no longer have.
         """
-        if self.own == "features":
-            return bool(sentences.modules_of(self.source))
+        if self.stored_task == "features":
+            return bool(sentence_files.modules_of(self.source))
         if any(name.startswith(self.family.prefix) for name in self.source.tensors):
             return False
         # Tensors without a prefix suggest an embedding model. But GPT-2's have no prefix either,
         # and GPT-2 must load offline, when the cache may know nothing of modules.json.
         with contextlib.suppress(ConnectionError):
-            return bool(sentences.modules_of(self.source))
+            return bool(sentence_files.modules_of(self.source))
         return False
 
-    def model(self, task: str, labels: Labels | None) -> Any:
+    def model(self, task: str, labels: Labels | None) -> Model:
         files, head = {"config.json": self.config.options}, None
         tensors: Tensors = {}
-        if labels is None and task == self.own and task in LABELLED:
+        if labels is None and task == self.stored_task and task in LABELLED:
             labels = (
                 timm.labels(self.config) if self.family is timm.FAMILY else self.config.labels()
             )
         if task == "embed":
-            found = {name: self.source.optional(name) for name in sentences.KEPT}
+            found = {name: self.source.optional(name) for name in sentence_files.KEPT}
             files |= {name: read_json(path) for name, path in found.items() if path}
-            head, tensors = sentences.read_pooling(self.source, files, self.ignored)
+            head, tensors = sentence_files.read_pooling(self.source, files, self.ignored)
         tensors = self.source.tensors | dict(tensors)
-        self.weights = Weights(self.source.name, tensors, self.family)
+        self.weights = CheckpointTensors(self.source.name, tensors, self.family)
         arguments = self.arguments | self.family.inspect(self.weights.tensors)
         model = self.family.built(arguments, task, labels)
-        notes = notes_of(model)
-        notes.source, notes.revision = self.source.name, self.source.revision
+        provenance = provenance_of(model)
+        provenance.source, provenance.revision = self.source.name, self.source.revision
         if self.family is not timm.FAMILY:
-            notes.model_type, notes.files = self.family.model_type, files
+            provenance.model_type, provenance.files = self.family.model_type, files
         return model if head is None else with_fields(model, head=head)
 
-    def with_rules(self, model: Any) -> Any:
+    def with_rules(self, model: Any) -> Model:
         """`model` with the checkpoint's generation settings."""
-        path = self.source.optional(special.FILE)
-        options = special.generation_options(self.config.options, read_json(path) if path else None)
-        notes_of(model).files[special.FILE] = options
-        config = Config(f"{self.source.name}: {special.FILE if path else 'config.json'}", options)
-        fields: dict[str, Any] = {"rules": special.rules_of(config, model.vocabulary, self.ignored)}
+        path = self.source.optional(generation_config.FILE)
+        options = generation_config.generation_options(
+            self.config.options, read_json(path) if path else None
+        )
+        provenance_of(model).files[generation_config.FILE] = options
+        config = Config(
+            f"{self.source.name}: {generation_config.FILE if path else 'config.json'}", options
+        )
+        fields: dict[str, Any] = {
+            "rules": generation_config.rules_of(config, model.vocabulary, self.ignored)
+        }
         if hasattr(model, "start_id") and (start := config.ids("decoder_start_token_id")):
             fields["start_id"] = start[0]
         return with_fields(model, **fields)
@@ -273,19 +296,21 @@ class Checkpoint:
         dtype: np.dtype[Any],
         bits: int | None,
         has_new_labels: bool,
-        key: jax.Array | None,
+        key: KeyArray | None,
         mesh: MeshLike | None,
     ) -> tuple[Model, Registry]:
-        places = self._places(model)
-        fresh = notes_of(model).fresh = self._fresh(model.task, places, has_new_labels)
-        if fresh and key is None:
+        locations = self._locations(model)
+        new_entries = provenance_of(model).new_entries = self._new_entries(
+            model.task, locations, has_new_labels
+        )
+        if new_entries and key is None:
             raise ValueError(
                 f"{self.source.name} has no head for the task {model.task!r}. To start one, load "
                 "it with key=jax.random.key(...)."
             )
-        stored = {name: place for name, place in places.items() if name not in fresh}
+        stored = {name: location for name, location in locations.items() if name not in new_entries}
         described = f"the {type(model).__name__} that its config.json describes"
-        views = self.weights.views(stored, self._spare(model, fresh), described)
+        views = self.weights.views(stored, self._spare(model, new_entries), described)
         model = model if bits is None else with_integer_weights(model, bits)
         declared, integers = model.parameters(), integer_weights(model)
         layouts = new_layouts(mesh, {name: x.shape for name, x in declared.items()})
@@ -296,7 +321,7 @@ class Checkpoint:
                     arrays[part] = on_devices(part, x, x.dtype, layouts.get(part))
             else:
                 arrays[name] = on_devices(name, view, dtype, layouts.get(name))
-        for name in fresh:
+        for name in new_entries:
             # A new head will be trained, and half precision is too coarse for its updates.
             wide = jax.numpy.promote_types(dtype, "float32")
             arrays[name] = declared[name].draw(check_key(key), name, wide, layouts.get(name))
@@ -304,39 +329,43 @@ class Checkpoint:
             (declared[name].entry(name, x.dtype.name), x) for name, x in arrays.items()
         )
 
-    def _places(self, model: Model) -> dict[str, Place]:
+    def _locations(self, model: Model) -> dict[str, TensorLocation]:
         """Locates each entry by the names in published files or by the modules' names.
 
         It uses the set of names that matches more of the checkpoint's tensors.
         """
         families = [self.family, *[self.family.as_modules()] * bool(self.family.modules)]
 
-        def stored(places: dict[str, Place]) -> int:
-            return sum(x.pieces()[0].tensor in self.weights.tensors for x in places.values())
+        def stored(locations: dict[str, TensorLocation]) -> int:
+            return sum(x.pieces()[0].tensor in self.weights.tensors for x in locations.values())
 
-        return max((places_of(model, x, head_names(model, x)) for x in families), key=stored)
+        return max((locations_of(model, x, head_names(model, x)) for x in families), key=stored)
 
-    def _fresh(self, task: str, places: dict[str, Place], has_new_labels: bool) -> tuple[str, ...]:
+    def _new_entries(
+        self, task: str, locations: dict[str, TensorLocation], has_new_labels: bool
+    ) -> tuple[str, ...]:
         """The entries to initialise: a new head, and a pooler for it if the checkpoint has none."""
-        if task in (self.own, "embed") and not has_new_labels:
+        if task in (self.stored_task, "embed") and not has_new_labels:
             return ()
-        head = [name for name in places if name.startswith("head.") and places[name].is_head]
-        absent = [name for name, x in places.items() if x.tensor not in self.weights.tensors]
+        head = [name for name in locations if name.startswith("head.") and locations[name].is_head]
+        absent = [name for name, x in locations.items() if x.tensor not in self.weights.tensors]
         # If two tasks use the same names for their heads, the stored head belongs to the other
         # task.
-        own = self.family.architectures[self.own].names if self.own else {}
-        is_others = bool(head) and own == self.family.architecture(task).names
-        if not (has_new_labels or is_others or any(places[name].is_head for name in absent)):
+        stored_names = self.family.architectures[self.stored_task].names if self.stored_task else {}
+        is_other_tasks_head = bool(head) and stored_names == self.family.architecture(task).names
+        if not (
+            has_new_labels or is_other_tasks_head or any(locations[name].is_head for name in absent)
+        ):
             return ()
-        before = [name for name in absent if places[name].is_head or name.startswith("pooler.")]
+        before = [name for name in absent if locations[name].is_head or name.startswith("pooler.")]
         return tuple(dict.fromkeys([*head, *before]))
 
-    def _spare(self, model: Model, fresh: Collection[str]) -> list[str]:
+    def _spare(self, model: Model, new_entries: Collection[str]) -> list[str]:
         """Patterns for the tensors that may be left over, such as those of an unwanted head."""
         heads = self.family.architectures
         # A checkpoint for any task may still hold the masked-language-model head of its
         # pretraining.
-        unwanted = {self.own, "fill"} - ({model.task} if not fresh else set())
+        unwanted = {self.stored_task, "fill"} - ({model.task} if not new_entries else set())
         layers = [x for task in heads.keys() & unwanted for x in heads[task].names.values()]
         others = [x for kind, x in self.family.other_heads.items() if kind in str(self.classes)]
         return [*self.family.spare, *others, *layers, *(f"{layer}.*" for layer in layers)]

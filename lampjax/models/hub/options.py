@@ -8,7 +8,7 @@ import jax
 from jax import Array
 
 from lampjax.core.op import Floats, op
-from lampjax.models.hub.config import MOST_LAYERS, Config
+from lampjax.models.hub.config import MAX_LAYERS, Config
 from lampjax.ops import gelu, relu, silu, swish1, tanh
 from lampjax.params.fields import identity
 
@@ -122,7 +122,7 @@ def depth(key: str, argument: str, default: int | None) -> Option:
     Returns:
         The `Option` that reads and writes the key.
     """
-    return plain(key, argument, lambda config: config.size(key, default, MOST_LAYERS))
+    return plain(key, argument, lambda config: config.size(key, default, MAX_LAYERS))
 
 
 def number(key: str, argument: str, default: float | None) -> Option:
@@ -207,7 +207,7 @@ def activation(key: str, argument: str, default: str) -> Option:
     return Option(read, lambda given: {key: activation_name(given[argument], default)})
 
 
-def activation_name(function: Any, preferred: str) -> str:
+def activation_name(function: Callable[..., Any], preferred: str) -> str:
     """Finds the name that transformers has for an activation function.
 
     Args:
@@ -233,7 +233,7 @@ def activation_name(function: Any, preferred: str) -> str:
     )
 
 
-def fixed(key: str, *implemented: Any) -> Option:
+def fixed(key: str, *implemented: object) -> Option:
     """Makes a row that refuses every value of a key but those that the model implements.
 
     Args:

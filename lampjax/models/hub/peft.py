@@ -6,20 +6,20 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape
+from lampjax.core.types import NumpyArray
 from lampjax.models.generation import EncoderDecoder
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Family
 from lampjax.models.hub.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, read_json
-from lampjax.models.hub.weights import Place
-from lampjax.models.model import Model, notes_of
+from lampjax.models.hub.weights import TensorLocation
+from lampjax.models.model import Model, provenance_of
 
 #: PEFT trains and stores the heads of these tasks whole.
-WHOLE_HEADS = {"classify": "SEQ_CLS", "tag": "TOKEN_CLS", "answer": "QUESTION_ANS"}
-_TASK_TYPES = WHOLE_HEADS | {"generate": "CAUSAL_LM", "features": "FEATURE_EXTRACTION"}
+TRAINED_HEADS = {"classify": "SEQ_CLS", "tag": "TOKEN_CLS", "answer": "QUESTION_ANS"}
+_TASK_TYPES = TRAINED_HEADS | {"generate": "CAUSAL_LM", "features": "FEATURE_EXTRACTION"}
 ROOT = "base_model.model."
 #: The endings of the names of an adapter's tensors.
 FACTORS, TABLE_FACTORS = (
@@ -50,13 +50,13 @@ class Factors(NamedTuple):
     For experts, a and b have one more axis, the last, with an item for each expert.
     """
 
-    a: npt.NDArray[Any]
-    b: npt.NDArray[Any]
+    a: NumpyArray
+    b: NumpyArray
     scale: float
-    magnitude: npt.NDArray[Any] | None = None
+    magnitude: NumpyArray | None = None
 
 
-class Stored:
+class StoredAdapter:
     """An adapter's config and tensors, as read from its files.
 
     The methods take the name of a module in transformers, without the base model's prefix.
@@ -112,11 +112,11 @@ class Stored:
             {x.removesuffix(f".{e}") for e in endings for x in names if x.endswith(f".{e}")}
         )
 
-    def tensors_of(self, module: str) -> dict[str, npt.NDArray[Any]]:
+    def tensors_of(self, module: str) -> dict[str, NumpyArray]:
         start = f"{self._full_name(module)}."
         return {k.removeprefix(start): x for k, x in self.tensors.items() if k.startswith(start)}
 
-    def put(self, module: str, ending: str, tensor: npt.NDArray[Any]) -> None:
+    def put(self, module: str, ending: str, tensor: NumpyArray) -> None:
         self.tensors[f"{self._full_name(module)}.{ending}"] = tensor
 
     def drop(self, module: str, *endings: str) -> None:
@@ -156,22 +156,22 @@ class Stored:
         magnitude = self.take(module, MAGNITUDE, (outputs,)) if self.is_dora else None
         return Factors(a.T, b.T, scale, magnitude)
 
-    def take_expert_factors(self, place: Place) -> Factors:
+    def take_expert_factors(self, location: TensorLocation) -> Factors:
         """Removes and returns the factors of all experts, stored joined or as a module each."""
-        experts, inputs, outputs = place.shape
-        if "*" in place.tensor:
-            modules = [x.tensor.removesuffix(".weight") for x in place.pieces()]
+        experts, inputs, outputs = location.shape
+        if "*" in location.tensor:
+            modules = [x.tensor.removesuffix(".weight") for x in location.pieces()]
             each = [self.take_factors(module, (inputs, outputs), False) for module in modules]
             scale = each[0].scale or 1.0
             b = np.stack([x.b * np.float32(x.scale / scale) for x in each], -1)
             return Factors(np.stack([x.a for x in each], -1), b, scale, each[0].magnitude)
-        rank, scale = self.rank_and_scale(place.tensor)
-        a = self.take(place.tensor, FACTORS[0], (experts * rank, inputs))
-        b = self.take(place.tensor, FACTORS[1], (outputs, rank * experts))
+        rank, scale = self.rank_and_scale(location.tensor)
+        a = self.take(location.tensor, FACTORS[0], (experts * rank, inputs))
+        b = self.take(location.tensor, FACTORS[1], (outputs, rank * experts))
         b = b.reshape(outputs, rank, experts).swapaxes(0, 1)
         return Factors(a.reshape(experts, rank, inputs).T, b, scale)
 
-    def take(self, module: str, ending: str, shape: Shape) -> npt.NDArray[Any]:
+    def take(self, module: str, ending: str, shape: Shape) -> NumpyArray:
         name = f"{self._full_name(module)}.{ending}"
         if (x := self.tensors.pop(name, None)) is None or x.shape != shape:
             state = "is missing" if x is None else f"has shape {x.shape}"
@@ -188,7 +188,7 @@ class Stored:
         return module
 
 
-def joined_experts(module: str, x: Factors, modules: Collection[str]) -> dict[str, Any]:
+def joined_experts(module: str, x: Factors, modules: Collection[str]) -> dict[str, NumpyArray]:
     """PEFT's tensors for the LoRA `x` on joined experts. `modules` lists every adapted module."""
     owner, _, parameter = module.rpartition(".")
     is_inner = parameter == EXPERTS[0] and f"{owner}.{EXPERTS[1]}" in modules
@@ -197,7 +197,7 @@ def joined_experts(module: str, x: Factors, modules: Collection[str]) -> dict[st
     return dict(zip(names, map(np.ascontiguousarray, (a, b)), strict=True))
 
 
-def fused(parts: list[tuple[Place, Factors]], magnitude: npt.NDArray[Any] | None) -> Factors:
+def fused(parts: list[tuple[TensorLocation, Factors]], magnitude: NumpyArray | None) -> Factors:
     """Joins the LoRAs on the parts of a fused layer into one LoRA.
 
     Its rank is the sum of the parts' ranks, unless all parts have the same `a`.
@@ -207,20 +207,20 @@ def fused(parts: list[tuple[Place, Factors]], magnitude: npt.NDArray[Any] | None
     a = first.a if is_shared else np.concatenate([x.a for _, x in parts], 1)
     b, start = np.zeros((a.shape[1], parts[0][0].shape[-1], *a.shape[2:]), first.b.dtype), 0
     scale = first.scale or 1.0
-    for place, x in parts:
-        b[start : start + len(x.b), place.part] = x.b * (x.scale / scale)
+    for location, x in parts:
+        b[start : start + len(x.b), location.part] = x.b * (x.scale / scale)
         start += 0 if is_shared else len(x.b)
     return Factors(a, b, scale, magnitude)
 
 
-def split(whole: Factors, parts: Mapping[str, Place]) -> dict[str, Factors]:
+def split(whole: Factors, parts: Mapping[str, TensorLocation]) -> dict[str, Factors]:
     """Splits a fused layer's LoRA into one for each part, without the ranks that a part ignores."""
     found = {}
-    for path, place in parts.items():
-        b = whole.b[:, place.part]
+    for path, location in parts.items():
+        b = whole.b[:, location.part]
         is_split = len(parts) > 1 and whole.b.any()
         used = b.reshape(len(b), -1).any(1) if is_split else np.ones(len(b), bool)
-        magnitude = None if whole.magnitude is None else whole.magnitude[place.part]
+        magnitude = None if whole.magnitude is None else whole.magnitude[location.part]
         # DoRA's magnitude changes the part even if its update is zero, so the part is kept.
         if magnitude is not None and not used.any():
             used = ~used
@@ -257,9 +257,9 @@ def config_for(
     layers = {name.rpartition(".")[0] for name in tensors}
     modules = factors.keys() - parameters.keys()
     endings = set(map(short, modules))
-    is_every = {layer for layer in layers if short(layer) in endings} == modules
+    can_use_short_names = {layer for layer in layers if short(layer) in endings} == modules
     # A short name must not also match a bare parameter, which PEFT would then adapt too.
-    is_every &= endings.isdisjoint(map(short, tensors))
+    can_use_short_names &= endings.isdisjoint(map(short, tensors))
     rank, alpha = len((first := next(iter(factors.values()))).b), alpha_of(first)
     exact = {f"^{re.escape(parameters.get(module, module))}": x for module, x in factors.items()}
     heads = [tensor for tensor, names in tensors.items() if names[0].startswith("head.")]
@@ -273,13 +273,13 @@ def config_for(
         "auto_mapping": None
         if task_type
         else {"base_model_class": architecture, "parent_library": "transformers"},
-        "base_model_name_or_path": notes_of(model).source,
-        "revision": notes_of(model).revision,
+        "base_model_name_or_path": provenance_of(model).source,
+        "revision": provenance_of(model).revision,
         "inference_mode": True,
-        "target_modules": sorted(endings if is_every else modules),
+        "target_modules": sorted(endings if can_use_short_names else modules),
         **({"target_parameters": sorted(parameters.values())} if parameters else {}),
         "modules_to_save": sorted({name.partition(".")[0] for name in heads})
-        if model.task in WHOLE_HEADS
+        if model.task in TRAINED_HEADS
         else None,
         "r": rank,
         "use_dora": first.magnitude is not None,

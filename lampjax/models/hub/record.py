@@ -18,7 +18,7 @@ from lampjax.io.manifest import FOLDER_SEAL
 _FILE_NAME = re.compile(r"(\w[\w-]*/)?\w[\w.-]*")
 
 
-class Fingerprint(NamedTuple):
+class JsonFingerprint(NamedTuple):
     """Detects a single flipped bit in a JSON file. Any other change is taken as a user's edit."""
 
     sha256: str
@@ -27,7 +27,7 @@ class Fingerprint(NamedTuple):
     bit_sum: int
 
     @classmethod
-    def of(cls, data: bytes) -> "Fingerprint":
+    def of(cls, data: bytes) -> "JsonFingerprint":
         positions = np.flatnonzero(np.unpackbits(np.frombuffer(data, np.uint8))) + 1
         return cls(hashlib.sha256(data).hexdigest(), int(positions.sum()))
 
@@ -46,15 +46,15 @@ class Fingerprint(NamedTuple):
             )
 
 
-class Record(NamedTuple):
+class SaveRecord(NamedTuple):
     #: The save's JSON files and its weights files, by their names in the folder.
-    texts: dict[str, Fingerprint]
+    texts: dict[str, JsonFingerprint]
     weights: list[str]
     #: In every shard but the first, the checksum of the shard before it.
     previous: str | None
 
 
-def record_in(path: Path, contents: Contents) -> Record | None:
+def record_in(path: Path, contents: Contents) -> SaveRecord | None:
     """The record in a weights file, or None if lampjax did not save the file.
 
     The caller must check the file's checksum.
@@ -62,8 +62,10 @@ def record_in(path: Path, contents: Contents) -> Record | None:
     if (description := FOLDER_SEAL.description(path, contents)) is None:
         return None
     try:
-        record = Record(**json.loads(description))
-        texts = {name: Fingerprint(sha, int(bits)) for name, (sha, bits) in record.texts.items()}
+        record = SaveRecord(**json.loads(description))
+        texts = {
+            name: JsonFingerprint(sha, int(bits)) for name, (sha, bits) in record.texts.items()
+        }
         if all(_FILE_NAME.fullmatch(name) for name in (*texts, *record.weights)):
             return record._replace(texts=texts)
     except (AttributeError, TypeError, ValueError):

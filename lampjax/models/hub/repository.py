@@ -32,15 +32,15 @@ class Repository:
         if self._cache_lists_as_absent(name):
             return None
         # huggingface_hub does not cache a mirror's plain 404, so an empty marker file records it.
-        note = self._snapshot.parents[1] / ".lampjax-absent" / self._snapshot.name / name
+        marker = self._snapshot.parents[1] / ".lampjax-absent" / self._snapshot.name / name
         try:
             path = self._download(name, self._revision)
         except ConnectionError:
-            if note.exists():
+            if marker.exists():
                 return None
             raise
         if path is None:
-            _write_to_cache(note, "")
+            _write_to_cache(marker, "")
         return path
 
     def is_cached(self, name: str) -> bool:

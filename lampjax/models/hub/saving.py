@@ -11,16 +11,17 @@ import numpy as np
 
 from lampjax import nn
 from lampjax.core.errors import ShapeError
+from lampjax.core.types import NumpyArray
 from lampjax.io.files import PathLike, as_path, on_host
-from lampjax.models.hub import sentences, special
-from lampjax.models.hub.comparing import family_of
+from lampjax.models.hub import generation_config, sentence_files
+from lampjax.models.hub.choosing_family import family_of
 from lampjax.models.hub.family import Family, Tensors
 from lampjax.models.hub.folder import Folder
 from lampjax.models.hub.loading import head_names
 from lampjax.models.hub.source import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS
-from lampjax.models.hub.weights import Place, full_name, joined, places_of
+from lampjax.models.hub.weights import TensorLocation, full_name, joined, locations_of
 from lampjax.models.hub.writing import write_folder
-from lampjax.models.model import LABELLED, Model, notes_of
+from lampjax.models.model import LABELLED, AnyModel, Model, provenance_of
 from lampjax.models.quantizing import dequantized, integer_weights, registry_for, with_float_weights
 from lampjax.nn.lora import Adapter
 from lampjax.params import Module, Registry
@@ -34,7 +35,7 @@ _OUTDATED = """
 """
 
 
-def save(folder: PathLike, model: Module, params: Registry) -> None:
+def save(folder: PathLike, model: Model, params: Registry) -> None:
     """Writes a model to a folder that both `load` and transformers can open.
 
     The weights keep their dtypes, and are split into files of about 2 GB. An embedding model also
@@ -68,7 +69,7 @@ def save(folder: PathLike, model: Module, params: Registry) -> None:
         >>> model, params = lj.models.load("classifier")  # doctest: +SKIP
     """
     target = as_path(folder)
-    model, params = checked(model, params, "save")
+    model, params = standalone_model(model, params, "save")
     if Folder(target, ADAPTER_CONFIG).find(ADAPTER_CONFIG):
         raise FileExistsError(
             f"{target} holds an adapter, which transformers would add to the model. Save the model "
@@ -78,9 +79,9 @@ def save(folder: PathLike, model: Module, params: Registry) -> None:
     model, arrays, read = _in_plain_floats(model, params)
     family = family_of(model)
     prefix = family.prefix_for(model.task)
-    tensors: dict[str, list[tuple[Place, str]]] = collections.defaultdict(list)
-    for name, place in places_of(model, family, head_names(model, family)).items():
-        for piece in place.pieces():
+    tensors: dict[str, list[tuple[TensorLocation, str]]] = collections.defaultdict(list)
+    for name, location in locations_of(model, family, head_names(model, family)).items():
+        for piece in location.pieces():
             tensors[full_name(piece, prefix)].append((piece, name))
     dtype = jnp.result_type(*(x.dtype for x in arrays.values()))
     files = _files(model, family, labels, dtype.name)
@@ -107,7 +108,7 @@ def save(folder: PathLike, model: Module, params: Registry) -> None:
     write_folder(target, CONFIG, {x: functools.partial(gathered, x) for x in shards}, files)
 
 
-def checked(model: Module, params: Registry, caller: str) -> tuple[Model, Registry]:
+def standalone_model(model: AnyModel, params: Registry, caller: str) -> tuple[AnyModel, Registry]:
     """Checks that `params` fit `model`. A part of a larger model gets names that stand alone."""
     if not isinstance(model, Model):
         got = describe(model) if isinstance(model, Module) else type(model).__name__
@@ -135,7 +136,9 @@ def adapted_layers(model: Module) -> dict[str, Any]:
     return {path: layer for path, layer in walk(model) if isinstance(layer, Adapter)}
 
 
-def folded(model: Any, params: Registry, layers: Mapping[str, Adapter]) -> tuple[Any, Registry]:
+def fold_adapters(
+    model: AnyModel, params: Registry, layers: Mapping[str, Adapter]
+) -> tuple[AnyModel, Registry]:
     """Folds the adapters in `layers` into their weights.
 
     Those weights become float32, because half precision would round the update away.
@@ -147,13 +150,13 @@ def folded(model: Any, params: Registry, layers: Mapping[str, Adapter]) -> tuple
     return plain, registry_for(plain, params.arrays() | merged, params).unfreeze(*merged)
 
 
-def _folded_weight(layer: Adapter, params: Registry) -> Any:
+def _folded_weight(layer: Adapter, params: Registry) -> jax.Array:
     own = params.under(path_of(layer))
     own = own.astype(jnp.result_type("float32", *own.arrays().values()))
     return nn.LoRA.fold(*dequantized(with_fields(layer), own)).arrays()["weight"]
 
 
-def _in_plain_floats(model: Any, params: Registry) -> tuple[Any, Tensors, Callable[[str], Any]]:
+def _in_plain_floats(model: Model, params: Registry) -> tuple[Model, Tensors, Callable[[str], Any]]:
     """Prepares to write the model with its LoRAs folded in and its integers as floats.
 
     Returns that plain model, an array with the right shape and dtype for each entry, and a function
@@ -186,15 +189,15 @@ def _files(
     model: Model, family: Family, labels: tuple[str, ...] | None, dtype: str
 ) -> dict[str, Any]:
     """The JSON files to write, by name."""
-    notes = notes_of(model)
-    files = dict(notes.files)
+    provenance = provenance_of(model)
+    files = dict(provenance.files)
     # Without these nulls, transformers would fill in default ids from another vocabulary.
     original = files.get("config.json", {"bos_token_id": None, "eos_token_id": None})
     outdated = _OUTDATED.split() + ["problem_type"] * any(
-        x.startswith("head.") for x in notes.fresh
+        x.startswith("head.") for x in provenance.new_entries
     )
     config = {key: value for key, value in original.items() if key not in outdated}
-    for key, value in family.config(notes.arguments).items():
+    for key, value in family.config(provenance.arguments).items():
         # A tower's config also keeps the keys that lampjax has no use for.
         is_tower = key.endswith("_config") and isinstance(value, dict)
         config[key] = (config.get(key) or {}) | value if is_tower else value
@@ -208,14 +211,16 @@ def _files(
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {name: i for i, name in enumerate(labels)}
     if model.task == "generate":
-        files[special.FILE] = special.generation_options(config, files.get(special.FILE))
+        files[generation_config.FILE] = generation_config.generation_options(
+            config, files.get(generation_config.FILE)
+        )
     if model.task == "embed":
-        files |= sentences.files_of(model.head, model.tokens.dim, files)  # type: ignore[attr-defined]
+        files |= sentence_files.files_of(model.head, model.tokens.dim, files)  # type: ignore[attr-defined]
     return files | {"config.json": config}
 
 
-def _bytes(place: Place, entry: Any) -> int:
-    return entry.nbytes // len(entry) if place.item else entry.nbytes
+def _bytes(location: TensorLocation, entry: NumpyArray) -> int:
+    return entry.nbytes // len(entry) if location.item else entry.nbytes
 
 
 def _shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:

@@ -10,15 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-import numpy.typing as npt
-
+from lampjax.core.types import NumpyArray
 from lampjax.io import container
 from lampjax.io.manifest import FOLDER_SEAL
 from lampjax.models.hub.folder import Folder
-from lampjax.models.hub.record import Record, record_in
+from lampjax.models.hub.record import SaveRecord, record_in
 from lampjax.models.hub.repository import Repository
 
-Where: TypeAlias = str | os.PathLike[str]
+FolderOrHubName: TypeAlias = str | os.PathLike[str]
 Opened = TypeVar("Opened")
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -29,7 +28,10 @@ _CHECKING_THREADS = 4
 
 @contextlib.contextmanager
 def reading(
-    where: Where, revision: str | None, config: str, open_files: Callable[["Source"], Opened]
+    where: FolderOrHubName,
+    revision: str | None,
+    config: str,
+    open_files: Callable[["Source"], Opened],
 ) -> Iterator[Opened]:
     """Yields the result of `open_files`, retrying until all its files come from the same save.
 
@@ -62,7 +64,9 @@ def reading(
 class Source:
     """The files of one model. A string is a hub name unless a folder of that name exists."""
 
-    def __init__(self, source: Where, revision: str | None = None, config: str = CONFIG) -> None:
+    def __init__(
+        self, source: FolderOrHubName, revision: str | None = None, config: str = CONFIG
+    ) -> None:
         self.name, self.revision = os.fspath(source), revision
         path = Path(source).expanduser()
         self.is_folder = bool(self.name) and path.is_dir()
@@ -99,12 +103,12 @@ class Source:
             _stamp(self._files.find(name)) != stamp for name, stamp in self._stamps.items()
         )
 
-    def tensors_in(self, name: str) -> dict[str, npt.NDArray[Any]]:
+    def tensors_in(self, name: str) -> dict[str, NumpyArray]:
         """The tensors of one file, as read-only views of it."""
         return self._read(self.path(name))[0].arrays
 
     @functools.cached_property
-    def tensors(self) -> dict[str, npt.NDArray[Any]]:
+    def tensors(self) -> dict[str, NumpyArray]:
         """Every tensor of the model by its published name, from one file or from its shards."""
         try:
             if self.optional(WEIGHTS):
@@ -125,12 +129,12 @@ class Source:
             raise ValueError(f"{index} needs a weight_map from tensors to the files beside it.")
         return self._joined_shards(sorted(set(shards.values())))
 
-    def _joined_shards(self, names: list[str]) -> dict[str, npt.NDArray[Any]]:
+    def _joined_shards(self, names: list[str]) -> dict[str, NumpyArray]:
         paths = {name: self.optional(name) for name in names}
         # Read the shards that exist before reporting a missing one, since they can show that the
         # real cause is a damaged index.
         shards = {name: self._read(path) for name, path in paths.items() if path}
-        arrays: dict[str, npt.NDArray[Any]] = {}
+        arrays: dict[str, NumpyArray] = {}
         previous = None
         for name in names:
             if name not in shards:
@@ -147,7 +151,7 @@ class Source:
             previous = contents.metadata.get(FOLDER_SEAL.checksum_key)
         return arrays
 
-    def _read(self, path: Path) -> tuple[container.Contents, Record | None]:
+    def _read(self, path: Path) -> tuple[container.Contents, SaveRecord | None]:
         """Maps a weights file. The first one also checks the JSON files that were saved with it."""
         contents = container.read(path)
         if (record := record_in(path, contents)) and not self.opened:

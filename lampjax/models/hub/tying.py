@@ -7,39 +7,40 @@ stays tied if the adapter treats both alike, and otherwise gets an output layer 
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
 from lampjax.models.hub import peft
 from lampjax.models.hub.family import Family
 from lampjax.models.hub.weights import are_equal
-from lampjax.models.model import PREDICTS_TOKENS, Model, notes_of, with_notes
+from lampjax.models.model import PREDICTS_TOKENS, AnyModel, Model, provenance_of, with_provenance
 from lampjax.nn.integers import IntegerWeight
 from lampjax.params.module import with_fields
 
 
-class Modules(NamedTuple):
+class VocabularyModules(NamedTuple):
     """What transformers calls the layers over the vocabulary, without the base model's prefix."""
 
     table: str | None
     output: str | None
     #: Other modules that share the token embeddings, as T5's encoder and decoder do.
-    twins: list[str]
+    other_lookups: list[str]
 
     @staticmethod
-    def of(model: Model, family: Family) -> "Modules":
+    def of(model: Model, family: Family) -> "VocabularyModules":
         table, head = family.names.get("tokens"), family.architecture(model.task).names
         output = head.get("head.out", head.get("head")) if model.task in PREDICTS_TOKENS else None
         copies = [x for x, original in family.copies.items() if original == f"{table}.weight"]
         modules = [name.removesuffix(".weight") for name in copies]
-        return Modules(table, output, [x for x in modules if x.endswith(".embed_tokens")])
+        return VocabularyModules(table, output, [x for x in modules if x.endswith(".embed_tokens")])
 
 
 def is_tied(model: Model) -> bool:
-    return model.task in PREDICTS_TOKENS and bool(notes_of(model).arguments.get("tied"))
+    return model.task in PREDICTS_TOKENS and bool(provenance_of(model).arguments.get("tied"))
 
 
-def untied(model: Any, arrays: dict[str, Any], family: Family) -> tuple[Any, dict[str, Any]]:
+def untied(model: Any, arrays: dict[str, Array], family: Family) -> tuple[Any, dict[str, Array]]:
     """An equivalent model whose output layer has its own copy of the token embeddings."""
-    arguments = notes_of(model).arguments | {"tied": False}
+    arguments = provenance_of(model).arguments | {"tied": False}
     head = family.built(
         {k: x for k, x in arguments.items() if k != "labels"}, model.task, None
     ).head
@@ -52,24 +53,24 @@ def untied(model: Any, arrays: dict[str, Any], family: Family) -> tuple[Any, dic
         arrays[f"{path}.bias"] = arrays.pop("head.bias")
     head = with_fields(model.head, out=output, bias=None) if model.task == "fill" else output
     # If the embeddings differ from the checkpoint's, an adapter must store their copy too.
-    differs = "tokens.weight" in (*notes_of(model).fresh, *notes_of(model).changed)
-    changed = (*notes_of(model).changed, *[f"{path}.weight"] * differs)
-    model = with_notes(model, arguments=arguments, is_untied=True, changed=changed)
+    differs = "tokens.weight" in (*provenance_of(model).new_entries, *provenance_of(model).changed)
+    changed = (*provenance_of(model).changed, *[f"{path}.weight"] * differs)
+    model = with_provenance(model, arguments=arguments, is_untied=True, changed=changed)
     return with_fields(model, head=head), arrays
 
 
 def resolve_ties(
-    model: Any, arrays: dict[str, Any], family: Family, adapter: peft.Stored
-) -> tuple[Any, dict[str, Any]]:
+    model: AnyModel, arrays: dict[str, Array], family: Family, adapter: peft.StoredAdapter
+) -> tuple[AnyModel, dict[str, Array]]:
     """Unties the model if that is needed to compute what PEFT does with `adapter`.
 
     It also edits `adapter`, so that exactly one tensor is left for each of the model's entries.
     """
-    table, output, twins = Modules.of(model, family)
+    table, output, other_lookups = VocabularyModules.of(model, family)
     if table is None:
         return model, arrays
-    _drop_twins(model, adapter, table, twins)
-    if output is None or not (is_tied(model) or notes_of(model).is_untied):
+    _drop_other_lookups(model, adapter, table, other_lookups)
+    if output is None or not (is_tied(model) or provenance_of(model).is_untied):
         return model, arrays
     inputs, outputs = adapter.tensors_of(table), adapter.tensors_of(output)
     ids = adapter.token_ids(table, is_table=True)
@@ -95,7 +96,7 @@ def resolve_ties(
     return untied(model, arrays, family) if is_tied(model) else (model, arrays)
 
 
-def _have_one_weight(adapter: peft.Stored, table: str, output: str) -> bool:
+def _have_one_weight(adapter: peft.StoredAdapter, table: str, output: str) -> bool:
     if not (adapter.is_copied(table) or adapter.is_copied(output)):
         return True
     first, second = (adapter.tensors_of(module).get("weight") for module in (table, output))
@@ -104,7 +105,7 @@ def _have_one_weight(adapter: peft.Stored, table: str, output: str) -> bool:
     )
 
 
-def _have_one_lora(adapter: peft.Stored, table: str, output: str) -> bool:
+def _have_one_lora(adapter: peft.StoredAdapter, table: str, output: str) -> bool:
     inputs, outputs = adapter.tensors_of(table), adapter.tensors_of(output)
     found = [inputs.get(x) for x in peft.TABLE_FACTORS[::-1]], [*map(outputs.get, peft.FACTORS)]
     if all(x is None for pair in found for x in pair):
@@ -118,20 +119,22 @@ def _have_one_lora(adapter: peft.Stored, table: str, output: str) -> bool:
     return adapter.keeps_ties and is_alike and are_transposes and not adapter.is_dora
 
 
-def _drop_twins(model: Model, adapter: peft.Stored, table: str, twins: list[str]) -> None:
+def _drop_other_lookups(
+    model: Model, adapter: peft.StoredAdapter, table: str, other_lookups: list[str]
+) -> None:
     """Drops the adapter's duplicate tensors for the other modules that share the embeddings.
 
     lampjax has one table for all of them, so this raises unless the adapter treats them alike.
     """
     own = adapter.tensors_of(table)
-    for twin in twins:
-        is_left_out = adapter.is_copied(table) and "weight" not in adapter.tensors_of(twin)
+    for lookup in other_lookups:
+        is_left_out = adapter.is_copied(table) and "weight" not in adapter.tensors_of(lookup)
         # T5's config always says tied, so PEFT would also put the trained rows on an untied output
         # layer.
-        has_other_rows = peft.ROWS in own and not notes_of(model).arguments.get("tied")
+        has_other_rows = peft.ROWS in own and not provenance_of(model).arguments.get("tied")
         if is_left_out or has_other_rows or peft.TABLE_FACTORS[0] in own:
             raise ValueError(
                 f"{adapter.source} adapts {table} apart from the other modules that share it, such "
-                f"as {twin}, where lampjax has one table. Merge the adapter with PEFT."
+                f"as {lookup}, where lampjax has one table. Merge the adapter with PEFT."
             )
-        adapter.drop(twin, *[peft.ROWS] * (peft.ROWS in own))
+        adapter.drop(lookup, *[peft.ROWS] * (peft.ROWS in own))

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import numpy.typing as npt
 from jax.sharding import NamedSharding
 
 from lampjax import nn
 from lampjax.core.convert import is_float
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape
+from lampjax.core.types import NumpyArray
 from lampjax.io.files import copied, pieces
 from lampjax.models.hub.family import Family, Names, Tensors
 from lampjax.models.quantizing import with_float_weights
@@ -27,11 +27,11 @@ from lampjax.params.globs import matches
 from lampjax.params.module import describe, walk
 
 _OLD_ENDINGS = {"gamma": "weight", "beta": "bias"}
-_LISTED = 12
+_MAX_PROBLEMS_SHOWN = 12
 _ROUNDED_AT_ONCE = 2**21
 
 
-class Place(NamedTuple):
+class TensorLocation(NamedTuple):
     """Where an entry is stored in a checkpoint: it is `tensor.transpose(axes)[..., part]`.
 
     `shape` is the shape of the whole tensor after that transpose. `is_head` says that the tensor
@@ -50,11 +50,11 @@ class Place(NamedTuple):
     def stored_shape(self) -> Shape:
         return tuple(self.shape[i] for i in np.argsort(self.axes))
 
-    def view(self, tensor: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    def view(self, tensor: NumpyArray) -> NumpyArray:
         """The view of `tensor` that holds the entry."""
         return tensor.transpose(self.axes)[..., self.part] if self.shape else tensor
 
-    def pieces(self) -> list["Place"]:
+    def pieces(self) -> list["TensorLocation"]:
         """One location for each tensor that the entry is stored in.
 
         A `*` in the name means that each item along the entry's first axis has its own tensor.
@@ -68,21 +68,21 @@ class Place(NamedTuple):
         ]
 
 
-class Stacked:
+class StackedViews:
     """An entry that is stored in several tensors, viewed as one stack without copying them."""
 
-    def __init__(self, views: Sequence[npt.NDArray[Any]]) -> None:
+    def __init__(self, views: Sequence[NumpyArray]) -> None:
         self.views, self.shape = views, (len(views), *views[0].shape)
         self.ndim = len(self.shape)
 
-    def __iter__(self) -> Iterator[npt.NDArray[Any]]:
+    def __iter__(self) -> Iterator[NumpyArray]:
         return iter(self.views)
 
-    def __getitem__(self, at: tuple[slice, ...]) -> "Stacked":
-        return Stacked([view[at[1:]] for view in self.views[at[0]]])
+    def __getitem__(self, at: tuple[slice, ...]) -> "StackedViews":
+        return StackedViews([view[at[1:]] for view in self.views[at[0]]])
 
 
-def places_of(model: Module, family: Family, head: Names) -> dict[str, Place]:
+def locations_of(model: Module, family: Family, head: Names) -> dict[str, TensorLocation]:
     """The location of each entry, by name. Adapters' entries and integers' scales have none."""
     model = with_float_weights(model)
     rules = [(_pattern(ours), theirs) for ours, theirs in {**head, **family.names}.items()]
@@ -105,14 +105,14 @@ def places_of(model: Module, family: Family, head: Names) -> dict[str, Place]:
         elif is_matrix and not is_kept and not isinstance(layers.get(layer), nn.Embedding):
             axes = (*axes[2:], 1, 0)  # PyTorch has (out, in, *kernel).
         fused[found[1]].append((found[0], name, axes, declared.shape))
-    places = {}
+    locations = {}
     for tensor, parts in fused.items():
         start, total = 0, sum(math.prod(shape[-1:]) for *_, shape in parts)
         for rule, name, axes, shape in sorted(parts):
             part = slice(start, start := start + math.prod(shape[-1:]))
             whole = (*shape[:-1], total) if shape else ()
-            places[name] = Place(tensor, axes, whole, part, rule < len(head))
-    return places
+            locations[name] = TensorLocation(tensor, axes, whole, part, rule < len(head))
+    return locations
 
 
 def _pattern(ours: str) -> re.Pattern[str]:
@@ -127,29 +127,29 @@ def _renamed(
             yield i, ".".join([theirs.replace("*", "{}").format(*match.groups(), "*"), *ending])
 
 
-def full_name(place: Place, prefix: str) -> str:
-    return place.tensor if place.is_head else prefix + place.tensor
+def full_name(location: TensorLocation, prefix: str) -> str:
+    return location.tensor if location.is_head else prefix + location.tensor
 
 
-def joined(parts: Iterable[tuple[Place, npt.NDArray[Any]]]) -> npt.NDArray[Any]:
+def joined(parts: Iterable[tuple[TensorLocation, NumpyArray]]) -> NumpyArray:
     """The tensor that holds these entries, in the widest of their dtypes."""
-    places, arrays = zip(*parts, strict=True)
-    whole = np.empty(places[0].stored_shape, jax.numpy.result_type(*(x.dtype for x in arrays)))
-    for place, array in zip(places, arrays, strict=True):
-        place.view(whole)[...] = array[place.item]
+    locations, arrays = zip(*parts, strict=True)
+    whole = np.empty(locations[0].stored_shape, jax.numpy.result_type(*(x.dtype for x in arrays)))
+    for location, array in zip(locations, arrays, strict=True):
+        location.view(whole)[...] = array[location.item]
     return whole
 
 
-def are_equal(a: npt.NDArray[Any], b: npt.NDArray[Any]) -> bool:
+def are_equal(a: NumpyArray, b: NumpyArray) -> bool:
     return a.shape == b.shape and all(np.array_equal(a[part], b[part]) for part in pieces(a, b))
 
 
-class Weights:
+class CheckpointTensors:
     """A checkpoint's tensors, by their names without the base model's prefix."""
 
     def __init__(self, source: str, tensors: Tensors, family: Family) -> None:
         self.source, self._copies = source, family.copies
-        self.tensors: dict[str, npt.NDArray[Any]] = {}
+        self.tensors: dict[str, NumpyArray] = {}
         self._published: dict[str, str] = {}
         for published, array in tensors.items():
             stem, dot, ending = family.unprefixed(published).rpartition(".")
@@ -158,30 +158,34 @@ class Weights:
                 raise ValueError(f"{source} has one weight twice: {other} and {published}.")
             self.tensors[name] = array
 
-    def views(self, places: Mapping[str, Place], spare: Collection[str], model: str) -> Any:
+    def views(
+        self, locations: Mapping[str, TensorLocation], spare: Collection[str], model: str
+    ) -> Any:
         """A view into the files for each entry.
 
         Raises if a tensor is missing or misshapen, or if one is left over that is neither a tied
         copy nor matched by a pattern in `spare`. `model` describes the model in that error.
         """
-        wanted_pieces = [(name, x) for name, place in places.items() for x in place.pieces()]
-        used, left = {place.tensor for _, place in wanted_pieces}, dict(self.tensors)
+        wanted_pieces = [
+            (name, x) for name, location in locations.items() for x in location.pieces()
+        ]
+        used, left = {location.tensor for _, location in wanted_pieces}, dict(self.tensors)
         for pair in self._copies.items():  # Either of two tied tensors may be the one stored.
             for stored, wanted in (pair, pair[::-1]):
                 if stored in left.keys() - used and wanted in used - left.keys():
                     left[wanted] = left.pop(stored)
         views, problems, misshapen = collections.defaultdict(list), [], False
-        for name, place in wanted_pieces:
-            published = self._published.get(place.tensor, place.tensor)
-            if (array := left.get(place.tensor)) is None:
+        for name, location in wanted_pieces:
+            published = self._published.get(location.tensor, location.tensor)
+            if (array := left.get(location.tensor)) is None:
                 problems.append(f"{published} is missing")
             elif not is_float(array.dtype) or array.dtype.itemsize < 2:
                 problems.append(f"{published} is quantised, to {array.dtype}")
-            elif array.shape != place.stored_shape:
+            elif array.shape != location.stored_shape:
                 misshapen = True
-                problems.append(f"{published} has shape {array.shape}, not {place.stored_shape}")
+                problems.append(f"{published} has shape {array.shape}, not {location.stored_shape}")
             else:
-                views[name].append(place.view(array))
+                views[name].append(location.view(array))
         for name, array in left.items():
             if name in used or any(matches(name, glob) for glob in spare):
                 continue
@@ -193,12 +197,18 @@ class Weights:
                     "tie_word_embeddings to false"
                 )
         if problems := list(dict.fromkeys(problems)):
-            more = [f"and {len(problems) - _LISTED} more"] if len(problems) > _LISTED else []
+            more = (
+                [f"and {len(problems) - _MAX_PROBLEMS_SHOWN} more"]
+                if len(problems) > _MAX_PROBLEMS_SHOWN
+                else []
+            )
             raise (ShapeError if misshapen else ValueError)(
                 f"the weights of {self.source} do not fit {model}:\n  "
-                + "\n  ".join(problems[:_LISTED] + more)
+                + "\n  ".join(problems[:_MAX_PROBLEMS_SHOWN] + more)
             )
-        return {k: Stacked(x) if "*" in places[k].tensor else x[0] for k, x in views.items()}
+        return {
+            k: StackedViews(x) if "*" in locations[k].tensor else x[0] for k, x in views.items()
+        }
 
 
 def on_devices(
@@ -210,8 +220,8 @@ def on_devices(
     the mapped file.
     """
 
-    def converted(part: npt.NDArray[Any] | Stacked) -> npt.NDArray[Any]:
-        if isinstance(part, Stacked):
+    def converted(part: NumpyArray | StackedViews) -> NumpyArray:
+        if isinstance(part, StackedViews):
             array = copied(np.broadcast_to(np.zeros((), dtype), part.shape))
             for i, item in enumerate(part.views):
                 array[i] = converted(item)
@@ -239,7 +249,7 @@ def as_integers(name: str, view: Any, dtype: np.dtype[Any], weight: IntegerWeigh
         return weight.named(map(join, zip(*map(rounded, parts), strict=True)))
 
     if len(view.shape) > 2:
-        return together(np.stack, view.views if isinstance(view, Stacked) else view)
+        return together(np.stack, view.views if isinstance(view, StackedViews) else view)
     if weight.bits == 4:
         return weight.named(rounded(view))
     # Token embeddings are large, so round them in slabs. That is exact at 8 bits, where each row of

@@ -13,11 +13,11 @@ import jax
 from lampjax.io import container
 from lampjax.io.files import replacing
 from lampjax.io.manifest import FOLDER_SEAL
-from lampjax.models.hub import sentences, special
-from lampjax.models.hub.comparing import as_json
+from lampjax.models.hub import generation_config, sentence_files
+from lampjax.models.hub.choosing_family import as_json
 from lampjax.models.hub.family import FAMILIES, Tensors
 from lampjax.models.hub.folder import Folder
-from lampjax.models.hub.record import Fingerprint, Record, record_in
+from lampjax.models.hub.record import JsonFingerprint, SaveRecord, record_in
 from lampjax.models.hub.source import CONFIG, INDEX, WEIGHTS, read_json
 
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
@@ -40,12 +40,12 @@ def write_folder(
         for gather in weights.values():  # Every process must take part in gathering shards.
             gather()
         return
-    fingerprints = {name: Fingerprint.of(text) for name, text in texts.items()}
+    fingerprints = {name: JsonFingerprint.of(text) for name, text in texts.items()}
     shard_checksums: list[str | None] = [None]
 
     def write_weights(name: str, target: Path) -> None:
         tensors, is_shard = weights[name](), _SHARD.fullmatch(name)
-        record = Record(fingerprints, list(weights), shard_checksums[-1] if is_shard else None)
+        record = SaveRecord(fingerprints, list(weights), shard_checksums[-1] if is_shard else None)
         metadata = FOLDER_SEAL.metadata(record._asdict(), tensors)
         container.write(target, tensors, metadata)
         if is_shard:
@@ -70,13 +70,16 @@ def _model_files(folder: Path) -> list[str]:
 
     # Remove these files whoever wrote them, or a reader could take them for the new weights.
     weights = [*matching(WEIGHTS), *filter(_SHARD.fullmatch, matching("model-*")), *matching(INDEX)]
-    for_embedding, for_generation = matching(*sentences.PATTERNS), matching(special.FILE)
+    for_embedding, for_generation = (
+        matching(*sentence_files.PATTERNS),
+        matching(generation_config.FILE),
+    )
     with contextlib.suppress(OSError, ValueError):  # A damaged model can be saved over too.
         if weights and (record := record_in(x := folder / weights[0], container.read(x))):
             saved = {*record.texts, *record.weights}
             return weights + [name for name in for_embedding + for_generation if name in saved]
     # Without a record, infer from the kind of model which files were saved with it.
-    if sentences.MODULES in for_embedding:
+    if sentence_files.MODULES in for_embedding:
         weights += for_embedding
     return weights + for_generation if _generates(folder) else weights
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from lampjax import nn
+from lampjax.core.types import NumpyArray
 from lampjax.models.heads import POOLINGS, Pooling
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Names, Tensors
@@ -80,7 +81,7 @@ def read_pooling(
     config.finish(["word_embedding_dimension", "embedding_dimension"], ignore_options)
 
     layers: list[Stage] = []
-    tensors: dict[str, Any] = {}
+    tensors: dict[str, NumpyArray] = {}
     for number, (kind, folder) in enumerate(modules[1:], 2):
         if kind == "Normalize":
             layers.append(l2_normalize)

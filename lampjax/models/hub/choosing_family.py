@@ -8,7 +8,7 @@ import numpy as np
 from lampjax import nn
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import FAMILIES, Family
-from lampjax.models.model import Model, notes_of
+from lampjax.models.model import Model, provenance_of
 from lampjax.models.quantizing import with_float_weights
 from lampjax.params import Module, Parameter
 from lampjax.params.fields import identity
@@ -23,10 +23,10 @@ def family_of(model: Model) -> Family:
     model = with_float_weights(model)
     families = [family for family in FAMILIES if family.model is type(model)]
     families = [family for family in families if model.task in family.tasks]
-    own = [family for family in families if family.model_type == notes_of(model).model_type]
+    own = [family for family in families if family.model_type == provenance_of(model).model_type]
     differences = []
     for family in own or families:
-        arguments = notes_of(model).arguments
+        arguments = provenance_of(model).arguments
         written = json.loads(json.dumps(family.config(arguments), default=as_json))
         decided = {name: arguments[name] for name in family.inspect({})}
         try:
@@ -51,12 +51,16 @@ def _difference(model: Module, rebuilt: Module) -> str | None:
     """Names the first part in which the two models differ, or returns None if they are alike."""
     ours, theirs = ({"": x} | dict(walk(x)) for x in (model, rebuilt))
     for path in ours | theirs:
-        if path not in ours or path not in theirs or _facts(ours[path]) != _facts(theirs[path]):
+        if (
+            path not in ours
+            or path not in theirs
+            or _comparable(ours[path]) != _comparable(theirs[path])
+        ):
             return f"its {path}" if path else "its settings"
     return None
 
 
-def _facts(x: Module | Parameter) -> Any:
+def _comparable(x: Module | Parameter) -> Any:
     """What must be equal for two layers or Parameters to compute the same, ignoring sublayers."""
     if isinstance(x, Parameter):
         return x.name, x.stored_shape

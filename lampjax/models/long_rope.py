@@ -6,7 +6,6 @@ the token ids, and the model recomputes the keys and values from them.
 
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,15 +38,14 @@ def with_ids(cache: Caches, ids: Array) -> Caches:
 
 
 def advance_and_reread(
-    advance: Callable[[Params, Variable, Caches, Any], tuple[Variable, Caches]],
+    advance: Callable[[Params, Variable, Caches, TensorLike | None], tuple[Variable, Caches]],
     lengths: Collection[int],
     params: Params,
     ids: Variable,
     cache: Caches,
     mask: TensorLike | None,
 ) -> tuple[Variable, Caches]:
-    """Calls `advance`, and recomputes the whole cache if a text has just passed one of `lengths`.
-    """
+    """Calls `advance`, and recomputes the cache if a text has just passed one of `lengths`."""
     first = cache[0]
     if not isinstance(first, CacheWithIds | CacheByRow) or first.ids is None:
         raise TypeError("Under LongRopeScaling a cache also keeps the ids. Use model.init_cache.")

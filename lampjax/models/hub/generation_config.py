@@ -43,13 +43,15 @@ _UNIMPLEMENTED = {
 }
 
 
-def generation_options(config: Mapping[str, Any], own: Mapping[str, Any] | None) -> dict[str, Any]:
+def generation_options(
+    config: Mapping[str, Any], from_file: Mapping[str, Any] | None
+) -> dict[str, Any]:
     """Combines generation_config.json with the generation settings in config.json.
 
     `from_file` is the contents of generation_config.json, or None if there is no such file.
     """
-    keys = GENERATION.split() if own is None else _FALLBACKS
-    given = {key: value for key, value in (own or {}).items() if value is not None}
+    keys = GENERATION.split() if from_file is None else _FALLBACKS
+    given = {key: value for key, value in (from_file or {}).items() if value is not None}
     return {key: config[key] for key in keys if config.get(key) is not None} | given
 
 
@@ -74,7 +76,7 @@ def rules_of(config: Config, vocabulary: int, ignore_options: Collection[str]) -
         possible(*config.ids("begin_suppress_tokens")),
         forced("forced_bos_token_id"),
         forced("forced_eos_token_id"),
-        _opening(config),
+        _tokens_after_start(config),
         tuple(sorted(possible(*languages))),
         _defaults(config),
         tuple(
@@ -98,7 +100,7 @@ def _defaults(config: Config) -> tuple[tuple[str, Any], ...]:
     )
 
 
-def _opening(config: Config) -> tuple[int | None, ...]:
+def _tokens_after_start(config: Config) -> tuple[int | None, ...]:
     """The tokens that Whisper forces after the start token: language, task and "no timestamps"."""
     languages, tasks = (config.inside(name).options for name in ("lang_to_id", "task_to_id"))
     language, task = config.get("language"), config.get("task")
