@@ -34,8 +34,8 @@ def prompt_within(template: Template, messages: Messages, limit: float) -> list[
         if len(ids := template.prompt(messages[:first] + messages[start:])) <= limit:
             return ids
     raise ValueError(
-        f"That takes {len(ids):,} tokens, and with --max-new-tokens kept free the model has room "
-        f"for {max(limit, 0):,}."
+        f"That message takes {len(ids):,} tokens, and with --max-new-tokens kept free the model "
+        f"has room for {max(limit, 0):,}."
     )
 
 

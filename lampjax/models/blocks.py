@@ -61,7 +61,7 @@ def _entries_of(block: Any, params: Params) -> list[Entry] | None:
 
 
 class _TracedBlock:
-    """One block's `f(params, *args)` under `jit`, which runs with any like block's weights."""
+    """A block's `f(params, *args)` under `jit`, reused with each identical block's weights."""
 
     def __init__(self, f: Callable[..., Any], params: Any, entries: list[Entry]) -> None:
         self._params, self._names = params, [entry.name for entry in entries]

@@ -124,8 +124,7 @@ class LanguageModel(Model, Decoder):
                 params, ids, restore_shared_slots(cache), *context, mask=real
             )
             return self.logits(params, features[..., -1, :]), drop_shared_slots(cache)
-        # A CacheByRow needs the padding on the right, so rotate each row's real tokens to the
-        # front.
+        # A CacheByRow needs the padding on the right, so move each row's real tokens to the front.
         counts = real.sum(1, keepdims=True)
         order = (jnp.arange(ids.shape[1])[None] - counts) % ids.shape[1]
         ids, real = (jnp.take_along_axis(x, order, 1) for x in (ids, real))

@@ -216,8 +216,7 @@ def experts(key: str, default: int, top_k: int) -> list[Option]:
     def write_count(given: Arguments) -> dict[str, Any]:
         if count := next(filter(None, given["experts"]), None):
             return {key: count}
-        # No layer has experts, so the count is unused, but both keys must still have the same
-        # value.
+        # No layer has experts, so the count is unused, but the two keys must still agree.
         return dict.fromkeys(_EXPERT_COUNTS, default)
 
     def read_balance(config: Config) -> dict[str, Any]:

@@ -97,11 +97,8 @@ def global_and_local_rope(length: int, global_base: float, local_base: float) ->
         found = {"max_length": config.size(_LENGTH, length)}
         for kind, (argument, _) in keys.items():
             settings = by_kind.inside(kind)
-            settings = (
-                Config(older.where, {**settings.options, **older.options})
-                if older.options
-                else settings
-            )
+            if older.options:
+                settings = Config(older.where, {**settings.options, **older.options})
             settings.choice("truncate", True)  # transformers ignores this key in a nested config.
             found[argument] = _rotary(settings, bases[kind], found["max_length"])
         by_kind.finish()
@@ -127,9 +124,8 @@ def partial_rope(default_length: int) -> Option:
         width, key = head_width(config.arguments), "partial_rotary_factor"
         dim = int(width * settings.number(key, config.number(key, 1.0, 1), 1))
         if dim % 2 or not dim:
-            (settings if key in settings.options else config).malformed(
-                key, f"an even part of {width}"
-            )
+            holder = settings if key in settings.options else config
+            holder.malformed(key, f"a fraction that gives an even part of the head width, {width},")
         # Early Phi-3 configs called LongRoPE "su" or "yarn".
         is_long = _kind(settings, ("default", "longrope", "su", "yarn")) != "default"
         overrides = {_ORIGINAL: config.size(_ORIGINAL, 4096), key: None, "type": "default"}
@@ -169,9 +165,8 @@ def _rotary(
     settings: Config, default_base: float, length: int, dim: int | None = None
 ) -> nn.Rotary:
     settings.choice("partial_rotary_factor", 1, None)
-    rotary = nn.Rotary(
-        dim, settings.number("rope_theta", default_base), scaling=_scaling(settings, length)
-    )
+    base = settings.number("rope_theta", default_base)
+    rotary = nn.Rotary(dim, base, scaling=_scaling(settings, length))
     settings.finish(["finetuned"])
     return rotary
 
@@ -188,10 +183,8 @@ def _scaling(settings: Config, length: int) -> Any:
     if kind == "dynamic":
         return nn.DynamicScaling(factor, length)
     if kind == "llama3":
-        slow, fast = (
-            settings.number("low_freq_factor", 1.0),
-            settings.number("high_freq_factor", 4.0),
-        )
+        slow = settings.number("low_freq_factor", 1.0)
+        fast = settings.number("high_freq_factor", 4.0)
         return nn.Llama3Scaling(factor, original, slow, fast)
     gain = settings.number("attention_factor", None)
     if kind == "longrope":
@@ -201,9 +194,8 @@ def _scaling(settings: Config, length: int) -> Any:
     above, below = (settings.number(name, 0) * math.log(max(factor, 1)) / 10 for name in scales)
     gain = (1 + above) / (1 + below) if gain is None and above and below else gain
     slow, fast = settings.number("beta_slow", 1.0), settings.number("beta_fast", 32.0)
-    return nn.YarnScaling(
-        factor, original, slow, fast, gain, settings.choice("truncate", True, False)
-    )
+    truncate = settings.choice("truncate", True, False)
+    return nn.YarnScaling(factor, original, slow, fast, gain, truncate)
 
 
 def _divisors(settings: Config, name: str) -> tuple[float, ...]:

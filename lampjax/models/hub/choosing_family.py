@@ -40,7 +40,11 @@ def family_of(model: Model) -> Family:
         if (difference := _difference(model, rebuilt)) is None:
             return family
         differences.append(difference)
-    reason = f"no config describes {differences[0]}" if differences else "it is of no family"
+    reason = (
+        f"no config describes {differences[0]}"
+        if differences
+        else "no family has its class and task"
+    )
     raise ValueError(
         f"{describe(model)} cannot be saved for transformers, which would compute something else: "
         f"{reason}. To keep a changed model, use lj.io.save."

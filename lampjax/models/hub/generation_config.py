@@ -109,7 +109,7 @@ def _tokens_after_start(config: Config) -> tuple[int | None, ...]:
         isinstance(pair, list) and len(pair) == 2 and pair[0] == i
         for i, pair in enumerate(pairs, 1)
     ):
-        config.malformed("forced_decoder_ids", "pairs of a place and a token, for places from 1")
+        config.malformed("forced_decoder_ids", "[position, token] pairs for positions from 1")
     tokens: list[int | None] = [token for _, token in pairs] or [None]
     if language is not None:
         name = str(language).lower()

@@ -275,17 +275,14 @@ class CheckpointReader:
 
     def with_rules(self, model: Any) -> Model:
         """`model` with the checkpoint's generation settings."""
-        path = self.source.optional(generation_config.FILE)
-        options = generation_config.generation_options(
-            self.config.options, read_json(path) if path else None
-        )
-        provenance_of(model).files[generation_config.FILE] = options
-        config = Config(
-            f"{self.source.name}: {generation_config.FILE if path else 'config.json'}", options
-        )
-        fields: dict[str, Any] = {
-            "rules": generation_config.rules_of(config, model.vocabulary, self.ignored)
-        }
+        file = generation_config.FILE
+        path = self.source.optional(file)
+        from_file = read_json(path) if path else None
+        options = generation_config.generation_options(self.config.options, from_file)
+        provenance_of(model).files[file] = options
+        config = Config(f"{self.source.name}: {file if path else 'config.json'}", options)
+        rules = generation_config.rules_of(config, model.vocabulary, self.ignored)
+        fields: dict[str, Any] = {"rules": rules}
         if hasattr(model, "start_id") and (start := config.ids("decoder_start_token_id")):
             fields["start_id"] = start[0]
         return with_fields(model, **fields)
@@ -300,9 +297,8 @@ class CheckpointReader:
         mesh: MeshLike | None,
     ) -> tuple[Model, Registry]:
         locations = self._locations(model)
-        new_entries = provenance_of(model).new_entries = self._new_entries(
-            model.task, locations, has_new_labels
-        )
+        new_entries = self._new_entries(model.task, locations, has_new_labels)
+        provenance_of(model).new_entries = new_entries
         if new_entries and key is None:
             raise ValueError(
                 f"{self.source.name} has no head for the task {model.task!r}. To start one, load "
@@ -349,13 +345,11 @@ class CheckpointReader:
             return ()
         head = [name for name in locations if name.startswith("head.") and locations[name].is_head]
         absent = [name for name, x in locations.items() if x.tensor not in self.weights.tensors]
-        # If two tasks use the same names for their heads, the stored head belongs to the other
-        # task.
+        # If two tasks' heads have the same names, the stored head belongs to the other task.
         stored_names = self.family.architectures[self.stored_task].names if self.stored_task else {}
         is_other_tasks_head = bool(head) and stored_names == self.family.architecture(task).names
-        if not (
-            has_new_labels or is_other_tasks_head or any(locations[name].is_head for name in absent)
-        ):
+        lacks_head = any(locations[name].is_head for name in absent)
+        if not (has_new_labels or is_other_tasks_head or lacks_head):
             return ()
         before = [name for name in absent if locations[name].is_head or name.startswith("pooler.")]
         return tuple(dict.fromkeys([*head, *before]))
@@ -363,8 +357,7 @@ class CheckpointReader:
     def _spare(self, model: Model, new_entries: Collection[str]) -> list[str]:
         """Patterns for the tensors that may be left over, such as those of an unwanted head."""
         heads = self.family.architectures
-        # A checkpoint for any task may still hold the masked-language-model head of its
-        # pretraining.
+        # A checkpoint for any task may still hold the "fill" head from its pretraining.
         unwanted = {self.stored_task, "fill"} - ({model.task} if not new_entries else set())
         layers = [x for task in heads.keys() & unwanted for x in heads[task].names.values()]
         others = [x for kind, x in self.family.other_heads.items() if kind in str(self.classes)]

@@ -97,8 +97,7 @@ def save(folder: PathLike, model: Model, params: Registry) -> None:
         files[INDEX] = {"metadata": {"total_size": total}, "weight_map": where}
 
     def gathered(file: str) -> Tensors:
-        # The pieces of one entry are consecutive, so caching the last entry computes each only
-        # once.
+        # An entry's pieces are consecutive, so caching the last entry computes each only once.
         entry = functools.lru_cache(1)(lambda x: on_host(read(x), x))
         return {
             name.rpartition("/")[2]: joined((p, entry(x)) for p, x in tensors[name])
