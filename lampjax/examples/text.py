@@ -3,7 +3,6 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -32,16 +31,18 @@ def read(path: Path) -> str:
     return text
 
 
-def windows(ids: npt.NDArray[Any], length: int, most: int, seed: int) -> npt.NDArray[Any]:
-    """Runs of `length` ids from different random places, no more than `most` of them."""
+def windows(
+    ids: npt.NDArray[np.int32], length: int, limit: int, seed: int
+) -> npt.NDArray[np.int32]:
+    """At most `limit` windows of `length` consecutive ids, from different random positions."""
     every = np.lib.stride_tricks.sliding_window_view(ids, length)
-    return every[np.random.default_rng(seed).choice(len(every), min(most, len(every)), False)]
+    return every[np.random.default_rng(seed).choice(len(every), min(limit, len(every)), False)]
 
 
 def sample(
     model: lj.models.GPT2, params: lj.Params, prompt: list[int], count: int, key: jax.Array
 ) -> list[int]:
-    """`count` further ids. The model sees only its context, so it goes half a context at a time."""
+    """The prompt and `count` new ids, generated half a context at a time so that they fit."""
     ids, half = list(prompt), len(prompt)
     for part in jax.random.split(key, -(-count // half)):
         ids += model.generate(params, ids[-half:], half, key=part, temperature=0.8).tolist()[half:]
@@ -91,6 +92,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    # A console that lacks one of the file's characters should not cost the user the sample.
+    # Print the sample even if the console cannot encode one of the file's characters.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     main()

@@ -1,7 +1,7 @@
-"""The layers that turn a model's states into the answer to a task."""
+"""Heads: the layers that turn a model's hidden states into the result of a task."""
 
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
@@ -31,14 +31,36 @@ def as_labels(labels: Labels) -> tuple[str, ...]:
 
 
 class Classifier(nn.Linear):
-    """A Linear that knows what its outputs are called."""
+    """A linear layer that also holds the name of each of its outputs.
+
+    As the head of a model, it supplies `model.labels`, which `save` writes into the config.
+
+    Args:
+        in_features: The size of the input's last axis.
+        labels: The names of the classes in order, or their number, which gives the names `LABEL_0`,
+            `LABEL_1` and so on.
+        bias: Whether to add a learned bias.
+
+    Attributes:
+        labels: The names of the classes, as a tuple.
+        weight: The matrix, of shape `(in_features, classes)`.
+        bias: The bias, of shape `(classes,)`, or None.
+
+    Raises:
+        TypeError: If `labels` is a string, a set or a dict.
+
+    Examples:
+        >>> head = lj.models.Classifier(8, ["no", "yes"])
+        >>> head.out_features, head.labels
+        (2, ('no', 'yes'))
+    """
 
     def __init__(self, in_features: int, labels: Labels, bias: bool = True) -> None:
         self.labels = as_labels(labels)
         super().__init__(in_features, len(self.labels), bias)
 
 
-class Head(Module):
+class ClassifierHead(Module):
     """Dropout and a Classifier. With an `activation`, a dense layer comes first."""
 
     def __init__(
@@ -64,19 +86,19 @@ class Head(Module):
 
 
 def text_head(task: str, dim: int, labels: Labels | None, dropout: float) -> Module | None:
-    """The usual head for a task, where it has one of its own."""
+    """The usual head of a text model for `task`, or None if the task has no such head."""
     if task == "answer":
-        return Head(dim, ("start", "end"))
+        return ClassifierHead(dim, ("start", "end"))
     if task == "embed":
         return Pooling()
-    return None if labels is None else Head(dim, labels, dropout)
+    return None if labels is None else ClassifierHead(dim, labels, dropout)
 
 
 class TokenLogits(Module):
-    """A logit for each token of the vocabulary. If `tied`, its matrix is the table of tokens."""
+    """The output layer over the vocabulary. If `tied`, its matrix is the token embeddings."""
 
     def __init__(self, dim: int, vocabulary: int, tied: bool, bias: bool = True) -> None:
-        self.out: Any = None if tied else nn.Linear(dim, vocabulary, bias)
+        self.out = None if tied else nn.Linear(dim, vocabulary, bias)
         self.bias = Parameter((vocabulary,), init=init.zeros) if tied and bias else None
 
     def __call__(self, params: Params, x: Variable, tokens: nn.Embedding) -> Variable:
@@ -86,7 +108,7 @@ class TokenLogits(Module):
         return logits if bias is None else logits + with_rank_of(x, bias)
 
 
-class Filler(TokenLogits):
+class MaskedTokenHead(TokenLogits):
     """The head of a masked language model: a dense layer and a norm come before the logits."""
 
     def __init__(
@@ -102,10 +124,10 @@ class Filler(TokenLogits):
 
 
 class Pooling(Module):
-    """One vector for a text: its states pooled in each of `modes`, joined, and then `layers`.
+    """Pools a text's hidden states into one vector, as sentence-transformers does.
 
-    Only the first `truncate_dim` numbers are kept. As in sentence-transformers, they are not
-    normalised again.
+    The results of the pooling `modes` are concatenated and passed through `layers`. The vector is
+    then cut to `truncate_dim` numbers, and is not normalised again.
     """
 
     def __init__(
@@ -125,16 +147,16 @@ class Pooling(Module):
 
 @op(name="pool", widen=True)
 def pooled(states: Floats, real: Mask | None, modes: Sequence[str]) -> Array:
-    """states (..., time, dim) pooled over the `real` tokens. A text without any gives zeros."""
+    """Pools states (..., time, dim) over the `real` tokens. A row of only padding gives zeros."""
     real = jnp.ones(states.shape[:-1], bool) if real is None else real
-    real, places = real[..., None], real.cumsum(-1)[..., None]
-    count = jnp.maximum(places[..., -1:, :], 1).astype(states.dtype)
+    real, positions = real[..., None], real.cumsum(-1)[..., None]
+    count = jnp.maximum(positions[..., -1:, :], 1).astype(states.dtype)
     weights = {
-        "cls": places == 1,
-        "lasttoken": places == places[..., -1:, :],
+        "cls": positions == 1,
+        "lasttoken": positions == positions[..., -1:, :],
         "mean": 1 / count,
         "mean_sqrt_len_tokens": count**-0.5,
-        "weightedmean": places / (count * (count + 1) / 2),
+        "weightedmean": positions / (count * (count + 1) / 2),
     }
 
     def pool(mode: str) -> Array:

@@ -1,28 +1,52 @@
-"""Models whose weights are integers: which weights those are, and converting them either way."""
+"""Quantisation of a whole model: which weights become integers, and converting both ways."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from lampjax import nn
 from lampjax.core.convert import is_float
-from lampjax.models.model import PREDICTS_TOKENS, Model, notes_of, vocabulary_layers
+from lampjax.models.model import PREDICTS_TOKENS, Model, provenance_of, vocabulary_layers
 from lampjax.nn.integers import IntegerWeight
 from lampjax.ops.integers import rounded_to_integers
 from lampjax.params import Module, Registry
 from lampjax.params.module import describe, map_parameters, path_of, walk
 
+AnyModule = TypeVar("AnyModule", bound=Module)
 
-def quantize(model: Any, params: Registry, bits: int) -> tuple[Any, Registry]:
-    """The model with the weights of its Linear layers and experts as integers of 8 or 4 `bits`.
 
-    `model` is any Module, and `params` are its own. The integers and their scales are frozen
-    entries, and a layer that has them still takes a LoRA. In a model of `lj.models`, the table of
-    tokens and the output layer over them get 8 bits, and any other head stays in floats.
+def quantize(model: AnyModule, params: Registry, bits: int) -> tuple[AnyModule, Registry]:
+    """Stores a model's matrices as integers of 8 or 4 bits, without needing sample data.
 
-    >>> model = nn.MLP([64, 32, 2])
-    >>> model, params = lj.models.quantize(model, model.init(jax.random.key(0)), bits=8)
-    >>> params["layers.0.weight"].dtype.name, list(params.trainable)
-    ('int8', ['layers.0.bias', 'layers.1.bias'])
+    At 8 bits a matrix takes half the memory of bfloat16, and at 4 bits 28% of it. To avoid holding
+    the float model at all, pass `bits=` to [`load`][lj.models.load].
+
+    - The weights of `nn.Linear`, also under a LoRA or inside `nn.Repeat`, and the matrices of
+      `nn.Experts` get `bits`.
+    - In a model of `lj.models`, the token embeddings and the output layer over the vocabulary
+      always get 8 bits. Any other head, and an enlarged vocabulary, stay in floats.
+    - Routers, biases, norms, convolutions and other tables stay in floats, and stay trainable or
+      frozen as they were.
+
+    The integers and their scales are frozen entries. A layer that has them still takes a LoRA.
+
+    Args:
+        model: Any whole Module, and not a part of another.
+        params: The model's own weights, with no other entries.
+        bits: 8 or 4.
+
+    Returns:
+        The new model and its params.
+
+    Raises:
+        ValueError: If `bits` is neither 8 nor 4, if the model has no linear layer, or if a weight
+            already has another number of bits.
+        KeyError: If `params` has other entries than the model declares.
+
+    Examples:
+        >>> model = nn.MLP([64, 32, 2])
+        >>> model, params = lj.models.quantize(model, model.init(jax.random.key(0)), bits=8)
+        >>> params["layers.0.weight"].dtype.name, list(params.trainable)
+        ('int8', ['layers.0.bias', 'layers.1.bias'])
     """
     check_bits(bits)
     check_own_params(model, params, "quantize")
@@ -63,11 +87,11 @@ def check_own_params(model: Module, params: Registry, caller: str) -> None:
 
 
 def integer_weights(model: Module) -> dict[str, IntegerWeight]:
-    """By the names that their float weights had."""
+    """The model's integer weights, by the names of the float entries that they replaced."""
     return {str(x.values.name): x for _, x in walk(model) if isinstance(x, IntegerWeight)}
 
 
-def with_integer_weights(model: Any, bits: int) -> Any:
+def with_integer_weights(model: AnyModule, bits: int) -> AnyModule:
     """`model`, with an IntegerWeight in the place of each weight that `quantize` rounds."""
     chosen, before = _chosen_weights(with_float_weights(model), int(bits)), integer_weights(model)
     if not chosen:
@@ -88,26 +112,26 @@ def _chosen_weights(model: Module, bits: int) -> dict[str, IntegerWeight]:
     matrices += [part.weight for x in experts for part in (x.gates, x.ups, x.downs)]
     chosen = {x.name: IntegerWeight(x, bits) for x in matrices}
     for published in (x for x in layers if isinstance(x, Model)):
-        # Errors in the tokens' vectors go straight into the logits, so those keep 8 bits.
+        # Rounding errors in these layers go straight into the logits, so they always get 8 bits.
         for layer in vocabulary_layers(published):
             weight: Any = layer.weight
             if weight.kind != "lookup":
                 chosen[weight.name] = IntegerWeight(weight, 8, isinstance(layer, nn.Embedding))
-        for name in _trained_whole(published):
+        for name in _kept_in_floats(published):
             chosen.pop(name, None)
     return chosen
 
 
-def _trained_whole(model: Model) -> list[str]:
-    """The entries of a small head, and those that are still to be learnt."""
+def _kept_in_floats(model: Model) -> list[str]:
+    """The entries that stay in floats to be trained: a task's head, and newly initialised ones."""
     prefix = f"{path_of(model)}." if path_of(model) else ""
     has_small_head = model.task not in PREDICTS_TOKENS
     head = [name for name in model.parameters() if name.startswith(f"{prefix}head.")]
-    return head * has_small_head + [prefix + name for name in notes_of(model).fresh]
+    return head * has_small_head + [prefix + name for name in provenance_of(model).new_entries]
 
 
-def with_float_weights(model: Any, names: Collection[str] | None = None) -> Any:
-    """`model`, with Parameters in the places of the named integer weights, by default all."""
+def with_float_weights(model: AnyModule, names: Collection[str] | None = None) -> AnyModule:
+    """`model` with float Parameters instead of the named integer weights, by default of all."""
     weights = integer_weights(model).items()
     new = {name: x.as_parameter() for name, x in weights if names is None or name in names}
     if not new:
@@ -116,9 +140,9 @@ def with_float_weights(model: Any, names: Collection[str] | None = None) -> Any:
 
 
 def dequantized(
-    model: Any, params: Registry, names: Collection[str] | None = None
-) -> tuple[Any, Registry]:
-    """`with_float_weights`, and its params. Those weights take the dtype of their scales."""
+    model: AnyModule, params: Registry, names: Collection[str] | None = None
+) -> tuple[AnyModule, Registry]:
+    """Converts the named integer weights, by default all, to floats in their scales' dtype."""
     plain, arrays = with_float_weights(model, names), params.arrays()
     for name, weight in integer_weights(model).items():
         if names is None or name in names:
@@ -127,7 +151,10 @@ def dequantized(
 
 
 def registry_for(model: Module, arrays: Mapping[str, Any], before: Registry) -> Registry:
-    """The entries of `model`, out of `arrays`. Those that keep their dtype keep their flags."""
+    """Builds the Registry of `model` from `arrays`.
+
+    An entry stays frozen or trainable as it was in `before`, unless its dtype has changed.
+    """
     pairs = []
     for name, declared in model.parameters().items():
         entry = declared.entry(name, arrays[name].dtype.name)

@@ -1,7 +1,6 @@
 """DINOv2."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from lampjax import nn
 from lampjax.core.storage import TensorLike
@@ -9,7 +8,7 @@ from lampjax.models.families import vit
 from lampjax.models.heads import Classifier, Labels
 from lampjax.models.hub import options
 from lampjax.models.hub.family import Architecture, Family, register, under
-from lampjax.models.model import started
+from lampjax.models.model import with_normal_init
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import positive, with_rank_of
 from lampjax.ops import concatenate, gelu, resize
@@ -19,7 +18,7 @@ from lampjax.variable import Variable
 
 
 class ResizingPatches(vit.Patches):
-    """Patches of images of any size, to which the positions are interpolated."""
+    """Embeds images of any size, by interpolating the position embeddings to their grid."""
 
     def positions_for(self, params: Params, size: Sequence[int], grid: Sequence[int]) -> Variable:
         table = params[self.positions]
@@ -29,8 +28,8 @@ class ResizingPatches(vit.Patches):
         return concatenate([table[0, :1], patches.flatten(0, 1)])
 
 
-class Block(Module):
-    """A transformer block whose two branches each have a learned scale for every feature."""
+class DINOv2Block(Module):
+    """A transformer block that scales the attention's and the MLP's output by learned vectors."""
 
     def __init__(self, given: options.Arguments) -> None:
         dim, start = given["dim"], init.constant(given["layer_scale"])
@@ -39,7 +38,7 @@ class Block(Module):
         rate, bias = given["attention_dropout"], given["bias"] or ["out"]
         self.attn = nn.MultiHeadAttention(dim, given["heads"], rate, bias=bias)
         hidden = int(dim * given["mlp_ratio"])
-        self.mlp: Any = nn.MLP([dim, hidden, dim], given["activation"])
+        self.mlp: nn.MLP | nn.GatedMLP = nn.MLP([dim, hidden, dim], given["activation"])
         if given["gated"]:
             self.mlp = nn.GatedMLP(dim, -(-int(hidden * 2 / 3) // 8) * 8, bias=True)
         self.dropout = nn.Dropout(given["dropout"])
@@ -55,11 +54,43 @@ class Block(Module):
 
 
 class DINOv2(vit.ImageTransformer):
-    """A ViT for images of any size. Its classifier also reads the mean of the patches' states.
+    """DINOv2, a Vision Transformer for images of any size.
 
-    >>> model = lj.models.DINOv2(8, 4, dim=8, layers=1, heads=2)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((2, 12, 8, 3))).shape
-    (2, 7, 8)
+    Call it as `model(params, images)`. The default sizes are those of DINOv2-base. `load` builds it
+    for the model type `dinov2`.
+
+    Args:
+        image_size: The image size that the position embeddings are stored for, as one side or
+            `(height, width)`. They are interpolated for any other size.
+        patch_size: The side of a square patch in pixels, or `(height, width)`.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        mlp_ratio: The width of each MLP's hidden layer, as a multiple of `dim`.
+        dropout: The dropout rate of the embeddings and of the attention's output.
+        channels: The number of channels of an image.
+        attention_dropout: The dropout rate of the attention weights.
+        drop_path: The probability that training skips an attention or an MLP for an image
+            (stochastic depth).
+        layer_scale: The initial value of the learned factors on the output of each attention and
+            MLP.
+        activation: The activation function of the MLPs, unless they are `gated`.
+        gated: Whether the MLPs are SwiGLU. Their hidden layer then has two thirds of the usual
+            width, rounded up to a multiple of 8.
+        eps: The number that each norm adds to the variance.
+        bias: Whether the query, key and value projections have biases.
+        mask_token: Whether to keep the mask token of pretraining. Nothing reads it, but a
+            checkpoint that has one needs it back when it is saved.
+        init_std: The standard deviation of the normal distribution that new matrices are drawn
+            from.
+        task: `"features"` for the hidden states, or `"classify"` for logits.
+        labels: The number of classes, or their names. The task `"classify"` needs it, and the
+            others refuse it.
+
+    Examples:
+        >>> model = lj.models.DINOv2(8, 4, dim=8, layers=1, heads=2)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.ones((2, 12, 8, 3))).shape
+        (2, 7, 8)
     """
 
     def __init__(
@@ -88,15 +119,25 @@ class DINOv2(vit.ImageTransformer):
         mlp_ratio = int(mlp_ratio) if mlp_ratio % 1 == 0 else mlp_ratio
         super().__init__(given := dict(locals()))
         self.patches = ResizingPatches(image_size, patch_size, channels, dim, init_std)
-        #: Only pretraining reads it. It is kept so that a checkpoint goes back whole.
+        #: Only pretraining reads the mask token. It is kept so that a saved checkpoint is complete.
         self.mask_token = Buffer((1, dim)) if mask_token else None
         self.dropout = nn.Dropout(dropout)
         count = positive(self, "layers", layers)
-        self.blocks = [started(Block(given), init_std) for _ in range(count)]
+        self.blocks = [with_normal_init(DINOv2Block(given), init_std) for _ in range(count)]
         self.norm = nn.LayerNorm(dim, eps)
-        self.head = started(None if labels is None else Classifier(2 * dim, labels), init_std)
+        self.head = with_normal_init(
+            None if labels is None else Classifier(2 * dim, labels), init_std
+        )
 
     def summary(self, states: Variable) -> Variable:
+        """Joins the class token's state with the mean of the patches' states, for the classifier.
+
+        Args:
+            states: The result of `features`, of shape `(..., 1 + patches, dim)`.
+
+        Returns:
+            One vector for each image, of shape `(..., 2 * dim)`.
+        """
         return concatenate([states[..., 0, :], states[..., 1:, :].mean(-2)], -1)
 
 
@@ -117,7 +158,7 @@ FAMILY = Family(
     DINOv2,
     options=[
         *vit.OPTIONS,
-        vit.side_or_sides("patch_size", 14),
+        vit.size_or_pair("patch_size", 14),
         options.number("mlp_ratio", "mlp_ratio", 4),
         options.fraction("layer_norm_eps", "eps", 1e-6),
         options.fraction("drop_path_rate", "drop_path", 0.0),
@@ -133,7 +174,7 @@ FAMILY = Family(
         "classify": Architecture("Dinov2ForImageClassification", {"head": "classifier"}),
     },
     prefix="dinov2.",
-    # These are for its use as a backbone in transformers.
+    # transformers reads these keys only when it uses DINOv2 as a backbone.
     harmless="""
         apply_layernorm out_features out_indices reshape_hidden_states stage_names
         tie_word_embeddings

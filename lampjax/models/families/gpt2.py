@@ -8,7 +8,7 @@ from lampjax.models.heads import Labels
 from lampjax.models.hub import options
 from lampjax.models.hub.family import Architecture, Family, projections, register, under
 from lampjax.models.language import CausalModel
-from lampjax.models.model import started
+from lampjax.models.model import with_normal_init
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import positive, with_rank_of
 from lampjax.params import Params
@@ -16,14 +16,38 @@ from lampjax.variable import Variable
 
 
 class GPT2(CausalModel):
-    """A causal language model with learned positions. It is called as any `CausalModel`.
+    """GPT-2, a causal language model with learned position embeddings.
 
-    `dropout` also applies to the embeddings and the attention weights, unless they have their own.
+    Call it as `model(params, ids, mask=None)`. The default sizes are those of the smallest
+    published GPT-2. `load` builds it for the model type `gpt2`.
 
-    >>> model = lj.models.GPT2(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
-    >>> params = model.init(jax.random.key(0))
-    >>> model.generate(params, [[3, 1, 4]], 5).shape
-    (1, 8)
+    Args:
+        vocabulary: The number of different tokens.
+        max_length: The largest number of tokens in one text.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        hidden: The width of each MLP's hidden layer, by default `4 * dim`.
+        dropout: The dropout rate inside the blocks.
+        embedding_dropout: The dropout rate of the embeddings, by default `dropout`.
+        attention_dropout: The dropout rate of the attention weights, by default `dropout`.
+        activation: The activation function of the MLPs, by default GELU's tanh approximation.
+        eps: The number that each norm adds to the variance.
+        tied: Whether the output layer shares its matrix with the token embeddings.
+        init_std: The standard deviation that new matrices are drawn with. For the two output
+            projections of each block, it is divided by `sqrt(2 * layers)`.
+        task: One of `"generate"`, `"features"`, `"embed"`, `"classify"`, `"tag"` and `"answer"`.
+            [`Model`][lj.models.Model] says what a call returns for each.
+        labels: The number of classes, or their names. The tasks `"classify"` and `"tag"` need it,
+            and the others refuse it.
+        head_dropout: The dropout rate before the head of the task `"tag"`.
+        pad_id: The padding token, which a classifier skips when it looks for the last token.
+
+    Examples:
+        >>> model = lj.models.GPT2(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
+        >>> params = model.init(jax.random.key(0))
+        >>> model.generate(params, [[3, 1, 4]], 5).shape
+        (1, 8)
     """
 
     def __init__(
@@ -52,8 +76,8 @@ class GPT2(CausalModel):
         super().__init__(locals())
         self.vocabulary, self.pad_id = positive(self, "vocabulary", vocabulary), pad_id
         self.max_length = positive(self, "max_length", max_length)
-        self.tokens = started(nn.Embedding(vocabulary, dim), init_std)
-        self.positions = started(nn.Embedding(max_length, dim), init_std)
+        self.tokens = with_normal_init(nn.Embedding(vocabulary, dim), init_std)
+        self.positions = with_normal_init(nn.Embedding(max_length, dim), init_std)
         self.dropout = nn.Dropout(embedding_dropout)
         residual_std = init_std / math.sqrt(2 * positive(self, "layers", layers))
 
@@ -63,9 +87,9 @@ class GPT2(CausalModel):
                 dim, heads, hidden, dropout, activation=activation, eps=eps, attention_dropout=rate
             )
 
-        self.blocks = [started(block(), init_std, residual_std) for _ in range(layers)]
+        self.blocks = [with_normal_init(block(), init_std, residual_std) for _ in range(layers)]
         self.norm = nn.LayerNorm(dim, eps)
-        self.head = started(self.new_head(dim, labels, tied, head_dropout), init_std)
+        self.head = with_normal_init(self.new_head(dim, labels, tied, head_dropout), init_std)
 
     def embed(self, params: Params, ids: Variable, positions: TensorLike) -> Variable:
         x = self.tokens(params, ids)
@@ -110,12 +134,12 @@ FAMILY = Family(
         "answer": Architecture("GPT2ForQuestionAnswering", {"head.out": "qa_outputs"}),
     },
     prefix="transformer.",
-    # Scores are always computed in float32, which is all that reorder_and_upcast_attn asks.
+    # reorder_and_upcast_attn only asks for attention scores in float32, which they always are.
     harmless="""
         is_decoder n_ctx predict_special_tokens reorder_and_upcast_attn summary_activation
         summary_first_dropout summary_proj_to_labels summary_type summary_use_proj
     """,
-    # The causal mask and its fill value were once stored.
+    # Older checkpoints store the causal mask and its fill value.
     spare=["h.*.attn.bias", "h.*.attn.masked_bias"],
     other_heads={"DoubleHeads": "multiple_choice_head.summary.*"},
     copies={"lm_head.weight": "wte.weight"},

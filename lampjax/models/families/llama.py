@@ -1,4 +1,7 @@
-"""The general decoder, and Llama's table. Those of its other families are in `decoders.py`."""
+"""`Llama`, the configurable decoder, and the tables of the llama family.
+
+The tables of the other families that use this class are in `decoders.py`.
+"""
 
 import functools
 import math
@@ -6,6 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from lampjax import nn
 from lampjax.core.storage import TensorLike
@@ -16,8 +20,8 @@ from lampjax.models.heads import Labels
 from lampjax.models.hub import options
 from lampjax.models.hub.family import Architecture, Family, Names, projections, register, under
 from lampjax.models.language import Batch, CausalModel
-from lampjax.models.model import started
-from lampjax.models.rereading import advance_and_reread, with_ids
+from lampjax.models.long_rope import advance_and_reread, with_ids
+from lampjax.models.model import with_normal_init
 from lampjax.models.stack import Caches
 from lampjax.models.text import as_ids, real_tokens
 from lampjax.nn.containers import Stage
@@ -31,7 +35,7 @@ from lampjax.variable import Variable
 
 
 class NoPositions(Module):
-    """Stands for `rotary` in a layer that goes without, since all blocks are given positions."""
+    """The `rotary` of a layer without positions. It accepts the positions that all blocks get."""
 
     def __call__(self, params: Params, x: Variable, positions: TensorLike | None) -> Variable:
         return x
@@ -40,29 +44,95 @@ class NoPositions(Module):
 class Llama(CausalModel):
     """A causal language model with rotary positions, RMSNorm, and gated MLPs or experts.
 
-    It is called as any `CausalModel`. By default it is Llama, and its options make the others.
-    `rotary`, `window` and `experts` may be lists with one item for each layer, or None for a layer
-    that goes without.
+    Call it as `model(params, ids, mask=None)`. The default sizes are those of Llama 7B. The other
+    arguments turn it into any of twelve families, and `save` finds the family of a model that you
+    build:
 
-    Attention: `key_heads`, `head_dim`, `rotary`, `window` and `bias` are those of
-    `nn.MultiHeadAttention`, and `attention_scale` and `attention_cap` its `scale` and `soft_cap`.
-    `qk_norm` normalises queries and keys: True for each head apart, or "across heads". A scaling of
-    the `rotary` positions may extend `max_length`.
+    | `model_type` | arguments that it uses |
+    |---|---|
+    | `llama` | `key_heads`, `head_dim`, `rotary`, `bias`, `mlp_bias` |
+    | `mistral` | one `window` for all layers |
+    | `qwen2` | `bias=("query", "key", "value")`, a `window` for each layer |
+    | `qwen3` | `qk_norm=True`, a `window` for each layer |
+    | `gemma2` | Gemma's arguments (see below), `attention_cap` |
+    | `gemma3_text` | Gemma's arguments, `qk_norm=True`, a `rotary` for each layer |
+    | `phi3` | a `rotary` on part of each head, with `nn.LongRopeScaling`; `dropout` |
+    | `olmo2` | `norms="after"`, `qk_norm="across heads"` |
+    | `granite` | `embedding_scale`, `attention_scale`, `residual_scale`, `logit_divisor` |
+    | `smollm3` | a `rotary` of None in some layers |
+    | `mixtral` | `experts`, `top_k`, `router_jitter`, `balance` |
+    | `qwen3_moe` | `experts`, `top_k`, `expert_hidden`, `normalize_top_k`, `balance` |
 
-    Blocks: `norms` stand "before" the attention and the MLP, "after" them, or on "both" sides.
-    `zero_centered_norms` multiply by 1 + weight. `dropout` and `residual_scale` apply to what each
-    of the two adds to the stream.
+    Gemma's arguments are `norms="both"`, `zero_centered_norms`, `embedding_scale`,
+    `attention_scale`, `logit_cap` and a `window` for each layer.
 
-    Ends: the tokens' vectors are multiplied by `embedding_scale`. The logits are divided by
-    `logit_divisor`, and then each z becomes logit_cap * tanh(z / logit_cap).
+    transformers has no class for some tasks of some families, so those cannot be loaded or saved.
+    `gemma2` and `phi3` lack `"answer"`, `gemma3_text` and `olmo2` also lack `"tag"`, and `granite`
+    also lacks `"classify"`.
 
-    Experts: a layer with a number of `experts` has an `nn.Experts` as its MLP, with `top_k`,
-    `expert_hidden` (by default `hidden`), `normalize_top_k` and `router_jitter`. `balance` is the
-    weight of their balancing loss in `loss`.
+    `rotary`, `window` and `experts` each take one value for all layers, or a list with an item for
+    each layer, in which None means that the layer goes without.
 
-    >>> model = lj.models.Llama(vocabulary=50, dim=8, layers=1, heads=2, hidden=8)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
-    (1, 3, 50)
+    Args:
+        vocabulary: The number of different tokens.
+        max_length: The largest number of tokens in one text. A scaling of the `rotary` positions
+            may extend it, and `nn.DynamicScaling` removes the limit.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of query heads in each block.
+        hidden: The width of each MLP's hidden layer.
+        key_heads: The number of key and value heads, which must divide `heads`. By default it is
+            `heads`.
+        head_dim: The width of each head, by default `dim // heads`.
+        rotary: The rotary position embeddings, by default `nn.Rotary()`. When a text passes the
+            original length of an `nn.LongRopeScaling` during decoding, the model reads the text
+            again with the long frequencies.
+        window: The number of most recent tokens that each token attends to, including itself. By
+            default it attends to all earlier tokens.
+        bias: Whether the attention's projections have biases, or the names of those that do, out of
+            `"query"`, `"key"`, `"value"` and `"out"`.
+        mlp_bias: Whether the MLPs have biases. Experts cannot have any.
+        qk_norm: True to apply RMSNorm to each head's queries and keys, or `"across heads"` to
+            normalise all heads as one vector.
+        attention_scale: The factor on the attention scores, by default `head_dim ** -0.5`.
+        attention_cap: A soft cap `c` that turns each attention score `z` into `c * tanh(z / c)`.
+        attention_dropout: The dropout rate of the attention weights.
+        activation: The activation function of the MLPs' gates.
+        norms: Whether the norms come `"before"` the attention and the MLP, `"after"` them, or on
+            `"both"` sides.
+        zero_centered_norms: Whether each norm multiplies by `1 + weight` instead of `weight`.
+        eps: The number that each norm adds to the mean square.
+        dropout: The dropout rate of what the attention and the MLP add to the residual stream.
+        residual_scale: The factor on what the attention and the MLP add to the residual stream.
+        embedding_scale: The factor on the token embeddings.
+        logit_divisor: The number that the logits are divided by, before `logit_cap`.
+        logit_cap: A soft cap `c` that turns each logit `z` into `c * tanh(z / c)`.
+        experts: The number of experts. A layer that has experts uses `nn.Experts` as its MLP.
+        top_k: The number of experts that each token is sent to.
+        expert_hidden: The width of each expert's hidden layer, by default `hidden`.
+        normalize_top_k: Whether the chosen experts' probabilities are scaled to add up to 1.
+        router_jitter: In training, the input of the experts is multiplied by noise from `1 -
+            router_jitter` to `1 + router_jitter`.
+        balance: The default weight of the experts' balancing loss in `loss`.
+        tied: Whether the output layer shares its matrix with the token embeddings.
+        init_std: The standard deviation of the normal distribution that new matrices are drawn
+            from.
+        task: One of `"generate"`, `"features"`, `"embed"`, `"classify"`, `"tag"` and `"answer"`.
+            [`Model`][lj.models.Model] says what a call returns for each.
+        labels: The number of classes, or their names. The tasks `"classify"` and `"tag"` need it,
+            and the others refuse it.
+        head_dropout: The dropout rate before the head of the task `"tag"`.
+        pad_id: The padding token. Looking it up gives its embedding no gradient, and a classifier
+            skips it when it looks for the last token.
+
+    Raises:
+        ValueError: If a list does not have an item for each layer, or if `balance` is set without
+            experts.
+
+    Examples:
+        >>> model = lj.models.Llama(vocabulary=50, dim=8, layers=1, heads=2, hidden=8)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
+        (1, 3, 50)
     """
 
     blocks_take_positions = True
@@ -121,18 +191,21 @@ class Llama(CausalModel):
         self.vocabulary, self.pad_id = positive(self, "vocabulary", vocabulary), pad_id
         positive(self, "max_length", max_length)
         scalings = [x.scaling for x in rotary if x is not None]
-        reach = min((_reach(max_length, x) for x in scalings), default=max_length)
-        self.max_length = None if math.isinf(reach) else int(reach)
+        longest = min((_scaled_length(max_length, x) for x in scalings), default=max_length)
+        self.max_length = None if math.isinf(longest) else int(longest)
         self.reads_in_pieces = not any(x is not None and x.follows_length for x in scalings)
         long_ropes = [x for x in scalings if isinstance(x, nn.LongRopeScaling)]
-        self._rereads_at = tuple(sorted({x.original_length for x in long_ropes}))
+        self._long_rope_lengths = tuple(sorted({x.original_length for x in long_ropes}))
         self.embedding_scale = as_factor(self, "embedding_scale", embedding_scale)
         self.output_scale = 1 / as_factor(self, "logit_divisor", logit_divisor)
-        self.logit_cap, self.balance = check_soft_cap(logit_cap), self._checked(balance, experts)
-        self.tokens = started(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
+        self.logit_cap, self.balance = (
+            check_soft_cap(logit_cap),
+            self._checked_balance(balance, experts),
+        )
+        self.tokens = with_normal_init(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
         norm = functools.partial(nn.RMSNorm, eps=eps, zero_centered=zero_centered_norms)
         no_positions: Any = NoPositions()
-        # One model has one description, whether or not the usual scale is spelt out.
+        # An explicit default scale is passed as None, so that equivalent models compare as equal.
         is_usual = attention_scale is None or attention_scale == (head_dim or dim // heads) ** -0.5
 
         def mlp(count: int | None) -> Stage:
@@ -174,9 +247,9 @@ class Llama(CausalModel):
                 mlp=mlp(experts),
             )
 
-        self.blocks = [started(x, init_std) for x in map(block, rotary, window, experts)]
+        self.blocks = [with_normal_init(x, init_std) for x in map(block, rotary, window, experts)]
         self.norm = norm(dim)
-        self.head = started(self.new_head(dim, labels, tied, head_dropout), init_std)
+        self.head = with_normal_init(self.new_head(dim, labels, tied, head_dropout), init_std)
 
     def embed(self, params: Params, ids: Variable, positions: TensorLike) -> Variable:
         x = self.tokens(params, ids)
@@ -190,10 +263,24 @@ class Llama(CausalModel):
         *,
         segments: TensorLike | None = None,
     ) -> tuple[Variable, tuple[Routing, ...]]:
-        """The `features`, and the routing of each layer of experts, as `nn.Experts` gives it."""
+        """Computes `features`, and also reports which experts each token was sent to.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`, and a tuple with the routing of
+            each layer that has experts, as `nn.Experts.routed` returns it.
+        """
         x, options = self._block_inputs(params, ids, mask, segments)
 
-        def call(block: Any, params: Params, x: Variable) -> tuple[Variable, Routing | None]:
+        def call(
+            block: nn.TransformerBlock, params: Params, x: Variable
+        ) -> tuple[Variable, Routing | None]:
             return block(params, x, None, with_routing=True, **options)
 
         x, routings = through_blocks(call, params, self.blocks, x)
@@ -210,14 +297,41 @@ class Llama(CausalModel):
         reduction: str = "mean",
         balance: float | None = None,
     ) -> Variable:
-        """The cross-entropy of `CausalModel.loss`, plus `balance` times the balancing loss.
+        """Computes the next-token cross-entropy, plus the balancing loss of any experts.
 
-        That is `nn.Experts.balancing_loss` over all layers and real tokens, scored or not. By
-        default `balance` is the model's own, which applies to the mean alone.
+        The cross-entropy is that of [`CausalModel.loss`][lj.models.CausalModel.loss]. Pass the ids
+        as they are, since this method shifts them.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+                The first token of each text does not count.
+            scored: True or 1 for the tokens that count, such as those of a reply, in the shape of
+                `ids`. By default every real token after the first counts.
+            reduction: `"mean"` or `"sum"` over the tokens that count, or `"none"` for the loss of
+                each token.
+            balance: The weight of `nn.Experts.balancing_loss`, which covers all layers and all real
+                tokens, scored or not. By default it is the model's own `balance` for the mean, and
+                0 for the other reductions. A loaded model's own is its config's
+                `router_aux_loss_coef` if `output_router_logits` is set, and otherwise 0.
+
+        Returns:
+            A scalar. With `reduction="none"`, the losses of `ids[..., 1:]`, of shape `(..., time -
+            1)`, with 0 for the tokens that do not count.
+
+        Raises:
+            ShapeError: If a row has fewer than two tokens.
+            ValueError: If `balance` is not 0 and either the model has no experts or `reduction` is
+                not `"mean"`.
         """
         if balance is None:
             balance = self.balance if reduction == "mean" else 0.0
-        balance = self._checked(balance, [isinstance(x.mlp, nn.Experts) for x in self.blocks])
+        balance = self._checked_balance(
+            balance, [isinstance(x.mlp, nn.Experts) for x in self.blocks]
+        )
         if is_zero(balance):
             given: dict[str, Any] = {"segments": segments, "scored": scored}
             return super().loss(params, ids, mask, reduction=reduction, **given)
@@ -226,7 +340,7 @@ class Llama(CausalModel):
                 f"{describe(self)}: the balancing loss is one number for the whole batch, so it "
                 f'goes with reduction="mean", and not {reduction!r}. Leave out balance.'
             )
-        ids = self._to_score(ids)
+        ids = self._ids_for_loss(ids)
         features, routings = self.routed(params, ids, mask, segments=segments)
         real = real_tokens(self, mask, ids)
         if segments is not None:
@@ -235,23 +349,23 @@ class Llama(CausalModel):
         loss = self._next_token_loss(params, features, ids, mask, segments, scored, reduction)
         return loss + balance * nn.Experts.balancing_loss(*routings, mask=real)
 
-    def init_cache(self, batch: Batch, length: int, dtype: Any = "float32") -> Caches:
-        """Empty caches for `decode`, with room for `length` tokens."""
+    def init_cache(self, batch: Batch, length: int, dtype: DTypeLike = "float32") -> Caches:
         cache = super().init_cache(batch, length, dtype)
         return (
-            with_ids(cache, jnp.zeros_like(cache[0].real, "int32")) if self._rereads_at else cache
+            with_ids(cache, jnp.zeros_like(cache[0].real, "int32"))
+            if self._long_rope_lengths
+            else cache
         )
 
     def advance(
         self, params: Params, ids: TensorLike, cache: Caches, mask: TensorLike | None = None
     ) -> tuple[Variable, Caches]:
-        """`decode`, giving features. The cache remembers which ids `mask` marks as real."""
-        if not self._rereads_at:
+        if not self._long_rope_lengths:
             return super().advance(params, ids, cache, mask)
         ids = as_ids(self, ids, self.max_length)
-        return advance_and_reread(self._advance, self._rereads_at, params, ids, cache, mask)
+        return advance_and_reread(self._advance, self._long_rope_lengths, params, ids, cache, mask)
 
-    def _checked(self, balance: float, experts: Sequence[Any]) -> float:
+    def _checked_balance(self, balance: float, experts: Sequence[int | None]) -> float:
         if not is_zero(balance) and not any(experts):
             raise ValueError(f"{describe(self)} got balance={balance}, but has no experts.")
         return 0.0 if is_zero(balance) else as_factor(self, "balance", balance)
@@ -269,16 +383,25 @@ def _check_choice(name: str, value: object, *choices: object) -> None:
         raise ValueError(f"Llama: {name} is one of {choices}, but got {value!r}.")
 
 
-def _reach(length: int, scaling: Any) -> float:
-    """Configs give either the length of the original training, or what the scaling makes of it."""
+def _scaled_length(length: int, scaling: Any) -> float:
+    """The longest text that a rotary `scaling` allows, for a config whose maximum is `length`.
+
+    Some configs give the length before scaling and others the length after it, so take the larger.
+    """
     if isinstance(scaling, nn.DynamicScaling):
         return math.inf
     original = getattr(scaling, "original_length", length)
     return length if scaling is None else max(length, original * scaling.factor)
 
 
-def architectures(name: str, *tasks: str, answers_under: str | None = None) -> dict[str, Any]:
-    """The classes of transformers: those that generate and give features, and those of `tasks`."""
+def architectures(
+    name: str, *tasks: str, answers_under: str | None = None
+) -> dict[str, Architecture]:
+    """The Architectures of a decoder family for "generate", "features" and the other `tasks`.
+
+    `name` begins each class's name in transformers, as "Llama" does in "LlamaForCausalLM".
+    `answers_under` is the base model's prefix for "answer", if it differs from the family's.
+    """
     every = {
         "generate": Architecture(f"{name}ForCausalLM", {"head": "lm_head"}),
         "features": Architecture(f"{name}Model"),
@@ -291,11 +414,14 @@ def architectures(name: str, *tasks: str, answers_under: str | None = None) -> d
     return {task: every[task] for task in ("generate", "features", *tasks)}
 
 
-def all_architectures(name: str, answers_under: str | None = "transformer.") -> dict[str, Any]:
+def all_architectures(
+    name: str, answers_under: str | None = "transformer."
+) -> dict[str, Architecture]:
     return architectures(name, "classify", "tag", "answer", answers_under=answers_under)
 
 
 def in_blocks(names: Names) -> dict[str, str]:
+    """Extends a mapping of names inside one block to every block of a decoder."""
     return under("blocks.*", "layers.*", names)
 
 
@@ -324,7 +450,7 @@ FAMILY = register(
         architectures=all_architectures("Llama"),
         prefix="model.",
         harmless="is_decoder is_llama_config max_sequence_length pretraining_tp",
-        # The frequencies were once stored.
+        # Older checkpoints store the rotary frequencies.
         spare=["*rotary_emb.inv_freq"],
         copies={"lm_head.weight": "embed_tokens.weight"},
     )

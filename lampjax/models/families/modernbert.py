@@ -11,21 +11,22 @@ from jax import Array
 from lampjax import nn
 from lampjax.core.op import Floats, Index, Mask, op
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import KeyArray
 from lampjax.models.blocks import run_blocks
 from lampjax.models.families.decoder_options import FULL, SLIDING
 from lampjax.models.families.rope import global_and_local_rope
-from lampjax.models.heads import Head, Labels, Pooling, TokenLogits, pooled
+from lampjax.models.heads import ClassifierHead, Labels, Pooling, TokenLogits, pooled
 from lampjax.models.hub import options
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Architecture, Family, projections, register, under
-from lampjax.models.model import Model, started
+from lampjax.models.model import Model, with_normal_init
 from lampjax.models.text import (
     as_ids,
     check_packable,
-    checked_against,
-    over_keys,
-    packing,
+    given_inputs,
+    key_mask,
     real_tokens,
+    with_mask_check,
 )
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import is_zero, positive
@@ -39,9 +40,9 @@ _GLOBAL_BASE, _LOCAL_BASE = 160_000.0, 10_000.0
 
 
 class LocalAttention(nn.MultiHeadAttention):
-    """Self-attention to the tokens at most `reach` places away, on either side.
+    """Self-attention to the tokens at most `reach` positions away, on either side.
 
-    Its `mask` marks the real keys, as (..., 1, 1, time).
+    `mask` marks the real keys, and has the shape (..., 1, 1, time).
     """
 
     def __init__(self, *args: Any, reach: int, **kwargs: Any) -> None:
@@ -80,9 +81,13 @@ def _attend_nearby(
     segments: Index | None,
     reach: int,
     dropout: float,
-    key: Array | None,
+    key: KeyArray | None,
 ) -> Array:
-    """Cuts a long row into chunks with `reach` keys of margin, so the work follows its length."""
+    """Local attention whose cost is linear in the length.
+
+    A long row is cut into chunks, and each chunk of queries attends to its own keys and to `reach`
+    more on each side.
+    """
     batch, length = q.shape[:2]
     size = max(2 * reach, 1)
     size, margin = (size, reach) if length > 2 * size else (length, 0)
@@ -106,13 +111,13 @@ def _attend_nearby(
     return y.reshape(batch, count * size, *y.shape[2:])[:, :length]
 
 
-class Block(Module):
-    """Attention and then a gated MLP, each after a norm. Only the first branch has dropout."""
+class ModernBERTBlock(Module):
+    """Attention and then a gated MLP, each after a norm. Dropout follows only the attention."""
 
     def __init__(self, given: options.Arguments, is_first: bool, is_global: bool) -> None:
         dim, rate = given["dim"], given["attention_dropout"]
         norm = functools.partial(nn.LayerNorm, dim, given["eps"], bias=given["norm_bias"])
-        self.norm1 = None if is_first else norm()  # The embeddings have just been through one.
+        self.norm1 = None if is_first else norm()  # The embeddings were just normalised.
         sizes, bias = (dim, given["heads"], rate), given["attention_bias"]
         self.attn = (
             nn.MultiHeadAttention(*sizes, bias=bias, rotary=given["rotary"])
@@ -134,16 +139,52 @@ class Block(Module):
 
 
 class ModernBERT(Model):
-    """A text encoder with rotary positions: `model(params, ids, mask=None, segments=None)`.
+    """ModernBERT, a text encoder with rotary positions and both global and local attention.
 
-    One layer in `global_every` sees the whole text, or those for which `is_global` has a true flag.
-    The others see `window // 2` tokens on each side, and use `local_rotary`. Every head begins with
-    a dense layer and a norm, the `transform`. A classifier's `pooling` is "cls" or "mean". The
-    other arguments are the sizes, rates and biases of transformers' config.
+    Call it as `model(params, ids, mask=None)`. The default sizes are those of ModernBERT-base. The
+    heads of `"classify"`, `"tag"`, `"answer"` and `"fill"` begin with `model.transform`, which is a
+    dense layer, an activation and a norm. `load` builds it for the model type `modernbert`.
 
-    >>> model = lj.models.ModernBERT(vocabulary=50, dim=8, layers=2, heads=2, hidden=8, window=2)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
-    (1, 3, 8)
+    Args:
+        vocabulary: The number of different tokens.
+        max_length: The largest number of tokens in one text. `nn.DynamicScaling` removes the limit.
+        dim: The width of the hidden states.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads in each block.
+        hidden: The width of each gated MLP's hidden layer.
+        window: In a local layer, each token attends to `window // 2` tokens on each side.
+        global_every: The first layer, and then one in this many, attends to the whole text.
+        is_global: For each layer, whether it attends to the whole text. It overrides
+            `global_every`.
+        rotary: The rotary positions of the global layers, by default with a base of 160,000.
+        local_rotary: The rotary positions of the local layers, by default with a base of 10,000.
+        activation: The activation function of the MLPs' gates.
+        eps: The number that each norm adds to the variance.
+        embedding_dropout: The dropout rate of the embeddings.
+        attention_dropout: The dropout rate of the attention weights and of the attention's output.
+        mlp_dropout: The dropout rate inside the MLPs.
+        attention_bias: Whether the attention's projections have biases.
+        mlp_bias: Whether the MLPs have biases.
+        norm_bias: Whether the norms have biases.
+        init_std: The standard deviation of the normal distribution that new matrices are drawn
+            from.
+        task: One of `"features"`, `"embed"`, `"classify"`, `"tag"`, `"answer"` and `"fill"`.
+            [`Model`][lj.models.Model] says what a call returns for each.
+        labels: The number of classes, or their names. The tasks `"classify"` and `"tag"` need it,
+            and the others refuse it.
+        pooling: `"cls"` to classify from the first token's state, or `"mean"` from the mean of the
+            real tokens' states.
+        head_dropout: The dropout rate before the last layer of `"classify"`, `"tag"` or `"answer"`.
+        transform_activation: The activation function of `transform`.
+        transform_bias: Whether the dense layer of `transform` has a bias.
+        output_bias: Whether the output layer of `"fill"` has a bias.
+        tied: Whether the output layer of `"fill"` shares its matrix with the token embeddings.
+        pad_id: The padding token. Looking it up gives its embedding no gradient.
+
+    Examples:
+        >>> model = lj.models.ModernBERT(50, dim=8, layers=2, heads=2, hidden=8, window=2)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 1, 4]])).shape
+        (1, 3, 8)
     """
 
     tasks = ("features", "embed", "classify", "tag", "answer", "fill")
@@ -196,26 +237,31 @@ class ModernBERT(Model):
             raise ValueError(f'{describe(self)}: pooling is "cls" or "mean", not {pooling!r}.')
         positive(self, "window", window)
         self.vocabulary, self.pad_id = positive(self, "vocabulary", vocabulary), pad_id
-        stretches = any(isinstance(x.scaling, nn.DynamicScaling) for x in (rotary, local_rotary))
-        self.max_length = None if stretches else positive(self, "max_length", max_length)
+        is_unlimited = any(isinstance(x.scaling, nn.DynamicScaling) for x in (rotary, local_rotary))
+        self.max_length = None if is_unlimited else positive(self, "max_length", max_length)
         self.pooling = pooling
-        self.tokens = started(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
+        self.tokens = with_normal_init(nn.Embedding(vocabulary, dim, pad_id=pad_id), init_std)
         self.input_norm = nn.LayerNorm(dim, eps, bias=norm_bias)
         self.dropout = nn.Dropout(embedding_dropout)
-        self.blocks = [started(Block(given, i == 0, x), init_std) for i, x in enumerate(is_global)]
+        self.blocks = [
+            with_normal_init(ModernBERTBlock(given, i == 0, x), init_std)
+            for i, x in enumerate(is_global)
+        ]
         self.norm = nn.LayerNorm(dim, eps, bias=norm_bias)
         transform = nn.Sequential(
             nn.Linear(dim, dim, transform_bias),
             transform_activation,
             nn.LayerNorm(dim, eps, bias=norm_bias),
         )
-        self.transform = started(None if task in ("features", "embed") else transform, init_std)
+        self.transform = with_normal_init(
+            None if task in ("features", "embed") else transform, init_std
+        )
         head: Module | None = Pooling() if task == "embed" else None
         if task == "fill":
             head = TokenLogits(dim, vocabulary, tied, output_bias)
         elif task == "answer" or labels is not None:
-            head = Head(dim, ("start", "end") if labels is None else labels, head_dropout)
-        self.head = started(head, init_std)
+            head = ClassifierHead(dim, ("start", "end") if labels is None else labels, head_dropout)
+        self.head = with_normal_init(head, init_std)
 
     def __call__(
         self,
@@ -225,6 +271,27 @@ class ModernBERT(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
+        """Encodes a batch of texts, and applies the head of the model's task.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For rows that hold several texts, the number of each token's text, in the
+                shape of `ids`. Texts are numbered from 1, and padding is 0, as
+                [`lj.data.Packed`][lj.data.Packed] makes them. Each text then gives what it would
+                give alone.
+
+        Returns:
+            For the task `"features"`, the last hidden states, of shape `(..., time, dim)`.
+            [`Model`][lj.models.Model] lists the results of the other tasks.
+
+        Raises:
+            ShapeError: If a text has more tokens than `max_length`.
+            ValueError: If `segments` is given for `"classify"` or `"embed"`, which return one
+                result for a whole row.
+        """
         check_packable(self, self._task, segments)
         states = self.features(params, ids, mask, segments=segments)
         real = real_tokens(self, mask, as_ids(self, ids))
@@ -234,7 +301,7 @@ class ModernBERT(Model):
             states = self.transform(params, states)
         if self._task == "fill":
             return self.head(params, states, self.tokens)
-        return self._output(params, states, real)
+        return self._apply_head(params, states, real)
 
     def features(
         self,
@@ -244,11 +311,22 @@ class ModernBERT(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
-        """The last hidden states, (..., time, dim)."""
+        """Runs the encoder without `transform` and the head.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`.
+        """
         ids = as_ids(self, ids, self.max_length, segments)
         x = self.dropout(params, self.input_norm(params, self.tokens(params, ids)))
-        masks = packing(mask=over_keys(real_tokens(self, mask, ids)), segments=segments)
-        return self.norm(params, run_blocks(params, self.blocks, checked_against(x, mask), **masks))
+        masks = given_inputs(mask=key_mask(real_tokens(self, mask, ids)), segments=segments)
+        return self.norm(params, run_blocks(params, self.blocks, with_mask_check(x, mask), **masks))
 
 
 def _read_layers(config: Config) -> dict[str, Any]:
@@ -276,7 +354,7 @@ _BLOCK = projections("attn", "attn.Wqkv attn.Wqkv attn.Wqkv attn.Wo") | {
 }
 _TRANSFORM = {"transform.0": "head.dense", "transform.2": "head.norm"}
 _CLASSIFIER = _TRANSFORM | {"head.out": "classifier"}
-_FILLER = _TRANSFORM | {"head.out": "decoder", "head.bias": "decoder.bias"}
+_MASKED_TOKEN_HEAD = _TRANSFORM | {"head.out": "decoder", "head.bias": "decoder.bias"}
 FAMILY = Family(
     "modernbert",
     ModernBERT,
@@ -316,10 +394,11 @@ FAMILY = Family(
         "classify": Architecture("ModernBertForSequenceClassification", _CLASSIFIER),
         "tag": Architecture("ModernBertForTokenClassification", _CLASSIFIER),
         "answer": Architecture("ModernBertForQuestionAnswering", _CLASSIFIER),
-        "fill": Architecture("ModernBertForMaskedLM", _FILLER),
+        "fill": Architecture("ModernBertForMaskedLM", _MASKED_TOKEN_HEAD),
     },
     prefix="model.",
-    # Some are about speed or special tokens. The last five are BERT's, and are ignored there too.
+    # These keys are about speed or special tokens, except that the last five are BERT's keys, which
+    # transformers also ignores for ModernBERT.
     harmless="""
         cls_token_id deterministic_flash_attn initializer_cutoff_factor mask_token_id
         reference_compile repad_logits_with_grad sparse_pred_ignore_index sparse_prediction

@@ -11,27 +11,37 @@ from lampjax.models.families.t5 import RelativeBias
 from lampjax.models.hub import options
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import projections, register, under
-from lampjax.models.model import notes_of
+from lampjax.models.model import provenance_of
 from lampjax.params import Params
 from lampjax.variable import Variable
 
-# transformers uses these three, whatever the config says.
+# transformers hard-codes these values, whatever the config says.
 _PAD_ID, _BUCKETS, _REACH = 1, 32, 128
 
 
 class MPNet(RoBERTa):
-    """A RoBERTa whose attention also adds a learned score for each distance, as T5's does.
+    """MPNet, which is RoBERTa with a learned attention bias for each relative position.
 
-    It takes BERT's arguments. `token_types` change nothing, and the padding token is 1.
+    Call it as [`BERT`][lj.models.BERT]. A call accepts `token_types`, but they change nothing. The
+    padding token is always 1. `load` builds it for the model type `mpnet`.
 
-    >>> model = lj.models.MPNet(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
-    >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 5, 4]])).shape
-    (1, 3, 8)
+    Args:
+        *args: BERT's positional arguments, which are `vocabulary`, `max_length`, `dim`, `layers`,
+            `heads`, `hidden` and `dropout`.
+        buckets: The number of rows in the table of biases, at least 32. As in transformers, only
+            the first 32 are read.
+        **kwargs: Any of BERT's positional arguments by name, and its `attention_dropout`,
+            `activation`, `eps`, `pooler`, `init_std`, `task`, `labels`, `head_dropout` and `tied`.
+
+    Examples:
+        >>> model = lj.models.MPNet(vocabulary=50, max_length=16, dim=8, layers=1, heads=2)
+        >>> jax.jit(model)(model.init(jax.random.key(0)), np.array([[3, 5, 4]])).shape
+        (1, 3, 8)
     """
 
     def __init__(self, *args: Any, buckets: int = _BUCKETS, **kwargs: Any) -> None:
         super().__init__(*args, token_types=0, pad_id=_PAD_ID, **kwargs)
-        given = notes_of(self).arguments
+        given = provenance_of(self).arguments
         given["buckets"] = buckets
         if buckets < _BUCKETS:
             raise ValueError(
@@ -43,8 +53,8 @@ class MPNet(RoBERTa):
         )
 
     def attention_options(self, params: Params, x: Variable) -> dict[str, Any]:
-        places = np.arange(x.shape[-2])
-        bias = self.bias(params, places, places)
+        positions = np.arange(x.shape[-2])
+        bias = self.bias(params, positions, positions)
         return {"bias": bias.reshape((1,) * (x.ndim - 2) + bias.shape)}
 
 
@@ -70,7 +80,7 @@ FAMILY = dataclasses.replace(
     | {"pooler": "pooler.dense", "bias.table": "encoder.relative_attention_bias"}
     | under("blocks.*", "encoder.layer.*", _BLOCK | {"norm1": "attention.LayerNorm"}),
     prefix="mpnet.",
-    # transformers reads these for BERT alone.
+    # transformers reads these keys for BERT, but not for MPNet.
     harmless="classifier_dropout type_vocab_size",
 )
 register(FAMILY)

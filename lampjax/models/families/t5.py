@@ -11,21 +11,22 @@ import numpy as np
 
 from lampjax import nn
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import NumpyArray
 from lampjax.models.heads import Pooling
 from lampjax.models.hub import options
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Architecture, Family, Tensors, projections, register, under
 from lampjax.models.hub.weights import are_equal
 from lampjax.models.language import SequenceToSequence
-from lampjax.models.model import Model, started
-from lampjax.models.stack import Stack
+from lampjax.models.model import Model, with_normal_init
+from lampjax.models.stack import BlockStack, Positions
 from lampjax.models.text import (
     as_ids,
     check_packable,
-    checked_against,
-    over_keys,
-    packing,
+    given_inputs,
+    key_mask,
     real_tokens,
+    with_mask_check,
 )
 from lampjax.nn.containers import Stage
 from lampjax.nn.inputs import positive
@@ -35,9 +36,10 @@ from lampjax.variable import Variable
 
 
 class RelativeBias(Module):
-    """A learned score (heads, queries, keys) for each distance. Far ones share `buckets`.
+    """A learned attention bias (heads, queries, keys) that depends on the relative position.
 
-    The table may have more `rows` than there are buckets. Nothing reads those.
+    Each short distance has its own bucket, and longer ones share buckets on a logarithmic scale up
+    to `reach`. If `rows` exceeds `buckets`, the table has extra rows that nothing reads.
     """
 
     def __init__(
@@ -51,15 +53,18 @@ class RelativeBias(Module):
                 f"RelativeBias cannot share {buckets} buckets among {reach} distances."
             )
 
-    def __call__(self, params: Params, queries: Any, keys: Any) -> Variable:
-        """`queries` and `keys` are places. The queries may have batch axes."""
+    def __call__(self, params: Params, queries: Positions, keys: Positions) -> Variable:
+        """`queries` and `keys` are integer positions. The queries may have batch axes."""
         keys = jnp.expand_dims(keys, range(queries.ndim))
         offsets = jnp.clip(keys - queries[..., None], -self.reach, self.reach)
         buckets = jnp.asarray(self._buckets())[offsets + self.reach]
         return self.table(params, buckets).transpose(-1, -2).transpose(-2, -3)
 
-    def _buckets(self) -> np.ndarray[Any, Any]:
-        """Of the offsets from -reach to reach. Rounding in float32 decides some, as in training."""
+    def _buckets(self) -> NumpyArray:
+        """The bucket of each relative position from -reach to reach.
+
+        Rounding decides some boundaries, so this rounds to float32 as the original training did.
+        """
         offsets, count = (
             np.arange(-self.reach, self.reach + 1),
             self.buckets // (2 - self.causal),
@@ -74,14 +79,37 @@ class RelativeBias(Module):
 
 
 class T5(SequenceToSequence):
-    """An encoder-decoder for text: `model(params, ids, decoder_ids, mask=None)`.
+    """T5, an encoder-decoder for text, with a learned attention bias for relative positions.
 
-    With `gated`, the MLPs are GatedMLPs. With `scaled`, the output layer reads the states divided
-    by the square root of `dim`.
+    Call it as `model(params, ids, decoder_ids, mask=None)`. The default sizes are those of
+    T5-small. `load` builds it for the model type `t5`. Published checkpoints overflow in float16,
+    so use bfloat16 for half precision.
 
-    >>> model = lj.models.T5(vocabulary=50, dim=8, layers=1, heads=2, hidden=8, head_dim=4)
-    >>> model.generate(model.init(jax.random.key(0)), [[3, 1, 4]], 5).shape
-    (1, 6)
+    Args:
+        vocabulary: The number of different tokens.
+        dim: The width of the hidden states.
+        layers: The number of blocks in the encoder.
+        heads: The number of attention heads in each block.
+        hidden: The width of each MLP's hidden layer.
+        dropout: The rate of every dropout in the model.
+        decoder_layers: The number of blocks in the decoder, by default `layers`.
+        head_dim: The width of each attention head.
+        buckets: The number of buckets that relative positions are sorted into. Each bucket has a
+            learned bias for each head.
+        reach: The distance from which on all relative positions share the last bucket.
+        activation: The activation function of the MLPs.
+        gated: Whether the MLPs are `nn.GatedMLP`s, as in T5 1.1 and Flan-T5.
+        eps: The number that each norm adds to the mean square.
+        tied: Whether the output layer shares its matrix with the token embeddings.
+        scaled: Whether the hidden states are divided by `sqrt(dim)` before the output layer.
+        start_id: The token that the decoder's input begins with.
+        pad_id: The padding token, which by default does not count in `loss`.
+        task: `"generate"` for logits, or `"features"` for the decoder's hidden states.
+
+    Examples:
+        >>> model = lj.models.T5(vocabulary=50, dim=8, layers=1, heads=2, hidden=8, head_dim=4)
+        >>> model.generate(model.init(jax.random.key(0)), [[3, 1, 4]], 5).shape
+        (1, 6)
     """
 
     def __init__(
@@ -114,7 +142,9 @@ class T5(SequenceToSequence):
         self.encoder = _stack(self, given, layers, decodes=False)
         self.decoder = _stack(self, given, decoder_layers or layers, decodes=True)
         has_head = task == "generate" and not tied
-        self.head = started(nn.Linear(dim, vocabulary, False) if has_head else None, dim**-0.5)
+        self.head = with_normal_init(
+            nn.Linear(dim, vocabulary, False) if has_head else None, dim**-0.5
+        )
 
     def encode(
         self,
@@ -128,7 +158,25 @@ class T5(SequenceToSequence):
 
 
 class T5Encoder(Model):
-    """T5's encoder, with T5's arguments: `model(params, ids, mask=None)` gives its states."""
+    """T5's encoder alone, as used for sentence embeddings.
+
+    Call it as `model(params, ids, mask=None)`. `load` builds it for a `t5` checkpoint that was
+    saved as `T5EncoderModel`.
+
+    Args:
+        *args: The positional arguments of [`T5`][lj.models.T5], which are `vocabulary`, `dim`,
+            `layers`, `heads`, `hidden` and `dropout`.
+        task: `"features"` for the hidden states, or `"embed"` for one vector for each text.
+        **kwargs: Any of T5's positional arguments by name, and its `head_dim`, `buckets`, `reach`,
+            `activation`, `gated` and `eps`. Its `decoder_layers`, `tied`, `scaled`, `start_id` and
+            `pad_id` are accepted, and only go into a saved config.
+
+    Examples:
+        >>> model = lj.models.T5Encoder(50, dim=8, layers=1, heads=2, hidden=8, task="embed")
+        >>> params = jax.eval_shape(model.init, jax.random.key(0))
+        >>> jax.eval_shape(model, params, np.array([[3, 1, 4]])).shape
+        (1, 8)
+    """
 
     tasks = ("features", "embed")
 
@@ -148,9 +196,26 @@ class T5Encoder(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
+        """Encodes a batch of texts, and for the task `"embed"` pools each text's states.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`, or for the task `"embed"` one
+            vector for each text.
+
+        Raises:
+            ValueError: If `segments` is given for `"embed"`, which returns one vector for a whole
+                row.
+        """
         check_packable(self, self._task, segments)
         real = real_tokens(self, mask, as_ids(self, ids))
-        return self._output(params, self.features(params, ids, mask, segments=segments), real)
+        return self._apply_head(params, self.features(params, ids, mask, segments=segments), real)
 
     def features(
         self,
@@ -160,18 +225,31 @@ class T5Encoder(Model):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
-        """The last hidden states, (..., time, dim)."""
+        """Runs the encoder without pooling.
+
+        Args:
+            params: The model's weights.
+            ids: Token ids, as integers of shape `(..., time)`.
+            mask: True or 1 for real tokens and false or 0 for padding, in the shape of `ids`. By
+                default every token is real.
+            segments: For packed rows, the number of each token's text from 1, with 0 for padding.
+
+        Returns:
+            The last hidden states, of shape `(..., time, dim)`.
+        """
         return _encoded(self, params, ids, mask, segments)
 
 
-def _stack(model: Model, given: options.Arguments, layers: int, decodes: bool) -> Stack:
+def _stack(model: Model, given: options.Arguments, layers: int, decodes: bool) -> BlockStack:
     dim, heads, width, rate = (given[name] for name in ("dim", "heads", "head_dim", "dropout"))
     norm, std = functools.partial(nn.RMSNorm, eps=given["eps"]), dim**-0.5
 
     def attention() -> nn.MultiHeadAttention:
         layer = nn.MultiHeadAttention(dim, heads, rate, bias=False, head_dim=width, scale=1)
-        # The scores are not scaled, so the queries start small instead.
-        return started(layer, std).replace("query", lambda x: started(x, std * width**-0.5))
+        # T5 does not scale the attention scores, so the query weights start smaller instead.
+        return with_normal_init(layer, std).replace(
+            "query", lambda x: with_normal_init(x, std * width**-0.5)
+        )
 
     def block() -> Module:
         mlp: Module = nn.MLP([dim, given["hidden"], dim], given["activation"], rate, bias=False)
@@ -189,7 +267,7 @@ def _stack(model: Model, given: options.Arguments, layers: int, decodes: bool) -
 
     blocks = [block() for _ in range(positive(model, "layers", layers))]
     bias = RelativeBias(heads, given["buckets"], given["reach"], decodes, std)
-    return Stack(blocks, norm(dim), rate, bias=bias, output_dropout=rate)
+    return BlockStack(blocks, norm(dim), rate, bias=bias, output_dropout=rate)
 
 
 def _encoded(
@@ -201,15 +279,15 @@ def _encoded(
 ) -> Variable:
     ids = as_ids(model, ids, segments=segments)
     real = real_tokens(model, mask, ids)
-    x = checked_against(model.tokens(params, ids), mask)
-    return model.encoder(params, x, mask=over_keys(real), **packing(segments=segments))
+    x = with_mask_check(model.tokens(params, ids), mask)
+    return model.encoder(params, x, mask=key_mask(real), **given_inputs(segments=segments))
 
 
 def _read_mlp(config: Config) -> dict[str, Any]:
     kinds = [gate + name for name in ("relu", *options.ACTIVATIONS) for gate in ("", "gated-")]
     kind = config.choice("feed_forward_proj", *dict.fromkeys(kinds))
     name = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-    # Where these two are stored, they are what transformers goes by.
+    # In transformers, dense_act_fn and is_gated_act override feed_forward_proj if they are present.
     gated = kind.startswith("gated-")
     return options.activation("dense_act_fn", "activation", name).read(config) | {
         "gated": config.choice("is_gated_act", gated, not gated)
@@ -223,7 +301,7 @@ def _write_mlp(given: options.Arguments) -> dict[str, Any]:
 
 
 def _read_scaled(config: Config) -> dict[str, Any]:
-    """Before transformers 5, one key said both whether the table is tied and whether to scale."""
+    """Reads `scaled`. Before transformers 5, `tie_word_embeddings` also decided the scaling."""
     tied = config.choice("tie_word_embeddings", True, False)
     return {"scaled": config.choice("scale_decoder_outputs", tied, not tied)}
 
@@ -234,7 +312,7 @@ def _is_tied(tensors: Tensors) -> dict[str, Any]:
 
 
 def _names(stack: str, *branches: dict[str, str]) -> dict[str, str]:
-    """Each branch of a block is a numbered layer, with its own norm."""
+    """The names of one stack. transformers numbers a block's sublayers, each with its own norm."""
     names = {
         f"{stack}.bias.table": f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias",
         f"{stack}.norm": f"{stack}.final_layer_norm",

@@ -4,16 +4,19 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
-# A model is built before its weights are read, which for a damaged number would never end.
-MOST_LAYERS, _MOST_LABELS = 1000, 10**7
+# A model is built before its weights are read, so without limits a damaged number could hang it.
+MAX_LAYERS, _MAX_LABELS = 1000, 10**7
 
 
 class Config:
-    """The options in one file. Each must be read, or known not to matter, before `finish`."""
+    """The options in one JSON file, with a record of the keys that have not been read yet.
+
+    `finish` raises for any unread key that is not known to be harmless.
+    """
 
     def __init__(self, where: str, options: Mapping[str, Any]) -> None:
         self.where, self.options, self.unread = where, options, set(options)
-        #: The arguments of a model that the rows so far have read, for the later rows.
+        #: The constructor's arguments that earlier options have read, which later options may use.
         self.arguments: dict[str, Any] = {}
         self._parts: list[Config] = []
 
@@ -22,7 +25,7 @@ class Config:
         return self.options.get(name, default)
 
     def choice(self, name: str, *implemented: Any) -> Any:
-        """The option, which must have one of these values. The first is its default."""
+        """Reads an option that must have one of the `implemented` values, by default the first."""
         if (value := self.get(name, implemented[0])) not in implemented:
             choices = " or ".join(map(repr, implemented))
             raise ValueError(
@@ -31,34 +34,34 @@ class Config:
             )
         return value
 
-    def size(self, name: str, default: int | None, most: float = math.inf) -> Any:
+    def size(self, name: str, default: int | None, maximum: float = math.inf) -> Any:
         """A positive integer. Null stands for the default."""
         if (value := self.get(name)) is None:
             return default
         if not _is_size(value):
             self.malformed(name, "a positive integer")
-        if value > most:
-            self.malformed(name, f"at most {most:,}")
+        if value > maximum:
+            self.malformed(name, f"at most {maximum:,}")
         return value
 
-    def sizes(self, name: str, default: Any, most: float = math.inf) -> list[int]:
+    def sizes(self, name: str, default: list[int] | None, maximum: float = math.inf) -> list[int]:
         value = self.get(name, default)
         if not isinstance(value, list) or not all(map(_is_size, value)):
             self.malformed(name, "a list of positive integers")
-        if sum(value) > most:
-            self.malformed(name, f"at most {most:,} in all")
+        if sum(value) > maximum:
+            self.malformed(name, f"at most {maximum:,} in all")
         return value
 
-    def number(self, name: str, default: float | None, most: float = math.inf) -> Any:
+    def number(self, name: str, default: float | None, maximum: float = math.inf) -> Any:
         """A float of at least 0. Null stands for the default."""
         if (value := self.get(name)) is None:
             return default
-        if type(value) not in (int, float) or not 0 <= value <= most or math.isinf(value):
-            self.malformed(name, f"a number from 0 to {most}")
+        if type(value) not in (int, float) or not 0 <= value <= maximum or math.isinf(value):
+            self.malformed(name, f"a number from 0 to {maximum}")
         return float(value)
 
     def ids(self, name: str) -> tuple[int, ...]:
-        """Tokens, given as one, a list or null."""
+        """Reads token ids, which the config may give as one id, a list or null."""
         value = self.get(name)
         ids = value if isinstance(value, list) else [] if value is None else [value]
         if not all(type(token) is int for token in ids):
@@ -68,26 +71,29 @@ class Config:
     def labels(self) -> list[str]:
         """The names of the classes, in order."""
         if (names := self.get("id2label")) is None:
-            return [f"LABEL_{i}" for i in range(self.size("num_labels", 2, _MOST_LABELS))]
+            return [f"LABEL_{i}" for i in range(self.size("num_labels", 2, _MAX_LABELS))]
         if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
             self.malformed("id2label", "a name for each class from 0")
         return [str(names[str(i)]) for i in range(len(names))]
 
     def inside(self, name: str) -> "Config":
-        """The options nested under `name`, which need a `finish` of their own."""
+        """The options nested under `name`. The caller must call their `finish` separately."""
         if not isinstance(value := self.get(name) or {}, dict):
             self.malformed(name, "a JSON object")
         return Config(f"{self.where}: {name}", value)
 
     def part(self, name: str) -> "Config":
-        """As `inside`, for the config of a part of the model, which is finished with this one."""
+        """The options nested under `name`, which this config's `finish` also checks."""
         self._parts.append(self.inside(name))
         return self._parts[-1]
 
     def finish(
         self, harmless: Collection[str] = (), ignore_options: Collection[str] | None = None
     ) -> None:
-        """Raises for options that were not read. With `ignore_options`, it offers those."""
+        """Raises for the keys that were not read, unless they are `harmless` or ignored.
+
+        If `ignore_options` is not None, the error also suggests that argument as the repair.
+        """
         for part in self._parts:
             part.finish(harmless, ignore_options)
         ignored = {ignore_options} if isinstance(ignore_options, str) else set(ignore_options or ())
@@ -106,5 +112,5 @@ class Config:
         raise ValueError(f"{self.where}: {name} must be {expected} but is {value!r:.60}.")
 
 
-def _is_size(value: Any) -> bool:
+def _is_size(value: object) -> bool:
     return type(value) is int and value > 0

@@ -1,4 +1,4 @@
-"""PEFT's config and names, and its LoRAs on layers that are fused there and apart here."""
+"""PEFT's config and tensor names, and LoRAs on layers that transformers fuses and we do not."""
 
 import math
 import re
@@ -6,34 +6,36 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape
+from lampjax.core.types import NumpyArray
 from lampjax.models.generation import EncoderDecoder
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import Family
 from lampjax.models.hub.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, read_json
-from lampjax.models.hub.weights import Place
-from lampjax.models.model import Model, notes_of
+from lampjax.models.hub.weights import TensorLocation
+from lampjax.models.model import Model, provenance_of
 
 #: PEFT trains and stores the heads of these tasks whole.
-WHOLE_HEADS = {"classify": "SEQ_CLS", "tag": "TOKEN_CLS", "answer": "QUESTION_ANS"}
-_TASK_TYPES = WHOLE_HEADS | {"generate": "CAUSAL_LM", "features": "FEATURE_EXTRACTION"}
+TRAINED_HEADS = {"classify": "SEQ_CLS", "tag": "TOKEN_CLS", "answer": "QUESTION_ANS"}
+_TASK_TYPES = TRAINED_HEADS | {"generate": "CAUSAL_LM", "features": "FEATURE_EXTRACTION"}
 ROOT = "base_model.model."
-#: The last names of an adapter's tensors.
+#: The endings of the names of an adapter's tensors.
 FACTORS, TABLE_FACTORS = (
     ("lora_A.weight", "lora_B.weight"),
     ("lora_embedding_A", "lora_embedding_B"),
 )
 MAGNITUDE, ROWS = "lora_magnitude_vector", "trainable_tokens_delta"
-# PEFT's wrappers around a module. With a copied table, it also stores the original and a duplicate.
+# The names that PEFT's wrappers add to a module's path.
 _WRAPPERS = re.compile(r"\.(token_adapter\.|base_layer\.)+")
+# When PEFT copies the embeddings, it also stores the original and a duplicate, which we skip.
 _SECOND_COPIES = re.compile(r"\.(original_module|modules_to_save)\.")
-#: The parameters of joined experts. PEFT wraps their module for each in turn, and names neither.
+#: The two parameters of joined experts. PEFT wraps the experts' module once for each, in this
+#: order, so only the depth of the wrapper shows which parameter a tensor adapts.
 EXPERTS = ("gate_up_proj", "down_proj")
 _EXPERTS_FACTOR = re.compile(r"(.*\.experts)(\.base_layer)?\.(lora_[AB]\.weight)")
-# The tensors show what these chose, or they mattered only to training.
+# These keys either mattered only in training, or chose something that the tensors already show.
 _HARMLESS = """
     auto_mapping base_model_name_or_path bias eva_config exclude_modules
     fan_in_fan_out inference_mode layers_pattern layers_to_transform megatron_core
@@ -48,31 +50,36 @@ class Factors(NamedTuple):
     For experts, a and b have one more axis, the last, with an item for each expert.
     """
 
-    a: npt.NDArray[Any]
-    b: npt.NDArray[Any]
+    a: NumpyArray
+    b: NumpyArray
     scale: float
-    magnitude: npt.NDArray[Any] | None = None
+    magnitude: NumpyArray | None = None
 
 
-class Stored:
-    """An adapter's config and tensors on their way in. Modules are named without their prefix."""
+class StoredAdapter:
+    """An adapter's config and tensors, as read from its files.
+
+    The methods take the name of a module in transformers, without the base model's prefix.
+    """
 
     def __init__(self, source: Source, family: Family, ignore_options: Collection[str]) -> None:
         self.source, self._family = source.name, family
-        path = source.path(ADAPTER_CONFIG)  # A folder that is no adapter at all lacks this first.
-        stored = source.tensors_in(ADAPTER_WEIGHTS)  # These can tell that the config is damaged.
+        # Look for the config first, since its absence is the clearest error for a wrong folder.
+        # Open the weights before parsing the config, since that checks the config for damage.
+        path = source.path(ADAPTER_CONFIG)
+        stored = source.tensors_in(ADAPTER_WEIGHTS)
         config = Config(f"{source.name}: {ADAPTER_CONFIG}", read_json(path))
         self._parameters = config.get("target_parameters") or []
         if not isinstance(self._parameters, list):
             config.malformed("target_parameters", "a list of names")
-        #: By the names that they have in a checkpoint. Each is removed when it is used.
+        #: The tensors, named as in the base model's checkpoint. Each is removed when it is used.
         self.tensors = {
             _WRAPPERS.sub(".", self._with_parameter(name, stored).removeprefix(ROOT)): x
             for name, x in stored.items()
             if not _SECOND_COPIES.search(name)
         }
         config.choice("peft_type", "LORA")
-        # The other ways to start, such as PiSSA, also change the base model.
+        # The other initialisations, such as PiSSA, also change the base model's weights.
         config.choice("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
         self._rank, self._ranks = config.size("r", 8), config.inside("rank_pattern")
         self._alpha, self._alphas = config.number("lora_alpha", 8.0), config.inside("alpha_pattern")
@@ -86,7 +93,7 @@ class Stored:
         config.finish([*_HARMLESS.split(), *switched_off], ignore_options)
 
     def _with_parameter(self, name: str, stored: Collection[str]) -> str:
-        """The name of a factor for joined experts, with the parameter that it adapts put in."""
+        """Inserts the adapted parameter's name into the name of a factor for joined experts."""
         if not (found := _EXPERTS_FACTOR.fullmatch(name)):
             return name
         module, inner, ending = found.groups()
@@ -99,17 +106,17 @@ class Stored:
         return any(f".{parameter}".endswith(f".{name}") for name in self._parameters)
 
     def modules_with(self, *endings: str) -> list[str]:
-        """The modules that have a tensor of one of these names."""
+        """The modules that have a tensor whose name ends with one of `endings`."""
         names = [*map(self._family.unprefixed, self.tensors)]
         return sorted(
             {x.removesuffix(f".{e}") for e in endings for x in names if x.endswith(f".{e}")}
         )
 
-    def tensors_of(self, module: str) -> dict[str, npt.NDArray[Any]]:
+    def tensors_of(self, module: str) -> dict[str, NumpyArray]:
         start = f"{self._full_name(module)}."
         return {k.removeprefix(start): x for k, x in self.tensors.items() if k.startswith(start)}
 
-    def put(self, module: str, ending: str, tensor: npt.NDArray[Any]) -> None:
+    def put(self, module: str, ending: str, tensor: NumpyArray) -> None:
         self.tensors[f"{self._full_name(module)}.{ending}"] = tensor
 
     def drop(self, module: str, *endings: str) -> None:
@@ -125,19 +132,19 @@ class Stored:
         return rank, alpha / rank ** (0.5 if self._is_rslora else 1)
 
     def is_copied(self, module: str) -> bool:
-        """Whether PEFT trained a whole copy of the module, or of one around it."""
+        """Whether PEFT trained a full copy of the module, or of a module that contains it."""
         module = module.removesuffix(".weight")
         return any(f".{name}." in f".{self._full_name(module)}." for name in self._copied)
 
     def token_ids(self, module: str, is_table: bool = False) -> list[int] | None:
-        """The tokens that are trained in the module. A plain list is for the table of tokens."""
+        """The module's trained token ids. A plain list in the config applies to the embeddings."""
         if not isinstance(self._token_ids, dict):
             return self._token_ids if is_table else None
         name = f".{self._full_name(module)}"
         return next((x for key, x in self._token_ids.items() if name.endswith(f".{key}")), None)
 
     def take_factors(self, module: str, shape: Shape, is_table: bool) -> Factors:
-        """Those of a module whose matrix has that `shape` here."""
+        """Removes and returns the factors of a module whose matrix has `shape` in lampjax."""
         (rank, scale), (*inputs, outputs) = self.rank_and_scale(module), shape
         if len(inputs) != 1:
             raise ShapeError(
@@ -149,22 +156,22 @@ class Stored:
         magnitude = self.take(module, MAGNITUDE, (outputs,)) if self.is_dora else None
         return Factors(a.T, b.T, scale, magnitude)
 
-    def take_expert_factors(self, place: Place) -> Factors:
-        """Those of all the experts at `place`, which are joined, or else each a module."""
-        experts, inputs, outputs = place.shape
-        if "*" in place.tensor:
-            modules = [x.tensor.removesuffix(".weight") for x in place.pieces()]
+    def take_expert_factors(self, location: TensorLocation) -> Factors:
+        """Removes and returns the factors of all experts, stored joined or as a module each."""
+        experts, inputs, outputs = location.shape
+        if "*" in location.tensor:
+            modules = [x.tensor.removesuffix(".weight") for x in location.pieces()]
             each = [self.take_factors(module, (inputs, outputs), False) for module in modules]
             scale = each[0].scale or 1.0
             b = np.stack([x.b * np.float32(x.scale / scale) for x in each], -1)
             return Factors(np.stack([x.a for x in each], -1), b, scale, each[0].magnitude)
-        rank, scale = self.rank_and_scale(place.tensor)
-        a = self.take(place.tensor, FACTORS[0], (experts * rank, inputs))
-        b = self.take(place.tensor, FACTORS[1], (outputs, rank * experts))
+        rank, scale = self.rank_and_scale(location.tensor)
+        a = self.take(location.tensor, FACTORS[0], (experts * rank, inputs))
+        b = self.take(location.tensor, FACTORS[1], (outputs, rank * experts))
         b = b.reshape(outputs, rank, experts).swapaxes(0, 1)
         return Factors(a.reshape(experts, rank, inputs).T, b, scale)
 
-    def take(self, module: str, ending: str, shape: Shape) -> npt.NDArray[Any]:
+    def take(self, module: str, ending: str, shape: Shape) -> NumpyArray:
         name = f"{self._full_name(module)}.{ending}"
         if (x := self.tensors.pop(name, None)) is None or x.shape != shape:
             state = "is missing" if x is None else f"has shape {x.shape}"
@@ -181,8 +188,8 @@ class Stored:
         return module
 
 
-def joined_experts(module: str, x: Factors, modules: Collection[str]) -> dict[str, Any]:
-    """The tensors for a parameter of joined experts, given all the adapted `modules`."""
+def joined_experts(module: str, x: Factors, modules: Collection[str]) -> dict[str, NumpyArray]:
+    """PEFT's tensors for the LoRA `x` on joined experts. `modules` lists every adapted module."""
     owner, _, parameter = module.rpartition(".")
     is_inner = parameter == EXPERTS[0] and f"{owner}.{EXPERTS[1]}" in modules
     a, b = x.a.T.reshape(-1, len(x.a)), x.b.swapaxes(0, 1).reshape(x.b.shape[1], -1)
@@ -190,28 +197,32 @@ def joined_experts(module: str, x: Factors, modules: Collection[str]) -> dict[st
     return dict(zip(names, map(np.ascontiguousarray, (a, b)), strict=True))
 
 
-def fused(parts: list[tuple[Place, Factors]], magnitude: npt.NDArray[Any] | None) -> Factors:
-    """One update for a fused layer. Its rank is the sum of the parts', unless they share `a`."""
+def fused(parts: list[tuple[TensorLocation, Factors]], magnitude: NumpyArray | None) -> Factors:
+    """Joins the LoRAs on the parts of a fused layer into one LoRA.
+
+    Its rank is the sum of the parts' ranks, unless all parts have the same `a`.
+    """
     first = parts[0][1]
     is_shared = all(np.array_equal(x.a, first.a) for _, x in parts)
     a = first.a if is_shared else np.concatenate([x.a for _, x in parts], 1)
     b, start = np.zeros((a.shape[1], parts[0][0].shape[-1], *a.shape[2:]), first.b.dtype), 0
     scale = first.scale or 1.0
-    for place, x in parts:
-        b[start : start + len(x.b), place.part] = x.b * (x.scale / scale)
+    for location, x in parts:
+        b[start : start + len(x.b), location.part] = x.b * (x.scale / scale)
         start += 0 if is_shared else len(x.b)
     return Factors(a, b, scale, magnitude)
 
 
-def split(whole: Factors, parts: Mapping[str, Place]) -> dict[str, Factors]:
-    """The reverse of `fused`: each part of a trained layer keeps the ranks that it uses."""
+def split(whole: Factors, parts: Mapping[str, TensorLocation]) -> dict[str, Factors]:
+    """Splits a fused layer's LoRA into one for each part, without the ranks that a part ignores."""
     found = {}
-    for path, place in parts.items():
-        b = whole.b[:, place.part]
+    for path, location in parts.items():
+        b = whole.b[:, location.part]
         is_split = len(parts) > 1 and whole.b.any()
         used = b.reshape(len(b), -1).any(1) if is_split else np.ones(len(b), bool)
-        magnitude = None if whole.magnitude is None else whole.magnitude[place.part]
-        if magnitude is not None and not used.any():  # Its magnitude still counts.
+        magnitude = None if whole.magnitude is None else whole.magnitude[location.part]
+        # DoRA's magnitude changes the part even if its update is zero, so the part is kept.
+        if magnitude is not None and not used.any():
             used = ~used
         if used.any():
             found[path] = Factors(whole.a[:, used], b[used], whole.scale, magnitude)
@@ -229,7 +240,12 @@ def config_for(
     tensors: Mapping[str, list[str]],
     parameters: Mapping[str, str],
 ) -> dict[str, Any]:
-    """`parameters` has the tensor of each of the `factors` that PEFT finds in no Linear layer."""
+    """The contents of adapter_config.json.
+
+    `tensors` maps each tensor of the base model to our entries in it. `parameters` has the tensor's
+    name for each of the `factors` that PEFT adapts through `target_parameters`, as it does for
+    experts.
+    """
 
     def short(module: str) -> str:
         return module.rpartition(".")[2]
@@ -241,8 +257,9 @@ def config_for(
     layers = {name.rpartition(".")[0] for name in tensors}
     modules = factors.keys() - parameters.keys()
     endings = set(map(short, modules))
-    is_every = {layer for layer in layers if short(layer) in endings} == modules
-    is_every &= endings.isdisjoint(map(short, tensors))  # PEFT would also adapt those parameters.
+    can_use_short_names = {layer for layer in layers if short(layer) in endings} == modules
+    # A short name must not also match a bare parameter, which PEFT would then adapt too.
+    can_use_short_names &= endings.isdisjoint(map(short, tensors))
     rank, alpha = len((first := next(iter(factors.values()))).b), alpha_of(first)
     exact = {f"^{re.escape(parameters.get(module, module))}": x for module, x in factors.items()}
     heads = [tensor for tensor, names in tensors.items() if names[0].startswith("head.")]
@@ -256,13 +273,13 @@ def config_for(
         "auto_mapping": None
         if task_type
         else {"base_model_class": architecture, "parent_library": "transformers"},
-        "base_model_name_or_path": notes_of(model).source,
-        "revision": notes_of(model).revision,
+        "base_model_name_or_path": provenance_of(model).source,
+        "revision": provenance_of(model).revision,
         "inference_mode": True,
-        "target_modules": sorted(endings if is_every else modules),
+        "target_modules": sorted(endings if can_use_short_names else modules),
         **({"target_parameters": sorted(parameters.values())} if parameters else {}),
         "modules_to_save": sorted({name.partition(".")[0] for name in heads})
-        if model.task in WHOLE_HEADS
+        if model.task in TRAINED_HEADS
         else None,
         "r": rank,
         "use_dora": first.magnitude is not None,

@@ -11,16 +11,17 @@ import numpy as np
 
 from lampjax import nn
 from lampjax.core.errors import ShapeError
+from lampjax.core.types import NumpyArray
 from lampjax.io.files import PathLike, as_path, on_host
-from lampjax.models.hub import sentences, special
-from lampjax.models.hub.comparing import family_of
+from lampjax.models.hub import generation_config, sentence_files
+from lampjax.models.hub.choosing_family import family_of
 from lampjax.models.hub.family import Family, Tensors
 from lampjax.models.hub.folder import Folder
 from lampjax.models.hub.loading import head_names
 from lampjax.models.hub.source import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS
-from lampjax.models.hub.weights import Place, full_name, joined, places_of
+from lampjax.models.hub.weights import TensorLocation, full_name, joined, locations_of
 from lampjax.models.hub.writing import write_folder
-from lampjax.models.model import LABELLED, Model, notes_of
+from lampjax.models.model import LABELLED, AnyModel, Model, provenance_of
 from lampjax.models.quantizing import dequantized, integer_weights, registry_for, with_float_weights
 from lampjax.nn.lora import Adapter
 from lampjax.params import Module, Registry
@@ -34,16 +35,41 @@ _OUTDATED = """
 """
 
 
-def save(folder: PathLike, model: Module, params: Registry) -> None:
-    """Writes config.json and the weights, in their dtypes, for `load` and for transformers.
+def save(folder: PathLike, model: Model, params: Registry) -> None:
+    """Writes a model to a folder that both `load` and transformers can open.
 
-    A LoRA is folded into its weights, which are then written in float32. To keep it apart, use
-    `save_adapter`. Integer weights are written as the float32 numbers that they stand for.
-    An earlier model's files are removed, and others, such as a tokenizer's, stay.
-    If the save fails or is killed, `load` gives the earlier model or the new one, whole.
+    The weights keep their dtypes, and are split into files of about 2 GB. An embedding model also
+    gets the files of sentence-transformers. Save the tokenizer with its own library.
+
+    A LoRA is folded into its weights, which are then written in float32 so that none of the update
+    is rounded away. To keep it apart, use [`save_adapter`][lj.models.save_adapter]. Integer weights
+    are written as the float32 numbers that they stand for. transformers expects a pooler in a BERT
+    or ViT without a head, so the identity is written if the model has none.
+
+    The files of an earlier model in the folder are removed. Other files, such as a tokenizer's,
+    stay. If the save fails or is killed, `load` returns either the earlier model or the new one,
+    whole, so the disk needs room for both. With several processes, all must call this function, and
+    the first writes.
+
+    Args:
+        folder: The folder to write, which is created if it does not exist.
+        model: A model of `lj.models`, loaded or built by hand. It may be a part of your own model,
+            such as `model.encoder`.
+        params: The weights of the model, or of the whole that it is a part of.
+
+    Raises:
+        ValueError: If the model was changed so that transformers would compute something else. The
+            message names the layer. `lj.io.save` can store any model's weights.
+        TypeError: If `model` is not a model of `lj.models`, or `params` is not a Registry.
+        KeyError: If `params` has other entries than the model declares.
+        FileExistsError: If the folder holds an adapter, which transformers would add to the model.
+
+    Examples:
+        >>> lj.models.save("classifier", model, state.params)  # doctest: +SKIP
+        >>> model, params = lj.models.load("classifier")  # doctest: +SKIP
     """
     target = as_path(folder)
-    model, params = checked(model, params, "save")
+    model, params = standalone_model(model, params, "save")
     if Folder(target, ADAPTER_CONFIG).find(ADAPTER_CONFIG):
         raise FileExistsError(
             f"{target} holds an adapter, which transformers would add to the model. Save the model "
@@ -53,9 +79,9 @@ def save(folder: PathLike, model: Module, params: Registry) -> None:
     model, arrays, read = _in_plain_floats(model, params)
     family = family_of(model)
     prefix = family.prefix_for(model.task)
-    tensors: dict[str, list[tuple[Place, str]]] = collections.defaultdict(list)
-    for name, place in places_of(model, family, head_names(model, family)).items():
-        for piece in place.pieces():
+    tensors: dict[str, list[tuple[TensorLocation, str]]] = collections.defaultdict(list)
+    for name, location in locations_of(model, family, head_names(model, family)).items():
+        for piece in location.pieces():
             tensors[full_name(piece, prefix)].append((piece, name))
     dtype = jnp.result_type(*(x.dtype for x in arrays.values()))
     files = _files(model, family, labels, dtype.name)
@@ -71,7 +97,8 @@ def save(folder: PathLike, model: Module, params: Registry) -> None:
         files[INDEX] = {"metadata": {"total_size": total}, "weight_map": where}
 
     def gathered(file: str) -> Tensors:
-        entry = functools.lru_cache(1)(lambda x: on_host(read(x), x))  # Its pieces come in turn.
+        # An entry's pieces are consecutive, so caching the last entry computes each only once.
+        entry = functools.lru_cache(1)(lambda x: on_host(read(x), x))
         return {
             name.rpartition("/")[2]: joined((p, entry(x)) for p, x in tensors[name])
             for name in shards[file]
@@ -80,8 +107,8 @@ def save(folder: PathLike, model: Module, params: Registry) -> None:
     write_folder(target, CONFIG, {x: functools.partial(gathered, x) for x in shards}, files)
 
 
-def checked(model: Module, params: Registry, caller: str) -> tuple[Model, Registry]:
-    """The two, as if the model stood alone and not inside another."""
+def standalone_model(model: AnyModel, params: Registry, caller: str) -> tuple[AnyModel, Registry]:
+    """Checks that `params` fit `model`. A part of a larger model gets names that stand alone."""
     if not isinstance(model, Model):
         got = describe(model) if isinstance(model, Module) else type(model).__name__
         raise TypeError(
@@ -108,8 +135,13 @@ def adapted_layers(model: Module) -> dict[str, Any]:
     return {path: layer for path, layer in walk(model) if isinstance(layer, Adapter)}
 
 
-def folded(model: Any, params: Registry, layers: Mapping[str, Adapter]) -> tuple[Any, Registry]:
-    """Without those adapters. Their weights are float32, since half precision loses an update."""
+def fold_adapters(
+    model: AnyModel, params: Registry, layers: Mapping[str, Adapter]
+) -> tuple[AnyModel, Registry]:
+    """Folds the adapters in `layers` into their weights.
+
+    Those weights become float32, because half precision would round the update away.
+    """
     if not layers:
         return model, params
     merged = {f"{path}.weight": _folded_weight(x, params) for path, x in layers.items()}
@@ -117,16 +149,18 @@ def folded(model: Any, params: Registry, layers: Mapping[str, Adapter]) -> tuple
     return plain, registry_for(plain, params.arrays() | merged, params).unfreeze(*merged)
 
 
-def _folded_weight(layer: Adapter, params: Registry) -> Any:
+def _folded_weight(layer: Adapter, params: Registry) -> jax.Array:
     own = params.under(path_of(layer))
     own = own.astype(jnp.result_type("float32", *own.arrays().values()))
     return nn.LoRA.fold(*dequantized(with_fields(layer), own)).arrays()["weight"]
 
 
-def _in_plain_floats(model: Any, params: Registry) -> tuple[Any, Tensors, Callable[[str], Any]]:
-    """The model without LoRAs and integers, stand-ins for its entries, and a reader of each.
+def _in_plain_floats(model: Model, params: Registry) -> tuple[Model, Tensors, Callable[[str], Any]]:
+    """Prepares to write the model with its LoRAs folded in and its integers as floats.
 
-    A weight is widened only when it is read, since all of them together may not fit in memory.
+    Returns that plain model, an array with the right shape and dtype for each entry, and a function
+    that computes an entry's real value. The values are computed one at a time, because all of them
+    together may not fit in memory.
     """
     layers, integers, arrays = adapted_layers(model), integer_weights(model), params.arrays()
     plain = with_float_weights(model.replace(list(layers), unadapted) if layers else model)
@@ -153,15 +187,16 @@ def unadapted(layer: Adapter) -> Module:
 def _files(
     model: Model, family: Family, labels: tuple[str, ...] | None, dtype: str
 ) -> dict[str, Any]:
-    notes = notes_of(model)
-    files = dict(notes.files)
-    # Left out, these would be the ids of some other vocabulary.
+    """The JSON files to write, by name."""
+    provenance = provenance_of(model)
+    files = dict(provenance.files)
+    # Without these nulls, transformers would fill in default ids from another vocabulary.
     original = files.get("config.json", {"bos_token_id": None, "eos_token_id": None})
     outdated = _OUTDATED.split() + ["problem_type"] * any(
-        x.startswith("head.") for x in notes.fresh
+        x.startswith("head.") for x in provenance.new_entries
     )
     config = {key: value for key, value in original.items() if key not in outdated}
-    for key, value in family.config(notes.arguments).items():
+    for key, value in family.config(provenance.arguments).items():
         # A tower's config also keeps the keys that lampjax has no use for.
         is_tower = key.endswith("_config") and isinstance(value, dict)
         config[key] = (config.get(key) or {}) | value if is_tower else value
@@ -175,18 +210,23 @@ def _files(
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {name: i for i, name in enumerate(labels)}
     if model.task == "generate":
-        files[special.FILE] = special.generation_options(config, files.get(special.FILE))
+        files[generation_config.FILE] = generation_config.generation_options(
+            config, files.get(generation_config.FILE)
+        )
     if model.task == "embed":
-        files |= sentences.files_of(model.head, model.tokens.dim, files)  # type: ignore[attr-defined]
+        files |= sentence_files.files_of(model.head, model.tokens.dim, files)  # type: ignore[attr-defined]
     return files | {"config.json": config}
 
 
-def _bytes(place: Place, entry: Any) -> int:
-    return entry.nbytes // len(entry) if place.item else entry.nbytes
+def _bytes(location: TensorLocation, entry: NumpyArray) -> int:
+    return entry.nbytes // len(entry) if location.item else entry.nbytes
 
 
 def _shards(sizes: Mapping[str, int]) -> dict[str, list[str]]:
-    """The tensors of each file, given their bytes. Those named with a folder go into that."""
+    """Assigns tensors to files, given each tensor's size in bytes.
+
+    A tensor whose name begins with a folder goes into that folder's own weights file.
+    """
     parts: list[list[str]] = [[]]
     apart, filled = collections.defaultdict(list), 0
     for name, size in sizes.items():

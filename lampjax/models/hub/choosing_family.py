@@ -1,4 +1,4 @@
-"""Which family can describe a model: one whose config, read back, builds the same layers."""
+"""Choosing the family to save a model as: one whose config, read back, builds the same layers."""
 
 import json
 from typing import Any
@@ -8,13 +8,13 @@ import numpy as np
 from lampjax import nn
 from lampjax.models.hub.config import Config
 from lampjax.models.hub.family import FAMILIES, Family
-from lampjax.models.model import Model, notes_of
+from lampjax.models.model import Model, provenance_of
 from lampjax.models.quantizing import with_float_weights
 from lampjax.params import Module, Parameter
 from lampjax.params.fields import identity
 from lampjax.params.module import children, describe, fields_of, path_of, walk, with_fields
 
-# These fields affect only training or generation, which a changed model may well do differently.
+# These fields affect only training or generation, so changing them does not prevent a save.
 _NOT_COMPARED = ("dropout", "labels", "pad_id", "rules", "start_id")
 
 
@@ -23,10 +23,10 @@ def family_of(model: Model) -> Family:
     model = with_float_weights(model)
     families = [family for family in FAMILIES if family.model is type(model)]
     families = [family for family in families if model.task in family.tasks]
-    own = [family for family in families if family.model_type == notes_of(model).model_type]
+    own = [family for family in families if family.model_type == provenance_of(model).model_type]
     differences = []
     for family in own or families:
-        arguments = notes_of(model).arguments
+        arguments = provenance_of(model).arguments
         written = json.loads(json.dumps(family.config(arguments), default=as_json))
         decided = {name: arguments[name] for name in family.inspect({})}
         try:
@@ -40,7 +40,11 @@ def family_of(model: Model) -> Family:
         if (difference := _difference(model, rebuilt)) is None:
             return family
         differences.append(difference)
-    reason = f"no config describes {differences[0]}" if differences else "it is of no family"
+    reason = (
+        f"no config describes {differences[0]}"
+        if differences
+        else "no family has its class and task"
+    )
     raise ValueError(
         f"{describe(model)} cannot be saved for transformers, which would compute something else: "
         f"{reason}. To keep a changed model, use lj.io.save."
@@ -48,14 +52,20 @@ def family_of(model: Model) -> Family:
 
 
 def _difference(model: Module, rebuilt: Module) -> str | None:
+    """Names the first part in which the two models differ, or returns None if they are alike."""
     ours, theirs = ({"": x} | dict(walk(x)) for x in (model, rebuilt))
     for path in ours | theirs:
-        if path not in ours or path not in theirs or _facts(ours[path]) != _facts(theirs[path]):
+        if (
+            path not in ours
+            or path not in theirs
+            or _comparable(ours[path]) != _comparable(theirs[path])
+        ):
             return f"its {path}" if path else "its settings"
     return None
 
 
-def _facts(x: Module | Parameter) -> Any:
+def _comparable(x: Module | Parameter) -> Any:
+    """What must be equal for two layers or Parameters to compute the same, ignoring sublayers."""
     if isinstance(x, Parameter):
         return x.name, x.stored_shape
     if isinstance(x, nn.Dropout):
@@ -70,5 +80,5 @@ def _facts(x: Module | Parameter) -> Any:
 
 
 def as_json(x: Any) -> Any:
-    """For sizes that were given as NumPy's numbers."""
+    """Converts NumPy numbers for `json.dumps`, since a user may pass them as sizes."""
     return np.asarray(x).tolist()
