@@ -216,6 +216,10 @@ def test_a_mode_that_drops_eagerly_and_under_vmap(f):
     assert_allclose(np.float32([y.numpy() for y in found]), np.float32(wanted), rtol=1e-6)
 
 
+def test_a_fill_value_alone_fills():
+    assert lj.Variable([1.0, 2.0]).at[jnp.array([1, 5])].get(fill_value=7).tolist() == [2, 7]
+
+
 @pytest.mark.parametrize("options", [{"mode": "fill"}, {"fill_value": 7}])
 def test_take_that_fills(options):
     found = with_gradients(lambda x: lj.Variable(x).take(ROWS, 1, **options), X)

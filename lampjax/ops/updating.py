@@ -87,7 +87,9 @@ def _at(
 ) -> Array:
     if values is not None and is_inexact(values.dtype) and not is_inexact(x.dtype):
         raise TypeError(f"x holds {x.dtype}, which would cut off these values. Convert x first.")
-    is_checked = options.get("mode") is None and options.get("fill_value") is None
+    if options.get("mode") is None and options.get("fill_value") is not None:
+        options = options | {"mode": "fill"}  # JAX would ignore the value, and read the last entry.
+    is_checked = options.get("mode") is None
     parts, valid = checked_parts(x, subscript, "at") if is_checked else (subscript.parts(), {})
     # In half precision, a sum of many small updates to one entry would stop growing.
     wide = jnp.promote_types(x.dtype, "float32") if is_inexact(x.dtype) else x.dtype

@@ -371,8 +371,8 @@ class Variable(Storage):
 
         The methods are JAX's: `get`, `set`, `add`, `subtract`, `multiply`, `divide`, `power`,
         `min`, `max` and `apply`. Unlike in JAX, an index out of range raises `IndexError`. With a
-        `mode=` or a `fill_value=`, JAX's rules apply instead, so `get` uses a `fill_value` only
-        with `mode="fill"`. Writing floats into integers raises `TypeError`.
+        `mode=` or a `fill_value=`, JAX's rules apply instead, and a `fill_value` alone implies
+        `mode="fill"`. Writing floats into integers raises `TypeError`.
 
         Examples:
             >>> lj.zeros(3).at[[0, 2, 0]].add(1.0).tolist()
