@@ -1,4 +1,4 @@
-"""What `fit` calls as it goes: your own functions, and logs."""
+"""Callbacks for `Trainer.fit`, which call your own functions or write logs as training goes on."""
 
 from lampjax.callbacks.csv_log import CSV
 from lampjax.callbacks.every import Every

@@ -12,7 +12,8 @@ Table = list[tuple[int, Cells]]
 
 # A spreadsheet begins a cell at a semicolon too, in the locales that have decimal commas.
 _CELL_START = r"(?:^|(?<=;))"
-# Apostrophes count as part of a formula, so that removing one always undoes adding one.
+# A name that already starts with apostrophes is escaped again, so that removing one apostrophe
+# always restores the original name.
 _FORMULA = r"(?='*[=+\-@＝＋－＠\s])"
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -34,9 +35,9 @@ def _encode(lines: Iterable[Sequence[str]]) -> bytes:
 
 
 def parse(path: Path, content: bytes) -> tuple[list[str], Table]:
-    """The names of the columns other than `step`, and the rows in the order of their steps.
+    """Reads a log: the names of the columns other than `step`, and the rows sorted by step.
 
-    It raises FileExistsError if the file is not a log, and ValueError if a line is unclear.
+    Raises FileExistsError if the file is not a log, and ValueError if a line is ambiguous.
     """
     try:
         text = content.decode("utf-8-sig")
@@ -66,7 +67,10 @@ def parse(path: Path, content: bytes) -> tuple[list[str], Table]:
 
 
 def _split(path: Path, text: str) -> tuple[str, list[tuple[int, list[str]]]]:
-    """The delimiter that gives a column `step`, and the numbers and cells of lines with content."""
+    """Finds the delimiter that gives a column `step`, and splits the text with it.
+
+    Returns the delimiter, and the line number and the cells of each line that is not blank.
+    """
     limit = csv.field_size_limit(2**31 - 1)  # A confusion matrix can exceed the default.
     try:
         for delimiter in ",;\t|":
@@ -86,7 +90,7 @@ def _split(path: Path, text: str) -> tuple[str, list[tuple[int, list[str]]]]:
 
 
 def _ends_cut_short(text: str, cell_counts: list[int]) -> bool:
-    """Whether a kill left part of a last line: one with an open quote, or the fewest cells."""
+    """Whether a killed process left the last line unfinished: an open quote, or too few cells."""
     if text.endswith(("\n", "\r")):
         return False
     return text.splitlines()[-1].count('"') % 2 == 1 or cell_counts[-1] < min(cell_counts[:-1])
@@ -118,7 +122,7 @@ def _whole_number(cell: str) -> int | None:
 
 
 def _with_decimal_point(cell: str, delimiter: str) -> str:
-    """Turns 0,5 into 0.5. Only between semicolons is 1,234 known to be a fraction."""
+    """Turns 0,5 into 0.5. A cell like 1,234 could mean thousands, unless semicolons delimit it."""
     if "," not in cell or not _DECIMAL_COMMA.fullmatch(cell):
         return cell
     return cell if delimiter != ";" and _THOUSANDS.fullmatch(cell) else cell.replace(",", ".")

@@ -17,16 +17,35 @@ from lampjax.io.files import PathLike, as_path, replacing
 from lampjax.metrics.metric import Value
 from lampjax.train.callback import Run
 
-#: A spreadsheet saves numbers as it displays them, which may be with three digits.
+#: The relative tolerance for numbers in the file. A spreadsheet saves them as it displays them,
+#: which may be with only three digits.
 _SPREADSHEET_ROUNDING = 0.01
 
 
 class CSV(Log):
-    """Writes a column `step` and one for each measure, with a row for each step that has any.
+    """A callback that writes the History to a CSV file.
 
-    Rows that the file has up to the state's step stay, so one file can follow several calls.
-    Before a new run replaces later rows, `log.csv` is copied to `log.1.csv`, or the next number
-    that is free.
+    The file has a column `step` and a column for each measure, with a row for each step that has
+    any measure. An array is written as JSON. A name that a spreadsheet would take for a formula,
+    such as `-elbo`, gets an apostrophe in front. With several processes, only process 0 writes.
+
+    The file has each step once, over resumes and over several calls of `fit`:
+
+    - Rows up to the step from which a call starts are kept, and so are later rows that a resumed
+      run repeats. Other later rows are replaced.
+    - A file that a spreadsheet has saved again, with semicolons or decimal commas for instance, is
+      continued in the plain format. Columns that you added stay.
+    - Before anything is dropped or reformatted, `log.csv` is copied to `log.1.csv`, or to the next
+      number that is free.
+
+    Args:
+        path: The file to write. Its folder is created if necessary.
+
+    Raises:
+        FileExistsError: In `fit`, if the file is not a log: it has no column `step`, or is not
+            UTF-8 text. The file is left alone.
+        ValueError: In `fit`, if the file has a repeated or unclear step, or a repeated column. A
+            run from step 0 instead copies the file and starts afresh.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -34,11 +53,17 @@ class CSV(Log):
         self._names: list[str] = []
         #: The file's rows that belong to this call of `fit`, or to the calls before it.
         self._rows: Table = []
-        #: The file's rows after those. They stay for as long as this call repeats them.
+        #: The file's rows for steps that this call has not reached. They are kept for as long as
+        #: the call reproduces them.
         self._ahead: collections.deque[tuple[int, Cells]] = collections.deque()
         self._needs_copy = self._needs_rewrite = False
 
     def on_start(self, run: Run) -> None:
+        """Reads the file, and writes any rows of the History that it lacks. Only `fit` calls this.
+
+        Args:
+            run: The current call of `fit`.
+        """
         self._resumed_at = run.step
         super().on_start(run)
 
@@ -87,7 +112,8 @@ class CSV(Log):
             self._append(appended)
 
     def _finish(self, run: Run) -> None:
-        # A finished call that is run again takes no step. The rows ahead are then the next call's.
+        # If a finished call of `fit` is run again, it takes no step. The later rows then belong to
+        # the next call, and must stay.
         if run.step > self._resumed_at:
             self._drop_rows_ahead()
             self._add([])
@@ -96,7 +122,11 @@ class CSV(Log):
         return bool(self._rows) and self._rows[-1][0] == step
 
     def _compare_with_row_ahead(self, step: int, cells: Cells, tolerance: float) -> None:
-        """Keeps the file's next row, with any cells a user added, if it is this row again."""
+        """Keeps the file's next row, with any cells that a user added, if the run has reproduced
+        it.
+
+        Otherwise the run has diverged from the file, and all the later rows are dropped.
+        """
         old_step, old = self._ahead[0]
         pairs = [(old[name], cell) for name, cell in cells.items() if name in old]
         if old_step == step and pairs and all(_are_close(a, b, tolerance) for a, b in pairs):

@@ -1,4 +1,4 @@
-"""What the logs share: following the History, and recovering from an interrupted write."""
+"""The base of the logs, which follows the History and recovers from an interrupted write."""
 
 import abc
 from collections.abc import Sequence
@@ -25,26 +25,36 @@ class Log(Callback, abc.ABC):
 
     @abc.abstractmethod
     def _open(self, run: Run, is_unchanged: bool) -> None:
-        """Reads what has been logged, and adds what it lacks of the whole History.
+        """Reads what has been logged, and writes the rows of the whole History that are missing.
 
         `is_unchanged` says that the file is as this object left it in an earlier call of `fit`.
         """
 
     @abc.abstractmethod
     def _add(self, rows: Sequence[Row]) -> None:
-        """Logs the newest rows. The first may be the last one logged, with further measures."""
+        """Logs the newest rows. The first may repeat the last logged step, with further measures."""
 
     @abc.abstractmethod
     def _finish(self, run: Run) -> None:
-        """Withdraws what an earlier attempt logged and this one, now complete, did not repeat."""
+        """At the end of a run, removes rows of an earlier attempt that this run did not repeat."""
 
     def on_start(self, run: Run) -> None:
+        """Opens the log, and writes any rows of the History that it lacks. Only `fit` calls this.
+
+        Args:
+            run: The current call of `fit`.
+        """
         #: The step of the state that `fit` was given. Rows up to it are from earlier calls.
         self._first_step = run.step - run.history.steps.count
         if run.leads:
             self._update(run, None)
 
     def on_pause(self, run: Run) -> None:
+        """Writes the History's new rows. Only `fit` calls this.
+
+        Args:
+            run: The current call of `fit`.
+        """
         if not run.leads:
             return
         rows, start = run.history.rows, self._row_count
@@ -55,6 +65,13 @@ class Log(Callback, abc.ABC):
             self._update(run, rows[start:])
 
     def on_end(self, run: Run, error: BaseException | None) -> None:
+        """Writes the History's last rows. Only `fit` calls this.
+
+        Args:
+            run: The current call of `fit`.
+            error: The exception that ended the run, or None. After an error, later rows from an
+                earlier attempt stay in the log.
+        """
         self.on_pause(run)
         if run.leads and error is None:
             self._update(run, [], is_last=True)

@@ -22,15 +22,26 @@ from lampjax.callbacks.log import Log, Row
 from lampjax.io.files import PathLike, as_path
 from lampjax.train.callback import Run
 
-#: For each step, in order, the `repr` of each tag's value. As text, a NaN equals a NaN.
+#: For each step, in order, the `repr` of each tag's value. Comparing text makes NaN equal NaN.
 Points = dict[int, dict[str, str]]
 
 
 class TensorBoard(Log):
-    """Writes each measure that is a number for `tensorboard --logdir folder`.
+    """A callback that writes the History for `tensorboard --logdir folder`.
 
-    TensorBoard shows a folder as one run, with each step once: a call of `fit` supersedes the
-    points after the step that it starts from. It needs the `tensorboard` extra.
+    It writes each measure that is a number, and skips arrays. Each call of `fit` adds an event
+    file, and files only grow, so the server can stay open. With several processes, only process 0
+    writes.
+
+    TensorBoard shows a folder as one run, with each step once: a call of `fit` hides older points
+    after the step from which it starts. To compare runs, give each a subfolder, such as
+    `logs/adam`.
+
+    Args:
+        folder: The folder for the event files. It is created if necessary.
+
+    Raises:
+        ImportError: If TensorBoard is not installed. The `tensorboard` extra installs it.
     """
 
     def __init__(self, folder: PathLike) -> None:
@@ -41,6 +52,11 @@ class TensorBoard(Log):
         self.folder = as_path(folder)
 
     def on_start(self, run: Run) -> None:
+        """Begins an event file, and writes the points that the folder lacks. Only `fit` calls this.
+
+        Args:
+            run: The current call of `fit`.
+        """
         self._suffix = f".lampjax-{run.name or uuid.uuid4().hex[:16]}"
         super().on_start(run)
 
@@ -78,10 +94,11 @@ class TensorBoard(Log):
             self._add(run.history.rows)
 
     def _restart(self, step: int) -> list[Any]:
-        """The events that withdraw all points from `step` on."""
+        """Returns the events that make TensorBoard drop all points from `step` on."""
         _drop_points(self._shown, step)
         self._has_restarted = True
-        # Twice, because a server takes the first that it sees in a folder for the run's start.
+        # The event is written twice, because a server takes the first such event in a folder for
+        # the start of the run, and drops nothing.
         return [_event(step=step, session_log={"status": "START"})] * 2
 
     def _append(self, events: Sequence[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Arrays, ragged sequences, trees and graphs, cut into batches."""
+"""Sources of batches for the Trainer: arrays, sequences of different lengths, trees and graphs."""
 
 from lampjax.data.batches import Batches
 from lampjax.data.buckets import Buckets

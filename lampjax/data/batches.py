@@ -15,14 +15,31 @@ from lampjax.data.fields import check_aligned, columns_of, dataset_as_dict, nami
 
 
 class Batches(Epochs):
-    """Tuples of `size` rows from each of `arrays`, which have one row per example.
+    """Cuts arrays that have one row for each example into batches.
 
-    They may be NumPy, JAX or memory-mapped arrays, pandas objects, or dicts of those. A Hugging
-    Face `Dataset` is the dict of its columns. The last batch is short unless `drop_last`; a lone
-    last example joins the batch before it.
+    Each batch is a tuple with one item for each field. `len` gives the number of batches in an
+    epoch. Plain iteration gives epoch 0, so in a loop of your own, use `epoch(n)`.
 
-    >>> [x.tolist() for x, _ in lj.data.Batches((np.arange(7), np.ones(7)), size=3)]
-    [[0, 1, 2], [3, 4, 5, 6]]
+    Args:
+        arrays: A tuple or list of fields, or a single field. A field is a NumPy, JAX or
+            memory-mapped array, a pandas object, or a dict of those. A Hugging Face `Dataset` is
+            read into memory as the dict of its columns. Rows pair up by position.
+        size: The number of examples in a batch.
+        shuffle: Whether each epoch has a new order, which depends only on `seed` and the number of
+            the epoch.
+        seed: The seed of the shuffles.
+        drop_last: Whether to leave out a last batch of fewer than `size` examples. If it is kept
+            and would have only one example, that example joins the batch before it, so that
+            BatchNorm never meets a batch of one.
+
+    Raises:
+        ValueError: If there are no examples, if the fields differ in length, if pandas objects have
+            the same index in different orders, or if `drop_last` leaves no batch.
+        TypeError: If a field does not hold numbers.
+
+    Examples:
+        >>> [x.tolist() for x, _ in lj.data.Batches((np.arange(7), np.ones(7)), size=3)]
+        [[0, 1, 2], [3, 4, 5, 6]]
     """
 
     def __init__(
@@ -66,11 +83,18 @@ class Batches(Epochs):
         return self.arrays
 
     def take_into(self, rows: Rows, targets: Sequence[npt.NDArray[Any]]) -> None:
-        """Writes those examples straight into one array for each field."""
+        """Writes one batch into existing arrays, which saves a copy. Only lampjax calls this.
+
+        Args:
+            rows: The indices of the batch's examples.
+            targets: An array of `len(rows)` rows for each array of the data, in the order of
+                `contents`.
+        """
         for array, target in zip(self.arrays, targets, strict=True):
             is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype != bool
             if is_plain and array.dtype == target.dtype:
-                # Any other mode goes through a buffer, and any other layout copies the whole array.
+                # With mode="raise", NumPy would write to a buffer first. For an array that is not
+                # plain, it would first copy the whole array.
                 np.take(array, rows, axis=0, out=target, mode="clip")
             else:
                 target[...] = narrow(array[rows])
@@ -80,7 +104,7 @@ def _as_column(field: Any) -> npt.NDArray[Any]:
     array = to_numpy(field)
     if not array.ndim:
         raise ShapeError(f"a field needs one row per example, but got {field!r}.")
-    # A mapped file may be larger than memory, so it is narrowed a batch at a time.
+    # A mapped file may be larger than memory, so its dtype is converted one batch at a time.
     return array if _is_mapped(array) else narrow(array)
 
 

@@ -18,19 +18,37 @@ _MOST_SHAPES = 9
 
 
 class Buckets(Epochs):
-    """Batches `(*padded, lengths)` of sequences of similar length, in at most 11 shapes.
+    """Batches sequences of similar length together, and pads them to a few shapes.
 
-    `fields` are lists with one sequence per example. `pad` has the padding value of each field,
-    such as 0 for ids and -100 for labels. A field whose pad is None, or that holds one number per
-    example, is batched as it is.
+    Each batch is `(*fields, lengths)`. If the padded fields agree in length in every example, as
+    words and tags do, they share a width and `lengths` has the shape `(batch,)`. Otherwise, as for
+    a text and its translation, each has its own width, and `lengths` has a column for each padded
+    field.
 
-    If the padded fields agree in length in every example, as words and tags do, `lengths` is
-    (batch,). Otherwise, as for a text and its translation, each field has a width of its own, and
-    `lengths` has a column for each padded field.
+    An epoch has each example once, in at most 11 shapes: up to nine for the full batches, and up to
+    two short batches. Shapes are added until padding is under 15%. To keep padding out of the
+    results, pass `lengths` to recurrent layers, and mask attention.
 
-    >>> words, tags = [[5, 6, 7], [8]], [[1, 0, 1], [0]]
-    >>> [x.tolist() for x in next(iter(lj.data.Buckets((words, tags), size=2, pad=(0, -100))))]
-    [[[8, 0, 0], [5, 6, 7]], [[0, -100, -100], [1, 0, 1]], [1, 3]]
+    Args:
+        fields: A tuple of fields, each a list with one sequence for each example. Only the first
+            axis of a sequence may vary.
+        size: The number of examples in a batch.
+        pad: The padding value of each field, such as 0 for ids and -100 for labels, which the
+            losses ignore. A field whose value is None, or that has one number for each example, is
+            batched without padding.
+        shuffle: Whether each epoch regroups the examples of each shape and reorders the batches.
+            Otherwise the examples come from the shortest to the longest.
+        seed: The seed of the shuffles.
+
+    Raises:
+        ValueError: If `pad` does not have one value for each field, if a value does not fit its
+            field's dtype, or if no field has sequences to pad.
+        ShapeError: If the examples of a field differ in an axis that is not padded.
+
+    Examples:
+        >>> words, tags = [[5, 6, 7], [8]], [[1, 0, 1], [0]]
+        >>> [x.tolist() for x in next(iter(lj.data.Buckets((words, tags), size=2, pad=(0, -100))))]
+        [[[8, 0, 0], [5, 6, 7]], [[0, -100, -100], [1, 0, 1]], [1, 3]]
     """
 
     is_padded = True
@@ -56,16 +74,20 @@ class Buckets(Epochs):
         columns = self._lengths.reshape(self.examples, -1)
         self._by_length = np.argsort(columns.sum(1), kind="stable")
         self._ordered = columns[self._by_length]
-        self._make_room(self._ordered)
+        self._choose_shapes(self._ordered)
 
     def among(self, gather: Gather) -> Self:
         shared = copy.copy(self)
-        shared._make_room(gather(self._ordered).max(0))
-        shared.seed = int(gather(self.seed)[0])  # The order of the batches is that of their widths.
+        shared._choose_shapes(gather(self._ordered).max(0))
+        # All processes must shuffle alike, so that their batches have the same width at each step.
+        shared.seed = int(gather(self.seed)[0])
         return shared
 
-    def _make_room(self, ordered: Rows) -> None:
-        """Chooses the cuts and the widths, given the sorted lengths (examples, columns)."""
+    def _choose_shapes(self, ordered: Rows) -> None:
+        """Chooses the cuts between batches and each example's padded width.
+
+        `ordered` has the lengths of the examples, shortest first, in the shape (examples, columns).
+        """
         self._cuts = _cuts(ordered.sum(1), self.size)
         widths = np.maximum(np.maximum.reduceat(ordered, self._cuts[:-1]), 1)
         full = np.diff(self._cuts) == self.size
@@ -85,16 +107,17 @@ class Buckets(Epochs):
         if not self.shuffle:
             return self._by_length, self._cuts
         generator = self._generator(epoch)
-        # The examples of the full batches are dealt anew within each shape.
+        # Shuffle the examples of the full batches, but only among batches of the same shape.
         order = self._by_length.copy()
-        dealt = generator.permutation(order[self._in_full])
-        order[self._in_full] = dealt[np.lexsort(self._widths[dealt].T)]
+        shuffled = generator.permutation(order[self._in_full])
+        order[self._in_full] = shuffled[np.lexsort(self._widths[shuffled].T)]
         batches = np.split(order, self._cuts[1:-1])
         batches = [batches[i] for i in generator.permutation(len(batches))]
         return np.concatenate(batches), np.cumsum([0, *map(len, batches)])
 
     def take(self, rows: Rows) -> tuple[Any, ...]:
-        widths = itertools.cycle(self._widths[rows].max(0))  # One for all, or one for each.
+        # There is either one width that all fields share, or one for each padded field.
+        widths = itertools.cycle(self._widths[rows].max(0))
         batch = (
             field.values[rows] if field.lengths is None else field.padded(rows, next(widths))
             for field in self._fields
@@ -106,7 +129,7 @@ class Buckets(Epochs):
 
 
 def _lengths_of(fields: list[Field]) -> Rows:
-    """(examples,) if the padded fields agree in length, and otherwise (examples, padded fields)."""
+    """The length of each example: (examples,) if the padded fields agree, else a column for each."""
     ragged = [field.lengths for field in fields if field.lengths is not None]
     if not ragged:
         raise ValueError("Buckets got no field of sequences to pad. For plain arrays, use Batches.")

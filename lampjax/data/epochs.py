@@ -1,4 +1,4 @@
-"""What all sources of batches share: an epoch is a list of row numbers for each batch."""
+"""The base of all sources of batches, which describes an epoch by the indices of its examples."""
 
 import abc
 import itertools
@@ -12,14 +12,15 @@ from lampjax.core.shapes import at_least
 from lampjax.data.fields import Columns
 
 Rows = npt.NDArray[np.intp]
-#: From each process's array to all of them, stacked. All processes must call it together.
+#: Takes one array from each process, and returns all of them stacked. Every process must call it at
+#: the same point.
 Gather = Callable[[npt.ArrayLike], npt.NDArray[Any]]
 
 
 class Epochs(abc.ABC):
-    """Batches whose order depends on a seed and the epoch's number, and on nothing else."""
+    """A source of batches whose order depends only on a seed and on the number of the epoch."""
 
-    #: Whether its batches take turns among several padded shapes.
+    #: Whether the batches are padded to several shapes, which may alternate within an epoch.
     is_padded: ClassVar[bool] = False
 
     def __init__(self, lengths: Sequence[int], size: int, shuffle: bool, seed: int) -> None:
@@ -44,33 +45,82 @@ class Epochs(abc.ABC):
 
     @abc.abstractmethod
     def plan(self, epoch: int) -> tuple[Rows, Rows]:
-        """The examples in order, and the cuts: batch i is `order[cuts[i]:cuts[i + 1]]`."""
+        """Decides which examples form each batch of an epoch. The Trainer and `epoch` call this.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+
+        Returns:
+            Two vectors `(order, cuts)`. Batch `i` has the examples `order[cuts[i]:cuts[i + 1]]`.
+        """
 
     @abc.abstractmethod
     def take(self, rows: Rows) -> tuple[Any, ...]:
-        """The batch of those examples."""
+        """Builds one batch. The Trainer and `epoch` call this.
+
+        Args:
+            rows: The indices of the batch's examples, as `plan` groups them.
+
+        Returns:
+            The batch, as a tuple of fields.
+        """
 
     @abc.abstractmethod
     def contents(self) -> list[npt.NDArray[Any]]:
-        """Arrays that hold all of the examples, by which a checkpoint knows its data."""
+        """Exposes the data, so that a checkpoint can recognise it. Only lampjax calls this.
+
+        Returns:
+            NumPy arrays that together hold all the examples.
+        """
 
     def take_each(self, batches: Iterable[Rows]) -> Iterator[tuple[Any, ...]]:
+        """Builds several batches, one at a time. The Trainer and `epoch` call this.
+
+        Args:
+            batches: For each batch, the indices of its examples.
+
+        Returns:
+            An iterator over the batches.
+        """
         return map(self.take, batches)
 
     def among(self, gather: Gather) -> Self:
-        """These batches, in the same shapes as those of the other processes, which have as many."""
+        """Agrees with the other processes of a run on the batches' shapes. Only lampjax calls this.
+
+        Args:
+            gather: A function that takes an array from each process and returns all of them,
+                stacked.
+
+        Returns:
+            A source of the same examples, whose batches have the same shapes in every process.
+        """
         return self
 
     def _generator(self, epoch: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, epoch])
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[tuple[Any, ...]]:
-        """The batches of one epoch, as `Trainer.fit` takes them, from batch `start` on."""
+        """Iterates over one epoch, in the order that `Trainer.fit` uses.
+
+        Use it in a loop of your own, since plain iteration always gives epoch 0.
+
+        Args:
+            epoch: The number of the epoch, from 0. With `shuffle`, each number gives another order.
+            start: The index of the first batch to yield, for resuming within an epoch.
+
+        Returns:
+            An iterator over the batches, each a tuple of fields.
+
+        Examples:
+            >>> batches = lj.data.Batches(np.arange(6), size=2)
+            >>> [x.tolist() for (x,) in batches.epoch(0, start=1)]
+            [[2, 3], [4, 5]]
+        """
         order, cuts = self.plan(epoch)
         return self.take_each(order[i:j] for i, j in itertools.pairwise(cuts[start:]))
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        """Epoch 0. In a loop of your own, `epoch(n)` gives a new shuffle for each n."""
+        """Iterates over epoch 0. For a new shuffle in each epoch, use `epoch(n)`."""
         return self.epoch(0)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""The fields of a batch or a data set: Mappings as dicts, and the checks on pandas objects."""
+"""Converting and checking the fields of a data set: Mappings, Datasets and pandas objects."""
 
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -9,12 +9,12 @@ import jax
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.params import Registry
 
-#: For each field that is a table, by its place among the fields, the names of its columns.
+#: The column names of each field that is a table, by the index of the field.
 Columns: TypeAlias = dict[int, tuple[Hashable, ...]]
 
 
 def with_dicts(fields: Any) -> Any:
-    """With a dict for each Mapping that JAX does not know, such as a tokenizer's output."""
+    """Replaces each Mapping that is not a pytree, such as a tokenizer's output, with a dict."""
     if isinstance(fields, Mapping) and not isinstance(fields, Registry):
         is_known = not isinstance(fields, dict) and not jax.tree_util.all_leaves([fields])
         return fields if is_known else {name: with_dicts(x) for name, x in fields.items()}
@@ -38,13 +38,16 @@ def dataset_as_dict(field: Any) -> Any:
             "the transform with dataset.map, or pass a DataLoader over the Dataset to fit."
         )
     columns = None if field.format["output_all_columns"] else field.format["columns"]
-    # Without dtype=None, the Dataset would round float64 itself, unchecked.
+    # Without dtype=None, the Dataset would convert float64 to float32 without our checks.
     return dict(field.with_format("numpy", columns=columns, dtype=None)[:])
 
 
 @contextlib.contextmanager
 def naming(fields: Sequence[Any], structure: Any) -> Iterator[None]:
-    """If the block cannot convert the fields, which `structure` holds, the error says which."""
+    """Adds the name of the field at fault to an error from converting `fields` to arrays.
+
+    `structure` is the pytree structure whose leaves are the `fields`.
+    """
     try:
         yield
     except (TypeError, ValueError):
@@ -72,7 +75,10 @@ def _check_numbers(name: str, field: Any) -> None:
 
 
 def check_aligned(fields: Sequence[Any]) -> None:
-    """Rows pair up by position, which a pandas user who sorted one field would not expect."""
+    """Raises if pandas objects have the same index in different orders.
+
+    Rows are paired by position, whereas a user of pandas would expect them to be paired by index.
+    """
     indexes = [field.index for field in fields if hasattr(field, "iloc")]
     for index in indexes[1:]:
         same_rows = len(index) == len(indexes[0]) and index.isin(indexes[0]).all()
@@ -88,7 +94,7 @@ def columns_of(fields: Sequence[Any]) -> Columns:
 
 
 def check_columns(seen: Columns, new: Columns, name: str) -> None:
-    """Raises if a column of `new` is not where it was in the tables `seen`, and adds to those."""
+    """Raises if a table in `new` has moved a column since `seen`. Adds new tables to `seen`."""
     for i, columns in new.items():
         earlier = seen.setdefault(i, columns)
         for place, column in enumerate(columns if columns != earlier else ()):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.padded import with_padding_marked
+from lampjax.core.types import PyTree
 from lampjax.data.nodes import Layout, Nodes
 from lampjax.display import markup
 
@@ -16,9 +17,9 @@ _ARRAYS = ("_values", "_nodes", "_roots", "_leaves", "_parents", "_children")
 
 
 class Group(NamedTuple):
-    """Nodes that are computed together. A row of padding repeats a real one."""
+    """Nodes that are computed together. A row of padding repeats a real node."""
 
-    #: (..., rows): the number of the node, and whether the row is real.
+    #: The index of the node in each row, and whether the row is real. Both are (..., rows).
     nodes: Any
     real: Any
 
@@ -26,24 +27,51 @@ class Group(NamedTuple):
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Forest(Nodes):
-    """What `lj.data.Trees` yields. Each tree's nodes are in the order of `Tree.walk`."""
+    """A padded batch of trees, for [`lj.fold`][lj.fold] and [`nn.TreeLSTM`][lj.nn.TreeLSTM].
 
-    _values: Any
+    Do not build one yourself: [`Trees`][lj.data.Trees] yields it. It is an immutable pytree. The
+    nodes of each tree follow one another, in the order of [`Tree.walk`][lj.data.Tree.walk], and
+    rows of padding come after the trees.
+
+    Attributes:
+        parents_have_values: False if the nodes with children were given the value None.
+        _values: The values of the nodes. Read them through `values`.
+        _nodes: Which tree each node belongs to.
+        _roots: The index of each tree's root.
+        _leaves: The indices of the leaves.
+        _parents: The indices of the other nodes, in the shape `(width, steps)`.
+        _children: The indices of their children, or -1, in the shape `(width, steps,
+            most_children)`.
+    """
+
+    _values: PyTree
     _nodes: Layout
     _roots: Any
     _leaves: Group
-    #: (width, steps), and the children's numbers (width, steps, most children), or -1.
     _parents: Group
     _children: Any
-    #: False if the nodes with children have the value None.
     parents_have_values: bool
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], bool]:
+        """Splits the object into its arrays, as a pytree must. Only JAX calls this.
+
+        Returns:
+            The arrays with their keys, and the static data.
+        """
         keyed = [(jax.tree_util.GetAttrKey(n.lstrip("_")), vars(self)[n]) for n in _ARRAYS]
         return keyed, self.parents_have_values
 
     @classmethod
     def tree_unflatten(cls, parents_have_values: bool, arrays: Iterable[Any]) -> Self:
+        """Rebuilds a forest from its arrays, as a pytree must. Only JAX calls this.
+
+        Args:
+            parents_have_values: The static data from `tree_flatten_with_keys`.
+            arrays: The arrays, in the order of that method.
+
+        Returns:
+            The forest.
+        """
         forest = object.__new__(cls)
         vars(forest).update(
             zip(_ARRAYS, arrays, strict=True), parents_have_values=parents_have_values
@@ -51,10 +79,10 @@ class Forest(Nodes):
         return forest
 
     @property
-    def values(self) -> Any:
-        """Each node's value, with a first axis of nodes.
+    def values(self) -> PyTree:
+        """The values of all the nodes, stacked so that each array has the shape `(nodes, ...)`.
 
-        Padding repeats real values, and a node whose value is None has that of a leaf.
+        Rows of padding repeat real values. A node whose value was None has the value of a leaf.
         """
         return with_padding_marked(self._values)
 
@@ -62,14 +90,31 @@ class Forest(Nodes):
         return self._nodes
 
     def row_masks(self) -> list[Any]:
+        """Tells a pass which rows are padding. Only lampjax calls this.
+
+        Returns:
+            A list that holds `node_mask`.
+        """
         return [self.node_mask]
 
     @property
     def most_children(self) -> int:
+        """The number of children for which each node of this batch has room."""
         return self._children.shape[-1]
 
-    def with_values(self, values: Any) -> Self:
-        """The same trees with other values, such as the states of an earlier fold."""
+    def with_values(self, values: PyTree) -> Self:
+        """Replaces the values of the nodes, for instance with the states of an earlier fold.
+
+        Args:
+            values: An array, or a pytree of arrays, of shape `(nodes, ...)`. That includes the rows
+                of padding.
+
+        Returns:
+            A forest of the same trees, in which every node has a value.
+
+        Raises:
+            ShapeError: If an array does not have `len(node_mask)` rows.
+        """
         for x in jax.tree.leaves(values):
             if jnp.shape(x)[:1] != self.node_mask.shape:
                 raise ShapeError(
@@ -79,7 +124,13 @@ class Forest(Nodes):
         return dataclasses.replace(self, _values=values, parents_have_values=True)
 
     def schedule(self) -> tuple[Group, Group, Any, Any]:
-        """The leaves; the other nodes (steps, width), and their children; the roots."""
+        """Gives the order in which `lj.fold` computes the nodes. Only lampjax calls this.
+
+        Returns:
+            `(leaves, parents, children, roots)`, all as indices of nodes. The leaves are computed
+            first. The parents are the other nodes, in the shape `(steps, width)`. Their children
+            have the shape `(steps, width, most_children)`, with -1 for none.
+        """
         whole = self._nodes.nodes
         return (
             Group(whole(self._leaves.nodes), self._leaves.real),

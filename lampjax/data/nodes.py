@@ -10,7 +10,7 @@ import numpy as np
 from lampjax.core.padded import Padded
 from lampjax.core.storage import TensorLike
 from lampjax.data.epochs import Rows
-from lampjax.data.values import filled
+from lampjax.data.values import padded_to
 from lampjax.ops.scattering import pool_nodes
 from lampjax.variable import Variable
 
@@ -20,24 +20,24 @@ from lampjax.variable import Variable
 class Layout:
     """Which example each row of nodes belongs to.
 
-    Several processes join their batches array by array, along the first axis. Each numbers its own
-    nodes and examples from 0, so every number is read through `shifted`.
+    With several processes, their batches are concatenated array by array. Each process counts its
+    own nodes and examples from 0, so every index must be read through `shifted`.
     """
 
-    #: (nodes,): the example, or -1 for padding.
+    #: The index of each node's example, or -1 for padding. The shape is (nodes,).
     owners: Any
-    #: (examples,): how many nodes each has.
+    #: The number of nodes in each example.
     counts: Any
-    #: (processes,): only its length matters.
+    #: One element for each process. Concatenating batches makes its length count them.
     parts: Any
 
     @staticmethod
     def of(counts: Rows, nodes: int) -> "Layout":
-        owners = filled(np.repeat(np.arange(len(counts), dtype=np.int32), counts), nodes, -1)
+        owners = padded_to(np.repeat(np.arange(len(counts), dtype=np.int32), counts), nodes, -1)
         return Layout(owners, counts.astype(np.int32), np.zeros(1, np.int32))
 
     def shifted(self, numbers: Any, total: int) -> Any:
-        """`numbers`, each below one process's share of `total`, as numbers in the whole batch."""
+        """Converts indices within each process's part into indices into all `total` rows."""
         parts = len(self.parts)
         if parts == 1:
             return numbers
@@ -51,28 +51,45 @@ class Layout:
 
 
 class Nodes(Padded):
-    """The nodes of each example follow one another, in the order of the examples."""
+    """The base of Forest and Graph, in which the nodes of each example follow one another."""
 
     @abc.abstractmethod
     def _layout(self) -> Layout: ...
 
     @property
     def examples(self) -> int:
+        """The number of trees or graphs in the batch."""
         return self._layout().counts.shape[0]
 
     def owners(self, rows: int) -> Any:
+        """Finds the example that each node belongs to. Only lampjax calls this.
+
+        Args:
+            rows: The number of rows of nodes, padding included.
+
+        Returns:
+            The index of each row's example, or -1 for padding, in the shape `(rows,)`.
+        """
         return self._layout().shifted(self._layout().owners, self.examples)
 
     @property
     def node_mask(self) -> Any:
-        """(nodes,): false for padding."""
+        """Booleans of shape `(nodes,)`, true for a real node and false for padding."""
         return self._layout().owners >= 0
 
     @property
     def node_counts(self) -> Any:
-        """(examples,): how many nodes each has."""
+        """The number of nodes in each example, of shape `(examples,)`."""
         return self._layout().counts
 
     def pool(self, x: TensorLike, kind: Literal["mean", "sum", "max"] = "mean") -> Variable:
-        """x (nodes, ...) reduced over each example's nodes: (examples, ...). No nodes give 0."""
+        """Reduces `x` over the nodes of each example, and leaves out the padding.
+
+        Args:
+            x: An array with a row for each node, of shape `(nodes, ...)`.
+            kind: The reduction: `"mean"`, `"sum"` or `"max"`.
+
+        Returns:
+            A row for each example, of shape `(examples, ...)`. An example with no nodes gets 0.
+        """
         return pool_nodes(x, self.owners(len(self.node_mask)), self.node_counts, kind)

@@ -16,25 +16,41 @@ from lampjax.data.epochs import Epochs, Gather, Rows
 from lampjax.data.fields import check_aligned
 from lampjax.data.ragged import Field, fields_of
 
-#: Rows mix long and short texts, unless that takes more than this share of further batches.
+#: Rows mix long and short texts, unless that raises the number of batches by more than this share.
 _COST_OF_MIXING = 0.01
 
 
 class Packed(Epochs):
-    """Batches `(*fields, segments)` of shape (size, length), with several whole texts in a row.
+    """Packs several whole texts into each row of a batch, so that little of it is padding.
 
-    `fields` are lists with one sequence for each text, such as its ids and which of them to score.
-    A text's sequences have one length, of at most `length`. `segments` numbers each row's texts
-    from 1, with 0 for padding, as `model.loss` and `lj.attention` take it. `pad` has the padding
-    value of each field, by default 0.
+    Each batch is `(*fields, segments)`, all of shape `(size, length)`. `segments` numbers the texts
+    of each row from 1, with 0 for padding. `model.loss`, the attention layers and
+    [`lj.attention`][lj.attention] take it, and keep the texts apart.
 
-    The texts are chosen to fill the rows, so they lose their order even without `shuffle`. With it,
-    each epoch deals the rows anew, and texts of one length change places, as `seed` decides.
+    An epoch has each text once, and every epoch has the same number of batches. The texts are
+    chosen to fill the rows, so they lose their order even without `shuffle`.
 
-    >>> texts = [[5, 6, 7], [8], [9, 9], [4]]
-    >>> ids, segments = next(iter(lj.data.Packed((texts,), length=4, size=2)))
-    >>> ids.tolist(), segments.tolist()
-    ([[5, 6, 7, 8], [9, 9, 4, 0]], [[1, 1, 1, 2], [1, 1, 2, 0]])
+    Args:
+        fields: A tuple of fields, such as the ids and the labels. Each is a list with one sequence
+            for each text, which has one value for each token.
+        length: The number of tokens in a row. No text may be longer.
+        size: The number of rows in a batch.
+        pad: The padding value of each field. The default is 0 for all.
+        shuffle: Whether each epoch groups the rows into new batches, and exchanges texts of equal
+            length between rows.
+        seed: The seed of the shuffles.
+
+    Raises:
+        TypeError: If `fields` is not a tuple of lists of sequences. For one field, pass `(texts,)`.
+        ValueError: If a text is longer than `length`, or if `pad` does not have one value for each
+            field.
+        ShapeError: If a text has different lengths in two fields.
+
+    Examples:
+        >>> texts = [[5, 6, 7], [8], [9, 9], [4]]
+        >>> ids, segments = next(iter(lj.data.Packed((texts,), length=4, size=2)))
+        >>> ids.tolist(), segments.tolist()
+        ([[5, 6, 7, 8], [9, 9, 4, 0]], [[1, 1, 1, 2], [1, 1, 2, 0]])
     """
 
     def __init__(
@@ -64,7 +80,8 @@ class Packed(Epochs):
         self._fields = fields_of("Packed", fields, pad)
         self._lengths = _checked_lengths(self._fields, self.length)
         rows = _tight_rows(self._lengths[self._lengths > 0], self.length, self.size)
-        #: The length of the text in each place of the rows, and how many places each row has.
+        #: A place is the part of a row that holds one text. These are the length of each place, row
+        #: after row, and the number of places in each row.
         self._places, self._counts = np.concatenate(rows), np.array([*map(len, rows)])
         self._batches = -(-len(rows) // self.size)
 
@@ -81,19 +98,19 @@ class Packed(Epochs):
         if self.shuffle:
             generator = self._generator(epoch)
             texts, ranks = generator.permutation(texts), generator.permutation(ranks)
-        # Both sorted by length, the texts and the places pair up.
+        # Sorting both the texts and the places by length pairs each text with a place of its size.
         by_length = texts[np.argsort(self._lengths[texts], kind="stable")]
         in_places = np.empty_like(texts)
         in_places[np.argsort(self._places, kind="stable")] = by_length
         rows = np.repeat(ranks, self._counts)
         order = np.argsort(rows, kind="stable")
-        # Spare rows are spread over the batches, so that no step learns from a few texts only.
+        # Empty rows are spread over the batches, so that no step learns from only a few texts.
         first_rows = -(-np.arange(len(self) + 1) * len(ranks) // len(self))
         return in_places[order], np.searchsorted(rows[order], first_rows)
 
     def take(self, rows: Rows) -> tuple[Any, ...]:
         segments = np.zeros((self.size, self.length), np.int32)
-        # The last of a field's values is its padding.
+        # The index -1 reads a field's padding value, which is stored last.
         tokens = np.full(segments.shape, -1)
         starts, row, column, number = self._fields[0].starts, 0, 0, 0
         for text, length in zip(rows, self._lengths[rows].tolist(), strict=True):
@@ -141,10 +158,11 @@ def _checked_lengths(fields: list[Field], room: int) -> Rows:
 
 
 def _tight_rows(lengths: Rows, room: int, size: int) -> list[list[int]]:
-    """The `lengths` divided among rows. Which rows they make depends on nothing else.
+    """Divides the texts' `lengths` among rows of `room` tokens, whatever their order or the seed.
 
-    Always taking the longest text that fits is the tightest, but leaves rows of only short texts
-    at the end. Such rows are no fair sample of the data, and cuDNN is slower on them.
+    Always taking the longest text that fits packs most tightly, but the last rows then have only
+    short texts. Such rows are not a fair sample of the data, and cuDNN is slower on them. So long
+    and short texts are mixed, unless that needs too many further batches.
     """
     drawn = np.random.default_rng(0).permutation(np.sort(lengths)).tolist()
     mixed = _filled_rows(lengths, room, itertools.cycle(drawn))
@@ -153,15 +171,20 @@ def _tight_rows(lengths: Rows, room: int, size: int) -> list[list[int]]:
     return mixed if batches <= fewest * (1 + _COST_OF_MIXING) else tightest
 
 
-def _filled_rows(lengths: Rows, room: int, wishes: Iterator[int]) -> list[list[int]]:
-    """Each row takes the longest text, then texts of the lengths wished, then what fits best."""
+def _filled_rows(lengths: Rows, room: int, targets: Iterator[int]) -> list[list[int]]:
+    """Fills one row after another, and returns the lengths of the texts in each.
+
+    A row starts with the longest remaining text. Each further text is the longest that is within
+    the next of the `targets`, provided that a typical text would still fit after it. Otherwise it
+    is the longest that fits.
+    """
     left = collections.Counter(lengths.tolist())
     choices, typical, rows = sorted(left), float(np.median(lengths)), []
     while choices:
         row, free = list[int](), room
         while choices and choices[0] <= free:
-            wish = next(wishes)
-            limit = wish if row and choices[0] <= wish <= free - typical else free
+            target = next(targets)
+            limit = target if row and choices[0] <= target <= free - typical else free
             index = bisect.bisect_right(choices, limit) - 1
             row.append(length := choices[index])
             free, left[length] = free - length, left[length] - 1

@@ -13,7 +13,10 @@ from lampjax.data.fields import described
 
 
 class Field:
-    """One field, with its sequences laid end to end."""
+    """The sequences of one field, concatenated in `values` and followed by the padding value.
+
+    For a field that is not padded, `values` has a row for each example, and `lengths` is None.
+    """
 
     def __init__(self, examples: Sequence[Any], pad: float | None) -> None:
         items = [to_numpy(example) for example in examples]
@@ -47,7 +50,7 @@ class Field:
 def fields_of(
     owner: str, fields: Sequence[Sequence[Any]], pad: Sequence[float | None]
 ) -> list[Field]:
-    """Each of the `fields` with its pad value. An error names the field and its `owner`."""
+    """Converts each of `fields` with its pad value. Errors name the field and the class `owner`."""
     converted = []
     for i, field in enumerate(fields):
         try:

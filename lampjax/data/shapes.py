@@ -1,6 +1,7 @@
-"""Choosing a few padded shapes for many batches, since each shape is one compilation.
+"""Choosing a few padded shapes for many batches, since each shape costs one compilation.
 
-What a batch needs is a vector of sizes, and a shape fits it if no size is smaller.
+A shape is a vector of sizes, and so is what a batch needs. A shape fits a batch if each of its
+sizes is at least the size that the batch needs.
 """
 
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 Sizes: TypeAlias = npt.NDArray[np.intp]
-#: From shapes (n, sizes) to the cost of one batch in each (n,).
+#: Takes shapes of (n, sizes), and returns the cost of one batch in each of the n shapes.
 Work: TypeAlias = Callable[[Sizes], npt.NDArray[Any]]
 
 #: Shapes are added only while the padding is above this share of the work.
@@ -18,16 +19,17 @@ LITTLE_PADDING = 0.15
 
 
 def few_shapes(needs: Sizes, ranks: npt.NDArray[Any], work: Work, real: float, most: int) -> Sizes:
-    """Up to `most` shapes, among which all of `needs` fit with the least work.
+    """Chooses up to `most` shapes that fit all of `needs`, with the least total work.
 
-    Each shape serves the batches of some neighbouring `ranks`. `real` is the work without padding.
+    The batches are sorted by `ranks`, and dynamic programming cuts that order into runs that each
+    share a shape. `real` is the total work without padding.
     """
     order = np.argsort(ranks, kind="stable")
     _, starts = np.unique(ranks[order], return_index=True)
     options, before = np.maximum.reduceat(needs[order], starts), np.append(starts, len(needs))
 
     def together(j: int) -> npt.NDArray[Any]:
-        """For each i, the work of options i to j - 1 in one shape."""
+        """For each i, the work of the options from i to j - 1 if they all share one shape."""
         return (before[j] - before[:j]) * work(np.maximum.accumulate(options[:j][::-1])[::-1])
 
     # best[j] is the least work of the batches that need one of the first j options.
@@ -46,9 +48,9 @@ def few_shapes(needs: Sizes, ranks: npt.NDArray[Any], work: Work, real: float, m
 
 
 def best_fit(shapes: Sizes, need: Sizes, work: Work, limits: Sizes) -> Sizes:
-    """The cheapest of `shapes` that fits, with no size above its limit.
+    """Picks the cheapest of `shapes` that fits `need`, with no size above its limit.
 
-    If none fits, or only a far larger one, one of them is doubled until it does.
+    If none fits, or only a far larger shape does, a smaller shape is doubled until it fits.
     """
     doublings = np.ceil(np.log2(np.maximum(need / np.maximum(shapes, 1), 1))).max(1).astype(int)
     grown = np.maximum(np.minimum(shapes << doublings[:, None], limits), need)
@@ -56,6 +58,6 @@ def best_fit(shapes: Sizes, need: Sizes, work: Work, limits: Sizes) -> Sizes:
 
 
 def rounded_up(sizes: Sizes) -> Sizes:
-    """To four significant bits, so that similar data sets share their compiled code."""
+    """Rounds sizes up to four significant bits, so that similar data sets share compiled code."""
     step = 1 << np.maximum(np.frexp(sizes)[1] - 4, 0)
     return -(-sizes // step) * step

@@ -1,4 +1,4 @@
-"""What Trees and Graphs share: batches in their usual order, padded to a few shapes."""
+"""The base of Trees and Graphs, which pads the batches of `Batches` to a few shapes."""
 
 import abc
 import copy
@@ -15,14 +15,17 @@ from lampjax.data.epochs import Gather, Rows
 from lampjax.data.shapes import Sizes, best_fit, few_shapes, rounded_up
 from lampjax.data.values import joined
 
-# For the full batches, and for a last one of another size.
+# The most shapes for the full batches, and for a last batch of another size.
 _MOST_SHAPES = 5, 2
-#: Shapes are chosen for at least so many shuffled batches.
+#: The shapes are chosen to suit a sample of at least this many shuffled batches.
 _SAMPLES = 256
 
 
 class Store(abc.ABC):
-    """One field's trees or graphs, in flat arrays."""
+    """The trees or graphs of one field, in flat arrays.
+
+    A shape here is a vector of the sizes that a padded batch has, such as its nodes and its edges.
+    """
 
     #: The class of the examples.
     kind: ClassVar[type]
@@ -32,26 +35,26 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def needs(self, rows: Rows) -> Sizes:
-        """The least shape that holds those examples."""
+        """The smallest shape that holds the examples `rows`."""
 
     def limits(self) -> Sizes:
-        """Sizes that no shape is to exceed."""
+        """The largest value that each size of a shape may take."""
         return np.full_like(self.needs(np.zeros(1, int)), np.iinfo(np.int32).max)
 
     @abc.abstractmethod
     def work(self, shapes: Sizes) -> npt.NDArray[Any]:
-        """What a batch costs in each of the shapes, in nodes."""
+        """The cost of one batch in each of the shapes, measured in nodes."""
 
     @abc.abstractmethod
     def take(self, rows: Rows, shape: Sizes, length: Callable[[int], int]) -> Padded:
-        """The batch. `length(n)` says how many rows to give an array that needs n."""
+        """Builds the padded batch. `length(n)` gives the padded length for an array of `n` rows."""
 
     @abc.abstractmethod
     def contents(self) -> list[npt.NDArray[Any]]: ...
 
 
 class Structures(Batches):
-    """Batches in which the fields that hold `_store`'s kind of example are padded."""
+    """Batches in which the fields of trees or of graphs are padded. `_store` decides which kind."""
 
     _store: ClassVar[type[Store]]
     is_padded = True
@@ -88,7 +91,15 @@ class Structures(Batches):
 
     @classmethod
     def holds(cls, field: object) -> bool:
-        """Whether `field` is a collection with any example of this kind."""
+        """Tells a field of trees or graphs from a plain field. Only lampjax calls this.
+
+        Args:
+            field: Any object.
+
+        Returns:
+            Whether `field` is a sequence with at least one example of the kind that this class
+            batches.
+        """
         is_objects = isinstance(field, Sequence) or getattr(field, "dtype", None) == "O"
         items: Any = field if is_objects and not isinstance(field, Mapping) else ()
         return any(isinstance(x, cls._store.kind) for x in items)
@@ -108,7 +119,9 @@ class Structures(Batches):
     def take_each(self, batches: Iterable[Rows]) -> Iterator[tuple[Any, ...]]:
         if self._gather is None:
             return (self._padded(rows, self._needs([rows])[0]) for rows in batches)
-        batches = list(batches)  # Processes talk now, on the calling thread.
+        # Processes exchange their sizes here, on the calling thread, and not lazily on the
+        # loader's.
+        batches = list(batches)
         return map(self._padded, batches, self._needs(batches) if batches else ())
 
     def _padded(self, rows: Rows, need: Sizes) -> tuple[Any, ...]:
@@ -117,7 +130,11 @@ class Structures(Batches):
         used = {len(rows)}
 
         def length(needed: int) -> int:
-            """One that divides among devices, and tells its kind of row from all the others."""
+            """Rounds up to a multiple of 8, which divides among devices, that is not yet used.
+
+            Examples, nodes and edges get different lengths, so that a layer can tell from an
+            array's length which mask applies to it.
+            """
             found = next(
                 n for n in itertools.count(max(1, -(-needed // 8)) * 8, 8) if n not in used
             )
@@ -130,7 +147,7 @@ class Structures(Batches):
         return tuple(batch)
 
     def _needs(self, batches: Iterable[Rows]) -> Sizes:
-        """For each batch, the least shape that holds it in every process."""
+        """For each batch, the smallest shape that holds it in every process."""
         own = np.array(
             [np.hstack([s.needs(rows) for s in self._stores.values()]) for rows in batches]
         )
@@ -144,7 +161,7 @@ class Structures(Batches):
         return np.sum([store.work(part) for store, part in pairs], 0)
 
     def _chosen_shapes(self) -> dict[int, Sizes]:
-        """By the number of examples in a batch."""
+        """Chooses the padded shapes for each number of examples that a batch can have."""
         epochs = -(-_SAMPLES // len(self)) if self.shuffle and self.examples > self.size else 1
         orders = [self.plan(epoch)[0] for epoch in range(epochs)]
         counts, chosen = np.diff(self._cuts), {}

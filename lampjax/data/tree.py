@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lampjax.core.types import PyTree
 from lampjax.display import markup
 from lampjax.display.structures import tree_svg
 
@@ -10,22 +11,34 @@ _MOST_SHOWN = 200
 
 
 class Tree:
-    """A value and its children, in order. It is immutable.
+    """An immutable tree: a value, and its children in order.
 
-    A value is a number, an array, or a tuple or dict of those, with the same shapes in every node.
-    Where only the leaves have values, the other nodes have None.
+    A tree may have any depth. To train on trees, batch them with [`Trees`][lj.data.Trees].
 
-    >>> tree = lj.data.Tree(None, lj.data.Tree(5), lj.data.Tree(7))
-    >>> tree, [node.value for node in tree.walk()]
-    (Tree(None, Tree(5), Tree(7)), [None, 5, 7])
+    Args:
+        value: A number, an array, or a tuple or dict of those, with the same shapes in every node.
+            If only the leaves have values, give every other node None.
+        *children: The subtrees. A leaf has none.
+
+    Attributes:
+        value: The value of this node.
+        children: The subtrees, as a tuple.
+
+    Raises:
+        TypeError: If a child is not a Tree, or if `value` is one.
+
+    Examples:
+        >>> tree = lj.data.Tree(None, lj.data.Tree(5), lj.data.Tree(7))
+        >>> tree, [node.value for node in tree.walk()]
+        (Tree(None, Tree(5), Tree(7)), [None, 5, 7])
     """
 
     __slots__ = ("children", "value")
     batched_by = "Trees"
-    value: Any
+    value: PyTree
     children: tuple["Tree", ...]
 
-    def __init__(self, value: Any, *children: "Tree") -> None:
+    def __init__(self, value: PyTree, *children: "Tree") -> None:
         for child in children:
             if not isinstance(child, Tree):
                 raise TypeError(
@@ -43,7 +56,11 @@ class Tree:
         raise AttributeError("a Tree is immutable. Build a new one: Tree(value, *tree.children).")
 
     def walk(self) -> Iterator["Tree"]:
-        """Every node, each before its children. A forest has its nodes in this order."""
+        """Visits every node, each before its children. A forest has its nodes in this order.
+
+        Yields:
+            Each node as a Tree, beginning with this one.
+        """
         waiting = [self]
         while waiting:
             yield (node := waiting.pop())

@@ -1,8 +1,9 @@
 """Trees of any shape, batched as forests.
 
-All the leaves of a batch are computed at once. The other nodes go in steps of one width, and each
-step takes the deepest of the nodes that are ready. By Hu's theorem no order has fewer steps, and
-their number follows from how many nodes lie at each depth.
+All the leaves of a batch are computed at once. The other nodes are computed in steps, each of which
+has room for the same number of nodes: the width. A step takes the deepest of the nodes whose
+children are done. By Hu's theorem no order needs fewer steps, and the number of steps follows from
+how many nodes lie at each depth.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,17 +19,21 @@ from lampjax.data.nodes import Layout
 from lampjax.data.shapes import Sizes
 from lampjax.data.structures import Store, Structures
 from lampjax.data.tree import Tree
-from lampjax.data.values import filled, firsts, joined, spans
+from lampjax.data.values import padded_to, offsets, joined, joined_ranges
 
 _WIDTHS = np.array([1, *sorted(n << k for n in (2, 3) for k in range(12))])
-#: What a step costs beside its rows, in rows: reading the weights and adding up their gradient.
+#: The fixed cost of a step, measured in rows: reading the weights and adding up their gradient.
 _STEP_COST = 24
 #: Up to this number, every batch has room for the most children of the whole data set.
 _FEW_CHILDREN = 8
 
 
-class _Store(Store):
-    """A shape is the nodes, the leaves, the most children, and the steps at each of the widths."""
+class _TreeStore(Store):
+    """The trees of one field, in flat arrays.
+
+    The shape of a batch is a vector: the number of nodes, the number of leaves, the most children
+    of a node, and then the number of steps that each of `_WIDTHS` would need.
+    """
 
     kind = Tree
 
@@ -45,9 +50,10 @@ class _Store(Store):
                 waiting += [(children[i], number, i, depth + 1) for i in range(len(children))[::-1]]
             counts.append(len(values) - first)
         self._counts = np.array(counts)
-        self._starts = firsts(self._counts)
+        self._starts = offsets(self._counts)
         self._facts = np.array(facts, np.int32).T.copy()
-        #: A parent is numbered within its tree, and a place among the siblings.
+        #: For each node: its parent's index within the tree, its index among its siblings, its
+        #: depth, and its number of children.
         self._parent, self._place, self._depth, self._degree = self._facts
         self._most = int(self._degree.max())
         self._parents_have_values = (
@@ -75,7 +81,7 @@ class _Store(Store):
         return [self._counts, self._degree, *jax.tree.leaves(self._values)]
 
     def needs(self, rows: Rows) -> Sizes:
-        nodes = spans(self._starts[rows], self._counts[rows])
+        nodes = joined_ranges(self._starts[rows], self._counts[rows])
         degrees = self._degree[nodes]
         as_deep = np.bincount(self._depth[nodes][degrees > 0])[::-1].cumsum()[::-1, None]
         steps = -(-as_deep // _WIDTHS) + np.arange(len(as_deep))[:, None]
@@ -93,19 +99,20 @@ class _Store(Store):
 
     def take(self, rows: Rows, shape: Sizes, length: Callable[[int], int]) -> Forest:
         counts, choice = self._counts[rows], _costs(shape[None]).argmin()
-        nodes, roots = spans(self._starts[rows], counts), firsts(counts)
+        nodes, roots = joined_ranges(self._starts[rows], counts), offsets(counts)
         parent, place, depth, degree = self._facts[:, nodes]
         parent = np.where(parent < 0, -1, parent + np.repeat(roots, counts))
         children = np.full((len(nodes) + 1, shape[2]), -1, np.int32)
         (below,) = np.nonzero(parent >= 0)
         children[parent[below], place[below]] = below
-        # If these trees are all leaves, the steps repeat a row of padding with another's value.
+        # If this batch has only leaves, the steps still need a node to compute. They use a row of
+        # padding, which has node 0 as its children and the value of a parent from another batch.
         children[-1] = 0
         order = _order(parent, depth, degree, int(shape[3 + choice]), int(_WIDTHS[choice]))
         parents = _group(order, len(nodes))
-        leaves = filled(np.flatnonzero(degree == 0).astype(np.int32), shape[1], -1)
+        leaves = padded_to(np.flatnonzero(degree == 0).astype(np.int32), shape[1], -1)
         filler = nodes[0] if below.size else np.argmax(self._degree > 0)
-        padded = filled(nodes, length(shape[0]), filler)
+        padded = padded_to(nodes, length(shape[0]), filler)
         return Forest(
             jax.tree.map(lambda x: x[padded], self._values),
             Layout.of(counts, len(padded)),
@@ -118,17 +125,20 @@ class _Store(Store):
 
 
 def _costs(shapes: Sizes) -> npt.NDArray[Any]:
-    """Of the steps, at each width."""
+    """For each of the shapes, the cost of all its steps at each of `_WIDTHS`."""
     return shapes[:, 3:] * (_WIDTHS * np.maximum(shapes[:, 2:3] / 2, 1) + _STEP_COST)
 
 
 def _order(
     parent: Rows, depth: Rows, degree: Rows, steps: int, width: int
 ) -> npt.NDArray[np.int32]:
-    """(steps, width): the nodes that have children, each in a step after theirs, and then -1."""
+    """Schedules the nodes that have children, each in a later step than its children.
+
+    Returns their indices in the shape (steps, width), with -1 in the unused places.
+    """
     (nodes,) = np.nonzero(degree)
     nodes = nodes[np.argsort(-depth[nodes], kind="stable")]
-    earliest = [0] * (len(parent) + 1)  # The last stands for the parent of the roots.
+    earliest = [0] * (len(parent) + 1)  # The last element stands for the parent, -1, of the roots.
     places, counts, full = [], [0] * steps, 0
     for node, above in zip(nodes.tolist(), parent[nodes].tolist(), strict=True):
         # No step has more nodes than the one before it, so the full ones come first.
@@ -144,21 +154,43 @@ def _order(
 
 
 def _group(nodes: npt.NDArray[np.int32], otherwise: int) -> Group:
-    """With the very first node in the place of each -1. Its children are leaves, so it is ready."""
+    """Makes a Group in which each -1 of `nodes` is replaced by the first node.
+
+    The first node is safe to compute in any step, because its children are leaves. If there is no
+    node at all, `otherwise` is used.
+    """
     first = nodes.flat[0] if nodes.size and nodes.flat[0] >= 0 else otherwise
     return Group(np.where(nodes < 0, np.int32(first), nodes), nodes >= 0)
 
 
 class Trees(Structures):
-    """Batches `(forest, ...)` for `lj.fold`, in a few shapes. The arguments are those of `Batches`.
+    """Batches trees of any shape as padded forests, for [`lj.fold`][lj.fold].
 
-    One field or more is a list of `Tree`, and the others have one row for each tree.
+    Each batch is a tuple in which every field of trees has become a [`Forest`][lj.data.Forest]. The
+    examples come in the order that [`Batches`][lj.data.Batches] would give them. The forests are
+    padded to a few shapes, so a model is compiled only a few times however the trees vary.
 
-    >>> leaf = lj.data.Tree(1)
-    >>> trees = [lj.data.Tree(0, leaf, leaf), leaf]
-    >>> forest, labels = next(iter(lj.data.Trees((trees, [3, 4]), size=2)))
-    >>> forest.values[forest.node_mask].tolist(), labels.tolist()
-    ([0, 1, 1, 1], [3, 4])
+    Args:
+        fields: A tuple of fields, or a single field. At least one is a list of
+            [`Tree`][lj.data.Tree], and the others have one row for each tree.
+        size: The number of examples in a batch.
+        shuffle: Whether each epoch has a new order, which depends only on `seed` and the number of
+            the epoch.
+        seed: The seed of the shuffles.
+        drop_last: Whether to leave out a last batch of fewer than `size` examples. If it is kept
+            and would have only one example, that example joins the batch before it.
+
+    Raises:
+        TypeError: If no field is a list of Trees.
+        ValueError: If a leaf has no value, if only some of the other nodes have one, or if the
+            values differ in structure or shape. The error names the example.
+
+    Examples:
+        >>> leaf = lj.data.Tree(1)
+        >>> trees = [lj.data.Tree(0, leaf, leaf), leaf]
+        >>> forest, labels = next(iter(lj.data.Trees((trees, [3, 4]), size=2)))
+        >>> forest.values[forest.node_mask].tolist(), labels.tolist()
+        ([0, 1, 1, 1], [3, 4])
     """
 
-    _store = _Store
+    _store = _TreeStore

@@ -1,4 +1,4 @@
-"""The values of many nodes, laid end to end, and refused by example where they differ."""
+"""Joining the values of many nodes into flat arrays, with errors that name the example."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,19 +9,24 @@ import numpy.typing as npt
 
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.errors import ShapeError
+from lampjax.core.types import PyTree
 from lampjax.data.epochs import Rows
 from lampjax.data.fields import with_dicts
 
 
 def is_single(x: object) -> bool:
-    """Tuples and dicts hold several tensors. A list is one, and a Graph is refused as a whole."""
+    """Whether `x` counts as one leaf of a value, and not as a container of several.
+
+    A list is one tensor. A Tree or a Graph is a leaf too, so that the error is about it as a whole.
+    """
     return isinstance(x, list) or hasattr(type(x), "batched_by")
 
 
-def joined(values: Sequence[Any], place: Callable[[int], str], *, have_rows: bool) -> Any:
-    """Pytrees of one form as one pytree, with each stacked or, if they `have_rows`, concatenated.
+def joined(values: Sequence[PyTree], place: Callable[[int], str], *, have_rows: bool) -> PyTree:
+    """Joins pytrees of the same structure leaf by leaf.
 
-    `place(i)` says in an error which value is meant.
+    The leaves are stacked, or if they `have_rows`, concatenated. `place(i)` describes value `i` for
+    an error message.
     """
     first: Any = jax.tree.structure(with_dicts(values[0]), is_single)
     columns: list[list[npt.NDArray[Any]]] = [[] for _ in range(first.num_leaves)]
@@ -59,16 +64,16 @@ def _column(
     return narrow(np.concatenate(parts) if have_rows else np.array(parts))
 
 
-def spans(starts: Rows, counts: Rows) -> Rows:
-    """The ranges that begin at `starts` and have `counts` numbers, one after another."""
-    return np.repeat(starts - firsts(counts), counts) + np.arange(counts.sum())
+def joined_ranges(starts: Rows, counts: Rows) -> Rows:
+    """Concatenates the ranges from `starts[i]` to `starts[i] + counts[i]`."""
+    return np.repeat(starts - offsets(counts), counts) + np.arange(counts.sum())
 
 
-def firsts(counts: Rows) -> Rows:
-    """Where each of some ranges begins, if they lie end to end."""
+def offsets(counts: Rows) -> Rows:
+    """The offset at which each range starts, if ranges of the lengths `counts` lie end to end."""
     return np.cumsum(counts) - counts
 
 
-def filled(x: npt.NDArray[Any], length: int, filler: Any) -> npt.NDArray[Any]:
-    """A vector, lengthened with `filler`."""
+def padded_to(x: npt.NDArray[Any], length: int, filler: Any) -> npt.NDArray[Any]:
+    """Pads the vector `x` to `length` with `filler`."""
     return np.concatenate([x, np.broadcast_to(filler, length - len(x))]).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""Flax both ways, and export to StableHLO and ONNX."""
+"""Converting models from and to Flax, and exporting them to StableHLO and ONNX."""
 
 from lampjax.interop.exporting import export
 from lampjax.interop.flax import from_flax, to_flax

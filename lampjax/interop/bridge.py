@@ -1,4 +1,4 @@
-"""What the Linen and NNX layers share: entries for Flax's variables, and its names for the mode."""
+"""What the Linen and NNX layers share: declaring Flax's variables, and passing on the mode."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -69,11 +69,12 @@ def never_drops(module: Any) -> bool:
 def with_arguments(
     method: Callable[..., Any], args: Any, kwargs: Any, offered: Mapping[str, Callable[[], Any]]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments, plus those of `offered` that the bound `method` takes and was not given."""
+    """Adds to a call's arguments each of `offered` that the bound `method` takes and was not given."""
     signature = inspect.signature(method)
     given = signature.bind_partial(*args, **kwargs).arguments
     missing = [name for name in signature.parameters if name in offered and name not in given]
-    # By position where it can be: `static_argnums` of Flax's remat and jit count on that.
+    # Pass them by position where possible, since `static_argnums` of Flax's remat and jit needs
+    # that.
     positional = [
         p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD
     ]
@@ -84,7 +85,11 @@ def with_arguments(
 
 
 def mode_arguments(training: Callable[[], bool]) -> dict[str, Callable[[], Any]]:
-    """Each flag's value, on demand: a Registry may refuse to tell its mode."""
+    """Returns a function for the value of each mode flag.
+
+    The values are computed only if they are needed, because asking a Registry for its mode can
+    raise.
+    """
     return {
         name: training if in_training else lambda: not training()
         for name, in_training in MODE_FLAGS.items()

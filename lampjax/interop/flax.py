@@ -1,4 +1,4 @@
-"""Flax both ways. Flax is imported at the first call."""
+"""Converting modules from and to Flax. Flax is imported only when one of these is called."""
 
 import sys
 from collections.abc import Mapping
@@ -16,19 +16,42 @@ if TYPE_CHECKING:
 def from_flax(
     module: Any, *example_inputs: Any, variables: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> FlaxLayer:
-    """A Linen or NNX module as a layer, called as `layer(params, *inputs)`.
+    """Wraps a Flax module, of Linen or NNX, as a lampjax layer.
 
-    Weights become Parameters and other state Buffers. Dropout draws from the pass's key, and flags
-    named train, training, is_training, deterministic or use_running_average follow its mode.
+    The layer nests, freezes, saves and trains like any other. Linen's `params` collection and each
+    `nnx.Param` become Parameters. Other variables, such as `batch_stats`, become Buffers, which are
+    written only in training passes. What the module `sow`s is dropped.
 
-    A Linen module is initialised on the example inputs and keywords, unless `variables` gives its
-    values. An NNX module keeps the weights that it has, and needs no example.
+    Random keys come from the pass. An argument or a field named `train`, `training`, `is_training`,
+    `deterministic` or `use_running_average` follows the mode of the pass, unless you pass that
+    argument yourself.
 
-    >>> from flax import linen
-    >>> layer = lj.interop.from_flax(linen.Dense(2), np.ones((1, 3)))
-    >>> params = layer.init(jax.random.key(0))
-    >>> list(params), layer(params, np.ones((5, 3))).shape
-    (['bias', 'kernel'], (5, 2))
+    Args:
+        module: An instance of a Linen or NNX module. An NNX module's current values become the
+            starting values, whatever key `init` is given.
+        *example_inputs: For Linen, inputs on which the module is initialised to find its variables.
+            NNX needs none.
+        variables: For Linen, starting values such as trained weights, with all that `module.init`
+            gives. By default the module's initializers draw them.
+        **kwargs: For Linen, keyword arguments that go with the example inputs.
+
+    Returns:
+        A Module that is called as `layer(params, *inputs)`. To call another method than `__call__`,
+        pass its name, as in `method="encode"`.
+
+    Raises:
+        TypeError: If `module` is not an instance of a Flax module, or if `variables` is given for
+            NNX.
+        ShapeError: If `variables` lacks the names and shapes that the module declares.
+        ImportError: If `module` is not Linen's, and NNX cannot be imported with this version of
+            JAX.
+
+    Examples:
+        >>> from flax import linen
+        >>> layer = lj.interop.from_flax(linen.Dense(2), np.ones((1, 3)))
+        >>> params = layer.init(jax.random.key(0))
+        >>> list(params), layer(params, np.ones((5, 3))).shape
+        (['bias', 'kernel'], (5, 2))
     """
     from flax import linen
 
@@ -54,16 +77,26 @@ def from_flax(
 
 
 def to_flax(model: Module, params: Registry | None = None) -> "linen.Module":
-    """`model` as a Linen module, called with `train=True` for a training pass.
+    """Wraps a lampjax model as a Flax Linen module.
 
-    Its variables keep their dotted names: weights in "params", Buffers in "batch_stats" and frozen
-    weights in "frozen". Keys come from the "dropout" stream. Given `params`, the module's `init`
-    returns their values.
+    The variables keep their dotted names. Weights are in the collection `"params"`, Buffers in
+    `"batch_stats"`, and frozen weights in `"frozen"`, where no optimizer sees them. Random keys
+    come from the stream `"dropout"`.
 
-    >>> module = lj.interop.to_flax(nn.Linear(3, 2))
-    >>> variables = module.init(jax.random.key(0), np.ones((1, 3)))
-    >>> list(variables["params"]), module.apply(variables, np.ones((5, 3))).shape
-    (['bias', 'weight'], (5, 2))
+    Args:
+        model: The model, which is called as `model(params, *inputs)`.
+        params: A Registry whose values and frozen flags the module's `init` should give. By default
+            the model's init methods draw the values.
+
+    Returns:
+        A Linen module that takes and returns plain arrays. Call it with `train=True` for a training
+        pass.
+
+    Examples:
+        >>> module = lj.interop.to_flax(nn.Linear(3, 2))
+        >>> variables = module.init(jax.random.key(0), np.ones((1, 3)))
+        >>> list(variables["params"]), module.apply(variables, np.ones((5, 3))).shape
+        (['bias', 'weight'], (5, 2))
     """
     from lampjax.interop.linen_module import Lampjax
 

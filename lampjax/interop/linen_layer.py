@@ -29,7 +29,7 @@ class LinenLayer(bridge.FlaxLayer):
         shapes = self.linen.start[1]
         paths = jax.tree.leaves_with_path(shapes)
         if variables is None:
-            starts: Any = [{"init": _Draw(self.linen, i)} for i in range(len(paths))]
+            starts: Any = [{"init": _VariableInit(self.linen, i)} for i in range(len(paths))]
         else:
             starts = [{"value": x} for x in _matching(variables, shapes)]
         # A statistic is named like the weights beside it, so that one glob freezes a whole layer.
@@ -59,7 +59,8 @@ class LinenLayer(bridge.FlaxLayer):
         frozen = functools.partial(self._statistics_frozen, params)
         mode = bridge.mode_arguments(lambda: params.training)
         module, args, kwargs = _in_mode(self.linen.module, mode, args, kwargs)
-        # Flax tells which random streams a call needs only by failing for want of one.
+        # Flax reveals that a call needs a random stream only by raising, so retry with each stream
+        # that it asks for.
         rngs: dict[str, jax.Array] = {}
         while True:
             try:
@@ -77,7 +78,10 @@ _Frozen = Callable[[tuple[str, ...]], bool]
 
 
 def _in_mode(module: Any, mode: _Mode, args: Any, kwargs: Any) -> Any:
-    """The module and its arguments, with each flag that it has set as a field or an argument."""
+    """Sets each mode flag that the module has, as a field or as an argument of the called method.
+
+    Returns the new module, args and kwargs.
+    """
     if bridge.never_drops(module):
         mode = bridge.mode_arguments(lambda: False)
     own = {field.name for field in dataclasses.fields(module)} & mode.keys()
@@ -93,13 +97,14 @@ def _in_mode(module: Any, mode: _Mode, args: Any, kwargs: Any) -> Any:
 def _intercept(
     mode: _Mode, frozen: _Frozen, call: Callable[..., Any], args: Any, kwargs: Any, context: Any
 ) -> Any:
-    """Gives the mode to a Dropout or BatchNorm that nothing else does, as in linen.Sequential."""
+    """Passes the mode to a Dropout or BatchNorm whose parent does not, as in linen.Sequential."""
     module = context.module
     if context.method_name != "__call__" or not isinstance(module, linen.Dropout | linen.BatchNorm):
         return call(*args, **kwargs)
     flag = "deterministic" if isinstance(module, linen.Dropout) else "use_running_average"
     if flag == "use_running_average" and frozen(module.path):
-        object.__setattr__(module, flag, None)  # A copy that Flax made for this call.
+        # This is safe to change: Flax copied the module for this call.
+        object.__setattr__(module, flag, None)
         args, kwargs = args[:1], kwargs | {flag: True}
     elif getattr(module, flag) is None and len(args) < 2 and kwargs.get(flag) is None:
         kwargs = kwargs | {flag: bridge.never_drops(module) or mode[flag]()}
@@ -107,14 +112,14 @@ def _intercept(
 
 
 class _Linen:
-    """A module and its example inputs, as one field that compares by structure."""
+    """A Linen module with its example inputs. Equal modules compare equal, whatever the inputs."""
 
     def __init__(self, module: linen.Module, args: Any, kwargs: Any) -> None:
         self.module, self.args, self.kwargs = module, args, kwargs
 
     @functools.cached_property
     def start(self) -> tuple[Any, Any]:
-        """The program from a key to the starting variables, and their shapes."""
+        """The traced `init`, from a key to the starting variables, and the shapes of the variables."""
         # In training mode, so that the variables which only training uses exist.
         mode = bridge.mode_arguments(lambda: True)
         module, args, kwargs = _in_mode(self.module, mode, self.args, self.kwargs)
@@ -180,8 +185,8 @@ def _matching(variables: Mapping[str, Any], shapes: Any) -> list[Any]:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _Draw:
-    """The init method of one variable: the part of the module's `init` that it depends on."""
+class _VariableInit:
+    """The init method of one variable, which runs only the part of `module.init` that it needs."""
 
     linen: _Linen
     index: int

@@ -20,7 +20,7 @@ class Lampjax(linen.Module):
     model: Module
     #: The Registry's entries, for their flags and dtypes.
     entries: tuple[Any, ...]
-    #: Gives the starting arrays by name. Without it they come from the init methods.
+    #: A function that returns the starting arrays by name. If None, the init methods draw them.
     start: Callable[[], dict[str, Any]] | None = None
 
     @linen.compact

@@ -29,7 +29,7 @@ class NNXLayer(bridge.FlaxLayer):
             else:
                 self.entries[name] = bridge.declare(x, isinstance(variable, nnx.Param), value=x)
                 slots.append((name, x.shape, x.dtype))
-        self.nnx = _Skeleton(type(module), graph, jax.tree.structure(state), tuple(slots))
+        self.nnx = _ModuleStructure(type(module), graph, jax.tree.structure(state), tuple(slots))
 
     def __call__(self, params: Params, *args: Any, method: str = "__call__", **kwargs: Any) -> Any:
         from flax import nnx
@@ -45,7 +45,8 @@ class NNXLayer(bridge.FlaxLayer):
                 positional, named = bridge.with_arguments(bound, args, kwargs, offered)
                 return module, lambda: bound(*positional, **named)
 
-            # A module that holds random streams may not draw from them, and then needs no key.
+            # A module can hold random streams and never draw from them. Ask the pass for a key only
+            # if it does draw, so that inference needs none.
             module, forward = call(keys := _Keys(jax.random.key(0)))
             if keys.count and _draws(lambda: call(_Keys(jax.random.key(0)))[1]()):
                 module, forward = call(_Keys(params.next_key()))
@@ -79,8 +80,8 @@ class _Keys:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Skeleton:
-    """A module without its arrays."""
+class _ModuleStructure:
+    """The structure of an NNX module, without its arrays."""
 
     kind: type
     graph: Any = dataclasses.field(hash=False, repr=False)
@@ -89,7 +90,7 @@ class _Skeleton:
     slots: tuple[tuple[str, tuple[int, ...], Any], ...] = dataclasses.field(repr=False)
 
     def __call__(self, values: dict[str, Any], keys: _Keys) -> Any:
-        """A new module around `values`, whose random streams start afresh from `keys`."""
+        """Builds a module that holds `values`, and whose random streams start afresh from `keys`."""
         from flax import nnx
 
         def leaf(name: str, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -110,5 +111,6 @@ def _arrays(state: Any) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _draws(f: Any) -> bool:
+    """Whether calling `f` draws any random numbers."""
     names = {eqn.primitive.name for eqn in jaxprs.equations(jaxprs.trace(f)[0])}
     return not names.isdisjoint({"random_bits", "random_gamma"})

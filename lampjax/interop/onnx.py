@@ -33,16 +33,18 @@ def convert(f: Callable[..., Any], inputs: Sequence[Any]) -> bytes:
     double = any(x.dtype == "float64" for x in (*specs, *program.out_avals))
 
     def replay(*args: Any) -> list[Any]:
-        with jax.enable_x64(x64):  # The converter ties this to whether all floats are doubles.
+        # The converter would otherwise turn x64 mode on only if all floats are float64.
+        with jax.enable_x64(x64):
             return run_for(range(len(program.out_avals)), program, args)
 
-    @_contained()
+    @_without_side_effects()
     def to_onnx() -> Any:
         import jax2onnx
 
         return jax2onnx.to_onnx(replay, specs, model_name="lampjax", enable_double_precision=double)
 
-    # In this thread, it would make the setting of an enclosing `with jax.enable_x64()` global.
+    # The converter runs in a thread of its own. In the caller's thread, it would make the setting
+    # of an enclosing `with jax.enable_x64()` global.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(to_onnx).result().SerializeToString()
 
@@ -51,17 +53,17 @@ def load(model: bytes) -> Callable[..., Any]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # Its errors are raised as well as logged.
+    options.log_severity_level = 4  # Log nothing, since errors are also raised.
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [x.name for x in session.get_inputs()]
     return lambda *args: session.run(None, dict(zip(names, jax.tree.leaves(args), strict=True)))
 
 
 @contextlib.contextmanager
-def _contained() -> Iterator[None]:
-    """Keeps jax2onnx from changing the process.
+def _without_side_effects() -> Iterator[None]:
+    """Undoes the changes that jax2onnx makes to the whole process, and silences it.
 
-    Its first use replaces `jnp.cumsum` for good and configures the root logger. It also logs a
+    Its first use replaces `jnp.cumsum` permanently and configures the root logger. It also logs a
     traceback for each of its Flax plugins that cannot be imported, none of which is needed here.
     """
     cumsum, silence = jnp.cumsum, logging.NullHandler()

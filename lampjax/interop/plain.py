@@ -1,4 +1,4 @@
-"""Rewriting a traced program into the few, flat primitives that the ONNX converter gets right."""
+"""Rewriting a traced program with only the primitives that the ONNX converter handles correctly."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _IDENTITIES = {mark_p.name, "device_put", "optimization_barrier", "sharding_cons
 
 
 def plain(program: Program, args: Sequence[Any]) -> list[Any]:
-    """The results of `program`, with no marks, inner calls, scans, branches or pooling."""
+    """Runs `program` on `args`, replacing its marks, inner calls, scans, branches and pooling."""
     return _Plain().run(program, args)
 
 
@@ -26,7 +26,7 @@ class _Plain(Visitor[Any]):
         if eqn.primitive.name in _IDENTITIES:
             return operands
         match eqn.primitive.name:
-            case "platform_index":  # `cond` does not read it.
+            case "platform_index":  # Any index will do: `cond` below always takes the CPU's branch.
                 return [0]
             case "stack":
                 return [_stacked(operands, eqn.params["axis"])]
@@ -89,7 +89,7 @@ def _stacked(xs: Sequence[Any], axis: int) -> jax.Array:
 
 
 def _padded(x: jax.Array, value: Any, padding: Sequence[tuple[int, int, int]]) -> jax.Array:
-    """`lax.pad` by concatenation. The converter's own fails on a free batch size."""
+    """Does `lax.pad` by concatenation, since the converter's padding fails on a free batch size."""
 
     def edged(x: jax.Array, axis: int, low: int, high: int) -> jax.Array:
         def block(n: int) -> list[jax.Array]:
@@ -110,7 +110,7 @@ def _padded(x: jax.Array, value: Any, padding: Sequence[tuple[int, int, int]]) -
 
 
 def _convolution(eqn: Equation, x: jax.Array, kernel: jax.Array) -> Sequence[Any]:
-    """A transposed convolution as an ordinary one, over an input with zeros spread through it."""
+    """Rewrites a transposed convolution as an ordinary one, with zeros between the input's cells."""
     options = eqn.params
     if max(options["lhs_dilation"], default=1) > 1 or min(map(min, options["padding"])) < 0:
         padding, axes = [(0, 0, 0)] * x.ndim, options["dimension_numbers"].lhs_spec[2:]

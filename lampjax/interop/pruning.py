@@ -10,7 +10,7 @@ from lampjax.core.tracing.visitor import Replay
 
 
 def run_for(outputs: Iterable[int], program: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
-    """The results of `program` at those positions."""
+    """Computes the results of `program` with the indices `outputs`, and skips all other work."""
     outputs = list(outputs)
     needed, kept = {id(program.jaxpr.outvars[i]) for i in outputs}, set()
     for eqn in reversed(program.eqns):

@@ -72,7 +72,7 @@ def write(path: Path, arrays: Mapping[str, npt.NDArray[Any]], metadata: dict[str
 
 
 def read(path: Path) -> Contents:
-    """The contents of a file whose header safetensors has found sound."""
+    """Maps a file, once the safetensors library has validated its header."""
     from safetensors import SafetensorError, safe_open
 
     # The file is opened twice, and an atomic save may replace it in between.

@@ -28,7 +28,8 @@ def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"expected a path, as a string or a Path, but got {type(path).__name__}.")
     text = os.fsdecode(path)
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", text):  # A Path has made one slash of the two.
+    # One slash is enough, because Path turns "s3://" into "s3:/".
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", text):
         raise ValueError(
             f"{text} is a URL, and lampjax reads and writes only the file system. Mount the bucket "
             "(with gcsfuse or mountpoint-s3, say) and give its folder, or copy the file."
@@ -48,7 +49,7 @@ def mapped(path: Path) -> Bytes:
     """The file's bytes, read-only. A page is read when it is first touched."""
     _check_regular(path)
     with path.open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:  # The system refuses to map nothing.
+        if not os.fstat(file.fileno()).st_size:  # An empty file cannot be mapped.
             return np.frombuffer(b"", np.uint8)
         return np.asarray(np.memmap(file, mode="r"))
 
@@ -63,7 +64,7 @@ def check_replaceable(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path to write, which takes the place of `path` if the block ends without error.
+    """Yields a temporary path to write, which atomically replaces `path` if the block succeeds.
 
     As with `open`, a link is followed, and an existing file keeps its permissions.
     """
@@ -118,13 +119,13 @@ def bytes_of(array: npt.NDArray[Any]) -> Bytes:
 
 
 def copied(view: npt.NDArray[Any], dtype: npt.DTypeLike | None = None) -> npt.NDArray[Any]:
-    """`view` in memory of its own, which a CPU device can take over without another copy."""
+    """Copies `view` into aligned memory, which a CPU device can take over without another copy."""
     dtype = np.dtype(view.dtype if dtype is None else dtype)
     size = view.size * dtype.itemsize
     room = np.empty(size + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
     out = room[start : start + size].view(dtype).reshape(view.shape)
-    # Converting makes each true the byte 1, as XLA assumes.
+    # Converting from bytes turns every nonzero byte into 1, which XLA assumes of a bool.
     source = view.view(np.uint8) if view.dtype == bool else view
     for part in pieces(view):
         out[part] = source[part]
@@ -132,7 +133,11 @@ def copied(view: npt.NDArray[Any], dtype: npt.DTypeLike | None = None) -> npt.ND
 
 
 def pieces(view: npt.NDArray[Any], *others: npt.NDArray[Any]) -> Iterator[Any]:
-    """Indices that cover `view`. The files behind these arrays leave memory after each piece."""
+    """Yields indices that cover `view` in pieces of a few megabytes.
+
+    If `view` or one of `others` maps a file, its pages are released after each piece, so that
+    reading a large file does not fill the memory.
+    """
     axis = int(np.argmax(view.strides)) if view.nbytes > _PIECE_BYTES else None
     parts: list[Any] = [...]
     if axis is not None:

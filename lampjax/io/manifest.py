@@ -17,9 +17,10 @@ VERSION = 1
 
 
 class Seal(NamedTuple):
-    """Metadata with a version, a JSON description, and a checksum of that and of the tensors.
+    """The metadata keys for a format version, a JSON description and a checksum.
 
-    Any one of the three keys marks a file as ours, so damage to one cannot turn the checks off.
+    The checksum covers the description and the tensors. Any one of the three keys marks a file as
+    lampjax's, so damage to one key cannot turn the checks off.
     """
 
     version_key: str
@@ -40,7 +41,10 @@ class Seal(NamedTuple):
         }
 
     def description(self, path: Path, contents: Contents) -> str | None:
-        """None for a file without this seal. It reads no tensor, and so leaves out the checksum."""
+        """Returns the file's description, or None if the file has none of these keys.
+
+        No tensor is read, so the checksum is not verified.
+        """
         metadata, keys = contents.metadata, self[:3]
         if not any(key in metadata for key in keys):
             return None
@@ -59,7 +63,7 @@ class Seal(NamedTuple):
         return metadata[self.description_key]
 
     def check(self, path: Path, contents: Contents) -> str | None:
-        """The description of a file that is as it was saved; None for one without this seal."""
+        """Verifies the checksum and returns the description, or None if the file lacks these keys."""
         text = self.description(path, contents)
         saved = contents.metadata.get(self.checksum_key)
         if text is not None and _checksum(text, contents.arrays) != saved:
@@ -67,9 +71,10 @@ class Seal(NamedTuple):
         return text
 
 
-#: On the files of `lj.io.save`.
+#: The keys in the files of `lj.io.save`.
 REGISTRY_SEAL = Seal("lampjax.version", "lampjax.registry", "lampjax.sha256", {})
-#: On the weights of a model's or an adapter's folder. transformers asks for that `format`.
+#: The keys in the weights files of a model's or an adapter's folder. transformers requires
+#: `format`.
 FOLDER_SEAL = Seal(
     "lampjax.folder.version", "lampjax.folder", "lampjax.folder.sha256", {"format": "pt"}
 )
@@ -82,21 +87,22 @@ class Manifest(NamedTuple):
 
 
 def stored_name(name: str) -> str:
-    """The name of an entry's tensor. safetensors keeps `__metadata__` for itself."""
+    """The name under which an entry is stored. It is escaped, as safetensors reserves one name."""
     return "_" + name if re.fullmatch("_*__metadata__", name) else name
 
 
 def metadata_for(manifest: Manifest, arrays: Mapping[str, npt.NDArray[Any]]) -> dict[str, str]:
     whole = manifest.layout == layout_of((entry.name, entry.shape) for entry in manifest.entries)
     entries = [entry._asdict() for entry in manifest.entries]
-    # Beside the entries, where every release that reads this version passes over them.
+    # The scales are stored beside the entries and not in them, so that older releases, which read
+    # the same format version, ignore them.
     scales = {e["name"]: scale for e in entries if (scale := e.pop("scale")) is not None}
     parts = {"entries": entries, "layout": None if whole else manifest.layout}
     return REGISTRY_SEAL.metadata(parts | ({"scales": scales} if scales else {}), arrays)
 
 
 def verified(path: Path, contents: Contents) -> Manifest | None:
-    """The manifest of a file that is as it was saved; None unless `lj.io.save` wrote it."""
+    """Verifies the file's checksums. Returns its manifest, or None unless `lj.io.save` wrote it."""
     FOLDER_SEAL.check(path, contents)
     if (description := REGISTRY_SEAL.check(path, contents)) is None:
         return None

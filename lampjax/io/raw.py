@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
+from jax.typing import DTypeLike
 
 from lampjax.core.convert import narrow, to_operand
 from lampjax.core.errors import ShapeError
@@ -19,14 +20,25 @@ from lampjax.variable import Variable
 
 
 def save_raw(path: PathLike, x: TensorLike) -> None:
-    """Writes the numbers of `x` and nothing else. If it fails, an earlier file stays whole.
+    """Writes the elements of a tensor to a file with no header.
 
-    An array keeps its dtype. A list or a number gets the one that `lj.Variable` would give it.
+    The order is row-major and little-endian, and a bool is one byte. Saving is atomic: if it fails
+    or is killed, an earlier file at the path stays whole.
 
-    >>> path = getfixture("tmp_path") / "ids.bin"
-    >>> lj.io.save_raw(path, np.array([1, 258], "int16"))
-    >>> path.read_bytes().hex(" ")
-    '01 00 02 01'
+    Args:
+        path: The file to write. Its folder must exist.
+        x: The tensor. An array keeps its dtype. A list or a number gets the dtype that
+            `lj.Variable` would give it.
+
+    Raises:
+        TypeError: If `x` is being traced.
+        OSError: If the file cannot be written.
+
+    Examples:
+        >>> path = getfixture("tmp_path") / "ids.bin"
+        >>> lj.io.save_raw(path, np.array([1, 258], "int16"))
+        >>> path.read_bytes().hex(" ")
+        '01 00 02 01'
     """
     target = as_path(path)
     if not hasattr(x, "__array__"):
@@ -36,25 +48,56 @@ def save_raw(path: PathLike, x: TensorLike) -> None:
         scratch.write_bytes(bytes_of(array).data)
 
 
-def load_raw(path: PathLike, dtype: Any, shape: int | Sequence[int]) -> Variable:
-    """The tensor that `save_raw` wrote. One length of `shape` may be -1, for whatever fits.
+def load_raw(path: PathLike, dtype: DTypeLike, shape: int | Sequence[int]) -> Variable:
+    """Reads into memory a file with no header, such as [`save_raw`][lj.io.save_raw] writes.
 
-    >>> path = getfixture("tmp_path") / "x.bin"
-    >>> lj.io.save_raw(path, np.zeros(6, "float32"))
-    >>> lj.io.load_raw(path, "float32", (-1, 2)).shape
-    (3, 2)
+    Outside JAX's x64 mode, 64-bit elements become 32-bit.
+
+    Args:
+        path: The file to read.
+        dtype: The dtype of the elements, with an explicit width, such as `"float32"` or `"uint16"`.
+        shape: The shape of the tensor, which must cover the whole file. One length may be -1, for
+            whatever fits.
+
+    Returns:
+        The tensor.
+
+    Raises:
+        ShapeError: If the size of the file does not fit the shape and the dtype.
+        ValueError: If a 64-bit integer does not fit in 32 bits, or a float would overflow or change
+            from a whole number.
+
+    Examples:
+        >>> path = getfixture("tmp_path") / "x.bin"
+        >>> lj.io.save_raw(path, np.zeros(6, "float32"))
+        >>> lj.io.load_raw(path, "float32", (-1, 2)).shape
+        (3, 2)
     """
     path = as_path(path)
     return _variable(mapped(path), dtype, shape, f"load_raw: {path}")
 
 
 def from_bytes(
-    data: bytes | bytearray | memoryview, dtype: Any, shape: int | Sequence[int]
+    data: bytes | bytearray | memoryview, dtype: DTypeLike, shape: int | Sequence[int]
 ) -> Variable:
-    """`load_raw` for bytes in memory.
+    """Reads a tensor from bytes in memory, as [`load_raw`][lj.io.load_raw] does from a file.
 
-    >>> lj.io.from_bytes(bytes([0, 1, 7]), "bool", -1)
-    Variable([False,  True,  True], dtype=bool)
+    Args:
+        data: The elements, in row-major, little-endian order. A bool is one byte, and any byte but
+            0 is true.
+        dtype: The dtype of the elements, with an explicit width, such as `"float32"` or `"uint16"`.
+        shape: The shape of the tensor, which must cover all the bytes. One length may be -1, for
+            whatever fits.
+
+    Returns:
+        The tensor, as a copy of the bytes.
+
+    Raises:
+        ShapeError: If the number of bytes does not fit the shape and the dtype.
+
+    Examples:
+        >>> lj.io.from_bytes(bytes([0, 1, 7]), "bool", -1)
+        Variable([False,  True,  True], dtype=bool)
     """
     try:
         view = memoryview(data)
@@ -65,23 +108,41 @@ def from_bytes(
 
 def load_mapped(
     path: PathLike,
-    dtype: Any,
+    dtype: DTypeLike,
     shape: int | Sequence[int],
     *,
     offset: int = 0,
     strides: Sequence[int] | None = None,
 ) -> npt.NDArray[Any]:
-    """A read-only NumPy view of a raw file, which may be larger than memory.
+    """Maps a file with no header into memory, without reading it.
 
-    out[i, j, ...] is the file's element number offset + i·strides[0] + j·strides[1] + ...
-    Without `strides` the order is row-major, and one length may be -1. Without either option,
-    `shape` must cover the whole file.
+    Only the pages that are touched are read, so the file may be larger than memory. Ops and
+    [`Batches`][lj.data.Batches] take the result as it is. Another program must not shorten the file
+    while it is mapped.
 
-    >>> path = getfixture("tmp_path") / "tokens.bin"
-    >>> lj.io.save_raw(path, np.arange(5, dtype="uint16"))
-    >>> lj.io.load_mapped(path, "uint16", (2, 3), offset=1, strides=(1, 1))
-    array([[1, 2, 3],
-           [2, 3, 4]], dtype=uint16)
+    Args:
+        path: The file to map.
+        dtype: The dtype of the elements, with an explicit width, such as `"float32"` or `"uint16"`.
+        shape: The shape of the view. Without `offset` and `strides`, it must cover the whole file.
+            Without `strides`, one length may be -1, for whatever fits.
+        offset: The number of elements to skip at the start of the file.
+        strides: For each axis, the number of elements between neighbours, so that `out[i, j]` is
+            the element `offset + i * strides[0] + j * strides[1]`. Rows may overlap. The default is
+            row-major order.
+
+    Returns:
+        A read-only NumPy array.
+
+    Raises:
+        ShapeError: If the size of the file does not fit the shape and the dtype.
+        ValueError: If the view would reach outside the file.
+
+    Examples:
+        >>> path = getfixture("tmp_path") / "tokens.bin"
+        >>> lj.io.save_raw(path, np.arange(5, dtype="uint16"))
+        >>> lj.io.load_mapped(path, "uint16", (2, 3), offset=1, strides=(1, 1))
+        array([[1, 2, 3],
+               [2, 3, 4]], dtype=uint16)
     """
     path = as_path(path)
     data, place = mapped(path), f"load_mapped: {path}"
@@ -117,7 +178,7 @@ def load_mapped(
     return np.ndarray(shape, dtype, data, offset * size, [stride * size for stride in strides])
 
 
-def _variable(data: Bytes, dtype: Any, shape: int | Sequence[int], place: str) -> Variable:
+def _variable(data: Bytes, dtype: DTypeLike, shape: int | Sequence[int], place: str) -> Variable:
     view = _whole(data, _file_dtype(dtype, place), as_shape(shape), place)
     try:
         return wrap(jax.device_put(narrow(copied(view))))
@@ -125,7 +186,7 @@ def _variable(data: Bytes, dtype: Any, shape: int | Sequence[int], place: str) -
         raise ValueError(f"{place}: {error}") from None
 
 
-def _file_dtype(dtype: Any, place: str) -> np.dtype[Any]:
+def _file_dtype(dtype: DTypeLike, place: str) -> np.dtype[Any]:
     if dtype is None or dtype is float or dtype is int or dtype is complex:
         raise TypeError(f'{place} needs a dtype with a width, such as "float32", not {dtype}.')
     try:
@@ -138,7 +199,7 @@ def _file_dtype(dtype: Any, place: str) -> np.dtype[Any]:
 
 
 def _whole(data: Bytes, dtype: np.dtype[Any], shape: Shape, place: str) -> npt.NDArray[Any]:
-    """All of `data` as a row-major array."""
+    """Views all of `data` as a row-major array. `place` names the data in errors."""
     needed = math.prod(length for length in shape if length != -1) * dtype.itemsize
     if any(length < -1 for length in shape) or shape.count(-1) > (needed > 0):
         raise ShapeError(

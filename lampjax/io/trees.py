@@ -1,4 +1,4 @@
-"""Any pytree as a flat Registry whose names are its paths, and back."""
+"""Converting any pytree to flat entries that are named by their paths, and back."""
 
 import collections
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from lampjax.core.keys import is_key
 from lampjax.core.storage import Storage
+from lampjax.core.types import PyTree
 from lampjax.io.files import on_host
 from lampjax.params import Registry
 from lampjax.params.spec import Entry
@@ -18,12 +19,12 @@ from lampjax.params.spec import Entry
 
 class Leaf(NamedTuple):
     value: Any
-    #: Its entry, if a Registry holds it.
+    #: The leaf's entry, if it is in a Registry.
     entry: Entry | None
 
     @property
     def data(self) -> Any:
-        """An array, or a shape and dtype, for it. A key is its bits."""
+        """The leaf as an array or a ShapeDtypeStruct. A random key gives its raw bits."""
         if is_key(self.value):
             return jax.random.key_data(self.value)
         if _holds_keys(self.value):
@@ -32,7 +33,7 @@ class Leaf(NamedTuple):
 
 
 def _holds_keys(x: Any) -> bool:
-    """Also for a shape and dtype."""
+    """Whether `x` has the dtype of a random key. Unlike `is_key`, it takes a ShapeDtypeStruct."""
     return jnp.issubdtype(getattr(x, "dtype", bool), jax.dtypes.prng_key)
 
 
@@ -40,7 +41,7 @@ def _is_whole(node: Any) -> bool:
     return isinstance(node, Registry | Storage)
 
 
-def leaves_of(tree: Any) -> dict[str, Leaf]:
+def leaves_of(tree: PyTree) -> dict[str, Leaf]:
     """The leaves in the tree's order, under names such as `opt_state/0/mu/head.bias`."""
     named = []
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_whole):
@@ -50,7 +51,8 @@ def leaves_of(tree: Any) -> dict[str, Leaf]:
             named += [
                 (f"{place}/{entry.name}", Leaf(x, entry))
                 for entry, value in held
-                for x in jax.tree.leaves(value)  # A masked optimizer has none for some entries.
+                # The state of a masked optimizer has no array for some entries.
+                for x in jax.tree.leaves(value)
             ]
         else:
             named.append((place, Leaf(node.value if isinstance(node, Storage) else node, None)))
@@ -60,7 +62,7 @@ def leaves_of(tree: Any) -> dict[str, Leaf]:
     return dict(named)
 
 
-def flattened(tree: Any) -> list[tuple[Entry, npt.NDArray[Any]]]:
+def flattened(tree: PyTree) -> list[tuple[Entry, npt.NDArray[Any]]]:
     pairs = []
     for name, leaf in leaves_of(tree).items():
         x = on_host(leaf.data, name or "the tree")
@@ -69,8 +71,11 @@ def flattened(tree: Any) -> list[tuple[Entry, npt.NDArray[Any]]]:
     return pairs
 
 
-def rebuilt(like: Any, values: Mapping[str, Any], frozen: Mapping[str, bool]) -> Any:
-    """`like` with these values, each of the type that `like` has there, and these frozen flags."""
+def rebuilt(like: PyTree, values: Mapping[str, Any], frozen: Mapping[str, bool]) -> PyTree:
+    """Builds a pytree like `like` from `values` and `frozen` flags, which are both given by name.
+
+    Each leaf gets the type that it has in `like`: an array, a random key or a Python number.
+    """
 
     def typed(old: Any, new: Any) -> Any:
         if _holds_keys(old):

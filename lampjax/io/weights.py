@@ -15,6 +15,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.keys import is_key
 from lampjax.core.shapes import Shape
 from lampjax.core.sharding import replicated
+from lampjax.core.types import PyTree
 from lampjax.io import container, trees
 from lampjax.io.files import PathLike, as_path, copied, on_host
 from lampjax.io.manifest import Manifest, metadata_for, stored_name, verified
@@ -27,17 +28,29 @@ Tree = TypeVar("Tree")
 _Found = dict[str, tuple[Entry, npt.NDArray[Any]]]
 
 
-def save(path: PathLike, params: Any) -> None:
-    """Writes a Registry, or any pytree of arrays, Registries and keys, as one safetensors file.
+def save(path: PathLike, params: PyTree) -> None:
+    """Saves a Registry, or any pytree of arrays, as one safetensors file.
 
-    Kinds, frozen flags and a checksum go into its metadata. If the save fails or is killed, an
-    earlier file stays whole.
+    The file also records each entry's kind and frozen flag, and a checksum. Saving is atomic: if it
+    fails or is killed, an earlier file at the path stays whole. All the values are gathered in host
+    memory first, and with several processes, every process must call `save`.
 
-    >>> path = getfixture("tmp_path") / "weights.safetensors"
-    >>> params = lj.Registry({"w": [1.0, 2.0], "b": 0.5}).freeze("b")
-    >>> lj.io.save(path, params)
-    >>> lj.io.load(path) == params
-    True
+    Args:
+        path: The file to write. Its folder must exist. A URL is refused.
+        params: A Registry, or any pytree of arrays, numbers, Registries and random keys. A pytree's
+            leaves are stored under their paths, such as `opt/0/mu/weight`. A flat mapping from
+            names to tensors is saved as a Registry.
+
+    Raises:
+        TypeError: If `params` is a model, is being traced, or has a dtype that safetensors lacks.
+        OSError: If the file cannot be written.
+
+    Examples:
+        >>> path = getfixture("tmp_path") / "weights.safetensors"
+        >>> params = lj.Registry({"w": [1.0, 2.0], "b": 0.5}).freeze("b")
+        >>> lj.io.save(path, params)
+        >>> lj.io.load(path) == params
+        True
     """
     target = as_path(path)
     if isinstance(params, Module):
@@ -56,8 +69,8 @@ def save(path: PathLike, params: Any) -> None:
     container.write(target, arrays, metadata_for(manifest, arrays))
 
 
-def _is_flat(tree: Any) -> bool:
-    """Whether it is a Registry, or maps names to tensors as one does."""
+def _is_flat(tree: PyTree) -> bool:
+    """Whether `tree` is a Registry, or a flat mapping from names to tensors."""
 
     def is_tensor(x: Any) -> bool:
         if isinstance(x, list | tuple):
@@ -76,17 +89,38 @@ def load(
 ) -> Registry: ...
 @overload
 def load(path: PathLike, like: Tree, *, mesh: MeshLike | None = None) -> Tree: ...
-def load(path: PathLike, like: Any = None, *, mesh: MeshLike | None = None) -> Any:
-    """The Registry in a safetensors file, which `save` or another tool wrote, or the pytree `like`.
+def load(path: PathLike, like: PyTree = None, *, mesh: MeshLike | None = None) -> PyTree:
+    """Loads a safetensors file, which [`save`][lj.io.save] or another tool wrote.
 
-    With `like`, names, shapes and dtypes must be those of that model, Registry or tree, and the
-    error lists every difference. With a `mesh`, each entry is read straight into its shards.
+    A file from `save` comes back with the same bits, kinds and frozen flags. In another tool's
+    file, names and axes are taken as they are. Without `like`, its floats become trainable weights
+    and its other tensors Buffers.
 
-    >>> path = getfixture("tmp_path") / "weights.safetensors"
-    >>> model = nn.Linear(3, 2)
-    >>> lj.io.save(path, model.init(jax.random.key(0)))
-    >>> list(lj.io.load(path, like=model))
-    ['bias', 'weight']
+    Args:
+        path: The file to read.
+        like: A model, a Registry or any pytree, whose names, shapes and dtypes the file must have.
+            A model accepts any float dtype where it declares none. `like` also decides the kind of
+            each entry and, for another tool's file, which are frozen. By default nothing is
+            compared.
+        mesh: A mesh over which to split the entries, as `model.init(key, mesh=mesh)` does. Each
+            entry is read straight into its shards.
+
+    Returns:
+        A Registry. If `like` is another kind of pytree, the result has its structure and its types
+        instead.
+
+    Raises:
+        ShapeError: If a shape differs from that in `like`. The message lists every difference.
+        ValueError: If names or dtypes differ from those in `like`, or if the file is damaged, is in
+            another format, or needs a newer lampjax. Nothing is ever unpickled.
+        OSError: If the file is missing or unreadable.
+
+    Examples:
+        >>> path = getfixture("tmp_path") / "weights.safetensors"
+        >>> model = nn.Linear(3, 2)
+        >>> lj.io.save(path, model.init(jax.random.key(0)))
+        >>> list(lj.io.load(path, like=model))
+        ['bias', 'weight']
     """
     path = as_path(path)
     contents = container.read(path)
@@ -115,7 +149,7 @@ def load(path: PathLike, like: Any = None, *, mesh: MeshLike | None = None) -> A
 
 
 def _tree_like(like: Tree, path: Path, found: _Found, mesh: MeshLike | None) -> Tree:
-    if _is_flat(like):  # Its lists are tensors, as they were for `save`.
+    if _is_flat(like):  # In a flat mapping a list is one tensor, as it was for `save`.
         like = {k: np.array(x) if isinstance(x, list) else x for k, x in like.items()}  # type: ignore[attr-defined,assignment]
     leaves = trees.leaves_of(like)
     wanted = {}
@@ -127,7 +161,7 @@ def _tree_like(like: Tree, path: Path, found: _Found, mesh: MeshLike | None) -> 
             leaf.entry or Entry(name, x.shape, x.dtype.name), x.shape, x.dtype
         )
     _check_same(path, found, wanted)
-    # A moment of another shape than its weight is not split as that is.
+    # An optimizer's statistic is sharded like its weight only if it has the weight's shape.
     entries = {n: x.entry for n, x in leaves.items() if x.entry and x.entry.shape == x.data.shape}
     layouts = new_layouts(mesh, {entry.name: entry.shape for entry in entries.values()})
     values: dict[str, Any] = {}
@@ -140,12 +174,14 @@ def _tree_like(like: Tree, path: Path, found: _Found, mesh: MeshLike | None) -> 
             whole = replicated(mesh_in(mesh))
             sharding = layouts[entries[name].name] if name in entries else whole
         sharding = sharding if isinstance(sharding, NamedSharding) else None
-        # A weak type is that of a Python number that has been through a transform.
+        # A weakly typed leaf began as a Python number, which was saved in 64 bits and may be
+        # narrowed.
         values[name] = _on_devices(f"{path}: {name}", x, sharding, exact=not leaf.data.weak_type)
     return trees.rebuilt(like, values, {name: entry.frozen for name, (entry, _) in found.items()})
 
 
 def _foreign(name: str, x: npt.NDArray[Any]) -> tuple[Entry, npt.NDArray[Any]]:
+    """Makes up an entry for a tensor from another tool's file, which has no manifest."""
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     return Entry(name, x.shape, dtype.name, kind_of(dtype)), x
 
@@ -155,8 +191,9 @@ def _on_devices(
 ) -> jax.Array:
     try:
         if exact:
-            as_dtype(x.dtype)  # Our own 64-bit weights come back exactly or not at all.
-        # On CPU a device array may share a NumPy array's memory, which must not be the file's.
+            # This raises for 64-bit weights outside x64 mode, rather than rounding them.
+            as_dtype(x.dtype)
+        # Copy first: on a CPU, the device array could otherwise keep using the mapped file.
         if sharding is None:
             return jax.device_put(narrow(copied(x)))
         return jax.make_array_from_callback(x.shape, sharding, lambda at: narrow(copied(x[at])))
@@ -168,11 +205,14 @@ class _WantedEntry(NamedTuple):
     entry: Entry
     #: The shape of the value, which in a stacked ensemble has more axes than the entry.
     shape: Shape
-    #: None for any float, as a model leaves that to `init`.
+    #: None accepts any float, because a model leaves the choice of dtype to `init`.
     dtype: np.dtype[Any] | None
 
     def adopt(self, saved: Entry, flagged: bool) -> Entry:
-        """The entry to load. The model decides what it is, and the file whether it is frozen."""
+        """Combines the two entries: `like` decides the kind, and the file whether it is frozen.
+
+        `flagged` says that the file records frozen flags, as only lampjax's files do.
+        """
         same_role = (saved.kind == "buffer") == (self.entry.kind == "buffer")
         frozen = saved.frozen if flagged and same_role else self.entry.frozen
         return self.entry._replace(dtype=self.entry.dtype or saved.dtype, frozen=frozen)

@@ -1,10 +1,7 @@
-"""Metrics of classifiers, as scikit-learn defines them. All skip the label -100.
-
-`logits` are (..., classes) for labels (...). One logit for each label, or (..., 1), is a binary
-classifier's, which says 1 where it is above zero.
-"""
+"""Metrics of classifiers, as scikit-learn defines them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -26,13 +23,14 @@ _IGNORED = -100
 
 
 class _Examples(NamedTuple):
-    #: (examples, classes).
+    #: The shape is (examples, classes).
     logits: Array
     labels: Array
     #: 1 for an example that counts, and otherwise 0.
     kept: Array
-    #: 1, or NaN if a label is out of range or a logit is NaN.
-    sound: Array
+    #: A scalar: 1, or NaN if a label is out of range or a logit is NaN. It is added up with the
+    #: counts, which as integers cannot hold a NaN, and makes the finished metric NaN.
+    validity: Array
 
     @property
     def classes(self) -> int:
@@ -40,6 +38,7 @@ class _Examples(NamedTuple):
 
 
 def _examples(name: str, logits: TensorLike, labels: TensorLike) -> _Examples:
+    """Checks the arguments of the metric `name`, and flattens them to one row for each example."""
     x, y = widened(to_array(logits)), to_array(labels)
     if not is_float(x.dtype):
         raise TypeError(f"{name} takes the logits themselves, but got {x.dtype}. Leave argmax out.")
@@ -51,7 +50,8 @@ def _examples(name: str, logits: TensorLike, labels: TensorLike) -> _Examples:
             f"{y.shape}. For one-hot labels pass their argmax; for binary ones, ravel both."
         )
     x, y = x.reshape(-1, x.shape[-1]), y.ravel()
-    if is_float(y.dtype):  # Binary targets often are. A fraction is no class.
+    # Binary labels are often floats. A fraction becomes -1, so that the range check refuses it.
+    if is_float(y.dtype):
         y = jnp.where(y == jnp.round(y), y, -1)
     y = y if y.dtype.kind == "u" else y.astype(int)
     kept = (y != _IGNORED) if y.dtype.kind == "i" else jnp.ones(y.shape, bool)
@@ -61,10 +61,26 @@ def _examples(name: str, logits: TensorLike, labels: TensorLike) -> _Examples:
 
 
 def accuracy(logits: TensorLike, labels: TensorLike, top_k: int = 1) -> Metric:
-    """The share of labels that are among the `top_k` likeliest classes.
+    """Measures the share of examples whose label is among the `top_k` likeliest classes.
 
-    >>> float(lj.metrics.accuracy([[2.0, 1.0], [2.0, 1.0], [0.0, 1.0]], [0, 1, -100]))
-    0.5
+    Args:
+        logits: Float scores of shape `(..., classes)`. A binary classifier may instead give one
+            logit for each label, as a vector or in the shape `(..., 1)`. It predicts class 1 where
+            that logit is above 0.
+        labels: The true classes, of shape `(...)`. The label -100 is skipped.
+        top_k: How many of the highest logits count as a correct prediction.
+
+    Returns:
+        A Metric whose value is from 0 to 1, and whose `mode` is `"max"`.
+
+    Raises:
+        ShapeError: If the shapes of `logits` and `labels` do not match.
+        TypeError: If `logits` are not floats, as after an `argmax`.
+        IndexError: If a label is out of range. Under plain `jax.jit` the metric is NaN instead.
+
+    Examples:
+        >>> float(lj.metrics.accuracy([[2.0, 1.0], [2.0, 1.0], [0.0, 1.0]], [0, 1, -100]))
+        0.5
     """
     e = _examples("accuracy", logits, labels)
     if at_least("top_k", top_k, 1) == 1:
@@ -73,7 +89,7 @@ def accuracy(logits: TensorLike, labels: TensorLike, top_k: int = 1) -> Metric:
         own = jnp.take_along_axis(e.logits, e.labels[:, None], 1)
         later = jnp.arange(e.classes)[None] > e.labels[:, None]
         right = ((e.logits > own) | ((e.logits == own) & later)).sum(1) < top_k
-    return Metric(((right * e.kept).sum(), e.kept.sum(), e.sound), _share, "max")
+    return Metric(((right * e.kept).sum(), e.kept.sum(), e.validity), _share, "max")
 
 
 def _share(sums: tuple[Any, ...]) -> Any:
@@ -81,14 +97,30 @@ def _share(sums: tuple[Any, ...]) -> Any:
 
 
 def confusion_matrix(logits: TensorLike, labels: TensorLike) -> Metric:
-    """How often each label (a row) met each prediction (a column).
+    """Counts how often each label was predicted as each class.
 
-    >>> lj.metrics.confusion_matrix([[2.0, 1.0], [2.0, 1.0]], [0, 1]).value().tolist()
-    [[1, 0], [1, 0]]
+    Args:
+        logits: Float scores of shape `(..., classes)`. A binary classifier may instead give one
+            logit for each label, as a vector or in the shape `(..., 1)`. It predicts class 1 where
+            that logit is above 0.
+        labels: The true classes, of shape `(...)`. The label -100 is skipped.
+
+    Returns:
+        A Metric whose value is an array of shape `(classes, classes)`, with a row for each label
+        and a column for each prediction.
+
+    Raises:
+        ShapeError: If the shapes of `logits` and `labels` do not match.
+        TypeError: If `logits` are not floats, as after an `argmax`.
+        IndexError: If a label is out of range. Under plain `jax.jit` the metric is NaN instead.
+
+    Examples:
+        >>> lj.metrics.confusion_matrix([[2.0, 1.0], [2.0, 1.0]], [0, 1]).value().tolist()
+        [[1, 0], [1, 0]]
     """
     e = _examples("confusion_matrix", logits, labels)
     counts = jnp.zeros((e.classes, e.classes), int).at[e.labels, e.logits.argmax(1)].add(e.kept)
-    return Metric((counts, e.sound), _counts)
+    return Metric((counts, e.validity), _counts)
 
 
 def _counts(sums: tuple[Any, Any]) -> Any:
@@ -96,24 +128,94 @@ def _counts(sums: tuple[Any, Any]) -> Any:
 
 
 def precision(logits: TensorLike, labels: TensorLike, average: Average = "binary") -> Metric:
-    """Of the examples predicted as a class, the share that belong to it. See `f1`."""
+    """Measures the share of the examples predicted as a class that truly belong to it.
+
+    A class that is never predicted has a precision of 0.
+
+    Args:
+        logits: Float scores of shape `(..., classes)`. A binary classifier may instead give one
+            logit for each label, as a vector or in the shape `(..., 1)`. It predicts class 1 where
+            that logit is above 0.
+        labels: The true classes, of shape `(...)`. The label -100 is skipped.
+        average: How to combine the classes, as in scikit-learn. `"binary"` gives the score of class
+            1 out of two. `"macro"` is the mean over the classes that occur as a label or a
+            prediction, `"weighted"` weighs each class by its number of labels, and `"micro"` pools
+            all examples. None gives an array with the score of each class.
+
+    Returns:
+        A Metric whose value is from 0 to 1, and whose `mode` is `"max"`.
+
+    Raises:
+        ShapeError: If the shapes of `logits` and `labels` do not match.
+        TypeError: If `logits` are not floats, as after an `argmax`.
+        IndexError: If a label is out of range. Under plain `jax.jit` the metric is NaN instead.
+        ValueError: If `average` is unknown, or is `"binary"` for other than two classes.
+
+    Examples:
+        >>> float(lj.metrics.precision([3.0, 1.0, -2.0, -1.0], [1, 0, 0, 0]))
+        0.5
+    """
     return _by_class("precision", logits, labels, average)
 
 
 def recall(logits: TensorLike, labels: TensorLike, average: Average = "binary") -> Metric:
-    """Of the examples that belong to a class, the share predicted as it. See `f1`."""
+    """Measures the share of the examples of a class that are predicted as that class.
+
+    A class that has no examples has a recall of 0.
+
+    Args:
+        logits: Float scores of shape `(..., classes)`. A binary classifier may instead give one
+            logit for each label, as a vector or in the shape `(..., 1)`. It predicts class 1 where
+            that logit is above 0.
+        labels: The true classes, of shape `(...)`. The label -100 is skipped.
+        average: How to combine the classes, as in scikit-learn. `"binary"` gives the score of class
+            1 out of two. `"macro"` is the mean over the classes that occur as a label or a
+            prediction, `"weighted"` weighs each class by its number of labels, and `"micro"` pools
+            all examples. None gives an array with the score of each class.
+
+    Returns:
+        A Metric whose value is from 0 to 1, and whose `mode` is `"max"`.
+
+    Raises:
+        ShapeError: If the shapes of `logits` and `labels` do not match.
+        TypeError: If `logits` are not floats, as after an `argmax`.
+        IndexError: If a label is out of range. Under plain `jax.jit` the metric is NaN instead.
+        ValueError: If `average` is unknown, or is `"binary"` for other than two classes.
+
+    Examples:
+        >>> float(lj.metrics.recall([3.0, 1.0, -2.0, -1.0], [1, 0, 0, 0]))
+        1.0
+    """
     return _by_class("recall", logits, labels, average)
 
 
 def f1(logits: TensorLike, labels: TensorLike, average: Average = "binary") -> Metric:
-    """The harmonic mean of precision and recall, which is 0 where that is undefined.
+    """Measures the F1 score, which is the harmonic mean of precision and recall.
 
-    "binary" gives that of class 1 out of two. "macro" is the mean over the classes that occur as a
-    label or a prediction, "weighted" weighs them by their labels, and "micro" pools all examples.
-    None gives an array with every class's.
+    A class for which that mean is undefined has a score of 0.
 
-    >>> float(lj.metrics.f1([3.0, 1.0, -2.0, -1.0], [1, 0, 1, 0]))
-    0.5
+    Args:
+        logits: Float scores of shape `(..., classes)`. A binary classifier may instead give one
+            logit for each label, as a vector or in the shape `(..., 1)`. It predicts class 1 where
+            that logit is above 0.
+        labels: The true classes, of shape `(...)`. The label -100 is skipped.
+        average: How to combine the classes, as in scikit-learn. `"binary"` gives the score of class
+            1 out of two. `"macro"` is the mean over the classes that occur as a label or a
+            prediction, `"weighted"` weighs each class by its number of labels, and `"micro"` pools
+            all examples. None gives an array with the score of each class.
+
+    Returns:
+        A Metric whose value is from 0 to 1, and whose `mode` is `"max"`.
+
+    Raises:
+        ShapeError: If the shapes of `logits` and `labels` do not match.
+        TypeError: If `logits` are not floats, as after an `argmax`.
+        IndexError: If a label is out of range. Under plain `jax.jit` the metric is NaN instead.
+        ValueError: If `average` is unknown, or is `"binary"` for other than two classes.
+
+    Examples:
+        >>> float(lj.metrics.f1([3.0, 1.0, -2.0, -1.0], [1, 0, 1, 0]))
+        0.5
     """
     return _by_class("f1", logits, labels, average)
 
@@ -127,16 +229,16 @@ def _by_class(name: str, logits: TensorLike, labels: TensorLike, average: Averag
         )
     predicted, zeros = e.logits.argmax(1), jnp.zeros(e.classes, int)
     right = zeros.at[e.labels].add(e.kept * (predicted == e.labels))
-    sums = right, zeros.at[predicted].add(e.kept), zeros.at[e.labels].add(e.kept), e.sound
+    sums = right, zeros.at[predicted].add(e.kept), zeros.at[e.labels].add(e.kept), e.validity
     return Metric(sums, _finisher(name, average), "max")
 
 
-@functools.cache  # So that two batches' metrics have one tree structure.
-def _finisher(name: str, average: Average) -> Any:
+@functools.cache  # A Metric's function is part of its pytree structure, so batches must share it.
+def _finisher(name: str, average: Average) -> Callable[..., Any]:
     def finish(sums: tuple[npt.NDArray[Any], ...]) -> Any:
-        right, predicted, labelled, sound = sums
+        right, predicted, labelled, validity = sums
         whole = {"precision": predicted, "recall": labelled, "f1": (predicted + labelled) / 2}[name]
-        scores = np.where(whole > 0, right / whole, 0) + 0 * sound
+        scores = np.where(whole > 0, right / whole, 0) + 0 * validity
         if average in (None, "binary"):
             return scores[1] if average else scores
         weights = {"macro": predicted + labelled > 0, "micro": whole, "weighted": labelled}[average]
@@ -146,14 +248,29 @@ def _finisher(name: str, average: Average) -> Any:
 
 
 def perplexity(logits: TensorLike, labels: TensorLike) -> Metric:
-    """e to the power of the mean cross-entropy of all the labels.
+    """Measures the perplexity, which is e to the power of the mean cross-entropy of all the labels.
 
-    >>> round(float(lj.metrics.perplexity(np.zeros((3, 8)), [5, 2, -100])), 4)
-    8.0
+    Args:
+        logits: Float scores of shape `(..., classes)`. A binary classifier may instead give one
+            logit for each label, as a vector or in the shape `(..., 1)`. It predicts class 1 where
+            that logit is above 0.
+        labels: The true classes, of shape `(...)`. The label -100 is skipped.
+
+    Returns:
+        A Metric whose value is at least 1, and whose `mode` is `"min"`.
+
+    Raises:
+        ShapeError: If the shapes of `logits` and `labels` do not match.
+        TypeError: If `logits` are not floats, as after an `argmax`.
+        IndexError: If a label is out of range. Under plain `jax.jit` the metric is NaN instead.
+
+    Examples:
+        >>> round(float(lj.metrics.perplexity(np.zeros((3, 8)), [5, 2, -100])), 4)
+        8.0
     """
     e = _examples("perplexity", logits, labels)
     labels = jnp.where(e.kept == 1, e.labels, _IGNORED)
-    total = softmax_cross_entropy(e.logits, labels, reduction="sum") * e.sound
+    total = softmax_cross_entropy(e.logits, labels, reduction="sum") * e.validity
     return Metric((total, e.kept.sum()), _exponential, "min")
 
 

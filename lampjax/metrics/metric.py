@@ -1,4 +1,4 @@
-"""A metric: sums that add up over batches, and a function that finishes them."""
+"""The Metric class: sums that add up over batches, and a function of their totals."""
 
 import copy
 from collections.abc import Callable
@@ -12,27 +12,39 @@ import numpy.typing as npt
 from lampjax.core.convert import to_array, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike, unwrap
+from lampjax.core.types import PyTree
 
 Mode: TypeAlias = Literal["min", "max"]
 Value: TypeAlias = float | npt.NDArray[Any]
 
 
 class Metric:
-    """What one batch adds to a metric. A loss returns it in its dict, in place of a scalar.
+    """One batch's contribution to a measure of the whole data set.
 
-    `sums` is a pytree of arrays, which are added up over the batches. `finish` gets the totals, as
-    NumPy arrays of 64 bits, and gives a number or an array. `mode` says whether "min" or "max" is
-    best, for `monitor`.
+    A loss returns it in its dict of measures, in the place of a scalar. The Trainer adds up the
+    sums of all batches and calls `finish` once, so the result does not depend on the batch size or
+    the mesh. In a loop of your own, add Metrics with `+` outside `jit`, and read the total with
+    `value()` or `float`.
 
-    >>> rmse = lambda x: lj.metrics.Metric((x @ x, len(x)), lambda s: (s[0] / s[1]) ** 0.5, "min")
-    >>> (rmse(np.array([1.0])) + rmse(np.array([7.0]))).value()
-    5.0
+    Args:
+        sums: A pytree of arrays or numbers, which are added up over the batches.
+        finish: A function from the totals to a number or an array. It gets them in the structure of
+            `sums`, as 64-bit NumPy arrays.
+        mode: Whether the `"min"` or the `"max"` is best, for the `monitor` of `fit`. The default
+            leaves that open.
+
+    Examples:
+        >>> rmse = lambda x: lj.metrics.Metric((x @ x, len(x)), lambda s: (s[0] / s[1]) ** 0.5, "min")
+        >>> (rmse(np.array([1.0])) + rmse(np.array([7.0]))).value()
+        5.0
     """
 
     #: Whether the arrays of `sums` are joined along their first axis instead of added.
     gathers = False
 
-    def __init__(self, sums: Any, finish: Callable[[Any], Any], mode: Mode | None = None) -> None:
+    def __init__(
+        self, sums: PyTree, finish: Callable[[PyTree], Any], mode: Mode | None = None
+    ) -> None:
         if not callable(finish):
             raise TypeError(f"a Metric's finish is a function of its sums, but got {finish!r}.")
         if mode not in ("min", "max", None):
@@ -40,23 +52,38 @@ class Metric:
         self.sums = jax.tree.map(lambda x: widened(to_array(x)), unwrap(sums))
         self.finish, self.mode = finish, mode
 
-    def with_sums(self, sums: Any) -> "Metric":
+    def with_sums(self, sums: PyTree) -> "Metric":
+        """Copies the metric with other sums. The Trainer calls this as it adds up batches.
+
+        Args:
+            sums: A pytree with the structure of this metric's sums.
+
+        Returns:
+            A Metric with the same `finish` and `mode`.
+        """
         new = copy.copy(self)
         new.sums = sums
         return new
 
     def __add__(self, other: "Metric") -> "Metric":
-        """The metric of both batches, for a loop of your own. It works outside `jit`."""
+        """Combines the metrics of two batches. It runs in NumPy, so call it outside `jit`."""
         if not isinstance(other, Metric):
             return NotImplemented
         join = (lambda a, b: np.concatenate([a, b])) if self.gathers else np.add
         return self.with_sums(jax.tree.map(join, self._on_host(), other._on_host()))
 
-    def _on_host(self) -> Any:
+    def _on_host(self) -> PyTree:
         return jax.tree.map(np.asarray if self.gathers else in_64_bits, self.sums)
 
     def value(self) -> Value:
-        """The finished number, or array."""
+        """Computes the result from the sums so far. Call it outside `jit`.
+
+        Returns:
+            What `finish` gives, as a float or a NumPy array. A mean over no examples is NaN.
+
+        Raises:
+            TypeError: If `finish` gives anything but real numbers.
+        """
         with np.errstate(divide="ignore", invalid="ignore"):  # A mean of nothing is NaN.
             return as_value(self.finish(self._on_host()), "a metric's result")
 
@@ -73,7 +100,7 @@ def in_64_bits(x: Any) -> npt.NDArray[Any]:
 
 
 def as_value(x: Any, what: str) -> Value:
-    """`x` as a History holds it."""
+    """Converts `x` to a float or a 64-bit array, as a History stores it. `what` names it in errors."""
     array = np.asarray(x) if not isinstance(x, Metric) else np.asarray(x.value())
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{what} must be a real number, or an array of them, but is {x!r}.")
@@ -96,12 +123,23 @@ def ratio(sums: tuple[Any, Any]) -> Any:
 
 
 def mean(values: TensorLike, mask: TensorLike | None = None) -> Metric:
-    """The mean of all the elements of `values`, or of those where the boolean `mask` is true.
+    """Measures the mean of all the elements of `values`, over all batches.
 
-    The mask has the shape of `values`, or of its leading axes.
+    Args:
+        values: An array of any shape. Booleans count as 0 and 1.
+        mask: Booleans in the shape of `values` or of its leading axes, true for the elements that
+            count. The others are not read. By default all count.
 
-    >>> float(lj.metrics.mean([1.0, 2.0, np.nan], mask=[True, True, False]))
-    1.5
+    Returns:
+        A Metric with no `mode`.
+
+    Raises:
+        TypeError: If `mask` is not boolean.
+        ShapeError: If `mask` does not match the leading axes of `values`.
+
+    Examples:
+        >>> float(lj.metrics.mean([1.0, 2.0, np.nan], mask=[True, True, False]))
+        1.5
     """
     x = widened(to_array(values))
     x = x if x.dtype.kind in "fc" else x.astype(float)
@@ -119,10 +157,26 @@ def mean(values: TensorLike, mask: TensorLike | None = None) -> Metric:
 
 
 def gathered(fn: Callable[..., Any], *arrays: TensorLike, mode: Mode | None = None) -> Metric:
-    """`fn(*arrays)` on the rows of all the batches, as NumPy arrays, which are kept until then.
+    """Measures any function of all the examples, such as scikit-learn's `roc_auc_score`.
 
-    >>> (lj.metrics.gathered(np.median, [1.0, 2.0]) + lj.metrics.gathered(np.median, [9.0])).value()
-    2.0
+    The rows of every batch are kept in host memory until the metric is read.
+
+    Args:
+        fn: A function that returns a number or an array. It is called as `fn(*arrays)`, with NumPy
+            arrays that hold the rows of all batches.
+        *arrays: This batch's arrays, each with one row for each example.
+        mode: Whether the `"min"` or the `"max"` is best, for the `monitor` of `fit`. The default
+            leaves that open.
+
+    Returns:
+        A Metric whose value is the result of `fn`.
+
+    Raises:
+        ShapeError: If one of the arrays is a scalar.
+
+    Examples:
+        >>> (lj.metrics.gathered(np.median, [1.0, 2.0]) + lj.metrics.gathered(np.median, [9.0])).value()
+        2.0
     """
     if not callable(fn) or not arrays:
         raise TypeError("gathered takes a function and then its arrays: gathered(fn, y, scores).")

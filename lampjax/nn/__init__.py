@@ -1,4 +1,13 @@
-"""Layers, a file per family. Each is called as `layer(params, x)`."""
+"""The layers of neural networks.
+
+Every layer is called as `layer(params, x)`, where `params` is the Registry of the whole model, or
+the Scope of a training pass. Features come last, so images are `(..., height, width, channels)`.
+Any number of batch axes may lead, or none. Defaults, such as epsilons, momentum and the scale of
+the starting weights, are PyTorch's.
+
+An input of the wrong shape raises `ShapeError` with the layer's name and both shapes. A layer with
+half-precision weights computes in that dtype, and takes its statistics in float32.
+"""
 
 from lampjax.nn.attention import MultiHeadAttention
 from lampjax.nn.cache import KeyValueCache

@@ -1,4 +1,4 @@
-"""The adapters for a vocabulary: a LoRA on a table, and a few tokens that are trained whole."""
+"""Adapters for embeddings and output layers: a LoRA on a table, and training only some tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,9 +35,9 @@ class _AdaptedTable(Adapter, Embedding):
 
 
 class EmbeddingLoRA(_AdaptedTable, LowRank):
-    """The table weight + alpha / rank * lora_a @ lora_b, for lookups and as a tied output layer.
+    """An Embedding whose table is `weight + alpha / rank * lora_a @ lora_b`.
 
-    As in PEFT, it is `lora_a` that starts at zero, and `dropout` applies only to `attend`.
+    As in PEFT, `lora_a` is the factor that starts at zero, and `dropout` applies only to `attend`.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class EmbeddingLoRA(_AdaptedTable, LowRank):
         self._declare((self.rows, self.dim), rank, alpha, dropout, init.zeros, init.normal(1.0))
 
     def __call__(self, params: Params, ids: TensorLike) -> Variable:
-        low = self._with_padding_held(params.rows(self.lora_a, ids), ids)
+        low = self._detach_padding(params.rows(self.lora_a, ids), ids)
         y = add_low_rank(super().__call__(params, ids), low * self.scale, params[self.lora_b])
         return self._with_magnitude(params, y)
 
@@ -58,7 +58,7 @@ class EmbeddingLoRA(_AdaptedTable, LowRank):
 
 
 class TrainedTokens(Adapter):
-    """A layer over the vocabulary, in which the tokens `ids` have the vectors `token_rows`."""
+    """An adapter that replaces the vectors of the tokens `ids` with the trained `token_rows`."""
 
     def _declare(self, ids: Sequence[int], vocabulary: int, dim: int) -> None:
         given = np.asarray(ids)
@@ -75,6 +75,7 @@ class TrainedTokens(Adapter):
     def _with_own_logits(
         self, params: Params, x: TensorLike, logits: Variable, bias: Variable | None = None
     ) -> Variable:
+        """Replaces the logits of the trained tokens with logits from `token_rows`."""
         own = low_rank_input(as_variable(x), params[self.token_rows].T)
         own = own if bias is None else own + with_rank_of(own, bias[np.array(self.ids)])
         return _with_columns(logits, np.array(self.ids), own)
@@ -90,7 +91,7 @@ class TrainedRows(_AdaptedTable, TrainedTokens):
     def __call__(self, params: Params, ids: TensorLike) -> Variable:
         vectors = super().__call__(params, ids)
         vectors = _with_rows(vectors, ids, np.array(self.ids), params[self.token_rows])
-        return self._with_padding_held(vectors, ids)
+        return self._detach_padding(vectors, ids)
 
     def attend(self, params: Params, x: TensorLike) -> Variable:
         return self._with_own_logits(params, x, super().attend(params, x))

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from lampjax.core.bounds import poison
 from lampjax.core.convert import as_dtype, as_number, is_float
@@ -31,21 +32,52 @@ _PROJECTIONS = ("query", "key", "value", "out")
 
 
 class MultiHeadAttention(Module):
-    """Attention from x (..., T, dim) to itself, or to a context (..., S, context_dim).
+    """Multi-head attention from a sequence to itself, or to a context.
 
-    Heads are `head_dim` wide, by default dim / heads. With fewer `key_heads`, groups of query heads
-    share their keys and values. `bias` may name the projections that have one. Each head's queries
-    and keys pass through a `qk_norm`, such as `nn.RMSNorm`, and then `rotary`. With
-    `norm_across_heads`, that norm takes all heads as one vector. `dropout`, `scale`, `soft_cap`
-    and `window`, and a call's `mask`, `causal`, `segments` and `bias`, are those of `lj.attention`.
+    The layer projects its input to queries, keys and values, calls [`lj.attention`][lj.attention],
+    and projects the result. Queries and keys pass first through `qk_norm` and then through
+    `rotary`, if those are given.
 
-    >>> layer = nn.MultiHeadAttention(8, 2, rotary=nn.Rotary())
-    >>> params = layer.init(jax.random.key(0))
-    >>> layer(params, np.ones((3, 5, 8)), causal=True).shape
-    (3, 5, 8)
-    >>> y, cache = layer.decode(params, np.ones((3, 1, 8)), layer.init_cache(3, 20))
-    >>> y.shape, int(cache.position)
-    ((3, 1, 8), 1)
+    Args:
+        dim: The number of features of the input and of the output.
+        heads: The number of query heads.
+        dropout: The dropout rate for the attention weights, in training.
+        bias: Whether the projections have biases, or the names of those that do, such as `["query",
+            "key", "value"]`.
+        context_dim: The number of features of the context. The default is `dim`.
+        key_heads: The number of heads of the keys and values. The default is `heads`. With fewer,
+            groups of query heads share them (grouped-query attention).
+        head_dim: The width of each head. The default is `dim / heads`.
+        rotary: An [`nn.Rotary`][lj.nn.Rotary] that rotates the queries and keys by their positions.
+            A layer that has one takes no context.
+        qk_norm: A norm for the queries and keys of each head: a class such as `nn.RMSNorm`, a
+            function of the width that builds a norm, or a built norm to copy.
+        norm_across_heads: Whether `qk_norm` treats all heads as one vector.
+        scale: The factor for the scores. The default is `1 / sqrt(head_dim)`.
+        soft_cap: If given, each score `s` becomes `soft_cap * tanh(s / soft_cap)` before a call's
+            `bias` is added, as in Gemma 2.
+        window: If given, a query does not see keys more than `window - 1` positions before it.
+
+    Attributes:
+        query: A Linear whose weight has the shape `(dim, heads * head_dim)`.
+        key: A Linear whose weight has the shape `(context_dim, key_heads * head_dim)`.
+        value: A Linear whose weight has the shape `(context_dim, key_heads * head_dim)`.
+        out: A Linear whose weight has the shape `(heads * head_dim, dim)`.
+        query_norm: The `qk_norm` of the queries, or None.
+        key_norm: The `qk_norm` of the keys, or None.
+
+    Raises:
+        ValueError: If `key_heads` does not divide `heads`, or if `heads` does not divide `dim` and
+            no `head_dim` is given.
+
+    Examples:
+        >>> layer = nn.MultiHeadAttention(8, 2, rotary=nn.Rotary())
+        >>> params = layer.init(jax.random.key(0))
+        >>> layer(params, np.ones((3, 5, 8)), causal=True).shape
+        (3, 5, 8)
+        >>> y, cache = layer.decode(params, np.ones((3, 1, 8)), layer.init_cache(3, 20))
+        >>> y.shape, int(cache.position)
+        ((3, 1, 8), 1)
     """
 
     def __init__(
@@ -92,7 +124,8 @@ class MultiHeadAttention(Module):
         inner, shared = heads * self.head_dim, self.key_heads * self.head_dim
 
         def projection(name: str, inputs: int, outputs: int) -> Linear:
-            # Glorot's bound. As in PyTorch, projections of one width count as one matrix.
+            # Glorot's bound. PyTorch stores the three projections as one matrix if their inputs
+            # have the same width, so the fan-out is then 3 * dim.
             bound = math.sqrt(6 / (inputs + (3 if self.context_dim == dim else 1) * dim))
             start = init.uniform(-bound, bound)
             return Linear(inputs, outputs, name in biased, init=start, bias_init=init.zeros)
@@ -126,10 +159,35 @@ class MultiHeadAttention(Module):
         segments: TensorLike | None = None,
         context_segments: TensorLike | None = None,
     ) -> Variable:
-        """`context` may come from `context_cache`. `positions` (..., T) are for `rotary`.
+        """Attends from `x` to itself, or to the context.
 
-        With `segments` (..., T), they start again for each text by default. A context then needs
-        `context_segments` (..., S), and each text reads the part that has its own number.
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Sequences of shape `(..., time, dim)`, which give the queries.
+            context: Sequences of shape `(..., context_time, context_dim)`, which give the keys and
+                values, or their cache from `context_cache`. The default is `x`.
+            mask: Booleans that broadcast to `(..., heads, queries, keys)`, true where a query may
+                attend. For padding of shape `(batch, keys)`, pass `mask[:, None, None, :]`.
+            causal: Whether to hide the keys after each query. If the numbers of queries and keys
+                differ, pass `"start"` to align the first of each, or `"end"` to align the last.
+            bias: Numbers to add to the scores, which broadcast as `mask` does.
+            positions: The position of each token for `rotary`, of shape `(..., time)`. The default
+                counts from 0, and with `segments` starts again for each text.
+            segments: For packed rows, integers of shape `(..., time)` that number the texts of each
+                row from 1, with 0 for padding. A query then sees only its own text.
+            context_segments: The same numbers for a packed context, of shape `(..., context_time)`.
+                Each text reads the part of the context that has its number.
+
+        Returns:
+            The output, of shape `(..., time, dim)`. A query that sees no key gets only the bias of
+            `out`.
+
+        Raises:
+            ShapeError: If an argument has the wrong shape.
+            TypeError: If `mask` is not boolean.
+            ValueError: If the arguments conflict: a context with `rotary`, `positions` without
+                `rotary`, a context with only one of the two kinds of segments, or `causal` or
+                `window` with a context that is cached or packed.
         """
         x = self._sequence(x, self.dim)
         if context is not None:
@@ -144,7 +202,7 @@ class MultiHeadAttention(Module):
                     f"{describe(self)} cannot line up packed texts with a packed context, so it "
                     "takes no causal= or window= with context_segments."
                 )
-            x, mask = self._paired(x, context, mask, segments, context_segments)
+            x, mask = self._with_packed_context(x, context, mask, segments, context_segments)
             segments = None
         if isinstance(context, KeyValueCache):
             self._check_cache(x, context)
@@ -154,7 +212,7 @@ class MultiHeadAttention(Module):
                     "window=. Pass the context itself, or for self-attention use decode."
                 )
             mask = self._mask(mask, x.shape, context.real.shape[-1])
-            q = self._queries(params, self.query(params, _visible(x, mask, -1)), None)
+            q = self._queries(params, self.query(params, _without_masked(x, mask, -1)), None)
             return self._attend_to_cache(params, q, context, None, mask, bias)
         source = self._sequence(x if context is None else context, self.context_dim)
         if source.shape[:-2] != x.shape[:-2]:
@@ -164,19 +222,19 @@ class MultiHeadAttention(Module):
             )
         mask = self._mask(mask, x.shape, source.shape[-2])
         if segments is not None:
-            x = source = _visible(x, (segments != 0)[..., None, None, :], -2)
+            x = source = _without_masked(x, (segments != 0)[..., None, None, :], -2)
         if context is None and mask is None:
             q, k, v = side_by_side(params, x, self.query, self.key, self.value)
         else:
-            q = self.query(params, _visible(x, mask, -1))
-            k, v = side_by_side(params, _visible(source, mask, -2), self.key, self.value)
+            q = self.query(params, _without_masked(x, mask, -1))
+            k, v = side_by_side(params, _without_masked(source, mask, -2), self.key, self.value)
         q = self._queries(params, q, positions, segments)
         k, v = self._for_cache(params, k, v, positions, segments)
         rows = None if segments is None else segments.reshape((-1, x.shape[-2]))
         attend = functools.partial(attention, causal=causal, window=self.window, segments=rows)
         return self._attend(params, attend, q, k, v, mask, bias)
 
-    def _paired(
+    def _with_packed_context(
         self,
         x: Variable,
         context: TensorLike | KeyValueCache | None,
@@ -184,7 +242,10 @@ class MultiHeadAttention(Module):
         segments: Variable | None,
         context_segments: TensorLike | None,
     ) -> tuple[Variable, Variable]:
-        """`x`, checked, and the mask that gives each of its texts its own part of the context."""
+        """Builds the mask that shows each packed text only its own part of the context.
+
+        Returns `x`, which carries the check of the segments, and that mask combined with `mask`.
+        """
         if context is None or segments is None or context_segments is None:
             raise ValueError(
                 f"{describe(self)} pairs packed texts with the parts of a context by their "
@@ -203,7 +264,21 @@ class MultiHeadAttention(Module):
     def context_cache(
         self, params: Params, context: TensorLike, *, mask: TensorLike | None = None
     ) -> KeyValueCache:
-        """The keys and values of a context, to pass in its place. It keeps a `mask` of padding."""
+        """Computes the keys and values of a context once, so that many calls can reuse them.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            context: Sequences of shape `(..., context_time, context_dim)`.
+            mask: Booleans of shape `(..., 1, 1, context_time)`, false for padding. The cache keeps
+                the mask. By default there is no padding.
+
+        Returns:
+            A cache to pass in the place of `context`.
+
+        Raises:
+            ShapeError: If `mask` differs between heads or between queries.
+            ValueError: If the layer has `rotary`.
+        """
         self._check_takes_context()
         context = self._sequence(context, self.context_dim)
         *batch, length, _ = context.shape
@@ -213,15 +288,24 @@ class MultiHeadAttention(Module):
                 f"{describe(self)}: a context's cache keeps only a mask of padding, such as "
                 f"mask[:, None, None, :], but got shape {padding.shape}."
             )
-        k, v = side_by_side(params, _visible(context, padding, -2), self.key, self.value)
+        k, v = side_by_side(params, _without_masked(context, padding, -2), self.key, self.value)
         k, v = self._for_cache(params, k, v, None)
         empty = self.init_cache(batch, length, k.dtype)
-        return empty.extended(k, v, _real(padding, (*batch, length)))
+        return empty.extended(k, v, _real_tokens(padding, (*batch, length)))
 
     def init_cache(
-        self, batch: int | Sequence[int], length: int, dtype: Any = "float32"
+        self, batch: int | Sequence[int], length: int, dtype: DTypeLike = "float32"
     ) -> KeyValueCache:
-        """An empty cache with room for `length` positions. `batch` is a size or a shape."""
+        """Makes an empty cache for `decode`.
+
+        Args:
+            batch: The batch size, or the shape of the batch axes.
+            length: The number of tokens for which the cache has room.
+            dtype: The float dtype of the keys and values.
+
+        Returns:
+            A cache whose `position` is 0.
+        """
         length, dtype = positive(self, "the cache's length", length), as_dtype(dtype)
         if not is_float(dtype):
             raise TypeError(f"{describe(self)}: a cache holds floats, not {dtype}.")
@@ -238,12 +322,25 @@ class MultiHeadAttention(Module):
         mask: TensorLike | None = None,
         bias: TensorLike | None = None,
     ) -> tuple[Variable, KeyValueCache]:
-        """Causal self-attention for the next positions, x (..., T, dim), and the cache after them.
+        """Runs causal self-attention on the next tokens, with a cache of the earlier tokens.
 
-        A `mask` (..., 1, 1, T) marks the real tokens of padded sequences. The cache remembers it,
-        and each sequence goes on as it would alone. Any other mask, and `bias`, broadcast to
-        (..., heads, T, the cache's length). Running out of room raises IndexError, or under plain
-        `jax.jit` gives NaN.
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The next tokens, one or many, of shape `(..., time, dim)`.
+            cache: The cache from `init_cache` or from the previous call.
+            mask: For padded sequences, booleans of shape `(..., 1, 1, time)` that are true for the
+                real tokens. The cache remembers them, and each sequence continues as it would
+                alone: padding takes no rotary position and no part of a window. Any other mask
+                broadcasts to `(..., heads, time, cache_length)`, and holds only for this call.
+            bias: Numbers to add to the scores, which broadcast to `(..., heads, time,
+                cache_length)`.
+
+        Returns:
+            The output, of shape `(..., time, dim)`, and the cache with the new tokens.
+
+        Raises:
+            IndexError: If the cache overflows. Under plain `jax.jit` the output is NaN instead.
+            ShapeError: If the cache was made for another batch shape or for a layer of other sizes.
         """
         x = self._sequence(x, self.dim)
         self._check_cache(x, cache)
@@ -257,7 +354,7 @@ class MultiHeadAttention(Module):
         q, k, v = side_by_side(params, x, self.query, self.key, self.value)
         after = cache.extended(*self._for_cache(params, k, v, positions), real)
         if self.window is not None and not isinstance(cache, CacheByRow):
-            # A window counts tokens, so padding takes up none of it.
+            # The window is measured in real tokens, so that padding uses up none of it.
             near = after.real.cumsum(-1)[..., None, :] > positions[..., None] + 1 - self.window
             mask = as_variable(
                 near[..., None, :, :] if mask is None else mask & near[..., None, :, :]
@@ -268,16 +365,20 @@ class MultiHeadAttention(Module):
     def _new_tokens(
         self, mask: TensorLike | None, x: Shape, cache: KeyValueCache
     ) -> tuple[Array, Variable | None]:
-        """Which of the tokens given to `decode` are real, and what else its mask has to say."""
+        """Splits the mask of `decode` in two: which new tokens are real, and a mask over the cache.
+
+        The second is None if the given mask covered only the new tokens.
+        """
         count, length = x[-2], cache.keys.shape[-2]
         mask = None if mask is None else as_variable(mask)
         if mask is not None and _is_padding(mask) and mask.shape[-1:] == (count,):
-            return _real(self._mask(mask, x, count), x[:-1]), None
+            return _real_tokens(self._mask(mask, x, count), x[:-1]), None
         mask = self._mask(mask, x, length)
-        # Only these two count tokens. For the rest, a mask over the cache does all that is needed.
+        # Only `rotary` and `window` need to know which new tokens are padding. Without them,
+        # applying the mask over the cache is enough.
         if mask is None or not _is_padding(mask) or (self.rotary is None and self.window is None):
-            return _real(None, x[:-1]), mask
-        slots = _real(mask, cache.real.shape)
+            return _real_tokens(None, x[:-1]), mask
+        slots = _real_tokens(mask, cache.real.shape)
         return lax.dynamic_slice_in_dim(slots, cache.position, count, slots.ndim - 1), mask
 
     def _queries(
@@ -287,7 +388,9 @@ class MultiHeadAttention(Module):
         positions: TensorLike | None,
         segments: Variable | None = None,
     ) -> Variable:
-        return self._placed(params, self._split(q), self.query_norm, positions, segments)
+        return self._normed_and_rotated(
+            params, self._split_heads(q), self.query_norm, positions, segments
+        )
 
     def _for_cache(
         self,
@@ -297,14 +400,19 @@ class MultiHeadAttention(Module):
         positions: TensorLike | None,
         segments: Variable | None = None,
     ) -> tuple[Variable, Variable]:
-        """Projected keys and values as a cache holds them, (..., key heads, time, width)."""
-        keys = self._placed(params, self._split(k), self.key_norm, positions, segments)
-        return keys.transpose(-2, -3), self._split(v).transpose(-2, -3)
+        """Lays out projected keys and values as a cache does: (..., key heads, time, head_dim).
 
-    def _split(self, x: Variable) -> Variable:
+        The keys are also normalised and rotated.
+        """
+        keys = self._normed_and_rotated(
+            params, self._split_heads(k), self.key_norm, positions, segments
+        )
+        return keys.transpose(-2, -3), self._split_heads(v).transpose(-2, -3)
+
+    def _split_heads(self, x: Variable) -> Variable:
         return x.reshape((*x.shape[:-1], x.shape[-1] // self.head_dim, self.head_dim))
 
-    def _placed(
+    def _normed_and_rotated(
         self,
         params: Params,
         x: Variable,
@@ -312,8 +420,11 @@ class MultiHeadAttention(Module):
         positions: TensorLike | None,
         segments: Variable | None,
     ) -> Variable:
+        """Applies `norm` and then `rotary` to queries or keys of shape (..., time, heads,
+        head_dim).
+        """
         if self.norm_across_heads:
-            x = self._split(norm(params, x.reshape((*x.shape[:-2], math.prod(x.shape[-2:])))))
+            x = self._split_heads(norm(params, x.reshape((*x.shape[:-2], math.prod(x.shape[-2:])))))
         elif norm is not None:
             x = norm(params, x)
         if segments is not None and self.rotary is not None:
@@ -334,7 +445,7 @@ class MultiHeadAttention(Module):
         if isinstance(cache, CacheByRow):
             seen: dict[str, Any] = {"real": None, "window": self.window}
         else:
-            seen = {"real": _flat(Variable(cache.real[..., None, None, :]), q.shape[:-3])}
+            seen = {"real": _flatten_batch(Variable(cache.real[..., None, None, :]), q.shape[:-3])}
         attend = functools.partial(cached_attention, position=position, **seen)
         return self._attend(
             params, attend, q, Variable(cache.keys), Variable(cache.values), mask, bias
@@ -350,17 +461,18 @@ class MultiHeadAttention(Module):
         mask: Variable | None,
         bias: TensorLike | None,
     ) -> Variable:
-        """The output projection of `attend`, an op that takes exactly one batch axis."""
+        """Calls `attend`, an op that takes exactly one batch axis, and then the output projection."""
         batch, (queries, heads, width) = q.shape[:-3], q.shape[-3:]
         if bias is not None:
             bias = self._over_scores("bias", bias, (*batch, heads, queries, k.shape[-2]))
         drops = not is_zero(self.dropout) and params.training
         y = attend(
-            _flat(q, batch),
-            # After the reshape, so that it cancels the op's own, and a cache is read in place.
-            *(_flat(x, batch).transpose(1, 2) for x in (k, v)),
-            mask=None if mask is None else _flat(mask, batch),
-            bias=None if bias is None else _flat(bias, batch),
+            _flatten_batch(q, batch),
+            # Transposing after the reshape lets XLA cancel this transpose against the one inside
+            # the op, so that a cache is read without a copy.
+            *(_flatten_batch(x, batch).transpose(1, 2) for x in (k, v)),
+            mask=None if mask is None else _flatten_batch(mask, batch),
+            bias=None if bias is None else _flatten_batch(bias, batch),
             scale=self.scale,
             soft_cap=self.soft_cap,
             dropout=self.dropout if drops else 0.0,
@@ -410,8 +522,11 @@ class MultiHeadAttention(Module):
             raise ShapeError(f"{describe(self)}: {error}") from None
 
 
-def _flat(x: Variable, batch: Shape) -> Variable:
-    """`x`, whose last three axes are an example, with one batch axis. It stays shared if it is."""
+def _flatten_batch(x: Variable, batch: Shape) -> Variable:
+    """Flattens all but the last three axes of `x` into one batch axis.
+
+    An array that the whole batch shares, such as a common mask, keeps a batch axis of length 1.
+    """
     if len(batch) == 1:
         return x
     if any(n != 1 for n in x.shape[:-3]):
@@ -420,22 +535,23 @@ def _flat(x: Variable, batch: Shape) -> Variable:
 
 
 def _is_padding(mask: Variable) -> bool:
-    """Whether all heads and queries share it."""
+    """Whether the mask is the same for all heads and all queries, as a mask of padding is."""
     return all(n == 1 for n in mask.shape[-3:-1])
 
 
-def _real(padding: Variable | None, shape: Shape) -> Array:
+def _real_tokens(padding: Variable | None, shape: Shape) -> Array:
+    """Turns a mask of padding (..., 1, 1, time), or None, into one boolean for each token."""
     return jnp.broadcast_to(True if padding is None else padding.value[..., 0, 0, :], shape)
 
 
-def _visible(x: Variable, mask: Variable | None, across: int) -> Variable:
-    # A hidden NaN would otherwise reach the gradients of the projections.
+def _without_masked(x: Variable, mask: Variable | None, across: int) -> Variable:
+    # Without this, a NaN at a masked position would reach the gradients of the projections.
     return x if mask is None else _zeroed(x, mask, across)
 
 
 @op(name="attention")
 def _checked_pairs(x: Floats, pairs: Mask, segments: Index, context_segments: Index) -> Array:
-    """x, provided that both numberings are valid and that each of its texts has a context."""
+    """Returns `x`, after checking both arrays of segments, and that each text has a context."""
     complaint = (
         "a text's number in segments does not occur in the same row of context_segments. Pack "
         "each text and its context into the same row, under the same number."
@@ -448,5 +564,8 @@ def _checked_pairs(x: Floats, pairs: Mask, segments: Index, context_segments: In
 
 @op(name="mask_positions")
 def _zeroed(x: Floats, mask: Mask, across: int) -> Array:
-    """x, with zeros at the positions that the mask hides for every head and all along `across`."""
+    """Zeroes the positions of `x` that the mask hides for all heads and along all of axis `across`.
+
+    With `across=-1` those are the queries that see no key, and with -2 the keys that no query sees.
+    """
     return jnp.where(mask.any((-3, across))[..., None], x, 0)

@@ -1,7 +1,6 @@
 """The keys and values that attention keeps while it decodes."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax import Array, lax
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.nn.inputs import as_variable
 from lampjax.ops.cache import update_cache, written_at
 from lampjax.ops.gathering import lookup
@@ -18,22 +18,39 @@ from lampjax.variable import Variable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KeyValueCache:
-    """What attention has read so far. It is a pytree of fixed shape, so a loop can carry it."""
+    """The keys and values of the tokens that an attention layer has read so far.
 
-    #: Both are (..., key heads, length, head width).
+    Make one with [`MultiHeadAttention.init_cache`][lj.nn.MultiHeadAttention.init_cache]. It is an
+    immutable pytree of fixed shape, so a compiled loop can carry it.
+
+    Attributes:
+        keys: An array of shape `(..., key_heads, length, head_dim)`.
+        values: An array of the same shape.
+        real: Booleans of shape `(..., length)`, true where a slot holds a token. Slots that are
+            empty or hold padding are false, and their keys and values are zeros.
+        position: The number of filled slots, padding included. It is one scalar for all sequences.
+    """
+
     keys: Array
     values: Array
-    #: (..., length): true where a slot holds a token, and not padding or nothing. The
-    #: others hold zeros.
     real: Array
-    #: How many slots are filled, which is the same for every sequence.
     position: Array
 
     def reorder(self, order: TensorLike) -> "KeyValueCache":
-        """The cache whose sequence i is this one's `order[i]`. Sequences may repeat, or drop out.
+        """Selects sequences along the first batch axis, as beam search does.
 
-        >>> nn.MultiHeadAttention(8, 2).init_cache(2, 5).reorder([0, 0, 1]).keys.shape
-        (3, 2, 5, 4)
+        Args:
+            order: A vector of indices into that axis. An index may repeat, or be left out.
+
+        Returns:
+            A cache whose sequence `i` is sequence `order[i]` of this cache.
+
+        Raises:
+            ShapeError: If `order` is not a vector, or if the cache has no batch axis.
+
+        Examples:
+            >>> nn.MultiHeadAttention(8, 2).init_cache(2, 5).reorder([0, 0, 1]).keys.shape
+            (3, 2, 5, 4)
         """
         order = as_variable(order)
         if self.real.ndim < 2 or order.ndim != 1:
@@ -45,12 +62,32 @@ class KeyValueCache:
         return KeyValueCache(keys, values, real, self.position)
 
     def positions(self, real: Array) -> Array:
-        """For the next tokens, of which some are `real` (..., T), their places among those."""
+        """Computes the positions of the next tokens, without counting padding.
+
+        Attention layers call this while they decode.
+
+        Args:
+            real: Booleans of shape `(..., time)` for the next tokens, false for padding.
+
+        Returns:
+            The index of each token among the real tokens of its sequence, of shape `(..., time)`.
+        """
         filled = lax.broadcasted_iota(int, self.real.shape, self.real.ndim - 1) < self.position
         return jnp.maximum((self.real & filled).sum(-1, keepdims=True) + real.cumsum(-1) - 1, 0)
 
     def extended(self, keys: Variable, values: Variable, real: Array) -> "KeyValueCache":
-        """With keys and values (..., key heads, T, head width) in the next slots."""
+        """Writes the next tokens into the first free slots.
+
+        Attention layers call this while they decode.
+
+        Args:
+            keys: The new keys, of shape `(..., key_heads, time, head_dim)`.
+            values: The new values, of the same shape.
+            real: Booleans of shape `(..., time)`, false for padding.
+
+        Returns:
+            A new cache, whose `position` is larger by `time`.
+        """
         return KeyValueCache(
             update_cache(self.keys, keys, self.position, real).value,
             update_cache(self.values, values, self.position, real).value,
@@ -62,14 +99,15 @@ class KeyValueCache:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CacheByRow(KeyValueCache):
-    """The form in which generation keeps a cache, so that each row can be at its own point.
+    """The cache that generation uses, in which each row has its own position.
 
-    It has one batch axis, and a `position` for each row, which is the number of its tokens. Padding
-    must come after a call's tokens, and takes no slot. So `real` is None, and what lies beyond a
-    row's position is never used.
+    It has one batch axis, and `position` is the number of tokens in each row. Padding must come
+    after the tokens of a call, and takes no slot. So `real` is None, and the slots beyond a row's
+    position are never used.
     """
 
-    #: (batch, length): the token in each slot, for a model that may have to read them again.
+    #: The token id in each slot, of shape (batch, length), for a model that may have to recompute
+    #: its keys.
     ids: Array | None = None
 
     def positions(self, real: Array) -> Array:
@@ -84,8 +122,8 @@ class CacheByRow(KeyValueCache):
         )
 
 
-def with_position(cache: Any, position: Any) -> Any:
-    """A pytree of `CacheByRow`s that has forgotten all but each row's first `position` tokens."""
+def with_position(cache: PyTree, position: Array | NumpyArray) -> PyTree:
+    """Rewinds each CacheByRow in the pytree `cache` to the first `position` tokens of each row."""
 
     def shortened(x: CacheByRow) -> CacheByRow:
         return x if x.position is None else dataclasses.replace(x, position=position)

@@ -1,4 +1,4 @@
-"""One step of a recurrent layer, for a loop of one's own. Gates are in the layers' order."""
+"""Recurrent cells, which run one step at a time inside the user's own loop."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ class _Cell(Module):
         self.bias_ih, self.bias_hh = (Parameter(width, init=start) if bias else None for _ in "ih")
 
     def _step(self, params: Params, x: TensorLike, state: Sequence[TensorLike] | None) -> Variable:
-        """The parts of the next state, stacked."""
+        """Returns the next state, with its parts (h, and for an LSTM c) stacked on the first axis."""
         w_ih, w_hh = params[self.weight_ih], params[self.weight_hh]
         x = in_dtype_of(w_ih, with_features(self, x, self.in_features))
         shape = (*x.shape[:-1], self.hidden)
@@ -39,26 +39,69 @@ class _Cell(Module):
 
 
 class GRUCell(_Cell):
-    """x (..., in_features) and the state (..., hidden), by default zeros, give the next state.
+    """One step of a [`GRU`][lj.nn.GRU], for a loop of your own.
 
-    >>> cell = nn.GRUCell(3, 8)
-    >>> cell(cell.init(jax.random.key(0)), np.ones((2, 3))).shape
-    (2, 8)
+    The columns of each entry are the reset gate, the update gate and the candidate, in PyTorch's
+    order. The weights are the transposes of PyTorch's.
+
+    Args:
+        in_features: The length of the input's last axis.
+        hidden: The length of the state's last axis.
+        bias: Whether the cell has biases.
+
+    Attributes:
+        weight_ih: The weight for the input, of shape `(in_features, 3 * hidden)`.
+        weight_hh: The weight for the state, of shape `(hidden, 3 * hidden)`.
+        bias_ih: The bias for the input, of shape `(3 * hidden,)`, or None.
+        bias_hh: The bias for the state, of shape `(3 * hidden,)`, or None.
+
+    Examples:
+        >>> cell = nn.GRUCell(3, 8)
+        >>> cell(cell.init(jax.random.key(0)), np.ones((2, 3))).shape
+        (2, 8)
     """
 
     _kind = "gru"
 
     def __call__(self, params: Params, x: TensorLike, state: TensorLike | None = None) -> Variable:
+        """Advances the state by one step.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The input at this step, of shape `(..., in_features)`.
+            state: The previous state, of shape `(..., hidden)`. The default is zeros.
+
+        Returns:
+            The next state, of shape `(..., hidden)`.
+
+        Raises:
+            ShapeError: If `x` or `state` has the wrong shape.
+        """
         return self._step(params, x, None if state is None else [state])[0]
 
 
 class LSTMCell(_Cell):
-    """As `GRUCell`, but its state is a pair `(h, c)`.
+    """One step of an [`LSTM`][lj.nn.LSTM], for a loop of your own.
 
-    >>> cell = nn.LSTMCell(3, 8)
-    >>> h, c = cell(cell.init(jax.random.key(0)), np.ones((2, 3)))
-    >>> h.shape
-    (2, 8)
+    The columns of each entry are the input gate, the forget gate, the candidate and the output
+    gate, in PyTorch's order. The weights are the transposes of PyTorch's.
+
+    Args:
+        in_features: The length of the input's last axis.
+        hidden: The length of the state's last axis.
+        bias: Whether the cell has biases.
+
+    Attributes:
+        weight_ih: The weight for the input, of shape `(in_features, 4 * hidden)`.
+        weight_hh: The weight for the state, of shape `(hidden, 4 * hidden)`.
+        bias_ih: The bias for the input, of shape `(4 * hidden,)`, or None.
+        bias_hh: The bias for the state, of shape `(4 * hidden,)`, or None.
+
+    Examples:
+        >>> cell = nn.LSTMCell(3, 8)
+        >>> h, c = cell(cell.init(jax.random.key(0)), np.ones((2, 3)))
+        >>> h.shape
+        (2, 8)
     """
 
     _kind = "lstm"
@@ -66,6 +109,20 @@ class LSTMCell(_Cell):
     def __call__(
         self, params: Params, x: TensorLike, state: tuple[TensorLike, TensorLike] | None = None
     ) -> tuple[Variable, Variable]:
+        """Advances the state by one step.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The input at this step, of shape `(..., in_features)`.
+            state: The previous pair `(h, c)`, each of shape `(..., hidden)`. The default is zeros.
+
+        Returns:
+            The next pair `(h, c)`, each of shape `(..., hidden)`.
+
+        Raises:
+            ShapeError: If `x` or a part of `state` has the wrong shape.
+            TypeError: If `state` is not a pair.
+        """
         if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
             raise TypeError(f"{describe(self)} takes its state as a pair (h, c).")
         both = self._step(params, x, state)

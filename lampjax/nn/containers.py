@@ -22,7 +22,8 @@ from lampjax.variable import Variable
 Stage: TypeAlias = Callable[..., Any]
 
 
-def checked_stage(owner: Module, stage: Any) -> Stage:
+def checked_stage(owner: Module, stage: object) -> Stage:
+    """Returns `stage` if it is a layer or a function, and otherwise raises with a likely repair."""
     if isinstance(stage, type) and issubclass(stage, Module):
         name = stage.__name__
         raise TypeError(f"{describe(owner)} got the class {name}. Build the layer: {name}(...).")
@@ -34,7 +35,10 @@ def checked_stage(owner: Module, stage: Any) -> Stage:
 
 
 def run_stage(stage: Stage, params: Params, x: Any, *args: Any, **kwargs: Any) -> Any:
-    """`stage` on `x`. JAX's own functions, such as `jax.nn.silu`, are given the bare array."""
+    """Calls a layer or a function on `x`.
+
+    A function of JAX's own, such as `jax.nn.silu`, gets the bare array and not a Variable.
+    """
     x = as_variable(x) if hasattr(x, "shape") else x
     if isinstance(stage, Module):
         return stage(params, x, *args, **kwargs)
@@ -44,14 +48,26 @@ def run_stage(stage: Stage, params: Params, x: Any, *args: Any, **kwargs: Any) -
 
 
 class Sequential(Module):
-    """Layers and functions, one after another. Each is named by its position.
+    """Runs layers and functions one after another.
 
-    >>> model = nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2))
-    >>> params = model.init(jax.random.key(0))
-    >>> list(params)
-    ['0.bias', '0.weight', '2.bias', '2.weight']
-    >>> model[:2](params, np.ones((5, 3))).shape
-    (5, 8)
+    Each layer is named by its position, so the entries are `0.weight`, `2.bias` and so on.
+    `model[2]` is one layer and `model[:2]` is a shorter Sequential. Both keep those names, and take
+    the Registry of the whole model. `len` and iteration work as for a tuple.
+
+    Args:
+        *layers: Modules, which are called as `layer(params, x)`, and functions of `x` alone, such
+            as `lj.relu` or `jax.nn.silu`.
+
+    Raises:
+        TypeError: If an argument is a list or a layer's class, and not a built layer or a function.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2))
+        >>> params = model.init(jax.random.key(0))
+        >>> list(params)
+        ['0.bias', '0.weight', '2.bias', '2.weight']
+        >>> model[:2](params, np.ones((5, 3))).shape
+        (5, 8)
     """
 
     _unnamed_field = "layers"
@@ -60,6 +76,15 @@ class Sequential(Module):
         self.layers = tuple(checked_stage(self, layer) for layer in layers)
 
     def __call__(self, params: Params, x: Any) -> Variable:
+        """Passes `x` through each layer in turn.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The input of the first layer.
+
+        Returns:
+            The output of the last layer.
+        """
         for layer in self.layers:
             x = run_stage(layer, params, x)
         return x
@@ -71,7 +96,7 @@ class Sequential(Module):
         return iter(self.layers)
 
     def __getitem__(self, index: int | slice) -> Any:
-        """One layer, or a run of them. Either takes the registry of the whole model."""
+        """Returns one layer, or a Sequential for a slice. Both take the whole model's Registry."""
         if not isinstance(index, slice):
             return self.layers[index]
         part = copy.copy(self)  # A newly built Sequential would rename the weights from 0.
@@ -80,11 +105,17 @@ class Sequential(Module):
 
 
 class Residual(Module):
-    """x + layer(x), or shortcut(x) + layer(x). Further arguments go to `layer`.
+    """Adds a layer's output to its input, as `x + layer(x)` or `shortcut(x) + layer(x)`.
 
-    >>> block = nn.Residual(nn.MLP([4, 16, 4]))
-    >>> block(block.init(jax.random.key(0)), np.ones((5, 4))).shape
-    (5, 4)
+    Args:
+        layer: A Module, or a function of `x`. Its entries are named `layer.*`.
+        shortcut: A Module or a function that converts the input to the shape of the layer's output.
+            Its entries are named `shortcut.*`. By default the input is added as it is.
+
+    Examples:
+        >>> block = nn.Residual(nn.MLP([4, 16, 4]))
+        >>> block(block.init(jax.random.key(0)), np.ones((5, 4))).shape
+        (5, 4)
     """
 
     def __init__(self, layer: Stage, *, shortcut: Stage | None = None) -> None:
@@ -92,6 +123,20 @@ class Residual(Module):
         self.shortcut = None if shortcut is None else checked_stage(self, shortcut)
 
     def __call__(self, params: Params, x: TensorLike, *args: Any, **kwargs: Any) -> Variable:
+        """Runs the layer, and adds the input or its shortcut.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The input of `layer` and of `shortcut`.
+            *args: Further arguments for `layer`.
+            **kwargs: Keyword arguments for `layer`.
+
+        Returns:
+            The sum, in the shape of the layer's output.
+
+        Raises:
+            ShapeError: If the two terms of the sum differ in shape.
+        """
         x = as_variable(x)
         y = run_stage(self.layer, params, x, *args, **kwargs)
         if self.shortcut is not None:
@@ -105,11 +150,27 @@ class Residual(Module):
 
 
 class MLP(Module):
-    """Linear layers through `sizes`, with the activation and dropout after all but the last.
+    """A multilayer perceptron: Linear layers, with an activation and dropout between them.
 
-    >>> model = nn.MLP([3, 8, 2], activation=lj.gelu)
-    >>> list(model.parameters())
-    ['layers.0.weight', 'layers.0.bias', 'layers.1.weight', 'layers.1.bias']
+    Neither the activation nor dropout follows the last layer.
+
+    Args:
+        sizes: The numbers of features from the input to the output, such as `[64, 128, 10]`.
+        activation: A function, or a Module, that follows each hidden layer. The default is ReLU.
+        dropout: The dropout rate after each activation.
+        bias: Whether the Linear layers have biases.
+
+    Attributes:
+        layers: The Linear layers. `layers.0.weight` has the shape `(sizes[0], sizes[1])`,
+            `layers.0.bias` the shape `(sizes[1],)`, and so on.
+
+    Raises:
+        ValueError: If `sizes` has fewer than two numbers.
+
+    Examples:
+        >>> model = nn.MLP([3, 8, 2], activation=lj.gelu)
+        >>> list(model.parameters())
+        ['layers.0.weight', 'layers.0.bias', 'layers.1.weight', 'layers.1.bias']
     """
 
     def __init__(
@@ -130,16 +191,38 @@ class MLP(Module):
         self.dropout = Dropout(dropout)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Passes `x` through the layers.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: An input of shape `(..., sizes[0])`.
+
+        Returns:
+            The output, of shape `(..., sizes[-1])`.
+        """
         for layer in self.layers[:-1]:
             x = self.dropout(params, run_stage(self.activation, params, layer(params, x)))
         return self.layers[-1](params, x)
 
 
 class GatedMLP(Module):
-    """down(activation(gate(x)) * up(x)), on (..., dim). With the default, SiLU, it is SwiGLU.
+    """The gated feed-forward layer of Llama and its kin, `down(activation(gate(x)) * up(x))`.
 
-    >>> list(nn.GatedMLP(8, 16).parameters())
-    ['gate.weight', 'up.weight', 'down.weight']
+    Args:
+        dim: The number of features of the input and of the output.
+        hidden: The number of hidden features.
+        activation: The function, or Module, for the gate. The default is SiLU, which gives SwiGLU.
+        dropout: The dropout rate for the hidden features.
+        bias: Whether the three Linear layers have biases.
+
+    Attributes:
+        gate: A Linear whose weight has the shape `(dim, hidden)`.
+        up: A Linear whose weight has the shape `(dim, hidden)`.
+        down: A Linear whose weight has the shape `(hidden, dim)`.
+
+    Examples:
+        >>> list(nn.GatedMLP(8, 16).parameters())
+        ['gate.weight', 'up.weight', 'down.weight']
     """
 
     def __init__(
@@ -157,6 +240,15 @@ class GatedMLP(Module):
         self.dropout = Dropout(dropout)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Applies the layer to each vector along the last axis.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: An input of shape `(..., dim)`.
+
+        Returns:
+            The output, of shape `(..., dim)`.
+        """
         gate, up = side_by_side(params, x, self.gate, self.up)
         is_swiglu = self.activation in (silu, swish1)
         hidden = swiglu(gate, up) if is_swiglu else up * run_stage(self.activation, params, gate)

@@ -18,7 +18,7 @@ from lampjax.variable import Variable
 
 
 class _Convolution(Module):
-    """What the convolutions share: their sizes, and the check of their input."""
+    """The base of all convolution layers, which checks their sizes and their input."""
 
     _axes: ClassVar[tuple[str, ...]]
     weight: Parameter
@@ -33,27 +33,31 @@ class _Convolution(Module):
         self.stride = self._sizes("stride", stride)
         self.dilation = self._sizes("dilation", dilation)
 
-    def _sizes(self, name: str, value: Any, least: int = 1) -> tuple[int, ...]:
+    def _sizes(self, name: str, value: Sizes, least: int = 1) -> tuple[int, ...]:
         return per_axis(
             f"{describe(self)}: {name}", np.asarray(value).tolist(), len(self._axes), least
         )
 
     def _declare(
         self,
-        reads: int,
+        weight_channels: int,
         fan: int,
         bias: bool,
         init: InitMethod | None,
         bias_init: InitMethod | None,
     ) -> None:
+        """Declares the weight and the bias. `fan` is the number of channels that sets their scale."""
         bound = (fan * math.prod(self.kernel)) ** -0.5
         start = uniform(-bound, bound)
-        self.weight = Parameter((*self.kernel, reads, self.out_channels), init=init or start)
+        self.weight = Parameter(
+            (*self.kernel, weight_channels, self.out_channels), init=init or start
+        )
         self.bias = Parameter((self.out_channels,), init=bias_init or start) if bias else None
 
-    def _slide(
+    def _convolve(
         self, convolve: Callable[..., Variable], params: Params, x: TensorLike, **options: Any
     ) -> Variable:
+        """Checks `x`, and calls the op `convolve` on it with its batch axes flattened into one."""
         x, rank = as_variable(x), len(self._axes) + 1
         if x.ndim < rank or x.shape[-1] != self.in_channels:
             channels_first = x.ndim >= rank and x.shape[-rank] == self.in_channels
@@ -69,7 +73,9 @@ class _Convolution(Module):
         )
 
 
-class _Correlation(_Convolution):
+class _ForwardConvolution(_Convolution):
+    """The base of Conv1d, Conv2d and Conv3d, which adds groups and the padding modes."""
+
     def __init__(
         self,
         in_channels: int,
@@ -105,7 +111,9 @@ class _Correlation(_Convolution):
         self.padding_mode = padding_mode
         self._declare(in_channels // groups, in_channels // groups, bias, init, bias_init)
 
-    def _correlate(self, op: Callable[..., Variable], params: Params, x: TensorLike) -> Variable:
+    def _pad_and_convolve(
+        self, op: Callable[..., Variable], params: Params, x: TensorLike
+    ) -> Variable:
         def convolve(x: Variable, *weights: Variable | None, **options: Any) -> Variable:
             if self.padding_mode == "zeros":
                 return op(x, *weights, padding=self.padding, **options)
@@ -113,57 +121,207 @@ class _Correlation(_Convolution):
             pads = resolve_padding(self.padding, x.shape[1:-1], reach, self.stride)
             return op(with_border(x, pads, self.padding_mode), *weights, **options)
 
-        return self._slide(convolve, params, x, groups=self.groups)
+        return self._convolve(convolve, params, x, groups=self.groups)
 
 
-class Conv1d(_Correlation):
-    """`lj.conv1d` on (..., time, in_channels). The weight is (kernel, in / groups, out).
+class Conv1d(_ForwardConvolution):
+    """A convolution over sequences of shape `(..., time, in_channels)`.
 
-    >>> layer = nn.Conv1d(3, 8, 5)
-    >>> layer(layer.init(jax.random.key(0)), np.ones((2, 20, 3))).shape
-    (2, 16, 8)
+    It applies [`lj.conv1d`][lj.conv1d] with a learned weight and bias.
+
+    Args:
+        in_channels: The number of channels of the input.
+        out_channels: The number of channels of the output.
+        kernel: The size of the window. Like the other sizes, it is one int for all spatial axes, or
+            a sequence with an int for each.
+        stride: The distance between neighbouring windows.
+        padding: `"valid"` for none, `"same"` for `ceil(n / stride)` outputs along an axis of length
+            `n`, or the number of cells to add on both sides.
+        dilation: The distance between the cells that one window reads.
+        groups: The number of blocks into which the channels are divided. Each block of output
+            channels reads only the matching block of input channels.
+        bias: Whether to add a learned bias.
+        padding_mode: What the padding holds: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        init: The init method of `weight`. The default is uniform between `-b` and `b`, where `b = 1
+            / sqrt(in_channels / groups * prod(kernel))`, as in PyTorch.
+        bias_init: The init method of `bias`, with the same default.
+
+    Raises:
+        ValueError: If `groups` does not divide both numbers of channels, or if `padding` or
+            `padding_mode` is unknown.
+
+    Attributes:
+        weight: A Parameter of shape `(kernel, in_channels / groups, out_channels)`. A weight `w`
+            from PyTorch becomes `w.transpose(2, 1, 0)`.
+        bias: A Parameter of shape `(out_channels,)`, or None.
+
+    Examples:
+        >>> layer = nn.Conv1d(3, 8, 5)
+        >>> layer(layer.init(jax.random.key(0)), np.ones((2, 20, 3))).shape
+        (2, 16, 8)
     """
 
     _axes = ("time",)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
-        return self._correlate(conv1d, params, x)
+        """Convolves the sequences.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Sequences of shape `(..., time, in_channels)`.
+
+        Returns:
+            Sequences of shape `(..., new_time, out_channels)`.
+
+        Raises:
+            ShapeError: If the channels are not the last axis, or if the window does not fit in the
+                padded input.
+        """
+        return self._pad_and_convolve(conv1d, params, x)
 
 
-class Conv2d(_Correlation):
-    """`lj.conv2d` on (..., height, width, in_channels). The weight is (KH, KW, in / groups, out).
+class Conv2d(_ForwardConvolution):
+    """A convolution over images of shape `(..., height, width, in_channels)`.
 
-    >>> layer = nn.Conv2d(3, 8, 3, stride=2, padding="same")
-    >>> layer(layer.init(jax.random.key(0)), np.ones((2, 28, 28, 3))).shape
-    (2, 14, 14, 8)
+    It applies [`lj.conv2d`][lj.conv2d] with a learned weight and bias.
+
+    Args:
+        in_channels: The number of channels of the input.
+        out_channels: The number of channels of the output.
+        kernel: The size of the window. Like the other sizes, it is one int for all spatial axes, or
+            a sequence with an int for each.
+        stride: The distance between neighbouring windows.
+        padding: `"valid"` for none, `"same"` for `ceil(n / stride)` outputs along an axis of length
+            `n`, or the number of cells to add on both sides.
+        dilation: The distance between the cells that one window reads.
+        groups: The number of blocks into which the channels are divided. Each block of output
+            channels reads only the matching block of input channels.
+        bias: Whether to add a learned bias.
+        padding_mode: What the padding holds: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        init: The init method of `weight`. The default is uniform between `-b` and `b`, where `b = 1
+            / sqrt(in_channels / groups * prod(kernel))`, as in PyTorch.
+        bias_init: The init method of `bias`, with the same default.
+
+    Raises:
+        ValueError: If `groups` does not divide both numbers of channels, or if `padding` or
+            `padding_mode` is unknown.
+
+    Attributes:
+        weight: A Parameter of shape `(kernel_height, kernel_width, in_channels / groups,
+            out_channels)`. A weight `w` from PyTorch becomes `w.transpose(2, 3, 1, 0)`.
+        bias: A Parameter of shape `(out_channels,)`, or None.
+
+    Examples:
+        >>> layer = nn.Conv2d(3, 8, 3, stride=2, padding="same")
+        >>> layer(layer.init(jax.random.key(0)), np.ones((2, 28, 28, 3))).shape
+        (2, 14, 14, 8)
     """
 
     _axes = ("height", "width")
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
-        return self._correlate(conv2d, params, x)
+        """Convolves the images.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Images of shape `(..., height, width, in_channels)`.
+
+        Returns:
+            Images of shape `(..., new_height, new_width, out_channels)`.
+
+        Raises:
+            ShapeError: If the channels are not the last axis, or if the window does not fit in the
+                padded input.
+        """
+        return self._pad_and_convolve(conv2d, params, x)
 
 
-class Conv3d(_Correlation):
-    """`lj.conv3d` on (..., depth, height, width, in_channels).
+class Conv3d(_ForwardConvolution):
+    """A convolution over volumes of shape `(..., depth, height, width, in_channels)`.
 
-    >>> layer = nn.Conv3d(3, 8, 3, padding=1, padding_mode="circular")
-    >>> layer(layer.init(jax.random.key(0)), np.ones((2, 4, 6, 6, 3))).shape
-    (2, 4, 6, 6, 8)
+    It applies [`lj.conv3d`][lj.conv3d] with a learned weight and bias.
+
+    Args:
+        in_channels: The number of channels of the input.
+        out_channels: The number of channels of the output.
+        kernel: The size of the window. Like the other sizes, it is one int for all spatial axes, or
+            a sequence with an int for each.
+        stride: The distance between neighbouring windows.
+        padding: `"valid"` for none, `"same"` for `ceil(n / stride)` outputs along an axis of length
+            `n`, or the number of cells to add on both sides.
+        dilation: The distance between the cells that one window reads.
+        groups: The number of blocks into which the channels are divided. Each block of output
+            channels reads only the matching block of input channels.
+        bias: Whether to add a learned bias.
+        padding_mode: What the padding holds: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
+        init: The init method of `weight`. The default is uniform between `-b` and `b`, where `b = 1
+            / sqrt(in_channels / groups * prod(kernel))`, as in PyTorch.
+        bias_init: The init method of `bias`, with the same default.
+
+    Raises:
+        ValueError: If `groups` does not divide both numbers of channels, or if `padding` or
+            `padding_mode` is unknown.
+
+    Attributes:
+        weight: A Parameter of shape `(kernel_depth, kernel_height, kernel_width, in_channels /
+            groups, out_channels)`. A weight `w` from PyTorch becomes `w.transpose(2, 3, 4, 1, 0)`.
+        bias: A Parameter of shape `(out_channels,)`, or None.
+
+    Examples:
+        >>> layer = nn.Conv3d(3, 8, 3, padding=1, padding_mode="circular")
+        >>> layer(layer.init(jax.random.key(0)), np.ones((2, 4, 6, 6, 3))).shape
+        (2, 4, 6, 6, 8)
     """
 
     _axes = ("depth", "height", "width")
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
-        return self._correlate(conv3d, params, x)
+        """Convolves the volumes.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Volumes of shape `(..., depth, height, width, in_channels)`.
+
+        Returns:
+            Volumes of shape `(..., new_depth, new_height, new_width, out_channels)`.
+
+        Raises:
+            ShapeError: If the channels are not the last axis, or if the window does not fit in the
+                padded input.
+        """
+        return self._pad_and_convolve(conv3d, params, x)
 
 
 class ConvTranspose2d(_Convolution):
-    """`lj.conv2d_transpose` on (..., height, width, in_channels). The weight is (KH, KW, in, out).
+    """A transposed convolution, which enlarges images of shape `(..., height, width, in_channels)`.
 
-    >>> layer = nn.ConvTranspose2d(8, 3, 4, stride=2, padding=1)
-    >>> layer(layer.init(jax.random.key(0)), np.ones((2, 7, 7, 8))).shape
-    (2, 14, 14, 3)
+    It applies [`lj.conv2d_transpose`][lj.conv2d_transpose] with a learned weight and bias. An axis
+    of length `n` gets the length `(n - 1) * stride - 2 * padding + (kernel - 1) * dilation + 1 +
+    output_padding`.
+
+    Args:
+        in_channels: The number of channels of the input.
+        out_channels: The number of channels of the output.
+        kernel: The size of the window. Like the other sizes, it is one int for all spatial axes, or
+            a sequence with an int for each.
+        stride: How far apart neighbouring input cells land in the output.
+        padding: The number of cells to trim from both sides of the output.
+        output_padding: The number of cells to add at the bottom and the right of the output.
+        dilation: The distance between the cells that one window writes.
+        bias: Whether to add a learned bias.
+        init: The init method of `weight`. The default is uniform between `-b` and `b`, where `b = 1
+            / sqrt(out_channels * prod(kernel))`, as in PyTorch.
+        bias_init: The init method of `bias`, with the same default.
+
+    Attributes:
+        weight: A Parameter of shape `(kernel_height, kernel_width, in_channels, out_channels)`. A
+            weight `w` from PyTorch becomes `w.transpose(2, 3, 0, 1)`.
+        bias: A Parameter of shape `(out_channels,)`, or None.
+
+    Examples:
+        >>> layer = nn.ConvTranspose2d(8, 3, 4, stride=2, padding=1)
+        >>> layer(layer.init(jax.random.key(0)), np.ones((2, 7, 7, 8))).shape
+        (2, 14, 14, 3)
     """
 
     _axes = ("height", "width")
@@ -188,5 +346,17 @@ class ConvTranspose2d(_Convolution):
         self._declare(in_channels, out_channels, bias, init, bias_init)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Applies the transposed convolution to the images.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Images of shape `(..., height, width, in_channels)`.
+
+        Returns:
+            Images of shape `(..., new_height, new_width, out_channels)`.
+
+        Raises:
+            ShapeError: If `x` has too few axes, or if the channels are not its last axis.
+        """
         options = {"padding": self.padding, "output_padding": self.output_padding}
-        return self._slide(conv2d_transpose, params, x, **options)
+        return self._convolve(conv2d_transpose, params, x, **options)

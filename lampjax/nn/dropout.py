@@ -10,20 +10,40 @@ from lampjax.variable import Variable
 
 
 class Dropout(Module):
-    """In training, zeroes each element with probability `rate` and scales the rest to make up.
+    """Zeroes random elements in training, and does nothing in inference.
 
-    >>> layer = nn.Dropout(1.0)
-    >>> params = layer.init(jax.random.key(0))
-    >>> layer(params, [1.0, 2.0])
-    Variable([1., 2.], dtype=float32)
-    >>> lj.apply(layer, params, [1.0, 2.0], key=jax.random.key(1), training=True)[0]
-    Variable([0., 0.], dtype=float32)
+    The remaining elements are divided by `1 - rate`, which keeps the expected value. The layer has
+    no parameters.
+
+    Args:
+        rate: The probability that an element is zeroed, from 0 to 1. It may be a traced scalar.
+
+    Raises:
+        ValueError: If `rate` is out of range.
+
+    Examples:
+        >>> layer = nn.Dropout(1.0)
+        >>> params = layer.init(jax.random.key(0))
+        >>> layer(params, [1.0, 2.0])
+        Variable([1., 2.], dtype=float32)
+        >>> lj.apply(layer, params, [1.0, 2.0], key=jax.random.key(1), training=True)[0]
+        Variable([0., 0.], dtype=float32)
     """
 
     def __init__(self, rate: TensorLike = 0.5) -> None:
         self.rate = as_rate(self, "the dropout rate", rate)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Applies dropout, with a new mask at each call.
+
+        Args:
+            params: The Scope of a pass, which supplies the mode and the random key. With a
+                Registry, the layer does inference.
+            x: An input of any shape.
+
+        Returns:
+            An array of the shape of `x`. In inference it equals `x`.
+        """
         x = as_variable(x)
         if is_zero(self.rate) or not params.training:
             return x
@@ -31,16 +51,25 @@ class Dropout(Module):
 
 
 class DropPath(Module):
-    """Dropout of whole examples, for a residual branch ("stochastic depth").
+    """Zeroes whole examples in training, as "stochastic depth" does to a residual branch.
 
-    The first axis is the batch and the rest are one example. For any other number of batch axes,
-    such as none under `vmap`, give `example_axes`: 2 for (time, dim), 3 for images.
+    The remaining examples are divided by `1 - rate`. The layer has no parameters.
 
-    >>> layer = nn.DropPath(0.5)
-    >>> key = jax.random.key(0)
-    >>> y = lj.apply(layer, layer.init(key), np.ones((8, 2)), key=key, training=True)[0]
-    >>> sorted(set(map(tuple, y.tolist())))
-    [(0.0, 0.0), (2.0, 2.0)]
+    Args:
+        rate: The probability that an example is zeroed, from 0 to 1. It may be a traced scalar.
+        example_axes: How many trailing axes form one example: 2 for `(time, dim)`, 3 for images.
+            The input may then have any number of batch axes, such as none under `vmap`. By default
+            the first axis is the batch and all the others form one example.
+
+    Raises:
+        ValueError: If `rate` is out of range.
+
+    Examples:
+        >>> layer = nn.DropPath(0.5)
+        >>> key = jax.random.key(0)
+        >>> y = lj.apply(layer, layer.init(key), np.ones((8, 2)), key=key, training=True)[0]
+        >>> sorted(set(map(tuple, y.tolist())))
+        [(0.0, 0.0), (2.0, 2.0)]
     """
 
     def __init__(self, rate: TensorLike, *, example_axes: int | None = None) -> None:
@@ -48,6 +77,19 @@ class DropPath(Module):
         self.example_axes = example_axes and positive(self, "example_axes", example_axes)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Drops examples, with a new choice at each call.
+
+        Args:
+            params: The Scope of a pass, which supplies the mode and the random key. With a
+                Registry, the layer does inference.
+            x: An input of shape `(batch, ...)`, or with `example_axes` axes after any batch axes.
+
+        Returns:
+            An array of the shape of `x`. In inference it equals `x`.
+
+        Raises:
+            ShapeError: If `x` has too few axes.
+        """
         x = as_variable(x)
         batch_axes = 1 if self.example_axes is None else x.ndim - self.example_axes
         if not 0 <= batch_axes <= x.ndim:

@@ -17,16 +17,29 @@ _UNIT_NORMAL = normal(1.0)
 
 
 class Embedding(Module):
-    """A table of vectors: ids of any shape give (..., dim).
+    """A table of learned vectors, which are looked up by id.
 
-    With `sparse`, the Trainer updates only the rows that a batch looked up. The row `pad_id`
-    starts at zero, and looking it up gives it no gradient.
+    Args:
+        rows: The number of vectors, such as the size of a vocabulary.
+        dim: The length of each vector.
+        sparse: Whether the Trainer updates only the rows that a batch looked up. A step then takes
+            no longer for a larger table, but the Trainer refuses `attend`.
+        init: The init method of the table. The default is the standard normal distribution.
+        pad_id: The id of a row that starts at zero and gets no gradient from being looked up. By
+            default no row is special.
 
-    >>> table = nn.Embedding(100, 8)
-    >>> params = table.init(jax.random.key(0))
-    >>> vectors = table(params, [[4, 2, 4]])
-    >>> vectors.shape, table.attend(params, vectors).shape
-    ((1, 3, 8), (1, 3, 100))
+    Attributes:
+        weight: The table, a Parameter of shape `(rows, dim)`.
+
+    Raises:
+        IndexError: If `pad_id` is not below `rows`.
+
+    Examples:
+        >>> table = nn.Embedding(100, 8)
+        >>> params = table.init(jax.random.key(0))
+        >>> vectors = table(params, [[4, 2, 4]])
+        >>> vectors.shape, table.attend(params, vectors).shape
+        ((1, 3, 8), (1, 3, 100))
     """
 
     weight: Parameter | IntegerWeight
@@ -48,15 +61,40 @@ class Embedding(Module):
         self.weight = weight.changed(zero_row=self.pad_id)
 
     def __call__(self, params: Params, ids: TensorLike) -> Variable:
-        return self._with_padding_held(params.rows(self.weight, ids), ids)
+        """Looks up the vector of each id.
 
-    def _with_padding_held(self, vectors: Variable, ids: TensorLike) -> Variable:
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            ids: Integers of any shape, each from 0 to `rows - 1`.
+
+        Returns:
+            The vectors, of shape `(*ids.shape, dim)`.
+
+        Raises:
+            IndexError: If an id is out of range. Under plain `jax.jit` its vector is NaN instead.
+        """
+        return self._detach_padding(params.rows(self.weight, ids), ids)
+
+    def _detach_padding(self, vectors: Variable, ids: TensorLike) -> Variable:
         if self.pad_id is None:
             return vectors
-        return _held(vectors, as_variable(ids) == self.pad_id)
+        return _stop_gradient_where(vectors, as_variable(ids) == self.pad_id)
 
     def attend(self, params: Params, x: TensorLike) -> Variable:
-        """The dot product of x (..., dim) with every row: the logits of a tied output layer."""
+        """Multiplies `x` by the transposed table, as an output layer with tied weights does.
+
+        This reads every row, so the Trainer refuses it for a sparse table.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Vectors of shape `(..., dim)`.
+
+        Returns:
+            The dot product of each vector with each row, of shape `(..., rows)`.
+
+        Raises:
+            ShapeError: If the last axis of `x` does not have length `dim`.
+        """
         x = with_features(self, x, self.dim)
         if isinstance(self.weight, IntegerWeight):
             return self.weight.multiply(params, x, transposed=True)
@@ -65,7 +103,7 @@ class Embedding(Module):
 
 
 @op(name="hold_padding")
-def _held(vectors: Inexact, is_padding: Mask) -> Array:
+def _stop_gradient_where(vectors: Inexact, is_padding: Mask) -> Array:
     return jnp.where(is_padding[..., None], lax.stop_gradient(vectors), vectors)
 
 

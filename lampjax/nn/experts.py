@@ -23,18 +23,21 @@ from lampjax.variable import Variable
 
 
 class Routing(NamedTuple):
-    """Where a layer of experts sent each token."""
+    """Where a layer of experts sent each token.
 
-    #: (..., experts): the router's softmax, in float32 or better.
+    Attributes:
+        chances: The router's softmax, of shape `(..., experts)`, in float32 or wider.
+        chosen: The indices of each token's experts, of shape `(..., top_k)`, the likeliest first.
+    """
+
     chances: Variable
-    #: (..., top_k): the experts that the token went to, the likeliest first.
     chosen: Variable
 
 
 class Matrices(Module):
-    """One weight of a layer of experts, whose last two axes are (in, out).
+    """One weight of an Experts layer: a matrix, or a stack of matrices, of shape (..., in, out).
 
-    Each matrix starts as that of a Linear does.
+    Each matrix is initialised like the weight of a Linear.
     """
 
     weight: Any
@@ -44,14 +47,14 @@ class Matrices(Module):
         self.weight = Parameter(shape, init=init.uniform(-bound, bound))
 
     def __call__(self, params: Params) -> list[Variable]:
-        """The weight, or its parts if it is integers, and then any factors of a LoRA."""
+        """Returns the weight, or its parts if it is quantized. A LoRA appends its two factors."""
         if isinstance(self.weight, IntegerWeight):
             return self.weight.read_parts(params)
         return [params[self.weight]]
 
 
 class MatricesLoRA(LowRank, Matrices):
-    """A LoRA of its own for each expert's matrix, or one for a router's."""
+    """Matrices with a separate LoRA for each matrix of the stack."""
 
     def __init__(self, base: Matrices, rank: int, alpha: float | None = None) -> None:
         if type(base) is not Matrices:
@@ -67,20 +70,40 @@ class MatricesLoRA(LowRank, Matrices):
 
 
 class Experts(Module):
-    """Many gated MLPs, of which a router picks `top_k` for each token of x (..., dim).
+    """A sparse mixture of experts: gated MLPs, of which a router picks `top_k` for each token.
 
-    The result is the sum of the chosen experts' results, each times its chance under the softmax of
-    x @ router. With `normalize`, the chosen chances are first scaled to add up to 1. Each of the
-    `experts` is a `GatedMLP(dim, hidden, activation)`, and takes all the tokens that choose it:
-    none is dropped. In training, x is first multiplied by noise from 1 - `jitter` to 1 + `jitter`.
+    The output is the sum of the chosen experts' outputs, each weighted by its probability under
+    `softmax(x @ router)`. The router's logits are float32 even in a bfloat16 model. No token is
+    dropped, however many choose one expert, and no shape depends on the choices.
 
-    >>> layer = nn.Experts(8, 16, experts=4, top_k=2)
-    >>> params = layer.init(jax.random.key(0))
-    >>> layer(params, np.ones((3, 5, 8))).shape
-    (3, 5, 8)
-    >>> y, routing = layer.routed(params, np.ones((3, 5, 8)))
-    >>> routing.chosen.shape, nn.Experts.balancing_loss(routing).shape
-    ((3, 5, 2), ())
+    Args:
+        dim: The number of features of the input and of the output.
+        hidden: The number of hidden features of each expert.
+        experts: The number of experts. Each is like a `GatedMLP(dim, hidden, activation)`.
+        top_k: How many experts each token goes to.
+        activation: The function for the experts' gates. The default is SiLU.
+        normalize: Whether the probabilities of the chosen experts are scaled to add up to 1.
+        jitter: In training, the input is multiplied by uniform noise from `1 - jitter` to `1 +
+            jitter`.
+
+    Attributes:
+        router: Holds the entry `router.weight`, of shape `(dim, experts)`.
+        gates: Holds the entry `gates.weight`, of shape `(experts, dim, hidden)`.
+        ups: Holds the entry `ups.weight`, of shape `(experts, dim, hidden)`.
+        downs: Holds the entry `downs.weight`, of shape `(experts, hidden, dim)`.
+
+    Raises:
+        ValueError: If `top_k` is more than `experts`.
+        TypeError: If `activation` is a Module.
+
+    Examples:
+        >>> layer = nn.Experts(8, 16, experts=4, top_k=2)
+        >>> params = layer.init(jax.random.key(0))
+        >>> layer(params, np.ones((3, 5, 8))).shape
+        (3, 5, 8)
+        >>> y, routing = layer.routed(params, np.ones((3, 5, 8)))
+        >>> routing.chosen.shape, nn.Experts.balancing_loss(routing).shape
+        ((3, 5, 2), ())
     """
 
     def __init__(
@@ -108,10 +131,29 @@ class Experts(Module):
         self.downs = Matrices(experts, hidden, dim)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Sends each token through its experts.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Tokens of shape `(..., dim)`.
+
+        Returns:
+            The output, of shape `(..., dim)`.
+        """
         return self.routed(params, x)[0]
 
     def routed(self, params: Params, x: TensorLike) -> tuple[Variable, Routing]:
-        """The layer's result, and the `chances` and `chosen` experts of each token."""
+        """Runs the layer, and also reports which experts each token went to.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Tokens of shape `(..., dim)`.
+
+        Returns:
+            A pair `(output, routing)`. The output has the shape `(..., dim)`. `routing.chances` is
+            the router's softmax, of shape `(..., experts)`. `routing.chosen` has the indices of
+            each token's experts, the likeliest first, in the shape `(..., top_k)`.
+        """
         x = as_input_of(params, self.gates.weight, with_features(self, x, self.dim))
         if not is_zero(self.jitter) and params.training:
             x = _jittered(x, self.jitter, params.next_key())
@@ -124,12 +166,24 @@ class Experts(Module):
 
     @staticmethod
     def balancing_loss(*routings: Routing, mask: TensorLike | None = None) -> Variable:
-        """A loss that spreads the tokens over the experts, from the `routings` of some layers.
+        """Computes the auxiliary loss that spreads the tokens evenly over the experts.
 
-        It is the number of experts times Σ load * chance over them, where an expert's load is the
-        fraction of tokens that chose it, and its chance is the router's mean for it. Both are taken
-        over all the layers together, and over the tokens for which `mask` (...) is true. An even
-        spread gives `top_k`.
+        As in transformers, it is `experts * sum(load * chance)`. An expert's load is the fraction
+        of the tokens that chose it, and its chance is the mean probability that the router gave it.
+        Both are taken over all the layers together.
+
+        Args:
+            *routings: The routing of each layer, from `routed`, or from a TransformerBlock that is
+                called with `with_routing=True`.
+            mask: One value for each token, in the shape `x.shape[:-1]`, which is false or 0 for
+                padding. By default all tokens count.
+
+        Returns:
+            A scalar, which is `top_k` if the spread is even.
+
+        Raises:
+            TypeError: If no routing is given, or if the routings are passed as one list.
+            ShapeError: If `mask` does not have one value for each token.
         """
         if not routings or not all(isinstance(x, Routing) for x in routings):
             raise TypeError(
@@ -153,8 +207,9 @@ def _balancing_loss(chances: Floats, chosen: Tensor, mask: Mask | None) -> Array
     if real.shape != tuple(tokens):
         raise ShapeError(f"mask must have shape {tuple(tokens)}, one entry for each token.")
     is_chosen = (chosen[..., None] == jnp.arange(experts)).any(-2)
-    # The Trainer would take a division for a second mean, by which to weigh the batch. This is a
-    # penalty on the batch as a whole, so the loss that it is added to decides the weight.
+    # A power and not a division: the Trainer looks for divisions by a count to find a batch's
+    # weight in a mean. This penalty is on the batch as a whole, so the main loss alone must decide
+    # that weight.
     share = (layers * jnp.maximum(real.sum(dtype=chances.dtype), 1)) ** -1.0
     load, chance = (
         jnp.where(real[..., None], x, 0).sum(range(x.ndim - 1), dtype=chances.dtype) * share

@@ -1,9 +1,4 @@
-"""Layers that pass messages along the edges of a graph.
-
-Nodes are (..., nodes, features). Edge i runs from `senders[..., i]` to `receivers[..., i]`, so an
-undirected graph lists each edge both ways. `mask` is false for edges that are only padding. A node
-with no edge to itself is given one.
-"""
+"""Layers that pass messages along the edges of a graph."""
 
 import jax
 import jax.numpy as jnp
@@ -41,13 +36,25 @@ class _GraphLayer(Module):
 
 
 class GraphConv(_GraphLayer):
-    """Kipf and Welling's convolution: node r sums x[s] @ weight / sqrt(degree[s] * degree[r]).
+    """The graph convolution of Kipf and Welling.
 
-    A node's degree counts the edges that reach it, or adds up their `weights`.
+    Node `r` sums `x[s] @ weight / sqrt(degree[s] * degree[r])` over its edges from nodes `s`. A
+    node's degree is the number of edges that reach it, or the sum of their weights. A node with no
+    edge to itself is given one.
 
-    >>> layer = nn.GraphConv(3, 8)
-    >>> layer(layer.init(jax.random.key(0)), np.ones((4, 3)), [0, 1, 2], [1, 2, 3]).shape
-    (4, 8)
+    Args:
+        in_features: The number of features of each node in the input.
+        out_features: The number of features of each node in the output.
+        bias: Whether to add a learned bias.
+
+    Attributes:
+        weight: A Parameter of shape `(in_features, out_features)`.
+        bias: A Parameter of shape `(out_features,)`, or None.
+
+    Examples:
+        >>> layer = nn.GraphConv(3, 8)
+        >>> layer(layer.init(jax.random.key(0)), np.ones((4, 3)), [0, 1, 2], [1, 2, 3]).shape
+        (4, 8)
     """
 
     def __call__(
@@ -60,20 +67,58 @@ class GraphConv(_GraphLayer):
         weights: TensorLike | None = None,
         mask: TensorLike | None = None,
     ) -> Variable:
+        """Passes messages once along the edges `senders[i] -> receivers[i]`.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The features of the nodes, of shape `(..., nodes, in_features)`.
+            senders: The node at which each edge starts. The shape is `(edges,)`, or `(..., edges)`
+                with the batch axes of `x` if the graphs differ. An undirected graph lists each edge
+                both ways.
+            receivers: The node at which each edge ends, in either of those shapes.
+            weights: A number for each edge, which multiplies its message. The default is 1.
+            mask: A boolean for each edge, false for padding. By default all edges count.
+
+        Returns:
+            The new features of the nodes, of shape `(..., nodes, out_features)`.
+
+        Raises:
+            ShapeError: If `x` or an array of edges has the wrong shape.
+            IndexError: If an edge names a node that does not exist. Under plain `jax.jit` the
+                output for that graph is NaN instead.
+        """
         messages, bias = self._messages(params, x), optional(params, self.bias)
         y = _graph_conv(messages, senders, receivers, weights, mask, bias)
         return in_dtype_of(messages, y)
 
 
 class GraphAttention(_GraphLayer):
-    """Graph attention: each node takes a softmax-weighted mean of h = x @ weight over its senders.
+    """A graph attention layer, in which each node takes a weighted mean over its senders.
 
-    The heads divide `out_features` among them. A head scores an edge from s to r as
-    leaky_relu(h[s] . sender_score + h[r] . receiver_score).
+    With `h = x @ weight`, a head scores the edge from `s` to `r` as `leaky_relu(h[s] @ sender_score
+    + h[r] @ receiver_score)`. Node `r` averages `h[s]` by the softmax of the scores of its edges. A
+    node with no edge to itself is given one.
 
-    >>> layer = nn.GraphAttention(3, 8, heads=2)
-    >>> layer(layer.init(jax.random.key(0)), np.ones((4, 3)), [0, 1, 2], [1, 2, 3]).shape
-    (4, 8)
+    Args:
+        in_features: The number of features of each node in the input.
+        out_features: The number of features of each node in the output, for all heads together.
+        heads: The number of heads, which divide `out_features` among them.
+        bias: Whether to add a learned bias.
+        negative_slope: The slope of the leaky ReLU below zero.
+
+    Attributes:
+        weight: A Parameter of shape `(in_features, out_features)`.
+        bias: A Parameter of shape `(out_features,)`, or None.
+        sender_score: A Parameter of shape `(heads, out_features / heads)`.
+        receiver_score: A Parameter of shape `(heads, out_features / heads)`.
+
+    Raises:
+        ValueError: If `heads` does not divide `out_features`.
+
+    Examples:
+        >>> layer = nn.GraphAttention(3, 8, heads=2)
+        >>> layer(layer.init(jax.random.key(0)), np.ones((4, 3)), [0, 1, 2], [1, 2, 3]).shape
+        (4, 8)
     """
 
     def __init__(
@@ -104,6 +149,25 @@ class GraphAttention(_GraphLayer):
         *,
         mask: TensorLike | None = None,
     ) -> Variable:
+        """Passes messages once along the edges `senders[i] -> receivers[i]`.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The features of the nodes, of shape `(..., nodes, in_features)`.
+            senders: The node at which each edge starts. The shape is `(edges,)`, or `(..., edges)`
+                with the batch axes of `x` if the graphs differ. An undirected graph lists each edge
+                both ways.
+            receivers: The node at which each edge ends, in either of those shapes.
+            mask: A boolean for each edge, false for padding. By default all edges count.
+
+        Returns:
+            The new features of the nodes, of shape `(..., nodes, out_features)`.
+
+        Raises:
+            ShapeError: If `x` or an array of edges has the wrong shape.
+            IndexError: If an edge names a node that does not exist. Under plain `jax.jit` the
+                output for that graph is NaN instead.
+        """
         messages, bias = self._messages(params, x), optional(params, self.bias)
         scores = params[self.sender_score], params[self.receiver_score]
         return _graph_attention(
@@ -111,10 +175,14 @@ class GraphAttention(_GraphLayer):
         )
 
 
-def _edges(
+def _checked_edges(
     x: Array, senders: Array, receivers: Array, mask: Array | None, weights: Array | None, name: str
 ) -> tuple[Array, Array, Array, Array]:
-    """Safe senders and receivers, which edges count, and which graphs have only valid ids."""
+    """Checks the arrays of edges.
+
+    Returns the senders and the receivers, both safe to index with; the mask of the real edges; and
+    for each graph, whether all of its node indices were in range.
+    """
     given = [a for a in (senders, receivers, mask, weights) if a is not None]
     batch = x.shape[:-2]
     if senders.ndim == 0 or any(
@@ -124,14 +192,15 @@ def _edges(
             f"senders, receivers, mask and weights must each be (edges,), or {batch} + (edges,) "
             "for graphs that differ."
         )
-    live = jnp.ones(senders.shape[-1], bool) if mask is None else mask
-    senders, known_sender = check_index(jnp.where(live, senders, 0), x.shape[-2], name, "node")
-    receivers, known = check_index(jnp.where(live, receivers, 0), x.shape[-2], name, "node")
-    return senders, receivers, live, (known_sender & known).all(-1)[..., None, None]
+    real = jnp.ones(senders.shape[-1], bool) if mask is None else mask
+    senders, known_sender = check_index(jnp.where(real, senders, 0), x.shape[-2], name, "node")
+    receivers, known = check_index(jnp.where(real, receivers, 0), x.shape[-2], name, "node")
+    return senders, receivers, real, (known_sender & known).all(-1)[..., None, None]
 
 
-def _lacks_loop(senders: Array, receivers: Array, live: Array, nodes: int) -> Array:
-    loops = (live & (senders == receivers)).astype(int)
+def _lacks_loop(senders: Array, receivers: Array, real: Array, nodes: int) -> Array:
+    """For each node, whether it has no edge to itself."""
+    loops = (real & (senders == receivers)).astype(int)
     return jax.ops.segment_sum(loops, receivers, nodes) == 0
 
 
@@ -144,20 +213,22 @@ def _graph_conv(
     mask: Mask | None,
     bias: Floats | None,
 ) -> Array:
-    senders, receivers, live, valid = _edges(x, senders, receivers, mask, weights, "graph_conv")
-    weights = jnp.where(live, 1 if weights is None else weights, 0).astype(x.dtype)
+    senders, receivers, real, valid = _checked_edges(
+        x, senders, receivers, mask, weights, "graph_conv"
+    )
+    weights = jnp.where(real, 1 if weights is None else weights, 0).astype(x.dtype)
 
-    def one(x: Array, senders: Array, receivers: Array, live: Array, weights: Array) -> Array:
-        own = _lacks_loop(senders, receivers, live, len(x)).astype(x.dtype)
-        degree = own.at[receivers].add(weights)
+    def one_graph(x: Array, senders: Array, receivers: Array, real: Array, weights: Array) -> Array:
+        added_loops = _lacks_loop(senders, receivers, real, len(x)).astype(x.dtype)
+        degree = added_loops.at[receivers].add(weights)
         scale = jnp.where(degree == 0, 0, lax.rsqrt(jnp.where(degree == 0, 1, degree)))[:, None]
         x = x * scale
-        sent = jnp.where(live[:, None], x[senders], 0) * weights[:, None]
-        return (x * own[:, None]).at[receivers].add(sent) * scale
+        sent = jnp.where(real[:, None], x[senders], 0) * weights[:, None]
+        return (x * added_loops[:, None]).at[receivers].add(sent) * scale
 
-    each = jnp.vectorize(one, signature="(n,f),(e),(e),(e),(e)->(n,f)")
+    each = jnp.vectorize(one_graph, signature="(n,f),(e),(e),(e),(e)->(n,f)")
     x = mark(x, LayerNodes(is_result=False))
-    y = poison(each(x, senders, receivers, live, weights), valid)
+    y = poison(each(x, senders, receivers, real, weights), valid)
     return mark(y if bias is None else y + bias, LayerNodes(is_result=True))
 
 
@@ -172,21 +243,23 @@ def _graph_attention(
     bias: Floats | None,
     slope: float,
 ) -> Array:
-    senders, receivers, live, valid = _edges(x, senders, receivers, mask, None, "graph_attention")
+    senders, receivers, real, valid = _checked_edges(
+        x, senders, receivers, mask, None, "graph_attention"
+    )
 
-    def one(x: Array, senders: Array, receivers: Array, live: Array) -> Array:
+    def one_graph(x: Array, senders: Array, receivers: Array, real: Array) -> Array:
         h, nodes = x.reshape(len(x), *sender_score.shape), jnp.arange(len(x))
-        live = jnp.append(live, _lacks_loop(senders, receivers, live, len(x)))[:, None]
+        real = jnp.append(real, _lacks_loop(senders, receivers, real, len(x)))[:, None]
         senders, receivers = jnp.append(senders, nodes), jnp.append(receivers, nodes)
         scores = (h * sender_score).sum(-1)[senders] + (h * receiver_score).sum(-1)[receivers]
-        scores = jnp.where(live, jax.nn.leaky_relu(scores, slope), -jnp.inf)
+        scores = jnp.where(real, jax.nn.leaky_relu(scores, slope), -jnp.inf)
         top = jax.ops.segment_max(lax.stop_gradient(scores), receivers, len(x))
         shares = jnp.exp(scores - top[receivers])[..., None]
         total = jax.ops.segment_sum(shares, receivers, len(x))
-        sent = shares * jnp.where(live[..., None], h[senders], 0)
+        sent = shares * jnp.where(real[..., None], h[senders], 0)
         return (jax.ops.segment_sum(sent, receivers, len(x)) / total).reshape(x.shape)
 
-    each = jnp.vectorize(one, signature="(n,f),(e),(e),(e)->(n,f)")
+    each = jnp.vectorize(one_graph, signature="(n,f),(e),(e),(e)->(n,f)")
     x = mark(x, LayerNodes(is_result=False))
-    y = poison(each(x, senders, receivers, live), valid)
+    y = poison(each(x, senders, receivers, real), valid)
     return mark(y if bias is None else y + bias, LayerNodes(is_result=True))

@@ -1,4 +1,4 @@
-"""What every layer does with its sizes and its input."""
+"""The checks and conversions that layers apply to their arguments and their inputs."""
 
 import math
 from collections.abc import Callable
@@ -16,8 +16,8 @@ from lampjax.params.scope import in_compute_dtype
 from lampjax.variable import Variable
 
 
-def positive(layer: Module, name: str, size: Any) -> int:
-    """`size` as an int of at least 1."""
+def positive(layer: Module, name: str, size: object) -> int:
+    """Returns `size` as an int, or raises with the layer's name unless it is at least 1."""
     return at_least(f"{describe(layer)}: {name}", size, 1)
 
 
@@ -26,7 +26,7 @@ def as_variable(x: TensorLike) -> Variable:
 
 
 def with_features(layer: Module, x: TensorLike, features: int) -> Variable:
-    """`x`, whose last axis must have that many features."""
+    """Returns `x` as a Variable, after checking that its last axis has length `features`."""
     x = as_variable(x)
     if x.shape[-1:] != (features,):
         raise ShapeError(f"{describe(layer)} takes {features} features but got shape {x.shape}.")
@@ -34,7 +34,10 @@ def with_features(layer: Module, x: TensorLike, features: int) -> Variable:
 
 
 def in_dtype_of(weight: Variable, x: Variable) -> Variable:
-    """`x` ready to be multiplied by `weight`: half-precision weights compute in half precision."""
+    """Converts `x` to the dtype of a half-precision `weight`, so that the product stays in half.
+
+    Beside any other weight, and if it is complex, `x` is returned unchanged.
+    """
     converts = is_half(weight.dtype) and x.dtype != weight.dtype and x.dtype.kind != "c"
     return x.astype(weight.dtype) if converts else x
 
@@ -64,12 +67,19 @@ def is_zero(rate: Any) -> bool:
 
 
 def optional(params: Params, declared: Parameter | None) -> Variable | None:
-    """A layer's bias or gain, which follows its weights into half precision, frozen or not."""
+    """Reads a bias or a gain, or returns None if the layer has none.
+
+    Under mixed precision it is converted to the compute dtype like the weights, even if it is
+    frozen.
+    """
     return None if declared is None else in_compute_dtype(params, params[declared])
 
 
 def with_one_batch_axis(fn: Callable[[Variable], Variable], x: Variable, rank: int) -> Variable:
-    """`fn`, which takes exactly one batch axis, on any number of examples that have `rank` axes."""
+    """Applies `fn`, which takes exactly one batch axis, to an `x` with any number of them.
+
+    The last `rank` axes of `x` are one example.
+    """
     if x.ndim == rank + 1:
         return fn(x)
     batch, example = x.shape[: x.ndim - rank], x.shape[x.ndim - rank :]
@@ -85,7 +95,7 @@ def with_rank_of(like: Variable, x: Variable) -> Variable:
 def as_segments(
     layer: Module, segments: TensorLike, tokens: Shape, name: str = "segments"
 ) -> Variable:
-    """The numbers of the texts in packed rows, in the shape (..., time) of their `tokens`."""
+    """Checks the `segments` of packed rows: they must be integers of the shape `tokens`."""
     segments = as_variable(segments)
     if segments.dtype.kind not in "iu":
         raise TypeError(

@@ -1,4 +1,4 @@
-"""A layer's weight, stored as integers with scales."""
+"""A quantized weight, stored as integers with scales."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from lampjax.core.convert import widened
 from lampjax.core.shapes import Shape
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import KeyArray
 from lampjax.nn.inputs import in_dtype_of
 from lampjax.ops.integers import GROUP, as_floats, integer_linear
 from lampjax.params import Module, Parameter, Params, init
@@ -18,11 +20,11 @@ from lampjax.variable import Variable
 
 
 class IntegerWeight(Module, DerivedWeight):
-    """What `lj.models.quantize` puts in the place of a matrix's Parameter.
+    """A quantized matrix, which `lj.models.quantize` puts in the place of a layer's Parameter.
 
-    `params[weight]` gives the matrix in floats, so code that knows nothing of integers stays
-    right. `multiply` is faster, and keeps no floats for the backward pass. The scales' dtype
-    stands for the matrix's: it decides what the layer computes in.
+    `params[weight]` gives the matrix in floats, so code that does not know about quantization still
+    works. `multiply` is faster, and keeps no float matrix for the backward pass. The dtype of the
+    scales counts as the matrix's dtype, and so decides the dtype in which the layer computes.
     """
 
     #: The integers keep the Parameter's name, so that patterns and sharding rules still match.
@@ -32,7 +34,7 @@ class IntegerWeight(Module, DerivedWeight):
         self.shape, self.bits, self.is_table = original.shape, bits, is_table
         *leading, rows, columns = original.shape
 
-        def frozen(shape: Shape, start: init.InitMethod, dtype: Any) -> Parameter:
+        def frozen(shape: Shape, start: init.InitMethod, dtype: DTypeLike | None) -> Parameter:
             declared = Parameter((*leading, *shape), init=start, trainable=False, dtype=dtype)
             return declared.changed(stack=original.stack)
 
@@ -47,7 +49,7 @@ class IntegerWeight(Module, DerivedWeight):
 
     @property
     def parts(self) -> list[Parameter]:
-        """Its entries, in the order of an IntegerMatrix."""
+        """The Parameters that store the matrix, in the order of the fields of an IntegerMatrix."""
         further = [self.multipliers, self.row_scale] if self.bits == 4 else []
         return [self.values, self.scale, *further]
 
@@ -70,16 +72,16 @@ class IntegerWeight(Module, DerivedWeight):
         return integer_linear(x, self.read_parts(params), bias, transposed, outputs)
 
     def named(self, arrays: Iterable[Any]) -> dict[str, Any]:
-        """The `arrays` of its parts, by the names of their entries."""
+        """Pairs `arrays`, one for each of `parts`, with the names of those entries."""
         return {str(part.name): x for part, x in zip(self.parts, arrays, strict=True)}
 
     def floats(self, arrays: Mapping[Any, Any]) -> jax.Array:
-        """The matrix that the named arrays hold, exactly: in float32 or better."""
+        """Dequantizes the matrix from a Registry's `arrays`, exactly, in float32 or wider."""
         parts = [widened(jnp.asarray(arrays[part.name])) for part in self.parts]
         return as_floats(parts, self.shape[-2]).value
 
     def as_parameter(self) -> Parameter:
-        """A declaration of the matrix in floats."""
+        """Returns the Parameter that would declare this matrix if it were not quantized."""
         return Parameter(self.shape, dtype=self.scale.dtype).changed(stack=self.values.stack)
 
 
@@ -88,5 +90,5 @@ def as_input_of(params: Params, weight: Parameter | IntegerWeight, x: Variable) 
     return in_dtype_of(params[weight.scale if isinstance(weight, IntegerWeight) else weight], x)
 
 
-def _random_bytes(key: jax.Array, shape: Shape, dtype: Any) -> jax.Array:
+def _random_bytes(key: KeyArray, shape: Shape, dtype: DTypeLike) -> jax.Array:
     return jax.random.randint(key, shape, -127, 128, dtype)

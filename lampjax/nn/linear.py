@@ -12,13 +12,24 @@ from lampjax.variable import Variable
 
 
 class Linear(Module):
-    """x @ weight + bias, from (..., in_features) to (..., out_features).
+    """A fully connected layer, which computes `x @ weight + bias`.
 
-    By default both start uniform on plus or minus 1 / sqrt(in_features).
+    Args:
+        in_features: The length of the input's last axis.
+        out_features: The length of the output's last axis.
+        bias: Whether to add a learned bias.
+        init: The init method of `weight`. The default is uniform between `-b` and `b`, where `b = 1
+            / sqrt(in_features)`, as in PyTorch.
+        bias_init: The init method of `bias`, with the same default.
 
-    >>> layer = nn.Linear(3, 2)
-    >>> layer(layer.init(jax.random.key(0)), np.ones((5, 3))).shape
-    (5, 2)
+    Attributes:
+        weight: A Parameter of shape `(in_features, out_features)`, the transpose of PyTorch's.
+        bias: A Parameter of shape `(out_features,)`, or None.
+
+    Examples:
+        >>> layer = nn.Linear(3, 2)
+        >>> layer(layer.init(jax.random.key(0)), np.ones((5, 3))).shape
+        (5, 2)
     """
 
     weight: Parameter | IntegerWeight
@@ -39,6 +50,18 @@ class Linear(Module):
         self.bias = Parameter((out_features,), init=bias_init or start) if bias else None
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Multiplies `x` by the weight and adds the bias.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: An input of shape `(..., in_features)`.
+
+        Returns:
+            The output, of shape `(..., out_features)`.
+
+        Raises:
+            ShapeError: If the last axis of `x` does not have length `in_features`.
+        """
         x = with_features(self, x, self.in_features)
         if isinstance(self.weight, IntegerWeight):
             return self.weight.multiply(params, x, optional(params, self.bias))
@@ -47,12 +70,24 @@ class Linear(Module):
 
 
 class WeightNormLinear(Module):
-    """A Linear whose matrix is gain * weight / norm(weight), with one norm for each output.
+    """A fully connected layer that learns the length and the direction of each column apart.
 
-    It starts with columns of the length that Linear's have on average.
+    Its matrix is `gain * weight / norm(weight)`, with one norm for each output.
 
-    >>> list(nn.WeightNormLinear(3, 2).parameters())
-    ['weight', 'gain', 'bias']
+    Args:
+        in_features: The length of the input's last axis.
+        out_features: The length of the output's last axis.
+        bias: Whether to add a learned bias.
+
+    Attributes:
+        weight: The directions, of shape `(in_features, out_features)`.
+        gain: The lengths, of shape `(out_features,)`. They start at `1 / sqrt(3)`, the typical
+            length of a column of a new `Linear`.
+        bias: A Parameter of shape `(out_features,)`, or None.
+
+    Examples:
+        >>> list(nn.WeightNormLinear(3, 2).parameters())
+        ['weight', 'gain', 'bias']
     """
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
@@ -63,6 +98,18 @@ class WeightNormLinear(Module):
         self.bias = base.bias
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Multiplies `x` by the normalised weight and adds the bias.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: An input of shape `(..., in_features)`.
+
+        Returns:
+            The output, of shape `(..., out_features)`.
+
+        Raises:
+            ShapeError: If the last axis of `x` does not have length `in_features`.
+        """
         weight = weight_norm(
             params[self.weight], in_compute_dtype(params, params[self.gain]), axis=0
         )

@@ -20,36 +20,61 @@ from lampjax.params import Module, Parameter, Params, Registry, init
 from lampjax.params.module import children, describe, walk, with_fields
 from lampjax.variable import Variable
 
-#: The last names of the entries that adapters add to a layer.
+#: The entries that an adapter may add to a layer, by the last part of their names.
 ADAPTER_ENTRIES = ("lora_a", "lora_b", "magnitude", "token_rows")
 
 
 class Adapter(Module):
-    """A layer that leaves its `weight` as it is, and learns a change to it in further entries."""
+    """A layer that keeps its `weight` unchanged, and learns an update to it in further entries."""
 
     weight: Any
 
     def merged(self, params: Registry) -> Array:
-        """The weight with the change, in float32 or better."""
+        """Computes the weight with the adapter's update. lampjax calls this to fold an adapter.
+
+        Args:
+            params: The Registry of the adapted model.
+
+        Returns:
+            An array of the shape of `weight`, in float32 or wider.
+        """
         raise NotImplementedError
 
     def unadapted(self: Any) -> Module:
-        """The layer without the adapter."""
+        """Removes the adapter. lampjax calls this to merge or replace an adapter.
+
+        Returns:
+            The base layer, with the same `weight` and `bias`.
+        """
         linear = Linear(self.in_features, self.out_features)
         return with_fields(linear, weight=self.weight, bias=self.bias)
 
     def starting_values(self, params: Params) -> dict[Parameter, Array]:
-        """Those of the entries that start from the weight, so that they change nothing at first."""
+        """Computes the adapter's entries that start from the base weight. Only lampjax calls this.
+
+        With these values, such as DoRA's `magnitude`, a new adapter leaves the output unchanged.
+
+        Args:
+            params: A Registry that has the base weight.
+
+        Returns:
+            The value of each such Parameter. For a plain LoRA there is none.
+        """
         return {}
 
     def own_entries(self) -> list[Parameter]:
+        """Lists the Parameters that the adapter adds to the base layer. Only lampjax calls this.
+
+        Returns:
+            Those of `lora_a`, `lora_b`, `magnitude` and `token_rows` that the layer has.
+        """
         return [x for name in ADAPTER_ENTRIES if (x := getattr(self, name, None)) is not None]
 
 
 class LowRank(Adapter):
-    """The matrix weight + scale * lora_a @ lora_b."""
+    """An adapter whose matrix is `weight + scale * lora_a @ lora_b`."""
 
-    #: If set, as by `as_dora`, each column of that matrix is scaled to this length.
+    #: For a DoRA, the learned length of each column of that matrix.
     magnitude: Parameter | None = None
 
     def _declare(
@@ -72,11 +97,20 @@ class LowRank(Adapter):
         self.dropout = Dropout(dropout)
 
     def as_dora(self) -> Self:
-        """The layer with a learned length for each column (DoRA)."""
+        """Turns the adapter into a DoRA, which also learns the length of each column of the matrix.
+
+        lampjax calls this when it adds or loads a DoRA, and then sets the lengths from
+        `starting_values`.
+
+        Returns:
+            A copy of the layer with a further entry `magnitude`, of shape `(out_features,)`, which
+            `init` fills with ones.
+        """
         return with_fields(self, magnitude=Parameter(self.lora_b.shape[1:], init=init.ones))
 
     def merged(self, params: Registry) -> Array:
-        def read(x: Any) -> Array:  # Inside nn.Repeat, only the bare arrays have all the layers.
+        # Read the bare arrays: for a layer inside nn.Repeat, only they have the axis of the layers.
+        def read(x: Any) -> Array:
             is_entry = isinstance(x, Parameter)
             return params.arrays()[params.entry(x).name] if is_entry else params[x].value
 
@@ -95,7 +129,7 @@ class LowRank(Adapter):
         return weight + self.scale * jnp.matmul(a, b, precision="highest")
 
     def _with_magnitude(self, params: Params, y: Variable) -> Variable:
-        """y (..., columns) as DoRA scales it. As in its paper, the norm passes no gradient."""
+        """Scales the outputs `y` as DoRA does. As in its paper, no gradient flows through the norm."""
         if self.magnitude is None:
             return y
         lengths = column_lengths(self._summed(lambda x: lax.stop_gradient(params[x].value)))
@@ -108,19 +142,36 @@ def column_lengths(matrix: Any) -> Array:
 
 
 class LoRA(LowRank):
-    """linear(x) + alpha / rank * x @ lora_a @ lora_b. `alpha` defaults to `rank`.
+    """A Linear with a low-rank adapter, `linear(x) + alpha / rank * x @ lora_a @ lora_b`.
 
-    `weight` and `bias` keep their names, and `lora_b` starts at zero, so that the adapted model
-    starts as the base model.
+    The entries of the Linear keep their names, and `lora_b` starts at zero, so the adapted model
+    starts equal to the base model. A Registry and its file remember `alpha / rank`, and a model
+    with another value refuses them.
 
-    >>> base = nn.MLP([4, 8, 2])
-    >>> pretrained = base.init(jax.random.key(0))
-    >>> model = base.replace("layers.0", lambda linear: nn.LoRA(linear, rank=2))
-    >>> params = model.init(jax.random.key(1)).merge(pretrained).freeze(*pretrained)
-    >>> list(params.trainable)
-    ['layers.0.lora_a', 'layers.0.lora_b']
-    >>> list(nn.LoRA.fold(model, params)) == list(pretrained)
-    True
+    Args:
+        linear: The Linear to adapt.
+        rank: The rank of the update.
+        alpha: The update is multiplied by `alpha / rank`. The default is `rank`.
+        dropout: The dropout rate for the input of the update. The Linear gets all of its input.
+
+    Attributes:
+        weight: The Linear's weight, of shape `(in_features, out_features)`.
+        bias: The Linear's bias, of shape `(out_features,)`, or None.
+        lora_a: A Parameter of shape `(in_features, rank)`.
+        lora_b: A Parameter of shape `(rank, out_features)`.
+
+    Raises:
+        TypeError: If `linear` is not an `nn.Linear`.
+
+    Examples:
+        >>> base = nn.MLP([4, 8, 2])
+        >>> pretrained = base.init(jax.random.key(0))
+        >>> model = base.replace("layers.0", lambda linear: nn.LoRA(linear, rank=2))
+        >>> params = model.init(jax.random.key(1)).merge(pretrained).freeze(*pretrained)
+        >>> list(params.trainable)
+        ['layers.0.lora_a', 'layers.0.lora_b']
+        >>> list(nn.LoRA.fold(model, params)) == list(pretrained)
+        True
     """
 
     def __init__(
@@ -138,7 +189,17 @@ class LoRA(LowRank):
         self._declare(shape, rank, alpha, dropout, init.uniform(-bound, bound), init.zeros)
 
     def __call__(self, params: Params, x: TensorLike, *, low: Variable | None = None) -> Variable:
-        """`low` is x @ lora_a, where the caller has computed that already."""
+        """Applies the Linear, and adds the low-rank update.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: An input of shape `(..., in_features)`.
+            low: `x @ lora_a`, if the caller has computed it already. lampjax passes it where
+                several adapters read the same input.
+
+        Returns:
+            The output, of shape `(..., out_features)`.
+        """
         x = as_input_of(params, self.weight, with_features(self, x, self.in_features))
         kept = self.dropout(params, x) if low is None else x
         if low is None:
@@ -148,7 +209,8 @@ class LoRA(LowRank):
             return self._product(params, x, bias, low)
         y = self._with_magnitude(params, self._product(params, kept, None, low))
         if not is_zero(self.dropout.rate) and params.training:
-            # Dropout is only for the change that DoRA makes. The base layer gets all of x.
+            # Dropout applies only to DoRA's update, so add the base layer's product with the
+            # dropped part of x.
             y = y + self._product(params, x - kept, None, low * 0)
         return y if bias is None else y + with_rank_of(y, bias).astype(y.dtype)
 
@@ -162,7 +224,20 @@ class LoRA(LowRank):
 
     @staticmethod
     def fold(model: Module, params: Registry) -> Registry:
-        """The registry for the model before LoRA, with each update added to its weight."""
+        """Adds each adapter's update to its weight, so that the base model can run without
+        adapters.
+
+        Args:
+            model: The adapted model.
+            params: The Registry of the adapted model.
+
+        Returns:
+            A Registry for the base model, without the entries of the adapters.
+
+        Raises:
+            ValueError: If the model has no adapter, if an adapted weight is quantized, or if a
+                layer without the same adapter shares that weight.
+        """
         modules = [model, *(x for _, x in walk(model) if isinstance(x, Module))]
         adapters: dict[str | None, Adapter] = {}
         for layer in (x for x in modules if isinstance(x, Adapter)):
@@ -194,17 +269,20 @@ class LoRA(LowRank):
 
 
 def side_by_side(params: Params, x: TensorLike, *layers: Any) -> list[Variable]:
-    """Each of the layers on `x`. The adapters among them share a product, which reads x once."""
+    """Applies each of the layers to the same `x`, and returns their outputs.
+
+    The LoRAs among them compute `x @ lora_a` in one joint product, so that `x` is read only once.
+    """
     x = as_variable(x)
     *inputs, last = (wrap(y, x.needs_grad) for y in for_each_product(x.value, len(layers) + 1))
-    adapters = [one for one in layers if type(one) is LoRA and is_zero(one.dropout.rate)]
+    adapters = [layer for layer in layers if type(layer) is LoRA and is_zero(layer.dropout.rate)]
     lows: dict[int, dict[str, Variable]] = {}
     if len(adapters) > 1:
         first = adapters[0]
         last = as_input_of(params, first.weight, with_features(first, last, first.in_features))
-        joined = low_rank_input(last, concatenate([params[one.lora_a] for one in adapters], 1))
-        stops = itertools.accumulate(one.rank for one in adapters)
-        for one, stop in zip(adapters, stops, strict=True):
-            lows[id(one)] = {"low": joined[..., stop - one.rank : stop]}
+        joined = low_rank_input(last, concatenate([params[lora.lora_a] for lora in adapters], 1))
+        stops = itertools.accumulate(lora.rank for lora in adapters)
+        for lora, stop in zip(adapters, stops, strict=True):
+            lows[id(lora)] = {"low": joined[..., stop - lora.rank : stop]}
     pairs = zip(layers, inputs, strict=True)
     return [layer(params, given, **lows.get(id(layer), {})) for layer, given in pairs]

@@ -31,7 +31,7 @@ NormLike: TypeAlias = Callable[..., Any]
 
 
 def new_norm(owner: Module, norm: NormLike, features: int, eps: float | None = None) -> Any:
-    """A norm with entries of its own, for a layer that takes the kind as an option."""
+    """Builds a norm with its own Parameters, for a layer that takes the kind of norm as an option."""
     if isinstance(norm, Module):
         if eps is not None:
             raise ValueError(f"{describe(owner)} got eps and a built norm. Give eps to the norm.")
@@ -44,7 +44,7 @@ def new_norm(owner: Module, norm: NormLike, features: int, eps: float | None = N
 
 
 class _Norm(Module):
-    """What the norms share: a gain and a shift for each feature."""
+    """The base of the norms, which declares a scale and a shift for each feature."""
 
     def __init__(self, features: int, eps: float, affine: bool, bias: bool) -> None:
         self.features = positive(self, "features", features)
@@ -56,17 +56,30 @@ class _Norm(Module):
         return optional(params, self.weight), optional(params, self.bias)
 
 
-def _rounded(y: Variable, weight: Variable | None) -> Variable:
-    # The output is rounded and not the input, whose spread may be too fine for half precision.
+def _in_weight_dtype(y: Variable, weight: Variable | None) -> Variable:
+    # Only the output is converted to half precision. Converting the input could round away the
+    # small differences between its values, which are what a norm magnifies.
     return y if weight is None else in_dtype_of(weight, y)
 
 
 class LayerNorm(_Norm):
-    """Gives each vector along the last axis mean 0 and variance 1, then scales and shifts it.
+    """Normalises each vector on the last axis to mean 0 and variance 1, then scales and shifts it.
 
-    >>> layer = nn.LayerNorm(4)
-    >>> layer(layer.init(jax.random.key(0)), [10000, 10001, 10002, 10003]).numpy().round(3)
-    array([-1.342, -0.447,  0.447,  1.342], dtype=float32)
+    Args:
+        features: The length of the last axis.
+        eps: A small number that is added to the variance, to avoid a division by zero.
+        affine: Whether to learn the scale and the shift.
+        bias: Whether to learn the shift. It matters only with `affine`.
+
+    Attributes:
+        weight: The scale, of shape `(features,)`. It starts at 1, and is None without `affine`.
+        bias: The shift, of shape `(features,)`. It starts at 0, and is None if the layer has no
+            shift.
+
+    Examples:
+        >>> layer = nn.LayerNorm(4)
+        >>> layer(layer.init(jax.random.key(0)), [10000, 10001, 10002, 10003]).numpy().round(3)
+        array([-1.342, -0.447,  0.447,  1.342], dtype=float32)
     """
 
     def __init__(
@@ -75,19 +88,41 @@ class LayerNorm(_Norm):
         super().__init__(features, eps, affine, bias)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Normalises `x` along its last axis.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: An input of shape `(..., features)`.
+
+        Returns:
+            An array of the shape of `x`.
+
+        Raises:
+            ShapeError: If the last axis of `x` does not have length `features`.
+        """
         x, (weight, bias) = with_features(self, x, self.features), self._affine(params)
-        return _rounded(layer_norm(x, weight, bias, eps=self.eps), weight)
+        return _in_weight_dtype(layer_norm(x, weight, bias, eps=self.eps), weight)
 
 
 class RMSNorm(_Norm):
     """Divides each vector along the last axis by its root mean square, then scales it.
 
-    As in PyTorch, `eps` defaults to the machine epsilon of the dtype that it computes in. If it
-    is `zero_centered`, as in Gemma, it scales by 1 + weight, and the weight starts at 0.
+    Args:
+        features: The length of the last axis.
+        eps: A small number that is added to the mean square. As in PyTorch, the default is the
+            machine epsilon of the dtype in which the layer computes: float64 for an input of that
+            dtype, and otherwise float32.
+        affine: Whether to learn the scale.
+        zero_centered: Whether to scale by `1 + weight`, as Gemma does.
 
-    >>> layer = nn.RMSNorm(2)
-    >>> layer(layer.init(jax.random.key(0)), [1.0, 7.0]).numpy().round(3)
-    array([0.2, 1.4], dtype=float32)
+    Attributes:
+        weight: The scale, of shape `(features,)`. It starts at 1, or at 0 if `zero_centered`, and
+            is None without `affine`.
+
+    Examples:
+        >>> layer = nn.RMSNorm(2)
+        >>> layer(layer.init(jax.random.key(0)), [1.0, 7.0]).numpy().round(3)
+        array([0.2, 1.4], dtype=float32)
     """
 
     def __init__(
@@ -105,23 +140,54 @@ class RMSNorm(_Norm):
             self.weight = Parameter((features,), init=init.zeros)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Normalises `x` along its last axis.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: An input of shape `(..., features)`.
+
+        Returns:
+            An array of the shape of `x`.
+
+        Raises:
+            ShapeError: If the last axis of `x` does not have length `features`.
+        """
         x, weight = with_features(self, x, self.features), optional(params, self.weight)
         eps = self.eps_in_float64 if x.dtype == jnp.float64 else self.eps
         gain = weight
-        if self.zero_centered and weight is not None:  # Half precision would round the sum.
+        # In half precision, adding 1 would round away most of a small weight.
+        if self.zero_centered and weight is not None:
             gain = 1 + weight.astype(jnp.promote_types(weight.dtype, "float32"))
-        return _rounded(rms_norm(x, gain, eps=eps), weight)
+        return _in_weight_dtype(rms_norm(x, gain, eps=eps), weight)
 
 
 class GroupNorm(_Norm):
-    """Normalises each example over its positions and a block of its features at a time.
+    """Normalises groups of features within each example, then scales and shifts each feature.
 
-    The first axis is the batch and the rest are one example. For any other number of batch axes,
-    such as none under `vmap`, give `spatial_axes`: 2 for images, 1 for sequences.
+    The mean and the variance are taken over all positions of one example and all features of one
+    group.
 
-    >>> layer = nn.GroupNorm(2, 4)
-    >>> layer(layer.init(jax.random.key(0)), [[1.0, 3.0, 10.0, 30.0]]).numpy().round(3)
-    array([[-1.,  1., -1.,  1.]], dtype=float32)
+    Args:
+        groups: The number of groups. Each is a block of neighbouring features.
+        features: The length of the last axis.
+        eps: A small number that is added to the variance, to avoid a division by zero.
+        affine: Whether to learn the scale and the shift.
+        spatial_axes: The number of axes between the batch axes and the features: 2 for images, 1
+            for sequences. The input may then have any number of batch axes, such as none under
+            `vmap`. By default the first axis is the batch and all the others form one example.
+
+    Attributes:
+        weight: The scale, of shape `(features,)`. It starts at 1, and is None without `affine`.
+        bias: The shift, of shape `(features,)`. It starts at 0, and is None if the layer has no
+            shift.
+
+    Raises:
+        ValueError: If `groups` does not divide `features`.
+
+    Examples:
+        >>> layer = nn.GroupNorm(2, 4)
+        >>> layer(layer.init(jax.random.key(0)), [[1.0, 3.0, 10.0, 30.0]]).numpy().round(3)
+        array([[-1.,  1., -1.,  1.]], dtype=float32)
     """
 
     def __init__(
@@ -143,6 +209,19 @@ class GroupNorm(_Norm):
         self.spatial_axes = spatial_axes and positive(self, "spatial_axes", spatial_axes)
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Normalises each group of each example.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: An input of shape `(batch, ..., features)`, or with `spatial_axes`, of shape `(...,
+                *spatial, features)`.
+
+        Returns:
+            An array of the shape of `x`.
+
+        Raises:
+            ShapeError: If `x` has too few axes, or if the last does not have length `features`.
+        """
         x, (weight, bias) = with_features(self, x, self.features), self._affine(params)
         rank = max(x.ndim - 1, 1) if self.spatial_axes is None else self.spatial_axes + 1
         if x.ndim < rank:
@@ -153,21 +232,34 @@ class GroupNorm(_Norm):
         y = with_one_batch_axis(
             lambda x: group_norm(x, self.groups, weight, bias, eps=self.eps), x, rank
         )
-        return _rounded(y, weight)
+        return _in_weight_dtype(y, weight)
 
 
 class BatchNorm(_Norm):
     """Normalises each feature over all other axes, then scales and shifts it.
 
-    Training uses the batch's statistics, and moves `running_mean` and `running_var` (unbiased)
-    towards them by `momentum`. Inference uses those Buffers, and so does training once they are
-    frozen. A `mask` over the leading axes of x is false for padding, which is unread and gives 0.
-    For the nodes or edges of a padded graph or forest, the pass supplies it.
+    In training, the layer uses the statistics of the batch, and moves its running statistics
+    towards them. In inference it uses the running statistics. Once both of those Buffers are
+    frozen, as by `params.freeze("backbone.*")`, it uses them in training too, and writes nothing.
 
-    >>> layer = nn.BatchNorm(1)
-    >>> y, params = lj.apply(layer, layer.init(jax.random.key(0)), [[1.0], [3.0]], training=True)
-    >>> y.numpy().round(3).ravel(), params["running_mean"]
-    (array([-1.,  1.], dtype=float32), Constant([0.2], dtype=float32))
+    Args:
+        features: The length of the last axis.
+        eps: A small number that is added to the variance, to avoid a division by zero.
+        momentum: The weight of a new batch in the running statistics, from 0 to 1, as in PyTorch.
+        affine: Whether to learn the scale and the shift.
+
+    Attributes:
+        weight: The scale, of shape `(features,)`. It starts at 1, and is None without `affine`.
+        bias: The shift, of shape `(features,)`. It starts at 0, and is None if the layer has no
+            shift.
+        running_mean: A Buffer of shape `(features,)`, which starts at 0.
+        running_var: A Buffer of shape `(features,)` for the unbiased variance, which starts at 1.
+
+    Examples:
+        >>> layer = nn.BatchNorm(1)
+        >>> y, params = lj.apply(layer, layer.init(jax.random.key(0)), [[1.0], [3.0]], training=True)
+        >>> y.numpy().round(3).ravel(), params["running_mean"]
+        (array([-1.,  1.], dtype=float32), Constant([0.2], dtype=float32))
     """
 
     def __init__(
@@ -179,22 +271,40 @@ class BatchNorm(_Norm):
         self.running_var = Buffer((features,), init=init.ones)
 
     def __call__(self, params: Params, x: TensorLike, mask: TensorLike | None = None) -> Variable:
+        """Normalises `x`, and in training updates the running statistics.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: An input of shape `(..., features)`.
+            mask: Booleans with the shape of one or more leading axes of `x`, false for padding.
+                Padding is left out of the statistics, and its outputs are 0. For the nodes or edges
+                of a padded graph or forest, a training pass supplies the mask itself.
+
+        Returns:
+            An array of the shape of `x`.
+
+        Raises:
+            ShapeError: If `x` or `mask` has the wrong shape, or if the layer would train on only
+                one value for each feature.
+            TypeError: If `mask` is not boolean.
+            ValueError: If the layer would train in the `node` function of `lj.fold`.
+        """
         x, (weight, bias) = with_features(self, x, self.features), self._affine(params)
         frozen = params.is_frozen(self.running_mean) and params.is_frozen(self.running_var)
-        measures = not frozen and params.training
-        if measures and mask is None and x.ndim > 1:
+        uses_batch = not frozen and params.training
+        if uses_batch and mask is None and x.ndim > 1:
             mask = params.real_rows(x)
-        real = None if mask is None else self._rows(as_variable(mask), x)
+        real = None if mask is None else self._expanded_mask(as_variable(mask), x)
         x = x if real is None else where(real, x, 0)
-        if measures:
-            mean, var = self._measure(params, x, real)
+        if uses_batch:
+            mean, var = self._batch_statistics(params, x, real)
         else:
             mean, var = params[self.running_mean], params[self.running_var]
         y = batch_norm(x, mean, var, weight, bias, self.eps)
         return y if real is None else where(real, y, 0)
 
-    def _rows(self, mask: Variable, x: Variable) -> Variable:
-        """The mask as (..., 1), in the shape of x."""
+    def _expanded_mask(self, mask: Variable, x: Variable) -> Variable:
+        """Checks the mask, and expands it to the shape `(*x.shape[:-1], 1)`."""
         if mask.dtype != bool:
             raise TypeError(
                 f"{describe(self)}: the mask must be boolean, true for real data, but has dtype "
@@ -207,9 +317,10 @@ class BatchNorm(_Norm):
             )
         return mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)).expand((*x.shape[:-1], 1))
 
-    def _measure(
+    def _batch_statistics(
         self, params: Params, x: Variable, real: Variable | None
     ) -> tuple[Variable, Variable]:
+        """Returns the mean and the variance of the batch, and updates the running statistics."""
         if in_fold_step(params):
             raise ValueError(
                 f"{describe(self)} cannot train in the node function of lj.fold, whose steps hold "

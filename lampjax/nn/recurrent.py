@@ -29,9 +29,9 @@ class _Recurrent(Module):
         self.bidirectional = bool(bidirectional)
         start, width = init.uniform(-(hidden**-0.5), hidden**-0.5), CELLS[cell].gates * hidden
         for layer in range(layers):
-            reads = hidden * (1 + self.bidirectional) if layer else in_features
+            inputs = hidden * (1 + self.bidirectional) if layer else in_features
             for suffix in self._suffixes(layer):
-                for name, rows in (("ih", reads), ("hh", hidden)):
+                for name, rows in (("ih", inputs), ("hh", hidden)):
                     setattr(self, f"weight_{name}{suffix}", Parameter((rows, width), init=start))
                 for name in ("ih", "hh"):
                     declared = Parameter((width,), init=start) if bias else None
@@ -52,7 +52,7 @@ class _Recurrent(Module):
                 f"{describe(self)} takes one length for each sequence of x {x.shape}, in shape "
                 f"{tuple(batch)}, but got shape {given}."
             )
-        starts = self._starts(state, batch)
+        starts = self._initial_states(state, batch)
         ends: list[Variable] = []
         for layer in range(self.layers):
             directions: list[Variable] = []
@@ -70,8 +70,8 @@ class _Recurrent(Module):
         end = stack(ends)
         return x, [end[..., i, :] for i in range(CELLS[self.cell].states)]
 
-    def _starts(self, state: _States, batch: list[int]) -> Variable | None:
-        """The parts of `state`, stacked on the last axis but one."""
+    def _initial_states(self, state: _States, batch: list[int]) -> Variable | None:
+        """Checks the initial state, and stacks its parts (h, and for an LSTM c) on axis -2."""
         if state is None:
             return None
         shape = (self.layers * (1 + self.bidirectional), *batch, self.hidden)
@@ -86,6 +86,8 @@ class _Recurrent(Module):
 
 
 class _OneState(_Recurrent):
+    """The base of RNN and GRU, whose state is one array and not a pair."""
+
     def __call__(
         self,
         params: Params,
@@ -93,18 +95,55 @@ class _OneState(_Recurrent):
         lengths: TensorLike | None = None,
         state: TensorLike | None = None,
     ) -> tuple[Variable, Variable]:
+        """Runs the layer over whole sequences.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Sequences of shape `(..., time, in_features)`.
+            lengths: The number of real steps in each sequence, as integers of shape `(...)`. The
+                steps after those are never read, and their outputs are 0. By default all steps are
+                real.
+            state: The initial state, of shape `(layers * directions, ..., hidden)`. The default is
+                zeros.
+
+        Returns:
+            A pair `(outputs, state)`. The outputs are those of the top layer, of shape `(..., time,
+            directions * hidden)`. The state is the one after each sequence's real steps, of shape
+            `(layers * directions, ..., hidden)`.
+
+        Raises:
+            ShapeError: If `x`, `lengths` or `state` has the wrong shape.
+        """
         outputs, (end,) = self._run(params, x, lengths, None if state is None else (state,))
         return outputs, end
 
 
 class RNN(_OneState):
-    """h = tanh(x @ weight_ih + h @ weight_hh + biases), or with `nonlinearity="relu"`.
+    """A plain recurrent layer, whose step is `h = tanh(x @ weight_ih + h @ weight_hh + biases)`.
 
-    It is called as `GRU` is.
+    Further layers have entries that end in `_l1`, `_l2` and so on, and their `weight_ih` has
+    `directions * hidden` rows. The entries of the backward direction end in `_reverse`. These are
+    PyTorch's names, but the weights are the transposes of PyTorch's.
 
-    >>> rnn = nn.RNN(3, 8)
-    >>> sorted(rnn.parameters())
-    ['bias_hh_l0', 'bias_ih_l0', 'weight_hh_l0', 'weight_ih_l0']
+    Args:
+        in_features: The length of the input's last axis.
+        hidden: The length of the state's last axis.
+        layers: The number of stacked layers. Each reads the outputs of the layer below.
+        bidirectional: Whether each layer also reads the sequence backwards, with weights of its
+            own. The outputs of the two directions are concatenated.
+        nonlinearity: `"tanh"` or `"relu"`.
+        bias: Whether the layer has biases.
+
+    Attributes:
+        weight_ih_l0: The first layer's weight for the input, of shape `(in_features, hidden)`.
+        weight_hh_l0: Its weight for the state, of shape `(hidden, hidden)`.
+        bias_ih_l0: Its bias for the input, of shape `(hidden,)`, or None.
+        bias_hh_l0: Its bias for the state, of shape `(hidden,)`, or None.
+
+    Examples:
+        >>> rnn = nn.RNN(3, 8)
+        >>> sorted(rnn.parameters())
+        ['bias_hh_l0', 'bias_ih_l0', 'weight_hh_l0', 'weight_ih_l0']
     """
 
     def __init__(
@@ -123,16 +162,34 @@ class RNN(_OneState):
 
 
 class GRU(_OneState):
-    """Gated recurrent units: `(params, x, lengths=None, state=None)` gives `(outputs, state)`.
+    """A recurrent layer of gated recurrent units.
 
-    x is (..., time, in_features) and the outputs (..., time, directions * hidden). A state is
-    (layers * directions, ..., hidden), and zeros if not given. `lengths` (...) counts the real
-    steps of each sequence: the padding after them is never read, and its outputs are zeros.
+    The columns of each entry are the reset gate, the update gate and the candidate, in PyTorch's
+    order.
 
-    >>> gru = nn.GRU(3, 8)
-    >>> outputs, state = gru(gru.init(jax.random.key(0)), np.ones((2, 5, 3)), lengths=[5, 2])
-    >>> outputs.shape, state.shape, bool((state[0, 1] == outputs[1, 1]).numpy().all())
-    ((2, 5, 8), (1, 2, 8), True)
+    Further layers have entries that end in `_l1`, `_l2` and so on, and their `weight_ih` has
+    `directions * hidden` rows. The entries of the backward direction end in `_reverse`. These are
+    PyTorch's names, but the weights are the transposes of PyTorch's.
+
+    Args:
+        in_features: The length of the input's last axis.
+        hidden: The length of the state's last axis.
+        layers: The number of stacked layers. Each reads the outputs of the layer below.
+        bidirectional: Whether each layer also reads the sequence backwards, with weights of its
+            own. The outputs of the two directions are concatenated.
+        bias: Whether the layer has biases.
+
+    Attributes:
+        weight_ih_l0: The first layer's weight for the input, of shape `(in_features, 3 * hidden)`.
+        weight_hh_l0: Its weight for the state, of shape `(hidden, 3 * hidden)`.
+        bias_ih_l0: Its bias for the input, of shape `(3 * hidden,)`, or None.
+        bias_hh_l0: Its bias for the state, of shape `(3 * hidden,)`, or None.
+
+    Examples:
+        >>> gru = nn.GRU(3, 8)
+        >>> outputs, state = gru(gru.init(jax.random.key(0)), np.ones((2, 5, 3)), lengths=[5, 2])
+        >>> outputs.shape, state.shape, bool((state[0, 1] == outputs[1, 1]).numpy().all())
+        ((2, 5, 8), (1, 2, 8), True)
     """
 
     def __init__(
@@ -148,12 +205,34 @@ class GRU(_OneState):
 
 
 class LSTM(_Recurrent):
-    """Long short-term memory. It is called as `GRU` is, but its state is a pair `(h, c)`.
+    """A recurrent layer with long short-term memory, whose state is a pair `(h, c)`.
 
-    >>> lstm = nn.LSTM(3, 8)
-    >>> outputs, (h, c) = lstm(lstm.init(jax.random.key(0)), np.ones((2, 5, 3)))
-    >>> outputs.shape, h.shape
-    ((2, 5, 8), (1, 2, 8))
+    The columns of each entry are the input gate, the forget gate, the candidate and the output
+    gate, in PyTorch's order.
+
+    Further layers have entries that end in `_l1`, `_l2` and so on, and their `weight_ih` has
+    `directions * hidden` rows. The entries of the backward direction end in `_reverse`. These are
+    PyTorch's names, but the weights are the transposes of PyTorch's.
+
+    Args:
+        in_features: The length of the input's last axis.
+        hidden: The length of the state's last axis.
+        layers: The number of stacked layers. Each reads the outputs of the layer below.
+        bidirectional: Whether each layer also reads the sequence backwards, with weights of its
+            own. The outputs of the two directions are concatenated.
+        bias: Whether the layer has biases.
+
+    Attributes:
+        weight_ih_l0: The first layer's weight for the input, of shape `(in_features, 4 * hidden)`.
+        weight_hh_l0: Its weight for the state, of shape `(hidden, 4 * hidden)`.
+        bias_ih_l0: Its bias for the input, of shape `(4 * hidden,)`, or None.
+        bias_hh_l0: Its bias for the state, of shape `(4 * hidden,)`, or None.
+
+    Examples:
+        >>> lstm = nn.LSTM(3, 8)
+        >>> outputs, (h, c) = lstm(lstm.init(jax.random.key(0)), np.ones((2, 5, 3)))
+        >>> outputs.shape, h.shape
+        ((2, 5, 8), (1, 2, 8))
     """
 
     def __init__(
@@ -174,6 +253,26 @@ class LSTM(_Recurrent):
         lengths: TensorLike | None = None,
         state: tuple[TensorLike, TensorLike] | None = None,
     ) -> tuple[Variable, tuple[Variable, Variable]]:
+        """Runs the layer over whole sequences.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Sequences of shape `(..., time, in_features)`.
+            lengths: The number of real steps in each sequence, as integers of shape `(...)`. The
+                steps after those are never read, and their outputs are 0. By default all steps are
+                real.
+            state: The initial pair `(h, c)`, each of shape `(layers * directions, ..., hidden)`.
+                The default is zeros.
+
+        Returns:
+            `(outputs, (h, c))`. The outputs are those of the top layer, of shape `(..., time,
+            directions * hidden)`. The pair is the state after each sequence's real steps, and each
+            part has the shape `(layers * directions, ..., hidden)`.
+
+        Raises:
+            ShapeError: If `x`, `lengths` or a part of `state` has the wrong shape.
+            TypeError: If `state` is not a pair.
+        """
         if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
             raise TypeError(f"{describe(self)} takes its state as a pair (h, c).")
         outputs, (h, c) = self._run(params, x, lengths, state)

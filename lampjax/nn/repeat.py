@@ -13,11 +13,12 @@ from lampjax.variable import Variable
 
 
 class Stacked(Module):
-    """A layer whose entries have a leading axis, for `n` copies of it."""
+    """The base of Repeat and Ensemble, whose entries have a leading axis for `n` copies."""
 
     n: int
 
-    def _stacking(self, layer: Module, n: int) -> Any:
+    def _stacked_copy(self, layer: Module, n: int) -> Any:
+        """Sets `self.n`, and returns a copy of `layer` whose Parameters have a leading axis of `n`."""
         kind = type(self).__name__
         if not isinstance(layer, Module):
             raise TypeError(f"{kind} takes a Module but got {type(layer).__name__}.")
@@ -35,23 +36,51 @@ class Stacked(Module):
 
 
 class Repeat(Stacked):
-    """`n` layers like `layer`, one after another, as one scan over stacked entries.
+    """Runs `n` copies of a layer one after another, as one scan.
 
-    Each has its own values, keys and Buffers. The output must have the input's shape. Further
-    arguments go to every layer. With `remat`, the backward pass computes each layer again.
+    The layer is compiled once, so the time to compile does not grow with `n`. Each copy has its own
+    weights, dropout masks and Buffers. The copies have no separate names, so they are frozen
+    together and have no `decode`. If you need either, use a list of layers.
 
-    >>> blocks = nn.Repeat(nn.Linear(4, 4), 3)
-    >>> blocks.init(jax.random.key(0))["layer.weight"].shape
-    (3, 4, 4)
+    Args:
+        layer: The Module to copy. Its output must have the shape of its input.
+        n: The number of copies.
+        remat: Whether the backward pass recomputes each copy instead of storing its activations
+            (gradient checkpointing).
+
+    Attributes:
+        layer: The stacked layer. Each of its entries has a further leading axis of length `n`.
+
+    Raises:
+        ValueError: If `layer` has a sparse table.
+
+    Examples:
+        >>> blocks = nn.Repeat(nn.Linear(4, 4), 3)
+        >>> blocks.init(jax.random.key(0))["layer.weight"].shape
+        (3, 4, 4)
     """
 
     def __init__(self, layer: Module, n: int, remat: bool = False) -> None:
-        self.layer, self.remat = self._stacking(layer, n), remat
+        self.layer, self.remat = self._stacked_copy(layer, n), remat
 
     def __call__(self, params: Params, x: TensorLike, *args: Any, **kwargs: Any) -> Variable:
+        """Passes `x` through each copy in turn.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The input of the first copy.
+            *args: Further arguments, which every copy gets.
+            **kwargs: Keyword arguments, such as `causal=True`, which every copy gets.
+
+        Returns:
+            The output of the last copy, in the shape of `x`.
+
+        Raises:
+            ShapeError: If the layer changes the shape of its input.
+        """
         layer = autodiff.remat(self.layer, prevent_cse=False) if self.remat else self.layer
 
-        def one(params: Params, x: Variable, _: None) -> tuple[Variable, None]:
+        def step(params: Params, x: Variable, _: None) -> tuple[Variable, None]:
             y = layer(params, x, *args, **kwargs)
             if (shape := getattr(y, "shape", type(y).__name__)) != x.shape:
                 raise ShapeError(
@@ -61,4 +90,4 @@ class Repeat(Stacked):
             return y, None
 
         names = self.layer.parameters()
-        return scan_entries(one, params, names, as_variable(x), length=self.n)[0]
+        return scan_entries(step, params, names, as_variable(x), length=self.n)[0]

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +32,8 @@ def _check_positive(owner: str, name: str, value: object) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Scaling:
+    """The base of the scalings, which change the frequencies of a Rotary for longer texts."""
+
     #: How many times longer the texts may be than those of the original training.
     factor: float
     #: Whether the frequencies depend on the length of the text.
@@ -43,35 +45,66 @@ class _Scaling:
                 for number in np.ravel(value) if name in ("short", "long") else [value]:
                     _check_positive(type(self).__name__, name, number)
 
-    def scaled(self, frequencies: Frequencies, base: float, positions: Array) -> Any:
-        """The frequencies to use at `positions` (..., time), which broadcast to (..., pairs)."""
+    def scaled(
+        self, frequencies: Frequencies, base: float, positions: Array
+    ) -> Frequencies | Array:
+        """Computes the scaled frequencies. Only [`Rotary`][lj.nn.Rotary] calls this.
+
+        Args:
+            frequencies: The unscaled angle per position of each pair of features, of shape
+                `(pairs,)`.
+            base: The `base` of the Rotary.
+            positions: The positions of the tokens, of shape `(..., time)`.
+
+        Returns:
+            Frequencies that broadcast to `(..., pairs)`.
+        """
         return self._blend(frequencies, 0.0)
 
     def amplitude(self) -> float:
+        """Gives the factor for the rotated features. Only [`Rotary`][lj.nn.Rotary] calls this.
+
+        Returns:
+            The `gain` or its default for a scaling that has one, and otherwise 1.
+        """
         return 1.0
 
-    def _blend(self, frequencies: Frequencies, unscaled: Any) -> Frequencies:
+    def _blend(self, frequencies: Frequencies, unscaled: Frequencies | float) -> Frequencies:
+        """Mixes each frequency with itself divided by `factor`. `unscaled` is the first's share."""
         unscaled = np.clip(unscaled, 0, 1)
         return frequencies * (unscaled + (1 - unscaled) / self.factor)
 
 
 @dataclasses.dataclass(frozen=True)
 class LinearScaling(_Scaling):
-    """Divides every frequency by `factor`."""
+    """A scaling for [`Rotary`][lj.nn.Rotary] that divides every frequency by `factor`.
+
+    It is the `rope_type` `"linear"` of transformers.
+
+    Attributes:
+        factor: How many times longer the texts may be than those of the original training.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class DynamicScaling(_Scaling):
-    """Raises the base for a sequence longer than `original_length` ("dynamic NTK").
+    """A scaling for [`Rotary`][lj.nn.Rotary] that raises the base for long texts ("dynamic NTK").
 
-    Keys in a cache keep the rotation that they had, so beyond that length `decode` differs from one
-    pass over the whole sequence.
+    It is the `rope_type` `"dynamic"` of transformers. Keys in a cache keep the rotation that they
+    were given, so beyond `original_length`, `decode` differs from one pass over the whole text.
+
+    Attributes:
+        factor: How many times longer the texts may be than those of the original training.
+        original_length: The length of the texts in the original training. Texts up to this length
+            are not scaled.
     """
 
     original_length: int
     follows_length = True
 
-    def scaled(self, frequencies: Frequencies, base: float, positions: Array) -> Any:
+    def scaled(
+        self, frequencies: Frequencies, base: float, positions: Array
+    ) -> Frequencies | Array:
         length = positions.max(-1, keepdims=True, initial=0) + 1
         growth = 1 + self.factor * jnp.maximum(length / self.original_length - 1, 0)
         powers = -jnp.linspace(0, 1, len(frequencies), dtype=growth.dtype)
@@ -82,6 +115,8 @@ class DynamicScaling(_Scaling):
 
 @dataclasses.dataclass(frozen=True)
 class _Banded(_Scaling):
+    """The base of the scalings that divide the low frequencies and keep the high frequencies."""
+
     original_length: int
     slow: float
     fast: float
@@ -95,24 +130,44 @@ class _Banded(_Scaling):
 
 @dataclasses.dataclass(frozen=True)
 class Llama3Scaling(_Banded):
-    """Divides by `factor` the frequencies that make under `slow` turns in `original_length`.
+    """The scaling of Llama 3 for [`Rotary`][lj.nn.Rotary], which divides only the low frequencies.
 
-    Those that make over `fast` turns stay, and those between are blended by their turns.
+    It is the `rope_type` `"llama3"` of transformers. A frequency is judged by the number of turns
+    that it makes in `original_length` positions. Between `slow` and `fast` turns, the divided and
+    the original frequency are blended linearly by that number.
+
+    Attributes:
+        factor: How many times longer the texts may be than those of the original training.
+        original_length: The length of the texts in the original training.
+        slow: A frequency with fewer turns than this is divided by `factor`.
+        fast: A frequency with more turns than this is kept. It must be more than `slow`.
     """
 
     slow: float = 1.0
     fast: float = 4.0
 
-    def scaled(self, frequencies: Frequencies, base: float, positions: Array) -> Any:
+    def scaled(
+        self, frequencies: Frequencies, base: float, positions: Array
+    ) -> Frequencies | Array:
         turns = frequencies * self.original_length / math.tau
         return self._blend(frequencies, (turns - self.slow) / (self.fast - self.slow))
 
 
 @dataclasses.dataclass(frozen=True)
 class YarnScaling(_Banded):
-    """As Llama3Scaling, but blended by the pair's index, between whole ones if `truncate`.
+    """The YaRN scaling for [`Rotary`][lj.nn.Rotary], which divides only the low frequencies.
 
-    It also multiplies what it rotates by `gain`, which defaults to 1 + ln(factor) / 10.
+    It is the `rope_type` `"yarn"` of transformers. A frequency is judged by the number of turns
+    that it makes in `original_length` positions. Between `slow` and `fast` turns, the divided and
+    the original frequency are blended linearly by the index of the pair of features.
+
+    Attributes:
+        factor: How many times longer the texts may be than those of the original training.
+        original_length: The length of the texts in the original training.
+        slow: A frequency with fewer turns than this is divided by `factor`.
+        fast: A frequency with more turns than this is kept. It must be more than `slow`.
+        gain: The factor for the rotated features. The default is `1 + ln(factor) / 10`.
+        truncate: Whether the two ends of the blend are rounded outwards to whole indices.
     """
 
     slow: float = 1.0
@@ -120,7 +175,9 @@ class YarnScaling(_Banded):
     gain: float | None = None
     truncate: bool = True
 
-    def scaled(self, frequencies: Frequencies, base: float, positions: Array) -> Any:
+    def scaled(
+        self, frequencies: Frequencies, base: float, positions: Array
+    ) -> Frequencies | Array:
         pairs = len(frequencies)
         first, last = (
             pairs * math.log(self.original_length / (math.tau * turns), base)
@@ -137,11 +194,20 @@ class YarnScaling(_Banded):
 
 @dataclasses.dataclass(frozen=True)
 class LongRopeScaling(_Scaling):
-    """Divides each pair's frequency by its own number: that in `short`, or in `long`.
+    """A scaling for [`Rotary`][lj.nn.Rotary] that divides each frequency by a number of its own.
 
-    `long` is for a whole sequence that is longer than `original_length`. It also multiplies what it
-    rotates by `gain`, which defaults to sqrt(1 + ln(factor) / ln(original_length)). A layer's cache
-    keeps the rotation that its keys had. The models of `lj.models` make theirs again.
+    It is the `rope_type` `"longrope"` of transformers. When a text grows past `original_length`,
+    the keys in a layer's cache keep the rotation that they were given. The models of `lj.models`
+    compute their keys again at that point.
+
+    Attributes:
+        factor: How many times longer the texts may be than those of the original training. It only
+            sets the default of `gain`.
+        original_length: The length of the texts in the original training.
+        short: One divisor for each pair of features, for a text of up to `original_length` tokens.
+        long: One divisor for each pair of features, for all the tokens of a longer text.
+        gain: The factor for the rotated features. The default is `sqrt(1 + ln(factor) /
+            ln(original_length))`.
     """
 
     original_length: int
@@ -152,10 +218,12 @@ class LongRopeScaling(_Scaling):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("short", "long"):  # A list has no hash.
+        for name in ("short", "long"):  # As tuples, because the scaling must be hashable.
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
 
-    def scaled(self, frequencies: Frequencies, base: float, positions: Array) -> Any:
+    def scaled(
+        self, frequencies: Frequencies, base: float, positions: Array
+    ) -> Frequencies | Array:
         is_long = positions.max(-1, keepdims=True, initial=0) >= self.original_length
         return jnp.where(is_long, frequencies / self.long, frequencies / self.short)
 
@@ -165,18 +233,26 @@ class LongRopeScaling(_Scaling):
 
 
 class Rotary(Module):
-    """Turns pairs of features of x (..., time, heads, width) by angles that grow with position.
+    """Rotary position embedding (RoPE), which rotates pairs of features by their token's position.
 
-    Pair i of the first `dim` features, by default all, turns by position * base ** (-2 i / dim).
-    It is features i and i + dim / 2, or if `interleaved`, 2 i and 2 i + 1. `positions` (..., time)
-    default to 0, 1, 2 and so on. Angles are computed in float32 or better. With the `segments`
-    of packed rows, they start again for each text, and each text is scaled by its own length.
+    Pair `i` is rotated by the angle `position * base ** (-2 * i / dim)`. Angles are computed in
+    float32 or wider. The layer has no parameters, and is usually passed as the `rotary` of a
+    [`MultiHeadAttention`][lj.nn.MultiHeadAttention].
 
-    >>> rotary = nn.Rotary()
-    >>> x = np.tile([1.0, 0.0], (2, 1, 1))
-    >>> rotary(rotary.init(jax.random.key(0)), x).numpy().round(2)[:, 0]
-    array([[1.  , 0.  ],
-           [0.54, 0.84]], dtype=float32)
+    Args:
+        dim: How many leading features of each head are rotated, an even number. By default all are.
+        base: The base of the frequencies, which must be more than 1.
+        scaling: A `LinearScaling`, `DynamicScaling`, `Llama3Scaling`, `YarnScaling` or
+            `LongRopeScaling`, for texts that are longer than those of the original training.
+        interleaved: Whether pair `i` is the features `2 * i` and `2 * i + 1`. By default it is the
+            features `i` and `i + dim / 2`.
+
+    Examples:
+        >>> rotary = nn.Rotary()
+        >>> x = np.tile([1.0, 0.0], (2, 1, 1))
+        >>> rotary(rotary.init(jax.random.key(0)), x).numpy().round(2)[:, 0]
+        array([[1.  , 0.  ],
+               [0.54, 0.84]], dtype=float32)
     """
 
     def __init__(
@@ -204,7 +280,18 @@ class Rotary(Module):
         return self.scaling is not None and self.scaling.follows_length
 
     def features(self, width: int) -> int:
-        """How many features of a head that wide it turns."""
+        """Counts the features that are rotated in each head. Attention layers call this as a check.
+
+        Args:
+            width: The number of features of a head.
+
+        Returns:
+            `dim`, or `width` if `dim` is None.
+
+        Raises:
+            ShapeError: If that number is odd or more than `width`, or if a LongRopeScaling does not
+                have one divisor for each pair.
+        """
         dim = self.dim or width
         if dim % 2 or dim > width:
             raise ShapeError(
@@ -228,6 +315,24 @@ class Rotary(Module):
         *,
         segments: TensorLike | None = None,
     ) -> Variable:
+        """Rotates queries or keys.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Queries or keys of shape `(..., time, heads, width)`.
+            positions: The position of each token, as integers or float32, of shape `(..., time)` or
+                `(time,)`. The default counts from 0.
+            segments: For packed rows, integers of shape `(..., time)` that number the texts of each
+                row. The default positions then start again for each text, and a scaling that
+                depends on the length uses each text's own.
+
+        Returns:
+            An array of the shape of `x`.
+
+        Raises:
+            ShapeError: If `x`, `positions` or `segments` has the wrong shape.
+            TypeError: If `positions` are in half precision, which cannot count far enough.
+        """
         x = as_variable(x)
         if x.ndim < 3:
             raise ShapeError(f"{describe(self)} takes (..., time, heads, width) but got {x.shape}.")
@@ -263,7 +368,8 @@ def _rotated(
         (1,) * (x.ndim - 2 - positions.ndim) + positions.shape
     )
     frequencies, amplitude = base ** (-np.arange(0, dim, 2) / dim), 1.0
-    # The positions that decide the frequencies: those of a row, or the last of each token's text.
+    # A scaling may depend on the largest position of a text. That is the largest of the row or, in
+    # packed rows, of each token's own text.
     texts = positions
     if segments is not None:
         texts = largest_in_texts(jnp.broadcast_to(positions, segments.shape), segments)[..., None]

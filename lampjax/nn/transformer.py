@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
+from jax.typing import DTypeLike
+
 from lampjax.core.convert import is_traced
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
@@ -21,7 +23,7 @@ from lampjax.variable import Variable
 
 
 class _Block(Module):
-    """What the blocks share: residual branches, each with a norm, and parts that may be given."""
+    """The base of the blocks: residual branches with norms, whose parts a user may supply."""
 
     dim: int
     norm_first: bool
@@ -31,9 +33,18 @@ class _Block(Module):
     residual_scale = 1.0
 
     def init_cache(
-        self, batch: int | Sequence[int], length: int, dtype: Any = "float32"
+        self, batch: int | Sequence[int], length: int, dtype: DTypeLike = "float32"
     ) -> KeyValueCache:
-        """An empty cache with room for `length` positions. `batch` is a size or a shape."""
+        """Makes an empty cache for `decode`.
+
+        Args:
+            batch: The batch size, or the shape of the batch axes.
+            length: The number of tokens for which the cache has room.
+            dtype: The float dtype of the keys and values.
+
+        Returns:
+            A cache whose `position` is 0.
+        """
         return self.attn.init_cache(batch, length, dtype)
 
     def _attention(
@@ -47,7 +58,7 @@ class _Block(Module):
                 )
             return checked_stage(self, given)
         if heads is None:
-            raise TypeError(f"{describe(self)} needs a number of heads, or its attention built.")
+            raise TypeError(f"{describe(self)} needs a number of heads, or a built attention=.")
         own = options.pop("attention_dropout")
         return MultiHeadAttention(self.dim, heads, rate if own is None else own, **options)
 
@@ -65,12 +76,14 @@ class _Block(Module):
                 f"reach. Set that on the {part}."
             )
 
-    def _entering(self, params: Params, norm: Any, x: Variable) -> Variable:
+    def _branch_input(self, params: Params, norm: Any, x: Variable) -> Variable:
+        """Returns the input of a branch, which is normalised in a pre-norm block."""
         return norm(params, x) if self.norm_first and norm is not None else x
 
-    def _leaving(
+    def _add_branch(
         self, params: Params, norm: Any, x: Variable, branch: Variable, output_norm: Any = None
     ) -> Variable:
+        """Adds the output of a branch to `x`. In a post-norm block, the sum is then normalised."""
         if branch.shape != x.shape:
             raise ShapeError(
                 f"{describe(self)} adds each part's output to its input, {x.shape}, but one gave "
@@ -93,11 +106,12 @@ class _Block(Module):
         output_norm: Any = None,
         **options: Any,
     ) -> Variable:
+        """Runs `part` as one residual branch, with its norms and dropout."""
         x = with_features(self, x, self.dim)
-        y = run_stage(part, params, self._entering(params, norm, x), *args, **options)
-        return self._leaving(params, norm, x, y, output_norm)
+        y = run_stage(part, params, self._branch_input(params, norm, x), *args, **options)
+        return self._add_branch(params, norm, x, y, output_norm)
 
-    def _decoded(
+    def _decode_branch(
         self,
         params: Params,
         norm: Any,
@@ -106,29 +120,58 @@ class _Block(Module):
         output_norm: Any = None,
         **options: Any,
     ) -> tuple[Variable, KeyValueCache]:
+        """Runs the self-attention branch through a cache."""
         x = with_features(self, x, self.dim)
-        y, cache = self.attn.decode(params, self._entering(params, norm, x), cache, **options)
-        return self._leaving(params, norm, x, y, output_norm), cache
+        y, cache = self.attn.decode(params, self._branch_input(params, norm, x), cache, **options)
+        return self._add_branch(params, norm, x, y, output_norm), cache
 
 
 class TransformerBlock(_Block):
-    """x + attn(norm1(x)), then x + mlp(norm2(x)), on (..., time, dim).
+    """A transformer block, which computes `x + attn(norm1(x))` and then `x + mlp(norm2(x))`.
 
-    By default the norms are LayerNorm, and the MLP has 4 * dim `hidden` units with GELU. `dropout`
-    applies to the output of both branches and, unless `attention_dropout` is given, to the
-    attention weights. With `norm_first=False` each norm follows its sum instead.
+    By default it is pre-norm, with LayerNorm and an MLP with GELU. To change a part further, build
+    it and pass it as `attention` or `mlp`. Build it anew for each block, since a part that two
+    blocks hold has tied weights.
 
-    `norm` is another kind of norm, or None. An `output_norm` normalises each branch's output, and
-    `residual_scale` multiplies it, before it is added to x. A built `attention` or `mlp` replaces
-    that part, and the options for it.
+    Args:
+        dim: The number of features of the input and of the output.
+        heads: The number of attention heads. It may be left out if `attention` is given.
+        hidden: The number of hidden features of the MLP. The default is `4 * dim`.
+        dropout: The dropout rate for the output of each branch and, unless `attention_dropout` is
+            given, for the attention weights.
+        activation: The activation of the MLP. The default is GELU.
+        norm_first: Whether each norm comes at the start of its branch (pre-norm). If false, it
+            follows the residual sum (post-norm).
+        eps: The epsilon of the norms. By default each norm has its own default.
+        attention_dropout: The dropout rate for the attention weights. The default is `dropout`.
+        context_dim: The number of features of the context. The default is `dim`.
+        key_heads: The number of heads of the keys and values. The default is `heads`.
+        norm: The kind of norm: a class, a function of the width that builds a norm, a built norm to
+            copy, or None for no norm.
+        output_norm: A kind of norm for the output of each branch, before it is added to `x`.
+        residual_scale: A factor for the output of each branch, before it is added to `x`.
+        attention: A built MultiHeadAttention, in the place of `heads`, `attention_dropout`,
+            `context_dim` and `key_heads`.
+        mlp: A built layer, such as a GatedMLP or an Experts, in the place of `hidden` and
+            `activation`.
 
-    A call's `context` and keywords are those of `MultiHeadAttention`. `with_routing=True` also
-    returns the routing of an `mlp` that is an `nn.Experts`, or None for another kind.
+    Attributes:
+        norm1: The norm of the attention branch, or None.
+        attn: The MultiHeadAttention.
+        norm2: The norm of the MLP branch, or None.
+        mlp: The feed-forward layer, by default an `MLP([dim, hidden, dim])`.
+        output_norm1: The `output_norm` of the attention branch, or None.
+        output_norm2: The `output_norm` of the MLP branch, or None.
 
-    >>> attention = nn.MultiHeadAttention(8, 2, bias=False, rotary=nn.Rotary())
-    >>> llama = nn.TransformerBlock(8, norm=nn.RMSNorm, attention=attention, mlp=nn.GatedMLP(8, 24))
-    >>> llama(llama.init(jax.random.key(0)), np.ones((3, 5, 8)), causal=True).shape
-    (3, 5, 8)
+    Raises:
+        TypeError: If neither `heads` nor `attention` is given.
+        ValueError: If a part is given built, together with an option that is meant for that part.
+
+    Examples:
+        >>> attention = nn.MultiHeadAttention(8, 2, bias=False, rotary=nn.Rotary())
+        >>> llama = nn.TransformerBlock(8, norm=nn.RMSNorm, attention=attention, mlp=nn.GatedMLP(8, 24))
+        >>> llama(llama.init(jax.random.key(0)), np.ones((3, 5, 8)), causal=True).shape
+        (3, 5, 8)
     """
 
     def __init__(
@@ -200,6 +243,30 @@ class TransformerBlock(_Block):
         with_routing: bool = False,
         **options: Any,
     ) -> Variable | tuple[Variable, Routing | None]:
+        """Runs the block on whole sequences.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Sequences of shape `(..., time, dim)`.
+            context: Sequences of shape `(..., context_time, context_dim)`, or their cache. The
+                block's one attention then reads the context instead of `x`. For both kinds of
+                attention, use a [`DecoderBlock`][lj.nn.DecoderBlock].
+            mask: Booleans that broadcast to `(..., heads, queries, keys)`, true where a query may
+                attend.
+            causal: Whether to hide the keys after each query. With a context, pass `"start"` or
+                `"end"` to say which ends of the two sequences are aligned.
+            with_routing: Whether to return the routing of the `mlp` too.
+            **options: The other keywords of a call of
+                [`MultiHeadAttention`][lj.nn.MultiHeadAttention]: `bias`, `positions`, `segments`
+                and `context_segments`.
+
+        Returns:
+            The output, of shape `(..., time, dim)`. With `with_routing`, a pair `(output,
+            routing)`, where the routing is None unless the `mlp` is an Experts.
+
+        Raises:
+            ValueError: If `causal=True` is passed with a context.
+        """
         if context is not None and causal and not isinstance(causal, str):
             raise ValueError(
                 f"{describe(self)} has one attention, which reads the context instead of x, so "
@@ -209,29 +276,74 @@ class TransformerBlock(_Block):
         options |= {"mask": mask, "causal": causal, "output_norm": self.output_norm1}
         x = self._branch(params, self.norm1, self.attn, x, context, **options)
         if with_routing and isinstance(self.mlp, Experts):
-            y, routing = self.mlp.routed(params, self._entering(params, self.norm2, x))
-            return self._leaving(params, self.norm2, x, y, self.output_norm2), routing
+            y, routing = self.mlp.routed(params, self._branch_input(params, self.norm2, x))
+            return self._add_branch(params, self.norm2, x, y, self.output_norm2), routing
         x = self._branch(params, self.norm2, self.mlp, x, output_norm=self.output_norm2)
         return (x, None) if with_routing else x
 
     def decode(
         self, params: Params, x: TensorLike, cache: KeyValueCache, **options: TensorLike | None
     ) -> tuple[Variable, KeyValueCache]:
-        """The causal block on the next positions, x (..., T, dim), and the cache after them."""
-        x, cache = self._decoded(params, self.norm1, x, cache, self.output_norm1, **options)
+        """Runs the block causally on the next tokens, with a cache of the earlier tokens.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The next tokens, of shape `(..., time, dim)`.
+            cache: The cache from `init_cache` or from the previous call.
+            **options: The `mask` and `bias` of
+                [`MultiHeadAttention.decode`][lj.nn.MultiHeadAttention.decode].
+
+        Returns:
+            The output, of shape `(..., time, dim)`, and the cache with the new tokens.
+
+        Raises:
+            IndexError: If the cache overflows. Under plain `jax.jit` the output is NaN instead.
+        """
+        x, cache = self._decode_branch(params, self.norm1, x, cache, self.output_norm1, **options)
         return self._branch(params, self.norm2, self.mlp, x, output_norm=self.output_norm2), cache
 
 
 class DecoderBlock(_Block):
-    """Causal self-attention, then attention to a context (..., S, context_dim), then an MLP.
+    """The decoder block of an encoder-decoder: causal self-attention, cross-attention and an MLP.
 
-    Its options are those of `TransformerBlock`, and a built `cross_attention` replaces that part.
-    In a call, `context_mask` is for the context, and the other keywords are for the self-attention.
-    Packed rows take both `segments` and `context_segments`, which pair the texts by number.
+    Each of the three is a residual branch with a norm, as in a
+    [`TransformerBlock`][lj.nn.TransformerBlock].
 
-    >>> block = nn.DecoderBlock(8, 2, context_dim=6)
-    >>> block(block.init(jax.random.key(0)), np.ones((3, 5, 8)), np.ones((3, 9, 6))).shape
-    (3, 5, 8)
+    Args:
+        dim: The number of features of the input and of the output.
+        heads: The number of attention heads. It may be left out if `attention` is given.
+        hidden: The number of hidden features of the MLP. The default is `4 * dim`.
+        dropout: The dropout rate for the output of each branch and, unless `attention_dropout` is
+            given, for the attention weights.
+        activation: The activation of the MLP. The default is GELU.
+        norm_first: Whether each norm comes at the start of its branch (pre-norm). If false, it
+            follows the residual sum (post-norm).
+        eps: The epsilon of the norms. By default each norm has its own default.
+        attention_dropout: The dropout rate for the attention weights. The default is `dropout`.
+        context_dim: The number of features of the context. The default is `dim`.
+        key_heads: The number of heads of the keys and values. The default is `heads`.
+        norm: The kind of norm: a class, a function of the width that builds a norm, or a built norm
+            to copy.
+        attention: A built MultiHeadAttention for the self-attention.
+        cross_attention: A built MultiHeadAttention for the attention to the context.
+        mlp: A built layer, such as a GatedMLP, in the place of `hidden` and `activation`.
+
+    Attributes:
+        norm1: The norm of the self-attention branch.
+        attn: The MultiHeadAttention from `x` to itself.
+        norm2: The norm of the cross-attention branch.
+        cross_attn: The MultiHeadAttention from `x` to the context.
+        norm3: The norm of the MLP branch.
+        mlp: The feed-forward layer, by default an `MLP([dim, hidden, dim])`.
+
+    Raises:
+        TypeError: If neither `heads` nor `attention` is given.
+        ValueError: If a part is given built, together with an option that is meant for that part.
+
+    Examples:
+        >>> block = nn.DecoderBlock(8, 2, context_dim=6)
+        >>> block(block.init(jax.random.key(0)), np.ones((3, 5, 8)), np.ones((3, 9, 6))).shape
+        (3, 5, 8)
     """
 
     def __init__(
@@ -278,15 +390,52 @@ class DecoderBlock(_Block):
         context_segments: TensorLike | None = None,
         **options: TensorLike | None,
     ) -> Variable:
+        """Runs the block on whole sequences.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: Sequences of shape `(..., time, dim)`.
+            context: Sequences of shape `(..., context_time, context_dim)`, such as an encoder's
+                output, or their cache from `context_cache`.
+            mask: Booleans for the self-attention that broadcast to `(..., heads, time, time)`, true
+                where a query may attend.
+            context_mask: Booleans for the cross-attention that broadcast to `(..., heads, time,
+                context_time)`.
+            causal: Whether the self-attention hides the keys after each query.
+            context_segments: For packed rows, the numbers of the texts in the context, of shape
+                `(..., context_time)`. Pass `segments` too. Each text then reads the part of the
+                context that has its number.
+            **options: The `bias`, `positions` and `segments` of the self-attention, as in a call of
+                [`MultiHeadAttention`][lj.nn.MultiHeadAttention].
+
+        Returns:
+            The output, of shape `(..., time, dim)`.
+
+        Raises:
+            TypeError: If `context` is None.
+        """
         x = self._branch(params, self.norm1, self.attn, x, mask=mask, causal=causal, **options)
         numbers = {"segments": options.get("segments"), "context_segments": context_segments}
         packing = {name: value for name, value in numbers.items() if value is not None}
-        return self._after_self(params, x, context, context_mask, **packing)
+        return self._cross_attention_and_mlp(params, x, context, context_mask, **packing)
 
     def context_cache(
         self, params: Params, context: TensorLike, *, mask: TensorLike | None = None
     ) -> KeyValueCache:
-        """The keys and values of a context, to pass in its place. It keeps a `mask` of padding."""
+        """Computes the keys and values of a context once, so that many calls can reuse them.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            context: Sequences of shape `(..., context_time, context_dim)`.
+            mask: Booleans of shape `(..., 1, 1, context_time)`, false for padding. The cache keeps
+                the mask. By default there is no padding.
+
+        Returns:
+            A cache to pass in the place of `context`.
+
+        Raises:
+            ShapeError: If `mask` differs between heads or between queries.
+        """
         return self.cross_attn.context_cache(params, context, mask=mask)
 
     def decode(
@@ -299,11 +448,29 @@ class DecoderBlock(_Block):
         context_mask: TensorLike | None = None,
         **options: TensorLike | None,
     ) -> tuple[Variable, KeyValueCache]:
-        """The block on the next positions, x (..., T, dim), and the cache after them."""
-        x, cache = self._decoded(params, self.norm1, x, cache, **options)
-        return self._after_self(params, x, context, context_mask), cache
+        """Runs the block on the next tokens, with a cache of the earlier tokens.
 
-    def _after_self(
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The next tokens, of shape `(..., time, dim)`.
+            cache: The cache of the self-attention, from `init_cache` or from the previous call.
+            context: The result of `context_cache`. The context itself also works, but its keys and
+                values are then computed again at each call.
+            context_mask: Booleans for the cross-attention that broadcast to `(..., heads, time,
+                context_time)`, true where a query may attend.
+            **options: The `mask` and `bias` of
+                [`MultiHeadAttention.decode`][lj.nn.MultiHeadAttention.decode].
+
+        Returns:
+            The output, of shape `(..., time, dim)`, and the cache with the new tokens.
+
+        Raises:
+            IndexError: If the cache overflows. Under plain `jax.jit` the output is NaN instead.
+        """
+        x, cache = self._decode_branch(params, self.norm1, x, cache, **options)
+        return self._cross_attention_and_mlp(params, x, context, context_mask), cache
+
+    def _cross_attention_and_mlp(
         self,
         params: Params,
         x: Variable,

@@ -24,17 +24,30 @@ Inputs: TypeAlias = TensorLike | Callable[[Any, Any], TensorLike]
 
 
 class TreeLSTM(Module):
-    """The Tree-LSTM of Tai, Socher and Manning. It gives `(roots, states)`, each a pair `(h, c)`.
+    """The Tree-LSTM of Tai, Socher and Manning, which runs from the leaves of trees to their roots.
 
-    The "child-sum" form takes any number of children, in no order. The "binary" form takes up to
-    two, with weights for each side. The input x is (nodes, in_features), or a layer that makes
-    that of the forest's values, or by default those. A node whose value is None takes no input.
-    `leaf` and `node` also serve in `lj.fold`.
+    The columns of each entry are the input gate, the forget gate, the candidate and the output
+    gate, as in [`LSTM`][lj.nn.LSTM]. The methods `leaf` and `node` also serve in an
+    [`lj.fold`][lj.fold] of your own.
 
-    >>> layer, leaf = nn.TreeLSTM(3, 8, "binary"), lj.data.Tree(np.ones(3))
-    >>> (h, c), _ = layer(layer.init(jax.random.key(0)), [lj.data.Tree(None, leaf, leaf), leaf])
-    >>> h.shape
-    (2, 8)
+    Args:
+        in_features: The length of a node's input.
+        hidden: The length of each part of a node's state `(h, c)`.
+        form: `"child-sum"` takes any number of children, in no order. `"binary"` takes up to two,
+            with weights for each side.
+
+    Attributes:
+        weight_ih: The weight for a node's input, of shape `(in_features, 4 * hidden)`.
+        weight_hh: The weight for the children's states, of shape `(hidden, 4 * hidden)`. In the
+            binary form its shape is `(2 * hidden, 5 * hidden)`: the left child's rows come first,
+            and the fifth block of columns is the gate that forgets the right child.
+        bias: A Parameter of shape `(4 * hidden,)`.
+
+    Examples:
+        >>> layer, leaf = nn.TreeLSTM(3, 8, "binary"), lj.data.Tree(np.ones(3))
+        >>> (h, c), _ = layer(layer.init(jax.random.key(0)), [lj.data.Tree(None, leaf, leaf), leaf])
+        >>> h.shape
+        (2, 8)
     """
 
     def __init__(
@@ -44,8 +57,6 @@ class TreeLSTM(Module):
         self.hidden, self.form = positive(self, "hidden", hidden), form
         if form not in ("child-sum", "binary"):
             raise ValueError(f'{describe(self)}: form is "child-sum" or "binary", not {form!r}.')
-        # The gates are those of LSTM: input, forget, candidate, output. The binary form's children
-        # have a further one at the end, with which the right child is forgotten.
         start, sides = init.uniform(-(hidden**-0.5), hidden**-0.5), 1 + (form == "binary")
         self.weight_ih = Parameter((in_features, 4 * hidden), init=start)
         self.weight_hh = Parameter((sides * hidden, (3 + sides) * hidden), init=start)
@@ -54,16 +65,35 @@ class TreeLSTM(Module):
     def __call__(
         self, params: Params, forest: Forest | Tree | Sequence[Tree], x: Inputs | None = None
     ) -> tuple[State, State]:
+        """Computes the state of every node of the trees.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            forest: A batch from `lj.data.Trees`, one Tree, or a list of Trees.
+            x: The inputs of the nodes, of shape `(nodes, in_features)`. It may also be a layer,
+                such as an Embedding, that makes the inputs from `forest.values`. By default those
+                values are the inputs. Unless `x` is an array, a node whose value is None takes no
+                input.
+
+        Returns:
+            `(roots, states)`, each a pair `(h, c)`. The arrays of `roots` have the shape `(trees,
+            hidden)`, and those of `states` the shape `(nodes, hidden)`.
+
+        Raises:
+            ShapeError: If the inputs have the wrong shape, or if the form is binary and a node has
+                more than two children.
+        """
         forest = as_forest(forest)
         takes_input = forest.parents_have_values
-        if callable(x) and takes_input:  # Once for all the nodes, and not in each step.
+        # Compute the inputs once for all nodes, and not in each step of the fold.
+        if callable(x) and takes_input:
             x = x(params, forest.values)
         if x is not None and not callable(x):
             forest = forest.with_values(as_variable(x))
         inputs = x if callable(x) else lambda _, value: value
         is_own_cell = (type(self).leaf, type(self).node) == (TreeLSTM.leaf, TreeLSTM.node)
         if self.form == "binary" and is_own_cell:
-            return self._in_one_op(params, forest, inputs, takes_input)
+            return self._binary_by_kernel(params, forest, inputs, takes_input)
 
         def leaf(params: Params, value: Any) -> State:
             return self.leaf(params, inputs(params, value))
@@ -73,10 +103,12 @@ class TreeLSTM(Module):
 
         return fold(leaf, node, params, forest)
 
-    def _in_one_op(
+    def _binary_by_kernel(
         self, params: Params, forest: Forest, inputs: Leaf, takes_input: bool
     ) -> tuple[State, State]:
-        """What folding the binary form gives, by a kernel that knows the cell."""
+        """Computes the binary form with its own kernel, which is faster than `fold` and equal to
+        it.
+        """
         self._check_binary(forest.most_children)
         leaves, parents, children, roots = forest.schedule()
         values = jax.tree.map(jnp.asarray, forest.values)
@@ -90,13 +122,36 @@ class TreeLSTM(Module):
         return (tops[0], tops[1]), (table[0], table[1])
 
     def leaf(self, params: Params, x: TensorLike) -> State:
-        """The state of leaves with the input x (nodes, in_features)."""
+        """Computes the states of leaves.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The inputs of the leaves, of shape `(nodes, in_features)`.
+
+        Returns:
+            The pair `(h, c)`, each of shape `(nodes, hidden)`.
+        """
         return _cell(_gates(self._leaf_gates(params, x), 3))
 
     def node(
         self, params: Params, x: TensorLike | None, children: Sequence[Any], mask: TensorLike
     ) -> State:
-        """The state of nodes, from their children's (h, c), which are 0 where `mask` is false."""
+        """Computes the states of nodes from the states of their children.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: The inputs of the nodes, of shape `(nodes, in_features)`, or None if they have none.
+            children: The children's pair `(h, c)`, each of shape `(nodes, most_children, hidden)`,
+                with zeros where a node has no such child.
+            mask: Booleans of shape `(nodes, most_children)`, true for a child. `lj.fold` passes it,
+                but the zeros in `children` make it unnecessary here.
+
+        Returns:
+            The pair `(h, c)`, each of shape `(nodes, hidden)`.
+
+        Raises:
+            ShapeError: If the form is binary and there are more than two children.
+        """
         weight, own = params[self.weight_hh], self._own_gates(params, x)
         h, c = (in_dtype_of(weight, with_features(self, part, self.hidden)) for part in children)
         if self.form == "child-sum":
@@ -116,7 +171,10 @@ class TreeLSTM(Module):
         return linear(in_dtype_of(weight, with_features(self, x, self.in_features)), weight, bias)
 
     def _own_gates(self, params: Params, x: TensorLike | None) -> Variable:
-        """The share of the gates that is not the children's. Without x, one row serves all."""
+        """The terms of the gates that come from a node's own input and the bias.
+
+        If `x` is None, the result has a single row, which broadcasts over the nodes.
+        """
         own, weight = params[self.bias][None], params[self.weight_ih]
         if x is not None:
             x = in_dtype_of(weight, with_features(self, x, self.in_features))

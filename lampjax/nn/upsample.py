@@ -15,14 +15,24 @@ from lampjax.variable import Variable
 
 
 class Upsample(Module):
-    """`lj.resize` by a factor, on (batch, *spatial, channels).
+    """Resizes sequences, images or volumes by a factor, with [`lj.resize`][lj.resize].
 
-    For any other number of batch axes, such as none under `vmap`, give a factor for each spatial
-    axis.
+    The layer has no parameters.
 
-    >>> layer = nn.Upsample(2)
-    >>> layer(layer.init(jax.random.key(0)), np.ones((8, 5, 7, 3))).shape
-    (8, 10, 14, 3)
+    Args:
+        scale: The factor by which each spatial axis grows. With one number, the input must be
+            `(batch, *spatial, channels)`. With a sequence that has a factor for each spatial axis,
+            the input may have any number of batch axes, such as none under `vmap`.
+        mode: How to interpolate: `"nearest"`, `"linear"` or `"cubic"`.
+        align_corners: Whether the first and last samples of the output lie on those of the input.
+
+    Raises:
+        ValueError: If a factor is not positive, or if `mode` is unknown.
+
+    Examples:
+        >>> layer = nn.Upsample(2)
+        >>> layer(layer.init(jax.random.key(0)), np.ones((8, 5, 7, 3))).shape
+        (8, 10, 14, 3)
     """
 
     def __init__(
@@ -35,6 +45,19 @@ class Upsample(Module):
         self.scale, self.mode, self.align_corners = np.asarray(scale).tolist(), mode, align_corners
 
     def __call__(self, params: Params, x: TensorLike) -> Variable:
+        """Resizes the spatial axes of `x`.
+
+        Args:
+            params: The Registry of the whole model, or the Scope of a pass.
+            x: An input of shape `(batch, *spatial, channels)`, or `(..., *spatial, channels)` if
+                `scale` is a sequence.
+
+        Returns:
+            The resized input. A spatial axis of length `n` gets the length `floor(n * factor)`.
+
+        Raises:
+            ShapeError: If `x` has too few axes.
+        """
         x = as_variable(x)
         factors = self.scale if np.ndim(self.scale) else [self.scale] * (x.ndim - 2)
         if not 0 < len(factors) < x.ndim:
