@@ -32,7 +32,7 @@ class Log(Callback, abc.ABC):
 
     @abc.abstractmethod
     def _add(self, rows: Sequence[Row]) -> None:
-        """Logs the newest rows. The first may repeat the last logged step, with further measures."""
+        """Logs the newest rows. The first may repeat the last logged step, with more measures."""
 
     @abc.abstractmethod
     def _finish(self, run: Run) -> None:

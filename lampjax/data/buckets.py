@@ -129,7 +129,7 @@ class Buckets(Epochs):
 
 
 def _lengths_of(fields: list[Field]) -> Rows:
-    """The length of each example: (examples,) if the padded fields agree, else a column for each."""
+    """Each example's length: a vector if the padded fields agree, or else a column for each."""
     ragged = [field.lengths for field in fields if field.lengths is not None]
     if not ragged:
         raise ValueError("Buckets got no field of sequences to pad. For plain arrays, use Batches.")

@@ -87,12 +87,12 @@ class Graph(Nodes):
 
     @property
     def nodes(self) -> PyTree:
-        """The features of the nodes, in arrays of shape `(nodes, ...)`. Padding repeats a real row."""
+        """The features of the nodes, of shape `(nodes, ...)`. Padding repeats a real row."""
         return self._nodes if self._batch is None else with_padding_marked(self._nodes)
 
     @property
     def edges(self) -> PyTree:
-        """The features of the edges, in arrays of shape `(edges, ...)`, or None if there are none."""
+        """The features of the edges, of shape `(edges, ...)`, or None if there are none."""
         return self._edges if self._batch is None else with_padding_marked(self._edges)
 
     @property

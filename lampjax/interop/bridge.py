@@ -69,7 +69,7 @@ def never_drops(module: Any) -> bool:
 def with_arguments(
     method: Callable[..., Any], args: Any, kwargs: Any, offered: Mapping[str, Callable[[], Any]]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Adds to a call's arguments each of `offered` that the bound `method` takes and was not given."""
+    """Adds to the arguments each of `offered` that the bound `method` takes and was not given."""
     signature = inspect.signature(method)
     given = signature.bind_partial(*args, **kwargs).arguments
     missing = [name for name in signature.parameters if name in offered and name not in given]

@@ -119,7 +119,7 @@ class _Linen:
 
     @functools.cached_property
     def start(self) -> tuple[Any, Any]:
-        """The traced `init`, from a key to the starting variables, and the shapes of the variables."""
+        """The traced `init`, from a key to the starting variables, and the variables' shapes."""
         # In training mode, so that the variables which only training uses exist.
         mode = bridge.mode_arguments(lambda: True)
         module, args, kwargs = _in_mode(self.module, mode, self.args, self.kwargs)

@@ -90,7 +90,7 @@ class _ModuleStructure:
     slots: tuple[tuple[str, tuple[int, ...], Any], ...] = dataclasses.field(repr=False)
 
     def __call__(self, values: dict[str, Any], keys: _Keys) -> Any:
-        """Builds a module that holds `values`, and whose random streams start afresh from `keys`."""
+        """Builds a module that holds `values`, whose random streams start afresh from `keys`."""
         from flax import nnx
 
         def leaf(name: str, shape: tuple[int, ...], dtype: Any) -> Any:

@@ -110,7 +110,7 @@ def _padded(x: jax.Array, value: Any, padding: Sequence[tuple[int, int, int]]) -
 
 
 def _convolution(eqn: Equation, x: jax.Array, kernel: jax.Array) -> Sequence[Any]:
-    """Rewrites a transposed convolution as an ordinary one, with zeros between the input's cells."""
+    """Rewrites a transposed convolution as an ordinary one, with zeros between input cells."""
     options = eqn.params
     if max(options["lhs_dilation"], default=1) > 1 or min(map(min, options["padding"])) < 0:
         padding, axes = [(0, 0, 0)] * x.ndim, options["dimension_numbers"].lhs_spec[2:]

@@ -63,7 +63,7 @@ class Seal(NamedTuple):
         return metadata[self.description_key]
 
     def check(self, path: Path, contents: Contents) -> str | None:
-        """Verifies the checksum and returns the description, or None if the file lacks these keys."""
+        """Verifies the checksum and returns the description, or None without these keys."""
         text = self.description(path, contents)
         saved = contents.metadata.get(self.checksum_key)
         if text is not None and _checksum(text, contents.arrays) != saved:

@@ -34,7 +34,9 @@ class Metric:
             leaves that open.
 
     Examples:
-        >>> rmse = lambda x: lj.metrics.Metric((x @ x, len(x)), lambda s: (s[0] / s[1]) ** 0.5, "min")
+        >>> def rmse(errors):
+        ...     sums = (errors @ errors, len(errors))
+        ...     return lj.metrics.Metric(sums, lambda s: (s[0] / s[1]) ** 0.5, "min")
         >>> (rmse(np.array([1.0])) + rmse(np.array([7.0]))).value()
         5.0
     """
@@ -100,7 +102,7 @@ def in_64_bits(x: Any) -> npt.NDArray[Any]:
 
 
 def as_value(x: Any, what: str) -> Value:
-    """Converts `x` to a float or a 64-bit array, as a History stores it. `what` names it in errors."""
+    """Converts `x` to a float or a 64-bit array, as a History stores it. Errors say `what`."""
     array = np.asarray(x) if not isinstance(x, Metric) else np.asarray(x.value())
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{what} must be a real number, or an array of them, but is {x!r}.")
@@ -175,7 +177,8 @@ def gathered(fn: Callable[..., Any], *arrays: TensorLike, mode: Mode | None = No
         ShapeError: If one of the arrays is a scalar.
 
     Examples:
-        >>> (lj.metrics.gathered(np.median, [1.0, 2.0]) + lj.metrics.gathered(np.median, [9.0])).value()
+        >>> first = lj.metrics.gathered(np.median, [1.0, 2.0])
+        >>> (first + lj.metrics.gathered(np.median, [9.0])).value()
         2.0
     """
     if not callable(fn) or not arrays:

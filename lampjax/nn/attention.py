@@ -461,7 +461,7 @@ class MultiHeadAttention(Module):
         mask: Variable | None,
         bias: TensorLike | None,
     ) -> Variable:
-        """Calls `attend`, an op that takes exactly one batch axis, and then the output projection."""
+        """Calls `attend`, an op that takes exactly one batch axis, then the output projection."""
         batch, (queries, heads, width) = q.shape[:-3], q.shape[-3:]
         if bias is not None:
             bias = self._over_scores("bias", bias, (*batch, heads, queries, k.shape[-2]))

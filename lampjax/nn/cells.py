@@ -24,7 +24,7 @@ class _Cell(Module):
         self.bias_ih, self.bias_hh = (Parameter(width, init=start) if bias else None for _ in "ih")
 
     def _step(self, params: Params, x: TensorLike, state: Sequence[TensorLike] | None) -> Variable:
-        """Returns the next state, with its parts (h, and for an LSTM c) stacked on the first axis."""
+        """Returns the next state, with its parts (h, and for an LSTM c) stacked on axis 0."""
         w_ih, w_hh = params[self.weight_ih], params[self.weight_hh]
         x = in_dtype_of(w_ih, with_features(self, x, self.in_features))
         shape = (*x.shape[:-1], self.hidden)

@@ -46,7 +46,7 @@ class _Convolution(Module):
         init: InitMethod | None,
         bias_init: InitMethod | None,
     ) -> None:
-        """Declares the weight and the bias. `fan` is the number of channels that sets their scale."""
+        """Declares the weight and the bias, whose starting scale depends on `fan` channels."""
         bound = (fan * math.prod(self.kernel)) ** -0.5
         start = uniform(-bound, bound)
         self.weight = Parameter(

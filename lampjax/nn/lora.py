@@ -129,7 +129,7 @@ class LowRank(Adapter):
         return weight + self.scale * jnp.matmul(a, b, precision="highest")
 
     def _with_magnitude(self, params: Params, y: Variable) -> Variable:
-        """Scales the outputs `y` as DoRA does. As in its paper, no gradient flows through the norm."""
+        """Scales the outputs `y` as DoRA does. As in its paper, the norm passes no gradient."""
         if self.magnitude is None:
             return y
         lengths = column_lengths(self._summed(lambda x: lax.stop_gradient(params[x].value)))

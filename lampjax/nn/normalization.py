@@ -31,7 +31,7 @@ NormLike: TypeAlias = Callable[..., Any]
 
 
 def new_norm(owner: Module, norm: NormLike, features: int, eps: float | None = None) -> Any:
-    """Builds a norm with its own Parameters, for a layer that takes the kind of norm as an option."""
+    """Builds a norm with its own Parameters, for a layer that has a `norm=` option."""
     if isinstance(norm, Module):
         if eps is not None:
             raise ValueError(f"{describe(owner)} got eps and a built norm. Give eps to the norm.")
@@ -257,7 +257,8 @@ class BatchNorm(_Norm):
 
     Examples:
         >>> layer = nn.BatchNorm(1)
-        >>> y, params = lj.apply(layer, layer.init(jax.random.key(0)), [[1.0], [3.0]], training=True)
+        >>> params = layer.init(jax.random.key(0))
+        >>> y, params = lj.apply(layer, params, [[1.0], [3.0]], training=True)
         >>> y.numpy().round(3).ravel(), params["running_mean"]
         (array([-1.,  1.], dtype=float32), Constant([0.2], dtype=float32))
     """

@@ -18,7 +18,7 @@ class Stacked(Module):
     n: int
 
     def _stacked_copy(self, layer: Module, n: int) -> Any:
-        """Sets `self.n`, and returns a copy of `layer` whose Parameters have a leading axis of `n`."""
+        """Sets `self.n`, and copies `layer` with a leading axis of `n` on each Parameter."""
         kind = type(self).__name__
         if not isinstance(layer, Module):
             raise TypeError(f"{kind} takes a Module but got {type(layer).__name__}.")

@@ -169,7 +169,8 @@ class TransformerBlock(_Block):
 
     Examples:
         >>> attention = nn.MultiHeadAttention(8, 2, bias=False, rotary=nn.Rotary())
-        >>> llama = nn.TransformerBlock(8, norm=nn.RMSNorm, attention=attention, mlp=nn.GatedMLP(8, 24))
+        >>> mlp = nn.GatedMLP(8, 24)
+        >>> llama = nn.TransformerBlock(8, norm=nn.RMSNorm, attention=attention, mlp=mlp)
         >>> llama(llama.init(jax.random.key(0)), np.ones((3, 5, 8)), causal=True).shape
         (3, 5, 8)
     """
