@@ -9,7 +9,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax import Array
+from jax import Array, lax
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Numbers, Tensor, op
@@ -379,9 +379,15 @@ def _rotated(
     speeds = speeds[..., None, None, :] if segments is None else speeds[..., None, :]
     angles = positions[..., None, None] * speeds
     cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
+    cos, sin = lax.platform_dependent(cos, sin, cpu=_stored, default=lambda *tables: tables)
     if interleaved:
         a, b = jnp.unstack(x[..., :dim].reshape(*x.shape[:-1], dim // 2, 2), axis=-1)
     else:
         a, b = jnp.split(x[..., :dim], 2, -1)
     turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
     return jnp.concatenate([turned.reshape(*x.shape[:-1], dim), x[..., dim:]], -1)
+
+
+def _stored(*tables: Array) -> tuple[Array, ...]:
+    """On a CPU, XLA would compute each sine again for every head, unless it is in a stack."""
+    return jnp.unstack(lax.optimization_barrier(jnp.stack(tables)))
