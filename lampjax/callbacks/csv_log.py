@@ -122,8 +122,7 @@ class CSV(Log):
         return bool(self._rows) and self._rows[-1][0] == step
 
     def _compare_with_row_ahead(self, step: int, cells: Cells, tolerance: float) -> None:
-        """Keeps the file's next row, with any cells that a user added, if the run has reproduced
-        it.
+        """Keeps the file's next row, with any cells that a user added, if the run repeats it.
 
         Otherwise the run has diverged from the file, and all the later rows are dropped.
         """

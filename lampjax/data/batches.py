@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.errors import ShapeError
+from lampjax.core.types import NumpyArray
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.data.fields import check_aligned, columns_of, dataset_as_dict, naming, with_dicts
 
@@ -79,10 +79,10 @@ class Batches(Epochs):
     def take(self, rows: Rows) -> tuple[Any, ...]:
         return jax.tree.unflatten(self.structure, [narrow(array[rows]) for array in self.arrays])
 
-    def contents(self) -> list[npt.NDArray[Any]]:
+    def contents(self) -> list[NumpyArray]:
         return self.arrays
 
-    def take_into(self, rows: Rows, targets: Sequence[npt.NDArray[Any]]) -> None:
+    def take_into(self, rows: Rows, targets: Sequence[NumpyArray]) -> None:
         """Writes one batch into existing arrays, which saves a copy. Only lampjax calls this.
 
         Args:
@@ -100,7 +100,7 @@ class Batches(Epochs):
                 target[...] = narrow(array[rows])
 
 
-def _as_column(field: Any) -> npt.NDArray[Any]:
+def _as_column(field: Any) -> NumpyArray:
     array = to_numpy(field)
     if not array.ndim:
         raise ShapeError(f"a field needs one row per example, but got {field!r}.")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.convert import narrow
+from lampjax.core.types import NumpyArray
 from lampjax.data.epochs import Epochs, Gather, Rows
 from lampjax.data.fields import check_aligned
 from lampjax.data.ragged import Field, fields_of
@@ -124,7 +124,7 @@ class Buckets(Epochs):
         )
         return (*batch, narrow(self._lengths[rows]))
 
-    def contents(self) -> list[npt.NDArray[Any]]:
+    def contents(self) -> list[NumpyArray]:
         return [self._lengths, *(field.values for field in self._fields)]
 
 

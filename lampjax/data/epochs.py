@@ -9,12 +9,13 @@ import numpy as np
 import numpy.typing as npt
 
 from lampjax.core.shapes import at_least
+from lampjax.core.types import NumpyArray
 from lampjax.data.fields import Columns
 
 Rows = npt.NDArray[np.intp]
 #: Takes one array from each process, and returns all of them stacked. Every process must call it at
 #: the same point.
-Gather = Callable[[npt.ArrayLike], npt.NDArray[Any]]
+Gather = Callable[[npt.ArrayLike], NumpyArray]
 
 
 class Epochs(abc.ABC):
@@ -66,7 +67,7 @@ class Epochs(abc.ABC):
         """
 
     @abc.abstractmethod
-    def contents(self) -> list[npt.NDArray[Any]]:
+    def contents(self) -> list[NumpyArray]:
         """Exposes the data, so that a checkpoint can recognise it. Only lampjax calls this.
 
         Returns:

@@ -40,8 +40,8 @@ class Forest(Nodes):
         _roots: The index of each tree's root.
         _leaves: The indices of the leaves.
         _parents: The indices of the other nodes, in the shape `(width, steps)`.
-        _children: The indices of their children, or -1, in the shape `(width, steps,
-            most_children)`.
+        _children: The indices of their children, or -1, in the shape
+            `(width, steps, most_children)`.
     """
 
     _values: PyTree

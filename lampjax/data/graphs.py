@@ -1,19 +1,17 @@
 """Graphs of any size, batched as one padded graph."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
-import numpy.typing as npt
 
-from lampjax.core.types import PyTree
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.data.epochs import Rows
 from lampjax.data.graph import Graph
 from lampjax.data.nodes import Layout
 from lampjax.data.shapes import Sizes
 from lampjax.data.structures import Store, Structures
-from lampjax.data.values import padded_to, offsets, joined, joined_ranges
+from lampjax.data.values import joined, joined_ranges, offsets, padded_to
 
 
 class _GraphStore(Store):
@@ -40,14 +38,14 @@ class _GraphStore(Store):
         )
         self._ends = np.array(ends, np.int32)
 
-    def contents(self) -> list[npt.NDArray[Any]]:
+    def contents(self) -> list[NumpyArray]:
         return [*self._counts, *self._ends, *jax.tree.leaves((self._nodes, self._edges))]
 
     def needs(self, rows: Rows) -> Sizes:
         # One spare node, for the edges of padding to be attached to.
         return self._counts[:, rows].sum(1) + (1, 0)
 
-    def work(self, shapes: Sizes) -> npt.NDArray[Any]:
+    def work(self, shapes: Sizes) -> NumpyArray:
         return shapes[:, 0] + shapes[:, 1] / 2
 
     def take(self, rows: Rows, shape: Sizes, length: Callable[[int], int]) -> Graph:

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import at_least
+from lampjax.core.types import NumpyArray
 from lampjax.data.epochs import Epochs, Gather, Rows
 from lampjax.data.fields import check_aligned
 from lampjax.data.ragged import Field, fields_of
@@ -124,7 +124,7 @@ class Packed(Epochs):
             segments[place], tokens[place] = number, starts[text] + np.arange(length)
         return (*(field.values[tokens] for field in self._fields), segments)
 
-    def contents(self) -> list[npt.NDArray[Any]]:
+    def contents(self) -> list[NumpyArray]:
         return [np.array([self.length]), self._lengths, *(field.values for field in self._fields)]
 
 
@@ -148,9 +148,9 @@ def _checked_lengths(fields: list[Field], room: int) -> Rows:
             )
     if (too_long := np.flatnonzero(lengths > room)).size:
         raise ValueError(
-            f"Packed splits no text, but text {too_long[0]} has {lengths[too_long[0]]} tokens and "
-            f"a row has {room}. Truncate or drop the {len(too_long)} such texts, or pass "
-            f"length={lengths.max()}."
+            f"Packed does not split texts, but text {too_long[0]} has {lengths[too_long[0]]} "
+            f"tokens and a row has {room}. Truncate or drop the {len(too_long)} such texts, or "
+            f"pass length={lengths.max()}."
         )
     if not lengths.any():
         raise ValueError("Packed got only empty texts.")

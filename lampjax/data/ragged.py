@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.errors import ShapeError
+from lampjax.core.types import NumpyArray
 from lampjax.data.epochs import Rows
 from lampjax.data.fields import described
 
@@ -40,7 +40,7 @@ class Field:
             raise ValueError(f"the pad value {pad} does not fit its {values.dtype}.")
         self.values = np.concatenate([values, filler.astype(values.dtype)])
 
-    def padded(self, rows: Rows, width: int) -> npt.NDArray[Any]:
+    def padded(self, rows: Rows, width: int) -> NumpyArray:
         assert self.lengths is not None
         offsets = np.arange(width)
         real = offsets < self.lengths[rows, None]

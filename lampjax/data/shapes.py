@@ -5,20 +5,22 @@ sizes is at least the size that the batch needs.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
+from lampjax.core.types import NumpyArray
+
 Sizes: TypeAlias = npt.NDArray[np.intp]
 #: Takes shapes of (n, sizes), and returns the cost of one batch in each of the n shapes.
-Work: TypeAlias = Callable[[Sizes], npt.NDArray[Any]]
+Work: TypeAlias = Callable[[Sizes], NumpyArray]
 
 #: Shapes are added only while the padding is above this share of the work.
 LITTLE_PADDING = 0.15
 
 
-def few_shapes(needs: Sizes, ranks: npt.NDArray[Any], work: Work, real: float, most: int) -> Sizes:
+def few_shapes(needs: Sizes, ranks: NumpyArray, work: Work, real: float, most: int) -> Sizes:
     """Chooses up to `most` shapes that fit all of `needs`, with the least total work.
 
     The batches are sorted by `ranks`, and dynamic programming cuts that order into runs that each
@@ -28,7 +30,7 @@ def few_shapes(needs: Sizes, ranks: npt.NDArray[Any], work: Work, real: float, m
     _, starts = np.unique(ranks[order], return_index=True)
     options, before = np.maximum.reduceat(needs[order], starts), np.append(starts, len(needs))
 
-    def together(j: int) -> npt.NDArray[Any]:
+    def together(j: int) -> NumpyArray:
         """For each i, the work of the options from i to j - 1 if they all share one shape."""
         return (before[j] - before[:j]) * work(np.maximum.accumulate(options[:j][::-1])[::-1])
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.padded import Padded
+from lampjax.core.types import NumpyArray
 from lampjax.data.batches import Batches
 from lampjax.data.epochs import Gather, Rows
 from lampjax.data.shapes import Sizes, best_fit, few_shapes, rounded_up
@@ -42,7 +42,7 @@ class Store(abc.ABC):
         return np.full_like(self.needs(np.zeros(1, int)), np.iinfo(np.int32).max)
 
     @abc.abstractmethod
-    def work(self, shapes: Sizes) -> npt.NDArray[Any]:
+    def work(self, shapes: Sizes) -> NumpyArray:
         """The cost of one batch in each of the shapes, measured in nodes."""
 
     @abc.abstractmethod
@@ -50,7 +50,7 @@ class Store(abc.ABC):
         """Builds the padded batch. `length(n)` gives the padded length for an array of `n` rows."""
 
     @abc.abstractmethod
-    def contents(self) -> list[npt.NDArray[Any]]: ...
+    def contents(self) -> list[NumpyArray]: ...
 
 
 class Structures(Batches):
@@ -110,7 +110,7 @@ class Structures(Batches):
         shared._shapes = shared._chosen_shapes()
         return shared
 
-    def contents(self) -> list[npt.NDArray[Any]]:
+    def contents(self) -> list[NumpyArray]:
         return [*self.arrays, *(x for store in self._stores.values() for x in store.contents())]
 
     def take(self, rows: Rows) -> tuple[Any, ...]:
@@ -156,7 +156,7 @@ class Structures(Batches):
     def _by_store(self, shapes: Sizes) -> list[Sizes]:
         return np.split(shapes, len(self._stores), -1)
 
-    def _work(self, shapes: Sizes) -> npt.NDArray[Any]:
+    def _work(self, shapes: Sizes) -> NumpyArray:
         pairs = zip(self._stores.values(), self._by_store(shapes), strict=True)
         return np.sum([store.work(part) for store, part in pairs], 0)
 

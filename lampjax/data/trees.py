@@ -13,13 +13,14 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
+from lampjax.core.types import NumpyArray
 from lampjax.data.epochs import Rows
 from lampjax.data.forest import Forest, Group
 from lampjax.data.nodes import Layout
 from lampjax.data.shapes import Sizes
 from lampjax.data.structures import Store, Structures
 from lampjax.data.tree import Tree
-from lampjax.data.values import padded_to, offsets, joined, joined_ranges
+from lampjax.data.values import joined, joined_ranges, offsets, padded_to
 
 _WIDTHS = np.array([1, *sorted(n << k for n in (2, 3) for k in range(12))])
 #: The fixed cost of a step, measured in rows: reading the weights and adding up their gradient.
@@ -70,14 +71,14 @@ class _TreeStore(Store):
         for i in np.flatnonzero(is_kept == np.array([value is None for value in values]))[:1]:
             raise ValueError(
                 f"{place(i)} has {'no' if is_kept[i] else 'a'} value. Every leaf needs one, and "
-                "the other nodes have one either all or not at all."
+                "among the nodes with children, either all or none must have one."
             )
         kept = np.flatnonzero(is_kept)
         stacked = joined([values[i] for i in kept], lambda i: place(kept[i]), have_rows=False)
         # A node without a value gets that of the next leaf, which is its own descendant.
         return jax.tree.map(lambda x: x[np.searchsorted(kept, np.arange(len(values)))], stacked)
 
-    def contents(self) -> list[npt.NDArray[Any]]:
+    def contents(self) -> list[NumpyArray]:
         return [self._counts, self._degree, *jax.tree.leaves(self._values)]
 
     def needs(self, rows: Rows) -> Sizes:
@@ -94,7 +95,7 @@ class _TreeStore(Store):
         limits[2] = self._most
         return limits
 
-    def work(self, shapes: Sizes) -> npt.NDArray[Any]:
+    def work(self, shapes: Sizes) -> NumpyArray:
         return shapes[:, 1] + _costs(shapes).min(1)
 
     def take(self, rows: Rows, shape: Sizes, length: Callable[[int], int]) -> Forest:
@@ -124,7 +125,7 @@ class _TreeStore(Store):
         )
 
 
-def _costs(shapes: Sizes) -> npt.NDArray[Any]:
+def _costs(shapes: Sizes) -> NumpyArray:
     """For each of the shapes, the cost of all its steps at each of `_WIDTHS`."""
     return shapes[:, 3:] * (_WIDTHS * np.maximum(shapes[:, 2:3] / 2, 1) + _STEP_COST)
 

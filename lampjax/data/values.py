@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.errors import ShapeError
-from lampjax.core.types import PyTree
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.data.epochs import Rows
 from lampjax.data.fields import with_dicts
 
@@ -29,7 +28,7 @@ def joined(values: Sequence[PyTree], place: Callable[[int], str], *, have_rows: 
     an error message.
     """
     first: Any = jax.tree.structure(with_dicts(values[0]), is_single)
-    columns: list[list[npt.NDArray[Any]]] = [[] for _ in range(first.num_leaves)]
+    columns: list[list[NumpyArray]] = [[] for _ in range(first.num_leaves)]
     for i, value in enumerate(values):
         parts, structure = jax.tree.flatten(with_dicts(value), is_single)
         if structure != first:
@@ -48,9 +47,7 @@ def _form(structure: Any) -> str:
     return repr(structure.unflatten(["*"] * structure.num_leaves)).replace("'*'", "array")
 
 
-def _column(
-    arrays: list[npt.NDArray[Any]], place: Callable[[int], str], have_rows: bool
-) -> npt.NDArray[Any]:
+def _column(arrays: list[NumpyArray], place: Callable[[int], str], have_rows: bool) -> NumpyArray:
     # An empty list has no dtype or shape of its own, and must not turn ids into floats.
     kept = [i for i, x in enumerate(arrays) if not have_rows or len(x)] or [0]
     model = arrays[kept[0]]
@@ -74,6 +71,6 @@ def offsets(counts: Rows) -> Rows:
     return np.cumsum(counts) - counts
 
 
-def padded_to(x: npt.NDArray[Any], length: int, filler: Any) -> npt.NDArray[Any]:
+def padded_to(x: NumpyArray, length: int, filler: Any) -> NumpyArray:
     """Pads the vector `x` to `length` with `filler`."""
     return np.concatenate([x, np.broadcast_to(filler, length - len(x))]).astype(x.dtype)

@@ -6,11 +6,11 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy.typing as npt
 
+from lampjax.core.types import NumpyArray
 from lampjax.io.files import Bytes, mapped, replacing
 
 _DTYPES = {
@@ -47,12 +47,12 @@ _OTHER_FORMATS = {
 
 class Contents(NamedTuple):
     #: Read-only views of the mapped file.
-    arrays: dict[str, npt.NDArray[Any]]
+    arrays: dict[str, NumpyArray]
     metadata: dict[str, str]
     header: bytes
 
 
-def write(path: Path, arrays: Mapping[str, npt.NDArray[Any]], metadata: dict[str, str]) -> None:
+def write(path: Path, arrays: Mapping[str, NumpyArray], metadata: dict[str, str]) -> None:
     """Writes row-major arrays, atomically."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file

@@ -18,6 +18,7 @@ import numpy.typing as npt
 
 from lampjax.core.convert import to_numpy
 from lampjax.core.storage import TensorLike, unwrap
+from lampjax.core.types import NumpyArray
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Bytes: TypeAlias = npt.NDArray[np.uint8]
@@ -97,7 +98,7 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def on_host(x: TensorLike, what: str) -> npt.NDArray[Any]:
+def on_host(x: TensorLike, what: str) -> NumpyArray:
     """All of `x` as a row-major, little-endian NumPy array. `what` names it in errors."""
     data = unwrap(x)
     if isinstance(data, jax.core.Tracer):
@@ -113,12 +114,12 @@ def on_host(x: TensorLike, what: str) -> npt.NDArray[Any]:
     return np.asarray(array, array.dtype.newbyteorder("<"), order="C")
 
 
-def bytes_of(array: npt.NDArray[Any]) -> Bytes:
+def bytes_of(array: NumpyArray) -> Bytes:
     """The bytes of a row-major array, without a copy."""
     return array.reshape(-1).view(np.uint8)
 
 
-def copied(view: npt.NDArray[Any], dtype: npt.DTypeLike | None = None) -> npt.NDArray[Any]:
+def copied(view: NumpyArray, dtype: npt.DTypeLike | None = None) -> NumpyArray:
     """Copies `view` into aligned memory, which a CPU device can take over without another copy."""
     dtype = np.dtype(view.dtype if dtype is None else dtype)
     size = view.size * dtype.itemsize
@@ -132,7 +133,7 @@ def copied(view: npt.NDArray[Any], dtype: npt.DTypeLike | None = None) -> npt.ND
     return out
 
 
-def pieces(view: npt.NDArray[Any], *others: npt.NDArray[Any]) -> Iterator[Any]:
+def pieces(view: NumpyArray, *others: NumpyArray) -> Iterator[Any]:
     """Yields indices that cover `view` in pieces of a few megabytes.
 
     If `view` or one of `others` maps a file, its pages are released after each piece, so that

@@ -5,10 +5,9 @@ import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy.typing as npt
-
+from lampjax.core.types import NumpyArray
 from lampjax.io.container import Contents, damaged
 from lampjax.io.files import bytes_of, pieces
 from lampjax.params.spec import Entry, layout_of
@@ -29,9 +28,7 @@ class Seal(NamedTuple):
     #: Further metadata, which is the same in every file.
     constants: Mapping[str, str]
 
-    def metadata(
-        self, description: object, arrays: Mapping[str, npt.NDArray[Any]]
-    ) -> dict[str, str]:
+    def metadata(self, description: object, arrays: Mapping[str, NumpyArray]) -> dict[str, str]:
         text = _compact(description)
         return {
             **self.constants,
@@ -91,7 +88,7 @@ def stored_name(name: str) -> str:
     return "_" + name if re.fullmatch("_*__metadata__", name) else name
 
 
-def metadata_for(manifest: Manifest, arrays: Mapping[str, npt.NDArray[Any]]) -> dict[str, str]:
+def metadata_for(manifest: Manifest, arrays: Mapping[str, NumpyArray]) -> dict[str, str]:
     whole = manifest.layout == layout_of((entry.name, entry.shape) for entry in manifest.entries)
     entries = [entry._asdict() for entry in manifest.entries]
     # The scales are stored beside the entries and not in them, so that older releases, which read
@@ -118,7 +115,7 @@ def _compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def _checksum(description: str, arrays: Mapping[str, npt.NDArray[Any]]) -> str:
+def _checksum(description: str, arrays: Mapping[str, NumpyArray]) -> str:
     names = sorted(arrays)
     tensors = [(name, arrays[name].dtype.name, arrays[name].shape) for name in names]
     digest = hashlib.sha256((description + _compact(tensors)).encode())

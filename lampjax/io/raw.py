@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 from jax.typing import DTypeLike
 
 from lampjax.core.convert import narrow, to_operand
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape, as_shape
 from lampjax.core.storage import TensorLike, wrap
+from lampjax.core.types import NumpyArray
 from lampjax.io.files import Bytes, PathLike, as_path, bytes_of, copied, mapped, on_host, replacing
 from lampjax.variable import Variable
 
@@ -113,7 +113,7 @@ def load_mapped(
     *,
     offset: int = 0,
     strides: Sequence[int] | None = None,
-) -> npt.NDArray[Any]:
+) -> NumpyArray:
     """Maps a file with no header into memory, without reading it.
 
     Only the pages that are touched are read, so the file may be larger than memory. Ops and
@@ -198,7 +198,7 @@ def _file_dtype(dtype: DTypeLike, place: str) -> np.dtype[Any]:
     return found
 
 
-def _whole(data: Bytes, dtype: np.dtype[Any], shape: Shape, place: str) -> npt.NDArray[Any]:
+def _whole(data: Bytes, dtype: np.dtype[Any], shape: Shape, place: str) -> NumpyArray:
     """Views all of `data` as a row-major array. `place` names the data in errors."""
     needed = math.prod(length for length in shape if length != -1) * dtype.itemsize
     if any(length < -1 for length in shape) or shape.count(-1) > (needed > 0):

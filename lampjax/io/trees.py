@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.keys import is_key
 from lampjax.core.storage import Storage
-from lampjax.core.types import PyTree
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.io.files import on_host
 from lampjax.params import Registry
 from lampjax.params.spec import Entry
@@ -62,7 +61,7 @@ def leaves_of(tree: PyTree) -> dict[str, Leaf]:
     return dict(named)
 
 
-def flattened(tree: PyTree) -> list[tuple[Entry, npt.NDArray[Any]]]:
+def flattened(tree: PyTree) -> list[tuple[Entry, NumpyArray]]:
     pairs = []
     for name, leaf in leaves_of(tree).items():
         x = on_host(leaf.data, name or "the tree")

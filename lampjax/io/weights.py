@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeVar, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 from jax.sharding import NamedSharding
 
 from lampjax.core.convert import as_dtype, is_inexact, narrow
@@ -15,7 +14,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.keys import is_key
 from lampjax.core.shapes import Shape
 from lampjax.core.sharding import replicated
-from lampjax.core.types import PyTree
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.io import container, trees
 from lampjax.io.files import PathLike, as_path, copied, on_host
 from lampjax.io.manifest import Manifest, metadata_for, stored_name, verified
@@ -25,7 +24,7 @@ from lampjax.params.spec import Entry, kind_of, other_scale
 
 Tree = TypeVar("Tree")
 #: Entries with their arrays, by name.
-_Found = dict[str, tuple[Entry, npt.NDArray[Any]]]
+_Found = dict[str, tuple[Entry, NumpyArray]]
 
 
 def save(path: PathLike, params: PyTree) -> None:
@@ -180,15 +179,13 @@ def _tree_like(like: Tree, path: Path, found: _Found, mesh: MeshLike | None) -> 
     return trees.rebuilt(like, values, {name: entry.frozen for name, (entry, _) in found.items()})
 
 
-def _foreign(name: str, x: npt.NDArray[Any]) -> tuple[Entry, npt.NDArray[Any]]:
+def _foreign(name: str, x: NumpyArray) -> tuple[Entry, NumpyArray]:
     """Makes up an entry for a tensor from another tool's file, which has no manifest."""
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     return Entry(name, x.shape, dtype.name, kind_of(dtype)), x
 
 
-def _on_devices(
-    what: str, x: npt.NDArray[Any], sharding: NamedSharding | None, exact: bool
-) -> jax.Array:
+def _on_devices(what: str, x: NumpyArray, sharding: NamedSharding | None, exact: bool) -> jax.Array:
     try:
         if exact:
             # This raises for 64-bit weights outside x64 mode, rather than rounding them.

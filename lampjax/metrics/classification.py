@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 from jax import Array
 
 from lampjax.core.bounds import check_index, poison
@@ -14,6 +13,7 @@ from lampjax.core.convert import is_float, to_array, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import NumpyArray
 from lampjax.metrics.metric import Metric, ratio
 from lampjax.ops.checks import as_logits
 from lampjax.ops.classification import softmax_cross_entropy
@@ -235,7 +235,7 @@ def _by_class(name: str, logits: TensorLike, labels: TensorLike, average: Averag
 
 @functools.cache  # A Metric's function is part of its pytree structure, so batches must share it.
 def _finisher(name: str, average: Average) -> Callable[..., Any]:
-    def finish(sums: tuple[npt.NDArray[Any], ...]) -> Any:
+    def finish(sums: tuple[NumpyArray, ...]) -> Any:
         right, predicted, labelled, validity = sums
         whole = {"precision": predicted, "recall": labelled, "f1": (predicted + labelled) / 2}[name]
         scores = np.where(whole > 0, right / whole, 0) + 0 * validity

@@ -7,15 +7,14 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.convert import to_array, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike, unwrap
-from lampjax.core.types import PyTree
+from lampjax.core.types import NumpyArray, PyTree
 
 Mode: TypeAlias = Literal["min", "max"]
-Value: TypeAlias = float | npt.NDArray[Any]
+Value: TypeAlias = float | NumpyArray
 
 
 class Metric:
@@ -96,7 +95,7 @@ class Metric:
         return f"Metric({self.sums})"
 
 
-def in_64_bits(x: Any) -> npt.NDArray[Any]:
+def in_64_bits(x: Any) -> NumpyArray:
     x = np.asarray(x)
     return x.astype(np.result_type(x.dtype, np.int64))
 
@@ -153,7 +152,10 @@ def mean(values: TensorLike, mask: TensorLike | None = None) -> Metric:
     if kept.ndim > x.ndim or any(
         n not in (1, m) for n, m in zip(kept.shape, x.shape, strict=False)
     ):
-        raise ShapeError(f"mean: a mask of shape {kept.shape} does not lead the shape {x.shape}.")
+        raise ShapeError(
+            f"mean: a mask of shape {kept.shape} does not match the leading axes of the values, of "
+            f"shape {x.shape}."
+        )
     kept = jnp.broadcast_to(jnp.expand_dims(kept, range(kept.ndim, x.ndim)), x.shape)
     return Metric((jnp.where(kept, x, 0).sum(), kept.sum()), ratio)
 

@@ -110,7 +110,7 @@ class TrainedColumns(TrainedTokens, Linear):
     def __init__(self, linear: Linear, ids: Sequence[int]) -> None:
         if type(linear) is not Linear:
             raise TypeError(
-                f"{describe(linear)} cannot have tokens trained, as a plain nn.Linear can. An "
+                f"{describe(linear)} cannot have tokens trained: only a plain nn.Linear can. An "
                 "output layer takes a LoRA or trained tokens, and only one of them."
             )
         self.in_features, self.out_features = linear.in_features, linear.out_features

@@ -38,12 +38,14 @@ class MultiHeadAttention(Module):
     and projects the result. Queries and keys pass first through `qk_norm` and then through
     `rotary`, if those are given.
 
+    To take weights from PyTorch, use `np.split(in_proj_weight, 3)` and transpose each part.
+
     Args:
         dim: The number of features of the input and of the output.
         heads: The number of query heads.
         dropout: The dropout rate for the attention weights, in training.
-        bias: Whether the projections have biases, or the names of those that do, such as `["query",
-            "key", "value"]`.
+        bias: Whether the projections have biases, or the names of those that do, such as
+            `["query", "key", "value"]`.
         context_dim: The number of features of the context. The default is `dim`.
         key_heads: The number of heads of the keys and values. The default is `heads`. With fewer,
             groups of query heads share them (grouped-query attention).
@@ -332,8 +334,8 @@ class MultiHeadAttention(Module):
                 real tokens. The cache remembers them, and each sequence continues as it would
                 alone: padding takes no rotary position and no part of a window. Any other mask
                 broadcasts to `(..., heads, time, cache_length)`, and holds only for this call.
-            bias: Numbers to add to the scores, which broadcast to `(..., heads, time,
-                cache_length)`.
+            bias: Numbers to add to the scores, which broadcast to
+                `(..., heads, time, cache_length)`.
 
         Returns:
             The output, of shape `(..., time, dim)`, and the cache with the new tokens.
@@ -420,9 +422,7 @@ class MultiHeadAttention(Module):
         positions: TensorLike | None,
         segments: Variable | None,
     ) -> Variable:
-        """Applies `norm` and then `rotary` to queries or keys of shape (..., time, heads,
-        head_dim).
-        """
+        """Applies `norm` and then `rotary` to queries or keys, (..., time, heads, head_dim)."""
         if self.norm_across_heads:
             x = self._split_heads(norm(params, x.reshape((*x.shape[:-2], math.prod(x.shape[-2:])))))
         elif norm is not None:

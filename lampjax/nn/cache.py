@@ -1,6 +1,7 @@
 """The keys and values that attention keeps while it decodes."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import Array, lax
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike
-from lampjax.core.types import NumpyArray, PyTree
+from lampjax.core.types import PyTree
 from lampjax.nn.inputs import as_variable
 from lampjax.ops.cache import update_cache, written_at
 from lampjax.ops.gathering import lookup
@@ -122,7 +123,7 @@ class CacheByRow(KeyValueCache):
         )
 
 
-def with_position(cache: PyTree, position: Array | NumpyArray) -> PyTree:
+def with_position(cache: PyTree, position: Any) -> PyTree:
     """Rewinds each CacheByRow in the pytree `cache` to the first `position` tokens of each row."""
 
     def shortened(x: CacheByRow) -> CacheByRow:

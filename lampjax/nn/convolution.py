@@ -142,8 +142,8 @@ class Conv1d(_ForwardConvolution):
             channels reads only the matching block of input channels.
         bias: Whether to add a learned bias.
         padding_mode: What the padding holds: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
-        init: The init method of `weight`. The default is uniform between `-b` and `b`, where `b = 1
-            / sqrt(in_channels / groups * prod(kernel))`, as in PyTorch.
+        init: The init method of `weight`. The default is uniform between `-b` and `b`, where
+            `b = 1 / sqrt(in_channels / groups * prod(kernel))`, as in PyTorch.
         bias_init: The init method of `bias`, with the same default.
 
     Raises:
@@ -198,8 +198,8 @@ class Conv2d(_ForwardConvolution):
             channels reads only the matching block of input channels.
         bias: Whether to add a learned bias.
         padding_mode: What the padding holds: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
-        init: The init method of `weight`. The default is uniform between `-b` and `b`, where `b = 1
-            / sqrt(in_channels / groups * prod(kernel))`, as in PyTorch.
+        init: The init method of `weight`. The default is uniform between `-b` and `b`, where
+            `b = 1 / sqrt(in_channels / groups * prod(kernel))`, as in PyTorch.
         bias_init: The init method of `bias`, with the same default.
 
     Raises:
@@ -207,8 +207,9 @@ class Conv2d(_ForwardConvolution):
             `padding_mode` is unknown.
 
     Attributes:
-        weight: A Parameter of shape `(kernel_height, kernel_width, in_channels / groups,
-            out_channels)`. A weight `w` from PyTorch becomes `w.transpose(2, 3, 1, 0)`.
+        weight: A Parameter of shape
+            `(kernel_height, kernel_width, in_channels / groups, out_channels)`. A weight `w` from
+            PyTorch becomes `w.transpose(2, 3, 1, 0)`.
         bias: A Parameter of shape `(out_channels,)`, or None.
 
     Examples:
@@ -254,8 +255,8 @@ class Conv3d(_ForwardConvolution):
             channels reads only the matching block of input channels.
         bias: Whether to add a learned bias.
         padding_mode: What the padding holds: `"zeros"`, `"reflect"`, `"replicate"` or `"circular"`.
-        init: The init method of `weight`. The default is uniform between `-b` and `b`, where `b = 1
-            / sqrt(in_channels / groups * prod(kernel))`, as in PyTorch.
+        init: The init method of `weight`. The default is uniform between `-b` and `b`, where
+            `b = 1 / sqrt(in_channels / groups * prod(kernel))`, as in PyTorch.
         bias_init: The init method of `bias`, with the same default.
 
     Raises:
@@ -263,8 +264,9 @@ class Conv3d(_ForwardConvolution):
             `padding_mode` is unknown.
 
     Attributes:
-        weight: A Parameter of shape `(kernel_depth, kernel_height, kernel_width, in_channels /
-            groups, out_channels)`. A weight `w` from PyTorch becomes `w.transpose(2, 3, 4, 1, 0)`.
+        weight: A Parameter of shape
+            `(kernel_depth, kernel_height, kernel_width, in_channels / groups, out_channels)`. A
+            weight `w` from PyTorch becomes `w.transpose(2, 3, 4, 1, 0)`.
         bias: A Parameter of shape `(out_channels,)`, or None.
 
     Examples:
@@ -296,8 +298,8 @@ class ConvTranspose2d(_Convolution):
     """A transposed convolution, which enlarges images of shape `(..., height, width, in_channels)`.
 
     It applies [`lj.conv2d_transpose`][lj.conv2d_transpose] with a learned weight and bias. An axis
-    of length `n` gets the length `(n - 1) * stride - 2 * padding + (kernel - 1) * dilation + 1 +
-    output_padding`.
+    of length `n` gets the length
+    `(n - 1) * stride - 2 * padding + (kernel - 1) * dilation + 1 + output_padding`.
 
     Args:
         in_channels: The number of channels of the input.
@@ -309,8 +311,8 @@ class ConvTranspose2d(_Convolution):
         output_padding: The number of cells to add at the bottom and the right of the output.
         dilation: The distance between the cells that one window writes.
         bias: Whether to add a learned bias.
-        init: The init method of `weight`. The default is uniform between `-b` and `b`, where `b = 1
-            / sqrt(out_channels * prod(kernel))`, as in PyTorch.
+        init: The init method of `weight`. The default is uniform between `-b` and `b`, where
+            `b = 1 / sqrt(out_channels * prod(kernel))`, as in PyTorch.
         bias_init: The init method of `bias`, with the same default.
 
     Attributes:

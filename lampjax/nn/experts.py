@@ -83,8 +83,8 @@ class Experts(Module):
         top_k: How many experts each token goes to.
         activation: The function for the experts' gates. The default is SiLU.
         normalize: Whether the probabilities of the chosen experts are scaled to add up to 1.
-        jitter: In training, the input is multiplied by uniform noise from `1 - jitter` to `1 +
-            jitter`.
+        jitter: In training, the input is multiplied by uniform noise from `1 - jitter` to
+            `1 + jitter`.
 
     Attributes:
         router: Holds the entry `router.weight`, of shape `(dim, experts)`.

@@ -95,9 +95,9 @@ class GraphConv(_GraphLayer):
 class GraphAttention(_GraphLayer):
     """A graph attention layer, in which each node takes a weighted mean over its senders.
 
-    With `h = x @ weight`, a head scores the edge from `s` to `r` as `leaky_relu(h[s] @ sender_score
-    + h[r] @ receiver_score)`. Node `r` averages `h[s]` by the softmax of the scores of its edges. A
-    node with no edge to itself is given one.
+    With `h = x @ weight`, a head scores the edge from `s` to `r` as
+    `leaky_relu(h[s] @ sender_score + h[r] @ receiver_score)`. Node `r` averages `h[s]` by the
+    softmax of the scores of its edges. A node with no edge to itself is given one.
 
     Args:
         in_features: The number of features of each node in the input.

@@ -18,8 +18,8 @@ class Linear(Module):
         in_features: The length of the input's last axis.
         out_features: The length of the output's last axis.
         bias: Whether to add a learned bias.
-        init: The init method of `weight`. The default is uniform between `-b` and `b`, where `b = 1
-            / sqrt(in_features)`, as in PyTorch.
+        init: The init method of `weight`. The default is uniform between `-b` and `b`, where
+            `b = 1 / sqrt(in_features)`, as in PyTorch.
         bias_init: The init method of `bias`, with the same default.
 
     Attributes:

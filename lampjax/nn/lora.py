@@ -224,8 +224,7 @@ class LoRA(LowRank):
 
     @staticmethod
     def fold(model: Module, params: Registry) -> Registry:
-        """Adds each adapter's update to its weight, so that the base model can run without
-        adapters.
+        """Adds each adapter's update to its weight, so that the base model can use the result.
 
         Args:
             model: The adapted model.

@@ -213,8 +213,8 @@ class GroupNorm(_Norm):
 
         Args:
             params: The Registry of the whole model, or the Scope of a pass.
-            x: An input of shape `(batch, ..., features)`, or with `spatial_axes`, of shape `(...,
-                *spatial, features)`.
+            x: An input of shape `(batch, ..., features)`, or with `spatial_axes`, of shape
+                `(..., *spatial, features)`.
 
         Returns:
             An array of the shape of `x`.

@@ -107,9 +107,9 @@ class _OneState(_Recurrent):
                 zeros.
 
         Returns:
-            A pair `(outputs, state)`. The outputs are those of the top layer, of shape `(..., time,
-            directions * hidden)`. The state is the one after each sequence's real steps, of shape
-            `(layers * directions, ..., hidden)`.
+            A pair `(outputs, state)`. The outputs are those of the top layer, of shape
+            `(..., time, directions * hidden)`. The state is the one after each sequence's real
+            steps, of shape `(layers * directions, ..., hidden)`.
 
         Raises:
             ShapeError: If `x`, `lengths` or `state` has the wrong shape.
@@ -265,9 +265,9 @@ class LSTM(_Recurrent):
                 The default is zeros.
 
         Returns:
-            `(outputs, (h, c))`. The outputs are those of the top layer, of shape `(..., time,
-            directions * hidden)`. The pair is the state after each sequence's real steps, and each
-            part has the shape `(layers * directions, ..., hidden)`.
+            `(outputs, (h, c))`. The outputs are those of the top layer, of shape
+            `(..., time, directions * hidden)`. The pair is the state after each sequence's real
+            steps, and each part has the shape `(layers * directions, ..., hidden)`.
 
         Raises:
             ShapeError: If `x`, `lengths` or a part of `state` has the wrong shape.

@@ -206,8 +206,8 @@ class LongRopeScaling(_Scaling):
         original_length: The length of the texts in the original training.
         short: One divisor for each pair of features, for a text of up to `original_length` tokens.
         long: One divisor for each pair of features, for all the tokens of a longer text.
-        gain: The factor for the rotated features. The default is `sqrt(1 + ln(factor) /
-            ln(original_length))`.
+        gain: The factor for the rotated features. The default is
+            `sqrt(1 + ln(factor) / ln(original_length))`.
     """
 
     original_length: int
@@ -367,14 +367,15 @@ def _rotated(
     positions = positions.astype(x.dtype).reshape(
         (1,) * (x.ndim - 2 - positions.ndim) + positions.shape
     )
-    frequencies, amplitude = base ** (-np.arange(0, dim, 2) / dim), 1.0
+    unscaled, amplitude = base ** (-np.arange(0, dim, 2) / dim), 1.0
+    frequencies: Frequencies | Array = unscaled
     # A scaling may depend on the largest position of a text. That is the largest of the row or, in
     # packed rows, of each token's own text.
     texts = positions
     if segments is not None:
         texts = largest_in_texts(jnp.broadcast_to(positions, segments.shape), segments)[..., None]
     if scaling is not None:
-        frequencies, amplitude = scaling.scaled(frequencies, base, texts), scaling.amplitude()
+        frequencies, amplitude = scaling.scaled(unscaled, base, texts), scaling.amplitude()
     speeds = jnp.broadcast_to(jnp.asarray(frequencies, x.dtype), (*texts.shape[:-1], dim // 2))
     speeds = speeds[..., None, None, :] if segments is None else speeds[..., None, :]
     angles = positions[..., None, None] * speeds
@@ -389,5 +390,8 @@ def _rotated(
 
 
 def _stored(*tables: Array) -> tuple[Array, ...]:
-    """On a CPU, XLA would compute each sine again for every head, unless it is in a stack."""
+    """Makes XLA compute the sines and cosines once, by stacking them behind a barrier.
+
+    On a CPU, it would otherwise compute each of them again for every head.
+    """
     return jnp.unstack(lax.optimization_barrier(jnp.stack(tables)))

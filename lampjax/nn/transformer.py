@@ -72,8 +72,8 @@ class _Block(Module):
     def _check_unused(self, part: str, options: dict[str, Any]) -> None:
         if unused := [name for name, value in options.items() if value is not None]:
             raise ValueError(
-                f"{describe(self)} got its {part} built, which {' and '.join(unused)} would not "
-                f"reach. Set that on the {part}."
+                f"{describe(self)} got a built {part}, so {' and '.join(unused)} would have no "
+                f"effect. Set that on the {part}."
             )
 
     def _branch_input(self, params: Params, norm: Any, x: Variable) -> Variable:
@@ -262,8 +262,8 @@ class TransformerBlock(_Block):
                 and `context_segments`.
 
         Returns:
-            The output, of shape `(..., time, dim)`. With `with_routing`, a pair `(output,
-            routing)`, where the routing is None unless the `mlp` is an Experts.
+            The output, of shape `(..., time, dim)`. With `with_routing`, a pair
+            `(output, routing)`, where the routing is None unless the `mlp` is an Experts.
 
         Raises:
             ValueError: If `causal=True` is passed with a context.
@@ -400,8 +400,8 @@ class DecoderBlock(_Block):
                 output, or their cache from `context_cache`.
             mask: Booleans for the self-attention that broadcast to `(..., heads, time, time)`, true
                 where a query may attend.
-            context_mask: Booleans for the cross-attention that broadcast to `(..., heads, time,
-                context_time)`.
+            context_mask: Booleans for the cross-attention that broadcast to
+                `(..., heads, time, context_time)`.
             causal: Whether the self-attention hides the keys after each query.
             context_segments: For packed rows, the numbers of the texts in the context, of shape
                 `(..., context_time)`. Pass `segments` too. Each text then reads the part of the
@@ -457,8 +457,8 @@ class DecoderBlock(_Block):
             cache: The cache of the self-attention, from `init_cache` or from the previous call.
             context: The result of `context_cache`. The context itself also works, but its keys and
                 values are then computed again at each call.
-            context_mask: Booleans for the cross-attention that broadcast to `(..., heads, time,
-                context_time)`, true where a query may attend.
+            context_mask: Booleans for the cross-attention that broadcast to
+                `(..., heads, time, context_time)`, true where a query may attend.
             **options: The `mask` and `bias` of
                 [`MultiHeadAttention.decode`][lj.nn.MultiHeadAttention.decode].
 

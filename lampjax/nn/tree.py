@@ -73,12 +73,11 @@ class TreeLSTM(Module):
             forest: A batch from `lj.data.Trees`, one Tree, or a list of Trees.
             x: The inputs of the nodes, of shape `(nodes, in_features)`. It may also be a layer,
                 such as an Embedding, that makes the inputs from `forest.values`. By default those
-                values are the inputs. Unless `x` is an array, a node whose value is None takes no
-                input.
+                values are the inputs. A node whose value is None takes no input.
 
         Returns:
-            `(roots, states)`, each a pair `(h, c)`. The arrays of `roots` have the shape `(trees,
-            hidden)`, and those of `states` the shape `(nodes, hidden)`.
+            `(roots, states)`, each a pair `(h, c)`. The arrays of `roots` have the shape
+            `(trees, hidden)`, and those of `states` the shape `(nodes, hidden)`.
 
         Raises:
             ShapeError: If the inputs have the wrong shape, or if the form is binary and a node has
@@ -107,9 +106,7 @@ class TreeLSTM(Module):
     def _binary_by_kernel(
         self, params: Params, forest: Forest, inputs: Leaf, takes_input: bool
     ) -> tuple[State, State]:
-        """Computes the binary form with its own kernel, which is faster than `fold` and equal to
-        it.
-        """
+        """Computes the binary form with its own kernel, which is faster than `fold`."""
         self._check_binary(forest.most_children)
         leaves, parents, children, roots = forest.schedule()
         values = jax.tree.map(jnp.asarray, forest.values)
@@ -193,6 +190,9 @@ class TreeLSTM(Module):
 
 
 def _pair(states: Variable) -> State:
-    """Unlike that of two subscripts, the gradient of this is one concatenation."""
+    """Splits stacked states into (h, c).
+
+    The gradient of `unstack` is one concatenation, which is cheaper than that of two subscripts.
+    """
     h, c = jnp.unstack(states.value)
     return wrap(h), wrap(c)

@@ -114,7 +114,7 @@ def test_large_sums_are_spread_over_several_calls():
         (lambda: metrics.accuracy(LOGITS[:, 0], np.full(45, 0.5)), "out of range"),
         (lambda: metrics.f1(LOGITS, LABELS), "for 5 classes, pass average="),
         (lambda: metrics.mean(LOGITS, mask=LABELS), "boolean"),
-        (lambda: metrics.mean(LOGITS, mask=np.ones(5, bool)), "does not lead"),
+        (lambda: metrics.mean(LOGITS, mask=np.ones(5, bool)), "the leading axes"),
         (lambda: metrics.gathered(np.mean, 1.0), "scalar"),
     ],
 )
