@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.errors import ShapeError
+from lampjax.core.types import NumpyArray
 from lampjax.data.epochs import Rows
 from lampjax.data.fields import described
 
 
 class Field:
-    """One field, with its sequences laid end to end."""
+    """The sequences of one field, concatenated in `values` and followed by the padding value.
+
+    For a field that is not padded, `values` has a row for each example, and `lengths` is None.
+    """
 
     def __init__(self, examples: Sequence[Any], pad: float | None) -> None:
         items = [to_numpy(example) for example in examples]
@@ -37,7 +40,7 @@ class Field:
             raise ValueError(f"the pad value {pad} does not fit its {values.dtype}.")
         self.values = np.concatenate([values, filler.astype(values.dtype)])
 
-    def padded(self, rows: Rows, width: int) -> npt.NDArray[Any]:
+    def padded(self, rows: Rows, width: int) -> NumpyArray:
         assert self.lengths is not None
         offsets = np.arange(width)
         real = offsets < self.lengths[rows, None]
@@ -47,7 +50,7 @@ class Field:
 def fields_of(
     owner: str, fields: Sequence[Sequence[Any]], pad: Sequence[float | None]
 ) -> list[Field]:
-    """Each of the `fields` with its pad value. An error names the field and its `owner`."""
+    """Converts each of `fields` with its pad value. Errors name the field and the class `owner`."""
     converted = []
     for i, field in enumerate(fields):
         try:

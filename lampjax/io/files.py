@@ -18,6 +18,7 @@ import numpy.typing as npt
 
 from lampjax.core.convert import to_numpy
 from lampjax.core.storage import TensorLike, unwrap
+from lampjax.core.types import NumpyArray
 
 PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Bytes: TypeAlias = npt.NDArray[np.uint8]
@@ -28,7 +29,8 @@ def as_path(path: PathLike) -> Path:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"expected a path, as a string or a Path, but got {type(path).__name__}.")
     text = os.fsdecode(path)
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", text):  # A Path has made one slash of the two.
+    # One slash is enough, because Path turns "s3://" into "s3:/".
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", text):
         raise ValueError(
             f"{text} is a URL, and lampjax reads and writes only the file system. Mount the bucket "
             "(with gcsfuse or mountpoint-s3, say) and give its folder, or copy the file."
@@ -48,7 +50,7 @@ def mapped(path: Path) -> Bytes:
     """The file's bytes, read-only. A page is read when it is first touched."""
     _check_regular(path)
     with path.open("rb") as file:
-        if not os.fstat(file.fileno()).st_size:  # The system refuses to map nothing.
+        if not os.fstat(file.fileno()).st_size:  # An empty file cannot be mapped.
             return np.frombuffer(b"", np.uint8)
         return np.asarray(np.memmap(file, mode="r"))
 
@@ -63,7 +65,7 @@ def check_replaceable(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path to write, which takes the place of `path` if the block ends without error.
+    """Yields a temporary path to write, which atomically replaces `path` if the block succeeds.
 
     As with `open`, a link is followed, and an existing file keeps its permissions.
     """
@@ -96,7 +98,7 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def on_host(x: TensorLike, what: str) -> npt.NDArray[Any]:
+def on_host(x: TensorLike, what: str) -> NumpyArray:
     """All of `x` as a row-major, little-endian NumPy array. `what` names it in errors."""
     data = unwrap(x)
     if isinstance(data, jax.core.Tracer):
@@ -112,27 +114,31 @@ def on_host(x: TensorLike, what: str) -> npt.NDArray[Any]:
     return np.asarray(array, array.dtype.newbyteorder("<"), order="C")
 
 
-def bytes_of(array: npt.NDArray[Any]) -> Bytes:
+def bytes_of(array: NumpyArray) -> Bytes:
     """The bytes of a row-major array, without a copy."""
     return array.reshape(-1).view(np.uint8)
 
 
-def copied(view: npt.NDArray[Any], dtype: npt.DTypeLike | None = None) -> npt.NDArray[Any]:
-    """`view` in memory of its own, which a CPU device can take over without another copy."""
+def copied(view: NumpyArray, dtype: npt.DTypeLike | None = None) -> NumpyArray:
+    """Copies `view` into aligned memory, which a CPU device can take over without another copy."""
     dtype = np.dtype(view.dtype if dtype is None else dtype)
     size = view.size * dtype.itemsize
     room = np.empty(size + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
     out = room[start : start + size].view(dtype).reshape(view.shape)
-    # Converting makes each true the byte 1, as XLA assumes.
+    # Converting from bytes turns every nonzero byte into 1, which XLA assumes of a bool.
     source = view.view(np.uint8) if view.dtype == bool else view
     for part in pieces(view):
         out[part] = source[part]
     return out
 
 
-def pieces(view: npt.NDArray[Any], *others: npt.NDArray[Any]) -> Iterator[Any]:
-    """Indices that cover `view`. The files behind these arrays leave memory after each piece."""
+def pieces(view: NumpyArray, *others: NumpyArray) -> Iterator[Any]:
+    """Yields indices that cover `view` in pieces of a few megabytes.
+
+    If `view` or one of `others` maps a file, its pages are released after each piece, so that
+    reading a large file does not fill the memory.
+    """
     axis = int(np.argmax(view.strides)) if view.nbytes > _PIECE_BYTES else None
     parts: list[Any] = [...]
     if axis is not None:
