@@ -73,16 +73,35 @@ class _Marker(Watcher):
 
 
 def capture(f: Callable[..., Out], *globs: str) -> Callable[..., tuple[Out, dict[str, Any]]]:
-    """A function that gives `f`'s result, and the outputs of the matching layers by name.
+    """Makes a function that returns the outputs of chosen layers along with its result.
 
-    It can be jitted and differentiated. Each enclosing `nn.Repeat`, scan or vmap adds a leading
-    axis. A layer that is called several times gives a list, and one in a branch of `lj.cond` that
-    is not taken gives zeros. A pattern that matches no called layer raises KeyError.
+    The model needs no change. The new function can be jitted and differentiated, and takes a Scope
+    in a training pass. To take a gradient too, call `lj.capture` inside `lj.grad`, not around it.
+    Only calls such as `layer(params, x)` are captured, and not a layer's other methods.
 
-    >>> model = nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2))
-    >>> out, seen = lj.capture(model, "0")(model.init(jax.random.key(0)), np.ones((5, 3)))
-    >>> seen["0"].shape
-    (5, 8)
+    Args:
+        f: A Module, or any function that calls layers. It is traced, as under `jit`.
+        *globs: One or more patterns for the layers' dotted names. `*` also matches dots, so
+            `"blocks.*"` matches the blocks and every layer inside them, while `"blocks.?"` matches
+            only the first ten blocks.
+
+    Returns:
+        A function with `f`'s arguments that returns `(result, outputs)`, where `outputs` is a dict
+        by layer name. A layer that is called several times gives a list, in the order of the calls.
+        Each enclosing `nn.Repeat`, `lj.scan` or `lj.vmap` adds a leading axis. A layer in a branch
+        of `lj.cond` that is not taken gives zeros.
+
+    Raises:
+        TypeError: If no pattern is given.
+        KeyError: From the new function, if a pattern matches no layer that was called.
+        ValueError: From the new function, if a matching layer is inside a while loop, or inside
+            `lj.grad` or `shard_map`.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2))
+        >>> out, seen = lj.capture(model, "0")(model.init(jax.random.key(0)), np.ones((5, 3)))
+        >>> seen["0"].shape
+        (5, 8)
     """
     if not globs or not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"lj.capture takes patterns such as 'blocks.*' or '*', but got {globs}.")

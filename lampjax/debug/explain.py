@@ -50,19 +50,41 @@ def explain(
     gradient: bool = True,
     argnums: int | Sequence[int] | None = None,
 ) -> Out:
-    """Runs `f(*args)` and its gradient with every check on. Returns `f`'s value if all is well.
+    """Finds the op, layer and line at which a NaN, an infinity or a bad index begins.
 
-    Otherwise it raises IndexError for a bad index, or NonFiniteError for the NaN or infinity that
-    spoils the result, naming the op, the layer, your line and the direction. One that is discarded
-    on the way, such as the -inf of a mask, is not blamed.
+    It runs `f(*args)` and then its gradient, op by op, with every check on. It follows each
+    non-finite element from where it began, and reports only one that reaches the result or a
+    gradient. A value that is discarded on the way, such as the `-inf` of a mask, is not reported.
+    It sees inside loops, branches, `remat`, `vmap`, `jit` and custom derivatives.
 
-    The gradient is that of the result's sum or, for a tuple, of its first item's. It is taken with
-    respect to the float arguments in `argnums`. By default those are all of them, except that
-    bare arrays beside a Registry count as data.
+    It needs real values, so call it outside `jit`, `grad` and `vmap`. It keeps every intermediate
+    value, so it takes more time and memory than a compiled call.
 
-    >>> lj.explain(lambda x: lj.log(x).sum(), lj.Variable([1.0, -2.0]))  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    lampjax.core.errors.NonFiniteError: log gave NaN in the forward pass, which spoils the result...
+    Args:
+        f: The function to check. It is traced, as under `jit`. Python may branch on a boolean or an
+            integer that a lampjax op gave, but cannot read a float with `.item()`.
+        *args: The arguments of `f`. A Registry runs in inference mode, so to check a training pass,
+            call `lj.apply` inside `f`.
+        gradient: Whether to check the gradient too. It is the gradient of the result's sum or, if
+            the result is a tuple, of its first item's sum. Pass False if `f` has a while loop,
+            which has no gradient.
+        argnums: The positions of the arguments to differentiate. By default these are all the
+            Variables and trainable entries, and also bare float arrays and numbers unless one of
+            the arguments is a Registry.
+
+    Returns:
+        The result of `f(*args)`, if nothing is wrong.
+
+    Raises:
+        NonFiniteError: If the result or a gradient is not finite. The message names the op or the
+            input where that began, the layer, your line, and the forward or backward pass.
+        IndexError: If an index is out of range, even if a later op discards what it read.
+        TypeError: If an argument is being traced.
+
+    Examples:
+        >>> lj.explain(lambda x: lj.log(x).sum(), lj.Variable([1.0, -2.0]))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        lampjax.core.errors.NonFiniteError: log gave NaN in the forward pass, which spoils the result...
     """
     inputs, call = inputs_of(f, args)
     arrays = [x.array for x in inputs]

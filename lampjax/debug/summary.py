@@ -75,17 +75,35 @@ class _Shapes(Watcher):
 
 
 def summary(model: Module, /, *example_inputs: Any, **kwargs: Any) -> Summary:
-    """The layers of `model`, with their output shapes, parameter counts and bytes.
+    """Lists a model's layers, with their output shapes, parameter counts and sizes in bytes.
 
-    No weight is made and nothing is computed, so an input may be a `jax.ShapeDtypeStruct`. Without
-    inputs there are no shapes. A Registry before the inputs gives its dtypes and frozen flags.
+    No weights are made and nothing is computed, so this suits a model that is too large for the
+    machine. Each row includes the layers inside it, and their Buffers. A tied weight is counted
+    only where it first occurs.
 
-    >>> lj.summary(nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2)), np.ones((5, 3)))
-    layer    type        output  parameters  size
-    (model)  Sequential  (5, 2)  50          200 B
-      0      Linear      (5, 8)  32          128 B
-      2      Linear      (5, 2)  18          72 B
-    50 parameters, 50 trainable, 200 B
+    Args:
+        model: The Module to describe.
+        *example_inputs: The model's inputs after `params`, as arrays or `jax.ShapeDtypeStruct`s.
+            Without any, the table has no output shapes. Put a Registry first to use its dtypes and
+            frozen flags.
+        **kwargs: Keyword arguments for the call of the model.
+
+    Returns:
+        A summary that shows as a table, in text or in a notebook. Its `.count` is the number of
+        scalars in the model, `.trainable` the number that train, and `.bytes` their total size.
+        Each of its `.rows` has `name`, `type`, `depth`, `output` (the shapes that the layer's first
+        call gave), `calls`, `parameters`, `bytes` and `tied`.
+
+    Raises:
+        TypeError: If `model` is not a Module.
+
+    Examples:
+        >>> lj.summary(nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2)), np.ones((5, 3)))
+        layer    type        output  parameters  size
+        (model)  Sequential  (5, 2)  50          200 B
+          0      Linear      (5, 8)  32          128 B
+          2      Linear      (5, 2)  18          72 B
+        50 parameters, 50 trainable, 200 B
     """
     if not isinstance(model, Module):
         raise TypeError(f"lj.summary takes a Module but got {type(model).__name__}.")

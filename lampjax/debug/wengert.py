@@ -24,17 +24,40 @@ from lampjax.params.spec import Entry
 
 
 def wengert(f: Callable[..., Any], /, *args: Any) -> WengertList:
-    """The computation `f(*args)` as a list of steps in order. It is traced, not run.
+    """Lists the steps of a computation in order, as a Wengert list.
 
-    Steps are lampjax ops, the inputs and parameters that they read, and plain JAX calls of your
-    own. A loop's body is listed once. For a function that takes a gradient, the backward steps are
-    listed too.
+    The steps are lampjax ops, your own plain JAX calls, and the inputs, parameters and constants
+    that they read. A loop's body is listed once. If `f` takes a gradient, the backward pass is
+    listed too, in steps such as `linear backward`.
 
-    >>> lj.wengert(lambda x: lj.softmax(x * x), lj.Variable([1.0, 2.0]))
-    id  step            value        uses  layer
-    0   input x         float32(2,)  2
-    1   multiply(0, 0)  float32(2,)  1
-    2   softmax(1)      float32(2,)  0
+    Python numbers that are written in the code are not steps. Each step has these attributes:
+
+    | attribute | meaning |
+    |---|---|
+    | `id` | its position in the list |
+    | `op` | the name of the op or JAX call, or `"input"`, `"parameter"` or `"constant"` |
+    | `parents` | the ids of the steps that it reads, in the order of its arguments |
+    | `shape`, `dtype` | those of its result |
+    | `uses` | how often later steps read it |
+    | `layer` | the dotted name of the layer that it runs in |
+    | `source` | your `file:line` |
+    | `name` | the name of an input or a parameter |
+    | `repeats` | how often the scans around it run it |
+
+    Args:
+        f: The function to list. It is traced, and is run only if it branches in Python on a boolean
+            or an integer that a lampjax op gave.
+        *args: The arguments of `f`, such as a Registry and a batch.
+
+    Returns:
+        A tuple of the steps, which prints as a table and draws as a graph in a notebook.
+
+    Examples:
+        >>> lj.wengert(lambda x: lj.softmax(x * x), lj.Variable([1.0, 2.0]))
+        id  step            value        uses  layer
+        0   input x         float32(2,)  2
+        1   multiply(0, 0)  float32(2,)  1
+        2   softmax(1)      float32(2,)  0
     """
     inputs, call = inputs_of(f, args)
     recorder = _Marker()

@@ -19,50 +19,107 @@ Answer: TypeAlias = Mapping[str, Any] | _Stop | None
 
 
 class Run(Protocol):
-    """What a callback sees of the call of `fit`."""
+    """The running call of `fit`, as a callback sees it.
 
-    #: Whether this is the one process that shows progress and writes logs.
+    Attributes:
+        leads: Whether this is the process that shows progress and writes logs. That is process 0
+            when there are several.
+        name: With a checkpoint folder, an identifier that stays the same each time that this call
+            is resumed. Otherwise None.
+    """
+
     leads: bool
-    #: With a checkpoint folder, a name that is the same each time that this call is resumed.
     name: str | None
 
     @property
     def state(self) -> TrainState:
-        """A copy of the state so far, which is yours to keep."""
+        """A copy of the current state. You may keep it, but changing it cannot affect the run."""
 
     @property
-    def history(self) -> History: ...
+    def history(self) -> History:
+        """The History of this call so far."""
 
     @property
     def step(self) -> int:
-        """`state.step`, without the copy."""
+        """The same number as `state.step`, without the cost of copying the state."""
 
 
 class Callback:
-    """Override any of these. `fit` pauses after each epoch, and after each `every` steps."""
+    """The base class for code that runs during `fit`. Override any of its methods.
 
-    #: How often `on_steps` is called, counted by `state.step`.
+    `fit` pauses after each epoch, and every `every` steps, to call its callbacks in order. With
+    several processes, callbacks run in all of them. For a plain function, use
+    [`Every`][lj.callbacks.Every] or `fit`'s `on_epoch` instead.
+
+    Attributes:
+        every: `on_steps` is called whenever `state.step` is a multiple of this. With None, the
+            default, it is never called.
+        may_change_globals: After a callback has run, `fit` traces the loss again to check that no
+            global that it reads has changed. Set this to False to skip that check.
+
+    Examples:
+        >>> class StopWhenSmall(lj.callbacks.Callback):
+        ...     every = 100
+        ...
+        ...     def on_steps(self, run):
+        ...         return lj.callbacks.STOP if run.history.steps["loss"][-1] < 0.01 else None
+    """
+
     every: int | None = None
-    #: False for one that is known to change nothing which the loss reads, which saves a check.
     may_change_globals = True
 
     def on_start(self, run: Run) -> None:
-        """Before the first step. In a resumed run, the History has all that came before."""
+        """Is called once, before the first step.
+
+        Args:
+            run: The call of `fit`. In a resumed run, its History already has the earlier steps.
+        """
 
     def on_steps(self, run: Run) -> Answer:
-        """After each `every` steps. In a resumed run, only if it had not yet returned."""
+        """Is called whenever `state.step` is a multiple of `every`.
+
+        A resumed run calls it for the step of its checkpoint only if it had not yet returned there.
+
+        Args:
+            run: The call of `fit`.
+
+        Returns:
+            A dict of measures to add to the History, `lj.callbacks.STOP` to end the run, or None.
+        """
         return None
 
     def on_epoch(self, run: Run) -> Answer:
-        """After each epoch and its validation, and after a last part of one."""
+        """Is called after each epoch and its validation, and after a last partial epoch.
+
+        Args:
+            run: The call of `fit`.
+
+        Returns:
+            A dict of measures to add to the History, `lj.callbacks.STOP` to end the run, or None.
+        """
         return None
 
     def on_pause(self, run: Run) -> _Stop | None:
-        """After those two, when the History is complete up to here. It may come twice at a step."""
+        """Is called at every pause, after all the callbacks' `on_steps` and `on_epoch`.
+
+        The History is then complete up to this step, so this is the place to write a log. It is
+        also called before the first step, and may be called twice at the same step.
+
+        Args:
+            run: The call of `fit`.
+
+        Returns:
+            `lj.callbacks.STOP` to end the run, or None.
+        """
         return None
 
     def on_end(self, run: Run, error: BaseException | None) -> None:
-        """When `fit` ends, for any reason."""
+        """Is called when `fit` ends, for any reason, if `on_start` had returned.
+
+        Args:
+            run: The call of `fit`.
+            error: The exception that ended the call, or None if it ended normally.
+        """
 
 
 class OnEpoch(Callback):

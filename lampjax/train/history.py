@@ -56,27 +56,50 @@ class Steps(Mapping[str, npt.NDArray[np.float64]]):
 
 
 class History(Mapping[str, list[Any]]):
-    """One value a round of the loss and each metric, and of `val_loss` and so on.
+    """The measures that one call of `fit` recorded, as a Mapping from names to lists of values.
 
-    A round is an epoch, or `validate_every` steps, and a run that ends inside one adds a value for
-    the part. What callbacks return is here too, each time that they do. `history.steps` has one
-    value a step of the loss and the plain scalars.
+    `history["loss"]`, `history["val_loss"]` and each metric have one value for each *round*. A
+    round is an epoch, or `validate_every` steps, and a run that ends inside a round adds a value
+    for that part. A measure that a callback returns has one value for each time that it was
+    returned. In a notebook, a History draws its curves.
+
+    Attributes:
+        steps: A Mapping from the loss, and each measure that is a plain scalar, to a NumPy array
+            with one value for each step. `history.steps.count` is the number of steps.
+        epochs: The number of rounds.
+        unit: What a round is called in plots: "epoch", or "round" under `validate_every`.
+        rows: A list of `(step, measures)`, in order, for each `state.step` at which a round ended
+            or a callback returned measures.
+
+    Examples:
+        >>> history = lj.History()
+        >>> history.add_epoch({"loss": 2.0}, step=100)
+        >>> history.add_epoch({"loss": 0.5}, step=200)
+        >>> history["loss"], history.at("loss"), history.latest()
+        ([2.0, 0.5], [100, 200], {'loss': 0.5})
     """
 
     def __init__(self) -> None:
         self._values: dict[str, list[Value]] = {}
         self._at: dict[str, list[int]] = {}
         self.steps = Steps()
-        #: The number of rounds.
         self.epochs = 0
-        #: What a round is called.
         self.unit = "epoch"
-        #: Each `state.step` at which something was measured, in order, with those measures.
         self.rows: list[tuple[int, dict[str, Value]]] = []
 
     @staticmethod
     def of(values: Mapping[str, Any], at: Mapping[str, Any], epochs: int) -> "History":
-        """From an array of each measure's values, and one of their steps."""
+        """Builds a History from arrays, as when a checkpoint is read. Only lampjax calls this.
+
+        Args:
+            values: For each measure, a NumPy array with one value along each index of its first
+                axis.
+            at: For each measure, a NumPy vector with the step of each value.
+            epochs: The number of rounds.
+
+        Returns:
+            A History with those values, whose `steps` is empty.
+        """
         history, rows = History(), dict[int, dict[str, Value]]()
         for name, column in values.items():
             history._values[name] = column.tolist() if column.ndim == 1 else [*column]
@@ -87,11 +110,26 @@ class History(Mapping[str, list[Any]]):
         return history
 
     def add_epoch(self, scores: Mapping[str, Value], step: int | None = None) -> None:
-        """Adds a round."""
+        """Adds the measures of one round, and counts the round. `fit` calls this.
+
+        Args:
+            scores: The value of each measure, by name.
+            step: The `state.step` at which the round ended. None uses the number of the round.
+        """
         self.epochs += 1
         self.add(scores, self.epochs if step is None else step)
 
     def add(self, measures: Mapping[str, Value], step: int) -> None:
+        """Adds measures without counting a round. `fit` calls this with what a callback returns.
+
+        Args:
+            measures: Numbers or NumPy arrays, by name.
+            step: The `state.step` at which they were measured. If a measure's last value is of the
+                same step, it is replaced.
+
+        Raises:
+            ShapeError: If a measure's shape differs from that of its earlier values.
+        """
         for name, value in measures.items():
             if name in self._values and np.shape(value) != np.shape(self._values[name][0]):
                 shapes = np.shape(self._values[name][0]), np.shape(value)
@@ -109,11 +147,25 @@ class History(Mapping[str, list[Any]]):
             self.rows.append((step, {**earlier, **measures}))
 
     def at(self, name: str) -> list[int]:
-        """The `state.step` of each of that measure's values."""
+        """Gives the steps at which a measure was recorded.
+
+        Args:
+            name: The measure's name, such as `"val_loss"`.
+
+        Returns:
+            The `state.step` of each value in `history[name]`.
+
+        Raises:
+            KeyError: If the History has no such measure.
+        """
         return list(_find(self._at, name))
 
     def latest(self) -> dict[str, float]:
-        """The last value of each measure that is a number."""
+        """Gives the most recent value of each measure.
+
+        Returns:
+            The values by name. Measures that are arrays, such as a confusion matrix, are left out.
+        """
         last = {name: values[-1] for name, values in self._values.items()}
         return {name: x for name, x in last.items() if not isinstance(x, np.ndarray)}
 
@@ -151,7 +203,14 @@ class History(Mapping[str, list[Any]]):
         return list(self)
 
     def plot(self) -> Any:
-        """A matplotlib figure with a panel for each measure. It needs the `plots` extra."""
+        """Plots the measures with matplotlib, which the `plots` extra installs.
+
+        The curves are by round, or by step if there is at most one round.
+
+        Returns:
+            A matplotlib figure with a panel for each scalar measure. A validation measure shares
+            the panel of its training measure.
+        """
         from matplotlib import pyplot
 
         curves, unit = self._curves()

@@ -13,17 +13,32 @@ from lampjax.train.optim.optimizer import Optimizer
 
 
 class Phase:
-    """One part of each step: `optimizer` lowers `loss` by moving the entries that `trains` matches.
+    """One loss with its own optimizer, for a Trainer that has several, as for a GAN.
 
-    It runs in the steps whose number, counted from 0, divides by `every`. The History has its loss
-    under `name`.
+    Each step runs the Trainer's phases in order, on the same batch, and a phase sees the updates of
+    the phases before it. If one phase fails, the whole step is undone.
 
-    >>> up = lj.Phase("up", lambda p: -p["a"], optax.sgd(1.0), trains="a")
-    >>> follow = lj.Phase("follow", lambda p: (p["b"] - p["a"]) ** 2, optax.sgd(0.5), trains="b")
-    >>> trainer = lj.Trainer([up, follow])
-    >>> state, _ = trainer.step(trainer.init(lj.Registry({"a": 0.0, "b": 0.0}), jax.random.key(0)))
-    >>> state.params["b"].item()
-    1.0
+    Args:
+        name: The name of this phase's loss in the History. It cannot be "step" or "weight", or
+            start with "val_".
+        loss: A function `loss(params, *batch)`, as for [`lj.Trainer`][lj.Trainer].
+        optimizer: The optax optimizer that minimises this loss.
+        trains: One or more glob patterns, such as `"critic.*"`, for the entries that this phase
+            updates. The default is every trainable entry.
+        every: The phase runs in the steps whose number, counted from 0, is a multiple of this. In
+            other steps its loss is NaN.
+
+    Raises:
+        ValueError: If `name` is reserved, or `every` is below 1.
+        TypeError: If `loss` is not a function, or `optimizer` is not an optax optimizer.
+
+    Examples:
+        >>> up = lj.Phase("up", lambda p: -p["a"], optax.sgd(1.0), trains="a")
+        >>> follow = lj.Phase("follow", lambda p: (p["b"] - p["a"]) ** 2, optax.sgd(0.5), trains="b")
+        >>> trainer = lj.Trainer([up, follow])
+        >>> state, _ = trainer.step(trainer.init(lj.Registry({"a": 0.0, "b": 0.0}), jax.random.key(0)))
+        >>> state.params["b"].item()
+        1.0
     """
 
     #: While the Trainer runs it: `call_loss` of this phase, which keeps its trace.
@@ -49,12 +64,29 @@ class Phase:
         self.every = at_least("every", every, 1)
 
     def weights_of(self, weights: Registry) -> Registry:
-        """Those of the trainable entries that it trains. A pattern may match only frozen ones."""
+        """Selects the entries that this phase trains. Only lampjax calls this.
+
+        Args:
+            weights: All the trainable entries. A pattern need not match any of them, since it may
+                match only frozen entries.
+
+        Returns:
+            The entries of `weights` that `trains` matches.
+        """
         if self.trains == ("*",):
             return weights
         return weights.select(*(n for n in weights if any(matches(n, g) for g in self.trains)))
 
     def check(self, params: Registry) -> None:
+        """Checks that this phase has something to train. Only lampjax calls this.
+
+        Args:
+            params: All the model's entries.
+
+        Raises:
+            KeyError: If a pattern in `trains` matches no entry.
+            ValueError: If every entry that `trains` matches is frozen or a Buffer.
+        """
         try:
             names = matching(self.trains, params)
         except (KeyError, TypeError) as error:

@@ -46,16 +46,37 @@ def predict(
     key: jax.Array | None = None,
     mesh: MeshLike | None = None,
 ) -> Any:
-    """`f(params, x)` in inference mode, compiled and a batch at a time, as NumPy in `x`'s order.
+    """Applies a model to a whole data set, compiled and one batch at a time, in inference mode.
 
-    `x` is an array or a Mapping of them, or a tuple of those for several arguments. It may also be
-    a list of trees or graphs, or batches as `fit` takes them; those of `lj.data` come back in the
-    order of their examples.
-    Batches are split over `mesh`, which defaults to the one that the params are on.
+    Args:
+        f: A Module, or any function `f(params, *inputs)`. It returns an array, or a pytree of
+            arrays, with one row for each example.
+        params: The model's weights, such as `state.params`.
+        x: The examples, along the first axis: an array, a Mapping of arrays, or a list of trees or
+            of graphs. Give a tuple of those if `f` takes several inputs. `x` may also be batches of
+            `f`'s inputs, in any form that `fit` takes, except `lj.data.Packed`.
+        batch_size: The number of examples in each call of `f`. It is ignored if `x` is already
+            batches.
+        key: A random key, if `f` draws random numbers even in inference mode. Each batch gets a
+            different key that derives from it.
+        mesh: A mesh, or an `lj.Sharding`, to split each batch over. The default is the mesh that
+            `params` is on, if any. With several processes, each gets the results for its own `x`.
 
-    >>> layer = nn.Linear(3, 2)
-    >>> lj.predict(layer, layer.init(jax.random.key(0)), np.ones((10, 3)), batch_size=4).shape
-    (10, 2)
+    Returns:
+        What `f` returns, with NumPy arrays of shape `(examples, ...)`. The rows are in the order of
+        the examples, even if `lj.data` batches shuffle them or sort them by length.
+
+    Raises:
+        ShapeError: If `f` does not give one row for each example, or if the shape of a row differs
+            between batches.
+        TypeError: If `x` is a list of arrays that could be either examples or `f`'s inputs. Pass
+            `np.stack(x)` or `tuple(x)`.
+        IndexError: If `f` uses an index that is out of range.
+
+    Examples:
+        >>> layer = nn.Linear(3, 2)
+        >>> lj.predict(layer, layer.init(jax.random.key(0)), np.ones((10, 3)), batch_size=4).shape
+        (10, 2)
     """
     check_registry(params, "lj.predict")
     key, size = None if key is None else check_key(key), at_least("batch_size", batch_size, 1)

@@ -56,44 +56,75 @@ class Bookmark:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainState:
-    """Everything that training needs to go on. It comes from `Trainer.init` and is a pytree.
+    """Everything that is needed to continue training. It is an immutable pytree.
 
-    With phases, `opt_state`, `pending` and `late` are dicts with a part for each.
+    Make one with [`Trainer.init`][lj.Trainer.init]. With phases, `opt_state`, `pending` and `late`
+    are dicts by phase name. The last three attributes are the Trainer's own bookkeeping.
+
+    Attributes:
+        params: The model's weights and Buffers, frozen ones included.
+        opt_state: The optax optimizer's state, which covers the trainable entries.
+        key: The random key. Each step's keys derive from it and from `step`.
+        step: The number of batches trained on, as a scalar integer array.
+        epoch: The number of finished epochs.
+        ema: A Registry like `params`, with the moving average of each trainable weight. It is None
+            unless the Trainer has `ema`.
+        position: For an unfinished epoch, the number of batches that are done and the number that
+            the epoch has (0 if unknown). It is `(0, 0)` between epochs.
+        pending: Under `accumulate`, the summed gradients that await their update. Otherwise None.
+        loss_scale: Under `precision="float16"`, the loss scale `.scale`, and `.skipped`, the number
+            of steps whose gradients overflowed. Otherwise None.
+        late: For entries that were unfrozen through `carry`, the number of optimizer updates that
+            they missed.
+        built_with: For each hyperparameter that `opt_state` holds, as under
+            `optax.inject_hyperparams`, the value that the optimizer was built with. It tells a
+            value that was set by hand from a new Trainer's different value.
+        bookmark: The data loader's saved position, from which a further `fit` continues the epoch.
     """
 
     params: Registry
     opt_state: OptState
-    #: Each step's keys derive from this and `step`.
     key: jax.Array
-    #: The number of batches trained on.
     step: jax.Array
-    #: The number of epochs finished.
     epoch: int = 0
-    #: The moving average of the weights, as a whole Registry; None unless the Trainer has `ema`.
     ema: Registry | None = None
-    #: How many batches of an unfinished epoch are done, and how many it has (0 if unknown).
     position: tuple[int, int] = (0, 0)
-    #: Gradients that wait for their update, under `accumulate`.
     pending: Any = None
-    #: The loss scale and the count of skipped steps, under float16.
     loss_scale: LossScale | None = None
-    #: The updates that entries missed before they joined a running optimizer, through `carry`.
     late: dict[str, Any] = dataclasses.field(default_factory=dict)
-    #: What the optimizer was built with, for each setting that `opt_state` holds, as under
-    #: `optax.inject_hyperparams`. It tells a new Trainer's setting from one changed by hand.
     built_with: dict[str, Any] = dataclasses.field(default_factory=dict)
     bookmark: Bookmark = dataclasses.field(default=Bookmark(), metadata={"static": True})
 
     @property
     def eval_params(self) -> Registry:
-        """The weights to evaluate: `params`, unless the optimizer is schedule-free."""
+        """The weights to evaluate or to publish.
+
+        These are `params`, except under a schedule-free optimizer, which trains at one point and is
+        evaluated at another.
+        """
         return evaluation_point(self.opt_state, self.params)
 
     def replace(self, **fields: Any) -> "TrainState":
+        """Makes a copy of this state with some attributes changed.
+
+        Args:
+            **fields: New values by attribute name, such as `params=` or `opt_state=`.
+
+        Returns:
+            The new state, which shares its other arrays with this one.
+        """
         return dataclasses.replace(self, **fields)
 
     def with_parts(self, trainable: "TrainableState", frozen: "FrozenState") -> "TrainState":
-        """The reverse of `split`. The place in the data stays this state's."""
+        """Rebuilds a state from the two parts that a step works on. Only lampjax calls this.
+
+        Args:
+            trainable: The part that a step changes, as `split` gives it.
+            frozen: The part that a step only reads.
+
+        Returns:
+            A state with those arrays, and with this state's epoch and position in the data.
+        """
         params, fields = params_of(trainable, frozen), trainable._asdict()
         del fields["weights"], fields["buffers"]
         if trainable.ema is not None:

@@ -1,4 +1,4 @@
-"""The Trainer: a loss and an optimizer, and the fast, checked way to run them."""
+"""The public `Trainer`. It checks its arguments, and the other files here do the work."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,20 +33,50 @@ from lampjax.train.step.step import EvaluationInputs, Step
 
 
 class Trainer:
-    """Trains `loss(params, *batch)` with an optax optimizer, or a list of `lj.Phase`s in turn.
+    """Trains a model, given a loss function and an optax optimizer.
 
-    The loss returns a mean over the batch, or `(mean, {name: scalar or metric})`.
+    Make a state with `init`, and train it with `fit`, or one batch at a time with `step`. A step is
+    one batch, also under `accumulate`. Its random keys derive from `state.key` and `state.step`.
 
-    `accumulate` makes one update from that many batches. `precision` is "bfloat16" or "float16", to
-    compute in that over float32 weights. `ema` is the decay of a moving average of the weights,
-    which with `ema_warmup` starts lower. Batches are split over `mesh`, which may be an
-    `lj.Sharding`, and with `shard_params` so are weights and optimizer state.
+    A step changes nothing, and raises an error that names the cause, if an index is out of range or
+    if the loss, a gradient, a Buffer, a new weight or one of the optimizer's moments is not finite.
 
-    >>> trainer = lj.Trainer(lambda p, y: lj.mse_loss(p["w"], y), optax.sgd(0.25))
-    >>> state = trainer.init(lj.Registry({"w": [0.0]}), jax.random.key(0))
-    >>> state, history = trainer.fit(state, [([4.0],)], epochs=3, progress=False)
-    >>> history["loss"], state.params["w"].item()
-    ([16.0, 4.0, 1.0], 3.5)
+    Args:
+        loss: A function `loss(params, *batch)`, where `params` is a [`Scope`][lj.Scope] and the
+            batch is JAX arrays. It returns a mean over the batch, or `(mean, measures)` with a dict
+            of scalars and `lj.metrics`. The measure `"weight"`, if there is one, is the batch's
+            weight in a mean over batches. To train with several optimizers, pass a list of
+            [`lj.Phase`][lj.Phase] instead, which each step runs in order.
+        optimizer: An optax optimizer, such as `optax.adam(1e-3)`. Leave it out with phases, since
+            each phase has its own.
+        accumulate: The number of batches whose gradients are averaged for one update. `fit` also
+            makes an update from the batches that are left at the end of an epoch.
+        precision: `"bfloat16"` or `"float16"` computes in that dtype, while the weights and the
+            optimizer's state stay float32. With `"float16"` the loss is scaled, and a step whose
+            gradient overflows is skipped. None and `"float32"` compute in the weights' dtype.
+        ema: The decay of an exponential moving average of the weights, in `[0, 1)`. The average is
+            `state.ema`, and starts from the initial weights. None keeps no average.
+        ema_warmup: Whether to limit that decay to `(1 + n) / (10 + n)` after `n` updates, so that
+            the average soon forgets the initial weights.
+        mesh: A `jax.sharding.Mesh`, over whose devices each batch is split, or an
+            [`lj.Sharding`][lj.Sharding], which also has rules for splitting weights by name. None
+            uses no mesh.
+        shard_params: Whether to split each weight and its optimizer state over the mesh too, along
+            the longest axis that divides by the number of devices. A weight with no such axis is
+            copied to every device.
+
+    Raises:
+        TypeError: If `loss` is neither a function with an optimizer nor a list of phases without
+            one.
+        ValueError: If an option is out of range, two phases share a name, `ema_warmup` is given
+            without `ema`, or `shard_params` without `mesh`.
+
+    Examples:
+        >>> trainer = lj.Trainer(lambda p, y: lj.mse_loss(p["w"], y), optax.sgd(0.25))
+        >>> state = trainer.init(lj.Registry({"w": [0.0]}), jax.random.key(0))
+        >>> state, history = trainer.fit(state, [([4.0],)], epochs=3, progress=False)
+        >>> history["loss"], state.params["w"].item()
+        ([16.0, 4.0, 1.0], 3.5)
     """
 
     def __init__(
@@ -80,21 +110,26 @@ class Trainer:
 
     @property
     def phases(self) -> tuple[Phase, ...]:
-        """A lone loss is one phase, named "loss"."""
+        """The phases that each step runs, in order. A single loss is one phase, named "loss"."""
         return self._step.phases
 
     @property
     def loss(self) -> Any:
-        """With phases, this and `optimizer` are dicts by their names."""
+        """The loss function or, with phases, a dict of their loss functions by phase name."""
         return self._step.for_each(lambda phase: phase.loss)
 
     @property
     def optimizer(self) -> Any:
+        """The optax optimizer or, with phases, a dict of their optimizers by phase name."""
         return self._step.for_each(lambda phase: phase.optimizer.optax)
 
     @property
     def unfinished(self) -> Unfinished | None:
-        """`(state, history)` as the last `fit` left them, if an error or Ctrl-C ended it."""
+        """The `(state, history)` that the last `fit` reached, if an error or Ctrl-C ended it.
+
+        It is None otherwise. Pass the state to `fit` to continue. Under `monitor` or `patience`,
+        `trainer.unfinished.best` is the best state so far.
+        """
         return self._memory.unfinished
 
     @contextlib.contextmanager
@@ -105,10 +140,32 @@ class Trainer:
     def init(
         self, params: Registry, key: jax.Array, *, carry: TrainState | None = None
     ) -> TrainState:
-        """The state before the first step.
+        """Makes the state that training starts from.
 
-        `carry` is an earlier state whose step, epoch, average and optimizer state go on, for the
-        entries that it trained too. That is the way to freeze or unfreeze during training.
+        Args:
+            params: The model's weights and Buffers, as from `model.init(key)`. The optimizer's
+                state covers the entries that are not frozen.
+            key: The random key from which every step's keys are derived.
+            carry: An earlier state to continue from. The new state keeps its step, epoch, position
+                in the data, moving average and schedules, and the optimizer's moments for the
+                entries that both states train. Use this to freeze or unfreeze weights during
+                training. An entry that starts training late moves as under a fresh optimizer, at
+                the schedule's present rate. None starts at step 0.
+
+        Returns:
+            A [`TrainState`][lj.TrainState] on this Trainer's devices.
+
+        Raises:
+            TypeError: If `params` is not a Registry, or a trainable weight is in half precision.
+            ValueError: If no entry is trainable, if `carry` comes from another optimizer or from
+                the middle of an accumulation, or if the optimizer needs a loop of your own:
+                `optax.lookahead`, `contrib.sam`, `contrib.sophia`, `contrib.dpsgd`, or
+                `optax.masked` alone, which would add raw gradients to the other weights.
+
+        Examples:
+            >>> trainer = lj.Trainer(lambda p: (p["w"] ** 2).sum(), optax.sgd(0.25))
+            >>> trainer.init(lj.Registry({"w": [1.0]}), jax.random.key(0))
+            TrainState(step=0, epoch=0, 1 entries)
         """
         check_registry(params, "trainer.init")
         with self._placed(params) as placement:
@@ -118,11 +175,27 @@ class Trainer:
         return self._placement.handed_back(state)
 
     def step(self, state: TrainState, *batch: Any, donate: bool = False) -> tuple[TrainState, Any]:
-        """Trains on one batch. Returns the new state, and the loss before the update.
+        """Trains on one batch, for use in a loop of your own.
 
-        With phases, that is a dict of their losses, with NaN for one that did not run. With
-        `donate`, the new state reuses the memory of the old one, which can no longer be read. A bad
-        step raises; inside a JAX transform, it changes nothing and gives NaN.
+        The loss is traced once for each shape of batch. A later change to its code or its globals
+        takes effect only after the next `fit` or `evaluate`. Inside a JAX transform, a step that
+        fails cannot raise, so it changes nothing and its loss is NaN.
+
+        Args:
+            state: The state to train from.
+            *batch: The loss's arguments after `params`: arrays, or pytrees of arrays.
+            donate: Whether the new state may reuse the memory of `state`, which can then no longer
+                be read.
+
+        Returns:
+            The new state, and the scalar loss before the update. With phases, the loss is a dict by
+            phase name, with NaN for a phase that did not run in this step.
+
+        Raises:
+            NonFiniteError: If the loss, a gradient, a Buffer or the update is not finite. The
+                error's `.state` is the state before the step.
+            IndexError: If the loss uses an index that is out of range.
+            ValueError: If `state` was donated, or was made for another optimizer or other options.
         """
         self._starter.check_suits(state)
         with self._placed(state.params) as placement, advice_on_memory(donate):
@@ -131,18 +204,27 @@ class Trainer:
         return self._placement.handed_back(new), values
 
     def lower(self, state: TrainState, *batch: Any) -> jax.stages.Lowered:
-        """One step as `fit` would run it, ready to compile, to see its memory or its kernels.
+        """Lowers one training step without running it, so that you can inspect its cost.
 
-        Arrays may be `jax.ShapeDtypeStruct`s, so that nothing is allocated. They, or the Trainer's
-        mesh, may name devices that this machine does not have, and the step is then made for
-        those. The result is only for inspection: to train, call `step` or `fit`.
+        The step is the one that `fit` would run. Arrays may be `jax.ShapeDtypeStruct`s, so that
+        nothing is allocated. Their shardings, or the Trainer's mesh, may name devices that this
+        machine does not have, and the step is then lowered for those devices.
 
-        >>> trainer = lj.Trainer(lambda p, y: lj.mse_loss(p["w"], y), optax.adam(0.1))
-        >>> start = lambda key: trainer.init(lj.Registry({"w": jnp.zeros(10**9)}), key)
-        >>> state = jax.eval_shape(start, jax.random.key(0))
-        >>> lowered = trainer.lower(state, jax.ShapeDtypeStruct((10**9,), "float32"))
-        >>> lowered.compile().memory_analysis().argument_size_in_bytes // 10**9
-        16
+        Args:
+            state: A state, or its shapes from `jax.eval_shape`.
+            *batch: The loss's arguments after `params`, or their shapes.
+
+        Returns:
+            A `jax.stages.Lowered`. Call `.compile()` on it to see the step's memory or its kernels.
+            It is only for inspection: to train, call `step` or `fit`.
+
+        Examples:
+            >>> trainer = lj.Trainer(lambda p, y: lj.mse_loss(p["w"], y), optax.adam(0.1))
+            >>> start = lambda key: trainer.init(lj.Registry({"w": jnp.zeros(10**9)}), key)
+            >>> state = jax.eval_shape(start, jax.random.key(0))
+            >>> lowered = trainer.lower(state, jax.ShapeDtypeStruct((10**9,), "float32"))
+            >>> lowered.compile().memory_analysis().argument_size_in_bytes // 10**9
+            16
         """
         self._starter.check_suits(state, needs_values=False)
         with self._placed(state.params) as placement:
@@ -167,17 +249,71 @@ class Trainer:
         progress: bool = True,
         donate: bool = False,
     ) -> tuple[TrainState, History]:
-        """Trains for `epochs`, or for `steps` through as many epochs as they take.
+        """Trains for a number of epochs or steps, with validation, callbacks and checkpoints.
 
-        `batches` is `lj.data.Batches`, `lj.data.Buckets` or any iterable of tuples. After each
-        round, which is an epoch or `validate_every` steps, `validation` is evaluated and the
-        History gets a row. With `monitor`, the state with its best value is returned. With
-        `patience`, training stops once that, by default "val_loss", has not improved for so many
-        values. With a `checkpoint` folder, the same call after a crash goes on from the last save.
+        Training is divided into *rounds*. A round is an epoch, or `validate_every` steps. After
+        each round, and after a last partial one, `validation` is evaluated and the History gains a
+        value of each measure. The result equals that of the same `step` calls, to rounding.
 
-        `state` stays valid, unless you `donate` its memory, so that a large model is held once. If
-        an error or Ctrl-C ends the call, the work so far is the exception's `.state`, `.history`
-        and `.best`, and `trainer.unfinished`.
+        A state from the middle of an epoch continues at its next batch, if it is given data of the
+        same length. So two calls with `steps=5` equal one call with `steps=10`.
+
+        If an error or Ctrl-C ends the call, the work so far is kept in the exception's `.state`,
+        `.history` and `.best`, and in `trainer.unfinished`.
+
+        Args:
+            state: The state to start from, as from `init` or an earlier `fit`.
+            batches: The training data: `lj.data.Batches`, `lj.data.Buckets`, a PyTorch DataLoader
+                or any other iterable. Each batch is a tuple of the loss's arguments after `params`,
+                or a Mapping, which is passed as one argument.
+            epochs: The number of passes over `batches`, counted from `state`. The rest of an
+                unfinished epoch counts as one.
+            steps: The number of batches to train on, counted from `state`, through as many epochs
+                as that takes. Give it instead of `epochs`.
+            validation: Batches to evaluate after each round, in inference mode and with one fixed
+                key. Their measures are named `"val_loss"` and so on.
+            validate_every: A round ends whenever `state.step` is a multiple of this. None makes
+                each epoch a round.
+            patience: Training stops after this many values of `monitor` in a row that are no better
+                than the best. None never stops early.
+            monitor: The name of a measure, such as `"val_f1"`. The state with its best value is
+                returned. The default is `"val_loss"` if `patience` is given. Otherwise nothing is
+                monitored, and the last state is returned.
+            mode: `"min"` or `"max"`: whether a lower or a higher `monitor` is better. It can be
+                left out for a loss, a name that ends in "loss", or a metric that knows its
+                direction.
+            checkpoint: A folder to save checkpoints in. After a crash, the same call resumes from
+                the last save. None saves nothing.
+            checkpoint_every: Saves whenever `state.step` is a multiple of this. None saves after
+                each round, unless that would take over a twentieth of the time, and every ten
+                minutes within a long round. Either way, `fit` also saves at the end, and on an
+                error, Ctrl-C or SIGTERM.
+            callbacks: Logs and other [`Callback`][lj.callbacks.Callback]s, which are called in this
+                order.
+            on_epoch: A function `on_epoch(state, history)` to call after each epoch and its
+                validation. It gets a copy of the state. It may return a dict of measures for the
+                History, or `lj.callbacks.STOP` to end the run.
+            progress: Whether to show progress: a bar in a terminal, an occasional line in a log
+                file, or live curves in a notebook.
+            donate: By default `state` is copied, and stays valid. With True, training takes over
+                its memory, so that a large model is held only once. Only its frozen entries can
+                then still be read.
+
+        Returns:
+            The last state, or the best one under `monitor` or `patience`, and the
+            [`History`][lj.History] of this call.
+
+        Raises:
+            NonFiniteError: If a step's loss, gradient, Buffers or update are not finite. The
+                message gives the step, the row of the data if that is the cause, and the op, layer
+                and line.
+            IndexError: If the loss uses an index that is out of range.
+            KeyError: If `monitor` names no measure.
+            ValueError: If `batches` is empty, or is an iterator that is needed for a second epoch;
+                if `state` was donated, or was made for another optimizer or other options; if the
+                loss draws from `np.random`, or a callback changes a global that the loss reads; or
+                if the `checkpoint` folder belongs to another run.
+            OSError: If a checkpoint cannot be written or read.
         """
         if mode not in ("min", "max", None):
             raise ValueError(f"mode is 'min' or 'max', but got {mode!r}.")
@@ -212,9 +348,30 @@ class Trainer:
     def evaluate(
         self, params: Registry, batches: Iterable[Any], *, key: jax.Array | None = None
     ) -> dict[str, Any]:
-        """The loss and its metrics over all of `batches`, in inference mode.
+        """Computes the loss and its measures over a whole data set, in inference mode.
 
-        Pass a `key` if the loss draws random numbers even then. `params.step` is 0.
+        It uses the Trainer's precision and mesh. Inside the loss, `params.step` is 0.
+
+        Args:
+            params: The weights to evaluate, such as `state.params` or `state.ema`.
+            batches: The data, in any form that `fit` takes.
+            key: A random key, if the loss draws random numbers even in inference mode.
+
+        Returns:
+            A dict with the mean `"loss"`, or each phase's loss under the phase's name, and the
+            value of each measure. Values are Python numbers, or NumPy arrays for metrics such as a
+            confusion matrix.
+
+        Raises:
+            NonFiniteError: If the loss of a batch is not finite.
+            IndexError: If the loss uses an index that is out of range.
+            ValueError: If `batches` is empty, or if it is unclear how to weight the batches in a
+                mean. In that case, return the measure `"weight"` from the loss.
+
+        Examples:
+            >>> trainer = lj.Trainer(lambda p, y: lj.mse_loss(p["w"], y), optax.sgd(0.25))
+            >>> trainer.evaluate(lj.Registry({"w": [0.0]}), [([1.0],), ([3.0],)])
+            {'loss': 5.0}
         """
         check_registry(params, "trainer.evaluate")
         self._single.forget()
@@ -226,10 +383,24 @@ class Trainer:
                 return Evaluation(self._step, inputs, loader, self._memory.programs).scores(inputs)
 
     def restore(self, folder: PathLike, *, like: TrainState) -> TrainState:
-        """The state that the checkpoints in `folder` end with, on this Trainer's devices.
+        """Reads the state that a folder of checkpoints ends with.
 
-        `like` is any state of the same model and optimizer, such as `trainer.init`'s. Its shapes
-        from `jax.eval_shape` are enough.
+        `fit` resumes by itself, so you need this only to use a saved state elsewhere, or to
+        continue a run with other settings.
+
+        Args:
+            folder: The folder that was given to `fit` as `checkpoint`.
+            like: Any state of the same model, frozen flags and optimizer, such as one from `init`.
+                Its shapes from `jax.eval_shape` are enough.
+
+        Returns:
+            The state that `fit` returned, or the newest state of an unfinished call. It is on this
+            Trainer's devices, however many devices wrote it.
+
+        Raises:
+            FileNotFoundError: If the folder has no checkpoint.
+            ValueError: If the saved state differs in structure from `like`, in which case the
+                message lists every difference, or if all the checkpoints are damaged.
         """
         check_state(like)
         if isinstance(like.key, jax.ShapeDtypeStruct):  # Only its kind of key is read.
@@ -242,10 +413,27 @@ class Trainer:
 def count_updates(
     batches: Iterable[Any], *, epochs: int = 1, steps: int | None = None, accumulate: int = 1
 ) -> int:
-    """How many updates `fit` makes from the top of an epoch, which is what a schedule counts.
+    """Counts the optimizer updates that `fit` will make, which is the length for a schedule.
 
-    >>> lj.count_updates(lj.data.Batches(np.ones(50), size=10), epochs=3, accumulate=2)
-    9
+    The count is for a call that starts at the beginning of an epoch.
+
+    Args:
+        batches: The batches that `fit` will get. Only their `len()` is read.
+        epochs: The number of epochs that `fit` will run.
+        steps: The number of batches that `fit` will train on, instead of `epochs`.
+        accumulate: The Trainer's `accumulate`. Batches that are left at the end of an epoch make an
+            update of their own.
+
+    Returns:
+        The number of updates.
+
+    Raises:
+        TypeError: If the count depends on the number of batches, and `batches` has no `len()`.
+        ValueError: If `batches` is empty, or both `epochs` and `steps` are given.
+
+    Examples:
+        >>> lj.count_updates(lj.data.Batches(np.ones(50), size=10), epochs=3, accumulate=2)
+        9
     """
     _, steps = _checked_length(epochs, steps)
     accumulate, length = at_least("accumulate", accumulate, 1), length_of(batches)
