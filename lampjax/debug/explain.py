@@ -84,7 +84,7 @@ def explain(
     Examples:
         >>> lj.explain(lambda x: lj.log(x).sum(), lj.Variable([1.0, -2.0]))  # doctest: +ELLIPSIS
         Traceback (most recent call last):
-        lampjax.core.errors.NonFiniteError: log gave NaN in the forward pass, which spoils the result...
+        lampjax.core.errors.NonFiniteError: log gave NaN in the forward pass, which spoils ...
     """
     inputs, call = inputs_of(f, args)
     arrays = [x.array for x in inputs]

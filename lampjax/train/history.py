@@ -92,8 +92,7 @@ class History(Mapping[str, list[Any]]):
         """Builds a History from arrays, as when a checkpoint is read. Only lampjax calls this.
 
         Args:
-            values: For each measure, a NumPy array with one value along each index of its first
-                axis.
+            values: For each measure, a NumPy array of its values, of shape `(values, ...)`.
             at: For each measure, a NumPy vector with the step of each value.
             epochs: The number of rounds.
 

@@ -34,9 +34,10 @@ class Phase:
 
     Examples:
         >>> up = lj.Phase("up", lambda p: -p["a"], optax.sgd(1.0), trains="a")
-        >>> follow = lj.Phase("follow", lambda p: (p["b"] - p["a"]) ** 2, optax.sgd(0.5), trains="b")
-        >>> trainer = lj.Trainer([up, follow])
-        >>> state, _ = trainer.step(trainer.init(lj.Registry({"a": 0.0, "b": 0.0}), jax.random.key(0)))
+        >>> gap = lj.Phase("gap", lambda p: (p["b"] - p["a"]) ** 2, optax.sgd(0.5), trains="b")
+        >>> trainer = lj.Trainer([up, gap])
+        >>> state = trainer.init(lj.Registry({"a": 0.0, "b": 0.0}), jax.random.key(0))
+        >>> state, losses = trainer.step(state)
         >>> state.params["b"].item()
         1.0
     """
