@@ -63,7 +63,7 @@ def _doctest_names(doctest_namespace):
 
 @pytest.fixture(autouse=True)
 def _no_programs_of_other_tests():
-    programs.shared.clear()
+    programs.shared_cache.clear()
 
 
 @pytest.fixture

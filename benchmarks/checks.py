@@ -20,7 +20,7 @@ from lampjax.core import bounds
 from lampjax.train.loader import Loader
 from lampjax.train.placement import Placement
 from lampjax.train.programs import ProgramCache
-from lampjax.train.runner import Runner, compile_steps, numbers_of
+from lampjax.train.runner import Runner, compile_steps, hyperparams_of
 from lampjax.train.signals import Signals
 from lampjax.train.state import split
 
@@ -52,8 +52,11 @@ class Unchecked:
     def __init__(self, step):
         self.step = step
 
-    def with_numbers(self, *numbers):
-        return lambda *args: (*self.step.with_numbers(*numbers)(*args)[:2], jnp.asarray(True))
+    def with_hyperparams(self, *hyperparams):
+        return lambda *args: (
+            *self.step.with_hyperparams(*hyperparams)(*args)[:2],
+            jnp.asarray(True),
+        )
 
 
 def row(name):
@@ -66,8 +69,8 @@ def row(name):
     batches, go = tuple(chunk.placed), jnp.asarray(True)
     runner = Runner(step, state, frozen, loader, ProgramCache(), Signals(placement.processes))
     seen = runner.programs.traced(chunk.signature)
-    numbers = numbers_of(seen.updates, placement)
-    example = (state, frozen, batches, np.zeros(2, np.uint32), go, numbers)
+    hyperparams = hyperparams_of(seen.updates, placement)
+    example = (state, frozen, batches, np.zeros(2, np.uint32), go, hyperparams)
 
     checked = runner.programs.program(chunk.signature)[False].run.lower(*example).compile()
     with ops_without_index_checks():
@@ -80,12 +83,12 @@ def row(name):
     def seconds_a_step(program, steps):
         nonlocal carry
         began = time.perf_counter()
-        if program is checked and runner._rewinds:
+        if program is checked and runner._is_unguarded:
             placement.copy(carry)
         carry, report = program(
-            carry, frozen, batches, np.array([0, steps], np.uint32), go, numbers
+            carry, frozen, batches, np.array([0, steps], np.uint32), go, hyperparams
         )
-        assert report.sound
+        assert report.ok
         return (time.perf_counter() - began) / steps
 
     guess = min(seconds_a_step(side, min(8, chunk.count)) for side in (checked, unchecked) * 2)

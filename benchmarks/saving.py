@@ -16,13 +16,13 @@ import optax
 import lampjax as lj
 from benchmarks.report import number, table
 from lampjax import nn
-from lampjax.train.checkpoint.saving import Checkpoints
+from lampjax.train.checkpoint.saving import CheckpointWriter
 
 SAVES, STEPS_A_SAVE = 6, 12
 MODEL = nn.MLP([2048] * 11)  # With Adam's moments, 504 MB.
 
 
-def timed(seconds, save=Checkpoints.save):
+def timed(seconds, save=CheckpointWriter.save):
     def call(self, *args, **options):
         began = time.perf_counter()
         save(self, *args, **options)
@@ -52,7 +52,7 @@ def main(parent=None):
 
     saves = []
     with tempfile.TemporaryDirectory(dir=parent) as folder:
-        with mock.patch.object(Checkpoints, "save", timed(saves)):
+        with mock.patch.object(CheckpointWriter, "save", timed(saves)):
             saving = seconds_an_epoch(checkpoint=f"{folder}/run", checkpoint_every=STEPS_A_SAVE)
         slower = saving - seconds_an_epoch()
     pause, write = statistics.median(saves[1:-1]), saves[-1]  # The last save waits for its write.

@@ -12,7 +12,7 @@ import jax
 from lampjax.autodiff.passes import commit, reopening, with_states
 from lampjax.core.bounds import raising
 from lampjax.core.tracing.marks import Tag, collect, mark
-from lampjax.debug.tracing import Watcher
+from lampjax.debug.tracing import TraceObserver
 from lampjax.params import Module
 from lampjax.params.globs import matching
 from lampjax.params.module import path_of
@@ -32,7 +32,7 @@ class _Output(Tag):
     )
 
 
-class _Marker(Watcher):
+class _OutputMarker(TraceObserver):
     def __init__(self, globs: Sequence[str]) -> None:
         self.globs = globs
         self.seen: set[str] = set()
@@ -108,7 +108,7 @@ def capture(f: Callable[..., Out], *globs: str) -> Callable[..., tuple[Out, dict
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> tuple[Out, dict[str, Any]]:
-        marker, states = _Marker(globs), with_states(args)
+        marker, states = _OutputMarker(globs), with_states(args)
 
         def collecting(run: Callable[[], Any]) -> Any:
             def with_outputs() -> Any:

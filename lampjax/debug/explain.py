@@ -13,15 +13,15 @@ from lampjax.core.convert import is_inexact
 from lampjax.core.errors import NonFiniteError
 from lampjax.core.storage import Storage
 from lampjax.core.tracing.visitor import replay
-from lampjax.debug.blame import Origin, Value
-from lampjax.debug.inquest import Inquest, located
-from lampjax.debug.sites import Place, Recorder
+from lampjax.debug.nan_search import NanSearch, with_location
+from lampjax.debug.origins import Labelled, Origin
+from lampjax.debug.sites import Location, SiteRecorder
 from lampjax.debug.tracing import Input, inputs_of, program_of
 from lampjax.params.spec import Entry
 
 Out = TypeVar("Out")
 
-_REPAIRS = {
+_ADVICE = {
     "log": "Keep its input above 0: clip it, or stay with logarithms throughout.",
     "sqrt": "Keep its input above 0: clip it, or add a small number.",
     "rsqrt": "Keep its input above 0: clip it, or add a small number.",
@@ -31,7 +31,7 @@ _REPAIRS = {
     "convert_element_type": "The value is too large for the dtype. Scale it, or use a wider one.",
 }
 #: Primitives that go wrong only by overflow.
-_GROWING = (
+_FAIL_ONLY_BY_OVERFLOW = (
     *("add", "add_any", "sub", "mul", "reduce_sum", "dot_general", "conv_general_dilated"),
     *("exp", "convert_element_type"),
 )
@@ -90,28 +90,28 @@ def explain(
     arrays = [x.array for x in inputs]
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
         raise TypeError("lj.explain needs real values. Call it outside jit, grad and vmap.")
-    recorder = Recorder()
+    recorder = SiteRecorder()
     try:
         with context.changed(asks_for_mode=False, on_cpu=jax.default_backend() == "cpu"):
             program, shapes = recorder.watch(program_of, call, arrays)
     except IndexError as error:
-        if not recorder.open:
+        if not recorder.stack:
             raise
-        where = Place(*recorder.open[-1]).described()
-        raise located(error, where).with_traceback(error.__traceback__) from None
-    recorder.remember(program)
-    inquest = Inquest(recorder)
-    values = [inquest.entering(jnp.asarray(x.array), _named(x)) for x in inputs]
-    results = inquest.run(program, values)
-    _raise_if_spoiled(inquest, results, ["the result"] * len(results), "forward")
+        where = Location(*recorder.stack[-1]).described()
+        raise with_location(error, where).with_traceback(error.__traceback__) from None
+    recorder.record_primitives(program)
+    search = NanSearch(recorder)
+    values = [search.label_input(jnp.asarray(x.array), _named(x)) for x in inputs]
+    results = search.run(program, values)
+    _raise_if_non_finite(search, results, ["the result"] * len(results), "forward")
 
     wanted = _differentiated(inputs, argnums, len(args)) if gradient else []
     main = shapes[0] if isinstance(shapes, tuple) and shapes else shapes
     outputs = [i for i, x in enumerate(jax.tree.leaves(main)) if is_inexact(x.dtype)]
     if wanted and outputs:
-        grads = inquest.run(_gradient(program, arrays, wanted, outputs), values)
+        grads = search.run(_gradient(program, arrays, wanted, outputs), values)
         names = [f"the gradient of {_named(inputs[i])}" for i in wanted]
-        _raise_if_spoiled(inquest, grads, names, "backward")
+        _raise_if_non_finite(search, grads, names, "backward")
     return jax.tree.unflatten(jax.tree.structure(shapes), [jnp.asarray(x) for x, _ in results])
 
 
@@ -160,12 +160,12 @@ def _gradient(program: Any, arrays: list[Any], wanted: list[int], outputs: list[
         raise
 
 
-def _raise_if_spoiled(
-    inquest: Inquest, results: Sequence[Value], names: Sequence[str], direction: str
+def _raise_if_non_finite(
+    search: NanSearch, results: Sequence[Labelled], names: Sequence[str], direction: str
 ) -> None:
     for value, name in zip(results, names, strict=True):
-        for label in inquest.ranked([value])[:1]:
-            origin = inquest.origins[label]
+        for label in search.ranked([value])[:1]:
+            origin = search.origins[label]
             # Masked scores are a sound result. An infinite loss or gradient is not.
             if not (origin.is_mask and direction == "forward" and np.size(value.array) > 1):
                 raise NonFiniteError(
@@ -174,22 +174,22 @@ def _raise_if_spoiled(
 
 
 def _report(origin: Origin, spoils: str, direction: str) -> str:
-    place = origin.place or Place()
+    location = origin.location or Location()
     if origin.primitive is None:
-        reader = f" It is first read by {place.op}" if place.op else ""
-        first = f"{origin.kind} in {origin.facts} spoils {spoils} in the {direction} pass.{reader}"
-        return "\n".join([first, *place.described()])
+        reader = f" It is first read by {location.op}" if location.op else ""
+        first = f"{origin.kind} in {origin.description} spoils {spoils} in the {direction} pass.{reader}"
+        return "\n".join([first, *location.described()])
     lines = [
-        f"{place.op} gave {origin.kind} in the {direction} pass, which spoils {spoils}.",
-        *place.described(),
+        f"{location.op} gave {origin.kind} in the {direction} pass, which spoils {spoils}.",
+        *location.described(),
     ]
     if origin.mask:
-        repair = (
-            f"It was given {origin.mask.kind} from {origin.mask.facts}. As a mask that is sound, "
+        advice = (
+            f"It was given {origin.mask.kind} from {origin.mask.description}. As a mask that is sound, "
             "but not if it hides a whole row, or is multiplied by 0."
         )
-    elif direction == "backward" and origin.primitive not in _GROWING:
-        repair = _NO_DERIVATIVE
+    elif direction == "backward" and origin.primitive not in _FAIL_ONLY_BY_OVERFLOW:
+        advice = _NO_DERIVATIVE
     else:
-        repair = _REPAIRS.get(origin.primitive, _OVERFLOW if "inf" in origin.kind else "")
-    return "\n".join([*lines, f"  {origin.facts}", *textwrap.wrap(repair, 96)])
+        advice = _ADVICE.get(origin.primitive, _OVERFLOW if "inf" in origin.kind else "")
+    return "\n".join([*lines, f"  {origin.description}", *textwrap.wrap(advice, 96)])

@@ -17,7 +17,7 @@ from lampjax.core import context
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.lines import Line, lines_of, users_line
 from lampjax.core.tracing.visitor import Path
-from lampjax.debug.tracing import Watcher
+from lampjax.debug.tracing import TraceObserver
 from lampjax.nn import Repeat
 from lampjax.params import Module
 from lampjax.params.module import describe
@@ -25,7 +25,7 @@ from lampjax.params.module import describe
 _SCOPE = re.compile(r"lampjax_site_(\d+)")
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """One call of an op or, where `op` is None, of a layer."""
 
     op: str | None
@@ -33,7 +33,7 @@ class Site(NamedTuple):
     line: Line | None
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     #: The lampjax op; for plain JAX code, the function or the primitive.
     op: str | None = None
     layer: Module | None = None
@@ -53,18 +53,18 @@ class Place(NamedTuple):
         return lines
 
 
-class Recorder(Watcher):
+class SiteRecorder(TraceObserver):
     """Notes the Sites while a function is traced, and finds them again from its equations."""
 
     def __init__(self) -> None:
-        self.sites: list[Site] = []
+        self.sites: list[CallSite] = []
         #: The Sites being run now. After an exception, those that it passed through.
-        self.open: list[Site] = []
+        self.stack: list[CallSite] = []
         self._forward: dict[Any, list[str]] = {}
 
     def run_op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
-        site = Site(name, *_caller())
-        if self.open and self.open[-1].op and self.open[-1].line == site.line:
+        site = CallSite(name, *_caller())
+        if self.stack and self.stack[-1].op and self.stack[-1].line == site.line:
             return run()  # It is part of another op.
         return self.within(site, lambda: self.as_step(run, operands))
 
@@ -75,40 +75,42 @@ class Recorder(Watcher):
     def layer(self, module: Module, run: Callable[[], Any]) -> Any:
         # A new observer is a new cache key: a body that two layers share is traced for each.
         with context.changed(observer=copy.copy(self)):
-            return self.within(Site(None, module, _caller()[1]), run)
+            return self.within(CallSite(None, module, _caller()[1]), run)
 
-    def within(self, site: Site, run: Callable[[], Any]) -> Any:
-        depth = len(self.open)
+    def within(self, site: CallSite, run: Callable[[], Any]) -> Any:
+        depth = len(self.stack)
         self.sites.append(site)
-        self.open.append(site)
+        self.stack.append(site)
         with jax.named_scope(f"lampjax_site_{len(self.sites) - 1}"):
             result = run()
-        del self.open[depth:]
+        del self.stack[depth:]
         return result
 
-    def remember(self, program: Any) -> None:
+    def record_primitives(self, program: Any) -> None:
         """Notes plain JAX primitives, so that their derivatives can go by their names."""
         for eqn in jaxprs.equations(program):
             if eqn.source_info.traceback and not _is_call(eqn):
                 self._forward.setdefault(eqn.source_info.traceback, []).append(eqn.primitive.name)
 
-    def place(self, path: Path) -> Place:
-        place = Place()
+    def location(self, path: Path) -> Location:
+        location = Location()
         for eqn, step in path:
             for number in site_numbers(eqn):
                 op, layer, line = self.sites[number]
-                layer = place.layer if layer is None else layer
-                place = Place(op, layer, line or place.line, place.steps, number if op else None)
-            if place.site is not None:
+                layer = location.layer if layer is None else layer
+                location = Location(
+                    op, layer, line or location.line, location.steps, number if op else None
+                )
+            if location.site is not None:
                 continue
             if line := users_line(lines_of(eqn)):
-                place = place._replace(op=None, line=line)
-            place = place._replace(op=place.op or self._name(eqn))
+                location = location._replace(op=None, line=line)
+            location = location._replace(op=location.op or self._name(eqn))
             if step is not None:
-                repeat = isinstance(place.layer, Repeat)
+                repeat = isinstance(location.layer, Repeat)
                 words = f"repeat {step}" if repeat else f"step {step} of a loop"
-                place = place._replace(steps=(*place.steps, words))
-        return place
+                location = location._replace(steps=(*location.steps, words))
+        return location
 
     def _name(self, eqn: Any) -> str | None:
         if _is_call(eqn):

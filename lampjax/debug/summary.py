@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from lampjax.autodiff import apply
-from lampjax.debug.tracing import Watcher, inputs_of
+from lampjax.debug.tracing import TraceObserver, inputs_of
 from lampjax.display import markup
 from lampjax.params import Module, Parameter, Registry
 from lampjax.params.module import children, path_of, walk
@@ -64,7 +64,7 @@ def _cells(row: Row) -> tuple[str, ...]:
     return "  " * row.depth + (row.name or "(model)"), row.type, output, count.strip(), size
 
 
-class _Shapes(Watcher):
+class _ShapeRecorder(TraceObserver):
     def __init__(self) -> None:
         self.outputs: dict[Module, list[Any]] = collections.defaultdict(list)
 
@@ -109,7 +109,7 @@ def summary(model: Module, /, *example_inputs: Any, **kwargs: Any) -> Summary:
         raise TypeError(f"lj.summary takes a Module but got {type(model).__name__}.")
     given = bool(example_inputs) and isinstance(example_inputs[0], Registry)
     params, *examples = example_inputs if given else (_abstract(model), *example_inputs)
-    shapes = _Shapes()
+    shapes = _ShapeRecorder()
     if examples or kwargs:
 
         def run(params: Registry, *args: Any) -> None:

@@ -71,12 +71,12 @@ def argument_names(f: Callable[..., Any], count: int) -> list[str]:
     return [*names, *(f"args[{i}]" for i in range(len(names), count))]
 
 
-class Watcher:
+class TraceObserver:
     """An observer. Subclasses override `layer` and `run_op`."""
 
-    _outcomes: list[Any]
+    _decisions: list[Any]
     _replayed: Iterator[Any] | None
-    _level: Any
+    _trace_state: Any
 
     def layer(self, module: Module, run: Callable[[], Any]) -> Any:
         return run()
@@ -86,11 +86,11 @@ class Watcher:
 
     def op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
         result = self.run_op(name, run, operands)
-        if not _is_decision(result) or get_opaque_trace_state() != self._level:
+        if not _is_decision(result) or get_opaque_trace_state() != self._trace_state:
             return result
         if self._replayed is not None:
             return next(self._replayed)
-        self._outcomes.append(result)
+        self._decisions.append(result)
         return result
 
     def watch(
@@ -104,8 +104,8 @@ class Watcher:
 
         def watched(replayed: Iterator[Any] | None) -> Callable[..., Any]:
             def call(*arrays: Any) -> Any:
-                self._outcomes, self._replayed = [], replayed
-                self._level = get_opaque_trace_state()
+                self._decisions, self._replayed = [], replayed
+                self._trace_state = get_opaque_trace_state()
                 with context.changed(observer=self):
                     return f(*arrays)
 
@@ -117,7 +117,7 @@ class Watcher:
             if any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays):
                 raise
         watched(None)(*map(jnp.asarray, arrays))
-        return transform(watched(iter(self._outcomes)), *arrays)
+        return transform(watched(iter(self._decisions)), *arrays)
 
 
 def _is_decision(result: Any) -> bool:

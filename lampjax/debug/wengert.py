@@ -16,7 +16,7 @@ from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While, is_backw
 from lampjax.core.tracing.lines import callers, is_ours, lines_of
 from lampjax.core.tracing.marks import Tag, mark, mark_p
 from lampjax.core.tracing.visitor import Path, Visitor
-from lampjax.debug.sites import Place, Recorder, site_numbers
+from lampjax.debug.sites import Location, SiteRecorder, site_numbers
 from lampjax.debug.steps import Step, WengertList
 from lampjax.debug.tracing import inputs_of, program_of
 from lampjax.params.module import path_of
@@ -60,20 +60,20 @@ def wengert(f: Callable[..., Any], /, *args: Any) -> WengertList:
         2   softmax(1)      float32(2,)  0
     """
     inputs, call = inputs_of(f, args)
-    recorder = _Marker()
+    recorder = _OpMarker()
     program, _ = recorder.watch(program_of, call, [x.array for x in inputs])
-    recorder.remember(program)
-    lister = _Lister(recorder)
-    flows = []
+    recorder.record_primitives(program)
+    builder = _ListBuilder(recorder)
+    values = []
     for x, aval in zip(inputs, program.in_avals, strict=True):
         op = "parameter" if isinstance(x.holder, Entry) else "input"
-        flows.append(_Flow(pending=Step(0, op, (), aval.shape, aval.dtype, name=x.name)))
+        values.append(_Provenance(pending=Step(0, op, (), aval.shape, aval.dtype, name=x.name)))
         if op == "input":  # A parameter is listed where it is first read.
-            lister.listed(flows[-1])
-    for flow in lister.run(program, flows):
-        lister.listed(flow)
-    uses = collections.Counter(parent for step in lister.steps for parent in step.parents)
-    return WengertList(dataclasses.replace(step, uses=uses[step.id]) for step in lister.steps)
+            builder.listed(values[-1])
+    for value in builder.run(program, values):
+        builder.listed(value)
+    uses = collections.Counter(parent for step in builder.steps for parent in step.parents)
+    return WengertList(dataclasses.replace(step, uses=uses[step.id]) for step in builder.steps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,7 @@ class _Operand(Tag):
     """Marks what an op was given. An op's body need not read its operands in their order."""
 
 
-class _Marker(Recorder):
+class _OpMarker(SiteRecorder):
     def as_step(self, run: Callable[[], Any], operands: Any) -> Any:
         for x in jax.tree.leaves(operands):
             if isinstance(x, jax.Array | np.ndarray):
@@ -95,7 +95,7 @@ class _Marker(Recorder):
 
 
 @dataclasses.dataclass(eq=False)
-class _Flow:
+class _Provenance:
     """What a value of the program stands for: the steps that it was computed from."""
 
     #: Steps, or parameters and constants yet to be listed, and how often each was read.
@@ -107,106 +107,113 @@ class _Flow:
     backward_of: int | None = None
 
 
-class _Lister(Visitor[_Flow]):
-    def __init__(self, recorder: Recorder) -> None:
+class _ListBuilder(Visitor[_Provenance]):
+    def __init__(self, recorder: SiteRecorder) -> None:
         self._recorder = recorder
         self.steps: list[Step] = []
-        self._given: dict[int | None, list[_Flow]] = collections.defaultdict(list)
-        self._constants: dict[int, _Flow] = {}
+        self._given: dict[int | None, list[_Provenance]] = collections.defaultdict(list)
+        self._constants: dict[int, _Provenance] = {}
 
-    def listed(self, flow: _Flow) -> int | None:
-        """The id of the step that `flow` is, which is added to the list if it is not there yet."""
-        if flow.pending is not None and flow.id is None:
-            ids = [self.listed(parent) for parent in flow.parents.elements()]
-            flow.id = len(self.steps)
+    def listed(self, value: _Provenance) -> int | None:
+        """The id of the step that `value` is, which is added to the list if it is not there yet."""
+        if value.pending is not None and value.id is None:
+            ids = [self.listed(parent) for parent in value.parents.elements()]
+            value.id = len(self.steps)
             parents = tuple(i for i in ids if i is not None)
-            self.steps.append(dataclasses.replace(flow.pending, id=flow.id, parents=parents))
-        return flow.id
+            self.steps.append(dataclasses.replace(value.pending, id=value.id, parents=parents))
+        return value.id
 
-    def constant(self, x: Any) -> _Flow:
+    def constant(self, x: Any) -> _Provenance:
         if not np.ndim(x):
-            return _Flow()
-        constant = _Flow(pending=Step(0, "constant", (), x.shape, x.dtype))
+            return _Provenance()
+        constant = _Provenance(pending=Step(0, "constant", (), x.shape, x.dtype))
         return self._constants.setdefault(id(x), constant)
 
-    def visit(self, eqn: Equation, operands: list[_Flow]) -> Sequence[_Flow]:
+    def visit(self, eqn: Equation, operands: list[_Provenance]) -> Sequence[_Provenance]:
         path: Path = (*self.path, (eqn, None))
-        place = self._recorder.place(path)
+        location = self._recorder.location(path)
         if _is_result(eqn):
-            parents = _in_order(_merged(operands), _merged(self._given.pop(place.site, [])))
-            return self._steps(eqn, parents, place, path)
+            parents = _in_order(_merged(operands), _merged(self._given.pop(location.site, [])))
+            return self._steps(eqn, parents, location, path)
         if eqn.primitive is mark_p and isinstance(eqn.params["tag"], _Operand):
-            self._given[place.site] += operands
-        worth_opening = _is_the_users if place.site is None else _is_result
+            self._given[location.site] += operands
+        worth_opening = _is_the_users if location.site is None else _is_result
         if any(map(worth_opening, jaxprs.inner_equations(eqn))):
             return super().visit(eqn, operands)
         return self.primitive(eqn, operands)
 
-    def primitive(self, eqn: Equation, operands: list[_Flow]) -> Sequence[_Flow]:
+    def primitive(self, eqn: Equation, operands: list[_Provenance]) -> Sequence[_Provenance]:
         path: Path = (*self.path, (eqn, None))
-        place = self._recorder.place(path)
-        if place.site is not None and any(is_backward(outer) for outer, _ in path):
-            parents = _merged(operands, place.site)
+        location = self._recorder.location(path)
+        if location.site is not None and any(is_backward(outer) for outer, _ in path):
+            parents = _merged(operands, location.site)
             for parent in parents:
                 self.listed(parent)
-            place = place._replace(op=f"{place.op} backward")
-            return [_Flow(parents, _step(v, place, path), None, place.site) for v in eqn.outvars]
-        if place.site is None and _is_written_by_the_user(eqn):
-            return self._steps(eqn, _merged(operands), place, path)
-        return [_Flow(_merged(operands))] * len(eqn.outvars)
+            location = location._replace(op=f"{location.op} backward")
+            return [
+                _Provenance(parents, _step(v, location, path), None, location.site)
+                for v in eqn.outvars
+            ]
+        if location.site is None and _is_written_by_the_user(eqn):
+            return self._steps(eqn, _merged(operands), location, path)
+        return [_Provenance(_merged(operands))] * len(eqn.outvars)
 
-    def _steps(self, eqn: Any, parents: Any, place: Place, path: Path) -> list[_Flow]:
-        flows = [_Flow(parents, _step(var, place, path)) for var in eqn.outvars]
-        for flow in flows:
-            self.listed(flow)
-        return flows
+    def _steps(self, eqn: Any, parents: Any, location: Location, path: Path) -> list[_Provenance]:
+        values = [_Provenance(parents, _step(var, location, path)) for var in eqn.outvars]
+        for value in values:
+            self.listed(value)
+        return values
 
-    def scan(self, eqn: Equation, loop: Scan) -> list[_Flow]:
+    def scan(self, eqn: Equation, loop: Scan) -> list[_Provenance]:
         return self.run_inside(eqn, loop.body, loop.operands)
 
-    def while_loop(self, eqn: Equation, loop: While) -> list[_Flow]:
+    def while_loop(self, eqn: Equation, loop: While) -> list[_Provenance]:
         return self.run_inside(eqn, loop.body, [*loop.body_consts, *loop.carry])
 
     def cond(
-        self, eqn: Equation, branches: Sequence[Program], index: _Flow, args: list[_Flow]
-    ) -> list[_Flow]:
+        self,
+        eqn: Equation,
+        branches: Sequence[Program],
+        index: _Provenance,
+        args: list[_Provenance],
+    ) -> list[_Provenance]:
         path: Path = (*self.path, (eqn, None))
         taken = [self.run_inside(eqn, branch, args) for branch in branches]
-        place = self._recorder.place(path)._replace(op="cond")
+        location = self._recorder.location(path)._replace(op="cond")
         return [
-            _Flow(_merged([index, *each]), _step(var, place, path))
+            _Provenance(_merged([index, *each]), _step(var, location, path))
             for var, each in zip(eqn.outvars, zip(*taken, strict=True), strict=True)
         ]
 
 
-def _merged(operands: Sequence[_Flow], backward_of: int | None = None) -> Any:
+def _merged(operands: Sequence[_Provenance], backward_of: int | None = None) -> Any:
     """The steps behind `operands`. A step counts twice only where one equation reads it twice."""
     direct = collections.Counter(operands)
 
-    def behind(flow: _Flow) -> collections.Counter[Any]:
-        inside = backward_of is not None and flow.backward_of == backward_of
-        is_step = flow.pending is not None and not inside
-        return collections.Counter({flow: direct[flow]}) if is_step else flow.parents
+    def behind(value: _Provenance) -> collections.Counter[Any]:
+        inside = backward_of is not None and value.backward_of == backward_of
+        is_step = value.pending is not None and not inside
+        return collections.Counter({value: direct[value]}) if is_step else value.parents
 
     return functools.reduce(operator.or_, map(behind, operands), collections.Counter())
 
 
 def _in_order(read: Any, given: Any) -> Any:
     """An op's operands, then what its closures read. Its own constants are left out."""
-    rest = {flow: 1 for flow in read if flow not in given and flow.pending.op != "constant"}
+    rest = {value: 1 for value in read if value not in given and value.pending.op != "constant"}
     return given + collections.Counter(rest)
 
 
-def _step(var: Any, place: Place, path: Path) -> Step:
+def _step(var: Any, location: Location, path: Path) -> Step:
     scans = (eqn for eqn, _ in path[:-1] if eqn.primitive.name == "scan")
     return Step(
         id=0,
-        op=place.op or path[-1][0].primitive.name,
+        op=location.op or path[-1][0].primitive.name,
         parents=(),
         shape=var.aval.shape,
         dtype=var.aval.dtype,
-        layer="" if place.layer is None else path_of(place.layer),
-        source=str(place.line or ""),
+        layer="" if location.layer is None else path_of(location.layer),
+        source=str(location.line or ""),
         repeats=math.prod(eqn.params["length"] for eqn in scans),
     )
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lampjax.display import markup
 
-_ROW, _BOX, _GAP, _LANE, _LETTER = 54, 34, 12, 4, 6.7
+_ROW_HEIGHT, _BOX_HEIGHT, _GAP, _LANE_WIDTH, _CHAR_WIDTH = 54, 34, 12, 4, 6.7
 
 
 class Node(NamedTuple):
@@ -34,23 +34,25 @@ def graph_svg(nodes: Sequence[Node]) -> str:
         for parent in node.parents:
             for row in range(rows[parent] + 1, rows[i]):
                 above[parent, row] = [(parent, row - 1)]
-    widths = {(i, row): _width(nodes[i]) if row == rows[i] else _LANE for i, row in above}
+    widths = {(i, row): _width(nodes[i]) if row == rows[i] else _LANE_WIDTH for i, row in above}
     x = _columns(above, widths)
 
     edges, arrows = [], []
     for (i, row), sources in above.items():
-        top, sources = row * _ROW + 1, sorted(sources, key=x.__getitem__)
+        top, sources = row * _ROW_HEIGHT + 1, sorted(sources, key=x.__getitem__)
         for k, source in enumerate(sources):
             start, end = x[source], x[i, row] + round((k - (len(sources) - 1) / 2) * 12)
-            gap, shift = _ROW - _BOX, end - start
+            gap, shift = _ROW_HEIGHT - _BOX_HEIGHT, end - start
             bend = f"c0 {gap - 6} {shift} 0 {shift} {gap}" if shift else f"v{gap}"
-            edges.append(f"M{start} {top - gap}{bend}" + ("" if row == rows[i] else f"v{_BOX}"))
+            edges.append(
+                f"M{start} {top - gap}{bend}" + ("" if row == rows[i] else f"v{_BOX_HEIGHT}")
+            )
             if row == rows[i]:
                 arrows.append(f"M{end} {top}l-3-5h6z")
-    boxes = (_box(node, x[i, rows[i]], rows[i] * _ROW + 1) for i, node in enumerate(nodes))
+    boxes = (_box(node, x[i, rows[i]], rows[i] * _ROW_HEIGHT + 1) for i, node in enumerate(nodes))
     width = max(x[slot] + widths[slot] // 2 for slot in x) + 2
     return (
-        f'<svg width="{width}" height="{max(rows) * _ROW + _BOX + 2}" role="img" '
+        f'<svg width="{width}" height="{max(rows) * _ROW_HEIGHT + _BOX_HEIGHT + 2}" role="img" '
         'fill="currentColor" text-anchor="middle" '
         'style="font:11px ui-monospace,Menlo,Consolas,monospace;max-width:none;margin:0">'
         f'<path d="{"".join(edges)}" fill="none" stroke="#888" stroke-width="1.2"/>'
@@ -95,14 +97,14 @@ def _columns(above: dict[_Slot, list[_Slot]], widths: dict[_Slot, int]) -> dict[
 
 
 def _width(node: Node) -> int:
-    return round(min(max(len(node.title), len(node.detail)), 36) * _LETTER) + 16
+    return round(min(max(len(node.title), len(node.detail)), 36) * _CHAR_WIDTH) + 16
 
 
 def _box(node: Node, x: int, y: int) -> str:
     width = _width(node)
     return (
         f'<g transform="translate({x} {y})"><title>{markup.text(node.tooltip, 200)}</title>'
-        f'<rect x="{-width // 2}" width="{width}" height="{_BOX}" rx="6" fill="{node.colour}22" '
+        f'<rect x="{-width // 2}" width="{width}" height="{_BOX_HEIGHT}" rx="6" fill="{node.colour}22" '
         f'stroke="{node.colour}"/>'
         f'<text y="14" font-weight="700">{markup.text(node.title, 36)}</text>'
         f'<text y="27" opacity=".75">{markup.text(node.detail, 36)}</text></g>'

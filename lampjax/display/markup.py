@@ -82,8 +82,8 @@ def within_size(rows: Sequence[str], most_bytes: int) -> list[str]:
     kept = {i for i, size in zip(order, sizes, strict=True) if size <= most_bytes}
     shown: list[str] = []
     for is_kept, run in itertools.groupby(range(len(rows)), kept.__contains__):
-        stretch = [rows[i] for i in run]
-        shown += stretch if is_kept else [row([note(f"… {len(stretch):,} more")])]
+        segment = [rows[i] for i in run]
+        shown += segment if is_kept else [row([note(f"… {len(segment):,} more")])]
     return shown
 
 

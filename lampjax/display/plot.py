@@ -14,7 +14,7 @@ _WIDTH, _HEIGHT = 340, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 316, 44, 156
 _MOST_PANELS = 16
 #: A long series is cut into this many stretches, of which the extremes are drawn.
-_STRETCHES = 140
+_SEGMENTS = 140
 
 _Series = npt.NDArray[np.float64]
 
@@ -102,14 +102,14 @@ def _round_numbers(low: float, high: float, least_step: float = 0) -> list[float
 
 def _thinned(values: _Series) -> npt.NDArray[np.int64]:
     """The positions to draw. Spikes and gaps are kept."""
-    if len(values) <= 2 * _STRETCHES:
+    if len(values) <= 2 * _SEGMENTS:
         return np.arange(len(values))
     kept = [0, len(values) - 1]
-    for stretch in np.array_split(np.arange(len(values)), _STRETCHES):
-        finite = np.isfinite(values[stretch])
-        if (good := stretch[finite]).size:
+    for segment in np.array_split(np.arange(len(values)), _SEGMENTS):
+        finite = np.isfinite(values[segment])
+        if (good := segment[finite]).size:
             kept += (good[values[good].argmin()], good[values[good].argmax()])
-        kept += stretch[~finite][:1].tolist()
+        kept += segment[~finite][:1].tolist()
     return np.unique(kept)
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-_PIECE = 1 << 18
-_SAMPLE = 4096
+_PIECE_SIZE = 1 << 18
+_SAMPLE_SIZE = 4096
 BINS = 16
 
 
@@ -64,8 +64,8 @@ def stats_of(x: npt.NDArray[Any]) -> Stats:
     nans = infinities = 0
     ends: list[Any] = []
     norms: list[float] = []
-    for start in range(0, flat.size, _PIECE):
-        piece = real(flat[start : start + _PIECE])
+    for start in range(0, flat.size, _PIECE_SIZE):
+        piece = real(flat[start : start + _PIECE_SIZE])
         low, high = piece.min().item(), piece.max().item()
         if not (math.isfinite(low) and math.isfinite(high)):
             nans += int(np.count_nonzero(np.isnan(piece)))
@@ -91,10 +91,10 @@ def histogram(x: npt.NDArray[Any], stats: Stats, bins: int = BINS) -> npt.NDArra
     if stats.low == stats.high:
         return np.bincount([bins // 2], minlength=bins)
     flat = x.reshape(-1)
-    if flat.size > _SAMPLE:
+    if flat.size > _SAMPLE_SIZE:
         # Steps of the golden ratio cannot fall in time with the length of a row.
-        flat = flat[(np.arange(_SAMPLE) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
+        flat = flat[(np.arange(_SAMPLE_SIZE) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
     values = real(flat).astype(np.float64) / stats.peak
     low, high = stats.low / stats.peak, stats.high / stats.peak
-    places = (values[np.isfinite(values)] - low) / ((high - low) or 1) * bins
-    return np.bincount(np.clip(places.astype(int), 0, bins - 1), minlength=bins)
+    positions = (values[np.isfinite(values)] - low) / ((high - low) or 1) * bins
+    return np.bincount(np.clip(positions.astype(int), 0, bins - 1), minlength=bins)

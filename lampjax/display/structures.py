@@ -10,8 +10,8 @@ import numpy.typing as npt
 
 from lampjax.display import markup
 
-_LETTER, _ROW, _BOX, _GAP = 6.7, 44, 20, 6
-_RADIUS, _EDGE = 12, 56
+_CHAR_WIDTH, _ROW_HEIGHT, _BOX_HEIGHT, _GAP = 6.7, 44, 20, 6
+_RADIUS, _EDGE_LENGTH = 12, 56
 
 
 def _text(value: Any) -> str:
@@ -49,46 +49,48 @@ def _box(x: float, y: float, size: tuple[float, float], text: str, tip: str, col
 def tree_svg(values: Sequence[Any], parents: Sequence[int]) -> str:
     """A node comes after its parent, and siblings are in order. The root's parent is -1."""
     labels = [markup.shorten(_text(value), 18) for value in values]
-    widths = [max(_BOX, len(label) * _LETTER + 12) for label in labels]
+    widths = [max(_BOX_HEIGHT, len(label) * _CHAR_WIDTH + 12) for label in labels]
     spans, below = [0.0] * len(values), [0.0] * (len(values) + 1)
     for i in reversed(range(len(values))):
         spans[i] = max(widths[i] + _GAP, below[i])
         below[parents[i]] += spans[i]
-    x, y, free = [0.0] * len(values), [_BOX / 2 + 1] * len(values), [0.0] * (len(values) + 1)
+    x, y, free = [0.0] * len(values), [_BOX_HEIGHT / 2 + 1] * len(values), [0.0] * (len(values) + 1)
     lines = []
     for i, parent in enumerate(parents):
         x[i] = free[parent] + spans[i] / 2
         free[i], free[parent] = x[i] - below[i] / 2, free[parent] + spans[i]
         if parent >= 0:
-            y[i] = y[parent] + _ROW
-            lines.append(f"M{x[parent]:.0f} {y[parent] + _BOX / 2}L{x[i]:.0f} {y[i] - _BOX / 2}")
+            y[i] = y[parent] + _ROW_HEIGHT
+            lines.append(
+                f"M{x[parent]:.0f} {y[parent] + _BOX_HEIGHT / 2}L{x[i]:.0f} {y[i] - _BOX_HEIGHT / 2}"
+            )
     boxes = (
         _box(
             x[i],
             y[i],
-            (widths[i], _BOX),
+            (widths[i], _BOX_HEIGHT),
             label,
             str(values[i]),
             markup.BLUE if below[i] else markup.AMBER,
         )
         for i, label in enumerate(labels)
     )
-    return _svg(spans[0], max(y) + _BOX / 2 + 1, "".join(lines), "".join(boxes))
+    return _svg(spans[0], max(y) + _BOX_HEIGHT / 2 + 1, "".join(lines), "".join(boxes))
 
 
 def network_svg(values: Sequence[Any], senders: Sequence[int], receivers: Sequence[int]) -> str:
     """Nodes show their numbers. An edge has an arrow unless another runs the opposite way."""
     if not values:
         return ""
-    places = _places(len(values), senders, receivers) * _EDGE
-    places += complex(2 * _RADIUS - places.real.min(), 2.5 * _RADIUS - places.imag.min())
+    positions = _layout(len(values), senders, receivers) * _EDGE_LENGTH
+    positions += complex(2 * _RADIUS - positions.real.min(), 2.5 * _RADIUS - positions.imag.min())
     edges, lines, arrows = dict.fromkeys(zip(senders, receivers, strict=True)), [], []
     for sender, receiver in edges:
-        start, end = places[sender], places[receiver]
+        start, end = positions[sender], positions[receiver]
         along = np.exp(1j * np.angle(end - start))
         start, end = start + along * _RADIUS, end - along * _RADIUS
         if sender == receiver:
-            lines.append(f"M{_at(places[sender] - 6 - 10j)}a8 8 0 1 1 12 0")
+            lines.append(f"M{_at(positions[sender] - 6 - 10j)}a8 8 0 1 1 12 0")
         elif (receiver, sender) not in edges:
             lines.append(f"M{_at(start)}L{_at(end)}")
             arrows.append(
@@ -98,11 +100,11 @@ def network_svg(values: Sequence[Any], senders: Sequence[int], receivers: Sequen
             lines.append(f"M{_at(start)}L{_at(end)}")
     circles = (
         _box(at.real, at.imag, (2 * _RADIUS, 2 * _RADIUS), str(i), str(value), markup.BLUE)
-        for i, (at, value) in enumerate(zip(places, values, strict=True))
+        for i, (at, value) in enumerate(zip(positions, values, strict=True))
     )
     rest = f'<path d="{"".join(arrows)}" fill="#888"/>{"".join(circles)}'
     return _svg(
-        places.real.max() + 2 * _RADIUS, places.imag.max() + 2 * _RADIUS, "".join(lines), rest
+        positions.real.max() + 2 * _RADIUS, positions.imag.max() + 2 * _RADIUS, "".join(lines), rest
     )
 
 
@@ -110,7 +112,7 @@ def _at(point: complex) -> str:
     return f"{point.real:.1f} {point.imag:.1f}"
 
 
-def _places(count: int, senders: Sequence[int], receivers: Sequence[int]) -> npt.NDArray[Any]:
+def _layout(count: int, senders: Sequence[int], receivers: Sequence[int]) -> npt.NDArray[Any]:
     """Complex numbers that lie about as far apart as their nodes do, by stress majorisation."""
     hops = np.full((count, count), np.inf)
     hops[senders, receivers] = hops[receivers, senders] = 1
@@ -122,11 +124,11 @@ def _places(count: int, senders: Sequence[int], receivers: Sequence[int]) -> npt
     # Classical scaling gives a start without tangles, and the spiral parts nodes that coincide.
     centring = np.eye(count) - 1 / count
     scales, axes = np.linalg.eigh(-centring @ hops**2 @ centring / 2)
-    places = (axes * np.sqrt(abs(scales)))[:, [-1, -2 % count]] @ np.array([1, 1j])
-    places += 0.05 * np.exp(2.4j * np.arange(count))
+    positions = (axes * np.sqrt(abs(scales)))[:, [-1, -2 % count]] @ np.array([1, 1j])
+    positions += 0.05 * np.exp(2.4j * np.arange(count))
     hops *= max(1, math.sqrt(count) / 1.3 / max(hops.max(), 1))  # A dense graph needs more room.
     weights = np.where(apart | (hops == 0), 0.05, 1) / np.maximum(hops, 1) ** 2
     for _ in range(100):
-        wanted = places + hops * np.exp(1j * np.angle(places[:, None] - places))
-        places = (weights * wanted).sum(1) / weights.sum(1)
-    return places
+        wanted = positions + hops * np.exp(1j * np.angle(positions[:, None] - positions))
+        positions = (weights * wanted).sum(1) / weights.sum(1)
+    return positions

@@ -106,13 +106,13 @@ def _heat_map(grid: npt.NDArray[Any], stats: Stats) -> str:
     """A cell shows the value of its block that is furthest from the usual, so thin lines stay."""
     rows, columns = (np.arange(min(n, _CELLS)) * n // min(n, _CELLS) for n in grid.shape)
     corners = np.sort(np.nan_to_num(real(grid[np.ix_(rows, columns)])), None)
-    usual = float(corners[corners.size // 2])
+    median = float(corners[corners.size // 2])
     cells = np.empty((len(rows), len(columns)))
     for i, band in enumerate(map(real, np.split(grid, rows[1:]))):
         least = np.minimum.reduceat(band.min(0), columns).astype(np.float64)
         most = np.maximum.reduceat(band.max(0), columns).astype(np.float64)
         with np.errstate(invalid="ignore"):
-            extreme = np.where(usual / 2 - least / 2 > most / 2 - usual / 2, least, most)
+            extreme = np.where(median / 2 - least / 2 > most / 2 - median / 2, least, most)
         cells[i] = np.where(np.isfinite(least) & np.isfinite(most), extreme, np.nan)
     paths = collections.defaultdict(list)
     for (y, x), value in np.ndenumerate(cells):

@@ -11,10 +11,10 @@ import jax
 
 T = TypeVar("T")
 #: How long to wait for a loader that is in the middle of a batch. It may be stuck for good.
-_PATIENCE_SECONDS = 5.0
+_JOIN_SECONDS = 5.0
 
 
-class Background:
+class BackgroundThread:
     """Runs jobs in order. Unlike an executor's, its thread never keeps the program from ending."""
 
     def __init__(self, name: str) -> None:
@@ -51,4 +51,4 @@ class Background:
         self._jobs.put(None)
         was_closed, self.is_closed = self.is_closed, True
         if self._thread.ident is not None and not was_closed:
-            self._thread.join(_PATIENCE_SECONDS)
+            self._thread.join(_JOIN_SECONDS)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.shapes import Shape
+from lampjax.core.types import NumpyArray
 from lampjax.data.epochs import Rows
 from lampjax.data.fields import Columns, check_aligned, columns_of, naming, with_dicts
 from lampjax.train.placement import Placement
@@ -19,24 +19,22 @@ from lampjax.train.step.measures import Batch
 
 MOST_STEPS = 1024
 
-Array = npt.NDArray[Any]
 
-
-class Signature(NamedTuple):
+class BatchSignature(NamedTuple):
     """The tree structure of a batch, and the shapes and dtypes of this process's arrays."""
 
     structure: Any
     arrays: tuple[tuple[Shape, np.dtype[Any]], ...]
 
     @staticmethod
-    def of(batch: Any) -> "Signature":
+    def of(batch: Any) -> "BatchSignature":
         leaves, structure = jax.tree.flatten(batch)
-        return Signature(structure, tuple((x.shape, x.dtype) for x in leaves))
+        return BatchSignature(structure, tuple((x.shape, x.dtype) for x in leaves))
 
-    def whole_batch(self, placement: Placement) -> Batch:
+    def global_batch(self, placement: Placement) -> Batch:
         """Shapes for the batch of all the processes together."""
         return self.structure.unflatten(
-            jax.ShapeDtypeStruct(placement.whole_shape(shape), dtype)
+            jax.ShapeDtypeStruct(placement.global_shape(shape), dtype)
             for shape, dtype in self.arrays
         )
 
@@ -73,8 +71,8 @@ def as_batch(batch: Any) -> Batch:
 
 
 class HostBatch(NamedTuple):
-    arrays: list[Array]
-    signature: Signature
+    arrays: list[NumpyArray]
+    signature: BatchSignature
     columns: Columns
 
     @staticmethod
@@ -82,7 +80,7 @@ class HostBatch(NamedTuple):
         fields, structure = _fields(batch)
         with naming(fields, structure):
             arrays = [narrow(to_numpy(field)) for field in fields]
-        signature = Signature(structure, tuple((x.shape, x.dtype) for x in arrays))
+        signature = BatchSignature(structure, tuple((x.shape, x.dtype) for x in arrays))
         return HostBatch(arrays, signature, columns_of(fields))
 
 
@@ -90,8 +88,8 @@ class HostBatch(NamedTuple):
 class Chunk:
     """The batches from `start` to `stop` in buffers whose length depends on their shape alone."""
 
-    signature: Signature
-    buffers: list[Array]
+    signature: BatchSignature
+    buffers: list[NumpyArray]
     start: int = 0
     stop: int = 0
     #: Which examples of the data set each batch of the buffers holds, where that is known.
@@ -100,7 +98,7 @@ class Chunk:
     placed: list[jax.Array] | None = None
 
     @staticmethod
-    def empty(signature: Signature, length: int) -> "Chunk":
+    def empty(signature: BatchSignature, length: int) -> "Chunk":
         buffers = [_mapped((length, *shape), dtype) for shape, dtype in signature.arrays]
         return Chunk(signature, buffers)
 
@@ -118,7 +116,7 @@ class Chunk:
         cut = min(self.start + count, self.stop)
         return dataclasses.replace(self, stop=cut), dataclasses.replace(self, start=cut)
 
-    def arrays_at(self, index: int) -> list[Array]:
+    def arrays_at(self, index: int) -> list[NumpyArray]:
         return [x[self.start + index, ...] for x in self.buffers]
 
     def first_batch(self) -> Batch:
@@ -131,7 +129,7 @@ class Chunk:
         return f"{self.count} batches of {self.signature}"
 
 
-def capacity(signature: Signature, is_copied: bool) -> int:
+def capacity(signature: BatchSignature, is_copied: bool) -> int:
     """How many such batches a chunk has room for.
 
     A chunk that `is_copied` to the devices is smaller, since its unused part is sent too.
@@ -141,7 +139,7 @@ def capacity(signature: Signature, is_copied: bool) -> int:
     return max(1, min(steps, room // max(1, size)))
 
 
-def _mapped(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def _mapped(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NumpyArray:
     """Aligned, so that XLA uses it without a copy. Each reading thread's heap would hoard it."""
     count = math.prod(shape)
     memory = mmap.mmap(-1, max(1, count * dtype.itemsize), access=mmap.ACCESS_COPY)

@@ -9,7 +9,7 @@ from lampjax.core.shapes import at_least
 from lampjax.metrics.metric import Mode
 from lampjax.train.callback import Callback, may_measure
 from lampjax.train.processes import Processes
-from lampjax.train.record import Record
+from lampjax.train.record import FitRecord
 from lampjax.train.state import TrainState
 
 
@@ -42,9 +42,9 @@ class EarlyStopping:
                 f'better: mode="max" or mode="min".{hint}'
             )
         #: How many of the values have been compared, and the place of the best among them.
-        self._judged = self._best = 0
+        self._compared = self._best = 0
 
-    def check_known(self, record: Record) -> None:
+    def check_known(self, record: FitRecord) -> None:
         if not record.earlier_values:
             self._check_among([*dict.fromkeys([*self._measures, *record.history])])
 
@@ -56,37 +56,37 @@ class EarlyStopping:
         hint = did_you_mean(self.monitor, names)
         raise KeyError(f"monitor is {self.monitor!r}, but the measures are {names}.{hint}")
 
-    def values(self, record: Record) -> list[float]:
+    def values(self, record: FitRecord) -> list[float]:
         is_there = self.monitor in [*record.history]
         return record.earlier_values + (record.history[self.monitor] if is_there else [])
 
-    def start(self, record: Record) -> None:
+    def start(self, record: FitRecord) -> None:
         # A resumed run may have stopped before it judged the value of its last step.
         at = record.history.at(self.monitor) if self.monitor in [*record.history] else []
         values = self.values(record)
-        self._judged = len(values) - (at[-1:] == [record.step])
-        self._best = self._place_of_best(values[: self._judged]) if self._judged else 0
+        self._compared = len(values) - (at[-1:] == [record.step])
+        self._best = self._index_of_best(values[: self._compared]) if self._compared else 0
 
-    def _place_of_best(self, values: Sequence[float]) -> int:
+    def _index_of_best(self, values: Sequence[float]) -> int:
         if np.ndim(values[-1]):
             raise ShapeError(f"monitor needs a number, but {self.monitor!r} is an array.")
         signed = np.array(values) * (1 if self.mode == "min" else -1)
         return int(np.argmin(np.where(np.isnan(signed), np.inf, signed)))
 
-    def keep_best(self, record: Record, state: Callable[[], TrainState]) -> None:
+    def keep_best(self, record: FitRecord, state: Callable[[], TrainState]) -> None:
         """Takes `state()` for the best, if a value that has come since the last call is."""
         values = self.values(record)
-        if len(values) > self._judged:
-            places = [self._best, *range(self._judged, len(values))]
-            best = places[self._place_of_best([values[i] for i in places])]
-            self._processes.agree(f"which {self.monitor} is best", best)
-            if best >= self._judged:
+        if len(values) > self._compared:
+            candidates = [self._best, *range(self._compared, len(values))]
+            best = candidates[self._index_of_best([values[i] for i in candidates])]
+            self._processes.check_same(f"which {self.monitor} is best", best)
+            if best >= self._compared:
                 record.best = state()
-            self._best, self._judged = best, len(values)
+            self._best, self._compared = best, len(values)
 
-    def judge(self, record: Record, state: Callable[[], TrainState]) -> bool:
+    def should_stop(self, record: FitRecord, state: Callable[[], TrainState]) -> bool:
         """`keep_best`, and whether to stop."""
         self.keep_best(record, state)
-        if not (self._judged or self.awaited_callbacks):
+        if not (self._compared or self.awaited_callbacks):
             self.check_known(record)
-        return self._patience is not None and self._judged - 1 - self._best >= self._patience
+        return self._patience is not None and self._compared - 1 - self._best >= self._patience

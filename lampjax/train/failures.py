@@ -25,15 +25,15 @@ from lampjax.train.chunks import Chunk
 from lampjax.train.phase import Phase
 from lampjax.train.placement import Placement
 from lampjax.train.state import FrozenState, TrainableState
-from lampjax.train.step.guard import checked_arrays, spoiled_buffers
+from lampjax.train.step.batch_weights import ambiguous_weight_error
+from lampjax.train.step.guard import checked_arrays, newly_non_finite
 from lampjax.train.step.measures import Batch, call_loss, measure
-from lampjax.train.step.step import EvaluationInputs, EvaluationStep, Step
-from lampjax.train.step.weighing import uneven
+from lampjax.train.step.step import EvaluationInputs, EvaluationStep, TrainingStep
 
 
-def bad_step(
-    place: str,
-    step: Step,
+def step_error(
+    where: str,
+    step: TrainingStep,
     state: TrainableState,
     frozen: FrozenState,
     batch: Batch,
@@ -41,34 +41,34 @@ def bad_step(
     rows: Rows | None = None,
 ) -> Exception:
     """The error for a step from this state over `batch`, which holds the examples `rows`."""
-    if name := _spoiled(state.weights.arrays()):
-        return NonFiniteError(f"{place}: the weight {name} is not finite before the step.")
+    if name := _first_non_finite(state.weights.arrays()):
+        return NonFiniteError(f"{where}: the weight {name} is not finite before the step.")
     unguarded = dataclasses.replace(step, guarded=False)
     for phase in step.phases:
         if state.step % phase.every:
             continue
         pass_state = step.pass_state(phase, state, frozen)
-        if error := _bad_pass(place, phase, pass_state, batch, placement, rows):
+        if error := _pass_error(where, phase, pass_state, batch, placement, rows):
             return error
         run = jax.jit(functools.partial(unguarded.run_phase, phase))
-        outcome = run(state, frozen, jax.tree.map(placement.batch, batch))
-        pending = step.own(phase, state.pending)
+        outcome = run(state, frozen, jax.tree.map(placement.put_batch, batch))
+        pending = step.part_of(phase, state.pending)
         if pending and not pending.agrees_with(outcome.measures.scalars[phase.name]):
-            return ValueError(f"{place}: {uneven(phase.name)}")
+            return ValueError(f"{where}: {ambiguous_weight_error(phase.name)}")
         state = outcome.state
-        if error := _bad_update(_in_phase(place, phase), state):
+        if error := _update_error(_in_phase(where, phase), state):
             return error
-    return _unexplained(place)
+    return _unexplained_error(where)
 
 
-def bad_pending_update(place: str, step: Step, state: TrainableState) -> Exception:
+def pending_update_error(where: str, step: TrainingStep, state: TrainableState) -> Exception:
     """The error for an `apply_pending` from this state that did not stay finite."""
     after, _ = jax.jit(dataclasses.replace(step, guarded=False).apply_pending)(state)
-    return _bad_update(place, after) or _unexplained(place)
+    return _update_error(where, after) or _unexplained_error(where)
 
 
-def bad_evaluation(
-    place: str,
+def evaluation_error(
+    where: str,
     step: EvaluationStep,
     index: int,
     inputs: EvaluationInputs,
@@ -79,13 +79,13 @@ def bad_evaluation(
     batch, rows = chunk.first_batch(), chunk.first_rows()
     for phase in step.phases:
         pass_state = step.pass_state(phase, index, inputs)
-        if error := _bad_pass(place, phase, pass_state, batch, placement, rows):
+        if error := _pass_error(where, phase, pass_state, batch, placement, rows):
             return error
-    return _unexplained(place)
+    return _unexplained_error(where)
 
 
-def _bad_pass(
-    place: str,
+def _pass_error(
+    where: str,
     phase: Phase,
     pass_state: PassState,
     batch: Batch,
@@ -93,7 +93,7 @@ def _bad_pass(
     rows: Rows | None = None,
 ) -> Exception | None:
     """What is wrong with a phase's loss or its gradient, if anything is."""
-    place, inputs = _in_phase(place, phase), _bad_inputs(phase.loss, batch, rows)
+    where, inputs = _in_phase(where, phase), _describe_non_finite_inputs(phase.loss, batch, rows)
 
     @functools.wraps(phase.loss, updated=())  # So that the report has the names of its arguments.
     def value(params: Registry, *batch: Any) -> jax.Array:
@@ -103,7 +103,7 @@ def _bad_pass(
     with jax.set_mesh(None) if placement.mesh else contextlib.nullcontext():
         if placement.mesh is not None:
             pass_state, batch = _on_one_device(
-                (pass_state, jax.tree.map(placement.batch, batch)), placement
+                (pass_state, jax.tree.map(placement.put_batch, batch)), placement
             )
         batch = jax.tree.map(jnp.asarray, batch)
         try:
@@ -113,41 +113,41 @@ def _bad_pass(
             raising(lambda: measure(phase, pass_state, batch))
             out = call_loss(phase, pass_state, batch)
         except IndexError as error:
-            return type(error)(f"{place}: {error}")
+            return type(error)(f"{where}: {error}")
         except NonFiniteError as error:
-            return NonFiniteError(f"{place}: {inputs}{error}")
+            return NonFiniteError(f"{where}: {inputs}{error}")
         if out.weight is not None and not 0 <= out.weight < np.inf:
-            return ValueError(f"{place}: the loss gave the weight {out.weight}, which is no count.")
-        spoiled = [x.any() for x in spoiled_buffers(pass_state.registry.arrays(), out.written)]
-    for name in itertools.compress(out.written, spoiled):
-        return NonFiniteError(f"{place}: {inputs}the Buffer {name} would not stay finite.")
+            return ValueError(f"{where}: the loss gave the weight {out.weight}, which is no count.")
+        non_finite = [x.any() for x in newly_non_finite(pass_state.registry.arrays(), out.written)]
+    for name in itertools.compress(out.written, non_finite):
+        return NonFiniteError(f"{where}: {inputs}the Buffer {name} would not stay finite.")
     return None
 
 
-def _in_phase(place: str, phase: Phase) -> str:
-    return place if phase.name == "loss" else f"{place}, phase {phase.name!r}"
+def _in_phase(where: str, phase: Phase) -> str:
+    return where if phase.name == "loss" else f"{where}, phase {phase.name!r}"
 
 
-def _unexplained(place: str) -> Exception:
+def _unexplained_error(where: str) -> Exception:
     return NonFiniteError(
-        f"{place}: the loss or its gradient is not finite once compiled, though it is op by op. "
+        f"{where}: the loss or its gradient is not finite once compiled, though it is op by op. "
         "Some value is on the edge of overflow."
     )
 
 
-def _spoiled(values: Mapping[str, Any]) -> str | None:
+def _first_non_finite(values: Mapping[str, Any]) -> str | None:
     """The first name that holds an array which is not finite, if there is one."""
     leaves = ((name, x) for name, held in values.items() for x in jax.tree.leaves(held))
     return next((name for name, x in leaves if not jnp.isfinite(x).all()), None)
 
 
-def _bad_update(place: str, after: TrainableState) -> Exception | None:
+def _update_error(where: str, after: TrainableState) -> Exception | None:
     """The error for an update that would have led to the state `after`."""
-    name = _spoiled(checked_arrays(after))
+    name = _first_non_finite(checked_arrays(after))
     if name is None:
         return None
     return NonFiniteError(
-        f"{place}: the optimizer made {name} non-finite from a finite gradient, so the update was "
+        f"{where}: the optimizer made {name} non-finite from a finite gradient, so the update was "
         "left out. Check the learning rate and its schedule, or clip the gradients."
     )
 
@@ -159,7 +159,7 @@ def _on_one_device(tree: Any, placement: Placement) -> Any:
     return jax.tree.map(lambda x: on_data(moved, x) if isinstance(x, jax.Array) else x, tree)
 
 
-def _bad_inputs(loss: Callable[..., Any], batch: Batch, rows: Rows | None) -> str:
+def _describe_non_finite_inputs(loss: Callable[..., Any], batch: Batch, rows: Rows | None) -> str:
     """A sentence on each input that is not finite."""
     names = argument_names(loss, 1 + len(batch))[1:]
     found = ""

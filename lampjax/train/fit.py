@@ -10,38 +10,38 @@ import jax
 from lampjax.data.fields import Columns
 from lampjax.io.files import PathLike
 from lampjax.metrics.metric import Mode, as_value
-from lampjax.train import failures, generators
+from lampjax.train import failures, global_rng
 from lampjax.train.callback import STOP, Callback, overrides
 from lampjax.train.checkpoint.data import DataTracker
-from lampjax.train.checkpoint.resume import Call, OpenedRun, open_run
-from lampjax.train.checkpoint.saving import Checkpoints
+from lampjax.train.checkpoint.resume import FitCall, OpenedRun, open_run
+from lampjax.train.checkpoint.saving import CheckpointWriter
 from lampjax.train.checkpoint.seeking import begin_tracking
-from lampjax.train.checkpoint.store import Folder
+from lampjax.train.checkpoint.store import CheckpointFolder
 from lampjax.train.chunks import Chunk
 from lampjax.train.early_stopping import EarlyStopping
 from lampjax.train.evaluation import Evaluation
-from lampjax.train.health import LossChanges, Stalls
+from lampjax.train.health import LossChangeDetector, StallDetector
 from lampjax.train.history import History
 from lampjax.train.loader import Loader
 from lampjax.train.memory import donatable
 from lampjax.train.optim.states import constant_settings, evaluation_point
 from lampjax.train.placement import Placement
-from lampjax.train.processes import shared
+from lampjax.train.processes import synchronized
 from lampjax.train.programs import ProgramCache
 from lampjax.train.progress import ProgressBar, Status, progress_bar
-from lampjax.train.record import Hook, Record, Totals, check_same_measures
-from lampjax.train.runner import ALL, Report, Runner, UnsoundStep
+from lampjax.train.record import FitRecord, Hook, Totals, check_same_measures
+from lampjax.train.runner import REST_OF_EPOCH, FailedStep, Report, Runner
 from lampjax.train.signals import Signals
 from lampjax.train.state import Bookmark, FrozenState, TrainableState, TrainState, params_of, split
-from lampjax.train.step.preview import Preview
-from lampjax.train.step.step import EvaluationInputs, Step
+from lampjax.train.step.step import EvaluationInputs, TrainingStep
+from lampjax.train.step.traced_step import TracedStep
 
 #: Validation folds this into the key, since no step has that number.
 _VALIDATION_KEY = 2**32 - 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class FitOptions:
     """The checked arguments of `fit`. One of `epochs` and `steps` is None."""
 
     batches: Iterable[Any]
@@ -77,7 +77,7 @@ class Unfinished(tuple[TrainState, History]):
 
 
 @dataclasses.dataclass
-class TrainerMemory:
+class TrainerCache:
     """What a Trainer keeps from one call to the next."""
 
     programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
@@ -98,39 +98,45 @@ class Fit:
 
     def __init__(
         self,
-        options: Options,
+        options: FitOptions,
         given: TrainState,
         start: TrainState,
-        step: Step,
+        step: TrainingStep,
         placement: Placement,
-        memory: TrainerMemory,
+        cache: TrainerCache,
     ) -> None:
-        self._options, self._step, self._placement, self._memory = options, step, placement, memory
+        self._options, self._step, self._placement, self._cache = options, step, placement, cache
         self._given, self._start = given, start.with_parts(*placement.put(split(start)))
         self._processes = processes = placement.processes
         self._signals = Signals(processes, saves=options.checkpoint is not None)
-        processes.agree("whether there is validation data", options.validation is not None)
+        processes.check_same("whether there is validation data", options.validation is not None)
         how_long = options.epochs, options.steps, options.patience, options.periods
-        processes.agree("the epochs, steps, patience and callbacks", how_long)
+        processes.check_same("the epochs, steps, patience and callbacks", how_long)
         if not start.step:
-            memory.columns = {}
-        unread = memory.unread[1] if memory.unread[0] is options.batches else []
-        self._loader = Loader(options.batches, "batches", placement, memory.columns, unread)
+            cache.columns = {}
+        unread = cache.unread[1] if cache.unread[0] is options.batches else []
+        self._loader = Loader(options.batches, "batches", placement, cache.columns, unread)
         # An iterator keeps its own place, and data of another length starts at its top.
         position, length = map(int, start.position)
         if self._loader.is_one_shot or length != (self._loader.length or 0):
             position = 0
-        self._record = Record(int(start.step), int(start.epoch), position)
+        self._record = FitRecord(int(start.step), int(start.epoch), position)
         is_at_end = position == self._loader.length != 0
         #: The epoch and the position of the call's first batch.
-        self._first = (self._record.epoch + 1, 0) if is_at_end else (self._record.epoch, position)
-        earlier = memory.unfinished
-        self._earlier = earlier if earlier is not None and earlier[0] is given else None
+        self._start_position = (
+            (self._record.epoch + 1, 0) if is_at_end else (self._record.epoch, position)
+        )
+        failed_call = cache.unfinished
+        self._failed_call = (
+            failed_call if failed_call is not None and failed_call[0] is given else None
+        )
         self._validation: Evaluation | None = None
-        self._folder = None if options.checkpoint is None else Folder(options.checkpoint, processes)
+        self._folder = (
+            None if options.checkpoint is None else CheckpointFolder(options.checkpoint, processes)
+        )
         self._stopping: EarlyStopping | None = None
-        self._checkpoints: Checkpoints | None = None
-        self._data: DataTracker | None = None
+        self._writer: CheckpointWriter | None = None
+        self._data_tracker: DataTracker | None = None
         self._bar: ProgressBar | None = None
         self._started_callbacks: list[Callback] = []
         self._is_running = self._is_stopped = False
@@ -151,23 +157,23 @@ class Fit:
                 self._train()
                 self._end(None)
             except BaseException as error:
-                with self._signals.held():
+                with self._signals.deferred():
                     self._keep_work(error)
                 raise
-        self._memory.unfinished = None
+        self._cache.unfinished = None
         return self._record.best or self._bookmarked(), self._record.history
 
     def _train(self) -> None:
         self._pause(epoch_ended=False)
         while not self._is_done:
-            self._loss_changes.check(self.step, is_last=False)
+            self._change_detector.check(self.step, is_last=False)
             steps = self._steps_to_pause()
             # What is read from a one-shot iterator is gone, and a callback may yet stop the run.
             # Draws from a global generator must come in the same order as the callbacks' draws.
-            may_read_ahead = not (self._loader.is_one_shot or self._loader.draws)
+            may_read_ahead = not (self._loader.is_one_shot or self._loader.uses_global_rng)
             beyond = (self._steps_left(self._record) - steps) * may_read_ahead
             self._pause(epoch_ended=self._run_steps(steps, beyond))
-            self._signals.pass_on_after(self._save_for_signal)
+            self._signals.deliver_after(self._save_for_signal)
         if self._stopping is not None:
             self._stopping.check_known(self._record)
 
@@ -178,36 +184,36 @@ class Fit:
         self._state_copy = None
         try:
             return self._runner.run(self._add_steps, steps, read_ahead, self._wants_pause)
-        except UnsoundStep as bad:
+        except FailedStep as bad:
             record, runner = self._record, self._runner
-            record.met_bad_batch = True
-            place = f"step {record.step} (epoch {record.epoch}, batch {record.position})"
+            record.next_batch_failed = True
+            where = f"step {record.step} (epoch {record.epoch}, batch {record.position})"
             batch, rows = bad.chunk.first_batch(), bad.chunk.first_rows()
             arguments = self._step, runner.state, runner.frozen, batch, self._placement, rows
-            raise shared(failures.bad_step(place, *arguments)) from None
+            raise synchronized(failures.step_error(where, *arguments)) from None
 
-    def _add_steps(self, chunk: Chunk, report: Report, preview: Preview) -> None:
-        check_same_measures(self._preview, preview)
-        self._record.add_steps(report, chunk.count, preview)
+    def _add_steps(self, chunk: Chunk, report: Report, traced: TracedStep) -> None:
+        check_same_measures(self._traced_step, traced)
+        self._record.add_steps(report, chunk.count, traced)
         self._record.due |= self._hooks("on_steps")
-        if self._data is not None:
-            self._data.note(chunk, self._record)
+        if self._data_tracker is not None:
+            self._data_tracker.note(chunk, self._record)
 
     def _wants_pause(self) -> bool:
         """It is called while the device works."""
-        self._stalls.during_steps(self._record)
+        self._stall_detector.during_steps(self._record)
         if self._bar is not None:
             self._bar.update(self._status())
-        is_overdue = self._checkpoints is not None and self._checkpoints.is_overdue()
-        return self._processes.anywhere(is_overdue or self._signals.is_waiting)
+        is_overdue = self._writer is not None and self._writer.is_overdue()
+        return self._processes.in_any(is_overdue or self._signals.is_pending)
 
-    def _steps_left(self, record: Record) -> int:
+    def _steps_left(self, record: FitRecord) -> int:
         """It is 0 once the record has come as far as the call asks, and negative beyond that."""
         if self._options.epochs is None:
             return (self._options.steps or 0) - record.steps
-        end = self._first[0] + self._options.epochs
+        end = self._start_position[0] + self._options.epochs
         if record.epoch < end:
-            return ALL
+            return REST_OF_EPOCH
         is_beyond = record.epoch > end or (record.position > 0 and record.steps > 0)
         return -1 if is_beyond else 0
 
@@ -226,31 +232,35 @@ class Fit:
         if epoch_ended or (record.position == loader.length and not loader.peek()):
             self._end_epoch()
         if self._is_done:
-            self._loss_changes.check(self.step, is_last=True)
+            self._change_detector.check(self.step, is_last=True)
         self._do_what_is_due()
         was_stopped = self._is_stopped
         for callback in self._options.callbacks:
-            if overrides(callback, "on_pause") and self._ask(callback, "on_pause") is STOP:
+            if overrides(callback, "on_pause") and self._call_hook(callback, "on_pause") is STOP:
                 self._is_stopped = True
         if self._stopping is not None:
-            self._is_stopped |= self._stopping.judge(record, lambda: self._bookmarked(self.state))
+            self._is_stopped |= self._stopping.should_stop(
+                record, lambda: self._bookmarked(self.state)
+            )
         if self._is_stopped and not was_stopped:
             self._pause(epoch_ended=False)  # The last part of a round or an epoch is now due.
         elif not self._is_done:
             if loader.epoch != record.epoch:
                 loader.begin_epoch(record.epoch)
-            if self._checkpoints is not None and self._checkpoints.is_due(record):
-                self._checkpoints.save(self._bookmarked(), record)
+            if self._writer is not None and self._writer.is_due(record):
+                self._writer.save(self._bookmarked(), record)
 
     def _end_epoch(self) -> None:
         record = self._record
         if not record.position:
             raise self._loader.empty_error(again=record.steps > 0)
-        with self._signals.held():
+        with self._signals.deferred():
             self._state_copy = None
             if self._runner.state.pending is not None and not self._runner.apply_pending():
-                place = f"the end of epoch {record.epoch}"
-                raise shared(failures.bad_pending_update(place, self._step, self._runner.state))
+                where = f"the end of epoch {record.epoch}"
+                raise synchronized(
+                    failures.pending_update_error(where, self._step, self._runner.state)
+                )
             record.epoch, record.position = record.epoch + 1, 0
             self._note_end_of_epoch()
 
@@ -273,19 +283,19 @@ class Fit:
         record, every = self._record, self._options.validate_every
         while True:
             if self._is_done:
-                with self._signals.held():
+                with self._signals.deferred():
                     self._note_end_of_epoch()
             epoch_ended = record.steps == record.steps_at_last_epoch
             round_ended = record.step % every == 0 if every else epoch_ended
             if record.totals.steps and (round_ended or self._is_done):
-                with self._repeatable():
+                with self._restoring_rng_on_error():
                     self._close_round()
             if not record.due:
                 break
             hook = min(record.due, key=lambda hook: (hook.callback, hook.method != "on_steps"))
-            with self._repeatable():
-                answer = self._ask(self._options.callbacks[hook.callback], hook.method)
-            with self._signals.held():
+            with self._restoring_rng_on_error():
+                answer = self._call_hook(self._options.callbacks[hook.callback], hook.method)
+            with self._signals.deferred():
                 if isinstance(answer, dict):
                     record.history.add(answer, self.step)
                 if answer is STOP:
@@ -294,39 +304,39 @@ class Fit:
                 if self._stopping is not None:
                     self._stopping.awaited_callbacks.discard(hook.callback)
         if epoch_ended:
-            self._stalls.after_epoch(record, self._is_done)
+            self._stall_detector.after_epoch(record, self._is_done)
 
     @contextlib.contextmanager
-    def _repeatable(self) -> Iterator[None]:
+    def _restoring_rng_on_error(self) -> Iterator[None]:
         """A resumed run repeats a block that failed, and must then draw the same numbers."""
-        before = generators.global_state() if self._checkpoints and self._loader.draws else None
+        before = global_rng.get_state() if self._writer and self._loader.uses_global_rng else None
         try:
             yield
         except BaseException:
             if before is not None:
-                generators.set_global_state(before)
+                global_rng.set_state(before)
             raise
 
     def _close_round(self) -> None:
         record, runner = self._record, self._runner
-        scores = record.totals.values(self._preview)
+        scores = record.totals.values(self._traced_step)
         if self._validation is not None:
             found = self._validation.scores(_evaluation_inputs(runner.state, runner.frozen))
             scores |= {f"val_{name}": value for name, value in found.items()}
-        with self._signals.held():
+        with self._signals.deferred():
             record.history.add_epoch(scores, record.step)
             record.totals = Totals()
 
-    def _ask(self, callback: Callback, method: str) -> object:
+    def _call_hook(self, callback: Callback, method: str) -> object:
         """Calls the method, and returns STOP, its measures as a dict, or something to ignore."""
         if callback.may_change_globals:
-            self._loss_changes.note_callback(self.step)
-        with self._processes.together():
+            self._change_detector.note_callback(self.step)
+        with self._processes.failing_together():
             answer = getattr(callback, method)(self)
             self._check_state_is_unchanged(answer)
             if isinstance(answer, Mapping):
                 answer = {name: self._as_measure(name, x) for name, x in answer.items()}
-        return STOP if self._processes.anywhere(answer is STOP) else answer
+        return STOP if self._processes.in_any(answer is STOP) else answer
 
     def _check_state_is_unchanged(self, answer: object) -> None:
         copy, settings = self._state_copy, self._copied_settings
@@ -377,80 +387,90 @@ class Fit:
 
     def _bookmarked(self, state: TrainState | None = None) -> TrainState:
         """The state so far, for a later call to go on from."""
-        bookmark = Bookmark() if self._data is None else self._data.bookmark(self._record)
+        bookmark = (
+            Bookmark() if self._data_tracker is None else self._data_tracker.bookmark(self._record)
+        )
         return (state or self._train_state()).replace(bookmark=bookmark)
 
     # Before the first step
 
     def _prepare(self, cleanup: contextlib.ExitStack) -> None:
         """Goes to the checkpoint, and traces the first batches, so that a mistake shows now."""
-        options, memory, placement = self._options, self._memory, self._placement
+        options, cache, placement = self._options, self._cache, self._placement
         (trainable, frozen), modes = split(self._start), {}
         if options.validation is not None:
-            held_out = Loader(options.validation, "validation", placement, memory.columns)
-            cleanup.callback(held_out.close)
+            validation_data = Loader(options.validation, "validation", placement, cache.columns)
+            cleanup.callback(validation_data.close)
             like = _evaluation_inputs(trainable, frozen)
-            self._validation = Evaluation(self._step, like, held_out, memory.programs)
+            self._validation = Evaluation(self._step, like, validation_data, cache.programs)
             modes = {f"val_{name}": mode for name, mode in self._validation.check().modes.items()}
-        signature, resumed, position = None, None, self._first[1]
+        signature, resumed, position = None, None, self._start_position[1]
         if self._folder is not None:
             opened = self._open_folder(self._folder, cleanup)
-            self._data, position = opened.data, opened.position
+            self._data_tracker, position = opened.data, opened.position
             signature, resumed = opened.signature, opened.resumed
         elif not self._loader.is_in_memory:
-            self._data, position = begin_tracking(self._loader, self._start, self._first)
+            self._data_tracker, position = begin_tracking(
+                self._loader, self._start, self._start_position
+            )
         if resumed is not None:
             trainable = resumed.trainable
         elif options.donate:
             trainable = donatable(trainable, frozen)
         else:
             trainable = placement.copy(trainable)
-        runner = Runner(self._step, trainable, frozen, self._loader, memory.programs, self._signals)
+        runner = Runner(self._step, trainable, frozen, self._loader, cache.programs, self._signals)
         if signature is None:
-            batches = min(runner.steps_a_call, self._steps_to_pause())
-            signature = self._loader.first_signature(self._first[0], position, batches)
-        self._preview = runner.programs.traced(signature)
-        modes = self._preview.modes | modes
+            batches = min(runner.steps_per_call, self._steps_to_pause())
+            signature = self._loader.first_signature(self._start_position[0], position, batches)
+        self._traced_step = runner.programs.traced(signature)
+        modes = self._traced_step.modes | modes
         self._round_measures = set(modes)
         if options.monitor is not None:
             watched = options.monitor, options.mode, options.patience
             self._stopping = EarlyStopping(*watched, modes, options.callbacks, self._processes)
-        with self._signals.held():
+        with self._signals.deferred():
             self._runner, self._is_running = runner, True
             if resumed is not None:
                 self._record = resumed.record
-                self._record.totals.drop_changed_metrics(self._preview)
+                self._record.totals.drop_changed_metrics(self._traced_step)
                 if options.donate:
                     jax.tree.map(lambda x: x.delete(), donatable(*split(self._start)))
-            elif (earlier := self._earlier) and earlier._monitored == self._monitored():
-                self._record.best, self._record.earlier_values = earlier.best, earlier._values
-        if self._record.epoch < self._first[0]:  # The state is from after an epoch's last batch.
+            elif (failed_call := self._failed_call) and failed_call._monitored == self._monitored():
+                self._record.best, self._record.earlier_values = (
+                    failed_call.best,
+                    failed_call._values,
+                )
+        if (
+            self._record.epoch < self._start_position[0]
+        ):  # The state is from after an epoch's last batch.
             self._end_epoch()
         self._record.position = position
         self._start_callbacks()
 
-    def _open_folder(self, folder: Folder, cleanup: contextlib.ExitStack) -> OpenedRun:
+    def _open_folder(self, folder: CheckpointFolder, cleanup: contextlib.ExitStack) -> OpenedRun:
         options, validation = self._options, self._validation
         cleanup.enter_context(folder.locked())
         settings = {name: getattr(options, name) for name in ("validate_every", "monitor", "mode")}
-        call = Call(
+        call = FitCall(
             self._given.with_parts(*self._placement.put(split(self._given))),
             self._step,
             settings | {f"opt_state{at}": str(x) for at, x in self._start.built_with.items()},
             self._loader,
             validation.loader if validation else None,
-            self._first,
+            self._start_position,
             self._steps_left,
-            goes_on=self._earlier is not None and self._earlier._folder == folder.path,
+            continues_failed_call=self._failed_call is not None
+            and self._failed_call._folder == folder.path,
         )
         opened = open_run(folder, call)
-        self._checkpoints = Checkpoints(folder, options.checkpoint_every, opened, self._signals)
-        self.name = opened.facts["run"]["name"]
+        self._writer = CheckpointWriter(folder, options.checkpoint_every, opened, self._signals)
+        self.name = opened.metadata["run"]["name"]
         return opened
 
     def _monitored(self) -> object:
-        held_out = self._validation and self._validation.loader.describe()
-        return self._stopping and (self._stopping.monitor, self._stopping.mode, held_out)
+        validation_data = self._validation and self._validation.loader.describe()
+        return self._stopping and (self._stopping.monitor, self._stopping.mode, validation_data)
 
     def _start_callbacks(self) -> None:
         options, record, runner = self._options, self._record, self._runner
@@ -458,47 +478,49 @@ class Fit:
         # A hook that a resumed run still has due may be that of a callback which is gone.
         record.due &= self._hooks("on_steps") | self._hooks("on_epoch")
         start = None if options.donate else self._start.params.trainable
-        self._stalls = Stalls(self._step, start, runner, record.step, self._memory.reported_unused)
+        self._stall_detector = StallDetector(
+            self._step, start, runner, record.step, self._cache.reported_unused
+        )
         if self._stopping is not None:
             self._stopping.start(record)
         for callback in options.callbacks:
-            with self._processes.together():
+            with self._processes.failing_together():
                 callback.on_start(self)
             self._started_callbacks.append(callback)
         programs = [x.programs for x in (runner, self._validation) if x is not None]
         if any(x.may_change_globals and overrides(x, "on_start") for x in options.callbacks):
             for each in programs:
                 each.trace_again()
-        self._loss_changes = LossChanges(programs, self._processes)
+        self._change_detector = LossChangeDetector(programs, self._processes)
         if options.progress and self.leads:
             total = options.steps
             if options.epochs is not None and self._loader.length is not None:
-                total = max(0, options.epochs * self._loader.length - self._first[1])
+                total = max(0, options.epochs * self._loader.length - self._start_position[1])
             self._bar = progress_bar(total, record.steps)
 
     def _status(self) -> Status:
         return Status(self.history.steps.count, self._epoch_label(), self.history)
 
     def _epoch_label(self) -> str:
-        number = self._record.epoch - self._first[0] + bool(self._record.position)
+        number = self._record.epoch - self._start_position[0] + bool(self._record.position)
         epochs = self._options.epochs
         return f"epoch {max(1, number)}" + (f"/{epochs}" if epochs else "")
 
     # The end
 
     def _save_for_signal(self) -> None:
-        if self._checkpoints is not None:
-            self._checkpoints.save(self._bookmarked(), self._record, waits=True)
+        if self._writer is not None:
+            self._writer.save(self._bookmarked(), self._record, waits=True)
 
     def _end(self, error: BaseException | None) -> None:
         """Tells every callback and then saves, also if one of those fails."""
-        callbacks, checkpoints, bar = self._started_callbacks, self._checkpoints, self._bar
+        callbacks, writer, bar = self._started_callbacks, self._writer, self._bar
         self._started_callbacks, self._bar = [], None
         with contextlib.ExitStack() as stack:
-            if checkpoints is not None:
+            if writer is not None:
                 has_state = self._is_running and not self._runner.is_lost
                 state = self._bookmarked() if has_state else None
-                stack.callback(checkpoints.end, state, self._record, error)
+                stack.callback(writer.end, state, self._record, error)
             if bar is not None:
                 stack.callback(bar.close, self._status())
             for callback in reversed(callbacks):
@@ -521,14 +543,14 @@ class Fit:
         state = None if is_lost else self._bookmarked() if self._is_running else self._start
         vars(error).update(state=state, history=record.history, best=record.best)
         if state is None:
-            saved = self._checkpoints and self._checkpoints.saved_step
+            saved = self._writer and self._writer.saved_step
             error.add_note(
                 "The state was too large to keep a copy of, and went with the call that failed. "
                 + (f"The checkpoint of step {saved} stands." if saved else "It had no checkpoint.")
             )
             return
-        if record.steps or self._memory.unfinished is None:
-            self._memory.unfinished = kept = Unfinished((state, record.history))
+        if record.steps or self._cache.unfinished is None:
+            self._cache.unfinished = kept = Unfinished((state, record.history))
             kept.best, kept._monitored = record.best, self._monitored()
             kept._values = stopping.values(record) if stopping else []
             kept._folder = self._folder and self._folder.path
@@ -550,7 +572,7 @@ class Fit:
     def _close_loader(self) -> None:
         self._loader.close()
         unread = self._loader.unread()
-        self._memory.unread = self._options.batches if unread else None, unread
+        self._cache.unread = self._options.batches if unread else None, unread
 
 
 def _evaluation_inputs(state: TrainableState, frozen: FrozenState) -> EvaluationInputs:

@@ -14,12 +14,12 @@ from jax import lax
 
 from lampjax.core.shapes import Shape
 from lampjax.params import Registry
-from lampjax.train.processes import Processes, shared
+from lampjax.train.processes import Processes, synchronized
 from lampjax.train.programs import ProgramsByShape
-from lampjax.train.record import Record
+from lampjax.train.record import FitRecord
 from lampjax.train.runner import Runner
-from lampjax.train.step.preview import Preview
-from lampjax.train.step.step import Step
+from lampjax.train.step.step import TrainingStep
+from lampjax.train.step.traced_step import TracedStep
 
 #: By then it has seen enough kinds of batch, in an epoch that may take hours.
 _ENOUGH_STEPS = 1000
@@ -31,8 +31,8 @@ _SAMPLED = 4096
 _TRACING_SECONDS, _TRACING_SHARE = 0.02, 0.05
 
 
-def report_unused(weights: Registry, previews: Iterable[Preview], reported: set[str]) -> None:
-    known = reported.union(*(preview.reached for preview in previews))
+def report_unused(weights: Registry, traces: Iterable[TracedStep], reported: set[str]) -> None:
+    known = reported.union(*(traced.with_gradients for traced in traces))
     if unused := [name for name in weights if name not in known]:
         reported.update(unused)
         more = len(unused) - _NAMES_SHOWN
@@ -45,7 +45,7 @@ def report_unused(weights: Registry, previews: Iterable[Preview], reported: set[
         )
 
 
-class LossChanges:
+class LossChangeDetector:
     """Raises if a callback has changed a global, or anything else that the compiled steps read."""
 
     def __init__(self, programs: Sequence[ProgramsByShape[Any, Any]], processes: Processes) -> None:
@@ -64,10 +64,10 @@ class LossChanges:
             return
         now = time.monotonic()
         has_time = self._seconds_tracing < _TRACING_SECONDS + _TRACING_SHARE * (now - self._began)
-        if not self._processes.anywhere(is_last or has_time):
+        if not self._processes.in_any(is_last or has_time):
             return
-        if self._processes.anywhere(any(each.has_changed() for each in self._programs)):
-            raise shared(
+        if self._processes.in_any(any(each.has_changed() for each in self._programs)):
+            raise synchronized(
                 ValueError(
                     "a callback changed something that the loss or the optimizer reads, at step "
                     f"{self._unchecked_from} or later, but compiled steps keep the value that they "
@@ -79,7 +79,7 @@ class LossChanges:
         self._seconds_tracing += time.monotonic() - now
 
 
-class Stalls:
+class StallDetector:
     """Warns once of weights without a gradient, and once of an epoch that moved no weight.
 
     `start` are the caller's weights, unless those were donated.
@@ -89,19 +89,19 @@ class Stalls:
 
     def __init__(
         self,
-        step: Step,
+        step: TrainingStep,
         start: Registry | None,
         runner: Runner,
         first_step: int,
         reported: set[str],
     ) -> None:
         self._start, self._runner, self._reported = start, runner, reported
-        self._steps_an_update = step.accumulate * max(phase.every for phase in step.phases)
+        self._steps_per_update = step.accumulate * max(phase.every for phase in step.phases)
         self._first_step = self._sampled_at = first_step
         #: Of the weights at the step `_sampled_at`. It is None once a stall has been reported.
         self._sample: jax.Array | int | None = _sample(runner.state.weights)
 
-    def during_steps(self, record: Record) -> None:
+    def during_steps(self, record: FitRecord) -> None:
         is_alone = self._runner.loader.placement.processes.count == 1
         if is_alone and record.step - self._first_step >= _ENOUGH_STEPS:
             self._report_unused()
@@ -110,7 +110,7 @@ class Stalls:
         runner = self._runner
         report_unused(runner.state.weights, runner.programs.traces.values(), self._reported)
 
-    def after_epoch(self, record: Record, is_last: bool) -> None:
+    def after_epoch(self, record: FitRecord, is_last: bool) -> None:
         since, state = self._sampled_at, self._runner.state
         is_time = record.history.epochs <= _EARLY_ROUNDS or record.step - since >= _ENOUGH_STEPS
         if record.step == since or not (is_time or is_last):
@@ -121,7 +121,7 @@ class Stalls:
         is_epoch = not record.position and record.step - since >= (self._runner.loader.length or 1)
         is_whole_run = is_last and is_epoch and since == self._first_step
         if self._sample is None or not (
-            record.step - since > self._steps_an_update or is_whole_run
+            record.step - since > self._steps_per_update or is_whole_run
         ):
             return
         before, self._sample, self._sampled_at = self._sample, _sample(state.weights), record.step

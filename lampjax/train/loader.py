@@ -12,13 +12,13 @@ from lampjax.core.convert import narrow
 from lampjax.data import Batches
 from lampjax.data.epochs import Epochs
 from lampjax.data.fields import Columns, check_columns
-from lampjax.train import generators
-from lampjax.train.background import Background
-from lampjax.train.chunks import Chunk, HostBatch, Signature, capacity
+from lampjax.train import global_rng
+from lampjax.train.background import BackgroundThread
+from lampjax.train.chunks import BatchSignature, Chunk, HostBatch, capacity
 from lampjax.train.placement import Placement
 
 #: A slow source's batches are handed on after so many seconds, however few they are.
-_LONGEST_READ = 1.0
+_LONGEST_READ_SECONDS = 1.0
 _END = object()
 
 
@@ -53,24 +53,24 @@ class Loader:
         self.is_in_memory = isinstance(batches, Epochs | list | tuple)
         self.is_padded = isinstance(batches, Epochs) and batches.is_padded
         #: Whether it has been seen to draw from a global random generator.
-        self.draws = False
+        self.uses_global_rng = False
         #: Called on the reading thread before each batch, with its position in the epoch and
         #: whether the thread was idle until now.
         self.before_batch: Callable[[int, bool], None] | None = None
-        self.epoch = self._told_epoch = self._planned_epoch = -1
+        self.epoch = self._announced_epoch = self._planned_epoch = -1
         #: The position in the epoch of the next batch that the source will give.
         self.position = 0
         self._columns, self._sends, self._processes = columns, sends_to_devices, placement.processes
         #: What has been read and not taken: chunks, None for an epoch's end, or the source's error.
         self._ready: collections.deque[Chunk | BaseException | None] = collections.deque(unread)
         self._reading: Future[None] | None = None
-        self._thread = Background("lampjax-reader")
-        self._processes.agree(f"the length of {name}", self.describe())
+        self._thread = BackgroundThread("lampjax-reader")
+        self._processes.check_same(f"the length of {name}", self.describe())
         if isinstance(batches, Epochs):
             check_columns(columns, batches.columns, name)
             if self._processes.count > 1:
                 shuffles = self.is_padded and batches.shuffle
-                self._processes.agree(f"whether to shuffle {name}", shuffles)
+                self._processes.check_same(f"whether to shuffle {name}", shuffles)
                 self.batches = batches.among(self._processes.gather)
 
     def describe(self) -> str:
@@ -98,11 +98,13 @@ class Loader:
     def begin_epoch(self, epoch: int, position: int = 0) -> None:
         """`seek`, for training data, which is told its epoch."""
         self._wait()
-        if epoch != self._told_epoch:
+        if epoch != self._announced_epoch:
             self.set_epoch(epoch)
         self.seek(epoch, position)
 
-    def first_signature(self, epoch: int, position: int, batches_to_read: int = 1) -> Signature:
+    def first_signature(
+        self, epoch: int, position: int, batches_to_read: int = 1
+    ) -> BatchSignature:
         """The signature of the batch there. It begins that epoch unless it has already."""
         if self.epoch != epoch:
             self.begin_epoch(epoch, position)
@@ -111,21 +113,21 @@ class Loader:
         return chunk.signature
 
     def set_epoch(self, epoch: int) -> None:
-        self._told_epoch = epoch
+        self._announced_epoch = epoch
         for part in self.parts():
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(epoch)
 
-    def seek(self, epoch: int, position: int = 0, stands_at: int = 0) -> None:
+    def seek(self, epoch: int, position: int = 0, source_position: int = 0) -> None:
         """Goes to a batch of an epoch. A one-shot iterator keeps what was read from it.
 
-        `stands_at` is the position of the first batch that the source will now give.
+        `source_position` is the position of the first batch that the source will now give.
         """
         self._wait()
         unread = self.unread()
         self._ready = collections.deque(unread)
-        self.epoch, self._wanted, self._is_at_start = epoch, position, True
-        self.position = stands_at + sum(chunk.count for chunk in unread)
+        self.epoch, self._skip_until, self._is_at_start = epoch, position, True
+        self.position = source_position + sum(chunk.count for chunk in unread)
         if isinstance(self.batches, Epochs):
             if self._planned_epoch != epoch:
                 self._planned_epoch, (self._order, self._cuts) = epoch, self.batches.plan(epoch)
@@ -139,7 +141,7 @@ class Loader:
 
     def forget_epoch(self) -> None:
         """Makes the next `begin_epoch` start anew, whichever epoch that is."""
-        self.epoch = self._told_epoch = -1
+        self.epoch = self._announced_epoch = -1
 
     def drop_iterator(self) -> None:
         """Lets go of the source's iterator, and of what was read from it, until the next `seek`."""
@@ -150,7 +152,7 @@ class Loader:
     def skip_to(self, position: int) -> None:
         """Reads on to that position in the epoch, and drops the batches before it."""
         self._wait()
-        self._wanted = position
+        self._skip_until = position
         behind = (
             position - self.position + sum(x.count for x in self._ready if isinstance(x, Chunk))
         )
@@ -173,7 +175,7 @@ class Loader:
 
     def peek(self, most: int = 1) -> Chunk | None:
         """The next chunk, which stays in the queue, or None at the end of the epoch."""
-        with self._processes.together():
+        with self._processes.failing_together():
             if not self._ready or self._processes.count > 1:
                 self._wait()
             if self.is_in_memory and not self._ready:
@@ -183,7 +185,7 @@ class Loader:
                 self._wait()
             if isinstance(chunk := self._ready[0], BaseException):
                 raise chunk
-        self._processes.agree(f"what comes next in {self.name}", chunk or "nothing more")
+        self._processes.check_same(f"what comes next in {self.name}", chunk or "nothing more")
         return chunk and self._on_devices(chunk)
 
     def take(self, most: int) -> Chunk:
@@ -191,10 +193,10 @@ class Loader:
         chunk = self._ready.popleft()
         assert isinstance(chunk, Chunk)
         taken, rest = chunk.split(most)
-        self.give_back([rest])
+        self.put_back([rest])
         return taken
 
-    def give_back(self, chunks: list[Chunk]) -> None:
+    def put_back(self, chunks: list[Chunk]) -> None:
         self._ready.extendleft(chunk for chunk in reversed(chunks) if chunk.count)
 
     def first_batches(self, count: int) -> list[Chunk]:
@@ -202,7 +204,7 @@ class Loader:
         chunks: list[Chunk] = []
         while len(chunks) < count and self.peek():
             chunks.append(self.take(1))
-        self.give_back(chunks)
+        self.put_back(chunks)
         return chunks
 
     def unread(self) -> list[Chunk]:
@@ -249,7 +251,7 @@ class Loader:
     def _stacked(self, most: int) -> Iterator[Chunk | None]:
         """Up to `most` further batches, in a chunk for each shape. None ends the epoch."""
         # Several processes must all cut their chunks alike, and so cannot go by the clock.
-        deadline = time.monotonic() + (_LONGEST_READ if self._processes.count == 1 else 1e9)
+        deadline = time.monotonic() + (_LONGEST_READ_SECONDS if self._processes.count == 1 else 1e9)
         chunk = None
         try:
             while (batch := self._next_batch(was_idle=chunk is None)) is not None:
@@ -276,18 +278,18 @@ class Loader:
         return None if given is _END else self.converted(given)
 
     def _skip(self) -> None:
-        while self.position < self._wanted and not self._thread.is_closed:
+        while self.position < self._skip_until and not self._thread.is_closed:
             if self._next(was_idle=False) is _END:
                 return
 
     def _next(self, was_idle: bool) -> Any:
         if self.before_batch is not None:
             self.before_batch(self.position, was_idle)
-        watches = self._is_at_start and not (self.is_in_memory or self.draws)
-        before = generators.global_state() if watches else None
+        watches = self._is_at_start and not (self.is_in_memory or self.uses_global_rng)
+        before = global_rng.get_state() if watches else None
         given = next(self._iterator, _END)
         if watches:
-            self.draws = generators.global_state() != before
+            self.uses_global_rng = global_rng.get_state() != before
         self.position, self._is_at_start = self.position + (given is not _END), False
         return given
 
@@ -305,7 +307,7 @@ class Loader:
             return
         size = int(cuts[1] - cuts[0])
         arrays = tuple(((size, *x.shape[1:]), narrow(x[:0]).dtype) for x in batches.arrays)
-        signature = Signature(batches.structure, arrays)
+        signature = BatchSignature(batches.structure, arrays)
         chunk = Chunk.empty(signature, room := self._capacity(signature))
         count = min(room, len(cuts) - 1)
         if cuts[count] - cuts[0] != count * size:  # The last batch has another size.
@@ -316,10 +318,10 @@ class Loader:
         self.position += count
         yield chunk
 
-    def _capacity(self, signature: Signature) -> int:
+    def _capacity(self, signature: BatchSignature) -> int:
         return capacity(signature, self._sends and not self.placement.shares_host_memory)
 
     def _on_devices(self, chunk: Chunk) -> Chunk:
         if chunk.placed is None and self._sends:
-            chunk.placed = [self.placement.chunk(x) for x in chunk.buffers]
+            chunk.placed = [self.placement.put_chunk(x) for x in chunk.buffers]
         return chunk

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_LEAST_BYTES = 2**24
+_LEAST_HUGE_PAGE_BYTES = 2**24
 _MOST_BYTES_TO_COPY = 2**27
 
 
@@ -53,7 +53,7 @@ def donatable(tree: Any, kept: Any) -> Any:
 
 
 @contextlib.contextmanager
-def advice_on_memory(donates: bool) -> Iterator[None]:
+def out_of_memory_hints(donates: bool) -> Iterator[None]:
     """Adds the ways to need less memory to the error of a device that has run out."""
     try:
         yield
@@ -87,16 +87,20 @@ def _allocator(shape: tuple[int, ...], dtype: Any) -> Callable[[], jax.Array]:
 
 def jit_into_huge_pages(f: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`jax.jit(f)`, whose large results are written into buffers that were advised beforehand."""
-    compiled = jax.jit(lambda homes, x: f(x), donate_argnums=0, keep_unused=True)
+    compiled = jax.jit(lambda output_buffers, x: f(x), donate_argnums=0, keep_unused=True)
 
     def call(x: Any) -> Any:
-        large = [leaf for leaf in jax.tree.leaves(x) if getattr(leaf, "nbytes", 0) >= _LEAST_BYTES]
-        homes = []
+        large = [
+            leaf
+            for leaf in jax.tree.leaves(x)
+            if getattr(leaf, "nbytes", 0) >= _LEAST_HUGE_PAGE_BYTES
+        ]
+        output_buffers = []
         if sys.platform == "linux" and large and all(map(_is_on_default_cpu, large)):
             results = jax.tree.leaves(compiled.eval_shape([], x))
-            wanted = [y for y in results if y.size * y.dtype.itemsize >= _LEAST_BYTES]
-            homes = [_allocator(y.shape, y.dtype)() for y in wanted]
-        return compiled(homes, x)
+            wanted = [y for y in results if y.size * y.dtype.itemsize >= _LEAST_HUGE_PAGE_BYTES]
+            output_buffers = [_allocator(y.shape, y.dtype)() for y in wanted]
+        return compiled(output_buffers, x)
 
     return call
 

@@ -35,9 +35,9 @@ class Placement:
     shard_params: bool = False
     processes: Processes = Processes()
     rules: Sharding | None = None
-    #: The entries that have a layout of their own, by name and shape. See `of_entries`.
+    #: The entries that have a layout of their own, by name and shape. See `for_params`.
     layouts: frozenset[tuple[tuple[str, Shape], NamedSharding]] = frozenset()
-    #: The kind of the devices, if they are NVIDIA GPUs. See `of_entries`.
+    #: The kind of the devices, if they are NVIDIA GPUs. See `for_params`.
     gpu: Gpu | None = None
 
     @staticmethod
@@ -74,7 +74,7 @@ class Placement:
 
     # State
 
-    def of_entries(self, params: Registry, strict: bool = True) -> "Placement":
+    def for_params(self, params: Registry, strict: bool = True) -> "Placement":
         """With the layouts of these entries: a rule's, or else the split that one has already.
 
         Without a mesh, the entries also tell which kind of device the work is for.
@@ -123,7 +123,7 @@ class Placement:
             return on_data(lambda data: jax.device_put(np.asarray(data), sharding), x)
         return jax.device_put(x, sharding)
 
-    def constant(self, x: Any) -> Any:
+    def put_constant(self, x: Any) -> Any:
         """An array that the loss closes over, on the devices. One that is on them all stays."""
         if self.gpu is not None and not self.gpu.is_present:
             return jax.ShapeDtypeStruct(x.shape, x.dtype)
@@ -132,7 +132,7 @@ class Placement:
         is_there = devices.devices_of(x) == set(self.mesh.devices.flat)
         return x if is_there else self._put(jax.device_put(x), replicated(self.mesh))
 
-    def handed_back(self, tree: Tree) -> Tree:
+    def on_callers_mesh(self, tree: Tree) -> Tree:
         """`tree` on the caller's form of the mesh, if `jax.set_mesh` has set one."""
         if self.mesh is None or not jax.sharding.get_abstract_mesh().explicit_axes or compiling():
             return tree
@@ -150,7 +150,7 @@ class Placement:
             return tree
         return jax.lax.with_sharding_constraint(tree, self.shardings(tree))
 
-    def share(self, tree: Tree) -> Tree:
+    def replicate(self, tree: Tree) -> Tree:
         """Inside a compiled function: `tree` whole on every device, for each process to read."""
         if self.mesh is None:
             return tree
@@ -162,7 +162,7 @@ class Placement:
 
     # Batches
 
-    def whole_shape(self, shape: Shape) -> Shape:
+    def global_shape(self, shape: Shape) -> Shape:
         """The shape of a batch's array, from that of one process's part."""
         return (shape[0] * self.processes.count, *shape[1:]) if shape else ()
 
@@ -173,7 +173,7 @@ class Placement:
             return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.batch_axes))
         return replicated(self.mesh)
 
-    def batch(self, x: Any, axis: int = 0) -> Any:
+    def put_batch(self, x: Any, axis: int = 0) -> Any:
         """This process's examples, along `axis` of `x`, as part of the whole batch."""
         mesh, count = self.mesh, self.processes.count
         if mesh is None or isinstance(x, jax.core.Tracer):
@@ -197,9 +197,9 @@ class Placement:
         """Whether the device reads batches where they are, so that sending them costs nothing."""
         return self.mesh is None and self.gpu is None and jax.default_backend() == "cpu"
 
-    def chunk(self, x: npt.NDArray[Any]) -> jax.Array:
+    def put_chunk(self, x: npt.NDArray[Any]) -> jax.Array:
         """A buffer of batches on the devices."""
-        return jax.device_put(x) if self.mesh is None else self.batch(x, axis=1)
+        return jax.device_put(x) if self.mesh is None else self.put_batch(x, axis=1)
 
     def local(self, x: jax.Array) -> npt.NDArray[Any]:
         """This process's examples out of a whole batch."""

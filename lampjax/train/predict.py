@@ -21,11 +21,12 @@ from lampjax.core.shapes import at_least
 from lampjax.core.storage import unwrap
 from lampjax.core.tracing.outline import Outline, outline_of
 from lampjax.core.tracing.visitor import Replayed
+from lampjax.core.types import NumpyArray
 from lampjax.data import Batches, Graphs, Packed, Trees
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.params import Registry
 from lampjax.params.sharding import MeshLike, in_place_of_ambient, mesh_under
-from lampjax.train.chunks import MOST_STEPS, Array, Chunk, Signature
+from lampjax.train.chunks import MOST_STEPS, BatchSignature, Chunk
 from lampjax.train.loader import Loader
 from lampjax.train.placement import Placement
 from lampjax.train.programs import ProgramCache, ProgramsByShape, jit_for
@@ -89,7 +90,7 @@ def predict(
     batches = x if _is_batches(x) else _batched(x, size)
     placement = Placement.on(mesh_under(params) if mesh is None else mesh)
     with in_place_of_ambient(placement.mesh):
-        placement = placement.of_entries(params)
+        placement = placement.for_params(params)
         loader = Loader(batches, "x", placement, {}, sends_to_devices=False)
         with contextlib.closing(loader):
             return _joined(_results(f, *placement.put((params, key)), loader), loader)
@@ -131,7 +132,7 @@ class _Traced(NamedTuple):
     key: Hashable
 
 
-class _Sent(NamedTuple):
+class _BatchInFlight(NamedTuple):
     """The first batch of a chunk, and its results, which the device may still be computing."""
 
     chunk: Chunk
@@ -151,8 +152,8 @@ def _results(
     """For each batch, its results on the host, and which examples they are if that is known."""
     placement = loader.placement
 
-    def trace(signature: Signature) -> _Traced:
-        run, batch = Replayed(functools.partial(_run, f)), signature.whole_batch(placement)
+    def trace(signature: BatchSignature) -> _Traced:
+        run, batch = Replayed(functools.partial(_run, f)), signature.global_batch(placement)
         with context.changed(audited=True):  # By `build`.
             program, out = run.trace(params, batch, key, np.int32(0))
         outline, results = outline_of(program), jax.tree.structure(out)
@@ -163,15 +164,15 @@ def _results(
         return checked_jit(auditing(traced.run), jit).deferred
 
     programs = ProgramsByShape(_programs, (jax.tree.structure(params), placement), trace, build)
-    index, waiting = 0, collections.deque[_Sent]()
+    index, waiting = 0, collections.deque[_BatchInFlight]()
     loader.seek(0)
     while loader.peek(MOST_STEPS):
         chunk = loader.take(MOST_STEPS)
         loader.prefetch(MOST_STEPS)
         while chunk.count:
-            batch = jax.tree.map(placement.batch, chunk.first_batch())
+            batch = jax.tree.map(placement.put_batch, chunk.first_batch())
             outcome = programs.program(chunk.signature)(params, batch, key, np.int32(index))
-            waiting.append(_Sent(chunk, *outcome))
+            waiting.append(_BatchInFlight(chunk, *outcome))
             chunk, index = chunk.split(1)[1], index + 1
             if len(waiting) > _BATCHES_AHEAD:
                 yield waiting.popleft().on_host(placement)
@@ -209,7 +210,7 @@ def _joined(results: Iterator[tuple[Any, Rows | None]], loader: Loader) -> Any:
     return jax.tree.map(lambda *each: np.concatenate(each), *parts) if parts else first
 
 
-def _fill(rows: Rows | None, whole: Array, part: Array) -> None:
+def _fill(rows: Rows | None, whole: NumpyArray, part: NumpyArray) -> None:
     if part.shape[1:] != whole.shape[1:]:
         raise ShapeError(
             f"lj.predict needs one shape for each example, but got {whole.shape[1:]} and then "

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
-_SHARED = "_lampjax_in_every_process"
+_SYNCHRONIZED = "_lampjax_in_every_process"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Processes:
             rows = multihost_utils.process_allgather(np.frombuffer(x.tobytes(), np.uint8))
         return np.frombuffer(rows.tobytes(), x.dtype).reshape(self.count, *x.shape)
 
-    def anywhere(self, condition: bool) -> bool:
+    def in_any(self, condition: bool) -> bool:
         return condition if self.count == 1 else bool(self.gather(condition).any())
 
     def gather_json(self, value: Any) -> list[Any]:
@@ -54,14 +54,14 @@ class Processes:
         rows = map(bytes, self.gather(message))
         return [(row[:32], row[32:].decode(errors="replace").rstrip()) for row in rows]
 
-    def agree(self, what: str, value: object) -> None:
+    def check_same(self, what: str, value: object) -> None:
         """Raises in every process unless `value` prints the same in all of them."""
         if self.count > 1 and len(set(views := self._texts(str(value)))) > 1:
             told = "; ".join(f"process {i} has {text}" for i, (_, text) in enumerate(views))
-            raise shared(ValueError(f"the processes disagree on {what}: {told}."))
+            raise synchronized(ValueError(f"the processes disagree on {what}: {told}."))
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def failing_together(self) -> Iterator[None]:
         """If the block fails in one process, it fails in all, so that they can save together."""
         if self.count == 1:
             yield
@@ -69,19 +69,19 @@ class Processes:
         try:
             yield
         except Exception as error:
-            if not is_shared(error):
+            if not is_synchronized(error):
                 self._texts(repr(error))
-            raise shared(error)  # noqa: B904  (it is the same error)
+            raise synchronized(error)  # noqa: B904  (it is the same error)
         for i, (_, text) in enumerate(self._texts("")):
             if text:
-                raise shared(RuntimeError(f"process {i} failed with {text}"))
+                raise synchronized(RuntimeError(f"process {i} failed with {text}"))
 
 
-def shared(error: Exception) -> Exception:
+def synchronized(error: Exception) -> Exception:
     """`error`, marked as one that every process raises at the same step."""
-    vars(error)[_SHARED] = True
+    vars(error)[_SYNCHRONIZED] = True
     return error
 
 
-def is_shared(error: BaseException) -> bool:
-    return _SHARED in vars(error)
+def is_synchronized(error: BaseException) -> bool:
+    return _SYNCHRONIZED in vars(error)

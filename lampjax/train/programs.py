@@ -14,13 +14,13 @@ from lampjax.core.closures import ClosureJit, is_worth_passing
 from lampjax.core.tracing.jaxprs import collector_paused
 from lampjax.core.tracing.outline import Outline
 from lampjax.core.tuning import TunedJit, is_outside_transforms
-from lampjax.train import generators
-from lampjax.train.chunks import Signature
+from lampjax.train import global_rng
+from lampjax.train.chunks import BatchSignature
 from lampjax.train.placement import Placement
 from lampjax.train.purity import is_plainly_pure
 
 # Each program takes memory maps, of which a process has some 65,000.
-_MOST_PROGRAMS, _MOST_SHARED = 100, 32
+_MOST_PROGRAMS, _MOST_SHARED_PROGRAMS = 100, 32
 # Buckets has up to 11 shapes.
 _MANY_SHAPES = 16
 # A random draw may only decide a branch, and then two traces often agree by chance.
@@ -53,7 +53,7 @@ def jit_for(
 ) -> TunedJit | ClosureJit:
     """`jax.jit(f, **options)`, for a function that runs the code which was traced."""
     if _hold_large_arrays(trace.outlines):
-        return ClosureJit(f, placement.constant, **options)
+        return ClosureJit(f, placement.put_constant, **options)
     return TunedJit(f, **options)
 
 
@@ -68,15 +68,15 @@ class ProgramCache:
         self._most = most or _MOST_PROGRAMS
         self._kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
         #: For training and for evaluation, how long each of the last steps took.
-        self.seconds_a_step: dict[type, float] = {}
+        self.seconds_per_step: dict[type, float] = {}
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._kept or key in shared._kept
+        return key in self._kept or key in shared_cache._kept
 
     def get(self, key: Hashable, build: Callable[[], Built], outlines: Sequence[Outline]) -> Built:
         """The program with this key. If it is new, `build` makes it from code of those outlines."""
         if key not in self._kept and is_outside_transforms() and not _hold_large_arrays(outlines):
-            build = functools.partial(shared._get, key, build)
+            build = functools.partial(shared_cache._get, key, build)
         return self._get(key, build)
 
     def _get(self, key: Hashable, build: Callable[[], Built]) -> Built:
@@ -90,7 +90,7 @@ class ProgramCache:
 
 
 #: The newest programs of all Trainers, for the next one, which may have another learning rate.
-shared = ProgramCache(_MOST_SHARED)
+shared_cache = ProgramCache(_MOST_SHARED_PROGRAMS)
 
 
 class ProgramsByShape(Generic[Traced, Built]):
@@ -100,28 +100,28 @@ class ProgramsByShape(Generic[Traced, Built]):
         self,
         cache: ProgramCache,
         setting: Hashable,
-        trace: Callable[[Signature], Traced],
+        trace: Callable[[BatchSignature], Traced],
         build: Callable[[Traced], Built],
     ) -> None:
         self._cache, self._setting, self._trace, self._build = cache, setting, trace, build
-        self._keys: dict[Signature, Hashable] = {}
+        self._keys: dict[BatchSignature, Hashable] = {}
         self._new_shapes = 0
-        self.traces: dict[Signature, Traced] = {}
+        self.traces: dict[BatchSignature, Traced] = {}
 
-    def traced(self, signature: Signature) -> Traced:
+    def traced(self, signature: BatchSignature) -> Traced:
         if signature not in self.traces:
-            before = generators.global_state()
+            before = global_rng.get_state()
             with collector_paused():
                 traced = self._trace(signature)
                 key = (self._setting, signature, traced.key)
             if key not in self._cache:
-                if generators.global_state() != before or not is_plainly_pure(traced.functions):
-                    self._check_repeats(signature, traced)
+                if global_rng.get_state() != before or not is_plainly_pure(traced.functions):
+                    self._check_trace_is_repeatable(signature, traced)
                 self._count_new_shape(signature)
             self._keys[signature], self.traces[signature] = key, traced
         return self.traces[signature]
 
-    def program(self, signature: Signature) -> Built:
+    def program(self, signature: BatchSignature) -> Built:
         traced = self.traced(signature)
         return self._cache.get(self._keys[signature], lambda: self._build(traced), traced.outlines)
 
@@ -135,9 +135,9 @@ class ProgramsByShape(Generic[Traced, Built]):
         signature, before = next(iter(self.traces.items()))
         return self._trace(signature).exact != before.exact
 
-    def _check_repeats(self, signature: Signature, first: Traced) -> None:
+    def _check_trace_is_repeatable(self, signature: BatchSignature, first: Traced) -> None:
         for _ in range(_TRACES_AFTER_A_DRAW):
-            before = generators.global_state()
+            before = global_rng.get_state()
             if self._trace(signature).exact != first.exact:
                 raise ValueError(
                     "the function computes something else each time that it is traced, as it does "
@@ -145,10 +145,10 @@ class ProgramsByShape(Generic[Traced, Built]):
                     "would keep one such value for every batch. Draw with jax.random from "
                     "params.next_key(), count with params.step, or put the values in the batch."
                 )
-            if generators.global_state() == before:
+            if global_rng.get_state() == before:
                 return
 
-    def _count_new_shape(self, signature: Signature) -> None:
+    def _count_new_shape(self, signature: BatchSignature) -> None:
         self._new_shapes += 1
         if self._new_shapes == _MANY_SHAPES:
             warnings.warn(

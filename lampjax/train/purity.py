@@ -25,7 +25,16 @@ from lampjax.params.module import fields_of
 
 #: The ways in which code that uses only libraries can still vary.
 _VARYING_NAMES = {"default_rng", "RandomState", "Generator", "pop", "popleft", "next", "open"}
-_VALUES = (numbers.Number, str, enum.Enum, types.NoneType, np.generic, np.dtype, jax.Array, Storage)
+_VALUES = (
+    numbers.Number,
+    str,
+    enum.Enum,
+    types.NoneType,
+    np.generic,
+    np.dtype,
+    jax.Array,
+    Storage,
+)
 _HOLDERS = (functools.partial, types.MethodType, tuple, list, dict)
 
 

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from lampjax.core.errors import ShapeError
+from lampjax.core.types import NumpyArray
 from lampjax.metrics.metric import Value, in_64_bits
-from lampjax.train.chunks import Array
 from lampjax.train.history import History
 from lampjax.train.runner import Report
 from lampjax.train.state import TrainState
-from lampjax.train.step.preview import Preview
-from lampjax.train.step.weighing import RATIO_TOLERANCE
+from lampjax.train.step.batch_weights import RATIO_TOLERANCE
+from lampjax.train.step.traced_step import TracedStep
 
 
 @dataclasses.dataclass
@@ -26,16 +26,16 @@ class Totals:
 
     steps: int = 0
     #: For each scalar: its weighted sum, the sum of its weights, and the steps in which it ran.
-    scalars: dict[str, Array] = dataclasses.field(default_factory=dict)
-    #: For each scalar, the least and the greatest `Weighed.ratio`.
-    ratios: dict[str, Array] = dataclasses.field(default_factory=dict)
+    scalars: dict[str, NumpyArray] = dataclasses.field(default_factory=dict)
+    #: For each scalar, the least and the greatest `WeightedScalar.ratio`.
+    ratios: dict[str, NumpyArray] = dataclasses.field(default_factory=dict)
     #: For each Metric and each leaf of its sums: the total, or the rows of each call.
-    metrics: dict[str, list[list[Array]]] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, list[list[NumpyArray]]] = dataclasses.field(default_factory=dict)
 
-    def add(self, report: Report, steps: int, preview: Preview) -> None:
-        metrics = {name: self._metric(name, report, steps, preview) for name in preview.metrics}
+    def add(self, report: Report, steps: int, traced: TracedStep) -> None:
+        metrics = {name: self._metric(name, report, steps, traced) for name in traced.metrics}
         table = np.asarray(report.scalars[:steps], np.float64).transpose(1, 2, 0)
-        for name, (values, weights, ratios) in zip(preview.scalars, table, strict=True):
+        for name, (values, weights, ratios) in zip(traced.scalars, table, strict=True):
             total, counts = self.scalars.get(name, np.zeros(3)), weights > 0
             if name not in self.ratios and total[1] > 0 and counts[0]:
                 # A checkpoint of format 1 has no ratios, and weighed its batches in another unit.
@@ -48,26 +48,28 @@ class Totals:
             self.ratios[name] = np.array([seen.min(initial=least), seen.max(initial=most)])
         self.metrics, self.steps = metrics, self.steps + steps
 
-    def _metric(self, name: str, report: Report, steps: int, preview: Preview) -> list[list[Array]]:
+    def _metric(
+        self, name: str, report: Report, steps: int, traced: TracedStep
+    ) -> list[list[NumpyArray]]:
         ran, tables = report.sums[name]
-        held, gathers = self.metrics.get(name, [[]] * len(tables)), preview.metrics[name].gathers
+        held, gathers = self.metrics.get(name, [[]] * len(tables)), traced.metrics[name].gathers
         rows = (np.asarray(table[:steps][ran[:steps]]) for table in tables)
         return [
             _with_rows(name, parts, new, gathers) for parts, new in zip(held, rows, strict=True)
         ]
 
-    def unevenly_weighed(self) -> str | None:
+    def ambiguously_weighted(self) -> str | None:
         """A scalar whose mean depends on which of its candidates for a weight is taken."""
         spreads = self.ratios.items()
         return next((name for name, (a, b) in spreads if b - a > RATIO_TOLERANCE), None)
 
-    def values(self, preview: Preview) -> dict[str, Value]:
+    def values(self, traced: TracedStep) -> dict[str, Value]:
         """The value of each measure. It is NaN for one that no step has given."""
         values: dict[str, Value] = {}
-        for name in preview.scalars:
+        for name in traced.scalars:
             total, weight, ran = self.scalars.get(name, (0, 0, 0))
             values[name] = float(total / (weight or 1)) if ran else np.nan
-        for name, metric in preview.metrics.items():
+        for name, metric in traced.metrics.items():
             if name not in self.metrics:  # It was added to the loss just before a resume.
                 continue
             leaves = [np.concatenate(x) if metric.gathers else x[0] for x in self.metrics[name]]
@@ -79,19 +81,21 @@ class Totals:
                 raise
         return values
 
-    def drop_changed_metrics(self, preview: Preview) -> None:
+    def drop_changed_metrics(self, traced: TracedStep) -> None:
         """Forgets the sums of a checkpoint's metrics that the loss now gives in another form."""
-        for name, metric in preview.metrics.items():
+        for name, metric in traced.metrics.items():
             held = [parts[0].shape[metric.gathers :] for parts in self.metrics.get(name, ())]
             if held != [x.shape[metric.gathers :] for x in jax.tree.leaves(metric)]:
                 self.metrics.pop(name, None)
 
 
-def _plus(total: Any, rows: Array) -> Array:
+def _plus(total: Any, rows: NumpyArray) -> NumpyArray:
     return np.cumsum(np.concatenate([total[None], rows]), 0)[-1].copy()
 
 
-def _with_rows(name: str, parts: list[Array], rows: Array, gathers: bool) -> list[Array]:
+def _with_rows(
+    name: str, parts: list[NumpyArray], rows: NumpyArray, gathers: bool
+) -> list[NumpyArray]:
     if gathers:
         rows = rows.reshape(rows.shape[0] * rows.shape[1], *rows.shape[2:])
     if parts and parts[0].shape[gathers:] != rows.shape[1:]:
@@ -107,7 +111,7 @@ def _with_rows(name: str, parts: list[Array], rows: Array, gathers: bool) -> lis
     return [_plus(parts[0] if parts else np.zeros(rows.shape[1:], rows.dtype), rows)]
 
 
-def check_same_measures(first: Preview, other: Preview) -> None:
+def check_same_measures(first: TracedStep, other: TracedStep) -> None:
     if other.modes.keys() != first.modes.keys():
         raise ValueError(
             f"the loss gave the metrics {sorted(first.modes)} for one batch and "
@@ -123,7 +127,7 @@ class Hook(NamedTuple):
 
 
 @dataclasses.dataclass
-class Record:
+class FitRecord:
     """All that a call needs, apart from the state, to go on after a failure."""
 
     first_step: int
@@ -144,7 +148,7 @@ class Record:
     #: The values of `monitor` in the unfinished call that this one goes on from.
     earlier_values: list[float] = dataclasses.field(default_factory=list)
     #: Whether the next batch made its step fail.
-    met_bad_batch: bool = False
+    next_batch_failed: bool = False
 
     @property
     def steps(self) -> int:
@@ -160,9 +164,9 @@ class Record:
     def due_on_resume(self) -> frozenset[Hook]:
         return frozenset(self.due if self.stopped_by is None else {*self.due, self.stopped_by})
 
-    def add_steps(self, report: Report, count: int, preview: Preview) -> None:
-        self.totals.add(report, count, preview)
+    def add_steps(self, report: Report, count: int, traced: TracedStep) -> None:
+        self.totals.add(report, count, traced)
         values = np.asarray(report.scalars[:count, :, 0], np.float64).T
-        self.history.steps.extend(dict(zip(preview.scalars, values, strict=True)))
+        self.history.steps.extend(dict(zip(traced.scalars, values, strict=True)))
         self.position += count
-        self.met_bad_batch = False
+        self.next_batch_failed = False

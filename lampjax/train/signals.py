@@ -11,7 +11,7 @@ from typing import Any
 from lampjax.train.processes import Processes
 
 #: After this many signals they are no longer held back, so that the user can still end a hung save.
-_INSISTENT = 3
+_MOST_DEFERRED = 3
 
 
 class Terminated(SystemExit):
@@ -24,8 +24,8 @@ class Signals:
     def __init__(self, processes: Processes, saves: bool = False) -> None:
         self._processes, self._saves, self._pid = processes, saves, os.getpid()
         self._previous: dict[int, Any] = {}
-        self._waiting: list[int] = []
-        self._holds = 0
+        self._pending: list[int] = []
+        self._defer_depth = 0
 
     def __enter__(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -38,29 +38,29 @@ class Signals:
         for number, handler in self._previous.items():
             if signal.getsignal(number) == self._receive:
                 signal.signal(number, handler)
-        for number in dict.fromkeys(self._waiting):
+        for number in dict.fromkeys(self._pending):
             signal.raise_signal(number)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        self._waiting.append(number)
+        self._pending.append(number)
         # A loader's forked worker inherits this handler.
-        if os.getpid() != self._pid or len(self._waiting) >= _INSISTENT:
-            self._pass_on(number)
-        elif not self._holds:
+        if os.getpid() != self._pid or len(self._pending) >= _MOST_DEFERRED:
+            self._deliver(number)
+        elif not self._defer_depth:
             self._interrupt()
 
     def _interrupt(self) -> None:
         """Acts on the signals that need no save before their handler, nor an agreed step."""
         if self._saves and self._processes.count > 1:
             return
-        for number in set(self._waiting):
+        for number in set(self._pending):
             if self._previous[number] is signal.SIG_DFL:
                 raise Terminated(128 + number)
             if number == signal.SIGINT:
-                self._pass_on(number)
+                self._deliver(number)
 
-    def _pass_on(self, number: int) -> None:
-        self._waiting = [other for other in self._waiting if other != number]
+    def _deliver(self, number: int) -> None:
+        self._pending = [other for other in self._pending if other != number]
         ours = signal.signal(number, self._previous.get(number, signal.getsignal(number)))
         try:
             signal.raise_signal(number)
@@ -68,22 +68,22 @@ class Signals:
             signal.signal(number, ours)
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        self._holds += 1
+    def deferred(self) -> Iterator[None]:
+        self._defer_depth += 1
         try:
             yield
         finally:
-            self._holds -= 1
-        if self._waiting and not self._holds:
+            self._defer_depth -= 1
+        if self._pending and not self._defer_depth:
             self._interrupt()
 
     @property
-    def is_waiting(self) -> bool:
-        """Whether a signal waits for `pass_on_after`."""
-        return bool(self._waiting)
+    def is_pending(self) -> bool:
+        """Whether a signal waits for `deliver_after`."""
+        return bool(self._pending)
 
-    def pass_on_after(self, save: Callable[[], None]) -> None:
+    def deliver_after(self, save: Callable[[], None]) -> None:
         """If any process has a signal waiting, all save, and then get it. A handler may return."""
-        if self._saves and (number := self._processes.gather(max(self._waiting, default=0)).max()):
+        if self._saves and (number := self._processes.gather(max(self._pending, default=0)).max()):
             save()
-            self._pass_on(int(number))
+            self._deliver(int(number))

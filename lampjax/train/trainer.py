@@ -17,19 +17,19 @@ from lampjax.params import Registry
 from lampjax.params.sharding import MeshLike, in_place_of_ambient
 from lampjax.train.callback import Callback, OnEpoch
 from lampjax.train.checkpoint.resume import restore
-from lampjax.train.checkpoint.store import Folder
+from lampjax.train.checkpoint.store import CheckpointFolder
 from lampjax.train.evaluation import Evaluation
-from lampjax.train.fit import Fit, Options, TrainerMemory, Unfinished
+from lampjax.train.fit import Fit, FitOptions, TrainerCache, Unfinished
 from lampjax.train.history import History
+from lampjax.train.initial_state import StateBuilder
 from lampjax.train.loader import Loader, length_of
-from lampjax.train.memory import advice_on_memory
+from lampjax.train.memory import out_of_memory_hints
 from lampjax.train.phase import Phase
 from lampjax.train.placement import Placement
 from lampjax.train.predict import check_registry
 from lampjax.train.single import SingleSteps, lower_step
-from lampjax.train.starting import Starter
 from lampjax.train.state import TrainState, check_state
-from lampjax.train.step.step import EvaluationInputs, Step
+from lampjax.train.step.step import EvaluationInputs, TrainingStep
 
 
 class Trainer:
@@ -95,7 +95,7 @@ class Trainer:
             raise ValueError(f"ema is a decay in [0, 1), such as 0.999, but got {ema}.")
         if ema_warmup and ema is None:
             raise ValueError("ema_warmup needs the decay to warm up to: ema=0.999, say.")
-        self._step = Step(
+        self._step = TrainingStep(
             _phases(loss, optimizer),
             isinstance(loss, list | tuple),
             at_least("accumulate", accumulate, 1),
@@ -104,9 +104,9 @@ class Trainer:
             bool(ema_warmup),
         )
         self._placement = Placement.on(mesh, shard_params)
-        self._memory = TrainerMemory()
-        self._starter = Starter(self._step, self._memory.programs)
-        self._single = SingleSteps(self._step, self._memory.programs, self._memory.reported_unused)
+        self._cache = TrainerCache()
+        self._state_builder = StateBuilder(self._step, self._cache.programs)
+        self._single = SingleSteps(self._step, self._cache.programs, self._cache.reported_unused)
 
     @property
     def phases(self) -> tuple[Phase, ...]:
@@ -116,12 +116,12 @@ class Trainer:
     @property
     def loss(self) -> Any:
         """The loss function or, with phases, a dict of their loss functions by phase name."""
-        return self._step.for_each(lambda phase: phase.loss)
+        return self._step.per_phase(lambda phase: phase.loss)
 
     @property
     def optimizer(self) -> Any:
         """The optax optimizer or, with phases, a dict of their optimizers by phase name."""
-        return self._step.for_each(lambda phase: phase.optimizer.optax)
+        return self._step.per_phase(lambda phase: phase.optimizer.optax)
 
     @property
     def unfinished(self) -> Unfinished | None:
@@ -130,12 +130,12 @@ class Trainer:
         It is None otherwise. Pass the state to `fit` to continue. Under `monitor` or `patience`,
         `trainer.unfinished.best` is the best state so far.
         """
-        return self._memory.unfinished
+        return self._cache.unfinished
 
     @contextlib.contextmanager
     def _placed(self, params: Registry, strict: bool = True) -> Iterator[Placement]:
         with in_place_of_ambient(self._placement.mesh):
-            yield self._placement.of_entries(params, strict)
+            yield self._placement.for_params(params, strict)
 
     def init(
         self, params: Registry, key: jax.Array, *, carry: TrainState | None = None
@@ -169,10 +169,10 @@ class Trainer:
         """
         check_registry(params, "trainer.init")
         with self._placed(params) as placement:
-            state = self._starter.fresh(params, check_key(key), placement)
+            state = self._state_builder.fresh(params, check_key(key), placement)
             if carry is not None:
-                state = self._starter.carried(state, carry, placement)
-        return self._placement.handed_back(state)
+                state = self._state_builder.carried(state, carry, placement)
+        return self._placement.on_callers_mesh(state)
 
     def step(self, state: TrainState, *batch: Any, donate: bool = False) -> tuple[TrainState, Any]:
         """Trains on one batch, for use in a loop of your own.
@@ -197,11 +197,11 @@ class Trainer:
             IndexError: If the loss uses an index that is out of range.
             ValueError: If `state` was donated, or was made for another optimizer or other options.
         """
-        self._starter.check_suits(state)
-        with self._placed(state.params) as placement, advice_on_memory(donate):
-            state = self._starter.with_own_settings(state)
+        self._state_builder.check_compatible(state)
+        with self._placed(state.params) as placement, out_of_memory_hints(donate):
+            state = self._state_builder.with_own_settings(state)
             new, values = self._single(state, batch, placement, donate)
-        return self._placement.handed_back(new), values
+        return self._placement.on_callers_mesh(new), values
 
     def lower(self, state: TrainState, *batch: Any) -> jax.stages.Lowered:
         """Lowers one training step without running it, so that you can inspect its cost.
@@ -226,7 +226,7 @@ class Trainer:
             >>> lowered.compile().memory_analysis().argument_size_in_bytes // 10**9
             16
         """
-        self._starter.check_suits(state, needs_values=False)
+        self._state_builder.check_compatible(state, needs_values=False)
         with self._placed(state.params) as placement:
             return lower_step(self._step, state, batch, placement)
 
@@ -323,7 +323,7 @@ class Trainer:
             raise ValueError("checkpoint_every needs a folder to save in: checkpoint=.")
         if not (on_epoch is None or callable(on_epoch)):
             raise TypeError(f"on_epoch is a function (state, history), but got {on_epoch!r}.")
-        options = Options(
+        options = FitOptions(
             batches,
             *_checked_length(epochs, steps),
             validation,
@@ -338,12 +338,12 @@ class Trainer:
             progress,
             bool(donate),
         )
-        self._starter.check_suits(state)
+        self._state_builder.check_compatible(state)
         self._single.forget()
-        with self._placed(state.params) as placement, advice_on_memory(donate):
-            start = self._starter.with_own_settings(state)
-            state, history = Fit(options, state, start, self._step, placement, self._memory).run()
-        return self._placement.handed_back(state), history
+        with self._placed(state.params) as placement, out_of_memory_hints(donate):
+            start = self._state_builder.with_own_settings(state)
+            state, history = Fit(options, state, start, self._step, placement, self._cache).run()
+        return self._placement.on_callers_mesh(state), history
 
     def evaluate(
         self, params: Registry, batches: Iterable[Any], *, key: jax.Array | None = None
@@ -378,9 +378,9 @@ class Trainer:
         with self._placed(params) as placement:
             key = None if key is None else check_key(key)
             inputs = EvaluationInputs(params, key, jnp.asarray(np.int32(0)))
-            loader = Loader(batches, "batches", placement, dict(self._memory.columns))
+            loader = Loader(batches, "batches", placement, dict(self._cache.columns))
             with contextlib.closing(loader):
-                return Evaluation(self._step, inputs, loader, self._memory.programs).scores(inputs)
+                return Evaluation(self._step, inputs, loader, self._cache.programs).scores(inputs)
 
     def restore(self, folder: PathLike, *, like: TrainState) -> TrainState:
         """Reads the state that a folder of checkpoints ends with.
@@ -406,8 +406,8 @@ class Trainer:
         if isinstance(like.key, jax.ShapeDtypeStruct):  # Only its kind of key is read.
             like = like.replace(key=jnp.zeros((), like.key.dtype))
         with self._placed(like.params, strict=False) as placement:
-            state = restore(Folder(folder, placement.processes), like, placement)
-        return placement.handed_back(state)
+            state = restore(CheckpointFolder(folder, placement.processes), like, placement)
+        return placement.on_callers_mesh(state)
 
 
 def count_updates(

@@ -8,11 +8,11 @@ import numpy as np
 import lampjax as lj
 from lampjax import nn
 from lampjax.train import runner
-from lampjax.train.chunks import Signature
+from lampjax.train.chunks import BatchSignature
 from lampjax.train.loader import Loader
 from lampjax.train.signals import Signals
 from lampjax.train.state import split
-from lampjax.train.step.accumulate import with_room
+from lampjax.train.step.accumulate import with_pending_capacity
 
 KEY = jax.random.key(0)
 MODEL = nn.Sequential(
@@ -45,15 +45,24 @@ def fit(trainer, state, batches, **options):
 def compiled_loop(trainer, state, batch):
     """The function that `fit` would compile for such batches, and arguments for it."""
     batch = jax.tree.map(jax.numpy.asarray, batch)
-    placement, signature = trainer._placement.of_entries(state.params), Signature.of(batch)
+    placement, signature = trainer._placement.for_params(state.params), BatchSignature.of(batch)
     loader, signals = Loader([], "batches", placement, {}), Signals(placement.processes)
-    cache, (trainable, frozen) = trainer._memory.programs, split(state)
+    cache, (trainable, frozen) = trainer._cache.programs, split(state)
     programs = runner.Runner(trainer._step, trainable, frozen, loader, cache, signals).programs
-    trainable = placement.put(with_room(trainable, programs.traced(signature).sparse_rows))
+    trainable = placement.put(
+        with_pending_capacity(trainable, programs.traced(signature).sparse_rows)
+    )
     chunk, span = jax.tree.map(lambda x: x[None], batch), np.array([0, 1], np.uint32)
     program = programs.program(signature)[placement.gpu is not None]
-    numbers = runner.numbers_of(programs.traced(signature).updates, placement)
-    return jax.jit(program.run, donate_argnums=0), (trainable, frozen, chunk, span, True, numbers)
+    hyperparams = runner.hyperparams_of(programs.traced(signature).updates, placement)
+    return jax.jit(program.run, donate_argnums=0), (
+        trainable,
+        frozen,
+        chunk,
+        span,
+        True,
+        hyperparams,
+    )
 
 
 def around_each_call(monkeypatch, wrapper):

@@ -156,7 +156,7 @@ def test_many_shapes_are_reported_early_and_their_programs_are_bounded(monkeypat
     with warnings.catch_warnings(record=True, action="always") as caught:
         state, _ = fit(trainer, one_weight(trainer), [(np.ones(1 + n % 6),) for n in range(8)])
     assert ["lj.data.Buckets" in str(warning.message) for warning in caught] == [True]
-    assert (state.params["w"].item(), len(trainer._memory.programs._kept)) == (pytest.approx(-7), 4)
+    assert (state.params["w"].item(), len(trainer._cache.programs._kept)) == (pytest.approx(-7), 4)
 
 
 @pytest.mark.parametrize("reader", ["loss", "optimizer"])

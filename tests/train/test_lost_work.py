@@ -92,7 +92,7 @@ def test_out_of_memory_leaves_the_state_readable_and_saved(tmp_path):
 
 def test_a_large_state_that_is_lost_is_said_to_be_and_its_checkpoint_stands(tmp_path, monkeypatch):
     monkeypatch.setattr("lampjax.train.memory._MOST_BYTES_TO_COPY", 0)
-    monkeypatch.setattr("lampjax.train.runner._CHEAP_SPARE_BYTES", -(2**30))
+    monkeypatch.setattr("lampjax.train.runner._CHEAP_BACKUP_BYTES", -(2**30))
     trainer = out_of_memory_on(64)
     start, batches = one_weight(trainer, 0.0), [ONE] * 5 + [(np.ones(64),)]
     with pytest.raises(Exception, match="checkpoint of step 4 stands") as caught:

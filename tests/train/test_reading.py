@@ -72,7 +72,7 @@ def test_a_loaders_error_reaches_the_caller_with_the_work_so_far(error):
 
 
 def test_a_loader_that_is_stuck_does_not_hold_back_an_error(monkeypatch):
-    monkeypatch.setattr(background, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(background, "_JOIN_SECONDS", 0.01)
     trainer, released = lj.Trainer(scaled_mean, optax.sgd(1.0)), threading.Event()
     is_stuck = threading.Event()
     around_each_call(monkeypatch, lambda call: is_stuck.wait(60) and call())

@@ -11,9 +11,9 @@ import numpy as np
 
 from lampjax.core.keys import is_key, on_data
 from lampjax.params.spec import other_scale
-from lampjax.train.checkpoint.store import Facts, checksum
+from lampjax.train.checkpoint.store import Metadata, checksum
 from lampjax.train.history import History
-from lampjax.train.record import Hook, Record, Totals
+from lampjax.train.record import FitRecord, Hook, Totals
 from lampjax.train.state import Bookmark, FrozenState, TrainableState, TrainState, split
 
 Arrays = Mapping[str, Any]
@@ -56,32 +56,32 @@ def arrays_of(state: TrainState, prefix: str = "") -> dict[str, Any]:
     }
 
 
-def facts_of(
+def metadata_of(
     state: TrainState, checksums: Mapping[str, int] | None = None, prefix: str = ""
-) -> Facts:
+) -> Metadata:
     """What a state holds beside its arrays, and a fingerprint of the whole."""
     arrays, late = arrays_of(state), jax.tree.map(int, state.late)
-    facts: Facts = {"epoch": int(state.epoch), "position": [int(n) for n in state.position]}
+    metadata: Metadata = {"epoch": int(state.epoch), "position": [int(n) for n in state.position]}
     contents = {
         name: (x.shape, x.dtype.name, checksums[prefix + name] if checksums else checksum(x))
         for name, x in arrays.items()
         if name != RATIO
     }
-    whole = contents | facts | ({"late": late} if late else {})
+    whole = contents | metadata | ({"late": late} if late else {})
     fingerprint = hashlib.sha256(ascii(sorted(whole.items())).encode()).hexdigest()
     shapes = {name: [list(x.shape), x.dtype.name] for name, x in arrays.items()}
     scales = {e.name: e.scale for e in state.params.entries if e.scale is not None}
     built_with = {place: [x.dtype.name, x.tolist()] for place, x in state.built_with.items()}
-    facts |= {"scales": scales, "late": late, "built_with": built_with}
-    facts["bookmark"] = [state.bookmark.step, state.bookmark.facts]
-    return facts | {"shapes": shapes, "fingerprint": fingerprint}
+    metadata |= {"scales": scales, "late": late, "built_with": built_with}
+    metadata["bookmark"] = [state.bookmark.step, state.bookmark.facts]
+    return metadata | {"shapes": shapes, "fingerprint": fingerprint}
 
 
-def differences(facts: Facts, like: TrainState) -> list[str]:
+def differences(metadata: Metadata, like: TrainState) -> list[str]:
     """Between the structure of a saved state and that of `like`."""
-    saved = {n: f"{dtype}{tuple(shape)}" for n, (shape, dtype) in facts["shapes"].items()}
+    saved = {n: f"{dtype}{tuple(shape)}" for n, (shape, dtype) in metadata["shapes"].items()}
     wanted = {name: f"{x.dtype.name}{x.shape}" for name, x in arrays_of(like).items()}
-    scales = facts.get("scales", {})
+    scales = metadata.get("scales", {})
     others = (other_scale(e.name, scales.get(e.name), e.scale) for e in like.params.entries)
     return [f"  {complaint}" for complaint in others if complaint] + [
         f"  {name}: saved {saved.get(name, 'nothing')}, expected {wanted.get(name, 'nothing')}"
@@ -92,26 +92,26 @@ def differences(facts: Facts, like: TrainState) -> list[str]:
     ]
 
 
-def check_like(facts: Facts, like: TrainState) -> None:
-    if found := differences(facts, like):
+def check_like(metadata: Metadata, like: TrainState) -> None:
+    if found := differences(metadata, like):
         raise ValueError(
             "the checkpoint is of another model, frozen flags or optimizer:\n" + "\n".join(found)
         )
 
 
-def state_from(arrays: Arrays, facts: Facts, like: TrainState, prefix: str) -> TrainState:
+def state_from(arrays: Arrays, metadata: Metadata, like: TrainState, prefix: str) -> TrainState:
     tree = jax.tree.map_with_path(
         lambda path, x: on_data(lambda _: arrays[prefix + _name(path)], x), tree_of(like)
     )
     frozen = FrozenState(tree.pop("frozen"), tree.pop("key"))
-    late = jax.tree.map(lambda n: jnp.asarray(np.int32(n)), facts["late"])
-    built_with = {at: np.array(x, dtype) for at, (dtype, x) in facts["built_with"].items()}
-    state = like.replace(epoch=facts["epoch"], position=(*facts["position"],))
-    state = state.replace(built_with=built_with, bookmark=Bookmark(*facts.get("bookmark", ())))
+    late = jax.tree.map(lambda n: jnp.asarray(np.int32(n)), metadata["late"])
+    built_with = {at: np.array(x, dtype) for at, (dtype, x) in metadata["built_with"].items()}
+    state = like.replace(epoch=metadata["epoch"], position=(*metadata["position"],))
+    state = state.replace(built_with=built_with, bookmark=Bookmark(*metadata.get("bookmark", ())))
     return state.with_parts(TrainableState(**tree, late=late), frozen)
 
 
-def record_parts(record: Record) -> tuple[dict[str, Any], Facts]:
+def record_parts(record: FitRecord) -> tuple[dict[str, Any], Metadata]:
     """Copies of all in it but the best state."""
     history, totals = record.history, record.totals
     groups: dict[str, Mapping[str, Any]] = {
@@ -138,7 +138,7 @@ def record_parts(record: Record) -> tuple[dict[str, Any], Facts]:
         "due": sorted(record.due_on_resume),
         "reported": record.steps_at_last_epoch,
         "earlier_values": [*record.earlier_values],
-        "met_bad_batch": record.met_bad_batch,
+        "met_bad_batch": record.next_batch_failed,
     }
 
 
@@ -149,25 +149,27 @@ def _narrowed(x: Any) -> Any:
     return narrow if ((narrow == x) | np.isnan(narrow)).all() else x
 
 
-def record_from(arrays: Arrays, facts: Facts, state: TrainState, best: TrainState | None) -> Record:
+def record_from(
+    arrays: Arrays, metadata: Metadata, state: TrainState, best: TrainState | None
+) -> FitRecord:
     def group(name: str) -> dict[str, Any]:
         prefix = f"history/{name}/"
         return {n.removeprefix(prefix): x for n, x in arrays.items() if n.startswith(prefix)}
 
-    history = History.of(group("epochs"), group("at"), facts["rounds"])
+    history = History.of(group("epochs"), group("at"), metadata["rounds"])
     history.steps.extend(group("steps"))
-    totals = Totals(facts["open_steps"], group("totals"), group("ratios"))
+    totals = Totals(metadata["open_steps"], group("totals"), group("ratios"))
     for name, x in group("metrics").items():
         totals.metrics.setdefault(name.partition("/")[2], []).append([x])
-    return Record(
-        facts["first_step"],
+    return FitRecord(
+        metadata["first_step"],
         state.epoch,
         state.position[0],
         history,
         totals,
-        due={Hook(*hook) for hook in facts["due"]},
-        steps_at_last_epoch=facts["reported"],
+        due={Hook(*hook) for hook in metadata["due"]},
+        steps_at_last_epoch=metadata["reported"],
         best=best,
-        earlier_values=facts["earlier_values"],
-        met_bad_batch=facts["met_bad_batch"],
+        earlier_values=metadata["earlier_values"],
+        next_batch_failed=metadata["met_bad_batch"],
     )

@@ -18,44 +18,44 @@ from lampjax.core.tracing.outline import Outline
 from lampjax.core.version import __version__
 from lampjax.train.checkpoint import format
 from lampjax.train.checkpoint.sketch import are_same, sketch
-from lampjax.train.checkpoint.store import FORMAT, Facts
+from lampjax.train.checkpoint.store import FORMAT, Metadata
 from lampjax.train.placement import Placement
 from lampjax.train.state import TrainState, split
 from lampjax.train.step.measures import Batch
-from lampjax.train.step.preview import outline_without_metrics
-from lampjax.train.step.step import Step
+from lampjax.train.step.step import TrainingStep
+from lampjax.train.step.traced_step import outline_without_metrics
 
 #: How many times further other versions or another platform may round.
-_OTHER_ROUNDING = 100
+_TOLERANCE_ACROSS_ENVIRONMENTS = 100
 #: Numbers that JAX's own functions are written with.
-_COMMON = {0, 0.5, 1, 2, 2**31 - 1, math.inf}
+_COMMON_CONSTANTS = {0, 0.5, 1, 2, 2**31 - 1, math.inf}
 
 
-class AnotherRun(Exception):
+class RunMismatch(Exception):
     """Its message is the evidence that a checkpoint is of another run."""
 
 
-def environment() -> Facts:
+def environment() -> Metadata:
     """What a traced program depends on, besides the code that is traced."""
     versions = {"jax": jax.__version__, "optax": optax.__version__, "lampjax": __version__}
     return versions | {"platform": jax.default_backend(), "checkpoint format": FORMAT}
 
 
-def slack_for(run: Facts) -> float:
-    return 1 if run.get("environment") == environment() else _OTHER_ROUNDING
+def tolerance_scale_for(run: Metadata) -> float:
+    return 1 if run.get("environment") == environment() else _TOLERANCE_ACROSS_ENVIRONMENTS
 
 
-def start_of(state: TrainState, placement: Placement) -> Facts:
+def start_of(state: TrainState, placement: Placement) -> Metadata:
     """How a checkpoint knows the state that its call started from."""
     arrays = {name: sketch(x, placement.to_host) for name, x in format.arrays_of(state).items()}
     return {
-        "origin": format.facts_of(state)["fingerprint"],
+        "origin": format.metadata_of(state)["fingerprint"],
         "first_step": int(state.step),
         "start": {"arrays": arrays, "place": [int(n) for n in (state.epoch, *state.position)]},
     }
 
 
-def starts_alike(saved: Facts, run: Facts, ignored: set[str]) -> bool:
+def starts_alike(saved: Metadata, run: Metadata, ignored: set[str]) -> bool:
     """`model.init` gives other last bits on other hardware, so starts may differ by rounding."""
     if saved.get("first_step") != run["first_step"]:
         return False
@@ -64,11 +64,13 @@ def starts_alike(saved: Facts, run: Facts, ignored: set[str]) -> bool:
     return (
         saved["start"]["place"] == run["start"]["place"]
         and a.keys() == b.keys()
-        and are_same([a[name] for name in names], [b[name] for name in names], slack_for(saved))
+        and are_same(
+            [a[name] for name in names], [b[name] for name in names], tolerance_scale_for(saved)
+        )
     )
 
 
-def settings_of(step: Step) -> Facts:
+def settings_of(step: TrainingStep) -> Metadata:
     return {
         "accumulate": step.accumulate,
         "precision": step.compute_dtype,
@@ -78,27 +80,29 @@ def settings_of(step: Step) -> Facts:
     }
 
 
-def check_settings(saved: Facts, settings: Facts) -> None:
+def check_settings(saved: Metadata, settings: Metadata) -> None:
     for name, value in settings.items():
         if (before := saved["settings"].get(name, value)) != value:
-            raise AnotherRun(f"its {name} was {before}, and this one's is {value}")
+            raise RunMismatch(f"its {name} was {before}, and this one's is {value}")
 
 
-def batch_like(saved: Facts, batch: Batch) -> Batch:
+def batch_like(saved: Metadata, batch: Batch) -> Batch:
     """In the shapes that the saved run was traced with, since a loader's shapes may vary."""
     leaves, structure = jax.tree.flatten(batch)
     if "batch" not in saved:  # Format 1 has none.
         return batch
     if len(leaves) != len(saved["batch"]):
-        raise AnotherRun("its batches had other fields")
+        raise RunMismatch("its batches had other fields")
     shapes = [jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for shape, dtype in saved["batch"]]
     return jax.tree.unflatten(structure, shapes)
 
 
-def programs_of(step: Step, state: TrainState, batch: Batch, placement: Placement) -> Facts:
+def programs_of(
+    step: TrainingStep, state: TrainState, batch: Batch, placement: Placement
+) -> Metadata:
     """What the loss's value and the optimizer compute. Metrics are left out."""
 
-    def stored(*outlines: Outline) -> Facts:
+    def stored(*outlines: Outline) -> Metadata:
         return {
             "structure": " ".join(outline.structure for outline in outlines),
             "numbers": [x for outline in outlines for x in outline.numbers],
@@ -110,11 +114,11 @@ def programs_of(step: Step, state: TrainState, batch: Batch, placement: Placemen
         "environment": environment(),
         "batch": [[x.shape, x.dtype.name] for x in jax.tree.leaves(batch)],
         "loss": stored(outline_without_metrics(step, trainable, frozen, batch)),
-        "optimizer": stored(*(x.outline for x in step.as_it_is_now().updates(trainable))),
+        "optimizer": stored(*(x.outline for x in step.with_fresh_traces().updates(trainable))),
     }
 
 
-def check_programs(saved: Facts, run: Facts) -> None:
+def check_programs(saved: Metadata, run: Metadata) -> None:
     if "environment" not in saved:
         warnings.warn(
             "the checkpoint is of format 1, which keeps only the settings of its run. Its starting "
@@ -132,22 +136,22 @@ def check_programs(saved: Facts, run: Facts) -> None:
         _check_program("loss (the model or its dropout, say)", saved["loss"], run["loss"])
 
 
-def _check_program(what: str, saved: Facts, now: Facts) -> None:
+def _check_program(what: str, saved: Metadata, now: Metadata) -> None:
     same = saved["structure"] == now["structure"] and are_same(saved["arrays"], now["arrays"])
     if same and all(map(_close, saved["numbers"], now["numbers"])):
         return
     gone, new = _other_numbers(saved, now)
     if gone or new:
-        raise AnotherRun(f"its {what} had {_listed(gone)} where this one has {_listed(new)}")
-    raise AnotherRun(f"its {what} was other code, or read other arrays")
+        raise RunMismatch(f"its {what} had {_listed(gone)} where this one has {_listed(new)}")
+    raise RunMismatch(f"its {what} was other code, or read other arrays")
 
 
-def _check_across_environments(saved: Facts, run: Facts) -> None:
+def _check_across_environments(saved: Metadata, run: Metadata) -> None:
     """The same code is then traced to other programs, but an optimizer keeps its numbers."""
     others = _other_numbers(saved["optimizer"], run["optimizer"])
-    gone, new = ({x for x in side if abs(x) not in _COMMON} for side in others)
+    gone, new = ({x for x in side if abs(x) not in _COMMON_CONSTANTS} for side in others)
     if gone and new:
-        raise AnotherRun(f"its optimizer had {_listed(gone)} where this one has {_listed(new)}")
+        raise RunMismatch(f"its optimizer had {_listed(gone)} where this one has {_listed(new)}")
     before = saved["environment"]
     changed = [
         f"{k} {before[k]} (now {x})" for k, x in run["environment"].items() if before[k] != x
@@ -165,7 +169,7 @@ def _close(a: float, b: float) -> bool:
     return a == b or (a != a and b != b) or (not whole and math.isclose(a, b, rel_tol=2e-6))
 
 
-def _other_numbers(a: Facts, b: Facts) -> tuple[set[float], set[float]]:
+def _other_numbers(a: Metadata, b: Metadata) -> tuple[set[float], set[float]]:
     """The numbers that only the first program has, and those that only the second has."""
 
     def only(these: list[float], those: list[float]) -> set[float]:
@@ -180,7 +184,7 @@ def _listed(numbers: set[float]) -> str:
     return ", ".join(shown[:4]) + " and more" * (len(shown) > 4) or "no number"
 
 
-def name_of(run: Facts) -> str:
+def name_of(run: Metadata) -> str:
     """A name for the call that is the same if it is run again before anything was saved."""
     parts: list[Any] = [run[name] for name in ("origin", "settings", "loss", "optimizer")]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

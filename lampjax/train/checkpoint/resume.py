@@ -9,172 +9,187 @@ import jax
 from jax.sharding import NamedSharding
 
 from lampjax.train.checkpoint import format, identity, migrations
-from lampjax.train.checkpoint.data import DataTracker, contents_of, validation_facts
-from lampjax.train.checkpoint.seeking import Seeker, begin_tracking
-from lampjax.train.checkpoint.store import FORMAT, Facts, Folder, Saved
-from lampjax.train.chunks import Signature
+from lampjax.train.checkpoint.data import DataTracker, contents_of, validation_metadata
+from lampjax.train.checkpoint.seeking import LoaderSeeker, begin_tracking
+from lampjax.train.checkpoint.store import FORMAT, CheckpointFolder, LoadedCheckpoint, Metadata
+from lampjax.train.chunks import BatchSignature
 from lampjax.train.loader import Loader
 from lampjax.train.memory import donatable
 from lampjax.train.placement import Placement
-from lampjax.train.processes import shared
-from lampjax.train.record import Record
+from lampjax.train.processes import synchronized
+from lampjax.train.record import FitRecord
 from lampjax.train.state import TrainableState, TrainState, split
-from lampjax.train.step.step import Step
+from lampjax.train.step.step import TrainingStep
 
 #: A folder remembers its calls by so much of their starting states' fingerprints.
-_SHORT = 16
+_SHORT_FINGERPRINT = 16
 
 
-class Call(NamedTuple):
+class FitCall(NamedTuple):
     """A call of `fit`."""
 
     start: TrainState
-    step: Step
+    step: TrainingStep
     #: Those that are not the step's or the loaders'.
-    settings: Facts
+    settings: Metadata
     batches: Loader
     validation: Loader | None
     #: The epoch and the position of its first batch.
     first: tuple[int, int]
-    steps_left: Callable[[Record], int]
+    steps_left: Callable[[FitRecord], int]
     #: Whether `start` is what a failed call on this folder left, saved or not.
-    goes_on: bool
+    continues_failed_call: bool
 
 
 class Resumed(NamedTuple):
     trainable: TrainableState
-    record: Record
+    record: FitRecord
     was_finished: bool
 
 
 class OpenedRun(NamedTuple):
     #: What each of its checkpoints notes: the `run` itself, and the folder's `calls`.
-    facts: Facts
+    metadata: Metadata
     data: DataTracker
     #: What this process knows the training and validation data by.
-    samples: Facts
+    samples: Metadata
     #: The position in its epoch of the next batch.
     position: int
     #: That of one of its batches.
-    signature: Signature
+    signature: BatchSignature
     resumed: Resumed | None = None
     #: Whether the call has run here before, but its checkpoints are no longer kept.
     is_pruned: bool = False
 
 
-def open_run(folder: Folder, call: Call) -> OpenedRun:
+def open_run(folder: CheckpointFolder, call: FitCall) -> OpenedRun:
     """Leaves the training loader at the call's next batch. It raises for another run's folder."""
     run = identity.start_of(call.start, call.batches.placement)
     data = {"number of batches": call.batches.length, "validation": bool(call.validation)}
     run["settings"] = identity.settings_of(call.step) | call.settings | data
-    stored = folder.facts()
+    stored = folder.metadata()
     calls = next(iter(stored.values()), {}).get("calls", [])
     try:
         saved = _find(folder, stored, call, run, calls) if stored else None
         opened = _begin(call, run) if saved is None else _resume(folder, call, run, saved)
-    except identity.AnotherRun as evidence:
-        raise shared(
+    except identity.RunMismatch as evidence:
+        raise synchronized(
             ValueError(
                 f"the checkpoint folder {folder.path} belongs to another run: {evidence}. "
                 "Give this run a new folder. Or, to go on from that one deliberately, pass fit "
                 "state = trainer.restore(folder, like=state)."
             )
         ) from None
-    origin = opened.facts["run"]["origin"][:_SHORT]
+    origin = opened.metadata["run"]["origin"][:_SHORT_FINGERPRINT]
     if is_pruned := saved is None and origin in calls:
         warnings.warn(
             f"{folder.path} no longer has a checkpoint of this call, since later calls have taken "
             "its place. It trains again, without saving.",
             stacklevel=2,
         )
-    facts = opened.facts | {"calls": [*dict.fromkeys([*calls, origin])]}
-    return opened._replace(facts=facts, is_pruned=is_pruned)
+    metadata = opened.metadata | {"calls": [*dict.fromkeys([*calls, origin])]}
+    return opened._replace(metadata=metadata, is_pruned=is_pruned)
 
 
 def _find(
-    folder: Folder, stored: dict[Path, Facts], call: Call, run: Facts, calls: list[str]
-) -> Saved | None:
+    folder: CheckpointFolder,
+    stored: dict[Path, Metadata],
+    call: FitCall,
+    run: Metadata,
+    calls: list[str],
+) -> LoadedCheckpoint | None:
     """The call's last checkpoint, or None if it trains further from the end of another call."""
     start, origin = call.start, run["origin"]
     shardings = _shardings(start, call.batches.placement)
 
-    def ends_with_start(facts: Facts) -> bool:
-        return any(end and end["fingerprint"] == origin for end in (facts["state"], facts["best"]))
+    def ends_with_start(metadata: Metadata) -> bool:
+        return any(
+            end and end["fingerprint"] == origin for end in (metadata["state"], metadata["best"])
+        )
 
-    def starts_alike(facts: Facts) -> bool:
-        return identity.starts_alike(facts["run"], run, migrations.start_differs_in(facts, start))
+    def starts_alike(metadata: Metadata) -> bool:
+        return identity.starts_alike(
+            metadata["run"], run, migrations.arrays_with_changed_init(metadata, start)
+        )
 
-    own = [path for path, facts in stored.items() if facts["run"]["origin"] == origin]
-    if not own and (call.goes_on or any(map(ends_with_start, stored.values()))):
+    own = [path for path, metadata in stored.items() if metadata["run"]["origin"] == origin]
+    if not own and (call.continues_failed_call or any(map(ends_with_start, stored.values()))):
         return None
-    if own := own or [path for path, facts in stored.items() if starts_alike(facts)]:
+    if own := own or [path for path, metadata in stored.items() if starts_alike(metadata)]:
         return _load(folder, own, start, shardings)
-    if origin[:_SHORT] in calls:
+    if origin[:_SHORT_FINGERPRINT] in calls:
         return None
     # Format 1 has no sketch of its start, and has other fingerprints for entries that joined late.
     newest = next(iter(stored.values()))
     if newest["format"] == 1 and not format.differences(newest["state"], start):
         saved = _load(folder, [*stored], start, shardings)
-        if ends_with_start(saved.facts):
+        if ends_with_start(saved.metadata):
             return None
         same_key = (saved.arrays["state/key"] == format.arrays_of(start)["key"]).all()
-        if same_key and saved.facts["call"]["first_step"] == run["first_step"]:
+        if same_key and saved.metadata["call"]["first_step"] == run["first_step"]:
             return saved
     if newest["run"].get("first_step") == run["first_step"]:  # An injected rate is in the state.
         identity.check_settings(newest["run"], run["settings"])
-    raise identity.AnotherRun("it neither starts nor ends with this state")
+    raise identity.RunMismatch("it neither starts nor ends with this state")
 
 
-def _begin(call: Call, run: Facts) -> OpenedRun:
+def _begin(call: FitCall, run: Metadata) -> OpenedRun:
     loader, placement = call.batches, call.batches.placement
-    samples = {"contents": contents_of(loader), "validation": validation_facts(call.validation, {})}
+    samples = {
+        "contents": contents_of(loader),
+        "validation": validation_metadata(call.validation, {}),
+    }
     data, position = begin_tracking(loader, call.start, call.first)
     signature = loader.first_signature(call.first[0], position)
-    run |= identity.programs_of(call.step, call.start, signature.whole_batch(placement), placement)
+    run |= identity.programs_of(call.step, call.start, signature.global_batch(placement), placement)
     return OpenedRun(
         {"run": run | {"name": identity.name_of(run)}}, data, samples, position, signature
     )
 
 
-def _resume(folder: Folder, call: Call, run: Facts, saved: Saved) -> OpenedRun:
-    loader, placement, facts = call.batches, call.batches.placement, saved.facts
-    before, slack = facts["run"], identity.slack_for(facts["run"])
+def _resume(
+    folder: CheckpointFolder, call: FitCall, run: Metadata, saved: LoadedCheckpoint
+) -> OpenedRun:
+    loader, placement, metadata = call.batches, call.batches.placement, saved.metadata
+    before, tolerance_scale = metadata["run"], identity.tolerance_scale_for(metadata["run"])
     identity.check_settings(before, run["settings"])
-    state, best = (facts[x] and _state(saved, x, call.start, placement) for x in ("state", "best"))
-    record = format.record_from(saved.arrays, facts["call"], state, best)
+    state, best = (
+        metadata[x] and _state(saved, x, call.start, placement) for x in ("state", "best")
+    )
+    record = format.record_from(saved.arrays, metadata["call"], state, best)
     if call.steps_left(record) < 0:
-        raise shared(
+        raise synchronized(
             ValueError(
                 f"the run in {folder.path} has gone further than this call asks: {record.steps} "
                 "steps. Ask for at least as much, or use a new folder."
             )
         )
-    data = _data_of_this_process(facts, placement)
+    data = _data_of_this_process(metadata, placement)
     # Validation data may change as long as it has not been evaluated.
     validated = (record.history.epochs and data.get("validation")) or {}
-    validation = validation_facts(call.validation, validated, slack)
+    validation = validation_metadata(call.validation, validated, tolerance_scale)
     samples = {"contents": contents_of(loader), "validation": validation}
-    seeker = Seeker(loader, data, record, call.first, slack)
-    signature = seeker.check(samples["contents"], facts["finished"])
-    batch = identity.batch_like(before, signature.whole_batch(placement))
+    seeker = LoaderSeeker(loader, data, record, call.first, tolerance_scale)
+    signature = seeker.check(samples["contents"], metadata["finished"])
+    batch = identity.batch_like(before, signature.global_batch(placement))
     run |= identity.programs_of(call.step, call.start, batch, placement)
     identity.check_programs(before, run)
     run |= {"origin": before["origin"], "name": before.get("name") or identity.name_of(run)}
-    record.position = seeker.seek(goes_on=call.steps_left(record) > 0)
+    record.position = seeker.seek(has_steps_left=call.steps_left(record) > 0)
     # A CPU's arrays may share the memory that they were read into, which a step cannot reuse.
     trainable, frozen = placement.put(split(state))
     on_cpu = jax.default_backend() == "cpu"
     trainable = placement.copy(trainable) if on_cpu else donatable(trainable, frozen)
     tracker = DataTracker(loader, call.first, data)
-    resumed = Resumed(trainable, record, facts["finished"])
+    resumed = Resumed(trainable, record, metadata["finished"])
     return OpenedRun({"run": run}, tracker, samples, record.position, signature, resumed)
 
 
-def _data_of_this_process(facts: Facts, placement: Placement) -> Facts:
-    each, processes = facts["data"] or [], placement.processes
+def _data_of_this_process(metadata: Metadata, placement: Placement) -> Metadata:
+    each, processes = metadata["data"] or [], placement.processes
     if len(each) == processes.count:
         return each[processes.index]
-    if facts["format"] == FORMAT:  # The older formats have a warning of their own.
+    if metadata["format"] == FORMAT:  # The older formats have a warning of their own.
         warnings.warn(
             f"the checkpoint was written by {len(each)} processes, and there are now "
             f"{processes.count}, so its data could not be compared with this.",
@@ -183,15 +198,15 @@ def _data_of_this_process(facts: Facts, placement: Placement) -> Facts:
     return {}
 
 
-def restore(folder: Folder, like: TrainState, placement: Placement) -> TrainState:
+def restore(folder: CheckpointFolder, like: TrainState, placement: Placement) -> TrainState:
     """The state that `fit` returned or would have: the newest, or the best under `monitor`."""
-    stored = folder.facts()
+    stored = folder.metadata()
     if not stored:
         raise FileNotFoundError(f"{folder.path} holds no checkpoint.")
     format.check_like(next(iter(stored.values()))["state"], like)
     shardings = {} if placement.mesh is None else _shardings(like, placement)
     saved = _load(folder, [*stored], like, shardings)
-    which = "best" if saved.facts["finished"] and saved.facts["best"] else "state"
+    which = "best" if saved.metadata["finished"] and saved.metadata["best"] else "state"
     return _state(saved, which, like, placement)
 
 
@@ -203,7 +218,9 @@ def _shardings(like: TrainState, placement: Placement) -> dict[str, Any]:
     return format.by_name(placement.shardings(format.tree_of(like)))
 
 
-def _load(folder: Folder, paths: list[Path], like: TrainState, shardings: dict[str, Any]) -> Saved:
+def _load(
+    folder: CheckpointFolder, paths: list[Path], like: TrainState, shardings: dict[str, Any]
+) -> LoadedCheckpoint:
     """The first of these checkpoints that is whole, in the present format."""
     shapes = {name: x.shape for name, x in format.arrays_of(like).items()}
 
@@ -214,12 +231,14 @@ def _load(folder: Folder, paths: list[Path], like: TrainState, shardings: dict[s
         return next((NamedSharding(x.mesh, jax.P()) for x in shardings.values()), None)
 
     saved = folder.newest(paths, layout)
-    format.check_like(saved.facts["state"], like)
+    format.check_like(saved.metadata["state"], like)
     return migrations.migrated(saved, like)
 
 
-def _state(saved: Saved, which: str, like: TrainState, placement: Placement) -> TrainState:
-    state = format.state_from(saved.arrays, saved.facts[which], like, f"{which}/")
+def _state(
+    saved: LoadedCheckpoint, which: str, like: TrainState, placement: Placement
+) -> TrainState:
+    state = format.state_from(saved.arrays, saved.metadata[which], like, f"{which}/")
     return state.replace(
         **placement.put({"key": state.key, "late": state.late, "pending": state.pending})
     )

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from lampjax.train.background import Background
+from lampjax.train.background import BackgroundThread
 from lampjax.train.checkpoint import format
 from lampjax.train.checkpoint.resume import OpenedRun
-from lampjax.train.checkpoint.store import Folder, checksum
-from lampjax.train.processes import is_shared
-from lampjax.train.record import Record
+from lampjax.train.checkpoint.store import CheckpointFolder, checksum
+from lampjax.train.processes import is_synchronized
+from lampjax.train.record import FitRecord
 from lampjax.train.signals import Signals
 from lampjax.train.state import TrainState, split
 
@@ -21,14 +21,16 @@ _WORK_PER_SAVE = 20
 _LONGEST_UNSAVED = 600.0
 
 
-class Checkpoints:
-    def __init__(self, folder: Folder, every: int | None, run: OpenedRun, signals: Signals) -> None:
+class CheckpointWriter:
+    def __init__(
+        self, folder: CheckpointFolder, every: int | None, run: OpenedRun, signals: Signals
+    ) -> None:
         self._folder, self._every, self._signals = folder, every, signals
-        self._facts, self._is_pruned = run.facts, run.is_pruned
+        self._metadata, self._is_pruned = run.metadata, run.is_pruned
         self._data, self._samples = run.data, run.samples
         self._placement = run.data.loader.placement
         self._processes = self._placement.processes
-        self._writer = Background("lampjax-writer")
+        self._writer = BackgroundThread("lampjax-writer")
         self._writing: Future[None] | None = None
         self._saved_at, self._save_took = time.monotonic(), 0.0
         resumed = run.resumed
@@ -42,14 +44,14 @@ class Checkpoints:
         """Whether a long round should pause for a save."""
         return self._every is None and self._has_waited(_LONGEST_UNSAVED)
 
-    def is_due(self, record: Record) -> bool:
+    def is_due(self, record: FitRecord) -> bool:
         """Whether to save at this pause."""
         before, self._last_pause = self._last_pause, (record.epoch, record.history.epochs)
         if self._every is not None:
             is_time = record.step % self._every == 0
         else:
             least = _LONGEST_UNSAVED if before == self._last_pause else 0
-            is_time = self._processes.anywhere(self._has_waited(least))
+            is_time = self._processes.in_any(self._has_waited(least))
         return is_time and _version(record, False)[:3] != self._saved_version[:3]
 
     def _has_waited(self, least: float) -> bool:
@@ -58,14 +60,14 @@ class Checkpoints:
         return is_idle and time.monotonic() - self._saved_at >= seconds
 
     def save(
-        self, state: TrainState, record: Record, waits: bool = False, finished: bool = False
+        self, state: TrainState, record: FitRecord, waits: bool = False, finished: bool = False
     ) -> None:
         """Unless it `waits`, it returns once the next step may reuse the state's memory."""
         self._wait()
         version = _version(record, finished)
         if self._is_pruned or not record.steps or version == self._saved_version:
             return
-        with self._signals.held():
+        with self._signals.deferred():
             began, step, on_cpu = time.monotonic(), record.step, jax.default_backend() == "cpu"
             if on_cpu and not waits:  # Orbax would write from the memory that the next step reuses.
                 trainable, frozen = split(state)
@@ -84,13 +86,13 @@ class Checkpoints:
             self._wait()
 
     def _prepared(
-        self, state: TrainState, record: Record, finished: bool
+        self, state: TrainState, record: FitRecord, finished: bool
     ) -> Callable[[], Callable[[], None]]:
-        """Copies what is to be saved. The result does `Folder.save`, on any thread."""
+        """Copies what is to be saved. The result does `CheckpointFolder.save`, on any thread."""
         history, call = format.record_parts(record)
         states = {"state": state, "best": record.best}
-        data = self._processes.gather_json(self._data.facts(record) | self._samples)
-        facts = self._facts | {"call": call, "data": data, "finished": finished}
+        data = self._processes.gather_json(self._data.metadata(record) | self._samples)
+        metadata = self._metadata | {"call": call, "data": data, "finished": finished}
 
         def start_writing() -> Callable[[], None]:
             arrays: dict[str, Any] = {}
@@ -98,18 +100,20 @@ class Checkpoints:
                 arrays |= {} if each is None else format.arrays_of(each, f"{which}/")
             arrays |= history
             checksums = {name: checksum(x) for name, x in arrays.items()}
-            ends = {k: x and format.facts_of(x, checksums, f"{k}/") for k, x in states.items()}
-            return self._folder.save(arrays, checksums, facts | ends)
+            state_metadata = {
+                k: x and format.metadata_of(x, checksums, f"{k}/") for k, x in states.items()
+            }
+            return self._folder.save(arrays, checksums, metadata | state_metadata)
 
         return start_writing
 
-    def end(self, state: TrainState | None, record: Record, error: BaseException | None) -> None:
+    def end(self, state: TrainState | None, record: FitRecord, error: BaseException | None) -> None:
         """Saves the last state, if there is one, and ends the thread."""
         if self._writer.is_closed:  # The error came from an earlier call of this.
             return
         try:
             # A save needs every process at the same step.
-            in_step = self._processes.count == 1 or error is None or is_shared(error)
+            in_step = self._processes.count == 1 or error is None or is_synchronized(error)
             if state is not None and in_step:
                 self.save(state, record, waits=True, finished=error is None)
         finally:
@@ -119,7 +123,7 @@ class Checkpoints:
 
     def _wait(self) -> None:
         """Raises if the last write failed."""
-        with self._signals.held(), self._processes.together():
+        with self._signals.deferred(), self._processes.failing_together():
             if self._writing is not None:
                 writing, self._writing = self._writing, None
                 if writing.exception() is not None:
@@ -127,7 +131,7 @@ class Checkpoints:
                 writing.result()
 
 
-def _version(record: Record, finished: bool) -> tuple[object, ...]:
+def _version(record: FitRecord, finished: bool) -> tuple[object, ...]:
     """It differs whenever there is something new to save."""
     progress = record.steps, record.epoch, record.history.epochs
-    return *progress, record.due_on_resume, record.met_bad_batch, finished
+    return *progress, record.due_on_resume, record.next_batch_failed, finished

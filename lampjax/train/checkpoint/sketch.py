@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.core.convert import is_half
-from lampjax.train.chunks import Array
+from lampjax.core.types import NumpyArray
 
 #: An array of up to so many elements is read whole.
 _MOST_ELEMENTS = 2**20
@@ -30,7 +30,7 @@ class Sketch(NamedTuple):
     is_of_sample: bool = False
 
 
-def sketch(x: Any, to_host: Callable[[Any], Array] = np.asarray) -> Sketch:
+def sketch(x: Any, to_host: Callable[[Any], NumpyArray] = np.asarray) -> Sketch:
     kind, is_large = f"{jnp.dtype(x.dtype).name}{x.shape}", x.size > _MOST_ELEMENTS
     if is_large:
         x = jax.jit(_sample)(x) if isinstance(x, jax.Array) else _sample(x)
@@ -44,20 +44,20 @@ def sketch(x: Any, to_host: Callable[[Any], Array] = np.asarray) -> Sketch:
     return Sketch(kind, float(total), tolerance * size, is_large)
 
 
-def are_same(these: Sequence[Any], those: Sequence[Any], slack: float = 1) -> bool:
-    """For two lists of Sketches, as they are or from JSON. `slack` widens the bound for floats."""
+def are_same(these: Sequence[Any], those: Sequence[Any], tolerance_scale: float = 1) -> bool:
+    """For two lists of Sketches, as they are or from JSON. `tolerance_scale` widens the bound for floats."""
 
     def same(a: Sketch, b: Sketch) -> bool:
         if a.type != b.type or a.is_of_sample != b.is_of_sample:  # Format 2 took no samples.
             return a.type == b.type
-        factor = 1 if "int" in a.type or "bool" in a.type else slack
+        factor = 1 if "int" in a.type or "bool" in a.type else tolerance_scale
         return not abs(a.total - b.total) > factor * max(a.bound, b.bound)
 
     pairs = zip(these, those, strict=False)
     return len(these) == len(those) and all(same(Sketch(*a), Sketch(*b)) for a, b in pairs)
 
 
-def spread(length: int, most: int) -> Array:
+def spread(length: int, most: int) -> NumpyArray:
     """Up to `most` indices, from the first to the last."""
     count = min(length, most)
     return np.arange(count) * (length - 1) // max(1, count - 1)
@@ -69,7 +69,7 @@ def _sample(x: Any) -> Any:
     return thinned[spread(len(x), _SAMPLED_ROWS)]
 
 
-def _weights(count: int, salt: int) -> Array:
+def _weights(count: int, salt: int) -> NumpyArray:
     """Numbers from 1 to 2 of either sign, the same under every version of NumPy."""
     x = (np.arange(count, dtype=np.uint64) * 8 + salt + 1) * np.uint64(0x9E3779B97F4A7C15)
     for _ in range(2):
@@ -77,7 +77,7 @@ def _weights(count: int, salt: int) -> Array:
     return (1 + (x >> 12) / 2.0**52) * np.where(x >> 11 & 1, 1, -1)
 
 
-def _weighted_sums(x: Array) -> Array:
+def _weighted_sums(x: NumpyArray) -> NumpyArray:
     """Over the last axis."""
     x = np.concatenate([x.real, x.imag], -1) if x.dtype.kind == "c" else x
     x = x.astype(np.float32) if x.dtype.kind == "V" else x

@@ -27,7 +27,7 @@ FORMAT = 3
 #: It keeps so many of the newest checkpoints, and the last of so many of the newest calls.
 _KEPT, _KEPT_CALLS = 3, 10
 _READ_BACK_BYTES = 2**28
-_METADATA = "_CHECKPOINT_METADATA"
+_ORBAX_METADATA_FILE = "_CHECKPOINT_METADATA"
 _FINISHED = re.compile(r"checkpoint-(\d{8,})")
 _UNFINISHED = re.compile(r"checkpoint-\d{8,}\.(orbax-checkpoint-tmp.*|pruned)")
 # How TensorStore words a failure of the system. A file that is missing or short is damage.
@@ -36,14 +36,14 @@ _SYSTEM_FAILED = re.compile(
 )
 
 #: What is stored as JSON.
-Facts = dict[str, Any]
+Metadata = dict[str, Any]
 #: The layout of an array, from its name and shape. None is the default device.
 Layouts = Callable[[str, tuple[int, ...]], NamedSharding | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Saved:
-    facts: Facts
+class LoadedCheckpoint:
+    metadata: Metadata
     arrays: dict[str, Any]
 
 
@@ -57,7 +57,7 @@ class _Damaged(Exception):
     pass
 
 
-class Folder:
+class CheckpointFolder:
     def __init__(self, path: PathLike, processes: Processes) -> None:
         self.path, self._processes = as_path(path).resolve(), processes
         if "\\" in self.path.as_posix():
@@ -75,12 +75,12 @@ class Folder:
     def locked(self) -> Iterator[None]:
         """Keeps other runs out. The system lets go of the lock when the process ends."""
         with contextlib.ExitStack() as stack:
-            with self._processes.together():
+            with self._processes.failing_together():
                 self.path.mkdir(parents=True, exist_ok=True)
                 if self._processes.leads:
                     self._lock(stack)
             listed = self._listed()
-            self._processes.agree("the checkpoints in the folder", [p.name for p in listed])
+            self._processes.check_same("the checkpoints in the folder", [p.name for p in listed])
             self._last = max(map(_number, listed), default=0)
             yield
 
@@ -91,7 +91,7 @@ class Folder:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise self._in_use() from None
+            raise self._in_use_error() from None
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
                 raise
@@ -103,7 +103,7 @@ class Folder:
         else:  # Forked data loaders share the lock, and must not keep it after the run.
             stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
 
-    def _in_use(self) -> RuntimeError:
+    def _in_use_error(self) -> RuntimeError:
         return RuntimeError(
             f"another run is using the checkpoint folder {self.path}. "
             "Wait for it to end, or give this run a folder of its own."
@@ -117,17 +117,17 @@ class Folder:
     # Writing
 
     def save(
-        self, arrays: Mapping[str, Any], checksums: Mapping[str, int], facts: Facts
+        self, arrays: Mapping[str, Any], checksums: Mapping[str, int], metadata: Metadata
     ) -> Callable[[], None]:
         """Takes the arrays off their devices. The result finishes the save, on any thread."""
         path = self.path / f"checkpoint-{self._last + 1:08d}"
         if self._processes.count == 1 and max(map(_number, self._listed()), default=0) > self._last:
-            raise self._in_use()
+            raise self._in_use_error()
         index = [
             [name, x.shape, x.dtype.name, checksums[name], isinstance(x, np.ndarray)]
             for name, x in arrays.items()
         ]
-        body = json.dumps({"record": facts, "arrays": index})
+        body = json.dumps({"record": metadata, "arrays": index})
         manifest = {"lampjax_format": FORMAT, "sha256": _sha256(FORMAT, body), "body": body}
         # Orbax refuses empty arrays, and the index describes them in full.
         stored = {str(i): x for i, x in enumerate(arrays.values()) if x.size}
@@ -139,7 +139,7 @@ class Folder:
         def finish() -> None:
             with self._writing(path, others):
                 self._checkpointer.wait_until_finished()
-                self._last, self._origins[path] = _number(path), facts["run"]["origin"]
+                self._last, self._origins[path] = _number(path), metadata["run"]["origin"]
                 if self._processes.leads:
                     self._read_back(path)
             self._prune()
@@ -172,11 +172,11 @@ class Folder:
     def _prune(self) -> None:
         if self._processes.leads:
             listed = self._listed()
-            whole = [path for path in listed if path not in self._damaged]
-            last_of_call = {self._origins[path]: path for path in whole if path in self._origins}
+            intact = [path for path in listed if path not in self._damaged]
+            last_of_call = {self._origins[path]: path for path in intact if path in self._origins}
             kept = sorted(last_of_call.values(), key=_number)[-_KEPT_CALLS:]
-            for path in listed[: listed.index(whole[-_KEPT:][0])]:
-                if path not in kept and (path / _METADATA).exists():
+            for path in listed[: listed.index(intact[-_KEPT:][0])]:
+                if path not in kept and (path / _ORBAX_METADATA_FILE).exists():
                     # Renamed first, so that a crash never leaves half a checkpoint.
                     path.rename(path.with_suffix(".pruned"))
         self._remove_unfinished()
@@ -189,7 +189,7 @@ class Folder:
 
     # Reading
 
-    def facts(self) -> dict[Path, Facts]:
+    def metadata(self) -> dict[Path, Metadata]:
         """Those of all the checkpoints whose manifests are whole, newest first."""
         found = {}
         for path in reversed(self._listed()):
@@ -199,10 +199,10 @@ class Folder:
             except _Damaged as problem:
                 self._damaged[path] = str(problem)
         if self._damaged and not found:
-            raise self._none_whole()
+            raise self._all_damaged_error()
         return found
 
-    def newest(self, paths: list[Path], layouts: Layouts) -> Saved:
+    def newest(self, paths: list[Path], layouts: Layouts) -> LoadedCheckpoint:
         """The first of these checkpoints that is whole."""
         for path in paths:
             try:
@@ -213,14 +213,14 @@ class Folder:
                 continue
             if problems := self._problems(after=_number(path)):
                 warnings.warn(f"{problems}. Using {path.name} instead.", stacklevel=2)
-            return Saved(body["record"], arrays)
-        raise self._none_whole()
+            return LoadedCheckpoint(body["record"], arrays)
+        raise self._all_damaged_error()
 
     def _problems(self, after: int = -1) -> str:
         newer = ((path, why) for path, why in self._damaged.items() if _number(path) > after)
         return "; ".join(f"the checkpoint {path} is damaged: {why}" for path, why in newer)
 
-    def _none_whole(self) -> ValueError:
+    def _all_damaged_error(self) -> ValueError:
         return ValueError(f"{self._problems()}. The folder has no whole checkpoint of this run.")
 
     def _arrays(self, path: Path, index: dict[int, list[Any]], layouts: Layouts) -> dict[str, Any]:
@@ -274,7 +274,7 @@ def _sha256(version: object, body: str) -> str:
 
 def _manifest(path: Path) -> dict[str, Any]:
     def read() -> tuple[int, str, str]:
-        manifest = json.loads((path / _METADATA).read_bytes())["custom_metadata"]
+        manifest = json.loads((path / _ORBAX_METADATA_FILE).read_bytes())["custom_metadata"]
         return manifest["lampjax_format"], manifest["body"], manifest["sha256"]
 
     try:

@@ -13,7 +13,7 @@ from lampjax.params import Registry
 from lampjax.params.functions import held_by
 from lampjax.train.optim import states
 from lampjax.train.optim.states import OptState
-from lampjax.train.optim.traced import Number, TracedUpdate
+from lampjax.train.optim.traced import Hyperparam, TracedUpdate
 
 #: The loss of the same batch at other weights, for a line search.
 ValueFunction = Callable[[Registry], jax.Array]
@@ -27,7 +27,7 @@ class Optimizer:
         self.optax = optax.with_extra_args_support(given)
         self._traces: dict[Hashable, TracedUpdate] = {}
 
-    def as_it_is_now(self) -> "Optimizer":
+    def with_fresh_traces(self) -> "Optimizer":
         """An Optimizer that traces the user's code afresh. optax's own cannot have changed."""
         return self if all(map(_is_of_optax, held_by([self.optax]))) else Optimizer(self.optax)
 
@@ -41,13 +41,13 @@ class Optimizer:
         weights: Registry,
         value: jax.Array,
         value_fn: ValueFunction,
-        numbers: Mapping[Number, jax.Array],
+        hyperparams: Mapping[Hyperparam, jax.Array],
     ) -> tuple[Registry, OptState]:
-        """The updates and the new state. `numbers` has arrays to use in place of its constants."""
+        """The updates and the new state. `hyperparams` has arrays to use in place of its constants."""
         traced = self.traced(weights, state)
         if traced.evaluates_loss:
             return self._update(grads, state, weights, value, value_fn)
-        return traced(numbers, grads, state, weights, value.astype(float))
+        return traced(hyperparams, grads, state, weights, value.astype(float))
 
     def _update(
         self,

@@ -90,7 +90,7 @@ def _trace(
     if traced.evaluates_loss:
         raise _NotRowwise("it evaluates the loss again")
     labels = labelled(view, _Rows.GRADIENT) + labelled((state, view), _Rows.OTHER)
-    _Labels().run(traced.program, [*labels, _Rows.NOTHING])  # The last input is the loss.
+    _RowLabeller().run(traced.program, [*labels, _Rows.NOTHING])  # The last input is the loss.
     return traced.program
 
 
@@ -99,7 +99,7 @@ def _literals(program: Program) -> list[str]:
     return [str(atom.val) for atom in atoms if isinstance(atom, core.Literal)]
 
 
-class _Labels(Visitor[Any]):
+class _RowLabeller(Visitor[Any]):
     """Labels each value. A constant stays as it is."""
 
     def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:

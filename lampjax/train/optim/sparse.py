@@ -42,36 +42,40 @@ class _LookedUp(Tag):
 
 
 @op(name="lookup")
-def _noting(table: Floats, ids: Index, name: str) -> Array:
+def _lookup_and_mark(table: Floats, ids: Index, name: str) -> Array:
     safe, _ = check_index(ids, len(table), "lookup", "id")
     return table[mark(safe, _LookedUp(name))]
 
 
 @op(name="lookup")
-def _from_rows(rows: Floats, known: Tensor, ids: Index, size: int) -> Array:
+def _from_rows(rows: Floats, row_ids: Tensor, ids: Index, size: int) -> Array:
     safe, valid = check_index(ids, size, "lookup", "id")
-    places = jnp.minimum(jnp.searchsorted(known, safe, method="scan_unrolled"), len(known) - 1)
-    valid &= known[places] == safe
-    return poison(rows[places], jnp.expand_dims(valid, range(ids.ndim, ids.ndim + rows.ndim - 1)))
+    positions = jnp.minimum(
+        jnp.searchsorted(row_ids, safe, method="scan_unrolled"), len(row_ids) - 1
+    )
+    valid &= row_ids[positions] == safe
+    return poison(
+        rows[positions], jnp.expand_dims(valid, range(ids.ndim, ids.ndim + rows.ndim - 1))
+    )
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Noting:
+class _IdRecorder:
     name: str
 
     def rows(self, table: Variable, ids: TensorLike) -> Variable:
-        return _noting(table, ids, self.name)
+        return _lookup_and_mark(table, ids, self.name)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Gathered:
-    known: Array
+    row_ids: Array
     values: Array
 
     def rows(self, table: Variable, ids: TensorLike) -> Variable:
-        return _from_rows(self.values, self.known, ids, len(table))
+        return _from_rows(self.values, self.row_ids, ids, len(table))
 
 
 def distinct(ids: Array, size: int) -> Array:
@@ -83,16 +87,16 @@ def distinct(ids: Array, size: int) -> Array:
     return lax.sort(firsts, is_stable=False)[: max(1, min(len(ids) - 1, size))]
 
 
-def noting(state: PassState, names: list[str]) -> PassState:
+def recording_ids(state: PassState, names: list[str]) -> PassState:
     """`state`, in which those tables may only be looked up, and their ids are marked."""
-    return dataclasses.replace(state, sparse={name: _Noting(name) for name in names})
+    return dataclasses.replace(state, sparse={name: _IdRecorder(name) for name in names})
 
 
 def looked_up(run: Callable[[PassState], object], state: PassState, names: list[str]) -> Ids:
     """For each of those tables, the distinct ids that `run` reads."""
     if not names:
         return {}
-    _, found = collect(lambda: run(noting(state, names)), _LookedUp)
+    _, found = collect(lambda: run(recording_ids(state, names)), _LookedUp)
     none = jnp.zeros(0, int)
     return {
         name: distinct(
@@ -103,10 +107,10 @@ def looked_up(run: Callable[[PassState], object], state: PassState, names: list[
     }
 
 
-def reading(state: PassState, view: Registry, ids: Ids) -> PassState:
+def with_gathered_rows(state: PassState, view: Registry, ids: Ids) -> PassState:
     """`state` with the weights of `view`, whose tables hold just the rows `ids`."""
     arrays = view.arrays()
-    sources: Any = {name: _Gathered(known, arrays.pop(name)) for name, known in ids.items()}
+    sources: Any = {name: _Gathered(row_ids, arrays.pop(name)) for name, row_ids in ids.items()}
     return dataclasses.replace(state, registry=state.registry.with_arrays(arrays), sparse=sources)
 
 
@@ -130,13 +134,16 @@ def gathered(tree: Tree, ids: Ids) -> Tree:
     return map_entries(lambda name, x: clipped_rows(x, ids[name]), ids, tree)
 
 
-def scattered(tree: Tree, view: Tree, ids: Ids, keeps: Array | bool = True) -> Tree:
-    """The reverse of `gathered`: `view`, whose rows go into the tables if it `keeps` them."""
+def scattered(tree: Tree, view: Tree, ids: Ids, applies: Array | bool = True) -> Tree:
+    """The reverse of `gathered`: `view`, whose rows go into the tables if it `applies` them."""
 
     def with_rows(name: str, table: Array, rows: Array) -> Array:
         # A GPU's deterministic scatter does not drop an id that is out of range. So rows that are
         # not to be written repeat the first write, which if need be puts a row's old values back.
-        writes, first = keeps & (ids[name] < len(table)), jnp.minimum(ids[name][:2], len(table) - 1)
+        writes, first = (
+            applies & (ids[name] < len(table)),
+            jnp.minimum(ids[name][:2], len(table) - 1),
+        )
         # Two rows make it a gather. For a slice of one, a mesh would collect the whole table.
         row = jnp.where(
             writes[0], rows[:1], lax.optimization_barrier(clipped_rows(table, first))[:1]

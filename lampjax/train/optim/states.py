@@ -68,14 +68,14 @@ def kind(node: object) -> str:
     return name if module.startswith("optax") else f"{module}.{name}"
 
 
-def _nodes(node: Any, owner: Any = None, place: str = "") -> Iterator[tuple[str, Any, Any]]:
+def _nodes(node: Any, owner: Any = None, path: str = "") -> Iterator[tuple[str, Any, Any]]:
     """`node` and all below it, each with its place and the nearest NamedTuple round it."""
-    yield place, owner, node
+    yield path, owner, node
     if not _is_registry(node):
         owner = node if hasattr(node, "_fields") else owner
-        for path, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
+        for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
             if child is not node:
-                yield from _nodes(child, owner, place + jax.tree_util.keystr(path))
+                yield from _nodes(child, owner, path + jax.tree_util.keystr(keys))
 
 
 def kinds(state: OptState) -> set[str]:
@@ -95,10 +95,10 @@ def is_masked(state: OptState) -> bool:
 
 def per_weight(state: OptState) -> Iterator[tuple[str, Any, dict[str, Any]]]:
     """What `state` keeps for each weight: its place, the state that owns it, and the arrays."""
-    for place, owner, node in _nodes(state):
+    for path, owner, node in _nodes(state):
         if _is_registry(node):
             # A masked optimizer holds an empty node for the entries that it leaves to another.
-            yield place, owner, {n: x for n, x in node.arrays().items() if jax.tree.leaves(x)}
+            yield path, owner, {n: x for n, x in node.arrays().items() if jax.tree.leaves(x)}
 
 
 def other_arrays(state: OptState) -> list[Any]:
@@ -116,30 +116,30 @@ def is_separable(owner: object) -> bool:
 
 
 def _fields(state: OptState, of: Callable[[str], Any]) -> set[str]:
-    return {f"{place}.{field}" for place, _, node in _nodes(state) for field in of(kind(node))}
+    return {f"{path}.{field}" for path, _, node in _nodes(state) for field in of(kind(node))}
 
 
 def counts(state: OptState) -> dict[str, jax.Array]:
     """By their places, the counts by which moments are corrected. A schedule's is not one."""
-    places = _fields(state, lambda name: _SEPARABLE.get(name, ()))
-    return {place: x for place, _, x in _nodes(state) if place in places}
+    paths = _fields(state, lambda name: _SEPARABLE.get(name, ()))
+    return {path: x for path, _, x in _nodes(state) if path in paths}
 
 
 def constant_settings(state: OptState) -> dict[str, Any]:
     """By their places, the settings that it holds and no schedule computes, as an injected rate."""
     scheduled = tuple(
-        f"{place}.hyperparams[{name!r}]"
-        for place, _, node in _nodes(state)
+        f"{path}.hyperparams[{name!r}]"
+        for path, _, node in _nodes(state)
         for name in getattr(node, "hyperparams_states", ())
     )
-    places = tuple(_fields(state, lambda name: [_SETTINGS[name]] if name in _SETTINGS else []))
-    leaves = ((jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(state))
-    return {at: x for at, x in leaves if at.startswith(places) and not at.startswith(scheduled)}
+    paths = tuple(_fields(state, lambda name: [_SETTINGS[name]] if name in _SETTINGS else []))
+    leaves = ((jax.tree_util.keystr(keys), x) for keys, x in jax.tree.leaves_with_path(state))
+    return {at: x for at, x in leaves if at.startswith(paths) and not at.startswith(scheduled)}
 
 
-def map_places(fn: Callable[[str, Any], Any], state: OptState) -> OptState:
-    """`state` with `fn(place, leaf)` for each leaf."""
-    return jax.tree.map_with_path(lambda path, x: fn(jax.tree_util.keystr(path), x), state)
+def map_with_path(fn: Callable[[str, Any], Any], state: OptState) -> OptState:
+    """`state` with `fn(path, leaf)` for each leaf."""
+    return jax.tree.map_with_path(lambda keys, x: fn(jax.tree_util.keystr(keys), x), state)
 
 
 def by_name(state: OptState, weights: Registry) -> OptState:

@@ -22,8 +22,8 @@ from lampjax.core.tracing.visitor import Rewrite, Visitor
 from lampjax.params import Registry
 
 #: A float among an update's constants: the name of its dtype, and its value.
-Number: TypeAlias = tuple[str, float]
-_FROM_ANY_OPERAND = {"add", "sub", "mul", "neg", "copy"}
+Hyperparam: TypeAlias = tuple[str, float]
+_PROPAGATE_FROM_ANY_OPERAND = {"add", "sub", "mul", "neg", "copy"}
 #: The gradients whose non-finite elements make the same elements of a value non-finite.
 _Sources = frozenset[str]
 _NONE: _Sources = frozenset()
@@ -45,38 +45,42 @@ class TracedUpdate:
         #: (gradients, state, weights, loss) -> (updates, state)
         self.program, results = trace(*self._inputs)
         self._names, self._results = [*weights], jax.tree.structure(results)
-        #: For each Placement that it has run on, its `numbers` as arrays there.
+        #: For each Placement that it has run on, its `hyperparams` as arrays there.
         self.placed: dict[object, list[jax.Array]] = {}
-        self._with_numbers = jax.jit(self._run, inline=True)
+        self._with_hyperparams = jax.jit(self._run, inline=True)
 
     @functools.cached_property
-    def numbers(self) -> list[Number]:
+    def hyperparams(self) -> list[Hyperparam]:
         """The distinct constants that may be arguments, in the order of their first use."""
         if self.evaluates_loss:
             return []
         atoms = (atom for eqn in jaxprs.equations(self.program) for atom in eqn.invars)
         literals = (atom.val for atom in atoms if isinstance(atom, core.Literal))
-        return [*filter(None, dict.fromkeys(map(_as_number, (*self.program.consts, *literals))))]
+        return [
+            *filter(None, dict.fromkeys(map(_as_hyperparam, (*self.program.consts, *literals))))
+        ]
 
     @property
     def on_host(self) -> list[Any]:
-        """Its `numbers` as NumPy scalars."""
-        return [np.array(value, dtype) for dtype, value in self.numbers]
+        """Its `hyperparams` as NumPy scalars."""
+        return [np.array(value, dtype) for dtype, value in self.hyperparams]
 
-    def __call__(self, given: Mapping[Number, jax.Array], *args: Any) -> Any:
+    def __call__(self, given: Mapping[Hyperparam, jax.Array], *args: Any) -> Any:
         """Runs the program on `args`, with the `given` arrays in place of those numbers."""
-        return self._with_numbers([given.get(number) for number in self.numbers], *args)
+        return self._with_hyperparams(
+            [given.get(hyperparam) for hyperparam in self.hyperparams], *args
+        )
 
     def _run(self, arrays: list[Any], *args: Any) -> Any:
-        given = {n: x for n, x in zip(self.numbers, arrays, strict=True) if x is not None}
-        results = _WithNumbers(given).run(self.program, jax.tree.leaves(args))
+        given = {n: x for n, x in zip(self.hyperparams, arrays, strict=True) if x is not None}
+        results = _WithHyperparams(given).run(self.program, jax.tree.leaves(args))
         return jax.tree.unflatten(self._results, results)
 
     @functools.cached_property
     def outline(self) -> Outline:
-        """Its key is the same whatever the `numbers` are, and its own numbers include those."""
-        arrays = [jax.ShapeDtypeStruct((), dtype) for dtype, _ in self.numbers]
-        outline = outline_of(self._with_numbers.trace(arrays, *self._inputs).jaxpr)
+        """Its key is the same whatever the `hyperparams` are, and its own numbers include those."""
+        arrays = [jax.ShapeDtypeStruct((), dtype) for dtype, _ in self.hyperparams]
+        outline = outline_of(self._with_hyperparams.trace(arrays, *self._inputs).jaxpr)
         written = [*map(as_written, self.on_host)]
         return dataclasses.replace(outline, numbers=written + outline.numbers)
 
@@ -88,7 +92,7 @@ class TracedUpdate:
         return not (self.evaluates_loss or self.program.effects or costly)
 
     @functools.cached_property
-    def shows_bad_gradients(self) -> bool:
+    def propagates_non_finite(self) -> bool:
         """Whether a non-finite gradient is sure to leave a non-finite weight behind.
 
         Such a weight stays non-finite, so one look at the weights, even many steps on, stands for a
@@ -108,7 +112,7 @@ def _as_shape(x: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
 
 
-def _as_number(constant: Any) -> Number | None:
+def _as_hyperparam(constant: Any) -> Hyperparam | None:
     """0 and 1 stay constants, since the compiler drops the arithmetic that they make needless."""
     if isinstance(constant, jax.core.Tracer) or np.ndim(constant):
         return None
@@ -117,12 +121,12 @@ def _as_number(constant: Any) -> Number | None:
     return (dtype.name, float(np.array(value, dtype))) if is_setting else None
 
 
-class _WithNumbers(Rewrite):
-    def __init__(self, given: Mapping[Number, jax.Array]) -> None:
+class _WithHyperparams(Rewrite):
+    def __init__(self, given: Mapping[Hyperparam, jax.Array]) -> None:
         self._given = given
 
     def constant(self, value: Any) -> Any:
-        return self._given.get(_as_number(value), value)  # type: ignore[arg-type]
+        return self._given.get(_as_hyperparam(value), value)  # type: ignore[arg-type]
 
     def enters(self, eqn: Equation) -> bool:
         return eqn.primitive.name in ("jit", "cond")
@@ -139,7 +143,7 @@ class _Propagation(Visitor[_Sources]):
 
     def primitive(self, eqn: Equation, operands: list[_Sources]) -> Sequence[_Sources]:
         name = eqn.primitive.name
-        if name in _FROM_ANY_OPERAND or (name == "integer_pow" and eqn.params["y"] > 0):
+        if name in _PROPAGATE_FROM_ANY_OPERAND or (name == "integer_pow" and eqn.params["y"] > 0):
             return [_NONE.union(*operands)]
         if name == "select_n":
             return [frozenset.intersection(*operands[1:])]

@@ -23,13 +23,13 @@ Update: TypeAlias = Callable[[OptState], tuple[Registry, OptState]]
 
 def carried(fresh: Any, old: Any) -> Any:
     """`fresh`, with each leaf that `old` has in the same place and shape taken from there."""
-    kept = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(old)}
+    kept = {jax.tree_util.keystr(keys): x for keys, x in jax.tree.leaves_with_path(old)}
 
-    def choose(place: str, x: jax.Array) -> jax.Array:
-        same = place in kept and (kept[place].shape, kept[place].dtype) == (x.shape, x.dtype)
-        return kept[place] if same else x
+    def choose(path: str, x: jax.Array) -> jax.Array:
+        same = path in kept and (kept[path].shape, kept[path].dtype) == (x.shape, x.dtype)
+        return kept[path] if same else x
 
-    return states.map_places(choose, fresh)
+    return states.map_with_path(choose, fresh)
 
 
 def carried_state(
@@ -66,11 +66,11 @@ def _shapes(state: OptState) -> set[tuple[int, ...]]:
 
 def _joining(state: OptState, old: OptState) -> set[str]:
     """The entries that are new to a part of `state` which goes on from `old`."""
-    before = {place: held for place, _, held in states.per_weight(old)}
+    before = {path: held for path, _, held in states.per_weight(old)}
     joining = set()
-    for place, owner, held in states.per_weight(state):
-        for name, x in held.items() if place in before else ():
-            shapes = jax.tree.map(lambda x: x.shape, (x, before[place].get(name)))
+    for path, owner, held in states.per_weight(state):
+        for name, x in held.items() if path in before else ():
+            shapes = jax.tree.map(lambda x: x.shape, (x, before[path].get(name)))
             if shapes[0] != shapes[1]:
                 if not states.is_separable(owner):
                     raise _refusal(f"a {states.kind(owner)}", name)
@@ -91,7 +91,7 @@ def with_late(
     """`update(state)`, where each late entry moves as under an optimizer that began with it."""
     updates, new = update(state)
     for group, missed in late.items():
-        own_updates, own = update(_turned_back(state, missed))
+        own_updates, own = update(_with_counts_reduced(state, missed))
         updates, merged = map_entries(
             lambda _, theirs, __: theirs,
             json.loads(group),
@@ -102,5 +102,5 @@ def with_late(
     return updates, new
 
 
-def _turned_back(state: OptState, missed: dict[str, jax.Array]) -> OptState:
-    return states.map_places(lambda at, x: x - missed[at] if at in missed else x, state)
+def _with_counts_reduced(state: OptState, missed: dict[str, jax.Array]) -> OptState:
+    return states.map_with_path(lambda at, x: x - missed[at] if at in missed else x, state)

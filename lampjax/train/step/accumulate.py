@@ -11,8 +11,8 @@ from lampjax.params import Registry
 from lampjax.train.optim import sparse
 from lampjax.train.optim.sparse import Ids
 from lampjax.train.state import TrainableState
+from lampjax.train.step.batch_weights import RATIO_TOLERANCE, WeightedScalar
 from lampjax.train.step.measures import Measures
-from lampjax.train.step.weighing import RATIO_TOLERANCE, Weighed
 
 # Marks a slot that holds no row. It is beyond every table.
 _NO_ROW = jnp.iinfo(jnp.int32).max
@@ -25,7 +25,7 @@ class Pending(NamedTuple):
     loss: Array
     weight: Array
     batches: Array
-    #: The `Weighed.ratio` that the batches share. It is infinite in a checkpoint of format 1, whose
+    #: The `WeightedScalar.ratio` that the batches share. It is infinite in a checkpoint of format 1, whose
     #: batches weighed by their examples, as the rest of that update's then do.
     ratio: Array
 
@@ -44,12 +44,14 @@ class Pending(NamedTuple):
         zero = jnp.zeros((), jnp.result_type(*arrays.values())).real
         return Pending(dense, rows, zero, zero, jnp.int32(0), zero)
 
-    def agrees_with(self, loss: Weighed) -> Array:
+    def agrees_with(self, loss: WeightedScalar) -> Array:
         """Whether each of the ways to weigh this batch gives it one share among the others."""
         is_free = (self.weight == 0) | (loss.weight == 0) | jnp.isinf(self.ratio)
         return is_free | (jnp.abs(loss.ratio - self.ratio) <= RATIO_TOLERANCE)
 
-    def plus(self, grads: Registry, ids: Ids, measures: Measures, loss: Weighed) -> "Pending":
+    def plus(
+        self, grads: Registry, ids: Ids, measures: Measures, loss: WeightedScalar
+    ) -> "Pending":
         weight = jnp.where(jnp.isinf(self.ratio), measures.examples, loss.weight)
         weighted = {name: x * weight.astype(x.dtype) for name, x in grads.arrays().items()}
         rows = {}
@@ -83,7 +85,9 @@ class Pending(NamedTuple):
         return empty._replace(rows=rows)
 
 
-def with_room(state: TrainableState, rows: Mapping[str, Mapping[str, int]]) -> TrainableState:
+def with_pending_capacity(
+    state: TrainableState, rows: Mapping[str, Mapping[str, int]]
+) -> TrainableState:
     """With space to accumulate batches in which each phase looks up so many rows of each table."""
 
     def widened(pending: Pending, counts: Mapping[str, int]) -> Pending:

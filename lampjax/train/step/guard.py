@@ -23,7 +23,7 @@ _MOST_PRODUCTS = 16
 _GROUP = 12
 
 
-class Learned(NamedTuple):
+class PhaseState(NamedTuple):
     """What one optimizer's update changes."""
 
     weights: Registry
@@ -32,13 +32,13 @@ class Learned(NamedTuple):
 
 
 def update_if_finite(
-    propose: Callable[[Learned, Registry], Learned],
-    old: Learned,
+    propose: Callable[[PhaseState, Registry], PhaseState],
+    old: PhaseState,
     grads: Registry,
     ids: sparse.Ids,
     applies: Array | bool,
     is_cheap: Callable[[], bool],
-) -> tuple[Learned, Array]:
+) -> tuple[PhaseState, Array]:
     """`propose(old, grads)` if it `applies` and is finite, or else `old`; and whether it is finite.
 
     `is_cheap()` tells whether to compute the update twice takes less time than to store it.
@@ -64,7 +64,7 @@ def update_if_finite(
 
 
 def _stays_finite_at_the_extremes(
-    propose: Callable[[Learned, Registry], Learned], old: Learned, grads: Registry
+    propose: Callable[[PhaseState, Registry], PhaseState], old: PhaseState, grads: Registry
 ) -> Array:
     """Tries the update on a state of zeros, with gradients that all are 0, or the true ones' norm.
 
@@ -151,7 +151,7 @@ def _finite_as_computed(values: Mapping[str, Any]) -> Array:
     return jnp.stack([each.all() for each in flags.values()]).all()
 
 
-def checked_arrays(state: Learned | TrainableState) -> dict[str, Any]:
+def checked_arrays(state: PhaseState | TrainableState) -> dict[str, Any]:
     """The weights and the optimizer's moments, by what an error calls them.
 
     An infinite moment would stop its weight for good, while the loss stays finite. The optimizer's
@@ -163,7 +163,7 @@ def checked_arrays(state: Learned | TrainableState) -> dict[str, Any]:
     return weights.arrays() | moments | {"its moments": states.other_arrays(opt_state)}
 
 
-def spoiled_buffers(old: Mapping[str, Array], written: Mapping[str, Array]) -> list[Array]:
+def newly_non_finite(old: Mapping[str, Array], written: Mapping[str, Array]) -> list[Array]:
     """For each written Buffer, which of its finite values were replaced by others."""
     return [(jnp.isfinite(old[name]) & ~jnp.isfinite(x)).ravel() for name, x in written.items()]
 

@@ -21,14 +21,14 @@ from lampjax.core.tracing.visitor import Replayed
 from lampjax.metrics import Metric
 from lampjax.params.scope import PassState
 from lampjax.train.phase import Phase
-from lampjax.train.step.weighing import Weighed, run_with_counts, weighed
+from lampjax.train.step.batch_weights import WeightedScalar, run_with_counts, weighted_scalar
 
 #: The arguments of a loss after the params.
 Batch: TypeAlias = tuple[Any, ...]
 Buffers: TypeAlias = dict[str, Array]
 
 
-class Returned(NamedTuple):
+class LossOutput(NamedTuple):
     """What a loss returned, checked, and the Buffers that it wrote."""
 
     #: The loss, under the phase's name, and the metrics that are plain scalars.
@@ -38,15 +38,15 @@ class Returned(NamedTuple):
     written: Buffers
 
 
-def traced_once(phase: Phase) -> Phase:
+def with_trace_cache(phase: Phase) -> Phase:
     """A copy of `phase` for one call of the Trainer, in which all uses share a trace."""
     new = copy.copy(phase)
-    new.optimizer = phase.optimizer.as_it_is_now()
+    new.optimizer = phase.optimizer.with_fresh_traces()
     new.traced_loss = Replayed(functools.partial(call_loss, phase))
     return new
 
 
-def call_loss(phase: Phase, state: PassState, batch: Batch) -> Returned:
+def call_loss(phase: Phase, state: PassState, batch: Batch) -> LossOutput:
     if phase.traced_loss is not None:
         return phase.traced_loss(state, batch)
     with context.changed(audited=True):  # By `measure`.
@@ -71,7 +71,7 @@ def call_loss(phase: Phase, state: PassState, batch: Batch) -> Returned:
         else:
             scalars[name] = _as_scalar(name, x).astype(value.dtype)
     weight = scalars.pop("weight", None)
-    return Returned(scalars, metrics, weight, written)
+    return LossOutput(scalars, metrics, weight, written)
 
 
 def _as_scalar(name: str, value: Any) -> Array:
@@ -86,13 +86,13 @@ def _as_scalar(name: str, value: Any) -> Array:
 class Measures(NamedTuple):
     """What one batch adds to the History."""
 
-    scalars: dict[str, Weighed]
+    scalars: dict[str, WeightedScalar]
     #: For each Metric, whether its phase ran, and the leaves of its sums.
     sums: dict[str, tuple[Array, list[Array]]]
     #: The metric "weight", or else the first axis of the batch's first array.
     examples: Array
 
-    def is_sound(self, loss: str) -> Array:
+    def is_ok(self, loss: str) -> Array:
         value, weight, _ = self.scalars[loss]
         return jnp.isfinite(value) & jnp.isfinite(weight) & (weight >= 0)
 
@@ -118,10 +118,12 @@ def measure(phase: Phase, state: PassState, batch: Batch) -> tuple[Measures, Buf
     program = with_wide_sums(audited(traced))
     to_weigh = len(shapes.scalars) if shapes.weight is None else 0
     results, candidates = run_with_counts(program, batch, to_weigh)
-    out: Returned = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    out: LossOutput = jax.tree.unflatten(jax.tree.structure(shapes), results)
     # The scalars are the program's first results, in the order of their names.
     scalars = {
-        name: weighed(out.scalars[name], candidates[i] if out.weight is None else [out.weight])
+        name: weighted_scalar(
+            out.scalars[name], candidates[i] if out.weight is None else [out.weight]
+        )
         for i, name in enumerate(sorted(out.scalars))
     }
     sums = {name: (jnp.asarray(True), jax.tree.leaves(x)) for name, x in out.metrics.items()}

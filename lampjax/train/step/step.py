@@ -17,14 +17,21 @@ from lampjax.params.scope import Mode, PassState
 from lampjax.train.optim import sparse
 from lampjax.train.optim.optimizer import ValueFunction
 from lampjax.train.optim.states import OptState
-from lampjax.train.optim.traced import Number, TracedUpdate
+from lampjax.train.optim.traced import Hyperparam, TracedUpdate
 from lampjax.train.optim.unfreeze import with_late
 from lampjax.train.phase import Phase
 from lampjax.train.state import FrozenState, LossScale, TrainableState, params_of
 from lampjax.train.step import guard
 from lampjax.train.step.accumulate import Pending
-from lampjax.train.step.guard import Learned, all_finite, select
-from lampjax.train.step.measures import Batch, Buffers, Measures, call_loss, measure, traced_once
+from lampjax.train.step.guard import PhaseState, all_finite, select
+from lampjax.train.step.measures import (
+    Batch,
+    Buffers,
+    Measures,
+    call_loss,
+    measure,
+    with_trace_cache,
+)
 
 #: Phases fold numbers from here on into the step's key, beyond any that a pass's own draws use.
 _FIRST_PHASE_KEY = 2**31
@@ -38,24 +45,24 @@ class Gradients(NamedTuple):
     written: Buffers
     value_fn: ValueFunction
     #: Whether training may go on: the indices were in range, and the loss and Buffers are finite.
-    sound: Array
+    ok: Array
     #: Whether to apply them. Gradients that overflowed float16 are sound, but are skipped.
     usable: Array
 
     def only_if(self, condition: Array | bool) -> "Gradients":
-        return self._replace(sound=self.sound & condition, usable=self.usable & condition)
+        return self._replace(ok=self.ok & condition, usable=self.usable & condition)
 
 
 class PhaseResult(NamedTuple):
     state: TrainableState
     measures: Measures
-    sound: Array
+    ok: Array
     #: Whether an update was skipped because its gradients overflowed float16.
     overflowed: Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class TrainingStep:
     """A Trainer's settings, and the training step that they define.
 
     A step is *sound* if its indices were in range and all that it computed is finite.
@@ -72,26 +79,30 @@ class Step:
     #: faster, but its caller must check that the state is still finite, and be able to go back.
     guarded: bool = True
     #: For each phase, by name, the arrays that stand for the numbers in its optimizer.
-    numbers: Mapping[str, Mapping[Number, Array]] = dataclasses.field(default_factory=dict)
+    hyperparams: Mapping[str, Mapping[Hyperparam, Array]] = dataclasses.field(default_factory=dict)
 
-    def as_it_is_now(self) -> "Step":
+    def with_fresh_traces(self) -> "TrainingStep":
         """A Step that traces each loss and optimizer once, with the globals as they are then."""
-        return dataclasses.replace(self, phases=tuple(map(traced_once, self.phases)))
+        return dataclasses.replace(self, phases=tuple(map(with_trace_cache, self.phases)))
 
     def updates(self, state: TrainableState) -> list[TracedUpdate]:
         """What each phase's optimizer does to such a state."""
         return [
             phase.optimizer.traced(
-                phase.weights_of(state.weights), self.own(phase, state.opt_state)
+                phase.weights_of(state.weights), self.part_of(phase, state.opt_state)
             )
             for phase in self.phases
         ]
 
-    def with_numbers(self, updates: Sequence[TracedUpdate], arrays: list[list[Array]]) -> "Step":
-        """With these arrays in place of the `numbers` of its `updates`."""
+    def with_hyperparams(
+        self, updates: Sequence[TracedUpdate], arrays: list[list[Array]]
+    ) -> "TrainingStep":
+        """With these arrays in place of the `hyperparams` of its `updates`."""
         given = zip(self.phases, updates, arrays, strict=True)
-        numbers = {phase.name: dict(zip(u.numbers, x, strict=True)) for phase, u, x in given}
-        return dataclasses.replace(self, numbers=numbers)
+        hyperparams = {
+            phase.name: dict(zip(u.hyperparams, x, strict=True)) for phase, u, x in given
+        }
+        return dataclasses.replace(self, hyperparams=hyperparams)
 
     @property
     def settings(self) -> Hashable:
@@ -101,25 +112,25 @@ class Step:
         return phases, self.by_phase, self.accumulate, self.compute_dtype, ema, self.guarded
 
     def __call__(
-        self, state: TrainableState, frozen: FrozenState, batch: Batch, runs: Array | bool = True
+        self, state: TrainableState, frozen: FrozenState, batch: Batch, enabled: Array | bool = True
     ) -> tuple[TrainableState, Measures, Array]:
         """The new state, the batch's measures, and whether the step was sound.
 
-        If `runs` is false, a guarded step counts as not sound, and so changes nothing.
+        If `enabled` is false, a guarded step counts as not sound, and so changes nothing.
         """
         new, results = state, []
         for phase in self.phases:
             run = self.run_phase if phase.every == 1 else self._run_phase_if_due
-            results.append(run(phase, new, frozen, batch, runs))
+            results.append(run(phase, new, frozen, batch, enabled))
             new = results[-1].state
-        sound = jnp.stack([result.sound for result in results]).all() & runs
+        ok = jnp.stack([result.ok for result in results]).all() & enabled
         if self.guarded and len(self.phases) > 1:  # A later phase may have failed.
-            new = select(sound, new, state)
+            new = select(ok, new, state)
         if (scale := state.loss_scale) is not None:
             overflowed = jnp.stack([result.overflowed for result in results]).any()
-            new = new._replace(loss_scale=select(sound, scale.after(overflowed), scale))
-        new = new._replace(step=state.step + (sound if self.guarded else 1))
-        return new, Measures.joined(result.measures for result in results), sound
+            new = new._replace(loss_scale=select(ok, scale.after(overflowed), scale))
+        new = new._replace(step=state.step + (ok if self.guarded else 1))
+        return new, Measures.joined(result.measures for result in results), ok
 
     def run_phase(
         self,
@@ -127,19 +138,22 @@ class Step:
         state: TrainableState,
         frozen: FrozenState,
         batch: Batch,
-        runs: Array | bool = True,
+        enabled: Array | bool = True,
     ) -> PhaseResult:
         """Takes the gradients of one phase's loss, and applies or accumulates them."""
-        pass_state, pending = self.pass_state(phase, state, frozen), self.own(phase, state.pending)
-        weights, opt_state, _ = self._learned(phase, state)
+        pass_state, pending = (
+            self.pass_state(phase, state, frozen),
+            self.part_of(phase, state.pending),
+        )
+        weights, opt_state, _ = self._phase_state(phase, state)
         if state.loss_scale is not None:
             found = _float16_gradients(phase, pass_state, weights, batch, state.loss_scale)
         else:
             found = _gradients(phase, pass_state, weights, batch)
             # Under most optimizers a bad gradient spoils the weights, which are checked anyway.
-            if pending or not phase.optimizer.traced(weights, opt_state).shows_bad_gradients:
+            if pending or not phase.optimizer.traced(weights, opt_state).propagates_non_finite:
                 found = found.only_if(all_finite(found.grads))
-        found, loss = found.only_if(runs), found.measures.scalars[phase.name]
+        found, loss = found.only_if(enabled), found.measures.scalars[phase.name]
         if pending is None:
             applies = found.usable if self.guarded or state.loss_scale else True
             new, finite = self._update(
@@ -151,10 +165,10 @@ class Step:
             is_full = found.usable & (added.batches >= self.accumulate)
             new, added, finite = self._update_from(added, phase, state, is_full)
             kept = select(found.usable & finite, added, pending)
-            new = new._replace(pending=self._with_own(phase, state.pending, kept))
+            new = new._replace(pending=self._with_part(phase, state.pending, kept))
         writes = found.usable & finite if self.guarded else True
         new = new._replace(buffers=select(writes, state.buffers | found.written, state.buffers))
-        return PhaseResult(new, found.measures, found.sound & finite, ~found.usable)
+        return PhaseResult(new, found.measures, found.ok & finite, ~found.usable)
 
     def _run_phase_if_due(
         self,
@@ -162,10 +176,10 @@ class Step:
         state: TrainableState,
         frozen: FrozenState,
         batch: Batch,
-        runs: Array | bool,
+        enabled: Array | bool,
     ) -> PhaseResult:
         # Under jit the phase is traced once, though it is used twice.
-        run = jax.jit(lambda state: self.run_phase(phase, state, frozen, batch, runs))
+        run = jax.jit(lambda state: self.run_phase(phase, state, frozen, batch, enabled))
         blank = jax.eval_shape(run, state).measures.skipped()
 
         def skip(state: TrainableState) -> PhaseResult:
@@ -189,13 +203,13 @@ class Step:
 
         `grads` is a function so that under `accumulate` their mean is computed only for an update.
         """
-        whole = self._learned(phase, state)
+        whole = self._phase_state(phase, state)
         old = sparse.gathered(whole, ids)
 
         def is_cheap() -> bool:
             return phase.optimizer.traced(old.weights, old.opt_state).is_cheap_to_repeat
 
-        def attempt() -> tuple[Learned, Array]:
+        def attempt() -> tuple[PhaseState, Array]:
             propose = functools.partial(self._propose, phase, state, loss, value_fn)
             if self.guarded:
                 return guard.update_if_finite(propose, old, grads(), ids, applies, is_cheap)
@@ -209,7 +223,7 @@ class Step:
         weights, opt_state, ema = sparse.scattered(whole, new, ids, applies & finite)
         state = state._replace(
             weights=state.weights.with_arrays(weights.arrays()),
-            opt_state=self._with_own(phase, state.opt_state, opt_state),
+            opt_state=self._with_part(phase, state.opt_state, opt_state),
             ema=state.ema and ema and state.ema.with_arrays(ema.arrays()),
         )
         return state, finite | jnp.logical_not(applies)
@@ -220,16 +234,18 @@ class Step:
         state: TrainableState,
         loss: Array,
         value_fn: ValueFunction,
-        old: Learned,
+        old: PhaseState,
         grads: Registry,
-    ) -> Learned:
+    ) -> PhaseState:
         """What the optimizer and the moving average make of the gradients, finite or not."""
 
         def update(opt_state: OptState) -> tuple[Registry, OptState]:
-            numbers = self.numbers.get(phase.name, {})
-            return phase.optimizer.update(grads, opt_state, old.weights, loss, value_fn, numbers)
+            hyperparams = self.hyperparams.get(phase.name, {})
+            return phase.optimizer.update(
+                grads, opt_state, old.weights, loss, value_fn, hyperparams
+            )
 
-        late = self.own(phase, state.late)  # The entries that were unfrozen during training.
+        late = self.part_of(phase, state.late)  # The entries that were unfrozen during training.
         updates, opt_state = with_late(update, old.opt_state, old.weights, late)
         weights = jax.tree.map(lambda x, u: x + u.astype(x.dtype), old.weights, updates)
         ema = old.ema
@@ -238,7 +254,7 @@ class Step:
             warm_decay = jnp.minimum(self.ema, (1 + count) / (10 + count))
             decay = warm_decay if self.ema_warmup else self.ema
             ema = jax.tree.map(lambda mean, x: mean + (1 - decay) * (x - mean), ema, weights)
-        return guard.in_dtypes_of(old, Learned(weights, opt_state, ema))
+        return guard.in_dtypes_of(old, PhaseState(weights, opt_state, ema))
 
     def _update_from(
         self, pending: Pending, phase: Phase, state: TrainableState, applies: Array
@@ -253,14 +269,14 @@ class Step:
 
     def apply_pending(self, state: TrainableState) -> tuple[TrainableState, Array]:
         """An update from the gradients accumulated so far, and whether it stayed finite."""
-        sound = jnp.asarray(True)
+        ok = jnp.asarray(True)
         for phase in self.phases:
-            pending = self.own(phase, state.pending)
-            applies = sound & (pending.batches > 0)
+            pending = self.part_of(phase, state.pending)
+            applies = ok & (pending.batches > 0)
             new, left, finite = self._update_from(pending, phase, state, applies)
-            state = new._replace(pending=self._with_own(phase, state.pending, left))
-            sound &= finite
-        return state, sound
+            state = new._replace(pending=self._with_part(phase, state.pending, left))
+            ok &= finite
+        return state, ok
 
     # A phase's part of the state
 
@@ -274,20 +290,22 @@ class Step:
         number = _FIRST_PHASE_KEY + self.phases.index(phase)
         return _folded(key, number) if self.by_phase else key
 
-    def for_each(self, make: Callable[[Phase], Any]) -> Any:
+    def per_phase(self, make: Callable[[Phase], Any]) -> Any:
         """Makes a field of the state in which each phase has a part of its own."""
         return {p.name: make(p) for p in self.phases} if self.by_phase else make(self.phases[0])
 
-    def own(self, phase: Phase, field: Any) -> Any:
+    def part_of(self, phase: Phase, field: Any) -> Any:
         """The phase's part of such a field."""
         return field[phase.name] if self.by_phase and field is not None else field
 
-    def _with_own(self, phase: Phase, field: Any, part: Any) -> Any:
+    def _with_part(self, phase: Phase, field: Any, part: Any) -> Any:
         return field | {phase.name: part} if self.by_phase else part
 
-    def _learned(self, phase: Phase, state: TrainableState) -> Learned:
+    def _phase_state(self, phase: Phase, state: TrainableState) -> PhaseState:
         ema = None if state.ema is None else phase.weights_of(state.ema)
-        return Learned(phase.weights_of(state.weights), self.own(phase, state.opt_state), ema)
+        return PhaseState(
+            phase.weights_of(state.weights), self.part_of(phase, state.opt_state), ema
+        )
 
 
 def _folded(key: Any, number: Array | int) -> Array:
@@ -301,18 +319,22 @@ def _gradients(
     ids = sparse.looked_up(lambda s: call_loss(phase, s, batch), pass_state, sparse.tables(weights))
 
     def loss(weights: Registry) -> tuple[Array, tuple[Measures, Buffers]]:
-        measures, written = measure(phase, sparse.reading(pass_state, weights, ids), batch)
+        measures, written = measure(
+            phase, sparse.with_gathered_rows(pass_state, weights, ids), batch
+        )
         value = measures.scalars[phase.name].value
         return value if scale is None else value * scale, (measures, written)
 
     def value_fn(weights: Registry) -> Array:
-        return call_loss(phase, sparse.reading(pass_state, weights, ids), batch).scalars[phase.name]
+        return call_loss(phase, sparse.with_gathered_rows(pass_state, weights, ids), batch).scalars[
+            phase.name
+        ]
 
     differentiate = functools.partial(jax.grad(loss, has_aux=True), sparse.gathered(weights, ids))
     (grads, (measures, written)), bad_indices = with_faults(differentiate)
-    bad_buffers = guard.spoiled_buffers(pass_state.registry.arrays(), written)
-    sound = measures.is_sound(phase.name) & ~bad_indices.any() & ~guard.any_of(bad_buffers)
-    return Gradients(conjugated(grads), ids, measures, written, value_fn, sound, sound)
+    bad_buffers = guard.newly_non_finite(pass_state.registry.arrays(), written)
+    ok = measures.is_ok(phase.name) & ~bad_indices.any() & ~guard.any_of(bad_buffers)
+    return Gradients(conjugated(grads), ids, measures, written, value_fn, ok, ok)
 
 
 def _float16_gradients(
@@ -323,17 +345,17 @@ def _float16_gradients(
     found = _gradients(phase, pass_state, weights, batch, scale)
     usable = found.usable & all_finite(found.grads)
 
-    def scale_is_to_blame() -> Array:
+    def is_caused_by_scale() -> Array:
         # An overflow vanishes at a scale of 0, and the NaN of a missing derivative does not.
         unscaled = _gradients(phase, pass_state, weights, batch, 0 * scale)
         return loss_scale.can_shrink & all_finite(unscaled.grads)
 
     if context.current().optimistic:
-        sound = usable
+        ok = usable
     else:
-        sound = found.sound & lax.cond(usable, lambda: True, scale_is_to_blame)
+        ok = found.ok & lax.cond(usable, lambda: True, is_caused_by_scale)
     grads = jax.tree.map(lambda g: g / scale, found.grads)
-    return found._replace(grads=grads, sound=sound, usable=usable)
+    return found._replace(grads=grads, ok=ok, usable=usable)
 
 
 def _refuse_line_search(*args: object, **kwargs: object) -> Array:
@@ -354,7 +376,7 @@ class EvaluationInputs(NamedTuple):
 class EvaluationStep:
     """The losses of `training` in inference mode. Its only state is the number of the batch."""
 
-    training: Step
+    training: TrainingStep
 
     @property
     def phases(self) -> tuple[Phase, ...]:
@@ -364,17 +386,17 @@ class EvaluationStep:
     def settings(self) -> Hashable:
         return "evaluation", self.training.settings
 
-    def as_it_is_now(self) -> "EvaluationStep":
-        return EvaluationStep(self.training.as_it_is_now())
+    def with_fresh_traces(self) -> "EvaluationStep":
+        return EvaluationStep(self.training.with_fresh_traces())
 
     def updates(self, state: object) -> list[TracedUpdate]:
         return []
 
-    def with_numbers(self, updates: object, arrays: object) -> "EvaluationStep":
+    def with_hyperparams(self, updates: object, arrays: object) -> "EvaluationStep":
         return self
 
     def __call__(
-        self, index: Array, inputs: EvaluationInputs, batch: Batch, runs: Array | bool = True
+        self, index: Array, inputs: EvaluationInputs, batch: Batch, enabled: Array | bool = True
     ) -> tuple[Array, Measures, Array]:
         def run() -> Measures:
             return Measures.joined(
@@ -383,9 +405,9 @@ class EvaluationStep:
             )
 
         measures, bad_indices = with_faults(run)
-        sound = jnp.stack([measures.is_sound(phase.name) for phase in self.phases]).all()
-        sound &= ~bad_indices.any() & runs
-        return index + sound, measures, sound
+        ok = jnp.stack([measures.is_ok(phase.name) for phase in self.phases]).all()
+        ok &= ~bad_indices.any() & enabled
+        return index + ok, measures, ok
 
     def pass_state(self, phase: Phase, index: Array | int, inputs: EvaluationInputs) -> PassState:
         key = inputs.key

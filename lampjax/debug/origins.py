@@ -13,17 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from lampjax.debug.sites import Place
+from lampjax.debug.sites import Location
 
 Labels = npt.NDArray[np.int32]
 #: The label of a finite entry, and of a spoiled one that no input accounts for.
-FINE, FRESH = 0, -1
+FINITE, NEW = 0, -1
 
 
-class Value(NamedTuple):
+class Labelled(NamedTuple):
     array: Any
     #: For each entry, the number of its Origin. None if all are finite.
-    blame: Labels | None = None
+    labels: Labels | None = None
 
 
 @dataclasses.dataclass
@@ -33,9 +33,9 @@ class Origin:
     #: "NaN", "inf" or "-inf".
     kind: str
     #: The op that made it or, for one that came in from outside, that read it first.
-    place: Place | None
+    location: Location | None
     #: A sentence of facts; for one that came in from outside, where it was.
-    facts: str
+    description: str
     #: The primitive that made it. None if it came in from outside.
     primitive: str | None = None
     #: An infinity that was put there on purpose, to be discarded later.
@@ -46,7 +46,7 @@ class Origin:
     backward: bool = False
 
 
-def spoiled(array: Any) -> npt.NDArray[np.bool_] | None:
+def non_finite(array: Any) -> npt.NDArray[np.bool_] | None:
     """Which entries are NaN or infinite; None if there is none."""
     inexact = isinstance(array, float | complex) or (
         hasattr(array, "dtype") and jnp.issubdtype(array.dtype, np.inexact)
@@ -65,20 +65,20 @@ def by_kind(array: Any, among: Any) -> dict[str, npt.NDArray[np.bool_]]:
     return {kind: entries for kind, entries in kinds.items() if entries.any()}
 
 
-def labels_in(values: Sequence[Value]) -> set[int]:
+def labels_in(values: Sequence[Labelled]) -> set[int]:
     found: set[int] = set()
     for value in values:
-        if value.blame is not None:
-            found.update(np.flatnonzero(np.bincount(value.blame.ravel())).tolist())
-    return found - {FINE}
+        if value.labels is not None:
+            found.update(np.flatnonzero(np.bincount(value.labels.ravel())).tolist())
+    return found - {FINITE}
 
 
-def spread(
+def propagate_labels(
     run: Callable[[list[Any]], Sequence[Any]],
-    operands: Sequence[Value],
+    operands: Sequence[Labelled],
     results: Sequence[Any],
     causes: Sequence[int],
-) -> list[Value]:
+) -> list[Labelled]:
     """`results`, which `run` gave, with each spoiled entry put down to one of `causes` or FRESH.
 
     Where several causes would do, the first wins.
@@ -87,18 +87,22 @@ def spread(
     @functools.cache
     def with_only(cause: int, stand_in: float = 1.0) -> Sequence[Any]:
         others = [other for other in causes if other != cause]
-        return run([_cured(value, others, stand_in) for value in operands]) if others else results
+        return (
+            run([_with_replaced(value, others, stand_in) for value in operands])
+            if others
+            else results
+        )
 
     def labelled(i: int) -> Labels | None:
-        left = spoiled(results[i])
+        left = non_finite(results[i])
         if left is None:
             return None
         # Some functions have a pole at 1, and some have no value at 0.5.
-        fresh = left & ~np.isfinite(np.asarray(with_only(FINE)[i]))
-        if fresh.any():
-            fresh = fresh & ~np.isfinite(np.asarray(with_only(FINE, 0.5)[i]))
-        labels = np.where(fresh, FRESH, FINE).astype(np.int32)
-        left = left & ~fresh
+        new = left & ~np.isfinite(np.asarray(with_only(FINITE)[i]))
+        if new.any():
+            new = new & ~np.isfinite(np.asarray(with_only(FINITE, 0.5)[i]))
+        labels = np.where(new, NEW, FINITE).astype(np.int32)
+        left = left & ~new
         is_nan = np.isnan(np.asarray(results[i]))
         for cause in causes:
             if left.any():
@@ -109,15 +113,15 @@ def spread(
             if left.any():
                 reached = left & ~np.isfinite(np.asarray(with_only(cause)[i]))
                 labels[reached], left = cause, left & ~reached
-        labels[left] = causes[0] if causes else FRESH
+        labels[left] = causes[0] if causes else NEW
         return labels
 
-    return [Value(result, labelled(i)) for i, result in enumerate(results)]
+    return [Labelled(result, labelled(i)) for i, result in enumerate(results)]
 
 
-def _cured(value: Value, causes: Collection[int], stand_in: float) -> Any:
-    if value.blame is None:
+def _with_replaced(value: Labelled, causes: Collection[int], stand_in: float) -> Any:
+    if value.labels is None:
         return value.array
-    cured = np.array(value.array)
-    cured[np.isin(value.blame, list(causes))] = stand_in
-    return cured
+    replaced = np.array(value.array)
+    replaced[np.isin(value.labels, list(causes))] = stand_in
+    return replaced

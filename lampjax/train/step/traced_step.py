@@ -25,18 +25,18 @@ from lampjax.train.optim import sparse
 from lampjax.train.optim.traced import TracedUpdate
 from lampjax.train.phase import Phase
 from lampjax.train.state import FrozenState, TrainableState
-from lampjax.train.step.measures import Batch, Returned, call_loss
-from lampjax.train.step.step import EvaluationStep, Step
+from lampjax.train.step.measures import Batch, LossOutput, call_loss
+from lampjax.train.step.step import EvaluationStep, TrainingStep
 
 _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[2]))
 #: On a GPU, each operation of the forward pass stands for this share of the step's launches, and
 #: each element that it touches for this share of the step's memory traffic.
-_SECONDS_AN_OPERATION, _SECONDS_AN_ELEMENT = 1e-6, 2e-12
+_SECONDS_PER_OPERATION, _SECONDS_PER_ELEMENT = 1e-6, 2e-12
 
 
-class Preview(NamedTuple):
+class TracedStep(NamedTuple):
     #: The step, which keeps the traces that were made for this.
-    step: Step | EvaluationStep
+    step: TrainingStep | EvaluationStep
     #: Of the losses and their metrics.
     outline: Outline
     #: That of each phase's optimizer. An evaluation has none.
@@ -50,7 +50,7 @@ class Preview(NamedTuple):
     #: For each phase, the names of its results, which an outline knows only by their order.
     names: Hashable
     #: The entries that get a gradient in some phase.
-    reached: frozenset[str]
+    with_gradients: frozenset[str]
     #: Under `accumulate`, how many rows each phase looks up in each sparse table.
     sparse_rows: dict[str, dict[str, int]]
     #: Roughly how long a step would take on the GPU, if it is for one.
@@ -58,7 +58,7 @@ class Preview(NamedTuple):
 
     @property
     def exact(self) -> Hashable:
-        updates = ((x.outline.exact, *x.numbers) for x in self.updates)
+        updates = ((x.outline.exact, *x.hyperparams) for x in self.updates)
         return self.outline.exact, self.names, *updates
 
     @property
@@ -79,16 +79,18 @@ class Preview(NamedTuple):
 class _TracedLoss(NamedTuple):
     #: Its first inputs are the `params`, and its first results the scalars, sorted by name.
     program: Program
-    returned: Returned
+    returned: LossOutput
     params: Registry
     #: Those of the params that the phase trains.
     weights: Registry
     gradient: list[Program]
 
 
-def preview(step: Step | EvaluationStep, state: Any, frozen: Any, batch: Batch) -> Preview:
+def trace_step(
+    step: TrainingStep | EvaluationStep, state: Any, frozen: Any, batch: Batch
+) -> TracedStep:
     """The arguments are the shapes of those of the step."""
-    step = step.as_it_is_now()
+    step = step.with_fresh_traces()
     losses = {phase: _trace(step, phase, state, frozen, batch) for phase in step.phases}
     returned = [loss.returned for loss in losses.values()]
     names = [name for out in returned for name in (*out.scalars, *out.metrics)]
@@ -103,24 +105,24 @@ def preview(step: Step | EvaluationStep, state: Any, frozen: Any, batch: Batch) 
     modes |= {name: metric.mode for name, metric in metrics.items()}
     outline, updates = outline_of(*programs), step.updates(state)
     given = tuple(map(_names_in, returned))
-    found = Preview(
+    found = TracedStep(
         step, outline, updates, scalars, modes, metrics, given, frozenset(), {}, seconds
     )
     if isinstance(step, EvaluationStep):
         return found
     return found._replace(
-        reached=frozenset().union(*(_with_gradients(*each) for each in losses.items())),
+        with_gradients=frozenset().union(*(_with_gradients(*each) for each in losses.items())),
         sparse_rows=_sparse_rows(step, state, frozen, batch),
     )
 
 
-def _names_in(returned: Returned) -> Hashable:
+def _names_in(returned: LossOutput) -> Hashable:
     named = returned.scalars, returned.metrics, returned.written
     return *(frozenset(each) for each in named), returned.weight is None
 
 
 def outline_without_metrics(
-    step: Step, state: TrainableState, frozen: FrozenState, batch: Batch
+    step: TrainingStep, state: TrainableState, frozen: FrozenState, batch: Batch
 ) -> Outline:
     """The part of the losses that decides the next state, in forms that suit every device."""
     programs = []
@@ -141,7 +143,7 @@ def outline_without_metrics(
 
 
 def _trace(
-    step: Step | EvaluationStep, phase: Phase, state: Any, frozen: Any, batch: Batch
+    step: TrainingStep | EvaluationStep, phase: Phase, state: Any, frozen: Any, batch: Batch
 ) -> _TracedLoss:
     weights, pass_state = _weights_and_pass(step, phase, state, frozen)
     assert phase.traced_loss is not None
@@ -151,18 +153,18 @@ def _trace(
 
 
 def _weights_and_pass(
-    step: Step | EvaluationStep, phase: Phase, state: Any, frozen: Any
+    step: TrainingStep | EvaluationStep, phase: Phase, state: Any, frozen: Any
 ) -> tuple[Registry, PassState]:
     """The weights that the phase trains, and what its loss gets as its `params`."""
     pass_state = step.pass_state(phase, state, frozen)
     trains = pass_state.mode.training
     weights = phase.weights_of(pass_state.registry.trainable) if trains else Registry({})
-    return weights, sparse.noting(pass_state, sparse.tables(weights))
+    return weights, sparse.recording_ids(pass_state, sparse.tables(weights))
 
 
 def _loss_at(
     phase: Phase, weights: Registry, pass_state: PassState, batch: Batch
-) -> tuple[jax.Array, Returned]:
+) -> tuple[jax.Array, LossOutput]:
     registry = pass_state.registry.with_arrays(weights.arrays())
     returned = call_loss(phase, dataclasses.replace(pass_state, registry=registry), batch)
     return returned.scalars[phase.name], returned
@@ -188,7 +190,7 @@ def _has_users_derivative(eqn: Equation) -> bool:
 
 
 def _sparse_rows(
-    step: Step, state: TrainableState, frozen: FrozenState, batch: Batch
+    step: TrainingStep, state: TrainableState, frozen: FrozenState, batch: Batch
 ) -> dict[str, dict[str, int]]:
     def ids(phase: Phase, pass_state: PassState, batch: Batch) -> sparse.Ids:
         tables = sparse.tables(phase.weights_of(state.weights))
@@ -210,13 +212,13 @@ def _gpu_seconds(forward: Program) -> float:
 
     @functools.cache
     def in_all(program: Program) -> float:
-        return sum(map(seconds_of, program.eqns), _SECONDS_AN_OPERATION)
+        return sum(map(seconds_of, program.eqns), _SECONDS_PER_OPERATION)
 
     def seconds_of(eqn: Equation) -> float:
         if inner := [*core.jaxprs_in_params(eqn.params)]:
             return sum(map(in_all, inner)) * eqn.params.get("length", 1)
         shapes = (getattr(x.aval, "shape", ()) for x in (*eqn.invars, *eqn.outvars))
-        return _SECONDS_AN_OPERATION + _SECONDS_AN_ELEMENT * sum(map(math.prod, shapes))
+        return _SECONDS_PER_OPERATION + _SECONDS_PER_ELEMENT * sum(map(math.prod, shapes))
 
     return math.inf if forward.effects else in_all(forward)
 
@@ -225,7 +227,9 @@ def _with_gradients(phase: Phase, loss: _TracedLoss) -> set[str]:
     """The weights that the loss has a gradient for."""
     inputs = [(name in loss.weights) << i for i, name in enumerate(loss.params)]
     inputs += [0] * (len(jaxprs.opened(loss.program)[0].invars) - len(inputs))
-    bits = _Reach().run(loss.program, inputs)[sorted(loss.returned.scalars).index(phase.name)]
+    bits = _GradientFlow().run(loss.program, inputs)[
+        sorted(loss.returned.scalars).index(phase.name)
+    ]
     if not bits:
         what = "the loss" if phase.name == "loss" else f"the loss of the phase {phase.name!r}"
         raise ValueError(
@@ -236,7 +240,7 @@ def _with_gradients(phase: Phase, loss: _TracedLoss) -> set[str]:
     return {name for i, name in enumerate(loss.params) if bits >> i & 1}
 
 
-class _Reach(Visitor[int]):
+class _GradientFlow(Visitor[int]):
     """Each value is a set of bits: the inputs that a gradient may flow back to from it."""
 
     def __init__(self) -> None:
@@ -250,9 +254,11 @@ class _Reach(Visitor[int]):
         if eqn.primitive.name.startswith("custom"):  # It may have a gradient that its body lacks.
             return self.primitive(eqn, operands)
         if id(program) not in self._inputs_reached:
-            places = range(len(operands))
-            results = self.run(program, [1 << i for i in places])
-            self._inputs_reached[id(program)] = [[i for i in places if x >> i & 1] for x in results]
+            positions = range(len(operands))
+            results = self.run(program, [1 << i for i in positions])
+            self._inputs_reached[id(program)] = [
+                [i for i in positions if x >> i & 1] for x in results
+            ]
         reached = self._inputs_reached[id(program)]
         return [functools.reduce(operator.or_, (operands[i] for i in x), 0) for x in reached]
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lampjax.train import generators
-from lampjax.train.checkpoint.store import Facts
+from lampjax.train import global_rng
+from lampjax.train.checkpoint.store import Metadata
 from lampjax.train.loader import Loader
 
 
-class Place(NamedTuple):
+class LoaderSnapshot(NamedTuple):
     """The place before the batch at `position` in an epoch."""
 
     epoch: int
@@ -21,7 +21,7 @@ class Place(NamedTuple):
     global_generators: dict[str, Any] | None = None
 
     @staticmethod
-    def of(loader: Loader, epoch: int, position: int) -> "Place":
+    def of(loader: Loader, epoch: int, position: int) -> "LoaderSnapshot":
         source: Any = loader.batches
         try:
             own = _encoded(source.state_dict()) if has_state_dict(loader) else None
@@ -29,18 +29,20 @@ class Place(NamedTuple):
             own = None
         states = [_encoded(x.get_state()) for x in _generators(loader)]
         # At the top of an epoch it is not yet known whether the loader will draw.
-        global_states = generators.global_state() if loader.draws or not position else None
-        return Place(epoch, position, own, states, global_states)
+        global_states = global_rng.get_state() if loader.uses_global_rng or not position else None
+        return LoaderSnapshot(epoch, position, own, states, global_states)
 
     @staticmethod
-    def from_facts(facts: Facts | None) -> "Place | None":
-        if facts is None:
+    def from_metadata(metadata: Metadata | None) -> "LoaderSnapshot | None":
+        if metadata is None:
             return None
-        return Place(**facts | {"global_generators": _decoded(facts.get("global_generators"))})
+        return LoaderSnapshot(
+            **metadata | {"global_generators": _decoded(metadata.get("global_generators"))}
+        )
 
-    def facts(self, loader: Loader) -> Facts:
+    def metadata(self, loader: Loader) -> Metadata:
         """The global generators are none of a loader's business unless it draws from them."""
-        states = _encoded(self.global_generators) if loader.draws else None
+        states = _encoded(self.global_generators) if loader.uses_global_rng else None
         return self._asdict() | {"global_generators": states}
 
     def load(self, loader: Loader) -> None:
@@ -53,7 +55,7 @@ class Place(NamedTuple):
 
     def load_global_generators(self) -> None:
         if self.global_generators is not None:
-            generators.set_global_state(self.global_generators)
+            global_rng.set_state(self.global_generators)
 
 
 def has_state_dict(loader: Loader) -> bool:

@@ -24,7 +24,7 @@ from lampjax.ops.means import Denominator
 RATIO_TOLERANCE = 2e-5
 
 
-class Weighed(NamedTuple):
+class WeightedScalar(NamedTuple):
     value: Array
     weight: Array
     #: Where there are several candidates for the weight, a mix of the logarithms of their ratios.
@@ -32,7 +32,7 @@ class Weighed(NamedTuple):
     ratio: Array
 
 
-def uneven(name: str) -> ValueError:
+def ambiguous_weight_error(name: str) -> ValueError:
     return ValueError(
         f"it is unclear what each batch weighs in the mean of {name!r}, and it matters: its means "
         "are over different counts, or the batch's arrays differ in their first axes. No one "
@@ -41,12 +41,12 @@ def uneven(name: str) -> ValueError:
     )
 
 
-def weighed(value: Array, candidates: Sequence[Any]) -> Weighed:
+def weighted_scalar(value: Array, candidates: Sequence[Any]) -> WeightedScalar:
     counts = [jnp.asarray(count, value.dtype) for count in candidates]
     ratio = jnp.zeros_like(value)
     for i, count in enumerate(counts[1:], 1):
         ratio += jnp.log((count + 1e-9) / (counts[0] + 1e-9)) / math.sqrt(i + 0.1)
-    return Weighed(value, sum(counts[1:], counts[0]) / len(counts), ratio)
+    return WeightedScalar(value, sum(counts[1:], counts[0]) / len(counts), ratio)
 
 
 #: Names one use of an equation: the ids of the calls and branches round it, and then its own.
@@ -83,37 +83,34 @@ def run_with_counts(
     """The results of `program(*batch)`, and what each of the first `scalars` may be a mean over."""
     arrays, axes = jax.tree.leaves(batch), first_axes(batch) or [1]
     inputs = [
-        _Origin(from_batch=True, has_rows=True, total=None if np.ndim(x) else _Total(i))
+        _ValueInfo(from_batch=True, has_rows=True, total=None if np.ndim(x) else _Total(i))
         for i, x in enumerate(arrays)
     ]
-    origins = _Origins().run(program, inputs)[:scalars] if scalars else []
+    infos = _MeanFinder().run(program, inputs)[:scalars] if scalars else []
     sites = (
-        site
-        for origin in origins
-        for count in origin.counts
-        for site in (count.source, count.division)
+        site for info in infos for count in info.counts for site in (count.source, count.division)
     )
-    reader = _Reader({site for site in sites if isinstance(site, tuple)})
+    reader = _CountReader({site for site in sites if isinstance(site, tuple)})
     results = reader.run(program, arrays)
 
     def value_of(source: _Site | int, division: _Site | None) -> Array:
         count = jnp.abs(arrays[source] if isinstance(source, int) else reader.values[source])
         return count if division is None else jnp.where(count == 0, reader.values[division], count)
 
-    def candidates(origin: _Origin) -> list[Any]:
-        if origin.counts:
+    def candidates(info: _ValueInfo) -> list[Any]:
+        if info.counts:
             return [
-                *(value_of(x.source, x.division) for x in origin.counts),
-                *(x.size for x in origin.means),
+                *(value_of(x.source, x.division) for x in info.counts),
+                *(x.size for x in info.means),
             ]
-        if len(origin.means) == 1 and origin.means[0].is_plain:
-            return [origin.means[0].size]
-        return axes if origin.from_batch else axes[:1]
+        if len(info.means) == 1 and info.means[0].is_plain:
+            return [info.means[0].size]
+        return axes if info.from_batch else axes[:1]
 
-    return results, [*map(candidates, origins)]
+    return results, [*map(candidates, infos)]
 
 
-class _Reader(Visitor[Any]):
+class _CountReader(Visitor[Any]):
     """Runs a program, and keeps the values at some sites in it."""
 
     def __init__(self, sites: set[_Site]) -> None:
@@ -165,7 +162,7 @@ class _Total(NamedTuple):
     of_rows: bool = False
 
 
-class _Origin(NamedTuple):
+class _ValueInfo(NamedTuple):
     """What is known of a value in the loss's program."""
 
     from_batch: bool = False
@@ -181,13 +178,13 @@ class _Origin(NamedTuple):
     number: float | None = None
 
 
-def _merged(origins: Sequence[_Origin]) -> _Origin:
-    return _Origin(
-        any(x.from_batch for x in origins),
-        any(x.has_rows for x in origins),
-        any(x.has_gradient for x in origins),
-        tuple(dict.fromkeys(count for x in origins for count in x.counts)),
-        tuple(dict.fromkeys(mean for x in origins for mean in x.means)),
+def _merged(infos: Sequence[_ValueInfo]) -> _ValueInfo:
+    return _ValueInfo(
+        any(x.from_batch for x in infos),
+        any(x.has_rows for x in infos),
+        any(x.has_gradient for x in infos),
+        tuple(dict.fromkeys(count for x in infos for count in x.counts)),
+        tuple(dict.fromkeys(mean for x in infos for mean in x.means)),
     )
 
 
@@ -195,62 +192,62 @@ def _merged(origins: Sequence[_Origin]) -> _Origin:
 _KEEP_A_TOTAL = ("neg", "mul", "add", "sub", "max", "min", "clamp", "select_n", "broadcast_in_dim")
 
 
-class _Origins(Analysis[_Origin]):
-    def is_reusable(self, value: _Origin) -> bool:
+class _MeanFinder(Analysis[_ValueInfo]):
+    def is_reusable(self, value: _ValueInfo) -> bool:
         has_sites = value.counts or value.means or value.total
         return not has_sites and isinstance(value.number, Hashable)
 
-    def constant(self, value: Any) -> _Origin:
+    def constant(self, value: Any) -> _ValueInfo:
         if isinstance(value, jax.core.Tracer):  # The weights are among these.
-            return _Origin(has_gradient=_is_inexact(value))
+            return _ValueInfo(has_gradient=_is_inexact(value))
         is_number = np.ndim(value) == 0 and not isinstance(value, jax.Array)
-        return _Origin(number=value if is_number else None)
+        return _ValueInfo(number=value if is_number else None)
 
     def cond(
-        self, eqn: Equation, branches: Sequence[Program], index: _Origin, args: list[_Origin]
-    ) -> Sequence[_Origin]:
+        self, eqn: Equation, branches: Sequence[Program], index: _ValueInfo, args: list[_ValueInfo]
+    ) -> Sequence[_ValueInfo]:
         results = (self.run_inside(eqn, branch, args, i) for i, branch in enumerate(branches))
         return [*map(_merged, zip(*results, strict=True))]
 
-    def primitive(self, eqn: Equation, operands: list[_Origin]) -> Sequence[_Origin]:
-        name, origin = eqn.primitive.name, _merged(operands)
+    def primitive(self, eqn: Equation, operands: list[_ValueInfo]) -> Sequence[_ValueInfo]:
+        name, info = eqn.primitive.name, _merged(operands)
         if name in ("convert_element_type", "stage", "stop_gradient"):
-            origin = operands[0]
+            info = operands[0]
         if name == "stop_gradient" or not any(_is_inexact(var.aval) for var in eqn.outvars):
-            origin = origin._replace(has_gradient=False)
+            info = info._replace(has_gradient=False)
         is_scalar = not any(map(shape_of, eqn.outvars))
         site = _site(self.path, eqn)
         if is_mark(eqn, Denominator):
-            origin = origin._replace(counts=(_Count(site),) * is_scalar)
+            info = info._replace(counts=(_Count(site),) * is_scalar)
         elif name == "reduce_sum" or (name == "dot_general" and is_scalar):
-            of_rows = origin.has_rows or any(x.total and x.total.of_rows for x in operands)
+            of_rows = info.has_rows or any(x.total and x.total.of_rows for x in operands)
             # A sum of partial sums has more terms than it shows.
-            is_whole = is_scalar and (origin.has_rows or not of_rows)
+            is_whole = is_scalar and (info.has_rows or not of_rows)
             total = _Total(site, math.prod(shape_of(eqn.invars[0])) if is_whole else None, of_rows)
-            has_rows = origin.has_rows and 0 not in eqn.params.get("axes", [0])
-            means = () if origin.has_rows else origin.means  # Only the outermost count.
-            origin = origin._replace(has_rows=has_rows, total=total, means=means)
+            has_rows = info.has_rows and 0 not in eqn.params.get("axes", [0])
+            means = () if info.has_rows else info.means  # Only the outermost count.
+            info = info._replace(has_rows=has_rows, total=total, means=means)
         elif name == "div":
-            origin = _quotient(eqn, operands[0], operands[1], origin, site)
+            info = _quotient(eqn, operands[0], operands[1], info, site)
         elif name == "integer_pow" and eqn.params["y"] == -1:
-            origin = _quotient(eqn, _Origin(), operands[0], origin, None)
+            info = _quotient(eqn, _ValueInfo(), operands[0], info, None)
         elif name in _KEEP_A_TOTAL and _is_scalar(eqn.outvars[0]):
             totals = [x.total for x in operands if x.total]
             totals = [*{x for x in totals if x.of_rows}] or totals
             if len(totals) > 1 and name == "add":
                 totals = [_Total(site, None, totals[0].of_rows)]
-            origin = origin._replace(total=totals[0] if len(totals) == 1 else None)
-        return [origin] * len(eqn.outvars)
+            info = info._replace(total=totals[0] if len(totals) == 1 else None)
+        return [info] * len(eqn.outvars)
 
 
 def _quotient(
-    eqn: Equation, top: _Origin, bottom: _Origin, origin: _Origin, site: _Site | None
-) -> _Origin:
+    eqn: Equation, top: _ValueInfo, bottom: _ValueInfo, info: _ValueInfo, site: _Site | None
+) -> _ValueInfo:
     is_scalar, count = not shape_of(eqn.outvars[0]), bottom.total
     summed = top.total if is_scalar and top.total and top.total.of_rows else None
     if set(bottom.counts) - set(top.counts):  # It is one of the library's losses.
-        counts = bottom.counts if is_scalar and origin.from_batch else ()
-        return origin._replace(counts=counts, means=())
+        counts = bottom.counts if is_scalar and info.from_batch else ()
+        return info._replace(counts=counts, means=())
     if summed and bottom.number:
         earlier = math.prod(x.size for x in top.means if x.source == summed.source)
         is_plain = summed.terms == bottom.number or any(
@@ -258,19 +255,19 @@ def _quotient(
         )
         mean = _Mean(summed.source, earlier * abs(bottom.number), is_plain)
         if any(x.is_mean for x in top.counts):
-            return origin._replace(means=())
+            return info._replace(means=())
         # What was divided by a count before this sum was only being normalised.
-        counts = tuple(x for x in origin.counts if not (is_plain and x.division))
-        return origin._replace(total=summed._replace(terms=None), counts=counts, means=(mean,))
+        counts = tuple(x for x in info.counts if not (is_plain and x.division))
+        return info._replace(total=summed._replace(terms=None), counts=counts, means=(mean,))
     if count is None or bottom.has_gradient or not _is_scalar(eqn.invars[-1]):
-        return origin
+        return info
     # A count may also be a number in the batch, or the sum of a mask that was drawn at random.
     is_given = summed and isinstance(count.source, int) and not top.means
     is_drawn = summed and count.terms and count.terms == summed.terms
     if count.of_rows or is_given or is_drawn:
         own = _Count(count.source, site, bool(bottom.means) and not is_scalar)
-        return origin._replace(counts=(own,), means=())
-    return origin
+        return info._replace(counts=(own,), means=())
+    return info
 
 
 def _is_scalar(var: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 
-def global_state() -> dict[str, Any]:
+def get_state() -> dict[str, Any]:
     """Their states, as plain values that can be compared."""
     kind, key, *rest = np.random.get_state()  # noqa: NPY002
     state = {"random": random.getstate(), "numpy": (kind, np.asarray(key).tobytes(), *rest)}
@@ -18,7 +18,7 @@ def global_state() -> dict[str, Any]:
     return state
 
 
-def set_global_state(state: dict[str, Any]) -> None:
+def set_state(state: dict[str, Any]) -> None:
     random.setstate(state["random"])
     kind, key, position, has_gauss, gauss = state["numpy"]
     np.random.set_state((kind, np.frombuffer(key, np.uint32), position, has_gauss, gauss))  # noqa: NPY002
@@ -27,10 +27,10 @@ def set_global_state(state: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def rewound() -> Iterator[None]:
+def preserved() -> Iterator[None]:
     """A block whose draws from them are taken back at its end."""
-    before = global_state()
+    before = get_state()
     try:
         yield
     finally:
-        set_global_state(before)
+        set_state(before)

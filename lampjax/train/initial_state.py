@@ -28,10 +28,10 @@ from lampjax.train.state import (
     split,
 )
 from lampjax.train.step.accumulate import Pending
-from lampjax.train.step.step import Step
+from lampjax.train.step.step import TrainingStep
 
 
-class _FreshOptimizer(NamedTuple):
+class _OptStateInfo(NamedTuple):
     """What is known of a new optimizer state for some weights."""
 
     shapes: OptState
@@ -40,10 +40,10 @@ class _FreshOptimizer(NamedTuple):
     settings: dict[str, Any]
 
 
-class Starter:
-    def __init__(self, step: Step, programs: ProgramCache) -> None:
+class StateBuilder:
+    def __init__(self, step: TrainingStep, programs: ProgramCache) -> None:
         self._step, self._programs = step, programs
-        self._fresh_optimizers: dict[object, _FreshOptimizer] = {}
+        self._opt_state_infos: dict[object, _OptStateInfo] = {}
 
     def fresh(self, params: Registry, key: jax.Array, placement: Placement) -> TrainState:
         step, weights = self._step, shapes_of(params.trainable)
@@ -57,9 +57,9 @@ class Starter:
                     f"{name} is {x.dtype}, in which small updates round to nothing. Train "
                     f'params.astype("float32") with Trainer(..., precision="{x.dtype}").'
                 )
-        fresh = self._fresh_optimizer(weights)
+        fresh = self._opt_state_info(weights)
         for phase in step.phases:
-            phase.optimizer.check(phase.weights_of(weights), step.own(phase, fresh.shapes))
+            phase.optimizer.check(phase.weights_of(weights), step.part_of(phase, fresh.shapes))
             check_rowwise(phase.optimizer, phase.weights_of(weights))
         if step.ema is not None and (tables := sparse.tables(weights)):
             raise ValueError(
@@ -68,10 +68,10 @@ class Starter:
             )
         bare = TrainState(params, (), key, jnp.asarray(np.int32(0)), built_with=fresh.settings)
         trainable, frozen = placement.put(split(bare))
-        start = jax.jit(lambda x: placement.constrain(copied(_started(step, x))), inline=True)
+        start = jax.jit(lambda x: placement.constrain(copied(_initial_state(step, x))), inline=True)
         program, results = jax.make_jaxpr(start, return_shape=True)(trainable)
         outline, forms = outline_of(program), jax.tree.structure((trainable, results))
-        identity = Starter, outline.key, forms, placement
+        identity = StateBuilder, outline.key, forms, placement
         compiled = self._programs.get(identity, lambda: jit_into_huge_pages(start), [outline])
         return bare.with_parts(compiled(trainable), frozen)
 
@@ -94,22 +94,22 @@ class Starter:
             )
 
         def of_phase(phase: Phase) -> tuple[Any, Any]:
-            own = step.own(phase, fresh.opt_state)
+            own = step.part_of(phase, fresh.opt_state)
             if step.by_phase and phase.name not in old.opt_state:
                 return own, {}
             return carried_state(
                 own,
                 phase.weights_of(fresh.weights),
-                step.own(phase, old.opt_state),
+                step.part_of(phase, old.opt_state),
                 phase.weights_of(old.weights),
-                step.own(phase, old.late),
+                step.part_of(phase, old.late),
             )
 
         parts = {phase: of_phase(phase) for phase in step.phases}
         ema, scale = carried((fresh.ema, fresh.loss_scale), (old.ema, old.loss_scale))
         trainable = fresh._replace(
-            opt_state=step.for_each(lambda phase: parts[phase][0]),
-            late=step.for_each(lambda phase: parts[phase][1]),
+            opt_state=step.per_phase(lambda phase: parts[phase][0]),
+            late=step.per_phase(lambda phase: parts[phase][1]),
             step=old.step,
             ema=ema,
             loss_scale=scale,
@@ -118,7 +118,7 @@ class Starter:
         state = state.replace(**kept).with_parts(placement.copy(trainable), frozen)
         return self.with_own_settings(state, overrules=True)
 
-    def check_suits(self, state: TrainState, needs_values: bool = True) -> None:
+    def check_compatible(self, state: TrainState, needs_values: bool = True) -> None:
         check_state(state)
         check_not_donated(state.step)
         if needs_values and isinstance(state.step, jax.ShapeDtypeStruct):
@@ -127,17 +127,17 @@ class Starter:
                 "To train, make one with trainer.init(params, key)."
             )
         step = self._step
-        for setting, wanted, held in (
+        for setting, wanted, current in (
             ("accumulate", step.accumulate > 1, state.pending),
             ("ema", step.ema is not None, state.ema),
             ("precision", step.compute_dtype == "float16", state.loss_scale),
         ):
-            if wanted != (held is not None):
+            if wanted != (current is not None):
                 raise ValueError(
                     f"this state comes from a Trainer with another `{setting}`. Make one for this "
                     "Trainer: trainer.init(state.params, key, carry=state)."
                 )
-        structure = self._fresh_optimizer(state.params.trainable).structure
+        structure = self._opt_state_info(state.params.trainable).structure
         if structure != jax.tree.structure(state.opt_state):
             raise ValueError(
                 "this state's optimizer state is of another optimizer, or of other frozen flags. "
@@ -150,29 +150,31 @@ class Starter:
         Where the state's optimizer was built with the same, a value that was set by hand stays.
         Where it was not, such a value raises, unless this Trainer `overrules` it.
         """
-        own = self._fresh_optimizer(state.params.trainable).settings
+        own = self._opt_state_info(state.params.trainable).settings
         if state.built_with is own or not (own or state.built_with):
             return state
 
-        def choose(place: str, held: Any) -> Any:
-            if place not in own:
-                return held
-            built = state.built_with.get(place, held)
-            is_by_hand, is_new = jnp.any(held != built), jnp.any(own[place] != built)
-            is_unclear = is_by_hand & is_new & jnp.any(held != own[place])
+        def choose(path: str, current: Any) -> Any:
+            if path not in own:
+                return current
+            built = state.built_with.get(path, current)
+            is_by_hand, is_new = jnp.any(current != built), jnp.any(own[path] != built)
+            is_unclear = is_by_hand & is_new & jnp.any(current != own[path])
             if not (overrules or isinstance(is_unclear, jax.core.Tracer)) and is_unclear:
                 raise ValueError(
-                    f"opt_state{place} was changed by hand from {built!s} to {held!s}, but this "
-                    f"Trainer's optimizer was built with {own[place]!s}. For the former, build it "
+                    f"opt_state{path} was changed by hand from {built!s} to {current!s}, but this "
+                    f"Trainer's optimizer was built with {own[path]!s}. For the former, build it "
                     "with that. For the latter, pass trainer.init(state.params, key, carry=state)."
                 )
-            return jnp.where(is_new, own[place], held)
+            return jnp.where(is_new, own[path], current)
 
-        return state.replace(opt_state=states.map_places(choose, state.opt_state), built_with=own)
+        return state.replace(
+            opt_state=states.map_with_path(choose, state.opt_state), built_with=own
+        )
 
-    def _fresh_optimizer(self, weights: Registry) -> _FreshOptimizer:
+    def _opt_state_info(self, weights: Registry) -> _OptStateInfo:
         key = jax.tree.structure(weights)
-        if key not in self._fresh_optimizers:
+        if key not in self._opt_state_infos:
             step, shapes = self._step, shapes_of(weights)
             fresh = jax.eval_shape(functools.partial(_new_opt_state, step), shapes)
 
@@ -185,15 +187,15 @@ class Starter:
                 states.constant_settings(fresh) and jax.jit(read_settings).lower().compile()()
             )
             on_host = jax.tree.map(np.asarray, settings or {})
-            self._fresh_optimizers[key] = _FreshOptimizer(fresh, jax.tree.structure(fresh), on_host)
-        return self._fresh_optimizers[key]
+            self._opt_state_infos[key] = _OptStateInfo(fresh, jax.tree.structure(fresh), on_host)
+        return self._opt_state_infos[key]
 
 
-def _new_opt_state(step: Step, weights: Registry) -> OptState:
-    return step.for_each(lambda phase: phase.optimizer.init(phase.weights_of(weights)))
+def _new_opt_state(step: TrainingStep, weights: Registry) -> OptState:
+    return step.per_phase(lambda phase: phase.optimizer.init(phase.weights_of(weights)))
 
 
-def _started(step: Step, state: TrainableState) -> TrainableState:
+def _initial_state(step: TrainingStep, state: TrainableState) -> TrainableState:
     """The state before the first step, from the weights and Buffers of `state`."""
 
     def pending(phase: Phase) -> Pending:
@@ -202,7 +204,7 @@ def _started(step: Step, state: TrainableState) -> TrainableState:
     return state._replace(
         opt_state=_new_opt_state(step, state.weights),
         ema=None if step.ema is None else state.weights,
-        pending=step.for_each(pending) if step.accumulate > 1 else None,
+        pending=step.per_phase(pending) if step.accumulate > 1 else None,
         loss_scale=LossScale.start() if step.compute_dtype == "float16" else None,
-        late=step.for_each(lambda _: {}),
+        late=step.per_phase(lambda _: {}),
     )
