@@ -12,6 +12,7 @@ import jax
 from lampjax.autodiff.passes import commit, reopening, with_states
 from lampjax.core.bounds import raising
 from lampjax.core.tracing.marks import Tag, collect, mark
+from lampjax.core.types import PyTree
 from lampjax.debug.tracing import TraceObserver
 from lampjax.params import Module
 from lampjax.params.globs import matching
@@ -39,7 +40,7 @@ class _OutputMarker(TraceObserver):
         #: For each marked call: the layer's name, and its output's leaves and structure.
         self.calls: list[tuple[str, list[Any], Any]] = []
 
-    def layer(self, module: Module, run: Callable[[], Any]) -> Any:
+    def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:
         out = run()
         if not (name := path_of(module)):
             return out
@@ -55,7 +56,7 @@ class _OutputMarker(TraceObserver):
         self.calls.append((name, others, structure))
         return jax.tree.unflatten(structure, marked)
 
-    def outputs(self, found: Sequence[tuple[_Output, jax.Array]]) -> dict[str, Any]:
+    def outputs(self, found: Sequence[tuple[_Output, jax.Array]]) -> dict[str, PyTree]:
         by_name = collections.defaultdict(list)
         pending: dict[int, list[Any]] = {}
         for tag, value in found:
@@ -72,7 +73,7 @@ class _OutputMarker(TraceObserver):
         return {name: outs[0] if len(outs) == 1 else outs for name, outs in by_name.items()}
 
 
-def capture(f: Callable[..., Out], *globs: str) -> Callable[..., tuple[Out, dict[str, Any]]]:
+def capture(f: Callable[..., Out], *globs: str) -> Callable[..., tuple[Out, dict[str, PyTree]]]:
     """Makes a function that returns the outputs of chosen layers along with its result.
 
     The model needs no change. The new function can be jitted and differentiated, and takes a Scope
@@ -107,10 +108,10 @@ def capture(f: Callable[..., Out], *globs: str) -> Callable[..., tuple[Out, dict
         raise TypeError(f"lj.capture takes patterns such as 'blocks.*' or '*', but got {globs}.")
 
     @functools.wraps(f, updated=())
-    def call(*args: Any, **kwargs: Any) -> tuple[Out, dict[str, Any]]:
+    def call(*args: Any, **kwargs: Any) -> tuple[Out, dict[str, PyTree]]:
         marker, states = _OutputMarker(globs), with_states(args)
 
-        def collecting(run: Callable[[], Any]) -> Any:
+        def collecting(run: Callable[[], PyTree]) -> PyTree:
             def with_outputs() -> Any:
                 result, found = collect(run, _Output)
                 return result, marker.outputs(found)

@@ -12,7 +12,9 @@ from lampjax.core import context
 from lampjax.core.convert import is_inexact
 from lampjax.core.errors import NonFiniteError
 from lampjax.core.storage import Storage
+from lampjax.core.tracing.jaxprs import Program
 from lampjax.core.tracing.visitor import replay
+from lampjax.core.types import PyTree
 from lampjax.debug.nan_search import NanSearch, with_location
 from lampjax.debug.origins import Labelled, Origin
 from lampjax.debug.sites import Location, SiteRecorder
@@ -46,7 +48,7 @@ _NO_DERIVATIVE = (
 def explain(
     f: Callable[..., Out],
     /,
-    *args: Any,
+    *args: PyTree,
     gradient: bool = True,
     argnums: int | Sequence[int] | None = None,
 ) -> Out:
@@ -141,11 +143,13 @@ def _differentiated(
     return [i for i, x in enumerate(inputs) if wanted(x)]
 
 
-def _gradient(program: Any, arrays: list[Any], wanted: list[int], outputs: list[int]) -> Any:
+def _gradient(
+    program: Program, arrays: list[Any], wanted: list[int], outputs: list[int]
+) -> Program:
     """A program with the same inputs, for the gradient of the sum of those outputs."""
 
-    def gradient(*given: Any) -> Any:
-        def forward(primals: list[Any]) -> list[Any]:
+    def gradient(*given: jax.Array) -> PyTree:
+        def forward(primals: list[jax.Array]) -> list[jax.Array]:
             args = dict(enumerate(given)) | dict(zip(wanted, primals, strict=True))
             results = replay(program, list(args.values()))
             return [results[i] for i in outputs]

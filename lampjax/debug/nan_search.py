@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +17,11 @@ from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While, is_backward
 from lampjax.core.tracing.on_host import in_numpy
 from lampjax.core.tracing.visitor import Path, Visitor, replay
+from lampjax.core.types import NumpyArray
 from lampjax.debug.origins import (
     NEW,
     Labelled,
+    Labels,
     Origin,
     by_kind,
     labels_in,
@@ -42,7 +44,7 @@ class NanSearch(Visitor[Any]):
     def __init__(self, recorder: SiteRecorder) -> None:
         self._recorder = recorder
         self.origins: dict[int, Origin] = {}
-        self._labels_by_source: dict[Any, list[int]] = collections.defaultdict(list)
+        self._labels_by_source: dict[Hashable, list[int]] = collections.defaultdict(list)
         self._compiled: dict[int, Any] = {}
 
     def ranked(self, values: Sequence[Labelled]) -> list[int]:
@@ -53,7 +55,7 @@ class NanSearch(Visitor[Any]):
         self.origins[len(self.origins) + 1] = origin
         return len(self.origins)
 
-    def label_input(self, array: Any, name: str | None = None, key: Any = None) -> Labelled:
+    def label_input(self, array: Any, name: str | None = None, key: Hashable = None) -> Labelled:
         """A Value for an argument or, without a `name`, for a constant of the program."""
         if isinstance(array, Labelled):
             return array
@@ -123,7 +125,12 @@ class NanSearch(Visitor[Any]):
         return values
 
     def _new_origin(
-        self, kind: str, entries: Any, operands: list[Labelled], path: Path, mask: int | None = None
+        self,
+        kind: str,
+        entries: NumpyArray,
+        operands: list[Labelled],
+        path: Path,
+        mask: int | None = None,
     ) -> int:
         """The Origin of `entries`, which the last equation of `path` has just spoiled."""
         made = self._labels_by_source[tuple(id(eqn) for eqn, _ in path), kind, mask]
@@ -143,7 +150,7 @@ class NanSearch(Visitor[Any]):
         return made[-1]
 
     def _run_compiled(
-        self, owner: Any, f: Callable[[list[Any]], Sequence[Any]], operands: list[Labelled]
+        self, owner: object, f: Callable[[list[Any]], Sequence[Any]], operands: list[Labelled]
     ) -> list[Labelled] | None:
         """A loop or its body, compiled whole. None if a fault begins or is first read there."""
         if id(owner) not in self._compiled:
@@ -223,11 +230,11 @@ def _on_host(array: Any) -> Any:
     return array if is_key else np.asarray(array)
 
 
-def _labels(value: Labelled) -> Any:
+def _labels(value: Labelled) -> Labels:
     return np.zeros(np.shape(value.array), np.int32) if value.labels is None else value.labels
 
 
-def _trimmed(array: Any, labels: Any) -> Labelled:
+def _trimmed(array: Any, labels: Labels | None) -> Labelled:
     return Labelled(array, np.asarray(labels) if labels is not None and labels.any() else None)
 
 
@@ -238,7 +245,7 @@ def _stacked(values: Sequence[Labelled]) -> Labelled:
     return Labelled(array, None if clean else np.stack([_labels(value) for value in values]))
 
 
-def _select_active(live: Any, new: Labelled, old: Labelled) -> Labelled:
+def _select_active(live: NumpyArray, new: Labelled, old: Labelled) -> Labelled:
     """Under vmap a while loop goes on until its last lane ends; the others keep their values."""
     live = live.reshape(live.shape + (1,) * (np.ndim(new.array) - live.ndim))
     labels = np.where(live, _labels(new), _labels(old))

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
+from lampjax.core.types import NumpyArray
 from lampjax.debug.sites import Location
 
 Labels = npt.NDArray[np.int32]
@@ -57,7 +58,7 @@ def non_finite(array: Any) -> npt.NDArray[np.bool_] | None:
     return None if finite.all() else np.asarray(~finite)
 
 
-def by_kind(array: Any, among: Any) -> dict[str, npt.NDArray[np.bool_]]:
+def by_kind(array: Any, among: NumpyArray) -> dict[str, npt.NDArray[np.bool_]]:
     """The non-finite entries `among`, as NaN, inf and -inf."""
     array = np.asarray(array)
     nan, below = np.isnan(array), array == -np.inf

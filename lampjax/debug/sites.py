@@ -9,14 +9,16 @@ import inspect
 import re
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from lampjax.core import context
 from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.jaxprs import Equation, Program
 from lampjax.core.tracing.lines import Line, lines_of, users_line
 from lampjax.core.tracing.visitor import Path
+from lampjax.core.types import PyTree
 from lampjax.debug.tracing import TraceObserver
 from lampjax.nn import Repeat
 from lampjax.params import Module
@@ -60,24 +62,24 @@ class SiteRecorder(TraceObserver):
         self.sites: list[CallSite] = []
         #: The Sites being run now. After an exception, those that it passed through.
         self.stack: list[CallSite] = []
-        self._forward: dict[Any, list[str]] = {}
+        self._forward: dict[object, list[str]] = {}
 
-    def run_op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
+    def run_op(self, name: str, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
         site = CallSite(name, *_caller())
         if self.stack and self.stack[-1].op and self.stack[-1].line == site.line:
             return run()  # It is part of another op.
         return self.within(site, lambda: self.as_step(run, operands))
 
-    def as_step(self, run: Callable[[], Any], operands: Any) -> Any:
+    def as_step(self, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
         """Runs an op that is not part of another, inside its scope."""
         return run()
 
-    def layer(self, module: Module, run: Callable[[], Any]) -> Any:
+    def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:
         # A new observer is a new cache key: a body that two layers share is traced for each.
         with context.changed(observer=copy.copy(self)):
             return self.within(CallSite(None, module, _caller()[1]), run)
 
-    def within(self, site: CallSite, run: Callable[[], Any]) -> Any:
+    def within(self, site: CallSite, run: Callable[[], PyTree]) -> PyTree:
         depth = len(self.stack)
         self.sites.append(site)
         self.stack.append(site)
@@ -86,7 +88,7 @@ class SiteRecorder(TraceObserver):
         del self.stack[depth:]
         return result
 
-    def record_primitives(self, program: Any) -> None:
+    def record_primitives(self, program: Program) -> None:
         """Notes plain JAX primitives, so that their derivatives can go by their names."""
         for eqn in jaxprs.equations(program):
             if eqn.source_info.traceback and not _is_call(eqn):
@@ -112,19 +114,19 @@ class SiteRecorder(TraceObserver):
                 location = location._replace(steps=(*location.steps, words))
         return location
 
-    def _name(self, eqn: Any) -> str | None:
+    def _name(self, eqn: Equation) -> str | None:
         if _is_call(eqn):
             return str(eqn.params.get("name", "")).lstrip("_") or None
         forward = self._forward.get(eqn.source_info.traceback, [eqn.primitive.name])
         return eqn.primitive.name if eqn.primitive.name in forward else forward[-1]
 
 
-def site_numbers(eqn: Any) -> list[int]:
+def site_numbers(eqn: Equation) -> list[int]:
     """The Sites that an equation is inside within its own program, from the outside in."""
     return [int(number) for number in _SCOPE.findall(str(eqn.source_info.name_stack))]
 
 
-def _is_call(eqn: Any) -> bool:
+def _is_call(eqn: Equation) -> bool:
     return eqn.primitive.name in ("scan", "while", "cond") or jaxprs.called(eqn) is not None
 
 

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from lampjax.autodiff import apply
+from lampjax.core.shapes import Shape
+from lampjax.core.types import PyTree
 from lampjax.debug.tracing import TraceObserver, inputs_of
 from lampjax.display import markup
 from lampjax.params import Module, Parameter, Registry
@@ -66,15 +68,15 @@ def _cells(row: Row) -> tuple[str, ...]:
 
 class _ShapeRecorder(TraceObserver):
     def __init__(self) -> None:
-        self.outputs: dict[Module, list[Any]] = collections.defaultdict(list)
+        self.outputs: dict[Module, list[tuple[Shape, ...]]] = collections.defaultdict(list)
 
-    def layer(self, module: Module, run: Callable[[], Any]) -> Any:
+    def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:
         out = run()
         self.outputs[module].append(tuple(jnp.shape(x) for x in jax.tree.leaves(out)))
         return out
 
 
-def summary(model: Module, /, *example_inputs: Any, **kwargs: Any) -> Summary:
+def summary(model: Module, /, *example_inputs: PyTree, **kwargs: Any) -> Summary:
     """Lists a model's layers, with their output shapes, parameter counts and sizes in bytes.
 
     No weights are made and nothing is computed, so this suits a model that is too large for the
@@ -112,7 +114,7 @@ def summary(model: Module, /, *example_inputs: Any, **kwargs: Any) -> Summary:
     shapes = _ShapeRecorder()
     if examples or kwargs:
 
-        def run(params: Registry, *args: Any) -> None:
+        def run(params: Registry, *args: PyTree) -> None:
             layer: Any = model
             apply(layer, params, *args, key=jax.random.key(0), training=False, **kwargs)
 
@@ -135,7 +137,11 @@ def _abstract(model: Module) -> Registry:
 
 
 def _rows(
-    module: Module, depth: int, params: Registry, outputs: dict[Module, Any], counted: set[str]
+    module: Module,
+    depth: int,
+    params: Registry,
+    outputs: dict[Module, list[tuple[Shape, ...]]],
+    counted: set[str],
 ) -> Iterator[Row]:
     used = {params.entry(x) for _, x in walk(module) if isinstance(x, Parameter)}
     own = [entry for entry in used if entry.name not in counted]

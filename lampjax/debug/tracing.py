@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend import core
 
 from lampjax.core import context
 from lampjax.core.convert import to_operand
 from lampjax.core.storage import Storage
+from lampjax.core.types import PyTree
 from lampjax.params import Module, Registry
 from lampjax.params.spec import Entry
 
@@ -29,7 +30,9 @@ class Input(NamedTuple):
     holder: Storage | Entry | None
 
 
-def inputs_of(f: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Input], Callable[..., Any]]:
+def inputs_of(
+    f: Callable[..., PyTree], args: Sequence[PyTree]
+) -> tuple[list[Input], Callable[..., PyTree]]:
     """The arrays in `args`, and a function that calls `f` with others in their places.
 
     Flags and integers stay Python values. So do floats, beside a Registry.
@@ -62,7 +65,7 @@ def inputs_of(f: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Input], 
     return list(found.values()), call
 
 
-def argument_names(f: Callable[..., Any], count: int) -> list[str]:
+def argument_names(f: Callable[..., object], count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(f).parameters.values())
     except ValueError:  # A built-in function may have no signature.
@@ -74,19 +77,19 @@ def argument_names(f: Callable[..., Any], count: int) -> list[str]:
 class TraceObserver:
     """An observer. Subclasses override `layer` and `run_op`."""
 
-    _decisions: list[Any]
-    _replayed: Iterator[Any] | None
-    _trace_state: Any
+    _decisions: list[jax.Array]
+    _replayed: Iterator[jax.Array] | None
+    _trace_state: object
 
-    def layer(self, module: Module, run: Callable[[], Any]) -> Any:
+    def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:
         return run()
 
-    def run_op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
+    def run_op(self, name: str, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
         return run()
 
-    def op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
+    def op(self, name: str, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
         result = self.run_op(name, run, operands)
-        if not _is_decision(result) or get_opaque_trace_state() != self._trace_state:
+        if not _is_decision(result) or core.get_opaque_trace_state() != self._trace_state:
             return result
         if self._replayed is not None:
             return next(self._replayed)
@@ -102,10 +105,10 @@ class TraceObserver:
         then follows the same path.
         """
 
-        def watched(replayed: Iterator[Any] | None) -> Callable[..., Any]:
+        def watched(replayed: Iterator[jax.Array] | None) -> Callable[..., Any]:
             def call(*arrays: Any) -> Any:
                 self._decisions, self._replayed = [], replayed
-                self._trace_state = get_opaque_trace_state()
+                self._trace_state = core.get_opaque_trace_state()
                 with context.changed(observer=self):
                     return f(*arrays)
 
@@ -120,12 +123,12 @@ class TraceObserver:
         return transform(watched(iter(self._decisions)), *arrays)
 
 
-def _is_decision(result: Any) -> bool:
+def _is_decision(result: object) -> bool:
     return isinstance(result, jax.Array) and any(
         jnp.issubdtype(result.dtype, kind) for kind in (jnp.bool_, jnp.integer)
     )
 
 
-def program_of(f: Callable[..., Any], *arrays: Any) -> tuple[Any, Any]:
+def program_of(f: Callable[..., Any], *arrays: Any) -> tuple[core.ClosedJaxpr, PyTree]:
     """The program that `f` runs, and its result with shapes for arrays."""
     return jax.make_jaxpr(f, return_shape=True)(*arrays)

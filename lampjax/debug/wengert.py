@@ -16,6 +16,7 @@ from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While, is_backw
 from lampjax.core.tracing.lines import callers, is_ours, lines_of
 from lampjax.core.tracing.marks import Tag, mark, mark_p
 from lampjax.core.tracing.visitor import Path, Visitor
+from lampjax.core.types import PyTree
 from lampjax.debug.sites import Location, SiteRecorder, site_numbers
 from lampjax.debug.steps import Step, WengertList
 from lampjax.debug.tracing import inputs_of, program_of
@@ -23,7 +24,7 @@ from lampjax.params.module import path_of
 from lampjax.params.spec import Entry
 
 
-def wengert(f: Callable[..., Any], /, *args: Any) -> WengertList:
+def wengert(f: Callable[..., Any], /, *args: PyTree) -> WengertList:
     """Lists the steps of a computation in order, as a Wengert list.
 
     The steps are lampjax ops, your own plain JAX calls, and the inputs, parameters and constants
@@ -87,7 +88,7 @@ class _Operand(Tag):
 
 
 class _OpMarker(SiteRecorder):
-    def as_step(self, run: Callable[[], Any], operands: Any) -> Any:
+    def as_step(self, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
         for x in jax.tree.leaves(operands):
             if isinstance(x, jax.Array | np.ndarray):
                 mark(x, _Operand())
@@ -99,12 +100,18 @@ class _Provenance:
     """What a value of the program stands for: the steps that it was computed from."""
 
     #: Steps, or parameters and constants yet to be listed, and how often each was read.
-    parents: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
+    parents: collections.Counter["_Provenance"] = dataclasses.field(
+        default_factory=collections.Counter
+    )
     #: The step that it is, once something reads it.
     pending: Step | None = None
     id: int | None = None
     #: The op whose backward pass it is part of. Only what leaves that pass is a step.
     backward_of: int | None = None
+
+
+#: The steps that a value was computed from, and how often each was read.
+_Parents = collections.Counter[_Provenance]
 
 
 class _ListBuilder(Visitor[_Provenance]):
@@ -158,7 +165,9 @@ class _ListBuilder(Visitor[_Provenance]):
             return self._steps(eqn, _merged(operands), location, path)
         return [_Provenance(_merged(operands))] * len(eqn.outvars)
 
-    def _steps(self, eqn: Any, parents: Any, location: Location, path: Path) -> list[_Provenance]:
+    def _steps(
+        self, eqn: Equation, parents: _Parents, location: Location, path: Path
+    ) -> list[_Provenance]:
         values = [_Provenance(parents, _step(var, location, path)) for var in eqn.outvars]
         for value in values:
             self.listed(value)
@@ -186,11 +195,11 @@ class _ListBuilder(Visitor[_Provenance]):
         ]
 
 
-def _merged(operands: Sequence[_Provenance], backward_of: int | None = None) -> Any:
+def _merged(operands: Sequence[_Provenance], backward_of: int | None = None) -> _Parents:
     """The steps behind `operands`. A step counts twice only where one equation reads it twice."""
     direct = collections.Counter(operands)
 
-    def behind(value: _Provenance) -> collections.Counter[Any]:
+    def behind(value: _Provenance) -> _Parents:
         inside = backward_of is not None and value.backward_of == backward_of
         is_step = value.pending is not None and not inside
         return collections.Counter({value: direct[value]}) if is_step else value.parents
@@ -198,7 +207,7 @@ def _merged(operands: Sequence[_Provenance], backward_of: int | None = None) -> 
     return functools.reduce(operator.or_, map(behind, operands), collections.Counter())
 
 
-def _in_order(read: Any, given: Any) -> Any:
+def _in_order(read: Any, given: _Parents) -> _Parents:
     """An op's operands, then what its closures read. Its own constants are left out."""
     rest = {value: 1 for value in read if value not in given and value.pending.op != "constant"}
     return given + collections.Counter(rest)
@@ -218,14 +227,14 @@ def _step(var: Any, location: Location, path: Path) -> Step:
     )
 
 
-def _is_result(eqn: Any) -> bool:
+def _is_result(eqn: Equation) -> bool:
     return eqn.primitive is mark_p and isinstance(eqn.params["tag"], _Result)
 
 
-def _is_written_by_the_user(eqn: Any) -> bool:
+def _is_written_by_the_user(eqn: Equation) -> bool:
     return any(not is_ours(line.file) for line in callers(lines_of(eqn))[:1])
 
 
-def _is_the_users(eqn: Any) -> bool:
+def _is_the_users(eqn: Equation) -> bool:
     """Whether a call with this inside is worth opening, as that of a jax.numpy function is not."""
     return bool(site_numbers(eqn)) or _is_written_by_the_user(eqn)

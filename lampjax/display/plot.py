@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -43,7 +42,7 @@ def _panel(series: Mapping[str, _Series], x_label: str, first: int = 1) -> str:
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     y_ticks, y_of = _y_axis(low, high)
 
-    def x_of(i: Any) -> Any:
+    def x_of(i: float) -> float:
         return _LEFT + (_RIGHT - _LEFT) * ((i - 1) / (length - 1) if length > 1 else i / 2)
 
     parts = []
@@ -76,7 +75,7 @@ def _label(x: float, y: float, words: str, anchor: str) -> str:
     return f'<text {place} opacity=".7">{markup.text(words, 40)}</text>'
 
 
-def _y_axis(low: float, high: float) -> tuple[list[float], Callable[[Any], Any]]:
+def _y_axis(low: float, high: float) -> tuple[list[float], Callable[[float], float]]:
     """Ticks, and the height of a value. Values that span orders of magnitude get a log scale."""
     if low > 0 and high > 300 * low:
         start, stop = math.log10(low), math.log10(high)
@@ -88,7 +87,7 @@ def _y_axis(low: float, high: float) -> tuple[list[float], Callable[[Any], Any]]
     return _round_numbers(low, high), lambda y: _height((y / 2 - low / 2) / span)
 
 
-def _height(fraction: Any) -> Any:
+def _height(fraction: float) -> float:
     return _BOTTOM - (_BOTTOM - _TOP) * fraction
 
 
@@ -114,7 +113,7 @@ def _thinned(values: _Series) -> npt.NDArray[np.int64]:
 
 
 def _line(
-    values: _Series, x_of: Callable[[Any], Any], y_of: Callable[[Any], Any], colour: str
+    values: _Series, x_of: Callable[[float], float], y_of: Callable[[float], float], colour: str
 ) -> str:
     """The curve, broken where a value is not finite; a tick on the axis marks each such place."""
     line, dots, gaps = [], [], []

@@ -1,12 +1,13 @@
 """Statistics for displays, in NumPy: nothing is compiled, and a large tensor is read in pieces."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
+
+from lampjax.core.types import NumpyArray
 
 _PIECE_SIZE = 1 << 18
 _SAMPLE_SIZE = 4096
@@ -32,7 +33,7 @@ class Stats(NamedTuple):
         return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
 
 
-def unreadable(x: Any) -> str | None:
+def unreadable(x: object) -> str | None:
     """Why `x` has no numbers to show, or None if it has."""
     if isinstance(x, jax.core.Tracer):
         return "traced"
@@ -47,7 +48,7 @@ def unreadable(x: Any) -> str | None:
     return None if x.size else "empty"
 
 
-def real(x: npt.NDArray[Any]) -> npt.NDArray[Any]:
+def real(x: NumpyArray) -> NumpyArray:
     """`x` in a dtype that NumPy is quick with; magnitudes, if it is complex."""
     if x.dtype.kind == "c":
         return np.abs(x)
@@ -58,11 +59,11 @@ def real(x: npt.NDArray[Any]) -> npt.NDArray[Any]:
     return x if x.dtype.itemsize >= 4 else x.astype(np.float32)
 
 
-def stats_of(x: npt.NDArray[Any]) -> Stats:
+def stats_of(x: NumpyArray) -> Stats:
     """Exact statistics of all of `x`."""
     flat = x.reshape(-1)
     nans = infinities = 0
-    ends: list[Any] = []
+    ends: list[float] = []
     norms: list[float] = []
     for start in range(0, flat.size, _PIECE_SIZE):
         piece = real(flat[start : start + _PIECE_SIZE])
@@ -84,7 +85,7 @@ def stats_of(x: npt.NDArray[Any]) -> Stats:
     return Stats(nans, infinities, min(ends), max(ends), rms)
 
 
-def histogram(x: npt.NDArray[Any], stats: Stats, bins: int = BINS) -> npt.NDArray[Any]:
+def histogram(x: NumpyArray, stats: Stats, bins: int = BINS) -> NumpyArray:
     """Counts in equal bins over the finite range, from a fixed sample if `x` is large."""
     if stats.low is None or stats.high is None:
         return np.zeros(bins, int)

@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 import numpy as np
-import numpy.typing as npt
 
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.display import markup
 
 _CHAR_WIDTH, _ROW_HEIGHT, _BOX_HEIGHT, _GAP = 6.7, 44, 20, 6
 _RADIUS, _EDGE_LENGTH = 12, 56
 
 
-def _text(value: Any) -> str:
+def _text(value: PyTree) -> str:
     """A value in few letters."""
 
     def short(x: Any) -> str:
@@ -46,7 +46,7 @@ def _box(x: float, y: float, size: tuple[float, float], text: str, tip: str, col
     )
 
 
-def tree_svg(values: Sequence[Any], parents: Sequence[int]) -> str:
+def tree_svg(values: Sequence[PyTree], parents: Sequence[int]) -> str:
     """A node comes after its parent, and siblings are in order. The root's parent is -1."""
     labels = [markup.shorten(_text(value), 18) for value in values]
     widths = [max(_BOX_HEIGHT, len(label) * _CHAR_WIDTH + 12) for label in labels]
@@ -78,7 +78,7 @@ def tree_svg(values: Sequence[Any], parents: Sequence[int]) -> str:
     return _svg(spans[0], max(y) + _BOX_HEIGHT / 2 + 1, "".join(lines), "".join(boxes))
 
 
-def network_svg(values: Sequence[Any], senders: Sequence[int], receivers: Sequence[int]) -> str:
+def network_svg(values: Sequence[PyTree], senders: Sequence[int], receivers: Sequence[int]) -> str:
     """Nodes show their numbers. An edge has an arrow unless another runs the opposite way."""
     if not values:
         return ""
@@ -112,7 +112,7 @@ def _at(point: complex) -> str:
     return f"{point.real:.1f} {point.imag:.1f}"
 
 
-def _layout(count: int, senders: Sequence[int], receivers: Sequence[int]) -> npt.NDArray[Any]:
+def _layout(count: int, senders: Sequence[int], receivers: Sequence[int]) -> NumpyArray:
     """Complex numbers that lie about as far apart as their nodes do, by stress majorisation."""
     hops = np.full((count, count), np.inf)
     hops[senders, receivers] = hops[receivers, senders] = 1

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 
+from lampjax.core.types import NumpyArray
 from lampjax.display import markup
 from lampjax.display.markup import ALARM, AMBER, BLUE, RULE
 from lampjax.display.plot import line_svg
@@ -42,7 +42,7 @@ def tensor_html(type_name: str, array: Any) -> str:
     return markup.frame(type_name, facts, _picture(values, stats))
 
 
-def _picture(values: npt.NDArray[Any], stats: Stats) -> str:
+def _picture(values: NumpyArray, stats: Stats) -> str:
     grid = values.reshape(-1, _columns(values.shape))
     notes = [f"shown as {grid.shape}"] if values.ndim > 2 else []
     if grid.shape[0] <= _NUMBERS[0] and grid.shape[1] <= _NUMBERS[1]:
@@ -87,12 +87,12 @@ def _is_narrow(stats: Stats) -> bool:
     return 0 < (stats.high or 0) / 2 - (stats.low or 0) / 2 < stats.peak / 16
 
 
-def _most_digits(values: npt.NDArray[Any]) -> int:
+def _most_digits(values: NumpyArray) -> int:
     """Enough to tell any two apart."""
     return 17 if values.real.dtype.itemsize > 4 else 9
 
 
-def _numbers(grid: npt.NDArray[Any], stats: Stats) -> str:
+def _numbers(grid: NumpyArray, stats: Stats) -> str:
     texts = markup.numbers(grid.ravel().tolist(), _most_digits(grid), 7 if grid.size == 1 else 4)
     cells = [
         f'<td style="background:{_colour(size, stats, 130)}">{text}</td>'
@@ -102,7 +102,7 @@ def _numbers(grid: npt.NDArray[Any], stats: Stats) -> str:
     return f'<table class="lj-grid">{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
 
 
-def _heat_map(grid: npt.NDArray[Any], stats: Stats) -> str:
+def _heat_map(grid: NumpyArray, stats: Stats) -> str:
     """A cell shows the value of its block that is furthest from the usual, so thin lines stay."""
     rows, columns = (np.arange(min(n, _CELLS)) * n // min(n, _CELLS) for n in grid.shape)
     corners = np.sort(np.nan_to_num(real(grid[np.ix_(rows, columns)])), None)

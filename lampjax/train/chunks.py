@@ -11,7 +11,7 @@ import numpy as np
 
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.shapes import Shape
-from lampjax.core.types import NumpyArray
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.data.epochs import Rows
 from lampjax.data.fields import Columns, check_aligned, columns_of, naming, with_dicts
 from lampjax.train.placement import Placement
@@ -27,7 +27,7 @@ class BatchSignature(NamedTuple):
     arrays: tuple[tuple[Shape, np.dtype[Any]], ...]
 
     @staticmethod
-    def of(batch: Any) -> "BatchSignature":
+    def of(batch: PyTree) -> "BatchSignature":
         leaves, structure = jax.tree.flatten(batch)
         return BatchSignature(structure, tuple((x.shape, x.dtype) for x in leaves))
 
@@ -42,11 +42,11 @@ class BatchSignature(NamedTuple):
         return ", ".join(f"{dtype}{shape}" for shape, dtype in self.arrays)
 
 
-def _is_tensor(x: Any) -> bool:
+def _is_tensor(x: object) -> bool:
     return isinstance(x, list) and all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(x))
 
 
-def _fields(batch: Any) -> tuple[list[Any], Any]:
+def _fields(batch: object) -> tuple[list[Any], Any]:
     if isinstance(batch, Mapping):
         batch = (batch,)
     if not isinstance(batch, tuple | list):
@@ -60,7 +60,7 @@ def _fields(batch: Any) -> tuple[list[Any], Any]:
     return fields, structure
 
 
-def as_batch(batch: Any) -> Batch:
+def as_batch(batch: object) -> Batch:
     """The arguments of one step, with all data in them as checked arrays."""
     fields, structure = _fields(batch)
     with naming(fields, structure):
@@ -76,7 +76,7 @@ class HostBatch(NamedTuple):
     columns: Columns
 
     @staticmethod
-    def of(batch: Any) -> "HostBatch":
+    def of(batch: object) -> "HostBatch":
         fields, structure = _fields(batch)
         with naming(fields, structure):
             arrays = [narrow(to_numpy(field)) for field in fields]

@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +15,14 @@ from lampjax.core.convert import is_inexact
 from lampjax.core.errors import NonFiniteError
 from lampjax.core.keys import on_data
 from lampjax.core.padded import Padded
+from lampjax.core.types import PyTree
 from lampjax.data.epochs import Rows
 from lampjax.debug.explain import explain
 from lampjax.debug.tracing import argument_names
 from lampjax.params import Registry
 from lampjax.params.scope import PassState
 from lampjax.train.chunks import Chunk
-from lampjax.train.phase import Phase
+from lampjax.train.phase import LossFunction, Phase
 from lampjax.train.placement import Placement
 from lampjax.train.state import FrozenState, TrainableState
 from lampjax.train.step.batch_weights import ambiguous_weight_error
@@ -96,7 +96,7 @@ def _pass_error(
     where, inputs = _in_phase(where, phase), _describe_non_finite_inputs(phase.loss, batch, rows)
 
     @functools.wraps(phase.loss, updated=())  # So that the report has the names of its arguments.
-    def value(params: Registry, *batch: Any) -> jax.Array:
+    def value(params: Registry, *batch: PyTree) -> jax.Array:
         out = call_loss(phase, dataclasses.replace(pass_state, registry=params), batch)
         return out.scalars[phase.name]
 
@@ -135,7 +135,7 @@ def _unexplained_error(where: str) -> Exception:
     )
 
 
-def _first_non_finite(values: Mapping[str, Any]) -> str | None:
+def _first_non_finite(values: Mapping[str, PyTree]) -> str | None:
     """The first name that holds an array which is not finite, if there is one."""
     leaves = ((name, x) for name, held in values.items() for x in jax.tree.leaves(held))
     return next((name for name, x in leaves if not jnp.isfinite(x).all()), None)
@@ -152,14 +152,14 @@ def _update_error(where: str, after: TrainableState) -> Exception | None:
     )
 
 
-def _on_one_device(tree: Any, placement: Placement) -> Any:
-    def moved(x: Any) -> jax.Array:
+def _on_one_device(tree: PyTree, placement: Placement) -> PyTree:
+    def moved(x: jax.Array) -> jax.Array:
         return jnp.asarray(placement.to_host(x))
 
     return jax.tree.map(lambda x: on_data(moved, x) if isinstance(x, jax.Array) else x, tree)
 
 
-def _describe_non_finite_inputs(loss: Callable[..., Any], batch: Batch, rows: Rows | None) -> str:
+def _describe_non_finite_inputs(loss: LossFunction, batch: Batch, rows: Rows | None) -> str:
     """A sentence on each input that is not finite."""
     names = argument_names(loss, 1 + len(batch))[1:]
     found = ""

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 
+from lampjax.core.types import PyTree
 from lampjax.data.fields import Columns
 from lampjax.io.files import PathLike
-from lampjax.metrics.metric import Mode, as_value
+from lampjax.metrics.metric import Mode, Value, as_value
 from lampjax.train import failures, global_rng
 from lampjax.train.callback import STOP, Callback, overrides
 from lampjax.train.checkpoint.data import DataTracker
@@ -44,10 +44,10 @@ _VALIDATION_KEY = 2**32 - 1
 class FitOptions:
     """The checked arguments of `fit`. One of `epochs` and `steps` is None."""
 
-    batches: Iterable[Any]
+    batches: Iterable[PyTree]
     epochs: int | None
     steps: int | None
-    validation: Iterable[Any] | None
+    validation: Iterable[PyTree] | None
     validate_every: int | None
     monitor: str | None
     mode: Mode | None
@@ -141,7 +141,7 @@ class Fit:
         self._started_callbacks: list[Callback] = []
         self._is_running = self._is_stopped = False
         self._state_copy: TrainState | None = None
-        self._copied_settings: dict[str, Any] = {}
+        self._copied_settings: dict[str, jax.Array] = {}
         self.leads = processes.leads
         #: For the logs: with a checkpoint folder, the same each time that this call is resumed.
         self.name: str | None = None
@@ -352,7 +352,7 @@ class Fit:
                 "another learning rate use an optax schedule, or change it between calls of fit."
             )
 
-    def _as_measure(self, name: object, value: Any) -> Any:
+    def _as_measure(self, name: object, value: object) -> Value:
         if not isinstance(name, str) or name in self._round_measures or name == "step":
             raise ValueError(
                 f"a callback returned the measure {name!r}, and needs a string other than 'step' "

@@ -48,7 +48,9 @@ def report_unused(weights: Registry, traces: Iterable[TracedStep], reported: set
 class LossChangeDetector:
     """Raises if a callback has changed a global, or anything else that the compiled steps read."""
 
-    def __init__(self, programs: Sequence[ProgramsByShape[Any, Any]], processes: Processes) -> None:
+    def __init__(
+        self, programs: Sequence[ProgramsByShape[TracedStep, Any]], processes: Processes
+    ) -> None:
         self._programs, self._processes = programs, processes
         self._began, self._seconds_tracing = time.monotonic(), 0.0
         #: The step of the first call of a callback since the last check.

@@ -2,14 +2,20 @@
 
 import array
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from lampjax.core.errors import ShapeError, did_you_mean
+from lampjax.core.types import NumpyArray
 from lampjax.display.plot import curves_html
 from lampjax.metrics.metric import Value
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_Column = TypeVar("_Column")
 
 
 class Steps(Mapping[str, npt.NDArray[np.float64]]):
@@ -18,7 +24,7 @@ class Steps(Mapping[str, npt.NDArray[np.float64]]):
     def __init__(self) -> None:
         self._columns: dict[str, array.array[float]] = {}
 
-    def extend(self, values: Mapping[str, npt.NDArray[Any]]) -> None:
+    def extend(self, values: Mapping[str, NumpyArray]) -> None:
         """A measure is NaN in the steps that lack it, as when a run resumes with a new one."""
         before, added = self.count, len(next(iter(values.values()), ()))
         for name in values:
@@ -88,7 +94,9 @@ class History(Mapping[str, list[Any]]):
         self.rows: list[tuple[int, dict[str, Value]]] = []
 
     @staticmethod
-    def of(values: Mapping[str, Any], at: Mapping[str, Any], epochs: int) -> "History":
+    def of(
+        values: Mapping[str, NumpyArray], at: Mapping[str, NumpyArray], epochs: int
+    ) -> "History":
         """Builds a History from arrays, as when a checkpoint is read. Only lampjax calls this.
 
         Args:
@@ -201,7 +209,7 @@ class History(Mapping[str, list[Any]]):
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
         """Plots the measures with matplotlib, which the `plots` extra installs.
 
         The curves are by round, or by step if there is at most one round.
@@ -228,7 +236,7 @@ class History(Mapping[str, list[Any]]):
         return figure
 
 
-def _find(columns: Mapping[str, Any], name: str) -> Any:
+def _find(columns: Mapping[str, _Column], name: str) -> _Column:
     if name not in columns:
         raise KeyError(
             f"the history has {list(columns)}, not {name!r}.{did_you_mean(name, columns)}"

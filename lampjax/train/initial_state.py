@@ -1,7 +1,7 @@
 """The state that a Trainer starts from: fresh, or carried over, or given and checked."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,13 @@ import numpy as np
 from lampjax.core.convert import is_half
 from lampjax.core.sharding import shapes_of
 from lampjax.core.tracing.outline import outline_of
+from lampjax.core.types import KeyArray, NumpyArray
 from lampjax.params import Registry
 from lampjax.train.memory import copied, jit_into_huge_pages
 from lampjax.train.optim import sparse, states
 from lampjax.train.optim.rowwise import check_rowwise
 from lampjax.train.optim.states import OptState
-from lampjax.train.optim.unfreeze import carried, carried_state
+from lampjax.train.optim.unfreeze import Late, carried, carried_state
 from lampjax.train.phase import Phase
 from lampjax.train.placement import Placement
 from lampjax.train.programs import ProgramCache
@@ -37,7 +38,7 @@ class _OptStateInfo(NamedTuple):
     shapes: OptState
     structure: object
     #: As `TrainState.built_with`.
-    settings: dict[str, Any]
+    settings: dict[str, NumpyArray]
 
 
 class StateBuilder:
@@ -45,7 +46,7 @@ class StateBuilder:
         self._step, self._programs = step, programs
         self._opt_state_infos: dict[object, _OptStateInfo] = {}
 
-    def fresh(self, params: Registry, key: jax.Array, placement: Placement) -> TrainState:
+    def fresh(self, params: Registry, key: KeyArray, placement: Placement) -> TrainState:
         step, weights = self._step, shapes_of(params.trainable)
         for phase in step.phases if step.by_phase else ():
             phase.check(params)
@@ -93,7 +94,7 @@ class StateBuilder:
                 "carry has none of this Trainer's phases. To start afresh, leave it out."
             )
 
-        def of_phase(phase: Phase) -> tuple[Any, Any]:
+        def of_phase(phase: Phase) -> tuple[OptState, Late]:
             own = step.part_of(phase, fresh.opt_state)
             if step.by_phase and phase.name not in old.opt_state:
                 return own, {}
@@ -154,7 +155,7 @@ class StateBuilder:
         if state.built_with is own or not (own or state.built_with):
             return state
 
-        def choose(path: str, current: Any) -> Any:
+        def choose(path: str, current: jax.Array) -> jax.Array:
             if path not in own:
                 return current
             built = state.built_with.get(path, current)
@@ -178,7 +179,7 @@ class StateBuilder:
             step, shapes = self._step, shapes_of(weights)
             fresh = jax.eval_shape(functools.partial(_new_opt_state, step), shapes)
 
-            def read_settings() -> dict[str, Any]:
+            def read_settings() -> dict[str, jax.Array]:
                 zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
                 return states.constant_settings(_new_opt_state(step, zeros))
 

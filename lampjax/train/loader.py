@@ -9,6 +9,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from lampjax.core.convert import narrow
+from lampjax.core.types import PyTree
 from lampjax.data import Batches
 from lampjax.data.epochs import Epochs
 from lampjax.data.fields import Columns, check_columns
@@ -37,7 +38,7 @@ class Loader:
 
     def __init__(
         self,
-        batches: Iterable[Any],
+        batches: Iterable[PyTree],
         name: str,
         placement: Placement,
         columns: Columns,

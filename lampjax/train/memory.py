@@ -16,31 +16,34 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+
+from lampjax.core.types import PyTree
 
 _LEAST_HUGE_PAGE_BYTES = 2**24
 _MOST_BYTES_TO_COPY = 2**27
 
 
-def bytes_in(tree: Any) -> int:
+def bytes_in(tree: PyTree) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def is_large(state: Any) -> bool:
+def is_large(state: PyTree) -> bool:
     """Whether a second copy of it is too much to hold."""
     return bytes_in(state) > _MOST_BYTES_TO_COPY
 
 
-def outgrows_cache(state: Any) -> bool:
+def outgrows_cache(state: PyTree) -> bool:
     """Whether each further pass over it goes to main memory."""
     return bytes_in(state) > _MOST_BYTES_TO_COPY // 2
 
 
-def copied(tree: Any) -> Any:
+def copied(tree: PyTree) -> PyTree:
     """`tree` in buffers of its own, which can be donated. Weak types become strong."""
     return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x), copy=True), tree)
 
 
-def donatable(tree: Any, kept: Any) -> Any:
+def donatable(tree: PyTree, kept: PyTree) -> PyTree:
     """`tree`, with a copy of each array that occurs twice, or also among those to be `kept`."""
     seen = {id(x) for x in jax.tree.leaves(kept)}
 
@@ -70,7 +73,7 @@ def out_of_memory_hints(donates: bool) -> Iterator[None]:
         raise
 
 
-def _advise(context: Any, buffer: Any) -> None:
+def _advise(context: object, buffer: object) -> None:
     array = np.asarray(buffer)
     start = array.ctypes.data - array.ctypes.data % mmap.PAGESIZE
     size = ctypes.c_size_t(array.nbytes)
@@ -78,18 +81,18 @@ def _advise(context: Any, buffer: Any) -> None:
 
 
 @functools.cache
-def _allocator(shape: tuple[int, ...], dtype: Any) -> Callable[[], jax.Array]:
+def _allocator(shape: tuple[int, ...], dtype: DTypeLike) -> Callable[[], jax.Array]:
     from jax.experimental.buffer_callback import buffer_callback
 
     # The advice must come before the first write, and only a callback's result is not yet written.
     return jax.jit(buffer_callback(_advise, jax.ShapeDtypeStruct(shape, dtype)))
 
 
-def jit_into_huge_pages(f: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def jit_into_huge_pages(f: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
     """`jax.jit(f)`, whose large results are written into buffers that were advised beforehand."""
     compiled = jax.jit(lambda output_buffers, x: f(x), donate_argnums=0, keep_unused=True)
 
-    def call(x: Any) -> Any:
+    def call(x: PyTree) -> PyTree:
         large = [
             leaf
             for leaf in jax.tree.leaves(x)
@@ -105,7 +108,7 @@ def jit_into_huge_pages(f: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return call
 
 
-def _is_on_default_cpu(x: Any) -> bool:
+def _is_on_default_cpu(x: jax.Array) -> bool:
     concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
     return concrete and not x.committed and jax.default_backend() == "cpu"
 

@@ -1,7 +1,7 @@
 """A phase: one loss and optimizer among several that share a step."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import optax
 
@@ -10,6 +10,9 @@ from lampjax.core.tracing.visitor import Replayed
 from lampjax.params import Registry
 from lampjax.params.globs import matches, matching
 from lampjax.train.optim.optimizer import Optimizer
+
+#: `loss(params, *batch)`, which returns a scalar or `(scalar, measures)`.
+LossFunction: TypeAlias = Callable[..., Any]
 
 
 class Phase:
@@ -48,7 +51,7 @@ class Phase:
     def __init__(
         self,
         name: str,
-        loss: Callable[..., Any],
+        loss: LossFunction,
         optimizer: optax.GradientTransformation,
         *,
         trains: str | Sequence[str] = "*",

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-import numpy.typing as npt
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from lampjax.core import context, devices
 from lampjax.core.context import Gpu
@@ -19,6 +19,7 @@ from lampjax.core.keys import on_data
 from lampjax.core.shapes import Shape
 from lampjax.core.sharding import checked_mesh, replicated, split_along, split_weight
 from lampjax.core.tracing.marks import compiling
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.params import Registry
 from lampjax.params.sharding import MeshLike, Sharding, divides, mesh_in
 from lampjax.train.memory import copied, jit_into_huge_pages
@@ -99,7 +100,7 @@ class Placement:
         found = frozenset(((name, arrays[name].shape), s) for name, s in layouts.items())
         return dataclasses.replace(self, layouts=found)
 
-    def shardings(self, tree: Any) -> Any:
+    def shardings(self, tree: PyTree) -> PyTree:
         """For each array of a state, its layout. What is kept for an entry is laid out as that."""
         mesh, layouts = self.mesh, dict(self.layouts)
         assert mesh is not None
@@ -197,16 +198,16 @@ class Placement:
         """Whether the device reads batches where they are, so that sending them costs nothing."""
         return self.mesh is None and self.gpu is None and jax.default_backend() == "cpu"
 
-    def put_chunk(self, x: npt.NDArray[Any]) -> jax.Array:
+    def put_chunk(self, x: NumpyArray) -> jax.Array:
         """A buffer of batches on the devices."""
         return jax.device_put(x) if self.mesh is None else self.put_batch(x, axis=1)
 
-    def local(self, x: jax.Array) -> npt.NDArray[Any]:
+    def local(self, x: jax.Array) -> NumpyArray:
         """This process's examples out of a whole batch."""
         whole, processes = self.to_host(x), self.processes
         return whole if processes.count == 1 else np.split(whole, processes.count)[processes.index]
 
-    def to_host(self, x: Any) -> npt.NDArray[Any]:
+    def to_host(self, x: ArrayLike) -> NumpyArray:
         if self.mesh is not None and not getattr(x, "is_fully_addressable", True):
             x = jax.device_put(x, replicated(self.mesh))
         return np.asarray(x)
@@ -224,7 +225,7 @@ def _matched(rules: Sharding, shapes: tuple[tuple[str, Shape], ...]) -> Mapping[
 
 
 @functools.lru_cache(maxsize=16)
-def _copier(placement: Placement) -> Callable[[Any], Any]:
+def _copier(placement: Placement) -> Callable[[PyTree], PyTree]:
     return jit_into_huge_pages(lambda tree: placement.constrain(copied(tree)))
 
 

@@ -21,7 +21,7 @@ from lampjax.core.shapes import at_least
 from lampjax.core.storage import unwrap
 from lampjax.core.tracing.outline import Outline, outline_of
 from lampjax.core.tracing.visitor import Replayed
-from lampjax.core.types import NumpyArray
+from lampjax.core.types import KeyArray, NumpyArray, PyTree
 from lampjax.data import Batches, Graphs, Packed, Trees
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.params import Registry
@@ -39,14 +39,14 @@ _BATCHES_AHEAD = 2
 
 
 def predict(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     params: Registry,
-    x: Any,
+    x: PyTree,
     *,
     batch_size: int = 256,
-    key: jax.Array | None = None,
+    key: KeyArray | None = None,
     mesh: MeshLike | None = None,
-) -> Any:
+) -> PyTree:
     """Applies a model to a whole data set, compiled and one batch at a time, in inference mode.
 
     Args:
@@ -96,7 +96,7 @@ def predict(
             return _joined(_results(f, *placement.put((params, key)), loader), loader)
 
 
-def _check_not_arguments(f: Callable[..., Any], x: Any) -> None:
+def _check_not_arguments(f: Callable[..., PyTree], x: object) -> None:
     """A list of arrays is one of examples, unless it could as well be `f`'s arguments."""
     if isinstance(x, list) and len(x) > 1 and all(getattr(item, "ndim", 0) for item in x):
         parameters = [*inspect.signature(f).parameters.values()][1:]
@@ -108,7 +108,7 @@ def _check_not_arguments(f: Callable[..., Any], x: Any) -> None:
             )
 
 
-def _batched(x: Any, size: int) -> Batches:
+def _batched(x: PyTree, size: int) -> Batches:
     fields = x if isinstance(x, tuple) else (x,)
     return next((k for k in (Trees, Graphs) if any(map(k.holds, fields))), Batches)(fields, size)
 
@@ -136,10 +136,10 @@ class _BatchInFlight(NamedTuple):
     """The first batch of a chunk, and its results, which the device may still be computing."""
 
     chunk: Chunk
-    out: Any
+    out: PyTree
     faults: Faults | None
 
-    def on_host(self, placement: Placement) -> tuple[Any, Rows | None]:
+    def on_host(self, placement: Placement) -> tuple[PyTree, Rows | None]:
         if self.faults is not None:
             self.faults.raise_first()
         sizes = {*first_axes(self.chunk.first_batch())}
@@ -147,8 +147,8 @@ class _BatchInFlight(NamedTuple):
 
 
 def _results(
-    f: Callable[..., Any], params: Registry, key: Any, loader: Loader
-) -> Iterator[tuple[Any, Rows | None]]:
+    f: Callable[..., PyTree], params: Registry, key: KeyArray | None, loader: Loader
+) -> Iterator[tuple[PyTree, Rows | None]]:
     """For each batch, its results on the host, and which examples they are if that is known."""
     placement = loader.placement
 
@@ -180,12 +180,14 @@ def _results(
         yield waiting.popleft().on_host(placement)
 
 
-def _run(f: Callable[..., Any], params: Registry, batch: Batch, key: Any, index: Any) -> Any:
+def _run(
+    f: Callable[..., PyTree], params: Registry, batch: Batch, key: KeyArray | None, index: jax.Array
+) -> PyTree:
     key = None if key is None else jax.random.fold_in(key, index)
     return unwrap(autodiff.apply(f, params, *batch, key=key, training=False)[0])
 
 
-def _rows_of(out: Any, sizes: set[int]) -> Any:
+def _rows_of(out: PyTree, sizes: set[int]) -> PyTree:
     for part in jax.tree.leaves(out):
         if not part.ndim or len(part) not in sizes:
             raise ShapeError(
@@ -196,7 +198,7 @@ def _rows_of(out: Any, sizes: set[int]) -> Any:
     return out
 
 
-def _joined(results: Iterator[tuple[Any, Rows | None]], loader: Loader) -> Any:
+def _joined(results: Iterator[tuple[PyTree, Rows | None]], loader: Loader) -> PyTree:
     """One array for each of `f`'s results. That of known examples is filled as they come."""
     known = loader.batches.examples if isinstance(loader.batches, Epochs) else None
     first, parts = None, []

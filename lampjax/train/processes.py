@@ -11,6 +11,8 @@ import jax
 import numpy as np
 import numpy.typing as npt
 
+from lampjax.core.types import NumpyArray
+
 _SYNCHRONIZED = "_lampjax_in_every_process"
 
 
@@ -27,7 +29,7 @@ class Processes:
         """Whether this process shows progress, writes logs and looks after the checkpoints."""
         return self.index == 0
 
-    def gather(self, x: npt.ArrayLike) -> npt.NDArray[Any]:
+    def gather(self, x: npt.ArrayLike) -> NumpyArray:
         """Every process's `x`, stacked, with all its bits."""
         x = np.asarray(x)
         if self.count == 1:

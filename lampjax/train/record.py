@@ -1,7 +1,7 @@
 """How far one call of `fit` has come, and what its steps have measured."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -89,7 +89,7 @@ class Totals:
                 self.metrics.pop(name, None)
 
 
-def _plus(total: Any, rows: NumpyArray) -> NumpyArray:
+def _plus(total: NumpyArray, rows: NumpyArray) -> NumpyArray:
     return np.cumsum(np.concatenate([total[None], rows]), 0)[-1].copy()
 
 

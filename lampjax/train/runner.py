@@ -14,7 +14,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,18 +23,19 @@ from jax import Array, lax
 
 from lampjax.core.sharding import shapes_of
 from lampjax.core.tracing.jaxprs import collector_paused
+from lampjax.core.types import PyTree
 from lampjax.train.chunks import MOST_STEPS, BatchSignature, Chunk
 from lampjax.train.loader import Loader
 from lampjax.train.memory import bytes_in, is_large, release_freed_memory
 from lampjax.train.optim import sparse
-from lampjax.train.optim.traced import TracedUpdate
+from lampjax.train.optim.traced import HyperparamArrays, TracedUpdate
 from lampjax.train.placement import Placement
 from lampjax.train.programs import ProgramCache, ProgramsByShape, jit_for
 from lampjax.train.signals import Signals
 from lampjax.train.state import TrainableState
 from lampjax.train.step import guard
 from lampjax.train.step.accumulate import with_pending_capacity
-from lampjax.train.step.measures import Batch
+from lampjax.train.step.measures import Batch, Measures
 from lampjax.train.step.step import EvaluationStep, TrainingStep
 from lampjax.train.step.traced_step import TracedStep, trace_step
 
@@ -75,7 +76,7 @@ class CompiledSteps:
 
     #: (state, frozen, a chunk's buffers, [its start, its count], whether to run at all, the
     #: optimizers' numbers) -> (state, Report). The state is donated.
-    run: Callable[..., tuple[Any, Report]]
+    run: Callable[..., tuple[PyTree, Report]]
     most_steps: int
     has_run: bool = False
 
@@ -84,7 +85,7 @@ class _CallInFlight(NamedTuple):
     chunk: Chunk
     report: Report
     #: A copy of the state before the call, if one was kept.
-    backup: Any
+    backup: PyTree
     was_optimistic: bool
 
 
@@ -98,8 +99,8 @@ class Runner:
     def __init__(
         self,
         step: TrainingStep | EvaluationStep,
-        state: Any,
-        frozen: Any,
+        state: PyTree,
+        frozen: PyTree,
         loader: Loader,
         cache: ProgramCache,
         signals: Signals,
@@ -291,7 +292,7 @@ class Runner:
         self._calls.clear()
         self._last_was_ok = self._true
 
-    def _restore_backup(self, backup: Any) -> None:
+    def _restore_backup(self, backup: PyTree) -> None:
         self.is_lost = True
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             if backup is not None:
@@ -304,7 +305,9 @@ class Runner:
         updates = step.updates(self.state) if traced is None else traced.updates
         assert isinstance(step, TrainingStep)
 
-        def apply(state: TrainableState, hyperparams: Any) -> tuple[TrainableState, Array]:
+        def apply(
+            state: TrainableState, hyperparams: HyperparamArrays
+        ) -> tuple[TrainableState, Array]:
             with placement.tracing():
                 state, finite = step.with_hyperparams(updates, hyperparams).apply_pending(state)
             return placement.constrain(state), placement.replicate(finite)
@@ -334,8 +337,8 @@ def _is_faster_unguarded(state: TrainableState, loader: Loader) -> bool:
 def trace_step_on(
     placement: Placement,
     step: TrainingStep | EvaluationStep,
-    state: Any,
-    frozen: Any,
+    state: PyTree,
+    frozen: PyTree,
     batch: BatchSignature,
 ) -> TracedStep:
     with placement.tracing(optimistic=True):
@@ -345,7 +348,7 @@ def trace_step_on(
 # The compiled call
 
 
-def hyperparams_of(updates: Sequence[TracedUpdate], placement: Placement) -> list[list[Array]]:
+def hyperparams_of(updates: Sequence[TracedUpdate], placement: Placement) -> HyperparamArrays:
     """The learning rates and the other numbers of the optimizers, as a compiled step takes them."""
     return [_on_devices(x, placement) for x in updates]
 
@@ -368,13 +371,18 @@ def compile_steps(traced: TracedStep, placement: Placement, optimistic: bool) ->
     most, names, step = max(1, most), traced.scalars, traced.step
 
     @functools.partial(jax.jit, inline=True)
-    def traced_once(hyperparams: Any, *args: Any) -> Any:
+    def traced_once(hyperparams: HyperparamArrays, *args: PyTree) -> tuple[PyTree, Measures, Array]:
         return step.with_hyperparams(traced.updates, hyperparams)(*args)
 
     def run(
-        state: Any, frozen: Any, batches: Batch, span: Array, enabled: Array, hyperparams: Any
-    ) -> Any:
-        def one_step(state: Any, index: Array, *enabled: Array) -> tuple[Any, Any, Array]:
+        state: PyTree,
+        frozen: PyTree,
+        batches: Batch,
+        span: Array,
+        enabled: Array,
+        hyperparams: HyperparamArrays,
+    ) -> tuple[PyTree, Report]:
+        def one_step(state: PyTree, index: Array, *enabled: Array) -> tuple[PyTree, PyTree, Array]:
             pick = functools.partial(
                 lax.dynamic_index_in_dim, index=span[0] + index, keepdims=False
             )
@@ -398,9 +406,13 @@ def compile_steps(traced: TracedStep, placement: Placement, optimistic: bool) ->
 
 
 def _loop_while_ok(
-    one_step: Callable[..., Any], most: int, state: Any, count: Array, enabled: Array
-) -> tuple[Any, Report]:
-    def body(carry: Any) -> Any:
+    one_step: Callable[..., tuple[PyTree, PyTree, Array]],
+    most: int,
+    state: PyTree,
+    count: Array,
+    enabled: Array,
+) -> tuple[PyTree, Report]:
+    def body(carry: PyTree) -> PyTree:
         done, _, state, tables = carry
         state, rows, ok = one_step(state, done)
         write = functools.partial(lax.dynamic_update_index_in_dim, index=done, axis=0)
@@ -416,14 +428,18 @@ def _loop_while_ok(
 
 
 def _loop_of_fixed_length(
-    one_step: Callable[..., Any], length: int, state: Any, count: Array, enabled: Array
-) -> tuple[Any, Report]:
+    one_step: Callable[..., tuple[PyTree, PyTree, Array]],
+    length: int,
+    state: PyTree,
+    count: Array,
+    enabled: Array,
+) -> tuple[PyTree, Report]:
     """A GPU stops for the host to test a while loop's condition, but not to count.
 
     So this always takes `length` steps. Those beyond `count` repeat the last batch, to no effect.
     """
 
-    def body(carry: Any, _: None) -> Any:
+    def body(carry: PyTree, _: None) -> PyTree:
         done, ok, state = carry
         enabled = ok & (done < count)
         state, rows, passed = one_step(state, jnp.minimum(done, count - 1), enabled)

@@ -11,12 +11,15 @@ import numpy as np
 from jax.sharding import make_single_device_sharding
 
 from lampjax.core import devices
+from lampjax.core.closures import ClosureJit
 from lampjax.core.sharding import shapes_of
 from lampjax.core.storage import wrap
-from lampjax.core.tuning import is_outside_transforms
+from lampjax.core.tuning import TunedJit, is_outside_transforms
+from lampjax.core.types import PyTree
 from lampjax.train.chunks import BatchSignature, as_batch
 from lampjax.train.failures import step_error
 from lampjax.train.health import report_unused
+from lampjax.train.optim.traced import HyperparamArrays
 from lampjax.train.placement import Placement
 from lampjax.train.programs import ProgramCache, ProgramsByShape, jit_for
 from lampjax.train.runner import hyperparams_of, trace_step_on
@@ -26,14 +29,18 @@ from lampjax.train.step.measures import Batch
 from lampjax.train.step.step import TrainingStep
 from lampjax.train.step.traced_step import TracedStep
 
-#: For the exact step and the optimistic one: the new state, the losses, and whether it was sound.
-_Compiled = dict[bool, Callable[[TrainableState, FrozenState, Batch, Any], Any]]
+#: The new state, the losses, and whether the step succeeded.
+_Result = tuple[TrainableState, PyTree, jax.Array]
+#: The compiled step, by whether it is the optimistic one.
+_Compiled = dict[bool, Callable[[TrainableState, FrozenState, Batch, HyperparamArrays], _Result]]
 
 
-def _compile(traced: TracedStep, placement: Placement, optimistic: bool, donate: bool) -> Any:
+def _compile(
+    traced: TracedStep, placement: Placement, optimistic: bool, donate: bool
+) -> TunedJit | ClosureJit:
     def train_step(
-        state: TrainableState, frozen: FrozenState, batch: Batch, hyperparams: Any
-    ) -> Any:
+        state: TrainableState, frozen: FrozenState, batch: Batch, hyperparams: HyperparamArrays
+    ) -> _Result:
         step = traced.step.with_hyperparams(traced.updates, hyperparams)
         assert isinstance(step, TrainingStep)
         with placement.tracing(optimistic):
@@ -56,7 +63,7 @@ class SingleSteps:
 
     def __call__(
         self, state: TrainState, given: Batch, placement: Placement, donate: bool
-    ) -> tuple[TrainState, Any]:
+    ) -> tuple[TrainState, PyTree]:
         batch, (trainable, frozen) = as_batch(given), placement.put(split(state))
         signature = BatchSignature.of(batch)
         placement.processes.check_same("the batch's shapes", signature)
@@ -124,7 +131,7 @@ def lower_step(
     return _compile(traced, placement, optimistic=True, donate=True).lower(*shapes, hyperparams)
 
 
-def _on_the_devices_given(shapes: Any, given: Any, named: set[Any]) -> Any:
+def _on_the_devices_given(shapes: PyTree, given: PyTree, named: set[Any]) -> PyTree:
     """With one device named, everything is on that. Otherwise each array keeps its sharding."""
     if len(named) == 1:
         only = make_single_device_sharding(*named)
@@ -137,7 +144,7 @@ def _on_the_devices_given(shapes: Any, given: Any, named: set[Any]) -> Any:
     return jax.tree.map(one, shapes, given)
 
 
-def _on_the_mesh(shapes: Any, placement: Placement) -> Any:
+def _on_the_mesh(shapes: PyTree, placement: Placement) -> PyTree:
     *state, batch = shapes_of(shapes)
     state = jax.tree.map(lambda x, s: x.update(sharding=s), state, placement.shardings(state))
 

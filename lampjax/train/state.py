@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from lampjax.core.types import KeyArray, NumpyArray, PyTree
 from lampjax.params import Registry
 from lampjax.train.optim.states import OptState, evaluation_point
 
@@ -84,15 +85,15 @@ class TrainState:
 
     params: Registry
     opt_state: OptState
-    key: jax.Array
+    key: KeyArray
     step: jax.Array
     epoch: int = 0
     ema: Registry | None = None
     position: tuple[int, int] = (0, 0)
-    pending: Any = None
+    pending: PyTree = None
     loss_scale: LossScale | None = None
-    late: dict[str, Any] = dataclasses.field(default_factory=dict)
-    built_with: dict[str, Any] = dataclasses.field(default_factory=dict)
+    late: dict[str, PyTree] = dataclasses.field(default_factory=dict)
+    built_with: dict[str, NumpyArray] = dataclasses.field(default_factory=dict)
     bookmark: Bookmark = dataclasses.field(default=Bookmark(), metadata={"static": True})
 
     @property
@@ -145,16 +146,16 @@ class TrainableState(NamedTuple):
     opt_state: OptState
     step: jax.Array
     ema: Registry | None
-    pending: Any
+    pending: PyTree
     loss_scale: LossScale | None
-    late: dict[str, Any]
+    late: dict[str, PyTree]
 
 
 class FrozenState(NamedTuple):
     """What a step only reads. `params` has None in place of each entry that is not frozen."""
 
     params: Registry
-    key: jax.Array
+    key: KeyArray
 
 
 def check_state(state: object) -> None:
@@ -169,7 +170,7 @@ def _is_donated(x: object) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted()
 
 
-def check_not_donated(tree: Any) -> None:
+def check_not_donated(tree: PyTree) -> None:
     if any(map(_is_donated, jax.tree.leaves(tree))):
         raise ValueError(
             "this state was given up to a call with donate=True. Go on with the state that the "

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 
 from lampjax.core.keys import check_key
 from lampjax.core.shapes import at_least
+from lampjax.core.types import KeyArray, PyTree
 from lampjax.io.files import PathLike
 from lampjax.metrics.metric import Mode
 from lampjax.params import Registry
@@ -24,7 +26,7 @@ from lampjax.train.history import History
 from lampjax.train.initial_state import StateBuilder
 from lampjax.train.loader import Loader, length_of
 from lampjax.train.memory import out_of_memory_hints
-from lampjax.train.phase import Phase
+from lampjax.train.phase import LossFunction, Phase
 from lampjax.train.placement import Placement
 from lampjax.train.predict import check_registry
 from lampjax.train.single import SingleSteps, lower_step
@@ -81,11 +83,11 @@ class Trainer:
 
     def __init__(
         self,
-        loss: Callable[..., Any] | Sequence[Phase],
+        loss: LossFunction | Sequence[Phase],
         optimizer: optax.GradientTransformation | None = None,
         *,
         accumulate: int = 1,
-        precision: str | None = None,
+        precision: DTypeLike | None = None,
         ema: float | None = None,
         ema_warmup: bool = False,
         mesh: MeshLike | None = None,
@@ -138,7 +140,7 @@ class Trainer:
             yield self._placement.for_params(params, strict)
 
     def init(
-        self, params: Registry, key: jax.Array, *, carry: TrainState | None = None
+        self, params: Registry, key: KeyArray, *, carry: TrainState | None = None
     ) -> TrainState:
         """Makes the state that training starts from.
 
@@ -174,7 +176,9 @@ class Trainer:
                 state = self._state_builder.carried(state, carry, placement)
         return self._placement.on_callers_mesh(state)
 
-    def step(self, state: TrainState, *batch: Any, donate: bool = False) -> tuple[TrainState, Any]:
+    def step(
+        self, state: TrainState, *batch: PyTree, donate: bool = False
+    ) -> tuple[TrainState, Any]:
         """Trains on one batch, for use in a loop of your own.
 
         The loss is traced once for each shape of batch. A later change to its code or its globals
@@ -203,7 +207,7 @@ class Trainer:
             new, values = self._single(state, batch, placement, donate)
         return self._placement.on_callers_mesh(new), values
 
-    def lower(self, state: TrainState, *batch: Any) -> jax.stages.Lowered:
+    def lower(self, state: TrainState, *batch: PyTree) -> jax.stages.Lowered:
         """Lowers one training step without running it, so that you can inspect its cost.
 
         The step is the one that `fit` would run. Arrays may be `jax.ShapeDtypeStruct`s, so that
@@ -233,11 +237,11 @@ class Trainer:
     def fit(
         self,
         state: TrainState,
-        batches: Iterable[Any],
+        batches: Iterable[PyTree],
         *,
         epochs: int = 1,
         steps: int | None = None,
-        validation: Iterable[Any] | None = None,
+        validation: Iterable[PyTree] | None = None,
         validate_every: int | None = None,
         patience: int | None = None,
         monitor: str | None = None,
@@ -245,7 +249,7 @@ class Trainer:
         checkpoint: PathLike | None = None,
         checkpoint_every: int | None = None,
         callbacks: Iterable[Callback] = (),
-        on_epoch: Callable[[TrainState, History], Any] | None = None,
+        on_epoch: Callable[[TrainState, History], object] | None = None,
         progress: bool = True,
         donate: bool = False,
     ) -> tuple[TrainState, History]:
@@ -346,7 +350,7 @@ class Trainer:
         return self._placement.on_callers_mesh(state), history
 
     def evaluate(
-        self, params: Registry, batches: Iterable[Any], *, key: jax.Array | None = None
+        self, params: Registry, batches: Iterable[PyTree], *, key: KeyArray | None = None
     ) -> dict[str, Any]:
         """Computes the loss and its measures over a whole data set, in inference mode.
 
@@ -411,7 +415,7 @@ class Trainer:
 
 
 def count_updates(
-    batches: Iterable[Any], *, epochs: int = 1, steps: int | None = None, accumulate: int = 1
+    batches: Iterable[PyTree], *, epochs: int = 1, steps: int | None = None, accumulate: int = 1
 ) -> int:
     """Counts the optimizer updates that `fit` will make, which is the length for a schedule.
 
@@ -471,7 +475,7 @@ def _phases(loss: Any, optimizer: Any) -> tuple[Phase, ...]:
     return tuple(loss)
 
 
-def _compute_dtype(precision: Any) -> str | None:
+def _compute_dtype(precision: DTypeLike | None) -> str | None:
     """The name of the dtype to compute in, or None for that of the weights."""
     name = (
         precision if precision is None or isinstance(precision, str) else jnp.dtype(precision).name

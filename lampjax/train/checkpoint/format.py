@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.core.keys import is_key, on_data
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.params.spec import other_scale
 from lampjax.train.checkpoint.store import Metadata, checksum
 from lampjax.train.history import History
@@ -24,7 +25,7 @@ _ANY_SHAPE = re.compile(r"pending/(.*/)?rows/")
 RATIO = "pending/ratio"
 
 
-def tree_of(state: TrainState) -> dict[str, Any]:
+def tree_of(state: TrainState) -> dict[str, PyTree]:
     """Its keys, and the fields of `Pending` and `LossScale`, are names on disk."""
     trainable, frozen = split(state)
     return {
@@ -40,11 +41,11 @@ def tree_of(state: TrainState) -> dict[str, Any]:
     }
 
 
-def _name(path: Any) -> str:
+def _name(path: tuple[object, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def by_name(tree: dict[str, Any]) -> dict[str, Any]:
+def by_name(tree: dict[str, PyTree]) -> dict[str, Any]:
     return {_name(path): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
@@ -142,7 +143,7 @@ def record_parts(record: FitRecord) -> tuple[dict[str, Any], Metadata]:
     }
 
 
-def _narrowed(x: Any) -> Any:
+def _narrowed(x: NumpyArray) -> NumpyArray:
     """In float32 if that loses nothing, since a long run has millions of such values."""
     with np.errstate(over="ignore"):
         narrow = x.astype(np.float32)
@@ -152,7 +153,7 @@ def _narrowed(x: Any) -> Any:
 def record_from(
     arrays: Arrays, metadata: Metadata, state: TrainState, best: TrainState | None
 ) -> FitRecord:
-    def group(name: str) -> dict[str, Any]:
+    def group(name: str) -> dict[str, NumpyArray]:
         prefix = f"history/{name}/"
         return {n.removeprefix(prefix): x for n, x in arrays.items() if n.startswith(prefix)}
 

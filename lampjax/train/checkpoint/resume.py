@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.sharding import NamedSharding
@@ -210,7 +210,7 @@ def restore(folder: CheckpointFolder, like: TrainState, placement: Placement) ->
     return _state(saved, which, like, placement)
 
 
-def _shardings(like: TrainState, placement: Placement) -> dict[str, Any]:
+def _shardings(like: TrainState, placement: Placement) -> dict[str, NamedSharding]:
     """By name, the layouts that `like` is to have, or without a mesh those that it has."""
     if placement.mesh is None:
         found = {name: getattr(x, "sharding", None) for name, x in format.arrays_of(like).items()}
@@ -219,7 +219,10 @@ def _shardings(like: TrainState, placement: Placement) -> dict[str, Any]:
 
 
 def _load(
-    folder: CheckpointFolder, paths: list[Path], like: TrainState, shardings: dict[str, Any]
+    folder: CheckpointFolder,
+    paths: list[Path],
+    like: TrainState,
+    shardings: dict[str, NamedSharding],
 ) -> LoadedCheckpoint:
     """The first of these checkpoints that is whole, in the present format."""
     shapes = {name: x.shape for name, x in format.arrays_of(like).items()}

@@ -6,7 +6,7 @@ trained on then shows whether the loader gives what it gave before.
 
 import contextlib
 import warnings
-from typing import Any
+from collections.abc import Sequence
 
 from lampjax.train import global_rng
 from lampjax.train.checkpoint.data import DataTracker, next_sketches, same_contents
@@ -226,7 +226,7 @@ class LoaderSeeker:
     def _differs(self, name: str, sketches: list[Sketch]) -> bool:
         return bool(self._saved.get(name)) and self._differ(self._saved[name], sketches)
 
-    def _differ(self, these: Any, those: Any) -> bool:
+    def _differ(self, these: Sequence[Sketch], those: Sequence[Sketch]) -> bool:
         return self._loader.placement.processes.in_any(not are_same(these, those, self._slack))
 
     def _warn_of_other_order(self) -> None:

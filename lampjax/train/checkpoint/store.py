@@ -12,7 +12,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,11 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from lampjax.core.checksum import checksum_of
+from lampjax.core.types import NumpyArray
 from lampjax.io.files import PathLike, as_path
 from lampjax.train.processes import Processes
+
+T = TypeVar("T")
 
 FORMAT = 3
 #: It keeps so many of the newest checkpoints, and the last of so many of the newest calls.
@@ -47,7 +50,7 @@ class LoadedCheckpoint:
     arrays: dict[str, Any]
 
 
-def checksum(x: Any) -> int:
+def checksum(x: jax.Array | NumpyArray) -> int:
     return (
         zlib.crc32(x.ravel().view("u1").data) if isinstance(x, np.ndarray) else int(checksum_of(x))
     )
@@ -243,7 +246,7 @@ class CheckpointFolder:
         return arrays
 
 
-def _read(path: Path, read: Callable[[], Any]) -> Any:
+def _read(path: Path, read: Callable[[], T]) -> T:
     """`read()`. A failure is damage only if it comes twice, and is not the system's."""
     for _ in range(2):
         try:
@@ -272,7 +275,7 @@ def _sha256(version: object, body: str) -> str:
     return hashlib.sha256(f"{version}\n{body}".encode()).hexdigest()
 
 
-def _manifest(path: Path) -> dict[str, Any]:
+def _manifest(path: Path) -> Metadata:
     def read() -> tuple[int, str, str]:
         manifest = json.loads((path / _ORBAX_METADATA_FILE).read_bytes())["custom_metadata"]
         return manifest["lampjax_format"], manifest["body"], manifest["sha256"]
@@ -319,7 +322,9 @@ def _checkpointer(processes: Processes) -> Any:
     return ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
 
 
-def _read_arrays(checkpointer: Any, path: Path, layouts: dict[str, Any]) -> dict[str, Any]:
+def _read_arrays(
+    checkpointer: Any, path: Path, layouts: dict[str, NamedSharding | None]
+) -> dict[str, Any]:
     """The arrays under those keys. One whose layout is None comes as NumPy."""
     import orbax.checkpoint as ocp
     from etils import epath

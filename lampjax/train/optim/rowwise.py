@@ -16,6 +16,7 @@ from jax.extend import core
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program
 from lampjax.core.tracing.visitor import Visitor
+from lampjax.core.types import PyTree
 from lampjax.params import Registry
 from lampjax.train.optim import sparse, states
 from lampjax.train.optim.optimizer import Optimizer
@@ -78,10 +79,10 @@ class _NotRowwise(Exception):
 def _trace(
     optimizer: Optimizer, weights: Registry, state: OptState, rows: dict[str, int]
 ) -> Program:
-    def cut(name: str, x: Any) -> jax.ShapeDtypeStruct:
+    def cut(name: str, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows[name], *x.shape[1:]), x.dtype)
 
-    def labelled(tree: Any, label: _Rows) -> list[_Rows]:
+    def labelled(tree: PyTree, label: _Rows) -> list[_Rows]:
         marked = sparse.map_entries(lambda name, x: label, rows, tree)
         return [x if x is label else _Rows.NOTHING for x in jax.tree.leaves(marked)]
 

@@ -17,6 +17,7 @@ from lampjax.core.bounds import check_index, poison
 from lampjax.core.op import Floats, Index, Tensor, op
 from lampjax.core.storage import TensorLike
 from lampjax.core.tracing.marks import Tag, collect, mark
+from lampjax.core.types import PyTree
 from lampjax.ops.gathering import clipped_rows
 from lampjax.params import Registry
 from lampjax.params.scope import PassState
@@ -114,10 +115,12 @@ def with_gathered_rows(state: PassState, view: Registry, ids: Ids) -> PassState:
     return dataclasses.replace(state, registry=state.registry.with_arrays(arrays), sparse=sources)
 
 
-def map_entries(fn: Callable[..., Any], names: Collection[str], tree: Any, *others: Any) -> Any:
+def map_entries(
+    fn: Callable[..., Any], names: Collection[str], tree: PyTree, *others: PyTree
+) -> PyTree:
     """The last of the trees, with `fn(name, *arrays)` for those entries of its Registries."""
 
-    def visit(*nodes: Any) -> Any:
+    def visit(*nodes: PyTree) -> PyTree:
         if not isinstance(nodes[0], Registry):
             return nodes[-1]
         arrays = [node.arrays() for node in nodes]

@@ -1,7 +1,7 @@
 """What optax keeps in its states. No other module names one of its classes or fields."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from lampjax.core.types import PyTree
 from lampjax.params import Registry
 
 #: A pytree of NamedTuples, which holds a Registry wherever it keeps something for each weight.
@@ -68,7 +69,7 @@ def kind(node: object) -> str:
     return name if module.startswith("optax") else f"{module}.{name}"
 
 
-def _nodes(node: Any, owner: Any = None, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+def _nodes(node: PyTree, owner: object = None, path: str = "") -> Iterator[tuple[str, Any, Any]]:
     """`node` and all below it, each with its place and the nearest NamedTuple round it."""
     yield path, owner, node
     if not _is_registry(node):
@@ -93,7 +94,7 @@ def is_masked(state: OptState) -> bool:
     return "MaskedState" in kinds(state)
 
 
-def per_weight(state: OptState) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+def per_weight(state: OptState) -> Iterator[tuple[str, object, dict[str, PyTree]]]:
     """What `state` keeps for each weight: its place, the state that owns it, and the arrays."""
     for path, owner, node in _nodes(state):
         if _is_registry(node):
@@ -101,7 +102,7 @@ def per_weight(state: OptState) -> Iterator[tuple[str, Any, dict[str, Any]]]:
             yield path, owner, {n: x for n, x in node.arrays().items() if jax.tree.leaves(x)}
 
 
-def other_arrays(state: OptState) -> list[Any]:
+def other_arrays(state: OptState) -> list[jax.Array]:
     """What it keeps in other forms, as `optax.flatten` does, apart from single numbers."""
     leaves = jax.tree.leaves(state, is_leaf=_is_registry)
     return [x for x in leaves if not _is_registry(x) and x.ndim]
@@ -115,7 +116,7 @@ def is_separable(owner: object) -> bool:
     return kind(owner) in _SEPARABLE
 
 
-def _fields(state: OptState, of: Callable[[str], Any]) -> set[str]:
+def _fields(state: OptState, of: Callable[[str], Iterable[str]]) -> set[str]:
     return {f"{path}.{field}" for path, _, node in _nodes(state) for field in of(kind(node))}
 
 
@@ -125,7 +126,7 @@ def counts(state: OptState) -> dict[str, jax.Array]:
     return {path: x for path, _, x in _nodes(state) if path in paths}
 
 
-def constant_settings(state: OptState) -> dict[str, Any]:
+def constant_settings(state: OptState) -> dict[str, jax.Array]:
     """By their places, the settings that it holds and no schedule computes, as an injected rate."""
     scheduled = tuple(
         f"{path}.hyperparams[{name!r}]"
@@ -137,7 +138,7 @@ def constant_settings(state: OptState) -> dict[str, Any]:
     return {at: x for at, x in leaves if at.startswith(paths) and not at.startswith(scheduled)}
 
 
-def map_with_path(fn: Callable[[str, Any], Any], state: OptState) -> OptState:
+def map_with_path(fn: Callable[[str, jax.Array], jax.Array], state: OptState) -> OptState:
     """`state` with `fn(path, leaf)` for each leaf."""
     return jax.tree.map_with_path(lambda keys, x: fn(jax.tree_util.keystr(keys), x), state)
 
@@ -147,7 +148,7 @@ def by_name(state: OptState, weights: Registry) -> OptState:
     shapes = {name: x.shape for name, x in weights.arrays().items()}
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
 
-    def named(x: Any) -> Any:
+    def named(x: PyTree) -> PyTree:
         if _is_registry(x) or x.shape != (ends[-1],):
             return x
         parts = zip(shapes.items(), jnp.split(x, ends[:-1]), strict=True)
@@ -159,7 +160,7 @@ def by_name(state: OptState, weights: Registry) -> OptState:
 def in_form_of(like: OptState, state: OptState) -> OptState:
     """The reverse of `by_name`."""
 
-    def formed(old: Any, new: Any) -> Any:
+    def formed(old: PyTree, new: PyTree) -> PyTree:
         is_flat = _is_registry(new) and not _is_registry(old)
         return jnp.concatenate([x.ravel() for x in new.arrays().values()]) if is_flat else new
 

@@ -19,10 +19,13 @@ from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation
 from lampjax.core.tracing.outline import Outline, as_written, outline_of
 from lampjax.core.tracing.visitor import Rewrite, Visitor
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.params import Registry
 
 #: A float among an update's constants: the name of its dtype, and its value.
 Hyperparam: TypeAlias = tuple[str, float]
+#: For each phase, the arrays that a compiled step takes in place of its optimizer's constants.
+HyperparamArrays: TypeAlias = list[list[jax.Array]]
 _PROPAGATE_FROM_ANY_OPERAND = {"add", "sub", "mul", "neg", "copy"}
 #: The gradients whose non-finite elements make the same elements of a value non-finite.
 _Sources = frozenset[str]
@@ -32,7 +35,7 @@ _NONE: _Sources = frozenset()
 class TracedUpdate:
     """`update(grads, state, weights, loss, value_fn)`, traced for such weights and such a state."""
 
-    def __init__(self, update: Callable[..., Any], weights: Registry, state: Any) -> None:
+    def __init__(self, update: Callable[..., Any], weights: Registry, state: PyTree) -> None:
         #: Whether it calls `value_fn`, as a line search does. The program then has a stand-in.
         self.evaluates_loss = False
 
@@ -61,17 +64,17 @@ class TracedUpdate:
         ]
 
     @property
-    def on_host(self) -> list[Any]:
+    def on_host(self) -> list[NumpyArray]:
         """Its `hyperparams` as NumPy scalars."""
         return [np.array(value, dtype) for dtype, value in self.hyperparams]
 
-    def __call__(self, given: Mapping[Hyperparam, jax.Array], *args: Any) -> Any:
+    def __call__(self, given: Mapping[Hyperparam, jax.Array], *args: PyTree) -> PyTree:
         """Runs the program on `args`, with the `given` arrays in place of those numbers."""
         return self._with_hyperparams(
             [given.get(hyperparam) for hyperparam in self.hyperparams], *args
         )
 
-    def _run(self, arrays: list[Any], *args: Any) -> Any:
+    def _run(self, arrays: list[jax.Array | None], *args: PyTree) -> PyTree:
         given = {n: x for n, x in zip(self.hyperparams, arrays, strict=True) if x is not None}
         results = _WithHyperparams(given).run(self.program, jax.tree.leaves(args))
         return jax.tree.unflatten(self._results, results)

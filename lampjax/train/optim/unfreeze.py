@@ -7,10 +7,11 @@ take their updates from a second run of the optimizer, with the counts turned ba
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 
+from lampjax.core.types import PyTree
 from lampjax.params import Registry
 from lampjax.train.optim import states
 from lampjax.train.optim.sparse import map_entries
@@ -21,7 +22,7 @@ Late: TypeAlias = dict[str, dict[str, jax.Array]]
 Update: TypeAlias = Callable[[OptState], tuple[Registry, OptState]]
 
 
-def carried(fresh: Any, old: Any) -> Any:
+def carried(fresh: PyTree, old: PyTree) -> PyTree:
     """`fresh`, with each leaf that `old` has in the same place and shape taken from there."""
     kept = {jax.tree_util.keystr(keys): x for keys, x in jax.tree.leaves_with_path(old)}
 

@@ -19,6 +19,7 @@ from lampjax.core.padded import first_axes
 from lampjax.core.tracing.jaxprs import Equation, Program, bind, shape_of
 from lampjax.core.tracing.marks import is_mark
 from lampjax.core.tracing.visitor import Analysis, Path, Visitor
+from lampjax.core.types import PyTree
 from lampjax.ops.means import Denominator
 
 RATIO_TOLERANCE = 2e-5
@@ -41,7 +42,7 @@ def ambiguous_weight_error(name: str) -> ValueError:
     )
 
 
-def weighted_scalar(value: Array, candidates: Sequence[Any]) -> WeightedScalar:
+def weighted_scalar(value: Array, candidates: Sequence[Array | float]) -> WeightedScalar:
     counts = [jnp.asarray(count, value.dtype) for count in candidates]
     ratio = jnp.zeros_like(value)
     for i, count in enumerate(counts[1:], 1):
@@ -78,8 +79,8 @@ class _Mean(NamedTuple):
 
 
 def run_with_counts(
-    program: Program, batch: Any, scalars: int
-) -> tuple[list[Any], list[list[Any]]]:
+    program: Program, batch: PyTree, scalars: int
+) -> tuple[list[Array], list[Sequence[Array | float]]]:
     """The results of `program(*batch)`, and what each of the first `scalars` may be a mean over."""
     arrays, axes = jax.tree.leaves(batch), first_axes(batch) or [1]
     inputs = [
@@ -97,7 +98,7 @@ def run_with_counts(
         count = jnp.abs(arrays[source] if isinstance(source, int) else reader.values[source])
         return count if division is None else jnp.where(count == 0, reader.values[division], count)
 
-    def candidates(info: _ValueInfo) -> list[Any]:
+    def candidates(info: _ValueInfo) -> Sequence[Array | float]:
         if info.counts:
             return [
                 *(value_of(x.source, x.division) for x in info.counts),

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core import context
+from lampjax.core.types import PyTree
 from lampjax.params import Registry
 from lampjax.train.memory import outgrows_cache
 from lampjax.train.optim import sparse, states
@@ -75,7 +76,7 @@ def _stays_finite_at_the_extremes(
     # Scalars, such as counts and rates, stay as they are.
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x) if x.ndim else x, old)
 
-    def first_elements(gradient: Array | float) -> Any:
+    def first_elements(gradient: Array | float) -> dict[str, PyTree]:
         new = propose(zeros, jax.tree.map(lambda g: jnp.full_like(g, gradient), grads))
         return jax.tree.map(lambda x: x[(slice(1),) * x.ndim], checked_arrays(new))
 
@@ -94,7 +95,7 @@ def in_dtypes_of(old: Tree, new: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.astype(a, b.dtype), new, old)
 
 
-def all_finite(tree: Any) -> Array:
+def all_finite(tree: PyTree) -> Array:
     """Whether every element is finite, from sums that are scaled too far down to overflow.
 
     Those take a CPU a fraction of the time of `isfinite(x).all()`.
@@ -130,7 +131,7 @@ def _in_groups(arrays: Iterable[Array]) -> Iterator[list[Array]]:
         yield from (alike[i : i + _GROUP] for i in range(0, len(alike), _GROUP))
 
 
-def _norm_of(tree: Any) -> Array:
+def _norm_of(tree: PyTree) -> Array:
     """The Euclidean norm of all the arrays together, in few kernels: small ones share a sum."""
     squares = [jnp.square(jnp.abs(x).astype(jnp.float32)) for x in jax.tree.leaves(tree)]
     parts = [x.sum(-1) if x.size > 4096 else x for x in squares]
@@ -138,7 +139,7 @@ def _norm_of(tree: Any) -> Array:
     return jnp.sqrt(lax.optimization_barrier(jnp.concatenate([x.ravel() for x in parts])).sum())
 
 
-def _finite_as_computed(values: Mapping[str, Any]) -> Array:
+def _finite_as_computed(values: Mapping[str, PyTree]) -> Array:
     """`all_finite(values)` as reductions that XLA fuses with the arithmetic, storing nothing.
 
     A weight and its moments share one, since they are computed from the same arrays.
@@ -151,7 +152,7 @@ def _finite_as_computed(values: Mapping[str, Any]) -> Array:
     return jnp.stack([each.all() for each in flags.values()]).all()
 
 
-def checked_arrays(state: PhaseState | TrainableState) -> dict[str, Any]:
+def checked_arrays(state: PhaseState | TrainableState) -> dict[str, PyTree]:
     """The weights and the optimizer's moments, by what an error calls them.
 
     An infinite moment would stop its weight for good, while the loss stays finite. The optimizer's

@@ -18,13 +18,14 @@ from lampjax.core.convert import to_operand, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.padded import first_axes
 from lampjax.core.tracing.visitor import Replayed
+from lampjax.core.types import PyTree
 from lampjax.metrics import Metric
 from lampjax.params.scope import PassState
 from lampjax.train.phase import Phase
 from lampjax.train.step.batch_weights import WeightedScalar, run_with_counts, weighted_scalar
 
 #: The arguments of a loss after the params.
-Batch: TypeAlias = tuple[Any, ...]
+Batch: TypeAlias = tuple[PyTree, ...]
 Buffers: TypeAlias = dict[str, Array]
 
 

@@ -12,12 +12,13 @@ from jax import Array, lax
 from lampjax.autodiff.arguments import conjugated
 from lampjax.core import context
 from lampjax.core.bounds import with_faults
+from lampjax.core.types import KeyArray, PyTree
 from lampjax.params import Registry
 from lampjax.params.scope import Mode, PassState
 from lampjax.train.optim import sparse
 from lampjax.train.optim.optimizer import ValueFunction
 from lampjax.train.optim.states import OptState
-from lampjax.train.optim.traced import Hyperparam, TracedUpdate
+from lampjax.train.optim.traced import Hyperparam, HyperparamArrays, TracedUpdate
 from lampjax.train.optim.unfreeze import with_late
 from lampjax.train.phase import Phase
 from lampjax.train.state import FrozenState, LossScale, TrainableState, params_of
@@ -95,7 +96,7 @@ class TrainingStep:
         ]
 
     def with_hyperparams(
-        self, updates: Sequence[TracedUpdate], arrays: list[list[Array]]
+        self, updates: Sequence[TracedUpdate], arrays: HyperparamArrays
     ) -> "TrainingStep":
         """With these arrays in place of the `hyperparams` of its `updates`."""
         given = zip(self.phases, updates, arrays, strict=True)
@@ -286,19 +287,19 @@ class TrainingStep:
         mode = Mode(training=True, compute_dtype=self.compute_dtype)
         return PassState(params_of(state, frozen), key, state.step, {}, mode)
 
-    def key_of(self, phase: Phase, key: Array) -> Array:
+    def key_of(self, phase: Phase, key: KeyArray) -> KeyArray:
         number = _FIRST_PHASE_KEY + self.phases.index(phase)
         return _folded(key, number) if self.by_phase else key
 
-    def per_phase(self, make: Callable[[Phase], Any]) -> Any:
+    def per_phase(self, make: Callable[[Phase], PyTree]) -> PyTree:
         """Makes a field of the state in which each phase has a part of its own."""
         return {p.name: make(p) for p in self.phases} if self.by_phase else make(self.phases[0])
 
-    def part_of(self, phase: Phase, field: Any) -> Any:
+    def part_of(self, phase: Phase, field: PyTree) -> PyTree:
         """The phase's part of such a field."""
         return field[phase.name] if self.by_phase and field is not None else field
 
-    def _with_part(self, phase: Phase, field: Any, part: Any) -> Any:
+    def _with_part(self, phase: Phase, field: PyTree, part: PyTree) -> PyTree:
         return field | {phase.name: part} if self.by_phase else part
 
     def _phase_state(self, phase: Phase, state: TrainableState) -> PhaseState:
@@ -308,7 +309,7 @@ class TrainingStep:
         )
 
 
-def _folded(key: Any, number: Array | int) -> Array:
+def _folded(key: Any, number: Array | int) -> Any:
     return key if isinstance(key, jax.ShapeDtypeStruct) else jax.random.fold_in(key, number)
 
 
@@ -367,7 +368,7 @@ def _refuse_line_search(*args: object, **kwargs: object) -> Array:
 
 class EvaluationInputs(NamedTuple):
     params: Registry
-    key: Array | None
+    key: KeyArray | None
     #: What the loss reads as `params.step`.
     step: Array
 

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program
 from lampjax.core.tracing.outline import Outline, outline_of
 from lampjax.core.tracing.visitor import Visitor
+from lampjax.core.types import PyTree
 from lampjax.metrics import Metric
 from lampjax.metrics.metric import Mode
 from lampjax.params import Registry
@@ -87,7 +88,7 @@ class _TracedLoss(NamedTuple):
 
 
 def trace_step(
-    step: TrainingStep | EvaluationStep, state: Any, frozen: Any, batch: Batch
+    step: TrainingStep | EvaluationStep, state: PyTree, frozen: PyTree, batch: Batch
 ) -> TracedStep:
     """The arguments are the shapes of those of the step."""
     step = step.with_fresh_traces()
@@ -143,7 +144,7 @@ def outline_without_metrics(
 
 
 def _trace(
-    step: TrainingStep | EvaluationStep, phase: Phase, state: Any, frozen: Any, batch: Batch
+    step: TrainingStep | EvaluationStep, phase: Phase, state: PyTree, frozen: PyTree, batch: Batch
 ) -> _TracedLoss:
     weights, pass_state = _weights_and_pass(step, phase, state, frozen)
     assert phase.traced_loss is not None
@@ -153,7 +154,7 @@ def _trace(
 
 
 def _weights_and_pass(
-    step: TrainingStep | EvaluationStep, phase: Phase, state: Any, frozen: Any
+    step: TrainingStep | EvaluationStep, phase: Phase, state: PyTree, frozen: PyTree
 ) -> tuple[Registry, PassState]:
     """The weights that the phase trains, and what its loss gets as its `params`."""
     pass_state = step.pass_state(phase, state, frozen)
