@@ -23,7 +23,7 @@ Out = TypeVar("Out")
 
 @dataclasses.dataclass(frozen=True)
 class _Output(Tag):
-    """Marks one leaf of what one call of a layer gave."""
+    """Marks one leaf of the output of one call of a layer."""
 
     call: int
     leaf: int
@@ -34,10 +34,13 @@ class _Output(Tag):
 
 
 class _OutputMarker(TraceObserver):
+    """Marks the outputs of the matching layers during tracing, so that they can be collected."""
+
     def __init__(self, globs: Sequence[str]) -> None:
         self.globs = globs
         self.seen: set[str] = set()
-        #: For each marked call: the layer's name, and its output's leaves and structure.
+        #: For each marked call: the layer's name, its output's leaves with None for each array, and
+        #: the output's tree structure.
         self.calls: list[tuple[str, list[Any], Any]] = []
 
     def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:
@@ -57,6 +60,7 @@ class _OutputMarker(TraceObserver):
         return jax.tree.unflatten(structure, marked)
 
     def outputs(self, found: Sequence[tuple[_Output, jax.Array]]) -> dict[str, PyTree]:
+        """Rebuilds each layer's outputs from the marked arrays that were collected."""
         by_name = collections.defaultdict(list)
         pending: dict[int, list[Any]] = {}
         for tag, value in found:

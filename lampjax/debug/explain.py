@@ -32,7 +32,7 @@ _ADVICE = {
     "exp": "It overflows. Take the maximum off its input first, or stay with logarithms.",
     "convert_element_type": "The value is too large for the dtype. Scale it, or use a wider one.",
 }
-#: Primitives that go wrong only by overflow.
+#: Primitives whose derivatives exist everywhere, so that only an overflow makes them non-finite.
 _FAIL_ONLY_BY_OVERFLOW = (
     *("add", "add_any", "sub", "mul", "reduce_sum", "dot_general", "conv_general_dilated"),
     *("exp", "convert_element_type"),
@@ -126,6 +126,7 @@ def _named(x: Input) -> str:
 def _differentiated(
     inputs: Sequence[Input], argnums: int | Sequence[int] | None, count: int
 ) -> list[int]:
+    """The indices of the inputs whose gradients are checked. `count` is the number of arguments."""
     numbers = [argnums] if isinstance(argnums, int) else argnums
     if numbers is not None and not all(-count <= i < count for i in numbers):
         raise TypeError(f"argnums is {argnums} but there are {count} positional arguments.")
@@ -146,7 +147,7 @@ def _differentiated(
 def _gradient(
     program: Program, arrays: list[Any], wanted: list[int], outputs: list[int]
 ) -> Program:
-    """A program with the same inputs, for the gradient of the sum of those outputs."""
+    """A program with the same inputs, for the gradient of the sum of `outputs` by `wanted`."""
 
     def gradient(*given: jax.Array) -> PyTree:
         def forward(primals: list[jax.Array]) -> list[jax.Array]:
@@ -170,7 +171,7 @@ def _raise_if_non_finite(
     for value, name in zip(results, names, strict=True):
         for label in search.ranked([value])[:1]:
             origin = search.origins[label]
-            # Masked scores are a sound result. An infinite loss or gradient is not.
+            # An array of scores may rightly hold a mask's -inf, but a loss or a gradient may not.
             if not (origin.is_mask and direction == "forward" and np.size(value.array) > 1):
                 raise NonFiniteError(
                     _report(origin, name, "backward" if origin.backward else direction)
@@ -178,6 +179,7 @@ def _raise_if_non_finite(
 
 
 def _report(origin: Origin, spoils: str, direction: str) -> str:
+    """The error message. `spoils` names the result or the gradient that is not finite."""
     location = origin.location or Location()
     if origin.primitive is None:
         reader = f" It is first read by {location.op}" if location.op else ""

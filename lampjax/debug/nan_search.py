@@ -1,4 +1,4 @@
-"""Running a traced program one equation at a time, with every check on."""
+"""Runs a traced program one equation at a time, to find where a NaN or a bad index begins."""
 
 import collections
 import dataclasses
@@ -32,14 +32,17 @@ from lampjax.debug.sites import SiteRecorder
 from lampjax.display import markup
 from lampjax.display.stats import stats_of, unreadable
 
-#: An equation in a loop gets an Origin for each of this many steps, and one for all later ones.
+#: An equation in a loop gets separate Origins for this many iterations, and one for all later ones.
 _MOST_STEPS = 16
-#: Primitives that hand a value on, and so say nothing of who uses it.
+#: Primitives that only pass a value on, and so are not reported as the op that read it first.
 _PASS_THROUGH = ("stop_gradient", "convert_element_type", "broadcast_in_dim", "copy")
 
 
 class NanSearch(Visitor[Any]):
-    """Runs programs on Values. A bad index raises; NaN and infinities are put down to Origins."""
+    """Runs programs on Labelled arrays, and gives each new NaN or infinity an Origin.
+
+    An index that is out of range raises at once.
+    """
 
     def __init__(self, recorder: SiteRecorder) -> None:
         self._recorder = recorder
@@ -48,7 +51,7 @@ class NanSearch(Visitor[Any]):
         self._compiled: dict[int, Any] = {}
 
     def ranked(self, values: Sequence[Labelled]) -> list[int]:
-        """The Origins in `values`: the earliest first, and masks last."""
+        """The labels that occur in `values`, earliest first, but with those of masks last."""
         return sorted(labels_in(values), key=lambda label: (self.origins[label].is_mask, label))
 
     def _add(self, origin: Origin) -> int:
@@ -56,7 +59,10 @@ class NanSearch(Visitor[Any]):
         return len(self.origins)
 
     def label_input(self, array: Any, name: str | None = None, key: Hashable = None) -> Labelled:
-        """A Value for an argument or, without a `name`, for a constant of the program."""
+        """Labels an argument of the function or, if there is no `name`, a constant of the program.
+
+        Calls with the same `key` share their Origins, as for a constant inside a loop.
+        """
         if isinstance(array, Labelled):
             return array
         if (bad := non_finite(array)) is None:
@@ -84,7 +90,10 @@ class NanSearch(Visitor[Any]):
         return [*map(self._marked_backward, results)] if is_backward(eqn) else results
 
     def _marked_backward(self, value: Labelled) -> Labelled:
-        """`value`, put down to twins of its Origins that say so. `f` may take gradients itself."""
+        """Relabels `value` with copies of its Origins that have `backward` set.
+
+        The user's function may take gradients itself, so any program can contain a backward pass.
+        """
         if value.labels is None:
             return value
         labels = value.labels.copy()
@@ -132,7 +141,10 @@ class NanSearch(Visitor[Any]):
         path: Path,
         mask: int | None = None,
     ) -> int:
-        """The Origin of `entries`, which the last equation of `path` has just spoiled."""
+        """Adds an Origin for the elements `entries`, and returns its label.
+
+        The last equation of `path` has just made those elements non-finite.
+        """
         made = self._labels_by_source[tuple(id(eqn) for eqn, _ in path), kind, mask]
         if len(made) <= _MOST_STEPS:
             location, primitive = self._recorder.location(path), path[-1][0].primitive.name
@@ -152,10 +164,15 @@ class NanSearch(Visitor[Any]):
     def _run_compiled(
         self, owner: object, f: Callable[[list[Any]], Sequence[Any]], operands: list[Labelled]
     ) -> list[Labelled] | None:
-        """A loop or its body, compiled whole. None if a fault begins or is first read there."""
+        """Runs a loop, or its body, as one compiled call, which is much faster than op by op.
+
+        It returns None if the code must be run op by op after all, because a bad index or a
+        non-finite value begins in it, or a non-finite input is first read there.
+        """
         if id(owner) not in self._compiled:
             compiled = jax.jit(lambda arrays: with_faults(lambda: f(arrays)))
-            self._compiled[id(owner)] = (compiled, owner)  # Kept alive, so that the id stays its.
+            # Keep `owner` alive, so that its id is not reused.
+            self._compiled[id(owner)] = (compiled, owner)
         compiled = self._compiled[id(owner)][0]
         results, faults = compiled([value.array for value in operands])
         if faults.checks and faults.any():
@@ -203,7 +220,7 @@ class NanSearch(Visitor[Any]):
 
 
 def _run(eqn: Equation, arrays: list[Any]) -> Sequence[Any]:
-    """NumPy moves elements and works on integers, since JAX would compile that for each shape."""
+    """Runs one equation, in NumPy where possible, since JAX would compile it for each shape."""
     if (compute := in_numpy(eqn)) and all(mesh.empty for mesh in meshes_of(arrays)):
         types: list[Any] = [atom.aval for atom in eqn.invars]
         given = (np.asarray(x, kind.dtype) for x, kind in zip(arrays, types, strict=True))
@@ -212,10 +229,12 @@ def _run(eqn: Equation, arrays: list[Any]) -> Sequence[Any]:
 
 
 def with_location(error: IndexError, where: list[str]) -> IndexError:
+    """A copy of the error, with the lines `where` added to its message."""
     return type(error)("\n".join([str(error), "It happened in the forward pass", *where]))
 
 
 def _range(array: Any) -> str:
+    """The range of an array's values, as text for a report."""
     array = _on_host(array)
     if unreadable(array):
         return "..."
@@ -246,7 +265,10 @@ def _stacked(values: Sequence[Labelled]) -> Labelled:
 
 
 def _select_active(live: NumpyArray, new: Labelled, old: Labelled) -> Labelled:
-    """Under vmap a while loop goes on until its last lane ends; the others keep their values."""
+    """One iteration's result in a while loop under `vmap`: `new` where `live`, otherwise `old`.
+
+    Such a loop runs until its last lane finishes, and finished lanes keep their values.
+    """
     live = live.reshape(live.shape + (1,) * (np.ndim(new.array) - live.ndim))
     labels = np.where(live, _labels(new), _labels(old))
     return _trimmed(jnp.where(live, new.array, old.array), labels)

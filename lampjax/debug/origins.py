@@ -1,7 +1,8 @@
-"""Following each NaN and infinity from where it began, entry by entry.
+"""Tracks where each NaN and infinity began, element by element.
 
-No primitive needs a rule of its own. To learn which spoiled input reaches which output, the
-primitive is run again with the other spoiled inputs replaced by an ordinary number.
+Each non-finite element has a *label*, which is the number of its Origin. No primitive needs its own
+rule for propagating labels. To learn which non-finite input causes which output, the primitive is
+run again with the other non-finite inputs replaced by an ordinary number.
 """
 
 import dataclasses
@@ -17,13 +18,15 @@ from lampjax.core.types import NumpyArray
 from lampjax.debug.sites import Location
 
 Labels = npt.NDArray[np.int32]
-#: The label of a finite entry, and of a spoiled one that no input accounts for.
+#: The label of a finite element, and the label of a non-finite element that no input explains.
 FINITE, NEW = 0, -1
 
 
 class Labelled(NamedTuple):
+    """An array, with the origin of each of its non-finite elements."""
+
     array: Any
-    #: For each entry, the number of its Origin. None if all are finite.
+    #: The label of each element. None if all the elements are finite.
     labels: Labels | None = None
 
 
@@ -33,22 +36,23 @@ class Origin:
 
     #: "NaN", "inf" or "-inf".
     kind: str
-    #: The op that made it or, for one that came in from outside, that read it first.
+    #: The op that produced the value. For a non-finite input or constant, the op that read it
+    #: first.
     location: Location | None
-    #: A sentence of facts; for one that came in from outside, where it was.
+    #: For the report: the primitive and its operands' ranges, or the input's name and position.
     description: str
-    #: The primitive that made it. None if it came in from outside.
+    #: The primitive that produced the value. None for an input or a constant.
     primitive: str | None = None
-    #: An infinity that was put there on purpose, to be discarded later.
+    #: Whether it is taken for a deliberate infinity, such as the -inf of an attention mask.
     is_mask: bool = False
-    #: The mask that `primitive` turned into NaN.
+    #: If `primitive` turned a mask's infinity into NaN, the Origin of that mask.
     mask: "Origin | None" = None
     #: Whether it has passed through the backward pass of a gradient.
     backward: bool = False
 
 
 def non_finite(array: Any) -> npt.NDArray[np.bool_] | None:
-    """Which entries are NaN or infinite; None if there is none."""
+    """A mask of the elements that are NaN or infinite, or None if there are none."""
     inexact = isinstance(array, float | complex) or (
         hasattr(array, "dtype") and jnp.issubdtype(array.dtype, np.inexact)
     )
@@ -59,7 +63,7 @@ def non_finite(array: Any) -> npt.NDArray[np.bool_] | None:
 
 
 def by_kind(array: Any, among: NumpyArray) -> dict[str, npt.NDArray[np.bool_]]:
-    """The non-finite entries `among`, as NaN, inf and -inf."""
+    """Splits the mask `among`, of non-finite elements, into masks for NaN, inf and -inf."""
     array = np.asarray(array)
     nan, below = np.isnan(array), array == -np.inf
     kinds = {"NaN": among & nan, "inf": among & ~nan & ~below, "-inf": among & below}
@@ -80,9 +84,10 @@ def propagate_labels(
     results: Sequence[Any],
     causes: Sequence[int],
 ) -> list[Labelled]:
-    """`results`, which `run` gave, with each spoiled entry put down to one of `causes` or FRESH.
+    """Labels each non-finite element of `results` with one of the labels `causes`, or with NEW.
 
-    Where several causes would do, the first wins.
+    `results` is what `run` gave for the operands' arrays. If several causes explain an element, the
+    first is used.
     """
 
     @functools.cache
@@ -98,7 +103,8 @@ def propagate_labels(
         left = non_finite(results[i])
         if left is None:
             return None
-        # Some functions have a pole at 1, and some have no value at 0.5.
+        # An element is new if it is still non-finite with all non-finite inputs replaced. Try two
+        # replacements, because some functions have a pole at 1 and some are undefined at 0.5.
         new = left & ~np.isfinite(np.asarray(with_only(FINITE)[i]))
         if new.any():
             new = new & ~np.isfinite(np.asarray(with_only(FINITE, 0.5)[i]))
@@ -110,7 +116,8 @@ def propagate_labels(
                 alone = np.asarray(with_only(cause)[i])
                 reached = left & np.where(is_nan, np.isnan(alone), np.isinf(alone))
                 labels[reached], left = cause, left & ~reached
-        for cause in causes:  # What is left took two causes, as inf - inf does.
+        for cause in causes:
+            # The remaining elements needed two causes together, as `inf - inf` does.
             if left.any():
                 reached = left & ~np.isfinite(np.asarray(with_only(cause)[i]))
                 labels[reached], left = cause, left & ~reached
@@ -121,6 +128,7 @@ def propagate_labels(
 
 
 def _with_replaced(value: Labelled, causes: Collection[int], stand_in: float) -> Any:
+    """The array, with `stand_in` in place of the elements that have one of these labels."""
     if value.labels is None:
         return value.array
     replaced = np.array(value.array)

@@ -1,7 +1,7 @@
-"""Which op, layer and line an equation of a traced program comes from.
+"""Finds the op, layer and line that an equation of a traced program comes from.
 
-Each op and layer is traced inside a `jax.named_scope` that numbers its Site. JAX carries scopes
-through every transform, into the backward pass too.
+Each op and layer is traced inside a `jax.named_scope` whose name has the number of its CallSite.
+JAX keeps these scopes through every transform, and in the backward pass too.
 """
 
 import copy
@@ -36,13 +36,15 @@ class CallSite(NamedTuple):
 
 
 class Location(NamedTuple):
+    """Where an equation comes from, in the terms that an error message uses."""
+
     #: The lampjax op; for plain JAX code, the function or the primitive.
     op: str | None = None
     layer: Module | None = None
     line: Line | None = None
-    #: Such as "repeat 2", from the outermost loop inwards.
+    #: The iteration of each enclosing loop, such as "repeat 2", from the outermost loop inwards.
     steps: tuple[str, ...] = ()
-    #: The number of the Site, inside a lampjax op.
+    #: The number of the op's CallSite. None outside a lampjax op.
     site: int | None = None
 
     def described(self) -> list[str]:
@@ -56,26 +58,28 @@ class Location(NamedTuple):
 
 
 class SiteRecorder(TraceObserver):
-    """Notes the Sites while a function is traced, and finds them again from its equations."""
+    """Records the CallSites while a function is traced, and later maps equations back to them."""
 
     def __init__(self) -> None:
         self.sites: list[CallSite] = []
-        #: The Sites being run now. After an exception, those that it passed through.
+        #: The CallSites that are running, outermost first. After an exception, the ones that it
+        #: passed through.
         self.stack: list[CallSite] = []
         self._forward: dict[object, list[str]] = {}
 
     def run_op(self, name: str, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
         site = CallSite(name, *_caller())
         if self.stack and self.stack[-1].op and self.stack[-1].line == site.line:
-            return run()  # It is part of another op.
+            return run()  # Another op called this one.
         return self.within(site, lambda: self.as_step(run, operands))
 
     def as_step(self, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
-        """Runs an op that is not part of another, inside its scope."""
+        """Runs an op that the user's code called, inside its scope. A subclass can add to this."""
         return run()
 
     def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:
-        # A new observer is a new cache key: a body that two layers share is traced for each.
+        # The observer is part of JAX's key for cached traces. With a new copy, a jitted function
+        # that two layers share is traced for each, and so gets each layer's scopes.
         with context.changed(observer=copy.copy(self)):
             return self.within(CallSite(None, module, _caller()[1]), run)
 
@@ -89,12 +93,13 @@ class SiteRecorder(TraceObserver):
         return result
 
     def record_primitives(self, program: Program) -> None:
-        """Notes plain JAX primitives, so that their derivatives can go by their names."""
+        """Records the forward primitives by traceback, to name their derivatives after them."""
         for eqn in jaxprs.equations(program):
             if eqn.source_info.traceback and not _is_call(eqn):
                 self._forward.setdefault(eqn.source_info.traceback, []).append(eqn.primitive.name)
 
     def location(self, path: Path) -> Location:
+        """The Location of the last equation of `path`."""
         location = Location()
         for eqn, step in path:
             for number in site_numbers(eqn):
@@ -122,7 +127,7 @@ class SiteRecorder(TraceObserver):
 
 
 def site_numbers(eqn: Equation) -> list[int]:
-    """The Sites that an equation is inside within its own program, from the outside in."""
+    """The numbers of the CallSites around an equation within its own program, outermost first."""
     return [int(number) for number in _SCOPE.findall(str(eqn.source_info.name_stack))]
 
 

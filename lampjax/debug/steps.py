@@ -1,4 +1,4 @@
-"""A Wengert list, and how it shows."""
+"""The result of `wengert`, and its display as text and as a graph."""
 
 import dataclasses
 from typing import Any
@@ -13,6 +13,8 @@ _COLOURS = {"input": "#22a06b", "parameter": markup.AMBER, "constant": "#888888"
 
 @dataclasses.dataclass(frozen=True)
 class Step:
+    """One step of a Wengert list."""
+
     #: Its position in the list.
     id: int
     #: The op's name, or "input", "parameter" or "constant".

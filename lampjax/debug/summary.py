@@ -23,6 +23,8 @@ _MOST_BYTES = 180_000
 
 
 class Row(NamedTuple):
+    """One layer of a Summary."""
+
     #: The layer's dotted name; empty for the model itself.
     name: str
     type: str
@@ -30,7 +32,8 @@ class Row(NamedTuple):
     #: The shapes of the arrays that its first call gave. None if it was not called.
     output: tuple[tuple[int, ...], ...] | None
     calls: int
-    #: The scalars and bytes in it and in the layers inside it, without those that it borrows.
+    #: The scalars and the bytes in this layer and the layers inside it. Tied weights that an
+    #: earlier layer has counted are left out.
     parameters: int
     bytes: int
     #: Whether it uses weights that are counted at another layer.
@@ -39,8 +42,11 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
+    """The result of `summary`, which shows as a table."""
+
     rows: tuple[Row, ...]
-    #: The number of scalars, as `params.count` has it; how many of them train; their bytes.
+    #: The number of scalars, as in `params.count`. The next two fields are how many of them are
+    #: trainable, and their total size.
     count: int
     trainable: int
     bytes: int
@@ -143,6 +149,7 @@ def _rows(
     outputs: dict[Module, list[tuple[Shape, ...]]],
     counted: set[str],
 ) -> Iterator[Row]:
+    """The rows of `module` and its layers. `counted` collects the entries already counted."""
     used = {params.entry(x) for _, x in walk(module) if isinstance(x, Parameter)}
     own = [entry for entry in used if entry.name not in counted]
     calls = outputs.get(module, [])

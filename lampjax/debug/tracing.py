@@ -33,9 +33,9 @@ class Input(NamedTuple):
 def inputs_of(
     f: Callable[..., PyTree], args: Sequence[PyTree]
 ) -> tuple[list[Input], Callable[..., PyTree]]:
-    """The arrays in `args`, and a function that calls `f` with others in their places.
+    """The arrays in `args`, and a function that calls `f` with other arrays in their places.
 
-    Flags and integers stay Python values. So do floats, beside a Registry.
+    Booleans and integers stay Python values. Floats do too, if one of the arguments is a Registry.
     """
     holders = jax.tree.leaves_with_path(
         tuple(args), is_leaf=lambda x: isinstance(x, Storage | Registry)
@@ -75,7 +75,7 @@ def argument_names(f: Callable[..., object], count: int) -> list[str]:
 
 
 class TraceObserver:
-    """An observer. Subclasses override `layer` and `run_op`."""
+    """Sees each op and layer while a function is traced. Subclasses override `layer` or `run_op`."""
 
     _decisions: list[jax.Array]
     _replayed: Iterator[jax.Array] | None
@@ -88,6 +88,7 @@ class TraceObserver:
         return run()
 
     def op(self, name: str, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
+        """Runs an op. A result that Python could branch on is recorded, or replayed for `watch`."""
         result = self.run_op(name, run, operands)
         if not _is_decision(result) or core.get_opaque_trace_state() != self._trace_state:
             return result
@@ -99,10 +100,10 @@ class TraceObserver:
     def watch(
         self, transform: Callable[..., T], f: Callable[..., Any], arrays: Sequence[Any] = ()
     ) -> T:
-        """`transform(f, *arrays)`, which traces `f`, with this observer in place.
+        """Returns `transform(f, *arrays)`, which traces `f`, with this observer installed.
 
-        Where `f` branches in Python on what an op gave, it is run once as it stands, and the trace
-        then follows the same path.
+        Tracing fails if `f` branches in Python on an op's result. `f` is then run eagerly once to
+        record those results, and traced again with them, so that it takes the same branches.
         """
 
         def watched(replayed: Iterator[jax.Array] | None) -> Callable[..., Any]:
@@ -124,6 +125,7 @@ class TraceObserver:
 
 
 def _is_decision(result: object) -> bool:
+    """Whether Python could branch on this result, which is so for booleans and integers."""
     return isinstance(result, jax.Array) and any(
         jnp.issubdtype(result.dtype, kind) for kind in (jnp.bool_, jnp.integer)
     )

@@ -79,15 +79,17 @@ def wengert(f: Callable[..., Any], /, *args: PyTree) -> WengertList:
 
 @dataclasses.dataclass(frozen=True)
 class _Result(Tag):
-    """Marks what an op gave."""
+    """Marks an op's result."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _Operand(Tag):
-    """Marks what an op was given. An op's body need not read its operands in their order."""
+    """Marks an op's operand. This records their order, which the op's body need not follow."""
 
 
 class _OpMarker(SiteRecorder):
+    """Marks the operands and the results of each op, so that ops can be found in the program."""
+
     def as_step(self, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
         for x in jax.tree.leaves(operands):
             if isinstance(x, jax.Array | np.ndarray):
@@ -97,16 +99,17 @@ class _OpMarker(SiteRecorder):
 
 @dataclasses.dataclass(eq=False)
 class _Provenance:
-    """What a value of the program stands for: the steps that it was computed from."""
+    """For one value of the program: the step that it is, or the steps that it was computed from."""
 
-    #: Steps, or parameters and constants yet to be listed, and how often each was read.
+    #: The steps that the value was computed from, listed yet or not, and how often each was read.
     parents: collections.Counter["_Provenance"] = dataclasses.field(
         default_factory=collections.Counter
     )
-    #: The step that it is, once something reads it.
+    #: If the value is a step's result, that step. It is listed, and gets its `id`, when first read.
     pending: Step | None = None
     id: int | None = None
-    #: The op whose backward pass it is part of. Only what leaves that pass is a step.
+    #: The CallSite of the op whose backward pass computes this value. Only the values that leave
+    #: that backward pass become steps.
     backward_of: int | None = None
 
 
@@ -115,6 +118,8 @@ _Parents = collections.Counter[_Provenance]
 
 
 class _ListBuilder(Visitor[_Provenance]):
+    """Walks a program, and lists one step for each op or JAX call of the user's."""
+
     def __init__(self, recorder: SiteRecorder) -> None:
         self._recorder = recorder
         self.steps: list[Step] = []
@@ -122,7 +127,7 @@ class _ListBuilder(Visitor[_Provenance]):
         self._constants: dict[int, _Provenance] = {}
 
     def listed(self, value: _Provenance) -> int | None:
-        """The id of the step that `value` is, which is added to the list if it is not there yet."""
+        """Lists the step of `value` if it is new, and returns its id. None if it is not a step."""
         if value.pending is not None and value.id is None:
             ids = [self.listed(parent) for parent in value.parents.elements()]
             value.id = len(self.steps)
@@ -196,7 +201,7 @@ class _ListBuilder(Visitor[_Provenance]):
 
 
 def _merged(operands: Sequence[_Provenance], backward_of: int | None = None) -> _Parents:
-    """The steps behind `operands`. A step counts twice only where one equation reads it twice."""
+    """The steps that `operands` come from. One counts twice only if an equation reads it twice."""
     direct = collections.Counter(operands)
 
     def behind(value: _Provenance) -> _Parents:
@@ -208,7 +213,10 @@ def _merged(operands: Sequence[_Provenance], backward_of: int | None = None) -> 
 
 
 def _in_order(read: Any, given: _Parents) -> _Parents:
-    """An op's operands, then what its closures read. Its own constants are left out."""
+    """An op's parents: its `given` operands in order, and then other steps that its body `read`.
+
+    Constants that belong to the op's body are left out.
+    """
     rest = {value: 1 for value in read if value not in given and value.pending.op != "constant"}
     return given + collections.Counter(rest)
 
@@ -236,5 +244,9 @@ def _is_written_by_the_user(eqn: Equation) -> bool:
 
 
 def _is_the_users(eqn: Equation) -> bool:
-    """Whether a call with this inside is worth opening, as that of a jax.numpy function is not."""
+    """Whether the equation comes from a lampjax op or layer, or from the user's own code.
+
+    A call that contains such an equation is listed by its contents. Any other call, such as a
+    `jax.numpy` function, is one step.
+    """
     return bool(site_numbers(eqn)) or _is_written_by_the_user(eqn)

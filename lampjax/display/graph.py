@@ -16,11 +16,12 @@ class Node(NamedTuple):
     detail: str
     tooltip: str
     colour: str
-    #: Positions of earlier nodes.
+    #: The indices of its parents, which come earlier in the list.
     parents: Sequence[int]
 
 
-#: A node's number and a row: its box in its own row, and the lane of its edges in those below.
+#: A node's index and a row. In the node's own row, the slot holds its box. In a lower row, it holds
+#: the lane along which the node's edges pass.
 _Slot = tuple[int, int]
 
 
@@ -61,7 +62,7 @@ def graph_svg(nodes: Sequence[Node]) -> str:
 
 
 def _rows(nodes: Sequence[Node]) -> list[int]:
-    """Each node goes below its parents. One without any goes just above its first child."""
+    """The row of each node: below all its parents or, with none, just above its highest child."""
     rows: list[int] = []
     children = collections.defaultdict(list)
     for i, node in enumerate(nodes):
@@ -72,14 +73,18 @@ def _rows(nodes: Sequence[Node]) -> list[int]:
 
 
 def _columns(above: dict[_Slot, list[_Slot]], widths: dict[_Slot, int]) -> dict[_Slot, int]:
-    """Centres: near those of what leads to a slot, and to the right of the rest if nothing does."""
+    """The x coordinate of each slot's centre.
+
+    A slot goes near the slots above that lead to it. If there are none, it goes at the right end.
+    """
     x: dict[_Slot, float] = {}
     by_row = itertools.groupby(sorted(above, key=lambda slot: slot[1]), key=lambda slot: slot[1])
     for _, group in by_row:
         slots = list(group)
         wanted = {}
         for slot in slots:
-            # Following only computed parents keeps a chain of layers in one column.
+            # Ignore parents that are inputs or parameters, so that a chain of layers stays in one
+            # column.
             parents = [parent for parent in above[slot] if above[parent]] or above[slot][:1]
             if parents:
                 wanted[slot] = statistics.fmean(x[parent] for parent in parents)

@@ -54,6 +54,7 @@ def note(markup: str) -> str:
 
 
 def alarm(markup: str) -> str:
+    """Highlights a problem, such as a count of NaNs."""
     return f"{_ALARM}{markup}</span>"
 
 
@@ -76,7 +77,10 @@ def table(header: Sequence[str], rows: Iterable[str]) -> str:
 
 
 def within_size(rows: Sequence[str], most_bytes: int) -> list[str]:
-    """Table rows that fit. Those with an alarm stay first, then those nearest to either end."""
+    """Drops table rows until the rest fit in `most_bytes`, and notes where rows were dropped.
+
+    Rows that have an `alarm` are kept first, and then the rows nearest to either end.
+    """
     order = sorted(range(len(rows)), key=lambda i: (_ALARM not in rows[i], min(i, len(rows) - i)))
     sizes = itertools.accumulate(len(rows[i].encode()) + 100 * (_ALARM in rows[i]) for i in order)
     kept = {i for i, size in zip(order, sizes, strict=True) if size <= most_bytes}
@@ -106,7 +110,7 @@ def number(x: float) -> str:
 
 
 def numbers(values: Sequence[complex], most: int, least: int = 4) -> list[str]:
-    """With as few digits, from `least` to `most`, as tell apart those that differ."""
+    """Formats values with the fewest digits, from `least` to `most`, that keep them distinct."""
     distinct = len(set(map(repr, values)))
     for digits in range(least, most + 1):
         texts = [str(x) if isinstance(x, int) else f"{x:.{digits}g}" for x in values]

@@ -12,14 +12,14 @@ from lampjax.display.markup import ALARM, AMBER, BLUE, RULE
 _WIDTH, _HEIGHT = 340, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 316, 44, 156
 _MOST_PANELS = 16
-#: A long series is cut into this many stretches, of which the extremes are drawn.
+#: A long series is cut into this many segments, and only each segment's extremes are drawn.
 _SEGMENTS = 140
 
 _Series = npt.NDArray[np.float64]
 
 
 def curves_html(curves: Mapping[str, npt.ArrayLike], x_label: str) -> str:
-    """A panel for each series, against 1, 2, ...; `val_NAME` shares the panel of `NAME`."""
+    """A chart for each series, with x from 1. The series `val_NAME` shares the chart of `NAME`."""
     panels: dict[str, dict[str, _Series]] = {}
     for name, values in curves.items():
         if len(series := np.asarray(values, np.float64)):
@@ -31,12 +31,12 @@ def curves_html(curves: Mapping[str, npt.ArrayLike], x_label: str) -> str:
 
 
 def line_svg(values: _Series) -> str:
-    """A vector against its indices."""
+    """A line chart of a vector against its indices."""
     return f'<div style="font:11px system-ui,sans-serif">{_panel({"": values}, "index", 0)}</div>'
 
 
 def _panel(series: Mapping[str, _Series], x_label: str, first: int = 1) -> str:
-    """`first` is the number of each series' first value. One without a name has no legend."""
+    """One chart, whose x axis starts at `first`. A series with an empty name has no legend."""
     length = max(map(len, series.values()))
     finite = np.concatenate([values[np.isfinite(values)] for values in series.values()])
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
@@ -60,7 +60,7 @@ def _panel(series: Mapping[str, _Series], x_label: str, first: int = 1) -> str:
             f'<text x="{_LEFT}" y="{16 + 14 * i}"><tspan fill="{colour}">●</tspan> '
             f'<tspan font-weight="600">{markup.text(name, 28)}</tspan> {values[-1]:.4g}</text>'
         ]
-    # Long labels reach to the left, and without a legend there is nothing at the top.
+    # Widen the view to the left for long tick labels, and crop the top if there is no legend.
     left = min(0, 49 - 7 * max(map(len, markup.numbers(y_ticks, 17, 5)), default=0))
     top = 0 if any(series) else _TOP - 10
     width, height = _WIDTH - left, _HEIGHT - top
@@ -76,12 +76,15 @@ def _label(x: float, y: float, words: str, anchor: str) -> str:
 
 
 def _y_axis(low: float, high: float) -> tuple[list[float], Callable[[float], float]]:
-    """Ticks, and the height of a value. Values that span orders of magnitude get a log scale."""
+    """The ticks, and a function from a value to its y coordinate.
+
+    Positive values that span orders of magnitude get a log scale.
+    """
     if low > 0 and high > 300 * low:
         start, stop = math.log10(low), math.log10(high)
         powers = [10.0**power for power in _round_numbers(start, stop, least_step=1)]
         return powers, lambda y: _height((np.log10(y) - start) / (stop - start))
-    span = high / 2 - low / 2  # Halves cannot overflow.
+    span = high / 2 - low / 2  # Halve first, so that the difference cannot overflow.
     if span <= max(1e-13 * abs(high), 1e-300):
         return [high], lambda y: _height(0 * y + 0.5)
     return _round_numbers(low, high), lambda y: _height((y / 2 - low / 2) / span)
@@ -100,7 +103,7 @@ def _round_numbers(low: float, high: float, least_step: float = 0) -> list[float
 
 
 def _thinned(values: _Series) -> npt.NDArray[np.int64]:
-    """The positions to draw. Spikes and gaps are kept."""
+    """The indices of the points to draw. Spikes and non-finite values are kept."""
     if len(values) <= 2 * _SEGMENTS:
         return np.arange(len(values))
     kept = [0, len(values) - 1]

@@ -49,7 +49,7 @@ def unreadable(x: object) -> str | None:
 
 
 def real(x: NumpyArray) -> NumpyArray:
-    """`x` in a dtype that NumPy is quick with; magnitudes, if it is complex."""
+    """`x` as real numbers in a dtype that is fast in NumPy. Complex values become magnitudes."""
     if x.dtype.kind == "c":
         return np.abs(x)
     if x.dtype.kind in "iu":
@@ -93,7 +93,8 @@ def histogram(x: NumpyArray, stats: Stats, bins: int = BINS) -> NumpyArray:
         return np.bincount([bins // 2], minlength=bins)
     flat = x.reshape(-1)
     if flat.size > _SAMPLE_SIZE:
-        # Steps of the golden ratio cannot fall in time with the length of a row.
+        # Sample at multiples of the golden ratio, since a fixed stride could keep hitting one
+        # column.
         flat = flat[(np.arange(_SAMPLE_SIZE) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
     values = real(flat).astype(np.float64) / stats.peak
     low, high = stats.low / stats.peak, stats.high / stats.peak

@@ -15,7 +15,7 @@ _RADIUS, _EDGE_LENGTH = 12, 56
 
 
 def _text(value: PyTree) -> str:
-    """A value in few letters."""
+    """A short label for a node's value."""
 
     def short(x: Any) -> str:
         if not hasattr(x, "shape"):
@@ -47,7 +47,10 @@ def _box(x: float, y: float, size: tuple[float, float], text: str, tip: str, col
 
 
 def tree_svg(values: Sequence[PyTree], parents: Sequence[int]) -> str:
-    """A node comes after its parent, and siblings are in order. The root's parent is -1."""
+    """Draws a tree, given each node's value and the index of its parent, with -1 for the root.
+
+    Each node must come after its parent. Siblings are drawn in the order given.
+    """
     labels = [markup.shorten(_text(value), 18) for value in values]
     widths = [max(_BOX_HEIGHT, len(label) * _CHAR_WIDTH + 12) for label in labels]
     spans, below = [0.0] * len(values), [0.0] * (len(values) + 1)
@@ -79,7 +82,10 @@ def tree_svg(values: Sequence[PyTree], parents: Sequence[int]) -> str:
 
 
 def network_svg(values: Sequence[PyTree], senders: Sequence[int], receivers: Sequence[int]) -> str:
-    """Nodes show their numbers. An edge has an arrow unless another runs the opposite way."""
+    """Draws a graph, with each node labelled by its index.
+
+    An edge has an arrow, unless there is also an edge in the opposite direction.
+    """
     if not values:
         return ""
     positions = _layout(len(values), senders, receivers) * _EDGE_LENGTH
@@ -113,7 +119,10 @@ def _at(point: complex) -> str:
 
 
 def _layout(count: int, senders: Sequence[int], receivers: Sequence[int]) -> NumpyArray:
-    """Complex numbers that lie about as far apart as their nodes do, by stress majorisation."""
+    """The nodes' positions as complex numbers, found by stress majorisation.
+
+    The distance between two positions is close to the number of edges between their nodes.
+    """
     hops = np.full((count, count), np.inf)
     hops[senders, receivers] = hops[receivers, senders] = 1
     np.fill_diagonal(hops, 0)
@@ -121,7 +130,8 @@ def _layout(count: int, senders: Sequence[int], receivers: Sequence[int]) -> Num
         hops = np.minimum(hops, hops[:, via, None] + hops[via])
     apart = np.isinf(hops)
     hops[apart] = max(hops[~apart].max() + 0.5, math.sqrt(count) / 2)
-    # Classical scaling gives a start without tangles, and the spiral parts nodes that coincide.
+    # Classical multidimensional scaling gives an untangled start. A small spiral is added to
+    # separate nodes that coincide.
     centring = np.eye(count) - 1 / count
     scales, axes = np.linalg.eigh(-centring @ hops**2 @ centring / 2)
     positions = (axes * np.sqrt(abs(scales)))[:, [-1, -2 % count]] @ np.array([1, 1j])

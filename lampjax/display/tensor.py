@@ -1,4 +1,4 @@
-"""A tensor in a notebook: its facts, and its numbers or a heat map of them."""
+"""Shows a tensor in a notebook: a line of statistics, and its numbers or a heat map."""
 
 import collections
 import math
@@ -65,7 +65,11 @@ def _picture(values: NumpyArray, stats: Stats) -> str:
 
 
 def _columns(shape: tuple[int, ...]) -> int:
-    """The last axis, with those before it where it is as short as an image's channels."""
+    """The number of columns to draw a tensor with.
+
+    That is the length of the last axis. If that axis is as short as an image's channels, the axis
+    before it is merged in.
+    """
     if len(shape) <= 2:
         return math.prod(shape[-1:])
     axes = [length for length in shape if length > 1]
@@ -83,12 +87,12 @@ def _colour(x: float, stats: Stats, strongest: int = 255) -> str:
 
 
 def _is_narrow(stats: Stats) -> bool:
-    """Whether the values differ, but would all get about one shade if those began at zero."""
+    """Whether the values differ, but so little that a colour scale from zero would hide it."""
     return 0 < (stats.high or 0) / 2 - (stats.low or 0) / 2 < stats.peak / 16
 
 
 def _most_digits(values: NumpyArray) -> int:
-    """Enough to tell any two apart."""
+    """The number of digits that tells any two values of this dtype apart."""
     return 17 if values.real.dtype.itemsize > 4 else 9
 
 
@@ -103,7 +107,10 @@ def _numbers(grid: NumpyArray, stats: Stats) -> str:
 
 
 def _heat_map(grid: NumpyArray, stats: Stats) -> str:
-    """A cell shows the value of its block that is furthest from the usual, so thin lines stay."""
+    """Draws a heat map, in which each cell stands for a block of the grid.
+
+    A cell shows its block's value that is furthest from the median, so thin lines stay visible.
+    """
     rows, columns = (np.arange(min(n, _CELLS)) * n // min(n, _CELLS) for n in grid.shape)
     corners = np.sort(np.nan_to_num(real(grid[np.ix_(rows, columns)])), None)
     median = float(corners[corners.size // 2])

@@ -1,4 +1,4 @@
-"""A thread that reads data, or writes checkpoints, while the calling one keeps the device busy."""
+"""A thread that reads data or writes checkpoints, while the main thread keeps the device busy."""
 
 import contextvars
 import queue
@@ -10,12 +10,12 @@ from typing import TypeVar
 import jax
 
 T = TypeVar("T")
-#: How long to wait for a loader that is in the middle of a batch. It may be stuck for good.
+#: How long `close` waits for a running job. The wait is bounded because a loader may hang forever.
 _JOIN_SECONDS = 5.0
 
 
 class BackgroundThread:
-    """Runs jobs in order. Unlike an executor's, its thread never keeps the program from ending."""
+    """Runs jobs in order on a daemon thread, which unlike an executor's never blocks exit."""
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -29,7 +29,7 @@ class BackgroundThread:
         )
 
     def _work(self, x64: bool, device: object) -> None:
-        with jax.enable_x64(x64), jax.default_device(device):  # JAX keeps these for each thread.
+        with jax.enable_x64(x64), jax.default_device(device):  # These settings are thread-local.
             for job in iter(self._jobs.get, None):
                 job()
 

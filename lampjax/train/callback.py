@@ -1,4 +1,4 @@
-"""The protocol by which logs, and the user's own functions, take part in `fit`."""
+"""The interface through which logs and user code run during `fit`."""
 
 import enum
 from collections.abc import Callable, Mapping
@@ -12,9 +12,9 @@ class _Stop(enum.Enum):
     STOP = enum.auto()
 
 
-#: A callback returns this to end the run in good order.
+#: A callback returns this to end the run, as if it had reached its last step.
 STOP = _Stop.STOP
-#: Measures for the History, STOP, or nothing.
+#: What a callback may return: measures to add to the History, STOP, or None.
 Answer: TypeAlias = Mapping[str, Any] | _Stop | None
 
 
@@ -123,7 +123,7 @@ class Callback:
 
 
 class OnEpoch(Callback):
-    """The argument `on_epoch` of `fit`."""
+    """Wraps the function that `fit` was given as `on_epoch`."""
 
     def __init__(self, fn: Callable[[TrainState, History], Any]) -> None:
         self._fn = fn
@@ -137,6 +137,7 @@ def overrides(callback: Callback, method: str) -> bool:
 
 
 def may_measure(callback: Callback) -> bool:
+    """Whether the callback has a method that will be called and that could return measures."""
     return overrides(callback, "on_epoch") or (
         bool(callback.every) and overrides(callback, "on_steps")
     )

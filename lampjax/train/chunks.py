@@ -1,4 +1,4 @@
-"""A chunk: a run of batches of one shape, stacked for one compiled call."""
+"""Chunks: consecutive batches of the same shapes, stacked for one compiled call."""
 
 import dataclasses
 import math
@@ -32,7 +32,7 @@ class BatchSignature(NamedTuple):
         return BatchSignature(structure, tuple((x.shape, x.dtype) for x in leaves))
 
     def global_batch(self, placement: Placement) -> Batch:
-        """Shapes for the batch of all the processes together."""
+        """The shapes of the global batch, which joins the batches of all the processes."""
         return self.structure.unflatten(
             jax.ShapeDtypeStruct(placement.global_shape(shape), dtype)
             for shape, dtype in self.arrays
@@ -47,6 +47,7 @@ def _is_tensor(x: object) -> bool:
 
 
 def _fields(batch: object) -> tuple[list[Any], Any]:
+    """Flattens a batch. A nested list of numbers counts as one array."""
     if isinstance(batch, Mapping):
         batch = (batch,)
     if not isinstance(batch, tuple | list):
@@ -61,7 +62,7 @@ def _fields(batch: object) -> tuple[list[Any], Any]:
 
 
 def as_batch(batch: object) -> Batch:
-    """The arguments of one step, with all data in them as checked arrays."""
+    """Validates one step's arguments, and converts the data in them to arrays."""
     fields, structure = _fields(batch)
     with naming(fields, structure):
         return structure.unflatten(
@@ -71,6 +72,8 @@ def as_batch(batch: object) -> Batch:
 
 
 class HostBatch(NamedTuple):
+    """One batch as a flat list of NumPy arrays."""
+
     arrays: list[NumpyArray]
     signature: BatchSignature
     columns: Columns
@@ -86,13 +89,17 @@ class HostBatch(NamedTuple):
 
 @dataclasses.dataclass
 class Chunk:
-    """The batches from `start` to `stop` in buffers whose length depends on their shape alone."""
+    """The batches at indices `start` to `stop` of some stacked buffers.
+
+    The length of the buffers depends only on the batches' shapes, and not on how many batches they
+    hold. So one compiled program serves all the chunks with the same signature.
+    """
 
     signature: BatchSignature
     buffers: list[NumpyArray]
     start: int = 0
     stop: int = 0
-    #: Which examples of the data set each batch of the buffers holds, where that is known.
+    #: For each batch in the buffers, the indices of its examples in the data set, if known.
     rows: list[Rows] | Rows | None = None
     #: The buffers on the devices, once they have been sent there.
     placed: list[jax.Array] | None = None
@@ -112,7 +119,7 @@ class Chunk:
         self.stop += 1
 
     def split(self, count: int) -> tuple["Chunk", "Chunk"]:
-        """Its first batches and the rest, which share its buffers."""
+        """The first `count` batches and the rest, as two chunks that share the same buffers."""
         cut = min(self.start + count, self.stop)
         return dataclasses.replace(self, stop=cut), dataclasses.replace(self, start=cut)
 
@@ -130,9 +137,9 @@ class Chunk:
 
 
 def capacity(signature: BatchSignature, is_copied: bool) -> int:
-    """How many such batches a chunk has room for.
+    """How many batches with this signature a chunk has room for.
 
-    A chunk that `is_copied` to the devices is smaller, since its unused part is sent too.
+    A chunk that `is_copied` to the devices is smaller, since its unused part is copied too.
     """
     steps, room = (32, 8 * 2**20) if is_copied else (MOST_STEPS, 32 * 2**20)
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in signature.arrays)
@@ -140,7 +147,11 @@ def capacity(signature: BatchSignature, is_copied: bool) -> int:
 
 
 def _mapped(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NumpyArray:
-    """Aligned, so that XLA uses it without a copy. Each reading thread's heap would hoard it."""
+    """An empty array in memory from `mmap`.
+
+    That memory is page-aligned, so XLA uses it without a copy. It also goes back to the system when
+    freed, whereas each reading thread's malloc arena would keep it.
+    """
     count = math.prod(shape)
     memory = mmap.mmap(-1, max(1, count * dtype.itemsize), access=mmap.ACCESS_COPY)
     return np.frombuffer(memory, dtype, count).reshape(shape)

@@ -14,9 +14,9 @@ from lampjax.train.state import TrainState
 
 
 class EarlyStopping:
-    """Keeps the state with the best `monitor`, and stops after `patience` values that are not.
+    """Tracks the best value of `monitor`, and stops after `patience` values that are no better.
 
-    `measures` are those that the rounds give, each with its mode if that is known.
+    `measures` has the name of each measure that a round gives, with its mode if that is known.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class EarlyStopping:
     ) -> None:
         self.monitor, self._measures, self._processes = monitor, list(measures), processes
         self._patience = None if patience is None else max(1, at_least("patience", patience, 0))
-        #: The places of the callbacks that may give `monitor`, and have not yet been called.
+        #: The indices of the callbacks that could return `monitor` and have not been called yet.
         self.awaited_callbacks = {i for i, each in enumerate(callbacks) if may_measure(each)}
         if not self.awaited_callbacks:
             self._check_among(self._measures)
@@ -41,10 +41,11 @@ class EarlyStopping:
                 f"monitor is {monitor!r}, which is not known to be a loss. Say which way is "
                 f'better: mode="max" or mode="min".{hint}'
             )
-        #: How many of the values have been compared, and the place of the best among them.
+        #: How many of the values have been compared so far, and the index of the best.
         self._compared = self._best = 0
 
     def check_known(self, record: FitRecord) -> None:
+        """Raises if neither the rounds nor a callback has given a measure named `monitor`."""
         if not record.earlier_values:
             self._check_among([*dict.fromkeys([*self._measures, *record.history])])
 
@@ -57,11 +58,12 @@ class EarlyStopping:
         raise KeyError(f"monitor is {self.monitor!r}, but the measures are {names}.{hint}")
 
     def values(self, record: FitRecord) -> list[float]:
+        """All the values of `monitor`, including those of a failed call that this one continues."""
         is_there = self.monitor in [*record.history]
         return record.earlier_values + (record.history[self.monitor] if is_there else [])
 
     def start(self, record: FitRecord) -> None:
-        # A resumed run may have stopped before it judged the value of its last step.
+        # A checkpoint may have been saved before the value of its last step was compared.
         at = record.history.at(self.monitor) if self.monitor in [*record.history] else []
         values = self.values(record)
         self._compared = len(values) - (at[-1:] == [record.step])
@@ -74,7 +76,7 @@ class EarlyStopping:
         return int(np.argmin(np.where(np.isnan(signed), np.inf, signed)))
 
     def keep_best(self, record: FitRecord, state: Callable[[], TrainState]) -> None:
-        """Takes `state()` for the best, if a value that has come since the last call is."""
+        """Stores `state()` as the best state, if one of the new values is the best so far."""
         values = self.values(record)
         if len(values) > self._compared:
             candidates = [self._best, *range(self._compared, len(values))]
@@ -85,7 +87,7 @@ class EarlyStopping:
             self._best, self._compared = best, len(values)
 
     def should_stop(self, record: FitRecord, state: Callable[[], TrainState]) -> bool:
-        """`keep_best`, and whether to stop."""
+        """Updates the best state, and returns whether patience has run out."""
         self.keep_best(record, state)
         if not (self._compared or self.awaited_callbacks):
             self.check_known(record)

@@ -21,7 +21,7 @@ from lampjax.train.step.traced_step import TracedStep
 
 
 class Evaluation:
-    """It may be run again for other weights, which have the shapes of those in `like`."""
+    """Evaluates one data set. It can be rerun for any weights with the shapes of `like`."""
 
     def __init__(
         self, step: TrainingStep, like: EvaluationInputs, loader: Loader, cache: ProgramCache
@@ -34,12 +34,13 @@ class Evaluation:
         loader.seek(0)
 
     def check(self) -> TracedStep:
-        """Traces the loss on the first batch, and on all of a list, so that a mistake shows now."""
+        """Traces the loss on the first batch, or on every batch of a list, to raise errors early."""
         loader = self.loader
         try:
             for batch in loader.batches if isinstance(loader.batches, list | tuple) else ():
                 self.programs.traced(loader.converted(batch).signature)
-            # A resumed run checks again, so the check must not change what training then draws.
+            # A resumed run repeats this check, so the check must not advance the global random
+            # generators that training draws from.
             is_read_again = not (loader.is_in_memory or loader.is_one_shot)
             with global_rng.preserved() if is_read_again else contextlib.nullcontext():
                 first = self._trace_first_batch(1)
@@ -50,6 +51,7 @@ class Evaluation:
         return first
 
     def scores(self, inputs: EvaluationInputs) -> dict[str, Value]:
+        """Runs over all the batches, and returns the value of each measure."""
         runner, totals = self._runner, Totals()
         first = self._trace_first_batch(runner.steps_per_call)
 
@@ -78,4 +80,5 @@ class Evaluation:
 
 
 def _first_index() -> jax.Array:
+    """The initial state of an EvaluationStep, which counts batches."""
     return jnp.asarray(np.int32(0))

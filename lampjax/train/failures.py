@@ -1,4 +1,7 @@
-"""Why a step was not sound. The step is run again with every check on, so it may be slow."""
+"""Builds the error for a failed step, by running the step again, slowly, with every check on.
+
+In each function, `where` begins the message, as in "step 12 (epoch 0, batch 12)".
+"""
 
 import contextlib
 import dataclasses
@@ -40,7 +43,10 @@ def step_error(
     placement: Placement,
     rows: Rows | None = None,
 ) -> Exception:
-    """The error for a step from this state over `batch`, which holds the examples `rows`."""
+    """The error for the failed step from `state` over `batch`.
+
+    `rows` has the indices of the batch's examples in the data set, if those are known.
+    """
     if name := _first_non_finite(state.weights.arrays()):
         return NonFiniteError(f"{where}: the weight {name} is not finite before the step.")
     unguarded = dataclasses.replace(step, guarded=False)
@@ -62,7 +68,7 @@ def step_error(
 
 
 def pending_update_error(where: str, step: TrainingStep, state: TrainableState) -> Exception:
-    """The error for an `apply_pending` from this state that did not stay finite."""
+    """The error for an `apply_pending` from this state whose result was not finite."""
     after, _ = jax.jit(dataclasses.replace(step, guarded=False).apply_pending)(state)
     return _update_error(where, after) or _unexplained_error(where)
 
@@ -92,7 +98,7 @@ def _pass_error(
     placement: Placement,
     rows: Rows | None = None,
 ) -> Exception | None:
-    """What is wrong with a phase's loss or its gradient, if anything is."""
+    """The error in a phase's forward or backward pass, or None if both are fine."""
     where, inputs = _in_phase(where, phase), _describe_non_finite_inputs(phase.loss, batch, rows)
 
     @functools.wraps(phase.loss, updated=())  # So that the report has the names of its arguments.
@@ -136,13 +142,13 @@ def _unexplained_error(where: str) -> Exception:
 
 
 def _first_non_finite(values: Mapping[str, PyTree]) -> str | None:
-    """The first name that holds an array which is not finite, if there is one."""
+    """The first name in `values` that has a non-finite array, or None."""
     leaves = ((name, x) for name, held in values.items() for x in jax.tree.leaves(held))
     return next((name for name, x in leaves if not jnp.isfinite(x).all()), None)
 
 
 def _update_error(where: str, after: TrainableState) -> Exception | None:
-    """The error for an update that would have led to the state `after`."""
+    """The error for an update whose result was `after`, or None if that is finite."""
     name = _first_non_finite(checked_arrays(after))
     if name is None:
         return None
@@ -160,7 +166,7 @@ def _on_one_device(tree: PyTree, placement: Placement) -> PyTree:
 
 
 def _describe_non_finite_inputs(loss: LossFunction, batch: Batch, rows: Rows | None) -> str:
-    """A sentence on each input that is not finite."""
+    """A sentence for each non-finite array of the batch, which names its first bad row."""
     names = argument_names(loss, 1 + len(batch))[1:]
     found = ""
     for path, leaf in jax.tree.leaves_with_path(batch):

@@ -1,4 +1,8 @@
-"""One call of `Trainer.fit`: steps up to the next pause, and then all that is due there."""
+"""One call of `Trainer.fit`.
+
+The call alternates between running steps and *pauses*. At a pause it does whatever is due: it
+validates, calls the callbacks, checks for early stopping and saves a checkpoint.
+"""
 
 import contextlib
 import dataclasses
@@ -36,13 +40,13 @@ from lampjax.train.state import Bookmark, FrozenState, TrainableState, TrainStat
 from lampjax.train.step.step import EvaluationInputs, TrainingStep
 from lampjax.train.step.traced_step import TracedStep
 
-#: Validation folds this into the key, since no step has that number.
+#: Validation folds this number into the state's key. No training step has the same number.
 _VALIDATION_KEY = 2**32 - 1
 
 
 @dataclasses.dataclass(frozen=True)
 class FitOptions:
-    """The checked arguments of `fit`. One of `epochs` and `steps` is None."""
+    """The validated arguments of `fit`. Exactly one of `epochs` and `steps` is None."""
 
     batches: Iterable[PyTree]
     epochs: int | None
@@ -70,7 +74,8 @@ class Unfinished(tuple[TrainState, History]):
 
     #: Under `monitor` or `patience`, the best state so far.
     best: TrainState | None
-    #: For a call that goes on from here: what was monitored, its values, and the checkpoint folder.
+    #: For a later call that continues from this state: what was monitored, the monitored values so
+    #: far, and the checkpoint folder.
     _monitored: object
     _values: list[float]
     _folder: object
@@ -82,18 +87,21 @@ class TrainerCache:
 
     programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
     unfinished: Unfinished | None = None
-    #: A one-shot iterator, and the batches that were read from it but not trained on.
+    #: A one-shot iterator, and the batches that were read from it but not yet trained on.
     unread: tuple[object, list[Chunk]] = (None, [])
     reported_unused: set[str] = dataclasses.field(default_factory=set)
-    #: The columns of the tables that it has trained on.
+    #: The column names of the data frames that were trained on, which later data must match.
     columns: Columns = dataclasses.field(default_factory=dict)
 
 
 class Fit:
-    """It trains from `start`, which is the caller's state `given` with this Trainer's settings.
+    """Runs one call of `fit`. It is also the `Run` that callbacks receive.
 
-    It is also the `Run` that callbacks see. Signals are held while the Record changes, which is
-    why a failure at any moment loses or repeats nothing.
+    `given` is the state that the user passed. Training begins from `start`, which is that state
+    with this Trainer's injected hyperparameters.
+
+    Signals are deferred whenever the FitRecord changes, so it always matches the state. That is why
+    a failure at any moment neither loses nor repeats a step or a callback.
     """
 
     def __init__(
@@ -116,7 +124,7 @@ class Fit:
             cache.columns = {}
         unread = cache.unread[1] if cache.unread[0] is options.batches else []
         self._loader = Loader(options.batches, "batches", placement, cache.columns, unread)
-        # An iterator keeps its own place, and data of another length starts at its top.
+        # An iterator keeps its own position, and data of another length starts a new epoch.
         position, length = map(int, start.position)
         if self._loader.is_one_shot or length != (self._loader.length or 0):
             position = 0
@@ -143,7 +151,7 @@ class Fit:
         self._state_copy: TrainState | None = None
         self._copied_settings: dict[str, jax.Array] = {}
         self.leads = processes.leads
-        #: For the logs: with a checkpoint folder, the same each time that this call is resumed.
+        #: `Run.name`, by which a log recognises a resumed call.
         self.name: str | None = None
 
     def run(self) -> tuple[TrainState, History]:
@@ -168,8 +176,9 @@ class Fit:
         while not self._is_done:
             self._change_detector.check(self.step, is_last=False)
             steps = self._steps_to_pause()
-            # What is read from a one-shot iterator is gone, and a callback may yet stop the run.
-            # Draws from a global generator must come in the same order as the callbacks' draws.
+            # Reading past the next pause is unsafe in two cases. A one-shot iterator would lose
+            # those batches if a callback stopped the run. And a loader that uses a global random
+            # generator must draw in a fixed order with the callbacks.
             may_read_ahead = not (self._loader.is_one_shot or self._loader.uses_global_rng)
             beyond = (self._steps_left(self._record) - steps) * may_read_ahead
             self._pause(epoch_ended=self._run_steps(steps, beyond))
@@ -180,7 +189,7 @@ class Fit:
     # Steps
 
     def _run_steps(self, steps: int, read_ahead: int) -> bool:
-        """Returns whether the epoch ended."""
+        """Runs up to `steps` steps, and returns whether the epoch ended first."""
         self._state_copy = None
         try:
             return self._runner.run(self._add_steps, steps, read_ahead, self._wants_pause)
@@ -193,6 +202,7 @@ class Fit:
             raise synchronized(failures.step_error(where, *arguments)) from None
 
     def _add_steps(self, chunk: Chunk, report: Report, traced: TracedStep) -> None:
+        """Records steps that have succeeded. This is the Runner's listener."""
         check_same_measures(self._traced_step, traced)
         self._record.add_steps(report, chunk.count, traced)
         self._record.due |= self._hooks("on_steps")
@@ -200,7 +210,10 @@ class Fit:
             self._data_tracker.note(chunk, self._record)
 
     def _wants_pause(self) -> bool:
-        """It is called while the device works."""
+        """Whether to pause early, for a signal or an overdue checkpoint.
+
+        The Runner calls this while the device is busy, so it also updates the progress bar.
+        """
         self._stall_detector.during_steps(self._record)
         if self._bar is not None:
             self._bar.update(self._status())
@@ -208,7 +221,10 @@ class Fit:
         return self._processes.in_any(is_overdue or self._signals.is_pending)
 
     def _steps_left(self, record: FitRecord) -> int:
-        """It is 0 once the record has come as far as the call asks, and negative beyond that."""
+        """The steps that remain after `record`, or REST_OF_EPOCH if only whole epochs are counted.
+
+        It is negative if the record, which may be a checkpoint's, is past the end of this call.
+        """
         if self._options.epochs is None:
             return (self._options.steps or 0) - record.steps
         end = self._start_position[0] + self._options.epochs
@@ -228,6 +244,7 @@ class Fit:
     # Pauses
 
     def _pause(self, epoch_ended: bool) -> None:
+        """Does all that is due at this step: validation, callbacks, early stopping and saving."""
         record, loader = self._record, self._loader
         if epoch_ended or (record.position == loader.length and not loader.peek()):
             self._end_epoch()
@@ -243,7 +260,7 @@ class Fit:
                 record, lambda: self._bookmarked(self.state)
             )
         if self._is_stopped and not was_stopped:
-            self._pause(epoch_ended=False)  # The last part of a round or an epoch is now due.
+            self._pause(epoch_ended=False)  # Stopping makes the last partial round and epoch due.
         elif not self._is_done:
             if loader.epoch != record.epoch:
                 loader.begin_epoch(record.epoch)
@@ -265,12 +282,13 @@ class Fit:
             self._note_end_of_epoch()
 
     def _note_end_of_epoch(self) -> None:
+        """Makes the `on_epoch` hooks due, unless no step has run since they last were."""
         if self._record.steps > self._record.steps_at_last_epoch:
             self._record.due |= self._hooks("on_epoch")
             self._record.steps_at_last_epoch = self._record.steps
 
     def _hooks(self, method: str) -> set[Hook]:
-        """The callbacks that may have that method called at this step."""
+        """The hooks of that name which apply at this step, in the callbacks that override it."""
         return {
             Hook(i, method)  # type: ignore[arg-type]
             for i, each in enumerate(self._options.callbacks)
@@ -308,7 +326,10 @@ class Fit:
 
     @contextlib.contextmanager
     def _restoring_rng_on_error(self) -> Iterator[None]:
-        """A resumed run repeats a block that failed, and must then draw the same numbers."""
+        """If the block fails, resets the global random generators to their state before it.
+
+        A resumed run repeats the block, and must then draw the same numbers.
+        """
         before = global_rng.get_state() if self._writer and self._loader.uses_global_rng else None
         try:
             yield
@@ -318,6 +339,7 @@ class Fit:
             raise
 
     def _close_round(self) -> None:
+        """Validates, and adds the round's measures to the History."""
         record, runner = self._record, self._runner
         scores = record.totals.values(self._traced_step)
         if self._validation is not None:
@@ -328,7 +350,7 @@ class Fit:
             record.totals = Totals()
 
     def _call_hook(self, callback: Callback, method: str) -> object:
-        """Calls the method, and returns STOP, its measures as a dict, or something to ignore."""
+        """Calls a callback's method. Returns STOP, a dict of measures, or a value to be ignored."""
         if callback.may_change_globals:
             self._change_detector.note_callback(self.step)
         with self._processes.failing_together():
@@ -339,6 +361,7 @@ class Fit:
         return STOP if self._processes.in_any(answer is STOP) else answer
 
     def _check_state_is_unchanged(self, answer: object) -> None:
+        """Raises if a callback tried to change the state, which would silently have no effect."""
         copy, settings = self._state_copy, self._copied_settings
         is_new = isinstance(answer, TrainState) and int(answer.step) == self.step
         is_changed = is_new and answer is not copy
@@ -379,14 +402,17 @@ class Fit:
         return self._record.step
 
     def _train_state(self, trainable: TrainableState | None = None) -> TrainState:
-        """By default the Runner's own arrays, which the next step invalidates."""
+        """The current TrainState, with the arrays of `trainable`.
+
+        By default it has the Runner's own arrays, which the next step invalidates.
+        """
         record, runner = self._record, self._runner
         position = (record.position, self._loader.length or 0) if record.position else (0, 0)
         state = self._start.with_parts(trainable or runner.state, runner.frozen)
         return state.replace(epoch=record.epoch, position=position)
 
     def _bookmarked(self, state: TrainState | None = None) -> TrainState:
-        """The state so far, for a later call to go on from."""
+        """`state`, by default the current one, with the Bookmark that a later call needs."""
         bookmark = (
             Bookmark() if self._data_tracker is None else self._data_tracker.bookmark(self._record)
         )
@@ -395,7 +421,7 @@ class Fit:
     # Before the first step
 
     def _prepare(self, cleanup: contextlib.ExitStack) -> None:
-        """Goes to the checkpoint, and traces the first batches, so that a mistake shows now."""
+        """Resumes from the checkpoint, if any, and traces the first batches to raise errors early."""
         options, cache, placement = self._options, self._cache, self._placement
         (trainable, frozen), modes = split(self._start), {}
         if options.validation is not None:
@@ -441,9 +467,9 @@ class Fit:
                     failed_call.best,
                     failed_call._values,
                 )
-        if (
-            self._record.epoch < self._start_position[0]
-        ):  # The state is from after an epoch's last batch.
+        if self._record.epoch < self._start_position[0]:
+            # The given state has finished its epoch's last batch, but that epoch was not yet
+            # counted.
             self._end_epoch()
         self._record.position = position
         self._start_callbacks()
@@ -469,13 +495,14 @@ class Fit:
         return opened
 
     def _monitored(self) -> object:
+        """What early stopping watches. A failed call's best state is kept only if this matches."""
         validation_data = self._validation and self._validation.loader.describe()
         return self._stopping and (self._stopping.monitor, self._stopping.mode, validation_data)
 
     def _start_callbacks(self) -> None:
         options, record, runner = self._options, self._record, self._runner
         record.history.unit = "epoch" if options.validate_every is None else "round"
-        # A hook that a resumed run still has due may be that of a callback which is gone.
+        # A checkpoint may list a hook as due whose callback has since been removed.
         record.due &= self._hooks("on_steps") | self._hooks("on_epoch")
         start = None if options.donate else self._start.params.trainable
         self._stall_detector = StallDetector(
@@ -513,7 +540,7 @@ class Fit:
             self._writer.save(self._bookmarked(), self._record, waits=True)
 
     def _end(self, error: BaseException | None) -> None:
-        """Tells every callback and then saves, also if one of those fails."""
+        """Calls every callback's `on_end` and then saves, even if one of those calls fails."""
         callbacks, writer, bar = self._started_callbacks, self._writer, self._bar
         self._started_callbacks, self._bar = [], None
         with contextlib.ExitStack() as stack:
@@ -527,7 +554,10 @@ class Fit:
                 stack.callback(callback.on_end, self, error)
 
     def _keep_work(self, error: BaseException) -> None:
-        """Saves the work so far, and hands it over. Nothing here takes the place of `error`."""
+        """After a failure, saves the work so far, and attaches it to `error` and to the Trainer.
+
+        A further exception in here becomes a note on `error`, and never replaces it.
+        """
         record, stopping = self._record, self._stopping
         self._loader.close()
         is_lost = self._is_running and self._runner.is_lost
@@ -562,7 +592,7 @@ class Fit:
             )
 
     def _use_up_iterator(self) -> None:
-        """Trains on what has been read from a one-shot iterator, which would otherwise be lost."""
+        """Trains on batches already read from a one-shot iterator, which would otherwise be lost."""
         record, every = self._record, self._options.validate_every
         steps = min(sum(chunk.count for chunk in self._loader.unread()), self._steps_to_pause())
         is_round_due = every and record.totals.steps and record.step % every == 0
@@ -582,6 +612,7 @@ def _evaluation_inputs(state: TrainableState, frozen: FrozenState) -> Evaluation
 
 @contextlib.contextmanager
 def _noting_failure(error: BaseException, doing: str) -> Iterator[None]:
+    """Turns an exception in the block into a note on `error`."""
     try:
         yield
     except Exception as further:

@@ -10,7 +10,7 @@ import numpy as np
 
 
 def get_state() -> dict[str, Any]:
-    """Their states, as plain values that can be compared."""
+    """The states of all the generators, as plain values that can be compared."""
     kind, key, *rest = np.random.get_state()  # noqa: NPY002
     state = {"random": random.getstate(), "numpy": (kind, np.asarray(key).tobytes(), *rest)}
     if torch := sys.modules.get("torch"):
@@ -28,7 +28,7 @@ def set_state(state: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """A block whose draws from them are taken back at its end."""
+    """Restores the generators after the block, as if it had drawn nothing from them."""
     before = get_state()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Noticing a run that does not train as meant: weights that stay put, or a loss that changed."""
+"""Detects runs that do not train as intended: weights that never move, or a loss that changed."""
 
 import functools
 import time
@@ -21,17 +21,21 @@ from lampjax.train.runner import Runner
 from lampjax.train.step.step import TrainingStep
 from lampjax.train.step.traced_step import TracedStep
 
-#: By then it has seen enough kinds of batch, in an epoch that may take hours.
+#: An epoch may take hours, so unused weights are reported after this many steps at the latest. By
+#: then the run has seen enough kinds of batch.
 _ENOUGH_STEPS = 1000
-#: After this many rounds it samples the weights less often, which can take as long as an epoch.
+#: After this many rounds, the weights are sampled only every `_ENOUGH_STEPS` steps, because taking
+#: a sample can cost as much as a short epoch.
 _EARLY_ROUNDS = 16
 _NAMES_SHOWN = 8
 _SAMPLED = 4096
-#: Tracing the loss again may take so many seconds, plus this share of the call's time.
+#: The time budget for tracing the loss again: this many seconds, plus this share of the call's
+#: time.
 _TRACING_SECONDS, _TRACING_SHARE = 0.02, 0.05
 
 
 def report_unused(weights: Registry, traces: Iterable[TracedStep], reported: set[str]) -> None:
+    """Warns of weights that get no gradient in any trace, and adds their names to `reported`."""
     known = reported.union(*(traced.with_gradients for traced in traces))
     if unused := [name for name in weights if name not in known]:
         reported.update(unused)
@@ -46,14 +50,17 @@ def report_unused(weights: Registry, traces: Iterable[TracedStep], reported: set
 
 
 class LossChangeDetector:
-    """Raises if a callback has changed a global, or anything else that the compiled steps read."""
+    """Raises if a callback has changed something that the loss reads, such as a global.
+
+    The compiled step would ignore the change. It is detected by tracing the loss again.
+    """
 
     def __init__(
         self, programs: Sequence[ProgramsByShape[TracedStep, Any]], processes: Processes
     ) -> None:
         self._programs, self._processes = programs, processes
         self._began, self._seconds_tracing = time.monotonic(), 0.0
-        #: The step of the first call of a callback since the last check.
+        #: The step at which a callback first ran since the last check. None if none has run.
         self._unchecked_from: int | None = None
 
     def note_callback(self, step: int) -> None:
@@ -61,7 +68,7 @@ class LossChangeDetector:
             self._unchecked_from = step
 
     def check(self, step: int, is_last: bool) -> None:
-        """Before further steps, if there is time for it, and in any case after the last step."""
+        """Checks for a change if the time budget allows, and always after the last step."""
         if self._unchecked_from is None or (is_last and self._unchecked_from == step):
             return
         now = time.monotonic()
@@ -82,11 +89,10 @@ class LossChangeDetector:
 
 
 class StallDetector:
-    """Warns once of weights without a gradient, and once of an epoch that moved no weight.
+    """Warns once about weights that get no gradient, and once about an epoch that moved none.
 
-    `start` are the caller's weights, unless those were donated.
-
-    `reported` has the unused entries that the Trainer has already named.
+    `start` has the initial weights, or is None if they were donated. `reported` has the names of
+    the unused entries that this Trainer has already warned about.
     """
 
     def __init__(
@@ -100,7 +106,7 @@ class StallDetector:
         self._start, self._runner, self._reported = start, runner, reported
         self._steps_per_update = step.accumulate * max(phase.every for phase in step.phases)
         self._first_step = self._sampled_at = first_step
-        #: Of the weights at the step `_sampled_at`. It is None once a stall has been reported.
+        #: A checksum of the weights at step `_sampled_at`. It is None once the check has ended.
         self._sample: jax.Array | int | None = _sample(runner.state.weights)
 
     def during_steps(self, record: FitRecord) -> None:
@@ -129,7 +135,8 @@ class StallDetector:
         before, self._sample, self._sampled_at = self._sample, _sample(state.weights), record.step
         if int(before) != int(self._sample):
             return
-        # Until the sample has changed once, it may just have missed the weights that move.
+        # If the checksum has never changed, the sample may just miss the elements that move. Only a
+        # full comparison with the initial weights can tell.
         if since == self._first_step and self._start is None:
             return
         self._sample = None
@@ -142,12 +149,12 @@ class StallDetector:
 
 
 def _sample(weights: Registry) -> jax.Array | int:
-    """A checksum of some thousands of elements from all over each weight."""
+    """A checksum of a few thousand elements, spread evenly over each weight."""
     arrays = [*weights.arrays().values()]
     if not all(map(_is_in_host_memory, arrays)):
         return _sample_on_devices(arrays)
     checksum = 0
-    for x in arrays:  # NumPy reads them where they are, and has nothing to compile.
+    for x in arrays:  # NumPy reads CPU arrays in place, and needs no compilation.
         checksum = zlib.crc32(np.asarray(x)[_spread(x.shape)].tobytes(), checksum)
     return checksum
 
@@ -169,7 +176,7 @@ def _sample_on_devices(arrays: list[jax.Array]) -> jax.Array:
 
     values = jnp.concatenate([spread(x).ravel().real for x in arrays])
     words = lax.bitcast_convert_type(values, jnp.uint32)
-    # Mixed, since equal steps up and down would cancel in a plain sum.
+    # Mix the bits first, because equal steps up and down would cancel in a plain sum.
     return jnp.sum((words ^ (words >> 13)) * (words | 1), dtype=jnp.uint32)
 
 

@@ -19,13 +19,16 @@ _Column = TypeVar("_Column")
 
 
 class Steps(Mapping[str, npt.NDArray[np.float64]]):
-    """Columns of numbers that grow a chunk at a time, at eight bytes a value."""
+    """`History.steps`: for each measure, a growing column with one float64 for each step."""
 
     def __init__(self) -> None:
         self._columns: dict[str, array.array[float]] = {}
 
     def extend(self, values: Mapping[str, NumpyArray]) -> None:
-        """A measure is NaN in the steps that lack it, as when a run resumes with a new one."""
+        """Appends the values of some steps, with NaN for a measure that a step lacks.
+
+        A measure can be missing because a run was resumed with a new one.
+        """
         before, added = self.count, len(next(iter(values.values()), ()))
         for name in values:
             if name not in self._columns:
@@ -39,6 +42,7 @@ class Steps(Mapping[str, npt.NDArray[np.float64]]):
         return len(next(iter(self._columns.values()), ()))
 
     def since(self, name: str, start: int) -> npt.NDArray[np.float64]:
+        """A copy of a measure's values from index `start` on."""
         return np.array(self._columns[name][start:])
 
     def __getitem__(self, name: str) -> npt.NDArray[np.float64]:
@@ -202,6 +206,7 @@ class History(Mapping[str, list[Any]]):
         return curves_html(*self._curves())
 
     def _curves(self) -> tuple[Mapping[str, Any], str]:
+        """The values to plot, and the unit of the x axis: rounds if there are several, or steps."""
         if self.epochs > 1:
             return {name: self[name] for name in self.latest()}, self.unit
         return self.steps, "step"

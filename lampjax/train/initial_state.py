@@ -1,4 +1,4 @@
-"""The state that a Trainer starts from: fresh, or carried over, or given and checked."""
+"""Builds the state that training starts from, and checks a state that the user passes in."""
 
 import functools
 from typing import NamedTuple
@@ -33,20 +33,23 @@ from lampjax.train.step.step import TrainingStep
 
 
 class _OptStateInfo(NamedTuple):
-    """What is known of a new optimizer state for some weights."""
+    """Describes the state that `optimizer.init` would give for some weights."""
 
     shapes: OptState
     structure: object
-    #: As `TrainState.built_with`.
+    #: The injected hyperparameters, in the form of `TrainState.built_with`.
     settings: dict[str, NumpyArray]
 
 
 class StateBuilder:
+    """Makes and checks the states of one Trainer."""
+
     def __init__(self, step: TrainingStep, programs: ProgramCache) -> None:
         self._step, self._programs = step, programs
         self._opt_state_infos: dict[object, _OptStateInfo] = {}
 
     def fresh(self, params: Registry, key: KeyArray, placement: Placement) -> TrainState:
+        """The state at step 0. It raises if the optimizer cannot train these params."""
         step, weights = self._step, shapes_of(params.trainable)
         for phase in step.phases if step.by_phase else ():
             phase.check(params)
@@ -77,7 +80,7 @@ class StateBuilder:
         return bare.with_parts(compiled(trainable), frozen)
 
     def carried(self, state: TrainState, carry: TrainState, placement: Placement) -> TrainState:
-        """The fresh `state`, with what it can take over from `carry`."""
+        """The fresh `state`, with the progress and the optimizer's moments taken from `carry`."""
         check_state(carry)
         check_not_donated(carry.step)
         step, (fresh, frozen), old = self._step, split(state), placement.put(split(carry)[0])
@@ -120,6 +123,7 @@ class StateBuilder:
         return self.with_own_settings(state, overrules=True)
 
     def check_compatible(self, state: TrainState, needs_values: bool = True) -> None:
+        """Raises unless `state` was made for this Trainer's optimizer and options."""
         check_state(state)
         check_not_donated(state.step)
         if needs_values and isinstance(state.step, jax.ShapeDtypeStruct):
@@ -146,10 +150,11 @@ class StateBuilder:
             )
 
     def with_own_settings(self, state: TrainState, overrules: bool = False) -> TrainState:
-        """`state`, with the settings that this Trainer's optimizer was built with.
+        """Gives `state` the injected hyperparameters that this Trainer's optimizer was built with.
 
-        Where the state's optimizer was built with the same, a value that was set by hand stays.
-        Where it was not, such a value raises, unless this Trainer `overrules` it.
+        A hyperparameter keeps the state's value, which the user may have set by hand, if both
+        optimizers were built with the same value. If they were not, and the value was also set by
+        hand, the intention is unclear. That raises, unless this Trainer `overrules` the state.
         """
         own = self._opt_state_info(state.params.trainable).settings
         if state.built_with is own or not (own or state.built_with):
@@ -183,7 +188,7 @@ class StateBuilder:
                 zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
                 return states.constant_settings(_new_opt_state(step, zeros))
 
-            # Compiled by hand, it runs also while the caller is being traced.
+            # Compiling ahead of time gives real values even while the caller is being traced.
             settings = (
                 states.constant_settings(fresh) and jax.jit(read_settings).lower().compile()()
             )

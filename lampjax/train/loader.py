@@ -18,22 +18,23 @@ from lampjax.train.background import BackgroundThread
 from lampjax.train.chunks import BatchSignature, Chunk, HostBatch, capacity
 from lampjax.train.placement import Placement
 
-#: A slow source's batches are handed on after so many seconds, however few they are.
+#: A slow source's chunk is handed over after this long, however few batches it has.
 _LONGEST_READ_SECONDS = 1.0
 _END = object()
 
 
 def length_of(batches: object) -> int | None:
-    with contextlib.suppress(TypeError):  # A DataLoader over a stream has a __len__ that refuses.
+    with contextlib.suppress(TypeError):  # A DataLoader over a stream has a `__len__` that raises.
         return len(batches) if isinstance(batches, Sized) else None
     return None
 
 
 class Loader:
-    """A queue of the chunks that come next in an epoch of `batches`.
+    """A queue of the next chunks in an epoch of `batches`.
 
-    `name` is what errors call them. `columns` are those of the tables seen so far, which these
-    must not contradict. `unread` are chunks that an earlier call took from the same iterator.
+    `name` is what error messages call the batches. `columns` has the column names of the data
+    frames seen so far, which these batches must match. `unread` has chunks that an earlier call
+    read from the same iterator and did not use.
     """
 
     def __init__(
@@ -50,19 +51,19 @@ class Loader:
         self.batches, self.name, self.placement = batches, name, placement
         self.length = length_of(batches)
         self.is_one_shot = isinstance(batches, Iterator)
-        #: Whether it can be read from any batch, and gives the same each time.
+        #: Whether the source allows random access, and gives the same batches every time.
         self.is_in_memory = isinstance(batches, Epochs | list | tuple)
         self.is_padded = isinstance(batches, Epochs) and batches.is_padded
-        #: Whether it has been seen to draw from a global random generator.
+        #: Whether the source has been seen to draw from a global random generator.
         self.uses_global_rng = False
-        #: Called on the reading thread before each batch, with its position in the epoch and
-        #: whether the thread was idle until now.
+        #: Is called on the reading thread before each batch is read, with the batch's position in
+        #: the epoch and whether the thread was idle until now.
         self.before_batch: Callable[[int, bool], None] | None = None
         self.epoch = self._announced_epoch = self._planned_epoch = -1
         #: The position in the epoch of the next batch that the source will give.
         self.position = 0
         self._columns, self._sends, self._processes = columns, sends_to_devices, placement.processes
-        #: What has been read and not taken: chunks, None for an epoch's end, or the source's error.
+        #: The queue. An item is a chunk, None for the end of the epoch, or the source's exception.
         self._ready: collections.deque[Chunk | BaseException | None] = collections.deque(unread)
         self._reading: Future[None] | None = None
         self._thread = BackgroundThread("lampjax-reader")
@@ -88,16 +89,16 @@ class Loader:
         return ValueError(f"{self.name} is empty.")
 
     def parts(self) -> list[Any]:
-        """The source, and what a DataLoader holds that decides its order."""
+        """The source and, for a DataLoader, the samplers and the dataset that decide its order."""
         batcher = getattr(self.batches, "batch_sampler", None)
         outer = (self.batches, batcher)
         inner = [getattr(x, name, None) for x in outer for name in ("sampler", "dataset")]
         return [*{id(x): x for x in (*outer, *inner) if x is not None}.values()]
 
-    # Where it reads
+    # Seeking
 
     def begin_epoch(self, epoch: int, position: int = 0) -> None:
-        """`seek`, for training data, which is told its epoch."""
+        """`seek` for training data. It first calls the source's `set_epoch`, if the epoch is new."""
         self._wait()
         if epoch != self._announced_epoch:
             self.set_epoch(epoch)
@@ -106,7 +107,7 @@ class Loader:
     def first_signature(
         self, epoch: int, position: int, batches_to_read: int = 1
     ) -> BatchSignature:
-        """The signature of the batch there. It begins that epoch unless it has already."""
+        """The signature of the next batch, after beginning `epoch` if the loader is in another."""
         if self.epoch != epoch:
             self.begin_epoch(epoch, position)
         if (chunk := self.peek(batches_to_read)) is None:
@@ -120,9 +121,11 @@ class Loader:
                 part.set_epoch(epoch)
 
     def seek(self, epoch: int, position: int = 0, source_position: int = 0) -> None:
-        """Goes to a batch of an epoch. A one-shot iterator keeps what was read from it.
+        """Starts a new iteration of the source, whose first batch to be queued is at `position`.
 
-        `source_position` is the position of the first batch that the source will now give.
+        `source_position` is the position of the batch that the source itself will give first, which
+        is not 0 after a `load_state_dict`. Chunks already read from a one-shot iterator stay in the
+        queue.
         """
         self._wait()
         unread = self.unread()
@@ -137,7 +140,7 @@ class Loader:
             self._iterator = iter(self.batches.take_each(rows))
         elif isinstance(self.batches, list | tuple):
             self._iterator, self.position = itertools.islice(self.batches, position, None), position
-        else:  # A chain is lazy, so that it is the reading thread which calls `__iter__`.
+        else:  # A chain is lazy, so the source's `__iter__` runs on the reading thread.
             self._iterator = itertools.chain(self.batches)
 
     def forget_epoch(self) -> None:
@@ -145,13 +148,13 @@ class Loader:
         self.epoch = self._announced_epoch = -1
 
     def drop_iterator(self) -> None:
-        """Lets go of the source's iterator, and of what was read from it, until the next `seek`."""
+        """Releases the source's iterator and empties the queue. Call `seek` before reading again."""
         self._wait()
         self._ready.clear()
         self._iterator = iter(())
 
     def skip_to(self, position: int) -> None:
-        """Reads on to that position in the epoch, and drops the batches before it."""
+        """Reads and discards batches until the next one is at `position` in the epoch."""
         self._wait()
         self._skip_until = position
         behind = (
@@ -164,7 +167,7 @@ class Loader:
     # The queue
 
     def prefetch(self, most: int) -> None:
-        """Starts to read until so many batches are ready, unless over half of them are."""
+        """Starts reading until `most` batches are queued, unless over half that many already are."""
         if self._reading is not None and not self._reading.done():
             return
         chunks = [x for x in self._ready if isinstance(x, Chunk)]
@@ -180,7 +183,7 @@ class Loader:
             if not self._ready or self._processes.count > 1:
                 self._wait()
             if self.is_in_memory and not self._ready:
-                self._read(most)  # To wait for another thread would only take longer.
+                self._read(most)  # Handing this to the reading thread and waiting would be slower.
             elif not self._ready:
                 self.prefetch(most)
                 self._wait()
@@ -190,7 +193,7 @@ class Loader:
         return chunk and self._on_devices(chunk)
 
     def take(self, most: int) -> Chunk:
-        """Up to so many batches of the chunk that `peek` gave."""
+        """Removes and returns up to `most` batches of the chunk that `peek` gave."""
         chunk = self._ready.popleft()
         assert isinstance(chunk, Chunk)
         taken, rest = chunk.split(most)
@@ -198,10 +201,11 @@ class Loader:
         return taken
 
     def put_back(self, chunks: list[Chunk]) -> None:
+        """Returns chunks to the front of the queue."""
         self._ready.extendleft(chunk for chunk in reversed(chunks) if chunk.count)
 
     def first_batches(self, count: int) -> list[Chunk]:
-        """The next batches, up to so many, as a chunk for each. They stay in the queue."""
+        """The next `count` batches or fewer, each as a chunk of its own. They stay in the queue."""
         chunks: list[Chunk] = []
         while len(chunks) < count and self.peek():
             chunks.append(self.take(1))
@@ -209,22 +213,25 @@ class Loader:
         return chunks
 
     def unread(self) -> list[Chunk]:
-        """What was read from a one-shot iterator, which will not give it again, and not taken."""
+        """The queued chunks, if the source is a one-shot iterator that cannot give them again."""
         ready = tuple(self._ready) if self.is_one_shot else ()
         return [chunk for chunk in ready if isinstance(chunk, Chunk)]
 
     def is_slow(self) -> bool:
-        """Whether no batch is ready after a moment. Several processes must not differ on that."""
+        """Whether no batch becomes ready within a short wait.
+
+        It is always False with several processes, which must all make the same decisions.
+        """
         reading = self._reading if self._processes.count == 1 and not self._ready else None
         return reading is not None and not wait([reading], timeout=0.1).done
 
     @property
     def is_idle(self) -> bool:
-        """Whether the source has given no batch, and no error, beyond those that were taken."""
+        """Whether nothing has been read ahead, so the source is just after the last batch taken."""
         return (self._reading is None or self._reading.done()) and not any(tuple(self._ready))
 
     def close(self) -> None:
-        """Ends the thread, after the batch that it is reading."""
+        """Ends the reading thread, once it has finished its current batch."""
         self.before_batch = None
         self._thread.close()
 
@@ -238,7 +245,8 @@ class Loader:
         try:
             is_plain = isinstance(self.batches, Batches) and not self.is_padded
             for chunk in self._gathered(most) if is_plain else self._stacked(most):
-                # Several processes must send their chunks in one order, so `peek` does that.
+                # With several processes, transfers must start in the same order everywhere, so
+                # `peek` starts them on the main thread.
                 sends_now = chunk is not None and self._processes.count == 1
                 self._ready.append(self._on_devices(chunk) if chunk and sends_now else chunk)
         except BaseException as error:
@@ -250,8 +258,8 @@ class Loader:
             self._ready.append(error)
 
     def _stacked(self, most: int) -> Iterator[Chunk | None]:
-        """Up to `most` further batches, in a chunk for each shape. None ends the epoch."""
-        # Several processes must all cut their chunks alike, and so cannot go by the clock.
+        """Reads up to `most` batches, and yields them as chunks. None marks the epoch's end."""
+        # All processes must cut their chunks at the same batches, so several have no deadline.
         deadline = time.monotonic() + (_LONGEST_READ_SECONDS if self._processes.count == 1 else 1e9)
         chunk = None
         try:
@@ -268,7 +276,7 @@ class Loader:
                     chunk.rows = [*(chunk.rows or []), self._order[start:stop]]
                 if chunk.count >= most or self._thread.is_closed or time.monotonic() > deadline:
                     return
-        finally:  # What was read before the source's error is good.
+        finally:  # Batches that were read before an error in the source are still used.
             if chunk is not None:
                 yield chunk
         yield None
@@ -284,6 +292,7 @@ class Loader:
                 return
 
     def _next(self, was_idle: bool) -> Any:
+        """The source's next item, or `_END`. The first read detects use of a global generator."""
         if self.before_batch is not None:
             self.before_batch(self.position, was_idle)
         watches = self._is_at_start and not (self.is_in_memory or self.uses_global_rng)
@@ -300,7 +309,7 @@ class Loader:
         return batch
 
     def _gathered(self, most: int) -> Iterator[Chunk | None]:
-        """`_stacked` for `Batches`, where one gather for each field fills the whole chunk."""
+        """A faster `_stacked` for `Batches`, which fills a whole chunk with one gather per field."""
         batches, cuts = self.batches, self._cuts[self.position : self.position + most + 1]
         assert isinstance(batches, Batches)
         if len(cuts) < 2:

@@ -1,7 +1,8 @@
-"""Copies of the state. On a CPU a large one is in huge pages, where Linux offers them on request.
+"""Copying the state, and managing host memory.
 
-NumPy asks for them for its large arrays, and XLA does not. With ordinary pages, copying a large
-table is mostly page faults, and reading its rows at random is mostly address translation.
+On a CPU under Linux, a large copy of the state is put in huge pages. NumPy requests them for its
+large arrays, but XLA does not. With ordinary pages, copying a large table is mostly page faults,
+and reading its rows at random is mostly address translation.
 """
 
 import contextlib
@@ -29,22 +30,22 @@ def bytes_in(tree: PyTree) -> int:
 
 
 def is_large(state: PyTree) -> bool:
-    """Whether a second copy of it is too much to hold."""
+    """Whether the state is too large to keep a backup copy of."""
     return bytes_in(state) > _MOST_BYTES_TO_COPY
 
 
 def outgrows_cache(state: PyTree) -> bool:
-    """Whether each further pass over it goes to main memory."""
+    """Whether the state is too large for the cache, so that every pass reads main memory."""
     return bytes_in(state) > _MOST_BYTES_TO_COPY // 2
 
 
 def copied(tree: PyTree) -> PyTree:
-    """`tree` in buffers of its own, which can be donated. Weak types become strong."""
+    """A copy of `tree` in new buffers, which can be donated. Weak types become strong."""
     return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.result_type(x), copy=True), tree)
 
 
 def donatable(tree: PyTree, kept: PyTree) -> PyTree:
-    """`tree`, with a copy of each array that occurs twice, or also among those to be `kept`."""
+    """Makes `tree` safe to donate, by copying each array that occurs twice or is also in `kept`."""
     seen = {id(x) for x in jax.tree.leaves(kept)}
 
     def one(x: Any) -> Any:
@@ -57,7 +58,7 @@ def donatable(tree: PyTree, kept: PyTree) -> PyTree:
 
 @contextlib.contextmanager
 def out_of_memory_hints(donates: bool) -> Iterator[None]:
-    """Adds the ways to need less memory to the error of a device that has run out."""
+    """Adds a note to an out-of-memory error, with the ways to need less memory."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -74,6 +75,7 @@ def out_of_memory_hints(donates: bool) -> Iterator[None]:
 
 
 def _advise(context: object, buffer: object) -> None:
+    """Asks Linux to back the buffer with huge pages."""
     array = np.asarray(buffer)
     start = array.ctypes.data - array.ctypes.data % mmap.PAGESIZE
     size = ctypes.c_size_t(array.nbytes)
@@ -84,12 +86,16 @@ def _advise(context: object, buffer: object) -> None:
 def _allocator(shape: tuple[int, ...], dtype: DTypeLike) -> Callable[[], jax.Array]:
     from jax.experimental.buffer_callback import buffer_callback
 
-    # The advice must come before the first write, and only a callback's result is not yet written.
+    # `madvise` must come before the first write. A callback's output is the only XLA buffer that
+    # can be reached before it is written.
     return jax.jit(buffer_callback(_advise, jax.ShapeDtypeStruct(shape, dtype)))
 
 
 def jit_into_huge_pages(f: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
-    """`jax.jit(f)`, whose large results are written into buffers that were advised beforehand."""
+    """Like `jax.jit(f)`, but large results on a CPU are written into huge pages.
+
+    XLA reuses donated buffers for results, so the call donates buffers that are in huge pages.
+    """
     compiled = jax.jit(lambda output_buffers, x: f(x), donate_argnums=0, keep_unused=True)
 
     def call(x: PyTree) -> PyTree:
@@ -114,6 +120,6 @@ def _is_on_default_cpu(x: jax.Array) -> bool:
 
 
 def release_freed_memory() -> None:
-    """Hands back what glibc holds on to. A large compilation leaves it hundreds of MB."""
+    """Returns freed heap memory to the system. glibc keeps hundreds of MB after a compilation."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -45,7 +45,8 @@ class Phase:
         1.0
     """
 
-    #: While the Trainer runs it: `call_loss` of this phase, which keeps its trace.
+    #: `call_loss` for this phase, with its trace cached. It is set only on the copies that
+    #: `with_trace_cache` makes.
     traced_loss: Replayed | None = None
 
     def __init__(

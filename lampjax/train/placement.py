@@ -30,15 +30,18 @@ Tree = TypeVar("Tree")
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
+    """The devices that a call uses, and how its state and its batches are sharded over them."""
+
     mesh: Mesh | None = None
     #: The axes of the mesh that batches are split over.
     batch_axes: tuple[str, ...] = ()
     shard_params: bool = False
     processes: Processes = Processes()
     rules: Sharding | None = None
-    #: The entries that have a layout of their own, by name and shape. See `for_params`.
+    #: The shardings of the entries that do not use the default, by name and shape. `for_params`
+    #: sets this.
     layouts: frozenset[tuple[tuple[str, Shape], NamedSharding]] = frozenset()
-    #: The kind of the devices, if they are NVIDIA GPUs. See `for_params`.
+    #: The kind of GPU, if the devices are NVIDIA GPUs. Without a mesh, `for_params` sets this.
     gpu: Gpu | None = None
 
     @staticmethod
@@ -60,11 +63,12 @@ class Placement:
         return Placement(mesh, axes, shard_params, Processes(len(owners)), rules, gpu=gpu)
 
     def tracing(self, optimistic: bool = False) -> AbstractContextManager[None]:
-        """A `with` block in which ops take their forms for these devices.
+        """A context in which traced ops choose their implementations for these devices.
 
-        Only on a GPU is it worth being optimistic, as `runner.py` explains.
+        `optimistic` has an effect only on a GPU, as `runner.py` explains.
         """
-        # With these settings, JAX would raise for a check that was only to be repeated.
+        # Under these debugging flags, JAX would raise for an optimistic step's failure before the
+        # Runner could repeat the step.
         debugs = jax.config.values["jax_disable_jit"] or jax.config.values["jax_debug_nans"]
         names = () if self.mesh is None else self.mesh.axis_names
         return context.changed(
@@ -76,9 +80,10 @@ class Placement:
     # State
 
     def for_params(self, params: Registry, strict: bool = True) -> "Placement":
-        """With the layouts of these entries: a rule's, or else the split that one has already.
+        """This Placement with a sharding for each entry that matches a rule or is already split.
 
-        Without a mesh, the entries also tell which kind of device the work is for.
+        Without a mesh, it instead takes the kind of GPU from the devices that `params` is on. With
+        `strict`, it raises for an entry whose present split does not fit this mesh.
         """
         if self.mesh is None:
             return dataclasses.replace(self, gpu=devices.gpu_among(devices.devices_of(params)))
@@ -101,7 +106,7 @@ class Placement:
         return dataclasses.replace(self, layouts=found)
 
     def shardings(self, tree: PyTree) -> PyTree:
-        """For each array of a state, its layout. What is kept for an entry is laid out as that."""
+        """The sharding of each array of a state. An entry's moments are sharded like the entry."""
         mesh, layouts = self.mesh, dict(self.layouts)
         assert mesh is not None
 
@@ -114,7 +119,7 @@ class Placement:
         return jax.tree.map_with_path(one, tree)
 
     def put(self, tree: Tree) -> Tree:
-        """`tree` laid out as state is. Arrays already in place are not copied."""
+        """Moves a state, or a part of one, to its shardings. Arrays already there are not copied."""
         return tree if self.mesh is None else jax.tree.map(self._put, tree, self.shardings(tree))
 
     def _put(self, x: Any, sharding: NamedSharding) -> Any:
@@ -125,7 +130,7 @@ class Placement:
         return jax.device_put(x, sharding)
 
     def put_constant(self, x: Any) -> Any:
-        """An array that the loss closes over, on the devices. One that is on them all stays."""
+        """Puts an array that the loss closes over on the devices, unless it is on all of them."""
         if self.gpu is not None and not self.gpu.is_present:
             return jax.ShapeDtypeStruct(x.shape, x.dtype)
         if self.mesh is None:
@@ -134,7 +139,7 @@ class Placement:
         return x if is_there else self._put(jax.device_put(x), replicated(self.mesh))
 
     def on_callers_mesh(self, tree: Tree) -> Tree:
-        """`tree` on the caller's form of the mesh, if `jax.set_mesh` has set one."""
+        """Moves results to the mesh from `jax.set_mesh`, if that is ours with explicit axes."""
         if self.mesh is None or not jax.sharding.get_abstract_mesh().explicit_axes or compiling():
             return tree
         theirs = jax.sharding.get_mesh()
@@ -146,36 +151,39 @@ class Placement:
         return jax.tree.map(one, tree) if checked_mesh(theirs) == self.mesh else tree
 
     def constrain(self, tree: Tree) -> Tree:
-        """Inside a compiled function: `tree` laid out as state is."""
+        """Inside a compiled function, constrains a state to its shardings."""
         if self.mesh is None:
             return tree
         return jax.lax.with_sharding_constraint(tree, self.shardings(tree))
 
     def replicate(self, tree: Tree) -> Tree:
-        """Inside a compiled function: `tree` whole on every device, for each process to read."""
+        """Inside a compiled function, replicates `tree` so that every process can read it."""
         if self.mesh is None:
             return tree
         return jax.lax.with_sharding_constraint(tree, replicated(self.mesh))
 
     def copy(self, tree: Tree) -> Tree:
-        """A state in buffers of its own."""
+        """A copy of a state in new buffers, with the same shardings."""
         return _copier(self)(tree)
 
     # Batches
 
     def global_shape(self, shape: Shape) -> Shape:
-        """The shape of a batch's array, from that of one process's part."""
+        """The shape of an array of the global batch, given the shape of one process's part."""
         return (shape[0] * self.processes.count, *shape[1:]) if shape else ()
 
     def batch_sharding(self, examples: int | None, axis: int = 0) -> NamedSharding:
-        """The layout of an array that has so many examples of the whole batch along `axis`."""
+        """The sharding of an array with `examples` rows of the global batch along `axis`.
+
+        The array is replicated if its rows do not divide evenly among the devices.
+        """
         assert self.mesh is not None
         if examples and examples % math.prod(self.mesh.shape[a] for a in self.batch_axes) == 0:
             return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.batch_axes))
         return replicated(self.mesh)
 
     def put_batch(self, x: Any, axis: int = 0) -> Any:
-        """This process's examples, along `axis` of `x`, as part of the whole batch."""
+        """Makes an array of the global batch from `x`, this process's examples along `axis`."""
         mesh, count = self.mesh, self.processes.count
         if mesh is None or isinstance(x, jax.core.Tracer):
             return x
@@ -189,21 +197,22 @@ class Placement:
         if size is None or size % mesh.size:
             x = x if size is None else np.concatenate(list(self.processes.gather(x)), axis)
             return jax.make_array_from_callback(x.shape, sharding, lambda part: x[part])
-        # The batch is the processes' parts in order, which a pod's mesh need not follow.
+        # The global batch is in the order of the processes, but a TPU pod's mesh may order its
+        # devices differently.
         in_order = split_along(_by_process(mesh), axis)
         return jax.device_put(jax.make_array_from_process_local_data(in_order, x), sharding)
 
     @property
     def shares_host_memory(self) -> bool:
-        """Whether the device reads batches where they are, so that sending them costs nothing."""
+        """Whether the device reads batches in place in host memory, so that nothing is copied."""
         return self.mesh is None and self.gpu is None and jax.default_backend() == "cpu"
 
     def put_chunk(self, x: NumpyArray) -> jax.Array:
-        """A buffer of batches on the devices."""
+        """Puts one of a chunk's buffers, of shape `(batches, examples, ...)`, on the devices."""
         return jax.device_put(x) if self.mesh is None else self.put_batch(x, axis=1)
 
     def local(self, x: jax.Array) -> NumpyArray:
-        """This process's examples out of a whole batch."""
+        """This process's rows of an array of the global batch."""
         whole, processes = self.to_host(x), self.processes
         return whole if processes.count == 1 else np.split(whole, processes.count)[processes.index]
 
@@ -214,7 +223,7 @@ class Placement:
 
 
 def _is_split_evenly(sharding: NamedSharding, shape: Shape) -> bool:
-    """Whether it is the layout that `shard_params` gives, which nobody chose by hand."""
+    """Whether this is the sharding that `shard_params` gives, and so was not chosen by hand."""
     assert isinstance(sharding.mesh, Mesh)
     return sharding.is_equivalent_to(split_weight(sharding.mesh, shape), len(shape))
 
@@ -230,5 +239,6 @@ def _copier(placement: Placement) -> Callable[[PyTree], PyTree]:
 
 
 def _by_process(mesh: Mesh) -> Mesh:
+    """The same mesh, with its devices sorted by process."""
     in_order = sorted(mesh.devices.flat, key=lambda device: device.process_index)
     return Mesh(np.reshape(in_order, mesh.devices.shape), mesh.axis_names, mesh.axis_types)

@@ -34,7 +34,7 @@ from lampjax.train.state import check_not_donated
 from lampjax.train.step.measures import Batch
 
 _programs = ProgramCache()
-#: The device works on so many further batches while the host takes in the results of one.
+#: How many later batches the device works on while the host reads the results of one batch.
 _BATCHES_AHEAD = 2
 
 
@@ -97,7 +97,7 @@ def predict(
 
 
 def _check_not_arguments(f: Callable[..., PyTree], x: object) -> None:
-    """A list of arrays is one of examples, unless it could as well be `f`'s arguments."""
+    """Raises for a list of arrays that could be either examples or the arguments of `f`."""
     if isinstance(x, list) and len(x) > 1 and all(getattr(item, "ndim", 0) for item in x):
         parameters = [*inspect.signature(f).parameters.values()][1:]
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -114,7 +114,7 @@ def _batched(x: PyTree, size: int) -> Batches:
 
 
 def _is_batches(x: Any) -> bool:
-    """Whether `x` is a source of batches. An array is not, nor are lists of numbers."""
+    """Whether `x` is an iterable of batches, as opposed to the examples themselves."""
     if isinstance(x, list):
         fields = [*x[0].values()] if x and isinstance(x[0], Mapping) else x[0] if x else ()
         is_tuple = bool(x) and isinstance(x[0], tuple | Mapping)
@@ -124,7 +124,7 @@ def _is_batches(x: Any) -> bool:
 
 
 class _Traced(NamedTuple):
-    #: The function as a pass, which keeps its trace.
+    #: Runs the user's function as an inference pass, and caches its trace.
     run: Callable[..., Any]
     functions: list[object]
     outlines: list[Outline]
@@ -133,7 +133,7 @@ class _Traced(NamedTuple):
 
 
 class _BatchInFlight(NamedTuple):
-    """The first batch of a chunk, and its results, which the device may still be computing."""
+    """A chunk's first batch, and its results, which the device may still be computing."""
 
     chunk: Chunk
     out: PyTree
@@ -149,12 +149,12 @@ class _BatchInFlight(NamedTuple):
 def _results(
     f: Callable[..., PyTree], params: Registry, key: KeyArray | None, loader: Loader
 ) -> Iterator[tuple[PyTree, Rows | None]]:
-    """For each batch, its results on the host, and which examples they are if that is known."""
+    """Yields each batch's results as NumPy arrays, with its examples' indices if they are known."""
     placement = loader.placement
 
     def trace(signature: BatchSignature) -> _Traced:
         run, batch = Replayed(functools.partial(_run, f)), signature.global_batch(placement)
-        with context.changed(audited=True):  # By `build`.
+        with context.changed(audited=True):  # `build` audits the program.
             program, out = run.trace(params, batch, key, np.int32(0))
         outline, results = outline_of(program), jax.tree.structure(out)
         return _Traced(run, [f], [outline], outline.exact, (outline.key, results))
@@ -199,7 +199,10 @@ def _rows_of(out: PyTree, sizes: set[int]) -> PyTree:
 
 
 def _joined(results: Iterator[tuple[PyTree, Rows | None]], loader: Loader) -> PyTree:
-    """One array for each of `f`'s results. That of known examples is filled as they come."""
+    """Joins the batches' results into one array for each output of `f`.
+
+    If the examples' indices are known, each batch is written straight to its rows of the result.
+    """
     known = loader.batches.examples if isinstance(loader.batches, Epochs) else None
     first, parts = None, []
     for out, rows in results:

@@ -1,4 +1,4 @@
-"""The processes that feed one mesh, and how they stay in step. With one, all this is free."""
+"""Keeps the processes of a multi-host run in lockstep. With one process, nothing is sent."""
 
 import contextlib
 import dataclasses
@@ -18,6 +18,8 @@ _SYNCHRONIZED = "_lampjax_in_every_process"
 
 @dataclasses.dataclass(frozen=True)
 class Processes:
+    """The processes that share a mesh. All of them must call each method at the same point."""
+
     count: int = 1
 
     @property
@@ -30,7 +32,7 @@ class Processes:
         return self.index == 0
 
     def gather(self, x: npt.ArrayLike) -> NumpyArray:
-        """Every process's `x`, stacked, with all its bits."""
+        """Every process's `x`, stacked. It is sent as bytes, so 64-bit values are not narrowed."""
         x = np.asarray(x)
         if self.count == 1:
             return x[None]
@@ -41,6 +43,7 @@ class Processes:
         return np.frombuffer(rows.tobytes(), x.dtype).reshape(self.count, *x.shape)
 
     def in_any(self, condition: bool) -> bool:
+        """Whether `condition` is true in any process."""
         return condition if self.count == 1 else bool(self.gather(condition).any())
 
     def gather_json(self, value: Any) -> list[Any]:
@@ -50,21 +53,21 @@ class Processes:
         return [json.loads(bytes(row)) for row in self.gather(padded)]
 
     def _texts(self, text: str) -> list[tuple[bytes, str]]:
-        """A digest of each process's text, and how that text begins."""
+        """For each process, a digest of its `text`, and the first 200 bytes of that text."""
         data = text.encode(errors="replace")
         message = np.frombuffer((hashlib.sha256(data).digest() + data[:200]).ljust(232), np.uint8)
         rows = map(bytes, self.gather(message))
         return [(row[:32], row[32:].decode(errors="replace").rstrip()) for row in rows]
 
     def check_same(self, what: str, value: object) -> None:
-        """Raises in every process unless `value` prints the same in all of them."""
+        """Raises in every process unless `str(value)` is the same in all of them."""
         if self.count > 1 and len(set(views := self._texts(str(value)))) > 1:
             told = "; ".join(f"process {i} has {text}" for i, (_, text) in enumerate(views))
             raise synchronized(ValueError(f"the processes disagree on {what}: {told}."))
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
-        """If the block fails in one process, it fails in all, so that they can save together."""
+        """If the block fails in one process, raises in all of them, so that they can all save."""
         if self.count == 1:
             yield
             return
@@ -80,7 +83,7 @@ class Processes:
 
 
 def synchronized(error: Exception) -> Exception:
-    """`error`, marked as one that every process raises at the same step."""
+    """Marks `error` as raised by every process at the same step, so that saving is still safe."""
     vars(error)[_SYNCHRONIZED] = True
     return error
 

@@ -1,7 +1,7 @@
-"""Compiled code, kept by what it computes.
+"""A cache of compiled programs, keyed by what they compute.
 
-Each `fit`, `evaluate` and `predict` traces the user's function afresh for each shape of batch, so
-it sees the code and the globals as they are now, and compiles only if the result is new.
+Each `fit`, `evaluate` and `predict` traces the user's function again for each shape of batch. So it
+sees the current code and globals, and compiles only if the traced program is new.
 """
 
 import collections
@@ -19,15 +19,19 @@ from lampjax.train.chunks import BatchSignature
 from lampjax.train.placement import Placement
 from lampjax.train.purity import is_plainly_pure
 
-# Each program takes memory maps, of which a process has some 65,000.
+# The caches are bounded because each program uses memory mappings, and Linux allows a process only
+# about 65,000.
 _MOST_PROGRAMS, _MOST_SHARED_PROGRAMS = 100, 32
-# Buckets has up to 11 shapes.
+# Warn at this many shapes of batch. `Buckets` makes at most 11.
 _MANY_SHAPES = 16
-# A random draw may only decide a branch, and then two traces often agree by chance.
+# How often to retrace a function that draws from a global generator. The draw may only choose a
+# branch, and then two traces often agree by chance.
 _TRACES_AFTER_A_DRAW = 24
 
 
 class Trace(Protocol):
+    """What the cache needs to know about a traced function."""
+
     @property
     def outlines(self) -> Sequence[Outline]: ...
 
@@ -37,11 +41,11 @@ class Trace(Protocol):
 
     @property
     def exact(self) -> Hashable:
-        """A digest of all that it computes."""
+        """A digest of all that the traced code computes, including its hyperparameters."""
 
     @property
     def key(self) -> Hashable:
-        """Traces with one key may share compiled code."""
+        """Traces with equal keys may share compiled code."""
 
 
 Traced = TypeVar("Traced", bound=Trace)
@@ -51,7 +55,10 @@ Built = TypeVar("Built")
 def jit_for(
     trace: Trace, placement: Placement, f: Callable[..., Any], **options: Any
 ) -> TunedJit | ClosureJit:
-    """`jax.jit(f, **options)`, for a function that runs the code which was traced."""
+    """`jax.jit(f, **options)`, where `f` runs the code of `trace`.
+
+    Large arrays that the code closes over are passed as arguments, and not compiled in.
+    """
     if _hold_large_arrays(trace.outlines):
         return ClosureJit(f, placement.put_constant, **options)
     return TunedJit(f, **options)
@@ -62,19 +69,23 @@ def _hold_large_arrays(outlines: Sequence[Outline]) -> bool:
 
 
 class ProgramCache:
-    """The compiled programs that were used last."""
+    """A least-recently-used cache of compiled programs."""
 
     def __init__(self, most: int | None = None) -> None:
         self._most = most or _MOST_PROGRAMS
         self._kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-        #: For training and for evaluation, how long each of the last steps took.
+        #: The latest measured time of one step, by the step's class: training or evaluation.
         self.seconds_per_step: dict[type, float] = {}
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._kept or key in shared_cache._kept
 
     def get(self, key: Hashable, build: Callable[[], Built], outlines: Sequence[Outline]) -> Built:
-        """The program with this key. If it is new, `build` makes it from code of those outlines."""
+        """The program with this key, from `build()` if it is not cached.
+
+        It is shared with other Trainers, unless it could hold tracers or `outlines` show that it
+        holds large arrays.
+        """
         if key not in self._kept and is_outside_transforms() and not _hold_large_arrays(outlines):
             build = functools.partial(shared_cache._get, key, build)
         return self._get(key, build)
@@ -89,12 +100,16 @@ class ProgramCache:
         self._kept.clear()
 
 
-#: The newest programs of all Trainers, for the next one, which may have another learning rate.
+#: The newest programs of all Trainers, so that a new Trainer that differs only in its learning
+#: rate, for example, need not compile.
 shared_cache = ProgramCache(_MOST_SHARED_PROGRAMS)
 
 
 class ProgramsByShape(Generic[Traced, Built]):
-    """One call's programs. `setting` is all that they depend on besides what `trace` shows."""
+    """The traces and the compiled programs of one call, for each signature of batch.
+
+    `setting` must hold everything that the programs depend on, apart from what `trace` returns.
+    """
 
     def __init__(
         self,
@@ -131,11 +146,12 @@ class ProgramsByShape(Generic[Traced, Built]):
         self.traced(signature)
 
     def has_changed(self) -> bool:
-        """Whether the user's code or globals now give another program than the one that runs."""
+        """Whether tracing again gives a different program, because code or globals have changed."""
         signature, before = next(iter(self.traces.items()))
         return self._trace(signature).exact != before.exact
 
     def _check_trace_is_repeatable(self, signature: BatchSignature, first: Traced) -> None:
+        """Raises if tracing the function again gives a different program."""
         for _ in range(_TRACES_AFTER_A_DRAW):
             before = global_rng.get_state()
             if self._trace(signature).exact != first.exact:

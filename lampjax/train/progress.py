@@ -1,4 +1,4 @@
-"""The progress bar: redrawn in a terminal, a line now and then in a log, curves in a notebook."""
+"""The progress bar: redrawn in a terminal, occasional lines in a log, or curves in a notebook."""
 
 import abc
 import html
@@ -15,14 +15,14 @@ class Status(NamedTuple):
     #: How many steps, or other units, are done.
     done: int
     label: str
-    #: That of training, whose latest scores and curves are shown.
+    #: During training, the History whose latest scores and curves are shown.
     history: History | None = None
 
 
 class ProgressBar(abc.ABC):
     """For a call of `total` units, of which `initial` were done before the bar appeared."""
 
-    #: The seconds between two drawings.
+    #: The least number of seconds between two redraws.
     interval: float
 
     def __init__(self, total: int | None, initial: int, unit: str) -> None:
@@ -62,7 +62,7 @@ class _Terminal(ProgressBar):
         from tqdm import tqdm
 
         super().__init__(total, initial, unit)
-        # Left to itself, tqdm draws nothing on a terminal that reports no size.
+        # Give tqdm a size, because it draws nothing on a terminal that reports none.
         columns, lines = shutil.get_terminal_size()
         self._bar = tqdm(
             total=self.total, initial=self.initial, unit=unit, ncols=columns - 1, nrows=lines
@@ -85,7 +85,7 @@ class _Log(ProgressBar):
 
 
 class _Notebook(ProgressBar):
-    """Plain HTML that is replaced in place. Unlike a widget, it is still there once saved."""
+    """Plain HTML that is updated in place. Unlike a widget, it survives saving the notebook."""
 
     interval = 0.5
 

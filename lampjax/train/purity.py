@@ -1,7 +1,8 @@
-"""Whether one trace of a user's function is enough to know what it computes.
+"""Decides whether one trace of a user's function is enough to know what it computes.
 
-A draw from NumPy, a counter or the time gives another program at each trace, and only a second
-trace shows that. Most functions plainly reach nothing of the kind, and are spared it.
+A function that draws from NumPy, reads a counter or reads the time gives a different program on
+each trace, and only a second trace reveals that. Tracing is slow, so this module inspects a
+function's bytecode and closure to rule out such sources, which it can do for most functions.
 """
 
 import collections
@@ -23,7 +24,7 @@ from lampjax.params import Module, Parameter, Registry
 from lampjax.params.functions import held_by, is_of_a_library, parts_of
 from lampjax.params.module import fields_of
 
-#: The ways in which code that uses only libraries can still vary.
+#: Names through which code can vary between calls, even if it calls nothing but libraries.
 _VARYING_NAMES = {"default_rng", "RandomState", "Generator", "pop", "popleft", "next", "open"}
 _VALUES = (
     numbers.Number,
@@ -39,14 +40,15 @@ _HOLDERS = (functools.partial, types.MethodType, tuple, list, dict)
 
 
 class _MayVary(Exception):
-    """The walk has met something that it cannot vouch for."""
+    """The search has reached an object that might differ between calls."""
 
 
 def is_plainly_pure(f: object) -> bool:
-    """Whether all that `f` can reach is a library, a value, or code of that kind.
+    """Whether `f` reaches only library code, plain values, and functions that are pure likewise.
 
-    A variable that can change may be named once, as it is to note something but not to read it.
-    The global generators of NumPy are left to the caller, who can see whether they were used.
+    A mutable or reassigned variable may be mentioned once. One mention can write to it, as for a
+    log, or read it, but cannot do both. Draws from NumPy's global generator are not detected here,
+    since the caller can see those in the generator's state.
     """
     uses = collections.Counter[object]()
 
@@ -84,7 +86,10 @@ def _is_code(member: object) -> bool:
 
 
 def _named_by(f: types.FunctionType) -> list[tuple[str, Any, bool]]:
-    """Each outer variable that `f` reads, as often as it does, and whether it also assigns it."""
+    """The name and value for each read of a global or a closure variable, and each default.
+
+    The third item says whether `f` also assigns to that variable.
+    """
     steps = [*_instructions(f.__code__)]
     names = {s.argval for s in steps if s.opcode in dis.hasname}
     if names & _VARYING_NAMES or any(s.opname in ("IMPORT_NAME", "STORE_ATTR") for s in steps):

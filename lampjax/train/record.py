@@ -18,10 +18,10 @@ from lampjax.train.step.traced_step import TracedStep
 
 @dataclasses.dataclass
 class Totals:
-    """The measures of many batches, added up on the host.
+    """The measures of many batches, summed on the host.
 
-    Rows are added one after another, so the totals have the same bits however the steps were
-    grouped into calls.
+    Steps are added strictly in order, so the totals have the same bits however the steps were
+    grouped into compiled calls.
     """
 
     steps: int = 0
@@ -29,7 +29,8 @@ class Totals:
     scalars: dict[str, NumpyArray] = dataclasses.field(default_factory=dict)
     #: For each scalar, the least and the greatest `WeightedScalar.ratio`.
     ratios: dict[str, NumpyArray] = dataclasses.field(default_factory=dict)
-    #: For each Metric and each leaf of its sums: the total, or the rows of each call.
+    #: For each Metric and each leaf of its sums: a list with the running total or, for a metric
+    #: that gathers rows, with the rows from each call.
     metrics: dict[str, list[list[NumpyArray]]] = dataclasses.field(default_factory=dict)
 
     def add(self, report: Report, steps: int, traced: TracedStep) -> None:
@@ -38,7 +39,8 @@ class Totals:
         for name, (values, weights, ratios) in zip(traced.scalars, table, strict=True):
             total, counts = self.scalars.get(name, np.zeros(3)), weights > 0
             if name not in self.ratios and total[1] > 0 and counts[0]:
-                # A checkpoint of format 1 has no ratios, and weighed its batches in another unit.
+                # These totals come from a checkpoint of format 1, which has no ratios and weighted
+                # batches in another unit. Convert them to the present unit.
                 total = total * np.append([weights[0] * total[2] / total[1]] * 2, 1)
             ran = counts | ~np.isnan(values)
             rows = np.stack([np.where(counts, values, 0) * weights, weights, ran], 1)
@@ -59,18 +61,19 @@ class Totals:
         ]
 
     def ambiguously_weighted(self) -> str | None:
-        """A scalar whose mean depends on which of its candidates for a weight is taken."""
+        """The name of a scalar whose mean depends on which candidate weight is used, if any."""
         spreads = self.ratios.items()
         return next((name for name, (a, b) in spreads if b - a > RATIO_TOLERANCE), None)
 
     def values(self, traced: TracedStep) -> dict[str, Value]:
-        """The value of each measure. It is NaN for one that no step has given."""
+        """The value of each measure. A scalar that no step has given is NaN."""
         values: dict[str, Value] = {}
         for name in traced.scalars:
             total, weight, ran = self.scalars.get(name, (0, 0, 0))
             values[name] = float(total / (weight or 1)) if ran else np.nan
         for name, metric in traced.metrics.items():
-            if name not in self.metrics:  # It was added to the loss just before a resume.
+            if name not in self.metrics:
+                # The metric is new since the checkpoint, and no step has run yet.
                 continue
             leaves = [np.concatenate(x) if metric.gathers else x[0] for x in self.metrics[name]]
             whole = jax.tree.unflatten(jax.tree.structure(metric), leaves)
@@ -82,7 +85,7 @@ class Totals:
         return values
 
     def drop_changed_metrics(self, traced: TracedStep) -> None:
-        """Forgets the sums of a checkpoint's metrics that the loss now gives in another form."""
+        """After a resume, forgets the saved sums of any metric whose shapes have changed."""
         for name, metric in traced.metrics.items():
             held = [parts[0].shape[metric.gathers :] for parts in self.metrics.get(name, ())]
             if held != [x.shape[metric.gathers :] for x in jax.tree.leaves(metric)]:
@@ -90,6 +93,7 @@ class Totals:
 
 
 def _plus(total: NumpyArray, rows: NumpyArray) -> NumpyArray:
+    """Adds the rows to `total` in order. `cumsum` does that, while `sum` adds them pairwise."""
     return np.cumsum(np.concatenate([total[None], rows]), 0)[-1].copy()
 
 
@@ -120,7 +124,7 @@ def check_same_measures(first: TracedStep, other: TracedStep) -> None:
 
 
 class Hook(NamedTuple):
-    """A method of a callback, which is known by its place in the list."""
+    """One method of one callback. `callback` is the index in the list of callbacks."""
 
     callback: int
     method: Literal["on_steps", "on_epoch"]
@@ -128,36 +132,36 @@ class Hook(NamedTuple):
 
 @dataclasses.dataclass
 class FitRecord:
-    """All that a call needs, apart from the state, to go on after a failure."""
+    """The progress of one call of `fit`. With the state, it is all that is needed to resume."""
 
     first_step: int
     epoch: int
-    #: The batches of this epoch that are done.
+    #: The number of this epoch's batches that are done.
     position: int
     history: History = dataclasses.field(default_factory=History)
     #: The measures since the History's last round.
     totals: Totals = dataclasses.field(default_factory=Totals)
-    #: The hooks that are yet to be called at this step, so that a failure loses or repeats none.
+    #: The hooks still to be called at this step. A resumed run calls exactly these.
     due: set[Hook] = dataclasses.field(default_factory=set)
-    #: The hook that returned STOP. A resumed run asks it again.
+    #: The hook that returned STOP. A resumed run calls it again, to see whether it still stops.
     stopped_by: Hook | None = None
-    #: `steps`, as it was when `on_epoch` last fell due.
+    #: The value of `steps` when the `on_epoch` hooks last became due.
     steps_at_last_epoch: int = 0
     #: The state with the best value of `monitor`.
     best: TrainState | None = None
-    #: The values of `monitor` in the unfinished call that this one goes on from.
+    #: If this call continues a failed call, the values of `monitor` in that call.
     earlier_values: list[float] = dataclasses.field(default_factory=list)
-    #: Whether the next batch made its step fail.
+    #: Whether the step on the next batch has failed. A resumed run then accepts corrected data.
     next_batch_failed: bool = False
 
     @property
     def steps(self) -> int:
-        """The steps of this call."""
+        """The number of steps that this call has run."""
         return self.history.steps.count
 
     @property
     def step(self) -> int:
-        """`state.step`."""
+        """The value of `state.step`, which also counts the steps of earlier calls."""
         return self.first_step + self.steps
 
     @property

@@ -1,10 +1,11 @@
-"""Runs steps over a Loader's chunks, in compiled calls that the host does not wait for.
+"""Runs steps over a Loader's chunks, in compiled calls that are dispatched asynchronously.
 
-After a step that is not sound, the calls that are already in flight do nothing.
+A step is *ok* if its indices are in range and all that it computes is finite. Each call is told
+whether the call before it was ok, so after a failed step the calls already in flight do nothing.
 
-On a GPU, where a branch makes the device wait for the host, steps are first *optimistic*: they
-leave out the branches for rare cases, and report such a case as not sound. The Runner then repeats
-that step with the *exact* program, and only a failure of that one counts.
+On a GPU a branch makes the device wait for the host. So steps first run an *optimistic* program,
+which leaves out the branches for rare cases and reports such a case as a failure. The Runner then
+repeats that step with the *exact* program, and raises only if that fails too.
 """
 
 import collections
@@ -41,30 +42,35 @@ from lampjax.train.step.traced_step import TracedStep, trace_step
 
 #: A number of steps that stands for all the rest of the epoch.
 REST_OF_EPOCH = sys.maxsize
-#: An optimistic step that fails within so many steps of the last such failure counts as a repeat.
+#: Two failures of the optimistic program within this many steps count as a pattern.
 _REPEAT_WINDOW_STEPS = 100
-#: A spare copy of the state costs next to nothing if it is within the first of these, plus the
-#: second for each step of the call.
+#: A backup of the state is cheap if its size is at most the first number, plus the second for each
+#: step of the call.
 _CHEAP_BACKUP_BYTES, _BACKUP_BYTES_PER_STEP = 2**22, 2**16
-#: The most that one call's Metrics may take.
+#: The most memory that the metrics' sums of one call may take.
 _REPORT_BYTES = 8 * 2**20
-#: A call that keeps a GPU busy for so long hides the host's work for the next call.
+#: A call that keeps a GPU busy for this long hides the host's time to dispatch the next call.
 _GPU_SECONDS_PER_CALL = 2e-3
 
 
 class Report(NamedTuple):
-    """What came of one call. Each table has a row a step, of which the first `done` count."""
+    """The results of one compiled call.
+
+    `scalars` and `sums` have a row for each step. Only the first `done` rows, those of the steps
+    that succeeded, are valid.
+    """
 
     ok: Array
     done: Array
-    #: (steps, scalars, 3): each scalar, in the Preview's order, as a `WeightedScalar`.
+    #: Of shape (steps, scalars, 3): the fields of each `WeightedScalar`, in the order of
+    #: `TracedStep.scalars`.
     scalars: Array
     #: `Measures.sums`, stacked.
     sums: dict[str, tuple[Array, list[Array]]]
 
 
 class FailedStep(Exception):
-    """The step from the Runner's present state over this chunk's one batch is not sound."""
+    """A step failed. `chunk` holds its batch, and the Runner still has the state before it."""
 
     def __init__(self, chunk: Chunk) -> None:
         self.chunk = chunk
@@ -74,8 +80,8 @@ class FailedStep(Exception):
 class CompiledSteps:
     """A step, compiled to run over several batches of a chunk."""
 
-    #: (state, frozen, a chunk's buffers, [its start, its count], whether to run at all, the
-    #: optimizers' numbers) -> (state, Report). The state is donated.
+    #: `run(state, frozen, chunk_buffers, [start, count], enabled, hyperparams)` returns the new
+    #: state and a Report. It donates `state`, and does nothing unless `enabled`.
     run: Callable[..., tuple[PyTree, Report]]
     most_steps: int
     has_run: bool = False
@@ -89,12 +95,15 @@ class _CallInFlight(NamedTuple):
     was_optimistic: bool
 
 
-#: Takes note of the batches of sound steps, and of their Report, which is on the host.
+#: Is called with the batches of the steps that succeeded, and their Report as NumPy arrays.
 Listener = Callable[[Chunk, Report, TracedStep], None]
 
 
 class Runner:
-    """Owns `state`, which each compiled call donates and replaces. Steps only read `frozen`."""
+    """Runs training or evaluation steps.
+
+    It owns `state`, which each compiled call donates and replaces. Steps only read `frozen`.
+    """
 
     def __init__(
         self,
@@ -108,7 +117,7 @@ class Runner:
         self._step, self.state, self.frozen, self.loader = step, state, frozen, loader
         self._cache, self._signals, placement = cache, signals, loader.placement
         self._placement = placement
-        #: Whether steps are unguarded, so that after a bad one the state goes back to its spare.
+        #: Whether steps apply their updates unchecked. A failed call is then undone from a backup.
         self._is_unguarded = isinstance(step, TrainingStep) and _is_faster_unguarded(state, loader)
         if isinstance(step, TrainingStep) and self._is_unguarded:
             step = dataclasses.replace(step, guarded=False)
@@ -124,8 +133,8 @@ class Runner:
         self._calls: collections.deque[_CallInFlight] = collections.deque()
         self._last_was_ok = self._true = placement.put(jnp.asarray(True))
         self._steps_to_dispatch, self._timing_began = 0, 0.0
-        #: How many steps to run exactly now, how many that was the last time, and the optimistic
-        #: steps since then.
+        #: The steps still to run with the exact program, the length of the last such series, and
+        #: the optimistic steps that have succeeded since.
         self._exact_steps = self._last_exact_steps = self._optimistic_steps = 0
 
     def run(
@@ -135,9 +144,9 @@ class Runner:
         read_ahead: int = 0,
         wants_pause: Callable[[], bool] = lambda: False,
     ) -> bool:
-        """Runs so many steps, or until `wants_pause()`. Returns whether the epoch ended first.
+        """Runs `steps` steps, or until `wants_pause()`. Returns whether the epoch ended first.
 
-        It may read `read_ahead` batches beyond those steps. A bad step raises UnsoundStep.
+        It may prefetch `read_ahead` batches beyond those steps. A failed step raises FailedStep.
         """
         loader, self._steps_to_dispatch = self.loader, steps
         try:
@@ -149,7 +158,8 @@ class Runner:
                 if chunk is None and not self._calls:
                     return True
                 if chunk is None or self._is_busy():
-                    self._collect(listener)  # It may put batches back, so look at the queue again.
+                    # A failed call puts batches back, so peek again afterwards.
+                    self._collect(listener)
                     continue
                 # The chunk may have more batches than this call is to take.
                 most = min(self._exact_steps or REST_OF_EPOCH, self._program_for(chunk).most_steps)
@@ -180,22 +190,26 @@ class Runner:
 
     @property
     def steps_per_call(self) -> int:
-        """How many batches to read at once, which on a CPU then share a call.
+        """How many batches to read at once. On a CPU they then run in one compiled call.
 
-        That is enough to pay for a call, and few enough that the bar and Ctrl-C stay quick.
+        That is enough to amortise the call, and few enough that the progress bar and Ctrl-C stay
+        responsive.
         """
-        if self._placement.processes.count > 1:  # They must all choose alike.
+        if self._placement.processes.count > 1:
+            # All processes must choose the same number, so timings cannot be used.
             return 64
         if (seconds := self._cache.seconds_per_step.get(type(self._step))) is None:
             return 1
         if self._placement.gpu is not None:
             return max(4, min(64, int(0.1 / seconds)))
-        # Each call faults in its scratch memory, so even slow steps share one, for up to 3 s.
+        # Each call pays page faults for its scratch memory, so even slow steps share a call, for up
+        # to 3 seconds.
         return max(1, min(MOST_STEPS, int(max(0.5 / seconds, min(32, 3 / seconds)))))
 
     def _is_busy(self) -> bool:
-        """Whether the device has enough to do. Short calls queue up, to hide their dispatch."""
-        if self._placement.processes.count > 1:  # They must all meet a bad step at the same point.
+        """Whether enough calls are in flight. Several short calls queue, to hide their dispatch."""
+        if self._placement.processes.count > 1:
+            # All processes must have dispatched the same calls when a step fails.
             return len(self._calls) >= 2
         steps = sum(call.chunk.count for call in self._calls)
         seconds = steps * self._cache.seconds_per_step.get(type(self._step), 1.0)
@@ -232,17 +246,20 @@ class Runner:
         jax.copy_to_host_async(report)
 
     def _keeps_backup(self, chunk: Chunk, program: CompiledSteps) -> bool:
-        """A spare copy of the state also saves the work if the device fails during the call."""
+        """Whether to copy the state before this call.
+
+        Unguarded steps need the copy. For other steps it saves the work if the device fails.
+        """
         if self._is_unguarded or isinstance(self._step, EvaluationStep):
             return self._is_unguarded
         is_cheap = (
             bytes_in(self.state) <= _CHEAP_BACKUP_BYTES + _BACKUP_BYTES_PER_STEP * chunk.count
         )
-        # Memory runs out in a program's first call, if it ever does.
+        # If memory ever runs out, it does so in a program's first call, so back that call up too.
         return is_cheap or not (program.has_run or is_large(self.state))
 
     def _collect(self, listener: Listener) -> None:
-        """Waits for the oldest call in flight, and hands its sound steps to the listener."""
+        """Waits for the oldest call in flight, and gives its successful steps to the listener."""
         with self._signals.deferred():
             chunk, report, backup, was_optimistic = self._calls[0]
             try:
@@ -250,7 +267,8 @@ class Runner:
                 done = 0 if self._is_unguarded and not report.ok else int(report.done)
                 if done:
                     listener(chunk.split(done)[0], report, self.programs.traced(chunk.signature))
-            except Exception:  # The device ran out of memory, say, so the steps do not count.
+            except Exception:
+                # The call failed, perhaps for lack of memory, so its steps do not count.
                 self._cancel_calls()
                 self._restore_backup(backup)
                 raise
@@ -261,7 +279,7 @@ class Runner:
             if report.ok:
                 self._calls.popleft()
                 return
-            # A step was not sound. It and all the batches after it go back in the queue.
+            # A step failed. Its batch and all later ones go back in the loader's queue.
             self._calls[0] = self._calls[0]._replace(chunk=chunk.split(done)[1])
             self._cancel_calls()
             if self._is_unguarded:
@@ -274,25 +292,34 @@ class Runner:
         raise FailedStep(self.loader.take(1))
 
     def _switch_to_exact(self) -> None:
-        """Where optimistic steps keep failing, as on text padded on the left, they become rare."""
+        """Runs the next steps with the exact program, after an optimistic step has failed.
+
+        The number of exact steps doubles while failures keep coming, as they do on text that is
+        padded on the left. So little time goes to optimistic steps that will fail.
+        """
         is_repeat = self._optimistic_steps < _REPEAT_WINDOW_STEPS
         self._exact_steps = self._last_exact_steps = 1 + 2 * self._last_exact_steps * is_repeat
         self._optimistic_steps = 0
 
     def _repeat_one_by_one(self, steps: int, listener: Listener) -> None:
-        """Keeps the steps of an unguarded call up to the bad one, for which `_collect` raises."""
+        """Replays a failed unguarded call a step at a time, to keep the steps before the failure.
+
+        `_collect` raises FailedStep when it reaches the step that fails.
+        """
         for _ in range(steps):
             self._dispatch(self.loader.take(1))
             self._collect(listener)
         raise RuntimeError("a step failed, then passed when repeated: is the loss pure?")
 
     def _cancel_calls(self) -> None:
+        """Forgets the calls in flight, and returns their batches to the loader."""
         self.loader.put_back([call.chunk for call in self._calls])
         self._steps_to_dispatch += sum(call.chunk.count for call in self._calls)
         self._calls.clear()
         self._last_was_ok = self._true
 
     def _restore_backup(self, backup: PyTree) -> None:
+        """Makes `backup` the state. If there is none, or it cannot be read, the state is lost."""
         self.is_lost = True
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             if backup is not None:
@@ -320,9 +347,10 @@ class Runner:
 
 
 def _is_faster_unguarded(state: TrainableState, loader: Loader) -> bool:
-    """The guard can cost a third of a small model's step on a CPU.
+    """Whether to skip the check of each update, and keep a backup for each call instead.
 
-    A spare copy for each call costs next to nothing, if the state is small and a call is long.
+    The check can take a third of a small model's step on a CPU, while a backup costs almost nothing
+    if the state is small and a call has many steps.
     """
     return not (
         loader.placement.gpu is not None
@@ -349,7 +377,7 @@ def trace_step_on(
 
 
 def hyperparams_of(updates: Sequence[TracedUpdate], placement: Placement) -> HyperparamArrays:
-    """The learning rates and the other numbers of the optimizers, as a compiled step takes them."""
+    """The optimizers' learning rates and other constants, as device arrays for a compiled step."""
     return [_on_devices(x, placement) for x in updates]
 
 
@@ -361,9 +389,10 @@ def _on_devices(update: TracedUpdate, placement: Placement) -> list[Array]:
 
 
 def compile_steps(traced: TracedStep, placement: Placement, optimistic: bool) -> CompiledSteps:
-    """The traced step in a loop over some batches of a chunk, up to the first that is not sound.
+    """Compiles a loop that runs the step over a range of a chunk's batches, until one fails.
 
-    One program serves every count, and gives the same bits however the steps are split.
+    The range is an argument. So one program serves every number of steps, and the results have the
+    same bits however the steps are divided among calls.
     """
     most = min(MOST_STEPS, _REPORT_BYTES // max(1, bytes_in(traced.metrics)))
     if placement.gpu is not None:
@@ -412,6 +441,8 @@ def _loop_while_ok(
     count: Array,
     enabled: Array,
 ) -> tuple[PyTree, Report]:
+    """Runs `count` steps in a while loop, which ends early if a step fails."""
+
     def body(carry: PyTree) -> PyTree:
         done, _, state, tables = carry
         state, rows, ok = one_step(state, done)
@@ -434,9 +465,10 @@ def _loop_of_fixed_length(
     count: Array,
     enabled: Array,
 ) -> tuple[PyTree, Report]:
-    """A GPU stops for the host to test a while loop's condition, but not to count.
+    """`_loop_while_ok` for a GPU, as a scan that always has `length` iterations.
 
-    So this always takes `length` steps. Those beyond `count` repeat the last batch, to no effect.
+    A GPU waits for the host to test a while loop's condition, but a loop of known length needs no
+    test. Iterations beyond `count`, or after a failure, are disabled and change nothing.
     """
 
     def body(carry: PyTree, _: None) -> PyTree:

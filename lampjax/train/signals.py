@@ -1,4 +1,8 @@
-"""Ctrl-C and SIGTERM during `fit`: held back while the state is between two owners, and saved."""
+"""Handles Ctrl-C and SIGTERM during `fit`.
+
+A signal is deferred while the state and its record are being changed, so that `fit` is always
+interrupted at a point from which it can save.
+"""
 
 import contextlib
 import os
@@ -10,16 +14,19 @@ from typing import Any
 
 from lampjax.train.processes import Processes
 
-#: After this many signals they are no longer held back, so that the user can still end a hung save.
+#: After this many signals, stop deferring them, so that the user can still interrupt a hung save.
 _MOST_DEFERRED = 3
 
 
 class Terminated(SystemExit):
-    """Unwinds `fit`, so that it saves, for a signal that then ends the process."""
+    """Unwinds `fit` so that it saves. The signal is then raised again, and ends the process."""
 
 
 class Signals:
-    """Outside its `with` block, and on any thread but the main one, it does nothing."""
+    """Installs signal handlers for its `with` block. Off the main thread it does nothing.
+
+    SIGTERM is handled only if the run `saves` checkpoints.
+    """
 
     def __init__(self, processes: Processes, saves: bool = False) -> None:
         self._processes, self._saves, self._pid = processes, saves, os.getpid()
@@ -43,14 +50,18 @@ class Signals:
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self._pending.append(number)
-        # A loader's forked worker inherits this handler.
+        # A loader's forked worker inherits this handler, and must not defer anything.
         if os.getpid() != self._pid or len(self._pending) >= _MOST_DEFERRED:
             self._deliver(number)
         elif not self._defer_depth:
             self._interrupt()
 
     def _interrupt(self) -> None:
-        """Acts on the signals that need no save before their handler, nor an agreed step."""
+        """Acts now on the pending signals that need not wait for `deliver_after`.
+
+        Two kinds must wait: any signal in a run whose processes have to save at the same step, and
+        a SIGTERM for which the user has a handler, which must run after the save.
+        """
         if self._saves and self._processes.count > 1:
             return
         for number in set(self._pending):
@@ -60,6 +71,7 @@ class Signals:
                 self._deliver(number)
 
     def _deliver(self, number: int) -> None:
+        """Raises the signal with the handler that was installed before ours."""
         self._pending = [other for other in self._pending if other != number]
         ours = signal.signal(number, self._previous.get(number, signal.getsignal(number)))
         try:
@@ -69,6 +81,7 @@ class Signals:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
+        """Defers signals until the outermost such block ends."""
         self._defer_depth += 1
         try:
             yield
@@ -83,7 +96,10 @@ class Signals:
         return bool(self._pending)
 
     def deliver_after(self, save: Callable[[], None]) -> None:
-        """If any process has a signal waiting, all save, and then get it. A handler may return."""
+        """If any process has a pending signal, every process saves and then receives that signal.
+
+        This returns if the user's handler does, and training then continues.
+        """
         if self._saves and (number := self._processes.gather(max(self._pending, default=0)).max()):
             save()
             self._deliver(int(number))

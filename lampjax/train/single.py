@@ -1,4 +1,4 @@
-"""One step a call: `Trainer.step`, for a loop of the user's own, and `Trainer.lower`."""
+"""Single steps: the code behind `Trainer.step` and `Trainer.lower`."""
 
 import dataclasses
 import functools
@@ -52,7 +52,7 @@ def _compile(
 
 
 class SingleSteps:
-    """It traces the loss once for each shape of batch, and again after `forget`."""
+    """Runs `Trainer.step`. The loss is traced once for each shape of batch, until `forget`."""
 
     def __init__(self, step: TrainingStep, cache: ProgramCache, reported_unused: set[str]) -> None:
         self._step, self._cache, self._reported_unused = step, cache, reported_unused
@@ -79,7 +79,8 @@ class SingleSteps:
             jax.tree.map(placement.put_batch, batch),
             hyperparams_of(traced.updates, placement),
         )
-        # Under a transform, nobody could look at the outcome and try again.
+        # Under a JAX transform the outcome is a tracer, so a failed optimistic step could not be
+        # detected and repeated.
         optimistic = placement.gpu is not None and is_outside_transforms()
         after, losses, ok = compiled[optimistic](trainable, *rest)
         if optimistic and not np.asarray(ok):
@@ -111,7 +112,7 @@ class SingleSteps:
 def lower_step(
     step: TrainingStep, state: TrainState, given: Batch, placement: Placement
 ) -> jax.stages.Lowered:
-    """One step from shapes alone, for devices that this machine need not have."""
+    """Lowers one step from shapes alone, for devices that this machine need not have."""
     batch, (trainable, frozen) = as_batch(given), split(state)
     signature = BatchSignature.of(batch)
     named = devices.devices_of(state.params) or devices.devices_of(batch)
@@ -132,7 +133,7 @@ def lower_step(
 
 
 def _on_the_devices_given(shapes: PyTree, given: PyTree, named: set[Any]) -> PyTree:
-    """With one device named, everything is on that. Otherwise each array keeps its sharding."""
+    """Adds shardings to `shapes`: the one `named` device, or else those of the `given` arrays."""
     if len(named) == 1:
         only = make_single_device_sharding(*named)
         return jax.tree.map(lambda x: x.update(sharding=only), shapes)
@@ -145,6 +146,7 @@ def _on_the_devices_given(shapes: PyTree, given: PyTree, named: set[Any]) -> PyT
 
 
 def _on_the_mesh(shapes: PyTree, placement: Placement) -> PyTree:
+    """Adds the mesh's shardings to the shapes of the state and the batch."""
     *state, batch = shapes_of(shapes)
     state = jax.tree.map(lambda x, s: x.update(sharding=s), state, placement.shardings(state))
 

@@ -10,12 +10,15 @@ from lampjax.core.types import KeyArray, NumpyArray, PyTree
 from lampjax.params import Registry
 from lampjax.train.optim.states import OptState, evaluation_point
 
-#: The loss scale doubles after so many steps without an overflow, up to the largest.
+#: The loss scale doubles after this many steps without an overflow, up to `_LARGEST_SCALE`.
 _GROW_AFTER, _LARGEST_SCALE = 2000, 2.0**24
 
 
 class LossScale(NamedTuple):
-    """The loss is multiplied by `scale`, so that small gradients survive in float16."""
+    """Dynamic loss scaling, which keeps small gradients from underflowing in float16.
+
+    The loss is multiplied by `scale`. Checkpoints store the fields by name, so do not rename them.
+    """
 
     scale: jax.Array
     #: Steps since the scale last changed.
@@ -29,10 +32,11 @@ class LossScale(NamedTuple):
 
     @property
     def can_shrink(self) -> jax.Array:
-        """Whether the scale may be to blame for a non-finite gradient."""
+        """Whether the scale is above 1, and so could be the cause of a non-finite gradient."""
         return self.scale > 1
 
     def after(self, overflowed: jax.Array) -> "LossScale":
+        """The loss scale for the next step: halved after an overflow, doubled after a streak."""
         grow = self.streak + 1 >= _GROW_AFTER
         factor = jnp.where(overflowed, 0.5, jnp.where(grow, 2.0, 1.0)).astype(self.scale.dtype)
         return LossScale(
@@ -44,13 +48,14 @@ class LossScale(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Bookmark:
-    """Where a loader stood inside its epoch at `step`, so that a further call can go on from there.
+    """A loader's position in its epoch at `step`, from which a further `fit` can continue.
 
-    All compare equal, so that states have one tree structure whatever their bookmarks.
+    All Bookmarks compare equal. They are static in the TrainState pytree, and states must have the
+    same tree structure whatever their bookmarks are.
     """
 
     step: int = dataclasses.field(default=-1, compare=False)
-    #: What `DataTracker.facts` gave.
+    #: The result of `DataTracker.metadata`.
     facts: Any = dataclasses.field(default=None, compare=False, repr=False)
 
 
@@ -139,7 +144,7 @@ class TrainState:
 
 
 class TrainableState(NamedTuple):
-    """What a step changes, and so what may be donated."""
+    """The part of a TrainState that a step changes, and whose memory may therefore be donated."""
 
     weights: Registry
     buffers: dict[str, jax.Array]
@@ -152,7 +157,10 @@ class TrainableState(NamedTuple):
 
 
 class FrozenState(NamedTuple):
-    """What a step only reads. `params` has None in place of each entry that is not frozen."""
+    """The part of a TrainState that a step only reads.
+
+    `params` has None in place of each entry that is not frozen.
+    """
 
     params: Registry
     key: KeyArray
@@ -179,6 +187,7 @@ def check_not_donated(tree: PyTree) -> None:
 
 
 def split(state: TrainState) -> tuple[TrainableState, FrozenState]:
+    """Splits a state for a step. `TrainState.with_parts` is the inverse."""
     check_state(state)
     params = state.params
     pairs = list(zip(params.entries, params.arrays().values(), strict=True))
@@ -192,4 +201,5 @@ def split(state: TrainState) -> tuple[TrainableState, FrozenState]:
 
 
 def params_of(state: TrainableState, frozen: FrozenState) -> Registry:
+    """The model's whole Registry: trainable weights, Buffers and frozen entries."""
     return frozen.params.with_arrays(state.weights.arrays() | state.buffers)

@@ -136,6 +136,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _placed(self, params: Registry, strict: bool = True) -> Iterator[Placement]:
+        """Enters this Trainer's mesh, and yields the Placement for these params."""
         with in_place_of_ambient(self._placement.mesh):
             yield self._placement.for_params(params, strict)
 
@@ -337,7 +338,8 @@ class Trainer:
             patience,
             checkpoint,
             _period("checkpoint_every", checkpoint_every),
-            # A checkpoint knows the callbacks by their places, so `on_epoch` always has one.
+            # A checkpoint identifies callbacks by their indices. A placeholder for a missing
+            # `on_epoch` keeps the indices of the others the same.
             (Callback() if on_epoch is None else OnEpoch(on_epoch), *_callbacks(callbacks)),
             progress,
             bool(donate),
@@ -407,7 +409,7 @@ class Trainer:
                 message lists every difference, or if all the checkpoints are damaged.
         """
         check_state(like)
-        if isinstance(like.key, jax.ShapeDtypeStruct):  # Only its kind of key is read.
+        if isinstance(like.key, jax.ShapeDtypeStruct):  # Only the key's dtype is read.
             like = like.replace(key=jnp.zeros((), like.key.dtype))
         with self._placed(like.params, strict=False) as placement:
             state = restore(CheckpointFolder(folder, placement.processes), like, placement)
@@ -451,12 +453,12 @@ def count_updates(
             )
         return steps // accumulate
     whole, rest = (epochs, 0) if steps is None else divmod(steps, length)
-    # What an epoch leaves over makes an update of its own.
+    # Batches that are left at the end of an epoch make an update of their own.
     return whole * -(-length // accumulate) + rest // accumulate
 
 
 def _checked_length(epochs: int, steps: int | None) -> tuple[int | None, int | None]:
-    """The epochs and the steps, of which one is None."""
+    """Validates `epochs` and `steps`, and returns them with None for the one that is not used."""
     if steps is None:
         return at_least("epochs", epochs, 0), None
     if epochs != 1:

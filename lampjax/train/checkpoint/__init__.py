@@ -1,1 +1,1 @@
-"""Checkpoints: which run a folder holds, how it is stored, and when it is written."""
+"""Checkpoints: their format, when they are written, and how a run is recognised and resumed."""

@@ -1,6 +1,7 @@
-"""What a checkpoint knows of its data: a bounded sample of it, and how far a loader has come.
+"""What a checkpoint stores about the data: enough to recognise it, and the loader's position.
 
-Data in memory is known by sketches of its arrays, and a loader by sketches of its first batches.
+Data in memory is recognised by sketches of its arrays, which are stored as its "contents". Any
+other loader is recognised by sketches of its first few batches, which are its "opening".
 """
 
 import collections
@@ -18,14 +19,14 @@ from lampjax.train.loader import Loader
 from lampjax.train.record import FitRecord
 from lampjax.train.state import Bookmark
 
-#: A list is known by so many of its batches, and a loader by so many of its first ones.
+#: How many batches of a list are sketched, and how many batches make a loader's opening.
 _LISTED_BATCHES, _OPENING_BATCHES = 32, 8
-#: Between two Places, it lets so many times as long pass as it takes to note one.
+#: The time between two snapshots is at least this many times the cost of taking one.
 _WORK_PER_SNAPSHOT = 10
 
 
 def contents_of(loader: Loader) -> Metadata | None:
-    """Sketches of data that is in memory."""
+    """Sketches of the data and its order if it is in memory, and otherwise None."""
     data = loader.batches
     if isinstance(data, Epochs):
         order = [data.size, bool(data.shuffle), data.seed * bool(data.shuffle)]
@@ -46,14 +47,14 @@ def same_contents(saved: Metadata, now: Metadata, tolerance_scale: float) -> boo
 
 
 def next_sketches(loader: Loader, batches: int) -> list[Sketch]:
-    """Of the arrays of the next batches, which stay in the loader's queue."""
+    """Sketches of the arrays of the next few batches, which stay in the loader's queue."""
     return [sketch(x) for chunk in loader.first_batches(batches) for x in chunk.arrays_at(0)]
 
 
 def validation_metadata(
     loader: Loader | None, saved: Metadata, tolerance_scale: float = 1
 ) -> Metadata | None:
-    """What the validation data is known by. It raises if `saved` has facts of other data."""
+    """Sketches of the validation data. It raises RunMismatch if they differ from `saved`."""
     if loader is None:
         return None
     contents, opening, differs = contents_of(loader), None, False
@@ -66,7 +67,9 @@ def validation_metadata(
             if saved.get("opening") and in_any(
                 not are_same(saved["opening"], opening, tolerance_scale)
             ):
-                loader.seek(0)  # It is other data only if it is the same each time.
+                # A random loader differs on every read. So the data counts as changed only if two
+                # reads agree with each other.
+                loader.seek(0)
                 again = next_sketches(loader, _OPENING_BATCHES)
                 differs = not in_any(not are_same(opening, again))
     if differs:
@@ -75,16 +78,17 @@ def validation_metadata(
 
 
 class DataTracker:
-    """Follows training batches from `begin`, which is an epoch and a position in it.
+    """Follows the training batches, to keep what a checkpoint needs for resuming the loader.
 
-    To go on from a checkpoint or a Bookmark, it takes their facts as `saved`.
+    `begin` is the epoch and the position of the call's first batch. To continue from a checkpoint
+    or a Bookmark, pass its metadata as `saved`.
     """
 
     def __init__(
         self, loader: Loader, begin: tuple[int, int], saved: Metadata | None = None
     ) -> None:
         self.loader = loader
-        #: The opening ends with the first epoch, and a run that goes on keeps the one that it had.
+        #: The epoch whose first batches make the opening. A resumed run keeps the saved opening.
         self._opening_epoch = begin[0] if saved is None else None
         saved = saved or {}
         self._begin = saved.get("begin", begin)
@@ -93,13 +97,15 @@ class DataTracker:
         #: The last batch that was trained on. It is sketched only for a save.
         self._last_arrays: list[NumpyArray] | None = None
         self._last_sketches: list[Sketch] | None = saved.get("last")
-        #: The Places at the top of the call's first epoch, and of the present one.
+        #: Snapshots from the start of the call's first epoch, and of the current epoch.
         self._call_start, self._epoch_start, recent = (
             LoaderSnapshot.from_metadata(saved.get(name)) for name in ("first", "top", "recent")
         )
-        #: Until the next read, the saved Place stands. Some loaders show a loaded state only then.
+        #: The snapshot that was loaded on resuming. It stays valid until the next read, because
+        #: some loaders' `state_dict` reflects a loaded state only from then on.
         self._loaded = LoaderSnapshot.from_metadata(saved.get("now"))
-        #: Places inside the present epoch, from two before the last batch that was trained on.
+        #: Snapshots within the current epoch, oldest first. Of those that are from before the last
+        #: batch trained on, only two need to be kept.
         self._snapshots = collections.deque([recent] if recent else [])
         self._has_position: bool = saved.get("has_position", False)
         self._trained, self._next_snapshot_at, self._seconds_per_snapshot = 0, 0.0, 1e-6
@@ -107,7 +113,10 @@ class DataTracker:
             loader.before_batch = self._take_snapshot
 
     def _take_snapshot(self, position: int, was_idle: bool) -> None:
-        """It runs on the reading thread, which may be far ahead of the steps."""
+        """Snapshots the loader before it gives the batch at `position`, if a snapshot is due.
+
+        This runs on the reading thread, which may be far ahead of the training steps.
+        """
         loader, snapshots, began = self.loader, self._snapshots, time.perf_counter()
         self._loaded = None
         if position == 0:
@@ -122,18 +131,19 @@ class DataTracker:
             while len(snapshots) > 2 and snapshots[2].position < self._trained:
                 snapshots.popleft()
             now = time.perf_counter()
-            # One slow call may only have been interrupted by another thread.
+            # Let the estimate at most double, since another thread may have delayed this call.
             self._seconds_per_snapshot = min(now - began, 2 * self._seconds_per_snapshot)
             self._next_snapshot_at = now + _WORK_PER_SNAPSHOT * self._seconds_per_snapshot
 
     def note(self, chunk: Chunk, record: FitRecord) -> None:
-        """Takes note of batches that were just trained on, and that `record` has counted."""
+        """Records batches that were just trained on. `record` must already count them."""
         loader = self.loader
         self._trained, self._last_arrays = record.position, chunk.arrays_at(chunk.count - 1)
         if record.epoch != self._opening_epoch:
             return
-        # A resume reads the opening again. A stream should not repeat more than it must, and a
-        # loader's second batch may depend on what a callback drew after its first.
+        # Resuming reads the opening again, so it is a single batch in two cases. A stream should be
+        # reread as little as possible. And with a global generator, the second batch may depend on
+        # what a callback drew after the first.
         is_brief = loader.is_one_shot or loader.uses_global_rng or has_state_dict(loader)
         wanted = (1 if is_brief else _OPENING_BATCHES) - self._opening_batches
         for i in range(min(wanted, chunk.count)):
@@ -141,6 +151,13 @@ class DataTracker:
             self._opening_batches += 1
 
     def metadata(self, record: FitRecord) -> Metadata:
+        """What a checkpoint or a Bookmark at `record` stores about the training data.
+
+        Its snapshots are "first" from the start of the call's first epoch, "top" from the start of
+        the current epoch, "recent" from the latest point before the current position, and "now"
+        from that position. "has_position" says whether the loader's `state_dict` holds its position
+        within the epoch.
+        """
         loader, position = self.loader, record.position
         if self._last_arrays is not None:
             self._last_sketches, self._last_arrays = [*map(sketch, self._last_arrays)], None
@@ -179,7 +196,7 @@ class DataTracker:
         }
 
     def bookmark(self, record: FitRecord) -> Bookmark:
-        """It is empty unless a Place can bring this loader back inside its epoch."""
+        """The state's Bookmark. It is empty unless a snapshot can restore the loader mid-epoch."""
         loader, epoch_start = self.loader, self._epoch_start
         can_seek = epoch_start and (
             epoch_start.own

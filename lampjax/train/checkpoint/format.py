@@ -1,4 +1,7 @@
-"""A TrainState, and the Record of a call, as named arrays and plain facts, and back."""
+"""Converts a TrainState and a FitRecord to named arrays and JSON metadata, and back.
+
+The names and keys in this file are stored in checkpoints, so changing one needs a new format.
+"""
 
 import hashlib
 import re
@@ -21,12 +24,13 @@ Arrays = Mapping[str, Any]
 
 # How many rows wait for a sparse update depends on the batches seen, not on the model.
 _ANY_SHAPE = re.compile(r"pending/(.*/)?rows/")
-# Format 1 lacks it, and a state must have one fingerprint in every format.
+# This array is left out of fingerprints. Format 1 lacks it, and a state must have the same
+# fingerprint in every format.
 RATIO = "pending/ratio"
 
 
 def tree_of(state: TrainState) -> dict[str, PyTree]:
-    """Its keys, and the fields of `Pending` and `LossScale`, are names on disk."""
+    """The state's arrays. These keys, and the fields of `Pending` and `LossScale`, are stored."""
     trainable, frozen = split(state)
     return {
         "weights": trainable.weights,
@@ -50,7 +54,8 @@ def by_name(tree: dict[str, PyTree]) -> dict[str, Any]:
 
 
 def arrays_of(state: TrainState, prefix: str = "") -> dict[str, Any]:
-    # Keys are stored as their bits, and on the host, where they are never split.
+    """The state's arrays, by the names that they are stored under."""
+    # A random key is stored as its raw bits in a NumPy array, which is never sharded.
     return {
         prefix + name: np.asarray(jax.random.key_data(x)) if is_key(x) else x
         for name, x in by_name(tree_of(state)).items()
@@ -60,7 +65,7 @@ def arrays_of(state: TrainState, prefix: str = "") -> dict[str, Any]:
 def metadata_of(
     state: TrainState, checksums: Mapping[str, int] | None = None, prefix: str = ""
 ) -> Metadata:
-    """What a state holds beside its arrays, and a fingerprint of the whole."""
+    """Everything in a state apart from its arrays, and a fingerprint of the whole state."""
     arrays, late = arrays_of(state), jax.tree.map(int, state.late)
     metadata: Metadata = {"epoch": int(state.epoch), "position": [int(n) for n in state.position]}
     contents = {
@@ -79,7 +84,7 @@ def metadata_of(
 
 
 def differences(metadata: Metadata, like: TrainState) -> list[str]:
-    """Between the structure of a saved state and that of `like`."""
+    """A line for each difference in structure between a saved state and `like`."""
     saved = {n: f"{dtype}{tuple(shape)}" for n, (shape, dtype) in metadata["shapes"].items()}
     wanted = {name: f"{x.dtype.name}{x.shape}" for name, x in arrays_of(like).items()}
     scales = metadata.get("scales", {})
@@ -101,6 +106,7 @@ def check_like(metadata: Metadata, like: TrainState) -> None:
 
 
 def state_from(arrays: Arrays, metadata: Metadata, like: TrainState, prefix: str) -> TrainState:
+    """Rebuilds the saved state whose array names start with `prefix`, in the structure of `like`."""
     tree = jax.tree.map_with_path(
         lambda path, x: on_data(lambda _: arrays[prefix + _name(path)], x), tree_of(like)
     )
@@ -113,7 +119,7 @@ def state_from(arrays: Arrays, metadata: Metadata, like: TrainState, prefix: str
 
 
 def record_parts(record: FitRecord) -> tuple[dict[str, Any], Metadata]:
-    """Copies of all in it but the best state."""
+    """Copies a FitRecord, apart from its best state, as arrays and metadata."""
     history, totals = record.history, record.totals
     groups: dict[str, Mapping[str, Any]] = {
         "steps": {name: _narrowed(x) for name, x in history.steps.items()},
@@ -144,7 +150,7 @@ def record_parts(record: FitRecord) -> tuple[dict[str, Any], Metadata]:
 
 
 def _narrowed(x: NumpyArray) -> NumpyArray:
-    """In float32 if that loses nothing, since a long run has millions of such values."""
+    """`x` in float32 if that is exact, since a long run has millions of per-step values."""
     with np.errstate(over="ignore"):
         narrow = x.astype(np.float32)
     return narrow if ((narrow == x) | np.isnan(narrow)).all() else x
@@ -153,6 +159,8 @@ def _narrowed(x: NumpyArray) -> NumpyArray:
 def record_from(
     arrays: Arrays, metadata: Metadata, state: TrainState, best: TrainState | None
 ) -> FitRecord:
+    """The inverse of `record_parts`."""
+
     def group(name: str) -> dict[str, NumpyArray]:
         prefix = f"history/{name}/"
         return {n.removeprefix(prefix): x for n, x in arrays.items() if n.startswith(prefix)}

@@ -1,6 +1,7 @@
-"""What identifies a call of `fit`: its starting state, its settings, its loss and its optimizer.
+"""Identifies a call of `fit` by its starting state, its settings, its loss and its optimizer.
 
-None of it rests on how a step rounds, so a run resumes on other cores, hardware and releases.
+The comparisons allow for rounding, so a run can resume on other hardware and library versions. In
+this file, `saved` is the description of a checkpoint's call, and `run` that of the current call.
 """
 
 import hashlib
@@ -25,14 +26,14 @@ from lampjax.train.step.measures import Batch
 from lampjax.train.step.step import TrainingStep
 from lampjax.train.step.traced_step import outline_without_metrics
 
-#: How many times further other versions or another platform may round.
+#: Sketches may differ this many times more if the platform or a library's version has changed.
 _TOLERANCE_ACROSS_ENVIRONMENTS = 100
-#: Numbers that JAX's own functions are written with.
+#: Constants that occur inside JAX's own functions, and so say nothing about the user's optimizer.
 _COMMON_CONSTANTS = {0, 0.5, 1, 2, 2**31 - 1, math.inf}
 
 
 class RunMismatch(Exception):
-    """Its message is the evidence that a checkpoint is of another run."""
+    """A checkpoint belongs to another run. The message says what differs."""
 
 
 def environment() -> Metadata:
@@ -46,7 +47,7 @@ def tolerance_scale_for(run: Metadata) -> float:
 
 
 def start_of(state: TrainState, placement: Placement) -> Metadata:
-    """How a checkpoint knows the state that its call started from."""
+    """Describes the state that a call starts from, by an exact fingerprint and by sketches."""
     arrays = {name: sketch(x, placement.to_host) for name, x in format.arrays_of(state).items()}
     return {
         "origin": format.metadata_of(state)["fingerprint"],
@@ -56,7 +57,10 @@ def start_of(state: TrainState, placement: Placement) -> Metadata:
 
 
 def starts_alike(saved: Metadata, run: Metadata, ignored: set[str]) -> bool:
-    """`model.init` gives other last bits on other hardware, so starts may differ by rounding."""
+    """Whether two calls start from the same state, apart from rounding and the `ignored` arrays.
+
+    Rounding is allowed because `model.init` gives different last bits on different hardware.
+    """
     if saved.get("first_step") != run["first_step"]:
         return False
     a, b = saved["start"]["arrays"], run["start"]["arrays"]
@@ -87,9 +91,9 @@ def check_settings(saved: Metadata, settings: Metadata) -> None:
 
 
 def batch_like(saved: Metadata, batch: Batch) -> Batch:
-    """In the shapes that the saved run was traced with, since a loader's shapes may vary."""
+    """`batch` with the shapes that the saved run was traced with, since a loader's may vary."""
     leaves, structure = jax.tree.flatten(batch)
-    if "batch" not in saved:  # Format 1 has none.
+    if "batch" not in saved:  # Format 1 did not store the shapes.
         return batch
     if len(leaves) != len(saved["batch"]):
         raise RunMismatch("its batches had other fields")
@@ -100,7 +104,7 @@ def batch_like(saved: Metadata, batch: Batch) -> Batch:
 def programs_of(
     step: TrainingStep, state: TrainState, batch: Batch, placement: Placement
 ) -> Metadata:
-    """What the loss's value and the optimizer compute. Metrics are left out."""
+    """Describes the traced programs of the loss, without its metrics, and of the optimizer."""
 
     def stored(*outlines: Outline) -> Metadata:
         return {
@@ -147,7 +151,10 @@ def _check_program(what: str, saved: Metadata, now: Metadata) -> None:
 
 
 def _check_across_environments(saved: Metadata, run: Metadata) -> None:
-    """The same code is then traced to other programs, but an optimizer keeps its numbers."""
+    """Compares only the optimizer's hyperparameters, and warns that the rest was not compared.
+
+    Another version or platform traces the same code to a different program.
+    """
     others = _other_numbers(saved["optimizer"], run["optimizer"])
     gone, new = ({x for x in side if abs(x) not in _COMMON_CONSTANTS} for side in others)
     if gone and new:
@@ -164,7 +171,7 @@ def _check_across_environments(saved: Metadata, run: Metadata) -> None:
 
 
 def _close(a: float, b: float) -> bool:
-    """A number may have been computed from the data, with other rounding."""
+    """Whether two constants are equal to rounding, since one may be computed from the data."""
     whole = a.is_integer() and b.is_integer()
     return a == b or (a != a and b != b) or (not whole and math.isclose(a, b, rel_tol=2e-6))
 
@@ -179,12 +186,12 @@ def _other_numbers(a: Metadata, b: Metadata) -> tuple[set[float], set[float]]:
 
 
 def _listed(numbers: set[float]) -> str:
-    # optax holds a learning rate with its sign turned.
+    # optax stores a learning rate negated, so show magnitudes.
     shown = [f"{x:.7g}" for x in sorted({abs(x) for x in numbers})]
     return ", ".join(shown[:4]) + " and more" * (len(shown) > 4) or "no number"
 
 
 def name_of(run: Metadata) -> str:
-    """A name for the call that is the same if it is run again before anything was saved."""
+    """`Run.name`. It is deterministic, so a call that crashed before saving gets the same again."""
     parts: list[Any] = [run[name] for name in ("origin", "settings", "loss", "optimizer")]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

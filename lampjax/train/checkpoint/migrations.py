@@ -1,4 +1,4 @@
-"""Checkpoints of formats 1 and 2, brought to the present format as they are read."""
+"""Converts checkpoints of formats 1 and 2 to the current format as they are read."""
 
 import json
 from typing import Any
@@ -13,7 +13,10 @@ from lampjax.train.state import TrainState
 
 
 def migrated(saved: LoadedCheckpoint, like: TrainState) -> LoadedCheckpoint:
-    """It changes the facts in place. They keep their `format`, which tells how little they know."""
+    """The checkpoint in the current format. Its metadata is changed in place.
+
+    The "format" key keeps the old version, so that callers know which comparisons are possible.
+    """
     metadata = saved.metadata
     if metadata["format"] == FORMAT:
         return saved
@@ -26,7 +29,7 @@ def migrated(saved: LoadedCheckpoint, like: TrainState) -> LoadedCheckpoint:
     if metadata["format"] == 1:
         return _from_format_1(saved, like)
     metadata["run"]["environment"]["checkpoint format"] = 2
-    # The first two of its callbacks were lampjax's own.
+    # In format 2, the first two callbacks were lampjax's own.
     metadata["call"]["due"] = [[i - 2, method] for i, method in metadata["call"]["due"] if i >= 2]
     metadata["data"] = (
         [_data_from_format_2(metadata)] if metadata["run"]["processes"] == 1 else None
@@ -35,13 +38,13 @@ def migrated(saved: LoadedCheckpoint, like: TrainState) -> LoadedCheckpoint:
 
 
 def arrays_with_changed_init(metadata: Metadata, start: TrainState) -> set[str]:
-    """The arrays that `init` gave otherwise under format 2: tables with a padding row."""
+    """The arrays that `init` filled differently under format 2: tables with a padding row."""
     arrays = format.arrays_of(start) if metadata["format"] == 2 else {}
     return {name for name, x in arrays.items() if x.ndim == 2 and not x.any(1).all()}
 
 
 def _data_from_format_2(metadata: Metadata) -> Metadata:
-    """Its sketches of arrays are still understood. Those of lists and loaders are not."""
+    """Keeps format 2's sketches of arrays. Its sketches of lists and loaders are not comparable."""
 
     def contents(data: Metadata | None) -> Metadata:
         return {"contents": data["whole"] if data and "arrays" in (data["whole"] or ()) else None}
@@ -56,7 +59,7 @@ def _data_from_format_2(metadata: Metadata) -> Metadata:
 
 
 def _from_format_1(saved: LoadedCheckpoint, like: TrainState) -> LoadedCheckpoint:
-    """It knows its run only by the starting state and the settings."""
+    """Converts format 1, which identifies its run only by the starting state and the settings."""
     arrays, metadata = dict(saved.arrays), saved.metadata | {"data": None}
     for which in ("state", "best"):
         if (state_metadata := metadata[which]) is None:
@@ -77,11 +80,15 @@ def _from_format_1(saved: LoadedCheckpoint, like: TrainState) -> LoadedCheckpoin
 
 
 def _history(arrays: dict[str, Any], step: int, metadata: Metadata) -> Metadata:
-    """Adds the open round's totals and each epoch's step to `arrays`, and returns the facts."""
+    """Converts format 1's History, and returns the metadata of the FitRecord.
+
+    It adds to `arrays` the totals of the unfinished round, and the step at which each epoch ended.
+    """
     weights = arrays.get("history/open/weight", np.zeros(0))
     steps, rounds = (len(arrays.get(f"history/{g}/loss", ())) for g in ("steps", "epochs"))
     closed = step - len(weights)
-    # The steps of the epochs were not stored. They are exact unless a call ended inside one.
+    # Format 1 did not store the step at which each epoch ended. This estimate is exact unless a
+    # call ended inside an epoch.
     length = metadata["run"]["settings"]["number of batches"] or steps // max(rounds, 1)
     epoch_began = step - metadata["state"]["position"][0]
     last = epoch_began + length * (closed > epoch_began)

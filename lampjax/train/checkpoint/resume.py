@@ -1,4 +1,7 @@
-"""Finding the checkpoint that a call of `fit` goes on from, and making sure that it is its own."""
+"""Finds the checkpoint that a call of `fit` resumes from, and checks that it is of the same run.
+
+A call's "origin" is the fingerprint of the state that it started from.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -21,23 +24,23 @@ from lampjax.train.record import FitRecord
 from lampjax.train.state import TrainableState, TrainState, split
 from lampjax.train.step.step import TrainingStep
 
-#: A folder remembers its calls by so much of their starting states' fingerprints.
+#: A checkpoint lists the folder's calls by this many characters of their origins.
 _SHORT_FINGERPRINT = 16
 
 
 class FitCall(NamedTuple):
-    """A call of `fit`."""
+    """The arguments of a call of `fit` that are needed to find and check its checkpoint."""
 
     start: TrainState
     step: TrainingStep
-    #: Those that are not the step's or the loaders'.
+    #: The settings to compare, apart from those that `step` and the loaders hold.
     settings: Metadata
     batches: Loader
     validation: Loader | None
     #: The epoch and the position of its first batch.
     first: tuple[int, int]
     steps_left: Callable[[FitRecord], int]
-    #: Whether `start` is what a failed call on this folder left, saved or not.
+    #: Whether `start` is the state, saved or not, that a failed call on this folder left.
     continues_failed_call: bool
 
 
@@ -48,14 +51,17 @@ class Resumed(NamedTuple):
 
 
 class OpenedRun(NamedTuple):
-    #: What each of its checkpoints notes: the `run` itself, and the folder's `calls`.
+    """A call that has been matched with its folder, and is ready for its next step."""
+
+    #: What every checkpoint of this call stores: "run" identifies the call, and "calls" lists the
+    #: origins of all the folder's calls.
     metadata: Metadata
     data: DataTracker
-    #: What this process knows the training and validation data by.
+    #: Sketches of this process's training and validation data.
     samples: Metadata
     #: The position in its epoch of the next batch.
     position: int
-    #: That of one of its batches.
+    #: The signature of one of the training batches.
     signature: BatchSignature
     resumed: Resumed | None = None
     #: Whether the call has run here before, but its checkpoints are no longer kept.
@@ -63,7 +69,10 @@ class OpenedRun(NamedTuple):
 
 
 def open_run(folder: CheckpointFolder, call: FitCall) -> OpenedRun:
-    """Leaves the training loader at the call's next batch. It raises for another run's folder."""
+    """Starts or resumes the call, and moves the training loader to the call's next batch.
+
+    It raises ValueError if the folder belongs to another run.
+    """
     run = identity.start_of(call.start, call.batches.placement)
     data = {"number of batches": call.batches.length, "validation": bool(call.validation)}
     run["settings"] = identity.settings_of(call.step) | call.settings | data
@@ -98,7 +107,11 @@ def _find(
     run: Metadata,
     calls: list[str],
 ) -> LoadedCheckpoint | None:
-    """The call's last checkpoint, or None if it trains further from the end of another call."""
+    """Loads the call's last checkpoint.
+
+    It returns None if the call has to start afresh, because it continues from the end of another
+    call or its checkpoints were pruned. It raises RunMismatch if the folder is of an unrelated run.
+    """
     start, origin = call.start, run["origin"]
     shardings = _shardings(start, call.batches.placement)
 
@@ -119,7 +132,8 @@ def _find(
         return _load(folder, own, start, shardings)
     if origin[:_SHORT_FINGERPRINT] in calls:
         return None
-    # Format 1 has no sketch of its start, and has other fingerprints for entries that joined late.
+    # Format 1 has no sketch of the starting state, and its fingerprints differ for states with
+    # entries that were unfrozen during training. So load it and compare what it has.
     newest = next(iter(stored.values()))
     if newest["format"] == 1 and not format.differences(newest["state"], start):
         saved = _load(folder, [*stored], start, shardings)
@@ -128,7 +142,9 @@ def _find(
         same_key = (saved.arrays["state/key"] == format.arrays_of(start)["key"]).all()
         if same_key and saved.metadata["call"]["first_step"] == run["first_step"]:
             return saved
-    if newest["run"].get("first_step") == run["first_step"]:  # An injected rate is in the state.
+    if newest["run"].get("first_step") == run["first_step"]:
+        # A changed injected learning rate changes the state too. Name that setting if it is the
+        # cause.
         identity.check_settings(newest["run"], run["settings"])
     raise identity.RunMismatch("it neither starts nor ends with this state")
 
@@ -176,7 +192,8 @@ def _resume(
     identity.check_programs(before, run)
     run |= {"origin": before["origin"], "name": before.get("name") or identity.name_of(run)}
     record.position = seeker.seek(has_steps_left=call.steps_left(record) > 0)
-    # A CPU's arrays may share the memory that they were read into, which a step cannot reuse.
+    # On a CPU, a loaded array may alias the NumPy buffer that it was read into, and then cannot be
+    # donated.
     trainable, frozen = placement.put(split(state))
     on_cpu = jax.default_backend() == "cpu"
     trainable = placement.copy(trainable) if on_cpu else donatable(trainable, frozen)
@@ -211,7 +228,7 @@ def restore(folder: CheckpointFolder, like: TrainState, placement: Placement) ->
 
 
 def _shardings(like: TrainState, placement: Placement) -> dict[str, NamedSharding]:
-    """By name, the layouts that `like` is to have, or without a mesh those that it has."""
+    """The sharding of each array, by name: the mesh's, or without a mesh those that `like` has."""
     if placement.mesh is None:
         found = {name: getattr(x, "sharding", None) for name, x in format.arrays_of(like).items()}
         return {name: x for name, x in found.items() if isinstance(x, NamedSharding)}
@@ -224,7 +241,7 @@ def _load(
     like: TrainState,
     shardings: dict[str, NamedSharding],
 ) -> LoadedCheckpoint:
-    """The first of these checkpoints that is whole, in the present format."""
+    """Loads the first of these checkpoints that is intact, converted to the current format."""
     shapes = {name: x.shape for name, x in format.arrays_of(like).items()}
 
     def layout(name: str, shape: tuple[int, ...]) -> NamedSharding | None:

@@ -1,4 +1,4 @@
-"""When `fit` saves, and writing in the background."""
+"""Decides when `fit` saves a checkpoint, and writes it in the background."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,8 @@ from lampjax.train.record import FitRecord
 from lampjax.train.signals import Signals
 from lampjax.train.state import TrainState, split
 
-# By default saving takes at most a twentieth of the time, and a long epoch is saved on the way.
+# Without `checkpoint_every`, saving takes at most a twentieth of the time, and a long round is
+# saved every `_LONGEST_UNSAVED` seconds.
 _WORK_PER_SAVE = 20
 _LONGEST_UNSAVED = 600.0
 
@@ -34,10 +35,11 @@ class CheckpointWriter:
         self._writing: Future[None] | None = None
         self._saved_at, self._save_took = time.monotonic(), 0.0
         resumed = run.resumed
-        #: What the last save held, and the epoch and the round at the last pause.
+        #: The `_version` of the last save. `_last_pause` is the epoch and the round at the last
+        #: pause.
         self._saved_version = _version(resumed.record, resumed.was_finished) if resumed else ()
         self._last_pause = self._saved_version[1:3]
-        #: The step of the last checkpoint that is known to be whole.
+        #: The step of the last checkpoint that is known to be complete.
         self.saved_step = resumed and resumed.record.step
 
     def is_overdue(self) -> bool:
@@ -62,18 +64,25 @@ class CheckpointWriter:
     def save(
         self, state: TrainState, record: FitRecord, waits: bool = False, finished: bool = False
     ) -> None:
-        """Unless it `waits`, it returns once the next step may reuse the state's memory."""
+        """Saves a checkpoint, unless nothing has changed since the last one.
+
+        With `waits`, it returns when the write is complete. Otherwise it returns as soon as the
+        next step may reuse the state's memory.
+        """
         self._wait()
         version = _version(record, finished)
         if self._is_pruned or not record.steps or version == self._saved_version:
             return
         with self._signals.deferred():
             began, step, on_cpu = time.monotonic(), record.step, jax.default_backend() == "cpu"
-            if on_cpu and not waits:  # Orbax would write from the memory that the next step reuses.
+            if on_cpu and not waits:
+                # On a CPU, Orbax makes no copy, so it would read memory that the next step
+                # overwrites.
                 trainable, frozen = split(state)
                 state = state.with_parts(self._placement.copy(trainable), frozen)
             start_writing = self._prepared(state, record, finished)
-            # Among processes, a checksum takes collectives, which all must start in one order.
+            # With several processes, checksums use collectives. Those must start in the same order
+            # everywhere, so they cannot run on the writing thread.
             finish = None if on_cpu and self._processes.count == 1 else start_writing()
 
             def write() -> None:
@@ -88,7 +97,10 @@ class CheckpointWriter:
     def _prepared(
         self, state: TrainState, record: FitRecord, finished: bool
     ) -> Callable[[], Callable[[], None]]:
-        """Copies what is to be saved. The result does `CheckpointFolder.save`, on any thread."""
+        """Copies the record now, and returns a function that starts the save on any thread.
+
+        That function returns another, which waits for the save to finish.
+        """
         history, call = format.record_parts(record)
         states = {"state": state, "best": record.best}
         data = self._processes.gather_json(self._data.metadata(record) | self._samples)
@@ -108,8 +120,8 @@ class CheckpointWriter:
         return start_writing
 
     def end(self, state: TrainState | None, record: FitRecord, error: BaseException | None) -> None:
-        """Saves the last state, if there is one, and ends the thread."""
-        if self._writer.is_closed:  # The error came from an earlier call of this.
+        """Saves the final state, if there is one, and ends the writing thread."""
+        if self._writer.is_closed:  # An earlier call of this method raised `error`.
             return
         try:
             # A save needs every process at the same step.
@@ -122,7 +134,7 @@ class CheckpointWriter:
             self._writer.close()
 
     def _wait(self) -> None:
-        """Raises if the last write failed."""
+        """Waits for the write in progress, and raises if it failed."""
         with self._signals.deferred(), self._processes.failing_together():
             if self._writing is not None:
                 writing, self._writing = self._writing, None
@@ -132,6 +144,6 @@ class CheckpointWriter:
 
 
 def _version(record: FitRecord, finished: bool) -> tuple[object, ...]:
-    """It differs whenever there is something new to save."""
+    """A value that changes whenever there is something new to save."""
     progress = record.steps, record.epoch, record.history.epochs
     return *progress, record.due_on_resume, record.next_batch_failed, finished

@@ -1,7 +1,7 @@
-"""Whether a resumed call has the same data, and the way back to the batch where it stopped.
+"""Checks that a resumed call has the same data, and moves its loader to the next batch.
 
-A loader is put in the nearest Place that was noted, and read forward. The last batch that was
-trained on then shows whether the loader gives what it gave before.
+The loader is restored from the nearest snapshot, and read forward from there. The last batch that
+was trained on is read again and compared, to verify that the loader repeats its earlier order.
 """
 
 import contextlib
@@ -23,9 +23,9 @@ from lampjax.train.state import TrainState
 def begin_tracking(
     loader: Loader, start: TrainState, begin: tuple[int, int]
 ) -> tuple[DataTracker, int]:
-    """For a new call, which goes on from the state's Bookmark if that is of this loader.
+    """Makes the DataTracker of a new call, and returns it with the position of the first batch.
 
-    It also returns the position of the call's first batch.
+    If the state's Bookmark fits this loader, the loader is first moved to the Bookmark.
     """
     metadata, (position, length) = start.bookmark.facts, map(int, start.position)
     if start.bookmark.step == int(start.step) and length == (loader.length or 0) != position:
@@ -40,9 +40,10 @@ def begin_tracking(
 
 
 class LoaderSeeker:
-    """`saved` is what `DataTracker.metadata` gave at `record`. An older format may lack any of it.
+    """Moves a loader back to the position of a checkpoint or a Bookmark.
 
-    `begin` is the epoch and the position of the call's first batch.
+    `saved` is what `DataTracker.metadata` gave at `record`. In an older format, any key may be
+    missing. `begin` is the epoch and the position of the call's first batch.
     """
 
     def __init__(
@@ -65,13 +66,14 @@ class LoaderSeeker:
             for name in ("first", "top", "recent", "now")
         )
         self._can_rewind = not loader.is_one_shot or bool(self._call_start and self._call_start.own)
-        # A DataLoader whose workers persist draws differently the first time that it is read.
+        # A DataLoader with persistent workers draws other random numbers on its first iteration
+        # than on later ones.
         self._has_persistent_workers = getattr(loader.batches, "persistent_workers", False)
-        #: Whether the loader begins with the batches that it began with.
+        #: Whether the loader's first batches match the saved ones.
         self._same_opening = True
 
     def check(self, contents: Metadata | None, is_finished: bool) -> BatchSignature:
-        """Raises if this is other data. Returns the signature of one of its batches."""
+        """Raises RunMismatch if the data has changed. Returns the signature of one of the batches."""
         if contents is not None and self._saved.get("contents"):
             self._check_contents(contents)
         else:
@@ -84,7 +86,8 @@ class LoaderSeeker:
         loader, record, saved = self._loader, self._record, self._saved
         is_same = same_contents(saved["contents"], contents, self._slack)
         differs = loader.placement.processes.in_any(not is_same)
-        # The batch that failed may have been mended, if those before it are as they were.
+        # The user may have corrected the batch that failed. Accept that if the batches before it
+        # are unchanged.
         may_be_mended = record.next_batch_failed and record.epoch == self._first_epoch
         if differs and (not may_be_mended or self._differs("opening", self._read_opening())):
             raise RunMismatch("its batches held other data, or had another size or order")
@@ -98,7 +101,9 @@ class LoaderSeeker:
         self._same_opening = not self._differs("opening", opening)
         if self._same_opening or self._has_persistent_workers:
             return
-        if self._can_rewind:  # It is other data only if it is the same each time.
+        if self._can_rewind:
+            # A random loader differs on every read. So the data counts as changed only if two reads
+            # agree with each other.
             is_other_data = not self._differ(opening, self._read_opening())
         else:
             is_other_data = is_finished
@@ -107,9 +112,10 @@ class LoaderSeeker:
             raise RunMismatch("its batches held other data")
 
     def seek(self, has_steps_left: bool) -> int:
-        """After `check`, goes to the record's next batch, and returns its position in the epoch.
+        """Moves to the record's next batch, and returns its position. Call `check` first.
 
-        Even if no step follows, a later call may read on from there.
+        The position is 0 if the epoch has to start again. The loader moves even if this call has no
+        steps left, because a later call may continue from there.
         """
         loader, position = self._loader, self._record.position
         if loader.is_in_memory:
@@ -132,21 +138,23 @@ class LoaderSeeker:
         return position
 
     def go_to_bookmark(self) -> bool:
-        """For a new call. If this is other data, it returns False and leaves that as it was."""
+        """Moves to a Bookmark. If the data differs, it undoes the move and returns False."""
         loader, now, record = self._loader, self._now, self._record
         before, is_there = LoaderSnapshot.of(loader, record.epoch, 0), False
-        with contextlib.suppress(Exception):  # Another data set may refuse this state_dict.
+        with contextlib.suppress(Exception):  # A different data set may reject this state_dict.
             is_there = self._seek_inside_epoch()
         if not is_there:
             self._load(before)
             loader.forget_epoch()
-            # A stream with randomness of its own gives other batches, but may stand in its place.
+            # A stream with its own random generator does not repeat its batches, but its state_dict
+            # may show that it is already at the Bookmark.
             if is_there := bool(now and self._saved["has_position"] and before.own == now.own):
                 loader.seek(record.epoch, source_position=record.position)
         before.load_global_generators()
         return is_there
 
     def _fast_forward(self) -> None:
+        """Skips the batches already trained on, in an iterator that cannot be rewound."""
         loader, record = self._loader, self._record
         if not self._same_opening:
             warnings.warn(
@@ -159,7 +167,7 @@ class LoaderSeeker:
             raise RunMismatch("its batches held other data")
 
     def _seek_inside_epoch(self) -> bool:
-        """Returns whether the epoch can go on."""
+        """Moves to the middle of the epoch, and returns whether the epoch can continue there."""
         loader, record = self._loader, self._record
         if self._recent is not None and self._saved.get("has_position"):
             loader.set_epoch(record.epoch)
@@ -174,33 +182,40 @@ class LoaderSeeker:
                     stacklevel=2,
                 )
                 return True
-        elif record.epoch == self._first_epoch == loader.epoch:  # The opening was just read.
+        elif record.epoch == self._first_epoch == loader.epoch:
+            # `check` has just read this epoch's first batches, so read on from there.
             return self._same_opening and self._skip_and_verify(record.position)
         elif not (self._same_opening or self._has_persistent_workers):
             return False
         self._go_to_epoch_start(self._epoch_start, record.epoch)
-        if loader.peek() is None:  # Its state_dict was still at the end of the epoch before.
+        if loader.peek() is None:  # The state_dict was still at the end of the previous epoch.
             loader.seek(record.epoch)
         return self._skip_and_verify(record.position)
 
     def _check_epoch_start(self) -> None:
-        """No batch of this epoch was noted, but its Place must give the same ones twice."""
+        """Warns unless the snapshot from the start of the epoch gives the same batches twice.
+
+        No batch of this epoch was trained on, so there is no saved sketch to compare with.
+        """
 
         def read() -> list[Sketch]:
             self._go_to_epoch_start(self._epoch_start, self._record.epoch)
             return next_sketches(self._loader, self._saved.get("opening_batches", 1))
 
         if not (first := read()):
-            # Its state_dict was still at the end of the epoch before, and reading has passed that.
+            # The state_dict was still at the end of the previous epoch. Reading has moved the
+            # loader past that, so do not load it again.
             self._epoch_start = self._epoch_start and self._epoch_start._replace(own=None)
         elif self._differ(first, read()):
             self._warn_of_other_order()
 
     def _skip_and_verify(self, position: int) -> bool:
+        """Skips to `position`, and returns whether the batch before it matches the saved sketch."""
         loader, recent = self._loader, self._recent
         if recent is not None and recent.position >= loader.position:
             loader.skip_to(recent.position)
-            recent.load_global_generators()  # Callbacks may have drawn from them on the way.
+            # Callbacks may have drawn from them in the original run.
+            recent.load_global_generators()
         loader.skip_to(position - 1)
         last = next_sketches(loader, 1)
         loader.skip_to(position)
@@ -224,6 +239,7 @@ class LoaderSeeker:
             snapshot.load(self._loader)
 
     def _differs(self, name: str, sketches: list[Sketch]) -> bool:
+        """Whether `sketches` differ from those saved under `name`, if any were saved."""
         return bool(self._saved.get(name)) and self._differ(self._saved[name], sketches)
 
     def _differ(self, these: Sequence[Sketch], those: Sequence[Sketch]) -> bool:

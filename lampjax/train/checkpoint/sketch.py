@@ -1,8 +1,8 @@
-"""A sketch: a few numbers that tell another array from the same one, rounded differently.
+"""Sketches: fingerprints of arrays that tolerate rounding.
 
-It is a sum of the elements with fixed random weights, and a bound on how far rounding moves that
-sum. A checksum would change with the last bit of one element, which other hardware may compute.
-Of a large array it reads only a sample, so that it takes a bounded time.
+A sketch is a sum of the elements with fixed pseudo-random weights, and a bound on how far rounding
+can move that sum. A checksum would not do, because other hardware may compute a different last bit.
+A large array is only sampled, so a sketch takes a bounded time.
 """
 
 import math
@@ -16,9 +16,9 @@ import numpy as np
 from lampjax.core.convert import is_half
 from lampjax.core.types import NumpyArray
 
-#: An array of up to so many elements is read whole.
+#: An array with up to this many elements is read in full.
 _MOST_ELEMENTS = 2**20
-#: Of a larger array it reads so many rows, evenly spread, and about so many elements of each.
+#: From a larger array, this many evenly spaced rows are read, and about this many elements of each.
 _SAMPLED_ROWS, _ROW_LENGTH = 256, 1024
 
 
@@ -45,7 +45,10 @@ def sketch(x: Any, to_host: Callable[[Any], NumpyArray] = np.asarray) -> Sketch:
 
 
 def are_same(these: Sequence[Any], those: Sequence[Any], tolerance_scale: float = 1) -> bool:
-    """For two lists of Sketches, as they are or from JSON. `tolerance_scale` widens the bound for floats."""
+    """Whether two lists of Sketches match. A Sketch may also be the plain list that JSON gives.
+
+    `tolerance_scale` multiplies the bound for floating-point arrays.
+    """
 
     def same(a: Sketch, b: Sketch) -> bool:
         if a.type != b.type or a.is_of_sample != b.is_of_sample:  # Format 2 took no samples.
@@ -58,7 +61,7 @@ def are_same(these: Sequence[Any], those: Sequence[Any], tolerance_scale: float 
 
 
 def spread(length: int, most: int) -> NumpyArray:
-    """Up to `most` indices, from the first to the last."""
+    """Up to `most` evenly spaced indices, from 0 to `length - 1`."""
     count = min(length, most)
     return np.arange(count) * (length - 1) // max(1, count - 1)
 
@@ -70,7 +73,7 @@ def _sample(x: Any) -> Any:
 
 
 def _weights(count: int, salt: int) -> NumpyArray:
-    """Numbers from 1 to 2 of either sign, the same under every version of NumPy."""
+    """Pseudo-random numbers of magnitude 1 to 2, from a hash that no NumPy release can change."""
     x = (np.arange(count, dtype=np.uint64) * 8 + salt + 1) * np.uint64(0x9E3779B97F4A7C15)
     for _ in range(2):
         x = (x ^ (x >> 31)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -78,7 +81,7 @@ def _weights(count: int, salt: int) -> NumpyArray:
 
 
 def _weighted_sums(x: NumpyArray) -> NumpyArray:
-    """Over the last axis."""
+    """Weighted sums over the last axis. NaN and infinities count as fixed finite numbers."""
     x = np.concatenate([x.real, x.imag], -1) if x.dtype.kind == "c" else x
     x = x.astype(np.float32) if x.dtype.kind == "V" else x
     if x.dtype.kind == "f":

@@ -1,4 +1,4 @@
-"""Where a loader stands: its `state_dict`, its PyTorch generators and the global generators."""
+"""Snapshots of a loader: its `state_dict`, its PyTorch generators and the global generators."""
 
 import sys
 from typing import Any, NamedTuple
@@ -11,7 +11,10 @@ from lampjax.train.loader import Loader
 
 
 class LoaderSnapshot(NamedTuple):
-    """The place before the batch at `position` in an epoch."""
+    """A loader's state just before it gives the batch at `position` in `epoch`.
+
+    Checkpoints store the fields by name, so do not rename them.
+    """
 
     epoch: int
     position: int
@@ -25,10 +28,11 @@ class LoaderSnapshot(NamedTuple):
         source: Any = loader.batches
         try:
             own = _encoded(source.state_dict()) if has_state_dict(loader) else None
-        except Exception:  # It cannot say, or only a pickle could hold it. It is then read forward.
+        except Exception:
+            # `state_dict` failed, or JSON cannot hold it. Resuming then rereads the epoch.
             own = None
         states = [_encoded(x.get_state()) for x in _generators(loader)]
-        # At the top of an epoch it is not yet known whether the loader will draw.
+        # At the start of an epoch, it is not yet known whether the loader uses a global generator.
         global_states = global_rng.get_state() if loader.uses_global_rng or not position else None
         return LoaderSnapshot(epoch, position, own, states, global_states)
 
@@ -41,7 +45,7 @@ class LoaderSnapshot(NamedTuple):
         )
 
     def metadata(self, loader: Loader) -> Metadata:
-        """The global generators are none of a loader's business unless it draws from them."""
+        """This snapshot as JSON. It has the global generators only if the loader uses them."""
         states = _encoded(self.global_generators) if loader.uses_global_rng else None
         return self._asdict() | {"global_generators": states}
 
@@ -68,6 +72,7 @@ def _generators(loader: Loader) -> list[Any]:
 
 
 def _encoded(x: Any) -> Any:
+    """`x` as JSON, with tags that keep the types of dicts, tuples, bytes and arrays."""
     if x is None or isinstance(x, bool | int | float | str):
         return x
     if isinstance(x, dict):

@@ -1,4 +1,7 @@
-"""A folder of checkpoints: named arrays and plain facts, written by Orbax and checked when read."""
+"""A folder of checkpoints. Each has named arrays and JSON metadata, and is verified when read.
+
+Orbax writes the files. A checkpoint's *manifest* has its metadata and an index of its arrays.
+"""
 
 import contextlib
 import dataclasses
@@ -27,20 +30,22 @@ from lampjax.train.processes import Processes
 T = TypeVar("T")
 
 FORMAT = 3
-#: It keeps so many of the newest checkpoints, and the last of so many of the newest calls.
+#: A folder keeps the newest `_KEPT` checkpoints, and the last checkpoint of each of the newest
+#: `_KEPT_CALLS` calls.
 _KEPT, _KEPT_CALLS = 3, 10
 _READ_BACK_BYTES = 2**28
 _ORBAX_METADATA_FILE = "_CHECKPOINT_METADATA"
 _FINISHED = re.compile(r"checkpoint-(\d{8,})")
 _UNFINISHED = re.compile(r"checkpoint-\d{8,}\.(orbax-checkpoint-tmp.*|pruned)")
-# How TensorStore words a failure of the system. A file that is missing or short is damage.
+# TensorStore's messages for a failure of the file system. A missing or truncated file is not such a
+# failure, and counts as damage.
 _SYSTEM_FAILED = re.compile(
     r"os_error_code='(?!2')|UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED"
 )
 
-#: What is stored as JSON.
+#: A dict that is stored as JSON.
 Metadata = dict[str, Any]
-#: The layout of an array, from its name and shape. None is the default device.
+#: Gives the sharding to load an array with, from its name and shape. None means the default device.
 Layouts = Callable[[str, tuple[int, ...]], NamedSharding | None]
 
 
@@ -76,7 +81,7 @@ class CheckpointFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other runs out. The system lets go of the lock when the process ends."""
+        """Keeps other runs out of the folder. The system releases the lock if the process dies."""
         with contextlib.ExitStack() as stack:
             with self._processes.failing_together():
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -103,7 +108,9 @@ class CheckpointFolder:
                 "be noticed only when one of the two saves. Give each run a folder of its own.",
                 stacklevel=2,
             )
-        else:  # Forked data loaders share the lock, and must not keep it after the run.
+        else:
+            # Unlock explicitly, because forked loader workers inherit the file and would keep the
+            # lock.
             stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
 
     def _in_use_error(self) -> RuntimeError:
@@ -122,7 +129,10 @@ class CheckpointFolder:
     def save(
         self, arrays: Mapping[str, Any], checksums: Mapping[str, int], metadata: Metadata
     ) -> Callable[[], None]:
-        """Takes the arrays off their devices. The result finishes the save, on any thread."""
+        """Starts a save, and returns a function that finishes it and may run on any thread.
+
+        The arrays have been read from their devices by the time that this returns.
+        """
         path = self.path / f"checkpoint-{self._last + 1:08d}"
         if self._processes.count == 1 and max(map(_number, self._listed()), default=0) > self._last:
             raise self._in_use_error()
@@ -151,6 +161,7 @@ class CheckpointFolder:
 
     @contextlib.contextmanager
     def _writing(self, path: Path, others: set[threading.Thread]) -> Iterator[None]:
+        """Cleans up after a failed write. `others` are the threads that existed before the write."""
         try:
             yield
         except Exception as error:
@@ -164,7 +175,11 @@ class CheckpointFolder:
             ) from error
 
     def _read_back(self, path: Path) -> None:
-        """Reads the manifest, and until some have been read the arrays too, the smallest first."""
+        """Verifies a new checkpoint's manifest.
+
+        If this run has not read any arrays yet, it verifies those too, smallest first, up to
+        `_READ_BACK_BYTES`.
+        """
         index = dict(enumerate(_manifest(path)["arrays"]))
         if not self._has_read:
             sizes = {i: np.prod(x[1]) * jnp.dtype(x[2]).itemsize for i, x in index.items()}
@@ -193,7 +208,7 @@ class CheckpointFolder:
     # Reading
 
     def metadata(self) -> dict[Path, Metadata]:
-        """Those of all the checkpoints whose manifests are whole, newest first."""
+        """The metadata of each checkpoint whose manifest is intact, newest first."""
         found = {}
         for path in reversed(self._listed()):
             try:
@@ -206,7 +221,7 @@ class CheckpointFolder:
         return found
 
     def newest(self, paths: list[Path], layouts: Layouts) -> LoadedCheckpoint:
-        """The first of these checkpoints that is whole."""
+        """Loads the first of these checkpoints that is intact, and warns of damaged newer ones."""
         for path in paths:
             try:
                 body = _manifest(path)
@@ -247,7 +262,10 @@ class CheckpointFolder:
 
 
 def _read(path: Path, read: Callable[[], T]) -> T:
-    """`read()`. A failure is damage only if it comes twice, and is not the system's."""
+    """Calls `read`, with one retry.
+
+    A second failure raises OSError if the file system caused it, and `_Damaged` otherwise.
+    """
     for _ in range(2):
         try:
             return read()
@@ -300,11 +318,14 @@ def _manifest(path: Path) -> Metadata:
 
 
 def _checkpointer(processes: Processes) -> Any:
-    """Orbax finds its own files by globs, which a bracket in the folder's name would defeat."""
+    """An Orbax checkpointer that also works if the folder's name has brackets.
+
+    Orbax finds its own files with glob patterns, in which a bracket has a special meaning.
+    """
     import orbax.checkpoint as ocp
 
     options = ocp.options.MultiprocessingOptions()
-    if processes.count < jax.process_count():  # This run is one process's own.
+    if processes.count < jax.process_count():  # This process trains by itself, without the others.
         me = jax.process_index()
         options = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     arrays = ocp.type_handlers.ArrayHandler(
@@ -316,16 +337,17 @@ def _checkpointer(processes: Processes) -> Any:
         multiprocessing_options=options,
         type_handler_registry=ocp.type_handlers.create_type_handler_registry(*handlers),
     )
-    # Orbax finds a handler's arguments by its class, so a subclass will not do.
+    # Patch the instance, because Orbax looks up a handler's arguments by its exact class.
     finalize = handler.finalize
-    handler.finalize = lambda directory: finalize(Path(directory))  # pathlib takes it literally.
+    # pathlib does not treat the directory's name as a pattern.
+    handler.finalize = lambda directory: finalize(Path(directory))
     return ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
 
 
 def _read_arrays(
     checkpointer: Any, path: Path, layouts: dict[str, NamedSharding | None]
 ) -> dict[str, Any]:
-    """The arrays under those keys. One whose layout is None comes as NumPy."""
+    """Reads the arrays under the keys of `layouts`. An array with no sharding comes as NumPy."""
     import orbax.checkpoint as ocp
     from etils import epath
 

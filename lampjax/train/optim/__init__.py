@@ -1,1 +1,1 @@
-"""All that is known of the inside of optax: its states, and the programs of its updates."""
+"""The code that depends on optax's internals: its states, and the programs of its updates."""

@@ -1,4 +1,4 @@
-"""An optax optimizer as the Trainer runs it, and the refusal of those that it cannot."""
+"""Wraps an optax optimizer for the Trainer, and rejects those that the Trainer cannot run."""
 
 import functools
 import types
@@ -21,6 +21,8 @@ _CONSTANTS = int | float | complex | np.generic | str | jax.Array | np.dtype | t
 
 
 class Optimizer:
+    """An optax optimizer, with a cache of its traced updates."""
+
     def __init__(self, given: optax.GradientTransformation) -> None:
         if not (hasattr(given, "init") and hasattr(given, "update")):
             raise TypeError(f"optimizer must be one such as optax.adam(1e-3), not {given!r}.")
@@ -28,7 +30,10 @@ class Optimizer:
         self._traces: dict[Hashable, TracedUpdate] = {}
 
     def with_fresh_traces(self) -> "Optimizer":
-        """An Optimizer that traces the user's code afresh. optax's own cannot have changed."""
+        """An Optimizer with an empty cache, if it has user code that may have changed.
+
+        One that is made only of optax's own code cannot have changed, and keeps its traces.
+        """
         return self if all(map(_is_of_optax, held_by([self.optax]))) else Optimizer(self.optax)
 
     def init(self, weights: Registry) -> OptState:
@@ -43,7 +48,7 @@ class Optimizer:
         value_fn: ValueFunction,
         hyperparams: Mapping[Hyperparam, jax.Array],
     ) -> tuple[Registry, OptState]:
-        """The updates and the new state. `hyperparams` has arrays to use in place of its constants."""
+        """The updates and the new state. `hyperparams` has arrays to replace constants with."""
         traced = self.traced(weights, state)
         if traced.evaluates_loss:
             return self._update(grads, state, weights, value, value_fn)
@@ -69,7 +74,7 @@ class Optimizer:
         return updates, state
 
     def traced(self, weights: Registry, state: OptState) -> TracedUpdate:
-        """Its update, which is traced once for each form of the weights and the state."""
+        """The traced update, which is cached by the shapes of the weights and the state."""
         leaves, structure = jax.tree.flatten((weights, state))
         key = structure, *map(jax.typeof, leaves), jnp.result_type(float)
         if key not in self._traces:
@@ -77,7 +82,7 @@ class Optimizer:
         return self._traces[key]
 
     def check(self, weights: Registry, state: OptState) -> None:
-        """Raises unless the Trainer can train these weights with it, from such a fresh state."""
+        """Raises if the Trainer cannot use this optimizer. `state` is its initial state."""
         if reason := states.refusal(state):
             raise ValueError(
                 f"the Trainer cannot run {reason}. Use it in a loop of your own, with lj.backprop."
@@ -92,7 +97,10 @@ class Optimizer:
             )
 
     def _given_their_gradients(self, weights: Registry) -> list[str]:
-        """The entries that are updated by just their gradient, one too small to be clipped."""
+        """The names of the entries whose update is their raw gradient, as `optax.masked` leaves it.
+
+        It tries a gradient that is too small for any clipping to change.
+        """
         small = 2.0**-30
 
         def is_raw() -> list[jax.Array]:
@@ -102,12 +110,13 @@ class Optimizer:
             updates, _ = self._update(grads, self.init(zeros), zeros, loss, lambda _: loss)
             return [(x.ravel()[:1] == small).any() for x in updates.arrays().values()]
 
-        flags = jax.jit(is_raw).lower().compile()()  # It runs also if the caller is being traced.
+        # Compiling ahead of time gives real values even while the caller is being traced.
+        flags = jax.jit(is_raw).lower().compile()()
         return [name for name, raw in zip(weights, flags, strict=True) if np.asarray(raw)]
 
 
 def _is_of_optax(x: object) -> bool:
-    """Whether it is a function of optax's or JAX's, a constant, or only holds other things."""
+    """Whether `x` is a function from optax or JAX, a constant, or a plain container."""
     if isinstance(x, types.FunctionType):
         return x.__globals__.get("__name__", "").startswith(("optax.", "jax."))
     return isinstance(x, _CONSTANTS | tuple | list | dict | functools.partial)

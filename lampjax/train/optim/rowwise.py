@@ -1,8 +1,8 @@
-"""Whether an optimizer can update some rows of a table without seeing the others.
+"""Checks that an optimizer can update some rows of a sparse table without seeing the others.
 
-Only what is known to be right passes. Any state kept per row must be of a listed kind, and the
-traced update may use a table's rows only elementwise, or in a sum that rows without a gradient
-would add nothing to, such as the global norm.
+The check is conservative. Any state that is kept for each row must be of a known kind. The traced
+update may use a table's rows only elementwise, or in a sum to which rows with no gradient would add
+nothing, such as the global norm.
 """
 
 import enum
@@ -40,12 +40,12 @@ _ELEMENTWISE = _KEEP_ZERO | {
 
 
 class _Rows(enum.Enum):
-    """What a value in the traced update has to do with the rows of a table."""
+    """How a value in the traced update relates to the rows of a sparse table."""
 
     NOTHING = enum.auto()
-    #: One row for each, and zero wherever the gradient is.
+    #: It has a row for each of the table's rows, and is zero wherever the gradient is zero.
     GRADIENT = enum.auto()
-    #: One row for each.
+    #: It has a row for each of the table's rows, and may be nonzero where the gradient is zero.
     OTHER = enum.auto()
 
 
@@ -79,6 +79,8 @@ class _NotRowwise(Exception):
 def _trace(
     optimizer: Optimizer, weights: Registry, state: OptState, rows: dict[str, int]
 ) -> Program:
+    """Traces the update with each table cut to `rows` rows, and raises if it mixes the rows."""
+
     def cut(name: str, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows[name], *x.shape[1:]), x.dtype)
 
@@ -101,7 +103,7 @@ def _literals(program: Program) -> list[str]:
 
 
 class _RowLabeller(Visitor[Any]):
-    """Labels each value. A constant stays as it is."""
+    """Gives each value a `_Rows` label. A constant keeps its value instead."""
 
     def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
@@ -126,6 +128,7 @@ class _RowLabeller(Visitor[Any]):
 
 
 def _is_bound(operands: list[Any], sign: int) -> bool:
+    """Whether an operand is a constant that is 0 or has that sign, so that clipping keeps a 0."""
     return any(
         not isinstance(x, _Rows) and bool(np.all(sign * np.asarray(x) >= 0)) for x in operands
     )

@@ -1,8 +1,8 @@
-"""Sparse tables: a step works on a small table of just the rows that its batch looks up.
+"""Sparse embedding tables: a step works on a small table of the rows that its batch looks up.
 
 The loss is traced twice. The first trace only yields the ids, and the compiler drops the rest of
-it. The second reads from the small table, so its gradient, with repeated ids already summed, and
-the optimizer's work are as large as the batch and not as the table.
+it. The second trace reads from the small table. So the gradient, in which repeated ids are already
+summed, and the optimizer's work grow with the batch and not with the table.
 """
 
 import dataclasses
@@ -29,6 +29,7 @@ Ids: TypeAlias = dict[str, Array]
 
 
 def tables(params: Registry) -> list[str]:
+    """The names of the trainable sparse tables."""
     return [entry.name for entry in params.entries if entry.kind == "lookup" and entry.trainable]
 
 
@@ -63,6 +64,8 @@ def _from_rows(rows: Floats, row_ids: Tensor, ids: Index, size: int) -> Array:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _IdRecorder:
+    """Stands for a table in the first trace, and marks the ids that are looked up."""
+
     name: str
 
     def rows(self, table: Variable, ids: TensorLike) -> Variable:
@@ -72,6 +75,8 @@ class _IdRecorder:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Gathered:
+    """Stands for a table in the second trace. `values` has the rows for the sorted `row_ids`."""
+
     row_ids: Array
     values: Array
 
@@ -80,7 +85,7 @@ class _Gathered:
 
 
 def distinct(ids: Array, size: int) -> Array:
-    """The ids below `size`, sorted and each once, filled up with `size` to a fixed length."""
+    """The distinct ids in `[0, size)`, sorted, and padded to a fixed length with `size`."""
     # Two plain sorts take a quarter of the time of jnp.unique.
     ids = jnp.where(ids < 0, size, jnp.minimum(ids, size)).astype(jnp.int32)
     ids = lax.sort(jnp.append(ids, size), is_stable=False)
@@ -89,12 +94,12 @@ def distinct(ids: Array, size: int) -> Array:
 
 
 def recording_ids(state: PassState, names: list[str]) -> PassState:
-    """`state`, in which those tables may only be looked up, and their ids are marked."""
+    """`state` for the first trace: the named tables allow only lookups, whose ids are marked."""
     return dataclasses.replace(state, sparse={name: _IdRecorder(name) for name in names})
 
 
 def looked_up(run: Callable[[PassState], object], state: PassState, names: list[str]) -> Ids:
-    """For each of those tables, the distinct ids that `run` reads."""
+    """For each of the named tables, the distinct ids that `run` looks up."""
     if not names:
         return {}
     _, found = collect(lambda: run(recording_ids(state, names)), _LookedUp)
@@ -109,7 +114,7 @@ def looked_up(run: Callable[[PassState], object], state: PassState, names: list[
 
 
 def with_gathered_rows(state: PassState, view: Registry, ids: Ids) -> PassState:
-    """`state` with the weights of `view`, whose tables hold just the rows `ids`."""
+    """`state` for the second trace, with the weights of `view`, whose tables are cut to `ids`."""
     arrays = view.arrays()
     sources: Any = {name: _Gathered(row_ids, arrays.pop(name)) for name, row_ids in ids.items()}
     return dataclasses.replace(state, registry=state.registry.with_arrays(arrays), sparse=sources)
@@ -118,7 +123,10 @@ def with_gathered_rows(state: PassState, view: Registry, ids: Ids) -> PassState:
 def map_entries(
     fn: Callable[..., Any], names: Collection[str], tree: PyTree, *others: PyTree
 ) -> PyTree:
-    """The last of the trees, with `fn(name, *arrays)` for those entries of its Registries."""
+    """Applies `fn(name, *arrays)` to the named entries of each Registry in the trees.
+
+    The trees have the same structure. Everything else in the result comes from the last tree.
+    """
 
     def visit(*nodes: PyTree) -> PyTree:
         if not isinstance(nodes[0], Registry):
@@ -133,21 +141,26 @@ def map_entries(
 
 def gathered(tree: Tree, ids: Ids) -> Tree:
     """`tree`, of weights or optimizer state, with each table cut down to the rows `ids`."""
-    # The filler ids get the last row, which has no gradient and is never written back.
+    # The padding ids read the last row. Those copies get no gradient and are never written back.
     return map_entries(lambda name, x: clipped_rows(x, ids[name]), ids, tree)
 
 
 def scattered(tree: Tree, view: Tree, ids: Ids, applies: Array | bool = True) -> Tree:
-    """The reverse of `gathered`: `view`, whose rows go into the tables if it `applies` them."""
+    """The inverse of `gathered`. It returns `view`, with the whole tables of `tree`.
+
+    The rows of `view` are written into those tables only if the update `applies`.
+    """
 
     def with_rows(name: str, table: Array, rows: Array) -> Array:
-        # A GPU's deterministic scatter does not drop an id that is out of range. So rows that are
-        # not to be written repeat the first write, which if need be puts a row's old values back.
+        # A GPU's deterministic scatter does not drop an id that is out of range. So each row that
+        # must not be written becomes a duplicate of the first write. If no row is to be written,
+        # that first write stores the row's old values.
         writes, first = (
             applies & (ids[name] < len(table)),
             jnp.minimum(ids[name][:2], len(table) - 1),
         )
-        # Two rows make it a gather. For a slice of one, a mesh would collect the whole table.
+        # Read two rows so that this stays a gather. XLA makes a slice of a single row, and for that
+        # a mesh would all-gather the whole table.
         row = jnp.where(
             writes[0], rows[:1], lax.optimization_barrier(clipped_rows(table, first))[:1]
         )

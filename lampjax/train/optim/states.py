@@ -1,4 +1,7 @@
-"""What optax keeps in its states. No other module names one of its classes or fields."""
+"""Reads optax's optimizer states. No other module names their classes or fields.
+
+A *path* here is the position of a node in a state, as `jax.tree_util.keystr` writes it.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +18,7 @@ from lampjax.params import Registry
 #: A pytree of NamedTuples, which holds a Registry wherever it keeps something for each weight.
 OptState: TypeAlias = Any
 
-#: States of running moments of each element, with the fields that count their updates.
+#: The states that keep running moments elementwise, each with the fields that count its updates.
 _ELEMENTWISE: dict[str, tuple[str, ...]] = {
     "ScaleByAdaDeltaState": (),
     "ScaleByAdamState": ("count",),
@@ -29,7 +32,8 @@ _ELEMENTWISE: dict[str, tuple[str, ...]] = {
     "ScaleByRssState": (),
     "TraceState": (),
 }
-#: Those, and the others in which what a weight keeps depends on nothing but those counts.
+#: The states in which a weight's moments are independent of all other weights, and depend only on
+#: the listed counts. Weights can be added to these states when they are unfrozen.
 _SEPARABLE = _ELEMENTWISE | {
     "EmaState": ("count",),
     "FactoredState": ("count",),
@@ -42,7 +46,7 @@ _SEPARABLE = _ELEMENTWISE | {
     "ScaleBySM3State": (),
     "ZeroNansState": (),
 }
-#: Fields that hold what the optimizer was built with, and not what it has learned.
+#: The fields that hold hyperparameters, as opposed to values that training accumulates.
 _SETTINGS = {
     "InjectHyperparamsState": "hyperparams",
     "InjectStatefulHyperparamsState": "hyperparams",
@@ -64,13 +68,16 @@ def _is_registry(node: object) -> bool:
 
 
 def kind(node: object) -> str:
-    """The name of its class, with the module unless that is optax's."""
+    """The name of the node's class, qualified by its module unless it is from optax."""
     module, name = type(node).__module__, type(node).__name__
     return name if module.startswith("optax") else f"{module}.{name}"
 
 
 def _nodes(node: PyTree, owner: object = None, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """`node` and all below it, each with its place and the nearest NamedTuple round it."""
+    """Yields `(path, owner, node)` for `node` and each node below it.
+
+    The owner is the nearest enclosing NamedTuple. A Registry counts as a leaf.
+    """
     yield path, owner, node
     if not _is_registry(node):
         owner = node if hasattr(node, "_fields") else owner
@@ -80,13 +87,13 @@ def _nodes(node: PyTree, owner: object = None, path: str = "") -> Iterator[tuple
 
 
 def kinds(state: OptState) -> set[str]:
-    """The kinds of state in it that hold anything."""
+    """The kinds of the states inside `state`, apart from the empty ones."""
     found = {kind(node) for _, _, node in _nodes(state) if hasattr(node, "_fields")}
     return found - {"EmptyState", "MaskedNode"}
 
 
 def refusal(state: OptState) -> str | None:
-    """The optimizer that the Trainer cannot run, and why, if `state` is of one."""
+    """If the Trainer cannot run this state's optimizer, its name and the reason. Otherwise None."""
     return next((_REFUSED[name] for name in sorted(kinds(state) & _REFUSED.keys())), None)
 
 
@@ -95,7 +102,7 @@ def is_masked(state: OptState) -> bool:
 
 
 def per_weight(state: OptState) -> Iterator[tuple[str, object, dict[str, PyTree]]]:
-    """What `state` keeps for each weight: its place, the state that owns it, and the arrays."""
+    """For each Registry in `state`: its path, the state that owns it, and its arrays by name."""
     for path, owner, node in _nodes(state):
         if _is_registry(node):
             # A masked optimizer holds an empty node for the entries that it leaves to another.
@@ -103,7 +110,7 @@ def per_weight(state: OptState) -> Iterator[tuple[str, object, dict[str, PyTree]
 
 
 def other_arrays(state: OptState) -> list[jax.Array]:
-    """What it keeps in other forms, as `optax.flatten` does, apart from single numbers."""
+    """The non-scalar arrays of `state` that are in no Registry, as under `optax.flatten`."""
     leaves = jax.tree.leaves(state, is_leaf=_is_registry)
     return [x for x in leaves if not _is_registry(x) and x.ndim]
 
@@ -121,13 +128,16 @@ def _fields(state: OptState, of: Callable[[str], Iterable[str]]) -> set[str]:
 
 
 def counts(state: OptState) -> dict[str, jax.Array]:
-    """By their places, the counts by which moments are corrected. A schedule's is not one."""
+    """The counters for the moments' bias correction, by path. A schedule's count is left out."""
     paths = _fields(state, lambda name: _SEPARABLE.get(name, ()))
     return {path: x for path, _, x in _nodes(state) if path in paths}
 
 
 def constant_settings(state: OptState) -> dict[str, jax.Array]:
-    """By their places, the settings that it holds and no schedule computes, as an injected rate."""
+    """The hyperparameters that `state` holds and that no schedule computes, by path.
+
+    An example is a constant learning rate under `optax.inject_hyperparams`.
+    """
     scheduled = tuple(
         f"{path}.hyperparams[{name!r}]"
         for path, _, node in _nodes(state)
@@ -144,7 +154,7 @@ def map_with_path(fn: Callable[[str, jax.Array], jax.Array], state: OptState) ->
 
 
 def by_name(state: OptState, weights: Registry) -> OptState:
-    """`state` with each vector of `optax.flatten` as a Registry."""
+    """`state`, with each flat vector from `optax.flatten` split into a Registry."""
     shapes = {name: x.shape for name, x in weights.arrays().items()}
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
 
@@ -158,7 +168,7 @@ def by_name(state: OptState, weights: Registry) -> OptState:
 
 
 def in_form_of(like: OptState, state: OptState) -> OptState:
-    """The reverse of `by_name`."""
+    """The inverse of `by_name`: flattens each Registry where `like` has a vector."""
 
     def formed(old: PyTree, new: PyTree) -> PyTree:
         is_flat = _is_registry(new) and not _is_registry(old)
@@ -168,7 +178,7 @@ def in_form_of(like: OptState, state: OptState) -> OptState:
 
 
 def evaluation_point(state: OptState, params: Registry) -> Registry:
-    """The weights to evaluate, which a schedule-free optimizer does not train at."""
+    """The weights to evaluate: `params`, or a schedule-free optimizer's averaged weights."""
     if "ScheduleFreeState" not in kinds(state):
         return params
     arrays: dict[str, jax.Array] = {}

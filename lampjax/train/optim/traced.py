@@ -1,7 +1,7 @@
-"""An optimizer's update as a traced program, whose numbers are arguments.
+"""An optimizer's update as a traced program, whose hyperparameters are arguments.
 
-A learning rate or a decay is a Python number inside an optax optimizer, so JAX would write it into
-the compiled step. As an argument, it can change without a new compilation.
+A learning rate or a decay is a Python number inside an optax optimizer, so JAX would compile it
+into the step as a constant. As an argument, it can change without a new compilation.
 """
 
 import dataclasses
@@ -27,16 +27,18 @@ Hyperparam: TypeAlias = tuple[str, float]
 #: For each phase, the arrays that a compiled step takes in place of its optimizer's constants.
 HyperparamArrays: TypeAlias = list[list[jax.Array]]
 _PROPAGATE_FROM_ANY_OPERAND = {"add", "sub", "mul", "neg", "copy"}
-#: The gradients whose non-finite elements make the same elements of a value non-finite.
+#: The names of the gradients whose non-finite elements are sure to make the same elements of a
+#: value non-finite.
 _Sources = frozenset[str]
 _NONE: _Sources = frozenset()
 
 
 class TracedUpdate:
-    """`update(grads, state, weights, loss, value_fn)`, traced for such weights and such a state."""
+    """`update(grads, state, weights, loss, value_fn)`, traced for these shapes."""
 
     def __init__(self, update: Callable[..., Any], weights: Registry, state: PyTree) -> None:
-        #: Whether it calls `value_fn`, as a line search does. The program then has a stand-in.
+        #: Whether the update calls `value_fn`, as a line search does. The traced program then has a
+        #: zero in place of that call, and cannot be used for training.
         self.evaluates_loss = False
 
         def value_fn(*args: object, **kwargs: object) -> jax.Array:
@@ -48,13 +50,13 @@ class TracedUpdate:
         #: (gradients, state, weights, loss) -> (updates, state)
         self.program, results = trace(*self._inputs)
         self._names, self._results = [*weights], jax.tree.structure(results)
-        #: For each Placement that it has run on, its `hyperparams` as arrays there.
+        #: The `hyperparams` as device arrays, for each Placement that has used them.
         self.placed: dict[object, list[jax.Array]] = {}
         self._with_hyperparams = jax.jit(self._run, inline=True)
 
     @functools.cached_property
     def hyperparams(self) -> list[Hyperparam]:
-        """The distinct constants that may be arguments, in the order of their first use."""
+        """The distinct constants that can become arguments, in the order of their first use."""
         if self.evaluates_loss:
             return []
         atoms = (atom for eqn in jaxprs.equations(self.program) for atom in eqn.invars)
@@ -65,11 +67,11 @@ class TracedUpdate:
 
     @property
     def on_host(self) -> list[NumpyArray]:
-        """Its `hyperparams` as NumPy scalars."""
+        """The `hyperparams` as NumPy scalars."""
         return [np.array(value, dtype) for dtype, value in self.hyperparams]
 
     def __call__(self, given: Mapping[Hyperparam, jax.Array], *args: PyTree) -> PyTree:
-        """Runs the program on `args`, with the `given` arrays in place of those numbers."""
+        """Runs the program on `args`, with the `given` arrays in place of those constants."""
         return self._with_hyperparams(
             [given.get(hyperparam) for hyperparam in self.hyperparams], *args
         )
@@ -81,7 +83,10 @@ class TracedUpdate:
 
     @functools.cached_property
     def outline(self) -> Outline:
-        """Its key is the same whatever the `hyperparams` are, and its own numbers include those."""
+        """The program's Outline, whose key does not depend on the values of the `hyperparams`.
+
+        Its `numbers` do include those values, so that a checkpoint can compare them.
+        """
         arrays = [jax.ShapeDtypeStruct((), dtype) for dtype, _ in self.hyperparams]
         outline = outline_of(self._with_hyperparams.trace(arrays, *self._inputs).jaxpr)
         written = [*map(as_written, self.on_host)]
@@ -89,17 +94,17 @@ class TracedUpdate:
 
     @functools.cached_property
     def is_cheap_to_repeat(self) -> bool:
-        """Whether it is arithmetic that XLA fuses, which takes less time than storing it."""
+        """Whether XLA fuses the whole update, so that recomputing it is faster than storing it."""
         names = {eqn.primitive.name for eqn in jaxprs.equations(self.program)}
         costly = names & {"dot_general", "cond", "scan", "while", "sort"}
         return not (self.evaluates_loss or self.program.effects or costly)
 
     @functools.cached_property
     def propagates_non_finite(self) -> bool:
-        """Whether a non-finite gradient is sure to leave a non-finite weight behind.
+        """Whether a non-finite gradient is sure to make its weight non-finite.
 
-        Such a weight stays non-finite, so one look at the weights, even many steps on, stands for a
-        check of every gradient. That holds for SGD and Adam, but not after clipping or a sign.
+        Such a weight stays non-finite. So one check of the weights, even many steps later, replaces
+        a check of every gradient. That holds for SGD and Adam, but not after clipping or a sign.
         """
         if self.evaluates_loss:
             return False
@@ -116,7 +121,10 @@ def _as_shape(x: Any) -> jax.ShapeDtypeStruct:
 
 
 def _as_hyperparam(constant: Any) -> Hyperparam | None:
-    """0 and 1 stay constants, since the compiler drops the arithmetic that they make needless."""
+    """The constant as a Hyperparam, or None if it is to stay a constant.
+
+    0 and 1 stay constants, so that the compiler can drop the arithmetic that they make needless.
+    """
     if isinstance(constant, jax.core.Tracer) or np.ndim(constant):
         return None
     dtype = jax.typeof(constant).dtype
@@ -125,6 +133,8 @@ def _as_hyperparam(constant: Any) -> Hyperparam | None:
 
 
 class _WithHyperparams(Rewrite):
+    """Runs a program with arrays in place of some of its constants."""
+
     def __init__(self, given: Mapping[Hyperparam, jax.Array]) -> None:
         self._given = given
 
@@ -136,11 +146,14 @@ class _WithHyperparams(Rewrite):
 
     def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         if eqn.primitive.name == "pow" and isinstance(eqn.invars[1], core.Literal):
-            operands[1] = eqn.invars[1].val  # A known exponent may have a much quicker form.
+            # Keep an exponent constant, since XLA has much faster forms for some exponents.
+            operands[1] = eqn.invars[1].val
         return super().visit(eqn, operands)
 
 
 class _Propagation(Visitor[_Sources]):
+    """Finds the `_Sources` of each value in an update."""
+
     def constant(self, value: object) -> _Sources:
         return _NONE
 

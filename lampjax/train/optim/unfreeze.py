@@ -1,8 +1,9 @@
-"""Keeping an optimizer's state across a change of frozen flags.
+"""Keeps an optimizer's state when weights are frozen or unfrozen.
 
-Adam and its kin correct all their moments by one count. For moments that start at zero when the
-count is high, that makes the first updates up to six times too large. So entries that join late
-take their updates from a second run of the optimizer, with the counts turned back.
+Adam and similar optimizers use one step count for the bias correction of all their moments. If a
+weight's moments start at zero when that count is high, its first updates are up to six times too
+large. So these *late* entries take their updates from a second run of the optimizer, in which the
+counts are reduced by the updates that they missed.
 """
 
 import json
@@ -17,13 +18,14 @@ from lampjax.train.optim import states
 from lampjax.train.optim.sparse import map_entries
 from lampjax.train.optim.states import OptState
 
-#: For each group of entries, as a JSON list of names, the updates that it missed of each count.
+#: For each group of late entries, keyed by a JSON list of their names: how many updates the group
+#: missed, for the path of each count.
 Late: TypeAlias = dict[str, dict[str, jax.Array]]
 Update: TypeAlias = Callable[[OptState], tuple[Registry, OptState]]
 
 
 def carried(fresh: PyTree, old: PyTree) -> PyTree:
-    """`fresh`, with each leaf that `old` has in the same place and shape taken from there."""
+    """`fresh`, with each leaf replaced by the leaf of `old` with the same path, shape and dtype."""
     kept = {jax.tree_util.keystr(keys): x for keys, x in jax.tree.leaves_with_path(old)}
 
     def choose(path: str, x: jax.Array) -> jax.Array:
@@ -40,7 +42,10 @@ def carried_state(
     old_weights: Registry,
     late: Late,
 ) -> tuple[OptState, Late]:
-    """The state `old` for other weights, and which of those are late now."""
+    """Adapts the optimizer state `old` to a new set of trainable `weights`.
+
+    `fresh` is the initial state for `weights`. It returns the new state and its late entries.
+    """
     if lost := sorted(states.kinds(old) - states.kinds(fresh)):
         raise ValueError(
             f"carry comes from another optimizer: this one has no {', '.join(lost)}. "
@@ -66,7 +71,7 @@ def _shapes(state: OptState) -> set[tuple[int, ...]]:
 
 
 def _joining(state: OptState, old: OptState) -> set[str]:
-    """The entries that are new to a part of `state` which goes on from `old`."""
+    """The entries that have moments in a part of `state` which `old` also has, but not for them."""
     before = {path: held for path, _, held in states.per_weight(old)}
     joining = set()
     for path, owner, held in states.per_weight(state):
@@ -89,7 +94,7 @@ def _refusal(what: str, name: str) -> ValueError:
 def with_late(
     update: Update, state: OptState, weights: Registry, late: Late
 ) -> tuple[Registry, OptState]:
-    """`update(state)`, where each late entry moves as under an optimizer that began with it."""
+    """`update(state)`, where each late entry moves as if the optimizer had started with it."""
     updates, new = update(state)
     for group, missed in late.items():
         own_updates, own = update(_with_counts_reduced(state, missed))

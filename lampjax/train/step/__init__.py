@@ -1,1 +1,1 @@
-"""One training step, as a pure function: the gradients, a proposed state, and keeping it."""
+"""One training step as a pure function: take gradients, propose an update, keep it if finite."""

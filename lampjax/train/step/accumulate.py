@@ -1,4 +1,4 @@
-"""Gradients summed over several batches, each by its weight."""
+"""Gradient accumulation: a weighted sum of the gradients of several batches."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,19 +14,26 @@ from lampjax.train.state import TrainableState
 from lampjax.train.step.batch_weights import RATIO_TOLERANCE, WeightedScalar
 from lampjax.train.step.measures import Measures
 
-# Marks a slot that holds no row. It is beyond every table.
+# The id of an unused slot for a sparse row. It is out of range for every table.
 _NO_ROW = jnp.iinfo(jnp.int32).max
 
 
 class Pending(NamedTuple):
+    """The accumulated gradients that await their update.
+
+    `dense` and `loss` are sums in which each batch is multiplied by its weight, and `weight` is the
+    sum of those weights. Checkpoints store the fields by name, so do not rename them.
+    """
+
     dense: dict[str, Array]
     #: For each sparse table, the ids and the gradient rows of each batch so far.
     rows: dict[str, tuple[Array, Array]]
     loss: Array
     weight: Array
     batches: Array
-    #: The `WeightedScalar.ratio` that the batches share. It is infinite in a checkpoint of format 1, whose
-    #: batches weighed by their examples, as the rest of that update's then do.
+    #: The `WeightedScalar.ratio` that the batches have in common. It is infinite after resuming
+    #: from format 1, which weighted batches by their number of examples. The remaining batches of
+    #: that update are then weighted in the same way.
     ratio: Array
 
     @staticmethod
@@ -45,13 +52,14 @@ class Pending(NamedTuple):
         return Pending(dense, rows, zero, zero, jnp.int32(0), zero)
 
     def agrees_with(self, loss: WeightedScalar) -> Array:
-        """Whether each of the ways to weigh this batch gives it one share among the others."""
+        """Whether this batch's share of the mean is the same under every candidate weight."""
         is_free = (self.weight == 0) | (loss.weight == 0) | jnp.isinf(self.ratio)
         return is_free | (jnp.abs(loss.ratio - self.ratio) <= RATIO_TOLERANCE)
 
     def plus(
         self, grads: Registry, ids: Ids, measures: Measures, loss: WeightedScalar
     ) -> "Pending":
+        """Adds one batch's gradients and loss."""
         weight = jnp.where(jnp.isinf(self.ratio), measures.examples, loss.weight)
         weighted = {name: x * weight.astype(x.dtype) for name, x in grads.arrays().items()}
         rows = {}
@@ -66,7 +74,7 @@ class Pending(NamedTuple):
         return Pending(dense, rows, *totals, jnp.where(self.weight > 0, self.ratio, loss.ratio))
 
     def mean(self, weights: Registry) -> tuple[Registry, Ids, Array]:
-        """The gradients, the ids that those of the tables belong to, and the loss."""
+        """The mean gradients, the row ids of the sparse tables' gradients, and the mean loss."""
         totals, ids = dict(self.dense), {}
         for name, (all_ids, grads) in self.rows.items():
             size = weights.entry(name).shape[0]
@@ -88,7 +96,10 @@ class Pending(NamedTuple):
 def with_pending_capacity(
     state: TrainableState, rows: Mapping[str, Mapping[str, int]]
 ) -> TrainableState:
-    """With space to accumulate batches in which each phase looks up so many rows of each table."""
+    """Enlarges the state's slots for sparse gradients, to fit a new shape of batch.
+
+    `rows[phase][table]` is the number of rows that the phase looks up in that table.
+    """
 
     def widened(pending: Pending, counts: Mapping[str, int]) -> Pending:
         tables = {

@@ -1,8 +1,14 @@
-"""What a batch's scalar weighs in a mean over batches, read off the program that computed it.
+"""Finds the weight that a batch's scalar has in a mean over batches, by reading its program.
 
-The first of these that applies: the metric "weight"; the denominators of the means that it is made
-of, which are the library's losses, plain means, and the user's own `x.sum() / mask.sum()`; the
-first axes of the batch's arrays. Several candidates must agree on each batch's share.
+The weight is the first of these that exists:
+
+1. the measure "weight", if the loss returns it;
+2. the denominators of the means that the scalar is made of, which may be lampjax's losses, plain
+means, or the user's own `x.sum() / mask.sum()`;
+3. the lengths of the first axes of the batch's arrays.
+
+The last two may give several *candidates*. Those must be proportional from batch to batch, so that
+the mean is the same whichever is used.
 """
 
 import math
@@ -26,10 +32,12 @@ RATIO_TOLERANCE = 2e-5
 
 
 class WeightedScalar(NamedTuple):
+    """One batch's value of a scalar, and its weight in a mean over batches."""
+
     value: Array
     weight: Array
-    #: Where there are several candidates for the weight, a mix of the logarithms of their ratios.
-    #: Batches with one `ratio` have the same shares by any of the candidates.
+    #: A hash of the ratios between the candidate weights, as a sum of their logarithms, or 0 for a
+    #: single candidate. If all batches have the same `ratio`, every candidate gives the same mean.
     ratio: Array
 
 
@@ -43,6 +51,7 @@ def ambiguous_weight_error(name: str) -> ValueError:
 
 
 def weighted_scalar(value: Array, candidates: Sequence[Array | float]) -> WeightedScalar:
+    """Weights `value` by the average of the candidates."""
     counts = [jnp.asarray(count, value.dtype) for count in candidates]
     ratio = jnp.zeros_like(value)
     for i, count in enumerate(counts[1:], 1):
@@ -50,7 +59,7 @@ def weighted_scalar(value: Array, candidates: Sequence[Array | float]) -> Weight
     return WeightedScalar(value, sum(counts[1:], counts[0]) / len(counts), ratio)
 
 
-#: Names one use of an equation: the ids of the calls and branches round it, and then its own.
+#: Identifies one use of an equation: the ids of the enclosing calls and branches, and then its own.
 _Site: TypeAlias = tuple[tuple[int, int | None], ...]
 
 
@@ -59,13 +68,14 @@ def _site(path: Path, eqn: Equation) -> _Site:
 
 
 class _Count(NamedTuple):
-    """Where to find what a mean is over."""
+    """A denominator that depends on the data, such as `mask.sum()`."""
 
-    #: The equation that computes it, or its position among the batch's arrays.
+    #: The equation that computes the count, or the count's index among the batch's arrays.
     source: _Site | int
-    #: The user's division by it, which may guard against a count of 0.
+    #: The user's division by the count. Its divisor may differ, as with `maximum(count, 1)`.
     division: _Site | None = None
-    #: Whether that was by its mean, as in `mask / mask.mean()`, so that a plain mean is to follow.
+    #: Whether the divisor was a mean, as in `mask / mask.mean()`. A plain mean is then expected to
+    #: follow, and adds no candidate of its own.
     is_mean: bool = False
 
 
@@ -74,14 +84,17 @@ class _Mean(NamedTuple):
 
     source: _Site | int
     size: float
-    #: Whether that is the number of its terms.
+    #: Whether `size` is the number of terms in the sum, as in `x.mean()`.
     is_plain: bool
 
 
 def run_with_counts(
     program: Program, batch: PyTree, scalars: int
 ) -> tuple[list[Array], list[Sequence[Array | float]]]:
-    """The results of `program(*batch)`, and what each of the first `scalars` may be a mean over."""
+    """Runs `program(*batch)`, and finds the candidate weights of its first `scalars` results.
+
+    It returns all the results, and a list of candidates for each of those scalars.
+    """
     arrays, axes = jax.tree.leaves(batch), first_axes(batch) or [1]
     inputs = [
         _ValueInfo(from_batch=True, has_rows=True, total=None if np.ndim(x) else _Total(i))
@@ -112,7 +125,7 @@ def run_with_counts(
 
 
 class _CountReader(Visitor[Any]):
-    """Runs a program, and keeps the values at some sites in it."""
+    """Runs a program, and records the values of the equations at the given sites."""
 
     def __init__(self, sites: set[_Site]) -> None:
         self._sites = sites
@@ -129,14 +142,14 @@ class _CountReader(Visitor[Any]):
         results = bind(eqn, operands)
         value = results[0]
         if eqn.primitive.name == "div":
-            # With a count of 0, a batch still weighs what it was divided by, if it adds anything.
+            # If the count is 0 but the numerator is not, the batch's weight is the actual divisor.
             value = jnp.abs(jnp.where(jnp.any(operands[0]), operands[1], 0))
         self.values[_site(self.path, eqn)] = jnp.reshape(value, ()).astype(float)
         return results
 
     def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[Any]:
         results = self.run_inside(eqn, program, operands)
-        # Any call but a jit stays, for its derivative rule or its remat.
+        # Any call other than a jit is also kept as a call, to keep its derivative rule or remat.
         return results if eqn.primitive.name == "jit" else bind(eqn, operands)
 
     def cond(
@@ -154,7 +167,7 @@ class _CountReader(Visitor[Any]):
 
 
 class _Total(NamedTuple):
-    """A sum, or a number in the batch. Either may be what a mean is divided by."""
+    """A sum, or a scalar input in the batch. Either could be the denominator of a mean."""
 
     source: _Site | int
     #: The number of terms, if it is the sum of a whole array.
@@ -167,13 +180,13 @@ class _ValueInfo(NamedTuple):
     """What is known of a value in the loss's program."""
 
     from_batch: bool = False
-    #: Whether it comes from the batch by a way on which no first axis was summed.
+    #: Whether it derives from the batch, with no sum over a first axis on the way.
     has_rows: bool = False
     has_gradient: bool = False
     #: The denominators of the outermost means in it.
     counts: tuple[_Count, ...] = ()
     means: tuple[_Mean, ...] = ()
-    #: The total that it is, perhaps scaled or kept from 0 since.
+    #: The total that this value equals, perhaps after scaling or clamping away from 0.
     total: _Total | None = None
     #: If it is a constant number, that number.
     number: float | None = None
@@ -189,17 +202,20 @@ def _merged(infos: Sequence[_ValueInfo]) -> _ValueInfo:
     )
 
 
-#: A sum stays a sum through these, which scale it or keep it from 0.
+#: Primitives that only scale a total or keep it away from 0, so that it remains a total.
 _KEEP_A_TOTAL = ("neg", "mul", "add", "sub", "max", "min", "clamp", "select_n", "broadcast_in_dim")
 
 
 class _MeanFinder(Analysis[_ValueInfo]):
+    """Finds the means in a loss's program, by computing a `_ValueInfo` for each value."""
+
     def is_reusable(self, value: _ValueInfo) -> bool:
         has_sites = value.counts or value.means or value.total
         return not has_sites and isinstance(value.number, Hashable)
 
     def constant(self, value: Any) -> _ValueInfo:
-        if isinstance(value, jax.core.Tracer):  # The weights are among these.
+        if isinstance(value, jax.core.Tracer):
+            # The model's weights reach the program as traced constants.
             return _ValueInfo(has_gradient=_is_inexact(value))
         is_number = np.ndim(value) == 0 and not isinstance(value, jax.Array)
         return _ValueInfo(number=value if is_number else None)
@@ -222,11 +238,11 @@ class _MeanFinder(Analysis[_ValueInfo]):
             info = info._replace(counts=(_Count(site),) * is_scalar)
         elif name == "reduce_sum" or (name == "dot_general" and is_scalar):
             of_rows = info.has_rows or any(x.total and x.total.of_rows for x in operands)
-            # A sum of partial sums has more terms than it shows.
+            # A sum of partial sums has more terms than its operand has elements.
             is_whole = is_scalar and (info.has_rows or not of_rows)
             total = _Total(site, math.prod(shape_of(eqn.invars[0])) if is_whole else None, of_rows)
             has_rows = info.has_rows and 0 not in eqn.params.get("axes", [0])
-            means = () if info.has_rows else info.means  # Only the outermost count.
+            means = () if info.has_rows else info.means  # Only the outermost means matter.
             info = info._replace(has_rows=has_rows, total=total, means=means)
         elif name == "div":
             info = _quotient(eqn, operands[0], operands[1], info, site)
@@ -244,9 +260,14 @@ class _MeanFinder(Analysis[_ValueInfo]):
 def _quotient(
     eqn: Equation, top: _ValueInfo, bottom: _ValueInfo, info: _ValueInfo, site: _Site | None
 ) -> _ValueInfo:
+    """The `_ValueInfo` of `top / bottom`, which says whether the division makes a mean.
+
+    `info` is the merged information of the two operands.
+    """
     is_scalar, count = not shape_of(eqn.outvars[0]), bottom.total
     summed = top.total if is_scalar and top.total and top.total.of_rows else None
-    if set(bottom.counts) - set(top.counts):  # It is one of the library's losses.
+    if set(bottom.counts) - set(top.counts):
+        # The divisor is the marked denominator of one of lampjax's losses.
         counts = bottom.counts if is_scalar and info.from_batch else ()
         return info._replace(counts=counts, means=())
     if summed and bottom.number:
@@ -257,7 +278,8 @@ def _quotient(
         mean = _Mean(summed.source, earlier * abs(bottom.number), is_plain)
         if any(x.is_mean for x in top.counts):
             return info._replace(means=())
-        # What was divided by a count before this sum was only being normalised.
+        # A division by a count before this plain mean was a normalisation, and not the batch's
+        # mean.
         counts = tuple(x for x in info.counts if not (is_plain and x.division))
         return info._replace(total=summed._replace(terms=None), counts=counts, means=(mean,))
     if count is None or bottom.has_gradient or not _is_scalar(eqn.invars[-1]):

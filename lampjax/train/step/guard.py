@@ -1,4 +1,4 @@
-"""Keeping an update out of the state unless it is finite, at the least cost."""
+"""The guard: applies an update only if its result is finite, as cheaply as each device allows."""
 
 import collections
 import functools
@@ -19,13 +19,14 @@ from lampjax.train.state import TrainableState
 
 Tree = TypeVar("Tree")
 _MOMENTS = "its moments of "
-#: A product with a vector is a CPU's quickest sum, but XLA compiles each one anew.
+#: A product with a vector is the fastest sum on a CPU, but XLA compiles a kernel for each product.
+#: So only this many of the largest arrays are summed that way.
 _MOST_PRODUCTS = 16
 _GROUP = 12
 
 
 class PhaseState(NamedTuple):
-    """What one optimizer's update changes."""
+    """The part of the state that one phase's update changes."""
 
     weights: Registry
     opt_state: OptState
@@ -40,9 +41,10 @@ def update_if_finite(
     applies: Array | bool,
     is_cheap: Callable[[], bool],
 ) -> tuple[PhaseState, Array]:
-    """`propose(old, grads)` if it `applies` and is finite, or else `old`; and whether it is finite.
+    """Returns the new state, and whether the proposed update was finite.
 
-    `is_cheap()` tells whether to compute the update twice takes less time than to store it.
+    The new state is `propose(old, grads)` if the update `applies` and is finite, and `old`
+    otherwise. `is_cheap()` says whether computing the update twice is faster than storing it.
     """
     if not (outgrows_cache(old) and is_cheap()):
         new = propose(old, grads)
@@ -50,8 +52,9 @@ def update_if_finite(
         # A sparse table's rows need no select, since rows that are not kept are never written.
         dense = select(applies & finite, new, old)
         return sparse.map_entries(lambda _, rows, __: rows, ids, new, dense), finite
-    # Storing the new state, reading it back and selecting would take three passes and a second
-    # copy. This only reads to check, and then updates the state in place.
+    # For a large state, storing the proposal, checking it and selecting would take three passes
+    # over memory and a second copy. Instead, compute it once for the check without storing it, and
+    # then again to update the state in place.
     if context.current().optimistic:
         finite = _stays_finite_at_the_extremes(propose, old, grads)
     else:
@@ -59,7 +62,7 @@ def update_if_finite(
     if context.current().gpu is None:
         new = lax.cond(applies & finite, lambda old: propose(old, grads), lambda old: old, old)
         return new, finite
-    # The barrier keeps XLA from storing what the check computed, to use it again.
+    # Without the barrier, XLA would store the proposal from the check in order to reuse it.
     old, finite = lax.optimization_barrier((old, finite))
     return select(applies & finite, propose(old, grads), old), finite
 
@@ -67,11 +70,12 @@ def update_if_finite(
 def _stays_finite_at_the_extremes(
     propose: Callable[[PhaseState, Registry], PhaseState], old: PhaseState, grads: Registry
 ) -> Array:
-    """Tries the update on a state of zeros, with gradients that all are 0, or the true ones' norm.
+    """A cheap stand-in for checking the whole update, which reads only the gradients.
 
-    XLA reduces that to arithmetic on scalars, so only the gradients are read. It finds a moment
-    that overflows, a rate that is not finite, and a division by zero. It would miss only a weight
-    or a moment that is close to overflow already.
+    It tries the update twice on a state of zeros: with every gradient element 0, and with every
+    element equal to the true gradients' norm. XLA reduces both to arithmetic on scalars. This finds
+    a moment that overflows, a learning rate that is not finite, and a division by zero. It misses
+    only a weight or a moment that is already close to overflow.
     """
     # Scalars, such as counts and rates, stay as they are.
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x) if x.ndim else x, old)
@@ -96,14 +100,15 @@ def in_dtypes_of(old: Tree, new: Tree) -> Tree:
 
 
 def all_finite(tree: PyTree) -> Array:
-    """Whether every element is finite, from sums that are scaled too far down to overflow.
+    """Whether every element of `tree` is finite.
 
-    Those take a CPU a fraction of the time of `isfinite(x).all()`.
+    It tests a sum of the elements, which are scaled down so far that finite ones cannot overflow.
+    On a CPU that takes a fraction of the time of `isfinite(x).all()`.
     """
     inexact = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
     arrays = sorted(inexact, key=lambda x: -x.size)
     parts = [_row_sums(x) if x.size > 4096 else x for x in arrays[:_MOST_PRODUCTS]]
-    # The many arrays of a deep model share kernels, or they would double its compile time.
+    # The other arrays share kernels. A kernel for each would double a deep model's compile time.
     parts += map(_scaled_sum, _in_groups(arrays[_MOST_PRODUCTS:]))
     return jnp.isfinite(_row_sums(jnp.concatenate([x.ravel() for x in parts])))
 
@@ -140,9 +145,9 @@ def _norm_of(tree: PyTree) -> Array:
 
 
 def _finite_as_computed(values: Mapping[str, PyTree]) -> Array:
-    """`all_finite(values)` as reductions that XLA fuses with the arithmetic, storing nothing.
+    """Like `all_finite`, but XLA fuses it with the code that computes `values`, storing nothing.
 
-    A weight and its moments share one, since they are computed from the same arrays.
+    A weight and its moments share one reduction, since they are computed from the same arrays.
     """
     flags: dict[tuple[str, tuple[int, ...]], Array] = {}
     for name, held in values.items():
@@ -153,10 +158,11 @@ def _finite_as_computed(values: Mapping[str, PyTree]) -> Array:
 
 
 def checked_arrays(state: PhaseState | TrainableState) -> dict[str, PyTree]:
-    """The weights and the optimizer's moments, by what an error calls them.
+    """The arrays that must stay finite, by the names that an error message uses for them.
 
-    An infinite moment would stop its weight for good, while the loss stays finite. The optimizer's
-    single numbers are left out: a best value so far, for one, starts at infinity.
+    They include the optimizer's moments, because an infinite moment would stop its weight forever
+    while the loss stays finite. The optimizer's scalars are left out, since some start at infinity,
+    such as the best loss so far.
     """
     weights, opt_state = state.weights, state.opt_state
     held = [arrays for _, _, arrays in states.per_weight(opt_state)]
@@ -165,7 +171,7 @@ def checked_arrays(state: PhaseState | TrainableState) -> dict[str, PyTree]:
 
 
 def newly_non_finite(old: Mapping[str, Array], written: Mapping[str, Array]) -> list[Array]:
-    """For each written Buffer, which of its finite values were replaced by others."""
+    """For each written Buffer, a flat mask of the elements that were finite and no longer are."""
     return [(jnp.isfinite(old[name]) & ~jnp.isfinite(x)).ravel() for name, x in written.items()]
 
 

@@ -30,7 +30,7 @@ Buffers: TypeAlias = dict[str, Array]
 
 
 class LossOutput(NamedTuple):
-    """What a loss returned, checked, and the Buffers that it wrote."""
+    """The validated result of a loss function, and the Buffers that it wrote."""
 
     #: The loss, under the phase's name, and the metrics that are plain scalars.
     scalars: dict[str, Array]
@@ -40,7 +40,7 @@ class LossOutput(NamedTuple):
 
 
 def with_trace_cache(phase: Phase) -> Phase:
-    """A copy of `phase` for one call of the Trainer, in which all uses share a trace."""
+    """A copy of `phase` that traces its loss once for each shape, for one call of the Trainer."""
     new = copy.copy(phase)
     new.optimizer = phase.optimizer.with_fresh_traces()
     new.traced_loss = Replayed(functools.partial(call_loss, phase))
@@ -48,9 +48,10 @@ def with_trace_cache(phase: Phase) -> Phase:
 
 
 def call_loss(phase: Phase, state: PassState, batch: Batch) -> LossOutput:
+    """Runs the phase's loss as one pass, and validates what it returns."""
     if phase.traced_loss is not None:
         return phase.traced_loss(state, batch)
-    with context.changed(audited=True):  # By `measure`.
+    with context.changed(audited=True):  # `measure` audits the program.
         out, written = run_pass(phase.loss, state, *batch)
     extras: Mapping[Any, Any] = {}
     if isinstance(out, tuple):
@@ -98,7 +99,7 @@ class Measures(NamedTuple):
         return jnp.isfinite(value) & jnp.isfinite(weight) & (weight >= 0)
 
     def skipped(self) -> "Measures":
-        """Measures like these, of a phase that did not run."""
+        """Measures with the same structure, for a phase that did not run: NaN with weight 0."""
         zeros: Measures = jax.tree.map(jnp.zeros_like, self)
         blank = {name: x._replace(value=x.value + jnp.nan) for name, x in zeros.scalars.items()}
         return zeros._replace(scalars=blank)
@@ -112,7 +113,7 @@ class Measures(NamedTuple):
 
 
 def measure(phase: Phase, state: PassState, batch: Batch) -> tuple[Measures, Buffers]:
-    """One pass of the loss over `batch`: its measures, and the Buffers that it wrote."""
+    """Runs and audits the loss on `batch`. Returns its weighted measures and written Buffers."""
     traced, shapes = jax.make_jaxpr(
         lambda batch: call_loss(phase, state, batch), return_shape=True
     )(batch)

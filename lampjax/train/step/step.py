@@ -34,7 +34,8 @@ from lampjax.train.step.measures import (
     with_trace_cache,
 )
 
-#: Phases fold numbers from here on into the step's key, beyond any that a pass's own draws use.
+#: Phase `i` folds this number plus `i` into the step's key. A pass's own draws fold in smaller
+#: numbers, so the keys never coincide.
 _FIRST_PHASE_KEY = 2**31
 
 
@@ -47,7 +48,7 @@ class Gradients(NamedTuple):
     value_fn: ValueFunction
     #: Whether training may go on: the indices were in range, and the loss and Buffers are finite.
     ok: Array
-    #: Whether to apply them. Gradients that overflowed float16 are sound, but are skipped.
+    #: Whether to apply the gradients. Those that overflowed float16 are `ok` but not usable.
     usable: Array
 
     def only_if(self, condition: Array | bool) -> "Gradients":
@@ -66,28 +67,29 @@ class PhaseResult(NamedTuple):
 class TrainingStep:
     """A Trainer's settings, and the training step that they define.
 
-    A step is *sound* if its indices were in range and all that it computed is finite.
+    A step is *ok* if its indices are in range and all that it computes is finite.
     """
 
     phases: tuple[Phase, ...]
-    #: Whether the optimizer state and its like are dicts by phase. With a lone loss they are not.
+    #: Whether `opt_state`, `pending` and `late` are dicts by phase name. For a single loss they are
+    #: not.
     by_phase: bool
     accumulate: int
     compute_dtype: str | None
     ema: float | None
     ema_warmup: bool
-    #: A guarded step that is not sound returns the state that it was given. An unguarded step is
-    #: faster, but its caller must check that the state is still finite, and be able to go back.
+    #: If a guarded step fails, it returns the state that it was given. An unguarded step is faster,
+    #: but its caller must check that the state is still finite, and must keep a backup.
     guarded: bool = True
-    #: For each phase, by name, the arrays that stand for the numbers in its optimizer.
+    #: For each phase, by name, the arrays that replace its optimizer's constants.
     hyperparams: Mapping[str, Mapping[Hyperparam, Array]] = dataclasses.field(default_factory=dict)
 
     def with_fresh_traces(self) -> "TrainingStep":
-        """A Step that traces each loss and optimizer once, with the globals as they are then."""
+        """A copy that will trace each loss and optimizer once more, with the current globals."""
         return dataclasses.replace(self, phases=tuple(map(with_trace_cache, self.phases)))
 
     def updates(self, state: TrainableState) -> list[TracedUpdate]:
-        """What each phase's optimizer does to such a state."""
+        """Each phase's traced optimizer update, for a state of these shapes."""
         return [
             phase.optimizer.traced(
                 phase.weights_of(state.weights), self.part_of(phase, state.opt_state)
@@ -98,7 +100,7 @@ class TrainingStep:
     def with_hyperparams(
         self, updates: Sequence[TracedUpdate], arrays: HyperparamArrays
     ) -> "TrainingStep":
-        """With these arrays in place of the `hyperparams` of its `updates`."""
+        """A copy whose optimizers use `arrays` in place of the constants in `updates`."""
         given = zip(self.phases, updates, arrays, strict=True)
         hyperparams = {
             phase.name: dict(zip(u.hyperparams, x, strict=True)) for phase, u, x in given
@@ -107,7 +109,7 @@ class TrainingStep:
 
     @property
     def settings(self) -> Hashable:
-        """All that it depends on besides its losses and optimizers."""
+        """Everything that the compiled step depends on, apart from its losses and optimizers."""
         phases = tuple((phase.name, phase.trains, phase.every) for phase in self.phases)
         ema = self.ema and float(self.ema), self.ema_warmup
         return phases, self.by_phase, self.accumulate, self.compute_dtype, ema, self.guarded
@@ -115,9 +117,9 @@ class TrainingStep:
     def __call__(
         self, state: TrainableState, frozen: FrozenState, batch: Batch, enabled: Array | bool = True
     ) -> tuple[TrainableState, Measures, Array]:
-        """The new state, the batch's measures, and whether the step was sound.
+        """Returns the new state, the batch's measures, and whether the step was ok.
 
-        If `enabled` is false, a guarded step counts as not sound, and so changes nothing.
+        If `enabled` is false, the step counts as failed, so a guarded step changes nothing.
         """
         new, results = state, []
         for phase in self.phases:
@@ -125,7 +127,7 @@ class TrainingStep:
             results.append(run(phase, new, frozen, batch, enabled))
             new = results[-1].state
         ok = jnp.stack([result.ok for result in results]).all() & enabled
-        if self.guarded and len(self.phases) > 1:  # A later phase may have failed.
+        if self.guarded and len(self.phases) > 1:  # If a later phase failed, undo the earlier ones.
             new = select(ok, new, state)
         if (scale := state.loss_scale) is not None:
             overflowed = jnp.stack([result.overflowed for result in results]).any()
@@ -151,7 +153,8 @@ class TrainingStep:
             found = _float16_gradients(phase, pass_state, weights, batch, state.loss_scale)
         else:
             found = _gradients(phase, pass_state, weights, batch)
-            # Under most optimizers a bad gradient spoils the weights, which are checked anyway.
+            # Under most optimizers a non-finite gradient makes the weights non-finite. Those are
+            # checked anyway, so the gradients need no check of their own.
             if pending or not phase.optimizer.traced(weights, opt_state).propagates_non_finite:
                 found = found.only_if(all_finite(found.grads))
         found, loss = found.only_if(enabled), found.measures.scalars[phase.name]
@@ -200,9 +203,10 @@ class TrainingStep:
         value_fn: ValueFunction,
         applies: Array | bool,
     ) -> tuple[TrainableState, Array]:
-        """The state after the optimizer's update if that `applies`, and whether it was finite.
+        """Returns the state after the update, if that `applies`, and whether it was finite.
 
-        `grads` is a function so that under `accumulate` their mean is computed only for an update.
+        `grads` is a function so that, under `accumulate`, the mean of the gradients is computed
+        only in the steps that update.
         """
         whole = self._phase_state(phase, state)
         old = sparse.gathered(whole, ids)
@@ -216,7 +220,8 @@ class TrainingStep:
                 return guard.update_if_finite(propose, old, grads(), ids, applies, is_cheap)
             return select(applies, propose(old, grads()), old), jnp.asarray(True)
 
-        # A branch makes a GPU wait for the host, which costs more than a cheap update in vain.
+        # A branch makes a GPU wait for the host. That costs more than computing a cheap update and
+        # discarding it.
         if self.accumulate > 1 and not (context.current().gpu and is_cheap()):
             new, finite = lax.cond(applies, attempt, lambda: (old, jnp.asarray(True)))
         else:
@@ -238,7 +243,7 @@ class TrainingStep:
         old: PhaseState,
         grads: Registry,
     ) -> PhaseState:
-        """What the optimizer and the moving average make of the gradients, finite or not."""
+        """The new weights, optimizer state and moving average, before any check."""
 
         def update(opt_state: OptState) -> tuple[Registry, OptState]:
             hyperparams = self.hyperparams.get(phase.name, {})
@@ -260,7 +265,7 @@ class TrainingStep:
     def _update_from(
         self, pending: Pending, phase: Phase, state: TrainableState, applies: Array
     ) -> tuple[TrainableState, Pending, Array]:
-        """`_update` from accumulated gradients. It also returns what is then still pending."""
+        """`_update` with the accumulated gradients. It also returns `pending`, emptied if used."""
         weights = phase.weights_of(state.weights)
         _, ids, loss = pending.mean(weights)
         new, finite = self._update(
@@ -269,7 +274,7 @@ class TrainingStep:
         return new, select(applies & finite, pending.emptied(), pending), finite
 
     def apply_pending(self, state: TrainableState) -> tuple[TrainableState, Array]:
-        """An update from the gradients accumulated so far, and whether it stayed finite."""
+        """Updates with the gradients accumulated so far. Returns the state and whether it is ok."""
         ok = jnp.asarray(True)
         for phase in self.phases:
             pending = self.part_of(phase, state.pending)
@@ -282,7 +287,7 @@ class TrainingStep:
     # A phase's part of the state
 
     def pass_state(self, phase: Phase, state: TrainableState, frozen: FrozenState) -> PassState:
-        """What the phase's loss gets as its `params`. From shapes, it gives shapes."""
+        """The state of the pass that the phase's loss gets as `params`. It also works on shapes."""
         key = self.key_of(phase, _folded(frozen.key, state.step))
         mode = Mode(training=True, compute_dtype=self.compute_dtype)
         return PassState(params_of(state, frozen), key, state.step, {}, mode)
@@ -292,11 +297,11 @@ class TrainingStep:
         return _folded(key, number) if self.by_phase else key
 
     def per_phase(self, make: Callable[[Phase], PyTree]) -> PyTree:
-        """Makes a field of the state in which each phase has a part of its own."""
+        """A dict of `make(phase)` by phase name, or for a single loss just that one value."""
         return {p.name: make(p) for p in self.phases} if self.by_phase else make(self.phases[0])
 
     def part_of(self, phase: Phase, field: PyTree) -> PyTree:
-        """The phase's part of such a field."""
+        """The phase's part of a field of the state that `per_phase` made."""
         return field[phase.name] if self.by_phase and field is not None else field
 
     def _with_part(self, phase: Phase, field: PyTree, part: PyTree) -> PyTree:
@@ -341,13 +346,13 @@ def _gradients(
 def _float16_gradients(
     phase: Phase, pass_state: PassState, weights: Registry, batch: Batch, loss_scale: LossScale
 ) -> Gradients:
-    """`_gradients` under the loss scale. They are skipped if that scale made them overflow."""
+    """`_gradients` with loss scaling. If the scale made them overflow, they are ok but unusable."""
     scale = loss_scale.scale
     found = _gradients(phase, pass_state, weights, batch, scale)
     usable = found.usable & all_finite(found.grads)
 
     def is_caused_by_scale() -> Array:
-        # An overflow vanishes at a scale of 0, and the NaN of a missing derivative does not.
+        # At a scale of 0 an overflow disappears, while the NaN of an undefined derivative remains.
         unscaled = _gradients(phase, pass_state, weights, batch, 0 * scale)
         return loss_scale.can_shrink & all_finite(unscaled.grads)
 
@@ -375,7 +380,10 @@ class EvaluationInputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationStep:
-    """The losses of `training` in inference mode. Its only state is the number of the batch."""
+    """Runs the losses of `training` in inference mode. Its only state is the batch's index.
+
+    It has the same methods as TrainingStep, so that one Runner serves both.
+    """
 
     training: TrainingStep
 

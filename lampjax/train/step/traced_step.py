@@ -1,4 +1,8 @@
-"""What a step would compute on one shape of batch, found by tracing its losses before compiling."""
+"""Traces a step's losses and optimizers for one shape of batch, before anything is compiled.
+
+The result is the key of the compiled program, and tells the Trainer which measures to expect and
+which weights get a gradient.
+"""
 
 import dataclasses
 import functools
@@ -30,31 +34,33 @@ from lampjax.train.step.measures import Batch, LossOutput, call_loss
 from lampjax.train.step.step import EvaluationStep, TrainingStep
 
 _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[2]))
-#: On a GPU, each operation of the forward pass stands for this share of the step's launches, and
-#: each element that it touches for this share of the step's memory traffic.
+#: A rough model of a step's time on a GPU: the cost of kernel launches for each operation of the
+#: forward pass, and of memory traffic for each element that the operation touches.
 _SECONDS_PER_OPERATION, _SECONDS_PER_ELEMENT = 1e-6, 2e-12
 
 
 class TracedStep(NamedTuple):
-    #: The step, which keeps the traces that were made for this.
+    """What tracing a step for one shape of batch has shown."""
+
+    #: The step with these traces cached, so that compiling it does not run the user's code again.
     step: TrainingStep | EvaluationStep
-    #: Of the losses and their metrics.
+    #: The outline of the losses and their metrics.
     outline: Outline
-    #: That of each phase's optimizer. An evaluation has none.
+    #: Each phase's traced optimizer update. An evaluation has none.
     updates: list[TracedUpdate]
     #: The names of the phases' losses, and then of the other scalars.
     scalars: tuple[str, ...]
     #: For each measure, which way is better, if that is known.
     modes: dict[str, Mode | None]
-    #: With shapes in place of their sums.
+    #: The Metrics, with shapes in place of their sums.
     metrics: dict[str, Metric]
-    #: For each phase, the names of its results, which an outline knows only by their order.
+    #: For each phase, the names of its results. The key needs them, since an outline has no names.
     names: Hashable
     #: The entries that get a gradient in some phase.
     with_gradients: frozenset[str]
     #: Under `accumulate`, how many rows each phase looks up in each sparse table.
     sparse_rows: dict[str, dict[str, int]]
-    #: Roughly how long a step would take on the GPU, if it is for one.
+    #: An estimate of a step's time on a GPU. It is infinite on other devices.
     gpu_seconds: float
 
     @property
@@ -73,7 +79,7 @@ class TracedStep(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        """Steps with one key may share compiled code."""
+        """Steps with equal keys may share compiled code."""
         return self.step.settings, *(x.key for x in self.outlines), self.names
 
 
@@ -82,7 +88,7 @@ class _TracedLoss(NamedTuple):
     program: Program
     returned: LossOutput
     params: Registry
-    #: Those of the params that the phase trains.
+    #: The entries of `params` that the phase trains.
     weights: Registry
     gradient: list[Program]
 
@@ -90,7 +96,7 @@ class _TracedLoss(NamedTuple):
 def trace_step(
     step: TrainingStep | EvaluationStep, state: PyTree, frozen: PyTree, batch: Batch
 ) -> TracedStep:
-    """The arguments are the shapes of those of the step."""
+    """Traces the step. `state`, `frozen` and `batch` are the shapes of its arguments."""
     step = step.with_fresh_traces()
     losses = {phase: _trace(step, phase, state, frozen, batch) for phase in step.phases}
     returned = [loss.returned for loss in losses.values()]
@@ -125,7 +131,10 @@ def _names_in(returned: LossOutput) -> Hashable:
 def outline_without_metrics(
     step: TrainingStep, state: TrainableState, frozen: FrozenState, batch: Batch
 ) -> Outline:
-    """The part of the losses that decides the next state, in forms that suit every device."""
+    """An outline of the part of the losses that affects the next state, for checkpoints.
+
+    It is traced with each op's portable implementation, so it is the same on every device.
+    """
     programs = []
     with context.changed(portable=True):
         for phase in step.phases:
@@ -174,7 +183,10 @@ def _loss_at(
 def _users_gradient(
     phase: Phase, forward: Program, weights: Registry, pass_state: PassState, batch: Batch
 ) -> list[Program]:
-    """The program of the loss's gradient, if part of that is code of the user's."""
+    """The traced gradient in a list, if the loss has a custom derivative of the user's, or `[]`.
+
+    The forward program does not show that code, so a change in it would otherwise go unnoticed.
+    """
     equations = jaxprs.distinct_equations(forward)
     if not (pass_state.mode.training and any(map(_has_users_derivative, equations))):
         return []
@@ -183,7 +195,7 @@ def _users_gradient(
 
 
 def _has_users_derivative(eqn: Equation) -> bool:
-    """Whether its derivative is code that the forward pass does not show, and that may change."""
+    """Whether the equation has a custom derivative rule that the user may have written."""
     if eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
         source = jaxprs.opened(eqn.params["call_jaxpr"])[0].debug_info.func_filename
         return not (source or "").startswith(_LIBRARIES)
@@ -206,9 +218,11 @@ def _sparse_rows(
 
 
 def _gpu_seconds(forward: Program) -> float:
-    """It is read from the program and never measured, so that every run makes the same choice.
+    """Estimates a step's time on a GPU, which decides how many steps share a compiled call.
 
-    It is infinite for a program that prints or calls back, since no step of that may run in vain.
+    The time is estimated and never measured, so that every run compiles the same program. It is
+    infinite for a program that prints or calls back. Each call then has one step, and no disabled
+    step repeats the side effects.
     """
 
     @functools.cache
@@ -225,7 +239,7 @@ def _gpu_seconds(forward: Program) -> float:
 
 
 def _with_gradients(phase: Phase, loss: _TracedLoss) -> set[str]:
-    """The weights that the loss has a gradient for."""
+    """The names of the weights that get a gradient from the loss. It raises if there are none."""
     inputs = [(name in loss.weights) << i for i, name in enumerate(loss.params)]
     inputs += [0] * (len(jaxprs.opened(loss.program)[0].invars) - len(inputs))
     bits = _GradientFlow().run(loss.program, inputs)[
@@ -242,17 +256,19 @@ def _with_gradients(phase: Phase, loss: _TracedLoss) -> set[str]:
 
 
 class _GradientFlow(Visitor[int]):
-    """Each value is a set of bits: the inputs that a gradient may flow back to from it."""
+    """Maps each value to a bit set of the inputs that its gradient can flow back to."""
 
     def __init__(self) -> None:
-        #: For each program that was called, the inputs that each of its results reaches.
+        #: A cache: for each called program and each of its results, the inputs that the result's
+        #: gradient reaches.
         self._inputs_reached: dict[int, list[list[int]]] = {}
 
     def constant(self, value: object) -> int:
         return 0
 
     def call(self, eqn: Equation, program: Program, operands: list[int]) -> Sequence[int]:
-        if eqn.primitive.name.startswith("custom"):  # It may have a gradient that its body lacks.
+        if eqn.primitive.name.startswith("custom"):
+            # A custom derivative may give a gradient where the body gives none.
             return self.primitive(eqn, operands)
         if id(program) not in self._inputs_reached:
             positions = range(len(operands))
