@@ -315,6 +315,7 @@ class TrainingStep:
 
 
 def _folded(key: Any, number: Array | int) -> Any:
+    """`jax.random.fold_in`, which returns a `jax.ShapeDtypeStruct` of a key unchanged."""
     return key if isinstance(key, jax.ShapeDtypeStruct) else jax.random.fold_in(key, number)
 
 
