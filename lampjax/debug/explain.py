@@ -24,12 +24,12 @@ from lampjax.params.spec import Entry
 Out = TypeVar("Out")
 
 _ADVICE = {
-    "log": "Keep its input above 0: clip it, or stay with logarithms throughout.",
+    "log": "Keep its input above 0: clip it, or work with logarithms throughout.",
     "sqrt": "Keep its input above 0: clip it, or add a small number.",
     "rsqrt": "Keep its input above 0: clip it, or add a small number.",
     "div": "Keep the divisor away from 0: add a small number, or clip it.",
     "pow": "Keep the base above 0.",
-    "exp": "It overflows. Take the maximum off its input first, or stay with logarithms.",
+    "exp": "It overflows. Subtract the maximum from its input first, or work with logarithms.",
     "convert_element_type": "The value is too large for the dtype. Scale it, or use a wider one.",
 }
 #: Primitives whose derivatives exist everywhere, so that only an overflow makes them non-finite.
@@ -161,7 +161,7 @@ def _gradient(
     try:
         return jax.make_jaxpr(gradient)(*arrays)
     except (ValueError, NotImplementedError) as error:
-        error.add_note("The forward pass is sound. To check that alone, pass gradient=False.")
+        error.add_note("The forward pass is fine. To check only that, pass gradient=False.")
         raise
 
 
@@ -183,16 +183,16 @@ def _report(origin: Origin, spoils: str, direction: str) -> str:
     location = origin.location or Location()
     if origin.primitive is None:
         reader = f" It is first read by {location.op}" if location.op else ""
-        first = f"{origin.kind} in {origin.description} spoils {spoils} in the {direction} pass.{reader}"
-        return "\n".join([first, *location.described()])
+        first = f"{origin.kind} in {origin.description} spoils {spoils} in the {direction} pass."
+        return "\n".join([first + reader, *location.described()])
     lines = [
         f"{location.op} gave {origin.kind} in the {direction} pass, which spoils {spoils}.",
         *location.described(),
     ]
     if origin.mask:
         advice = (
-            f"It was given {origin.mask.kind} from {origin.mask.description}. As a mask that is sound, "
-            "but not if it hides a whole row, or is multiplied by 0."
+            f"It was given {origin.mask.kind} from {origin.mask.description}. That is fine as a "
+            "mask, but it becomes NaN if it hides a whole row, or is multiplied by 0."
         )
     elif direction == "backward" and origin.primitive not in _FAIL_ONLY_BY_OVERFLOW:
         advice = _NO_DERIVATIVE

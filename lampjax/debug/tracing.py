@@ -75,7 +75,7 @@ def argument_names(f: Callable[..., object], count: int) -> list[str]:
 
 
 class TraceObserver:
-    """Sees each op and layer while a function is traced. Subclasses override `layer` or `run_op`."""
+    """Sees each op and layer while a function is traced. Override `layer` or `run_op`."""
 
     _decisions: list[jax.Array]
     _replayed: Iterator[jax.Array] | None

@@ -109,8 +109,8 @@ def _box(node: Node, x: int, y: int) -> str:
     width = _width(node)
     return (
         f'<g transform="translate({x} {y})"><title>{markup.text(node.tooltip, 200)}</title>'
-        f'<rect x="{-width // 2}" width="{width}" height="{_BOX_HEIGHT}" rx="6" fill="{node.colour}22" '
-        f'stroke="{node.colour}"/>'
+        f'<rect x="{-width // 2}" width="{width}" height="{_BOX_HEIGHT}" rx="6" '
+        f'fill="{node.colour}22" stroke="{node.colour}"/>'
         f'<text y="14" font-weight="700">{markup.text(node.title, 36)}</text>'
         f'<text y="27" opacity=".75">{markup.text(node.detail, 36)}</text></g>'
     )

@@ -64,9 +64,8 @@ def tree_svg(values: Sequence[PyTree], parents: Sequence[int]) -> str:
         free[i], free[parent] = x[i] - below[i] / 2, free[parent] + spans[i]
         if parent >= 0:
             y[i] = y[parent] + _ROW_HEIGHT
-            lines.append(
-                f"M{x[parent]:.0f} {y[parent] + _BOX_HEIGHT / 2}L{x[i]:.0f} {y[i] - _BOX_HEIGHT / 2}"
-            )
+            top, bottom = y[parent] + _BOX_HEIGHT / 2, y[i] - _BOX_HEIGHT / 2
+            lines.append(f"M{x[parent]:.0f} {top}L{x[i]:.0f} {bottom}")
     boxes = (
         _box(
             x[i],

@@ -34,7 +34,7 @@ class Evaluation:
         loader.seek(0)
 
     def check(self) -> TracedStep:
-        """Traces the loss on the first batch, or on every batch of a list, to raise errors early."""
+        """Traces the loss on the first batch, or on each batch of a list, to raise errors early."""
         loader = self.loader
         try:
             for batch in loader.batches if isinstance(loader.batches, list | tuple) else ():

@@ -123,7 +123,10 @@ def _pass_error(
         except NonFiniteError as error:
             return NonFiniteError(f"{where}: {inputs}{error}")
         if out.weight is not None and not 0 <= out.weight < np.inf:
-            return ValueError(f"{where}: the loss gave the weight {out.weight}, which is no count.")
+            return ValueError(
+                f"{where}: the loss gave the weight {out.weight}, but the measure 'weight' must be "
+                "finite and not negative."
+            )
         non_finite = [x.any() for x in newly_non_finite(pass_state.registry.arrays(), out.written)]
     for name in itertools.compress(out.written, non_finite):
         return NonFiniteError(f"{where}: {inputs}the Buffer {name} would not stay finite.")
@@ -136,8 +139,8 @@ def _in_phase(where: str, phase: Phase) -> str:
 
 def _unexplained_error(where: str) -> Exception:
     return NonFiniteError(
-        f"{where}: the loss or its gradient is not finite once compiled, though it is op by op. "
-        "Some value is on the edge of overflow."
+        f"{where}: the loss or its gradient is not finite once compiled, though it is finite when "
+        "run op by op. Some value is on the edge of overflow."
     )
 
 

@@ -378,8 +378,8 @@ class Fit:
     def _as_measure(self, name: object, value: object) -> Value:
         if not isinstance(name, str) or name in self._round_measures or name == "step":
             raise ValueError(
-                f"a callback returned the measure {name!r}, and needs a string other than 'step' "
-                f"and the History's own {sorted(self._round_measures)}."
+                f"a callback returned the measure {name!r}, but a name must be a string other "
+                f"than 'step' and the History's own {sorted(self._round_measures)}."
             )
         return as_value(value, f"a callback's {name!r}")
 
@@ -421,7 +421,7 @@ class Fit:
     # Before the first step
 
     def _prepare(self, cleanup: contextlib.ExitStack) -> None:
-        """Resumes from the checkpoint, if any, and traces the first batches to raise errors early."""
+        """Resumes from any checkpoint, and traces the first batches to raise errors early."""
         options, cache, placement = self._options, self._cache, self._placement
         (trainable, frozen), modes = split(self._start), {}
         if options.validation is not None:
@@ -463,13 +463,10 @@ class Fit:
                 if options.donate:
                     jax.tree.map(lambda x: x.delete(), donatable(*split(self._start)))
             elif (failed_call := self._failed_call) and failed_call._monitored == self._monitored():
-                self._record.best, self._record.earlier_values = (
-                    failed_call.best,
-                    failed_call._values,
-                )
+                self._record.best = failed_call.best
+                self._record.earlier_values = failed_call._values
         if self._record.epoch < self._start_position[0]:
-            # The given state has finished its epoch's last batch, but that epoch was not yet
-            # counted.
+            # The given state has finished its epoch's last batch, but has not counted that epoch.
             self._end_epoch()
         self._record.position = position
         self._start_callbacks()
@@ -575,7 +572,7 @@ class Fit:
         if state is None:
             saved = self._writer and self._writer.saved_step
             error.add_note(
-                "The state was too large to keep a copy of, and went with the call that failed. "
+                "The state was too large to keep a copy of, so it was lost when the call failed. "
                 + (f"The checkpoint of step {saved} stands." if saved else "It had no checkpoint.")
             )
             return
@@ -592,7 +589,7 @@ class Fit:
             )
 
     def _use_up_iterator(self) -> None:
-        """Trains on batches already read from a one-shot iterator, which would otherwise be lost."""
+        """Trains on the batches already read from a one-shot iterator, so that none is lost."""
         record, every = self._record, self._options.validate_every
         steps = min(sum(chunk.count for chunk in self._loader.unread()), self._steps_to_pause())
         is_round_due = every and record.totals.steps and record.step % every == 0

@@ -169,8 +169,9 @@ class StateBuilder:
             if not (overrules or isinstance(is_unclear, jax.core.Tracer)) and is_unclear:
                 raise ValueError(
                     f"opt_state{path} was changed by hand from {built!s} to {current!s}, but this "
-                    f"Trainer's optimizer was built with {own[path]!s}. For the former, build it "
-                    "with that. For the latter, pass trainer.init(state.params, key, carry=state)."
+                    f"Trainer's optimizer was built with {own[path]!s}. To keep the state's "
+                    "value, build the optimizer with it. To use the optimizer's value, pass "
+                    "trainer.init(state.params, key, carry=state)."
                 )
             return jnp.where(is_new, own[path], current)
 

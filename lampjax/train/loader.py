@@ -98,7 +98,7 @@ class Loader:
     # Seeking
 
     def begin_epoch(self, epoch: int, position: int = 0) -> None:
-        """`seek` for training data. It first calls the source's `set_epoch`, if the epoch is new."""
+        """`seek` for training data. For a new epoch, it calls the source's `set_epoch` first."""
         self._wait()
         if epoch != self._announced_epoch:
             self.set_epoch(epoch)
@@ -148,7 +148,7 @@ class Loader:
         self.epoch = self._announced_epoch = -1
 
     def drop_iterator(self) -> None:
-        """Releases the source's iterator and empties the queue. Call `seek` before reading again."""
+        """Releases the source's iterator and empties the queue. Call `seek` to read again."""
         self._wait()
         self._ready.clear()
         self._iterator = iter(())
@@ -167,7 +167,7 @@ class Loader:
     # The queue
 
     def prefetch(self, most: int) -> None:
-        """Starts reading until `most` batches are queued, unless over half that many already are."""
+        """Starts reading until `most` batches are queued, unless over half of them are."""
         if self._reading is not None and not self._reading.done():
             return
         chunks = [x for x in self._ready if isinstance(x, Chunk)]
@@ -309,7 +309,7 @@ class Loader:
         return batch
 
     def _gathered(self, most: int) -> Iterator[Chunk | None]:
-        """A faster `_stacked` for `Batches`, which fills a whole chunk with one gather per field."""
+        """A faster `_stacked` for `Batches`, which fills a chunk with one gather per field."""
         batches, cuts = self.batches, self._cuts[self.position : self.position + most + 1]
         assert isinstance(batches, Batches)
         if len(cuts) < 2:

@@ -66,9 +66,9 @@ def out_of_memory_hints(donates: bool) -> Iterator[None]:
             error.add_note(
                 "The device ran out of memory. "
                 + "With donate=True it holds the state once and not twice. " * (not donates)
-                + "lj.remat round each block, or lj.models.load(..., remat=True), stores fewer "
-                "activations, and so does a smaller batch "
-                "with Trainer(..., accumulate=). To see what a step needs: "
+                + "To store fewer activations, wrap each block in lj.remat, pass "
+                "lj.models.load(..., remat=True), or use a smaller batch with "
+                "Trainer(..., accumulate=). To see what a step needs: "
                 "trainer.lower(state, *batch).compile().memory_analysis()."
             )
         raise

@@ -119,7 +119,7 @@ class Placement:
         return jax.tree.map_with_path(one, tree)
 
     def put(self, tree: Tree) -> Tree:
-        """Moves a state, or a part of one, to its shardings. Arrays already there are not copied."""
+        """Moves a state, or a part of one, to its shardings. Arrays in place are not copied."""
         return tree if self.mesh is None else jax.tree.map(self._put, tree, self.shardings(tree))
 
     def _put(self, x: Any, sharding: NamedSharding) -> Any:

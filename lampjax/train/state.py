@@ -181,8 +181,8 @@ def _is_donated(x: object) -> bool:
 def check_not_donated(tree: PyTree) -> None:
     if any(map(_is_donated, jax.tree.leaves(tree))):
         raise ValueError(
-            "this state was given up to a call with donate=True. Go on with the state that the "
-            "call returned, or after an error with trainer.unfinished."
+            "this state was given up to a call with donate=True. Continue with the state that the "
+            "call returned or, if it failed, with trainer.unfinished."
         )
 
 

@@ -106,7 +106,7 @@ def check_like(metadata: Metadata, like: TrainState) -> None:
 
 
 def state_from(arrays: Arrays, metadata: Metadata, like: TrainState, prefix: str) -> TrainState:
-    """Rebuilds the saved state whose array names start with `prefix`, in the structure of `like`."""
+    """Rebuilds the state that was saved under `prefix`, in the structure of `like`."""
     tree = jax.tree.map_with_path(
         lambda path, x: on_data(lambda _: arrays[prefix + _name(path)], x), tree_of(like)
     )

@@ -73,7 +73,7 @@ class LoaderSeeker:
         self._same_opening = True
 
     def check(self, contents: Metadata | None, is_finished: bool) -> BatchSignature:
-        """Raises RunMismatch if the data has changed. Returns the signature of one of the batches."""
+        """Raises RunMismatch if the data has changed. Returns the signature of a batch."""
         if contents is not None and self._saved.get("contents"):
             self._check_contents(contents)
         else:
@@ -159,7 +159,7 @@ class LoaderSeeker:
         if not self._same_opening:
             warnings.warn(
                 f"the iterator does not begin as it did, so the saved weights go on from step "
-                f"{record.step} with its next batch. The result will not be an unbroken run's.",
+                f"{record.step} with its next batch. The result will differ from an unbroken run.",
                 stacklevel=2,
             )
             loader.seek(record.epoch, source_position=record.position)
@@ -178,7 +178,7 @@ class LoaderSeeker:
             if not self._same_opening:
                 warnings.warn(
                     f"the loader goes on from its state_dict at step {record.step}, but gives "
-                    "other batches each time. The result will not be an unbroken run's.",
+                    "other batches each time. The result will differ from an unbroken run.",
                     stacklevel=2,
                 )
                 return True

@@ -161,7 +161,7 @@ class CheckpointFolder:
 
     @contextlib.contextmanager
     def _writing(self, path: Path, others: set[threading.Thread]) -> Iterator[None]:
-        """Cleans up after a failed write. `others` are the threads that existed before the write."""
+        """Cleans up after a failed write. `others` are the threads from before the write."""
         try:
             yield
         except Exception as error:

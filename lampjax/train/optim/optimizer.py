@@ -92,8 +92,9 @@ class Optimizer:
         if may_be_raw and (raw := self._given_their_gradients(weights)):
             raise ValueError(
                 f"the optimizer adds their raw gradients to {', '.join(raw)}, which makes the loss "
-                "rise: optax.masked hands on what it leaves out. To keep them as they are, "
-                "freeze them: params.freeze(...). To train them otherwise, use optax.partition."
+                "rise: optax.masked passes on unchanged the gradients outside its mask. To keep "
+                "those weights fixed, freeze them: params.freeze(...). To train them with another "
+                "optimizer, use optax.partition."
             )
 
     def _given_their_gradients(self, weights: Registry) -> list[str]:

@@ -44,9 +44,9 @@ class WeightedScalar(NamedTuple):
 def ambiguous_weight_error(name: str) -> ValueError:
     return ValueError(
         f"it is unclear what each batch weighs in the mean of {name!r}, and it matters: its means "
-        "are over different counts, or the batch's arrays differ in their first axes. No one "
-        "weight then gives just what one large batch would. Return the count that matters most as "
-        'a metric: return loss, {"weight": count}.'
+        "are over different counts, or the batch's arrays differ in their first axes. No single "
+        "weight for each batch can then reproduce the mean of one large batch. Return the count to "
+        'weight by as a metric: return loss, {"weight": count}.'
     )
 
 

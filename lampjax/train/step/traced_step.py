@@ -102,7 +102,7 @@ def trace_step(
     returned = [loss.returned for loss in losses.values()]
     names = [name for out in returned for name in (*out.scalars, *out.metrics)]
     for twice in {name for name in names if names.count(name) > 1}:
-        raise ValueError(f"two phases give a measure named {twice!r}. Name them apart.")
+        raise ValueError(f"two phases give a measure named {twice!r}. Rename one of them.")
     own = [phase.name for phase in step.phases]
     scalars = (*own, *sorted(name for out in returned for name in out.scalars if name not in own))
     metrics = {name: x for out in returned for name, x in out.metrics.items()}
