@@ -47,16 +47,14 @@ def ops_without_index_checks():
 
 
 class Unchecked:
-    """A step that always counts as sound, so that XLA drops its checks."""
+    """A step that always counts as ok, so that XLA drops its checks."""
 
     def __init__(self, step):
         self.step = step
 
     def with_hyperparams(self, *hyperparams):
-        return lambda *args: (
-            *self.step.with_hyperparams(*hyperparams)(*args)[:2],
-            jnp.asarray(True),
-        )
+        step = self.step.with_hyperparams(*hyperparams)
+        return lambda *args: (*step(*args)[:2], jnp.asarray(True))
 
 
 def row(name):

@@ -129,19 +129,15 @@ class Fit:
         if self._loader.is_one_shot or length != (self._loader.length or 0):
             position = 0
         self._record = FitRecord(int(start.step), int(start.epoch), position)
-        is_at_end = position == self._loader.length != 0
+        epoch, is_at_end = self._record.epoch, position == self._loader.length != 0
         #: The epoch and the position of the call's first batch.
-        self._start_position = (
-            (self._record.epoch + 1, 0) if is_at_end else (self._record.epoch, position)
-        )
-        failed_call = cache.unfinished
-        self._failed_call = (
-            failed_call if failed_call is not None and failed_call[0] is given else None
-        )
+        self._start_position = (epoch + 1, 0) if is_at_end else (epoch, position)
+        failed = cache.unfinished
+        #: What the last call left, if it failed and this call continues from its state.
+        self._failed_call = failed if failed is not None and failed[0] is given else None
         self._validation: Evaluation | None = None
-        self._folder = (
-            None if options.checkpoint is None else CheckpointFolder(options.checkpoint, processes)
-        )
+        path = options.checkpoint
+        self._folder = None if path is None else CheckpointFolder(path, processes)
         self._stopping: EarlyStopping | None = None
         self._writer: CheckpointWriter | None = None
         self._data_tracker: DataTracker | None = None
@@ -256,9 +252,7 @@ class Fit:
             if overrides(callback, "on_pause") and self._call_hook(callback, "on_pause") is STOP:
                 self._is_stopped = True
         if self._stopping is not None:
-            self._is_stopped |= self._stopping.should_stop(
-                record, lambda: self._bookmarked(self.state)
-            )
+            self._is_stopped |= self._stopping.should_stop(record, self._state_to_keep)
         if self._is_stopped and not was_stopped:
             self._pause(epoch_ended=False)  # Stopping makes the last partial round and epoch due.
         elif not self._is_done:
@@ -413,10 +407,13 @@ class Fit:
 
     def _bookmarked(self, state: TrainState | None = None) -> TrainState:
         """`state`, by default the current one, with the Bookmark that a later call needs."""
-        bookmark = (
-            Bookmark() if self._data_tracker is None else self._data_tracker.bookmark(self._record)
-        )
+        tracker = self._data_tracker
+        bookmark = Bookmark() if tracker is None else tracker.bookmark(self._record)
         return (state or self._train_state()).replace(bookmark=bookmark)
+
+    def _state_to_keep(self) -> TrainState:
+        """A bookmarked copy of the current state, which later steps leave valid."""
+        return self._bookmarked(self.state)
 
     # Before the first step
 
@@ -472,7 +469,7 @@ class Fit:
         self._start_callbacks()
 
     def _open_folder(self, folder: CheckpointFolder, cleanup: contextlib.ExitStack) -> OpenedRun:
-        options, validation = self._options, self._validation
+        options, validation, failed = self._options, self._validation, self._failed_call
         cleanup.enter_context(folder.locked())
         settings = {name: getattr(options, name) for name in ("validate_every", "monitor", "mode")}
         call = FitCall(
@@ -483,8 +480,7 @@ class Fit:
             validation.loader if validation else None,
             self._start_position,
             self._steps_left,
-            continues_failed_call=self._failed_call is not None
-            and self._failed_call._folder == folder.path,
+            continues_failed_call=failed is not None and failed._folder == folder.path,
         )
         opened = open_run(folder, call)
         self._writer = CheckpointWriter(folder, options.checkpoint_every, opened, self._signals)
@@ -564,7 +560,7 @@ class Fit:
                     self._use_up_iterator()
             if stopping is not None:
                 with _noting_failure(error, "Keeping the best state"):
-                    stopping.keep_best(record, lambda: self._bookmarked(self.state))
+                    stopping.keep_best(record, self._state_to_keep)
         with _noting_failure(error, "Saving the work so far, or a callback's on_end,"):
             self._end(error)
         state = None if is_lost else self._bookmarked() if self._is_running else self._start

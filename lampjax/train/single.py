@@ -74,11 +74,8 @@ class SingleSteps:
         traced = self._known[key].traced(signature)
         if traced.sparse_rows:
             trainable = placement.put(with_pending_capacity(trainable, traced.sparse_rows))
-        rest = (
-            frozen,
-            jax.tree.map(placement.put_batch, batch),
-            hyperparams_of(traced.updates, placement),
-        )
+        placed_batch = jax.tree.map(placement.put_batch, batch)
+        rest = frozen, placed_batch, hyperparams_of(traced.updates, placement)
         # Under a JAX transform the outcome is a tracer, so a failed optimistic step could not be
         # detected and repeated.
         optimistic = placement.gpu is not None and is_outside_transforms()

@@ -55,14 +55,8 @@ def compiled_loop(trainer, state, batch):
     chunk, span = jax.tree.map(lambda x: x[None], batch), np.array([0, 1], np.uint32)
     program = programs.program(signature)[placement.gpu is not None]
     hyperparams = runner.hyperparams_of(programs.traced(signature).updates, placement)
-    return jax.jit(program.run, donate_argnums=0), (
-        trainable,
-        frozen,
-        chunk,
-        span,
-        True,
-        hyperparams,
-    )
+    arguments = trainable, frozen, chunk, span, True, hyperparams
+    return jax.jit(program.run, donate_argnums=0), arguments
 
 
 def around_each_call(monkeypatch, wrapper):

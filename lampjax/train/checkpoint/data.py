@@ -41,9 +41,8 @@ def contents_of(loader: Loader) -> Metadata | None:
 
 
 def same_contents(saved: Metadata, now: Metadata, tolerance_scale: float) -> bool:
-    return saved["order"] == now["order"] and are_same(
-        saved["arrays"], now["arrays"], tolerance_scale
-    )
+    same_order = saved["order"] == now["order"]
+    return same_order and are_same(saved["arrays"], now["arrays"], tolerance_scale)
 
 
 def next_sketches(loader: Loader, batches: int) -> list[Sketch]:
@@ -64,9 +63,8 @@ def validation_metadata(
     elif not loader.is_in_memory and not loader.is_one_shot:
         with global_rng.preserved():
             opening = next_sketches(loader, _OPENING_BATCHES)
-            if saved.get("opening") and in_any(
-                not are_same(saved["opening"], opening, tolerance_scale)
-            ):
+            before = saved.get("opening")
+            if before and in_any(not are_same(before, opening, tolerance_scale)):
                 # A random loader differs on every read. So the data counts as changed only if two
                 # reads agree with each other.
                 loader.seek(0)

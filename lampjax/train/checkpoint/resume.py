@@ -116,14 +116,12 @@ def _find(
     shardings = _shardings(start, call.batches.placement)
 
     def ends_with_start(metadata: Metadata) -> bool:
-        return any(
-            end and end["fingerprint"] == origin for end in (metadata["state"], metadata["best"])
-        )
+        states = metadata["state"], metadata["best"]
+        return any(x and x["fingerprint"] == origin for x in states)
 
     def starts_alike(metadata: Metadata) -> bool:
-        return identity.starts_alike(
-            metadata["run"], run, migrations.arrays_with_changed_init(metadata, start)
-        )
+        ignored = migrations.arrays_with_changed_init(metadata, start)
+        return identity.starts_alike(metadata["run"], run, ignored)
 
     own = [path for path, metadata in stored.items() if metadata["run"]["origin"] == origin]
     if not own and (call.continues_failed_call or any(map(ends_with_start, stored.values()))):

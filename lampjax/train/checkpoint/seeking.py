@@ -31,10 +31,7 @@ def begin_tracking(
     if start.bookmark.step == int(start.step) and length == (loader.length or 0) != position:
         record = FitRecord(start.bookmark.step, int(start.epoch), position)
         is_same_kind = metadata["kind"] == type(loader.batches).__name__
-        if (
-            is_same_kind
-            and LoaderSeeker(loader, metadata, record, begin, tolerance_scale=1).go_to_bookmark()
-        ):
+        if is_same_kind and LoaderSeeker(loader, metadata, record, begin).go_to_bookmark():
             return DataTracker(loader, begin, metadata), position
     return DataTracker(loader, begin), begin[1]
 
@@ -52,14 +49,10 @@ class LoaderSeeker:
         saved: Metadata,
         record: FitRecord,
         begin: tuple[int, int],
-        tolerance_scale: float,
+        tolerance_scale: float = 1,
     ) -> None:
-        self._loader, self._saved, self._record, self._slack = (
-            loader,
-            saved,
-            record,
-            tolerance_scale,
-        )
+        self._loader, self._saved, self._record = loader, saved, record
+        self._tolerance_scale = tolerance_scale
         self._first_epoch, self._first_position = saved.get("begin", begin)
         self._call_start, self._epoch_start, self._recent, self._now = (
             LoaderSnapshot.from_metadata(saved.get(name))
@@ -84,7 +77,7 @@ class LoaderSeeker:
 
     def _check_contents(self, contents: Metadata) -> None:
         loader, record, saved = self._loader, self._record, self._saved
-        is_same = same_contents(saved["contents"], contents, self._slack)
+        is_same = same_contents(saved["contents"], contents, self._tolerance_scale)
         differs = loader.placement.processes.in_any(not is_same)
         # The user may have corrected the batch that failed. Accept that if the batches before it
         # are unchanged.
@@ -243,7 +236,8 @@ class LoaderSeeker:
         return bool(self._saved.get(name)) and self._differ(self._saved[name], sketches)
 
     def _differ(self, these: Sequence[Sketch], those: Sequence[Sketch]) -> bool:
-        return self._loader.placement.processes.in_any(not are_same(these, those, self._slack))
+        is_same = are_same(these, those, self._tolerance_scale)
+        return self._loader.placement.processes.in_any(not is_same)
 
     def _warn_of_other_order(self) -> None:
         repair = "give it state_dict and load_state_dict, or a set_epoch(n) method"

@@ -155,10 +155,8 @@ def scattered(tree: Tree, view: Tree, ids: Ids, applies: Array | bool = True) ->
         # A GPU's deterministic scatter does not drop an id that is out of range. So each row that
         # must not be written becomes a duplicate of the first write. If no row is to be written,
         # that first write stores the row's old values.
-        writes, first = (
-            applies & (ids[name] < len(table)),
-            jnp.minimum(ids[name][:2], len(table) - 1),
-        )
+        writes = applies & (ids[name] < len(table))
+        first = jnp.minimum(ids[name][:2], len(table) - 1)
         # Read two rows so that this stays a gather. XLA makes a slice of a single row, and for that
         # a mesh would all-gather the whole table.
         row = jnp.where(

@@ -61,9 +61,8 @@ class TracedUpdate:
             return []
         atoms = (atom for eqn in jaxprs.equations(self.program) for atom in eqn.invars)
         literals = (atom.val for atom in atoms if isinstance(atom, core.Literal))
-        return [
-            *filter(None, dict.fromkeys(map(_as_hyperparam, (*self.program.consts, *literals))))
-        ]
+        constants = *self.program.consts, *literals
+        return [*filter(None, dict.fromkeys(map(_as_hyperparam, constants)))]
 
     @property
     def on_host(self) -> list[NumpyArray]:
@@ -72,9 +71,7 @@ class TracedUpdate:
 
     def __call__(self, given: Mapping[Hyperparam, jax.Array], *args: PyTree) -> PyTree:
         """Runs the program on `args`, with the `given` arrays in place of those constants."""
-        return self._with_hyperparams(
-            [given.get(hyperparam) for hyperparam in self.hyperparams], *args
-        )
+        return self._with_hyperparams([given.get(x) for x in self.hyperparams], *args)
 
     def _run(self, arrays: list[jax.Array | None], *args: PyTree) -> PyTree:
         given = {n: x for n, x in zip(self.hyperparams, arrays, strict=True) if x is not None}

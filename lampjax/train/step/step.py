@@ -144,10 +144,8 @@ class TrainingStep:
         enabled: Array | bool = True,
     ) -> PhaseResult:
         """Takes the gradients of one phase's loss, and applies or accumulates them."""
-        pass_state, pending = (
-            self.pass_state(phase, state, frozen),
-            self.part_of(phase, state.pending),
-        )
+        pass_state = self.pass_state(phase, state, frozen)
+        pending = self.part_of(phase, state.pending)
         weights, opt_state, _ = self._phase_state(phase, state)
         if state.loss_scale is not None:
             found = _float16_gradients(phase, pass_state, weights, batch, state.loss_scale)
@@ -326,16 +324,14 @@ def _gradients(
     ids = sparse.looked_up(lambda s: call_loss(phase, s, batch), pass_state, sparse.tables(weights))
 
     def loss(weights: Registry) -> tuple[Array, tuple[Measures, Buffers]]:
-        measures, written = measure(
-            phase, sparse.with_gathered_rows(pass_state, weights, ids), batch
-        )
+        state = sparse.with_gathered_rows(pass_state, weights, ids)
+        measures, written = measure(phase, state, batch)
         value = measures.scalars[phase.name].value
         return value if scale is None else value * scale, (measures, written)
 
     def value_fn(weights: Registry) -> Array:
-        return call_loss(phase, sparse.with_gathered_rows(pass_state, weights, ids), batch).scalars[
-            phase.name
-        ]
+        state = sparse.with_gathered_rows(pass_state, weights, ids)
+        return call_loss(phase, state, batch).scalars[phase.name]
 
     differentiate = functools.partial(jax.grad(loss, has_aux=True), sparse.gathered(weights, ids))
     (grads, (measures, written)), bad_indices = with_faults(differentiate)

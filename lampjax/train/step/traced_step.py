@@ -242,9 +242,8 @@ def _with_gradients(phase: Phase, loss: _TracedLoss) -> set[str]:
     """The names of the weights that get a gradient from the loss. It raises if there are none."""
     inputs = [(name in loss.weights) << i for i, name in enumerate(loss.params)]
     inputs += [0] * (len(jaxprs.opened(loss.program)[0].invars) - len(inputs))
-    bits = _GradientFlow().run(loss.program, inputs)[
-        sorted(loss.returned.scalars).index(phase.name)
-    ]
+    index_of_loss = sorted(loss.returned.scalars).index(phase.name)
+    bits = _GradientFlow().run(loss.program, inputs)[index_of_loss]
     if not bits:
         what = "the loss" if phase.name == "loss" else f"the loss of the phase {phase.name!r}"
         raise ValueError(
