@@ -12,7 +12,8 @@ import jax
 from lampjax.autodiff.passes import commit, reopening, with_states
 from lampjax.core.bounds import raising
 from lampjax.core.tracing.marks import Tag, collect, mark
-from lampjax.debug.tracing import Watcher
+from lampjax.core.types import PyTree
+from lampjax.debug.tracing import TraceObserver
 from lampjax.params import Module
 from lampjax.params.globs import matching
 from lampjax.params.module import path_of
@@ -22,7 +23,7 @@ Out = TypeVar("Out")
 
 @dataclasses.dataclass(frozen=True)
 class _Output(Tag):
-    """Marks one leaf of what one call of a layer gave."""
+    """Marks one leaf of the output of one call of a layer."""
 
     call: int
     leaf: int
@@ -32,14 +33,17 @@ class _Output(Tag):
     )
 
 
-class _Marker(Watcher):
+class _OutputMarker(TraceObserver):
+    """Marks the outputs of the matching layers during tracing, so that they can be collected."""
+
     def __init__(self, globs: Sequence[str]) -> None:
         self.globs = globs
         self.seen: set[str] = set()
-        #: For each marked call: the layer's name, and its output's leaves and structure.
+        #: For each marked call: the layer's name, its output's leaves with None for each array, and
+        #: the output's tree structure.
         self.calls: list[tuple[str, list[Any], Any]] = []
 
-    def layer(self, module: Module, run: Callable[[], Any]) -> Any:
+    def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:
         out = run()
         if not (name := path_of(module)):
             return out
@@ -55,7 +59,8 @@ class _Marker(Watcher):
         self.calls.append((name, others, structure))
         return jax.tree.unflatten(structure, marked)
 
-    def outputs(self, found: Sequence[tuple[_Output, jax.Array]]) -> dict[str, Any]:
+    def outputs(self, found: Sequence[tuple[_Output, jax.Array]]) -> dict[str, PyTree]:
+        """Rebuilds each layer's outputs from the marked arrays that were collected."""
         by_name = collections.defaultdict(list)
         pending: dict[int, list[Any]] = {}
         for tag, value in found:
@@ -72,26 +77,45 @@ class _Marker(Watcher):
         return {name: outs[0] if len(outs) == 1 else outs for name, outs in by_name.items()}
 
 
-def capture(f: Callable[..., Out], *globs: str) -> Callable[..., tuple[Out, dict[str, Any]]]:
-    """A function that gives `f`'s result, and the outputs of the matching layers by name.
+def capture(f: Callable[..., Out], *globs: str) -> Callable[..., tuple[Out, dict[str, PyTree]]]:
+    """Makes a function that returns the outputs of chosen layers along with its result.
 
-    It can be jitted and differentiated. Each enclosing `nn.Repeat`, scan or vmap adds a leading
-    axis. A layer that is called several times gives a list, and one in a branch of `lj.cond` that
-    is not taken gives zeros. A pattern that matches no called layer raises KeyError.
+    The model needs no change. The new function can be jitted and differentiated, and takes a Scope
+    in a training pass. To take a gradient too, call `lj.capture` inside `lj.grad`, not around it.
+    Only calls such as `layer(params, x)` are captured, and not a layer's other methods.
 
-    >>> model = nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2))
-    >>> out, seen = lj.capture(model, "0")(model.init(jax.random.key(0)), np.ones((5, 3)))
-    >>> seen["0"].shape
-    (5, 8)
+    Args:
+        f: A Module, or any function that calls layers. It is traced, as under `jit`.
+        *globs: One or more patterns for the layers' dotted names. `*` also matches dots, so
+            `"blocks.*"` matches the blocks and every layer inside them, while `"blocks.?"` matches
+            only the first ten blocks.
+
+    Returns:
+        A function with `f`'s arguments that returns `(result, outputs)`, where `outputs` is a dict
+        by layer name. A layer that is called several times gives a list, in the order of the calls.
+        Each enclosing `nn.Repeat`, `lj.scan` or `lj.vmap` adds a leading axis. A layer in a branch
+        of `lj.cond` that is not taken gives zeros.
+
+    Raises:
+        TypeError: If no pattern is given.
+        KeyError: From the new function, if a pattern matches no layer that was called.
+        ValueError: From the new function, if a matching layer is inside a while loop, or inside
+            `lj.grad` or `shard_map`.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2))
+        >>> out, seen = lj.capture(model, "0")(model.init(jax.random.key(0)), np.ones((5, 3)))
+        >>> seen["0"].shape
+        (5, 8)
     """
     if not globs or not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"lj.capture takes patterns such as 'blocks.*' or '*', but got {globs}.")
 
     @functools.wraps(f, updated=())
-    def call(*args: Any, **kwargs: Any) -> tuple[Out, dict[str, Any]]:
-        marker, states = _Marker(globs), with_states(args)
+    def call(*args: Any, **kwargs: Any) -> tuple[Out, dict[str, PyTree]]:
+        marker, states = _OutputMarker(globs), with_states(args)
 
-        def collecting(run: Callable[[], Any]) -> Any:
+        def collecting(run: Callable[[], PyTree]) -> PyTree:
             def with_outputs() -> Any:
                 result, found = collect(run, _Output)
                 return result, marker.outputs(found)

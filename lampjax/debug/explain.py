@@ -12,26 +12,28 @@ from lampjax.core import context
 from lampjax.core.convert import is_inexact
 from lampjax.core.errors import NonFiniteError
 from lampjax.core.storage import Storage
+from lampjax.core.tracing.jaxprs import Program
 from lampjax.core.tracing.visitor import replay
-from lampjax.debug.blame import Origin, Value
-from lampjax.debug.inquest import Inquest, located
-from lampjax.debug.sites import Place, Recorder
+from lampjax.core.types import PyTree
+from lampjax.debug.nan_search import NanSearch, with_location
+from lampjax.debug.origins import Labelled, Origin
+from lampjax.debug.sites import Location, SiteRecorder
 from lampjax.debug.tracing import Input, inputs_of, program_of
 from lampjax.params.spec import Entry
 
 Out = TypeVar("Out")
 
-_REPAIRS = {
-    "log": "Keep its input above 0: clip it, or stay with logarithms throughout.",
+_ADVICE = {
+    "log": "Keep its input above 0: clip it, or work with logarithms throughout.",
     "sqrt": "Keep its input above 0: clip it, or add a small number.",
     "rsqrt": "Keep its input above 0: clip it, or add a small number.",
     "div": "Keep the divisor away from 0: add a small number, or clip it.",
     "pow": "Keep the base above 0.",
-    "exp": "It overflows. Take the maximum off its input first, or stay with logarithms.",
+    "exp": "It overflows. Subtract the maximum from its input first, or work with logarithms.",
     "convert_element_type": "The value is too large for the dtype. Scale it, or use a wider one.",
 }
-#: Primitives that go wrong only by overflow.
-_GROWING = (
+#: Primitives whose derivatives exist everywhere, so that only an overflow makes them non-finite.
+_FAIL_ONLY_BY_OVERFLOW = (
     *("add", "add_any", "sub", "mul", "reduce_sum", "dot_general", "conv_general_dilated"),
     *("exp", "convert_element_type"),
 )
@@ -46,50 +48,72 @@ _NO_DERIVATIVE = (
 def explain(
     f: Callable[..., Out],
     /,
-    *args: Any,
+    *args: PyTree,
     gradient: bool = True,
     argnums: int | Sequence[int] | None = None,
 ) -> Out:
-    """Runs `f(*args)` and its gradient with every check on. Returns `f`'s value if all is well.
+    """Finds the op, layer and line at which a NaN, an infinity or a bad index begins.
 
-    Otherwise it raises IndexError for a bad index, or NonFiniteError for the NaN or infinity that
-    spoils the result, naming the op, the layer, your line and the direction. One that is discarded
-    on the way, such as the -inf of a mask, is not blamed.
+    It runs `f(*args)` and then its gradient, op by op, with every check on. It follows each
+    non-finite element from where it began, and reports only one that reaches the result or a
+    gradient. A value that is discarded on the way, such as the `-inf` of a mask, is not reported.
+    It sees inside loops, branches, `remat`, `vmap`, `jit` and custom derivatives.
 
-    The gradient is that of the result's sum or, for a tuple, of its first item's. It is taken with
-    respect to the float arguments in `argnums`. By default those are all of them, except that
-    bare arrays beside a Registry count as data.
+    It needs real values, so call it outside `jit`, `grad` and `vmap`. It keeps every intermediate
+    value, so it takes more time and memory than a compiled call.
 
-    >>> lj.explain(lambda x: lj.log(x).sum(), lj.Variable([1.0, -2.0]))  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    lampjax.core.errors.NonFiniteError: log gave NaN in the forward pass, which spoils the result...
+    Args:
+        f: The function to check. It is traced, as under `jit`. Python may branch on a boolean or an
+            integer that a lampjax op gave, but cannot read a float with `.item()`.
+        *args: The arguments of `f`. A Registry runs in inference mode, so to check a training pass,
+            call `lj.apply` inside `f`.
+        gradient: Whether to check the gradient too. It is the gradient of the result's sum or, if
+            the result is a tuple, of its first item's sum. Pass False if `f` has a while loop,
+            which has no gradient.
+        argnums: The positions of the arguments to differentiate. By default these are all the
+            Variables and trainable entries, and also bare float arrays and numbers unless one of
+            the arguments is a Registry.
+
+    Returns:
+        The result of `f(*args)`, if nothing is wrong.
+
+    Raises:
+        NonFiniteError: If the result or a gradient is not finite. The message names the op or the
+            input where that began, the layer, your line, and the forward or backward pass.
+        IndexError: If an index is out of range, even if a later op discards what it read.
+        TypeError: If an argument is being traced.
+
+    Examples:
+        >>> lj.explain(lambda x: lj.log(x).sum(), lj.Variable([1.0, -2.0]))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        lampjax.core.errors.NonFiniteError: log gave NaN in the forward pass, which spoils ...
     """
     inputs, call = inputs_of(f, args)
     arrays = [x.array for x in inputs]
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
         raise TypeError("lj.explain needs real values. Call it outside jit, grad and vmap.")
-    recorder = Recorder()
+    recorder = SiteRecorder()
     try:
         with context.changed(asks_for_mode=False, on_cpu=jax.default_backend() == "cpu"):
             program, shapes = recorder.watch(program_of, call, arrays)
     except IndexError as error:
-        if not recorder.open:
+        if not recorder.stack:
             raise
-        where = Place(*recorder.open[-1]).described()
-        raise located(error, where).with_traceback(error.__traceback__) from None
-    recorder.remember(program)
-    inquest = Inquest(recorder)
-    values = [inquest.entering(jnp.asarray(x.array), _named(x)) for x in inputs]
-    results = inquest.run(program, values)
-    _raise_if_spoiled(inquest, results, ["the result"] * len(results), "forward")
+        where = Location(*recorder.stack[-1]).described()
+        raise with_location(error, where).with_traceback(error.__traceback__) from None
+    recorder.record_primitives(program)
+    search = NanSearch(recorder)
+    values = [search.label_input(jnp.asarray(x.array), _named(x)) for x in inputs]
+    results = search.run(program, values)
+    _raise_if_non_finite(search, results, ["the result"] * len(results), "forward")
 
     wanted = _differentiated(inputs, argnums, len(args)) if gradient else []
     main = shapes[0] if isinstance(shapes, tuple) and shapes else shapes
     outputs = [i for i, x in enumerate(jax.tree.leaves(main)) if is_inexact(x.dtype)]
     if wanted and outputs:
-        grads = inquest.run(_gradient(program, arrays, wanted, outputs), values)
+        grads = search.run(_gradient(program, arrays, wanted, outputs), values)
         names = [f"the gradient of {_named(inputs[i])}" for i in wanted]
-        _raise_if_spoiled(inquest, grads, names, "backward")
+        _raise_if_non_finite(search, grads, names, "backward")
     return jax.tree.unflatten(jax.tree.structure(shapes), [jnp.asarray(x) for x, _ in results])
 
 
@@ -102,6 +126,7 @@ def _named(x: Input) -> str:
 def _differentiated(
     inputs: Sequence[Input], argnums: int | Sequence[int] | None, count: int
 ) -> list[int]:
+    """The indices of the inputs whose gradients are checked. `count` is the number of arguments."""
     numbers = [argnums] if isinstance(argnums, int) else argnums
     if numbers is not None and not all(-count <= i < count for i in numbers):
         raise TypeError(f"argnums is {argnums} but there are {count} positional arguments.")
@@ -119,11 +144,13 @@ def _differentiated(
     return [i for i, x in enumerate(inputs) if wanted(x)]
 
 
-def _gradient(program: Any, arrays: list[Any], wanted: list[int], outputs: list[int]) -> Any:
-    """A program with the same inputs, for the gradient of the sum of those outputs."""
+def _gradient(
+    program: Program, arrays: list[Any], wanted: list[int], outputs: list[int]
+) -> Program:
+    """A program with the same inputs, for the gradient of the sum of `outputs` by `wanted`."""
 
-    def gradient(*given: Any) -> Any:
-        def forward(primals: list[Any]) -> list[Any]:
+    def gradient(*given: jax.Array) -> PyTree:
+        def forward(primals: list[jax.Array]) -> list[jax.Array]:
             args = dict(enumerate(given)) | dict(zip(wanted, primals, strict=True))
             results = replay(program, list(args.values()))
             return [results[i] for i in outputs]
@@ -134,17 +161,17 @@ def _gradient(program: Any, arrays: list[Any], wanted: list[int], outputs: list[
     try:
         return jax.make_jaxpr(gradient)(*arrays)
     except (ValueError, NotImplementedError) as error:
-        error.add_note("The forward pass is sound. To check that alone, pass gradient=False.")
+        error.add_note("The forward pass is fine. To check only that, pass gradient=False.")
         raise
 
 
-def _raise_if_spoiled(
-    inquest: Inquest, results: Sequence[Value], names: Sequence[str], direction: str
+def _raise_if_non_finite(
+    search: NanSearch, results: Sequence[Labelled], names: Sequence[str], direction: str
 ) -> None:
     for value, name in zip(results, names, strict=True):
-        for label in inquest.ranked([value])[:1]:
-            origin = inquest.origins[label]
-            # Masked scores are a sound result. An infinite loss or gradient is not.
+        for label in search.ranked([value])[:1]:
+            origin = search.origins[label]
+            # An array of scores may rightly hold a mask's -inf, but a loss or a gradient may not.
             if not (origin.is_mask and direction == "forward" and np.size(value.array) > 1):
                 raise NonFiniteError(
                     _report(origin, name, "backward" if origin.backward else direction)
@@ -152,22 +179,23 @@ def _raise_if_spoiled(
 
 
 def _report(origin: Origin, spoils: str, direction: str) -> str:
-    place = origin.place or Place()
+    """The error message. `spoils` names the result or the gradient that is not finite."""
+    location = origin.location or Location()
     if origin.primitive is None:
-        reader = f" It is first read by {place.op}" if place.op else ""
-        first = f"{origin.kind} in {origin.facts} spoils {spoils} in the {direction} pass.{reader}"
-        return "\n".join([first, *place.described()])
+        reader = f" It is first read by {location.op}" if location.op else ""
+        first = f"{origin.kind} in {origin.description} spoils {spoils} in the {direction} pass."
+        return "\n".join([first + reader, *location.described()])
     lines = [
-        f"{place.op} gave {origin.kind} in the {direction} pass, which spoils {spoils}.",
-        *place.described(),
+        f"{location.op} gave {origin.kind} in the {direction} pass, which spoils {spoils}.",
+        *location.described(),
     ]
     if origin.mask:
-        repair = (
-            f"It was given {origin.mask.kind} from {origin.mask.facts}. As a mask that is sound, "
-            "but not if it hides a whole row, or is multiplied by 0."
+        advice = (
+            f"It was given {origin.mask.kind} from {origin.mask.description}. That is fine as a "
+            "mask, but it becomes NaN if it hides a whole row, or is multiplied by 0."
         )
-    elif direction == "backward" and origin.primitive not in _GROWING:
-        repair = _NO_DERIVATIVE
+    elif direction == "backward" and origin.primitive not in _FAIL_ONLY_BY_OVERFLOW:
+        advice = _NO_DERIVATIVE
     else:
-        repair = _REPAIRS.get(origin.primitive, _OVERFLOW if "inf" in origin.kind else "")
-    return "\n".join([*lines, f"  {origin.facts}", *textwrap.wrap(repair, 96)])
+        advice = _ADVICE.get(origin.primitive, _OVERFLOW if "inf" in origin.kind else "")
+    return "\n".join([*lines, f"  {origin.description}", *textwrap.wrap(advice, 96)])

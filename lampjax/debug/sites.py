@@ -1,7 +1,7 @@
-"""Which op, layer and line an equation of a traced program comes from.
+"""Finds the op, layer and line that an equation of a traced program comes from.
 
-Each op and layer is traced inside a `jax.named_scope` that numbers its Site. JAX carries scopes
-through every transform, into the backward pass too.
+Each op and layer is traced inside a `jax.named_scope` whose name has the number of its CallSite.
+JAX keeps these scopes through every transform, and in the backward pass too.
 """
 
 import copy
@@ -9,15 +9,17 @@ import inspect
 import re
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from lampjax.core import context
 from lampjax.core.tracing import jaxprs
+from lampjax.core.tracing.jaxprs import Equation, Program
 from lampjax.core.tracing.lines import Line, lines_of, users_line
 from lampjax.core.tracing.visitor import Path
-from lampjax.debug.tracing import Watcher
+from lampjax.core.types import PyTree
+from lampjax.debug.tracing import TraceObserver
 from lampjax.nn import Repeat
 from lampjax.params import Module
 from lampjax.params.module import describe
@@ -25,7 +27,7 @@ from lampjax.params.module import describe
 _SCOPE = re.compile(r"lampjax_site_(\d+)")
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """One call of an op or, where `op` is None, of a layer."""
 
     op: str | None
@@ -33,14 +35,16 @@ class Site(NamedTuple):
     line: Line | None
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
+    """Where an equation comes from, in the terms that an error message uses."""
+
     #: The lampjax op; for plain JAX code, the function or the primitive.
     op: str | None = None
     layer: Module | None = None
     line: Line | None = None
-    #: Such as "repeat 2", from the outermost loop inwards.
+    #: The iteration of each enclosing loop, such as "repeat 2", from the outermost loop inwards.
     steps: tuple[str, ...] = ()
-    #: The number of the Site, inside a lampjax op.
+    #: The number of the op's CallSite. None outside a lampjax op.
     site: int | None = None
 
     def described(self) -> list[str]:
@@ -53,76 +57,81 @@ class Place(NamedTuple):
         return lines
 
 
-class Recorder(Watcher):
-    """Notes the Sites while a function is traced, and finds them again from its equations."""
+class SiteRecorder(TraceObserver):
+    """Records the CallSites while a function is traced, and later maps equations back to them."""
 
     def __init__(self) -> None:
-        self.sites: list[Site] = []
-        #: The Sites being run now. After an exception, those that it passed through.
-        self.open: list[Site] = []
-        self._forward: dict[Any, list[str]] = {}
+        self.sites: list[CallSite] = []
+        #: The CallSites that are running, outermost first. After an exception, the ones that it
+        #: passed through.
+        self.stack: list[CallSite] = []
+        self._forward: dict[object, list[str]] = {}
 
-    def run_op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
-        site = Site(name, *_caller())
-        if self.open and self.open[-1].op and self.open[-1].line == site.line:
-            return run()  # It is part of another op.
+    def run_op(self, name: str, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
+        site = CallSite(name, *_caller())
+        if self.stack and self.stack[-1].op and self.stack[-1].line == site.line:
+            return run()  # Another op called this one.
         return self.within(site, lambda: self.as_step(run, operands))
 
-    def as_step(self, run: Callable[[], Any], operands: Any) -> Any:
-        """Runs an op that is not part of another, inside its scope."""
+    def as_step(self, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
+        """Runs an op that the user's code called, inside its scope. A subclass can add to this."""
         return run()
 
-    def layer(self, module: Module, run: Callable[[], Any]) -> Any:
-        # A new observer is a new cache key: a body that two layers share is traced for each.
+    def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:
+        # The observer is part of JAX's key for cached traces. With a new copy, a jitted function
+        # that two layers share is traced for each, and so gets each layer's scopes.
         with context.changed(observer=copy.copy(self)):
-            return self.within(Site(None, module, _caller()[1]), run)
+            return self.within(CallSite(None, module, _caller()[1]), run)
 
-    def within(self, site: Site, run: Callable[[], Any]) -> Any:
-        depth = len(self.open)
+    def within(self, site: CallSite, run: Callable[[], PyTree]) -> PyTree:
+        depth = len(self.stack)
         self.sites.append(site)
-        self.open.append(site)
+        self.stack.append(site)
         with jax.named_scope(f"lampjax_site_{len(self.sites) - 1}"):
             result = run()
-        del self.open[depth:]
+        del self.stack[depth:]
         return result
 
-    def remember(self, program: Any) -> None:
-        """Notes plain JAX primitives, so that their derivatives can go by their names."""
+    def record_primitives(self, program: Program) -> None:
+        """Records the forward primitives by traceback, to name their derivatives after them."""
         for eqn in jaxprs.equations(program):
             if eqn.source_info.traceback and not _is_call(eqn):
                 self._forward.setdefault(eqn.source_info.traceback, []).append(eqn.primitive.name)
 
-    def place(self, path: Path) -> Place:
-        place = Place()
+    def location(self, path: Path) -> Location:
+        """The Location of the last equation of `path`."""
+        location = Location()
         for eqn, step in path:
             for number in site_numbers(eqn):
                 op, layer, line = self.sites[number]
-                layer = place.layer if layer is None else layer
-                place = Place(op, layer, line or place.line, place.steps, number if op else None)
-            if place.site is not None:
+                layer = location.layer if layer is None else layer
+                location = Location(
+                    op, layer, line or location.line, location.steps, number if op else None
+                )
+            if location.site is not None:
                 continue
             if line := users_line(lines_of(eqn)):
-                place = place._replace(op=None, line=line)
-            place = place._replace(op=place.op or self._name(eqn))
+                location = location._replace(op=None, line=line)
+            location = location._replace(op=location.op or self._name(eqn))
             if step is not None:
-                repeat = isinstance(place.layer, Repeat)
+                repeat = isinstance(location.layer, Repeat)
                 words = f"repeat {step}" if repeat else f"step {step} of a loop"
-                place = place._replace(steps=(*place.steps, words))
-        return place
+                location = location._replace(steps=(*location.steps, words))
+        return location
 
-    def _name(self, eqn: Any) -> str | None:
+    def _name(self, eqn: Equation) -> str | None:
         if _is_call(eqn):
             return str(eqn.params.get("name", "")).lstrip("_") or None
         forward = self._forward.get(eqn.source_info.traceback, [eqn.primitive.name])
         return eqn.primitive.name if eqn.primitive.name in forward else forward[-1]
 
 
-def site_numbers(eqn: Any) -> list[int]:
-    """The Sites that an equation is inside within its own program, from the outside in."""
+def site_numbers(eqn: Equation) -> list[int]:
+    """The numbers of the CallSites around an equation within its own program, outermost first."""
     return [int(number) for number in _SCOPE.findall(str(eqn.source_info.name_stack))]
 
 
-def _is_call(eqn: Any) -> bool:
+def _is_call(eqn: Equation) -> bool:
     return eqn.primitive.name in ("scan", "while", "cond") or jaxprs.called(eqn) is not None
 
 

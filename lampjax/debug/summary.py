@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from lampjax.autodiff import apply
-from lampjax.debug.tracing import Watcher, inputs_of
+from lampjax.core.shapes import Shape
+from lampjax.core.types import PyTree
+from lampjax.debug.tracing import TraceObserver, inputs_of
 from lampjax.display import markup
 from lampjax.params import Module, Parameter, Registry
 from lampjax.params.module import children, path_of, walk
@@ -21,6 +23,8 @@ _MOST_BYTES = 180_000
 
 
 class Row(NamedTuple):
+    """One layer of a Summary."""
+
     #: The layer's dotted name; empty for the model itself.
     name: str
     type: str
@@ -28,7 +32,8 @@ class Row(NamedTuple):
     #: The shapes of the arrays that its first call gave. None if it was not called.
     output: tuple[tuple[int, ...], ...] | None
     calls: int
-    #: The scalars and bytes in it and in the layers inside it, without those that it borrows.
+    #: The scalars and the bytes in this layer and the layers inside it. Tied weights that an
+    #: earlier layer has counted are left out.
     parameters: int
     bytes: int
     #: Whether it uses weights that are counted at another layer.
@@ -37,8 +42,11 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
+    """The result of `summary`, which shows as a table."""
+
     rows: tuple[Row, ...]
-    #: The number of scalars, as `params.count` has it; how many of them train; their bytes.
+    #: The number of scalars, as in `params.count`. The next two fields are how many of them are
+    #: trainable, and their total size.
     count: int
     trainable: int
     bytes: int
@@ -64,37 +72,55 @@ def _cells(row: Row) -> tuple[str, ...]:
     return "  " * row.depth + (row.name or "(model)"), row.type, output, count.strip(), size
 
 
-class _Shapes(Watcher):
+class _ShapeRecorder(TraceObserver):
     def __init__(self) -> None:
-        self.outputs: dict[Module, list[Any]] = collections.defaultdict(list)
+        self.outputs: dict[Module, list[tuple[Shape, ...]]] = collections.defaultdict(list)
 
-    def layer(self, module: Module, run: Callable[[], Any]) -> Any:
+    def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:
         out = run()
         self.outputs[module].append(tuple(jnp.shape(x) for x in jax.tree.leaves(out)))
         return out
 
 
-def summary(model: Module, /, *example_inputs: Any, **kwargs: Any) -> Summary:
-    """The layers of `model`, with their output shapes, parameter counts and bytes.
+def summary(model: Module, /, *example_inputs: PyTree, **kwargs: Any) -> Summary:
+    """Lists a model's layers, with their output shapes, parameter counts and sizes in bytes.
 
-    No weight is made and nothing is computed, so an input may be a `jax.ShapeDtypeStruct`. Without
-    inputs there are no shapes. A Registry before the inputs gives its dtypes and frozen flags.
+    No weights are made and nothing is computed, so this suits a model that is too large for the
+    machine. Each row includes the layers inside it, and their Buffers. A tied weight is counted
+    only where it first occurs.
 
-    >>> lj.summary(nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2)), np.ones((5, 3)))
-    layer    type        output  parameters  size
-    (model)  Sequential  (5, 2)  50          200 B
-      0      Linear      (5, 8)  32          128 B
-      2      Linear      (5, 2)  18          72 B
-    50 parameters, 50 trainable, 200 B
+    Args:
+        model: The Module to describe.
+        *example_inputs: The model's inputs after `params`, as arrays or `jax.ShapeDtypeStruct`s.
+            Without any, the table has no output shapes. Put a Registry first to use its dtypes and
+            frozen flags.
+        **kwargs: Keyword arguments for the call of the model.
+
+    Returns:
+        A summary that shows as a table, in text or in a notebook. Its `.count` is the number of
+        scalars in the model, `.trainable` the number that train, and `.bytes` their total size.
+        Each of its `.rows` has `name`, `type`, `depth`, `output` (the shapes that the layer's first
+        call gave), `calls`, `parameters`, `bytes` and `tied`.
+
+    Raises:
+        TypeError: If `model` is not a Module.
+
+    Examples:
+        >>> lj.summary(nn.Sequential(nn.Linear(3, 8), lj.relu, nn.Linear(8, 2)), np.ones((5, 3)))
+        layer    type        output  parameters  size
+        (model)  Sequential  (5, 2)  50          200 B
+          0      Linear      (5, 8)  32          128 B
+          2      Linear      (5, 2)  18          72 B
+        50 parameters, 50 trainable, 200 B
     """
     if not isinstance(model, Module):
         raise TypeError(f"lj.summary takes a Module but got {type(model).__name__}.")
     given = bool(example_inputs) and isinstance(example_inputs[0], Registry)
     params, *examples = example_inputs if given else (_abstract(model), *example_inputs)
-    shapes = _Shapes()
+    shapes = _ShapeRecorder()
     if examples or kwargs:
 
-        def run(params: Registry, *args: Any) -> None:
+        def run(params: Registry, *args: PyTree) -> None:
             layer: Any = model
             apply(layer, params, *args, key=jax.random.key(0), training=False, **kwargs)
 
@@ -117,8 +143,13 @@ def _abstract(model: Module) -> Registry:
 
 
 def _rows(
-    module: Module, depth: int, params: Registry, outputs: dict[Module, Any], counted: set[str]
+    module: Module,
+    depth: int,
+    params: Registry,
+    outputs: dict[Module, list[tuple[Shape, ...]]],
+    counted: set[str],
 ) -> Iterator[Row]:
+    """The rows of `module` and its layers. `counted` collects the entries already counted."""
     used = {params.entry(x) for _, x in walk(module) if isinstance(x, Parameter)}
     own = [entry for entry in used if entry.name not in counted]
     calls = outputs.get(module, [])

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend import core
 
 from lampjax.core import context
 from lampjax.core.convert import to_operand
 from lampjax.core.storage import Storage
+from lampjax.core.types import PyTree
 from lampjax.params import Module, Registry
 from lampjax.params.spec import Entry
 
@@ -29,10 +30,12 @@ class Input(NamedTuple):
     holder: Storage | Entry | None
 
 
-def inputs_of(f: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Input], Callable[..., Any]]:
-    """The arrays in `args`, and a function that calls `f` with others in their places.
+def inputs_of(
+    f: Callable[..., PyTree], args: Sequence[PyTree]
+) -> tuple[list[Input], Callable[..., PyTree]]:
+    """The arrays in `args`, and a function that calls `f` with other arrays in their places.
 
-    Flags and integers stay Python values. So do floats, beside a Registry.
+    Booleans and integers stay Python values. Floats do too, if one of the arguments is a Registry.
     """
     holders = jax.tree.leaves_with_path(
         tuple(args), is_leaf=lambda x: isinstance(x, Storage | Registry)
@@ -62,7 +65,7 @@ def inputs_of(f: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Input], 
     return list(found.values()), call
 
 
-def argument_names(f: Callable[..., Any], count: int) -> list[str]:
+def argument_names(f: Callable[..., object], count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(f).parameters.values())
     except ValueError:  # A built-in function may have no signature.
@@ -71,41 +74,42 @@ def argument_names(f: Callable[..., Any], count: int) -> list[str]:
     return [*names, *(f"args[{i}]" for i in range(len(names), count))]
 
 
-class Watcher:
-    """An observer. Subclasses override `layer` and `run_op`."""
+class TraceObserver:
+    """Sees each op and layer while a function is traced. Override `layer` or `run_op`."""
 
-    _outcomes: list[Any]
-    _replayed: Iterator[Any] | None
-    _level: Any
+    _decisions: list[jax.Array]
+    _replayed: Iterator[jax.Array] | None
+    _trace_state: object
 
-    def layer(self, module: Module, run: Callable[[], Any]) -> Any:
+    def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:
         return run()
 
-    def run_op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
+    def run_op(self, name: str, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
         return run()
 
-    def op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
+    def op(self, name: str, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
+        """Runs an op. A result that Python could branch on is recorded, or replayed for `watch`."""
         result = self.run_op(name, run, operands)
-        if not _is_decision(result) or get_opaque_trace_state() != self._level:
+        if not _is_decision(result) or core.get_opaque_trace_state() != self._trace_state:
             return result
         if self._replayed is not None:
             return next(self._replayed)
-        self._outcomes.append(result)
+        self._decisions.append(result)
         return result
 
     def watch(
         self, transform: Callable[..., T], f: Callable[..., Any], arrays: Sequence[Any] = ()
     ) -> T:
-        """`transform(f, *arrays)`, which traces `f`, with this observer in place.
+        """Returns `transform(f, *arrays)`, which traces `f`, with this observer installed.
 
-        Where `f` branches in Python on what an op gave, it is run once as it stands, and the trace
-        then follows the same path.
+        Tracing fails if `f` branches in Python on an op's result. `f` is then run eagerly once to
+        record those results, and traced again with them, so that it takes the same branches.
         """
 
-        def watched(replayed: Iterator[Any] | None) -> Callable[..., Any]:
+        def watched(replayed: Iterator[jax.Array] | None) -> Callable[..., Any]:
             def call(*arrays: Any) -> Any:
-                self._outcomes, self._replayed = [], replayed
-                self._level = get_opaque_trace_state()
+                self._decisions, self._replayed = [], replayed
+                self._trace_state = core.get_opaque_trace_state()
                 with context.changed(observer=self):
                     return f(*arrays)
 
@@ -117,15 +121,16 @@ class Watcher:
             if any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays):
                 raise
         watched(None)(*map(jnp.asarray, arrays))
-        return transform(watched(iter(self._outcomes)), *arrays)
+        return transform(watched(iter(self._decisions)), *arrays)
 
 
-def _is_decision(result: Any) -> bool:
+def _is_decision(result: object) -> bool:
+    """Whether Python could branch on this result, which is so for booleans and integers."""
     return isinstance(result, jax.Array) and any(
         jnp.issubdtype(result.dtype, kind) for kind in (jnp.bool_, jnp.integer)
     )
 
 
-def program_of(f: Callable[..., Any], *arrays: Any) -> tuple[Any, Any]:
+def program_of(f: Callable[..., Any], *arrays: Any) -> tuple[core.ClosedJaxpr, PyTree]:
     """The program that `f` runs, and its result with shapes for arrays."""
     return jax.make_jaxpr(f, return_shape=True)(*arrays)

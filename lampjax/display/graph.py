@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lampjax.display import markup
 
-_ROW, _BOX, _GAP, _LANE, _LETTER = 54, 34, 12, 4, 6.7
+_ROW_HEIGHT, _BOX_HEIGHT, _GAP, _LANE_WIDTH, _CHAR_WIDTH = 54, 34, 12, 4, 6.7
 
 
 class Node(NamedTuple):
@@ -16,11 +16,12 @@ class Node(NamedTuple):
     detail: str
     tooltip: str
     colour: str
-    #: Positions of earlier nodes.
+    #: The indices of its parents, which come earlier in the list.
     parents: Sequence[int]
 
 
-#: A node's number and a row: its box in its own row, and the lane of its edges in those below.
+#: A node's index and a row. In the node's own row, the slot holds its box. In a lower row, it holds
+#: the lane along which the node's edges pass.
 _Slot = tuple[int, int]
 
 
@@ -34,23 +35,25 @@ def graph_svg(nodes: Sequence[Node]) -> str:
         for parent in node.parents:
             for row in range(rows[parent] + 1, rows[i]):
                 above[parent, row] = [(parent, row - 1)]
-    widths = {(i, row): _width(nodes[i]) if row == rows[i] else _LANE for i, row in above}
+    widths = {(i, row): _width(nodes[i]) if row == rows[i] else _LANE_WIDTH for i, row in above}
     x = _columns(above, widths)
 
     edges, arrows = [], []
     for (i, row), sources in above.items():
-        top, sources = row * _ROW + 1, sorted(sources, key=x.__getitem__)
+        top, sources = row * _ROW_HEIGHT + 1, sorted(sources, key=x.__getitem__)
         for k, source in enumerate(sources):
             start, end = x[source], x[i, row] + round((k - (len(sources) - 1) / 2) * 12)
-            gap, shift = _ROW - _BOX, end - start
+            gap, shift = _ROW_HEIGHT - _BOX_HEIGHT, end - start
             bend = f"c0 {gap - 6} {shift} 0 {shift} {gap}" if shift else f"v{gap}"
-            edges.append(f"M{start} {top - gap}{bend}" + ("" if row == rows[i] else f"v{_BOX}"))
+            edges.append(
+                f"M{start} {top - gap}{bend}" + ("" if row == rows[i] else f"v{_BOX_HEIGHT}")
+            )
             if row == rows[i]:
                 arrows.append(f"M{end} {top}l-3-5h6z")
-    boxes = (_box(node, x[i, rows[i]], rows[i] * _ROW + 1) for i, node in enumerate(nodes))
+    boxes = (_box(node, x[i, rows[i]], rows[i] * _ROW_HEIGHT + 1) for i, node in enumerate(nodes))
     width = max(x[slot] + widths[slot] // 2 for slot in x) + 2
     return (
-        f'<svg width="{width}" height="{max(rows) * _ROW + _BOX + 2}" role="img" '
+        f'<svg width="{width}" height="{max(rows) * _ROW_HEIGHT + _BOX_HEIGHT + 2}" role="img" '
         'fill="currentColor" text-anchor="middle" '
         'style="font:11px ui-monospace,Menlo,Consolas,monospace;max-width:none;margin:0">'
         f'<path d="{"".join(edges)}" fill="none" stroke="#888" stroke-width="1.2"/>'
@@ -59,7 +62,7 @@ def graph_svg(nodes: Sequence[Node]) -> str:
 
 
 def _rows(nodes: Sequence[Node]) -> list[int]:
-    """Each node goes below its parents. One without any goes just above its first child."""
+    """The row of each node: below all its parents or, with none, just above its highest child."""
     rows: list[int] = []
     children = collections.defaultdict(list)
     for i, node in enumerate(nodes):
@@ -70,14 +73,18 @@ def _rows(nodes: Sequence[Node]) -> list[int]:
 
 
 def _columns(above: dict[_Slot, list[_Slot]], widths: dict[_Slot, int]) -> dict[_Slot, int]:
-    """Centres: near those of what leads to a slot, and to the right of the rest if nothing does."""
+    """The x coordinate of each slot's centre.
+
+    A slot goes near the slots above that lead to it. If there are none, it goes at the right end.
+    """
     x: dict[_Slot, float] = {}
     by_row = itertools.groupby(sorted(above, key=lambda slot: slot[1]), key=lambda slot: slot[1])
     for _, group in by_row:
         slots = list(group)
         wanted = {}
         for slot in slots:
-            # Following only computed parents keeps a chain of layers in one column.
+            # Ignore parents that are inputs or parameters, so that a chain of layers stays in one
+            # column.
             parents = [parent for parent in above[slot] if above[parent]] or above[slot][:1]
             if parents:
                 wanted[slot] = statistics.fmean(x[parent] for parent in parents)
@@ -95,15 +102,15 @@ def _columns(above: dict[_Slot, list[_Slot]], widths: dict[_Slot, int]) -> dict[
 
 
 def _width(node: Node) -> int:
-    return round(min(max(len(node.title), len(node.detail)), 36) * _LETTER) + 16
+    return round(min(max(len(node.title), len(node.detail)), 36) * _CHAR_WIDTH) + 16
 
 
 def _box(node: Node, x: int, y: int) -> str:
     width = _width(node)
     return (
         f'<g transform="translate({x} {y})"><title>{markup.text(node.tooltip, 200)}</title>'
-        f'<rect x="{-width // 2}" width="{width}" height="{_BOX}" rx="6" fill="{node.colour}22" '
-        f'stroke="{node.colour}"/>'
+        f'<rect x="{-width // 2}" width="{width}" height="{_BOX_HEIGHT}" rx="6" '
+        f'fill="{node.colour}22" stroke="{node.colour}"/>'
         f'<text y="14" font-weight="700">{markup.text(node.title, 36)}</text>'
         f'<text y="27" opacity=".75">{markup.text(node.detail, 36)}</text></g>'
     )

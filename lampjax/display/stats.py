@@ -1,15 +1,16 @@
 """Statistics for displays, in NumPy: nothing is compiled, and a large tensor is read in pieces."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 
-_PIECE = 1 << 18
-_SAMPLE = 4096
+from lampjax.core.types import NumpyArray
+
+_PIECE_SIZE = 1 << 18
+_SAMPLE_SIZE = 4096
 BINS = 16
 
 
@@ -32,7 +33,7 @@ class Stats(NamedTuple):
         return ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
 
 
-def unreadable(x: Any) -> str | None:
+def unreadable(x: object) -> str | None:
     """Why `x` has no numbers to show, or None if it has."""
     if isinstance(x, jax.core.Tracer):
         return "traced"
@@ -47,8 +48,8 @@ def unreadable(x: Any) -> str | None:
     return None if x.size else "empty"
 
 
-def real(x: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """`x` in a dtype that NumPy is quick with; magnitudes, if it is complex."""
+def real(x: NumpyArray) -> NumpyArray:
+    """`x` as real numbers in a dtype that is fast in NumPy. Complex values become magnitudes."""
     if x.dtype.kind == "c":
         return np.abs(x)
     if x.dtype.kind in "iu":
@@ -58,14 +59,14 @@ def real(x: npt.NDArray[Any]) -> npt.NDArray[Any]:
     return x if x.dtype.itemsize >= 4 else x.astype(np.float32)
 
 
-def stats_of(x: npt.NDArray[Any]) -> Stats:
+def stats_of(x: NumpyArray) -> Stats:
     """Exact statistics of all of `x`."""
     flat = x.reshape(-1)
     nans = infinities = 0
-    ends: list[Any] = []
+    ends: list[float] = []
     norms: list[float] = []
-    for start in range(0, flat.size, _PIECE):
-        piece = real(flat[start : start + _PIECE])
+    for start in range(0, flat.size, _PIECE_SIZE):
+        piece = real(flat[start : start + _PIECE_SIZE])
         low, high = piece.min().item(), piece.max().item()
         if not (math.isfinite(low) and math.isfinite(high)):
             nans += int(np.count_nonzero(np.isnan(piece)))
@@ -84,17 +85,18 @@ def stats_of(x: npt.NDArray[Any]) -> Stats:
     return Stats(nans, infinities, min(ends), max(ends), rms)
 
 
-def histogram(x: npt.NDArray[Any], stats: Stats, bins: int = BINS) -> npt.NDArray[Any]:
+def histogram(x: NumpyArray, stats: Stats, bins: int = BINS) -> NumpyArray:
     """Counts in equal bins over the finite range, from a fixed sample if `x` is large."""
     if stats.low is None or stats.high is None:
         return np.zeros(bins, int)
     if stats.low == stats.high:
         return np.bincount([bins // 2], minlength=bins)
     flat = x.reshape(-1)
-    if flat.size > _SAMPLE:
-        # Steps of the golden ratio cannot fall in time with the length of a row.
-        flat = flat[(np.arange(_SAMPLE) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
+    if flat.size > _SAMPLE_SIZE:
+        # Sample at multiples of the golden ratio, since a fixed stride could keep hitting one
+        # column.
+        flat = flat[(np.arange(_SAMPLE_SIZE) * 0.6180339887498949 % 1 * flat.size).astype(np.int64)]
     values = real(flat).astype(np.float64) / stats.peak
     low, high = stats.low / stats.peak, stats.high / stats.peak
-    places = (values[np.isfinite(values)] - low) / ((high - low) or 1) * bins
-    return np.bincount(np.clip(places.astype(int), 0, bins - 1), minlength=bins)
+    positions = (values[np.isfinite(values)] - low) / ((high - low) or 1) * bins
+    return np.bincount(np.clip(positions.astype(int), 0, bins - 1), minlength=bins)

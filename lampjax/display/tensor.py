@@ -1,4 +1,4 @@
-"""A tensor in a notebook: its facts, and its numbers or a heat map of them."""
+"""Shows a tensor in a notebook: a line of statistics, and its numbers or a heat map."""
 
 import collections
 import math
@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 
+from lampjax.core.types import NumpyArray
 from lampjax.display import markup
 from lampjax.display.markup import ALARM, AMBER, BLUE, RULE
 from lampjax.display.plot import line_svg
@@ -42,7 +42,7 @@ def tensor_html(type_name: str, array: Any) -> str:
     return markup.frame(type_name, facts, _picture(values, stats))
 
 
-def _picture(values: npt.NDArray[Any], stats: Stats) -> str:
+def _picture(values: NumpyArray, stats: Stats) -> str:
     grid = values.reshape(-1, _columns(values.shape))
     notes = [f"shown as {grid.shape}"] if values.ndim > 2 else []
     if grid.shape[0] <= _NUMBERS[0] and grid.shape[1] <= _NUMBERS[1]:
@@ -65,7 +65,11 @@ def _picture(values: npt.NDArray[Any], stats: Stats) -> str:
 
 
 def _columns(shape: tuple[int, ...]) -> int:
-    """The last axis, with those before it where it is as short as an image's channels."""
+    """The number of columns to draw a tensor with.
+
+    That is the length of the last axis. If that axis is as short as an image's channels, the axis
+    before it is merged in.
+    """
     if len(shape) <= 2:
         return math.prod(shape[-1:])
     axes = [length for length in shape if length > 1]
@@ -83,16 +87,16 @@ def _colour(x: float, stats: Stats, strongest: int = 255) -> str:
 
 
 def _is_narrow(stats: Stats) -> bool:
-    """Whether the values differ, but would all get about one shade if those began at zero."""
+    """Whether the values differ, but so little that a colour scale from zero would hide it."""
     return 0 < (stats.high or 0) / 2 - (stats.low or 0) / 2 < stats.peak / 16
 
 
-def _most_digits(values: npt.NDArray[Any]) -> int:
-    """Enough to tell any two apart."""
+def _most_digits(values: NumpyArray) -> int:
+    """The number of digits that tells any two values of this dtype apart."""
     return 17 if values.real.dtype.itemsize > 4 else 9
 
 
-def _numbers(grid: npt.NDArray[Any], stats: Stats) -> str:
+def _numbers(grid: NumpyArray, stats: Stats) -> str:
     texts = markup.numbers(grid.ravel().tolist(), _most_digits(grid), 7 if grid.size == 1 else 4)
     cells = [
         f'<td style="background:{_colour(size, stats, 130)}">{text}</td>'
@@ -102,17 +106,20 @@ def _numbers(grid: npt.NDArray[Any], stats: Stats) -> str:
     return f'<table class="lj-grid">{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
 
 
-def _heat_map(grid: npt.NDArray[Any], stats: Stats) -> str:
-    """A cell shows the value of its block that is furthest from the usual, so thin lines stay."""
+def _heat_map(grid: NumpyArray, stats: Stats) -> str:
+    """Draws a heat map, in which each cell stands for a block of the grid.
+
+    A cell shows its block's value that is furthest from the median, so thin lines stay visible.
+    """
     rows, columns = (np.arange(min(n, _CELLS)) * n // min(n, _CELLS) for n in grid.shape)
     corners = np.sort(np.nan_to_num(real(grid[np.ix_(rows, columns)])), None)
-    usual = float(corners[corners.size // 2])
+    median = float(corners[corners.size // 2])
     cells = np.empty((len(rows), len(columns)))
     for i, band in enumerate(map(real, np.split(grid, rows[1:]))):
         least = np.minimum.reduceat(band.min(0), columns).astype(np.float64)
         most = np.maximum.reduceat(band.max(0), columns).astype(np.float64)
         with np.errstate(invalid="ignore"):
-            extreme = np.where(usual / 2 - least / 2 > most / 2 - usual / 2, least, most)
+            extreme = np.where(median / 2 - least / 2 > most / 2 - median / 2, least, most)
         cells[i] = np.where(np.isfinite(least) & np.isfinite(most), extreme, np.nan)
     paths = collections.defaultdict(list)
     for (y, x), value in np.ndenumerate(cells):

@@ -1,4 +1,4 @@
-"""A chunk: a run of batches of one shape, stacked for one compiled call."""
+"""Chunks: consecutive batches of the same shapes, stacked for one compiled call."""
 
 import dataclasses
 import math
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import numpy.typing as npt
 
 from lampjax.core.convert import narrow, to_numpy
 from lampjax.core.shapes import Shape
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.data.epochs import Rows
 from lampjax.data.fields import Columns, check_aligned, columns_of, naming, with_dicts
 from lampjax.train.placement import Placement
@@ -19,24 +19,22 @@ from lampjax.train.step.measures import Batch
 
 MOST_STEPS = 1024
 
-Array = npt.NDArray[Any]
 
-
-class Signature(NamedTuple):
+class BatchSignature(NamedTuple):
     """The tree structure of a batch, and the shapes and dtypes of this process's arrays."""
 
     structure: Any
     arrays: tuple[tuple[Shape, np.dtype[Any]], ...]
 
     @staticmethod
-    def of(batch: Any) -> "Signature":
+    def of(batch: PyTree) -> "BatchSignature":
         leaves, structure = jax.tree.flatten(batch)
-        return Signature(structure, tuple((x.shape, x.dtype) for x in leaves))
+        return BatchSignature(structure, tuple((x.shape, x.dtype) for x in leaves))
 
-    def whole_batch(self, placement: Placement) -> Batch:
-        """Shapes for the batch of all the processes together."""
+    def global_batch(self, placement: Placement) -> Batch:
+        """The shapes of the global batch, which joins the batches of all the processes."""
         return self.structure.unflatten(
-            jax.ShapeDtypeStruct(placement.whole_shape(shape), dtype)
+            jax.ShapeDtypeStruct(placement.global_shape(shape), dtype)
             for shape, dtype in self.arrays
         )
 
@@ -44,11 +42,12 @@ class Signature(NamedTuple):
         return ", ".join(f"{dtype}{shape}" for shape, dtype in self.arrays)
 
 
-def _is_tensor(x: Any) -> bool:
+def _is_tensor(x: object) -> bool:
     return isinstance(x, list) and all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(x))
 
 
-def _fields(batch: Any) -> tuple[list[Any], Any]:
+def _fields(batch: object) -> tuple[list[Any], Any]:
+    """Flattens a batch. A nested list of numbers counts as one array."""
     if isinstance(batch, Mapping):
         batch = (batch,)
     if not isinstance(batch, tuple | list):
@@ -62,8 +61,8 @@ def _fields(batch: Any) -> tuple[list[Any], Any]:
     return fields, structure
 
 
-def as_batch(batch: Any) -> Batch:
-    """The arguments of one step, with all data in them as checked arrays."""
+def as_batch(batch: object) -> Batch:
+    """Validates one step's arguments, and converts the data in them to arrays."""
     fields, structure = _fields(batch)
     with naming(fields, structure):
         return structure.unflatten(
@@ -73,34 +72,40 @@ def as_batch(batch: Any) -> Batch:
 
 
 class HostBatch(NamedTuple):
-    arrays: list[Array]
-    signature: Signature
+    """One batch as a flat list of NumPy arrays."""
+
+    arrays: list[NumpyArray]
+    signature: BatchSignature
     columns: Columns
 
     @staticmethod
-    def of(batch: Any) -> "HostBatch":
+    def of(batch: object) -> "HostBatch":
         fields, structure = _fields(batch)
         with naming(fields, structure):
             arrays = [narrow(to_numpy(field)) for field in fields]
-        signature = Signature(structure, tuple((x.shape, x.dtype) for x in arrays))
+        signature = BatchSignature(structure, tuple((x.shape, x.dtype) for x in arrays))
         return HostBatch(arrays, signature, columns_of(fields))
 
 
 @dataclasses.dataclass
 class Chunk:
-    """The batches from `start` to `stop` in buffers whose length depends on their shape alone."""
+    """The batches at indices `start` to `stop` of some stacked buffers.
 
-    signature: Signature
-    buffers: list[Array]
+    The length of the buffers depends only on the batches' shapes, and not on how many batches they
+    hold. So one compiled program serves all the chunks with the same signature.
+    """
+
+    signature: BatchSignature
+    buffers: list[NumpyArray]
     start: int = 0
     stop: int = 0
-    #: Which examples of the data set each batch of the buffers holds, where that is known.
+    #: For each batch in the buffers, the indices of its examples in the data set, if known.
     rows: list[Rows] | Rows | None = None
     #: The buffers on the devices, once they have been sent there.
     placed: list[jax.Array] | None = None
 
     @staticmethod
-    def empty(signature: Signature, length: int) -> "Chunk":
+    def empty(signature: BatchSignature, length: int) -> "Chunk":
         buffers = [_mapped((length, *shape), dtype) for shape, dtype in signature.arrays]
         return Chunk(signature, buffers)
 
@@ -114,11 +119,11 @@ class Chunk:
         self.stop += 1
 
     def split(self, count: int) -> tuple["Chunk", "Chunk"]:
-        """Its first batches and the rest, which share its buffers."""
+        """The first `count` batches and the rest, as two chunks that share the same buffers."""
         cut = min(self.start + count, self.stop)
         return dataclasses.replace(self, stop=cut), dataclasses.replace(self, start=cut)
 
-    def arrays_at(self, index: int) -> list[Array]:
+    def arrays_at(self, index: int) -> list[NumpyArray]:
         return [x[self.start + index, ...] for x in self.buffers]
 
     def first_batch(self) -> Batch:
@@ -131,18 +136,22 @@ class Chunk:
         return f"{self.count} batches of {self.signature}"
 
 
-def capacity(signature: Signature, is_copied: bool) -> int:
-    """How many such batches a chunk has room for.
+def capacity(signature: BatchSignature, is_copied: bool) -> int:
+    """How many batches with this signature a chunk has room for.
 
-    A chunk that `is_copied` to the devices is smaller, since its unused part is sent too.
+    A chunk that `is_copied` to the devices is smaller, since its unused part is copied too.
     """
     steps, room = (32, 8 * 2**20) if is_copied else (MOST_STEPS, 32 * 2**20)
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in signature.arrays)
     return max(1, min(steps, room // max(1, size)))
 
 
-def _mapped(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """Aligned, so that XLA uses it without a copy. Each reading thread's heap would hoard it."""
+def _mapped(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NumpyArray:
+    """An empty array in memory from `mmap`.
+
+    That memory is page-aligned, so XLA uses it without a copy. It also goes back to the system when
+    freed, whereas each reading thread's malloc arena would keep it.
+    """
     count = math.prod(shape)
     memory = mmap.mmap(-1, max(1, count * dtype.itemsize), access=mmap.ACCESS_COPY)
     return np.frombuffer(memory, dtype, count).reshape(shape)

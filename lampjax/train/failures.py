@@ -1,11 +1,13 @@
-"""Why a step was not sound. The step is run again with every check on, so it may be slow."""
+"""Builds the error for a failed step, by running the step again, slowly, with every check on.
+
+In each function, `where` begins the message, as in "step 12 (epoch 0, batch 12)".
+"""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -16,59 +18,63 @@ from lampjax.core.convert import is_inexact
 from lampjax.core.errors import NonFiniteError
 from lampjax.core.keys import on_data
 from lampjax.core.padded import Padded
+from lampjax.core.types import PyTree
 from lampjax.data.epochs import Rows
 from lampjax.debug.explain import explain
 from lampjax.debug.tracing import argument_names
 from lampjax.params import Registry
 from lampjax.params.scope import PassState
 from lampjax.train.chunks import Chunk
-from lampjax.train.phase import Phase
+from lampjax.train.phase import LossFunction, Phase
 from lampjax.train.placement import Placement
 from lampjax.train.state import FrozenState, TrainableState
-from lampjax.train.step.guard import checked_arrays, spoiled_buffers
+from lampjax.train.step.batch_weights import ambiguous_weight_error
+from lampjax.train.step.guard import checked_arrays, newly_non_finite
 from lampjax.train.step.measures import Batch, call_loss, measure
-from lampjax.train.step.step import EvaluationInputs, EvaluationStep, Step
-from lampjax.train.step.weighing import uneven
+from lampjax.train.step.step import EvaluationInputs, EvaluationStep, TrainingStep
 
 
-def bad_step(
-    place: str,
-    step: Step,
+def step_error(
+    where: str,
+    step: TrainingStep,
     state: TrainableState,
     frozen: FrozenState,
     batch: Batch,
     placement: Placement,
     rows: Rows | None = None,
 ) -> Exception:
-    """The error for a step from this state over `batch`, which holds the examples `rows`."""
-    if name := _spoiled(state.weights.arrays()):
-        return NonFiniteError(f"{place}: the weight {name} is not finite before the step.")
+    """The error for the failed step from `state` over `batch`.
+
+    `rows` has the indices of the batch's examples in the data set, if those are known.
+    """
+    if name := _first_non_finite(state.weights.arrays()):
+        return NonFiniteError(f"{where}: the weight {name} is not finite before the step.")
     unguarded = dataclasses.replace(step, guarded=False)
     for phase in step.phases:
         if state.step % phase.every:
             continue
         pass_state = step.pass_state(phase, state, frozen)
-        if error := _bad_pass(place, phase, pass_state, batch, placement, rows):
+        if error := _pass_error(where, phase, pass_state, batch, placement, rows):
             return error
         run = jax.jit(functools.partial(unguarded.run_phase, phase))
-        outcome = run(state, frozen, jax.tree.map(placement.batch, batch))
-        pending = step.own(phase, state.pending)
+        outcome = run(state, frozen, jax.tree.map(placement.put_batch, batch))
+        pending = step.part_of(phase, state.pending)
         if pending and not pending.agrees_with(outcome.measures.scalars[phase.name]):
-            return ValueError(f"{place}: {uneven(phase.name)}")
+            return ValueError(f"{where}: {ambiguous_weight_error(phase.name)}")
         state = outcome.state
-        if error := _bad_update(_in_phase(place, phase), state):
+        if error := _update_error(_in_phase(where, phase), state):
             return error
-    return _unexplained(place)
+    return _unexplained_error(where)
 
 
-def bad_pending_update(place: str, step: Step, state: TrainableState) -> Exception:
-    """The error for an `apply_pending` from this state that did not stay finite."""
+def pending_update_error(where: str, step: TrainingStep, state: TrainableState) -> Exception:
+    """The error for an `apply_pending` from this state whose result was not finite."""
     after, _ = jax.jit(dataclasses.replace(step, guarded=False).apply_pending)(state)
-    return _bad_update(place, after) or _unexplained(place)
+    return _update_error(where, after) or _unexplained_error(where)
 
 
-def bad_evaluation(
-    place: str,
+def evaluation_error(
+    where: str,
     step: EvaluationStep,
     index: int,
     inputs: EvaluationInputs,
@@ -79,31 +85,31 @@ def bad_evaluation(
     batch, rows = chunk.first_batch(), chunk.first_rows()
     for phase in step.phases:
         pass_state = step.pass_state(phase, index, inputs)
-        if error := _bad_pass(place, phase, pass_state, batch, placement, rows):
+        if error := _pass_error(where, phase, pass_state, batch, placement, rows):
             return error
-    return _unexplained(place)
+    return _unexplained_error(where)
 
 
-def _bad_pass(
-    place: str,
+def _pass_error(
+    where: str,
     phase: Phase,
     pass_state: PassState,
     batch: Batch,
     placement: Placement,
     rows: Rows | None = None,
 ) -> Exception | None:
-    """What is wrong with a phase's loss or its gradient, if anything is."""
-    place, inputs = _in_phase(place, phase), _bad_inputs(phase.loss, batch, rows)
+    """The error in a phase's forward or backward pass, or None if both are fine."""
+    where, inputs = _in_phase(where, phase), _describe_non_finite_inputs(phase.loss, batch, rows)
 
     @functools.wraps(phase.loss, updated=())  # So that the report has the names of its arguments.
-    def value(params: Registry, *batch: Any) -> jax.Array:
+    def value(params: Registry, *batch: PyTree) -> jax.Array:
         out = call_loss(phase, dataclasses.replace(pass_state, registry=params), batch)
         return out.scalars[phase.name]
 
     with jax.set_mesh(None) if placement.mesh else contextlib.nullcontext():
         if placement.mesh is not None:
             pass_state, batch = _on_one_device(
-                (pass_state, jax.tree.map(placement.batch, batch)), placement
+                (pass_state, jax.tree.map(placement.put_batch, batch)), placement
             )
         batch = jax.tree.map(jnp.asarray, batch)
         try:
@@ -113,54 +119,57 @@ def _bad_pass(
             raising(lambda: measure(phase, pass_state, batch))
             out = call_loss(phase, pass_state, batch)
         except IndexError as error:
-            return type(error)(f"{place}: {error}")
+            return type(error)(f"{where}: {error}")
         except NonFiniteError as error:
-            return NonFiniteError(f"{place}: {inputs}{error}")
+            return NonFiniteError(f"{where}: {inputs}{error}")
         if out.weight is not None and not 0 <= out.weight < np.inf:
-            return ValueError(f"{place}: the loss gave the weight {out.weight}, which is no count.")
-        spoiled = [x.any() for x in spoiled_buffers(pass_state.registry.arrays(), out.written)]
-    for name in itertools.compress(out.written, spoiled):
-        return NonFiniteError(f"{place}: {inputs}the Buffer {name} would not stay finite.")
+            return ValueError(
+                f"{where}: the loss gave the weight {out.weight}, but the measure 'weight' must be "
+                "finite and not negative."
+            )
+        non_finite = [x.any() for x in newly_non_finite(pass_state.registry.arrays(), out.written)]
+    for name in itertools.compress(out.written, non_finite):
+        return NonFiniteError(f"{where}: {inputs}the Buffer {name} would not stay finite.")
     return None
 
 
-def _in_phase(place: str, phase: Phase) -> str:
-    return place if phase.name == "loss" else f"{place}, phase {phase.name!r}"
+def _in_phase(where: str, phase: Phase) -> str:
+    return where if phase.name == "loss" else f"{where}, phase {phase.name!r}"
 
 
-def _unexplained(place: str) -> Exception:
+def _unexplained_error(where: str) -> Exception:
     return NonFiniteError(
-        f"{place}: the loss or its gradient is not finite once compiled, though it is op by op. "
-        "Some value is on the edge of overflow."
+        f"{where}: the loss or its gradient is not finite once compiled, though it is finite when "
+        "run op by op. Some value is on the edge of overflow."
     )
 
 
-def _spoiled(values: Mapping[str, Any]) -> str | None:
-    """The first name that holds an array which is not finite, if there is one."""
+def _first_non_finite(values: Mapping[str, PyTree]) -> str | None:
+    """The first name in `values` that has a non-finite array, or None."""
     leaves = ((name, x) for name, held in values.items() for x in jax.tree.leaves(held))
     return next((name for name, x in leaves if not jnp.isfinite(x).all()), None)
 
 
-def _bad_update(place: str, after: TrainableState) -> Exception | None:
-    """The error for an update that would have led to the state `after`."""
-    name = _spoiled(checked_arrays(after))
+def _update_error(where: str, after: TrainableState) -> Exception | None:
+    """The error for an update whose result was `after`, or None if that is finite."""
+    name = _first_non_finite(checked_arrays(after))
     if name is None:
         return None
     return NonFiniteError(
-        f"{place}: the optimizer made {name} non-finite from a finite gradient, so the update was "
+        f"{where}: the optimizer made {name} non-finite from a finite gradient, so the update was "
         "left out. Check the learning rate and its schedule, or clip the gradients."
     )
 
 
-def _on_one_device(tree: Any, placement: Placement) -> Any:
-    def moved(x: Any) -> jax.Array:
+def _on_one_device(tree: PyTree, placement: Placement) -> PyTree:
+    def moved(x: jax.Array) -> jax.Array:
         return jnp.asarray(placement.to_host(x))
 
     return jax.tree.map(lambda x: on_data(moved, x) if isinstance(x, jax.Array) else x, tree)
 
 
-def _bad_inputs(loss: Callable[..., Any], batch: Batch, rows: Rows | None) -> str:
-    """A sentence on each input that is not finite."""
+def _describe_non_finite_inputs(loss: LossFunction, batch: Batch, rows: Rows | None) -> str:
+    """A sentence for each non-finite array of the batch, which names its first bad row."""
     names = argument_names(loss, 1 + len(batch))[1:]
     found = ""
     for path, leaf in jax.tree.leaves_with_path(batch):

@@ -21,11 +21,12 @@ from lampjax.core.shapes import at_least
 from lampjax.core.storage import unwrap
 from lampjax.core.tracing.outline import Outline, outline_of
 from lampjax.core.tracing.visitor import Replayed
+from lampjax.core.types import KeyArray, NumpyArray, PyTree
 from lampjax.data import Batches, Graphs, Packed, Trees
 from lampjax.data.epochs import Epochs, Rows
 from lampjax.params import Registry
 from lampjax.params.sharding import MeshLike, in_place_of_ambient, mesh_under
-from lampjax.train.chunks import MOST_STEPS, Array, Chunk, Signature
+from lampjax.train.chunks import MOST_STEPS, BatchSignature, Chunk
 from lampjax.train.loader import Loader
 from lampjax.train.placement import Placement
 from lampjax.train.programs import ProgramCache, ProgramsByShape, jit_for
@@ -33,29 +34,50 @@ from lampjax.train.state import check_not_donated
 from lampjax.train.step.measures import Batch
 
 _programs = ProgramCache()
-#: The device works on so many further batches while the host takes in the results of one.
+#: How many later batches the device works on while the host reads the results of one batch.
 _BATCHES_AHEAD = 2
 
 
 def predict(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     params: Registry,
-    x: Any,
+    x: PyTree,
     *,
     batch_size: int = 256,
-    key: jax.Array | None = None,
+    key: KeyArray | None = None,
     mesh: MeshLike | None = None,
-) -> Any:
-    """`f(params, x)` in inference mode, compiled and a batch at a time, as NumPy in `x`'s order.
+) -> PyTree:
+    """Applies a model to a whole data set, compiled and one batch at a time, in inference mode.
 
-    `x` is an array or a Mapping of them, or a tuple of those for several arguments. It may also be
-    a list of trees or graphs, or batches as `fit` takes them; those of `lj.data` come back in the
-    order of their examples.
-    Batches are split over `mesh`, which defaults to the one that the params are on.
+    Args:
+        f: A Module, or any function `f(params, *inputs)`. It returns an array, or a pytree of
+            arrays, with one row for each example.
+        params: The model's weights, such as `state.params`.
+        x: The examples, along the first axis: an array, a Mapping of arrays, or a list of trees or
+            of graphs. Give a tuple of those if `f` takes several inputs. `x` may also be batches of
+            `f`'s inputs, in any form that `fit` takes, except `lj.data.Packed`.
+        batch_size: The number of examples in each call of `f`. It is ignored if `x` is already
+            batches.
+        key: A random key, if `f` draws random numbers even in inference mode. Each batch gets a
+            different key that derives from it.
+        mesh: A mesh, or an `lj.Sharding`, to split each batch over. The default is the mesh that
+            `params` is on, if any. With several processes, each gets the results for its own `x`.
 
-    >>> layer = nn.Linear(3, 2)
-    >>> lj.predict(layer, layer.init(jax.random.key(0)), np.ones((10, 3)), batch_size=4).shape
-    (10, 2)
+    Returns:
+        What `f` returns, with NumPy arrays of shape `(examples, ...)`. The rows are in the order of
+        the examples, even if `lj.data` batches shuffle them or sort them by length.
+
+    Raises:
+        ShapeError: If `f` does not give one row for each example, or if the shape of a row differs
+            between batches.
+        TypeError: If `x` is a list of arrays that could be either examples or `f`'s inputs. Pass
+            `np.stack(x)` or `tuple(x)`.
+        IndexError: If `f` uses an index that is out of range.
+
+    Examples:
+        >>> layer = nn.Linear(3, 2)
+        >>> lj.predict(layer, layer.init(jax.random.key(0)), np.ones((10, 3)), batch_size=4).shape
+        (10, 2)
     """
     check_registry(params, "lj.predict")
     key, size = None if key is None else check_key(key), at_least("batch_size", batch_size, 1)
@@ -68,14 +90,14 @@ def predict(
     batches = x if _is_batches(x) else _batched(x, size)
     placement = Placement.on(mesh_under(params) if mesh is None else mesh)
     with in_place_of_ambient(placement.mesh):
-        placement = placement.of_entries(params)
+        placement = placement.for_params(params)
         loader = Loader(batches, "x", placement, {}, sends_to_devices=False)
         with contextlib.closing(loader):
             return _joined(_results(f, *placement.put((params, key)), loader), loader)
 
 
-def _check_not_arguments(f: Callable[..., Any], x: Any) -> None:
-    """A list of arrays is one of examples, unless it could as well be `f`'s arguments."""
+def _check_not_arguments(f: Callable[..., PyTree], x: object) -> None:
+    """Raises for a list of arrays that could be either examples or the arguments of `f`."""
     if isinstance(x, list) and len(x) > 1 and all(getattr(item, "ndim", 0) for item in x):
         parameters = [*inspect.signature(f).parameters.values()][1:]
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -86,13 +108,13 @@ def _check_not_arguments(f: Callable[..., Any], x: Any) -> None:
             )
 
 
-def _batched(x: Any, size: int) -> Batches:
+def _batched(x: PyTree, size: int) -> Batches:
     fields = x if isinstance(x, tuple) else (x,)
     return next((k for k in (Trees, Graphs) if any(map(k.holds, fields))), Batches)(fields, size)
 
 
 def _is_batches(x: Any) -> bool:
-    """Whether `x` is a source of batches. An array is not, nor are lists of numbers."""
+    """Whether `x` is an iterable of batches, as opposed to the examples themselves."""
     if isinstance(x, list):
         fields = [*x[0].values()] if x and isinstance(x[0], Mapping) else x[0] if x else ()
         is_tuple = bool(x) and isinstance(x[0], tuple | Mapping)
@@ -102,7 +124,7 @@ def _is_batches(x: Any) -> bool:
 
 
 class _Traced(NamedTuple):
-    #: The function as a pass, which keeps its trace.
+    #: Runs the user's function as an inference pass, and caches its trace.
     run: Callable[..., Any]
     functions: list[object]
     outlines: list[Outline]
@@ -110,14 +132,14 @@ class _Traced(NamedTuple):
     key: Hashable
 
 
-class _Sent(NamedTuple):
-    """The first batch of a chunk, and its results, which the device may still be computing."""
+class _BatchInFlight(NamedTuple):
+    """A chunk's first batch, and its results, which the device may still be computing."""
 
     chunk: Chunk
-    out: Any
+    out: PyTree
     faults: Faults | None
 
-    def on_host(self, placement: Placement) -> tuple[Any, Rows | None]:
+    def on_host(self, placement: Placement) -> tuple[PyTree, Rows | None]:
         if self.faults is not None:
             self.faults.raise_first()
         sizes = {*first_axes(self.chunk.first_batch())}
@@ -125,14 +147,14 @@ class _Sent(NamedTuple):
 
 
 def _results(
-    f: Callable[..., Any], params: Registry, key: Any, loader: Loader
-) -> Iterator[tuple[Any, Rows | None]]:
-    """For each batch, its results on the host, and which examples they are if that is known."""
+    f: Callable[..., PyTree], params: Registry, key: KeyArray | None, loader: Loader
+) -> Iterator[tuple[PyTree, Rows | None]]:
+    """Yields each batch's results as NumPy arrays, with its examples' indices if they are known."""
     placement = loader.placement
 
-    def trace(signature: Signature) -> _Traced:
-        run, batch = Replayed(functools.partial(_run, f)), signature.whole_batch(placement)
-        with context.changed(audited=True):  # By `build`.
+    def trace(signature: BatchSignature) -> _Traced:
+        run, batch = Replayed(functools.partial(_run, f)), signature.global_batch(placement)
+        with context.changed(audited=True):  # `build` audits the program.
             program, out = run.trace(params, batch, key, np.int32(0))
         outline, results = outline_of(program), jax.tree.structure(out)
         return _Traced(run, [f], [outline], outline.exact, (outline.key, results))
@@ -142,15 +164,15 @@ def _results(
         return checked_jit(auditing(traced.run), jit).deferred
 
     programs = ProgramsByShape(_programs, (jax.tree.structure(params), placement), trace, build)
-    index, waiting = 0, collections.deque[_Sent]()
+    index, waiting = 0, collections.deque[_BatchInFlight]()
     loader.seek(0)
     while loader.peek(MOST_STEPS):
         chunk = loader.take(MOST_STEPS)
         loader.prefetch(MOST_STEPS)
         while chunk.count:
-            batch = jax.tree.map(placement.batch, chunk.first_batch())
+            batch = jax.tree.map(placement.put_batch, chunk.first_batch())
             outcome = programs.program(chunk.signature)(params, batch, key, np.int32(index))
-            waiting.append(_Sent(chunk, *outcome))
+            waiting.append(_BatchInFlight(chunk, *outcome))
             chunk, index = chunk.split(1)[1], index + 1
             if len(waiting) > _BATCHES_AHEAD:
                 yield waiting.popleft().on_host(placement)
@@ -158,12 +180,14 @@ def _results(
         yield waiting.popleft().on_host(placement)
 
 
-def _run(f: Callable[..., Any], params: Registry, batch: Batch, key: Any, index: Any) -> Any:
+def _run(
+    f: Callable[..., PyTree], params: Registry, batch: Batch, key: KeyArray | None, index: jax.Array
+) -> PyTree:
     key = None if key is None else jax.random.fold_in(key, index)
     return unwrap(autodiff.apply(f, params, *batch, key=key, training=False)[0])
 
 
-def _rows_of(out: Any, sizes: set[int]) -> Any:
+def _rows_of(out: PyTree, sizes: set[int]) -> PyTree:
     for part in jax.tree.leaves(out):
         if not part.ndim or len(part) not in sizes:
             raise ShapeError(
@@ -174,8 +198,11 @@ def _rows_of(out: Any, sizes: set[int]) -> Any:
     return out
 
 
-def _joined(results: Iterator[tuple[Any, Rows | None]], loader: Loader) -> Any:
-    """One array for each of `f`'s results. That of known examples is filled as they come."""
+def _joined(results: Iterator[tuple[PyTree, Rows | None]], loader: Loader) -> PyTree:
+    """Joins the batches' results into one array for each output of `f`.
+
+    If the examples' indices are known, each batch is written straight to its rows of the result.
+    """
     known = loader.batches.examples if isinstance(loader.batches, Epochs) else None
     first, parts = None, []
     for out, rows in results:
@@ -188,7 +215,7 @@ def _joined(results: Iterator[tuple[Any, Rows | None]], loader: Loader) -> Any:
     return jax.tree.map(lambda *each: np.concatenate(each), *parts) if parts else first
 
 
-def _fill(rows: Rows | None, whole: Array, part: Array) -> None:
+def _fill(rows: Rows | None, whole: NumpyArray, part: NumpyArray) -> None:
     if part.shape[1:] != whole.shape[1:]:
         raise ShapeError(
             f"lj.predict needs one shape for each example, but got {whole.shape[1:]} and then "

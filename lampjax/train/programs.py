@@ -1,7 +1,7 @@
-"""Compiled code, kept by what it computes.
+"""A cache of compiled programs, keyed by what they compute.
 
-Each `fit`, `evaluate` and `predict` traces the user's function afresh for each shape of batch, so
-it sees the code and the globals as they are now, and compiles only if the result is new.
+Each `fit`, `evaluate` and `predict` traces the user's function again for each shape of batch. So it
+sees the current code and globals, and compiles only if the traced program is new.
 """
 
 import collections
@@ -14,20 +14,24 @@ from lampjax.core.closures import ClosureJit, is_worth_passing
 from lampjax.core.tracing.jaxprs import collector_paused
 from lampjax.core.tracing.outline import Outline
 from lampjax.core.tuning import TunedJit, is_outside_transforms
-from lampjax.train import generators
-from lampjax.train.chunks import Signature
+from lampjax.train import global_rng
+from lampjax.train.chunks import BatchSignature
 from lampjax.train.placement import Placement
 from lampjax.train.purity import is_plainly_pure
 
-# Each program takes memory maps, of which a process has some 65,000.
-_MOST_PROGRAMS, _MOST_SHARED = 100, 32
-# Buckets has up to 11 shapes.
+# The caches are bounded because each program uses memory mappings, and Linux allows a process only
+# about 65,000.
+_MOST_PROGRAMS, _MOST_SHARED_PROGRAMS = 100, 32
+# Warn at this many shapes of batch. `Buckets` makes at most 11.
 _MANY_SHAPES = 16
-# A random draw may only decide a branch, and then two traces often agree by chance.
+# How often to retrace a function that draws from a global generator. The draw may only choose a
+# branch, and then two traces often agree by chance.
 _TRACES_AFTER_A_DRAW = 24
 
 
 class Trace(Protocol):
+    """What the cache needs to know about a traced function."""
+
     @property
     def outlines(self) -> Sequence[Outline]: ...
 
@@ -37,11 +41,11 @@ class Trace(Protocol):
 
     @property
     def exact(self) -> Hashable:
-        """A digest of all that it computes."""
+        """A digest of all that the traced code computes, including its hyperparameters."""
 
     @property
     def key(self) -> Hashable:
-        """Traces with one key may share compiled code."""
+        """Traces with equal keys may share compiled code."""
 
 
 Traced = TypeVar("Traced", bound=Trace)
@@ -51,9 +55,12 @@ Built = TypeVar("Built")
 def jit_for(
     trace: Trace, placement: Placement, f: Callable[..., Any], **options: Any
 ) -> TunedJit | ClosureJit:
-    """`jax.jit(f, **options)`, for a function that runs the code which was traced."""
+    """`jax.jit(f, **options)`, where `f` runs the code of `trace`.
+
+    Large arrays that the code closes over are passed as arguments, and not compiled in.
+    """
     if _hold_large_arrays(trace.outlines):
-        return ClosureJit(f, placement.constant, **options)
+        return ClosureJit(f, placement.put_constant, **options)
     return TunedJit(f, **options)
 
 
@@ -62,21 +69,25 @@ def _hold_large_arrays(outlines: Sequence[Outline]) -> bool:
 
 
 class ProgramCache:
-    """The compiled programs that were used last."""
+    """A least-recently-used cache of compiled programs."""
 
     def __init__(self, most: int | None = None) -> None:
         self._most = most or _MOST_PROGRAMS
         self._kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
-        #: For training and for evaluation, how long each of the last steps took.
-        self.seconds_a_step: dict[type, float] = {}
+        #: The latest measured time of one step, by the step's class: training or evaluation.
+        self.seconds_per_step: dict[type, float] = {}
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._kept or key in shared._kept
+        return key in self._kept or key in shared_cache._kept
 
     def get(self, key: Hashable, build: Callable[[], Built], outlines: Sequence[Outline]) -> Built:
-        """The program with this key. If it is new, `build` makes it from code of those outlines."""
+        """The program with this key, from `build()` if it is not cached.
+
+        It is shared with other Trainers, unless it could hold tracers or `outlines` show that it
+        holds large arrays.
+        """
         if key not in self._kept and is_outside_transforms() and not _hold_large_arrays(outlines):
-            build = functools.partial(shared._get, key, build)
+            build = functools.partial(shared_cache._get, key, build)
         return self._get(key, build)
 
     def _get(self, key: Hashable, build: Callable[[], Built]) -> Built:
@@ -89,39 +100,43 @@ class ProgramCache:
         self._kept.clear()
 
 
-#: The newest programs of all Trainers, for the next one, which may have another learning rate.
-shared = ProgramCache(_MOST_SHARED)
+#: The newest programs of all Trainers, so that a new Trainer that differs only in its learning
+#: rate, for example, need not compile.
+shared_cache = ProgramCache(_MOST_SHARED_PROGRAMS)
 
 
 class ProgramsByShape(Generic[Traced, Built]):
-    """One call's programs. `setting` is all that they depend on besides what `trace` shows."""
+    """The traces and the compiled programs of one call, for each signature of batch.
+
+    `setting` must hold everything that the programs depend on, apart from what `trace` returns.
+    """
 
     def __init__(
         self,
         cache: ProgramCache,
         setting: Hashable,
-        trace: Callable[[Signature], Traced],
+        trace: Callable[[BatchSignature], Traced],
         build: Callable[[Traced], Built],
     ) -> None:
         self._cache, self._setting, self._trace, self._build = cache, setting, trace, build
-        self._keys: dict[Signature, Hashable] = {}
+        self._keys: dict[BatchSignature, Hashable] = {}
         self._new_shapes = 0
-        self.traces: dict[Signature, Traced] = {}
+        self.traces: dict[BatchSignature, Traced] = {}
 
-    def traced(self, signature: Signature) -> Traced:
+    def traced(self, signature: BatchSignature) -> Traced:
         if signature not in self.traces:
-            before = generators.global_state()
+            before = global_rng.get_state()
             with collector_paused():
                 traced = self._trace(signature)
                 key = (self._setting, signature, traced.key)
             if key not in self._cache:
-                if generators.global_state() != before or not is_plainly_pure(traced.functions):
-                    self._check_repeats(signature, traced)
+                if global_rng.get_state() != before or not is_plainly_pure(traced.functions):
+                    self._check_trace_is_repeatable(signature, traced)
                 self._count_new_shape(signature)
             self._keys[signature], self.traces[signature] = key, traced
         return self.traces[signature]
 
-    def program(self, signature: Signature) -> Built:
+    def program(self, signature: BatchSignature) -> Built:
         traced = self.traced(signature)
         return self._cache.get(self._keys[signature], lambda: self._build(traced), traced.outlines)
 
@@ -131,13 +146,14 @@ class ProgramsByShape(Generic[Traced, Built]):
         self.traced(signature)
 
     def has_changed(self) -> bool:
-        """Whether the user's code or globals now give another program than the one that runs."""
+        """Whether tracing again gives a different program, because code or globals have changed."""
         signature, before = next(iter(self.traces.items()))
         return self._trace(signature).exact != before.exact
 
-    def _check_repeats(self, signature: Signature, first: Traced) -> None:
+    def _check_trace_is_repeatable(self, signature: BatchSignature, first: Traced) -> None:
+        """Raises if tracing the function again gives a different program."""
         for _ in range(_TRACES_AFTER_A_DRAW):
-            before = generators.global_state()
+            before = global_rng.get_state()
             if self._trace(signature).exact != first.exact:
                 raise ValueError(
                     "the function computes something else each time that it is traced, as it does "
@@ -145,10 +161,10 @@ class ProgramsByShape(Generic[Traced, Built]):
                     "would keep one such value for every batch. Draw with jax.random from "
                     "params.next_key(), count with params.step, or put the values in the batch."
                 )
-            if generators.global_state() == before:
+            if global_rng.get_state() == before:
                 return
 
-    def _count_new_shape(self, signature: Signature) -> None:
+    def _count_new_shape(self, signature: BatchSignature) -> None:
         self._new_shapes += 1
         if self._new_shapes == _MANY_SHAPES:
             warnings.warn(

@@ -1,4 +1,4 @@
-"""One step a call: `Trainer.step`, for a loop of the user's own, and `Trainer.lower`."""
+"""Single steps: the code behind `Trainer.step` and `Trainer.lower`."""
 
 import dataclasses
 import functools
@@ -11,84 +11,95 @@ import numpy as np
 from jax.sharding import make_single_device_sharding
 
 from lampjax.core import devices
+from lampjax.core.closures import ClosureJit
 from lampjax.core.sharding import shapes_of
 from lampjax.core.storage import wrap
-from lampjax.core.tuning import is_outside_transforms
-from lampjax.train.chunks import Signature, as_batch
-from lampjax.train.failures import bad_step
+from lampjax.core.tuning import TunedJit, is_outside_transforms
+from lampjax.core.types import PyTree
+from lampjax.train.chunks import BatchSignature, as_batch
+from lampjax.train.failures import step_error
 from lampjax.train.health import report_unused
+from lampjax.train.optim.traced import HyperparamArrays
 from lampjax.train.placement import Placement
 from lampjax.train.programs import ProgramCache, ProgramsByShape, jit_for
-from lampjax.train.runner import numbers_of, preview_on
+from lampjax.train.runner import hyperparams_of, trace_step_on
 from lampjax.train.state import FrozenState, TrainableState, TrainState, split
-from lampjax.train.step.accumulate import with_room
+from lampjax.train.step.accumulate import with_pending_capacity
 from lampjax.train.step.measures import Batch
-from lampjax.train.step.preview import Preview
-from lampjax.train.step.step import Step
+from lampjax.train.step.step import TrainingStep
+from lampjax.train.step.traced_step import TracedStep
 
-#: For the exact step and the optimistic one: the new state, the losses, and whether it was sound.
-_Compiled = dict[bool, Callable[[TrainableState, FrozenState, Batch, Any], Any]]
+#: The new state, the losses, and whether the step succeeded.
+_Result = tuple[TrainableState, PyTree, jax.Array]
+#: The compiled step, by whether it is the optimistic one.
+_Compiled = dict[bool, Callable[[TrainableState, FrozenState, Batch, HyperparamArrays], _Result]]
 
 
-def _compile(traced: Preview, placement: Placement, optimistic: bool, donate: bool) -> Any:
-    def train_step(state: TrainableState, frozen: FrozenState, batch: Batch, numbers: Any) -> Any:
-        step = traced.step.with_numbers(traced.updates, numbers)
-        assert isinstance(step, Step)
+def _compile(
+    traced: TracedStep, placement: Placement, optimistic: bool, donate: bool
+) -> TunedJit | ClosureJit:
+    def train_step(
+        state: TrainableState, frozen: FrozenState, batch: Batch, hyperparams: HyperparamArrays
+    ) -> _Result:
+        step = traced.step.with_hyperparams(traced.updates, hyperparams)
+        assert isinstance(step, TrainingStep)
         with placement.tracing(optimistic):
-            state, measures, sound = step(state, frozen, batch)
-        losses = step.for_each(lambda p: jnp.where(sound, measures.scalars[p.name].value, jnp.nan))
-        return placement.constrain(state), *placement.share((losses, sound))
+            state, measures, ok = step(state, frozen, batch)
+        losses = step.per_phase(lambda p: jnp.where(ok, measures.scalars[p.name].value, jnp.nan))
+        return placement.constrain(state), *placement.replicate((losses, ok))
 
     return jit_for(traced, placement, train_step, donate_argnums=(0,) * donate)
 
 
 class SingleSteps:
-    """It traces the loss once for each shape of batch, and again after `forget`."""
+    """Runs `Trainer.step`. The loss is traced once for each shape of batch, until `forget`."""
 
-    def __init__(self, step: Step, cache: ProgramCache, reported_unused: set[str]) -> None:
+    def __init__(self, step: TrainingStep, cache: ProgramCache, reported_unused: set[str]) -> None:
         self._step, self._cache, self._reported_unused = step, cache, reported_unused
-        self._known: dict[object, ProgramsByShape[Preview, _Compiled]] = {}
+        self._known: dict[object, ProgramsByShape[TracedStep, _Compiled]] = {}
 
     def forget(self) -> None:
         self._known.clear()
 
     def __call__(
         self, state: TrainState, given: Batch, placement: Placement, donate: bool
-    ) -> tuple[TrainState, Any]:
+    ) -> tuple[TrainState, PyTree]:
         batch, (trainable, frozen) = as_batch(given), placement.put(split(state))
-        signature = Signature.of(batch)
-        placement.processes.agree("the batch's shapes", signature)
+        signature = BatchSignature.of(batch)
+        placement.processes.check_same("the batch's shapes", signature)
         key = (jax.tree.structure(state.params), placement, donate)
         if key not in self._known:
             self._known[key] = self._programs(*shapes_of((trainable, frozen)), placement, donate)
         compiled = self._known[key].program(signature)
         traced = self._known[key].traced(signature)
         if traced.sparse_rows:
-            trainable = placement.put(with_room(trainable, traced.sparse_rows))
-        rest = frozen, jax.tree.map(placement.batch, batch), numbers_of(traced.updates, placement)
-        # Under a transform, nobody could look at the outcome and try again.
+            trainable = placement.put(with_pending_capacity(trainable, traced.sparse_rows))
+        placed_batch = jax.tree.map(placement.put_batch, batch)
+        rest = frozen, placed_batch, hyperparams_of(traced.updates, placement)
+        # Under a JAX transform the outcome is a tracer, so a failed optimistic step could not be
+        # detected and repeated.
         optimistic = placement.gpu is not None and is_outside_transforms()
-        after, losses, sound = compiled[optimistic](trainable, *rest)
-        if optimistic and not np.asarray(sound):
-            after, losses, sound = compiled[False](after, *rest)
+        after, losses, ok = compiled[optimistic](trainable, *rest)
+        if optimistic and not np.asarray(ok):
+            after, losses, ok = compiled[False](after, *rest)
         new = state.with_parts(after, frozen)
-        if not isinstance(sound, jax.core.Tracer) and not np.asarray(sound):
-            error = bad_step(f"step {after.step}", self._step, after, frozen, batch, placement)
+        if not isinstance(ok, jax.core.Tracer) and not np.asarray(ok):
+            error = step_error(f"step {after.step}", self._step, after, frozen, batch, placement)
             vars(error).update(state=new if donate else state)
             raise error
         return new, jax.tree.map(wrap, losses)
 
     def _programs(
         self, state: TrainableState, frozen: FrozenState, placement: Placement, donate: bool
-    ) -> ProgramsByShape[Preview, _Compiled]:
+    ) -> ProgramsByShape[TracedStep, _Compiled]:
         step, reported = self._step, self._reported_unused
 
-        def trace(signature: Signature) -> Preview:
-            traced = preview_on(placement, step, state, frozen, signature)
+        def trace(signature: BatchSignature) -> TracedStep:
+            traced = trace_step_on(placement, step, state, frozen, signature)
             report_unused(state.weights, [traced], reported)
             return traced
 
-        def build(traced: Preview) -> _Compiled:
+        def build(traced: TracedStep) -> _Compiled:
             return {x: _compile(traced, placement, x, donate) for x in (False, True)}
 
         setting = SingleSteps, jax.tree.structure((state, frozen)), placement, donate
@@ -96,28 +107,30 @@ class SingleSteps:
 
 
 def lower_step(
-    step: Step, state: TrainState, given: Batch, placement: Placement
+    step: TrainingStep, state: TrainState, given: Batch, placement: Placement
 ) -> jax.stages.Lowered:
-    """One step from shapes alone, for devices that this machine need not have."""
+    """Lowers one step from shapes alone, for devices that this machine need not have."""
     batch, (trainable, frozen) = as_batch(given), split(state)
-    signature = Signature.of(batch)
+    signature = BatchSignature.of(batch)
     named = devices.devices_of(state.params) or devices.devices_of(batch)
     if placement.mesh is None:
         gpu = devices.gpu_among(named or jax.local_devices())
         placement = dataclasses.replace(placement, gpu=gpu)
-    traced = preview_on(placement, step, *shapes_of((trainable, frozen)), signature)
-    roomy = jax.eval_shape(functools.partial(with_room, rows=traced.sparse_rows), trainable)
-    shapes = roomy, *jax.eval_shape(lambda *x: x, frozen, signature.whole_batch(placement))
+    traced = trace_step_on(placement, step, *shapes_of((trainable, frozen)), signature)
+    roomy = jax.eval_shape(
+        functools.partial(with_pending_capacity, rows=traced.sparse_rows), trainable
+    )
+    shapes = roomy, *jax.eval_shape(lambda *x: x, frozen, signature.global_batch(placement))
     if placement.mesh is None:
         shapes = _on_the_devices_given(shapes, (trainable, frozen, batch), named)
     else:
         shapes = _on_the_mesh(shapes, placement)
-    numbers = [update.on_host for update in traced.updates]
-    return _compile(traced, placement, optimistic=True, donate=True).lower(*shapes, numbers)
+    hyperparams = [update.on_host for update in traced.updates]
+    return _compile(traced, placement, optimistic=True, donate=True).lower(*shapes, hyperparams)
 
 
-def _on_the_devices_given(shapes: Any, given: Any, named: set[Any]) -> Any:
-    """With one device named, everything is on that. Otherwise each array keeps its sharding."""
+def _on_the_devices_given(shapes: PyTree, given: PyTree, named: set[Any]) -> PyTree:
+    """Adds shardings to `shapes`: the one `named` device, or else those of the `given` arrays."""
     if len(named) == 1:
         only = make_single_device_sharding(*named)
         return jax.tree.map(lambda x: x.update(sharding=only), shapes)
@@ -129,7 +142,8 @@ def _on_the_devices_given(shapes: Any, given: Any, named: set[Any]) -> Any:
     return jax.tree.map(one, shapes, given)
 
 
-def _on_the_mesh(shapes: Any, placement: Placement) -> Any:
+def _on_the_mesh(shapes: PyTree, placement: Placement) -> PyTree:
+    """Adds the mesh's shardings to the shapes of the state and the batch."""
     *state, batch = shapes_of(shapes)
     state = jax.tree.map(lambda x, s: x.update(sharding=s), state, placement.shardings(state))
 

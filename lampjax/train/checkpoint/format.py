@@ -1,4 +1,7 @@
-"""A TrainState, and the Record of a call, as named arrays and plain facts, and back."""
+"""Converts a TrainState and a FitRecord to named arrays and JSON metadata, and back.
+
+The names and keys in this file are stored in checkpoints, so changing one needs a new format.
+"""
 
 import hashlib
 import re
@@ -10,22 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.core.keys import is_key, on_data
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.params.spec import other_scale
-from lampjax.train.checkpoint.store import Facts, checksum
+from lampjax.train.checkpoint.store import Metadata, checksum
 from lampjax.train.history import History
-from lampjax.train.record import Hook, Record, Totals
+from lampjax.train.record import FitRecord, Hook, Totals
 from lampjax.train.state import Bookmark, FrozenState, TrainableState, TrainState, split
 
 Arrays = Mapping[str, Any]
 
 # How many rows wait for a sparse update depends on the batches seen, not on the model.
 _ANY_SHAPE = re.compile(r"pending/(.*/)?rows/")
-# Format 1 lacks it, and a state must have one fingerprint in every format.
+# This array is left out of fingerprints. Format 1 lacks it, and a state must have the same
+# fingerprint in every format.
 RATIO = "pending/ratio"
 
 
-def tree_of(state: TrainState) -> dict[str, Any]:
-    """Its keys, and the fields of `Pending` and `LossScale`, are names on disk."""
+def tree_of(state: TrainState) -> dict[str, PyTree]:
+    """The state's arrays. These keys, and the fields of `Pending` and `LossScale`, are stored."""
     trainable, frozen = split(state)
     return {
         "weights": trainable.weights,
@@ -40,48 +45,49 @@ def tree_of(state: TrainState) -> dict[str, Any]:
     }
 
 
-def _name(path: Any) -> str:
+def _name(path: tuple[object, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def by_name(tree: dict[str, Any]) -> dict[str, Any]:
+def by_name(tree: dict[str, PyTree]) -> dict[str, Any]:
     return {_name(path): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
 def arrays_of(state: TrainState, prefix: str = "") -> dict[str, Any]:
-    # Keys are stored as their bits, and on the host, where they are never split.
+    """The state's arrays, by the names that they are stored under."""
+    # A random key is stored as its raw bits in a NumPy array, which is never sharded.
     return {
         prefix + name: np.asarray(jax.random.key_data(x)) if is_key(x) else x
         for name, x in by_name(tree_of(state)).items()
     }
 
 
-def facts_of(
+def metadata_of(
     state: TrainState, checksums: Mapping[str, int] | None = None, prefix: str = ""
-) -> Facts:
-    """What a state holds beside its arrays, and a fingerprint of the whole."""
+) -> Metadata:
+    """Everything in a state apart from its arrays, and a fingerprint of the whole state."""
     arrays, late = arrays_of(state), jax.tree.map(int, state.late)
-    facts: Facts = {"epoch": int(state.epoch), "position": [int(n) for n in state.position]}
+    metadata: Metadata = {"epoch": int(state.epoch), "position": [int(n) for n in state.position]}
     contents = {
         name: (x.shape, x.dtype.name, checksums[prefix + name] if checksums else checksum(x))
         for name, x in arrays.items()
         if name != RATIO
     }
-    whole = contents | facts | ({"late": late} if late else {})
+    whole = contents | metadata | ({"late": late} if late else {})
     fingerprint = hashlib.sha256(ascii(sorted(whole.items())).encode()).hexdigest()
     shapes = {name: [list(x.shape), x.dtype.name] for name, x in arrays.items()}
     scales = {e.name: e.scale for e in state.params.entries if e.scale is not None}
     built_with = {place: [x.dtype.name, x.tolist()] for place, x in state.built_with.items()}
-    facts |= {"scales": scales, "late": late, "built_with": built_with}
-    facts["bookmark"] = [state.bookmark.step, state.bookmark.facts]
-    return facts | {"shapes": shapes, "fingerprint": fingerprint}
+    metadata |= {"scales": scales, "late": late, "built_with": built_with}
+    metadata["bookmark"] = [state.bookmark.step, state.bookmark.facts]
+    return metadata | {"shapes": shapes, "fingerprint": fingerprint}
 
 
-def differences(facts: Facts, like: TrainState) -> list[str]:
-    """Between the structure of a saved state and that of `like`."""
-    saved = {n: f"{dtype}{tuple(shape)}" for n, (shape, dtype) in facts["shapes"].items()}
+def differences(metadata: Metadata, like: TrainState) -> list[str]:
+    """A line for each difference in structure between a saved state and `like`."""
+    saved = {n: f"{dtype}{tuple(shape)}" for n, (shape, dtype) in metadata["shapes"].items()}
     wanted = {name: f"{x.dtype.name}{x.shape}" for name, x in arrays_of(like).items()}
-    scales = facts.get("scales", {})
+    scales = metadata.get("scales", {})
     others = (other_scale(e.name, scales.get(e.name), e.scale) for e in like.params.entries)
     return [f"  {complaint}" for complaint in others if complaint] + [
         f"  {name}: saved {saved.get(name, 'nothing')}, expected {wanted.get(name, 'nothing')}"
@@ -92,27 +98,28 @@ def differences(facts: Facts, like: TrainState) -> list[str]:
     ]
 
 
-def check_like(facts: Facts, like: TrainState) -> None:
-    if found := differences(facts, like):
+def check_like(metadata: Metadata, like: TrainState) -> None:
+    if found := differences(metadata, like):
         raise ValueError(
             "the checkpoint is of another model, frozen flags or optimizer:\n" + "\n".join(found)
         )
 
 
-def state_from(arrays: Arrays, facts: Facts, like: TrainState, prefix: str) -> TrainState:
+def state_from(arrays: Arrays, metadata: Metadata, like: TrainState, prefix: str) -> TrainState:
+    """Rebuilds the state that was saved under `prefix`, in the structure of `like`."""
     tree = jax.tree.map_with_path(
         lambda path, x: on_data(lambda _: arrays[prefix + _name(path)], x), tree_of(like)
     )
     frozen = FrozenState(tree.pop("frozen"), tree.pop("key"))
-    late = jax.tree.map(lambda n: jnp.asarray(np.int32(n)), facts["late"])
-    built_with = {at: np.array(x, dtype) for at, (dtype, x) in facts["built_with"].items()}
-    state = like.replace(epoch=facts["epoch"], position=(*facts["position"],))
-    state = state.replace(built_with=built_with, bookmark=Bookmark(*facts.get("bookmark", ())))
+    late = jax.tree.map(lambda n: jnp.asarray(np.int32(n)), metadata["late"])
+    built_with = {at: np.array(x, dtype) for at, (dtype, x) in metadata["built_with"].items()}
+    state = like.replace(epoch=metadata["epoch"], position=(*metadata["position"],))
+    state = state.replace(built_with=built_with, bookmark=Bookmark(*metadata.get("bookmark", ())))
     return state.with_parts(TrainableState(**tree, late=late), frozen)
 
 
-def record_parts(record: Record) -> tuple[dict[str, Any], Facts]:
-    """Copies of all in it but the best state."""
+def record_parts(record: FitRecord) -> tuple[dict[str, Any], Metadata]:
+    """Copies a FitRecord, apart from its best state, as arrays and metadata."""
     history, totals = record.history, record.totals
     groups: dict[str, Mapping[str, Any]] = {
         "steps": {name: _narrowed(x) for name, x in history.steps.items()},
@@ -138,36 +145,40 @@ def record_parts(record: Record) -> tuple[dict[str, Any], Facts]:
         "due": sorted(record.due_on_resume),
         "reported": record.steps_at_last_epoch,
         "earlier_values": [*record.earlier_values],
-        "met_bad_batch": record.met_bad_batch,
+        "met_bad_batch": record.next_batch_failed,
     }
 
 
-def _narrowed(x: Any) -> Any:
-    """In float32 if that loses nothing, since a long run has millions of such values."""
+def _narrowed(x: NumpyArray) -> NumpyArray:
+    """`x` in float32 if that is exact, since a long run has millions of per-step values."""
     with np.errstate(over="ignore"):
         narrow = x.astype(np.float32)
     return narrow if ((narrow == x) | np.isnan(narrow)).all() else x
 
 
-def record_from(arrays: Arrays, facts: Facts, state: TrainState, best: TrainState | None) -> Record:
-    def group(name: str) -> dict[str, Any]:
+def record_from(
+    arrays: Arrays, metadata: Metadata, state: TrainState, best: TrainState | None
+) -> FitRecord:
+    """The inverse of `record_parts`."""
+
+    def group(name: str) -> dict[str, NumpyArray]:
         prefix = f"history/{name}/"
         return {n.removeprefix(prefix): x for n, x in arrays.items() if n.startswith(prefix)}
 
-    history = History.of(group("epochs"), group("at"), facts["rounds"])
+    history = History.of(group("epochs"), group("at"), metadata["rounds"])
     history.steps.extend(group("steps"))
-    totals = Totals(facts["open_steps"], group("totals"), group("ratios"))
+    totals = Totals(metadata["open_steps"], group("totals"), group("ratios"))
     for name, x in group("metrics").items():
         totals.metrics.setdefault(name.partition("/")[2], []).append([x])
-    return Record(
-        facts["first_step"],
+    return FitRecord(
+        metadata["first_step"],
         state.epoch,
         state.position[0],
         history,
         totals,
-        due={Hook(*hook) for hook in facts["due"]},
-        steps_at_last_epoch=facts["reported"],
+        due={Hook(*hook) for hook in metadata["due"]},
+        steps_at_last_epoch=metadata["reported"],
         best=best,
-        earlier_values=facts["earlier_values"],
-        met_bad_batch=facts["met_bad_batch"],
+        earlier_values=metadata["earlier_values"],
+        next_batch_failed=metadata["met_bad_batch"],
     )

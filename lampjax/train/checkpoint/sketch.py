@@ -1,8 +1,8 @@
-"""A sketch: a few numbers that tell another array from the same one, rounded differently.
+"""Sketches: fingerprints of arrays that tolerate rounding.
 
-It is a sum of the elements with fixed random weights, and a bound on how far rounding moves that
-sum. A checksum would change with the last bit of one element, which other hardware may compute.
-Of a large array it reads only a sample, so that it takes a bounded time.
+A sketch is a sum of the elements with fixed pseudo-random weights, and a bound on how far rounding
+can move that sum. A checksum would not do, because other hardware may compute a different last bit.
+A large array is only sampled, so a sketch takes a bounded time.
 """
 
 import math
@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from lampjax.core.convert import is_half
-from lampjax.train.chunks import Array
+from lampjax.core.types import NumpyArray
 
-#: An array of up to so many elements is read whole.
+#: An array with up to this many elements is read in full.
 _MOST_ELEMENTS = 2**20
-#: Of a larger array it reads so many rows, evenly spread, and about so many elements of each.
+#: From a larger array, this many evenly spaced rows are read, and about this many elements of each.
 _SAMPLED_ROWS, _ROW_LENGTH = 256, 1024
 
 
@@ -30,7 +30,7 @@ class Sketch(NamedTuple):
     is_of_sample: bool = False
 
 
-def sketch(x: Any, to_host: Callable[[Any], Array] = np.asarray) -> Sketch:
+def sketch(x: Any, to_host: Callable[[Any], NumpyArray] = np.asarray) -> Sketch:
     kind, is_large = f"{jnp.dtype(x.dtype).name}{x.shape}", x.size > _MOST_ELEMENTS
     if is_large:
         x = jax.jit(_sample)(x) if isinstance(x, jax.Array) else _sample(x)
@@ -44,21 +44,24 @@ def sketch(x: Any, to_host: Callable[[Any], Array] = np.asarray) -> Sketch:
     return Sketch(kind, float(total), tolerance * size, is_large)
 
 
-def are_same(these: Sequence[Any], those: Sequence[Any], slack: float = 1) -> bool:
-    """For two lists of Sketches, as they are or from JSON. `slack` widens the bound for floats."""
+def are_same(these: Sequence[Any], those: Sequence[Any], tolerance_scale: float = 1) -> bool:
+    """Whether two lists of Sketches match. A Sketch may also be the plain list that JSON gives.
+
+    `tolerance_scale` multiplies the bound for floating-point arrays.
+    """
 
     def same(a: Sketch, b: Sketch) -> bool:
         if a.type != b.type or a.is_of_sample != b.is_of_sample:  # Format 2 took no samples.
             return a.type == b.type
-        factor = 1 if "int" in a.type or "bool" in a.type else slack
+        factor = 1 if "int" in a.type or "bool" in a.type else tolerance_scale
         return not abs(a.total - b.total) > factor * max(a.bound, b.bound)
 
     pairs = zip(these, those, strict=False)
     return len(these) == len(those) and all(same(Sketch(*a), Sketch(*b)) for a, b in pairs)
 
 
-def spread(length: int, most: int) -> Array:
-    """Up to `most` indices, from the first to the last."""
+def spread(length: int, most: int) -> NumpyArray:
+    """Up to `most` evenly spaced indices, from 0 to `length - 1`."""
     count = min(length, most)
     return np.arange(count) * (length - 1) // max(1, count - 1)
 
@@ -69,16 +72,16 @@ def _sample(x: Any) -> Any:
     return thinned[spread(len(x), _SAMPLED_ROWS)]
 
 
-def _weights(count: int, salt: int) -> Array:
-    """Numbers from 1 to 2 of either sign, the same under every version of NumPy."""
+def _weights(count: int, salt: int) -> NumpyArray:
+    """Pseudo-random numbers of magnitude 1 to 2, from a hash that no NumPy release can change."""
     x = (np.arange(count, dtype=np.uint64) * 8 + salt + 1) * np.uint64(0x9E3779B97F4A7C15)
     for _ in range(2):
         x = (x ^ (x >> 31)) * np.uint64(0xBF58476D1CE4E5B9)
     return (1 + (x >> 12) / 2.0**52) * np.where(x >> 11 & 1, 1, -1)
 
 
-def _weighted_sums(x: Array) -> Array:
-    """Over the last axis."""
+def _weighted_sums(x: NumpyArray) -> NumpyArray:
+    """Weighted sums over the last axis. NaN and infinities count as fixed finite numbers."""
     x = np.concatenate([x.real, x.imag], -1) if x.dtype.kind == "c" else x
     x = x.astype(np.float32) if x.dtype.kind == "V" else x
     if x.dtype.kind == "f":

@@ -1,4 +1,7 @@
-"""A folder of checkpoints: named arrays and plain facts, written by Orbax and checked when read."""
+"""A folder of checkpoints. Each has named arrays and JSON metadata, and is verified when read.
+
+Orbax writes the files. A checkpoint's *manifest* has its metadata and an index of its arrays.
+"""
 
 import contextlib
 import dataclasses
@@ -12,7 +15,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,34 +23,39 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from lampjax.core.checksum import checksum_of
+from lampjax.core.types import NumpyArray
 from lampjax.io.files import PathLike, as_path
 from lampjax.train.processes import Processes
 
+T = TypeVar("T")
+
 FORMAT = 3
-#: It keeps so many of the newest checkpoints, and the last of so many of the newest calls.
+#: A folder keeps the newest `_KEPT` checkpoints, and the last checkpoint of each of the newest
+#: `_KEPT_CALLS` calls.
 _KEPT, _KEPT_CALLS = 3, 10
 _READ_BACK_BYTES = 2**28
-_METADATA = "_CHECKPOINT_METADATA"
+_ORBAX_METADATA_FILE = "_CHECKPOINT_METADATA"
 _FINISHED = re.compile(r"checkpoint-(\d{8,})")
 _UNFINISHED = re.compile(r"checkpoint-\d{8,}\.(orbax-checkpoint-tmp.*|pruned)")
-# How TensorStore words a failure of the system. A file that is missing or short is damage.
+# TensorStore's messages for a failure of the file system. A missing or truncated file is not such a
+# failure, and counts as damage.
 _SYSTEM_FAILED = re.compile(
     r"os_error_code='(?!2')|UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED"
 )
 
-#: What is stored as JSON.
-Facts = dict[str, Any]
-#: The layout of an array, from its name and shape. None is the default device.
+#: A dict that is stored as JSON.
+Metadata = dict[str, Any]
+#: Gives the sharding to load an array with, from its name and shape. None means the default device.
 Layouts = Callable[[str, tuple[int, ...]], NamedSharding | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Saved:
-    facts: Facts
+class LoadedCheckpoint:
+    metadata: Metadata
     arrays: dict[str, Any]
 
 
-def checksum(x: Any) -> int:
+def checksum(x: jax.Array | NumpyArray) -> int:
     return (
         zlib.crc32(x.ravel().view("u1").data) if isinstance(x, np.ndarray) else int(checksum_of(x))
     )
@@ -57,7 +65,7 @@ class _Damaged(Exception):
     pass
 
 
-class Folder:
+class CheckpointFolder:
     def __init__(self, path: PathLike, processes: Processes) -> None:
         self.path, self._processes = as_path(path).resolve(), processes
         if "\\" in self.path.as_posix():
@@ -73,14 +81,14 @@ class Folder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other runs out. The system lets go of the lock when the process ends."""
+        """Keeps other runs out of the folder. The system releases the lock if the process dies."""
         with contextlib.ExitStack() as stack:
-            with self._processes.together():
+            with self._processes.failing_together():
                 self.path.mkdir(parents=True, exist_ok=True)
                 if self._processes.leads:
                     self._lock(stack)
             listed = self._listed()
-            self._processes.agree("the checkpoints in the folder", [p.name for p in listed])
+            self._processes.check_same("the checkpoints in the folder", [p.name for p in listed])
             self._last = max(map(_number, listed), default=0)
             yield
 
@@ -91,7 +99,7 @@ class Folder:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise self._in_use() from None
+            raise self._in_use_error() from None
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL):
                 raise
@@ -100,10 +108,12 @@ class Folder:
                 "be noticed only when one of the two saves. Give each run a folder of its own.",
                 stacklevel=2,
             )
-        else:  # Forked data loaders share the lock, and must not keep it after the run.
+        else:
+            # Unlock explicitly, because forked loader workers inherit the file and would keep the
+            # lock.
             stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
 
-    def _in_use(self) -> RuntimeError:
+    def _in_use_error(self) -> RuntimeError:
         return RuntimeError(
             f"another run is using the checkpoint folder {self.path}. "
             "Wait for it to end, or give this run a folder of its own."
@@ -117,17 +127,20 @@ class Folder:
     # Writing
 
     def save(
-        self, arrays: Mapping[str, Any], checksums: Mapping[str, int], facts: Facts
+        self, arrays: Mapping[str, Any], checksums: Mapping[str, int], metadata: Metadata
     ) -> Callable[[], None]:
-        """Takes the arrays off their devices. The result finishes the save, on any thread."""
+        """Starts a save, and returns a function that finishes it and may run on any thread.
+
+        The arrays have been read from their devices by the time that this returns.
+        """
         path = self.path / f"checkpoint-{self._last + 1:08d}"
         if self._processes.count == 1 and max(map(_number, self._listed()), default=0) > self._last:
-            raise self._in_use()
+            raise self._in_use_error()
         index = [
             [name, x.shape, x.dtype.name, checksums[name], isinstance(x, np.ndarray)]
             for name, x in arrays.items()
         ]
-        body = json.dumps({"record": facts, "arrays": index})
+        body = json.dumps({"record": metadata, "arrays": index})
         manifest = {"lampjax_format": FORMAT, "sha256": _sha256(FORMAT, body), "body": body}
         # Orbax refuses empty arrays, and the index describes them in full.
         stored = {str(i): x for i, x in enumerate(arrays.values()) if x.size}
@@ -139,7 +152,7 @@ class Folder:
         def finish() -> None:
             with self._writing(path, others):
                 self._checkpointer.wait_until_finished()
-                self._last, self._origins[path] = _number(path), facts["run"]["origin"]
+                self._last, self._origins[path] = _number(path), metadata["run"]["origin"]
                 if self._processes.leads:
                     self._read_back(path)
             self._prune()
@@ -148,6 +161,7 @@ class Folder:
 
     @contextlib.contextmanager
     def _writing(self, path: Path, others: set[threading.Thread]) -> Iterator[None]:
+        """Cleans up after a failed write. `others` are the threads from before the write."""
         try:
             yield
         except Exception as error:
@@ -161,7 +175,11 @@ class Folder:
             ) from error
 
     def _read_back(self, path: Path) -> None:
-        """Reads the manifest, and until some have been read the arrays too, the smallest first."""
+        """Verifies a new checkpoint's manifest.
+
+        If this run has not read any arrays yet, it verifies those too, smallest first, up to
+        `_READ_BACK_BYTES`.
+        """
         index = dict(enumerate(_manifest(path)["arrays"]))
         if not self._has_read:
             sizes = {i: np.prod(x[1]) * jnp.dtype(x[2]).itemsize for i, x in index.items()}
@@ -172,11 +190,11 @@ class Folder:
     def _prune(self) -> None:
         if self._processes.leads:
             listed = self._listed()
-            whole = [path for path in listed if path not in self._damaged]
-            last_of_call = {self._origins[path]: path for path in whole if path in self._origins}
+            intact = [path for path in listed if path not in self._damaged]
+            last_of_call = {self._origins[path]: path for path in intact if path in self._origins}
             kept = sorted(last_of_call.values(), key=_number)[-_KEPT_CALLS:]
-            for path in listed[: listed.index(whole[-_KEPT:][0])]:
-                if path not in kept and (path / _METADATA).exists():
+            for path in listed[: listed.index(intact[-_KEPT:][0])]:
+                if path not in kept and (path / _ORBAX_METADATA_FILE).exists():
                     # Renamed first, so that a crash never leaves half a checkpoint.
                     path.rename(path.with_suffix(".pruned"))
         self._remove_unfinished()
@@ -189,8 +207,8 @@ class Folder:
 
     # Reading
 
-    def facts(self) -> dict[Path, Facts]:
-        """Those of all the checkpoints whose manifests are whole, newest first."""
+    def metadata(self) -> dict[Path, Metadata]:
+        """The metadata of each checkpoint whose manifest is intact, newest first."""
         found = {}
         for path in reversed(self._listed()):
             try:
@@ -199,11 +217,11 @@ class Folder:
             except _Damaged as problem:
                 self._damaged[path] = str(problem)
         if self._damaged and not found:
-            raise self._none_whole()
+            raise self._all_damaged_error()
         return found
 
-    def newest(self, paths: list[Path], layouts: Layouts) -> Saved:
-        """The first of these checkpoints that is whole."""
+    def newest(self, paths: list[Path], layouts: Layouts) -> LoadedCheckpoint:
+        """Loads the first of these checkpoints that is intact, and warns of damaged newer ones."""
         for path in paths:
             try:
                 body = _manifest(path)
@@ -213,14 +231,14 @@ class Folder:
                 continue
             if problems := self._problems(after=_number(path)):
                 warnings.warn(f"{problems}. Using {path.name} instead.", stacklevel=2)
-            return Saved(body["record"], arrays)
-        raise self._none_whole()
+            return LoadedCheckpoint(body["record"], arrays)
+        raise self._all_damaged_error()
 
     def _problems(self, after: int = -1) -> str:
         newer = ((path, why) for path, why in self._damaged.items() if _number(path) > after)
         return "; ".join(f"the checkpoint {path} is damaged: {why}" for path, why in newer)
 
-    def _none_whole(self) -> ValueError:
+    def _all_damaged_error(self) -> ValueError:
         return ValueError(f"{self._problems()}. The folder has no whole checkpoint of this run.")
 
     def _arrays(self, path: Path, index: dict[int, list[Any]], layouts: Layouts) -> dict[str, Any]:
@@ -243,8 +261,11 @@ class Folder:
         return arrays
 
 
-def _read(path: Path, read: Callable[[], Any]) -> Any:
-    """`read()`. A failure is damage only if it comes twice, and is not the system's."""
+def _read(path: Path, read: Callable[[], T]) -> T:
+    """Calls `read`, with one retry.
+
+    A second failure raises OSError if the file system caused it, and `_Damaged` otherwise.
+    """
     for _ in range(2):
         try:
             return read()
@@ -272,9 +293,9 @@ def _sha256(version: object, body: str) -> str:
     return hashlib.sha256(f"{version}\n{body}".encode()).hexdigest()
 
 
-def _manifest(path: Path) -> dict[str, Any]:
+def _manifest(path: Path) -> Metadata:
     def read() -> tuple[int, str, str]:
-        manifest = json.loads((path / _METADATA).read_bytes())["custom_metadata"]
+        manifest = json.loads((path / _ORBAX_METADATA_FILE).read_bytes())["custom_metadata"]
         return manifest["lampjax_format"], manifest["body"], manifest["sha256"]
 
     try:
@@ -297,11 +318,14 @@ def _manifest(path: Path) -> dict[str, Any]:
 
 
 def _checkpointer(processes: Processes) -> Any:
-    """Orbax finds its own files by globs, which a bracket in the folder's name would defeat."""
+    """An Orbax checkpointer that also works if the folder's name has brackets.
+
+    Orbax finds its own files with glob patterns, in which a bracket has a special meaning.
+    """
     import orbax.checkpoint as ocp
 
     options = ocp.options.MultiprocessingOptions()
-    if processes.count < jax.process_count():  # This run is one process's own.
+    if processes.count < jax.process_count():  # This process trains by itself, without the others.
         me = jax.process_index()
         options = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
     arrays = ocp.type_handlers.ArrayHandler(
@@ -313,14 +337,17 @@ def _checkpointer(processes: Processes) -> Any:
         multiprocessing_options=options,
         type_handler_registry=ocp.type_handlers.create_type_handler_registry(*handlers),
     )
-    # Orbax finds a handler's arguments by its class, so a subclass will not do.
+    # Patch the instance, because Orbax looks up a handler's arguments by its exact class.
     finalize = handler.finalize
-    handler.finalize = lambda directory: finalize(Path(directory))  # pathlib takes it literally.
+    # pathlib does not treat the directory's name as a pattern.
+    handler.finalize = lambda directory: finalize(Path(directory))
     return ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
 
 
-def _read_arrays(checkpointer: Any, path: Path, layouts: dict[str, Any]) -> dict[str, Any]:
-    """The arrays under those keys. One whose layout is None comes as NumPy."""
+def _read_arrays(
+    checkpointer: Any, path: Path, layouts: dict[str, NamedSharding | None]
+) -> dict[str, Any]:
+    """Reads the arrays under the keys of `layouts`. An array with no sharding comes as NumPy."""
     import orbax.checkpoint as ocp
     from etils import epath
 

@@ -1,8 +1,8 @@
-"""Whether an optimizer can update some rows of a table without seeing the others.
+"""Checks that an optimizer can update some rows of a sparse table without seeing the others.
 
-Only what is known to be right passes. Any state kept per row must be of a listed kind, and the
-traced update may use a table's rows only elementwise, or in a sum that rows without a gradient
-would add nothing to, such as the global norm.
+The check is conservative. Any state that is kept for each row must be of a known kind. The traced
+update may use a table's rows only elementwise, or in a sum to which rows with no gradient would add
+nothing, such as the global norm.
 """
 
 import enum
@@ -16,6 +16,7 @@ from jax.extend import core
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program
 from lampjax.core.tracing.visitor import Visitor
+from lampjax.core.types import PyTree
 from lampjax.params import Registry
 from lampjax.train.optim import sparse, states
 from lampjax.train.optim.optimizer import Optimizer
@@ -39,12 +40,12 @@ _ELEMENTWISE = _KEEP_ZERO | {
 
 
 class _Rows(enum.Enum):
-    """What a value in the traced update has to do with the rows of a table."""
+    """How a value in the traced update relates to the rows of a sparse table."""
 
     NOTHING = enum.auto()
-    #: One row for each, and zero wherever the gradient is.
+    #: It has a row for each of the table's rows, and is zero wherever the gradient is zero.
     GRADIENT = enum.auto()
-    #: One row for each.
+    #: It has a row for each of the table's rows, and may be nonzero where the gradient is zero.
     OTHER = enum.auto()
 
 
@@ -78,10 +79,12 @@ class _NotRowwise(Exception):
 def _trace(
     optimizer: Optimizer, weights: Registry, state: OptState, rows: dict[str, int]
 ) -> Program:
-    def cut(name: str, x: Any) -> jax.ShapeDtypeStruct:
+    """Traces the update with each table cut to `rows` rows, and raises if it mixes the rows."""
+
+    def cut(name: str, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows[name], *x.shape[1:]), x.dtype)
 
-    def labelled(tree: Any, label: _Rows) -> list[_Rows]:
+    def labelled(tree: PyTree, label: _Rows) -> list[_Rows]:
         marked = sparse.map_entries(lambda name, x: label, rows, tree)
         return [x if x is label else _Rows.NOTHING for x in jax.tree.leaves(marked)]
 
@@ -90,7 +93,7 @@ def _trace(
     if traced.evaluates_loss:
         raise _NotRowwise("it evaluates the loss again")
     labels = labelled(view, _Rows.GRADIENT) + labelled((state, view), _Rows.OTHER)
-    _Labels().run(traced.program, [*labels, _Rows.NOTHING])  # The last input is the loss.
+    _RowLabeller().run(traced.program, [*labels, _Rows.NOTHING])  # The last input is the loss.
     return traced.program
 
 
@@ -99,8 +102,8 @@ def _literals(program: Program) -> list[str]:
     return [str(atom.val) for atom in atoms if isinstance(atom, core.Literal)]
 
 
-class _Labels(Visitor[Any]):
-    """Labels each value. A constant stays as it is."""
+class _RowLabeller(Visitor[Any]):
+    """Gives each value a `_Rows` label. A constant keeps its value instead."""
 
     def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
@@ -125,6 +128,7 @@ class _Labels(Visitor[Any]):
 
 
 def _is_bound(operands: list[Any], sign: int) -> bool:
+    """Whether an operand is a constant that is 0 or has that sign, so that clipping keeps a 0."""
     return any(
         not isinstance(x, _Rows) and bool(np.all(sign * np.asarray(x) >= 0)) for x in operands
     )

@@ -1,7 +1,10 @@
-"""What optax keeps in its states. No other module names one of its classes or fields."""
+"""Reads optax's optimizer states. No other module names their classes or fields.
+
+A *path* here is the position of a node in a state, as `jax.tree_util.keystr` writes it.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import jax
@@ -9,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from lampjax.core.types import PyTree
 from lampjax.params import Registry
 
 #: A pytree of NamedTuples, which holds a Registry wherever it keeps something for each weight.
 OptState: TypeAlias = Any
 
-#: States of running moments of each element, with the fields that count their updates.
+#: The states that keep running moments elementwise, each with the fields that count its updates.
 _ELEMENTWISE: dict[str, tuple[str, ...]] = {
     "ScaleByAdaDeltaState": (),
     "ScaleByAdamState": ("count",),
@@ -28,7 +32,8 @@ _ELEMENTWISE: dict[str, tuple[str, ...]] = {
     "ScaleByRssState": (),
     "TraceState": (),
 }
-#: Those, and the others in which what a weight keeps depends on nothing but those counts.
+#: The states in which a weight's moments are independent of all other weights, and depend only on
+#: the listed counts. Weights can be added to these states when they are unfrozen.
 _SEPARABLE = _ELEMENTWISE | {
     "EmaState": ("count",),
     "FactoredState": ("count",),
@@ -41,7 +46,7 @@ _SEPARABLE = _ELEMENTWISE | {
     "ScaleBySM3State": (),
     "ZeroNansState": (),
 }
-#: Fields that hold what the optimizer was built with, and not what it has learned.
+#: The fields that hold hyperparameters, as opposed to values that training accumulates.
 _SETTINGS = {
     "InjectHyperparamsState": "hyperparams",
     "InjectStatefulHyperparamsState": "hyperparams",
@@ -63,29 +68,32 @@ def _is_registry(node: object) -> bool:
 
 
 def kind(node: object) -> str:
-    """The name of its class, with the module unless that is optax's."""
+    """The name of the node's class, qualified by its module unless it is from optax."""
     module, name = type(node).__module__, type(node).__name__
     return name if module.startswith("optax") else f"{module}.{name}"
 
 
-def _nodes(node: Any, owner: Any = None, place: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """`node` and all below it, each with its place and the nearest NamedTuple round it."""
-    yield place, owner, node
+def _nodes(node: PyTree, owner: object = None, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yields `(path, owner, node)` for `node` and each node below it.
+
+    The owner is the nearest enclosing NamedTuple. A Registry counts as a leaf.
+    """
+    yield path, owner, node
     if not _is_registry(node):
         owner = node if hasattr(node, "_fields") else owner
-        for path, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
+        for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
             if child is not node:
-                yield from _nodes(child, owner, place + jax.tree_util.keystr(path))
+                yield from _nodes(child, owner, path + jax.tree_util.keystr(keys))
 
 
 def kinds(state: OptState) -> set[str]:
-    """The kinds of state in it that hold anything."""
+    """The kinds of the states inside `state`, apart from the empty ones."""
     found = {kind(node) for _, _, node in _nodes(state) if hasattr(node, "_fields")}
     return found - {"EmptyState", "MaskedNode"}
 
 
 def refusal(state: OptState) -> str | None:
-    """The optimizer that the Trainer cannot run, and why, if `state` is of one."""
+    """If the Trainer cannot run this state's optimizer, its name and the reason. Otherwise None."""
     return next((_REFUSED[name] for name in sorted(kinds(state) & _REFUSED.keys())), None)
 
 
@@ -93,16 +101,16 @@ def is_masked(state: OptState) -> bool:
     return "MaskedState" in kinds(state)
 
 
-def per_weight(state: OptState) -> Iterator[tuple[str, Any, dict[str, Any]]]:
-    """What `state` keeps for each weight: its place, the state that owns it, and the arrays."""
-    for place, owner, node in _nodes(state):
+def per_weight(state: OptState) -> Iterator[tuple[str, object, dict[str, PyTree]]]:
+    """For each Registry in `state`: its path, the state that owns it, and its arrays by name."""
+    for path, owner, node in _nodes(state):
         if _is_registry(node):
             # A masked optimizer holds an empty node for the entries that it leaves to another.
-            yield place, owner, {n: x for n, x in node.arrays().items() if jax.tree.leaves(x)}
+            yield path, owner, {n: x for n, x in node.arrays().items() if jax.tree.leaves(x)}
 
 
-def other_arrays(state: OptState) -> list[Any]:
-    """What it keeps in other forms, as `optax.flatten` does, apart from single numbers."""
+def other_arrays(state: OptState) -> list[jax.Array]:
+    """The non-scalar arrays of `state` that are in no Registry, as under `optax.flatten`."""
     leaves = jax.tree.leaves(state, is_leaf=_is_registry)
     return [x for x in leaves if not _is_registry(x) and x.ndim]
 
@@ -115,39 +123,42 @@ def is_separable(owner: object) -> bool:
     return kind(owner) in _SEPARABLE
 
 
-def _fields(state: OptState, of: Callable[[str], Any]) -> set[str]:
-    return {f"{place}.{field}" for place, _, node in _nodes(state) for field in of(kind(node))}
+def _fields(state: OptState, of: Callable[[str], Iterable[str]]) -> set[str]:
+    return {f"{path}.{field}" for path, _, node in _nodes(state) for field in of(kind(node))}
 
 
 def counts(state: OptState) -> dict[str, jax.Array]:
-    """By their places, the counts by which moments are corrected. A schedule's is not one."""
-    places = _fields(state, lambda name: _SEPARABLE.get(name, ()))
-    return {place: x for place, _, x in _nodes(state) if place in places}
+    """The counters for the moments' bias correction, by path. A schedule's count is left out."""
+    paths = _fields(state, lambda name: _SEPARABLE.get(name, ()))
+    return {path: x for path, _, x in _nodes(state) if path in paths}
 
 
-def constant_settings(state: OptState) -> dict[str, Any]:
-    """By their places, the settings that it holds and no schedule computes, as an injected rate."""
+def constant_settings(state: OptState) -> dict[str, jax.Array]:
+    """The hyperparameters that `state` holds and that no schedule computes, by path.
+
+    An example is a constant learning rate under `optax.inject_hyperparams`.
+    """
     scheduled = tuple(
-        f"{place}.hyperparams[{name!r}]"
-        for place, _, node in _nodes(state)
+        f"{path}.hyperparams[{name!r}]"
+        for path, _, node in _nodes(state)
         for name in getattr(node, "hyperparams_states", ())
     )
-    places = tuple(_fields(state, lambda name: [_SETTINGS[name]] if name in _SETTINGS else []))
-    leaves = ((jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(state))
-    return {at: x for at, x in leaves if at.startswith(places) and not at.startswith(scheduled)}
+    paths = tuple(_fields(state, lambda name: [_SETTINGS[name]] if name in _SETTINGS else []))
+    leaves = ((jax.tree_util.keystr(keys), x) for keys, x in jax.tree.leaves_with_path(state))
+    return {at: x for at, x in leaves if at.startswith(paths) and not at.startswith(scheduled)}
 
 
-def map_places(fn: Callable[[str, Any], Any], state: OptState) -> OptState:
-    """`state` with `fn(place, leaf)` for each leaf."""
-    return jax.tree.map_with_path(lambda path, x: fn(jax.tree_util.keystr(path), x), state)
+def map_with_path(fn: Callable[[str, jax.Array], jax.Array], state: OptState) -> OptState:
+    """`state` with `fn(path, leaf)` for each leaf."""
+    return jax.tree.map_with_path(lambda keys, x: fn(jax.tree_util.keystr(keys), x), state)
 
 
 def by_name(state: OptState, weights: Registry) -> OptState:
-    """`state` with each vector of `optax.flatten` as a Registry."""
+    """`state`, with each flat vector from `optax.flatten` split into a Registry."""
     shapes = {name: x.shape for name, x in weights.arrays().items()}
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
 
-    def named(x: Any) -> Any:
+    def named(x: PyTree) -> PyTree:
         if _is_registry(x) or x.shape != (ends[-1],):
             return x
         parts = zip(shapes.items(), jnp.split(x, ends[:-1]), strict=True)
@@ -157,9 +168,9 @@ def by_name(state: OptState, weights: Registry) -> OptState:
 
 
 def in_form_of(like: OptState, state: OptState) -> OptState:
-    """The reverse of `by_name`."""
+    """The inverse of `by_name`: flattens each Registry where `like` has a vector."""
 
-    def formed(old: Any, new: Any) -> Any:
+    def formed(old: PyTree, new: PyTree) -> PyTree:
         is_flat = _is_registry(new) and not _is_registry(old)
         return jnp.concatenate([x.ravel() for x in new.arrays().values()]) if is_flat else new
 
@@ -167,7 +178,7 @@ def in_form_of(like: OptState, state: OptState) -> OptState:
 
 
 def evaluation_point(state: OptState, params: Registry) -> Registry:
-    """The weights to evaluate, which a schedule-free optimizer does not train at."""
+    """The weights to evaluate: `params`, or a schedule-free optimizer's averaged weights."""
     if "ScheduleFreeState" not in kinds(state):
         return params
     arrays: dict[str, jax.Array] = {}

@@ -1,35 +1,38 @@
-"""Keeping an optimizer's state across a change of frozen flags.
+"""Keeps an optimizer's state when weights are frozen or unfrozen.
 
-Adam and its kin correct all their moments by one count. For moments that start at zero when the
-count is high, that makes the first updates up to six times too large. So entries that join late
-take their updates from a second run of the optimizer, with the counts turned back.
+Adam and similar optimizers use one step count for the bias correction of all their moments. If a
+weight's moments start at zero when that count is high, its first updates are up to six times too
+large. So these *late* entries take their updates from a second run of the optimizer, in which the
+counts are reduced by the updates that they missed.
 """
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 
+from lampjax.core.types import PyTree
 from lampjax.params import Registry
 from lampjax.train.optim import states
 from lampjax.train.optim.sparse import map_entries
 from lampjax.train.optim.states import OptState
 
-#: For each group of entries, as a JSON list of names, the updates that it missed of each count.
+#: For each group of late entries, keyed by a JSON list of their names: how many updates the group
+#: missed, for the path of each count.
 Late: TypeAlias = dict[str, dict[str, jax.Array]]
 Update: TypeAlias = Callable[[OptState], tuple[Registry, OptState]]
 
 
-def carried(fresh: Any, old: Any) -> Any:
-    """`fresh`, with each leaf that `old` has in the same place and shape taken from there."""
-    kept = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(old)}
+def carried(fresh: PyTree, old: PyTree) -> PyTree:
+    """`fresh`, with each leaf replaced by the leaf of `old` with the same path, shape and dtype."""
+    kept = {jax.tree_util.keystr(keys): x for keys, x in jax.tree.leaves_with_path(old)}
 
-    def choose(place: str, x: jax.Array) -> jax.Array:
-        same = place in kept and (kept[place].shape, kept[place].dtype) == (x.shape, x.dtype)
-        return kept[place] if same else x
+    def choose(path: str, x: jax.Array) -> jax.Array:
+        same = path in kept and (kept[path].shape, kept[path].dtype) == (x.shape, x.dtype)
+        return kept[path] if same else x
 
-    return states.map_places(choose, fresh)
+    return states.map_with_path(choose, fresh)
 
 
 def carried_state(
@@ -39,7 +42,10 @@ def carried_state(
     old_weights: Registry,
     late: Late,
 ) -> tuple[OptState, Late]:
-    """The state `old` for other weights, and which of those are late now."""
+    """Adapts the optimizer state `old` to a new set of trainable `weights`.
+
+    `fresh` is the initial state for `weights`. It returns the new state and its late entries.
+    """
     if lost := sorted(states.kinds(old) - states.kinds(fresh)):
         raise ValueError(
             f"carry comes from another optimizer: this one has no {', '.join(lost)}. "
@@ -65,12 +71,12 @@ def _shapes(state: OptState) -> set[tuple[int, ...]]:
 
 
 def _joining(state: OptState, old: OptState) -> set[str]:
-    """The entries that are new to a part of `state` which goes on from `old`."""
-    before = {place: held for place, _, held in states.per_weight(old)}
+    """The entries that have moments in a part of `state` which `old` also has, but not for them."""
+    before = {path: held for path, _, held in states.per_weight(old)}
     joining = set()
-    for place, owner, held in states.per_weight(state):
-        for name, x in held.items() if place in before else ():
-            shapes = jax.tree.map(lambda x: x.shape, (x, before[place].get(name)))
+    for path, owner, held in states.per_weight(state):
+        for name, x in held.items() if path in before else ():
+            shapes = jax.tree.map(lambda x: x.shape, (x, before[path].get(name)))
             if shapes[0] != shapes[1]:
                 if not states.is_separable(owner):
                     raise _refusal(f"a {states.kind(owner)}", name)
@@ -88,10 +94,10 @@ def _refusal(what: str, name: str) -> ValueError:
 def with_late(
     update: Update, state: OptState, weights: Registry, late: Late
 ) -> tuple[Registry, OptState]:
-    """`update(state)`, where each late entry moves as under an optimizer that began with it."""
+    """`update(state)`, where each late entry moves as if the optimizer had started with it."""
     updates, new = update(state)
     for group, missed in late.items():
-        own_updates, own = update(_turned_back(state, missed))
+        own_updates, own = update(_with_counts_reduced(state, missed))
         updates, merged = map_entries(
             lambda _, theirs, __: theirs,
             json.loads(group),
@@ -102,5 +108,5 @@ def with_late(
     return updates, new
 
 
-def _turned_back(state: OptState, missed: dict[str, jax.Array]) -> OptState:
-    return states.map_places(lambda at, x: x - missed[at] if at in missed else x, state)
+def _with_counts_reduced(state: OptState, missed: dict[str, jax.Array]) -> OptState:
+    return states.map_with_path(lambda at, x: x - missed[at] if at in missed else x, state)

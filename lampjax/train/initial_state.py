@@ -1,7 +1,7 @@
-"""The state that a Trainer starts from: fresh, or carried over, or given and checked."""
+"""Builds the state that training starts from, and checks a state that the user passes in."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,13 @@ import numpy as np
 from lampjax.core.convert import is_half
 from lampjax.core.sharding import shapes_of
 from lampjax.core.tracing.outline import outline_of
+from lampjax.core.types import KeyArray, NumpyArray
 from lampjax.params import Registry
 from lampjax.train.memory import copied, jit_into_huge_pages
 from lampjax.train.optim import sparse, states
 from lampjax.train.optim.rowwise import check_rowwise
 from lampjax.train.optim.states import OptState
-from lampjax.train.optim.unfreeze import carried, carried_state
+from lampjax.train.optim.unfreeze import Late, carried, carried_state
 from lampjax.train.phase import Phase
 from lampjax.train.placement import Placement
 from lampjax.train.programs import ProgramCache
@@ -28,24 +29,27 @@ from lampjax.train.state import (
     split,
 )
 from lampjax.train.step.accumulate import Pending
-from lampjax.train.step.step import Step
+from lampjax.train.step.step import TrainingStep
 
 
-class _FreshOptimizer(NamedTuple):
-    """What is known of a new optimizer state for some weights."""
+class _OptStateInfo(NamedTuple):
+    """Describes the state that `optimizer.init` would give for some weights."""
 
     shapes: OptState
     structure: object
-    #: As `TrainState.built_with`.
-    settings: dict[str, Any]
+    #: The injected hyperparameters, in the form of `TrainState.built_with`.
+    settings: dict[str, NumpyArray]
 
 
-class Starter:
-    def __init__(self, step: Step, programs: ProgramCache) -> None:
+class StateBuilder:
+    """Makes and checks the states of one Trainer."""
+
+    def __init__(self, step: TrainingStep, programs: ProgramCache) -> None:
         self._step, self._programs = step, programs
-        self._fresh_optimizers: dict[object, _FreshOptimizer] = {}
+        self._opt_state_infos: dict[object, _OptStateInfo] = {}
 
-    def fresh(self, params: Registry, key: jax.Array, placement: Placement) -> TrainState:
+    def fresh(self, params: Registry, key: KeyArray, placement: Placement) -> TrainState:
+        """The state at step 0. It raises if the optimizer cannot train these params."""
         step, weights = self._step, shapes_of(params.trainable)
         for phase in step.phases if step.by_phase else ():
             phase.check(params)
@@ -57,9 +61,9 @@ class Starter:
                     f"{name} is {x.dtype}, in which small updates round to nothing. Train "
                     f'params.astype("float32") with Trainer(..., precision="{x.dtype}").'
                 )
-        fresh = self._fresh_optimizer(weights)
+        fresh = self._opt_state_info(weights)
         for phase in step.phases:
-            phase.optimizer.check(phase.weights_of(weights), step.own(phase, fresh.shapes))
+            phase.optimizer.check(phase.weights_of(weights), step.part_of(phase, fresh.shapes))
             check_rowwise(phase.optimizer, phase.weights_of(weights))
         if step.ema is not None and (tables := sparse.tables(weights)):
             raise ValueError(
@@ -68,15 +72,15 @@ class Starter:
             )
         bare = TrainState(params, (), key, jnp.asarray(np.int32(0)), built_with=fresh.settings)
         trainable, frozen = placement.put(split(bare))
-        start = jax.jit(lambda x: placement.constrain(copied(_started(step, x))), inline=True)
+        start = jax.jit(lambda x: placement.constrain(copied(_initial_state(step, x))), inline=True)
         program, results = jax.make_jaxpr(start, return_shape=True)(trainable)
         outline, forms = outline_of(program), jax.tree.structure((trainable, results))
-        identity = Starter, outline.key, forms, placement
+        identity = StateBuilder, outline.key, forms, placement
         compiled = self._programs.get(identity, lambda: jit_into_huge_pages(start), [outline])
         return bare.with_parts(compiled(trainable), frozen)
 
     def carried(self, state: TrainState, carry: TrainState, placement: Placement) -> TrainState:
-        """The fresh `state`, with what it can take over from `carry`."""
+        """The fresh `state`, with the progress and the optimizer's moments taken from `carry`."""
         check_state(carry)
         check_not_donated(carry.step)
         step, (fresh, frozen), old = self._step, split(state), placement.put(split(carry)[0])
@@ -93,23 +97,23 @@ class Starter:
                 "carry has none of this Trainer's phases. To start afresh, leave it out."
             )
 
-        def of_phase(phase: Phase) -> tuple[Any, Any]:
-            own = step.own(phase, fresh.opt_state)
+        def of_phase(phase: Phase) -> tuple[OptState, Late]:
+            own = step.part_of(phase, fresh.opt_state)
             if step.by_phase and phase.name not in old.opt_state:
                 return own, {}
             return carried_state(
                 own,
                 phase.weights_of(fresh.weights),
-                step.own(phase, old.opt_state),
+                step.part_of(phase, old.opt_state),
                 phase.weights_of(old.weights),
-                step.own(phase, old.late),
+                step.part_of(phase, old.late),
             )
 
         parts = {phase: of_phase(phase) for phase in step.phases}
         ema, scale = carried((fresh.ema, fresh.loss_scale), (old.ema, old.loss_scale))
         trainable = fresh._replace(
-            opt_state=step.for_each(lambda phase: parts[phase][0]),
-            late=step.for_each(lambda phase: parts[phase][1]),
+            opt_state=step.per_phase(lambda phase: parts[phase][0]),
+            late=step.per_phase(lambda phase: parts[phase][1]),
             step=old.step,
             ema=ema,
             loss_scale=scale,
@@ -118,7 +122,8 @@ class Starter:
         state = state.replace(**kept).with_parts(placement.copy(trainable), frozen)
         return self.with_own_settings(state, overrules=True)
 
-    def check_suits(self, state: TrainState, needs_values: bool = True) -> None:
+    def check_compatible(self, state: TrainState, needs_values: bool = True) -> None:
+        """Raises unless `state` was made for this Trainer's optimizer and options."""
         check_state(state)
         check_not_donated(state.step)
         if needs_values and isinstance(state.step, jax.ShapeDtypeStruct):
@@ -127,17 +132,17 @@ class Starter:
                 "To train, make one with trainer.init(params, key)."
             )
         step = self._step
-        for setting, wanted, held in (
+        for setting, wanted, current in (
             ("accumulate", step.accumulate > 1, state.pending),
             ("ema", step.ema is not None, state.ema),
             ("precision", step.compute_dtype == "float16", state.loss_scale),
         ):
-            if wanted != (held is not None):
+            if wanted != (current is not None):
                 raise ValueError(
                     f"this state comes from a Trainer with another `{setting}`. Make one for this "
                     "Trainer: trainer.init(state.params, key, carry=state)."
                 )
-        structure = self._fresh_optimizer(state.params.trainable).structure
+        structure = self._opt_state_info(state.params.trainable).structure
         if structure != jax.tree.structure(state.opt_state):
             raise ValueError(
                 "this state's optimizer state is of another optimizer, or of other frozen flags. "
@@ -145,55 +150,59 @@ class Starter:
             )
 
     def with_own_settings(self, state: TrainState, overrules: bool = False) -> TrainState:
-        """`state`, with the settings that this Trainer's optimizer was built with.
+        """Gives `state` the injected hyperparameters that this Trainer's optimizer was built with.
 
-        Where the state's optimizer was built with the same, a value that was set by hand stays.
-        Where it was not, such a value raises, unless this Trainer `overrules` it.
+        A hyperparameter keeps the state's value, which the user may have set by hand, if both
+        optimizers were built with the same value. If they were not, and the value was also set by
+        hand, the intention is unclear. That raises, unless this Trainer `overrules` the state.
         """
-        own = self._fresh_optimizer(state.params.trainable).settings
+        own = self._opt_state_info(state.params.trainable).settings
         if state.built_with is own or not (own or state.built_with):
             return state
 
-        def choose(place: str, held: Any) -> Any:
-            if place not in own:
-                return held
-            built = state.built_with.get(place, held)
-            is_by_hand, is_new = jnp.any(held != built), jnp.any(own[place] != built)
-            is_unclear = is_by_hand & is_new & jnp.any(held != own[place])
+        def choose(path: str, current: jax.Array) -> jax.Array:
+            if path not in own:
+                return current
+            built = state.built_with.get(path, current)
+            is_by_hand, is_new = jnp.any(current != built), jnp.any(own[path] != built)
+            is_unclear = is_by_hand & is_new & jnp.any(current != own[path])
             if not (overrules or isinstance(is_unclear, jax.core.Tracer)) and is_unclear:
                 raise ValueError(
-                    f"opt_state{place} was changed by hand from {built!s} to {held!s}, but this "
-                    f"Trainer's optimizer was built with {own[place]!s}. For the former, build it "
-                    "with that. For the latter, pass trainer.init(state.params, key, carry=state)."
+                    f"opt_state{path} was changed by hand from {built!s} to {current!s}, but this "
+                    f"Trainer's optimizer was built with {own[path]!s}. To keep the state's "
+                    "value, build the optimizer with it. To use the optimizer's value, pass "
+                    "trainer.init(state.params, key, carry=state)."
                 )
-            return jnp.where(is_new, own[place], held)
+            return jnp.where(is_new, own[path], current)
 
-        return state.replace(opt_state=states.map_places(choose, state.opt_state), built_with=own)
+        return state.replace(
+            opt_state=states.map_with_path(choose, state.opt_state), built_with=own
+        )
 
-    def _fresh_optimizer(self, weights: Registry) -> _FreshOptimizer:
+    def _opt_state_info(self, weights: Registry) -> _OptStateInfo:
         key = jax.tree.structure(weights)
-        if key not in self._fresh_optimizers:
+        if key not in self._opt_state_infos:
             step, shapes = self._step, shapes_of(weights)
             fresh = jax.eval_shape(functools.partial(_new_opt_state, step), shapes)
 
-            def read_settings() -> dict[str, Any]:
+            def read_settings() -> dict[str, jax.Array]:
                 zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
                 return states.constant_settings(_new_opt_state(step, zeros))
 
-            # Compiled by hand, it runs also while the caller is being traced.
+            # Compiling ahead of time gives real values even while the caller is being traced.
             settings = (
                 states.constant_settings(fresh) and jax.jit(read_settings).lower().compile()()
             )
             on_host = jax.tree.map(np.asarray, settings or {})
-            self._fresh_optimizers[key] = _FreshOptimizer(fresh, jax.tree.structure(fresh), on_host)
-        return self._fresh_optimizers[key]
+            self._opt_state_infos[key] = _OptStateInfo(fresh, jax.tree.structure(fresh), on_host)
+        return self._opt_state_infos[key]
 
 
-def _new_opt_state(step: Step, weights: Registry) -> OptState:
-    return step.for_each(lambda phase: phase.optimizer.init(phase.weights_of(weights)))
+def _new_opt_state(step: TrainingStep, weights: Registry) -> OptState:
+    return step.per_phase(lambda phase: phase.optimizer.init(phase.weights_of(weights)))
 
 
-def _started(step: Step, state: TrainableState) -> TrainableState:
+def _initial_state(step: TrainingStep, state: TrainableState) -> TrainableState:
     """The state before the first step, from the weights and Buffers of `state`."""
 
     def pending(phase: Phase) -> Pending:
@@ -202,7 +211,7 @@ def _started(step: Step, state: TrainableState) -> TrainableState:
     return state._replace(
         opt_state=_new_opt_state(step, state.weights),
         ema=None if step.ema is None else state.weights,
-        pending=step.for_each(pending) if step.accumulate > 1 else None,
+        pending=step.per_phase(pending) if step.accumulate > 1 else None,
         loss_scale=LossScale.start() if step.compute_dtype == "float16" else None,
-        late=step.for_each(lambda _: {}),
+        late=step.per_phase(lambda _: {}),
     )

@@ -1,17 +1,20 @@
-"""Where a loader stands: its `state_dict`, its PyTorch generators and the global generators."""
+"""Snapshots of a loader: its `state_dict`, its PyTorch generators and the global generators."""
 
 import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lampjax.train import generators
-from lampjax.train.checkpoint.store import Facts
+from lampjax.train import global_rng
+from lampjax.train.checkpoint.store import Metadata
 from lampjax.train.loader import Loader
 
 
-class Place(NamedTuple):
-    """The place before the batch at `position` in an epoch."""
+class LoaderSnapshot(NamedTuple):
+    """A loader's state just before it gives the batch at `position` in `epoch`.
+
+    Checkpoints store the fields by name, so do not rename them.
+    """
 
     epoch: int
     position: int
@@ -21,26 +24,29 @@ class Place(NamedTuple):
     global_generators: dict[str, Any] | None = None
 
     @staticmethod
-    def of(loader: Loader, epoch: int, position: int) -> "Place":
+    def of(loader: Loader, epoch: int, position: int) -> "LoaderSnapshot":
         source: Any = loader.batches
         try:
             own = _encoded(source.state_dict()) if has_state_dict(loader) else None
-        except Exception:  # It cannot say, or only a pickle could hold it. It is then read forward.
+        except Exception:
+            # `state_dict` failed, or JSON cannot hold it. Resuming then rereads the epoch.
             own = None
         states = [_encoded(x.get_state()) for x in _generators(loader)]
-        # At the top of an epoch it is not yet known whether the loader will draw.
-        global_states = generators.global_state() if loader.draws or not position else None
-        return Place(epoch, position, own, states, global_states)
+        # At the start of an epoch, it is not yet known whether the loader uses a global generator.
+        global_states = global_rng.get_state() if loader.uses_global_rng or not position else None
+        return LoaderSnapshot(epoch, position, own, states, global_states)
 
     @staticmethod
-    def from_facts(facts: Facts | None) -> "Place | None":
-        if facts is None:
+    def from_metadata(metadata: Metadata | None) -> "LoaderSnapshot | None":
+        if metadata is None:
             return None
-        return Place(**facts | {"global_generators": _decoded(facts.get("global_generators"))})
+        return LoaderSnapshot(
+            **metadata | {"global_generators": _decoded(metadata.get("global_generators"))}
+        )
 
-    def facts(self, loader: Loader) -> Facts:
-        """The global generators are none of a loader's business unless it draws from them."""
-        states = _encoded(self.global_generators) if loader.draws else None
+    def metadata(self, loader: Loader) -> Metadata:
+        """This snapshot as JSON. It has the global generators only if the loader uses them."""
+        states = _encoded(self.global_generators) if loader.uses_global_rng else None
         return self._asdict() | {"global_generators": states}
 
     def load(self, loader: Loader) -> None:
@@ -53,7 +59,7 @@ class Place(NamedTuple):
 
     def load_global_generators(self) -> None:
         if self.global_generators is not None:
-            generators.set_global_state(self.global_generators)
+            global_rng.set_state(self.global_generators)
 
 
 def has_state_dict(loader: Loader) -> bool:
@@ -66,6 +72,7 @@ def _generators(loader: Loader) -> list[Any]:
 
 
 def _encoded(x: Any) -> Any:
+    """`x` as JSON, with tags that keep the types of dicts, tuples, bytes and arrays."""
     if x is None or isinstance(x, bool | int | float | str):
         return x
     if isinstance(x, dict):

@@ -1,4 +1,8 @@
-"""What a step would compute on one shape of batch, found by tracing its losses before compiling."""
+"""Traces a step's losses and optimizers for one shape of batch, before anything is compiled.
+
+The result is the key of the compiled program, and tells the Trainer which measures to expect and
+which weights get a gradient.
+"""
 
 import dataclasses
 import functools
@@ -6,7 +10,7 @@ import math
 import operator
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +21,7 @@ from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program
 from lampjax.core.tracing.outline import Outline, outline_of
 from lampjax.core.tracing.visitor import Visitor
+from lampjax.core.types import PyTree
 from lampjax.metrics import Metric
 from lampjax.metrics.metric import Mode
 from lampjax.params import Registry
@@ -25,40 +30,42 @@ from lampjax.train.optim import sparse
 from lampjax.train.optim.traced import TracedUpdate
 from lampjax.train.phase import Phase
 from lampjax.train.state import FrozenState, TrainableState
-from lampjax.train.step.measures import Batch, Returned, call_loss
-from lampjax.train.step.step import EvaluationStep, Step
+from lampjax.train.step.measures import Batch, LossOutput, call_loss
+from lampjax.train.step.step import EvaluationStep, TrainingStep
 
 _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[2]))
-#: On a GPU, each operation of the forward pass stands for this share of the step's launches, and
-#: each element that it touches for this share of the step's memory traffic.
-_SECONDS_AN_OPERATION, _SECONDS_AN_ELEMENT = 1e-6, 2e-12
+#: A rough model of a step's time on a GPU: the cost of kernel launches for each operation of the
+#: forward pass, and of memory traffic for each element that the operation touches.
+_SECONDS_PER_OPERATION, _SECONDS_PER_ELEMENT = 1e-6, 2e-12
 
 
-class Preview(NamedTuple):
-    #: The step, which keeps the traces that were made for this.
-    step: Step | EvaluationStep
-    #: Of the losses and their metrics.
+class TracedStep(NamedTuple):
+    """What tracing a step for one shape of batch has shown."""
+
+    #: The step with these traces cached, so that compiling it does not run the user's code again.
+    step: TrainingStep | EvaluationStep
+    #: The outline of the losses and their metrics.
     outline: Outline
-    #: That of each phase's optimizer. An evaluation has none.
+    #: Each phase's traced optimizer update. An evaluation has none.
     updates: list[TracedUpdate]
     #: The names of the phases' losses, and then of the other scalars.
     scalars: tuple[str, ...]
     #: For each measure, which way is better, if that is known.
     modes: dict[str, Mode | None]
-    #: With shapes in place of their sums.
+    #: The Metrics, with shapes in place of their sums.
     metrics: dict[str, Metric]
-    #: For each phase, the names of its results, which an outline knows only by their order.
+    #: For each phase, the names of its results. The key needs them, since an outline has no names.
     names: Hashable
     #: The entries that get a gradient in some phase.
-    reached: frozenset[str]
+    with_gradients: frozenset[str]
     #: Under `accumulate`, how many rows each phase looks up in each sparse table.
     sparse_rows: dict[str, dict[str, int]]
-    #: Roughly how long a step would take on the GPU, if it is for one.
+    #: An estimate of a step's time on a GPU. It is infinite on other devices.
     gpu_seconds: float
 
     @property
     def exact(self) -> Hashable:
-        updates = ((x.outline.exact, *x.numbers) for x in self.updates)
+        updates = ((x.outline.exact, *x.hyperparams) for x in self.updates)
         return self.outline.exact, self.names, *updates
 
     @property
@@ -72,28 +79,30 @@ class Preview(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        """Steps with one key may share compiled code."""
+        """Steps with equal keys may share compiled code."""
         return self.step.settings, *(x.key for x in self.outlines), self.names
 
 
 class _TracedLoss(NamedTuple):
     #: Its first inputs are the `params`, and its first results the scalars, sorted by name.
     program: Program
-    returned: Returned
+    returned: LossOutput
     params: Registry
-    #: Those of the params that the phase trains.
+    #: The entries of `params` that the phase trains.
     weights: Registry
     gradient: list[Program]
 
 
-def preview(step: Step | EvaluationStep, state: Any, frozen: Any, batch: Batch) -> Preview:
-    """The arguments are the shapes of those of the step."""
-    step = step.as_it_is_now()
+def trace_step(
+    step: TrainingStep | EvaluationStep, state: PyTree, frozen: PyTree, batch: Batch
+) -> TracedStep:
+    """Traces the step. `state`, `frozen` and `batch` are the shapes of its arguments."""
+    step = step.with_fresh_traces()
     losses = {phase: _trace(step, phase, state, frozen, batch) for phase in step.phases}
     returned = [loss.returned for loss in losses.values()]
     names = [name for out in returned for name in (*out.scalars, *out.metrics)]
     for twice in {name for name in names if names.count(name) > 1}:
-        raise ValueError(f"two phases give a measure named {twice!r}. Name them apart.")
+        raise ValueError(f"two phases give a measure named {twice!r}. Rename one of them.")
     own = [phase.name for phase in step.phases]
     scalars = (*own, *sorted(name for out in returned for name in out.scalars if name not in own))
     metrics = {name: x for out in returned for name, x in out.metrics.items()}
@@ -103,26 +112,29 @@ def preview(step: Step | EvaluationStep, state: Any, frozen: Any, batch: Batch) 
     modes |= {name: metric.mode for name, metric in metrics.items()}
     outline, updates = outline_of(*programs), step.updates(state)
     given = tuple(map(_names_in, returned))
-    found = Preview(
+    found = TracedStep(
         step, outline, updates, scalars, modes, metrics, given, frozenset(), {}, seconds
     )
     if isinstance(step, EvaluationStep):
         return found
     return found._replace(
-        reached=frozenset().union(*(_with_gradients(*each) for each in losses.items())),
+        with_gradients=frozenset().union(*(_with_gradients(*each) for each in losses.items())),
         sparse_rows=_sparse_rows(step, state, frozen, batch),
     )
 
 
-def _names_in(returned: Returned) -> Hashable:
+def _names_in(returned: LossOutput) -> Hashable:
     named = returned.scalars, returned.metrics, returned.written
     return *(frozenset(each) for each in named), returned.weight is None
 
 
 def outline_without_metrics(
-    step: Step, state: TrainableState, frozen: FrozenState, batch: Batch
+    step: TrainingStep, state: TrainableState, frozen: FrozenState, batch: Batch
 ) -> Outline:
-    """The part of the losses that decides the next state, in forms that suit every device."""
+    """An outline of the part of the losses that affects the next state, for checkpoints.
+
+    It is traced with each op's portable implementation, so it is the same on every device.
+    """
     programs = []
     with context.changed(portable=True):
         for phase in step.phases:
@@ -141,7 +153,7 @@ def outline_without_metrics(
 
 
 def _trace(
-    step: Step | EvaluationStep, phase: Phase, state: Any, frozen: Any, batch: Batch
+    step: TrainingStep | EvaluationStep, phase: Phase, state: PyTree, frozen: PyTree, batch: Batch
 ) -> _TracedLoss:
     weights, pass_state = _weights_and_pass(step, phase, state, frozen)
     assert phase.traced_loss is not None
@@ -151,18 +163,18 @@ def _trace(
 
 
 def _weights_and_pass(
-    step: Step | EvaluationStep, phase: Phase, state: Any, frozen: Any
+    step: TrainingStep | EvaluationStep, phase: Phase, state: PyTree, frozen: PyTree
 ) -> tuple[Registry, PassState]:
     """The weights that the phase trains, and what its loss gets as its `params`."""
     pass_state = step.pass_state(phase, state, frozen)
     trains = pass_state.mode.training
     weights = phase.weights_of(pass_state.registry.trainable) if trains else Registry({})
-    return weights, sparse.noting(pass_state, sparse.tables(weights))
+    return weights, sparse.recording_ids(pass_state, sparse.tables(weights))
 
 
 def _loss_at(
     phase: Phase, weights: Registry, pass_state: PassState, batch: Batch
-) -> tuple[jax.Array, Returned]:
+) -> tuple[jax.Array, LossOutput]:
     registry = pass_state.registry.with_arrays(weights.arrays())
     returned = call_loss(phase, dataclasses.replace(pass_state, registry=registry), batch)
     return returned.scalars[phase.name], returned
@@ -171,7 +183,10 @@ def _loss_at(
 def _users_gradient(
     phase: Phase, forward: Program, weights: Registry, pass_state: PassState, batch: Batch
 ) -> list[Program]:
-    """The program of the loss's gradient, if part of that is code of the user's."""
+    """The traced gradient in a list, if the loss has a custom derivative of the user's, or `[]`.
+
+    The forward program does not show that code, so a change in it would otherwise go unnoticed.
+    """
     equations = jaxprs.distinct_equations(forward)
     if not (pass_state.mode.training and any(map(_has_users_derivative, equations))):
         return []
@@ -180,7 +195,7 @@ def _users_gradient(
 
 
 def _has_users_derivative(eqn: Equation) -> bool:
-    """Whether its derivative is code that the forward pass does not show, and that may change."""
+    """Whether the equation has a custom derivative rule that the user may have written."""
     if eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
         source = jaxprs.opened(eqn.params["call_jaxpr"])[0].debug_info.func_filename
         return not (source or "").startswith(_LIBRARIES)
@@ -188,7 +203,7 @@ def _has_users_derivative(eqn: Equation) -> bool:
 
 
 def _sparse_rows(
-    step: Step, state: TrainableState, frozen: FrozenState, batch: Batch
+    step: TrainingStep, state: TrainableState, frozen: FrozenState, batch: Batch
 ) -> dict[str, dict[str, int]]:
     def ids(phase: Phase, pass_state: PassState, batch: Batch) -> sparse.Ids:
         tables = sparse.tables(phase.weights_of(state.weights))
@@ -203,29 +218,32 @@ def _sparse_rows(
 
 
 def _gpu_seconds(forward: Program) -> float:
-    """It is read from the program and never measured, so that every run makes the same choice.
+    """Estimates a step's time on a GPU, which decides how many steps share a compiled call.
 
-    It is infinite for a program that prints or calls back, since no step of that may run in vain.
+    The time is estimated and never measured, so that every run compiles the same program. It is
+    infinite for a program that prints or calls back. Each call then has one step, and no disabled
+    step repeats the side effects.
     """
 
     @functools.cache
     def in_all(program: Program) -> float:
-        return sum(map(seconds_of, program.eqns), _SECONDS_AN_OPERATION)
+        return sum(map(seconds_of, program.eqns), _SECONDS_PER_OPERATION)
 
     def seconds_of(eqn: Equation) -> float:
         if inner := [*core.jaxprs_in_params(eqn.params)]:
             return sum(map(in_all, inner)) * eqn.params.get("length", 1)
         shapes = (getattr(x.aval, "shape", ()) for x in (*eqn.invars, *eqn.outvars))
-        return _SECONDS_AN_OPERATION + _SECONDS_AN_ELEMENT * sum(map(math.prod, shapes))
+        return _SECONDS_PER_OPERATION + _SECONDS_PER_ELEMENT * sum(map(math.prod, shapes))
 
     return math.inf if forward.effects else in_all(forward)
 
 
 def _with_gradients(phase: Phase, loss: _TracedLoss) -> set[str]:
-    """The weights that the loss has a gradient for."""
+    """The names of the weights that get a gradient from the loss. It raises if there are none."""
     inputs = [(name in loss.weights) << i for i, name in enumerate(loss.params)]
     inputs += [0] * (len(jaxprs.opened(loss.program)[0].invars) - len(inputs))
-    bits = _Reach().run(loss.program, inputs)[sorted(loss.returned.scalars).index(phase.name)]
+    index_of_loss = sorted(loss.returned.scalars).index(phase.name)
+    bits = _GradientFlow().run(loss.program, inputs)[index_of_loss]
     if not bits:
         what = "the loss" if phase.name == "loss" else f"the loss of the phase {phase.name!r}"
         raise ValueError(
@@ -236,23 +254,27 @@ def _with_gradients(phase: Phase, loss: _TracedLoss) -> set[str]:
     return {name for i, name in enumerate(loss.params) if bits >> i & 1}
 
 
-class _Reach(Visitor[int]):
-    """Each value is a set of bits: the inputs that a gradient may flow back to from it."""
+class _GradientFlow(Visitor[int]):
+    """Maps each value to a bit set of the inputs that its gradient can flow back to."""
 
     def __init__(self) -> None:
-        #: For each program that was called, the inputs that each of its results reaches.
+        #: A cache: for each called program and each of its results, the inputs that the result's
+        #: gradient reaches.
         self._inputs_reached: dict[int, list[list[int]]] = {}
 
     def constant(self, value: object) -> int:
         return 0
 
     def call(self, eqn: Equation, program: Program, operands: list[int]) -> Sequence[int]:
-        if eqn.primitive.name.startswith("custom"):  # It may have a gradient that its body lacks.
+        if eqn.primitive.name.startswith("custom"):
+            # A custom derivative may give a gradient where the body gives none.
             return self.primitive(eqn, operands)
         if id(program) not in self._inputs_reached:
-            places = range(len(operands))
-            results = self.run(program, [1 << i for i in places])
-            self._inputs_reached[id(program)] = [[i for i in places if x >> i & 1] for x in results]
+            positions = range(len(operands))
+            results = self.run(program, [1 << i for i in positions])
+            self._inputs_reached[id(program)] = [
+                [i for i in positions if x >> i & 1] for x in results
+            ]
         reached = self._inputs_reached[id(program)]
         return [functools.reduce(operator.or_, (operands[i] for i in x), 0) for x in reached]
 
