@@ -45,7 +45,9 @@ def constructor_signature(cls: type) -> inspect.Signature:
         return inspect.signature(cls)
     if not is_ours(cls.__init__):
         return inspect.Signature()
-    return inspect.Signature(list(inspect.signature(cls.__init__).parameters.values())[1:])
+    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+    # A class with private fields is built by lampjax, and not by users.
+    return inspect.Signature([] if any(p.name[0] == "_" for p in parameters) else parameters)
 
 
 def public_members(cls: type) -> Iterator[tuple[str, Any, type]]:

@@ -35,19 +35,16 @@ class Forest(Nodes):
 
     Attributes:
         parents_have_values: False if the nodes with children were given the value None.
-        _values: The values of the nodes. Read them through `values`.
-        _nodes: Which tree each node belongs to.
-        _roots: The index of each tree's root.
-        _leaves: The indices of the leaves.
-        _parents: The indices of the other nodes, in the shape `(width, steps)`.
-        _children: The indices of their children, or -1, in the shape
-            `(width, steps, most_children)`.
     """
 
     _values: PyTree
+    #: Which tree each node belongs to.
     _nodes: Layout
+    #: The index of each tree's root, and the indices of the leaves.
     _roots: Any
     _leaves: Group
+    #: The indices of the other nodes, (width, steps), and of their children or -1,
+    #: (width, steps, most children).
     _parents: Group
     _children: Any
     parents_have_values: bool
