@@ -25,8 +25,8 @@ _SPREADSHEET_ROUNDING = 0.01
 class CSV(Log):
     """A callback that writes the History to a CSV file.
 
-    The file has a column `step` and a column for each measure, with a row for each step that has
-    any measure. An array is written as JSON. A name that a spreadsheet would take for a formula,
+    The file has a column `step` and a column for each metric, with a row for each step that has
+    any metric. An array is written as JSON. A name that a spreadsheet would take for a formula,
     such as `-elbo`, gets an apostrophe in front. With several processes, only process 0 writes.
 
     The file has each step once, over resumes and over several calls of `fit`:

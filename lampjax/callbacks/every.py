@@ -17,7 +17,7 @@ class Every(Callback):
     Args:
         steps: The number of steps between calls.
         fn: A function `fn(state, history)`, which gets a copy of the state. It may return a dict of
-            measures, which join the History, or `STOP`, which ends the run as if it had reached its
+            metrics, which join the History, or `STOP`, which ends the run as if it had reached its
             length.
 
     Examples:

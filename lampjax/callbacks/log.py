@@ -32,7 +32,7 @@ class Log(Callback, abc.ABC):
 
     @abc.abstractmethod
     def _add(self, rows: Sequence[Row]) -> None:
-        """Logs the newest rows. The first may repeat the last logged step, with more measures."""
+        """Logs the newest rows. The first may repeat the last logged step, with more metrics."""
 
     @abc.abstractmethod
     def _finish(self, run: Run) -> None:
@@ -58,7 +58,7 @@ class Log(Callback, abc.ABC):
         if not run.leads:
             return
         rows, start = run.history.rows, self._row_count
-        # When a step gains measures, the History replaces its row.
+        # When a step gains metrics, the History replaces its row.
         if start and rows[start - 1] is not self._last_row:
             start -= 1
         if start < len(rows):

@@ -29,7 +29,7 @@ Points = dict[int, dict[str, str]]
 class TensorBoard(Log):
     """A callback that writes the History for `tensorboard --logdir folder`.
 
-    It writes each measure that is a number, and skips arrays. Each call of `fit` adds an event
+    It writes each metric that is a number, and skips arrays. Each call of `fit` adds an event
     file, and files only grow, so the server can stay open. With several processes, only process 0
     writes.
 

@@ -18,9 +18,9 @@ Value: TypeAlias = float | NumpyArray
 
 
 class Metric:
-    """One batch's contribution to a measure of the whole data set.
+    """One batch's contribution to a metric of the whole data set.
 
-    A loss returns it in its dict of measures, in the place of a scalar. The Trainer adds up the
+    A loss returns it in its dict of metrics, in the place of a scalar. The Trainer adds up the
     sums of all batches and calls `finish` once, so the result does not depend on the batch size or
     the mesh. In a loop of your own, add Metrics with `+` outside `jit`, and read the total with
     `value()` or `float`.

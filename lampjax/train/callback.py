@@ -14,7 +14,7 @@ class _Stop(enum.Enum):
 
 #: A callback returns this to end the run, as if it had reached its last step.
 STOP = _Stop.STOP
-#: What a callback may return: measures to add to the History, STOP, or None.
+#: What a callback may return: metrics to add to the History, STOP, or None.
 Answer: TypeAlias = Mapping[str, Any] | _Stop | None
 
 
@@ -84,7 +84,7 @@ class Callback:
             run: The call of `fit`.
 
         Returns:
-            A dict of measures to add to the History, `lj.callbacks.STOP` to end the run, or None.
+            A dict of metrics to add to the History, `lj.callbacks.STOP` to end the run, or None.
         """
         return None
 
@@ -95,7 +95,7 @@ class Callback:
             run: The call of `fit`.
 
         Returns:
-            A dict of measures to add to the History, `lj.callbacks.STOP` to end the run, or None.
+            A dict of metrics to add to the History, `lj.callbacks.STOP` to end the run, or None.
         """
         return None
 
@@ -137,7 +137,7 @@ def overrides(callback: Callback, method: str) -> bool:
 
 
 def may_measure(callback: Callback) -> bool:
-    """Whether the callback has a method that will be called and that could return measures."""
+    """Whether the callback has a method that will be called and that could return metrics."""
     return overrides(callback, "on_epoch") or (
         bool(callback.every) and overrides(callback, "on_steps")
     )

@@ -16,7 +16,7 @@ from lampjax.train.state import TrainState
 class EarlyStopping:
     """Tracks the best value of `monitor`, and stops after `patience` values that are no better.
 
-    `measures` has the name of each measure that a round gives, with its mode if that is known.
+    `measures` has the name of each metric that a round gives, with its mode if that is known.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class EarlyStopping:
         self._compared = self._best = 0
 
     def check_known(self, record: FitRecord) -> None:
-        """Raises if neither the rounds nor a callback has given a measure named `monitor`."""
+        """Raises if neither the rounds nor a callback has given a metric named `monitor`."""
         if not record.earlier_values:
             self._check_among([*dict.fromkeys([*self._measures, *record.history])])
 
@@ -55,7 +55,7 @@ class EarlyStopping:
         if self.monitor.startswith("val_") and not any(name.startswith("val_") for name in names):
             raise ValueError(f"monitor is {self.monitor!r}, which needs validation batches.")
         hint = did_you_mean(self.monitor, names)
-        raise KeyError(f"monitor is {self.monitor!r}, but the measures are {names}.{hint}")
+        raise KeyError(f"monitor is {self.monitor!r}, but the metrics are {names}.{hint}")
 
     def values(self, record: FitRecord) -> list[float]:
         """All the values of `monitor`, including those of a failed call that this one continues."""

@@ -51,7 +51,7 @@ class Evaluation:
         return first
 
     def scores(self, inputs: EvaluationInputs) -> dict[str, Value]:
-        """Runs over all the batches, and returns the value of each measure."""
+        """Runs over all the batches, and returns the value of each metric."""
         runner, totals = self._runner, Totals()
         first = self._trace_first_batch(runner.steps_per_call)
 

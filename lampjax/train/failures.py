@@ -124,7 +124,7 @@ def _pass_error(
             return NonFiniteError(f"{where}: {inputs}{error}")
         if out.weight is not None and not 0 <= out.weight < np.inf:
             return ValueError(
-                f"{where}: the loss gave the weight {out.weight}, but the measure 'weight' must be "
+                f"{where}: the loss gave the weight {out.weight}, but the metric 'weight' must be "
                 "finite and not negative."
             )
         non_finite = [x.any() for x in newly_non_finite(pass_state.registry.arrays(), out.written)]

@@ -333,7 +333,7 @@ class Fit:
             raise
 
     def _close_round(self) -> None:
-        """Validates, and adds the round's measures to the History."""
+        """Validates, and adds the round's metrics to the History."""
         record, runner = self._record, self._runner
         scores = record.totals.values(self._traced_step)
         if self._validation is not None:
@@ -344,7 +344,7 @@ class Fit:
             record.totals = Totals()
 
     def _call_hook(self, callback: Callback, method: str) -> object:
-        """Calls a callback's method. Returns STOP, a dict of measures, or a value to be ignored."""
+        """Calls a callback's method. Returns STOP, a dict of metrics, or a value to be ignored."""
         if callback.may_change_globals:
             self._change_detector.note_callback(self.step)
         with self._processes.failing_together():
@@ -372,7 +372,7 @@ class Fit:
     def _as_measure(self, name: object, value: object) -> Value:
         if not isinstance(name, str) or name in self._round_measures or name == "step":
             raise ValueError(
-                f"a callback returned the measure {name!r}, but a name must be a string other "
+                f"a callback returned the metric {name!r}, but a name must be a string other "
                 f"than 'step' and the History's own {sorted(self._round_measures)}."
             )
         return as_value(value, f"a callback's {name!r}")

@@ -19,15 +19,15 @@ _Column = TypeVar("_Column")
 
 
 class Steps(Mapping[str, npt.NDArray[np.float64]]):
-    """`History.steps`: for each measure, a growing column with one float64 for each step."""
+    """`History.steps`: for each metric, a growing column with one float64 for each step."""
 
     def __init__(self) -> None:
         self._columns: dict[str, array.array[float]] = {}
 
     def extend(self, values: Mapping[str, NumpyArray]) -> None:
-        """Appends the values of some steps, with NaN for a measure that a step lacks.
+        """Appends the values of some steps, with NaN for a metric that a step lacks.
 
-        A measure can be missing because a run was resumed with a new one.
+        A metric can be missing because a run was resumed with a new one.
         """
         before, added = self.count, len(next(iter(values.values()), ()))
         for name in values:
@@ -42,7 +42,7 @@ class Steps(Mapping[str, npt.NDArray[np.float64]]):
         return len(next(iter(self._columns.values()), ()))
 
     def since(self, name: str, start: int) -> npt.NDArray[np.float64]:
-        """A copy of a measure's values from index `start` on."""
+        """A copy of a metric's values from index `start` on."""
         return np.array(self._columns[name][start:])
 
     def __getitem__(self, name: str) -> npt.NDArray[np.float64]:
@@ -66,20 +66,20 @@ class Steps(Mapping[str, npt.NDArray[np.float64]]):
 
 
 class History(Mapping[str, list[Any]]):
-    """The measures that one call of `fit` recorded, as a Mapping from names to lists of values.
+    """The metrics that one call of `fit` recorded, as a Mapping from names to lists of values.
 
     `history["loss"]`, `history["val_loss"]` and each metric have one value for each *round*. A
     round is an epoch, or `validate_every` steps, and a run that ends inside a round adds a value
-    for that part. A measure that a callback returns has one value for each time that it was
+    for that part. A metric that a callback returns has one value for each time that it was
     returned. In a notebook, a History draws its curves.
 
     Attributes:
-        steps: A Mapping from the loss, and each measure that is a plain scalar, to a NumPy array
+        steps: A Mapping from the loss, and each metric that is a plain scalar, to a NumPy array
             with one value for each step. `history.steps.count` is the number of steps.
         epochs: The number of rounds.
         unit: What a round is called in plots: "epoch", or "round" under `validate_every`.
-        rows: A list of `(step, measures)`, in order, for each `state.step` at which a round ended
-            or a callback returned measures.
+        rows: A list of `(step, metrics)`, in order, for each `state.step` at which a round ended
+            or a callback returned metrics.
 
     Examples:
         >>> history = lj.History()
@@ -104,8 +104,8 @@ class History(Mapping[str, list[Any]]):
         """Builds a History from arrays, as when a checkpoint is read. Only lampjax calls this.
 
         Args:
-            values: For each measure, a NumPy array of its values, of shape `(values, ...)`.
-            at: For each measure, a NumPy vector with the step of each value.
+            values: For each metric, a NumPy array of its values, of shape `(values, ...)`.
+            at: For each metric, a NumPy vector with the step of each value.
             epochs: The number of rounds.
 
         Returns:
@@ -121,32 +121,30 @@ class History(Mapping[str, list[Any]]):
         return history
 
     def add_epoch(self, scores: Mapping[str, Value], step: int | None = None) -> None:
-        """Adds the measures of one round, and counts the round. `fit` calls this.
+        """Adds the metrics of one round, and counts the round. `fit` calls this.
 
         Args:
-            scores: The value of each measure, by name.
+            scores: The value of each metric, by name.
             step: The `state.step` at which the round ended. None uses the number of the round.
         """
         self.epochs += 1
         self.add(scores, self.epochs if step is None else step)
 
     def add(self, measures: Mapping[str, Value], step: int) -> None:
-        """Adds measures without counting a round. `fit` calls this with what a callback returns.
+        """Adds metrics without counting a round. `fit` calls this with what a callback returns.
 
         Args:
             measures: Numbers or NumPy arrays, by name.
-            step: The `state.step` at which they were measured. If a measure's last value is of the
+            step: The `state.step` at which they were measured. If a metric's last value is of the
                 same step, it is replaced.
 
         Raises:
-            ShapeError: If a measure's shape differs from that of its earlier values.
+            ShapeError: If a metric's shape differs from that of its earlier values.
         """
         for name, value in measures.items():
             if name in self._values and np.shape(value) != np.shape(self._values[name][0]):
                 shapes = np.shape(self._values[name][0]), np.shape(value)
-                raise ShapeError(
-                    f"the measure {name!r} had shape {shapes[0]}, and now {shapes[1]}."
-                )
+                raise ShapeError(f"the metric {name!r} had shape {shapes[0]}, and now {shapes[1]}.")
         for name, value in measures.items():
             values, at = self._values.setdefault(name, []), self._at.setdefault(name, [])
             if at[-1:] == [step]:
@@ -158,24 +156,24 @@ class History(Mapping[str, list[Any]]):
             self.rows.append((step, {**earlier, **measures}))
 
     def at(self, name: str) -> list[int]:
-        """Gives the steps at which a measure was recorded.
+        """Gives the steps at which a metric was recorded.
 
         Args:
-            name: The measure's name, such as `"val_loss"`.
+            name: The metric's name, such as `"val_loss"`.
 
         Returns:
             The `state.step` of each value in `history[name]`.
 
         Raises:
-            KeyError: If the History has no such measure.
+            KeyError: If the History has no such metric.
         """
         return list(_find(self._at, name))
 
     def latest(self) -> dict[str, float]:
-        """Gives the most recent value of each measure.
+        """Gives the most recent value of each metric.
 
         Returns:
-            The values by name. Measures that are arrays, such as a confusion matrix, are left out.
+            The values by name. Metrics that are arrays, such as a confusion matrix, are left out.
         """
         last = {name: values[-1] for name, values in self._values.items()}
         return {name: x for name, x in last.items() if not isinstance(x, np.ndarray)}
@@ -215,13 +213,13 @@ class History(Mapping[str, list[Any]]):
         return list(self)
 
     def plot(self) -> "Figure":
-        """Plots the measures with matplotlib, which the `plots` extra installs.
+        """Plots the metrics with matplotlib, which the `plots` extra installs.
 
         The curves are by round, or by step if there is at most one round.
 
         Returns:
-            A matplotlib figure with a panel for each scalar measure. A validation measure shares
-            the panel of its training measure.
+            A matplotlib figure with a panel for each scalar metric. A validation metric shares
+            the panel of its training metric.
         """
         from matplotlib import pyplot
 

@@ -11,7 +11,7 @@ from lampjax.params import Registry
 from lampjax.params.globs import matches, matching
 from lampjax.train.optim.optimizer import Optimizer
 
-#: `loss(params, *batch)`, which returns a scalar or `(scalar, measures)`.
+#: `loss(params, *batch)`, which returns a scalar or `(scalar, metrics)`.
 LossFunction: TypeAlias = Callable[..., Any]
 
 

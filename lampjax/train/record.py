@@ -18,7 +18,7 @@ from lampjax.train.step.traced_step import TracedStep
 
 @dataclasses.dataclass
 class Totals:
-    """The measures of many batches, summed on the host.
+    """The metrics of many batches, summed on the host.
 
     Steps are added strictly in order, so the totals have the same bits however the steps were
     grouped into compiled calls.
@@ -66,7 +66,7 @@ class Totals:
         return next((name for name, (a, b) in spreads if b - a > RATIO_TOLERANCE), None)
 
     def values(self, traced: TracedStep) -> dict[str, Value]:
-        """The value of each measure. A scalar that no step has given is NaN."""
+        """The value of each metric. A scalar that no step has given is NaN."""
         values: dict[str, Value] = {}
         for name in traced.scalars:
             total, weight, ran = self.scalars.get(name, (0, 0, 0))
@@ -139,7 +139,7 @@ class FitRecord:
     #: The number of this epoch's batches that are done.
     position: int
     history: History = dataclasses.field(default_factory=History)
-    #: The measures since the History's last round.
+    #: The metrics since the History's last round.
     totals: Totals = dataclasses.field(default_factory=Totals)
     #: The hooks still to be called at this step. A resumed run calls exactly these.
     due: set[Hook] = dataclasses.field(default_factory=set)

@@ -45,8 +45,8 @@ class Trainer:
 
     Args:
         loss: A function `loss(params, *batch)`, where `params` is a [`Scope`][lj.Scope] and the
-            batch is JAX arrays. It returns a mean over the batch, or `(mean, measures)` with a dict
-            of scalars and `lj.metrics`. The measure `"weight"`, if there is one, is the batch's
+            batch is JAX arrays. It returns a mean over the batch, or `(mean, metrics)` with a dict
+            of scalars and `lj.metrics`. The metric `"weight"`, if there is one, is the batch's
             weight in a mean over batches. To train with several optimizers, pass a list of
             [`lj.Phase`][lj.Phase] instead, which each step runs in order.
         optimizer: An optax optimizer, such as `optax.adam(1e-3)`. Leave it out with phases, since
@@ -258,7 +258,7 @@ class Trainer:
 
         Training is divided into *rounds*. A round is an epoch, or `validate_every` steps. After
         each round, and after a last partial one, `validation` is evaluated and the History gains a
-        value of each measure. The result equals that of the same `step` calls, to rounding.
+        value of each metric. The result equals that of the same `step` calls, to rounding.
 
         A state from the middle of an epoch continues at its next batch, if it is given data of the
         same length. So two calls with `steps=5` equal one call with `steps=10`.
@@ -276,12 +276,12 @@ class Trainer:
             steps: The number of batches to train on, counted from `state`, through as many epochs
                 as that takes. Give it instead of `epochs`.
             validation: Batches to evaluate after each round, in inference mode and with one fixed
-                key. Their measures are named `"val_loss"` and so on.
+                key. Their metrics are named `"val_loss"` and so on.
             validate_every: A round ends whenever `state.step` is a multiple of this. None makes
                 each epoch a round.
             patience: Training stops after this many values of `monitor` in a row that are no better
                 than the best. None never stops early.
-            monitor: The name of a measure, such as `"val_f1"`. The state with its best value is
+            monitor: The name of a metric, such as `"val_f1"`. The state with its best value is
                 returned. The default is `"val_loss"` if `patience` is given. Otherwise nothing is
                 monitored, and the last state is returned.
             mode: `"min"` or `"max"`: whether a lower or a higher `monitor` is better. It can be
@@ -296,7 +296,7 @@ class Trainer:
             callbacks: Logs and other [`Callback`][lj.callbacks.Callback]s, which are called in this
                 order.
             on_epoch: A function `on_epoch(state, history)` to call after each epoch and its
-                validation. It gets a copy of the state. It may return a dict of measures for the
+                validation. It gets a copy of the state. It may return a dict of metrics for the
                 History, or `lj.callbacks.STOP` to end the run.
             progress: Whether to show progress: a bar in a terminal, an occasional line in a log
                 file, or live curves in a notebook.
@@ -313,7 +313,7 @@ class Trainer:
                 message gives the step, the row of the data if that is the cause, and the op, layer
                 and line.
             IndexError: If the loss uses an index that is out of range.
-            KeyError: If `monitor` names no measure.
+            KeyError: If `monitor` names no metric.
             ValueError: If `batches` is empty, or is an iterator that is needed for a second epoch;
                 if `state` was donated, or was made for another optimizer or other options; if the
                 loss draws from `np.random`, or a callback changes a global that the loss reads; or
@@ -323,7 +323,7 @@ class Trainer:
         if mode not in ("min", "max", None):
             raise ValueError(f"mode is 'min' or 'max', but got {mode!r}.")
         if not isinstance(monitor, str | None):
-            raise TypeError(f"monitor is the name of a measure, but got {monitor!r}.")
+            raise TypeError(f"monitor is the name of a metric, but got {monitor!r}.")
         if checkpoint_every is not None and checkpoint is None:
             raise ValueError("checkpoint_every needs a folder to save in: checkpoint=.")
         if not (on_epoch is None or callable(on_epoch)):
@@ -354,7 +354,7 @@ class Trainer:
     def evaluate(
         self, params: Registry, batches: Iterable[PyTree], *, key: KeyArray | None = None
     ) -> dict[str, Any]:
-        """Computes the loss and its measures over a whole data set, in inference mode.
+        """Computes the loss and its metrics over a whole data set, in inference mode.
 
         It uses the Trainer's precision and mesh. Inside the loss, `params.step` is 0.
 
@@ -365,14 +365,14 @@ class Trainer:
 
         Returns:
             A dict with the mean `"loss"`, or each phase's loss under the phase's name, and the
-            value of each measure. Values are Python numbers, or NumPy arrays for metrics such as a
+            value of each metric. Values are Python numbers, or NumPy arrays for a metric such as a
             confusion matrix.
 
         Raises:
             NonFiniteError: If the loss of a batch is not finite.
             IndexError: If the loss uses an index that is out of range.
             ValueError: If `batches` is empty, or if it is unclear how to weight the batches in a
-                mean. In that case, return the measure `"weight"` from the loss.
+                mean. In that case, return the metric `"weight"` from the loss.
 
         Examples:
             >>> trainer = lj.Trainer(lambda p, y: lj.mse_loss(p["w"], y), optax.sgd(0.25))

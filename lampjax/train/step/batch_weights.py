@@ -2,7 +2,7 @@
 
 The weight is the first of these that exists:
 
-1. the measure "weight", if the loss returns it;
+1. the metric "weight", if the loss returns it;
 2. the denominators of the means that the scalar is made of, which may be lampjax's losses, plain
 means, or the user's own `x.sum() / mask.sum()`;
 3. the lengths of the first axes of the batch's arrays.

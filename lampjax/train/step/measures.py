@@ -113,7 +113,7 @@ class Measures(NamedTuple):
 
 
 def measure(phase: Phase, state: PassState, batch: Batch) -> tuple[Measures, Buffers]:
-    """Runs and audits the loss on `batch`. Returns its weighted measures and written Buffers."""
+    """Runs and audits the loss on `batch`. Returns its weighted metrics and written Buffers."""
     traced, shapes = jax.make_jaxpr(
         lambda batch: call_loss(phase, state, batch), return_shape=True
     )(batch)

@@ -117,7 +117,7 @@ class TrainingStep:
     def __call__(
         self, state: TrainableState, frozen: FrozenState, batch: Batch, enabled: Array | bool = True
     ) -> tuple[TrainableState, Measures, Array]:
-        """Returns the new state, the batch's measures, and whether the step was ok.
+        """Returns the new state, the batch's metrics, and whether the step was ok.
 
         If `enabled` is false, the step counts as failed, so a guarded step changes nothing.
         """

@@ -1,6 +1,6 @@
 """Traces a step's losses and optimizers for one shape of batch, before anything is compiled.
 
-The result is the key of the compiled program, and tells the Trainer which measures to expect and
+The result is the key of the compiled program, and tells the Trainer which metrics to expect and
 which weights get a gradient.
 """
 
@@ -50,7 +50,7 @@ class TracedStep(NamedTuple):
     updates: list[TracedUpdate]
     #: The names of the phases' losses, and then of the other scalars.
     scalars: tuple[str, ...]
-    #: For each measure, which way is better, if that is known.
+    #: For each metric, which way is better, if that is known.
     modes: dict[str, Mode | None]
     #: The Metrics, with shapes in place of their sums.
     metrics: dict[str, Metric]
@@ -102,7 +102,7 @@ def trace_step(
     returned = [loss.returned for loss in losses.values()]
     names = [name for out in returned for name in (*out.scalars, *out.metrics)]
     for twice in {name for name in names if names.count(name) > 1}:
-        raise ValueError(f"two phases give a measure named {twice!r}. Rename one of them.")
+        raise ValueError(f"two phases give a metric named {twice!r}. Rename one of them.")
     own = [phase.name for phase in step.phases]
     scalars = (*own, *sorted(name for out in returned for name in out.scalars if name not in own))
     metrics = {name: x for out in returned for name, x in out.metrics.items()}
