@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lampjax.autodiff.audit.plain import PlainVisitor
 from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
 from lampjax.core.tracing.marks import is_mark, mark_p, tags_in
@@ -34,7 +35,7 @@ def check_scores(program: Program) -> None:
         _Checker().run(program, [None] * len(jaxprs.opened(program)[0].invars))
 
 
-class _Checker(Analysis[_Stage]):
+class _Checker(PlainVisitor[_Stage], Analysis[_Stage]):
     def constant(self, value: Any) -> _Stage:
         return None
 
