@@ -22,16 +22,28 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def remat(f: F, **options: Any) -> F:
-    """Gradient checkpointing: the backward pass computes `f` again, and so stores less.
+    """Applies gradient checkpointing: the backward pass computes `f` again, and so stores less.
 
-    The results, the random keys and the gradients are those of `f`. Given a Module, it returns a
-    Module with the same type and entries, so `model.replace("blocks.*", lj.remat)` needs no new
-    weights. The `options`, such as `policy`, are those of `jax.checkpoint`.
+    Only the inputs of `f` are kept for the backward pass. That saves most of a deep model's
+    activation memory, for about a third more time. The results, the random keys and the gradients
+    are the same as without it. Any argument of `f` may be a Scope, and arguments that are not
+    arrays stay Python values.
 
-    >>> lj.grad(lj.remat(lambda x: x * x))(3.0).item()
-    6.0
-    >>> list(lj.remat(nn.Linear(3, 2)).parameters())
-    ['weight', 'bias']
+    Args:
+        f: A function or a Module. Of a Module, only `__call__` is checkpointed. For another method,
+            pass the method itself, as in `lj.remat(model.encode)`.
+        **options: Options of `jax.checkpoint`, such as `policy`. `static_argnums` is not needed,
+            and is ignored.
+
+    Returns:
+        A function that is called like `f`. Given a Module, it returns a Module with the same type
+        and entries, so `model.replace("blocks.*", lj.remat)` needs no new weights.
+
+    Examples:
+        >>> lj.grad(lj.remat(lambda x: x * x))(3.0).item()
+        6.0
+        >>> list(lj.remat(nn.Linear(3, 2)).parameters())
+        ['weight', 'bias']
     """
     options.pop("static_argnums", None)  # Every argument that is not an array stays as it is.
     transform = _Remat(tuple(sorted(options.items())))

@@ -41,15 +41,34 @@ def jit(f: Callable[P, Out], /, **options: Any) -> Jitted[P, Out]: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[P, Out]], Jitted[P, Out]]: ...
 def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """`jax.jit` that raises for an index out of range, and for other mistakes that a trace shows.
+    """Compiles a function as `jax.jit` does, and raises for mistakes that `jax.jit` lets through.
 
-    It takes `jax.jit`'s options, and has its `trace`, `lower`, `eval_shape` and `clear_cache`.
+    The compiled function raises for an index out of range, where `jax.jit` would give NaN or read
+    the nearest entry. It also checks the traced program for a column that is broadcast against a
+    vector, for probabilities that are taken for logits, and for sums that count the padding of a
+    graph. Any argument may be a Scope, whose random keys and Buffers then work inside `f`.
+
     Indices that come from the arguments are checked on the host, so the call does not wait for its
-    result. It waits if a check needs what the device computes.
+    result. It waits only if a check needs a value that the device computes.
 
-    >>> lj.jit(lj.lookup)(np.eye(4), 4)
-    Traceback (most recent call last):
-    IndexError: lookup: id 4 is out of range for size 4. It must be from 0 to 3.
+    Args:
+        f: The function or Module to compile. Leave it out to get a decorator, as in
+            `@lj.jit(static_argnums=1)`.
+        **options: Options of `jax.jit`, such as `static_argnums` or `donate_argnums`.
+
+    Returns:
+        A function that is called like `f`. It has the methods `trace`, `lower`, `eval_shape` and
+        `clear_cache`, as the result of `jax.jit` does.
+
+    Raises:
+        IndexError: From a call, if an index, an id or a label is out of range.
+        ValueError: From a call, if one of the other checks fails. A column that is broadcast
+            against a vector raises the subclass [`lj.ShapeError`][lj.ShapeError].
+
+    Examples:
+        >>> lj.jit(lj.lookup)(np.eye(4), 4)
+        Traceback (most recent call last):
+        IndexError: lookup: id 4 is out of range for size 4. It must be from 0 to 3.
     """
     if f is None:
         return functools.partial(jit, **options)

@@ -99,14 +99,37 @@ def scan(
     reverse: bool = False,
     unroll: int | bool = 1,
 ) -> tuple[Any, Any]:
-    """Loops `carry, y = f(params, carry, x)` over the first axis of `xs`, compiled once.
+    """Runs `carry, y = f(params, carry, x)` along the first axis of `xs`, as one compiled loop.
 
-    Returns the last carry and the stacked ys. Each step has its own keys, and sees the Buffers that
-    the steps before it wrote. The carry may go in as an array and come out as a Variable.
+    This is `jax.lax.scan` for a function that takes the params. In a training pass, each step has
+    its own random keys, and sees the Buffers that earlier steps wrote. Inside `f`, use the `params`
+    that `f` is given, not the outer ones.
 
-    >>> params = lj.Registry({"rate": 0.5})
-    >>> lj.scan(lambda p, h, x: (p["rate"] * h + x, h), params, 0.0, np.ones(3))[0]
-    Variable(1.75, dtype=float32)
+    The carry may go in as an array and come out as a Variable, and a Constant comes out as a
+    Variable. If `f` changes the dtype of a float in the carry, the carry takes the wider of the two
+    dtypes. Gradients of half-precision values are summed over the steps in float32.
+
+    Args:
+        f: The loop's body. It returns the pair `(carry, y)`, in which `y` is any pytree, or None.
+        params: A Registry or a Scope, which is passed on to `f`.
+        init: The first carry, which is any pytree. The carry keeps its structure and shapes.
+        xs: A pytree of arrays of shape `(steps, ...)`. Each step gets one row of each as `x`. With
+            None, `x` is None too.
+        length: The number of steps. It is needed only if `xs` is None.
+        reverse: Whether to go from the last row to the first. The `y`s stay in the order of `xs`.
+        unroll: How many steps to put in each iteration of the compiled loop. True is all of them.
+
+    Returns:
+        The last carry, and the `y`s stacked along a new first axis.
+
+    Raises:
+        TypeError: If `params` is not a Registry or a Scope, if `f` does not return a pair, or if
+            the carry changes its structure or shapes.
+
+    Examples:
+        >>> params = lj.Registry({"rate": 0.5})
+        >>> lj.scan(lambda p, h, x: (p["rate"] * h + x, h), params, 0.0, np.ones(3))[0]
+        Variable(1.75, dtype=float32)
     """
     return scan_entries(f, params, (), init, xs, length, reverse, unroll)
 
@@ -150,13 +173,31 @@ def fori_loop(
     *,
     unroll: int | bool | None = None,
 ) -> Any:
-    """Loops `carry = f(params, i, carry)` for i from `lower` to `upper - 1`, as `scan` does.
+    """Runs `carry = f(params, i, carry)` for `i` from `lower` to `upper - 1`, as one compiled loop.
 
-    It has a gradient if the bounds are known while tracing, as Python ints are.
+    Random keys, Buffers and the carry behave as in [`lj.scan`][lj.scan]. The loop has a gradient if
+    the bounds are known while tracing, as Python ints are.
 
-    >>> params = lj.Registry({"rate": 0.5})
-    >>> lj.fori_loop(0, 3, lambda p, i, h: p["rate"] * h + i, params, 0.0)
-    Variable(2.5, dtype=float32)
+    Args:
+        lower: The first value of `i`, an integer scalar.
+        upper: The value of `i` at which the loop stops, an integer scalar.
+        f: The loop's body, which returns the next carry.
+        params: A Registry or a Scope, which is passed on to `f`.
+        init: The first carry, which is any pytree. The carry keeps its structure and shapes.
+        unroll: How many steps to put in each iteration of the compiled loop. True is all of them,
+            and None is one. Unrolling needs bounds that are known while tracing.
+
+    Returns:
+        The last carry.
+
+    Raises:
+        TypeError: If a bound is not an integer, or `params` is not a Registry or a Scope.
+        ShapeError: If a bound is not a scalar.
+
+    Examples:
+        >>> params = lj.Registry({"rate": 0.5})
+        >>> lj.fori_loop(0, 3, lambda p, i, h: p["rate"] * h + i, params, 0.0)
+        Variable(2.5, dtype=float32)
     """
     loop = _Loop(params, "lj.fori_loop", init)
     bounds = [_integer(bound, "lj.fori_loop", "bound") for bound in (lower, upper)]
@@ -170,13 +211,29 @@ def fori_loop(
 def while_loop(
     cond: Callable[[Any, Any], Any], f: Callable[[Any, Any], Any], params: Params, init: Any
 ) -> Any:
-    """Loops `carry = f(params, carry)` while `cond(params, carry)`, as `scan` does.
+    """Runs `carry = f(params, carry)` while `cond(params, carry)` is true, as one compiled loop.
 
-    `cond` may draw keys, but not write Buffers. As in JAX, only forward mode can differentiate it.
+    Random keys, Buffers and the carry behave as in [`lj.scan`][lj.scan]. As in JAX, only forward
+    mode can differentiate the loop, so `lj.grad` cannot.
 
-    >>> params = lj.Registry({"rate": 0.5})
-    >>> lj.while_loop(lambda p, h: h > 1, lambda p, h: p["rate"] * h, params, 6.0)
-    Variable(0.75, dtype=float32)
+    Args:
+        cond: The test, which returns one boolean. It may draw random keys, but not write Buffers.
+        f: The loop's body, which returns the next carry.
+        params: A Registry or a Scope, which is passed on to `cond` and `f`.
+        init: The first carry, which is any pytree. The carry keeps its structure and shapes.
+
+    Returns:
+        The first carry for which `cond` is false.
+
+    Raises:
+        TypeError: If `cond` does not return a boolean, or `params` is not a Registry or a Scope.
+        ShapeError: If `cond` returns more than one value.
+        ValueError: If `cond` writes a Buffer.
+
+    Examples:
+        >>> params = lj.Registry({"rate": 0.5})
+        >>> lj.while_loop(lambda p, h: h > 1, lambda p, h: p["rate"] * h, params, 6.0)
+        Variable(0.75, dtype=float32)
     """
     loop = _Loop(params, "lj.while_loop", init)
 
@@ -199,11 +256,33 @@ def while_loop(
 def cond(
     pred: Any, f: Callable[..., Any], g: Callable[..., Any], params: Params, *args: Any
 ) -> Any:
-    """`f(params, *args)` if the scalar `pred` is true, otherwise `g(params, *args)`.
+    """Calls `f(params, *args)` if `pred` is true, and otherwise `g(params, *args)`.
 
-    >>> params = lj.Registry({"w": 2.0})
-    >>> lj.cond(True, lambda p, x: p["w"] * x, lambda p, x: x, params, 3.0)
-    Variable(6., dtype=float32)
+    This is `jax.lax.cond` for functions that take the params, so `pred` may be traced. Both
+    branches may draw random keys and write Buffers, and only the writes of the chosen branch are
+    kept. Under `vmap`, JAX runs both branches, so the indices in both are checked.
+
+    Args:
+        pred: One boolean. To choose element by element, use [`lj.where`][lj.where].
+        f: The branch for true.
+        g: The branch for false. Its result has the same structure, shapes and dtypes as that of
+            `f`.
+        params: A Registry or a Scope, which is passed on to the branch.
+        *args: The branch's other arguments.
+
+    Returns:
+        The chosen branch's result. It has a Variable wherever either branch gives a Variable or a
+        Constant.
+
+    Raises:
+        TypeError: If `pred` is not boolean, if the branches' results differ in form, or if `params`
+            is not a Registry or a Scope.
+        ShapeError: If `pred` has more than one element.
+
+    Examples:
+        >>> params = lj.Registry({"w": 2.0})
+        >>> lj.cond(True, lambda p, x: p["w"] * x, lambda p, x: x, params, 3.0)
+        Variable(6., dtype=float32)
     """
     pred = _truth(pred, "the condition of lj.cond")
     return _branch(lambda runs: lax.cond(pred, *runs), (f, g), _Pass(params, "lj.cond"), args)
@@ -212,11 +291,31 @@ def cond(
 def switch(
     index: TensorLike, branches: Sequence[Callable[..., Any]], params: Params, *args: Any
 ) -> Any:
-    """`branches[index](params, *args)`. An index out of range raises, where JAX would clamp it.
+    """Calls `branches[index](params, *args)`, where `index` may be traced.
 
-    >>> params = lj.Registry({"w": 2.0})
-    >>> lj.switch(1, [lambda p, x: x, lambda p, x: p["w"] * x], params, 3.0)
-    Variable(6., dtype=float32)
+    This is [`lj.cond`][lj.cond] for any number of branches, and treats random keys, Buffers and
+    `vmap` in the same way.
+
+    Args:
+        index: An integer scalar from 0 to `len(branches) - 1`.
+        branches: Functions whose results have the same structure, shapes and dtypes.
+        params: A Registry or a Scope, which is passed on to the branch.
+        *args: The branch's other arguments.
+
+    Returns:
+        The chosen branch's result. It has a Variable wherever any branch gives a Variable or a
+        Constant.
+
+    Raises:
+        IndexError: If `index` is out of range, where `jax.lax.switch` would clamp it. Under plain
+            `jax.jit` the result is NaN instead.
+        TypeError: If `index` is not an integer, if the branches' results differ in form, or if
+            `params` is not a Registry or a Scope.
+
+    Examples:
+        >>> params = lj.Registry({"w": 2.0})
+        >>> lj.switch(1, [lambda p, x: x, lambda p, x: p["w"] * x], params, 3.0)
+        Variable(6., dtype=float32)
     """
     branches, index = tuple(branches), jnp.asarray(_integer(index, "lj.switch", "index"))
     safe, valid = check_index(index, len(branches), "lj.switch")

@@ -15,13 +15,30 @@ from lampjax.core.storage import unwrap
 def check_grad(
     f: Callable[..., Any], *args: Any, order: int = 1, rtol: float = 1e-4, atol: float = 1e-6
 ) -> bool:
-    """Returns True if `f`'s gradient matches finite differences, or raises AssertionError.
+    """Checks the gradient of `f` against finite differences.
 
-    The arguments are converted to float64, and each is moved along a few seeded random directions.
-    `order=2` also checks the derivative of the gradient.
+    The arguments are converted to float64. Each array in them is moved along three random
+    directions, which are the same in every run. The slope of a random weighted sum of the outputs
+    is then compared with the slope that the gradient predicts.
 
-    >>> lj.check_grad(lambda x: (x * x).sum(), lj.Variable([1.0, 2.0]), order=2)
-    True
+    Args:
+        f: A function that returns floats, in any shape or pytree.
+        *args: The arguments at which to check. Everything in them that [`lj.grad`][lj.grad] would
+            differentiate is checked.
+        order: The highest derivative to check. With 2, the gradient of the gradient is checked too.
+        rtol: The tolerance, relative to the slope from finite differences.
+        atol: The absolute tolerance, which is added to the relative one.
+
+    Returns:
+        True, so that the call can follow `assert`. A failed check raises.
+
+    Raises:
+        AssertionError: If a derivative differs. The message names the input and gives both slopes.
+        TypeError: If the arguments have nothing to differentiate, or `f` returns no floats.
+
+    Examples:
+        >>> lj.check_grad(lambda x: (x * x).sum(), lj.Variable([1.0, 2.0]), order=2)
+        True
     """
     if order < 1:
         raise ValueError(f"order must be at least 1 but is {order}.")

@@ -26,16 +26,38 @@ Node = Callable[[Any, Any, Any, Any], Any]
 def fold(
     leaf: Leaf, node: Node, params: Params, forest: Forest | Tree | Sequence[Tree]
 ) -> tuple[Any, Any]:
-    """The state of each tree's root (trees, ...), and of every node (nodes, ...), 0 for padding.
+    """Computes a state for every node of some trees, from the leaves up to the roots.
 
-    `leaf(params, value)` and `node(params, value, children, mask)` take many nodes along a first
-    axis, and return their state, which is any pytree. `children` is a state with the axes
-    (nodes, most children, ...), in order, and 0 where `mask` is false.
+    This replaces a recursive function. `leaf` and `node` each take many nodes at once, along a
+    first axis, and return those nodes' states. A state is any pytree, and the two functions must
+    give it the same structure and the same shapes for each node. Random keys and Buffers behave as
+    in [`lj.scan`][lj.scan], and each node has its own dropout.
 
-    >>> tree = lj.data.Tree(1.0, lj.data.Tree(2.0), lj.data.Tree(3.0))
-    >>> total = lambda params, value, children, mask: value + children.sum(1)
-    >>> lj.fold(lambda params, value: value, total, lj.Registry({}), [tree])[0].tolist()
-    [6.0]
+    Args:
+        leaf: Called as `leaf(params, value)`, where `value` holds the leaves' values, of shape
+            `(nodes, ...)`.
+        node: Called as `node(params, value, children, mask)` for nodes that have children. `value`
+            is None if such nodes have no values. `children` holds the children's states in order,
+            with the axes `(nodes, most_children, ...)`. `mask`, of shape `(nodes, most_children)`,
+            is true where there is a child, and `children` is 0 elsewhere.
+        params: A Registry or a Scope, which is passed on to `leaf` and `node`.
+        forest: A batch from [`lj.data.Trees`][lj.data.Trees], whose batches share a few compiled
+            shapes. One Tree, or a list of them, also works, and is compiled for that call.
+
+    Returns:
+        The states of the roots, with the axes `(trees, ...)`, and the states of all nodes, with the
+        axes `(nodes, ...)`. Nodes of padding have the state 0.
+
+    Raises:
+        ShapeError: If a state lacks the first axis of nodes, or `leaf` and `node` give states of
+            different forms.
+        TypeError: If `forest` holds no trees, or `params` is not a Registry or a Scope.
+
+    Examples:
+        >>> tree = lj.data.Tree(1.0, lj.data.Tree(2.0), lj.data.Tree(3.0))
+        >>> total = lambda params, value, children, mask: value + children.sum(1)
+        >>> lj.fold(lambda params, value: value, total, lj.Registry({}), [tree])[0].tolist()
+        [6.0]
     """
     state_of(params, "lj.fold")
     forest = as_forest(forest)

@@ -35,10 +35,20 @@ def as_loss(value: Any) -> jax.Array:
 def value_and_grad(
     f: Callable[P, Out], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[P, tuple[Out, Any]]:
-    """A function that gives `f`'s result and its gradient, as `grad` describes it.
+    """Makes a function that gives both the result of `f` and its gradient.
 
-    >>> lj.value_and_grad(lambda x: (x * x).sum())(lj.Variable([1.0, 2.0]))
-    (Variable(5., dtype=float32), Variable([2., 4.], dtype=float32))
+    Args:
+        f: A function that returns a float with one element.
+        argnums: The position of the argument to differentiate, or a sequence of positions.
+        has_aux: Whether `f` returns a pair `(loss, aux)`, of which only `loss` is differentiated.
+
+    Returns:
+        A function that is called like `f` and returns `(value, gradient)`, or `((loss, aux),
+        gradient)` with `has_aux`. [`lj.grad`][lj.grad] describes the gradient and the errors.
+
+    Examples:
+        >>> lj.value_and_grad(lambda x: (x * x).sum())(lj.Variable([1.0, 2.0]))
+        (Variable(5., dtype=float32), Variable([2., 4.], dtype=float32))
     """
 
     @functools.wraps(f, updated=())
@@ -61,14 +71,34 @@ def value_and_grad(
 def grad(
     f: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[P, Any]:
-    """A function that gives the gradient of `f`, whose result has one element.
+    """Makes a function that gives the gradient of `f`.
 
-    The gradient has the structure of the argument. For a Registry or a Scope it is a Registry of
-    the trainable entries; elsewhere a Constant or an integer gets None. For a complex number it
-    is ∂f/∂x + i ∂f/∂y, the conjugate of `jax.grad`'s, so that a step against it descends.
+    The gradient has the structure of the argument. A Variable's gradient is a Variable, and an
+    array's is an array. For a Registry or a Scope it is a Registry of the trainable entries. A
+    Constant or an integer gets None. For a complex number `x + iy` the gradient is `∂f/∂x + i
+    ∂f/∂y`, the conjugate of what `jax.grad` gives, so that a step against it descends.
 
-    >>> lj.grad(lambda x: x["a"] * x["n"])({"a": lj.Variable(2.0), "n": 3})
-    {'a': Variable(3., dtype=float32), 'n': None}
+    It can be nested, and composes with `jax.jit`, `jax.vmap` and `jax.jvp` in any order.
+
+    Args:
+        f: A function that returns a float with one element. Any of its positional arguments may be
+            a Scope.
+        argnums: The position of the argument to differentiate. A sequence of positions gives a
+            tuple of gradients.
+        has_aux: Whether `f` returns a pair `(loss, aux)`, of which only `loss` is differentiated.
+
+    Returns:
+        A function that is called like `f` and returns the gradient, or `(gradient, aux)` with
+        `has_aux`.
+
+    Raises:
+        ShapeError: From a call, if the result of `f` has more than one element.
+        TypeError: From a call, if the result of `f` is not a float, or the argument holds only
+            Constants, integers and frozen entries.
+
+    Examples:
+        >>> lj.grad(lambda x: x["a"] * x["n"])({"a": lj.Variable(2.0), "n": 3})
+        {'a': Variable(3., dtype=float32), 'n': None}
     """
     both = value_and_grad(f, argnums, has_aux)
 
@@ -81,21 +111,47 @@ def grad(
 
 
 def backprop(f: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-    """`f(params, *args)`, and its gradient with respect to `params`.
+    """Computes `f(params, *args, **kwargs)` and its gradient with respect to `params`.
 
-    >>> value, grads = lj.backprop(lambda p, x: p["w"] * x, lj.Registry({"w": 2.0}), 5.0)
-    >>> value.item(), grads["w"].item()
-    (10.0, 5.0)
+    It is short for `lj.value_and_grad(f)(params, *args, **kwargs)`.
+
+    Args:
+        f: A function that returns a float with one element, such as a loss.
+        params: What to differentiate: a Registry, a Scope or any other pytree.
+        *args: Further arguments of `f`, which are not differentiated.
+        **kwargs: Keyword arguments of `f`, which are not differentiated.
+
+    Returns:
+        The pair `(value, gradient)`. [`lj.grad`][lj.grad] describes the gradient and the errors.
+
+    Examples:
+        >>> value, grads = lj.backprop(lambda p, x: p["w"] * x, lj.Registry({"w": 2.0}), 5.0)
+        >>> value.item(), grads["w"].item()
+        (10.0, 5.0)
     """
     return value_and_grad(f)(params, *args, **kwargs)
 
 
 def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
-    """`f(*args)`, and a pullback from a gradient of that (ones by default) to one per argument.
+    """Computes `f(*args)`, and a function that backpropagates a gradient of that result.
 
-    >>> y, pullback = lj.vjp(lambda x: x * x, lj.Variable([1.0, 2.0]))
-    >>> pullback([1.0, 10.0])
-    (Variable([ 2., 40.], dtype=float32),)
+    Args:
+        f: A function that returns a tensor of any shape, or a pytree of tensors.
+        *args: The arguments of `f`. All are differentiated, as [`lj.grad`][lj.grad] describes, and
+            any may be a Scope.
+
+    Returns:
+        The pair `(result, pullback)`. `pullback(g)` takes a gradient with the structure and shapes
+        of the result, and returns a tuple with a gradient for each argument. `g` defaults to ones.
+
+    Raises:
+        TypeError: If the arguments have nothing to differentiate.
+        ShapeError: From `pullback`, if `g` does not have the result's shape.
+
+    Examples:
+        >>> y, pullback = lj.vjp(lambda x: x * x, lj.Variable([1.0, 2.0]))
+        >>> pullback([1.0, 10.0])
+        (Variable([ 2., 40.], dtype=float32),)
     """
     arguments = Arguments(args, range(len(args))).require_some()
 
@@ -147,30 +203,69 @@ def _derivative(
 
 
 def jacobian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, Any]:
-    """A function that gives the Jacobian of `f`, with shape `output.shape + argument.shape`.
+    """Makes a function that gives the Jacobian of `f`, by reverse mode.
 
-    >>> lj.jacobian(lambda x: x * x)(lj.Variable([1.0, 2.0])).numpy()
-    array([[2., 0.],
-           [0., 4.]], dtype=float32)
+    Args:
+        f: A function that returns a tensor of any shape, or a pytree of tensors.
+        argnums: The position of the argument to differentiate. A sequence of positions gives a
+            tuple of Jacobians.
+
+    Returns:
+        A function that is called like `f` and returns a Variable of shape `(*output.shape,
+        *argument.shape)`. With pytrees, each leaf of the output is replaced by a tree with the
+        structure of the argument's gradient.
+
+    Raises:
+        TypeError: From a call, if the argument has nothing to differentiate.
+
+    Examples:
+        >>> lj.jacobian(lambda x: x * x)(lj.Variable([1.0, 2.0])).numpy()
+        array([[2., 0.],
+               [0., 4.]], dtype=float32)
     """
     return _derivative(f, argnums, jax.jacrev)
 
 
 def hessian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, Any]:
-    """A function that gives the Hessian of `f`, with shape `output.shape + 2 * argument.shape`.
+    """Makes a function that gives the Hessian of `f`, the Jacobian of its Jacobian.
 
-    >>> lj.hessian(lambda x: (x * x * x).sum())(lj.Variable([1.0, 2.0])).numpy()
-    array([[ 6.,  0.],
-           [ 0., 12.]], dtype=float32)
+    Args:
+        f: A function that returns a tensor, usually a scalar.
+        argnums: The position of the argument to differentiate. A sequence of positions gives a
+            tuple of tuples, with a block for each pair of arguments.
+
+    Returns:
+        A function that is called like `f` and returns a Variable of shape `(*output.shape,
+        *argument.shape, *argument.shape)`.
+
+    Raises:
+        TypeError: From a call, if the argument has nothing to differentiate.
+
+    Examples:
+        >>> lj.hessian(lambda x: (x * x * x).sum())(lj.Variable([1.0, 2.0])).numpy()
+        array([[ 6.,  0.],
+               [ 0., 12.]], dtype=float32)
     """
     return _derivative(jacobian(f, argnums), argnums, jax.jacfwd)
 
 
 def zero_grad(tree: Any) -> Any:
-    """Zeros in the structure of `tree`'s gradient, to accumulate into.
+    """Makes zeros in the structure of a gradient, as the start of a sum of gradients.
 
-    >>> lj.zero_grad([lj.Variable([1.0, 2.0]), lj.Constant(1.0)])
-    [Variable([0., 0.], dtype=float32), None]
+    Unlike PyTorch's function of that name it clears nothing, since no gradient is stored between
+    steps.
+
+    Args:
+        tree: A Registry, a Variable or any other pytree that [`lj.grad`][lj.grad] could
+            differentiate.
+
+    Returns:
+        What the gradient with respect to `tree` would be if it were zero. A Registry gives its
+        trainable entries, and a Constant or an integer gives None.
+
+    Examples:
+        >>> lj.zero_grad([lj.Variable([1.0, 2.0]), lj.Constant(1.0)])
+        [Variable([0., 0.], dtype=float32), None]
     """
     arguments = Arguments([tree], 0)
     return arguments.like_arguments(jax.tree.map(jnp.zeros_like, arguments.primals))

@@ -34,16 +34,39 @@ def apply(
     step: Any = None,
     **kwargs: Any,
 ) -> tuple[Out, ParamsT]:
-    """Calls `f(scope, *args)`. Returns its result, and `params` with the Buffers that it wrote.
+    """Runs `f` as one pass, in which layers can draw random keys and write Buffers.
 
-    Given a Scope, it carries on that pass in the mode asked for: the key and the step default to
-    that pass's, and what is written goes into it. Otherwise the step defaults to 0.
+    A model that is called with a plain Registry does inference. This calls `f(scope, *args,
+    **kwargs)` with a [`Scope`][lj.Scope] in place of the Registry, so that dropout gets its keys
+    and BatchNorm updates its running statistics. The call is pure: the same arguments give the same
+    result, and the new Buffers are returned. The Trainer makes this call for you.
 
-    >>> norm = nn.BatchNorm(1)
-    >>> params = norm.init(jax.random.key(0))
-    >>> y, params = lj.apply(norm, params, np.array([[1.0], [3.0]]), training=True)
-    >>> params["running_mean"]
-    Constant([0.2], dtype=float32)
+    Args:
+        f: A model, a loss or any other function that takes the params first.
+        params: A Registry. It may also be the Scope of a pass that is under way, which then
+            continues in the mode that `training` asks for.
+        *args: Further arguments of `f`.
+        key: The random key that `params.next_key()` derives its keys from. With None, a Scope's own
+            keys are used, and a pass on a Registry cannot draw any.
+        training: What `params.training` gives inside `f`. False with a key is inference with
+            randomness.
+        step: What `params.step` gives inside `f`. None is a Scope's own step, or 0 for a Registry.
+        **kwargs: Keyword arguments of `f`.
+
+    Returns:
+        The result of `f`, and `params` with the Buffers that `f` wrote. For a Scope, the writes go
+        into its pass, and the same Scope is returned.
+
+    Raises:
+        TypeError: If `params` is not a Registry or a Scope, or `key` is not one random key.
+        ValueError: If `f` draws a key and the pass has none.
+
+    Examples:
+        >>> norm = nn.BatchNorm(1)
+        >>> params = norm.init(jax.random.key(0))
+        >>> y, params = lj.apply(norm, params, np.array([[1.0], [3.0]]), training=True)
+        >>> params["running_mean"]
+        Constant([0.2], dtype=float32)
     """
     state = state_of(params, "lj.apply")
     state = dataclasses.replace(

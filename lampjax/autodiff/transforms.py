@@ -18,14 +18,30 @@ Out = TypeVar("Out")
 
 
 def vmap(f: Callable[P, Out], in_axes: Any = 0, out_axes: Any = 0) -> Callable[P, Out]:
-    """`jax.vmap` that shares the params among the examples and gives each its own keys.
+    """Maps `f` over a batch as `jax.vmap` does, with the params shared among the examples.
 
-    `in_axes` is one axis, or one for each argument after the params. A Buffer that the examples
-    write becomes the mean of their values. Keyword arguments are shared.
+    In a training pass, each example has its own random keys. A float Buffer that the examples write
+    becomes the mean of their values, and an integer Buffer must get the same value from all of
+    them. Keyword arguments are shared, not mapped.
 
-    >>> layer = nn.Linear(3, 2)
-    >>> lj.vmap(layer)(layer.init(jax.random.key(0)), np.ones((5, 3))).shape
-    (5, 2)
+    Args:
+        f: A function of one example, usually called as `f(params, *args)`.
+        in_axes: The axis to map in every argument that is not a Registry or a Scope. A tuple gives
+            one axis for each argument after the params, with None for an argument that is shared. A
+            tuple that has an axis for the params too can map a stack of Registries.
+        out_axes: Where the mapped axis goes in the result.
+
+    Returns:
+        A function that is called like `f`, with an extra axis in its mapped arguments and its
+        result.
+
+    Raises:
+        ValueError: From a call, if `in_axes` has the wrong length or maps a Scope.
+
+    Examples:
+        >>> layer = nn.Linear(3, 2)
+        >>> lj.vmap(layer)(layer.init(jax.random.key(0)), np.ones((5, 3))).shape
+        (5, 2)
     """
 
     def transformed(*args: Any, **kwargs: Any) -> tuple[Any, Writes]:

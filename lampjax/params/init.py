@@ -1,7 +1,12 @@
-"""Init methods: values that compare, print and pickle. Any `(key, shape, dtype)` callable works.
+"""Init methods, which give a Parameter its starting value.
 
-Those that scale by fan take the last axis for the outputs and the one before it for the inputs.
-Arguments may be traced, as in a sweep under `vmap`.
+Pass one as `init=` to a Parameter or a layer. Any function of `(key, shape, dtype)` works there
+too, but the methods here also compare by value, print and pickle. Their arguments may be traced, as
+in a sweep of hyperparameters under `vmap`.
+
+The Glorot, He and LeCun methods scale by *fan-in* and *fan-out*, and need at least two axes. They
+take the last axis for the outputs and the one before it for the inputs. Any other axes, such as a
+convolution's window, multiply both fans.
 
 >>> lj.init.normal(0.02)
 normal(0.02)
@@ -43,7 +48,17 @@ InitMethod: TypeAlias = Callable[[jax.Array, tuple[int, ...], Any], Any]
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Initializer:
-    """An initializer of `jax.nn.initializers`, by name and arguments."""
+    """An init method, held as a name and arguments so that it compares, prints and pickles.
+
+    The functions of `lj.init` make these. There is no need to construct one yourself.
+
+    Attributes:
+        name: The name of a function in `jax.nn.initializers`, such as `"normal"`.
+        args: The arguments of the function of that name in `lj.init`.
+
+    Raises:
+        ValueError: If an argument is NaN or infinite. Only `constant` allows that.
+    """
 
     name: str
     args: tuple[Any, ...] = ()
@@ -55,10 +70,20 @@ class Initializer:
 
     @property
     def is_static(self) -> bool:
-        """Whether its arguments are plain numbers, so that it can key compiled code."""
+        """Whether all arguments are Python numbers, and so can be static under `jax.jit`."""
         return all(isinstance(arg, int | float | complex) for arg in self.args)
 
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = "float32") -> jax.Array:
+        """Draws an array. Half precision is drawn in float32 and then rounded.
+
+        Args:
+            key: A random key.
+            shape: The shape of the array.
+            dtype: The dtype of the array. A complex constant stays complex.
+
+        Returns:
+            A JAX array of that shape and dtype.
+        """
         if self.name in ("zeros", "ones") or 0 in shape:  # An empty shape has no fan to divide by.
             return jnp.full(shape, self.name == "ones", dtype)
         if self.name == "constant":
@@ -88,14 +113,36 @@ ones = Initializer("ones")
 
 
 def constant(v: TensorLike) -> Initializer:
-    """Every entry is `v`."""
+    """Fills a Parameter with a given value.
+
+    Args:
+        v: A number, or an array that broadcasts to the Parameter's shape.
+
+    Returns:
+        The init method.
+
+    Examples:
+        >>> lj.Parameter((2,), init=lj.init.constant(0.1))
+        Parameter((2,), init=constant(0.1))
+    """
     value = unwrap(v)
     is_number = not is_traced(value) and not np.ndim(value)
     return Initializer("constant", (np.asarray(value).item() if is_number else value,))
 
 
 def uniform(low: TensorLike, high: TensorLike) -> Initializer:
-    """Uniform on [low, high)."""
+    """Draws uniformly from the interval `[low, high)`.
+
+    Args:
+        low: The lower bound, a scalar.
+        high: The upper bound, a scalar.
+
+    Returns:
+        The init method.
+
+    Raises:
+        ValueError: If `low` is greater than `high`, or a bound is not finite.
+    """
     bounds = as_number(low, "init.uniform: low"), as_number(high, "init.uniform: high")
     if not any(map(is_traced, bounds)) and bounds[0] > bounds[1]:
         raise ValueError(f"init.uniform needs low <= high but got {bounds[0]:g} and {bounds[1]:g}.")
@@ -103,40 +150,83 @@ def uniform(low: TensorLike, high: TensorLike) -> Initializer:
 
 
 def normal(std: TensorLike = 1.0) -> Initializer:
-    """Normal, with mean 0."""
+    """Draws from a normal distribution with mean 0.
+
+    Args:
+        std: The standard deviation, a scalar.
+
+    Returns:
+        The init method.
+    """
     return Initializer("normal", (as_number(std, "init.normal: std"),))
 
 
 def truncated_normal(std: TensorLike = 1.0) -> Initializer:
-    """A normal of deviation `std`, cut off at two deviations."""
+    """Draws from a normal distribution with mean 0 that is cut off at `±2 * std`.
+
+    Args:
+        std: The standard deviation before the cut, a scalar. That of the values is about `0.88 *
+            std`.
+
+    Returns:
+        The init method.
+    """
     return Initializer("truncated_normal", (as_number(std, "init.truncated_normal: std"),))
 
 
 def glorot_uniform() -> Initializer:
-    """Uniform, with variance 2 / (fan in + fan out)."""
+    """Draws uniformly with variance `2 / (fan_in + fan_out)`. This is also called Xavier uniform.
+
+    Returns:
+        The init method, for shapes `(..., inputs, outputs)`.
+    """
     return Initializer("glorot_uniform")
 
 
 def glorot_normal() -> Initializer:
-    """Truncated normal, with variance 2 / (fan in + fan out)."""
+    """Draws from a truncated normal with variance `2 / (fan_in + fan_out)`, or Xavier normal.
+
+    Returns:
+        The init method, for shapes `(..., inputs, outputs)`.
+    """
     return Initializer("glorot_normal")
 
 
 def he_uniform() -> Initializer:
-    """Uniform, with variance 2 / fan in."""
+    """Draws uniformly with variance `2 / fan_in`. This is also called Kaiming uniform.
+
+    Returns:
+        The init method, for shapes `(..., inputs, outputs)`.
+    """
     return Initializer("he_uniform")
 
 
 def he_normal() -> Initializer:
-    """Truncated normal, with variance 2 / fan in."""
+    """Draws from a truncated normal with variance `2 / fan_in`, or Kaiming normal.
+
+    Returns:
+        The init method, for shapes `(..., inputs, outputs)`.
+    """
     return Initializer("he_normal")
 
 
 def lecun_normal() -> Initializer:
-    """Truncated normal, with variance 1 / fan in."""
+    """Draws from a truncated normal with variance `1 / fan_in`.
+
+    Returns:
+        The init method, for shapes `(..., inputs, outputs)`.
+    """
     return Initializer("lecun_normal")
 
 
 def orthogonal(scale: TensorLike = 1.0) -> Initializer:
-    """`scale` times a random matrix whose rows or columns are orthonormal."""
+    """Draws a random matrix with orthonormal columns, or orthonormal rows if it is wide.
+
+    Args:
+        scale: A scalar that the matrix is multiplied by.
+
+    Returns:
+        The init method, for shapes of at least two axes. The last axis has the columns, and the
+        others together have the rows.
+    """
     return Initializer("orthogonal", (as_number(scale, "init.orthogonal: scale"),))

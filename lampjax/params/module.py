@@ -47,19 +47,35 @@ class _FreezesAfterInit(abc.ABCMeta):
 
 
 class Module(metaclass=_FreezesAfterInit):
-    """The base of every model and layer. Assign Parameters and sub-modules in `__init__`.
+    """The base class of every model and layer.
 
-    It holds no trained values, is frozen once built, and compares by structure. Every call takes
-    the registry of the whole model.
+    Assign Parameters and sub-modules as attributes in `__init__`, alone or inside lists, tuples,
+    dicts and dataclasses. Each Parameter is named by its path, such as
+    `blocks.0.attn.query.weight`. Then define `__call__(self, params, ...)`, and read a weight there
+    as `params[self.weight]`. A Module holds no trained values. They are in the Registry from
+    [`init`][lj.Module.init], and every sub-module is called with that same, whole Registry.
 
-    >>> class Scale(lj.Module):
-    ...     def __init__(self):
-    ...         self.gain = lj.Parameter((2,), init=lj.init.constant(3.0))
-    ...     def __call__(self, params, x):
-    ...         return params[self.gain] * x
-    >>> model = Scale()
-    >>> model(model.init(jax.random.key(0)), 2.0)
-    Variable([6., 6.], dtype=float32)
+    - A Module is frozen when its outermost `__init__` ends, and so are its lists and dicts.
+    - It pickles, and compares by structure. Equal models share compiled code. Functions compare by
+      identity, so define an activation outside `__init__`, not as a lambda in it.
+    - It owns copies of its children. Call `model.encoder`, not the object that you passed in.
+    - An object that is used in two places has one set of weights, under its first name. So `[layer]
+      * 3` is one layer used three times, and `copy.deepcopy(layer)` is an independent one.
+
+    Raises:
+        TypeError: If a field holds a Registry or an unhashable object that could change, or if
+            layers are kept in a set, a generator or an array.
+        AttributeError: If a field is assigned after `__init__` has ended.
+
+    Examples:
+        >>> class Scale(lj.Module):
+        ...     def __init__(self):
+        ...         self.gain = lj.Parameter((2,), init=lj.init.constant(3.0))
+        ...     def __call__(self, params, x):
+        ...         return params[self.gain] * x
+        >>> model = Scale()
+        >>> model(model.init(jax.random.key(0)), 2.0)
+        Variable([6., 6.], dtype=float32)
     """
 
     #: A field whose own name is left out of the names below it, as nn.Sequential's layers are.
@@ -95,7 +111,16 @@ class Module(metaclass=_FreezesAfterInit):
         super().__delattr__(name)
 
     def parameters(self) -> dict[str, Parameter]:
-        """The declarations by full name, in the order that they were made."""
+        """Lists the model's declarations. Their values are in the Registry.
+
+        Returns:
+            Each Parameter and Buffer by its full name, in the order in which they were assigned. A
+            tied Parameter appears once, under its first name.
+
+        Examples:
+            >>> nn.Linear(3, 2).parameters()["weight"].shape
+            (3, 2)
+        """
         return dict(self._lj_parameters)
 
     @functools.cached_property
@@ -103,13 +128,49 @@ class Module(metaclass=_FreezesAfterInit):
         return {x.name: x for _, x in walk(self) if isinstance(x, Parameter) and x.name}
 
     def init(self, key: jax.Array, dtype: Any = None, *, mesh: MeshLike | None = None) -> Registry:
-        """Starting values, by default in float32. With a `mesh`, each is made in its shards."""
+        """Makes the starting values of all the model's Parameters and Buffers.
+
+        Each value depends only on `key` and the Parameter's name, so adding a layer leaves the
+        other values as they were. Call this as it is: under `jax.jit` it takes longer to compile.
+
+        Args:
+            key: A random key, such as `jax.random.key(0)`.
+            dtype: The float dtype of the entries that declare none of their own. None is float32,
+                except that a float64 `value` stays float64 in x64 mode. A complex start stays
+                complex.
+            mesh: A `jax.sharding.Mesh` or an [`lj.Sharding`][lj.Sharding]. The values are then made
+                directly in their shards, so that no device holds the whole model. On a plain mesh,
+                each is split along its longest axis that divides by the number of devices.
+
+        Returns:
+            The Registry to call the model with.
+
+        Raises:
+            TypeError: If `key` is not one random key, or `dtype` is not a float dtype.
+
+        Examples:
+            >>> list(nn.Linear(3, 2).init(jax.random.key(0)))
+            ['bias', 'weight']
+        """
         declared = self.parameters()
         layout = next((parameter.layout for parameter in declared.values()), None)
         return initialize(declared, key, dtype, layout, mesh)
 
     def reinit(self, params: Registry, key: jax.Array, *globs: str) -> Registry:
-        """`params` with fresh values, from the init methods, for the matching entries."""
+        """Draws new starting values for some entries, such as a head that is to be trained afresh.
+
+        Args:
+            params: This model's Registry.
+            key: A random key.
+            *globs: One or more patterns of names, such as `"head.*"`. A `*` also matches dots.
+
+        Returns:
+            `params` with new values for the matching entries, which keep their dtypes, frozen flags
+            and shardings.
+
+        Raises:
+            KeyError: If a pattern matches nothing, or `params` belongs to another model.
+        """
         declared, key = self.parameters(), check_key(key)
         arrays = params.arrays()
 
@@ -122,11 +183,35 @@ class Module(metaclass=_FreezesAfterInit):
         return params.set({name: fresh(name) for name in matching(globs, declared)})
 
     def replace(self, glob: str | Sequence[str], *more: Any, fn: Any = None) -> Self:
-        """A new model, with each matching sub-module passed through `fn`. Ties are kept.
+        """Makes a new model in which each matching sub-module is replaced by `fn(sub_module)`.
 
-        The patterns come first, singly or as a list, and then the function. Where a module and one
-        inside it both match, only the outer one is passed. A function that wraps the module would
-        hide its weights, and is an error.
+        Call it as `model.replace("blocks.*", fn)`, with the patterns first and the function last.
+        If a module and one inside it both match, only the outer one is passed to `fn`. Tied layers
+        stay tied. If the new model has other names or shapes, it needs a new Registry: move the old
+        values into that with [`merge`][lj.Registry.merge].
+
+        Args:
+            glob: A pattern of the sub-modules' paths, or a list of patterns. A `*` also matches
+                dots.
+            *more: Any further patterns, and then the function, unless that is given as `fn=`.
+            fn: A function from the old sub-module to its replacement. To wrap a layer, return a
+                Module that holds it, as `nn.Sequential(layer, f)` and `lj.remat(layer)` do.
+
+        Returns:
+            The new model. This one is unchanged.
+
+        Raises:
+            KeyError: If a pattern matches no sub-module.
+            TypeError: If a replacement is not callable, or holds the old layer inside a plain
+                function, where the model could not find its weights.
+
+        Warns:
+            UserWarning: If any other plain function takes the place of a layer that had weights.
+
+        Examples:
+            >>> model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2))
+            >>> model.replace("1", lambda old: nn.Linear(8, 5)).parameters()["1.weight"].shape
+            (8, 5)
         """
         if fn is None and more:
             more, fn = more[:-1], more[-1]

@@ -35,13 +35,33 @@ _SMALL_UNIFORM = uniform(-0.05, 0.05)
 
 
 class Parameter:
-    """Declares a weight, by `shape` and `init` method or by its starting `value`.
+    """Declares a weight of a Module: its shape, and how it starts.
 
-    Without a `dtype` it takes the one given to `model.init`. If there is none either, a value keeps
-    its 64 bits in x64 mode, and all else is float32. A complex start stays complex.
+    A Parameter is immutable and holds no trained value. Assign it in a Module's `__init__`, and
+    read its value in `__call__` as `params[self.weight]`.
 
-    >>> lj.Parameter((3, 2), init=lj.init.he_normal())
-    Parameter((3, 2), init=he_normal())
+    Args:
+        shape: The weight's shape. It may be left out if there is a `value`.
+        init: The init method: one from `lj.init`, or any function of `(key, shape, dtype)`. The
+            default is uniform on `[-0.05, 0.05)`.
+        value: The starting value itself, in place of `init`. It may be traced.
+        trainable: If False, the entry starts out frozen. See
+            [`Registry.freeze`][lj.Registry.freeze].
+        dtype: The weight's dtype. None is the dtype given to `model.init`, or else float32. In that
+            last case a float64 `value` stays float64 in x64 mode. A complex start stays complex,
+            and a `value` of integers that is not trainable keeps its dtype.
+
+    Attributes:
+        name: The full dotted name in its model, or None until a Module holds the Parameter.
+
+    Raises:
+        TypeError: If there is neither a shape nor a value, or a trainable weight has an integer
+            dtype.
+        ShapeError: If `value` does not have the given `shape`.
+
+    Examples:
+        >>> lj.Parameter((3, 2), init=lj.init.he_normal())
+        Parameter((3, 2), init=he_normal())
     """
 
     kind: ClassVar[str] = "parameter"
@@ -104,7 +124,14 @@ class Parameter:
         )
 
     def changed(self, **fields: Any) -> Self:
-        """A copy with other fields that is still the same entry."""
+        """Copies the declaration with some attributes changed. Only lampjax itself calls this.
+
+        Args:
+            **fields: The new values of attributes, such as `name`.
+
+        Returns:
+            A copy that is tied to this declaration: in one model, the two share one entry.
+        """
         new = object.__new__(type(self))
         vars(new).update(vars(self), **fields)
         return new
@@ -117,9 +144,19 @@ class Parameter:
 
     @property
     def stored_shape(self) -> Shape:
+        """The shape in a Registry: one axis for each enclosing `nn.Repeat`, and then `shape`."""
         return self.stack + self.shape
 
     def entry(self, name: str, dtype: str) -> Entry:
+        """Describes the Registry entry for this declaration. Only lampjax itself calls this.
+
+        Args:
+            name: The entry's full name.
+            dtype: The name of its value's dtype.
+
+        Returns:
+            The entry's name, shape, dtype, kind, frozen flag and scale.
+        """
         frozen = not self.trainable and self.kind != "buffer"
         return Entry(name, self.stored_shape, dtype, self.kind, frozen, self.scale)
 
@@ -144,7 +181,18 @@ class Parameter:
     def draw(
         self, key: jax.Array, name: str, dtype: Any, sharding: NamedSharding | None = None
     ) -> jax.Array:
-        """A starting value. It depends on `key` and `name` alone, not on the other parameters."""
+        """Makes a starting value. Only lampjax itself calls this; use `model.init`.
+
+        Args:
+            key: The random key of the whole model.
+            name: The entry's full name, which is folded into the key. So the value does not depend
+                on the model's other Parameters.
+            dtype: The dtype to use if the declaration has none. None is as for `model.init`.
+            sharding: How to split the value over devices. None puts it on one device.
+
+        Returns:
+            An array of shape `stored_shape`.
+        """
         dtype = dtype if self.dtype is None else self.dtype
         if dtype is None:
             is_wide = self.value is not None and self.value.dtype == np.float64
@@ -173,7 +221,23 @@ class Parameter:
 
 
 class Buffer(Parameter):
-    """Declares state that layers write with `params.update` and that no optimizer trains."""
+    """Declares state that a layer writes and no optimizer trains, such as a running mean.
+
+    Read it as `params[self.buffer]`, which gives a Constant. Write it in a pass with
+    [`params.update`][lj.Scope.update].
+
+    Args:
+        shape: The Buffer's shape. It may be left out if there is a `value`.
+        init: The init method. The default is zeros.
+        value: The starting value itself, in place of `init`. Integers and booleans keep their
+            dtype.
+        dtype: The Buffer's dtype, which may be an integer. None is as for a
+            [`Parameter`][lj.Parameter].
+
+    Examples:
+        >>> lj.Buffer(value=0)
+        Buffer((), value=..., dtype=int32)
+    """
 
     kind = "buffer"
 
@@ -189,7 +253,19 @@ class Buffer(Parameter):
 
 
 class LookupParameter(Parameter):
-    """Declares a table that the Trainer updates only in the rows that `params.rows` read."""
+    """Declares a sparse table, of which the Trainer updates only the rows that a step reads.
+
+    Read it with [`params.rows(table, ids)`][lj.Scope.rows]. In a training step of the Trainer,
+    reading the whole table raises a `ValueError`. `nn.Embedding(..., sparse=True)` declares its
+    table in this way.
+
+    Args:
+        shape: The table's shape, `(rows, ...)`. It may be left out if there is a `value`.
+        init: The init method. The default is uniform on `[-0.05, 0.05)`.
+        value: The starting value itself, in place of `init`.
+        trainable: If False, the table starts out frozen.
+        dtype: The table's dtype. None is as for a [`Parameter`][lj.Parameter].
+    """
 
     kind = "lookup"
 

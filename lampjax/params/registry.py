@@ -44,13 +44,35 @@ class _Explained(abc.ABCMeta):
 
 
 class Registry(Mapping[str, Variable], metaclass=_Explained):
-    """The values of a model's parameters. It comes from `model.init`, a file, or a mapping.
+    """The values of a model's parameters, as an immutable mapping from dotted names to Variables.
 
-    >>> params = lj.Registry({"w": [1.0, 2.0], "b": 0.5}).freeze("b")
-    >>> params["w"]
-    Variable([1., 2.], dtype=float32)
-    >>> list(params.trainable)
-    ['w']
+    A Registry usually comes from [`model.init`][lj.Module.init] or from a file. Read an entry by
+    its name, as `params["bias"]`, or inside a Module by its declaration, as `params[self.bias]`.
+    The result is a Variable, or a Constant if the entry is frozen or a Buffer. Methods such as
+    `set` and `freeze` return a new Registry. A model that is called with a Registry does inference;
+    [`lj.apply`][lj.apply] runs it in training mode.
+
+    To JAX, a Registry is a pytree of plain arrays, in the order of their names. Its tree structure
+    holds the names, shapes, dtypes, kinds and frozen flags.
+
+    Several methods take *globs*: shell patterns of names, such as `"encoder.*"`, in which `*` also
+    matches dots. A glob that matches nothing raises a `KeyError` that suggests the nearest name.
+
+    Args:
+        values: The entries' values by name. Floats and complex numbers become trainable weights,
+            and integers and booleans become Buffers. Gradients flow through to the values, so they
+            may be the output of another model.
+
+    Raises:
+        KeyError: From `params[...]`, for an unknown name, or for a declaration of a model whose
+            names and shapes differ from this Registry's.
+
+    Examples:
+        >>> params = lj.Registry({"w": [1.0, 2.0], "b": 0.5}).freeze("b")
+        >>> params["w"]
+        Variable([1., 2.], dtype=float32)
+        >>> list(params.trainable)
+        ['w']
     """
 
     __slots__ = ("_guarded", "_held", "_leaves", "_spec")
@@ -68,14 +90,36 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
 
     @staticmethod
     def from_entries(pairs: Iterable[tuple[Entry, Any]], layout: str | None = None) -> "Registry":
-        """A Registry of these entries and arrays. `layout` defaults to that of the entries."""
+        """Builds a Registry from entries and arrays, unchecked. Only lampjax itself calls this.
+
+        Args:
+            pairs: For each entry, its description, as [`entry`][lj.Registry.entry] gives it, and
+                its array.
+            layout: The [`layout`][lj.Registry.layout] of the model that the entries belong to. None
+                means that they are the whole model.
+
+        Returns:
+            A Registry of those entries.
+        """
         arrays = dict(pairs)
         spec = Spec(arrays, layout)
         return _unflatten(spec, [arrays[entry] for entry in spec.entries])
 
     @staticmethod
     def init(key: jax.Array, /, **parameters: Parameter) -> "Registry":
-        """A Registry without a Module, for plain functions that read it by name."""
+        """Makes a Registry without a Module, for plain functions that read it by name.
+
+        Args:
+            key: A random key.
+            **parameters: The declaration of each entry, under the entry's name.
+
+        Returns:
+            A Registry of the starting values.
+
+        Examples:
+            >>> lj.Registry.init(jax.random.key(0), w=lj.Parameter(2, init=lj.init.ones))["w"]
+            Variable([1., 1.], dtype=float32)
+        """
         return initialize(parameters, key, None)
 
     # Reading
@@ -138,41 +182,88 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         return self._held
 
     def rows(self, table: str | Parameter | DerivedWeight, ids: TensorLike) -> Variable:
-        """The rows `ids` of a table, with shape `ids.shape + table.shape[1:]`."""
+        """Reads the rows of a table that the ids name.
+
+        Args:
+            table: The table's name or declaration.
+            ids: Integers of any shape, each from 0 to the number of rows less one.
+
+        Returns:
+            One row for each id, of shape `(*ids.shape, *table.shape[1:])`.
+
+        Raises:
+            IndexError: If an id is out of range. Under plain `jax.jit` the row is NaN instead.
+        """
         if isinstance(table, DerivedWeight):
             return table.read_rows(self, ids)
         return ops.lookup(self[table], ids)
 
     def entry(self, key: str | Parameter) -> Entry:
-        """The name, shape, dtype, kind and frozen flag of one entry."""
+        """Describes one entry.
+
+        Args:
+            key: The entry's name or declaration.
+
+        Returns:
+            A named tuple with the entry's `name`, `shape`, `dtype`, `kind` (`"parameter"`,
+            `"buffer"` or `"lookup"`), `frozen` flag and `scale` (a LoRA's `alpha / rank`, or None).
+            Its property `trainable` says whether an optimizer updates the entry.
+
+        Examples:
+            >>> lj.Registry({"w": [1.0, 2.0]}).entry("w").shape
+            (2,)
+        """
         return self._spec.entries[self._position(key)]
 
     def is_frozen(self, key: str | Parameter) -> bool:
+        """Tells whether an entry is frozen.
+
+        Args:
+            key: The entry's name or declaration.
+
+        Returns:
+            True if it is frozen. A Buffer is never trained, but is frozen only if it may not be
+            written.
+        """
         return self.entry(key).frozen
 
     @property
     def entries(self) -> tuple[Entry, ...]:
+        """The description of every entry, as `entry` gives it, in the order of the names."""
         return self._spec.entries
 
     @property
     def layout(self) -> str:
-        """A digest of the names and shapes of the whole model that these values belong to."""
+        """A digest of the names and shapes of the whole model that these values belong to.
+
+        A layer reads only a Registry that has the layout of the layer's own model.
+        """
         return self._spec.layout
 
     @property
     def count(self) -> int:
-        """The number of scalars."""
+        """The total number of scalars in all entries, including frozen entries and Buffers."""
         return sum(math.prod(np.shape(leaf)) for leaf in self._leaves)
 
     def arrays(self) -> dict[str, Any]:
-        """The bare arrays by name."""
+        """Gives the values as plain arrays.
+
+        Returns:
+            A new dict from each name to its JAX array.
+        """
         return dict(zip(self, self._leaves, strict=True))
 
     # A Registry does inference
 
     @property
     def training(self) -> bool:
-        """False. Where that may well be a mistake, it raises and asks for the mode."""
+        """False, since a model that is called with a Registry does inference.
+
+        Raises:
+            ValueError: Where inference is probably a mistake: inside another training pass, or
+                while the trainable weights are being differentiated. State the mode there with
+                [`lj.apply`][lj.apply].
+        """
         now = context.current()
         if now.in_training_pass:
             raise _needs_a_mode("inside another training pass")
@@ -187,15 +278,36 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
 
     @property
     def step(self) -> int:
+        """Always 0. Only a [`Scope`][lj.Scope.step] knows the number of training steps."""
         return 0
 
     def real_rows(self, x: TensorLike) -> None:
-        """Only a pass knows the padding of its batch."""
+        """Gives None. Only a [`Scope`][lj.Scope.real_rows] knows the padding of its batch.
+
+        Args:
+            x: Any tensor, which is ignored.
+        """
 
     def next_key(self) -> NoReturn:
+        """Raises, because only a [`Scope`][lj.Scope.next_key] has random keys.
+
+        Raises:
+            ValueError: Always. Run the function as `lj.apply(f, params, ..., key=key)`.
+        """
         raise ValueError("a Registry has no keys. Run this as lj.apply(f, params, ..., key=key).")
 
     def update(self, buffer: str | Parameter, value: TensorLike) -> NoReturn:
+        """Raises, because only a [`Scope`][lj.Scope.update] can write a Buffer.
+
+        To get a Registry with other values, use [`set`][lj.Registry.set].
+
+        Args:
+            buffer: The Buffer's name or declaration.
+            value: Its new value.
+
+        Raises:
+            ValueError: Always. Run the function as `out, params = lj.apply(f, params, ...)`.
+        """
         raise ValueError(
             "a Registry is immutable. To write Buffers, run this as "
             "out, params = lj.apply(f, params, ...)."
@@ -204,14 +316,29 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
     # New values
 
     def with_arrays(self, arrays: Mapping[str, Any]) -> "Registry":
-        """These entries with some arrays replaced, unchecked. `set` is the checked form."""
+        """Replaces some leaves, unchecked. Only lampjax itself calls this; use `set`.
+
+        Args:
+            arrays: The new leaves by name. Their shapes and dtypes are not checked or converted.
+
+        Returns:
+            A Registry with the same tree structure.
+        """
         leaves = list(self._leaves)
         for name, array in arrays.items():
             leaves[self._spec.position(name)] = array
         return _unflatten(self._spec, leaves)
 
     def fitted(self, name: str, value: TensorLike) -> jax.Array:
-        """`value` in the dtype of the entry `name`, whose shape it must have."""
+        """Checks and converts a new value for an entry. Only lampjax itself calls this.
+
+        Args:
+            name: The entry's name.
+            value: A tensor of the entry's shape.
+
+        Returns:
+            `value` as an array of the entry's dtype.
+        """
         old, new = self._leaves[self._spec.position(name)], to_operand(value)
         if np.shape(new) != old.shape:
             repair = (
@@ -227,13 +354,48 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         return to_array(new, old.dtype)
 
     def set(self, values: Mapping[str, TensorLike]) -> "Registry":
-        """New values for the named entries, which keep their shapes, dtypes and flags."""
+        """Gives some entries new values.
+
+        Args:
+            values: The new values by name, as a dict or a Registry. Each must have its entry's
+                shape, and is converted to its entry's dtype.
+
+        Returns:
+            A Registry with those values, and the same names and frozen flags. Gradients flow
+            through it to the values, except in frozen entries.
+
+        Raises:
+            KeyError: If a name is unknown.
+            ShapeError: If a value has another shape than its entry.
+            TypeError: If an entry of integers or booleans is given floats.
+            ValueError: If `values` holds a LoRA's weights that were made for another `alpha /
+                rank`.
+
+        Examples:
+            >>> lj.Registry({"w": [1.0, 2.0], "b": 0.5}).set({"b": 3})["b"]
+            Variable(3., dtype=float32)
+        """
         return self._set(values, "")
 
     def merge(self, other: Mapping[str, TensorLike], at: str = "") -> "Registry":
-        """These entries and flags, with the values of `other` placed under the prefix `at`.
+        """Copies in the values of another Registry, such as those of a pretrained sub-model.
 
-        The values take the dtypes of these entries. Only the base of a LoRA keeps its own.
+        The values are checked and converted to these entries' dtypes, as by
+        [`set`][lj.Registry.set], which lists the errors. There is one exception: base weights that
+        are merged into a model with LoRA adapters stay in half precision if they were.
+
+        Args:
+            other: The values by name. Each name, after the prefix, must be one of this Registry's.
+            at: The prefix to put before those names, such as `"encoder"`. By default there is none.
+
+        Returns:
+            A Registry with this one's names and frozen flags. Entries that `other` lacks keep their
+            values.
+
+        Examples:
+            >>> params = lj.Registry({"encoder.w": 1.0, "head.w": 2.0})
+            >>> params.merge(lj.Registry({"w": 5.0}), at="encoder")["encoder.w"]
+            Variable(5., dtype=float32)
         """
         prefix = at.removesuffix(".") + "." if at else ""
         theirs = {prefix + e.name: e for e in other.entries} if isinstance(other, Registry) else {}
@@ -250,7 +412,25 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         return self.with_arrays({prefix + n: self.fitted(prefix + n, x) for n, x in values.items()})
 
     def apply_updates(self, updates: Mapping[str, TensorLike]) -> "Registry":
-        """Adds an optimizer's updates to the entries that they name."""
+        """Adds an optimizer's updates to the entries that they name.
+
+        Args:
+            updates: The amounts to add, by name, as an optax optimizer returns them for
+                `params.trainable`.
+
+        Returns:
+            The updated Registry. Frozen entries and Buffers are unchanged.
+
+        Raises:
+            ValueError: If there is an update for a frozen entry or a Buffer.
+            TypeError: If an updated entry is in half precision, in which small updates round to
+                nothing.
+            ShapeError: If an update has another shape than its entry.
+
+        Examples:
+            >>> lj.Registry({"w": 1.0}).apply_updates({"w": -0.25})["w"]
+            Variable(0.75, dtype=float32)
+        """
         for name in updates:
             if not self.entry(name).trainable:
                 raise ValueError(
@@ -266,11 +446,29 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         return self.with_arrays({n: old[n] + self.fitted(n, x) for n, x in updates.items()})
 
     def astype(self, dtype: Any) -> "Registry":
-        """The same entries with their floats converted."""
+        """Converts all float entries, Buffers included, to another dtype.
+
+        Args:
+            dtype: A float dtype, such as `"bfloat16"`.
+
+        Returns:
+            A Registry in which the floats are converted. Integers, booleans and complex numbers are
+            unchanged.
+
+        Raises:
+            TypeError: If `dtype` is not a float dtype.
+        """
         return self.converted(dict.fromkeys(self, float_dtype_name(dtype)))
 
     def converted(self, dtypes: Mapping[str, str]) -> "Registry":
-        """The same entries, with the named floats in those dtypes."""
+        """Converts some float entries. Only lampjax itself calls this; use `astype`.
+
+        Args:
+            dtypes: The name of the new dtype, for each entry to convert.
+
+        Returns:
+            A Registry in which those entries are converted, if they hold floats.
+        """
         pairs = (
             (e._replace(dtype=dtypes[e.name]), x.astype(dtypes[e.name]))
             if e.name in dtypes and is_float(x.dtype)
@@ -289,11 +487,39 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         return _unflatten(Spec(entries, self.layout), self._leaves)
 
     def freeze(self, *globs: str) -> "Registry":
-        """Matching weights are no longer trained, and matching Buffers no longer written."""
+        """Freezes entries: a weight is no longer trained, and a Buffer is no longer written.
+
+        A frozen weight costs no gradient and no optimizer state, and weight decay leaves it alone.
+
+        Args:
+            *globs: One or more patterns of names, such as `"encoder.*"`.
+
+        Returns:
+            A Registry with the same values, in which the matching entries are frozen.
+
+        Raises:
+            KeyError: If a pattern matches nothing.
+
+        Examples:
+            >>> list(lj.Registry({"encoder.w": 1.0, "head.w": 2.0}).freeze("encoder.*").trainable)
+            ['head.w']
+        """
         return self._flagged(matching(globs, self), True)
 
     def unfreeze(self, *globs: str) -> "Registry":
-        """The reverse of `freeze`. A Buffer is written again; it never becomes trainable."""
+        """Reverses `freeze`: a weight is trained again, and a Buffer is written again.
+
+        Args:
+            *globs: One or more patterns of names. `"*"` matches every entry.
+
+        Returns:
+            A Registry with the same values, in which the matching entries are not frozen. A Buffer
+            never becomes trainable.
+
+        Raises:
+            KeyError: If a pattern matches nothing.
+            TypeError: If a matching weight holds integers, as a quantized one does.
+        """
         names = matching(globs, self)
         for e in self.entries:
             if e.name in names and e.kind != "buffer" and not is_inexact(jnp.dtype(e.dtype)):
@@ -304,17 +530,49 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         return self._flagged(names, False)
 
     def select(self, *globs: str) -> "Registry":
-        """The matching entries, under the same names."""
+        """Picks out the entries that match any of some patterns.
+
+        Args:
+            *globs: One or more patterns of names, such as `"*.bias"`.
+
+        Returns:
+            A Registry of the matching entries, under the same names.
+
+        Raises:
+            KeyError: If a pattern matches nothing.
+
+        Examples:
+            >>> list(lj.Registry({"encoder.w": 1.0, "head.w": 2.0}).select("head.*"))
+            ['head.w']
+        """
         names = matching(globs, self)
         return Registry.from_entries((p for p in self._pairs() if p[0].name in names), self.layout)
 
     @property
     def trainable(self) -> "Registry":
-        """The entries that an optimizer updates."""
+        """A Registry of the entries that an optimizer updates: no frozen entries and no Buffers.
+
+        It has the structure of the gradient, so this is what to pass to an optax optimizer.
+        """
         return _unflatten(self._spec.trainable, [x for e, x in self._pairs() if e.trainable])
 
     def under(self, prefix: str) -> "Registry":
-        """The entries below `prefix`, without it: the registry of that sub-model built alone."""
+        """Takes out the entries of one sub-model.
+
+        Args:
+            prefix: The sub-model's path, such as `"encoder"`.
+
+        Returns:
+            The entries below `prefix`, with the prefix taken off their names. That is the Registry
+            of the same sub-model built on its own.
+
+        Raises:
+            KeyError: If no name begins with that prefix and a dot.
+
+        Examples:
+            >>> list(lj.Registry({"encoder.w": 1.0, "head.w": 2.0}).under("encoder"))
+            ['w']
+        """
         start = prefix.removesuffix(".") + "."
         pairs = [
             (entry._replace(name=entry.name.removeprefix(start)), x)
@@ -334,9 +592,26 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         but: str | Sequence[str] = (),
         min_rank: int = 0,
     ) -> Any:
-        """A label for each trainable entry, for `optax.partition`. The first matching glob wins.
+        """Labels each trainable entry, so that `optax.partition` can choose an optimizer for it.
 
-        Entries that match `but`, or have fewer axes than `min_rank`, get the default.
+        Args:
+            labels: A label for each pattern of names. An entry gets that of the first pattern that
+                matches it.
+            default: The label of the remaining entries. With None, there must be none left.
+            but: A pattern, or several, of entries that get the default even if they match.
+            min_rank: Entries with fewer axes than this get the default too. The axis that
+                `nn.Repeat` adds is not counted.
+
+        Returns:
+            A Registry with the structure of `params.trainable`, whose leaves are the labels.
+
+        Raises:
+            KeyError: If a pattern matches nothing, or an entry is left without a label.
+
+        Examples:
+            >>> params = lj.Registry({"encoder.w": 1.0, "head.w": 2.0})
+            >>> params.labels({"head.*": "fast"}, default="slow").arrays()
+            {'encoder.w': 'slow', 'head.w': 'fast'}
         """
         found: dict[str, Any] = {}
         for glob, label in labels.items():
@@ -346,13 +621,24 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         return self._per_trainable(lambda name: found.get(name, default))
 
     def mask(self, *globs: str, but: str | Sequence[str] = (), min_rank: int = 0) -> Any:
-        """Whether each trainable entry matches, for the `mask` of optax's weight decay.
+        """Says which trainable entries match, for the `mask` of optax's weight decay.
 
-        It leaves out those that match `but`, and those with fewer axes than `min_rank`, not
-        counting the axis that `nn.Repeat` adds. With either, the globs default to all entries.
+        Args:
+            *globs: Patterns of the names that get True. With `but` or `min_rank`, they default to
+                all names.
+            but: A pattern, or several, of entries that get False even if they match.
+            min_rank: Entries with fewer axes than this get False too, so 2 leaves out biases and
+                norms. The axis that `nn.Repeat` adds is not counted.
 
-        >>> nn.Linear(3, 2).init(jax.random.key(0)).mask(min_rank=2).arrays()
-        {'bias': False, 'weight': True}
+        Returns:
+            A Registry with the structure of `params.trainable`, whose leaves are True or False.
+
+        Raises:
+            KeyError: If a pattern matches nothing.
+
+        Examples:
+            >>> nn.Linear(3, 2).init(jax.random.key(0)).mask(min_rank=2).arrays()
+            {'bias': False, 'weight': True}
         """
         globs = globs or ("*",) * bool(but or min_rank)
         return self._per_trainable(self._chosen(globs, but, min_rank).__contains__)

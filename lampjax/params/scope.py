@@ -82,9 +82,29 @@ class _Pass:
 
 
 class Scope(Mapping[str, Variable]):
-    """What `lj.apply` passes to its function in place of the Registry, whose methods it has.
+    """The params during one pass: a Registry's values, with random keys and writable Buffers.
 
-    A Scope made from another, by a method or by `jax.tree.map`, shares its keys and Buffers.
+    A *pass* is one call of [`lj.apply`][lj.apply], which gives its function a Scope in place of the
+    Registry. The Trainer does the same for the loss. A Scope is read like a Registry, and has the
+    same methods and the same pytree leaves. Under mixed precision, `params[...]` gives a weight in
+    half precision, unless it is a frozen vector or scalar.
+
+    A Scope that is made from another, by a method or by `jax.tree.map`, belongs to the same pass,
+    and shares its random keys and Buffers. Inside a plain JAX transform, such as `jax.vmap`, a
+    Scope can be read, but drawing a key or writing a Buffer raises. Use lampjax's form of the
+    transform there, such as [`lj.vmap`][lj.vmap] or [`lj.scan`][lj.scan].
+
+    Only lampjax itself constructs a Scope.
+
+    Args:
+        state: The values, the key, the step and the mode.
+        progress: The count of keys drawn and the Buffers written, which all Scopes of a pass share.
+        prefix: What `under` has taken off the entries' names.
+        mapped: The leaves that JAX rebuilt this Scope from, if it did.
+
+    Examples:
+        >>> lj.apply(lambda params: params.training, lj.Registry({}))[0]
+        True
     """
 
     def __init__(
@@ -121,7 +141,21 @@ class Scope(Mapping[str, Variable]):
         return x if is_setting else self._in_compute_dtype(x)
 
     def rows(self, table: str | Parameter | DerivedWeight, ids: TensorLike) -> Variable:
-        """The rows `ids` of a table. In the Trainer, a LookupParameter is updated in these only."""
+        """Reads the rows of a table that the ids name.
+
+        In the Trainer, a [`LookupParameter`][lj.LookupParameter] is updated only in the rows that
+        were read in this way.
+
+        Args:
+            table: The table's name or declaration.
+            ids: Integers of any shape, each from 0 to the number of rows less one.
+
+        Returns:
+            One row for each id, of shape `(*ids.shape, *table.shape[1:])`.
+
+        Raises:
+            IndexError: If an id is out of range. Under plain `jax.jit` the row is NaN instead.
+        """
         if isinstance(table, DerivedWeight):
             return table.read_rows(self, ids)
         entry = self._state.registry.entry(table)
@@ -149,46 +183,81 @@ class Scope(Mapping[str, Variable]):
         return registry
 
     def is_frozen(self, key: str | Parameter) -> bool:
+        """The same as [`Registry.is_frozen`][lj.Registry.is_frozen]."""
         return self._state.registry.is_frozen(key)
 
     def entry(self, key: str | Parameter) -> Entry:
+        """The same as [`Registry.entry`][lj.Registry.entry]."""
         return self._state.registry.entry(key)
 
     @property
     def entries(self) -> tuple[Entry, ...]:
+        """The description of every entry, as `entry` gives it, in the order of the names."""
         return self._state.registry.entries
 
     @property
     def layout(self) -> str:
+        """A digest of the names and shapes of the whole model that these values belong to."""
         return self._state.registry.layout
 
     @property
     def count(self) -> int:
+        """The total number of scalars in all entries, including frozen entries and Buffers."""
         return self._state.registry.count
 
     def arrays(self) -> dict[str, Any]:
-        """The bare arrays by name, which are its leaves."""
+        """Gives the values as plain arrays, which are the Scope's pytree leaves.
+
+        Returns:
+            A new dict from each name to its JAX array, with the Buffers as written so far.
+
+        Raises:
+            ValueError: If the Trainer is updating one of the entries as a sparse table.
+        """
         return (self._mapped or self._whole("part of params.arrays()")).arrays()
 
     def labels(self, labels: Mapping[str, Any], default: Any = None, **options: Any) -> Any:
+        """The same as [`Registry.labels`][lj.Registry.labels]."""
         return self._state.registry.labels(labels, default, **options)
 
     def mask(self, *globs: str, **options: Any) -> Any:
+        """The same as [`Registry.mask`][lj.Registry.mask]."""
         return self._state.registry.mask(*globs, **options)
 
     @property
     def training(self) -> bool:
+        """Whether layers such as Dropout and BatchNorm should behave as in training."""
         return self._state.mode.training
 
     @property
     def step(self) -> Any:
-        """The number of training steps taken so far, for schedules inside a loss."""
+        """The number of training steps taken so far, for a schedule inside a loss.
+
+        In the Trainer it is a traced integer. Otherwise it is the `step` given to `lj.apply`.
+
+        Raises:
+            ValueError: If the Scope was passed as an argument to a plain JAX transform.
+        """
         if self._state.step is None:
             raise ValueError(f"params.step was read {_THREADED_FORMS}")
         return self._state.step
 
     def real_rows(self, x: TensorLike) -> Any:
-        """If x has a row for each padded node or edge, which are real. Otherwise None."""
+        """Tells which rows of `x` are real, if the pass was given a padded graph or forest.
+
+        A layer such as BatchNorm uses this to leave the padding out of its statistics. Nodes and
+        edges are padded to different lengths, so the length of `x` tells which mask applies.
+
+        Args:
+            x: A tensor of shape `(rows, ...)`.
+
+        Returns:
+            A boolean mask of shape `(rows,)` if the batch has that many padded nodes or edges, and
+            otherwise None.
+
+        Raises:
+            ValueError: If the batch has two kinds of padded rows of that length.
+        """
         rows = jnp.shape(x)[0]  # type: ignore[arg-type]
         known = [mask for count, mask in self._state.real_rows.items() if count == rows]
         if known and known[0] is None:
@@ -200,10 +269,29 @@ class Scope(Mapping[str, Variable]):
 
     @property
     def trainable(self) -> Registry:
+        """A Registry of the entries that an optimizer updates: no frozen entries and no Buffers.
+
+        To carry weights through a loop, carry this, and put them back with `params.set`.
+
+        Raises:
+            ValueError: If the Trainer is updating one of the entries as a sparse table.
+        """
         return self._whole("part of params.trainable").trainable
 
     def select(self, glob: str, *globs: str) -> Registry:
-        """The matching entries as a Registry, for a penalty on some of the weights, say."""
+        """Picks out the entries that match any of some patterns, for a penalty on them, say.
+
+        Args:
+            glob: A pattern of names, such as `"*.weight"`.
+            *globs: Any further patterns.
+
+        Returns:
+            A Registry of the matching entries, under the same names.
+
+        Raises:
+            KeyError: If a pattern matches nothing.
+            ValueError: If the Trainer is updating a matching entry as a sparse table.
+        """
         return self._whole("part of params.select(...)", glob, *globs)
 
     # Keys and Buffers
@@ -218,7 +306,16 @@ class Scope(Mapping[str, Variable]):
             raise ValueError(f"{action} {_THREADED_FORMS}")
 
     def next_key(self) -> jax.Array:
-        """A random key that no other call in this pass gets."""
+        """Draws a new random key.
+
+        Returns:
+            A key that no other call in this pass gets. It is derived from the pass's key and the
+            number of earlier draws.
+
+        Raises:
+            ValueError: If the pass was given no key, if it has ended, or if this is called inside a
+                plain JAX transform.
+        """
         self._check_open("a random key was drawn")
         if self._state.key is None:
             raise ValueError(
@@ -229,7 +326,24 @@ class Scope(Mapping[str, Variable]):
         return jax.random.fold_in(self._state.key, self.draws)
 
     def update(self, buffer: str | Parameter, value: TensorLike) -> None:
-        """Writes a Buffer, unless it is frozen. Later reads and `lj.apply`'s result see it."""
+        """Writes a Buffer. Later reads see the new value, and `lj.apply` returns it.
+
+        Writing a frozen Buffer does nothing. No gradient flows through the value.
+
+        Args:
+            buffer: The Buffer's name or declaration.
+            value: A tensor of the Buffer's shape. It is converted to the Buffer's dtype.
+
+        Raises:
+            TypeError: If the entry is not a Buffer, or it holds integers and is given floats.
+            ShapeError: If `value` has another shape than the Buffer.
+            ValueError: If the pass has ended, or this is called inside a plain JAX transform.
+
+        Examples:
+            >>> count = lambda params: params.update("calls", params["calls"] + 1)
+            >>> lj.apply(count, lj.Registry({"calls": 0}))[1]["calls"].item()
+            1
+        """
         entry = self._state.registry.entry(buffer)
         if entry.kind != "buffer":
             raise TypeError(f"{entry.name} is a weight; only an lj.Buffer is written in a pass.")
@@ -243,17 +357,44 @@ class Scope(Mapping[str, Variable]):
         return Scope(state, self._pass, self._prefix + prefix)
 
     def set(self, values: Mapping[str, TensorLike]) -> "Scope":
-        """This pass with other weights. Keys and Buffers stay shared with it."""
+        """Gives some weights other values, as [`Registry.set`][lj.Registry.set] does.
+
+        Args:
+            values: The new values by name, each of its entry's shape.
+
+        Returns:
+            A Scope with those weights, which shares this one's random keys and Buffers. The new
+            weights are not part of what `lj.apply` returns.
+
+        Raises:
+            TypeError: If a name is a Buffer's. Write a Buffer with `update`.
+            ValueError: If the Trainer is updating one of those entries as a sparse table.
+        """
         self._check_settable(values)
         return self._derived(self._state.registry.set(values))
 
     def merge(self, other: Mapping[str, TensorLike], at: str = "") -> "Scope":
-        """This pass with the weights of `other` placed under the prefix `at`."""
+        """Copies in other weights, as [`Registry.merge`][lj.Registry.merge] does.
+
+        Args:
+            other: The weights by name. As for `set`, none may be a Buffer or a sparse table.
+            at: The prefix to put before those names, such as `"encoder"`. By default there is none.
+
+        Returns:
+            A Scope with those weights, which shares this one's random keys and Buffers.
+        """
         self._check_settable([at.removesuffix(".") + "." + name if at else name for name in other])
         return self._derived(self._state.registry.merge(other, at))
 
     def astype(self, dtype: Any) -> "Scope":
-        """This pass with its weights converted. Buffers keep their dtype, as in mixed precision."""
+        """Converts the float weights. Buffers keep their dtype, as they do in mixed precision.
+
+        Args:
+            dtype: A float dtype, such as `"bfloat16"`.
+
+        Returns:
+            A Scope with the converted weights, which shares this one's random keys and Buffers.
+        """
         registry, mode = self._state.registry, self._state.mode
         kept = {e.name for e in registry.entries if e.kind == "buffer"} | self._state.sparse.keys()
         name = float_dtype_name(dtype)
@@ -263,23 +404,57 @@ class Scope(Mapping[str, Variable]):
         return self._derived(converted, mode=mode)
 
     def under(self, prefix: str) -> "Scope":
-        """This pass for the sub-model below `prefix`, as if that had been built alone."""
+        """Takes out the entries of one sub-model, as [`Registry.under`][lj.Registry.under] does.
+
+        Args:
+            prefix: The sub-model's path, such as `"encoder"`.
+
+        Returns:
+            A Scope for the same sub-model built on its own. It shares this one's random keys, and
+            the Buffers that it writes go into this pass under their full names.
+        """
         start = prefix.removesuffix(".") + "."
         tables = self._state.sparse.items()
         sparse = {name.removeprefix(start): x for name, x in tables if name.startswith(start)}
         return self._derived(self._state.registry.under(prefix), start, sparse=sparse)
 
     def apply_updates(self, updates: Mapping[str, TensorLike]) -> "Scope":
-        """This pass with `updates` added to the weights, as in MAML's inner step."""
+        """Adds updates to some weights, as in the inner step of MAML.
+
+        Args:
+            updates: The amounts to add, by name. They are checked as by
+                [`Registry.apply_updates`][lj.Registry.apply_updates].
+
+        Returns:
+            A Scope with the updated weights, which shares this one's random keys and Buffers.
+        """
         self._check_settable(updates)
         return self._derived(self._state.registry.apply_updates(updates))
 
     def freeze(self, *globs: str) -> "Scope":
-        """This pass with no gradient to the matching weights, and no writes to such Buffers."""
+        """Freezes entries for a part of the pass.
+
+        Args:
+            *globs: One or more patterns of names, such as `"encoder.*"`.
+
+        Returns:
+            A Scope of the same pass, through which matching weights get no gradient and matching
+            Buffers are not written.
+        """
         return self._derived(self._state.registry.freeze(*globs))
 
     def unfreeze(self, *globs: str) -> "Scope":
-        """The reverse of `freeze`, for entries that were frozen within this pass."""
+        """Reverses `freeze`, for entries that were frozen within this pass.
+
+        Args:
+            *globs: One or more patterns of names.
+
+        Returns:
+            A Scope of the same pass, in which the matching entries are not frozen.
+
+        Raises:
+            ValueError: If a matching entry was frozen before the pass began.
+        """
         registry = self._state.registry.unfreeze(*globs)
         for entry in registry.entries:
             if not entry.frozen and self._pass.state.registry.is_frozen(self._prefix + entry.name):
@@ -299,7 +474,15 @@ class Scope(Mapping[str, Variable]):
     # For transforms
 
     def pass_state(self, own_keys: bool = True) -> PassState:
-        """This pass for a transform to carry on, by default with keys of its own."""
+        """Packs the pass up to cross into a JAX transform. Only lampjax itself calls this.
+
+        Args:
+            own_keys: Whether to draw a new key for the transform. If False, the transform continues
+                this pass's sequence of keys, and must be told `draws`.
+
+        Returns:
+            A plain pytree, which is opened as a new Scope inside the transform.
+        """
         sealed = self._pass.ended or self._sealed()
         key = None if sealed else self._state.key
         key = self.next_key() if own_keys and key is not None else key
@@ -308,21 +491,26 @@ class Scope(Mapping[str, Variable]):
 
     @property
     def written(self) -> dict[str, jax.Array]:
-        """The Buffers written so far."""
+        """The Buffers written so far, by name. Only lampjax itself reads this."""
         return self._pass.written
 
     @property
     def draws(self) -> Any:
-        """How many of the pass's keys are used up. It may be traced."""
+        """How many keys the pass has drawn, which may be traced. Only lampjax itself reads this."""
         return self._pass.earlier_draws + self._pass.draws
 
     @property
     def own_draws(self) -> int:
-        """How many keys were drawn since this Scope was opened."""
+        """How many keys were drawn since the Scope was opened. Only lampjax itself reads this."""
         return self._pass.draws
 
     def commit(self, written: Mapping[str, jax.Array], draws: int = 0) -> None:
-        """Takes over what a transform wrote, and skips the keys of this pass that it drew."""
+        """Records what happened inside a transform. Only lampjax itself calls this.
+
+        Args:
+            written: The new values of the Buffers that were written there, by name.
+            draws: How many of this pass's keys were drawn there, and so must be skipped.
+        """
         self._pass.draws += draws
         if written:
             self._check_open(f"the Buffer {next(iter(written))} was written")

@@ -15,16 +15,30 @@ from lampjax.params.globs import matching
 
 
 class Sharding:
-    """A mesh with rules, for wherever `mesh=` is taken.
+    """A mesh of devices, with rules for splitting weights over it, as in tensor parallelism.
 
-    An entry, and its optimizer state, is split by the first rule whose pattern matches its name.
-    Batches are split over the `batch` axis, or axes, of the mesh.
+    Pass it wherever `mesh=` is taken. An entry that no rule matches is copied to every device,
+    unless the Trainer has `shard_params=True`. Attention is split by heads over the axes that are
+    not `batch` axes.
 
-    >>> mesh = jax.make_mesh((1, 1), ("data", "model"), devices=jax.devices()[:1])
-    >>> sharding = lj.Sharding(mesh, {"*.weight": jax.P(None, "model")})
-    >>> params = nn.MLP([4, 8]).init(jax.random.key(0), mesh=sharding)
-    >>> tuple(params["layers.0.weight"].value.sharding.spec)
-    (None, 'model')
+    Args:
+        mesh: The devices, with named axes, as from `jax.make_mesh`.
+        rules: A `PartitionSpec` for each pattern of names. An entry, and its optimizer state, is
+            split by the first rule that matches it. When the Sharding is used, each rule must match
+            some entry, and divide its entries evenly.
+        batch: The axis of the mesh, or the axes, that batches are split over. With None, every
+            device gets the whole batch.
+
+    Raises:
+        ValueError: If `batch` or a rule names an axis that the mesh lacks, or names an axis twice.
+        TypeError: If `mesh` is not a `jax.sharding.Mesh`, or a rule is not a `PartitionSpec`.
+
+    Examples:
+        >>> mesh = jax.make_mesh((1, 1), ("data", "model"), devices=jax.devices()[:1])
+        >>> sharding = lj.Sharding(mesh, {"*.weight": jax.P(None, "model")})
+        >>> params = nn.MLP([4, 8]).init(jax.random.key(0), mesh=sharding)
+        >>> tuple(params["layers.0.weight"].value.sharding.spec)
+        (None, 'model')
     """
 
     def __init__(
@@ -53,7 +67,18 @@ class Sharding:
             )
 
     def matched(self, shapes: Mapping[str, Shape]) -> dict[str, NamedSharding]:
-        """The layout of each entry that a rule matches. Each rule must match, and divide."""
+        """Applies the rules to a model's entries. Only lampjax itself calls this.
+
+        Args:
+            shapes: The shape of each entry, by name.
+
+        Returns:
+            The sharding of each entry that a rule matches.
+
+        Raises:
+            KeyError: If a rule matches no entry.
+            ValueError: If a rule does not divide an entry evenly.
+        """
         found: dict[str, NamedSharding] = {}
         for glob, spec in self.rules.items():
             for name in sorted(matching([glob], shapes) - found.keys()):
