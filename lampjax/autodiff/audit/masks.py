@@ -1,7 +1,15 @@
-"""Which entries of an equation's result are wrong, given those of one operand.
+"""Propagates a mask of wrong entries through one equation, for the check in `values.py`.
 
-A mask has the rank of its value, and length 1 along the axes where it does not vary. So the mask of
-`table[ids]` stays as small as `ids`, through every layer that treats each row by itself.
+A mask has the rank of its array, but length 1 along the axes where it does not vary. For example,
+with `ids` of shape `(8,)` and a table of shape `(100, 64)`:
+
+    rows = table[ids]           # (8, 64), with a mask of shape (8, 1)
+    hidden = rows @ weight      # (8, 32), with the same mask
+    losses = hidden.sum(-1)     # (8,), with a mask of shape (8,)
+    jnp.where(keep, losses, 0)  # The mask becomes `mask & keep`.
+
+So the mask stays as small as `ids`, and costs little, through every layer that treats each row by
+itself.
 """
 
 import math
@@ -23,34 +31,43 @@ _REDUCTIONS = {
 }
 
 
-class Wrong(NamedTuple):
+class WrongEntries(NamedTuple):
+    """The entries of an array that are wrong."""
+
     mask: Array
-    #: Whether it still has all the wrong entries, since nothing could have discarded one.
-    is_whole: bool = True
+    #: Whether the mask still covers every entry that went wrong, as nothing could discard one yet.
+    is_complete: bool = True
 
 
-def carried(eqn: Equation, i: int, wrong: Wrong, values: Sequence[Any]) -> Wrong | None:
-    """What the wrong entries of operand `i` make wrong, or None if that cannot be told.
+def propagate(
+    eqn: Equation, i: int, wrong: WrongEntries, values: Sequence[Any]
+) -> WrongEntries | None:
+    """The entries of the result that are wrong because of operand `i`, or None if that is unknown.
 
-    `values` has the operands that are sound enough to mask it, and None for the others.
+    `values` has the operands that can be trusted to discard entries, such as the condition of a
+    `where`. It has None for each operand that has wrong entries from the same origin.
     """
-    name, params, (mask, is_whole) = eqn.primitive.name, eqn.params, wrong
+    name, params, (mask, is_complete) = eqn.primitive.name, eqn.params, wrong
     before, after = shape_of(eqn.invars[i]), shape_of(eqn.outvars[0])
     if name in jaxprs.ELEMENTWISE or name == mark_p.name:
         mask = mask.reshape(mask.shape or (1,) * len(after))
         kept = _kept(name, i, values, mask)
-        return Wrong(mask, is_whole) if kept is None else Wrong(_only(kept, mask), False)
+        return (
+            WrongEntries(mask, is_complete)
+            if kept is None
+            else WrongEntries(_restricted(kept, mask), False)
+        )
     if name in _REDUCTIONS:
-        return Wrong(mask.any(params["axes"]), is_whole)
+        return WrongEntries(mask.any(params["axes"]), is_complete)
     if name == "dot_general":
         return _multiplied(params["dimension_numbers"], i, wrong, values[1 - i])
     if name == "broadcast_in_dim":
         added = [axis for axis in range(len(after)) if axis not in params["broadcast_dimensions"]]
-        return Wrong(jnp.expand_dims(mask, added), is_whole)
+        return WrongEntries(jnp.expand_dims(mask, added), is_complete)
     if name in ("squeeze", "transpose", "rev"):
-        return Wrong(jaxprs.bind(eqn, [mask])[0], is_whole)
+        return WrongEntries(jaxprs.bind(eqn, [mask])[0], is_complete)
     if name == "reshape" and params["dimensions"] is None:
-        return Wrong(_reshaped(mask, before, after), is_whole)
+        return WrongEntries(_reshaped(mask, before, after), is_complete)
     if name == "split" and mask.shape[params["axis"]] == 1:
         return wrong
     if name in ("concatenate", "stack"):
@@ -59,14 +76,14 @@ def carried(eqn: Equation, i: int, wrong: Wrong, values: Sequence[Any]) -> Wrong
         mask = mask if name == "concatenate" else jnp.expand_dims(mask, axis)
         widths = [(0, 0)] * mask.ndim
         widths[axis] = sum(lengths[:i]), sum(lengths[i + 1 :])
-        return Wrong(jnp.pad(_stretched(mask, {axis: lengths[i]}), widths), is_whole)
+        return WrongEntries(jnp.pad(_stretched(mask, {axis: lengths[i]}), widths), is_complete)
     if name in ("slice", "dynamic_slice", "gather"):
         return _picked(eqn, i, wrong, values)
     return None
 
 
 def _kept(name: str, i: int, values: Sequence[Any], mask: Array) -> Array | None:
-    """Where the result of an elementwise primitive depends on operand `i`. None is everywhere."""
+    """Where an elementwise result depends on operand `i`, or None if it does everywhere."""
     if name == "select_n" and i and values[0] is not None:
         return jnp.asarray(values[0]).astype(int) == i - 1
     if name in ("mul", "and", "or") and _may_mask(other := values[1 - i], mask):
@@ -75,23 +92,29 @@ def _kept(name: str, i: int, values: Sequence[Any], mask: Array) -> Array | None
 
 
 def _may_mask(x: Any, mask: Array) -> bool:
-    """A fixed number or a vector of gains treats right and wrong entries alike."""
+    """Whether multiplying by `x` could discard the wrong entries and keep the others.
+
+    A fixed number cannot, and nor can a vector of gains along an axis where `mask` does not vary.
+    """
     if x is None or not (isinstance(x, jax.core.Tracer) or jnp.ndim(x)):
         return False
     pairs = zip(x.shape, mask.shape, strict=False)
     return 1 in (x.size, mask.size) or any(m == n != 1 for m, n in pairs)
 
 
-def _only(kept: Array, mask: Array) -> Array:
+def _restricted(kept: Array, mask: Array) -> Array:
+    """`mask & kept`, without growing `mask` along the axes where it has length 1."""
     kept = lax.expand_dims(kept, range(mask.ndim - kept.ndim))
     return mask & kept.any([axis for axis, n in enumerate(mask.shape) if n == 1], keepdims=True)
 
 
 def _stretched(mask: Array, lengths: dict[int, int]) -> Array:
+    """`mask`, broadcast to the given length along each axis in `lengths`."""
     return jnp.broadcast_to(mask, [lengths.get(axis, n) for axis, n in enumerate(mask.shape)])
 
 
 def _reshaped(mask: Array, before: Shape, after: Shape) -> Array:
+    """The mask of an array that is reshaped from `before` to `after`."""
     for start in range(len(before) + 1):
         if math.prod(mask.shape[start:]) == 1:  # The mask need not grow along these last axes.
             for stop in range(len(after) + 1):
@@ -101,10 +124,12 @@ def _reshaped(mask: Array, before: Shape, after: Shape) -> Array:
     raise AssertionError("a reshape keeps the number of entries")
 
 
-def _multiplied(numbers: Any, i: int, wrong: Wrong, other: Any) -> Wrong | None:
-    if other is None:  # As in attention, each row may now reach every other.
+def _multiplied(numbers: Any, i: int, wrong: WrongEntries, other: Any) -> WrongEntries | None:
+    """The rule for `dot_general`, with its dimension `numbers` and its `other` operand."""
+    # Both operands have wrong entries, as in attention, so any row may affect any other.
+    if other is None:
         return None
-    (summed, batch), (mask, is_whole) = ((x[i] for x in numbers), wrong)
+    (summed, batch), (mask, is_complete) = ((x[i] for x in numbers), wrong)
     others_summed, others_batch = (x[1 - i] for x in numbers)
     rest = [axis for axis in range(mask.ndim) if axis not in (*batch, *summed)]
     others_rest = [a for a in range(other.ndim) if a not in (*others_batch, *others_summed)]
@@ -113,35 +138,38 @@ def _multiplied(numbers: Any, i: int, wrong: Wrong, other: Any) -> Wrong | None:
     if any(
         mask.shape[axis] == other.shape[a] for axis, a in zip(inner, others_summed, strict=True)
     ):
-        # A weighted sum of rows, as in pooling with a mask.
+        # This is a weighted sum of rows, as in masked pooling. A weight of 0 discards its row.
         kept = jnp.transpose(other != 0, (*others_batch, *others_summed, *others_rest))
         kept = kept.any(range(inner.stop, kept.ndim))
-        mask, is_whole = mask & kept.reshape(kept.shape + (1,) * len(rest)), False
+        mask, is_complete = mask & kept.reshape(kept.shape + (1,) * len(rest)), False
     mask = mask.any(inner)
     start = len(batch) + len(rest) * (i == 0)
-    return Wrong(jnp.expand_dims(mask, range(start, start + len(others_rest))), is_whole)
+    return WrongEntries(jnp.expand_dims(mask, range(start, start + len(others_rest))), is_complete)
 
 
-def _picked(eqn: Equation, i: int, wrong: Wrong, values: Sequence[Any]) -> Wrong | None:
-    name, params, (mask, is_whole) = eqn.primitive.name, eqn.params, wrong
+def _picked(
+    eqn: Equation, i: int, wrong: WrongEntries, values: Sequence[Any]
+) -> WrongEntries | None:
+    """The rule for `slice`, `dynamic_slice` and `gather`. Any operand but the first is an index."""
+    name, params, (mask, is_complete) = eqn.primitive.name, eqn.params, wrong
     if i and name == "gather":
-        return Wrong(
-            jnp.expand_dims(mask.any(-1), params["dimension_numbers"].offset_dims), is_whole
+        return WrongEntries(
+            jnp.expand_dims(mask.any(-1), params["dimension_numbers"].offset_dims), is_complete
         )
     if i:
-        return Wrong(mask.reshape((1,) * len(shape_of(eqn.outvars[0]))), is_whole)
+        return WrongEntries(mask.reshape((1,) * len(shape_of(eqn.outvars[0]))), is_complete)
     if name == "slice":
         strides = params["strides"] or [1] * mask.ndim
         spans = zip(params["start_indices"], params["limit_indices"], strides, strict=True)
         parts = (slice(*s) if n > 1 else slice(1) for s, n in zip(spans, mask.shape, strict=True))
         part = mask[tuple(parts)]
-        return Wrong(part, is_whole and part.shape == mask.shape)
+        return WrongEntries(part, is_complete and part.shape == mask.shape)
     if any(x is None for x in values[1:]):
         return None
     sizes = tuple(map(min, params["slice_sizes"], mask.shape))
     if name == "dynamic_slice":
         part = lax.dynamic_slice(mask, values[1:], sizes)
-        return Wrong(part, is_whole and part.shape == mask.shape)
+        return WrongEntries(part, is_complete and part.shape == mask.shape)
     numbers, shape = params["dimension_numbers"], shape_of(eqn.invars[0])
     mask = _stretched(mask, {axis: shape[axis] for axis in numbers.operand_batching_dims})
-    return Wrong(lax.gather(mask, values[1], numbers, sizes, mode="clip"), False)
+    return WrongEntries(lax.gather(mask, values[1], numbers, sizes, mode="clip"), False)

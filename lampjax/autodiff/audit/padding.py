@@ -1,7 +1,16 @@
-"""Refuses a sum or a mean over a batch's nodes or edges that counts the rows of padding.
+"""Finds a sum or a mean over a batch's nodes or edges that counts the rows of padding.
 
-It follows axes through the program, from the marks on a graph's or a forest's arrays, and never
-goes by an axis's length. Wherever a mask may have been applied, it assumes that one was.
+A batch of graphs or trees is padded to a fixed number of nodes and edges. For such a batch `g`:
+
+    (g.nodes**2).sum(-1).mean()  # Raises: the mean includes the padding.
+    lj.mean((g.nodes**2).sum(-1), where=g.node_mask)  # Accepted.
+
+The batch puts a `PaddedRows` mark on its arrays. The check runs the program with an `_Axes` in
+place of each array, and so follows the padded axis from those marks through transposes, reshapes,
+gathers and products. It never recognises an axis by its length, which another axis may share.
+
+A false alarm would stop a correct program. So wherever a mask may have been applied, the check
+assumes that one was.
 """
 
 import itertools
@@ -16,31 +25,32 @@ from lampjax.core.tracing.jaxprs import Equation, Program, Scan
 from lampjax.core.tracing.lines import lines_of, users_line
 from lampjax.core.tracing.marks import is_mark, tags_in
 
-#: Their results may have the rank of their operands, but not the same axes.
+#: Prefixes of the primitives whose results may have their operands' rank, but other axes.
 _OPAQUE = ("while", "ffi_call", "conv_", "shard_map", "random", "pure_callback", "io_callback")
 
 
 class _Axes(NamedTuple):
-    """What is known of the axes of one value."""
+    """What the check knows about the axes of one array."""
 
     #: The axes that have rows of padding, and that nothing has masked.
     padded: frozenset[int] = frozenset()
-    #: The axes along which it may be a mask, or may have been masked. That is true of every array
-    #: from outside, since the user may have computed a mask beforehand.
+    #: The axes along which the array may be a mask, or may have been masked. That holds for every
+    #: input of the program, since the user may have computed a mask beforehand.
     masking: frozenset[int] = frozenset()
-    #: Whether it comes from the values of nodes or edges, and not from the structure alone.
+    #: Whether the array depends on the features of nodes or edges, and not only on the structure.
     has_values: bool = False
 
     def moved(self, places: Mapping[int, int]) -> "_Axes":
-        """With axis i at `places[i]`. The other axes are gone."""
+        """The same facts after each axis `i` has moved to `places[i]`. Other axes are dropped."""
         padded, masking = (frozenset(places[i] for i in axes if i in places) for axes in self[:2])
         return _Axes(padded, masking, self.has_values)
 
 
 def check_padding(program: Program) -> None:
+    """Raises ValueError if the program sums over rows of padding that nothing has masked."""
     if tags_in(program, PaddedRows):
         inputs = jaxprs.opened(program)[0].invars
-        _Checker().run(program, [_unknown(var.aval) for var in inputs])
+        _PaddingChecker().run(program, [_unknown(var.aval) for var in inputs])
 
 
 def _shape(x: Any) -> tuple[int, ...]:
@@ -48,27 +58,29 @@ def _shape(x: Any) -> tuple[int, ...]:
 
 
 def _unknown(x: Any, has_values: bool = False) -> _Axes:
+    """The axes of an array that the check knows nothing about, and so may be a mask on any axis."""
     varying = frozenset(i for i, length in enumerate(_shape(x)) if length != 1)
     return _Axes(masking=varying, has_values=has_values)
 
 
 def _combined(parts: Iterable[_Axes]) -> _Axes:
-    """For an elementwise operation, in which a mask on any operand counts for the result."""
+    """The axes of an elementwise result. A mask in any operand masks that axis of the result."""
     padded, masking, has_values = zip(_Axes(), *parts, strict=True)
     masked = frozenset().union(*masking)
     return _Axes(frozenset().union(*padded) - masked, masked, any(has_values))
 
 
-def _places(old: Iterable[int], new: Iterable[int]) -> dict[int, int]:
+def _axis_map(old: Iterable[int], new: Iterable[int]) -> dict[int, int]:
     return dict(zip(old, new, strict=False))
 
 
-def _others(x: Any, *axes: int) -> list[int]:
+def _other_axes(x: Any, *axes: int) -> list[int]:
+    """The axes of `x` that are not among `axes`."""
     return [i for i in range(len(_shape(x))) if i not in axes]
 
 
-class _Checker(PlainVisitor[_Axes]):
-    #: What the latest graph layer took.
+class _PaddingChecker(PlainVisitor[_Axes]):
+    #: The axes and the rank of the nodes that the latest graph layer took as its input.
     _layer_input, _layer_rank = _Axes(), 0
 
     def constant(self, value: Any) -> _Axes:
@@ -103,7 +115,8 @@ class _Checker(PlainVisitor[_Axes]):
             return [_Axes(frozenset([axis]), has_values=tag.are_values)]
         if is_mark(eqn, LayerNodes):
             if options["tag"].is_result:
-                added = len(_shape(eqn.invars[0])) - self._layer_rank  # By vmap.
+                # The axes that vmap has added.
+                added = len(_shape(eqn.invars[0])) - self._layer_rank
                 places = {i: i + added for i in self._layer_input.padded}
                 return [self._layer_input.moved(places)]
             self._layer_input, self._layer_rank = operands[0], len(_shape(eqn.invars[0]))
@@ -111,9 +124,9 @@ class _Checker(PlainVisitor[_Axes]):
             raise self._refusal(eqn)
         if name == "dot_general" and not _shape(eqn.outvars[0]):
             pairs = zip(operands, options["dimension_numbers"][0], strict=True)
-            if _combined(x.moved(_places(axes, itertools.count())) for x, axes in pairs).padded:
+            if _combined(x.moved(_axis_map(axes, itertools.count())) for x, axes in pairs).padded:
                 raise self._refusal(eqn)
-        return [_result(eqn, operands, result) for result in eqn.outvars]
+        return [_result_axes(eqn, operands, result) for result in eqn.outvars]
 
     def _refusal(self, eqn: Equation) -> ValueError:
         line = users_line(lines_of(self.path[0][0] if self.path else eqn))
@@ -127,7 +140,8 @@ class _Checker(PlainVisitor[_Axes]):
         )
 
 
-def _result(eqn: Equation, operands: list[_Axes], result: Any) -> _Axes:
+def _result_axes(eqn: Equation, operands: list[_Axes], result: Any) -> _Axes:
+    """The axes of one result of an equation, given those of its operands."""
     name, options, inputs = eqn.primitive.name, eqn.params, eqn.invars
     has_values = any(x.has_values for x in operands)
     match name:
@@ -136,7 +150,7 @@ def _result(eqn: Equation, operands: list[_Axes], result: Any) -> _Axes:
         case "broadcast_in_dim":
             return operands[0].moved(dict(enumerate(options["broadcast_dimensions"])))
         case "transpose":
-            return operands[0].moved(_places(options["permutation"], itertools.count()))
+            return operands[0].moved(_axis_map(options["permutation"], itertools.count()))
         case "reshape" if options.get("dimensions") is None:
             return _reshaped(operands[0], _shape(inputs[0]), _shape(result))
         case "dot_general":
@@ -146,16 +160,18 @@ def _result(eqn: Equation, operands: list[_Axes], result: Any) -> _Axes:
         case _ if name.startswith("scatter"):
             return _scattered(eqn, *operands)
         case _ if name == "squeeze" or (name.startswith(("reduce_", "argm")) and "axes" in options):
-            kept = _others(inputs[0], *options["dimensions" if name == "squeeze" else "axes"])
-            return operands[0].moved(_places(kept, itertools.count()))
+            kept = _other_axes(inputs[0], *options["dimensions" if name == "squeeze" else "axes"])
+            return operands[0].moved(_axis_map(kept, itertools.count()))
         case "eq" | "ne" if not has_values and any(x.padded for x in operands):
-            return _unknown(result)  # As senders != receivers is a mask, and one_hot(receivers).
-        case "div" | "rsqrt":  # A divisor, such as a node's degree, hides no row.
+            # A comparison of node indices is a mask, such as `senders != receivers` or a one-hot.
+            return _unknown(result)
+        case "div" | "rsqrt":  # A divisor, such as a node's degree, does not mask any row.
             operands = [*operands[:-1], operands[-1]._replace(masking=frozenset())]
     shape = _shape(result)
     if name.startswith(_OPAQUE) or any(len(_shape(x)) not in (0, len(shape)) for x in inputs):
         return _unknown(result, has_values)
-    # What is left keeps its axes in place. A slice of an axis may hold the real rows alone.
+    # The remaining primitives keep their axes in place. An axis whose length has changed is
+    # dropped, because a slice of it may hold only the real rows.
     return _combined(
         x.moved({i: i for i, n in enumerate(_shape(var)) if n == shape[i] or name == "concatenate"})
         for x, var in zip(operands, inputs, strict=True)
@@ -163,56 +179,66 @@ def _result(eqn: Equation, operands: list[_Axes], result: Any) -> _Axes:
 
 
 def _reshaped(x: _Axes, old: Sequence[int], new: Sequence[int]) -> _Axes:
+    """The axes after a reshape. A new axis takes the facts of every old axis that it overlaps."""
     if not all(isinstance(length, int) for length in (*old, *new)):
         return _Axes(masking=frozenset(range(len(new))), has_values=x.has_values)
     before, after = ([1, *itertools.accumulate(shape, operator.mul)] for shape in (old, new))
 
-    def holding(axes: frozenset[int]) -> frozenset[int]:
+    def overlapping(axes: frozenset[int]) -> frozenset[int]:
         pairs = itertools.product(axes, range(len(new)))
         return frozenset(
             j for i, j in pairs if max(before[i], after[j]) < min(before[i + 1], after[j + 1])
         )
 
-    return _Axes(holding(x.padded), holding(x.masking) - holding(x.padded), x.has_values)
+    return _Axes(
+        overlapping(x.padded), overlapping(x.masking) - overlapping(x.padded), x.has_values
+    )
 
 
 def _product(eqn: Equation, operands: list[_Axes]) -> _Axes:
+    """The axes of a `dot_general`: the batch axes, and then the free axes of each operand."""
     parts, start = [], len(eqn.params["dimension_numbers"][1][0])
     for x, var, summed, batch in zip(
         operands, eqn.invars, *eqn.params["dimension_numbers"], strict=True
     ):
-        free = _others(var, *summed, *batch)
-        own = x.moved(_places(free, itertools.count(start)))
-        # A layer's output is no mask, even if its input was masked, as BatchNorm's output is.
+        free = _other_axes(var, *summed, *batch)
+        own = x.moved(_axis_map(free, itertools.count(start)))
+        # A layer's output is not a mask, even if its input was masked, as a BatchNorm's output is.
         parts.append(own._replace(masking=frozenset()) if x.has_values else own)
-        parts.append(x.moved(_places(batch, itertools.count())))
+        parts.append(x.moved(_axis_map(batch, itertools.count())))
         start += len(free)
     return _combined(parts)
 
 
 def _gathered(eqn: Equation, table: _Axes, index: _Axes) -> _Axes:
+    """The axes of `table[index]`: the index's axes, and the table's axes that are kept whole."""
     numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
-    rows = _others(eqn.outvars[0], *numbers.offset_dims)
-    sliced = _others(eqn.invars[0], *numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    places = _places(sliced, numbers.offset_dims)
+    rows = _other_axes(eqn.outvars[0], *numbers.offset_dims)
+    sliced = _other_axes(
+        eqn.invars[0], *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
+    )
+    places = _axis_map(sliced, numbers.offset_dims)
     places = {i: j for i, j in places.items() if sizes[i] == _shape(eqn.invars[0])[i]}
     batches = [rows[i] for i in numbers.start_indices_batching_dims]
     parts = [
-        table.moved(places | _places(numbers.operand_batching_dims, batches)),
+        table.moved(places | _axis_map(numbers.operand_batching_dims, batches)),
         index.moved(dict(enumerate(rows))),
     ]
-    if not index.has_values and table.masking & {*numbers.start_index_map}:  # node_mask[senders]
+    # Rows that are gathered from a mask, as in `node_mask[senders]`, are a mask too.
+    if not index.has_values and table.masking & {*numbers.start_index_map}:
         parts.append(_Axes(masking=frozenset(rows)))
     return _combined(parts)
 
 
 def _scattered(eqn: Equation, table: _Axes, index: _Axes, updates: _Axes) -> _Axes:
+    """The axes of the result of `table.at[index].add(updates)`, or of another scatter."""
     numbers = eqn.params["dimension_numbers"]
     has_values = table.has_values or updates.has_values
     targets = frozenset(numbers.scatter_dims_to_operand_dims)
     if not index.padded or index.has_values or len(targets) > 1:
         return _unknown(eqn.outvars[0], has_values)
-    # These are messages along edges, and the edges of padding lead to the nodes of padding.
-    if updates.masking.isdisjoint(_others(eqn.invars[2], *numbers.update_window_dims)):
+    # The updates are messages along edges. Padding edges lead to padding nodes, so the result has
+    # padded rows, unless the messages were masked.
+    if updates.masking.isdisjoint(_other_axes(eqn.invars[2], *numbers.update_window_dims)):
         return _combined([table, _Axes(targets, has_values=has_values)])
     return _combined([table, _Axes(has_values=True) if has_values else _Axes(masking=targets)])

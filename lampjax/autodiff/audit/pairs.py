@@ -1,8 +1,22 @@
 """Finds a column of predictions that is broadcast against a vector of targets, or the reverse.
 
-Shapes cannot tell that from a time embedding or a table of distances, where the two lengths may
-agree by chance. So this asks where the column and the vector come from, and what becomes of their
-pairs: a correct program goes on to treat the two axes differently, and the mistake adds up both.
+A *column* has shape `(..., N, 1)` and a *vector* has shape `(N,)`. Together they broadcast to `(N,
+N)`, which has all their *pairs*. This loss compares every prediction with every target:
+
+>>> params, x, y = lj.Registry({"w": np.ones((3, 1))}), np.ones((4, 3)), np.ones(4)
+>>> lj.jit(lambda params, x, y: ((x @ params["w"] - y) ** 2).mean())(params, x, y)
+Traceback (most recent call last):
+lampjax.core.errors.ShapeError: ... shapes (4, 1) and (4,) would broadcast to all pairs. ...
+
+Shapes alone cannot tell that mistake from a time embedding or a table of distances, where the two
+lengths may be equal by chance. So the check asks two more questions.
+
+1. Where do the column and the vector come from? A column that the program made on purpose, as in
+`a[:, None]`, is accepted. So is an operand that is computed from weights alone.
+2. What happens to the pairs? A correct program goes on to treat the two axes differently, in a
+matrix product or an `argmin`, say. The mistake sums over both axes, or returns the pairs.
+
+To answer them, it runs the program with a `_Provenance` in place of each array.
 """
 
 import dataclasses
@@ -28,108 +42,129 @@ _PRODUCTS = ("dot_general", "conv_general_dilated")
 
 @dataclasses.dataclass(eq=False)
 class _Pairs:
-    """An equation that broadcasts a column against a vector, and may be the mistake."""
+    """An equation that broadcasts a column against a vector, and so may be the mistake."""
 
     eqn: Equation
     shapes: tuple[Shape, Shape]
-    #: Whether one side is a model's output and the other plain data. Then the pairs are also
-    #: refused as the program's result.
+    #: Whether one side is a model's output and the other is plain data. If so, it is also a mistake
+    #: to return the pairs from the program.
     compares_with_data: bool
-    #: Whether the program has used the result as the table that it is.
-    is_meant: bool = False
+    #: Whether the program has treated the two axes differently, which shows that it wants all
+    #: pairs.
+    is_intended: bool = False
 
-    def refuse_unless_meant(self) -> None:
-        if not self.is_meant:
+    def refuse_unless_intended(self) -> None:
+        if not self.is_intended:
             line = users_line(lines_of(self.eqn))
             place = f"{line}, `{line.text}`: " if line else ""
             raise ShapeError(place + all_pairs_complaint(*self.shapes))
 
 
-class _Facts(NamedTuple):
-    #: A bit for each argument or constant array that the value depends on.
+class _Provenance(NamedTuple):
+    """What the check knows about one array of the program.
+
+    Each argument and each constant array of the program has a bit of its own, and a set of such
+    inputs is an int.
+    """
+
+    #: The inputs that the array depends on.
     inputs: int = 0
-    #: Those of them that it depends on with no `stop_gradient` in between.
+    #: The inputs that it depends on with no `stop_gradient` in between.
     attached: int = 0
-    #: Whether a product of matrices went into it.
+    #: Whether a matrix product or a convolution went into the array.
     is_product: bool = False
-    #: For a column, the inputs that gave it a last axis of length 1. None did if the program put
-    #: that axis there on purpose, as `a[:, None]` and `keepdims` do.
+    #: For a column, the inputs that its last axis of length 1 comes from. The set is empty if the
+    #: program added that axis on purpose, as `a[:, None]` and `keepdims` do.
     column_from: int = 0
-    #: If it is a broadcast, its source position and the shape before.
+    #: If the array is the result of a broadcast: that equation's traceback, and the shape before.
     broadcast: tuple[object, Shape] | None = None
-    #: The pairs of which it is an elementwise function, or a sum along one of their two axes.
+    #: Set if the array is an elementwise function of some pairs, or their sum along one axis.
     pairs: _Pairs | None = None
+    #: Whether one of the two axes of `pairs` has been summed.
     is_half_summed: bool = False
 
 
 def check_pairs(program: Program, data: Collection[int]) -> None:
-    """Its arguments are data, and so are the constants with those ids. The rest are weights."""
-    checker = _Checker(data)
+    """Raises ShapeError if the program broadcasts a column against a vector by mistake.
+
+    The program's arguments count as data, and so do the closed-over tracers whose `id` is in
+    `data`. Other closed-over tracers count as weights.
+    """
+    checker = _PairsChecker(data)
     arguments = [checker.new_input("data") for _ in jaxprs.opened(program)[0].invars]
     for result in checker.run(program, arguments):
         if result.pairs and result.pairs.compares_with_data:
-            result.pairs.refuse_unless_meant()
+            result.pairs.refuse_unless_intended()
 
 
 def _union(bits: Iterable[int]) -> int:
     return functools.reduce(operator.or_, bits, 0)
 
 
-def _computed_from(operands: Sequence[_Facts]) -> _Facts:
+def _computed_from(operands: Sequence[_Provenance]) -> _Provenance:
     inputs, attached = _union(x.inputs for x in operands), _union(x.attached for x in operands)
-    return _Facts(inputs, attached, any(x.is_product for x in operands))
+    return _Provenance(inputs, attached, any(x.is_product for x in operands))
 
 
 class _Summary(NamedTuple):
-    """The results of a program that makes no pairs, for stand-ins with bits of their own."""
+    """The results of a called program that makes no pairs, in terms of placeholder operands.
 
-    stand_ins: list[_Facts]
-    results: list[_Facts]
+    Each placeholder has bits of its own. To apply the summary to a call, those bits are replaced by
+    the bits of the real operands, which is much quicker than reading the program again.
+    """
 
-    def filled_in(self, result: _Facts, operands: list[_Facts]) -> _Facts:
-        """One of the results, with the bits of the real operands in place of the stand-ins'."""
+    placeholders: list[_Provenance]
+    results: list[_Provenance]
+
+    def filled_in(self, result: _Provenance, operands: list[_Provenance]) -> _Provenance:
+        """One of the results, with the real operands' bits in place of the placeholders' bits."""
         inputs, attached, is_product, column_from = result[:4]
-        for stand_in, x in zip(self.stand_ins, operands, strict=True):
-            is_product |= x.is_product and bool(inputs & stand_in.inputs)
-            inputs = _swapped(inputs, stand_in.inputs, x.inputs)
-            attached = _swapped(attached, stand_in.attached, x.attached)
-            column_from = _swapped(column_from, stand_in.inputs, x.inputs)
-            column_from = _swapped(column_from, stand_in.column_from, x.column_from)
-        return _Facts(inputs, attached, is_product, column_from, result.broadcast)
+        for placeholder, x in zip(self.placeholders, operands, strict=True):
+            is_product |= x.is_product and bool(inputs & placeholder.inputs)
+            inputs = _swapped(inputs, placeholder.inputs, x.inputs)
+            attached = _swapped(attached, placeholder.attached, x.attached)
+            column_from = _swapped(column_from, placeholder.inputs, x.inputs)
+            column_from = _swapped(column_from, placeholder.column_from, x.column_from)
+        return _Provenance(inputs, attached, is_product, column_from, result.broadcast)
 
 
 def _swapped(bits: int, old: int, new: int) -> int:
+    """The set `bits`, with the member `old` replaced by the members of `new`."""
     return bits & ~old | new if bits & old else bits
 
 
 class _NeedsOperands(Exception):
-    """A column meets a vector, and only the real operands can tell whether that is a mistake."""
+    """Abandons a summary, since only the real operands can tell whether a broadcast is wrong."""
 
 
-class _Checker(PlainVisitor[_Facts]):
+class _PairsChecker(PlainVisitor[_Provenance]):
     def __init__(self, data: Collection[int]) -> None:
         self._data_ids, self._count = data, 0
+        #: The set of the inputs of each kind.
         self._bits = {"data": 0, "weight": 0, "constant": 0}
         self._called: set[Hashable] = set()
         self._summaries: dict[Hashable, _Summary | None] = {}
         self._is_summarising = False
 
-    def new_input(self, kind: str) -> _Facts:
+    def new_input(self, kind: str) -> _Provenance:
+        """Gives a bit to a new input of the program: "data", a "weight" or a "constant"."""
         bit = self._new_bit()
         self._bits[kind] |= bit
-        return _Facts(bit, bit, column_from=bit)
+        return _Provenance(bit, bit, column_from=bit)
 
     def _new_bit(self) -> int:
         self._count += 1
         return 1 << self._count
 
-    def constant(self, value: Any) -> _Facts:
+    def constant(self, value: Any) -> _Provenance:
         if isinstance(value, jax.core.Tracer):
             return self.new_input("data" if id(value) in self._data_ids else "weight")
-        return self.new_input("constant") if np.ndim(value) else _Facts()
+        return self.new_input("constant") if np.ndim(value) else _Provenance()
 
-    def call(self, eqn: Equation, program: Program, operands: list[_Facts]) -> Sequence[_Facts]:
-        """A program that is called again, as a model's block is, gets a summary for all calls."""
+    def call(
+        self, eqn: Equation, program: Program, operands: list[_Provenance]
+    ) -> Sequence[_Provenance]:
+        """Summarises a program on its second call, so that a model's blocks are not all read."""
         key = program, *(x.broadcast for x in operands)
         if key in self._called and not any(x.pairs for x in operands):
             if key not in self._summaries:
@@ -139,32 +174,42 @@ class _Checker(PlainVisitor[_Facts]):
         self._called.add(key)
         return super().call(eqn, program, operands)
 
-    def _summary(self, program: Program, operands: list[_Facts]) -> _Summary | None:
-        stand_ins = [
-            _Facts(bit := self._new_bit(), bit, column_from=self._new_bit(), broadcast=x.broadcast)
+    def _summary(self, program: Program, operands: list[_Provenance]) -> _Summary | None:
+        """Reads `program` on placeholders. Gives None if a column meets a vector inside it."""
+        placeholders = [
+            _Provenance(
+                bit := self._new_bit(), bit, column_from=self._new_bit(), broadcast=x.broadcast
+            )
             for x in operands
         ]
         outer, self._is_summarising = self._is_summarising, True
         try:
-            return _Summary(stand_ins, self.run(program, stand_ins))
+            return _Summary(placeholders, self.run(program, placeholders))
         except _NeedsOperands:
             return None
         finally:
             self._is_summarising = outer
 
-    def scan(self, eqn: Equation, loop: Scan) -> Sequence[_Facts]:
-        return self._merged(loop.operands, [self.run(loop.body, self._table(loop.operands))])
+    def scan(self, eqn: Equation, loop: Scan) -> Sequence[_Provenance]:
+        return self._merged(loop.operands, [self.run(loop.body, self._accept(loop.operands))])
 
-    def while_loop(self, eqn: Equation, loop: While) -> Sequence[_Facts]:
-        results = self.run(loop.body, self._table([*loop.body_consts, *loop.carry]))
+    def while_loop(self, eqn: Equation, loop: While) -> Sequence[_Provenance]:
+        results = self.run(loop.body, self._accept([*loop.body_consts, *loop.carry]))
         return self._merged(loop.operands, [results])
 
     def cond(
-        self, eqn: Equation, branches: Sequence[Program], index: _Facts, args: list[_Facts]
-    ) -> Sequence[_Facts]:
+        self,
+        eqn: Equation,
+        branches: Sequence[Program],
+        index: _Provenance,
+        args: list[_Provenance],
+    ) -> Sequence[_Provenance]:
         return self._merged([index], [self.run(branch, args) for branch in branches])
 
-    def _merged(self, operands: list[_Facts], outcomes: list[list[_Facts]]) -> list[_Facts]:
+    def _merged(
+        self, operands: list[_Provenance], outcomes: list[list[_Provenance]]
+    ) -> list[_Provenance]:
+        """The results of a loop or a branch. `outcomes` has the results of each inner program."""
         return [
             _computed_from([*operands, *xs])._replace(
                 column_from=_union(x.column_from for x in xs),
@@ -173,14 +218,17 @@ class _Checker(PlainVisitor[_Facts]):
             for xs in zip(*outcomes, strict=True)
         ]
 
-    def _table(self, operands: list[_Facts]) -> list[_Facts]:
-        """Notes that `operands` are used in a way that tells their axes apart."""
+    def _accept(self, operands: list[_Provenance]) -> list[_Provenance]:
+        """Marks the pairs among `operands` as intended, and returns `operands`.
+
+        It is called where an equation uses its operands in a way that tells the two axes apart.
+        """
         for x in operands:
             if x.pairs:
-                x.pairs.is_meant = True
+                x.pairs.is_intended = True
         return operands
 
-    def primitive(self, eqn: Equation, operands: list[_Facts]) -> Sequence[_Facts]:
+    def primitive(self, eqn: Equation, operands: list[_Provenance]) -> Sequence[_Provenance]:
         name, facts = eqn.primitive.name, _computed_from(operands)
         shapes = [*map(shape_of, eqn.invars)]
         pairs, is_half_summed = self._pairs(eqn, operands)
@@ -194,37 +242,46 @@ class _Checker(PlainVisitor[_Facts]):
         )
         return [facts] * len(eqn.outvars)
 
-    def _pairs(self, eqn: Equation, operands: list[_Facts]) -> tuple[_Pairs | None, bool]:
+    def _pairs(self, eqn: Equation, operands: list[_Provenance]) -> tuple[_Pairs | None, bool]:
+        """The pairs that the equation's result holds, and whether one of their axes is summed.
+
+        Raises if the equation sums the last of the two axes of pairs that are not intended.
+        """
         name = eqn.primitive.name
         is_elementwise = name in jaxprs.ELEMENTWISE or name == mark_p.name
-        source = next((x for x in operands if x.pairs and not x.pairs.is_meant), None)
+        source = next((x for x in operands if x.pairs and not x.pairs.is_intended), None)
         if source is None or source.pairs is None:
             return self._new_pairs(eqn, operands) if is_elementwise else None, False
         if name == "reduce_sum":
             rank = len(shape_of(eqn.invars[0]))
-            left = {*range(rank)[-1 if source.is_half_summed else -2 :]}
-            if left <= set(eqn.params["axes"]):
-                source.pairs.refuse_unless_meant()
-            return source.pairs, source.is_half_summed or not left.isdisjoint(eqn.params["axes"])
+            unsummed = {*range(rank)[-1 if source.is_half_summed else -2 :]}
+            if unsummed <= set(eqn.params["axes"]):
+                source.pairs.refuse_unless_intended()
+            return source.pairs, source.is_half_summed or not unsummed.isdisjoint(
+                eqn.params["axes"]
+            )
         others = [(x, atom) for x, atom in zip(operands, eqn.invars, strict=True) if not x.pairs]
-        meets_matrix = any(_is_matrix(_own_shape(*other)) for other in others)
+        meets_matrix = any(_is_matrix(_shape_before_broadcast(*other)) for other in others)
         is_flattened = name == "reshape" and len(shape_of(eqn.outvars[0])) == 1
-        if source.is_half_summed:  # Only the division that makes a mean of the sum may follow.
+        if source.is_half_summed:  # After one sum, only the division that makes a mean may follow.
             if name == "div" and not any(shape_of(atom) for _, atom in others):
                 return source.pairs, True
         elif is_flattened or (is_elementwise and not meets_matrix):
             return source.pairs, False
-        self._table(operands)
+        # Any other use of the pairs tells their two axes apart.
+        self._accept(operands)
         return None, False
 
-    def _new_pairs(self, eqn: Equation, operands: list[_Facts]) -> _Pairs | None:
+    def _new_pairs(self, eqn: Equation, operands: list[_Provenance]) -> _Pairs | None:
+        """The pairs that this elementwise equation makes, if they may be a mistake."""
         if not any(_is_matrix(shape_of(result)) for result in eqn.outvars):
-            return None  # `vmap` stands a vector of scalars upright, to pair it with a column.
+            # Not pairs: `vmap` turns a batch of scalars into a column, to match another column.
+            return None
         for vector in operands:
             if vector.broadcast is None:
                 continue
             for column, atom in zip(operands, eqn.invars, strict=True):
-                shapes = _own_shape(column, atom), vector.broadcast[1]
+                shapes = _shape_before_broadcast(column, atom), vector.broadcast[1]
                 if (
                     makes_all_pairs(*shapes)
                     and _is_implicit(vector.broadcast[0], eqn)
@@ -233,27 +290,35 @@ class _Checker(PlainVisitor[_Facts]):
                     return _Pairs(eqn, shapes, self._compares_with_data(eqn, column, vector))
         return None
 
-    def _compares_with_data(self, eqn: Equation, a: _Facts, b: _Facts) -> bool:
-        # Weights in a plain dict count as data, and a column may well scale those.
+    def _compares_with_data(self, eqn: Equation, a: _Provenance, b: _Provenance) -> bool:
+        """Whether one of `a` and `b` is a model's output on data, and the other is plain data."""
+        # Weights that are passed in a plain dict look like data, and a column may rightly scale
+        # them. So without known weights, only a difference counts as a comparison.
         if not self._bits["weight"] and eqn.primitive.name != "sub":
             return False
         both_read_data = all(x.inputs & self._bits["data"] for x in (a, b))
         return both_read_data and self._is_output(a) != self._is_output(b)
 
-    def _is_output(self, x: _Facts) -> bool:
+    def _is_output(self, x: _Provenance) -> bool:
+        """Whether `x` looks like a model's output: a weight or a matrix product went into it."""
         return x.is_product or bool(x.inputs & self._bits["weight"])
 
-    def _may_be_mistake(self, column: _Facts, vector: _Facts) -> bool:
+    def _may_be_mistake(self, column: _Provenance, vector: _Provenance) -> bool:
+        """Whether the two operands come from where predictions and targets would."""
         if self._is_summarising:
             raise _NeedsOperands
+        # Accept a column that was made on purpose, or whose inputs the vector depends on too, as
+        # when both are scores of one model.
         if not column.column_from & ~vector.attached:
-            return False  # The column is made on purpose, or the vector has its own values.
+            return False
         data, weights, constants = self._bits.values()
+        # An operand that is computed from weights alone, or from an `arange`, runs over features
+        # and not over examples.
         if any(x.inputs & weights == x.inputs for x in (column, vector)):
-            return False  # Weights alone, or an `arange`, have features rather than examples.
+            return False
         if column.inputs & data and vector.inputs & data:
             return True
-        # A function may also close over its data.
+        # The function may close over its data, which then looks like a constant.
         return any(
             self._is_output(output) and not self._is_output(other)
             for output, other in ((column, vector), (vector, column))
@@ -262,14 +327,19 @@ class _Checker(PlainVisitor[_Facts]):
 
 
 def _is_implicit(broadcast: Any, eqn: Equation) -> bool:
-    """Whether JAX made the broadcast with that source position for `eqn`, rather than `b[None]`."""
-    # An operator's broadcast has its position, and `where` stretches its operands in full.
+    """Whether JAX made a broadcast implicitly for `eqn`, and the user did not write `b[None]`.
+
+    `broadcast` is the traceback of the equation that made the broadcast.
+    """
+    # The broadcast for an operator shares the operator's traceback. `where` always broadcasts its
+    # operands to the full shape.
     if broadcast is eqn.source_info.traceback or eqn.primitive.name == "select_n":
         return True
     return bool(broadcast) and any(x.function_name == "promote_shapes" for x in broadcast.frames)
 
 
-def _own_shape(x: _Facts, atom: Any) -> Shape:
+def _shape_before_broadcast(x: _Provenance, atom: Any) -> Shape:
+    """The shape that an operand had before JAX broadcast it."""
     return x.broadcast[1] if x.broadcast else shape_of(atom)
 
 
@@ -277,7 +347,8 @@ def _is_matrix(shape: Shape) -> bool:
     return len(shape) > 1 and 1 not in shape[-2:]
 
 
-def _column_from(name: str, shapes: list[Shape], operands: list[_Facts]) -> int:
+def _column_from(name: str, shapes: list[Shape], operands: list[_Provenance]) -> int:
+    """The `column_from` of the result of the primitive `name`, whose operands have `shapes`."""
     if name in _RESHAPES:
         return operands[0].column_from if shapes[0][-1:] == (1,) else 0
     count = 1 if name in ("slice", "dynamic_slice", "gather", "split") else None

@@ -1,4 +1,4 @@
-"""An audit reads what a program means, whichever kernels compute that."""
+"""A Visitor that reads the plain JAX form of each kernel, whichever form will run."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,10 @@ from lampjax.core.tracing.visitor import V, Visitor
 
 
 class PlainVisitor(Visitor[V]):
-    """Takes the default of each choice among platforms, since it cannot see into a native call."""
+    """Enters only the default branch of `lax.platform_dependent`.
+
+    The other branches compute the same, but may call native code, which a Visitor cannot read.
+    """
 
     def visit(self, eqn: Equation, operands: list[V]) -> Sequence[V]:
         if eqn.params.get("branches_platforms"):

@@ -1,4 +1,18 @@
-"""Finds probabilities that go straight into an op that takes logits."""
+"""Finds probabilities that go straight into an op that takes logits.
+
+A loss on logits applies a softmax itself. Applying another before it gives no error of shape, and
+the model still trains, but badly:
+
+>>> loss = lambda logits, labels: lj.softmax_cross_entropy(jax.nn.softmax(logits), labels)
+>>> lj.jit(loss)(np.ones((2, 3)), np.array([0, 1]))
+Traceback (most recent call last):
+ValueError: softmax_cross_entropy takes logits, but got the probabilities from a softmax. ...
+
+Such ops put a `Scores` mark on their input. A sigmoid is the primitive `logistic`. A softmax has no
+primitive, so the check looks for the pattern `e / e.sum()`, where `e` is the result of an `exp`. It
+follows the probabilities through reshapes, slices and casts, but not through arithmetic. It also
+refuses a softmax over a single output, which is always 1.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +25,7 @@ from lampjax.core.tracing.marks import is_mark, mark_p, tags_in
 from lampjax.core.tracing.visitor import Analysis
 from lampjax.ops.checks import Scores
 
-#: Their result holds numbers of their first operand.
+#: The primitives whose result holds only numbers of their first operand.
 _MOVES = {
     *("broadcast_in_dim", "reshape", "transpose"),
     *("squeeze", "slice", "dynamic_slice", "gather", "rev", "split", "unstack", "copy"),
@@ -19,23 +33,28 @@ _MOVES = {
 }
 
 
-class _Squashed(NamedTuple):
-    """How far a value is on the way to a probability."""
+class _Activation(NamedTuple):
+    """Says that an array is a sigmoid, a softmax, or one of the steps towards a softmax."""
 
-    stage: str  # "exp", "total", "softmax" or "sigmoid"
+    #: "exp", "total" (the sum of an exp), "softmax" or "sigmoid".
+    stage: str
+    #: Identifies the `exp` equation, so that a total can be matched with its numerator.
     exp: object = None
+    #: How many numbers the total or the softmax is over.
     classes: int = 0
 
 
-_Stage = _Squashed | None
+#: None stands for any other array.
+_Stage = _Activation | None
 
 
 def check_scores(program: Program) -> None:
+    """Raises ValueError if a softmax or a sigmoid goes straight into an op that takes logits."""
     if tags_in(program, Scores):
-        _Checker().run(program, [None] * len(jaxprs.opened(program)[0].invars))
+        _ScoresChecker().run(program, [None] * len(jaxprs.opened(program)[0].invars))
 
 
-class _Checker(PlainVisitor[_Stage], Analysis[_Stage]):
+class _ScoresChecker(PlainVisitor[_Stage], Analysis[_Stage]):
     def constant(self, value: Any) -> _Stage:
         return None
 
@@ -55,29 +74,32 @@ class _Checker(PlainVisitor[_Stage], Analysis[_Stage]):
 
     def primitive(self, eqn: Equation, operands: list[_Stage]) -> Sequence[_Stage]:
         if is_mark(eqn, Scores):
-            _check_scores(eqn.params["tag"], operands[0])
-        return [_squashed(eqn, operands)] * len(eqn.outvars)
+            _check_input(eqn.params["tag"], operands[0])
+        return [_stage_of(eqn, operands)] * len(eqn.outvars)
 
 
-def _squashed(eqn: Equation, found: list[_Stage]) -> _Stage:
-    match eqn.primitive.name, found:
+def _stage_of(eqn: Equation, operands: list[_Stage]) -> _Stage:
+    """The stage of an equation's result, given the stages of its operands."""
+    match eqn.primitive.name, operands:
         case "logistic", _:
-            return _Squashed("sigmoid")
+            return _Activation("sigmoid")
         case "exp", _:
-            return _Squashed("exp", object())
-        case "reduce_sum", [_Squashed("exp", exp)]:
+            return _Activation("exp", object())
+        case "reduce_sum", [_Activation("exp", exp)]:
             shape = jaxprs.shape_of(eqn.invars[0])
-            return _Squashed("total", exp, math.prod(shape[i] for i in eqn.params["axes"]))
-        case "select_n", _:  # lj.softmax replaces a total of 0.
-            return next((x for x in found if x and x.stage == "total"), None)
-        case "div", [_Squashed("exp", exp), _Squashed("total", summed, classes)] if exp is summed:
-            return _Squashed("softmax", None, classes)
+            return _Activation("total", exp, math.prod(shape[i] for i in eqn.params["axes"]))
+        case "select_n", _:  # lj.softmax uses a `where` to replace a total of 0.
+            return next((x for x in operands if x and x.stage == "total"), None)
+        case "div", [_Activation("exp", exp), _Activation("total", summed, classes)] if (
+            exp is summed
+        ):
+            return _Activation("softmax", None, classes)
         case name, _ if name in _MOVES:
-            return found[0]
+            return operands[0]
     return None
 
 
-def _check_scores(scores: Scores, source: _Squashed | None) -> None:
+def _check_input(scores: Scores, source: _Activation | None) -> None:
     if source is not None and source.stage == "softmax" and source.classes == 1:
         raise ValueError(
             f"{scores.op} got a softmax over one output, which is always 1. For one output, pass "

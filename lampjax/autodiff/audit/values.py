@@ -1,9 +1,27 @@
-"""Raises where a program uses a number that JAX got wrong, such as one read at a clamped index.
+"""Adds run-time checks that raise if a program uses a number that JAX silently got wrong.
 
-The result of an equation that may go wrong (`sources.py`) is *suspect*. A mask says which of its
-entries are wrong, and follows them from equation to equation (`masks.py`). A `where`, or a product
-with 0, takes entries out of it. Those that reach a result, or an equation that no mask can follow,
-are faults. A gradient is not followed: it is wrong only where the forward pass is.
+JAX clamps an index that is out of range, so `x[4]` of four entries reads `x[3]`. That is an error
+only if the entry is then used. Correct programs often read too far and discard what they read:
+
+>>> x, i = np.ones(4), np.array([3, 4])
+>>> lj.jit(lambda x, i: jnp.where(i < 4, x[i], 0))(x, i).tolist()
+[1.0, 0.0]
+>>> lj.jit(lambda x, i: x[i])(x, i)
+Traceback (most recent call last):
+lampjax.ops.checks.DomainError: ... an index is out of range for shape (4,), ...
+
+The check is taint tracking, entry by entry:
+
+1. `sources.py` finds the equations that may give a wrong number. Their results are *tainted*, and
+each gets a boolean mask of the entries that are wrong.
+2. `masks.py` propagates that mask through each later equation. A `where`, or a product with 0,
+takes entries out of the mask.
+3. A wrong entry counts as used if it reaches a result, or an equation that no mask can be
+propagated through. The program then marks a number that fails its `Bounds` check, and `checked_jit`
+raises for that as it does for any bad index.
+
+The masks are traced arrays, which the compiled program computes. They are not propagated through a
+backward pass, since a gradient is wrong only if the forward pass was.
 """
 
 import dataclasses
@@ -16,7 +34,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from lampjax.autodiff.audit.masks import Wrong, carried
+from lampjax.autodiff.audit.masks import WrongEntries, propagate
 from lampjax.autodiff.audit.sources import source_of
 from lampjax.core.bounds import Bounds, SubscriptBounds
 from lampjax.core.tracing import jaxprs
@@ -34,40 +52,45 @@ class _Fault(Tag):
 
 @dataclasses.dataclass(eq=False)
 class _Origin:
-    """One run of an equation that may go wrong."""
+    """One run of an equation that may give wrong entries."""
 
     check: Bounds
-    #: A number that fails `check` if it did, and is otherwise 0.
+    #: A number that fails `check` if any entry was wrong, and is otherwise 0.
     offender: Array
-    #: Whether anything has had the chance to discard a wrong entry.
-    is_masked: bool = False
-    #: Whether all its wrong entries are faults already, so that they need no more following.
-    is_settled: bool = False
+    #: Whether the wrong entries have met an equation that could discard some of them.
+    may_be_discarded: bool = False
+    #: Whether all the wrong entries have been reported, so that they need no more tracking.
+    is_reported: bool = False
 
-    def report(self, wrong: Wrong | None = None) -> None:
-        """Makes faults of those wrong entries, or of all."""
-        if wrong is None or wrong.is_whole:
-            self.is_settled = True
+    def report(self, wrong: WrongEntries | None = None) -> None:
+        """Makes the program raise if `wrong` has any entry. None stands for all wrong entries."""
+        if wrong is None or wrong.is_complete:
+            self.is_reported = True
             mark(self.offender, _Fault(self.check))
         else:
             mark(self.offender * wrong.mask.any(), _Fault(self.check))
 
 
 @dataclasses.dataclass(eq=False)
-class _Suspect:
+class _Tainted:
+    """An array that may have wrong entries."""
+
     value: Any
-    wrong: dict[_Origin, Wrong]
+    wrong: dict[_Origin, WrongEntries]
+    #: Whether any equation has taken the array as an operand.
     is_read: bool = False
 
 
 def with_value_checks(program: Program) -> Program:
-    scopes = _Scopes(program)
-    if not scopes.sources:
+    """`program` with the run-time checks added, or unchanged if nothing in it can go wrong."""
+    inserter = _CheckInserter(program)
+    if not inserter.sources:
         return program
 
     def checked(*args: Any) -> list[Any]:
-        # A gradient may drop a mark that no result needs from a loop, so they come out first.
-        results, faults = collect(lambda: scopes.run(program, args), _Fault)
+        # Collect the marks now and repeat them at the top level. Inside a loop, a later gradient
+        # could drop a mark that no result depends on.
+        results, faults = collect(lambda: inserter.run(program, args), _Fault)
         for fault, offenders in faults:
             mark(offenders.max(initial=0).view(jax.dtypes.canonicalize_dtype(int)), fault.check)
         return results
@@ -75,26 +98,33 @@ def with_value_checks(program: Program) -> Program:
     return jax.make_jaxpr(checked)(*(var.aval for var in jaxprs.opened(program)[0].invars))
 
 
-class _Scopes(Rewrite):
-    """Rebuilds loops, branches and remats. A wrong entry that enters or leaves one is used."""
+class _CheckInserter(Rewrite):
+    """Rebuilds each loop, branch and remat that holds an error source, with the checks inside.
+
+    Masks do not cross the edge of such a body, so a wrong entry that enters or leaves one counts as
+    used.
+    """
 
     def __init__(self, program: Program) -> None:
         equations = jaxprs.distinct_equations(program)
+        #: How to check each equation that may go wrong, by the equation's `id`.
         self.sources = {id(eqn): source for eqn in equations if (source := source_of(eqn))}
-        #: By the ids of programs, whether there is a source in them.
+        #: Whether each program holds an error source, by the program's `id`.
         self._holding: dict[int, bool] = {}
-        #: What more than a backward pass needs: ids of equations, and (id of a program, result).
+        #: The forward pass: all that is needed by something other than a backward pass. An equation
+        #: is listed by its `id`, and a program's result as `(id(jaxpr), position)`.
         self.forward: set[Any] = set()
         if self.sources:
             self._find_forward(program, [True] * len(jaxprs.opened(program)[0].outvars))
 
     def _find_forward(self, program: Program, wanted: Sequence[bool]) -> None:
+        """Fills in `self.forward`, from the last equation back. `wanted` has a flag per result."""
         jaxpr, _ = jaxprs.opened(program)
         read = {*_variables(jaxpr.outvars)}
         needed = {*_variables([x for x, w in zip(jaxpr.outvars, wanted, strict=True) if w])}
         self.forward |= {(id(jaxpr), i) for i, is_wanted in enumerate(wanted) if is_wanted}
         for eqn in reversed(jaxpr.eqns):
-            # What nothing reads may be a loss, of which only the gradient is returned.
+            # A value that nothing reads may be a loss, of which only the gradient is returned.
             results = [x in needed or x not in read for x in eqn.outvars]
             read.update(_variables(eqn.invars))
             if any(results) and not jaxprs.is_backward(eqn):
@@ -114,69 +144,76 @@ class _Scopes(Rewrite):
         return self._holding[id(program)]
 
     def run(self, program: Program, args: Sequence[Any]) -> list[Any]:
-        follower, jaxpr = _Follower(self), jaxprs.opened(program)[0]
-        results = follower.run(program, args)
+        tracker, jaxpr = _TaintTracker(self), jaxprs.opened(program)[0]
+        results = tracker.run(program, args)
         for i, x in enumerate(results):
             if (id(jaxpr), i) in self.forward:
-                _used(x)
-        follower.finish()
+                _report_as_used(x)
+        tracker.finish()
         return [*map(_value, results)]
 
     def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[Any]:
-        if "prevent_cse" in eqn.params:  # A remat keeps its settings, with the new body.
+        if "prevent_cse" in eqn.params:  # Give a remat the new body, and keep its settings.
             inner, consts = jaxprs.opened(jax.make_jaxpr(partial(self.run, program))(operands))
             if not consts:
                 return jaxprs.bind(eqn.replace(params=eqn.params | {"jaxpr": inner}), operands)
         return super().call(eqn, program, operands)
 
 
-class _Follower(Visitor[Any]):
-    """Runs one scope, on arrays and Suspects."""
+class _TaintTracker(Visitor[Any]):
+    """Runs one body, with a `_Tainted` in place of each array that may have wrong entries."""
 
-    def __init__(self, scopes: _Scopes) -> None:
-        self._scopes = scopes
+    def __init__(self, inserter: _CheckInserter) -> None:
+        self._inserter = inserter
         self._origins: list[_Origin] = []
-        self._suspects: list[_Suspect] = []
+        self._tainted: list[_Tainted] = []
 
     def finish(self) -> None:
-        """Reports what only a gradient has used, and so has reached no result."""
+        """Reports wrong entries that reached no result but were not discarded.
+
+        This happens when the program returns only a gradient, and not the loss that was wrong.
+        """
         for origin in self._origins:
-            if not origin.is_masked and not origin.is_settled:
+            if not origin.may_be_discarded and not origin.is_reported:
                 origin.report()
-        for x in self._suspects:
+        for x in self._tainted:
             for origin, wrong in _wrong(x).items():
-                if not x.is_read and not wrong.is_whole:
+                if not x.is_read and not wrong.is_complete:
                     origin.report(wrong)
 
     def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
-        values, is_forward = [*map(_value, operands)], id(eqn) in self._scopes.forward
+        values, is_forward = [*map(_value, operands)], id(eqn) in self._inserter.forward
         operands = operands if is_forward else values
-        is_suspect, source = any(map(_wrong, operands)), self._scopes.sources.get(id(eqn))
+        is_tainted, source = any(map(_wrong, operands)), self._inserter.sources.get(id(eqn))
         is_plain_call = eqn.primitive.name in ("jit", "closed_call")
-        if is_plain_call and (is_suspect or self._scopes.enters(eqn)):
+        if is_plain_call and (is_tainted or self._inserter.enters(eqn)):
             return super().visit(eqn, operands)
         for x in operands:
-            if isinstance(x, _Suspect):
+            if isinstance(x, _Tainted):
                 x.is_read = True
-        if is_suspect and (plain := _plain_form(eqn)):
-            # The equation stays, for its kernel or its derivative. XLA keeps the copy's masks.
+        if is_tainted and (plain := _plain_form(eqn)):
+            # Keep the equation, for its fast kernel or its custom derivative, and get the masks
+            # from a plain copy of it. XLA removes all of the copy that the masks do not need.
             count = len(jaxprs.opened(plain)[0].invars)
-            copies = _Follower(self._scopes).run(plain, operands[len(operands) - count :])
-            return [*map(self._suspect, self._scopes.visit(eqn, values), map(_wrong, copies))]
-        wrong = _carried(eqn, operands) if is_suspect else {}
+            copies = _TaintTracker(self._inserter).run(plain, operands[len(operands) - count :])
+            return [*map(self._taint, self._inserter.visit(eqn, values), map(_wrong, copies))]
+        wrong = _propagate_all(eqn, operands) if is_tainted else {}
         if source and is_forward:
             mask, offender = source.find(eqn, values)
             self._origins.append(_Origin(source.check, offender))
-            wrong[self._origins[-1]] = Wrong(mask)
-        if is_mark(eqn, SubscriptBounds):  # It now passes its own check, and so makes no NaN.
-            return [self._suspect(jnp.zeros_like(values[0]), wrong)]
-        return [self._suspect(x, wrong) for x in self._scopes.visit(eqn, values)]
+            wrong[self._origins[-1]] = WrongEntries(mask)
+        # The mask now does this mark's job. Give the mark's users a zero, which is in range, so
+        # that they make no NaN.
+        if is_mark(eqn, SubscriptBounds):
+            return [self._taint(jnp.zeros_like(values[0]), wrong)]
+        return [self._taint(x, wrong) for x in self._inserter.visit(eqn, values)]
 
-    def _suspect(self, value: Any, wrong: dict[_Origin, Wrong]) -> Any:
+    def _taint(self, value: Any, wrong: dict[_Origin, WrongEntries]) -> Any:
+        """`value` as a `_Tainted`, or as it is if it has no wrong entries."""
         if not wrong:
             return value
-        self._suspects.append(_Suspect(value, wrong))
-        return self._suspects[-1]
+        self._tainted.append(_Tainted(value, wrong))
+        return self._tainted[-1]
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:
@@ -184,7 +221,11 @@ def _variables(atoms: Sequence[Any]) -> list[Any]:
 
 
 def _plain_form(eqn: Equation) -> Program | None:
-    """What a call with a derivative rule computes, or the default of a choice among platforms."""
+    """A program of ordinary primitives that computes what `eqn` does, if `eqn` holds one.
+
+    That is the body of a call with a custom derivative, or the default branch of
+    `lax.platform_dependent`.
+    """
     if eqn.effects:
         return None
     if eqn.params.get("branches_platforms"):
@@ -193,34 +234,41 @@ def _plain_form(eqn: Equation) -> Program | None:
 
 
 def _value(x: Any) -> Any:
-    return x.value if isinstance(x, _Suspect) else x
+    return x.value if isinstance(x, _Tainted) else x
 
 
-def _wrong(x: Any) -> dict[_Origin, Wrong]:
-    found = x.wrong if isinstance(x, _Suspect) else {}
-    return {origin: wrong for origin, wrong in found.items() if not origin.is_settled}
+def _wrong(x: Any) -> dict[_Origin, WrongEntries]:
+    """The wrong entries of `x` that have not been reported yet, by their origin."""
+    found = x.wrong if isinstance(x, _Tainted) else {}
+    return {origin: wrong for origin, wrong in found.items() if not origin.is_reported}
 
 
-def _used(x: Any) -> None:
+def _report_as_used(x: Any) -> None:
+    """Reports the wrong entries of `x` as used, after which they need no more tracking."""
     for origin, wrong in _wrong(x).items():
         origin.report(wrong)
-    if isinstance(x, _Suspect):
+    if isinstance(x, _Tainted):
         x.wrong = {}
 
 
-def _carried(eqn: Equation, operands: list[Any]) -> dict[_Origin, Wrong]:
-    """The wrong entries of the equation's result. If they cannot be told, its operands are used."""
-    result: dict[_Origin, Wrong] = {}
+def _propagate_all(eqn: Equation, operands: list[Any]) -> dict[_Origin, WrongEntries]:
+    """The wrong entries of the equation's result, by their origin.
+
+    If no mask can be propagated through the equation, its operands are reported as used instead.
+    """
+    result: dict[_Origin, WrongEntries] = {}
     for i, x in enumerate(operands):
         for origin, before in _wrong(x).items():
-            sound = [None if origin in _wrong(y) else _value(y) for y in operands]
-            after = carried(eqn, i, before, sound)
+            trusted = [None if origin in _wrong(y) else _value(y) for y in operands]
+            after = propagate(eqn, i, before, trusted)
             if after is None:
                 for y in operands:
-                    _used(y)
+                    _report_as_used(y)
                 return {}
-            origin.is_masked |= not after.is_whole
+            origin.may_be_discarded |= not after.is_complete
             if other := result.get(origin):
-                after = Wrong(after.mask | other.mask, after.is_whole or other.is_whole)
+                after = WrongEntries(
+                    after.mask | other.mask, after.is_complete or other.is_complete
+                )
             result[origin] = after
     return result

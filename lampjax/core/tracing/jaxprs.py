@@ -1,4 +1,9 @@
-"""Reading traced programs, in the terms that all supported JAX versions share."""
+"""Helpers that read jaxprs in the same way in every supported version of JAX.
+
+>>> program, _ = trace(lambda: jax.jit(lambda x: jax.lax.sin(x))(1.0))
+>>> [eqn.primitive.name for eqn in equations(program)]
+['jit', 'sin']
+"""
 
 import contextlib
 import gc
@@ -32,7 +37,10 @@ def shape_of(atom: Any) -> tuple[int, ...]:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A trace makes many objects and keeps them, so Python would search for garbage in vain."""
+    """Pauses Python's garbage collector.
+
+    Tracing makes many objects and keeps nearly all of them, so collecting then only wastes time.
+    """
     was_running = gc.isenabled()
     gc.disable()
     try:
@@ -50,7 +58,7 @@ def trace(f: Callable[[], Any]) -> tuple[core.ClosedJaxpr, Any]:
 
 
 def opened(program: Program) -> tuple[core.Jaxpr, Sequence[Any]]:
-    """The program's equations and variables, and the values of its constants."""
+    """The program's plain Jaxpr, and the values of its constants."""
     if isinstance(program, core.ClosedJaxpr):
         return program.jaxpr, program.consts
     return program, ()
@@ -71,7 +79,7 @@ def equations(program: Program) -> Iterator[Equation]:
 
 
 def distinct_equations(program: Program) -> Iterator[Equation]:
-    """`equations`, in no order, and only once for a program that is called many times."""
+    """Like `equations`, but in no order, and a program that is called many times is read once."""
     waiting, seen = [program], set()
     for each in waiting:
         yield from each.eqns
@@ -82,12 +90,13 @@ def distinct_equations(program: Program) -> Iterator[Equation]:
 
 
 def inner_equations(eqn: Equation) -> Iterator[Equation]:
+    """The equations of the programs that `eqn` holds, at any depth."""
     for inner in core.jaxprs_in_params(eqn.params):
         yield from equations(inner)
 
 
 def bind(eqn: Equation, operands: Sequence[Any]) -> Sequence[Any]:
-    """Runs an equation as it stands."""
+    """Runs an equation on new operands, keeping its source line and its name scope."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with (
         source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
@@ -103,7 +112,7 @@ def is_backward(eqn: Equation) -> bool:
 
 
 def called(eqn: Equation) -> Program | None:
-    """The program that a plain call (jit, remat, a custom derivative) runs; None for the rest."""
+    """The body of a plain call, such as a jit, a remat or a custom derivative, or else None."""
     if eqn.primitive.name.startswith(("scan", "shard_map", "reduce")):
         return None
     program = eqn.params.get("call_jaxpr", eqn.params.get("jaxpr"))
@@ -112,19 +121,19 @@ def called(eqn: Equation) -> Program | None:
 
 
 class Scan(NamedTuple):
-    """A scan's body and operands."""
+    """The equation of a scan, split into its body and its three kinds of operands."""
 
     body: Program
     consts: list[Any]
     carry: list[Any]
     xs: list[Any]
-    #: What `lax.scan` needs to loop as it does: length, reverse and unroll.
+    #: The keyword arguments with which `lax.scan` repeats this loop: length, reverse and unroll.
     options: dict[str, Any]
 
     @staticmethod
     def of(eqn: Equation, operands: list[Any]) -> "Scan":
-        # JAX versions record the split differently. Ranks tell it in all of them: what is scanned
-        # has one axis more outside the body than inside.
+        # JAX versions record the numbers of consts and carries in different ways. Shapes tell them
+        # in every version: a scanned array has one more axis outside the body than inside it.
         def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
             return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
 
@@ -141,7 +150,7 @@ class Scan(NamedTuple):
 
 
 class While(NamedTuple):
-    """A while loop's two programs and its operands."""
+    """The equation of a while loop, split into its two programs and their operands."""
 
     test: Program
     body: Program

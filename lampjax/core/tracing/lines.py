@@ -1,4 +1,8 @@
-"""Finding the user's own line among the frames of a call stack."""
+"""Finds the user's own line in a call stack, so that an error message can point to it.
+
+The stack of an equation may run from the user's loss through optax and lampjax into JAX. Only the
+first of those is a line that the user can change.
+"""
 
 import contextlib
 import linecache
@@ -11,11 +15,13 @@ from typing import Any, NamedTuple
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _EXAMPLES = _PACKAGE + "examples" + os.sep
 _JAX = ("jax", "jaxlib")
-#: A message names the line that called these, rather than a line of theirs.
+#: An error message names the line that called these libraries, not a line inside them.
 _BUILT_ON_JAX = ("optax", "flax")
 
 
 class Line(NamedTuple):
+    """A line of a source file."""
+
     file: str
     number: int
 
@@ -31,16 +37,18 @@ class Line(NamedTuple):
 
 
 def _frameworks(*names: str) -> tuple[str, ...]:
+    """The path prefixes of the named packages that are imported, and the file of contextlib."""
     loaded = map(sys.modules.get, names)
     return (contextlib.__file__, *(module.__path__[0] + os.sep for module in loaded if module))
 
 
 def is_ours(file: str) -> bool:
+    """Whether `file` is part of lampjax. The examples count as a user's code."""
     return file.startswith(_PACKAGE) and not file.startswith(_EXAMPLES)
 
 
 def callers(lines: Iterable[Line]) -> list[Line]:
-    """The lines that are the user's or lampjax's, without those of JAX and its libraries."""
+    """The lines of the user and of lampjax, without those of JAX, optax and Flax."""
     frameworks = _frameworks(*_JAX, *_BUILT_ON_JAX)
     return [line for line in lines if not line.file.startswith(frameworks)]
 
@@ -51,9 +59,10 @@ def users_line(lines: Iterable[Line]) -> Line | None:
 
 
 def call_into_jax(eqn: Any) -> tuple[Line, list[str]] | None:
-    """The line that called JAX to make an equation, unless it is in an op, which checks itself.
+    """The line that called JAX to make an equation, and the JAX functions that the call entered.
 
-    With it come the names of the functions of JAX that were entered, from the outside in.
+    The functions' names are listed from the outside in. The result is None if the caller is
+    lampjax, whose ops check their own arguments.
     """
     jax, entered = _frameworks(*_JAX), list[str]()
     for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():

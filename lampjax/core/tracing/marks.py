@@ -1,8 +1,15 @@
-"""Marks: identities that label a value in a traced program, so that it can be collected later.
+"""Marks: identity operations that label a value in a traced program, to be collected later.
 
-A mark compiles to nothing. It lies on the path of the data, so it survives every JAX transform for
-as long as the value matters. `collect` gets marked values out of loops, branches and inner `jit`s.
-Index checks, sparse lookups and captured activations are all marks.
+`mark(x, tag)` returns `x` and compiles to nothing. Because the data flows through it, the mark
+survives every JAX transform for as long as the value is needed. `collect` rewrites a program so
+that it also returns the marked values, even those inside loops, branches and inner `jit`s:
+
+>>> double = lambda x, _: (2 * mark(x, Tag()), None)
+>>> result, [(tag, values)] = collect(lambda: jax.lax.scan(double, 1, length=3)[0], Tag)
+>>> result.item(), values.tolist()
+(8, [1, 2, 4])
+
+Index checks, sparse lookups and captured activations are all marks, each with its own kind of Tag.
 """
 
 import weakref
@@ -22,27 +29,32 @@ from lampjax.core.tracing.visitor import Rewrite
 
 
 class Tag:
-    """What a mark says about its value. Subclasses are frozen dataclasses."""
+    """The label on a mark. Subclasses are frozen dataclasses, which may override these hooks."""
 
-    #: Stands for the values of a branch that was not taken.
+    #: The number that `collect` gives for a mark in a branch that was not taken.
     absent: ClassVar[int] = 0
-    #: Why this cannot be collected from a while loop. None if the maximum over the steps will do.
+    #: The error for collecting this mark from a while loop, which cannot stack its steps' values.
+    #: With None, `collect` gives the maximum over the steps.
     while_error: ClassVar[str | None] = None
-    #: Whether the mark is part of a program's Outline, by which a checkpoint knows its run.
+    #: Whether the mark counts in a program's Outline, and so in telling one run from another.
     is_outlined: ClassVar[bool] = True
 
     def on_value(self, x: Any) -> None:
-        """Called where the marked value is concrete."""
+        """Called with the marked value when the mark runs eagerly. It may raise."""
 
     def on_gradient(self) -> "Tag | None":
         """The tag, if any, that the value's gradient gets."""
         return None
 
     def on_lowering_for_cpu(self, x: Any) -> None:
-        """Called with the marked value in MLIR."""
+        """Called with the marked value in MLIR, when the program is lowered for a CPU."""
 
     def collected(self, x: jax.Array, live: jax.Array | None) -> jax.Array:
-        """What `collect` keeps of `x`. In a mapped while loop, `live` has the lanes still going."""
+        """What `collect` keeps of the marked value `x`.
+
+        In a while loop under `vmap`, `live` says which examples are still looping. Elsewhere it is
+        None.
+        """
         return x
 
 
@@ -52,11 +64,15 @@ mark_p = core.Primitive("lampjax_mark")
 
 
 def mark(x: Any, tag: Tag) -> jax.Array:
+    """Returns `x`, labelled with `tag` in any program that is being traced."""
     return mark_p.bind(x, tag=tag)
 
 
 def compiling() -> bool:
-    """Whether ops are being traced into a program rather than run, as they are under eager grad."""
+    """Whether operations are being recorded in a program, as under `jit`, rather than run.
+
+    It is False under an eager `grad` or `vmap`, although values are tracers there too.
+    """
     return isinstance(mark(0, Tag()), jax.core.Tracer)
 
 
@@ -88,23 +104,27 @@ batching.primitive_batchers[mark_p] = _mark_batch
 
 
 def collect(f: Callable[[], Any], kind: type[T]) -> tuple[Any, list[tuple[T, jax.Array]]]:
-    """`f()`, and its marks of one kind with their values. A scan or vmap adds a leading axis."""
+    """Runs `f()`. Returns its result, and the tag and the value of each mark of the given kind.
+
+    Each scan or vmap around a mark adds a leading axis to its value.
+    """
     return collect_traced(*jaxprs.trace(f), kind)
 
 
 def collect_traced(
     program: Program, structure: Any, kind: type[T]
 ) -> tuple[Any, list[tuple[T, jax.Array]]]:
-    """`collect` for what `jaxprs.trace` gave."""
+    """Like `collect`, for the program and the tree structure that `jaxprs.trace` returned."""
     results, values = _collect_in(program, [], kind, None, {})
     pairs = zip(tags_in(program, kind), values, strict=True)
     found = [(tag, value) for tag, value in pairs if value is not None]
     return jax.tree.unflatten(structure, results), found
 
 
-#: A program's results, and a value for each of its marks (None where it is out of reach).
+#: A program's results, and a value for each of its marks. The value is None for a mark inside a
+#: primitive that cannot be entered, such as `shard_map`.
 _Outcome = tuple[list[Any], list[Any]]
-#: What was made of each jit's program, by the ids of that program and of the live lanes.
+#: The rewritten form of each inner jit, by the `id`s of its program and of the `live` mask.
 _Calls = dict[tuple[int, int], Callable[[list[Any]], _Outcome]]
 
 
@@ -121,11 +141,12 @@ def is_mark(eqn: Equation, kind: type[Tag]) -> bool:
 
 
 def tags_in(program: Program, kind: type[T]) -> list[T]:
-    """Those of the program's marks, at any depth, in the order of `jaxprs.equations`."""
+    """The tags of one kind on the program's marks, at any depth, in the order of the equations."""
     return [tag for tag in _all_tags(jaxprs.opened(program)[0]) if isinstance(tag, kind)]
 
 
 def marks_inside(eqn: Equation, kind: type[Tag]) -> int:
+    """How many marks of one kind there are in the programs that `eqn` holds."""
     return sum(len(tags_in(inner, kind)) for inner in core.jaxprs_in_params(eqn.params))
 
 
@@ -145,6 +166,11 @@ def _all_tags(jaxpr: core.Jaxpr) -> list[Tag]:
 
 
 class _Collector(Rewrite):
+    """Runs a program, and appends the value of each mark of one kind to `found`.
+
+    Each loop, branch and call that holds such a mark is rebuilt with the values as extra results.
+    """
+
     def __init__(self, kind: type[Tag], live: jax.Array | None, calls: _Calls) -> None:
         self.kind, self.live, self._calls = kind, live, calls
         self.found: list[Any] = []
@@ -152,7 +178,8 @@ class _Collector(Rewrite):
     def _inner(self, program: Program, args: Sequence[Any]) -> _Outcome:
         return _collect_in(program, args, self.kind, self.live, self._calls)
 
-    def _blank(self, program: Program, args: Sequence[Any]) -> list[Any]:
+    def _placeholders(self, program: Program, args: Sequence[Any]) -> list[Any]:
+        """Placeholders for the marked values of a program that did not run."""
         shapes = jax.eval_shape(lambda: self._inner(program, args)[1])
         return jax.tree.map(lambda s: jnp.full(s.shape, self.kind.absent, s.dtype), shapes)
 
@@ -171,7 +198,7 @@ class _Collector(Rewrite):
     def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[Any]:
         if eqn.primitive.name != "jit":
             return super().call(eqn, program, operands)
-        # It stays a call, so that a block which is called many times is rewritten once.
+        # Keep it as a jit, so that a block that is called many times is rewritten only once.
         if (key := (id(program), id(self.live))) not in self._calls:
             self._calls[key] = jax.jit(partial(self._inner, program))
         results, values = self._calls[key](operands)
@@ -190,11 +217,11 @@ class _Collector(Rewrite):
     def cond(
         self, eqn: Equation, branches: Sequence[Program], index: Any, args: list[Any]
     ) -> Sequence[Any]:
-        blanks = [self._blank(program, args) for program in branches]
+        placeholders = [self._placeholders(program, args) for program in branches]
 
         def taken(i: int) -> _Outcome:
             results, values = self._inner(branches[i], args)
-            parts = [*blanks[:i], values, *blanks[i + 1 :]]
+            parts = [*placeholders[:i], values, *placeholders[i + 1 :]]
             return results, [value for part in parts for value in part]
 
         results, values = lax.switch(index, [partial(taken, i) for i in range(len(branches))])
@@ -210,22 +237,23 @@ class _Collector(Rewrite):
 
         def body(state: Any) -> Any:
             live, carry, seen = state
-            lanes = live if live.ndim else self.live
+            live_in_body = live if live.ndim else self.live
             args = [*loop.body_consts, *carry]
-            new, in_body = _collect_in(loop.body, args, self.kind, lanes, self._calls)
-            if live.ndim:  # Under vmap the body also runs for the lanes that have finished.
-                new = [_where_lanes(live, a, b) for a, b in zip(new, carry, strict=True)]
+            new, in_body = _collect_in(loop.body, args, self.kind, live_in_body, self._calls)
+            if live.ndim:  # Under vmap, the body also runs for examples that have finished.
+                new = [_where_live(live, a, b) for a, b in zip(new, carry, strict=True)]
             (live,), in_cond = test(new)
             values = {"cond_jaxpr": in_cond, "body_jaxpr": in_body}
             return live, new, jax.tree.map(jnp.maximum, seen, values)
 
         (live,), in_cond = test(loop.carry)
-        in_body = self._blank(loop.body, [*loop.body_consts, *loop.carry])
+        in_body = self._placeholders(loop.body, [*loop.body_consts, *loop.carry])
         start = (jnp.asarray(live), loop.carry, {"cond_jaxpr": in_cond, "body_jaxpr": in_body})
         _, carry, seen = lax.while_loop(lambda state: state[0].any(), body, start)
         self.found += [value for name in eqn.params if name in seen for value in seen[name]]
         return carry
 
 
-def _where_lanes(live: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+def _where_live(live: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new` for the examples of a `vmap` that are still `live`, and `old` for the others."""
     return lax.select(lax.broadcast_in_dim(live, new.shape, range(live.ndim)), new, old)

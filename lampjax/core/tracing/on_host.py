@@ -1,7 +1,17 @@
-"""Checks a program's marked indices from its arguments, with NumPy.
+"""Checks a compiled call's indices on the host, with NumPy, so that the call need not wait.
 
-Labels and token ids reach their checks through a few reshapes, slices, casts and comparisons. To
-repeat those on the host takes microseconds, while the device's answer comes after the whole step.
+The compiled program reports bad indices itself, but that report arrives only when the whole step
+has run. Yet labels and token ids usually reach their checks from the arguments through a few
+reshapes, slices, casts and comparisons. In
+
+    lj.lookup(table, tokens[:, :-1].reshape(-1))
+
+the ids are all in range if `tokens` is, which NumPy can tell in microseconds.
+
+`_NumpyTranslator` reads the program once, and expresses each marked value as a graph of NumPy
+functions of the arguments. `HostCheck` evaluates that graph for each call. If the check passes, the
+caller skips the wait. Otherwise the caller reads the device's report, and only that report raises.
+So the check may be too strict, but must never pass an index that is out of range.
 """
 
 import dataclasses
@@ -17,11 +27,12 @@ from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While, shape_of
 from lampjax.core.tracing.marks import Tag, is_mark, mark_p, tags_in
 from lampjax.core.tracing.visitor import Visitor
 
-#: An argument's position or keyword; the number of a leaf in it, or None if it is an array; and
-#: whether that array is small enough to fetch from a device.
-_Place: TypeAlias = tuple[int | str, int | None, bool]
-#: To fetch a larger array from a device may take longer than to wait for the step.
-_MOST_FETCHED = 2**17
+#: Where to find an array among a call's arguments: the argument's position or keyword; the index of
+#: the leaf in it, or None if the argument is the array itself; and whether the array is small
+#: enough to fetch from a device.
+_ArgumentPath: TypeAlias = tuple[int | str, int | None, bool]
+#: In elements. Fetching a larger array from a device may take longer than waiting for the step.
+_MAX_FETCHED_SIZE = 2**17
 
 _NUMPY_NUMBERS = (np.bool_, np.integer, np.floating)
 _IDENTITIES = {"copy", "stop_gradient", "device_put", "sharding_constraint", "reshard", "name"}
@@ -37,23 +48,30 @@ _REDUCTIONS |= {"reduce_sum": np.add}
 
 
 @dataclasses.dataclass(eq=False)
-class _Value:
-    """An array of the program: `compute(*inputs)`, or the argument at `place`."""
+class _Node:
+    """A node of the NumPy graph, which stands for one array of the program.
+
+    It is `compute(*inputs)`, or the argument at `place`, or else a `selection` from its one input.
+    """
 
     compute: Callable[..., Any] | None
-    inputs: Sequence["_Value"] = ()
-    place: _Place | None = None
+    inputs: Sequence["_Node"] = ()
+    place: _ArgumentPath | None = None
     dtype: Any = None
-    #: The inputs that all its elements are taken from, if it only moves or chooses elements.
-    picks_from: Sequence["_Value"] = ()
-    #: The one number that fills the array, if there is one.
-    fill: "_Value | None" = None
-    #: Set if the program's array is some selection from this one, such as one step's part of what
-    #: a scan loops over. Values with equal selections line up, element by element.
+    #: If the array only moves or chooses elements, the inputs that they come from. The array is
+    #: then in range whenever those inputs are.
+    picks_from: Sequence["_Node"] = ()
+    #: If every element is the same scalar, as after a broadcast, that scalar.
+    fill: "_Node | None" = None
+    #: Set if the program's array holds only some of this node's elements, and the host cannot tell
+    #: which. A gather gives such an array, and so does one step's slice of a scan's input. Checking
+    #: the whole node then covers it. Nodes with equal selections line up element by element, so an
+    #: elementwise function can still be applied to them.
     selection: Hashable = None
 
 
 def _elementwise(eqn: Equation) -> Callable[..., Any] | None:
+    """The NumPy function for an elementwise equation, if one gives exactly XLA's result."""
     name, (given, result) = eqn.primitive.name, _dtypes(eqn)
     if name in _COMPARISONS:
         return _COMPARISONS[name]
@@ -76,7 +94,7 @@ def _elementwise(eqn: Equation) -> Callable[..., Any] | None:
 
 
 def _movement(eqn: Equation, output: int) -> Callable[..., Any] | None:
-    """For a primitive whose results hold only elements of its one operand."""
+    """The NumPy function for one result of an equation that only moves its operand's elements."""
     params, shape = eqn.params, shape_of(eqn.outvars[output])
     match eqn.primitive.name:
         case "reshape" | "squeeze" if params.get("dimensions") is None or "new_sizes" not in params:
@@ -106,7 +124,7 @@ def _movement(eqn: Equation, output: int) -> Callable[..., Any] | None:
 
 
 def _combination(eqn: Equation) -> Callable[..., Any] | None:
-    """For the other primitives, which need their operands exactly."""
+    """The NumPy function for a join, a reduction or an iota. It cannot run on a `selection`."""
     name, params, (given, result) = eqn.primitive.name, eqn.params, _dtypes(eqn)
     if name == "concatenate":
         return lambda *parts: np.concatenate(parts, params["dimension"])
@@ -128,7 +146,7 @@ def _combination(eqn: Equation) -> Callable[..., Any] | None:
 
 
 def in_numpy(eqn: Equation) -> Callable[..., Any] | None:
-    """The equation as a function of NumPy arrays, if that surely gives the bits that XLA would."""
+    """The equation as a function of NumPy arrays, or None if its bits might differ from XLA's."""
     atoms = *eqn.invars, *eqn.outvars
     dtypes = [getattr(atom.aval, "dtype", None) for atom in atoms]
     if len(eqn.outvars) != 1 or not all(isinstance(x, np.dtype) for x in dtypes):
@@ -142,32 +160,33 @@ def in_numpy(eqn: Equation) -> Callable[..., Any] | None:
 
 
 def _dtypes(eqn: Any) -> tuple[Any, Any]:
-    """Those of its first operand and of its first result."""
+    """The dtypes of the equation's first operand and of its first result."""
     return (eqn.invars or eqn.outvars)[0].aval.dtype, eqn.outvars[0].aval.dtype
 
 
 def _is_plain(atom: Any) -> bool:
-    """Whether NumPy has its dtype and its shape."""
+    """Whether an operand or a result has one of NumPy's own dtypes, and no symbolic length."""
     dtype = getattr(atom.aval, "dtype", None)
     is_number = isinstance(dtype, np.dtype) and issubclass(dtype.type, _NUMPY_NUMBERS)
     return is_number and all(isinstance(length, int) for length in shape_of(atom))
 
 
-def _shaped(x: _Value, shape: tuple[int, ...]) -> _Value:
-    """`x`, which is its own fill if it is one number."""
+def _with_scalar_fill(x: _Node, shape: tuple[int, ...]) -> _Node:
+    """Returns `x`. If it is a scalar that is known exactly, it first becomes its own `fill`."""
     if not shape and x.selection is None:
         x.fill = x
     return x
 
 
-def _selected(x: _Value, how: Hashable) -> _Value:
+def _selected(x: _Node, how: Hashable) -> _Node:
+    """A value that holds some unknown elements of `x`. `how` identifies the choice of elements."""
     if x.fill is x:
         return x
-    return _Value(None, [x], picks_from=[x], fill=x.fill, selection=(x.selection, how))
+    return _Node(None, [x], picks_from=[x], fill=x.fill, selection=(x.selection, how))
 
 
-def _picked(eqn: Equation, inputs: Sequence[_Value]) -> Sequence[_Value]:
-    """The inputs that an elementwise op or a combination takes its elements from, unchanged."""
+def _picked(eqn: Equation, inputs: Sequence[_Node]) -> Sequence[_Node]:
+    """The inputs that the result's elements are copied from, or none if it computes new numbers."""
     name, (given, result) = eqn.primitive.name, _dtypes(eqn)
     if name == "convert_element_type":
         return inputs if np.can_cast(given, result) else ()
@@ -176,39 +195,41 @@ def _picked(eqn: Equation, inputs: Sequence[_Value]) -> Sequence[_Value]:
     return inputs if name in ("concatenate", "stack", "pad", "min", "max") else ()
 
 
-class _OutOfReach(Exception):
-    """NumPy cannot get a marked value."""
+class _NotComputable(Exception):
+    """Raised when a marked value cannot be computed from the arguments with NumPy."""
 
 
-class _Reader(Visitor[_Value | None]):
-    """Finds how each marked value follows from the arguments. None is one that NumPy cannot get."""
+class _NumpyTranslator(Visitor[_Node | None]):
+    """Builds the NumPy graph of each marked value. None stands for an array that has no graph."""
 
-    def __init__(self, kind: type[Tag], places: Mapping[int, _Place]) -> None:
+    def __init__(self, kind: type[Tag], places: Mapping[int, _ArgumentPath]) -> None:
         self._kind, self._places = kind, places
-        self.marked: list[tuple[Any, _Value]] = []
-        self._fruitless_calls: set[Hashable] = set()
+        self.marked: list[tuple[Any, _Node]] = []
+        self._irrelevant_calls: set[Hashable] = set()
 
-    def constant(self, value: Any) -> _Value | None:
+    def constant(self, value: Any) -> _Node | None:
         if not isinstance(value, jax.core.Tracer):
-            known = _Value(lambda: np.array(value, jax.typeof(value).dtype))
-            return _shaped(known, np.shape(value))
+            known = _Node(lambda: np.array(value, jax.typeof(value).dtype))
+            return _with_scalar_fill(known, np.shape(value))
         if id(value) not in self._places:
             return None
-        return _shaped(_Value(None, place=self._places[id(value)], dtype=value.dtype), value.shape)
+        return _with_scalar_fill(
+            _Node(None, place=self._places[id(value)], dtype=value.dtype), value.shape
+        )
 
-    def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[_Value | None]:
-        """A call that had no marks and gave nothing, as a model's block does, is not read again."""
-        if (key := (program, *(x is None for x in operands))) in self._fruitless_calls:
+    def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[_Node | None]:
+        """Skips a program that had no marks and no NumPy result before, such as a model's block."""
+        if (key := (program, *(x is None for x in operands))) in self._irrelevant_calls:
             return [None] * len(eqn.outvars)
         results = super().call(eqn, program, operands)
         if not any(results) and not tags_in(program, self._kind):
-            self._fruitless_calls.add(key)
+            self._irrelevant_calls.add(key)
         return results
 
-    def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[_Value | None]:
+    def primitive(self, eqn: Equation, operands: list[Any]) -> Sequence[_Node | None]:
         if is_mark(eqn, self._kind):
             if operands[0] is None:
-                raise _OutOfReach
+                raise _NotComputable
             self.marked.append((eqn.params["tag"], operands[0]))
         if eqn.primitive.name in _IDENTITIES:
             return operands
@@ -216,10 +237,11 @@ class _Reader(Visitor[_Value | None]):
             return [None] * len(eqn.outvars)
         results = [self._result(eqn, operands, i) for i in range(len(eqn.outvars))]
         return [
-            x and _shaped(x, shape_of(atom)) for x, atom in zip(results, eqn.outvars, strict=True)
+            x and _with_scalar_fill(x, shape_of(atom))
+            for x, atom in zip(results, eqn.outvars, strict=True)
         ]
 
-    def _result(self, eqn: Equation, operands: list[Any], output: int) -> _Value | None:
+    def _result(self, eqn: Equation, operands: list[Any], output: int) -> _Node | None:
         name = eqn.primitive.name
         if name == "dynamic_slice" or (name == "gather" and "FILL" not in eqn.params["mode"].name):
             return _selected(operands[0], object())
@@ -230,14 +252,14 @@ class _Reader(Visitor[_Value | None]):
         if move := _movement(eqn, output):
             (x,) = operands
             how = name, output, str(eqn.params)
-            return _Value(move, [x], picks_from=[x], fill=x.fill) if is_exact else _selected(x, how)
+            return _Node(move, [x], picks_from=[x], fill=x.fill) if is_exact else _selected(x, how)
         lines_up = is_exact or (len(selections) <= 1 and None not in selections)
         if lines_up and (compute := _elementwise(eqn)):
             inputs = operands if is_exact else [x.fill or x for x in operands]
             selection = None if is_exact else next(iter(selections), object())
-            return _Value(compute, inputs, picks_from=_picked(eqn, inputs), selection=selection)
+            return _Node(compute, inputs, picks_from=_picked(eqn, inputs), selection=selection)
         if is_exact and (compute := _combination(eqn)):
-            return _Value(compute, operands, picks_from=_picked(eqn, operands))
+            return _Node(compute, operands, picks_from=_picked(eqn, operands))
         return None
 
     def scan(self, eqn: Equation, loop: Scan) -> Sequence[None]:
@@ -261,28 +283,32 @@ class _Reader(Visitor[_Value | None]):
 
 
 class HostCheck:
-    """Tells from a call's arguments that each marked value is from its tag's `low` to `size - 1`.
+    """Tests, from a call's arguments, that each marked value is from `tag.low` to `tag.size - 1`.
 
-    It may see more values than the device does, such as those of a branch that is not taken.
+    It may test more values than the device does, such as those in a branch that is not taken. So a
+    failure means only that the device must be asked.
     """
 
-    def __init__(self, marked: Sequence[tuple[Any, _Value]]) -> None:
-        self._numbers: dict[_Value, int] = {}
-        #: A slot for each value, filled in already for the values that no argument changes.
+    def __init__(self, marked: Sequence[tuple[Any, _Node]]) -> None:
+        self._slot_indices: dict[_Node, int] = {}
+        #: A slot for each node's array. Those that depend on no argument are computed once, here.
         self._slots: list[Any] = []
-        self._reads: list[tuple[int, Any, _Place]] = []
+        #: The slots to fill from the arguments, each with its dtype and its argument's path.
+        self._reads: list[tuple[int, Any, _ArgumentPath]] = []
+        #: The slots to compute, in order, each with its function and its inputs' slots.
         self._steps: list[tuple[int, Callable[..., Any], list[int]]] = []
         self._ranges = {(self._slot(x), tag.low, tag.size) for tag, x in marked}
         self._shortcut = self._argument_ranges(marked)
-        del self._numbers
+        del self._slot_indices
 
-    def _slot(self, value: _Value) -> int:
+    def _slot(self, value: _Node) -> int:
+        """The index in `_slots` of `value`. On first use, it also plans how to fill that slot."""
         if value.place is None and value.compute is None:
             return self._slot(value.inputs[0])
-        if value not in self._numbers:
+        if value not in self._slot_indices:
             inputs = [*map(self._slot, value.inputs)]
             known = [self._slots[i] for i in inputs]
-            slot = self._numbers[value] = len(self._slots)
+            slot = self._slot_indices[value] = len(self._slots)
             self._slots.append(None)
             if value.compute is None:
                 self._reads.append((slot, value.dtype, value.place))  # type: ignore[arg-type]
@@ -290,12 +316,14 @@ class HostCheck:
                 self._steps.append((slot, value.compute, inputs))
             else:
                 self._slots[slot] = value.compute(*known)
-        return self._numbers[value]
+        return self._slot_indices[value]
 
-    def _argument_ranges(self, marked: Sequence[tuple[Any, _Value]]) -> list[Any] | None:
-        """Ranges for whole arguments that are enough, if the marks hold only their elements.
+    def _argument_ranges(self, marked: Sequence[tuple[Any, _Node]]) -> list[Any] | None:
+        """Ranges for whole arguments that imply the checks, so that no graph need be evaluated.
 
-        Each comes with a dict for the ids of the live device arrays that have passed it.
+        These exist if every marked value only copies elements of arguments and of valid constants.
+        Otherwise the result is None. Each range comes with a dict that caches, by `id`, the device
+        arrays that have passed it.
         """
         ranges, waiting = set(), [*marked]
         for tag, value in waiting:
@@ -311,7 +339,7 @@ class HostCheck:
         return [(*each, {}) for each in ranges]
 
     def passes(self, args: Any, kwargs: Any) -> bool:
-        """False too if the host cannot cheaply read an argument that it needs."""
+        """Whether all marked values are surely in range. False if an argument cannot be read."""
         if self._shortcut is None:
             return self._passes_in_full(args, kwargs)
         for (name, leaf, is_small), low, size, passed in self._shortcut:
@@ -322,11 +350,13 @@ class HostCheck:
             x = given if type(given) is np.ndarray else _fetched(given, is_small)
             if x is None or not _is_within(x, low, size):
                 return self._passes_in_full(args, kwargs)
-            if x is not given and isinstance(given, jax.Array):  # It cannot change.
+            # A JAX array is immutable, so remember that it passed, for as long as it lives.
+            if x is not given and isinstance(given, jax.Array):
                 passed[id(given)] = weakref.ref(given, functools.partial(passed.pop, id(given)))
         return True
 
     def _passes_in_full(self, args: Any, kwargs: Any) -> bool:
+        """Like `passes`, by evaluating the whole graph."""
         slots = self._slots.copy()
         for slot, dtype, (name, leaf, is_small) in self._reads:
             given = (kwargs if type(name) is str else args)[name]
@@ -345,32 +375,36 @@ def _is_within(x: Any, low: int, size: int) -> bool:
 
 
 def _fetched(x: Any, is_small: bool) -> Any:
-    """The argument `x` on the host, or None if it cannot be had cheaply."""
+    """The argument `x` as a NumPy array, or None if it is traced, gone, or too large to fetch."""
     if isinstance(x, jax.core.Tracer) or not (is_small or isinstance(x, np.ndarray)):
         return None
     try:
         return np.asarray(x)
-    except RuntimeError:  # The call has donated it, or another process has a part of it.
+    except RuntimeError:  # The array was donated, or part of it is in another process.
         return None
 
 
 def host_check(
     program: Program, kind: type[Tag], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> HostCheck | None:
-    """For the marks of a program that closes over these traced arguments, if NumPy can get all."""
+    """Builds the HostCheck for a program's marks of one kind, or None if NumPy cannot get them all.
+
+    `args` and `kwargs` are the traced arguments of the call, which `program` closes over.
+    """
     named: list[tuple[Any, Any]] = [*enumerate(args), *kwargs.items()]
     places = {
-        id(leaf): (name, None if leaf is arg else i, leaf.size <= _MOST_FETCHED)
+        id(leaf): (name, None if leaf is arg else i, leaf.size <= _MAX_FETCHED_SIZE)
         for name, arg in named
         for i, leaf in enumerate(jax.tree.leaves(arg))
         if isinstance(leaf, jax.core.Tracer) and _is_plain(leaf)
     }
-    reader = _Reader(kind, places)
+    translator = _NumpyTranslator(kind, places)
     try:
-        reader.run(program, [])
-        has_all = len(reader.marked) == len(tags_in(program, kind))
-        return HostCheck(reader.marked) if has_all else None
-    except _OutOfReach:
+        translator.run(program, [])
+        has_all = len(translator.marked) == len(tags_in(program, kind))
+        return HostCheck(translator.marked) if has_all else None
+    except _NotComputable:
         return None
-    except RuntimeError:  # The chain of steps is too long, or another process has a constant.
+    # The graph is too deep for Python's recursion, or a constant is in another process.
+    except RuntimeError:
         return None

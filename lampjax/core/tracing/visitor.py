@@ -1,4 +1,19 @@
-"""The one way to walk a traced program, with values of any kind in place of its arrays."""
+"""The base classes for interpreting a traced program, with any values in place of its arrays.
+
+A plain `Visitor` runs the program. A subclass overrides some methods to compute something else.
+This one finds the longest chain of operations that leads to each result:
+
+>>> class Depth(Visitor[int]):
+...     def constant(self, value):
+...         return 0
+...     def primitive(self, eqn, operands):
+...         return [1 + max(operands)] * len(eqn.outvars)
+>>> Depth().run(jax.make_jaxpr(lambda x: lax.sin(x) + x)(1.0), [0])
+[2]
+
+`Analysis` adds a cache for programs that are called many times. `Rewrite` is the base for visitors
+that trace a changed copy of a program, and `replay` traces an unchanged copy.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -12,20 +27,23 @@ from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
 
 V = TypeVar("V")
-#: Equations from the outside in, each with the step of its loop if that is known.
+#: Nested equations from the outside in, each with the step of its loop if that is known.
 Path: TypeAlias = tuple[tuple[Equation, int | None], ...]
 
 
 class Visitor(Generic[V]):
-    """Runs a program as it stands, with its plain calls opened. Subclasses replace parts of that.
+    """Runs a program one equation at a time, with values of type `V` in place of arrays.
 
-    Each method gets an equation's operands and returns its results.
+    `visit` hands each equation to `scan`, `while_loop`, `cond`, `call` or `primitive`. Each of
+    those gets the equation's operands and returns its results. By default a call is entered, and a
+    loop or a branch is treated as one primitive.
     """
 
-    #: The equations round the one that is being visited.
+    #: The loops, branches and calls that enclose the equation being visited.
     path: Path = ()
 
     def run(self, program: Program, args: Sequence[V]) -> list[V]:
+        """The results of `program` on `args`."""
         jaxpr, consts = jaxprs.opened(program)
         given = [*map(self.constant, consts), *args]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
@@ -41,7 +59,7 @@ class Visitor(Generic[V]):
     def run_inside(
         self, eqn: Equation, program: Program, args: Sequence[V], step: int | None = None
     ) -> list[V]:
-        """`run` for a program that `eqn` holds."""
+        """Like `run`, for a program that `eqn` holds. Meanwhile, `path` ends with `eqn`."""
         outer, self.path = self.path, (*self.path, (eqn, step))
         try:
             return self.run(program, args)
@@ -49,6 +67,7 @@ class Visitor(Generic[V]):
             self.path = outer
 
     def constant(self, value: Any) -> V:
+        """The value that stands for a literal or a closed-over array."""
         return value
 
     def visit(self, eqn: Equation, operands: list[V]) -> Sequence[V]:
@@ -83,16 +102,16 @@ class Visitor(Generic[V]):
 
 
 class Analysis(Visitor[V]):
-    """Reads a program that is called many times, such as a model's block, once for equal operands.
+    """A Visitor that caches the results of calls, so that a model's repeated block is read once.
 
-    That holds for calls whose operands and results all are `is_reusable`.
+    A call is cached only if `is_reusable` holds for all its operands and all its results.
     """
 
     def __init__(self) -> None:
         self._results: dict[Hashable, Sequence[V]] = {}
 
     def is_reusable(self, value: V) -> bool:
-        """Whether it can be hashed, and says nothing about the call that it was made in."""
+        """Whether `value` is hashable, and holds nothing specific to the call that made it."""
         return value is None
 
     def call(self, eqn: Equation, program: Program, operands: list[V]) -> Sequence[V]:
@@ -107,16 +126,17 @@ class Analysis(Visitor[V]):
 
 
 class Replay(Visitor[Any]):
-    """Keeps calls closed, and with them their derivative rules and their remat."""
+    """Runs a program without entering its calls, which so keep their derivative rules and remat."""
 
     def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         return jaxprs.bind(eqn, operands)
 
 
 class Rewrite(Visitor[Any]):
-    """Builds anew the loops, branches and calls that it `enters`, and keeps the rest closed."""
+    """Rebuilds the loops, branches and calls that `enters` selects, and runs the rest unchanged."""
 
     def enters(self, eqn: Equation) -> bool:
+        """Whether anything in the programs that `eqn` holds needs rewriting."""
         return True
 
     def visit(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
@@ -124,8 +144,8 @@ class Rewrite(Visitor[Any]):
 
     def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[Any]:
         results = self.run(program, operands)
-        # Any call but a jit stays, for its derivative rule or its remat. XLA keeps of the second
-        # copy only what is used.
+        # A jit is inlined. Any other call must stay, for its derivative rule or its remat, so the
+        # rewritten body runs beside it. XLA removes the parts of that copy that nothing uses.
         return results if eqn.primitive.name == "jit" else jaxprs.bind(eqn, operands)
 
     def scan(self, eqn: Equation, loop: Scan) -> Sequence[Any]:
@@ -137,7 +157,8 @@ class Rewrite(Visitor[Any]):
         return [*carry, *ys]
 
     def while_loop(self, eqn: Equation, loop: While) -> Sequence[Any]:
-        if getattr(jaxprs.opened(loop.test)[0].outvars[0].aval, "shape", ()):  # Under vmap.
+        # Under vmap the test gives one boolean for each example, which `lax.while_loop` refuses.
+        if getattr(jaxprs.opened(loop.test)[0].outvars[0].aval, "shape", ()):
             return jaxprs.bind(eqn, loop.operands)
         return lax.while_loop(
             lambda carry: self.run(loop.test, [*loop.test_consts, *carry])[0],
@@ -157,13 +178,13 @@ def replay(program: Program, args: Sequence[Any]) -> list[Any]:
 
 
 class Replayed:
-    """`f`, which runs once for each form of its arguments, and is then replayed from its trace.
+    """Wraps `f` so that it is traced once for each set of shapes, and replayed on later calls.
 
-    An inlined `jax.jit` would do, but for losing the lines that made the equations.
+    An inlined `jax.jit` would do the same, but would lose the source lines of the equations.
     """
 
     def __init__(self, f: Callable[..., Any]) -> None:
-        #: From the arguments or their shapes, gives the program and the shapes of its results.
+        #: Takes the arguments or their shapes, and returns the program and its results' shapes.
         self.trace = jax.make_jaxpr(lambda *args: f(*args), return_shape=True)
 
     def __call__(self, *args: Any) -> Any:
