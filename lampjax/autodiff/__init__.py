@@ -1,4 +1,4 @@
-"""Gradients, training passes, and the transforms that carry a pass along."""
+"""Gradients, training passes, and the transforms that work with a pass's keys and Buffers."""
 
 from lampjax.autodiff.checkpointing import remat
 from lampjax.autodiff.compiling import jit

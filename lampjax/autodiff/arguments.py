@@ -1,4 +1,4 @@
-"""Which parts of a function's arguments have a gradient."""
+"""Splits a function's arguments into the parts that have a gradient and the parts that do not."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,18 +11,20 @@ import numpy as np
 from lampjax.autodiff.passes import Writes, commit, reopening, with_states
 from lampjax.core.convert import to_array
 from lampjax.core.storage import Storage, wrap
+from lampjax.core.types import PyTree
 from lampjax.params import Registry, Scope
 from lampjax.params.scope import PassState
 
-Tree = TypeVar("Tree")
+TreeT = TypeVar("TreeT")
 
 
-def _is_whole(x: Any) -> bool:
+def _is_leaf(x: Any) -> bool:
+    """Whether `x` is treated as one leaf, because it knows which of its parts have a gradient."""
     return isinstance(x, Storage | Registry | Scope | PassState)
 
 
 def _primal(leaf: Any) -> Any:
-    """What JAX differentiates of `leaf`: an array, a Registry, or None."""
+    """The part of `leaf` that JAX should differentiate: an array, a Registry, or None."""
     if isinstance(leaf, PassState):
         with leaf.open() as scope:
             return scope.trainable
@@ -39,6 +41,7 @@ def _primal(leaf: Any) -> Any:
 
 
 def _restored(leaf: Any, primal: Any) -> Any:
+    """The reverse of `_primal`: `leaf`, with `primal` in place of its differentiable part."""
     if primal is None:
         return leaf
     if isinstance(leaf, PassState):
@@ -50,8 +53,8 @@ def _restored(leaf: Any, primal: Any) -> Any:
     return wrap(primal) if isinstance(leaf, Storage) else primal
 
 
-def conjugated(tree: Tree) -> Tree:
-    """JAX's derivative for a complex number as a gradient, against which a step descends."""
+def conjugated(tree: TreeT) -> TreeT:
+    """Conjugates JAX's derivatives of complex numbers, so that a step against them descends."""
     return jax.tree.map(lambda x: x.conj() if x.dtype.kind == "c" else x, tree)
 
 
@@ -68,10 +71,11 @@ class Arguments:
         if len(set(self._positions)) < len(wanted):
             raise ValueError(f"argnums {argnums} names one argument twice.")
         chosen = tuple(self._args[i] for i in self._positions)
-        self._leaves, self._structure = jax.tree.flatten(chosen, is_leaf=_is_whole)
+        self._leaves, self._structure = jax.tree.flatten(chosen, is_leaf=_is_leaf)
         self.primals = [_primal(leaf) for leaf in self._leaves]
 
     def require_some(self) -> "Arguments":
+        """Returns `self`, or raises if there is nothing to differentiate."""
         if not jax.tree.leaves(self.primals):
             raise TypeError(
                 "there is nothing to differentiate: the argument holds only Constants, integers "
@@ -80,7 +84,7 @@ class Arguments:
         return self
 
     def call(self, f: Callable[..., Any], primals: list[Any], **kwargs: Any) -> tuple[Any, Writes]:
-        """`f` on the arguments with these primals in place, and what its Scopes wrote."""
+        """Calls `f` with these primals in place. Returns its result and the Buffers it wrote."""
         args = list(self._args)
         chosen = jax.tree.unflatten(self._structure, map(_restored, self._leaves, primals))
         for i, arg in zip(self._positions, chosen, strict=True):
@@ -88,13 +92,17 @@ class Arguments:
         return reopening(f)(*args, **kwargs)
 
     def commit(self, writes: Writes) -> None:
+        """Passes the writes that `call` returned on to the Scopes among the arguments."""
         commit(self._given, writes)
 
-    def like_arguments(self, grads: Sequence[Any], always_wrap: bool = False) -> Any:
-        """Gradients of the primals, in the structure of the arguments."""
-        dressed = (
+    def like_arguments(self, grads: Sequence[Any], always_wrap: bool = False) -> PyTree:
+        """Puts the primals' gradients into the structure of the arguments.
+
+        A Variable's gradient becomes a Variable. With `always_wrap`, so does an array's.
+        """
+        wrapped = (
             wrap(g) if isinstance(g, jax.Array) and (always_wrap or isinstance(x, Storage)) else g
             for x, g in zip(self._leaves, grads, strict=True)
         )
-        gradients = jax.tree.unflatten(self._structure, dressed)
+        gradients = jax.tree.unflatten(self._structure, wrapped)
         return gradients[0] if self._single else gradients

@@ -9,7 +9,7 @@ import jax
 from jax.extend import core
 from jax.extend.mlir import ir
 
-from lampjax.autodiff.passes import commit, continued, crossing, in_order, reopening
+from lampjax.autodiff.passes import commit, continued, in_order, prepare_arguments, reopening
 from lampjax.core import context
 from lampjax.core.convert import is_inexact
 from lampjax.core.tracing import jaxprs
@@ -52,24 +52,25 @@ def remat(f: F, **options: Any) -> F:
 
 @dataclasses.dataclass(frozen=True)
 class _Remat:
-    """A value, so that Modules which hold one still compare and pickle."""
+    """The transform that `remat` applies. It is a dataclass so that Modules compare and pickle."""
 
     options: tuple[tuple[str, Any], ...]
 
     def __str__(self) -> str:
-        """What goes before the type of a Module that is printed."""
+        """The word that is printed before the type of a checkpointed Module."""
         return "checkpointed"
 
     def __call__(self, f: Callable[..., Any]) -> Any:
         @functools.wraps(f, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
             given = in_order(args, kwargs)
-            # The first Scope goes on with its keys. Any others get keys of their own.
+            # The first Scope continues its sequence of keys, so that checkpointing changes no
+            # random number. Any other Scope gets a new key.
             first = next((x for x in given if isinstance(x, Scope)), None)
-            crossed, named = crossing(*_with(args, kwargs, first, _FIRST))
+            prepared, named = prepare_arguments(*_substituted(args, kwargs, first, _FIRST_SCOPE))
 
             def run(scope: Any) -> Any:
-                positional, keywords = _with(crossed, named, _FIRST, scope)
+                positional, keywords = _substituted(prepared, named, _FIRST_SCOPE, scope)
                 return reopening(f)(*positional, **keywords)
 
             if first is None:
@@ -84,7 +85,8 @@ class _Remat:
         return call
 
     def _checkpointed(self, f: Callable[[], Any]) -> Any:
-        # Flags such as causal=True stay Python values, and JAX finds the arrays in the closure.
+        # `f` takes no arguments, so flags such as causal=True stay Python values. JAX finds the
+        # arrays in its closure.
         options = dict(self.options)
         checkpointed = jax.checkpoint(f, **options)
         if not (options.get("prevent_cse", True) and compiling()) or context.current().portable:
@@ -93,11 +95,13 @@ class _Remat:
 
 
 #: Stands for the first Scope among a call's arguments.
-_FIRST = object()
+_FIRST_SCOPE = object()
 
 
-def _with(args: Any, kwargs: dict[str, Any], old: Any, new: Any) -> tuple[Any, dict[str, Any]]:
-    """The arguments, with `new` in place of `old`, unless that is None."""
+def _substituted(
+    args: Any, kwargs: dict[str, Any], old: Any, new: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The arguments with `new` in place of `old`. If `old` is None, they are unchanged."""
 
     def swapped(x: Any) -> Any:
         return new if x is old and old is not None else x
@@ -106,10 +110,14 @@ def _with(args: Any, kwargs: dict[str, Any], old: Any, new: Any) -> tuple[Any, d
 
 
 def _with_backward_pass_apart(f: Callable[[], Any]) -> Any:
-    """`f()`, whose backward pass is a call that XLA does not inline on a CPU.
+    """Calls `f()` so that its backward pass is a call that XLA does not inline on a CPU.
 
-    There, XLA removes the barrier of `jax.checkpoint`. It then finds that the second computation
-    equals the first, or runs it early, and in either case stores as much as before.
+    On a CPU, XLA removes the barrier of `jax.checkpoint`. It then merges the recomputation with the
+    first computation, or runs it early, and either way saves no memory.
+
+    The backward call does not exist until JAX differentiates the program, so it cannot be flagged
+    here. Instead the inputs are marked. Their gradients, which are that call's results, then get a
+    mark that flags the call when it is lowered.
     """
     program, structure = jaxprs.trace(f)
     jaxpr, inputs = jaxprs.opened(program)
@@ -126,6 +134,8 @@ def _with_backward_pass_apart(f: Callable[[], Any]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Input(Tag):
+    """Marks an input of a checkpointed call, so that its gradient is marked too."""
+
     is_outlined = False
 
     def on_gradient(self) -> Tag:
@@ -134,6 +144,8 @@ class _Input(Tag):
 
 @dataclasses.dataclass(frozen=True)
 class _FromBackwardCall(_Input):
+    """Marks a result of the backward call, and tells XLA not to inline that call."""
+
     def on_lowering_for_cpu(self, x: Any) -> None:
         if getattr(x.owner, "name", None) == "func.call":
             flags: Any = {"inlineable": ir.StringAttr.get("false")}

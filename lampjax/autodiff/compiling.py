@@ -1,4 +1,8 @@
-"""`jit`: JAX's own with its stages, which also carries a pass and raises for a bad index."""
+"""`lj.jit`: `jax.jit` that also takes Scopes, runs the audit and raises for a bad index.
+
+The compiled function returns `((result, writes), faults)`: the user's result, the Buffers that its
+Scopes wrote, and the outcome of its index checks. The wrappers here hide all but the result.
+"""
 
 import functools
 import inspect
@@ -8,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overloa
 import jax
 
 from lampjax.autodiff.audit import auditing
-from lampjax.autodiff.passes import are_ready, commit, crossing, in_order, reopening
+from lampjax.autodiff.passes import are_prepared, commit, in_order, prepare_arguments, reopening
 from lampjax.core.bounds import checked_jit
 from lampjax.core.tracing.on_host import HostCheck
 
@@ -18,6 +22,8 @@ Out = TypeVar("Out", covariant=True)
 
 
 class Jitted(Protocol[P, Out]):
+    """The type of what `lj.jit` returns. As an attribute of a class, it binds like a method."""
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Out: ...
 
     @overload
@@ -72,7 +78,7 @@ def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """
     if f is None:
         return functools.partial(jit, **options)
-    for name in options.keys() & _SELECTORS:
+    for name in options.keys() & _ARGUMENT_OPTIONS:
         if not isinstance(chosen := options[name], int | str | None):
             options[name] = tuple(chosen)
     is_hashable = _is_hashable((f, *options.values()))
@@ -82,32 +88,33 @@ def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal last_check
-        crossed: Sequence[Any] = args
+        prepared: Sequence[Any] = args
         named = kwargs
-        if not are_ready(args) or (kwargs and not are_ready(kwargs.values())):
-            crossed, named = crossing(args, kwargs, static(len(args)))
-        # The last call's check is most likely this call's too. It is several times quicker now than
-        # once the step has started and competes with it for a core.
+        if not are_prepared(args) or (kwargs and not are_prepared(kwargs.values())):
+            prepared, named = prepare_arguments(args, kwargs, static(len(args)))
+        # Try the previous call's host check first, as it most likely applies again. It runs several
+        # times faster now than after the step has started and competes for a core.
         try:
-            passed = last_check if last_check and last_check.passes(crossed, named) else None
-        except (LookupError, TypeError, ValueError):  # These arguments have another form.
+            passed = last_check if last_check and last_check.passes(prepared, named) else None
+        # The arguments have another structure this time.
+        except (LookupError, TypeError, ValueError):
             passed = None
-        (out, writes), faults = jitted.choose()(*crossed, **named)
+        (out, writes), faults = jitted.choose()(*prepared, **named)
         if faults is not None and (passed is None or faults.on_host is not passed):
             last_check = faults.on_host
-            faults.raise_for_call(crossed, named)
+            faults.raise_for_call(prepared, named)
         if writes:
             commit(in_order(args, kwargs), writes)
         return out
 
     def staged(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "_Stage":
-        crossed, named = crossing(args, kwargs, static(len(args)))
+        prepared, named = prepare_arguments(args, kwargs, static(len(args)))
         positions = [i for i in range(len(args)) if i in static(len(args))]
-        return _Stage(method(*crossed, **named), positions)
+        return _Stage(method(*prepared, **named), positions)
 
     def eval_shape(*args: Any, **kwargs: Any) -> Any:
-        crossed, named = crossing(args, kwargs, static(len(args)))
-        return _users_part(jitted.eval_shape(*crossed, **named))
+        prepared, named = prepare_arguments(args, kwargs, static(len(args)))
+        return _users_part(jitted.eval_shape(*prepared, **named))
 
     vars(call).update(
         trace=functools.partial(staged, jitted.trace),
@@ -118,7 +125,7 @@ def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     return call
 
 
-_SELECTORS = {"static_argnums", "static_argnames", "donate_argnums", "donate_argnames"}
+_ARGUMENT_OPTIONS = {"static_argnums", "static_argnames", "donate_argnums", "donate_argnames"}
 
 
 def _is_hashable(x: Any) -> bool:
@@ -132,24 +139,27 @@ def _is_hashable(x: Any) -> bool:
 def _new_jit(
     f: Callable[..., Any], **options: Any
 ) -> tuple[Any, Callable[[int], Collection[int | str]]]:
-    """A jit that gives `((result, writes), faults)`, and `_static` for its options."""
+    """The jit of `f`, and a function from a call's number of arguments to its static arguments."""
     if "out_shardings" in options:
         options["out_shardings"] = (options["out_shardings"], None)
     jitted = checked_jit(auditing(reopening(f)), **options).deferred
-    return jitted, functools.cache(functools.partial(_static, f, options))
+    return jitted, functools.cache(functools.partial(_static_arguments, f, options))
 
 
 # As with jax.jit, wrapping the same function or an equal model again compiles nothing new.
 _shared_jit = functools.lru_cache(maxsize=64)(_new_jit)
 
 
-def _static(f: Callable[..., Any], options: Mapping[str, Any], count: int) -> set[int | str]:
+def _static_arguments(
+    f: Callable[..., Any], options: Mapping[str, Any], count: int
+) -> set[int | str]:
     """The positions and names that are static in a call with `count` positional arguments."""
     numbers, names = options.get("static_argnums"), options.get("static_argnames")
     chosen: set[Any] = set()
     for given in (numbers, names):
         chosen.update([given] if isinstance(given, int | str) else given or ())
-    if chosen and (numbers is None or names is None):  # JAX then infers one from the other.
+    # JAX infers the missing option from the other one.
+    if chosen and (numbers is None or names is None):
         try:
             parameters = list(inspect.signature(f).parameters.values())
         except (TypeError, ValueError):
@@ -161,15 +171,13 @@ def _static(f: Callable[..., Any], options: Mapping[str, Any], count: int) -> se
 
 
 def _users_part(outputs: Any) -> Any:
+    """The user's result, out of anything with the structure `((result, writes), faults)`."""
     (result, _), _ = outputs
     return result
 
 
 class _Stage:
-    """One of JAX's stages, Traced, Lowered or Compiled, with the result of the user's function.
-
-    The program itself also gives the Buffers that were written, and the outcome of its checks.
-    """
+    """Wraps JAX's Traced, Lowered or Compiled, so that it shows only the user's result."""
 
     def __init__(self, stage: Any, static_positions: list[int]) -> None:
         self._stage, self._static_positions = stage, static_positions
@@ -189,7 +197,10 @@ class _Stage:
 
     @staticmethod
     def _users_tree(tree: Any) -> Any:
-        """`jax.export` and the like fill this with the outputs of the program, unchecked."""
+        """The tree structure of the user's result. Raises if the program has other outputs too.
+
+        `jax.export` and similar tools would put all the outputs into this structure, unchecked.
+        """
         users = tree.children()[0].children()[0]
         if users.num_leaves < tree.num_leaves:
             raise TypeError(
@@ -199,12 +210,14 @@ class _Stage:
         return users
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        crossed, named = crossing(args, kwargs)
-        (out, writes), faults = self._stage(*crossed, **named)
+        prepared, named = prepare_arguments(args, kwargs)
+        (out, writes), faults = self._stage(*prepared, **named)
         if faults is not None:
-            for position in self._static_positions:  # A compiled function is called without them.
-                crossed.insert(position, None)
-            faults.raise_for_call(crossed, named)
+            # A compiled function takes no static arguments, but the host check counts their
+            # positions.
+            for position in self._static_positions:
+                prepared.insert(position, None)
+            faults.raise_for_call(prepared, named)
         if writes:
             commit(in_order(args, kwargs), writes)
         return out

@@ -1,4 +1,4 @@
-"""Compiled loops and branches that carry a pass along, and take Variables and arrays alike."""
+"""Compiled loops and branches that pass on a Scope, and take Variables and arrays alike."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
@@ -15,27 +15,32 @@ from lampjax.core.bounds import check_index, poison, raising
 from lampjax.core.convert import is_float, narrow_leaves, to_operand
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike, is_variable, unwrap, wrap
+from lampjax.core.types import PyTree
 from lampjax.params import Params, Scope
 
 _Buffers = dict[str, Array]
 
 
-class _Pass:
-    """Takes `params` into the body of a loop or a branch, and brings its writes back."""
+class _BodyRunner:
+    """Calls the body of a loop or a branch with `params`, and brings the body's writes back."""
 
     def __init__(self, params: Params, caller: str) -> None:
         self._params, self._state = params, state_of(params, caller)
         self.registry = self._state.registry
         arrays, entries = self.registry.arrays(), self.registry.entries
         writable = [e.name for e in entries if e.kind == "buffer" and not e.frozen]
-        #: The Buffers that a body may write, as they are before it.
+        #: The values, before the loop or the branch, of the Buffers that a body may write.
         self.buffers = {name: arrays[name] for name in writable if isinstance(params, Scope)}
         self._written: set[str] = set()
 
     def call(
         self, f: Callable[..., Any], entries: _Buffers, step: Array | None, *args: Any
     ) -> tuple[Any, _Buffers]:
-        """`f(params, *args)` with these entries and that step's keys, and what it wrote."""
+        """Calls `f(params, *args)`. Returns its result and the Buffers that it wrote.
+
+        `entries` replaces some of the params' values. `step` is folded into the random key, so that
+        each step of a loop has its own keys.
+        """
         registry = self.registry.with_arrays(entries)
         state = dataclasses.replace(self._state, registry=registry)
         state = state if step is None else for_example(state, step)
@@ -45,40 +50,44 @@ class _Pass:
         return out, written
 
     def commit(self, buffers: _Buffers) -> None:
+        """Writes to the outer Scope those of `buffers` that some body has written."""
         if isinstance(self._params, Scope):
             self._params.commit({n: x for n, x in buffers.items() if n in self._written})
 
 
-class _State(NamedTuple):
-    """What JAX's loop carries."""
+class _LoopState(NamedTuple):
+    """The carry of JAX's loop: a count of steps, the user's carry, and the writable Buffers."""
 
     step: Array
-    carry: Any
+    carry: PyTree
     buffers: _Buffers
 
 
-class _Loop(_Pass):
-    """A pass through a loop, whose carry JAX sees as plain arrays."""
+class _Loop(_BodyRunner):
+    """Runs a loop's body, and converts its carry to and from the plain arrays that JAX sees."""
 
-    def __init__(self, params: Params, caller: str, init: Any) -> None:
+    def __init__(self, params: Params, caller: str, init: PyTree) -> None:
         super().__init__(params, caller)
         self._init = self._last = narrow_leaves(init)
 
-    def carry_of(self, state: _State) -> Any:
-        """The carry as a body gets it, with Variables where the first one had them."""
+    def carry_of(self, state: _LoopState) -> PyTree:
+        """The carry as the body gets it, with Variables wherever the initial carry had them."""
         return rewrapped(state.carry, self._init)
 
-    def after(self, state: _State, carry: Any, written: _Buffers) -> _State:
-        """The state after a step that gave this carry and wrote those Buffers."""
+    def after(self, state: _LoopState, carry: PyTree, written: _Buffers) -> _LoopState:
+        """The state after a step that returned `carry` and wrote the Buffers in `written`."""
         self._last = carry
         buffers = {name: written.get(name, old) for name, old in state.buffers.items()}
-        return _State(state.step + 1, _as_carry(unwrap(carry), state.carry), buffers)
+        return _LoopState(state.step + 1, _as_carry(unwrap(carry), state.carry), buffers)
 
-    def run(self, loop: Callable[[_State], tuple[_State, Any]]) -> tuple[Any, Any]:
-        """The last carry of `loop`, which calls one of JAX's, and whatever else it gives."""
+    def run(self, loop: Callable[[_LoopState], tuple[_LoopState, Any]]) -> tuple[Any, Any]:
+        """Runs `loop`, which calls one of JAX's loops. Returns the last carry and its other result.
 
-        def starting_with(carry: Any) -> Any:
-            start = _State(jnp.uint32(0), carry, self.buffers)
+        If the body widens a dtype of the carry, the loop is traced again from the wider dtype.
+        """
+
+        def starting_with(carry: PyTree) -> Any:
+            start = _LoopState(jnp.uint32(0), carry, self.buffers)
             return raising(lambda: summing_widely(lambda: loop(start)))
 
         try:
@@ -90,15 +99,15 @@ class _Loop(_Pass):
 
 
 def scan(
-    f: Callable[[Any, Any, Any], tuple[Any, Any]],
+    f: Callable[[Any, PyTree, PyTree], tuple[PyTree, PyTree]],
     params: Params,
-    init: Any,
-    xs: Any = None,
+    init: PyTree,
+    xs: PyTree = None,
     *,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """Runs `carry, y = f(params, carry, x)` along the first axis of `xs`, as one compiled loop.
 
     This is `jax.lax.scan` for a function that takes the params. In a training pass, each step has
@@ -135,23 +144,23 @@ def scan(
 
 
 def scan_entries(
-    f: Callable[[Any, Any, Any], tuple[Any, Any]],
+    f: Callable[[Any, PyTree, PyTree], tuple[PyTree, PyTree]],
     params: Params,
     stacked: Collection[str],
-    init: Any,
-    xs: Any = None,
+    init: PyTree,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
-) -> tuple[Any, Any]:
-    """`scan`, where step i sees slice i of the entries named in `stacked`."""
+) -> tuple[PyTree, PyTree]:
+    """Like `scan`, but step `i` sees only slice `i` of the entries named in `stacked`."""
     loop = _Loop(params, "lj.scan", init)
     arrays = loop.registry.arrays()
     stacks = {name: arrays[loop.registry.entry(name).name] for name in stacked}
     loop.buffers = {name: x for name, x in loop.buffers.items() if name not in stacks}
     inputs = narrow_leaves(xs), stacks
 
-    def body(state: _State, inputs: Any) -> tuple[_State, Any]:
+    def body(state: _LoopState, inputs: Any) -> tuple[_LoopState, Any]:
         x, slices = inputs
         result, written = loop.call(f, state.buffers | slices, state.step, loop.carry_of(state), x)
         if not isinstance(result, tuple) or len(result) != 2:
@@ -167,12 +176,12 @@ def scan_entries(
 def fori_loop(
     lower: TensorLike,
     upper: TensorLike,
-    f: Callable[[Any, Any, Any], Any],
+    f: Callable[[Any, Array, PyTree], PyTree],
     params: Params,
-    init: Any,
+    init: PyTree,
     *,
     unroll: int | bool | None = None,
-) -> Any:
+) -> PyTree:
     """Runs `carry = f(params, i, carry)` for `i` from `lower` to `upper - 1`, as one compiled loop.
 
     Random keys, Buffers and the carry behave as in [`lj.scan`][lj.scan]. The loop has a gradient if
@@ -202,15 +211,18 @@ def fori_loop(
     loop = _Loop(params, "lj.fori_loop", init)
     bounds = [_integer(bound, "lj.fori_loop", "bound") for bound in (lower, upper)]
 
-    def body(i: Array, state: _State) -> _State:
+    def body(i: Array, state: _LoopState) -> _LoopState:
         return loop.after(state, *loop.call(f, state.buffers, state.step, i, loop.carry_of(state)))
 
     return loop.run(lambda s: (lax.fori_loop(bounds[0], bounds[1], body, s, unroll=unroll), ()))[0]
 
 
 def while_loop(
-    cond: Callable[[Any, Any], Any], f: Callable[[Any, Any], Any], params: Params, init: Any
-) -> Any:
+    cond: Callable[[Any, PyTree], TensorLike],
+    f: Callable[[Any, PyTree], PyTree],
+    params: Params,
+    init: PyTree,
+) -> PyTree:
     """Runs `carry = f(params, carry)` while `cond(params, carry)` is true, as one compiled loop.
 
     Random keys, Buffers and the carry behave as in [`lj.scan`][lj.scan]. As in JAX, only forward
@@ -237,7 +249,8 @@ def while_loop(
     """
     loop = _Loop(params, "lj.while_loop", init)
 
-    def goes_on(state: _State) -> Array:
+    # The condition and the body use even and odd steps, so that they get different keys.
+    def should_continue(state: _LoopState) -> Array:
         pred, written = loop.call(cond, state.buffers, 2 * state.step, loop.carry_of(state))
         if written:
             raise ValueError(
@@ -246,16 +259,16 @@ def while_loop(
             )
         return _truth(pred, "the condition of lj.while_loop")
 
-    def body(state: _State) -> _State:
+    def body(state: _LoopState) -> _LoopState:
         step = 2 * state.step + 1
         return loop.after(state, *loop.call(f, state.buffers, step, loop.carry_of(state)))
 
-    return loop.run(lambda start: (lax.while_loop(goes_on, body, start), ()))[0]
+    return loop.run(lambda start: (lax.while_loop(should_continue, body, start), ()))[0]
 
 
 def cond(
-    pred: Any, f: Callable[..., Any], g: Callable[..., Any], params: Params, *args: Any
-) -> Any:
+    pred: TensorLike, f: Callable[..., PyTree], g: Callable[..., PyTree], params: Params, *args: Any
+) -> PyTree:
     """Calls `f(params, *args)` if `pred` is true, and otherwise `g(params, *args)`.
 
     This is `jax.lax.cond` for functions that take the params, so `pred` may be traced. Both
@@ -285,12 +298,12 @@ def cond(
         Variable(6., dtype=float32)
     """
     pred = _truth(pred, "the condition of lj.cond")
-    return _branch(lambda runs: lax.cond(pred, *runs), (f, g), _Pass(params, "lj.cond"), args)
+    return _branch(lambda runs: lax.cond(pred, *runs), (f, g), _BodyRunner(params, "lj.cond"), args)
 
 
 def switch(
-    index: TensorLike, branches: Sequence[Callable[..., Any]], params: Params, *args: Any
-) -> Any:
+    index: TensorLike, branches: Sequence[Callable[..., PyTree]], params: Params, *args: Any
+) -> PyTree:
     """Calls `branches[index](params, *args)`, where `index` may be traced.
 
     This is [`lj.cond`][lj.cond] for any number of branches, and treats random keys, Buffers and
@@ -323,32 +336,33 @@ def switch(
     def choose(runs: list[Callable[[], Any]]) -> Any:
         return jax.tree.map(lambda x: poison(x, valid), lax.switch(safe, runs))
 
-    return _branch(choose, branches, _Pass(params, "lj.switch"), args)
+    return _branch(choose, branches, _BodyRunner(params, "lj.switch"), args)
 
 
 def _branch(
     choose: Callable[[list[Callable[[], Any]]], Any],
     branches: Sequence[Callable[..., Any]],
-    through: _Pass,
+    runner: _BodyRunner,
     args: Sequence[Any],
 ) -> Any:
-    """Runs one of `branches`. `choose` calls JAX's form with a function for each."""
+    """Runs one of `branches`. `choose` passes a function for each to JAX's `cond` or `switch`."""
     results: list[Any] = []
 
     def plain(f: Callable[..., Any]) -> Callable[[], Any]:
         def run() -> tuple[Any, _Buffers]:
-            out, written = through.call(f, {}, None, *args)
+            out, written = runner.call(f, {}, None, *args)
             results.append(out)
-            return narrow_leaves(unwrap(out)), through.buffers | written
+            return narrow_leaves(unwrap(out)), runner.buffers | written
 
         return run
 
     out, buffers = raising(lambda: choose([*map(plain, branches)]))
-    through.commit(buffers)
+    runner.commit(buffers)
     return rewrapped(out, *results)
 
 
-def _truth(pred: Any, name: str) -> Array:
+def _truth(pred: TensorLike, name: str) -> Array:
+    """`pred` as a boolean scalar. `name` says what it is, for the error messages."""
     pred = jnp.asarray(to_operand(pred))
     if pred.size != 1:
         raise ShapeError(f"{name} is one truth value but has shape {pred.shape}; see lj.where.")
@@ -368,34 +382,44 @@ def _integer(x: Any, caller: str, noun: str) -> Any:
 
 
 class _WiderCarry(TypeError):
+    """Abandons the trace of a loop whose carry needs `dtypes`. None is a leaf that can stay."""
+
     def __init__(self, dtypes: Any) -> None:
         super().__init__(f"the carry of the loop keeps widening; it is now {dtypes}.")
         self.dtypes = dtypes
 
 
-def _as_carry(new: Any, old: Any) -> Any:
-    """`new` in the dtypes of `old`, without rounding, so that one body serves in any precision."""
+def _as_carry(new: PyTree, old: PyTree) -> PyTree:
+    """`new` in the dtypes of `old`, so that one body works in any precision.
+
+    Raises `_WiderCarry` if that would round `new`.
+    """
     structure: Any = jax.tree.structure(old)
     if structure != jax.tree.structure(new):
-        return new  # JAX explains the difference.
+        return new  # JAX will raise, and explain the difference.
     pairs = list(zip(jax.tree.leaves(new), map(jnp.asarray, jax.tree.leaves(old)), strict=True))
-    settled = [is_float(b.dtype) and not b.weak_type for _, b in pairs]  # JAX promotes the rest.
-    dtypes = [jnp.result_type(*pair) if s else None for pair, s in zip(pairs, settled, strict=True)]
+    # Only floats of a definite dtype are converted here. JAX promotes weakly typed ones itself.
+    is_fixed = [is_float(b.dtype) and not b.weak_type for _, b in pairs]
+    dtypes = [
+        jnp.result_type(*pair) if s else None for pair, s in zip(pairs, is_fixed, strict=True)
+    ]
     if any(d is not None and d != b.dtype for d, (_, b) in zip(dtypes, pairs, strict=True)):
         raise _WiderCarry(dtypes)
     return _converted(new, dtypes)
 
 
-def _converted(tree: Any, dtypes: list[Any]) -> Any:
+def _converted(tree: PyTree, dtypes: list[Any]) -> PyTree:
     leaves = zip(jax.tree.leaves(tree), dtypes, strict=True)
     converted = [x if dtype is None else jnp.astype(x, dtype) for x, dtype in leaves]
     return jax.tree.unflatten(jax.tree.structure(tree), converted)
 
 
-def rewrapped(bare: Any, *models: Any) -> Any:
-    """`bare` with a Variable wherever one of `models` has a Variable or a Constant."""
+def rewrapped(bare: PyTree, *templates: PyTree) -> PyTree:
+    """The arrays of `bare`, as Variables wherever a template has a Variable or a Constant."""
     leaves, structure = jax.tree.flatten(bare)
-    places = zip(*(jax.tree.leaves(model, is_leaf=is_variable) for model in models), strict=True)
+    places = zip(
+        *(jax.tree.leaves(template, is_leaf=is_variable) for template in templates), strict=True
+    )
     pairs = zip(leaves, places, strict=True)
     wrapped = [wrap(x) if any(map(is_variable, there)) else x for x, there in pairs]
     return jax.tree.unflatten(structure, wrapped)

@@ -10,10 +10,11 @@ import numpy as np
 from lampjax.autodiff.arguments import Arguments
 from lampjax.core.convert import is_inexact
 from lampjax.core.storage import unwrap
+from lampjax.core.types import NumpyArray, PyTree
 
 
 def check_grad(
-    f: Callable[..., Any], *args: Any, order: int = 1, rtol: float = 1e-4, atol: float = 1e-6
+    f: Callable[..., PyTree], *args: PyTree, order: int = 1, rtol: float = 1e-4, atol: float = 1e-6
 ) -> bool:
     """Checks the gradient of `f` against finite differences.
 
@@ -72,7 +73,7 @@ def check_grad(
     return True
 
 
-def _random_like(x: jax.Array, rng: np.random.Generator) -> Any:
+def _random_like(x: jax.Array, rng: np.random.Generator) -> NumpyArray:
     real = rng.standard_normal(x.shape)
     return real + 1j * rng.standard_normal(x.shape) if x.dtype.kind == "c" else real
 
@@ -80,7 +81,7 @@ def _random_like(x: jax.Array, rng: np.random.Generator) -> Any:
 def _projected(
     f: Callable[[list[jax.Array]], Any], point: list[jax.Array], rng: np.random.Generator
 ) -> Callable[[list[jax.Array]], jax.Array]:
-    """A random weighted sum of all the outputs of `f`."""
+    """A scalar function: the sum of all the outputs of `f`, with fixed random weights."""
     weights = [_random_like(y, rng) for y in f(point)]
     if not weights:
         raise TypeError("the function returns no floats, so it has no gradient to check.")
@@ -90,8 +91,9 @@ def _projected(
 
 
 def _slope(
-    f: Callable[[list[jax.Array]], jax.Array], point: list[jax.Array], i: int, direction: Any
+    f: Callable[[list[jax.Array]], jax.Array], point: list[jax.Array], i: int, direction: NumpyArray
 ) -> float:
+    """The central difference of `f` at `point`, as input `i` moves along `direction`."""
     step = 1e-6
 
     def at(offset: float) -> float:

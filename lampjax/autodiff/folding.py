@@ -10,22 +10,23 @@ from jax import Array
 
 from lampjax.autodiff.control import rewrapped, scan
 from lampjax.autodiff.passes import run_pass, state_of
-from lampjax.core.climbing import children_in, climbed, rows_of, start_table
+from lampjax.core.bottom_up import children_in, rows_of, scan_bottom_up, start_table
 from lampjax.core.convert import narrow_leaves
 from lampjax.core.errors import ShapeError
 from lampjax.core.refusals import explaining_refusals
 from lampjax.core.storage import unwrap
+from lampjax.core.types import PyTree
 from lampjax.data import Forest, Tree, Trees
 from lampjax.data.forest import Group
 from lampjax.params import Params, Scope
 
-Leaf = Callable[[Any, Any], Any]
-Node = Callable[[Any, Any, Any, Any], Any]
+Leaf = Callable[[Any, PyTree], PyTree]
+Node = Callable[[Any, PyTree, PyTree, Array], PyTree]
 
 
 def fold(
     leaf: Leaf, node: Node, params: Params, forest: Forest | Tree | Sequence[Tree]
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """Computes a state for every node of some trees, from the leaves up to the roots.
 
     This replaces a recursive function. `leaf` and `node` each take many nodes at once, along a
@@ -63,13 +64,13 @@ def fold(
     forest = as_forest(forest)
     leaves, parents, children, roots = forest.schedule()
     values = jax.tree.map(jnp.asarray, forest.values)
-    first = on_leaves(leaf, params, leaves, values)
-    table = start_table(len(forest.node_mask), (leaves.nodes, leaves.real), unwrap(first))
-    states = [first]
+    leaf_states = on_leaves(leaf, params, leaves, values)
+    table = start_table(len(forest.node_mask), (leaves.nodes, leaves.real), unwrap(leaf_states))
+    states = [leaf_states]
 
-    def step(params: Params, table: Any, real: Array, inputs: Any) -> Any:
+    def step(params: Params, table: PyTree, real: Array, inputs: Any) -> Any:
         value, children = inputs
-        states.append(_parents(node, params, real, value, children, table, first))
+        states.append(_parents(node, params, real, value, children, table, leaf_states))
         new = unwrap(states[-1])
         dtypes = jax.tree.map(jnp.result_type, table, new)
         if dtypes != jax.tree.map(jnp.result_type, table):
@@ -79,18 +80,21 @@ def fold(
     def loop(body: Callable[..., Any], start: Any, xs: Any) -> Any:
         return scan(body, params, start, xs)
 
-    own = rows_of(values, parents.nodes) if forest.parents_have_values else None
+    parent_values = rows_of(values, parents.nodes) if forest.parents_have_values else None
+    # This repeats only to trace again with wider dtypes.
     while len(parents.real):
         try:
-            table = climbed(step, table, (parents.nodes, parents.real), (own, children), loop)
+            table = scan_bottom_up(
+                step, table, (parents.nodes, parents.real), (parent_values, children), loop
+            )
             break
         except _WiderState as wider:
             table = jax.tree.map(jnp.astype, table, wider.dtypes)
     return rewrapped(rows_of(table, roots), *states), rewrapped(table, *states)
 
 
-def on_leaves(leaf: Leaf, params: Params, leaves: Group, values: Any) -> Any:
-    """`leaf` on the leaves' rows of `values`, in a pass that knows which of them are padding."""
+def on_leaves(leaf: Leaf, params: Params, leaves: Group, values: PyTree) -> PyTree:
+    """Calls `leaf` on the leaves' rows of `values`, in a pass that knows which rows are padding."""
     state, written = _call(leaf, params, leaves.real, rows_of(values, leaves.nodes))
     _check_state("leaf", state, len(leaves.real))
     if isinstance(params, Scope):
@@ -99,9 +103,15 @@ def on_leaves(leaf: Leaf, params: Params, leaves: Group, values: Any) -> Any:
 
 
 def _parents(
-    node: Node, params: Params, real: Array, value: Any, children: Array, table: Any, like: Any
+    node: Node,
+    params: Params,
+    real: Array,
+    value: PyTree,
+    children: Array,
+    table: PyTree,
+    like: PyTree,
 ) -> Any:
-    """The state of one step's nodes, given the numbers of their `children` in `table`."""
+    """The states of one step's nodes. `children` has their children's rows in `table`, or -1."""
 
     def run(mask: Array) -> tuple[Any, dict[str, Array]]:
         below = rewrapped(children_in(table, children, mask), like)
@@ -110,13 +120,15 @@ def _parents(
     state, written = run(children >= 0)
     _check_state("node", state, len(real), like)
     if written and isinstance(params, Scope):
-        # Rows of padding repeat real ones, lest they make NaNs, but must not count as those.
+        # Padding rows repeat real rows, so that they make no NaN. Run again with them masked, so
+        # that they do not count towards the Buffers.
         _, written = run((children >= 0) & real[:, None])
         params.commit({n: jnp.where(real.any(), x, params[n].value) for n, x in written.items()})
     return state
 
 
 def as_forest(trees: Forest | Tree | Sequence[Tree]) -> Forest:
+    """A Forest as it is, or one Tree or a list of them as a Forest."""
     if isinstance(trees, Forest):
         return trees
     listed = [trees] if isinstance(trees, Tree) else trees
@@ -129,7 +141,7 @@ def as_forest(trees: Forest | Tree | Sequence[Tree]) -> Forest:
 
 
 class _WiderState(TypeError):
-    """The nodes' state needs other dtypes than the leaves' has."""
+    """Abandons the trace of a fold whose inner nodes need wider dtypes than its leaves have."""
 
     def __init__(self, dtypes: Any) -> None:
         self.dtypes = dtypes
@@ -138,7 +150,10 @@ class _WiderState(TypeError):
 def _call(
     f: Callable[..., Any], params: Params, real: Array, *args: Any, is_step: bool = False
 ) -> tuple[Any, dict[str, Array]]:
-    """`f` on rows of which some are `real`, and the Buffers that it would write."""
+    """Calls `f` on rows of which `real` masks the padding.
+
+    Returns its result and the Buffers that it wrote, which the caller may commit or drop.
+    """
     if not isinstance(params, Scope):
         with explaining_refusals():
             return narrow_leaves(f(params, *args)), {}
@@ -149,7 +164,9 @@ def _call(
     return narrow_leaves(out), written
 
 
-def _check_state(name: str, state: Any, rows: int, like: Any = None) -> None:
+def _check_state(name: str, state: PyTree, rows: int, like: PyTree = None) -> None:
+    """Raises unless `state` has `rows` nodes, each with the same shapes as the nodes of `like`."""
+
     def shapes(tree: Any, start: int = 0) -> Any:
         return jax.tree.map(lambda x: str(jnp.shape(x)[start:]), unwrap(tree))
 

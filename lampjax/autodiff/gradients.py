@@ -11,14 +11,15 @@ import numpy as np
 from lampjax.autodiff.arguments import Arguments, conjugated
 from lampjax.core.convert import is_float, to_array, to_operand
 from lampjax.core.errors import ShapeError
-from lampjax.core.storage import Storage, is_variable, unwrap
+from lampjax.core.storage import Storage, TensorLike, is_variable, unwrap
+from lampjax.core.types import PyTree
 
 P = ParamSpec("P")
 Out = TypeVar("Out")
 
 
 def as_loss(value: Any) -> jax.Array:
-    """The one float that `value` holds, as an array of rank 0."""
+    """`value` as an array of rank 0. Raises unless it holds exactly one float."""
     if not isinstance(value, Storage | jax.Array | np.ndarray | np.generic | float | int):
         extra = " For (loss, extras), pass has_aux=True." if isinstance(value, tuple) else ""
         raise TypeError(f"a loss must be a scalar, but got {type(value).__name__}.{extra}")
@@ -34,7 +35,7 @@ def as_loss(value: Any) -> jax.Array:
 
 def value_and_grad(
     f: Callable[P, Out], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[P, tuple[Out, Any]]:
+) -> Callable[P, tuple[Out, PyTree]]:
     """Makes a function that gives both the result of `f` and its gradient.
 
     Args:
@@ -70,7 +71,7 @@ def value_and_grad(
 
 def grad(
     f: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[P, Any]:
+) -> Callable[P, PyTree]:
     """Makes a function that gives the gradient of `f`.
 
     The gradient has the structure of the argument. A Variable's gradient is a Variable, and an
@@ -110,7 +111,9 @@ def grad(
     return call
 
 
-def backprop(f: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+def backprop(
+    f: Callable[..., Out], params: PyTree, /, *args: Any, **kwargs: Any
+) -> tuple[Out, PyTree]:
     """Computes `f(params, *args, **kwargs)` and its gradient with respect to `params`.
 
     It is short for `lj.value_and_grad(f)(params, *args, **kwargs)`.
@@ -132,7 +135,7 @@ def backprop(f: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -
     return value_and_grad(f)(params, *args, **kwargs)
 
 
-def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
+def vjp(f: Callable[..., Out], *args: PyTree) -> tuple[Out, Callable[..., tuple[PyTree, ...]]]:
     """Computes `f(*args)`, and a function that backpropagates a gradient of that result.
 
     Args:
@@ -162,7 +165,7 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[..., tuple[Any
     bare, pull, (out, writes) = jax.vjp(outputs, arguments.primals, has_aux=True)
     arguments.commit(writes)
 
-    def pullback(g: Any = None) -> tuple[Any, ...]:
+    def pullback(g: PyTree = None) -> tuple[PyTree, ...]:
         given = jax.tree.map(jnp.ones_like, bare) if g is None else g
         (grads,) = pull(conjugated(jax.tree.map(_cotangent, bare, given, is_leaf=is_variable)))
         return arguments.like_arguments(conjugated(grads))
@@ -170,7 +173,8 @@ def vjp(f: Callable[..., Any], *args: Any) -> tuple[Any, Callable[..., tuple[Any
     return out, pullback
 
 
-def _cotangent(out: jax.Array, g: Any) -> Any:
+def _cotangent(out: jax.Array, g: TensorLike) -> Any:
+    """The user's gradient `g` for the output `out`, in the dtype that JAX's pullback needs."""
     if not jnp.issubdtype(out.dtype, jnp.inexact):
         return np.zeros(out.shape, jax.dtypes.float0)
     g = to_array(g, out.dtype)
@@ -182,6 +186,8 @@ def _cotangent(out: jax.Array, g: Any) -> Any:
 def _derivative(
     f: Callable[..., Any], argnums: int | Sequence[int], differentiate: Callable[..., Any]
 ) -> Callable[..., Any]:
+    """Applies `jax.jacrev` or `jax.jacfwd` to a function of Variables, Registries and Scopes."""
+
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(args, argnums).require_some()
@@ -193,16 +199,16 @@ def _derivative(
         blocks, (out, writes) = differentiate(outputs, has_aux=True)(arguments.primals)
         arguments.commit(writes)
         structure: Any = jax.tree.structure(out)
-        dressed = [
+        wrapped = [
             arguments.like_arguments(conjugated(block), always_wrap=True)
             for block in structure.flatten_up_to(blocks)
         ]
-        return structure.unflatten(dressed)
+        return structure.unflatten(wrapped)
 
     return call
 
 
-def jacobian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, Any]:
+def jacobian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, PyTree]:
     """Makes a function that gives the Jacobian of `f`, by reverse mode.
 
     Args:
@@ -226,7 +232,7 @@ def jacobian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[
     return _derivative(f, argnums, jax.jacrev)
 
 
-def hessian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, Any]:
+def hessian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P, PyTree]:
     """Makes a function that gives the Hessian of `f`, the Jacobian of its Jacobian.
 
     Args:
@@ -249,7 +255,7 @@ def hessian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P
     return _derivative(jacobian(f, argnums), argnums, jax.jacfwd)
 
 
-def zero_grad(tree: Any) -> Any:
+def zero_grad(tree: PyTree) -> PyTree:
     """Makes zeros in the structure of a gradient, as the start of a sum of gradients.
 
     Unlike PyTorch's function of that name it clears nothing, since no gradient is stored between

@@ -1,4 +1,12 @@
-"""`apply`: one pure pass with randomness and state, and how transforms carry a pass along."""
+"""`apply`, which runs one pass, and the steps by which a transform takes a pass inside.
+
+A Scope counts its random keys and collects its writes in a Python object, which a JAX transform
+cannot see. So each of lampjax's transforms does three things:
+
+1. Outside, `prepare_arguments` turns each Scope into a `PassState`, which is a plain pytree.
+2. Inside, `reopening` opens each PassState as a new Scope, and returns what that Scope wrote.
+3. Outside again, `commit` hands those writes to the original Scopes.
+"""
 
 import contextlib
 import dataclasses
@@ -15,6 +23,7 @@ from lampjax.core.keys import check_key
 from lampjax.core.padded import Padded
 from lampjax.core.refusals import explaining_refusals
 from lampjax.core.storage import Storage
+from lampjax.core.types import KeyArray, PyTree
 from lampjax.params import Module, Registry, Scope
 from lampjax.params.scope import Mode, PassState
 
@@ -29,9 +38,9 @@ def apply(
     params: ParamsT,
     /,
     *args: Any,
-    key: jax.Array | None = None,
+    key: KeyArray | None = None,
     training: bool = True,
-    step: Any = None,
+    step: int | jax.Array | None = None,
     **kwargs: Any,
 ) -> tuple[Out, ParamsT]:
     """Runs `f` as one pass, in which layers can draw random keys and write Buffers.
@@ -86,7 +95,7 @@ def apply(
 def run_pass(
     f: Callable[..., Out], state: PassState, /, *args: Any, **kwargs: Any
 ) -> tuple[Out, dict[str, jax.Array]]:
-    """`f` on the opened pass: its result, and the Buffers that it wrote."""
+    """Opens `state` as a Scope and calls `f` on it. Returns the result and the Buffers written."""
     in_training = state.mode.training or context.current().in_training_pass
     if real_rows := _real_rows((args, kwargs)):
         state = dataclasses.replace(state, real_rows=state.real_rows | real_rows)
@@ -98,7 +107,8 @@ def run_pass(
         return f(scope, *args, **kwargs), scope.written
 
 
-def _real_rows(arguments: Any) -> dict[int, Any]:
+def _real_rows(arguments: PyTree) -> dict[int, Any]:
+    """The row masks of the padded batches among the arguments, for `PassState.real_rows`."""
     leaves = jax.tree.leaves(arguments, lambda x: isinstance(x, Padded | Registry | Scope))
     found: dict[int, Any] = {}
     for batch in {id(x): x for x in leaves if isinstance(x, Padded)}.values():
@@ -108,7 +118,7 @@ def _real_rows(arguments: Any) -> dict[int, Any]:
 
 
 def state_of(params: object, caller: str, own_keys: bool = True) -> PassState:
-    """A Scope's PassState, or one for inference on a Registry."""
+    """The PassState of a Scope, or for a Registry, that of an inference pass with no key."""
     if isinstance(params, Scope):
         return params.pass_state(own_keys)
     if isinstance(params, Registry):
@@ -125,24 +135,28 @@ def with_states(args: Sequence[Any]) -> list[Any]:
     return [arg.pass_state() if isinstance(arg, Scope) else arg for arg in args]
 
 
-#: The types that have been seen to cross as they are. To look one up is quicker than `isinstance`.
-_ready_types: set[type] = {int, float, bool, str, type(None), Registry, PassState}
+#: Caches of the types that need no preparing, and of the types that are tuples or lists. A lookup
+#: in a set is quicker than `isinstance`.
+_prepared_types: set[type] = {int, float, bool, str, type(None), Registry, PassState}
 _sequence_types: set[type] = set()
-_HELD = {np.dtype(name) for name in ("float32", "int32", "uint8")}
-_WIDE = {np.dtype(name) for name in ("float64", "int64")}
+#: Common dtypes that JAX takes as they are, and those that it narrows.
+_KEPT_DTYPES = {np.dtype(name) for name in ("float32", "int32", "uint8")}
+_NARROWED_DTYPES = {np.dtype(name) for name in ("float64", "int64")}
 
 
-def are_ready(values: Iterable[Any]) -> bool:
-    """A quick test, on the path of every call of `lj.jit`, that `crossing` has nothing to do."""
+def are_prepared(values: Iterable[Any]) -> bool:
+    """Whether `prepare_arguments` has nothing to do. Every call of `lj.jit` runs this test."""
     waiting = [*values]
     for x in waiting:
         kind = type(x)
-        if kind in _ready_types:
+        if kind in _prepared_types:
             continue
         if kind in _sequence_types:
             waiting += x
         elif kind is np.ndarray:
-            if x.dtype not in _HELD and not (x.dtype in _WIDE and is_plainly_safe(x)):
+            if x.dtype not in _KEPT_DTYPES and not (
+                x.dtype in _NARROWED_DTYPES and is_plainly_safe(x)
+            ):
                 return False
         elif kind is dict:
             waiting += x.values()
@@ -150,7 +164,7 @@ def are_ready(values: Iterable[Any]) -> bool:
             _sequence_types.add(kind)
             waiting += x
         elif isinstance(x, jax.Array | Storage | Module):
-            _ready_types.add(kind)
+            _prepared_types.add(kind)
         elif kind is Scope or hasattr(x, "__array__"):
             return False
         else:  # Any other pytree, such as a dataclass.
@@ -158,21 +172,22 @@ def are_ready(values: Iterable[Any]) -> bool:
     return True
 
 
-def crossing(
+def prepare_arguments(
     args: Sequence[Any], kwargs: Mapping[str, Any], static: Container[int | str] = ()
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Arguments ready for a JAX transform, but for the positions and names that are `static`.
+    """Prepares arguments for a JAX transform, except at the positions and names in `static`.
 
-    A Scope becomes a PassState, and data is narrowed before JAX does so without a check.
+    A Scope becomes a PassState. 64-bit data is narrowed here, with a check, because JAX would
+    narrow it without one.
     """
 
-    def crossed(place: int | str, x: Any) -> Any:
-        if place in static or are_ready([x]):
+    def prepared(place: int | str, x: Any) -> Any:
+        if place in static or are_prepared([x]):
             return x
         return x.pass_state() if isinstance(x, Scope) else narrow_leaves(x)
 
-    positional = [crossed(i, x) for i, x in enumerate(args)]
-    return positional, {name: crossed(name, kwargs[name]) for name in sorted(kwargs)}
+    positional = [prepared(i, x) for i, x in enumerate(args)]
+    return positional, {name: prepared(name, kwargs[name]) for name in sorted(kwargs)}
 
 
 def in_order(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -181,7 +196,11 @@ def in_order(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
 
 
 def reopening(f: Callable[..., Out]) -> Callable[..., tuple[Out, Writes]]:
-    """`f` for the far side of a transform: it takes PassStates, and also returns the writes."""
+    """Wraps `f` for use inside a transform.
+
+    The wrapper opens each PassState among its arguments as a Scope. It returns the result of `f`,
+    and the Buffers that each of those Scopes wrote.
+    """
 
     @functools.wraps(f, updated=())
     def reopened(*args: Any, **kwargs: Any) -> tuple[Out, Writes]:
@@ -204,23 +223,27 @@ def reopening(f: Callable[..., Out]) -> Callable[..., tuple[Out, Writes]]:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Effects:
-    """What a part of a pass did besides giving its result."""
+    """The side effects of a part of a pass: the Buffers it wrote, and how many keys it drew."""
 
     written: dict[str, jax.Array]
     draws: int = dataclasses.field(metadata={"static": True})
 
 
-def continued(f: Callable[[Any], Out], state: PassState, earlier_draws: Any) -> tuple[Out, Effects]:
-    """`f(scope)` inside a transform that runs it once, with the keys that it would get without.
+def continued(
+    f: Callable[[Any], Out], state: PassState, earlier_draws: int | jax.Array
+) -> tuple[Out, Effects]:
+    """Calls `f(scope)` inside a transform, with the same keys that it would get outside.
 
-    `state` comes from `scope.pass_state(own_keys=False)`. Hand the Effects to `scope.commit`.
+    This is for a transform that runs `f` once, such as `remat`. `state` comes from
+    `scope.pass_state(own_keys=False)`, and `earlier_draws` from `scope.draws`. Pass the Effects on
+    to `scope.commit`.
     """
     with state.open(earlier_draws) as scope:
         return f(scope), Effects(scope.written, scope.own_draws)
 
 
 def commit(args: Sequence[Any], writes: Writes) -> None:
-    """Hands what a transform wrote to the Scopes that its PassStates came from."""
+    """Hands the Buffers written inside a transform to the Scopes among the original arguments."""
     scopes = [arg for arg in args if isinstance(arg, Scope)]
     for scope, written in zip(scopes, writes, strict=True):
         scope.commit(written)

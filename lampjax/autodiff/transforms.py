@@ -1,4 +1,4 @@
-"""`vmap`: JAX's own, for functions that take a Registry or a Scope."""
+"""`lj.vmap`: `jax.vmap` for functions that take a Registry or a Scope."""
 
 import dataclasses
 import functools
@@ -8,8 +8,9 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from lampjax.autodiff.passes import Writes, commit, crossing, in_order, reopening
+from lampjax.autodiff.passes import Writes, commit, in_order, prepare_arguments, reopening
 from lampjax.core.convert import is_inexact, widened
+from lampjax.core.types import PyTree
 from lampjax.params import Registry, Scope
 from lampjax.params.scope import PassState
 
@@ -17,7 +18,7 @@ P = ParamSpec("P")
 Out = TypeVar("Out")
 
 
-def vmap(f: Callable[P, Out], in_axes: Any = 0, out_axes: Any = 0) -> Callable[P, Out]:
+def vmap(f: Callable[P, Out], in_axes: PyTree = 0, out_axes: PyTree = 0) -> Callable[P, Out]:
     """Maps `f` over a batch as `jax.vmap` does, with the params shared among the examples.
 
     In a training pass, each example has its own random keys. A float Buffer that the examples write
@@ -62,8 +63,8 @@ def vmap(f: Callable[P, Out], in_axes: Any = 0, out_axes: Any = 0) -> Callable[P
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        crossed, named = crossing(args, kwargs)
-        out, writes = transformed(*crossed, **named)
+        prepared, named = prepare_arguments(args, kwargs)
+        out, writes = transformed(*prepared, **named)
         commit(in_order(args, kwargs), writes)
         return out
 
@@ -71,13 +72,14 @@ def vmap(f: Callable[P, Out], in_axes: Any = 0, out_axes: Any = 0) -> Callable[P
 
 
 def for_example(arg: Any, i: jax.Array) -> Any:
-    """If `arg` is a PassState, the same with keys for example or step `i` alone."""
+    """Gives a PassState the random key of example or step `i`. Any other argument is unchanged."""
     if not isinstance(arg, PassState) or arg.key is None:
         return arg
     return dataclasses.replace(arg, key=jax.random.fold_in(arg.key, i))
 
 
-def _axes(args: Sequence[Any], in_axes: Any) -> tuple[Any, ...]:
+def _axes(args: Sequence[Any], in_axes: PyTree) -> tuple[Any, ...]:
+    """The user's `in_axes` as one axis for each argument, with None for shared params."""
     shared = [isinstance(arg, Registry | Scope | PassState) for arg in args]
     if not isinstance(in_axes, tuple | list):
         return tuple(None if is_shared else in_axes for is_shared in shared)

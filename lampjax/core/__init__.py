@@ -1,1 +1,1 @@
-"""Storage and wrapping, checks, errors and the tracing context: what every other part stands on."""
+"""What every other part of lampjax builds on: the op wrapper, conversions, checks and errors."""

@@ -1,4 +1,9 @@
-"""Index checks. They raise eagerly and under `checked_jit`; plain `jax.jit` gets NaN instead."""
+"""Index checks, which raise both in eager code and under `checked_jit`.
+
+`check_index` puts a `Bounds` mark on an index. In eager code the mark raises at once. `checked_jit`
+collects the marks as an extra result, the `Faults`, and raises after the call. Plain `jax.jit`
+cannot raise, so an op also uses `poison` to turn what it read at a bad index into NaN.
+"""
 
 import dataclasses
 import functools
@@ -18,7 +23,7 @@ from lampjax.core.tuning import TunedJit
 
 @dataclasses.dataclass(frozen=True)
 class Bounds(Tag):
-    """Marks integers that must lie in [low, size)."""
+    """Marks integers that must lie in `[low, size)`. `op` and `noun` name them in the error."""
 
     op: str
     noun: str
@@ -37,7 +42,10 @@ class Bounds(Tag):
             )
 
     def collected(self, x: jax.Array, live: jax.Array | None) -> jax.Array:
-        """An offending index, or 0. It is unsigned, so that a maximum keeps negative ones too."""
+        """An index that is out of range, or else 0.
+
+        It is viewed as unsigned, so that taking a maximum keeps a negative index too.
+        """
         outside = self._outside(x)
         if live is not None and x.shape[: live.ndim] == live.shape:
             outside &= jnp.expand_dims(live, range(live.ndim, x.ndim))
@@ -46,7 +54,7 @@ class Bounds(Tag):
 
 @dataclasses.dataclass(frozen=True)
 class SubscriptBounds(Bounds):
-    """Those of `x[index]`. The audit waives them where the program discards what was read."""
+    """The bounds of `x[index]`. The audit waives them if the program discards what it read."""
 
 
 def check_index(
@@ -58,9 +66,11 @@ def check_index(
     from_end: bool = False,
     kind: type[Bounds] = Bounds,
 ) -> tuple[jax.Array, jax.Array]:
-    """`index` made safe to gather or scatter with, and where it was in range.
+    """Checks that `index` is in range for an axis of length `size`.
 
-    Pass the second result to `poison`. With `from_end`, a negative index counts from the end.
+    Returns an index that is safe to gather or scatter with, and a mask of where the given one was
+    valid. Pass the mask to `poison`. With `from_end`, a negative index counts from the end. `op`
+    and `noun` name the index in the error.
     """
     if size == 0 and index.size:
         raise IndexError(f"{op}: any {noun} is out of range for size 0.")
@@ -75,9 +85,9 @@ def check_index(
 
 
 def poison(x: jax.Array, valid: jax.Array) -> jax.Array:
-    """`x`, with NaN for value and gradient where `valid` (which broadcasts to it) is false.
+    """`x`, with NaN as its value and its gradient where `valid` is false.
 
-    Integers have no NaN, and get the value furthest from zero.
+    `valid` must broadcast to `x`. Integers have no NaN, so they get the value furthest from zero.
     """
     if is_inexact(x.dtype):
         return x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
@@ -87,20 +97,21 @@ def poison(x: jax.Array, valid: jax.Array) -> jax.Array:
     return x
 
 
-@dataclasses.dataclass(slots=True)  # A frozen one takes longer to make, as each call does.
+# Not frozen, because a frozen dataclass is slower to construct, and every call makes one.
+@dataclasses.dataclass(slots=True)
 class Faults:
-    """For each index check of a computation, an offending index, or 0."""
+    """The outcome of a computation's index checks: for each, an index out of range, or else 0."""
 
     checks: tuple[Bounds, ...]
     offenders: jax.Array | None
-    #: Makes the same checks from a `checked_jit`'s arguments, where NumPy can do that.
+    #: Makes the same checks in NumPy, from the call's arguments. It is None if NumPy cannot.
     on_host: HostCheck | None = None
 
     def any(self) -> jax.Array:
         return jnp.asarray(False) if self.offenders is None else self.offenders.any()
 
     def raise_first(self) -> None:
-        """Raises for the first fault. Under a transform, that is left to the transform."""
+        """Raises for the first failed check. Under a transform, it marks them all again instead."""
         offenders: Any = self.offenders
         if not isinstance(offenders, jax.core.Tracer):
             offenders = np.asarray(offenders)
@@ -110,12 +121,12 @@ class Faults:
             mark(offenders[i], check)
 
     def raise_for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        """`raise_first`, with no wait for the device if the arguments show that all is well."""
+        """Like `raise_first`, but skips the wait for the device if the host's check passes."""
         if self.on_host is None or not self.on_host.passes(args, kwargs):
             self.raise_first()
 
 
-# This rebuilds one in half the time that `register_dataclass` takes.
+# Registered by hand, because this unflattens in half the time that `register_dataclass` takes.
 jax.tree_util.register_pytree_node(
     Faults,
     lambda faults: ((faults.offenders,), (faults.checks, faults.on_host)),
@@ -124,7 +135,7 @@ jax.tree_util.register_pytree_node(
 
 
 def with_faults(f: Callable[[], Any]) -> tuple[Any, Faults]:
-    """`f()`, and the outcome of its index checks as data."""
+    """Calls `f()`. Returns its result, and the outcome of its index checks instead of raising."""
     return _with_faults(*jaxprs.trace(f))
 
 
@@ -138,7 +149,10 @@ def _with_faults(program: jaxprs.Program, structure: Any) -> tuple[Any, Faults]:
 
 
 def raising(f: Callable[[], Any]) -> Any:
-    """`f()`, raising for a bad index even inside a loop or branch that JAX compiles by itself."""
+    """Calls `f()`, and raises for a bad index even inside a loop or a branch.
+
+    JAX compiles those even in eager code, so the marks inside would not raise by themselves.
+    """
     if compiling():
         return f()
     result, faults = with_faults(f)
@@ -147,10 +161,11 @@ def raising(f: Callable[[], Any]) -> Any:
 
 
 def checked_jit(f: Callable[..., Any], jit: Callable[..., Any] = TunedJit, **options: Any) -> Any:
-    """`jit(f, **options)` that raises IndexError where `f` would.
+    """Like `jit(f, **options)`, but raises IndexError wherever `f` would in eager code.
 
-    A call waits for its result unless the host can check the indices from the arguments. Its
-    `deferred` is the jit itself, which returns the result and the Faults, or None for no checks.
+    A call waits for its result, unless the host can check the indices from the arguments. The
+    attribute `deferred` is the underlying jit, which does not raise. It returns the result and the
+    Faults, which are None if `f` has no checks.
     """
 
     @functools.wraps(f, updated=())

@@ -1,4 +1,4 @@
-"""A checksum of an array, computed where it is and the same however it is sharded."""
+"""A checksum of an array, which is computed on its devices and does not depend on its sharding."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ def checksum_of(x: jax.Array) -> jax.Array:
     place = jnp.uint32(1)
     for axis, length in enumerate(x.shape):
         place = place * jnp.uint32(length) + lax.broadcasted_iota(jnp.uint32, x.shape, axis)
-    # Each word goes through a bijection of its own, so that one changed word always shows.
+    # Each word is mixed with its position by a bijection, so changing any one word changes the sum.
     mixed = x.astype(jnp.uint32) ^ (place * jnp.uint32(0x9E3779B1))
     for factor in (0x85EBCA6B, 0xC2B2AE35):
         mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(factor)

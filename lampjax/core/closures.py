@@ -1,7 +1,7 @@
 """`jax.jit` for a function that closes over large arrays, such as a teacher's weights.
 
-JAX would write those into the compiled program, which then holds a second copy of them, and takes
-long to compile. Here they become arguments.
+JAX would embed those arrays in the compiled program, which then holds a second copy of them and
+takes long to compile. Here they are passed as hidden arguments instead.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,16 +15,20 @@ from lampjax.core.tracing.jaxprs import Equation, Program
 from lampjax.core.tracing.visitor import Rewrite
 from lampjax.core.tuning import TunedJit
 
-_LEAST_BYTES = 2**16
+_MIN_BYTES = 2**16
 
 
 def is_worth_passing(constant: Any) -> bool:
+    """Whether a closed-over value is a concrete array that is too large to embed in a program."""
     is_known = not isinstance(constant, jax.core.Tracer)
-    return is_known and getattr(constant, "nbytes", 0) >= _LEAST_BYTES
+    return is_known and getattr(constant, "nbytes", 0) >= _MIN_BYTES
 
 
 class ClosureJit:
-    """`TunedJit(f, **options)`. `place(x)` puts a closed-over array on the devices, once."""
+    """Like `TunedJit(f, **options)`, with the large arrays that `f` closes over as arguments.
+
+    `place(x)` puts such an array on the devices. It is called once for each, on the first call.
+    """
 
     def __init__(self, f: Callable[..., Any], place: Callable[[Any], Any], **options: Any) -> None:
         trace, constants = jax.jit(f).trace, list[Any]()
@@ -49,7 +53,8 @@ class ClosureJit:
         if self._placed is None:
             found = {id(x): x for x in _large_constants(self._trace(*args).jaxpr)}
             self._constants[:] = found.values()
-            # Someone may write to a NumPy array, and this very call may donate an argument.
+            # Copy a NumPy array, which the user may write to, and an array that is also an
+            # argument, which this call may donate.
             given = {id(x) for x in jax.tree.leaves(args)}
             with jax.core.eval_context():
                 self._placed = [
@@ -66,7 +71,10 @@ def _large_constants(program: Program) -> Iterator[Any]:
 
 
 def _large_constants_inside(eqn: Equation) -> Iterator[Any]:
-    """JAX lifts constants out of loops and branches, but a jit keeps its own."""
+    """The large constants in the programs that `eqn` holds.
+
+    JAX lifts constants out of loops and branches, but an inner jit keeps its own.
+    """
     if eqn.primitive.name in ("jit", "scan", "while", "cond"):
         for inner in (*eqn.params.values(), *eqn.params.get("branches", ())):
             if isinstance(inner, core.Jaxpr | core.ClosedJaxpr):
@@ -74,6 +82,8 @@ def _large_constants_inside(eqn: Equation) -> Iterator[Any]:
 
 
 class _Substitute(Rewrite):
+    """Runs a program with some of its constants, given by their `id`s, replaced by other values."""
+
     def __init__(self, by_id: dict[int, Any]) -> None:
         self._by_id = by_id
 

@@ -1,7 +1,9 @@
-"""Refuses `prediction - targets` for shapes (N, 1) and (N,), where no whole program is at hand.
+"""Refuses `prediction - targets` for shapes `(N, 1)` and `(N,)`, outside `lj.jit`.
 
-Shapes alone cannot tell that from `t[:, None] - centres`. So a Variable notes whether it is
-a product's one output, or data that the user has wrapped. The audit's `pairs.py` knows more.
+Shapes alone cannot tell that mistake from `t[:, None] - centres`. So a Variable can have a *role*:
+"prediction" if it comes from a matrix product with one output, or "data" if the user wrapped it.
+Only a column with a role is refused. Where the whole program is traced, `autodiff/audit/pairs.py`
+makes a better check.
 """
 
 from collections.abc import Sequence
@@ -27,15 +29,16 @@ def _role(x: Any) -> str | None:
 
 
 def note_prediction(column: Storage, op: str, args: Sequence[Any]) -> None:
-    """For the result of `op`, whose last axis has length 1."""
+    """Gives `column`, the result of `op`, the role "prediction" if it is one or comes from one."""
     if op in _PRODUCTS or any(_role(x) == "prediction" for x in args):
         note_role(column, "prediction")
 
 
 def check_difference(*operands: Any) -> None:
+    """Raises if one of the two operands is a column with a role, and the other a vector of data."""
     for column, vector in (operands, operands[::-1]):
         role = _role(column)
-        # The audit finds a prediction's pairs, and accepts those that are used as a table.
+        # Under the audit, leave predictions to it, since it also accepts pairs that are intended.
         is_suspect = role == "data" or (role == "prediction" and not context.current().audited)
         if is_suspect and _role(vector) == "data":
             shapes = np.shape(column), np.shape(vector)

@@ -1,7 +1,7 @@
-"""The only ambient state. It selects checks, recording and forms, never values.
+"""lampjax's only ambient state. It chooses checks, recording and kernels, but never values.
 
-It is a JAX user context, and so part of every cache key: a body that `jit` or `scan` traced under
-one setting is never reused under another.
+It is a JAX user context, and so part of every cache key. A function that `jit` or `scan` traced
+under one setting is never reused under another.
 """
 
 from collections.abc import Callable
@@ -12,13 +12,13 @@ import jax
 
 
 class Observer(Protocol):
-    """Sees each op and each layer call while a function is traced."""
+    """A hook that sees each op and each layer call, as the debugging tools need to."""
 
     def op(self, name: str, run: Callable[[], Any], operands: Any) -> Any:
-        """Returns `run()`, the bare result of the op `name` on `operands`."""
+        """Must return `run()`, which computes the op `name` on `operands` as a plain array."""
 
     def layer(self, module: Any, run: Callable[[], Any]) -> Any:
-        """Returns `run()`, which calls `module`."""
+        """Must return `run()`, which calls `module`."""
 
 
 class Gpu(NamedTuple):
@@ -33,20 +33,24 @@ class Gpu(NamedTuple):
 class Context(NamedTuple):
     observer: Observer | None = None
     in_training_pass: bool = False
-    #: Whether a gradient of a bare Registry asks for a mode. That of `lj.explain` trains nothing.
+    #: Whether `Registry.training` raises when the weights are differentiated. `lj.explain` turns
+    #: this off, since its gradient trains nothing.
     asks_for_mode: bool = True
-    #: Ops keep to ordinary primitives, with no form per platform, so that converters can read them.
+    #: Whether ops must use only ordinary primitives, with no kernels for particular platforms, so
+    #: that converters can translate the program.
     portable: bool = False
-    #: The GPU that the program is certain to run on, so that ops need no form for other platforms.
+    #: The GPU that the program is certain to run on, so that ops can skip other platforms' kernels.
     gpu: Gpu | None = None
-    #: The same for a CPU.
+    #: Whether the program is certain to run on a CPU.
     on_cpu: bool = False
-    #: The Trainer runs the step again, without this, if any check in it fails. So code may assume
-    #: the usual case and check that, where a branch would make a GPU wait for the host.
+    #: Whether code may assume the usual case and check that assumption, in place of a branch that
+    #: would make a GPU wait for the host. If a check fails, the Trainer runs the step again with
+    #: this off.
     optimistic: bool = False
     #: The axes of the mesh that split weights and not batches, as in tensor parallelism.
     model_axes: tuple[str, ...] = ()
-    #: The audit will read the whole program, so an op need not judge a broadcast by itself.
+    #: Whether the audit will read the whole program, so that ops need not check broadcasts
+    #: themselves.
     audited: bool = False
 
 

@@ -1,4 +1,8 @@
-"""The one door through which data becomes an array. Nothing is narrowed to a different number."""
+"""Converts the user's data to JAX arrays, and raises where that would silently change a number.
+
+Without x64 mode, JAX *narrows* 64-bit data to 32 bits with no check. Ordinary rounding of floats is
+fine, but a large id or a timestamp would become a different one.
+"""
 
 import numbers
 import sys
@@ -9,31 +13,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
+from jax.typing import DTypeLike
 
 from lampjax.core.storage import Storage
+from lampjax.core.types import NumpyArray, PyTree
 
 _X64_REPAIR = 'call jax.config.update("jax_enable_x64", True) at start-up'
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: DTypeLike) -> bool:
     """Whether `dtype` has gradients: a float, or a complex number."""
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
 def is_half(dtype: Any) -> bool:
-    """Whether `dtype` is a float too short to accumulate in."""
+    """Whether `dtype` is a float of fewer than 32 bits, which is too short to accumulate in."""
     return is_float(dtype) and dtype.itemsize < 4
 
 
 def at_run_time(constant: Any) -> jax.Array:
-    """`constant`, hidden from XLA, which would work out what follows from it while compiling.
+    """Hides `constant` from XLA, so that what depends on it is computed at run time.
 
-    It does that an element at a time, so a window or a scatter over an image would take a minute.
+    XLA folds constants an element at a time, so compiling a window or a scatter over a constant
+    image would take a minute.
     """
     return jax.lax.optimization_barrier(jnp.asarray(constant))
 
@@ -43,7 +50,7 @@ def widened(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if is_half(x.dtype) else x
 
 
-def as_dtype(dtype: Any) -> np.dtype[Any]:
+def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """The dtype that `dtype` names. Raises where JAX would quietly use a narrower one."""
     if dtype is float or dtype is int or dtype is complex:
         return jax.dtypes.canonicalize_dtype(dtype)
@@ -53,12 +60,15 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
     return resolved
 
 
-def is_traced(x: Any) -> bool:
+def is_traced(x: object) -> bool:
     return isinstance(x.value if isinstance(x, Storage) else x, jax.core.Tracer)
 
 
 def as_number(x: Any, name: str) -> Any:
-    """A setting as a float, or as a scalar array if it is traced, as in a sweep under `vmap`."""
+    """Checks that the setting `name` is a real scalar, and returns it as a float.
+
+    A traced setting, as in a sweep under `vmap`, stays an array.
+    """
     x = x.value if isinstance(x, Storage) else x
     is_scalar = isinstance(x, jax.Array | np.ndarray | np.generic) and not x.ndim
     if isinstance(x, bool) or not (
@@ -68,8 +78,8 @@ def as_number(x: Any, name: str) -> Any:
     return x.astype(jnp.result_type(x, float)) if is_traced(x) else float(x)
 
 
-def to_numpy(data: Any) -> npt.NDArray[Any]:
-    """Numeric `data` as a NumPy array of its own dtype, without a copy where it is one already."""
+def to_numpy(data: Any) -> NumpyArray:
+    """Numeric `data` as a NumPy array of its own dtype. A NumPy array is not copied."""
     try:
         array = np.asarray(_readable(data))
         if array.dtype == object:  # A table whose columns differ in type.
@@ -88,7 +98,8 @@ def to_numpy(data: Any) -> npt.NDArray[Any]:
     return array
 
 
-def _not_numbers(data: Any, array: npt.NDArray[Any]) -> str:
+def _not_numbers(data: Any, array: NumpyArray) -> str:
+    """The error message for `data`, which NumPy converted to an `array` that is not numeric."""
     if hasattr(data, "columns") and hasattr(data, "items"):
         for name, column in data.items():
             try:
@@ -125,9 +136,10 @@ def check_keeps_imaginary(source: np.dtype[Any], target: np.dtype[Any]) -> None:
         raise TypeError(f"{target} would drop the imaginary part. Take the .real or abs() first.")
 
 
-def narrow(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """`array` in the dtype that JAX will hold it in. Raises if its numbers do not survive that."""
-    if array.dtype == bool:  # XLA takes each true to be the byte 1, which a file's need not be.
+def narrow(array: NumpyArray) -> NumpyArray:
+    """`array` in the dtype that JAX will hold it in. Raises if that would spoil its numbers."""
+    # XLA needs each true to be the byte 1, but booleans from a file may be any non-zero byte.
+    if array.dtype == bool:
         return np.asarray(array.view(np.uint8) != 0)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype.itemsize < array.dtype.itemsize and array.size and not is_plainly_safe(array):
@@ -139,14 +151,14 @@ def narrow(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
     return array.astype(dtype, copy=False)
 
 
-def is_plainly_safe(array: npt.NDArray[Any]) -> bool:
-    """A quick test, for a small batch, that its numbers are far inside the range of 32 bits."""
+def is_plainly_safe(array: NumpyArray) -> bool:
+    """A quick test that a small array can be narrowed. False means that a full check is needed."""
     if not 0 < array.size <= 2**16 or array.dtype.kind not in "iuf":
         return False
     return array.item(array.argmin()) >= -(2**24) and array.item(array.argmax()) <= 2**24
 
 
-def _check_fits(array: npt.NDArray[Any], dtype: np.dtype[Any]) -> None:
+def _check_fits(array: NumpyArray, dtype: np.dtype[Any]) -> None:
     limits = jnp.iinfo(dtype)
     for extreme in (array.min().item(), array.max().item()):
         if not limits.min - 1 < extreme < limits.max + 1:
@@ -156,8 +168,12 @@ def _check_fits(array: npt.NDArray[Any], dtype: np.dtype[Any]) -> None:
             )
 
 
-def check_survives_float32(array: npt.NDArray[Any]) -> None:
-    """Raises if float32 would overflow, or change a count or an offset. The array is not empty."""
+def check_survives_float32(array: NumpyArray) -> None:
+    """Raises if float32 would overflow, or change an id, a count or a timestamp.
+
+    Float32 holds every integer up to 2**24. Rounding a larger number is harmless if it is a
+    measurement, so heuristics tell the two cases apart. `array` must not be empty.
+    """
     exact_below = 2.0**24
     if not max(np.fmax.reduce(array, None), -np.fmin.reduce(array, None)) > exact_below:
         return
@@ -178,29 +194,29 @@ def check_survives_float32(array: npt.NDArray[Any]) -> None:
         )
 
 
-def _are_round(large: npt.NDArray[Any]) -> npt.NDArray[np.bool_]:
-    """Which have at most six significant digits, as 2.5e11 has. Float32 keeps all six."""
+def _are_round(large: NumpyArray) -> npt.NDArray[np.bool_]:
+    """Which numbers have at most six significant digits, as 2.5e11 has. Float32 keeps all six."""
     digits = large / 10.0 ** (np.floor(np.log10(np.abs(large))) - 5)
     # The tolerance is for the last bits of a computed power, as in np.geomspace.
     return np.abs(digits - np.round(digits)) <= 1e-14 * np.abs(digits)
 
 
-def _are_counts(large: npt.NDArray[Any], changed: npt.NDArray[np.bool_]) -> npt.NDArray[np.bool_]:
-    """Which are ids or counts: whole numbers that are not round, and not whole by chance."""
+def _are_counts(large: NumpyArray, changed: npt.NDArray[np.bool_]) -> npt.NDArray[np.bool_]:
+    """Which numbers look like ids or counts: whole, not round, and not whole by chance."""
     whole = large == np.floor(large)
     counts = whole & changed
     counts[counts] = ~_are_round(large[counts])
-    # Float64 has few bits for the fraction of a large number, so some measurements have none.
+    # A large float64 has few bits left for its fraction, so some measurements are whole by chance.
     by_chance = np.minimum(np.spacing(np.abs(large)), 1).sum()
     return counts & (whole.all() or counts.sum() > by_chance + 10 * np.sqrt(by_chance))
 
 
-def _are_offsets(large: npt.NDArray[Any], array: npt.NDArray[Any]) -> bool:
-    """Whether the meaning of the `large` values of `array` lies in their differences."""
+def _are_offsets(large: NumpyArray, array: NumpyArray) -> bool:
+    """Whether the `large` values of `array` matter by their differences, as timestamps do."""
     sizes = np.abs(large)
     top = sizes.max()
     if not ((abs(array) > top / 64) & (abs(array) < top / 2)).any():
-        # They stand together far above the rest, as timestamps do.
+        # The large values form a cluster far above the rest, as timestamps do.
         highest = sizes[sizes >= top / 2]
         if 0 < np.ptp(highest) < top / 100 or not _are_round(highest).all():
             return True
@@ -208,7 +224,7 @@ def _are_offsets(large: npt.NDArray[Any], array: npt.NDArray[Any]) -> bool:
 
 
 def to_operand(data: Any) -> Any:
-    """`data` as something a jitted function takes. A Python number keeps its weak type."""
+    """Converts `data` to an argument for a jitted function. A Python number stays weakly typed."""
     if isinstance(data, Storage):
         return data.value
     if isinstance(data, jax.Array | int):
@@ -232,7 +248,7 @@ def _holds_arrays(data: Any) -> bool:
 
 
 def _joined(data: Any, dtype: Any = None) -> jax.Array:
-    """A nested list with JAX arrays in it as one array. The other parts go through the checks."""
+    """Converts a nested list that holds JAX arrays to one array, and checks its other members."""
 
     def checked(part: Any) -> Any:
         if isinstance(part, list | tuple) and _holds_arrays(part):
@@ -244,8 +260,11 @@ def _joined(data: Any, dtype: Any = None) -> jax.Array:
     return jnp.asarray(checked(data))
 
 
-def to_array(data: Any, dtype: Any = None) -> jax.Array:
-    """`data` as a JAX array that shares no memory with it. A named dtype permits rounding."""
+def to_array(data: Any, dtype: DTypeLike | None = None) -> jax.Array:
+    """Converts `data` to a JAX array that shares no memory with the user's NumPy arrays.
+
+    Naming a `dtype` allows floats to be rounded to it.
+    """
     if _holds_arrays(data):
         data = _joined(data, dtype)
     if isinstance(data, Storage):
@@ -264,11 +283,11 @@ def to_array(data: Any, dtype: Any = None) -> jax.Array:
         return jnp.asarray(array.astype(dtype))
 
 
-def narrow_leaves(tree: Any) -> Any:
-    """`tree` with the arrays that are not JAX's narrowed, before JAX does so without a check."""
+def narrow_leaves(tree: PyTree) -> PyTree:
+    """Narrows each array of `tree` that is not a JAX array, before JAX does so without a check."""
 
     def is_foreign(x: Any) -> bool:
-        # Classes such as np.float32 have the method too.
+        # Classes such as np.float32 have `__array__` too.
         return hasattr(x, "__array__") and not isinstance(x, jax.Array | type)
 
     return jax.tree.map(lambda x: narrow(to_numpy(x)) if is_foreign(x) else x, tree)

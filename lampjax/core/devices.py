@@ -1,4 +1,4 @@
-"""Which NVIDIA GPU a program is meant for. It may be one that this machine does not have."""
+"""Finds which NVIDIA GPU a program is compiled for, which this machine need not have."""
 
 import functools
 from collections.abc import Iterable
@@ -9,10 +9,11 @@ from jax.sharding import AbstractMesh
 
 from lampjax.core import context
 from lampjax.core.context import Gpu
+from lampjax.core.types import PyTree
 
 
 def gpu_among(devices: Iterable[Any]) -> Gpu | None:
-    """The oldest of the devices, if they are all NVIDIA GPUs."""
+    """The oldest GPU among the devices, or None unless they are all NVIDIA GPUs."""
     devices = list(devices)
     if not devices or not all(_is_nvidia(device) for device in devices):
         return None
@@ -34,6 +35,7 @@ def _nvidia_devices() -> list[Any]:
 
 @functools.cache
 def local_gpu() -> Gpu | None:
+    """The oldest NVIDIA GPU of this machine, or None if it has none."""
     return gpu_among(_nvidia_devices())
 
 
@@ -42,8 +44,8 @@ def target_gpu() -> Gpu | None:
     return context.current().gpu or local_gpu()
 
 
-def devices_of(tree: Any) -> set[Any]:
-    """The devices that the shardings of a tree's arrays, or `jax.ShapeDtypeStruct`s, name."""
+def devices_of(tree: PyTree) -> set[Any]:
+    """The devices in the shardings of a tree's arrays or `jax.ShapeDtypeStruct`s."""
     leaves = (x for x in jax.tree.leaves(tree) if not isinstance(x, jax.core.Tracer))
     shardings = {getattr(x, "sharding", None) for x in leaves}
     return {

@@ -1,8 +1,11 @@
-"""Turns on JAX's cache of compiled programs, in a folder of our own, and looks after that folder.
+"""Turns on JAX's cache of compiled programs in a folder of lampjax's, and maintains that folder.
 
-JAX names each program by all that it depends on but the processor, and reads and writes it. Left
-alone, it would never replace a damaged file, and would warn of it in every run. Its own limit on
-the size is not used: that reads the whole folder at each write, under a lock between processes.
+JAX itself reads and writes the files. This module fills three gaps:
+
+- JAX's key for a program leaves out the processor, so each kind of processor gets its own folder.
+- JAX never replaces a damaged file, and warns about it in every run. Such a file is deleted here.
+- JAX's limit on the size reads the whole folder at each write, under a lock between processes. So
+  that limit is left off, and the folder is trimmed here from time to time.
 """
 
 import contextlib
@@ -21,31 +24,36 @@ from jax.experimental.compilation_cache import compilation_cache
 _MOST_BYTES, _MOST_PROGRAMS = 2**30, 4000
 _SECONDS_BETWEEN_TRIMS = 30
 _FOLDER = "jax_compilation_cache_dir"
-#: JAX's default and our value, for each option that goes with the folder.
+#: The options that are set along with the folder: JAX's default, and lampjax's value.
 _OPTIONS = {
-    # A script's wait is mostly made of programs that each take less than a second.
+    # Most of a script's compile time goes on programs that each take less than a second.
     "jax_persistent_cache_min_compile_time_secs": (1.0, 0.05),
     # XLA's own files there would make a compilation fail when the disk is full.
     "jax_persistent_cache_enable_xla_caches": ("xla_gpu_per_fusion_autotune_cache_dir", "none"),
 }
-_COMPLAINT = re.compile(r"Error (reading|writing) persistent compilation cache entry for '(.*?)'")
+_CACHE_WARNING = re.compile(
+    r"Error (reading|writing) persistent compilation cache entry for '(.*?)'"
+)
 
 
 def keep_programs_on_disk() -> None:
-    """Does nothing if the user has set up JAX's cache or turned it off, or it cannot be private."""
+    """Turns the cache on, unless the user has set it up or turned it off, or it is not private."""
     settings = jax.config.values
     if settings[_FOLDER] is not None or not settings["jax_enable_compilation_cache"]:
         return
-    with contextlib.suppress(OSError, RuntimeError):  # There may not even be a home.
+    with contextlib.suppress(OSError, RuntimeError):  # The user may have no home folder.
         home = Path(os.environ.get("XDG_CACHE_HOME", ""))
         root = (home if home.is_absolute() else Path.home() / ".cache") / "lampjax"
         folder = root / f"programs-{_processor()}"
         if _is_made_private(root) and _is_made_private(folder):
-            _Keeper(folder).start()
+            _CacheManager(folder).start()
 
 
 def _is_made_private(folder: Path) -> bool:
-    """Whoever can write to the folder can run code in this process."""
+    """Creates `folder` if need be, and tells whether only this user can write to it.
+
+    Anyone who can write a compiled program there can run code in this process.
+    """
     folder.mkdir(0o700, parents=True, exist_ok=True)
     if not hasattr(os, "getuid"):
         return True
@@ -58,18 +66,20 @@ def _is_made_private(folder: Path) -> bool:
 
 
 def _processor() -> str:
-    """A name for what machine code depends on. XLA also cuts loops up by the number of cores."""
+    """A name for this kind of processor and its number of cores, by which XLA splits loops."""
     try:
         with open("/proc/cpuinfo", encoding="utf-8") as lines:
             first = iter(lines.readline, "\n")
             kind = [x for x in first if x.startswith(("model", "flags", "Features", "CPU "))]
         cores = len(os.sched_getaffinity(0))
-    except OSError:  # Other systems do not tell as readily, so each machine keeps to itself.
+    except OSError:  # Without /proc, use a separate folder for each machine.
         kind, cores = [platform.node()], os.cpu_count() or 1
     return f"{platform.machine()}-{hashlib.sha256(repr((kind, cores)).encode()).hexdigest()[:12]}"
 
 
-class _Keeper:
+class _CacheManager:
+    """Maintains the cache's folder, by listening to the events that JAX reports as it compiles."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._is_in_use = folder, False
         self._next_trim = 0.0
@@ -94,7 +104,8 @@ class _Keeper:
     def _before_compiling(self, event: str, *args: object, **details: object) -> None:
         if not (self._is_in_use and event.endswith("backend_compile_duration")):
             return
-        # GPUs tune a program together, and would wait for ever for a process that had it already.
+        # Stop if the user has chosen another folder, or has started several processes. Those
+        # autotune a program together, and would hang if one of them found it in its cache.
         if jax.config.values[_FOLDER] != str(self._folder) or jax.distributed.is_initialized():
             self._stop()
         elif warnings.filters[:1] != [self._filter]:
@@ -102,16 +113,18 @@ class _Keeper:
             warnings.filters[:] = [self._filter, *others]  # type: ignore[index]
 
     def match(self, warning: str) -> bool:
-        """Hides JAX's warnings about this cache, as a pattern in `warnings.filters`.
+        """Whether to hide a warning. `warnings.filters` calls this as it would a regex's `match`.
 
-        They are also the only word of a damaged file. Once that is gone, JAX writes it again.
+        It hides JAX's warnings about this cache. They are also the only sign of a damaged file, so
+        this deletes the file, and JAX then writes it again.
         """
-        if not self._is_in_use or (complaint := _COMPLAINT.match(warning)) is None:
+        if not self._is_in_use or (complaint := _CACHE_WARNING.match(warning)) is None:
             return False
         with contextlib.suppress(OSError):
             action, program = complaint.groups()
             files = [x for x in self._folder.iterdir() if x.name.startswith(f"{program}-")]
-            # The warning does not say which of that name. A failed write left the newest.
+            # The warning gives the function's name, which several files may have. After a failed
+            # write, the damaged file is the newest.
             for file in files if action == "reading" else sorted(files, key=os.path.getmtime)[-1:]:
                 file.unlink(missing_ok=True)
         return True
@@ -120,14 +133,15 @@ class _Keeper:
         is_due = self._is_in_use and time.monotonic() >= self._next_trim
         if is_due and event == "/jax/compilation_cache/cache_misses":
             self._next_trim = time.monotonic() + _SECONDS_BETWEEN_TRIMS
-            with contextlib.suppress(OSError):  # Another process may be at it too.
-                self._folder.parent.mkdir(0o700, exist_ok=True)  # In case the user has emptied it.
+            with contextlib.suppress(OSError):  # Another process may be trimming too.
+                # In case the user has deleted the folders.
+                self._folder.parent.mkdir(0o700, exist_ok=True)
                 self._folder.mkdir(0o700, exist_ok=True)
                 trim(self._folder.parent, _MOST_BYTES, _MOST_PROGRAMS)
 
 
 def trim(root: Path, most_bytes: int, most_programs: int) -> None:
-    """Removes the programs, of any processor, that were used longest ago."""
+    """Deletes the least recently used programs, of any processor, until both limits are met."""
     files = [(file, file.stat()) for file in root.glob("programs-*/*-cache")]
     files.sort(key=lambda pair: -max(pair[1].st_atime, pair[1].st_mtime))
     total = 0

@@ -6,17 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from lampjax.core.types import KeyArray
 
-def is_key(x: Any) -> bool:
+
+def is_key(x: object) -> bool:
     """Whether `x` is an array of typed JAX keys."""
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def check_key(key: Any) -> jax.Array:
-    """`key` as one typed JAX key."""
+def check_key(key: Any) -> KeyArray:
+    """Checks that `key` is one random key, and converts a raw `uint32` key to a typed one."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype == "uint32" and shape in ((2,), (4,)):
-        # The bits do not say which generator they are for, so it is the default if that fits.
+        # Raw bits do not say which generator they are for. Use the default one if the length fits
+        # it.
         default = jax.config.values["jax_default_prng_impl"]
         of_four = default if "rbg" in default else "rbg"
         return jax.random.wrap_key_data(key, impl="threefry2x32" if shape == (2,) else of_four)
@@ -27,7 +30,7 @@ def check_key(key: Any) -> jax.Array:
 
 
 def on_data(fn: Callable[[Any], jax.Array], x: Any) -> jax.Array:
-    """`fn(x)`; for keys, which NumPy cannot hold, the keys made of `fn` of their bits."""
+    """Applies `fn` to an array, or to the raw bits of random keys, which NumPy cannot hold."""
     if not is_key(x):
         return fn(x)
     return jax.random.wrap_key_data(fn(jax.random.key_data(x)), impl=jax.random.key_impl(x))

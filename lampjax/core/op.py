@@ -1,12 +1,12 @@
-"""The one place where ops are wrapped, checked, compiled and recorded.
+"""The `@op` decorator, which converts, checks, compiles and records every op.
 
-An op is a function on bare JAX arrays whose annotations say which arguments are tensors:
+An op's *body* is a function on plain JAX arrays, whose annotations say which arguments are tensors:
 
     @op(widen=True)
     def softmax(x: Floats, axis: int = -1) -> Array: ...
 
 Callers may pass any `TensorLike` for those, and get a Variable back. Every other argument is an
-option. Options are static, with lists turned into tuples, unless they are traced or named `key`.
+*option*. Options are static, with lists turned into tuples, unless they are traced or named `key`.
 """
 
 import contextlib
@@ -49,10 +49,12 @@ Mask: TypeAlias = Annotated[Any, "mask"]
 #: A tensor of which the op reads a part. A large NumPy array, such as a mapped file, reaches the
 #: body as it is, so that only that part is copied.
 Source: TypeAlias = Annotated[Any, "source"]
-#: An option that is a number, or a tensor of numbers that has no say in the result's dtype.
+#: An option that is either a number or a tensor of numbers. It does not affect the result's dtype.
 Numbers: TypeAlias = Annotated[Any, "numbers"]
 
-_Options: TypeAlias = tuple[tuple[str, type, Any], ...]
+#: The static part of a call: the operands' names, and each option's name, type and value. The type
+#: keeps 1, 1.0 and True apart in the cache.
+_StaticArgs: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, type, Any], ...]]
 _OPERATORS = ("add", "subtract", "multiply", "divide")
 _LARGE_BYTES = 1 << 20
 # JAX reports wrong shapes as TypeError or ValueError, in these words.
@@ -82,15 +84,20 @@ def op(
     checks: bool | str = False,
     name: str | None = None,
 ) -> Any:
-    """Makes an op of `body`.
+    """Turns a function on plain arrays into an op. Use it as `@op`, or as `@op(...)` with options.
 
-    `widen` computes half precision in float32 and rounds once at the end. With "later", the body
-    gets half precision as it is, for a kernel that widens it while reading.
+    Args:
+        body: The function.
+        widen: If True, half precision is computed in float32 and rounded once at the end. With
+            "later", the body gets half precision as it is, for a kernel that widens it while
+            reading.
+        jit: False for a body that needs concrete values or takes a function.
+        checks: True for a body that checks values although it takes no Index. It may instead name
+            an optional argument, so that only calls with that argument pay for checks.
+        name: The op's name in messages. The default is the body's name.
 
-    `jit=False` is for a body
-    that needs concrete values or takes a function. `checks` is for a body that checks values
-    although it takes no Index. It may instead name an optional argument, so that calls without that
-    argument do not pay for checks. `name` replaces the body's own in messages.
+    Returns:
+        The op, or without `body`, a decorator.
     """
     if body is None:
         return functools.partial(op, widen=widen, jit=jit, checks=checks, name=name)
@@ -123,22 +130,25 @@ def _describe_for_callers(wrapper: Any, of_body: inspect.Signature) -> None:
 
 
 def _kind(annotation: Any) -> str | None:
-    """Which tensor annotation this is, looking through `| None`."""
+    """The label of a tensor annotation, such as "floats" for `Floats | None`, or else None."""
     for candidate in (annotation, *typing.get_args(annotation)):
         if typing.get_origin(candidate) is Annotated:
             return candidate.__metadata__[0]
     return None
 
 
-def _static(option: Any) -> Any:
+def _hashable(option: Any) -> Any:
+    """An option in a hashable form, with arrays and lists turned into numbers and tuples."""
     if isinstance(option, Storage | jax.Array | np.ndarray | np.generic):
         option = np.asarray(option).tolist()
     if isinstance(option, list | tuple | range):
-        return tuple(_static(item) for item in option)
+        return tuple(_hashable(item) for item in option)
     return option
 
 
 class _Op:
+    """The implementation of one op. `call` runs on every call, and `run` only when it is traced."""
+
     def __init__(
         self,
         body: Callable[..., Any],
@@ -171,8 +181,8 @@ class _Op:
         return self.compile(functools.partial(checked_jit, jit=jax.jit))
 
     def compile(self, jit: Callable[..., Any]) -> Callable[..., Any]:
-        def run(plan: tuple[tuple[str, ...], _Options], *operands: Any) -> Any:
-            return self.run(plan, *operands)
+        def run(static: _StaticArgs, *operands: Any) -> Any:
+            return self.run(static, *operands)
 
         run.__name__ = run.__qualname__ = self.name
         return jit(run, static_argnums=0, inline=True)
@@ -187,6 +197,10 @@ class _Op:
         return named.items()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Variable":
+        """Splits the arguments into traced operands and static options, and runs the op.
+
+        The result is a Constant if some operand is a Constant and none can carry a gradient.
+        """
         names: list[str] = []
         operands: list[Any] = []
         options: list[tuple[str, type, Any]] = []
@@ -208,7 +222,7 @@ class _Op:
                 elif name == "key" or _is_traced(value):
                     operand = unwrap(value)
                 else:
-                    options.append((name, type(value), _static(value)))
+                    options.append((name, type(value), _hashable(value)))
                     continue
                 names.append(name)
                 operands.append(operand)
@@ -216,22 +230,22 @@ class _Op:
                     has_variable |= value.needs_grad
                     has_constant |= not value.needs_grad
                 elif name != "key" and not has_variable:
-                    has_variable, constant = _sources(value)
+                    has_variable, constant = _gradient_sources(value)
                     has_constant |= constant
             if has_wide_int:
                 operands = [
-                    _fitted(x, self.kinds[name], operands) if type(x) is int else x
+                    _int_without_overflow(x, self.kinds[name], operands) if type(x) is int else x
                     for name, x in zip(names, operands, strict=True)
                 ]
-            plan = (tuple(names), tuple(options))
+            static = (tuple(names), tuple(options))
             observer = context.current().observer
             checks = self.always_checks or self.checked_argument in names
             if observer is not None:
-                result = observer.op(self.name, lambda: self.run(plan, *operands), operands)
+                result = observer.op(self.name, lambda: self.run(static, *operands), operands)
             elif not self.jit or on_host or (checks and _any_traced(operands)):
-                result = self.run(plan, *operands)
+                result = self.run(static, *operands)
             else:
-                result = (self.compiled_with_checks if checks else self.compiled)(plan, *operands)
+                result = (self.compiled_with_checks if checks else self.compiled)(static, *operands)
             if self.name in columns.DIFFERENCES:
                 columns.check_difference(*args, *kwargs.values())
         except (TypeError, ValueError, IndexError, OverflowError) as error:
@@ -241,9 +255,9 @@ class _Op:
             columns.note_prediction(variable, self.name, args)
         return variable
 
-    def run(self, plan: tuple[tuple[str, ...], _Options], *operands: Any) -> Any:
-        """The body on its operands, once they have been checked against their annotations."""
-        names, options = plan
+    def run(self, static: _StaticArgs, *operands: Any) -> Any:
+        """Checks and converts the operands as their annotations say, and calls the body."""
+        names, options = static
         given = dict(zip(names, operands, strict=True))
         tensors = {
             name: x if kind == "source" and _is_large(x) else jax.tree.map(jnp.asarray, x)
@@ -252,7 +266,8 @@ class _Op:
         }
         floats = [x for x in jax.tree.leaves(tensors) if is_float(x.dtype)]
         dtype = jnp.result_type(*floats or [jnp.float32])
-        if is_half(dtype):  # It would round whole numbers above 256.
+        # Half precision would round integers above 256, so use float32 with them.
+        if is_half(dtype):
             numbers = {name: x for name, x in tensors.items() if self.kinds[name] != "index"}
             if any(map(_is_long_integer, jax.tree.leaves(numbers))):
                 tensors, dtype = jax.tree.map(widened, tensors), np.dtype(np.float32)
@@ -264,7 +279,8 @@ class _Op:
         leading = []
         if self.rest is not None and self.rest in arguments:
             leading = [*map(arguments.pop, self.positional), *arguments.pop(self.rest)]
-        # A user who forbids rank promotion means that of `x + y`, not that inside a layer norm.
+        # A user who forbids rank promotion means it for `x + y`, not for the inside of an op such
+        # as a layer norm.
         with (
             contextlib.nullcontext()
             if self.name in _OPERATORS
@@ -274,6 +290,7 @@ class _Op:
         return result.astype(dtype) if widen and is_float(result.dtype) else result
 
     def checked(self, name: str, x: Any, float_dtype: Any) -> Any:
+        """Checks the tensor `x` against its annotation, which may convert integers to floats."""
         match self.kinds[name]:
             case "tensors" if not x:
                 raise ValueError(f"{name} is empty; it needs at least one tensor.")
@@ -293,7 +310,7 @@ class _Op:
         return x
 
     def explained(self, error: Exception, names: list[str], operands: list[Any]) -> Exception:
-        """`error` with the op's name and operands in its message, as a ShapeError if it is one."""
+        """`error` with the op's name and operands in its message. A wrong shape is a ShapeError."""
         message = str(error)
         if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
             return error
@@ -313,8 +330,8 @@ class _Op:
         return kind(message).with_traceback(error.__traceback__)
 
 
-def _sources(value: Any) -> tuple[bool, bool]:
-    """Whether `value` holds something that may carry a gradient, and whether a Constant."""
+def _gradient_sources(value: Any) -> tuple[bool, bool]:
+    """Whether `value` holds anything that may carry a gradient, and whether it holds a Constant."""
     if not isinstance(value, list | tuple):
         return isinstance(value, jax.Array), False
     leaves = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Storage))
@@ -322,8 +339,8 @@ def _sources(value: Any) -> tuple[bool, bool]:
     return sum(isinstance(x, Storage | jax.Array) for x in leaves) > len(constants), bool(constants)
 
 
-def _fitted(number: int, kind: str, operands: list[Any]) -> Any:
-    """A Python int in a type that holds it. JAX would wrap 300 round to meet a uint8 tensor."""
+def _int_without_overflow(number: int, kind: str, operands: list[Any]) -> Any:
+    """A Python int in a type that can hold it. Beside a uint8 tensor, JAX would wrap 300 to 44."""
     dtypes = [x.dtype for x in operands if hasattr(x, "dtype")]
     if kind in ("floats", "inexact") or (
         kind != "index" and any(dtype.kind not in "biu" for dtype in dtypes)
@@ -336,6 +353,7 @@ def _fitted(number: int, kind: str, operands: list[Any]) -> Any:
 
 
 def _is_long_integer(x: Any) -> bool:
+    """Whether `x` has an integer dtype that half precision cannot hold exactly."""
     return x.dtype.kind in "iu" and x.dtype.itemsize > 1 and not getattr(x, "weak_type", False)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from lampjax.core.convert import is_traced
 from lampjax.core.tracing.marks import Tag, mark
+from lampjax.core.types import PyTree
 
 
 class Padded(abc.ABC):
@@ -21,36 +22,36 @@ class Padded(abc.ABC):
 
     @abc.abstractmethod
     def row_masks(self) -> list[Any]:
-        """For each kind of row that is padded, which of them are real."""
+        """For each kind of padded row, such as nodes or edges, a mask of the real rows."""
 
     @abc.abstractmethod
     def owners(self, rows: int) -> Any:
-        """For an array of its own with so many rows, the example that each belongs to."""
+        """The example that each row belongs to, for this batch's arrays that have `rows` rows."""
 
 
 @dataclasses.dataclass(frozen=True)
 class PaddedRows(Tag):
-    """Marks an array whose first axis has rows of padding, so that a sum over it can be refused."""
+    """Marks an array whose first axis has rows of padding, for `autodiff/audit/padding.py`."""
 
     is_outlined: ClassVar[bool] = False
     ndim: int
-    #: False for the ends of edges, which are numbers of nodes.
+    #: True for features. False for the ends of edges, which are indices of nodes.
     are_values: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class LayerNodes(Tag):
-    """Marks the nodes that a graph layer takes, and then those that it gives.
+    """Marks the input nodes of a graph layer, and then its output nodes.
 
-    The result has the padding of the input: a mask on the edges hides no node.
+    The audit gives the output the padding of the input, since masking edges does not mask any node.
     """
 
     is_outlined: ClassVar[bool] = False
     is_result: bool
 
 
-def with_padding_marked(arrays: Any, *, are_values: bool = True) -> Any:
-    """The pytree `arrays`, with that mark on each array that is traced."""
+def with_padding_marked(arrays: PyTree, *, are_values: bool = True) -> PyTree:
+    """The pytree `arrays`, with a `PaddedRows` mark on each traced array."""
 
     def marked(x: Any) -> Any:
         return mark(x, PaddedRows(x.ndim, are_values)) if is_traced(x) and x.ndim else x
@@ -62,8 +63,8 @@ def is_padded(x: object) -> bool:
     return isinstance(x, Padded)
 
 
-def first_axes(batch: Any) -> list[int]:
-    """For each field of a batch that has rows, how many examples it may hold."""
+def first_axes(batch: PyTree) -> list[int]:
+    """The batch size that each field of `batch` implies. Scalar fields are left out."""
     fields = jax.tree.leaves(batch, is_leaf=is_padded)
     return [x.examples if is_padded(x) else x.shape[0] for x in fields if _has_rows(x)]
 

@@ -1,4 +1,7 @@
-"""The repairs for JAX's errors about Variables and Scopes, which JAX words in terms of pytrees."""
+"""Adds advice to the errors that JAX raises when it refuses a Variable or a Scope.
+
+JAX describes those mistakes in terms of pytrees, which does not tell a user what to change.
+"""
 
 import contextlib
 import re
@@ -12,7 +15,8 @@ NEEDS_AN_ARRAY = (
 )
 _DIFFERS = "JAX tells a Variable, which a layer or an op gives, from a plain array."
 _VARIABLE = r"lampjax\.variable\.(Variable|Constant)|CustomNode\((Variable|Constant)\["
-#: Each repair with the patterns that JAX's message must all hold. The first that fits is given.
+#: Each piece of advice, with the patterns that must all occur in JAX's message. The first that fits
+#: is used.
 _REPAIRS = {
     f"{_DIFFERS} lj.scan, lj.fori_loop and lj.while_loop take either. For JAX's loop, start the "
     f"carry as lj.Variable(x), or keep it plain. {_BARE}": (_VARIABLE, "carry|cond_fun|body_fun"),
@@ -33,7 +37,7 @@ _REPAIRS = {
 
 @contextlib.contextmanager
 def explaining_refusals() -> Iterator[None]:
-    """Adds the repair, as a note, to an error in which JAX refuses a Variable or a Scope."""
+    """A `with` block that adds the advice, as a note, to any such error raised inside it."""
     try:
         yield
     except (TypeError, ValueError, IndexError) as error:

@@ -22,7 +22,7 @@ def is_symbolic(length: Any) -> bool:
 
 
 def at_least(name: str, value: Any, least: int) -> int:
-    """`value` as an int, which must be `least` or more."""
+    """Checks that the argument `name` is an integer of at least `least`, and returns it."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer but is {value!r}.")
     if value < least:
@@ -36,7 +36,7 @@ def as_shape(shape: int | Sequence[int]) -> Shape:
 
 
 def as_axis(axis: int, ndim: int) -> int:
-    """`axis` counted from the front."""
+    """Checks `axis` against the rank `ndim`, and returns it as a non-negative number."""
     if isinstance(axis, bool) or not isinstance(axis, int):
         raise TypeError(f"an axis is one integer, but got {axis!r}.")
     if not -ndim <= axis < ndim:
@@ -45,7 +45,7 @@ def as_axis(axis: int, ndim: int) -> int:
 
 
 def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
-    """The axes that `axis` names, counted from the front, in the order given."""
+    """The axes that `axis` names, as non-negative numbers in the order given. None is all axes."""
     if axis is None:
         return tuple(range(ndim))
     axes = tuple(as_axis(a, ndim) for a in (axis if isinstance(axis, Sequence) else (axis,)))
@@ -55,6 +55,7 @@ def as_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
 
 
 def makes_all_pairs(column: Shape, vector: Shape) -> bool:
+    """Whether shapes such as `(N, 1)` and `(N,)` would broadcast to all `(N, N)` pairs."""
     is_column = len(column) > len(vector) > 0 and column[-2:] == (vector[-1], 1)
     return is_column and vector[-1] not in (0, 1)
 
@@ -68,7 +69,7 @@ def all_pairs_complaint(column: Shape, vector: Shape) -> str:
 
 
 def check_broadcast(*arrays: Any) -> Shape:
-    """The shape that `arrays` broadcast to."""
+    """The shape that `arrays` broadcast to. Raises ShapeError if they do not."""
     shapes = [jnp.shape(array) for array in arrays]
     try:
         return jnp.broadcast_shapes(*shapes)
@@ -77,9 +78,9 @@ def check_broadcast(*arrays: Any) -> Shape:
 
 
 def check_features(*arrays: Any) -> Shape:
-    """`check_broadcast` for an op that matches up the features of its arguments.
+    """Like `check_broadcast`, for an op that matches up the features of its arguments.
 
-    It refuses to stretch a column over a vector, whatever their lengths.
+    It also refuses to broadcast a column `(N, 1)` against a vector `(M,)`, whatever their lengths.
     """
     for a, b in itertools.permutations(dict.fromkeys(map(jnp.shape, arrays)), 2):
         if len(a) > len(b) > 0 and a[-1] == 1 != b[-1]:
@@ -88,7 +89,7 @@ def check_features(*arrays: Any) -> Shape:
 
 
 def broadcast_to(x: jax.Array, shape: Shape, name: str) -> jax.Array:
-    """`x`, the argument called `name`, stretched to `shape`."""
+    """Broadcasts `x` to `shape`. If it cannot, the error calls the argument `name`."""
     if x.ndim > len(shape) or any(
         got not in (1, want) for got, want in zip(x.shape[::-1], shape[::-1], strict=False)
     ):
@@ -97,7 +98,7 @@ def broadcast_to(x: jax.Array, shape: Shape, name: str) -> jax.Array:
 
 
 def along(vector: jax.Array, axis: int, ndim: int) -> jax.Array:
-    """`vector` laid along one axis of a tensor of rank `ndim`, ready to broadcast."""
+    """Reshapes `vector` to rank `ndim`, with its elements along `axis`, ready to broadcast."""
     return jnp.expand_dims(vector, [i for i in range(ndim) if i != axis])
 
 

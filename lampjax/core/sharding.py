@@ -1,16 +1,18 @@
 """How arrays are laid out over a mesh of devices."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-Tree = TypeVar("Tree")
+from lampjax.core.types import PyTree
+
+TreeT = TypeVar("TreeT")
 
 
 def checked_mesh(mesh: Mesh) -> Mesh:
-    """`mesh` with Auto axes, on which the compiler works out the layout of every op."""
+    """Checks `mesh`, and returns it with Auto axes, on which the compiler shards each op."""
     if not isinstance(mesh, Mesh):
         raise TypeError(
             f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}. "
@@ -24,25 +26,25 @@ def checked_mesh(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
 
-def meshes_of(arrays: Any) -> list[AbstractMesh]:
-    """The ambient mesh, and those in the types of a pytree of arrays. Each may be empty."""
+def meshes_of(arrays: PyTree) -> list[AbstractMesh]:
+    """The mesh of `jax.set_mesh`, and the mesh in the type of each array. Any may be empty."""
     own = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
     return [jax.sharding.get_abstract_mesh(), *own]
 
 
-def mesh_of(arrays: Any) -> AbstractMesh | None:
+def mesh_of(arrays: PyTree) -> AbstractMesh | None:
     """The mesh of several devices that the compiler may split the arrays over, if there is one."""
     return next((mesh for mesh in meshes_of(arrays) if mesh.size > 1 and mesh.auto_axes), None)
 
 
-def devices_sharing(arrays: Any) -> int:
-    """Among how many devices the compiler may split the arrays."""
+def devices_sharing(arrays: PyTree) -> int:
+    """The number of devices that the compiler may split the arrays over."""
     mesh = mesh_of(arrays)
     return 1 if mesh is None else mesh.size
 
 
-def shapes_of(tree: Tree) -> Tree:
-    """The shapes and dtypes of the arrays, on no mesh."""
+def shapes_of(tree: TreeT) -> TreeT:
+    """A `jax.ShapeDtypeStruct` for each array, with no sharding."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
@@ -51,12 +53,12 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def split_along(mesh: Mesh, axis: int) -> NamedSharding:
-    """One axis of an array divided among all the devices of `mesh`."""
+    """The sharding that splits one axis of an array over all the devices of `mesh`."""
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, mesh.axis_names))
 
 
 def split_weight(mesh: Mesh, shape: Sequence[int]) -> NamedSharding:
-    """A weight divided along its longest axis that divides evenly; replicated if it has none."""
+    """The sharding that splits a weight's longest axis that divides evenly, or else replicates."""
     even = [axis for axis, length in enumerate(shape) if length and length % mesh.size == 0]
     if not even:
         return replicated(mesh)

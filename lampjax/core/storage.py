@@ -1,19 +1,22 @@
-"""The storage beneath Variable and Constant, so that ops wrap results without importing them."""
+"""The base class of Variable and Constant, which lets ops wrap results without importing them."""
 
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, Union
 
 import jax
 import numpy.typing as npt
 
+from lampjax.core.types import PyTree
+
 if TYPE_CHECKING:
     from lampjax.variable import Variable
 
-#: What every op and layer takes: a Variable, a JAX or NumPy array, a number or a nested list.
+#: The type of a tensor argument of any op or layer: a Variable, a JAX or NumPy array, a number, or
+#: a nested list of those.
 TensorLike: TypeAlias = Union["Variable", jax.Array, npt.ArrayLike]
 
 
 class Storage:
-    """One array. Unflattening may put anything in its place, so nothing here validates."""
+    """Holds one array. JAX may unflatten any object into its place, so nothing validates it."""
 
     __slots__ = ("_role", "_value")
     _value: Any
@@ -35,12 +38,12 @@ _set_value = Storage.__dict__["_value"].__set__
 
 
 def detach(x: Any) -> Any:
-    """`stop_gradient`, free for an array that no transform is following."""
+    """`stop_gradient`, which is skipped for an array that is not traced."""
     return jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
 
 
 def wrap(array: Any, needs_grad: bool = True) -> "Variable":
-    """A Variable, or a Constant, around `array` as it is."""
+    """Wraps `array`, unconverted, in a Variable, or in a Constant if not `needs_grad`."""
     wrapped: Variable = object.__new__(Storage._classes[needs_grad])
     _set_value(wrapped, array)
     return wrapped
@@ -50,6 +53,6 @@ def is_variable(x: object) -> bool:
     return isinstance(x, Storage)
 
 
-def unwrap(tree: Any) -> Any:
+def unwrap(tree: PyTree) -> PyTree:
     """`tree` with each Variable replaced by its array."""
     return jax.tree.map(lambda x: x.value if is_variable(x) else x, tree, is_leaf=is_variable)

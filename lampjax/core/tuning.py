@@ -16,13 +16,13 @@ from lampjax.core.tracing import jaxprs
 _OPTIONS = {
     # cuBLAS multiplies faster than the kernels that XLA would generate, and needs no compiling.
     "xla_gpu_enable_triton_gemm": False,
-    # To join products that share an input, XLA copies their weights, and then parts their results.
+    # To merge products that share an input, XLA would copy their weights and split the result.
     "xla_gpu_dot_merger_threshold_mb": 0,
-    # It would copy every activation unless the rows are a multiple of 8, which cuBLAS does not
-    # need. The kernels pad the lengths that do matter.
+    # This pass copies every activation to pad its rows to a multiple of 8, which cuBLAS does not
+    # need. lampjax's kernels pad the lengths that do matter.
     "xla_disable_hlo_passes": "cublas-pad-for-gemms",
 }
-#: Timing each product's candidates takes longer than the rest of compiling, and gains nothing.
+#: Autotuning the matrix products takes longer than the rest of compiling, and gains nothing.
 #: Convolutions do need it: cuDNN's first guess can be slower by orders of magnitude.
 _WITHOUT_AUTOTUNING = _OPTIONS | {"xla_gpu_autotune_level": 0}
 
@@ -35,11 +35,14 @@ def is_outside_transforms() -> bool:
 
 
 class _HasConvolution(Exception):
-    """Ends a trace that was going to be compiled without autotuning."""
+    """Abandons a trace for compiling without autotuning, which a convolution needs."""
 
 
 class TunedJit:
-    """`jax.jit(f, **options)`. Any `compiler_options` among them take precedence over ours."""
+    """Like `jax.jit(f, **options)`, with lampjax's compiler options on a GPU.
+
+    Any `compiler_options` among the `options` take precedence.
+    """
 
     def __init__(self, f: Callable[..., Any], **options: Any) -> None:
         self._f, self._options = f, options
@@ -50,7 +53,7 @@ class TunedJit:
         return self.choose()(*args, **kwargs)
 
     def choose(self) -> Callable[..., Any]:
-        """What a call runs now. To call that directly saves a microsecond."""
+        """The function that a call would run now. Calling it directly saves a microsecond."""
         # Only the outermost jit may have compiler options.
         is_plain = devices.local_gpu() is None or not is_outside_transforms()
         return self._plain if is_plain else self._tuned
@@ -69,12 +72,12 @@ class TunedJit:
 
     def clear_cache(self) -> None:
         self._plain.clear_cache()
-        for name in ("_traced_once", "_quick", "_autotuned"):
+        for name in ("_traced_once", "_without_autotuning", "_autotuned"):
             if name in vars(self):
                 vars(self)[name].clear_cache()
 
     def _staged(self, use: Callable[[Any], Any], arguments: Any) -> Any:
-        """For the devices that the arguments name, even if this machine does not have them."""
+        """Calls `use` on the jit for the arguments' devices, which this machine need not have."""
         named = devices.devices_of(arguments)
         gpu = devices.gpu_among(named) if named else devices.local_gpu()
         if gpu is None:
@@ -83,21 +86,22 @@ class TunedJit:
             return self._with_tuned(use)
 
     def _with_tuned(self, use: Callable[[Any], Any]) -> Any:
+        """Calls `use` on the tuned jit, which autotunes once a convolution has been seen."""
         if not self._autotunes:
             try:
-                return use(self._quick)
+                return use(self._without_autotuning)
             except _HasConvolution:
                 self._autotunes = True
         return use(self._autotuned)
 
     @functools.cached_property
     def _traced_once(self) -> Any:
-        """Both tuned forms call this, so that changing from one to the other repeats no trace."""
+        """The inner jit that both tuned jits call, so that switching does not trace `f` again."""
         static = {name: x for name, x in self._options.items() if name.startswith("static_")}
         return jax.jit(self._f, inline=True, **static)
 
     @functools.cached_property
-    def _quick(self) -> Any:
+    def _without_autotuning(self) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
             equations = jaxprs.distinct_equations(self._traced_once.trace(*args, **kwargs).jaxpr)
             if any(eqn.primitive.name == "conv_general_dilated" for eqn in equations):

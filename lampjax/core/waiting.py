@@ -1,7 +1,7 @@
-"""Says that JAX is compiling, whenever that has taken a second.
+"""Shows a notice that JAX is compiling, whenever compiling has taken more than a second.
 
 It listens to the events that JAX reports, so it covers the user's own `jax.jit` too. The notice
-appears in a terminal or in Jupyter. A log file gets none.
+appears in a terminal or in Jupyter, but not in a log file.
 """
 
 import contextlib
@@ -13,11 +13,12 @@ from typing import Any
 
 import jax
 
-_PATIENCE = 1.0
-#: Stages of work that follow each other within so many seconds are one wait.
-_GAP = 0.25
-_TICK = 0.1
-_STAGES = "/jax/core/compile/"
+#: How long compiling may take before the notice appears.
+_DELAY_SECONDS = 1.0
+#: Stages that follow each other within this time count as one wait.
+_GAP_SECONDS = 0.25
+_TICK_SECONDS = 0.1
+_STAGE_EVENTS = "/jax/core/compile/"
 _TEXT = "JAX is compiling ({} s)"
 _MAIN = threading.main_thread()
 
@@ -32,11 +33,12 @@ def _shell() -> Any:
 
 
 def _cell() -> object:
+    """The number of the notebook cell that is running, or None outside IPython."""
     return getattr(_shell(), "execution_count", None)
 
 
-class _Watch:
-    """Follows the tracing, lowering and compiling of the main thread."""
+class _CompileWatcher:
+    """Times the main thread's tracing, lowering and compiling, and shows the notice when due."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -47,43 +49,43 @@ class _Watch:
         self._cell: object = None
 
     def on_start(self, event: str, *args: object, **details: object) -> None:
-        if not event.startswith(_STAGES) or threading.current_thread() is not _MAIN:
+        if not event.startswith(_STAGE_EVENTS) or threading.current_thread() is not _MAIN:
             return
         self._depth += 1
         if self._depth > 1:
             return
         with self._lock:
             now, cell = time.monotonic(), _cell()
-            if now - self._last_ended > _GAP or cell != self._cell:
+            if now - self._last_ended > _GAP_SECONDS or cell != self._cell:
                 self._began, self._cell, self._notice = now, cell, None
             if self._notice is None and (notice := _new_notice()):
                 self._notice = notice
                 threading.Thread(target=self._tick, args=[notice], daemon=True).start()
 
     def on_end(self, event: str, *args: object, **details: object) -> None:
-        if not event.startswith(_STAGES) or threading.current_thread() is not _MAIN:
+        if not event.startswith(_STAGE_EVENTS) or threading.current_thread() is not _MAIN:
             return
         self._depth = max(0, self._depth - 1)
         if not self._depth:
-            with self._lock:  # At once, since the program may print next.
+            with self._lock:  # Clear the notice at once, since the program may print next.
                 self._last_ended = time.monotonic()
                 if self._notice is not None:
                     self._notice.end(round(self._last_ended - self._began))
 
     def _tick(self, notice: "_TerminalNotice | _NotebookNotice") -> None:
         while True:
-            time.sleep(_TICK)
+            time.sleep(_TICK_SECONDS)
             with self._lock:
                 now = time.monotonic()
-                is_over = not self._depth and now - self._last_ended > _GAP
+                is_over = not self._depth and now - self._last_ended > _GAP_SECONDS
                 if is_over or notice is not self._notice or _cell() != self._cell:
                     return
-                if self._depth and now - self._began >= _PATIENCE:
+                if self._depth and now - self._began >= _DELAY_SECONDS:
                     notice.show(round(now - self._began))
 
 
 class _TerminalNotice:
-    """A line below the cursor, which stays where it is, at the end of a progress bar, say."""
+    """A line below the cursor. The cursor does not move, so a progress bar is not disturbed."""
 
     def __init__(self) -> None:
         self._shown: int | None = None
@@ -138,6 +140,6 @@ def _new_notice() -> _TerminalNotice | _NotebookNotice | None:
 
 
 def announce_long_compilations() -> None:
-    watch = _Watch()
+    watch = _CompileWatcher()
     jax.monitoring.register_scalar_listener(watch.on_start)
     jax.monitoring.register_event_duration_secs_listener(watch.on_end)

@@ -1,4 +1,4 @@
-"""How Registries and Modules show, as text and in a notebook."""
+"""Shows Registries and Modules, as text and as HTML for a notebook."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,10 +15,11 @@ from lampjax.params.spec import Entry
 if TYPE_CHECKING:
     from lampjax.params.module import Module
 
-_MOST_BYTES = 190_000
-#: A longer table has its histograms in block characters, which take a third of the bytes.
-_MOST_DRAWN = 300
-_BAR = 60
+_MAX_HTML_BYTES = 190_000
+#: A table with more rows draws its histograms in block characters and not in SVG, which takes a
+#: third of the bytes.
+_MAX_SVG_ROWS = 300
+_BAR_PIXELS = 60
 
 
 def _role(entry: Entry) -> str:
@@ -56,7 +57,10 @@ def registry_text(entries: Sequence[Entry], leaves: Mapping[str, Any]) -> str:
 
 
 def registry_html(entries: Sequence[Entry], leaves: Mapping[str, Any]) -> str:
-    """A row an entry. Bars on one log scale make a vanishing or exploding entry stand out."""
+    """A table with a row for each entry.
+
+    Bars on a shared log scale make an entry with vanishing or exploding values stand out.
+    """
     stats = {name: stats_of(np.asarray(x)) for name, x in leaves.items() if not unreadable(x)}
     sizes = [math.log10(found.rms) for found in stats.values() if found.rms]
     top = max(sizes, default=0)
@@ -70,13 +74,13 @@ def registry_html(entries: Sequence[Entry], leaves: Mapping[str, Any]) -> str:
         if found is None:
             yield markup.text(unreadable(x) if _is_array(x) else repr(x))
             return
-        yield _histogram(np.asarray(x), found, drawn=len(entries) <= _MOST_DRAWN)
+        yield _histogram(np.asarray(x), found, drawn=len(entries) <= _MAX_SVG_ROWS)
         ends = dict.fromkeys(_short(end) for end in (found.low, found.high) if end is not None)
         alarm = found.faults and markup.alarm(found.faults)
         yield ", ".join(filter(None, (" to ".join(ends), alarm)))
         yield "" if found.rms is None else _short(found.rms)
         if found.rms:
-            length = 2 + (_BAR - 2) * (1 - (top - math.log10(found.rms)) / decades)
+            length = 2 + (_BAR_PIXELS - 2) * (1 - (top - math.log10(found.rms)) / decades)
             yield f'<i style="width:{length:.0f}px"></i>'
         else:
             yield ""
@@ -85,7 +89,7 @@ def registry_html(entries: Sequence[Entry], leaves: Mapping[str, Any]) -> str:
     if spoiled := sum(bool(found.faults) for found in stats.values()):
         facts.append(markup.alarm(f"NaN or inf in {markup.counted(spoiled, 'entry', 'entries')}"))
     header = ("name", "shape", "dtype", "role", "values", "range", "rms", "log scale")
-    rows = markup.within_size([markup.row(cells(entry)) for entry in entries], _MOST_BYTES)
+    rows = markup.within_size([markup.row(cells(entry)) for entry in entries], _MAX_HTML_BYTES)
     return markup.frame("Registry", facts, markup.table(header, rows) if rows else "")
 
 
@@ -98,36 +102,39 @@ def _histogram(x: Any, stats: Stats, drawn: bool) -> str:
     heights = np.ceil(counts / max(counts.max(), 1) * (16 if drawn else 8)).astype(int)
     if not drawn:
         return "".join(" ▁▂▃▄▅▆▇█"[height] for height in heights)
-    outline = "".join(f"V{16 - height}h5" for height in heights)
-    return f'<svg viewBox="0 0 80 16"><path d="M0 16{outline}V16"/></svg>'
+    path = "".join(f"V{16 - height}h5" for height in heights)
+    return f'<svg viewBox="0 0 80 16"><path d="M0 16{path}V16"/></svg>'
 
 
-class Outline:
-    """A Module as its displays need it."""
+class _ModuleTree:
+    """A Module's type, settings and parts, in the form that its displays need."""
 
     def __init__(self, module: "Module") -> None:
         self.type, self.path = type(module).__name__, module._lj_path
         self.settings: dict[str, Any] = {}
-        #: What is inside it, by name: Outlines, Parameters and the functions among them.
+        #: The sub-modules, Parameters and functions inside the module, with their names.
         self.parts: list[tuple[str, Any]] = []
         for field in module._lj_fields:
             value, unnamed = vars(module)[field], field == module._unnamed_field
             members = _members(value, "" if unnamed else field)
             if unnamed or any(isinstance(x, Parameter) or _is_module(x) for _, x in members):
-                self.parts += [(name, Outline(x) if _is_module(x) else x) for name, x in members]
+                self.parts += [
+                    (name, _ModuleTree(x) if _is_module(x) else x) for name, x in members
+                ]
             elif not field.startswith("_"):
                 self.settings[field] = value
         if module._lj_transform is not None:
             self.type = f"{module._lj_transform} {self.type}"
 
     def call(self) -> str:
+        """The settings in brackets, like the arguments of a call to the constructor."""
         shown = (f"{name}={_setting(x)}" for name, x in self.settings.items() if x is not None)
         return f"({markup.shorten(', '.join(shown), 110)})"
 
     def parameters(self) -> dict[str | None, Parameter]:
         found: dict[str | None, Parameter] = {}
         for _, part in self.parts:
-            if isinstance(part, Outline):
+            if isinstance(part, _ModuleTree):
                 found |= part.parameters()
             elif isinstance(part, Parameter):
                 found[part.name] = part
@@ -153,48 +160,49 @@ def _setting(x: Any) -> str:
     return str(getattr(x, "__name__", None) or repr(x))
 
 
-def _leaf(outline: Outline, name: str, part: Any) -> str:
+def _leaf(tree: _ModuleTree, name: str, part: Any) -> str:
+    """The text for a Parameter or a function among the parts of a module."""
     if not isinstance(part, Parameter):
         return _setting(part)
-    here = f"{outline.path}.{name}".strip(".")
+    here = f"{tree.path}.{name}".strip(".")
     return repr(part) if part.name == here else f"tied to {part.name}"
 
 
 def module_text(module: "Module", most_lines: int = 40) -> str:
-    def lines(outline: Outline, label: str, indent: str) -> Iterator[str]:
-        head = f"{indent}{label}{outline.type}{outline.call()}"
-        yield head.removesuffix("()") if outline.parts else head
-        for name, part in outline.parts:
-            if isinstance(part, Outline):
+    def lines(tree: _ModuleTree, label: str, indent: str) -> Iterator[str]:
+        head = f"{indent}{label}{tree.type}{tree.call()}"
+        yield head.removesuffix("()") if tree.parts else head
+        for name, part in tree.parts:
+            if isinstance(part, _ModuleTree):
                 yield from lines(part, f"{name}: ", indent + "  ")
             else:
-                yield f"{indent}  {name and f'{name}: '}{_leaf(outline, name, part)}"
+                yield f"{indent}  {name and f'{name}: '}{_leaf(tree, name, part)}"
 
-    found = [markup.shorten(line, 160) for line in lines(Outline(module), "", "")]
+    found = [markup.shorten(line, 160) for line in lines(_ModuleTree(module), "", "")]
     if len(found) > most_lines:
         found[most_lines:] = [f"  ... {len(found) - most_lines:,} more lines"]
     return "\n".join(found)
 
 
 def module_html(module: "Module") -> str:
-    """A tree that folds. A large model starts with its inner layers folded."""
-    outline = Outline(module)
-    unfold = len(outline.parameters()) <= 24
-    left = _MOST_BYTES - 20_000
+    """A tree of collapsible layers. In a large model, the inner layers start collapsed."""
+    tree = _ModuleTree(module)
+    unfold = len(tree.parameters()) <= 24
+    left = _MAX_HTML_BYTES - 20_000
 
     def spent(html: str) -> str:
         nonlocal left
         left -= len(html.encode())
         return html
 
-    def parts(outline: Outline) -> str:
+    def parts(tree: _ModuleTree) -> str:
         shown = []
-        for i, (name, part) in enumerate(outline.parts):
+        for i, (name, part) in enumerate(tree.parts):
             if left < 0:
-                shown.append(markup.note(f"… {len(outline.parts) - i:,} more"))
+                shown.append(markup.note(f"… {len(tree.parts) - i:,} more"))
                 break
-            if not isinstance(part, Outline):
-                leaf = markup.note(markup.text(_leaf(outline, name, part), 200))
+            if not isinstance(part, _ModuleTree):
+                leaf = markup.note(markup.text(_leaf(tree, name, part), 200))
                 shown.append(spent(f"<div>{markup.text(name)} {leaf}</div>"))
                 continue
             head = f"{markup.text(name)} <b>{markup.text(part.type)}</b>{markup.text(part.call())}"
@@ -206,5 +214,5 @@ def module_html(module: "Module") -> str:
             shown.append(opening + parts(part) + spent("</div></details>"))
         return "".join(shown)
 
-    facts = [markup.text(outline.call()[1:-1]), markup.counted(outline.count(), "parameter")]
-    return markup.frame(outline.type, facts, f'<div class="lj-tree">{parts(outline)}</div>')
+    facts = [markup.text(tree.call()[1:-1]), markup.counted(tree.count(), "parameter")]
+    return markup.frame(tree.type, facts, f'<div class="lj-tree">{parts(tree)}</div>')

@@ -35,7 +35,7 @@ class FrozenDict(dict[Any, Any]):
         return FrozenDict, (dict(self),)
 
 
-# A frozen container still has to be a container to JAX, and so to every op.
+# JAX, and so every op, must still see a frozen list or dict as a container.
 jax.tree_util.register_pytree_node(FrozenList, lambda xs: (xs, None), lambda _, xs: FrozenList(xs))
 jax.tree_util.register_pytree_node(
     FrozenDict,
@@ -61,7 +61,7 @@ def _members(value: Any) -> list[tuple[Any, Any]] | None:
 
 
 def rebuilt(value: Any, path: str, leaf: Callable[[Any, str], Any]) -> Any:
-    """An immutable copy of `value`, with `leaf(member, path)` for each member of its containers."""
+    """An immutable copy of `value`, with each leaf `x` replaced by `leaf(x, path_of_x)`."""
     members = _members(value)
     if members is None:
         return leaf(value, path)
@@ -86,8 +86,11 @@ def _holds_layers(value: Any) -> bool:
     return is_layer or any(map(_holds_layers, members))
 
 
-def settled(value: Any, path: str) -> Any:
-    """A plain field in a form that its owner cannot change afterwards."""
+def immutable_leaf(value: Any, path: str) -> Any:
+    """A field's leaf in a form that cannot change, such as a read-only copy of an array.
+
+    Raises if there is no such form, or if the leaf hides layers that a Module could not name.
+    """
     if isinstance(value, Iterator | MappingView):
         raise TypeError(
             f"the field {path} holds a {type(value).__name__}, in which layers would not be found. "
@@ -112,7 +115,10 @@ def settled(value: Any, path: str) -> Any:
 
 
 def identity(value: Any) -> Any:
-    """What equal fields share: type and value, or for a function, the function itself."""
+    """A hashable key by which fields are compared: their type and value.
+
+    A function's key is the function itself, except that an initializer's is its arguments.
+    """
     members = _members(value)
     if members is not None:
         return type(value), tuple((key, identity(member)) for key, member in members)

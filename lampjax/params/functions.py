@@ -19,14 +19,15 @@ import jax.numpy as jnp
 from lampjax.params.init import Initializer
 
 _WRAPPERS = (type(jax.jit(abs)), jax.custom_jvp, jax.custom_vjp, jnp.ufunc)
-#: A pickle names these where it can, because JAX's private modules move between releases.
+#: A pickle refers to a function by one of these public modules where it can, because JAX's private
+#: modules move between releases.
 _PUBLIC_MODULES = ("jax.nn", "jax.numpy", "jax.lax")
 _LIBRARIES = ("lampjax", "jax", "jaxlib", "optax", "einops", "numpy", "math", "functools")
 _INITIALIZERS = re.compile(r"jax\..*nn\.initializers")
 
 
 def comparable(fn: Any) -> Any:
-    """What equal functions share: for an initializer its name and arguments, else `fn` itself."""
+    """A key by which functions are compared: an initializer's name and arguments, or else `fn`."""
     if isinstance(fn, Initializer):
         name, arguments = fn.name, fn.args
     elif recipe := _initializer_recipe(fn):
@@ -37,7 +38,10 @@ def comparable(fn: Any) -> Any:
 
 
 def portable(x: Any) -> Any:
-    """`x`, or if it is one of JAX's functions, a stand-in that copies and unpickles as `x`."""
+    """`x`, or if it is one of JAX's functions, a stand-in that becomes `x` when it is unpickled.
+
+    Deep-copying the stand-in gives `x` too.
+    """
     if type(x) is functools.partial:
         keywords = {name: portable(value) for name, value in x.keywords.items()}
         return _StandIn(_partial, (portable(x.func), tuple(map(portable, x.args)), keywords))
@@ -52,8 +56,9 @@ def portable(x: Any) -> Any:
 
 
 def is_of_a_library(x: Any) -> bool:
-    """Whether a function, a class, an object or a Python module is of one that is known as pure."""
-    if inspect.isfunction(x):  # Its `__module__` may be that of what it wraps.
+    """Whether a function, class, object or Python module comes from a library known to be pure."""
+    # A wrapper's `__module__` is that of the function it wraps, so go by its globals.
+    if inspect.isfunction(x):
         name = x.__globals__.get("__name__")
     else:
         name = x.__name__ if inspect.ismodule(x) else getattr(x, "__module__", None)
@@ -61,7 +66,7 @@ def is_of_a_library(x: Any) -> bool:
 
 
 def parts_of(x: Any) -> list[Any]:
-    """What a function holds in its closure, has bound or wraps, or what a container holds."""
+    """The objects that a function closes over, binds or wraps, or the members of a container."""
     if isinstance(x, functools.partial):
         return [x.func, *x.args, *x.keywords.values()]
     if inspect.ismethod(x):
@@ -75,7 +80,7 @@ def parts_of(x: Any) -> list[Any]:
 
 
 def held_by(roots: Iterable[Any], parts: Callable[[Any], list[Any]] = parts_of) -> Iterator[Any]:
-    """The roots and their `parts`, at any depth, each once."""
+    """Yields the roots, their `parts`, the parts of those and so on, each object once."""
     waiting, seen = [*roots], set()
     for x in waiting:
         if id(x) not in seen:
@@ -85,7 +90,7 @@ def held_by(roots: Iterable[Any], parts: Callable[[Any], list[Any]] = parts_of) 
 
 
 class _StandIn:
-    """Unpickles, and is deep-copied, as `rebuild(*arguments)`."""
+    """An object that becomes `rebuild(*arguments)` when it is unpickled or deep-copied."""
 
     def __init__(self, rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self._reduced = rebuild, arguments
@@ -95,7 +100,7 @@ class _StandIn:
 
 
 def _initializer_recipe(fn: Any) -> tuple[str, dict[str, Any]] | None:
-    """If a function of `jax.nn.initializers` made `fn`, that function's name and arguments."""
+    """The name and arguments of the function in `jax.nn.initializers` that made `fn`, if any."""
     if not inspect.isfunction(fn) or not _INITIALIZERS.fullmatch(fn.__module__ or ""):
         return None
     name, is_local, _ = fn.__qualname__.partition(".<locals>.")

@@ -1,4 +1,4 @@
-"""The one way of selecting by name: shell patterns, in which `*` also crosses dots."""
+"""Selection by name with globs: shell patterns, in which `*` also matches dots."""
 
 import fnmatch
 from collections.abc import Collection, Sequence
@@ -26,7 +26,7 @@ def matching(globs: Sequence[str], names: Collection[str], noun: str = "paramete
 
 
 def _patterns(names: Collection[str]) -> set[str]:
-    """Each name, and a pattern for each of its prefixes and suffixes."""
+    """The globs to suggest for a typo: each name, and a pattern for each prefix and suffix."""
     patterns = set(names)
     for name in names:
         parts = name.split(".")

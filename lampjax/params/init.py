@@ -23,9 +23,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import initializers
+from jax.typing import DTypeLike
 
 from lampjax.core.convert import as_number, is_traced
 from lampjax.core.storage import TensorLike, unwrap
+from lampjax.core.types import KeyArray
 
 __all__ = [
     "Initializer",
@@ -43,7 +45,7 @@ __all__ = [
     "zeros",
 ]
 
-InitMethod: TypeAlias = Callable[[jax.Array, tuple[int, ...], Any], Any]
+InitMethod: TypeAlias = Callable[[KeyArray, tuple[int, ...], Any], Any]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -73,7 +75,9 @@ class Initializer:
         """Whether all arguments are Python numbers, and so can be static under `jax.jit`."""
         return all(isinstance(arg, int | float | complex) for arg in self.args)
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = "float32") -> jax.Array:
+    def __call__(
+        self, key: KeyArray, shape: Sequence[int], dtype: DTypeLike = "float32"
+    ) -> jax.Array:
         """Draws an array. Half precision is drawn in float32 and then rounded.
 
         Args:

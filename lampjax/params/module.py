@@ -10,10 +10,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
+from jax.typing import DTypeLike
 
 from lampjax.core import context
 from lampjax.core.keys import check_key
 from lampjax.core.shapes import Shape
+from lampjax.core.types import KeyArray
 from lampjax.params import display, fields
 from lampjax.params.functions import held_by, is_of_a_library, portable
 from lampjax.params.globs import matching
@@ -28,9 +30,12 @@ _OWN_FIELDS = ("_lj_fields", "_lj_path", "_lj_token")
 
 
 class _FreezesAfterInit(abc.ABCMeta):
+    """Names a Module's Parameters and freezes it, once its outermost `__init__` has returned."""
+
     def __call__(cls: type[M], *args: Any, **kwargs: Any) -> M:
         if dataclasses.is_dataclass(cls) and cls.__eq__ is not Module.__eq__:
-            # A dataclass compares its declared fields alone, so two layers could share a jit cache.
+            # A dataclass compares only its declared fields, so two different layers could be equal,
+            # and share compiled code.
             for name in ("__eq__", "__hash__"):
                 setattr(cls, name, getattr(Module, name))
         module = abc.ABCMeta.__call__(cls, *args, **kwargs)
@@ -80,10 +85,13 @@ class Module(metaclass=_FreezesAfterInit):
 
     #: A field whose own name is left out of the names below it, as nn.Sequential's layers are.
     _unnamed_field: ClassVar[str | None] = None
-    #: What is applied to its `__call__`, such as gradient checkpointing. See `transformed`.
+    #: A transform of `__call__`, such as gradient checkpointing. See `transformed`.
     _lj_transform: Callable[[Any], Any] | None = None
+    #: The names of the attributes that `__init__` assigned.
     _lj_fields: tuple[str, ...]
+    #: The module's dotted name in its model.
     _lj_path: str
+    #: Shared by all copies of one module, so that a layer used in two places stays tied.
     _lj_token: object
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -127,7 +135,9 @@ class Module(metaclass=_FreezesAfterInit):
     def _lj_parameters(self) -> dict[str, Parameter]:
         return {x.name: x for _, x in walk(self) if isinstance(x, Parameter) and x.name}
 
-    def init(self, key: jax.Array, dtype: Any = None, *, mesh: MeshLike | None = None) -> Registry:
+    def init(
+        self, key: KeyArray, dtype: DTypeLike | None = None, *, mesh: MeshLike | None = None
+    ) -> Registry:
         """Makes the starting values of all the model's Parameters and Buffers.
 
         Each value depends only on `key` and the Parameter's name, so adding a layer leaves the
@@ -156,7 +166,7 @@ class Module(metaclass=_FreezesAfterInit):
         layout = next((parameter.layout for parameter in declared.values()), None)
         return initialize(declared, key, dtype, layout, mesh)
 
-    def reinit(self, params: Registry, key: jax.Array, *globs: str) -> Registry:
+    def reinit(self, params: Registry, key: KeyArray, *globs: str) -> Registry:
         """Draws new starting values for some entries, such as a head that is to be trained afresh.
 
         Args:
@@ -182,7 +192,9 @@ class Module(metaclass=_FreezesAfterInit):
 
         return params.set({name: fresh(name) for name in matching(globs, declared)})
 
-    def replace(self, glob: str | Sequence[str], *more: Any, fn: Any = None) -> Self:
+    def replace(
+        self, glob: str | Sequence[str], *more: Any, fn: Callable[[Any], Any] | None = None
+    ) -> Self:
         """Makes a new model in which each matching sub-module is replaced by `fn(sub_module)`.
 
         Call it as `model.replace("blocks.*", fn)`, with the patterns first and the function last.
@@ -297,21 +309,22 @@ def path_of(module: Module) -> str:
 
 
 def describe(module: Module) -> str:
-    """The module as errors name it, such as `encoder.0 (Linear)`."""
+    """The module as error messages name it, such as `encoder.0 (Linear)`."""
     path, kind = vars(module).get("_lj_path"), type(module).__name__
     return f"{path} ({kind})" if path else kind
 
 
 def architecture_of(module: Module) -> Hashable | None:
-    """Equal for modules that compute the same from their own entries, whatever those are named.
+    """A key that is equal for modules that compute the same function of their own entries.
 
-    It is None for one with code of the user's, which may read other entries or keep a count.
+    The entries' names do not count, so equal blocks of a model can share one trace. The key is None
+    for a module that holds a user's code, which might read other entries or have side effects.
     """
     return module._lj_architecture
 
 
 def fields_of(module: Module) -> dict[str, Any]:
-    """What the module's `__init__` assigned."""
+    """The attributes that the module's `__init__` assigned, by name."""
     return {name: vars(module)[name] for name in module._lj_fields}
 
 
@@ -329,7 +342,7 @@ def children(module: Module, path: str | None = None) -> list[tuple[str, Module 
 
 
 def walk(module: Module, path: str | None = None) -> Iterator[tuple[str, Module | Parameter]]:
-    """Every module and Parameter below `module` with its path, a tied one at each of its places."""
+    """Yields every module and Parameter below `module` with its path. A tied one is repeated."""
     for at, child in children(module, path):
         yield at, child
         if isinstance(child, Module):
@@ -337,7 +350,7 @@ def walk(module: Module, path: str | None = None) -> Iterator[tuple[str, Module 
 
 
 def map_parameters(module: Module, fn: Callable[[Any], Any], kind: type = Parameter) -> Any:
-    """A copy of `module` with each Parameter, or each part of that `kind`, passed through `fn`."""
+    """A copy of `module` in which `fn` has replaced each Parameter, or each part of type `kind`."""
     tokens: dict[object, object] = {}  # A layer that is used twice stays one layer.
 
     def leaf(x: Any, path: str) -> Any:
@@ -351,7 +364,7 @@ def map_parameters(module: Module, fn: Callable[[Any], Any], kind: type = Parame
 
 
 def with_fields(module: Module, **values: Any) -> Any:
-    """A copy of `module` in which these fields, old or new, have these values."""
+    """A copy of `module` with the given fields changed or added."""
     new = copy.copy(module)
     names = tuple(dict.fromkeys((*module._lj_fields, *values)))
     vars(new).update(values, _lj_fields=names, _lj_token=object())
@@ -367,7 +380,11 @@ def transformed(module: M, transform: Callable[[Any], Any]) -> M:
 
 
 def _replaced(module: Module, fn: Callable[[Any], Any], stack: Shape) -> Any:
-    """`fn(module)`. Inside nn.Repeat, `fn` sees one layer, and what it gives is stacked again."""
+    """Calls `fn(module)` for `Module.replace`, and checks the result.
+
+    Inside an `nn.Repeat`, whose axes are `stack`, `fn` gets a single layer, and its result is
+    stacked.
+    """
     given = module
     if stack:
         given = map_parameters(module, lambda x: x.changed(stack=x.stack[len(stack) :]))
@@ -381,7 +398,10 @@ def _replaced(module: Module, fn: Callable[[Any], Any], stack: Shape) -> Any:
 
 
 def _check_for_lost_entries(old: Module, new: object) -> None:
-    """A model finds its entries in its modules' fields, and not inside functions."""
+    """Raises or warns if `new` loses the Parameters of `old` without meaning to.
+
+    A model finds its Parameters in the fields of its modules, and cannot see inside a function.
+    """
     entries = {x.token: x.name for _, x in walk(old) if isinstance(x, Parameter)}
     parts = [new]
     if isinstance(new, Module):
@@ -410,6 +430,7 @@ def _check_for_lost_entries(old: Module, new: object) -> None:
 
 
 def _mapped_fields(module: Module, path: str, leaf: Callable[[Any, str], Any]) -> dict[str, Any]:
+    """The module's fields, with each leaf `x` replaced by `leaf(x, path_of_x)`."""
     return {
         name: fields.rebuilt(
             value, path if name == module._unnamed_field else fields.join(path, name), leaf
@@ -419,6 +440,10 @@ def _mapped_fields(module: Module, path: str, leaf: Callable[[Any, str], Any]) -
 
 
 def _remade(module: Any, path: str, leaf: Callable[[Any, str], Any], token: object = None) -> Any:
+    """A copy of `module` at `path`, with its fields mapped by `leaf`.
+
+    The copy is tied to the modules that have `token`. By default it is tied to none.
+    """
     new = object.__new__(type(module))
     vars(new).update(_mapped_fields(module, path, leaf))
     vars(new).update(_lj_fields=module._lj_fields, _lj_path=path, _lj_token=token or object())
@@ -426,7 +451,11 @@ def _remade(module: Any, path: str, leaf: Callable[[Any, str], Any], token: obje
 
 
 def _make_root(root: Any) -> Any:
-    """Gives `root` its own copies of everything below it, named from itself. Returns `root`."""
+    """Makes `root` a whole model, in place, and returns it.
+
+    It gets its own copy of every module and Parameter below it. Each copy gets its path from
+    `root`, and each Parameter gets the digest of the model's layout.
+    """
     first: dict[object, tuple[str, Parameter]] = {}
     for path, x in walk(root, ""):
         if isinstance(x, Parameter):
@@ -454,7 +483,7 @@ def _make_root(root: Any) -> Any:
                 "Registry as an argument, or keep its model as a field and move the values in: "
                 "model.init(key).merge(values, at=field_name)."
             )
-        return named[x.token] if isinstance(x, Parameter) else fields.settled(x, path)
+        return named[x.token] if isinstance(x, Parameter) else fields.immutable_leaf(x, path)
 
     vars(root).update(_mapped_fields(root, "", adopt), _lj_path="")
     for cached in ("_lj_identity", "_lj_architecture", "_lj_parameters"):
@@ -463,12 +492,14 @@ def _make_root(root: Any) -> Any:
 
 
 def _observed(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a Module's `__call__` to name its scope, tell the observer, and explain its errors."""
     takes_params = call.__code__.co_varnames[1:2] == ("params",)
 
     @functools.wraps(call)
     def observed(self: Any, *args: Any, **kwargs: Any) -> Any:
         observer, run = context.current().observer, call
         try:
+            # A call through `super()` is part of the subclass's call.
             if type(self).__call__ is not observed:
                 return call(self, *args, **kwargs)
             if self._lj_transform is not None:

@@ -1,4 +1,4 @@
-"""Declarations: what a weight is and how it starts. Its trained value lives in a Registry."""
+"""Declarations, which say what a weight is and how it starts. Its value lives in a Registry."""
 
 import functools
 import hashlib
@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
 
 from lampjax import ops
 from lampjax.core.convert import (
@@ -25,6 +25,7 @@ from lampjax.core.convert import (
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape, as_shape
 from lampjax.core.storage import TensorLike, unwrap
+from lampjax.core.types import KeyArray, NumpyArray
 from lampjax.params.functions import comparable, portable
 from lampjax.params.init import Initializer, InitMethod, constant, uniform, zeros
 from lampjax.params.quick_init import quick_draw
@@ -67,7 +68,7 @@ class Parameter:
     kind: ClassVar[str] = "parameter"
     shape: Shape
     init: InitMethod
-    value: npt.NDArray[Any] | None
+    value: NumpyArray | None
     trainable: bool
     dtype: np.dtype[Any] | None
     #: The full dotted name, once a Module has taken this declaration.
@@ -76,11 +77,11 @@ class Parameter:
     layout: str | None = None
     #: Leading axes that the stored value has beyond `shape`, one for each enclosing `nn.Repeat`.
     stack: Shape = ()
-    #: See `Entry.scale`.
+    #: A factor that the model applies to the value, such as a LoRA's alpha / rank.
     scale: float | None = None
     #: A row that starts at zero whatever the init method, as an Embedding's padding row does.
     zero_row: int | None = None
-    #: Shared by all copies of one declaration, which are therefore one entry.
+    #: Shared by all copies of one declaration. Parameters with the same token are tied.
     token: object
 
     def __init__(
@@ -90,7 +91,7 @@ class Parameter:
         init: InitMethod = _SMALL_UNIFORM,
         value: TensorLike | None = None,
         trainable: bool = True,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         what = type(self).__name__
         dtype = None if dtype is None else as_dtype(dtype)
@@ -179,7 +180,11 @@ class Parameter:
         return f"{type(self).__name__}({self.stored_shape}, {start}{frozen}{dtype})"
 
     def draw(
-        self, key: jax.Array, name: str, dtype: Any, sharding: NamedSharding | None = None
+        self,
+        key: KeyArray,
+        name: str,
+        dtype: DTypeLike | None,
+        sharding: NamedSharding | None = None,
     ) -> jax.Array:
         """Makes a starting value. Only lampjax itself calls this; use `model.init`.
 
@@ -204,14 +209,16 @@ class Parameter:
             return jax.make_array_from_callback(
                 whole.shape, sharding, lambda part: whole[part].astype(dtype)
             )
-        words = np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4")
-        place = key, words, self.init, self.stack, self.shape, np.dtype(dtype)
-        if sharding is None and (drawn := quick_draw(*place)) is not None:
+        name_hash = np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4")
+        arguments = key, name_hash, self.init, self.stack, self.shape, np.dtype(dtype)
+        if sharding is None and (drawn := quick_draw(*arguments)) is not None:
             if self.zero_row is not None:
                 drawn[(slice(None),) * len(self.stack) + (self.zero_row,)] = 0
             return jax.device_put(drawn, key.sharding if key.committed else None)
         try:
-            given = (*place, self.zero_row)
+            given = (*arguments, self.zero_row)
+            # Compile lampjax's methods unless their arguments are traced. Compile any other method
+            # only to make its result directly in shards.
             if self.init.is_static if isinstance(self.init, Initializer) else sharding is not None:
                 return _compiled_draw(sharding)(*given)
             return _draw(*given) if sharding is None else jax.device_put(_draw(*given), sharding)
@@ -247,7 +254,7 @@ class Buffer(Parameter):
         *,
         init: InitMethod = zeros,
         value: TensorLike | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(shape, init=init, value=value, trainable=False, dtype=dtype)
 
@@ -271,19 +278,22 @@ class LookupParameter(Parameter):
 
 
 class DerivedWeight:
-    """The base of what stands in a Parameter's place, and is computed from several entries."""
+    """The base class of a weight that is computed from several entries, as a quantized matrix is.
+
+    It takes a Parameter's place in a layer, which reads it in the same way.
+    """
 
     def read(self, params: Any) -> Variable:
-        """What `params[weight]` gives."""
+        """Computes the value of `params[weight]`."""
         raise NotImplementedError
 
     def read_rows(self, params: Any, ids: TensorLike) -> Variable:
-        """What `params.rows(weight, ids)` gives."""
+        """Computes the value of `params.rows(weight, ids)`."""
         return ops.lookup(self.read(params), ids)
 
 
-def fingerprint(array: npt.NDArray[Any]) -> tuple[Any, ...]:
-    """Equal for arrays of the same dtype, shape and bits."""
+def fingerprint(array: NumpyArray) -> tuple[Any, ...]:
+    """A hashable key that is equal for arrays with the same dtype, shape and bits."""
     return str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).digest()
 
 
@@ -292,7 +302,9 @@ def _starting_value(value: TensorLike, dtype: np.dtype[Any] | None) -> Any:
         return unwrap(value)
     start = np.array(to_numpy(value))
     if dtype is None:
-        narrow(start)  # Only the check: `model.init` may yet ask for float64.
+        # Only check that it can be narrowed. Keep all its bits, since `model.init` may ask for
+        # float64.
+        narrow(start)
     start.flags.writeable = False
     return start
 
@@ -302,17 +314,17 @@ def _method_name(init: InitMethod) -> str:
 
 
 def _draw(
-    key: jax.Array,
-    words: Any,
+    key: KeyArray,
+    name_hash: NumpyArray,
     init: InitMethod,
     stack: Shape,
     shape: Shape,
     dtype: Any,
     zero_row: int | None,
 ) -> jax.Array:
-    key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
+    key = jax.random.fold_in(jax.random.fold_in(key, name_hash[0]), name_hash[1])
 
-    def one(key: jax.Array) -> jax.Array:
+    def one(key: KeyArray) -> jax.Array:
         value = unwrap(init(key, shape, dtype))
         is_complex = jnp.iscomplexobj(value if hasattr(value, "dtype") else to_operand(value))
         value = to_array(value, jnp.promote_types(dtype, "complex64") if is_complex else dtype)

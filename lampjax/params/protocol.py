@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 
 import jax
+from jax.typing import DTypeLike
 
 from lampjax.core.storage import TensorLike
+from lampjax.core.types import KeyArray
 from lampjax.params.parameter import DerivedWeight, Parameter
 from lampjax.variable import Variable
 
@@ -36,13 +38,13 @@ class Params(Protocol):
         """Whether layers should behave as in training. It is False on a Registry."""
 
     @property
-    def step(self) -> Any:
+    def step(self) -> int | jax.Array:
         """The number of training steps taken so far. It is 0 on a Registry."""
 
     def real_rows(self, x: TensorLike) -> Any:
         """The same as [`Scope.real_rows`][lj.Scope.real_rows]. A Registry gives None."""
 
-    def next_key(self) -> jax.Array:
+    def next_key(self) -> KeyArray:
         """The same as [`Scope.next_key`][lj.Scope.next_key]. A Registry raises `ValueError`."""
 
     def update(self, buffer: str | Parameter, value: TensorLike) -> None:
@@ -61,7 +63,7 @@ class Params(Protocol):
     def under(self, prefix: str) -> Self:
         """The same as [`Registry.under`][lj.Registry.under]. A Scope gives a Scope."""
 
-    def astype(self, dtype: Any) -> Self:
+    def astype(self, dtype: DTypeLike) -> Self:
         """The same as [`Registry.astype`][lj.Registry.astype], but a Scope leaves out Buffers."""
 
     def freeze(self, *globs: str) -> Self:

@@ -1,8 +1,8 @@
-"""The usual init methods, with nothing to compile for a new shape.
+"""A fast path for the usual init methods, which compiles nothing for a new shape.
 
 JAX's default generator fills an array by flat index, and each number depends only on the key and
-that index. So one small program draws any array a piece at a time, and NumPy scales and joins the
-pieces. The values are those of the init method itself, to the last bit.
+that index. So one small program can draw any array, a fixed-size piece at a time, and NumPy scales
+and joins the pieces. The values are the same as the init method's own, to the last bit.
 """
 
 import functools
@@ -12,24 +12,25 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
 from lampjax.core.convert import is_float
 from lampjax.core.shapes import Shape
 from lampjax.core.tracing.marks import compiling
+from lampjax.core.types import KeyArray, NumpyArray
 from lampjax.params.init import Initializer, InitMethod
 
-_PIECE = 2**16
-#: On an accelerator, to compile for a larger array is quicker than to take it through the host.
-_MOST_FROM_AN_ACCELERATOR = 2**22
+_PIECE_SIZE = 2**16
+#: In elements. For a larger array on an accelerator, compiling is quicker than copying the pieces
+#: through the host.
+_MAX_SIZE_ON_ACCELERATOR = 2**22
 _F32 = np.float32
 _ROOT_2 = _F32(math.sqrt(2))
 
 
 class _Distribution(NamedTuple):
-    """Uniform numbers on [low, high), perhaps turned into normal ones, times a factor."""
+    """Uniform numbers on `[low, high)`, optionally turned into normal ones, times `factor`."""
 
     low: Any
     high: Any
@@ -53,16 +54,24 @@ def _truncated() -> _Distribution:
 
 
 def quick_draw(
-    key: jax.Array, words: Any, init: InitMethod, stack: Shape, shape: Shape, dtype: Any
-) -> npt.NDArray[Any] | None:
-    """What `init` gives with `words` folded into `key`, or None if it must be called itself."""
+    key: KeyArray,
+    name_hash: NumpyArray,
+    init: InitMethod,
+    stack: Shape,
+    shape: Shape,
+    dtype: np.dtype[Any],
+) -> NumpyArray | None:
+    """The array that `init` draws once `name_hash` is folded into `key`.
+
+    The result is None where the fast path does not apply, and `init` itself must be called.
+    """
     is_plain = not (compiling() or isinstance(key, jax.core.Tracer))
     if not (is_plain and len(key.devices()) == 1 and jax.sharding.get_abstract_mesh().empty):
         return None
     is_on_cpu = next(iter(key.devices())).platform == "cpu"
-    if math.prod(stack + shape) >= (2**32 if is_on_cpu else _MOST_FROM_AN_ACCELERATOR):
+    if math.prod(stack + shape) >= (2**32 if is_on_cpu else _MAX_SIZE_ON_ACCELERATOR):
         return None
-    # How JAX's own initializers round depends on its version, so those are always called.
+    # The rounding of JAX's own initializers depends on its version, so they are always called.
     if not (isinstance(init, Initializer) and init.is_static):
         return None
     if init.name in ("zeros", "ones"):
@@ -70,19 +79,19 @@ def quick_draw(
     if init.name == "constant" and dtype == _F32:
         is_real = isinstance(init.args[0], int | float) and not abs(init.args[0]) > 1e38
         return np.full(stack + shape, init.args[0], dtype) if is_real else None
-    is_float32 = is_float(dtype) and dtype.itemsize <= 4  # Half precision is drawn in that.
+    is_float32 = is_float(dtype) and dtype.itemsize <= 4  # Half precision is drawn in float32 too.
     distribution = _distribution(init, shape) if is_float32 and _fills_by_index(key) else None
     if distribution is None:
         return None
-    key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
+    key = jax.random.fold_in(jax.random.fold_in(key, name_hash[0]), name_hash[1])
     values = np.empty((math.prod(stack), math.prod(shape)), dtype)
     for i, row in enumerate(values):
-        # To split a key is to fold each index into it.
+        # Folding in `i` gives the same key as `jax.random.split(key)[i]`.
         _fill(row, jax.random.fold_in(key, np.uint32(i)) if stack else key, distribution)
     return values.reshape(stack + shape)
 
 
-def _fills_by_index(key: jax.Array) -> bool:
+def _fills_by_index(key: KeyArray) -> bool:
     is_threefry = str(jax.random.key_impl(key)) == "threefry2x32"
     return is_threefry and jax.config.values.get("jax_threefry_partitionable", True)
 
@@ -91,7 +100,7 @@ def _distribution(init: Initializer, shape: Shape) -> _Distribution | None:
     match init.name.split("_"):
         case ["uniform"]:
             return _Distribution(*init.args)
-        case ["normal"]:  # Compiled, the two constant factors are multiplied first.
+        case ["normal"]:  # XLA multiplies the two constant factors together first, so do the same.
             return _NORMAL.times(_ROOT_2 * _F32(init.args[0]))
         case ["truncated", "normal"]:
             return _truncated().times(init.args[0])
@@ -104,21 +113,21 @@ def _distribution(init: Initializer, shape: Shape) -> _Distribution | None:
     return None
 
 
-def _fill(out: npt.NDArray[Any], key: jax.Array, distribution: _Distribution) -> None:
+def _fill(out: NumpyArray, key: KeyArray, distribution: _Distribution) -> None:
     low, high, is_normal, is_truncated, factor = distribution
-    for start in range(0, len(out), _PIECE):
+    for start in range(0, len(out), _PIECE_SIZE):
         piece = _uniform_piece(key, np.uint32(start), _F32(low), _F32(high))
         values = np.asarray(_inverse_erf(piece) if is_normal else piece)[: len(out) - start]
         if is_truncated:
             bound = np.nextafter(_F32(2), _F32(0))
             values = np.clip(_ROOT_2 * values, -bound, bound)
-        out[start : start + _PIECE] = values * factor
+        out[start : start + _PIECE_SIZE] = values * factor
 
 
 @jax.jit
-def _uniform_piece(key: jax.Array, start: Any, low: Any, high: Any) -> jax.Array:
+def _uniform_piece(key: KeyArray, start: Any, low: Any, high: Any) -> jax.Array:
     """The numbers of `jax.random.uniform` at the flat indices from `start` on."""
-    places = start + lax.iota(np.uint32, _PIECE)
+    places = start + lax.iota(np.uint32, _PIECE_SIZE)
     first, second = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(places), places)
     # Random bits for the mantissa, with the exponent of 1, give a number from 1 to 2.
     from_one = lax.bitcast_convert_type((first ^ second) >> 9 | _F32(1).view(np.uint32), _F32)

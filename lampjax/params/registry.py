@@ -1,4 +1,4 @@
-"""The Registry: an immutable mapping from dotted names to values, and a pytree of bare arrays."""
+"""The Registry: an immutable mapping from dotted names to values, and a pytree of arrays."""
 
 import abc
 import functools
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import get_opaque_trace_state
+from jax.typing import DTypeLike
 
 from lampjax import ops
 from lampjax.core import context
@@ -19,6 +20,7 @@ from lampjax.core.errors import ShapeError, did_you_mean
 from lampjax.core.keys import check_key
 from lampjax.core.sharding import meshes_of, replicated
 from lampjax.core.storage import TensorLike, wrap
+from lampjax.core.types import KeyArray, PyTree
 from lampjax.params import display
 from lampjax.params.globs import matching
 from lampjax.params.parameter import DerivedWeight, Parameter
@@ -35,15 +37,19 @@ from lampjax.params.spec import (
 from lampjax.variable import CONSTANT_NOTE, Variable
 
 
-class _Explained(abc.ABCMeta):
-    """Where two Registries have different names, JAX prints those, and of ours only the class."""
+class _HintInRepr(abc.ABCMeta):
+    """Puts a hint in the `repr` of the class Registry.
+
+    When two Registries have different names, as params and their gradient may, JAX's error shows
+    the names and the class. The class's `repr` is then the only text that lampjax controls.
+    """
 
     def __repr__(cls) -> str:
         repair = "its gradient leaves out frozen entries and Buffers, as params.trainable does"
         return f"{super().__repr__()} ({repair})"
 
 
-class Registry(Mapping[str, Variable], metaclass=_Explained):
+class Registry(Mapping[str, Variable], metaclass=_HintInRepr):
     """The values of a model's parameters, as an immutable mapping from dotted names to Variables.
 
     A Registry usually comes from [`model.init`][lj.Module.init] or from a file. Read an entry by
@@ -75,11 +81,13 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         ['w']
     """
 
-    __slots__ = ("_guarded", "_held", "_leaves", "_spec")
+    __slots__ = ("_guarded_trace", "_leaf_layout", "_leaves", "_spec")
     _leaves: tuple[Any, ...]
     _spec: Spec
-    _held: str
-    _guarded: Any
+    #: A cache for `_layout_of_leaves`.
+    _leaf_layout: str
+    #: The JAX trace in which `training` last called `_forbid_gradient`.
+    _guarded_trace: Any
 
     def __init__(self, values: Mapping[str, TensorLike]) -> None:
         arrays = {name: to_array(value) for name, value in values.items()}
@@ -106,7 +114,7 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         return _unflatten(spec, [arrays[entry] for entry in spec.entries])
 
     @staticmethod
-    def init(key: jax.Array, /, **parameters: Parameter) -> "Registry":
+    def init(key: KeyArray, /, **parameters: Parameter) -> "Registry":
         """Makes a Registry without a Module, for plain functions that read it by name.
 
         Args:
@@ -152,6 +160,7 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         return wrap(leaf, entry.trainable)
 
     def _position(self, key: str | Parameter) -> int:
+        """The index of an entry's leaf. A declaration must be of a model with this layout."""
         if not isinstance(key, Parameter):
             return self._spec.position(key)
         if key.name is None:
@@ -175,11 +184,15 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         return position
 
     def _layout_of_leaves(self) -> str:
-        """Under `vmap`, one that was built from stacked values holds those of a single model."""
-        if not hasattr(self, "_held"):
+        """The layout that the leaves' present shapes give.
+
+        It differs from `layout` under `vmap`, where a Registry that was built from stacked values
+        holds the values of a single model.
+        """
+        if not hasattr(self, "_leaf_layout"):
             arrays = self.arrays().items()
-            self._held = layout_of((name, getattr(x, "shape", ())) for name, x in arrays)
-        return self._held
+            self._leaf_layout = layout_of((name, getattr(x, "shape", ())) for name, x in arrays)
+        return self._leaf_layout
 
     def rows(self, table: str | Parameter | DerivedWeight, ids: TensorLike) -> Variable:
         """Reads the rows of a table that the ids name.
@@ -253,7 +266,7 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         """
         return dict(zip(self, self._leaves, strict=True))
 
-    # A Registry does inference
+    # The methods of a Scope, for inference
 
     @property
     def training(self) -> bool:
@@ -267,13 +280,18 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         now = context.current()
         if now.in_training_pass:
             raise _needs_a_mode("inside another training pass")
-        # Once in each trace is enough. A converter of exports would not know the guard.
+        # One guard in each trace is enough. An exported program gets none, since converters would
+        # not know how to translate it.
         trace = get_opaque_trace_state()
-        if now.asks_for_mode and not now.portable and getattr(self, "_guarded", None) != trace:
+        if (
+            now.asks_for_mode
+            and not now.portable
+            and getattr(self, "_guarded_trace", None) != trace
+        ):
             leaves = jax.tree.leaves([x for entry, x in self._pairs() if entry.trainable])
             if weights := [x for x in leaves if isinstance(x, jax.core.Tracer)]:
                 _forbid_gradient(*weights)
-            self._guarded = trace
+            self._guarded_trace = trace
         return False
 
     @property
@@ -445,7 +463,7 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         old = self.arrays()
         return self.with_arrays({n: old[n] + self.fitted(n, x) for n, x in updates.items()})
 
-    def astype(self, dtype: Any) -> "Registry":
+    def astype(self, dtype: DTypeLike) -> "Registry":
         """Converts all float entries, Buffers included, to another dtype.
 
         Args:
@@ -591,7 +609,7 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
         *,
         but: str | Sequence[str] = (),
         min_rank: int = 0,
-    ) -> Any:
+    ) -> PyTree:
         """Labels each trainable entry, so that `optax.partition` can choose an optimizer for it.
 
         Args:
@@ -620,7 +638,7 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
             raise KeyError(f"no pattern labels {', '.join(rest)}. Add one, or pass default=.")
         return self._per_trainable(lambda name: found.get(name, default))
 
-    def mask(self, *globs: str, but: str | Sequence[str] = (), min_rank: int = 0) -> Any:
+    def mask(self, *globs: str, but: str | Sequence[str] = (), min_rank: int = 0) -> PyTree:
         """Says which trainable entries match, for the `mask` of optax's weight decay.
 
         Args:
@@ -646,12 +664,14 @@ class Registry(Mapping[str, Variable], metaclass=_Explained):
     def _chosen(
         self, globs: Sequence[str], but: str | Sequence[str], min_rank: int
     ) -> Collection[str]:
+        """The names that match `globs` and not `but`, and have at least `min_rank` axes."""
         names, stacked = matching(globs, self), stacked_axes.get(self.layout, {})
         if but:
             names -= matching([but] if isinstance(but, str) else but, self)
         return {n for n in names if len(self.entry(n).shape) - stacked.get(n, 0) >= min_rank}
 
     def _per_trainable(self, leaf: Callable[[str], Any]) -> "Registry":
+        """A tree with the structure of `self.trainable`, whose leaves are `leaf(name)`."""
         return _unflatten(self._spec.trainable, map(leaf, self._spec.trainable.positions))
 
     def __eq__(self, other: object) -> bool:
@@ -685,9 +705,10 @@ def _needs_a_mode(where: str) -> ValueError:
 
 @jax.custom_jvp
 def _forbid_gradient(*weights: jax.Array) -> Any:
-    """Compiles to nothing, and raises when any transform differentiates one of `weights`.
+    """Compiles to nothing, but raises when any transform differentiates one of `weights`.
 
-    That may be long after this call, as in `jax.grad(jax.jit(f))`, where no tracer shows it yet.
+    That may happen long after this call. In `jax.grad(jax.jit(f))`, for example, `f` is traced
+    first, and its tracers do not show that a gradient will follow.
     """
     return np.float32(0)
 
@@ -701,12 +722,12 @@ def _forbid_gradient_jvp(weights: Any, tangents: Any) -> tuple[Any, Any]:
 
 def initialize(
     parameters: Mapping[str, Parameter],
-    key: jax.Array,
-    dtype: Any,
+    key: KeyArray,
+    dtype: DTypeLike | None,
     layout: str | None = None,
     mesh: MeshLike | None = None,
 ) -> Registry:
-    """A Registry with a starting value for each declaration."""
+    """A Registry with a starting value for each declaration. See `Module.init`."""
     key, dtype = check_key(key), None if dtype is None else as_dtype(dtype)
     if dtype is not None and not is_inexact(dtype):
         raise TypeError(f"weights are initialised in a float dtype, not in {dtype}.")
@@ -724,7 +745,7 @@ def initialize(
     return Registry.from_entries(pairs, layout)
 
 
-def float_dtype_name(dtype: Any) -> str:
+def float_dtype_name(dtype: DTypeLike) -> str:
     if not is_float(dtype := as_dtype(dtype)):
         raise TypeError(f"weights convert to a float dtype, not to {dtype}.")
     return dtype.name

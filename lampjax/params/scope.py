@@ -9,58 +9,68 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
+from jax.typing import DTypeLike
 
 from lampjax import ops
 from lampjax.core.convert import is_float
 from lampjax.core.storage import TensorLike, detach, unwrap
+from lampjax.core.types import KeyArray, PyTree
 from lampjax.params.parameter import DerivedWeight, Parameter
 from lampjax.params.registry import Registry, float_dtype_name
 from lampjax.params.spec import Entry
 from lampjax.variable import Variable
 
-_THREADED_FORMS = (
+_INSIDE_PLAIN_TRANSFORM = (
     "inside a plain JAX transform, which would reuse one key for every step or example, and lose "
     "what is written. Use lj.scan, lj.vmap, lj.fori_loop, lj.while_loop, lj.cond, lj.switch, "
-    "lj.remat, lj.jit, lj.grad or lj.vjp. If you did, your function closes over the outer params. "
-    "Pass them as an argument, and use the ones that it gets: lj.grad(lambda params, x: ..., "
-    "argnums=1)(params, x). To carry weights in a loop or return them from a transform, use "
-    "params.trainable, and then params.set(weights)."
+    "lj.remat, lj.jit, lj.grad or lj.vjp. If you already use one of those, your function "
+    "closes over the outer params. Pass them as an argument, and use that argument inside: "
+    "lj.grad(lambda params, x: ..., argnums=1)(params, x). To carry weights in a loop or return "
+    "them from a transform, use params.trainable, and then params.set(weights)."
 )
 
 
 class RowSource(Protocol):
-    """Stands in for a sparse table during a training step. It is a pytree."""
+    """A pytree that stands in for a sparse table in a training step, and tracks the rows read."""
 
     def rows(self, table: Variable, ids: TensorLike) -> Variable: ...
 
 
 class Mode(NamedTuple):
+    """The static settings of a pass."""
+
     training: bool
     #: The dtype that weights are read in, under mixed precision.
     compute_dtype: str | None = None
-    #: Set once a plain JAX transform lies between this pass and the `lj.apply` that began it.
+    #: True once a plain JAX transform lies between the Scope and the `lj.apply` that began the
+    #: pass. A sealed Scope can be read, but cannot draw keys or write Buffers.
     sealed: bool = False
-    #: Whether the rows are one step of `lj.fold`, which holds whichever nodes were ready.
+    #: Whether the rows are one step of `lj.fold`, and so an arbitrary group of nodes, not a batch.
     in_fold_step: bool = False
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PassState:
-    """A Scope as a pytree: what crosses into a transform, where it is opened again."""
+    """A Scope as a plain pytree, which can be passed into a transform and opened there."""
 
     registry: Registry
-    key: jax.Array | None
-    step: Any
+    key: KeyArray | None
+    step: int | jax.Array | None
+    #: The sparse tables of a training step, by name.
     sparse: dict[str, RowSource]
     mode: Mode = dataclasses.field(metadata={"static": True})
-    #: By their number, which rows of the batch's padded arrays are real. None if that is unclear.
+    #: For the batch's padded arrays, the mask of real rows, by the arrays' length. It is None where
+    #: two masks have the same length.
     real_rows: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
-    def open(self, earlier_draws: Any = 0) -> Iterator["Scope"]:
-        """Its Scope. `earlier_draws`, which may be traced, is how many of its keys are used up."""
-        progress = _Pass(get_opaque_trace_state(), self, earlier_draws)
+    def open(self, earlier_draws: int | jax.Array = 0) -> Iterator["Scope"]:
+        """Gives a Scope for the length of a `with` block.
+
+        `earlier_draws`, which may be traced, is how many keys have been drawn from `key` already.
+        """
+        progress = _Progress(get_opaque_trace_state(), self, earlier_draws)
         try:
             yield Scope(self, progress)
         finally:
@@ -68,14 +78,15 @@ class PassState:
 
 
 @dataclasses.dataclass(eq=False)
-class _Pass:
-    """What changes during a pass. Scopes derived from one another share it."""
+class _Progress:
+    """The mutable part of a pass, which all the Scopes of that pass share."""
 
+    #: The JAX trace in which the pass was opened. Only there may it draw keys and write Buffers.
     trace: Any
-    #: What it was opened with.
+    #: The state that the pass was opened with.
     state: PassState
-    #: How many keys were drawn before it was opened, and since.
-    earlier_draws: Any = 0
+    #: How many keys were drawn before the pass was opened, and how many since.
+    earlier_draws: int | jax.Array = 0
     draws: int = 0
     written: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     ended: bool = False
@@ -108,12 +119,18 @@ class Scope(Mapping[str, Variable]):
     """
 
     def __init__(
-        self, state: PassState, progress: _Pass, prefix: str = "", mapped: Registry | None = None
+        self,
+        state: PassState,
+        progress: _Progress,
+        prefix: str = "",
+        mapped: Registry | None = None,
     ) -> None:
-        self._state, self._pass = state, progress
-        #: What `under` has taken off the names that the pass knows the entries by.
+        self._state, self._progress = state, progress
+        #: The prefix that `under` has taken off the names. The pass knows entries by their full
+        #: names.
         self._prefix = prefix
-        #: The leaves that JAX built it from. Its layers read the pass's Buffers in place of these.
+        #: The leaves that JAX rebuilt this Scope from, as in `jax.tree.map`. Flattening gives them
+        #: back, but layers read the pass's own Buffers and not the mapped ones.
         self._mapped = mapped
 
     # Reading
@@ -136,7 +153,7 @@ class Scope(Mapping[str, Variable]):
         if entry.kind == "buffer":
             return self._current()[key]
         x = self._state.registry[key]
-        # A frozen vector, such as one of frequencies, is a setting, which rounding would change.
+        # A frozen vector, such as a table of frequencies, is a setting that must not be rounded.
         is_setting = entry.frozen and x.ndim <= 1
         return x if is_setting else self._in_compute_dtype(x)
 
@@ -171,11 +188,18 @@ class Scope(Mapping[str, Variable]):
         return x.astype(dtype) if dtype and is_float(x.dtype) else x
 
     def _current(self) -> Registry:
+        """The Registry, with the Buffers that have been written so far."""
         registry, prefix = self._state.registry, self._prefix
-        ours = (name for name in self._pass.written if name.startswith(prefix))
-        return registry.with_arrays({n.removeprefix(prefix): self._pass.written[n] for n in ours})
+        ours = (name for name in self._progress.written if name.startswith(prefix))
+        return registry.with_arrays(
+            {n.removeprefix(prefix): self._progress.written[n] for n in ours}
+        )
 
-    def _whole(self, use: str, *globs: str) -> Registry:
+    def _dense_entries(self, use: str, *globs: str) -> Registry:
+        """The current entries, or those that match `globs`, for a use that needs whole arrays.
+
+        Raises if one is a sparse table. `use` describes the use, for that message.
+        """
         registry = self._current().select(*globs) if globs else self._current()
         for name in self._state.sparse:
             if name in registry and registry.entry(name).trainable:
@@ -214,13 +238,13 @@ class Scope(Mapping[str, Variable]):
         Raises:
             ValueError: If the Trainer is updating one of the entries as a sparse table.
         """
-        return (self._mapped or self._whole("part of params.arrays()")).arrays()
+        return (self._mapped or self._dense_entries("part of params.arrays()")).arrays()
 
-    def labels(self, labels: Mapping[str, Any], default: Any = None, **options: Any) -> Any:
+    def labels(self, labels: Mapping[str, Any], default: Any = None, **options: Any) -> PyTree:
         """The same as [`Registry.labels`][lj.Registry.labels]."""
         return self._state.registry.labels(labels, default, **options)
 
-    def mask(self, *globs: str, **options: Any) -> Any:
+    def mask(self, *globs: str, **options: Any) -> PyTree:
         """The same as [`Registry.mask`][lj.Registry.mask]."""
         return self._state.registry.mask(*globs, **options)
 
@@ -230,7 +254,7 @@ class Scope(Mapping[str, Variable]):
         return self._state.mode.training
 
     @property
-    def step(self) -> Any:
+    def step(self) -> int | jax.Array:
         """The number of training steps taken so far, for a schedule inside a loss.
 
         In the Trainer it is a traced integer. Otherwise it is the `step` given to `lj.apply`.
@@ -239,7 +263,7 @@ class Scope(Mapping[str, Variable]):
             ValueError: If the Scope was passed as an argument to a plain JAX transform.
         """
         if self._state.step is None:
-            raise ValueError(f"params.step was read {_THREADED_FORMS}")
+            raise ValueError(f"params.step was read {_INSIDE_PLAIN_TRANSFORM}")
         return self._state.step
 
     def real_rows(self, x: TensorLike) -> Any:
@@ -276,7 +300,7 @@ class Scope(Mapping[str, Variable]):
         Raises:
             ValueError: If the Trainer is updating one of the entries as a sparse table.
         """
-        return self._whole("part of params.trainable").trainable
+        return self._dense_entries("part of params.trainable").trainable
 
     def select(self, glob: str, *globs: str) -> Registry:
         """Picks out the entries that match any of some patterns, for a penalty on them, say.
@@ -292,20 +316,21 @@ class Scope(Mapping[str, Variable]):
             KeyError: If a pattern matches nothing.
             ValueError: If the Trainer is updating a matching entry as a sparse table.
         """
-        return self._whole("part of params.select(...)", glob, *globs)
+        return self._dense_entries("part of params.select(...)", glob, *globs)
 
     # Keys and Buffers
 
     def _sealed(self) -> bool:
-        return self._state.mode.sealed or self._pass.trace != get_opaque_trace_state()
+        """Whether a plain JAX transform forbids this Scope to draw keys and write Buffers."""
+        return self._state.mode.sealed or self._progress.trace != get_opaque_trace_state()
 
     def _check_open(self, action: str) -> None:
-        if self._pass.ended:
+        if self._progress.ended:
             raise ValueError(f"{action} after the call that this Scope belongs to had returned.")
         if self._sealed():
-            raise ValueError(f"{action} {_THREADED_FORMS}")
+            raise ValueError(f"{action} {_INSIDE_PLAIN_TRANSFORM}")
 
-    def next_key(self) -> jax.Array:
+    def next_key(self) -> KeyArray:
         """Draws a new random key.
 
         Returns:
@@ -322,7 +347,7 @@ class Scope(Mapping[str, Variable]):
                 "this pass needs a random key and was given none. Pass key= to lj.apply, "
                 "trainer.evaluate or lj.predict; inside another pass, key=params.next_key()."
             )
-        self._pass.draws += 1
+        self._progress.draws += 1
         return jax.random.fold_in(self._state.key, self.draws)
 
     def update(self, buffer: str | Parameter, value: TensorLike) -> None:
@@ -354,7 +379,7 @@ class Scope(Mapping[str, Variable]):
 
     def _derived(self, registry: Registry, prefix: str = "", **changes: Any) -> "Scope":
         state = dataclasses.replace(self._state, registry=registry, **changes)
-        return Scope(state, self._pass, self._prefix + prefix)
+        return Scope(state, self._progress, self._prefix + prefix)
 
     def set(self, values: Mapping[str, TensorLike]) -> "Scope":
         """Gives some weights other values, as [`Registry.set`][lj.Registry.set] does.
@@ -386,7 +411,7 @@ class Scope(Mapping[str, Variable]):
         self._check_settable([at.removesuffix(".") + "." + name if at else name for name in other])
         return self._derived(self._state.registry.merge(other, at))
 
-    def astype(self, dtype: Any) -> "Scope":
+    def astype(self, dtype: DTypeLike) -> "Scope":
         """Converts the float weights. Buffers keep their dtype, as they do in mixed precision.
 
         Args:
@@ -398,7 +423,8 @@ class Scope(Mapping[str, Variable]):
         registry, mode = self._state.registry, self._state.mode
         kept = {e.name for e in registry.entries if e.kind == "buffer"} | self._state.sparse.keys()
         name = float_dtype_name(dtype)
-        if mode.compute_dtype or self._state.sparse:  # Those are converted as they are read.
+        # In these cases, weights are converted when they are read.
+        if mode.compute_dtype or self._state.sparse:
             mode = mode._replace(compute_dtype=name)
         converted = registry.converted({weight: name for weight in registry if weight not in kept})
         return self._derived(converted, mode=mode)
@@ -457,7 +483,9 @@ class Scope(Mapping[str, Variable]):
         """
         registry = self._state.registry.unfreeze(*globs)
         for entry in registry.entries:
-            if not entry.frozen and self._pass.state.registry.is_frozen(self._prefix + entry.name):
+            if not entry.frozen and self._progress.state.registry.is_frozen(
+                self._prefix + entry.name
+            ):
                 raise ValueError(
                     f"{entry.name} was frozen before this pass began, so nothing would update it. "
                     "Unfreeze it in the Registry that the pass is given."
@@ -483,7 +511,7 @@ class Scope(Mapping[str, Variable]):
         Returns:
             A plain pytree, which is opened as a new Scope inside the transform.
         """
-        sealed = self._pass.ended or self._sealed()
+        sealed = self._progress.ended or self._sealed()
         key = None if sealed else self._state.key
         key = self.next_key() if own_keys and key is not None else key
         mode = self._state.mode._replace(sealed=sealed)
@@ -492,17 +520,17 @@ class Scope(Mapping[str, Variable]):
     @property
     def written(self) -> dict[str, jax.Array]:
         """The Buffers written so far, by name. Only lampjax itself reads this."""
-        return self._pass.written
+        return self._progress.written
 
     @property
-    def draws(self) -> Any:
+    def draws(self) -> int | jax.Array:
         """How many keys the pass has drawn, which may be traced. Only lampjax itself reads this."""
-        return self._pass.earlier_draws + self._pass.draws
+        return self._progress.earlier_draws + self._progress.draws
 
     @property
     def own_draws(self) -> int:
         """How many keys were drawn since the Scope was opened. Only lampjax itself reads this."""
-        return self._pass.draws
+        return self._progress.draws
 
     def commit(self, written: Mapping[str, jax.Array], draws: int = 0) -> None:
         """Records what happened inside a transform. Only lampjax itself calls this.
@@ -511,10 +539,10 @@ class Scope(Mapping[str, Variable]):
             written: The new values of the Buffers that were written there, by name.
             draws: How many of this pass's keys were drawn there, and so must be skipped.
         """
-        self._pass.draws += draws
+        self._progress.draws += draws
         if written:
             self._check_open(f"the Buffer {next(iter(written))} was written")
-            self._pass.written.update({self._prefix + name: x for name, x in written.items()})
+            self._progress.written.update({self._prefix + name: x for name, x in written.items()})
 
     def __repr__(self) -> str:
         return f"Scope({len(self)} entries, training={self.training})"
@@ -526,6 +554,7 @@ def in_compute_dtype(params: object, x: Variable) -> Variable:
 
 
 def in_fold_step(params: object) -> bool:
+    """Whether `params` is the Scope that `lj.fold` passes to its function for inner nodes."""
     return isinstance(params, Scope) and params._state.mode.in_fold_step
 
 
@@ -538,22 +567,25 @@ def _not_sparse(name: str, use: str) -> ValueError:
 
 @dataclasses.dataclass(frozen=True)
 class _Structure:
-    """What a flattened Scope keeps, so that `jax.tree.map` gives one that is in the same pass.
+    """The static part of a flattened Scope, by which `jax.tree.map` gives a Scope of the same pass.
 
-    JAX keeps it in its caches, so it holds the pass weakly and is compared without it.
+    JAX keeps tree structures in its caches. So this refers to the pass weakly, and compares without
+    it.
     """
 
     registry: Any
     mode: Mode
-    progress: "weakref.ref[_Pass] | None" = dataclasses.field(compare=False, repr=False)
+    progress: "weakref.ref[_Progress] | None" = dataclasses.field(compare=False, repr=False)
     prefix: str = dataclasses.field(compare=False, repr=False)
 
 
 def _flatten(scope: Scope) -> tuple[Any, _Structure]:
-    """The leaves are a Registry's, so that a penalty over them sees no key and no step count."""
-    registry = scope._mapped or scope._whole("among the leaves given to a plain JAX function")
+    """Gives only the Registry's leaves, so that a penalty over them sees no key or step count."""
+    registry = scope._mapped or scope._dense_entries(
+        "among the leaves given to a plain JAX function"
+    )
     leaves, tree = jax.tree.flatten(registry, lambda x: x is not registry)
-    progress = None if scope._pass.ended or scope._sealed() else weakref.ref(scope._pass)
+    progress = None if scope._progress.ended or scope._sealed() else weakref.ref(scope._progress)
     mode = scope._state.mode._replace(sealed=False)
     return leaves, _Structure(tree, mode, progress, scope._prefix)
 
@@ -567,10 +599,11 @@ def _unflatten(structure: _Structure, leaves: Iterable[Any]) -> Scope:
     registry, prefix = structure.registry.unflatten(leaves), structure.prefix
     progress = structure.progress() if structure.progress else None
     if progress is None or progress.ended or progress.trace != get_opaque_trace_state():
-        # In and after a plain JAX transform, it can only be read.
+        # Inside a plain JAX transform, or after one, the Scope can only be read.
         state = PassState(registry, None, None, {}, structure.mode._replace(sealed=True))
-        return Scope(state, _Pass(None, state))
-    # Noise or rounding that is meant for the weights must not build up in running statistics.
+        return Scope(state, _Progress(None, state))
+    # Keep the pass's own Buffers, so that noise or rounding that is mapped over the weights does
+    # not build up in running statistics.
     first = progress.state.registry.arrays()
     buffers = {e.name: first[prefix + e.name] for e in registry.entries if e.kind == "buffer"}
     read = unwrap(registry).with_arrays(buffers)

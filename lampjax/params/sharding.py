@@ -55,7 +55,8 @@ class Sharding:
         for glob, spec in self.rules.items():
             if not isinstance(spec, PartitionSpec):
                 raise TypeError(
-                    f'the rule for {glob!r} must be such as jax.P(None, "model"), but is {spec!r}.'
+                    f"the rule for {glob!r} must be a PartitionSpec, such as "
+                    f'jax.P(None, "model"), but is {spec!r}.'
                 )
             self._check_axes(f"the rule for {glob!r}", [a for part in spec for a in _axes(part)])
 
@@ -98,18 +99,22 @@ MeshLike: TypeAlias = Mesh | Sharding
 
 
 def mesh_in(given: MeshLike) -> Mesh:
+    """The mesh of a `mesh=` argument, which is a Mesh or a Sharding."""
     return given.mesh if isinstance(given, Sharding) else checked_mesh(given)
 
 
 def mesh_under(tree: object) -> Mesh | None:
-    """The mesh that the arrays are on, if there is one."""
+    """The mesh that the arrays of `tree` are on, or None if they are on none."""
     shardings = (getattr(x, "sharding", None) for x in jax.tree.leaves(tree))
     meshes = (getattr(sharding, "mesh", None) for sharding in shardings)
     return next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
 
 
 def in_place_of_ambient(given: MeshLike | None) -> contextlib.AbstractContextManager[object]:
-    """Under `jax.set_mesh`, puts our form of the mesh, with Auto axes, in the place of that."""
+    """A `with` block in which the given mesh, with Auto axes, replaces that of `jax.set_mesh`.
+
+    It does nothing if no mesh is given or set, or while a function is being compiled.
+    """
     if given is None or jax.sharding.get_abstract_mesh().empty or compiling():
         return contextlib.nullcontext()
     return jax.set_mesh(mesh_in(given))
@@ -128,7 +133,11 @@ def divides(mesh: Mesh, spec: PartitionSpec, shape: Shape) -> bool:
 
 
 def new_layouts(mesh: MeshLike | None, shapes: Mapping[str, Shape]) -> dict[str, NamedSharding]:
-    """Where `init` and `load` put entries: by the rules, or on a plain mesh split evenly."""
+    """The sharding that `init` and `load` give each entry.
+
+    A Sharding applies its rules and replicates the rest. A plain mesh splits every entry that it
+    can.
+    """
     if isinstance(mesh, Sharding):
         return dict.fromkeys(shapes, replicated(mesh.mesh)) | mesh.matched(shapes)
     if mesh is None:

@@ -1,4 +1,4 @@
-"""The tree structure of a Registry: everything about it but the numbers."""
+"""The tree structure of a Registry: everything about it except the numbers."""
 
 import functools
 import hashlib
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+from jax.typing import DTypeLike
 
 from lampjax.core.convert import is_inexact
 from lampjax.core.errors import did_you_mean
@@ -15,6 +16,8 @@ from lampjax.core.shapes import Shape
 
 
 class Entry(NamedTuple):
+    """The description of one entry of a Registry."""
+
     name: str
     shape: Shape
     dtype: str
@@ -22,7 +25,8 @@ class Entry(NamedTuple):
     kind: str = "parameter"
     #: A frozen weight is not trained, and a frozen Buffer is not written.
     frozen: bool = False
-    #: What its model multiplies it by, if that is a setting, as a LoRA's alpha / rank is.
+    #: A factor that the model applies to the value, such as a LoRA's alpha / rank. It is kept so
+    #: that the value is not used with another factor by mistake.
     scale: float | None = None
 
     @property
@@ -30,13 +34,13 @@ class Entry(NamedTuple):
         return not self.frozen and self.kind != "buffer"
 
 
-def kind_of(dtype: Any) -> str:
-    """The kind of an entry that nothing declares."""
+def kind_of(dtype: DTypeLike) -> str:
+    """The kind of an entry that has no declaration: a weight if its dtype has gradients."""
     return "parameter" if is_inexact(dtype) else "buffer"
 
 
 def other_scale(name: str, made_for: float | None, used_with: float | None) -> str | None:
-    """The complaint, if values that were trained for one scale would be used with another."""
+    """An error message if values trained for one scale would be used with another, or else None."""
     if made_for is None or used_with is None or math.isclose(made_for, used_with):
         return None
     return (
@@ -50,9 +54,10 @@ def _digest(value: object) -> str:
 
 
 class Layout(str):
-    """A digest of names and shapes. Models that share it can use each other's registries."""
+    """A digest of a model's names and shapes. Models with one layout can share Registries."""
 
-    #: What it was made from, for messages. One that was read from a file is a plain string.
+    #: The shapes behind the digest, for error messages. A layout that was read from a file is a
+    #: plain string, and lacks them.
     shapes: dict[str, Shape]
 
 
@@ -64,7 +69,7 @@ def layout_of(shapes: Iterable[tuple[str, Shape]]) -> str:
 
 
 def first_difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
-    """Such as "has 'w' as (2, 3), not (3, 3)", said of `ours`."""
+    """Describes how `ours` first differs from `theirs`, as in "has 'w' as (2, 3), not (3, 3)"."""
     for name in sorted(ours.keys() | theirs.keys(), key=lambda name: (name not in ours, name)):
         if name not in ours or name not in theirs:
             return f"has {name!r}, which the other lacks" if name in ours else f"lacks {name!r}"
@@ -73,21 +78,26 @@ def first_difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -
     return None
 
 
-#: By layout, how many leading axes `nn.Repeat` gave to which entries. A Registry from a file knows
-#: only its layout, so building a model notes this for all of its Registries.
+#: For each layout, how many leading axes `nn.Repeat` added to each entry. A Registry from a file
+#: knows only its layout, so a model records this here when it is built.
 stacked_axes: dict[str, dict[str, int]] = {}
 
 
 def _natural(entry: Entry) -> tuple[list[Any], str]:
+    """A key for sorting names by their numbers, so that `blocks.2` comes before `blocks.10`."""
     parts = re.split(r"([0-9]+)", entry.name)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], entry.name
 
 
 class Spec:
-    """Entries in the order of their names, compared by one digest so that dispatch stays cheap."""
+    """A Registry's entries, sorted by name, which JAX keeps as its tree structure.
 
-    #: The entries of the last Spec that it differed from. JAX prints the two, one at a time.
-    _unlike: tuple[Entry, ...] | None = None
+    JAX compares tree structures on every call of a jitted function, so Specs compare by one digest.
+    """
+
+    #: The entries of the last Spec that this one was compared with and differed from. JAX's error
+    #: prints each Spec separately, and this lets `__repr__` say what the difference is.
+    _last_mismatch: tuple[Entry, ...] | None = None
 
     def __init__(self, entries: Iterable[Entry], layout: str | None = None) -> None:
         self.entries = tuple(sorted(entries, key=_natural))
@@ -113,7 +123,7 @@ class Spec:
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Spec) and self.digest != other.digest:
-            self._unlike, other._unlike = other.entries, self.entries
+            self._last_mismatch, other._last_mismatch = other.entries, self.entries
         return isinstance(other, Spec) and self.digest == other.digest
 
     def __hash__(self) -> int:
@@ -123,7 +133,7 @@ class Spec:
         return Spec, (self.entries, self.layout)
 
     def __repr__(self) -> str:
-        text, other = f"{len(self.entries)} entries", vars(self).pop("_unlike", None)
+        text, other = f"{len(self.entries)} entries", vars(self).pop("_last_mismatch", None)
         if other is not None:
             difference = first_difference(*map(_described, (self.entries, other)))
             text += f"; it {difference or 'belongs to another model'}"

@@ -40,7 +40,7 @@ def test_a_summary_says_of_each_result_what_a_walk_does(seed):
                 values += block(*(values[i] for i in chosen))
             return values
 
-        checker = pairs._Checker(())
+        checker = pairs._PairsChecker(())
         inputs = [checker.new_input("data") for _ in range(4)]
         return [x[:4] for x in checker.run(jax.make_jaxpr(model)(*[COLUMN] * 4), inputs)]
 

@@ -81,7 +81,7 @@ def test_it_stays_out_of_the_way(problem, tmp_path, monkeypatch):
     values = {"jax_enable_compilation_cache": problem != "turned off"}
     values["jax_compilation_cache_dir"] = "theirs" if problem == "set up" else None
     monkeypatch.setattr(type(disk_cache.jax.config), "values", values)
-    monkeypatch.setattr(disk_cache._Keeper, "start", lambda self: pytest.fail("it was started"))
+    monkeypatch.setattr(disk_cache._CacheManager, "start", lambda self: pytest.fail("it started"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     if problem == "shared":
         (tmp_path / "lampjax").mkdir()

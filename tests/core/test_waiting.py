@@ -29,9 +29,9 @@ def compile_until(is_shown, seconds=20):
 def _impatient(monkeypatch):
     monkeypatch.delenv("LAMPJAX_NOTICES")
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(waiting, "_PATIENCE", 0.0)
+    monkeypatch.setattr(waiting, "_DELAY_SECONDS", 0.0)
     yield
-    time.sleep(waiting._GAP + 2 * waiting._TICK)  # The next test's wait is a new one.
+    time.sleep(waiting._GAP_SECONDS + 2 * waiting._TICK_SECONDS)  # The next test starts a new wait.
 
 
 def test_a_terminal_shows_it_and_then_erases_it(monkeypatch):
@@ -61,5 +61,5 @@ def test_a_notebook_shows_it_in_one_output(monkeypatch):
 
 def test_a_log_gets_none(monkeypatch):
     monkeypatch.setattr(sys, "stderr", log := io.StringIO())
-    compile_until(log.getvalue, seconds=3 * waiting._TICK)
+    compile_until(log.getvalue, seconds=3 * waiting._TICK_SECONDS)
     assert not log.getvalue()
