@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.autodiff.folding import Leaf, as_forest, fold, on_leaves
-from lampjax.core.climbing import rows_of
+from lampjax.core.bottom_up import rows_of
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import TensorLike, wrap
 from lampjax.data import Forest, Tree

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lampjax.core.climbing import Nodes, children_in, climbed, start_table
+from lampjax.core.bottom_up import Nodes, children_in, scan_bottom_up, start_table
 from lampjax.kernels.reference.cells import State
 
 
@@ -38,7 +38,9 @@ def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) ->
     table = start_table(nodes + 1, real(order.leaves), node_state(*jnp.split(leaves, 3, -1)))
     rows = None if len(own) == 1 else own.reshape(*order.parents.shape, own.shape[1])
     if len(order.parents):
-        table = climbed(parents, table, real(order.parents), (order.children, rows), lax.scan)
+        table = scan_bottom_up(
+            parents, table, real(order.parents), (order.children, rows), lax.scan
+        )
     return jnp.stack([x[:nodes] for x in table])
 
 
