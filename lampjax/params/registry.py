@@ -312,7 +312,9 @@ class Registry(Mapping[str, Variable], metaclass=_HintInRepr):
         Raises:
             ValueError: Always. Run the function as `lj.apply(f, params, ..., key=key)`.
         """
-        raise ValueError("a Registry has no keys. Run this as lj.apply(f, params, ..., key=key).")
+        raise ValueError(
+            "a Registry has no random keys. Run this as lj.apply(f, params, ..., key=key)."
+        )
 
     def update(self, buffer: str | Parameter, value: TensorLike) -> NoReturn:
         """Raises, because only a [`Scope`][lj.Scope.update] can write a Buffer.

@@ -55,8 +55,7 @@ class Sharding:
         for glob, spec in self.rules.items():
             if not isinstance(spec, PartitionSpec):
                 raise TypeError(
-                    f"the rule for {glob!r} must be a PartitionSpec, such as "
-                    f'jax.P(None, "model"), but is {spec!r}.'
+                    f'the rule for {glob!r} must be such as jax.P(None, "model"), but is {spec!r}.'
                 )
             self._check_axes(f"the rule for {glob!r}", [a for part in spec for a in _axes(part)])
 
