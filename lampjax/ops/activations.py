@@ -24,7 +24,7 @@ def relu(x: Floats) -> Array:
     return positive_part(x)
 
 
-@op
+@op(widen=True)
 def leaky_relu(x: Floats, negative_slope: float = 0.01) -> Array:
     """x where x >= 0, and `negative_slope` * x elsewhere.
 

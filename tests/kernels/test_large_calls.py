@@ -50,8 +50,8 @@ def test_losses(f):
 
 @pytest.mark.parametrize("f", [lj.softmax, lj.log_softmax, lj.l2_normalize])
 def test_rows(f):
-    (x,) = normal(0, (500, 70))
-    x[:12], x[12:24, 69], x[24:36, :40] = EXTREMES[:, None], EXTREMES, EXTREMES[:, None]
+    (x,) = normal(0, (200, 198))
+    x[:12], x[12:24, 197], x[24:36, :40] = EXTREMES[:, None], EXTREMES, EXTREMES[:, None]
     x[11] = x[35] = 0  # The gradient of a tiny vector's direction is all rounding.
     assert_alike(*in_both_forms(f, x))
 
@@ -74,7 +74,7 @@ def test_a_bad_id_spoils_its_own_row_alone(dtype):
 def test_probabilities_are_still_refused_as_logits(squash):
     with pytest.raises(ValueError, match="takes logits"):
         lj.jit(lambda x, y: lj.softmax_cross_entropy(squash(x), y))(
-            np.ones((512, 64), np.float32), np.zeros(512, np.int32)
+            np.ones((512, 256), np.float32), np.zeros(512, np.int32)
         )
 
 

@@ -1,5 +1,6 @@
 """A layer's product with its weight, where XLA's own is not the fastest."""
 
+import functools
 import math
 
 import jax
@@ -11,6 +12,7 @@ from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
+from lampjax.kernels.reference.products import as_rows
 
 #: As in source/product.h. With so many terms to each sum, threads share them, which needs float32.
 FEW_ROWS, _DEEP = 4, 1536
@@ -38,8 +40,12 @@ def multiply(
 
 def weight_gradient(transposed: bool, x: Array, g: Array) -> Array:
     """From a layer's input x (..., in) and its result's gradient, in the dtype of both."""
-    dtype = jnp.float32 if x.size // x.shape[-1] >= _DEEP else x.dtype
-    return multiply(*((g, x) if transposed else (x, g)), turn_a=True, dtype=dtype).astype(x.dtype)
+    (a, b), rows = (g, x) if transposed else (x, g), math.prod(x.shape[:-1])
+    if x.dtype == jnp.float32 and rows <= FEW_ROWS:
+        # The time goes to writing the result, which XLA does in the order of memory.
+        return functools.reduce(jnp.add, map(jnp.outer, as_rows(a), as_rows(b)))
+    dtype = jnp.float32 if rows >= _DEEP else x.dtype
+    return multiply(a, b, turn_a=True, dtype=dtype).astype(x.dtype)
 
 
 def _is_middling(transposed: bool, rows: Array, weight: Array) -> bool:
