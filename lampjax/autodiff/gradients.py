@@ -44,8 +44,9 @@ def value_and_grad(
         has_aux: Whether `f` returns a pair `(loss, aux)`, of which only `loss` is differentiated.
 
     Returns:
-        A function that is called like `f` and returns `(value, gradient)`, or `((loss, aux),
-        gradient)` with `has_aux`. [`lj.grad`][lj.grad] describes the gradient and the errors.
+        A function that is called like `f` and returns `(value, gradient)`, or
+        `((loss, aux), gradient)` with `has_aux`. [`lj.grad`][lj.grad] describes the gradient and
+        the errors.
 
     Examples:
         >>> lj.value_and_grad(lambda x: (x * x).sum())(lj.Variable([1.0, 2.0]))
@@ -76,8 +77,8 @@ def grad(
 
     The gradient has the structure of the argument. A Variable's gradient is a Variable, and an
     array's is an array. For a Registry or a Scope it is a Registry of the trainable entries. A
-    Constant or an integer gets None. For a complex number `x + iy` the gradient is `∂f/∂x + i
-    ∂f/∂y`, the conjugate of what `jax.grad` gives, so that a step against it descends.
+    Constant or an integer gets None. For a complex number `x + iy` the gradient is
+    `∂f/∂x + i ∂f/∂y`, the conjugate of what `jax.grad` gives, so that a step against it descends.
 
     It can be nested, and composes with `jax.jit`, `jax.vmap` and `jax.jvp` in any order.
 
@@ -217,9 +218,9 @@ def jacobian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[
             tuple of Jacobians.
 
     Returns:
-        A function that is called like `f` and returns a Variable of shape `(*output.shape,
-        *argument.shape)`. With pytrees, each leaf of the output is replaced by a tree with the
-        structure of the argument's gradient.
+        A function that is called like `f` and returns a Variable of shape
+        `(*output.shape, *argument.shape)`. With pytrees, each leaf of the output is replaced by a
+        tree with the structure of the argument's gradient.
 
     Raises:
         TypeError: From a call, if the argument has nothing to differentiate.
@@ -241,8 +242,8 @@ def hessian(f: Callable[P, Any], argnums: int | Sequence[int] = 0) -> Callable[P
             tuple of tuples, with a block for each pair of arguments.
 
     Returns:
-        A function that is called like `f` and returns a Variable of shape `(*output.shape,
-        *argument.shape, *argument.shape)`.
+        A function that is called like `f` and returns a Variable of shape
+        `(*output.shape, *argument.shape, *argument.shape)`.
 
     Raises:
         TypeError: From a call, if the argument has nothing to differentiate.

@@ -45,10 +45,10 @@ def apply(
 ) -> tuple[Out, ParamsT]:
     """Runs `f` as one pass, in which layers can draw random keys and write Buffers.
 
-    A model that is called with a plain Registry does inference. This calls `f(scope, *args,
-    **kwargs)` with a [`Scope`][lj.Scope] in place of the Registry, so that dropout gets its keys
-    and BatchNorm updates its running statistics. The call is pure: the same arguments give the same
-    result, and the new Buffers are returned. The Trainer makes this call for you.
+    A model that is called with a plain Registry does inference. This calls
+    `f(scope, *args, **kwargs)` with a [`Scope`][lj.Scope] in place of the Registry, so that dropout
+    gets its keys and BatchNorm updates its running statistics. The call is pure: the same arguments
+    give the same result, and the new Buffers are returned. The Trainer makes this call for you.
 
     Args:
         f: A model, a loss or any other function that takes the params first.

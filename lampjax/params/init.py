@@ -169,8 +169,8 @@ def truncated_normal(std: TensorLike = 1.0) -> Initializer:
     """Draws from a normal distribution with mean 0 that is cut off at `±2 * std`.
 
     Args:
-        std: The standard deviation before the cut, a scalar. That of the values is about `0.88 *
-            std`.
+        std: The standard deviation before the cut, a scalar. That of the values is about
+            `0.88 * std`.
 
     Returns:
         The init method.

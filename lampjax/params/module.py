@@ -64,8 +64,8 @@ class Module(metaclass=_FreezesAfterInit):
     - It pickles, and compares by structure. Equal models share compiled code. Functions compare by
       identity, so define an activation outside `__init__`, not as a lambda in it.
     - It owns copies of its children. Call `model.encoder`, not the object that you passed in.
-    - An object that is used in two places has one set of weights, under its first name. So `[layer]
-      * 3` is one layer used three times, and `copy.deepcopy(layer)` is an independent one.
+    - An object that is used in two places has one set of weights, under its first name. So
+      `[layer] * 3` is one layer used three times, and `copy.deepcopy(layer)` is an independent one.
 
     Raises:
         TypeError: If a field holds a Registry or an unhashable object that could change, or if

@@ -388,8 +388,8 @@ class Registry(Mapping[str, Variable], metaclass=_HintInRepr):
             KeyError: If a name is unknown.
             ShapeError: If a value has another shape than its entry.
             TypeError: If an entry of integers or booleans is given floats.
-            ValueError: If `values` holds a LoRA's weights that were made for another `alpha /
-                rank`.
+            ValueError: If `values` holds a LoRA's weights that were made for another
+                `alpha / rank`.
 
         Examples:
             >>> lj.Registry({"w": [1.0, 2.0], "b": 0.5}).set({"b": 3})["b"]

@@ -1,7 +1,7 @@
 """Finds a column of predictions that is broadcast against a vector of targets, or the reverse.
 
-A *column* has shape `(..., N, 1)` and a *vector* has shape `(N,)`. Together they broadcast to `(N,
-N)`, which has all their *pairs*. This loss compares every prediction with every target:
+A *column* has shape `(..., N, 1)` and a *vector* has shape `(N,)`. Together they broadcast to
+`(N, N)`, which has all their *pairs*. This loss compares every prediction with every target:
 
 >>> params, x, y = lj.Registry({"w": np.ones((3, 1))}), np.ones((4, 3)), np.ones(4)
 >>> lj.jit(lambda params, x, y: ((x @ params["w"] - y) ** 2).mean())(params, x, y)
@@ -12,9 +12,9 @@ Shapes alone cannot tell that mistake from a time embedding or a table of distan
 lengths may be equal by chance. So the check asks two more questions.
 
 1. Where do the column and the vector come from? A column that the program made on purpose, as in
-`a[:, None]`, is accepted. So is an operand that is computed from weights alone.
+   `a[:, None]`, is accepted. So is an operand that is computed from weights alone.
 2. What happens to the pairs? A correct program goes on to treat the two axes differently, in a
-matrix product or an `argmin`, say. The mistake sums over both axes, or returns the pairs.
+   matrix product or an `argmin`, say. The mistake sums over both axes, or returns the pairs.
 
 To answer them, it runs the program with a `_Provenance` in place of each array.
 """

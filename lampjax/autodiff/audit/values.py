@@ -13,12 +13,12 @@ lampjax.ops.checks.DomainError: ... an index is out of range for shape (4,), ...
 The check is taint tracking, entry by entry:
 
 1. `sources.py` finds the equations that may give a wrong number. Their results are *tainted*, and
-each gets a boolean mask of the entries that are wrong.
+   each gets a boolean mask of the entries that are wrong.
 2. `masks.py` propagates that mask through each later equation. A `where`, or a product with 0,
-takes entries out of the mask.
+   takes entries out of the mask.
 3. A wrong entry counts as used if it reaches a result, or an equation that no mask can be
-propagated through. The program then marks a number that fails its `Bounds` check, and `checked_jit`
-raises for that as it does for any bad index.
+   propagated through. The program then marks a number that fails its `Bounds` check, and
+   `checked_jit` raises for that as it does for any bad index.
 
 The masks are traced arrays, which the compiled program computes. They are not propagated through a
 backward pass, since a gradient is wrong only if the forward pass was.
