@@ -10,18 +10,36 @@ import numpy as np
 from lampjax.autodiff.arguments import Arguments
 from lampjax.core.convert import is_inexact
 from lampjax.core.storage import unwrap
+from lampjax.core.types import NumpyArray, PyTree
 
 
 def check_grad(
-    f: Callable[..., Any], *args: Any, order: int = 1, rtol: float = 1e-4, atol: float = 1e-6
+    f: Callable[..., PyTree], *args: PyTree, order: int = 1, rtol: float = 1e-4, atol: float = 1e-6
 ) -> bool:
-    """Returns True if `f`'s gradient matches finite differences, or raises AssertionError.
+    """Checks the gradient of `f` against finite differences.
 
-    The arguments are converted to float64, and each is moved along a few seeded random directions.
-    `order=2` also checks the derivative of the gradient.
+    The arguments are converted to float64. Each array in them is moved along three random
+    directions, which are the same in every run. The slope of a random weighted sum of the outputs
+    is then compared with the slope that the gradient predicts.
 
-    >>> lj.check_grad(lambda x: (x * x).sum(), lj.Variable([1.0, 2.0]), order=2)
-    True
+    Args:
+        f: A function that returns floats, in any shape or pytree.
+        *args: The arguments at which to check. Everything in them that [`lj.grad`][lj.grad] would
+            differentiate is checked.
+        order: The highest derivative to check. With 2, the gradient of the gradient is checked too.
+        rtol: The tolerance, relative to the slope from finite differences.
+        atol: The absolute tolerance, which is added to the relative one.
+
+    Returns:
+        True, so that the call can follow `assert`. A failed check raises.
+
+    Raises:
+        AssertionError: If a derivative differs. The message names the input and gives both slopes.
+        TypeError: If the arguments have nothing to differentiate, or `f` returns no floats.
+
+    Examples:
+        >>> lj.check_grad(lambda x: (x * x).sum(), lj.Variable([1.0, 2.0]), order=2)
+        True
     """
     if order < 1:
         raise ValueError(f"order must be at least 1 but is {order}.")
@@ -55,7 +73,7 @@ def check_grad(
     return True
 
 
-def _random_like(x: jax.Array, rng: np.random.Generator) -> Any:
+def _random_like(x: jax.Array, rng: np.random.Generator) -> NumpyArray:
     real = rng.standard_normal(x.shape)
     return real + 1j * rng.standard_normal(x.shape) if x.dtype.kind == "c" else real
 
@@ -63,7 +81,7 @@ def _random_like(x: jax.Array, rng: np.random.Generator) -> Any:
 def _projected(
     f: Callable[[list[jax.Array]], Any], point: list[jax.Array], rng: np.random.Generator
 ) -> Callable[[list[jax.Array]], jax.Array]:
-    """A random weighted sum of all the outputs of `f`."""
+    """A scalar function: the sum of all the outputs of `f`, with fixed random weights."""
     weights = [_random_like(y, rng) for y in f(point)]
     if not weights:
         raise TypeError("the function returns no floats, so it has no gradient to check.")
@@ -73,8 +91,9 @@ def _projected(
 
 
 def _slope(
-    f: Callable[[list[jax.Array]], jax.Array], point: list[jax.Array], i: int, direction: Any
+    f: Callable[[list[jax.Array]], jax.Array], point: list[jax.Array], i: int, direction: NumpyArray
 ) -> float:
+    """The central difference of `f` at `point`, as input `i` moves along `direction`."""
     step = 1e-6
 
     def at(offset: float) -> float:
