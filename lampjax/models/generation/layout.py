@@ -9,7 +9,7 @@ import math
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from lampjax.core import devices
 from lampjax.core.sharding import replicated
@@ -33,7 +33,7 @@ class CacheLayout:
             axes = jax.tree.leaves([tuple(spec) for spec in specs])
             return CacheLayout(replicated(mesh), frozenset(axes))
         placed = [x for x in arrays if getattr(x, "committed", True)] or [jax.device_put(0)]
-        return CacheLayout(SingleDeviceSharding(*placed[0].sharding.device_set))
+        return CacheLayout(jax.sharding.make_single_device_sharding(*placed[0].sharding.device_set))
 
     @property
     def mesh(self) -> Any:
