@@ -17,19 +17,23 @@ from lampjax.kernels.reference.normalization import GroupedNorm, Norm, result_dt
 _Arrays: TypeAlias = tuple[Array, Array | None, Array | None]
 
 
+_SMALL = 2**14
+
+
 def _supports_arrays(x: Array, gain: Array | None, bias: Array | None) -> bool:
     return (
-        x.size >= 2**14
-        and all(a.shape == x.shape[-1:] for a in jax.tree.leaves((gain, bias)))
+        all(a.shape == x.shape[-1:] for a in jax.tree.leaves((gain, bias)))
         and all(a.dtype.itemsize <= 4 for a in jax.tree.leaves((x, gain, bias)))
         and mesh_of((x, gain, bias)) is None
     )
 
 
 def _supports_rows(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> bool:
+    """Tiny calls too: XLA copies a chain of small norms into each fusion, and compiles slowly."""
     return (
         norm.axes == (x.ndim - 1,)
-        and (x.shape[-1] >= 128 or x.shape[-1] % 16 == 0)  # The end of a row is slow.
+        # The end of a row is slow.
+        and (x.shape[-1] >= 128 or x.shape[-1] % 16 == 0 or x.size < _SMALL)
         and _supports_arrays(x, gain, bias)
     )
 
@@ -101,6 +105,6 @@ NATIVE_GROUP_NORM = OpaqueEntry(
     "cpu",
     _groups_forward,
     _groups_backward,
-    lambda _, *arrays: _supports_arrays(*arrays),
+    lambda _, x, *weights: x.size >= _SMALL and _supports_arrays(x, *weights),
     library.available,
 )
