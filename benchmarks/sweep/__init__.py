@@ -4,4 +4,4 @@ A family is a module of this package with `CASES`, a list of functions. Each tak
 generator, draws a shape from it, and returns a `Case`.
 """
 
-FAMILIES = ("norms", "pooling", "linear", "activations", "losses", "attention", "recurrent")
+FAMILIES = ("convolutions", "norms", "pooling", "linear", "activations", "losses", "attention", "recurrent")

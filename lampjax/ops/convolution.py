@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, Tensor, op
 from lampjax.kernels import convolve, convolve_transposed
 from lampjax.kernels.reference.convolution import Sliding
-from lampjax.kernels.reference.products import add_bias, promoted
+from lampjax.kernels.reference.products import promoted
 from lampjax.kernels.reference.taps import Pads
 from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding, spans
 
@@ -36,8 +36,8 @@ def conv1d(
     _check(x, w, bias, groups, "(N, T, C)", "(K, C / groups, O)")
     strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
     x, w = promoted(x[:, None], w[None])
-    y = convolve(Sliding((1, *strides), ((0, 0), *pads), (1, *dilations), groups), x, w)
-    return add_bias(y[:, 0], bias)
+    sliding = Sliding((1, *strides), ((0, 0), *pads), (1, *dilations), groups)
+    return convolve(sliding, x, w, bias)[:, 0]
 
 
 @op
@@ -63,7 +63,7 @@ def conv2d(
     _check(x, w, bias, groups, "(N, H, W, C)", "(KH, KW, C / groups, O)")
     strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
     x, w = promoted(x, w)
-    return add_bias(convolve(Sliding(strides, pads, dilations, groups), x, w), bias)
+    return convolve(Sliding(strides, pads, dilations, groups), x, w, bias)
 
 
 @op
@@ -85,10 +85,7 @@ def conv3d(
     _check(x, w, bias, groups, "(N, D, H, W, C)", "(KD, KH, KW, C / groups, O)")
     strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
     x, w = promoted(x, w)
-    layout = ("NDHWC", "DHWIO", "NDHWC")
-    return add_bias(
-        lax.conv_general_dilated(x, w, strides, pads, None, dilations, layout, groups), bias
-    )
+    return convolve(Sliding(strides, pads, dilations, groups), x, w, bias)
 
 
 @op(name="pad")
@@ -128,7 +125,7 @@ def conv2d_transpose(
         if (x.shape[1 + axis] - 1) * strides[axis] + span <= sum(edges[axis]):
             raise ShapeError(f"padding {padding} trims away the whole output. Use less.")
     x, w = promoted(x, w)
-    return add_bias(convolve_transposed(Sliding(strides, edges, dilations), x, w), bias)
+    return convolve_transposed(Sliding(strides, edges, dilations), x, w, bias)
 
 
 def _geometry(

@@ -2,6 +2,7 @@
 
 A convolution relates three arrays: the input x, the kernel w and the output y. Any two give the
 third, linearly in each, so one primitive with three roles is its own derivative and transpose.
+A bias may follow the two operands, so that a native kernel adds it without another pass.
 """
 
 import functools
@@ -22,37 +23,37 @@ from lampjax.kernels.entry import Entry
 from lampjax.kernels.native import convolution as native
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.convolution import Sliding, span
+from lampjax.kernels.reference.products import add_bias
 
 #: For each role that the primitive can compute, the roles of its operands.
 _OPERANDS = {"y": "xw", "x": "yw", "w": "xy"}
-_FORMS = {
-    "y": correlation.output,
-    "x": correlation.input_gradient,
-    "w": correlation.kernel_gradient,
-}
 
 
-def _convolve(sliding: Sliding, x: Array, w: Array, *, is_native: bool = False) -> Array:
+def _convolve(sliding: Sliding, x: Array, w: Array, bias: Array | None, *, is_native: bool = False) -> Array:
     stride, pads, dilation, groups = sliding
     fitted = []
     for axis, (before, after) in enumerate(pads):
         room = before + x.shape[1 + axis] + after - span(w.shape[axis], dilation[axis])
         fitted.append((before, after - room % stride[axis]))
-    geometry = Geometry(x.shape[1:3], w.shape[:2], stride, tuple(fitted), dilation, groups)
-    return _in_float32(x, w, "y", geometry._replace(is_native=is_native))
+    geometry = Geometry(x.shape[1:-1], w.shape[:-2], stride, tuple(fitted), dilation, groups)
+    if groups == x.shape[-1] and 1 < groups < w.shape[-1] < 8 * groups:
+        # With a copy of its channel for each output, it is depthwise, which fills the vectors.
+        x = jnp.repeat(x, w.shape[-1] // groups, -1)
+        geometry = geometry._replace(groups=w.shape[-1])
+    return _in_float32(x, w, bias, "y", geometry._replace(is_native=is_native))
 
 
-def _convolve_transposed(sliding: Sliding, x: Array, w: Array, *, is_native: bool = False) -> Array:
+def _convolve_transposed(sliding: Sliding, x: Array, w: Array, bias: Array | None, *, is_native: bool = False) -> Array:
     stride, trims, dilation, _ = sliding
     spans = list(map(span, w.shape, dilation))
     image = tuple((x.shape[1 + i] - 1) * stride[i] + spans[i] - sum(trims[i]) for i in (0, 1))
     geometry = Geometry(image, w.shape[:2], stride, trims, dilation, is_native=is_native)
-    return _in_float32(x, w.mT, "x", geometry)
+    return _in_float32(x, w.mT, bias, "x", geometry)
 
 
 def _native(name: str, form: Callable[..., Array]) -> Entry:
-    def supports(sliding: Sliding, x: Array, w: Array) -> bool:
-        return sliding.groups == 1 and max(x.dtype.itemsize, w.dtype.itemsize) <= 4
+    def supports(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> bool:
+        return max(x.dtype.itemsize, w.dtype.itemsize) <= 4
 
     return Entry(
         name, "cpu", functools.partial(form, is_native=True), None, supports, library.available
@@ -65,18 +66,25 @@ NATIVE_CONVOLUTION = _native("native convolution", _convolve)
 NATIVE_TRANSPOSED_CONVOLUTION = _native("native transposed convolution", _convolve_transposed)
 
 
-def _in_float32(a: Array, b: Array, role: str, geometry: Geometry) -> Array:
+def _in_float32(a: Array, b: Array, bias: Array | None, role: str, geometry: Geometry) -> Array:
     geometry = geometry._replace(sharded=mesh_of((a, b)) is not None)
-    return _convolution_p.bind(widened(a), widened(b), role=role, geometry=geometry).astype(a.dtype)
+    bind = functools.partial(
+        _convolution_p.bind, widened(a), widened(b), role=role, geometry=geometry
+    )
+    if bias is not None and bias.dtype == a.dtype:
+        return bind(widened(bias)).astype(a.dtype)
+    return add_bias(bind().astype(a.dtype), bias)
 
 
-def _compute(a: Array, b: Array, *, role: str, geometry: Geometry) -> Array:
+def _compute(
+    a: Array, b: Array, bias: Array | None = None, *, role: str, geometry: Geometry
+) -> Array:
     shape = _result_type(jax.typeof(a), b, role=role, geometry=geometry).shape
     if 0 in (a.size, b.size):  # Under a vmap over nothing.
         return jnp.zeros(shape, a.dtype)
-    if geometry.is_native and native.takes(role, geometry, shape):
-        return native.compute(role, geometry, a, b, shape)
-    return _FORMS[role](a, b, geometry)
+    if geometry.is_native and not geometry.sharded:
+        return native.compute(role, geometry, a, b, bias, shape)
+    return add_bias(correlation.compute(role, geometry, a, b), bias)
 
 
 def _lower(ctx: Any, *operands: Any, role: str, geometry: Geometry) -> Any:
@@ -87,22 +95,24 @@ def _lower(ctx: Any, *operands: Any, role: str, geometry: Geometry) -> Any:
     )
 
 
-def _result_type(a: Any, b: Any, *, role: str, geometry: Geometry) -> Any:
-    image, kernel, stride, pads, dilation, groups, *_ = geometry
-    shape: tuple[int, ...]
+def _result_type(a: Any, b: Any, *_: Any, role: str, geometry: Geometry) -> Any:
+    image, kernel, stride, pads, dilation, groups = geometry[:6]
     if role == "y":
-        room = [image[i] + sum(pads[i]) - span(kernel[i], dilation[i]) for i in (0, 1)]
-        shape = (a.shape[0], room[0] // stride[0] + 1, room[1] // stride[1] + 1, b.shape[3])
+        axes = zip(image, pads, map(span, kernel, dilation), stride, strict=True)
+        cells = [(size + sum(pad) - reach) // step + 1 for size, pad, reach, step in axes]
+        shape = (a.shape[0], *cells, b.shape[-1])
     elif role == "x":
-        shape = (a.shape[0], *image, b.shape[2] * groups)
+        shape = (a.shape[0], *image, b.shape[-2] * groups)
     else:
-        shape = (*kernel, a.shape[3] // groups, b.shape[3])
+        shape = (*kernel, a.shape[-1] // groups, b.shape[-1])
     return a.update(shape=shape, weak_type=False)
 
 
-def _transpose(cotangent: Any, a: Any, b: Any, *, role: str, geometry: Geometry) -> list[Any]:
+def _transpose(
+    cotangent: Any, a: Any, b: Any, *bias: Any, role: str, geometry: Geometry
+) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
-        return [None, None]
+        return [None] * (2 + len(bias))
     arrays = dict(zip(_OPERANDS[role], (a, b), strict=True)) | {role: cotangent}
 
     def gradient(of: str) -> Array | None:
@@ -110,7 +120,17 @@ def _transpose(cotangent: Any, a: Any, b: Any, *, role: str, geometry: Geometry)
             return None
         return _convolution_p.bind(*(arrays[r] for r in _OPERANDS[of]), role=of, geometry=geometry)
 
-    return [gradient(of) for of in _OPERANDS[role]]
+    cells = range(cotangent.ndim - 1)
+    of_bias = [cotangent.sum(cells) if ad.is_undefined_primal(x) else None for x in bias]
+    return [*map(gradient, _OPERANDS[role]), *of_bias]
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
+    bind = functools.partial(_convolution_p.bind, **params)
+    (a, b, *_), (da, db, *of_bias), result = primals, tangents, bind(*primals)
+    terms = [bind(*pair) for pair in ((da, b), (a, db)) if ad.Zero not in map(type, pair)]
+    terms += [jnp.broadcast_to(x, result.shape) for x in of_bias if not isinstance(x, ad.Zero)]
+    return result, sum(terms[1:], terms[0])
 
 
 def _batch(
@@ -118,25 +138,18 @@ def _batch(
 ) -> tuple[Array, int]:
     bind = functools.partial(_convolution_p.bind, role=role, geometry=geometry)
     pairs = list(zip(operands, axes, strict=True))
-    a, b = (x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
-    if axes[1] is None and role != "w":
-        result = bind(lax.collapse(a, 0, 2), b)
+    a, *others = arrays = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+    mapped = {i: arrays[i] for i, axis in enumerate(axes) if axis is not None}
+    if list(mapped) == [0] and role != "w":
+        result = bind(lax.collapse(a, 0, 2), *others)
         return result.reshape(*a.shape[:2], *result.shape[1:]), 0
-    if axes[0] is None:
-        return lax.map(lambda b: bind(a, b), b), 0
-    if axes[1] is None:
-        return lax.map(lambda a: bind(a, b), a), 0
-    return lax.map(lambda pair: bind(*pair), (a, b)), 0
+    return lax.map(lambda own: bind(*(own.get(i, x) for i, x in enumerate(arrays))), mapped), 0
 
 
 _convolution_p = core.Primitive("lampjax_convolution")
 _convolution_p.def_impl(jax.jit(_compute, static_argnames=("role", "geometry")))
 _convolution_p.def_abstract_eval(_result_type)
 mlir.register_lowering(_convolution_p, _lower)
-ad.defjvp(
-    _convolution_p,
-    lambda tangent, a, b, **params: _convolution_p.bind(tangent, b, **params),
-    lambda tangent, a, b, **params: _convolution_p.bind(a, tangent, **params),
-)
+ad.primitive_jvps[_convolution_p] = _jvp
 ad.primitive_transposes[_convolution_p] = _transpose
 batching.primitive_batchers[_convolution_p] = _batch

@@ -4,10 +4,12 @@ XLA has fast code only for NHWC images and HWIO kernels. It moves other layouts 
 everywhere except in a loop, where JAX's own gradients therefore run some 30 times slower.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -22,7 +24,7 @@ _FEW_INPUTS = 32
 
 
 class Geometry(NamedTuple):
-    """A convolution's sizes, as (height, width). The last window ends where the padding does."""
+    """A convolution's sizes along two or three axes. The last window ends where the padding does."""
 
     image: tuple[int, ...]
     kernel: tuple[int, ...]
@@ -35,6 +37,40 @@ class Geometry(NamedTuple):
     sharded: bool = False
     #: Whether the native kernels may compute it.
     is_native: bool = False
+
+    def as_volume(self) -> "Geometry":
+        """An image's geometry, with a first axis of one cell."""
+        image, kernel, stride, pads, dilation, *rest = self
+        return Geometry(
+            (1, *image), (1, *kernel), (1, *stride), ((0, 0), *pads), (1, *dilation), *rest
+        )
+
+
+def compute(role: str, geometry: Geometry, a: Array, b: Array) -> Array:
+    """y from x and w, x from y and w, or w from x and y."""
+    form = {"y": output, "x": input_gradient, "w": kernel_gradient}[role]
+    if len(geometry.kernel) == 2:
+        return form(a, b, geometry)
+    # A volume's convolution is a sum over the kernel's layers, of convolutions of images.
+    image, kernel, stride, pads, dilation, *rest = geometry
+    flat = Geometry(image[1:], kernel[1:], stride[1:], pads[1:], dilation[1:], *rest)
+    layers = functools.partial(_layers, geometry)
+    if role == "w":
+        return jnp.stack([form(x, lax.collapse(b, 0, 2), flat) for x in layers(a)])
+    if role == "y":
+        terms = [form(x, w, flat) for x, w in zip(layers(a), b, strict=True)]
+        return sum(terms[1:], terms[0]).reshape(len(a), -1, *terms[0].shape[1:])
+    parts = [form(lax.collapse(a, 0, 2), w, flat) for w in b]
+    volume = jax.typeof(parts[0]).update(shape=(len(a), *image, parts[0].shape[3]))
+    return jax.linear_transpose(layers, volume)(parts)[0]
+
+
+def _layers(geometry: Geometry, x: Array) -> list[Array]:
+    """For each layer of the kernel, the images that it reads in a batch of volumes."""
+    x = padded(x, (geometry.pads[0], (0, 0), (0, 0)))
+    starts = [layer * geometry.dilation[0] for layer in range(geometry.kernel[0])]
+    length = x.shape[1] - starts[-1]
+    return [lax.collapse(x[:, i : i + length : geometry.stride[0]], 0, 2) for i in starts]
 
 
 def output(x: Array, w: Array, geometry: Geometry) -> Array:

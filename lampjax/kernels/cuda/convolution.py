@@ -12,7 +12,7 @@ from lampjax.kernels.reference.convolution import Sliding, convolve
 from lampjax.kernels.reference.taps import padded
 
 
-def _supports(sliding: Sliding, x: Array, w: Array) -> bool:
+def _supports(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> bool:
     """A network's first convolution, whose few channels would leave the tensor cores idle."""
     is_plain = sliding.groups == 1 and sliding.dilation == (1, 1)
     is_covered = all(1 < s <= k for s, k in zip(sliding.stride, w.shape, strict=False))
@@ -28,7 +28,7 @@ def _as_cells(x: Array, cell: tuple[int, ...]) -> Array:
     return blocks.reshape(n, rows, columns, -1)
 
 
-def _over_cells(sliding: Sliding, x: Array, w: Array) -> Array:
+def _over_cells(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> Array:
     """With a stride's worth of pixels as one cell, it has no stride and many more channels.
 
     The kernel gains zeros to fill whole cells, so a NaN in the image reaches a little further.
@@ -44,7 +44,8 @@ def _over_cells(sliding: Sliding, x: Array, w: Array) -> Array:
         in_cells.append((first, outputs + taps - 1 - first - cells))
     image = _as_cells(padded(x, tuple(of_image)), sliding.stride)
     kernels = _as_cells(padded(jnp.moveaxis(w, 3, 0), tuple(of_kernel)), sliding.stride)
-    return convolve(Sliding((1, 1), tuple(in_cells), (1, 1)), image, jnp.moveaxis(kernels, 0, 3))
+    over_cells = Sliding((1, 1), tuple(in_cells), (1, 1))
+    return convolve(over_cells, image, jnp.moveaxis(kernels, 0, 3), bias)
 
 
 CONVOLUTION_OVER_CELLS = gpu_entry(
@@ -53,16 +54,16 @@ CONVOLUTION_OVER_CELLS = gpu_entry(
 
 
 def _backward(
-    sliding: Sliding, arrays: tuple[Array, Array], _: None, g: Array
-) -> tuple[Array, Array]:
-    of_x, of_w = jax.vjp(functools.partial(convolve, sliding), *arrays)[1](g)
+    sliding: Sliding, arrays: tuple[Array, Array, Array | None], _: None, g: Array
+) -> tuple[Array, Array, Array | None]:
+    of_x, of_w, of_bias = jax.vjp(functools.partial(convolve, sliding), *arrays)[1](g)
     # cuDNN gives it in a layout of its own, in which the optimizer cannot update in place.
-    return of_x, lax.optimization_barrier(of_w.ravel()).reshape(of_w.shape)
+    return of_x, lax.optimization_barrier(of_w.ravel()).reshape(of_w.shape), of_bias
 
 
 GRADIENT_IN_THE_KERNELS_LAYOUT = gpu_entry(
     "convolution with a reordered gradient",
     forward=lambda *arguments: (convolve(*arguments), None),
     backward=_backward,
-    supports=lambda _, x, w: mesh_of((x, w)) is None,
+    supports=lambda _, x, w, bias: x.ndim == 4 and mesh_of((x, w, bias)) is None,
 )

@@ -18,6 +18,7 @@ KERNELS = (
     *("attend", "attend_backward", "convolve", "convolve_backward", "product", "short_product"),
     *("column_sums", "normalize", "normalize_backward", "unroll", "unroll_backward"),
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
+    *("depthwise_convolve", "depthwise_convolve_backward"),
     *("integer_product", "grouped_product", "grouped_gradient"),
 )
 _SETTING = "LAMPJAX_KERNELS"

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 from jax import Array, lax
 
+from lampjax.kernels.reference.products import add_bias
 from lampjax.kernels.reference.taps import Pads
 
 LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
 class Sliding(NamedTuple):
-    """How a kernel moves over an image, as (height, width)."""
+    """How a kernel moves along each axis of an image or a volume."""
 
     stride: tuple[int, ...]
     #: Cells added at each edge of the input or, if transposed, taken from those of the output.
@@ -23,15 +24,18 @@ def span(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
 
 
-def convolve(sliding: Sliding, x: Array, w: Array) -> Array:
-    """x (N, H, W, C) convolved with w (KH, KW, C / groups, O)."""
+def convolve(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> Array:
+    """x (N, H, W, C) convolved with w (KH, KW, C / groups, O). A volume has an axis D before H."""
     stride, pads, dilation, groups = sliding
-    return lax.conv_general_dilated(x, w, stride, pads, None, dilation, LAYOUT, groups)
+    layout = LAYOUT if x.ndim == 4 else ("NDHWC", "DHWIO", "NDHWC")
+    y = lax.conv_general_dilated(x, w, stride, pads, None, dilation, layout, groups)
+    return add_bias(y, bias)
 
 
-def convolve_transposed(sliding: Sliding, x: Array, w: Array) -> Array:
+def convolve_transposed(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> Array:
     """x (N, H, W, C) spread through w (KH, KW, C, O), in one group."""
     stride, trims, dilation, _ = sliding
     spans = map(span, w.shape, dilation)
     pads = [(k - 1 - a, k - 1 - b) for k, (a, b) in zip(spans, trims, strict=True)]
-    return lax.conv_general_dilated(x, w[::-1, ::-1], (1, 1), pads, stride, dilation, LAYOUT)
+    y = lax.conv_general_dilated(x, w[::-1, ::-1], (1, 1), pads, stride, dilation, LAYOUT)
+    return add_bias(y, bias)

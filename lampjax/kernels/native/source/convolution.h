@@ -1,135 +1,226 @@
-// Convolution of NHWC images with HWIO weights, as products whose left factor is read in place.
-//
-// The geometry comes as two tables: for each row, and for each column, of the result, which row or
-// column of the source each tap reads, or -1. Taps that read nothing are skipped.
+// Convolution in any groups, with the vectors along a group's output channels.
 #pragma once
 
-#include "call.h"
-#include "tiles.h"
+#include "regions.h"
 
 namespace convolving {
 
-struct Source {
-  Array image, rows, columns;
-  // How many values a tap reads. If that is more than the channels, they run on into the next
-  // cells.
-  Int depth;
-  const float* const data = image.data();
-  const int32_t *const row_table = rows.data<int32_t>(), *const column_table =
-                                                             columns.data<int32_t>();
-  const Int height = image[1], width = image[2], channels = image[3];
-  const Int tall = rows[1], wide = columns[1], taps = tall * wide;
+// Each term stands for so many neighbours in the left factor, and as many rows of a panel. Without
+// `start`, the product is added to the target.
+template <int TOGETHER>
+APART void by_panel(const Lists& lists, const float* left, const float* panel, float* target,
+                    Int columns, const float* start) {
+  const auto add = [](auto& tile, auto& rows, Int k, const float* right) INLINED {
+    UNROLLED for (int u = 0; u < TOGETHER; u++) {
+      tile.add([&](int i) { return rows[i][k + u]; }, right + u * PANEL);
+    }
+  };
+  by_terms(lists, left, panel, target, columns, start, add,
+           [=](auto& tile, auto to) INLINED { tile.write(to, columns, !start); });
+}
 
-  // What tap (a, b) reads for the result's cell (y, x) in example n, or null.
-  INLINE const float* at(Int n, Int y, Int x, Int a, Int b) const {
-    const Int row = row_table[y * tall + a], column = column_table[x * wide + b];
-    return (row | column) < 0 ? nullptr : data + ((n * height + row) * width + column) * channels;
+typedef float Four __attribute__((vector_size(16)));
+
+INLINE Four pair_sums(Four a, Four b) {
+  return __builtin_shufflevector(a, b, 0, 2, 4, 6) + __builtin_shufflevector(a, b, 1, 3, 5, 7);
+}
+
+INLINE Vec repeated(const float* four) {
+  Four x;
+  memcpy(&x, four, sizeof x);
+  Vec all;
+  UNROLLED for (int i = 0; i < LANES; i++) all[i] = x[i % 4];
+  return all;
+}
+
+// Up to four columns would leave most lanes idle. So each column gets four lanes, one for each of a
+// term's four neighbours, and those are added up at the end.
+APART void by_fours(const Lists& lists, const float* left, const float* panel, float* target,
+                    Int columns, const float* start) {
+  const auto add = [](auto& tile, auto& rows, Int k, const float* right) INLINED {
+    UNROLLED for (int i = 0; i < tile.ROWS; i++) {
+      const Vec x = repeated(rows[i] + k);
+      UNROLLED for (Int j = 0; j < Int(sizeof tile.sums[0] / sizeof(Vec)); j++) {
+        tile.sums[i][j] += x * load(right + j * LANES);
+      }
+    }
+  };
+  const auto write = [=](auto& tile, auto to) INLINED {
+    UNROLLED for (int i = 0; i < tile.ROWS; i++) {
+      Four lanes[4] = {}, before = {};
+      memcpy(lanes, tile.sums[i], min(sizeof lanes, sizeof tile.sums[i]));
+      Four sums = pair_sums(pair_sums(lanes[0], lanes[1]), pair_sums(lanes[2], lanes[3]));
+      if (columns == 4) {
+        if (!start) memcpy(&before, to(i), sizeof before), sums += before;
+        memcpy(to(i), &sums, sizeof sums);
+        continue;
+      }
+      UNROLLED for (int j = 0; j < 3; j++) {
+        if (j < columns) to(i)[j] = start ? sums[j] : to(i)[j] + sums[j];
+      }
+    }
+  };
+  by_terms(lists, left, panel, target, 4 * min(columns, 4), start, add, write);
+}
+
+// Up to a panel of the result's channels, from channel j of a group on.
+struct Strip {
+  Int group, j, columns;
+};
+
+struct Grouped : Geometry {
+  const Int groups = call.setting(0);
+  // The channels that a group reads, and those that it writes.
+  const Int depth = source[4] / groups, width = result[4] / groups;
+  const Int strips = groups * parts(width, PANEL);
+  // To read and write a cell costs as much as some multiplications.
+  const Int threads = call.threads(1.0 * uses() * groups * padded(width) * (taps * depth + 16));
+  const Int jobs = threads > 1 ? 4 * threads : 1;
+
+  // Calls use(i, strip) for one of so many blocks of the strips.
+  struct Block {
+    Int group, j, count, width;
+
+    template <class Use>
+    INLINE void each(Use use) const {
+      Strip strip{group, j, 0};
+      for (Int i = 0; i < count; i++) {
+        strip.columns = min(PANEL, width - strip.j);
+        use(i, strip);
+        if ((strip.j += PANEL) >= width) strip.group++, strip.j = 0;
+      }
+    }
+  };
+
+  Block block(Int i, Int blocks) const {
+    const Int first = strips * i / blocks, panels = parts(width, PANEL);
+    return {first / panels, first % panels * PANEL, strips * (i + 1) / blocks - first, width};
   }
 };
 
 }  // namespace convolving
 
-// (source, rows, columns, weights, an order of the result's columns; whether the weights' last two
-// axes are transposed) -> result
-//
-// A tile's rows are one cell of several examples, so that they skip the same taps.
+// (source, three axes' segments, weights, bias; groups, whether each group's weights are
+// transposed) -> result
 KERNEL(convolve) {
   using namespace convolving;
-  const Array weights = call.operand(3), result = call.result(0);
-  const bool turns = call.setting(0);
-  const Source source{call.operand(0), call.operand(1), call.operand(2), weights[2 + turns]};
-  const int32_t* const order = call.operand(4).data<int32_t>();
-  const Int batch = result[0], height = result[1], width = result[2], outputs = result[3];
-  const Int cells = batch * height * width, depth = source.depth, panels = parts(outputs, PANEL);
-  const Int threads = call.threads(1.0 * cells * source.taps * depth * outputs);
-  // Each job packs its weights, so it gets many cells unless threads would then be idle.
-  const Int wanted = max(clamp(parts(8 * threads, panels), parts(cells, 2048), parts(cells, 512)),
-                         min(parts(threads, panels), parts(cells, 48)));
-  const Int length = parts(parts(cells, wanted), TILE_ROWS) * TILE_ROWS;
-  const Int slab = min(depth, padded(parts(depth, parts(source.taps * depth, 1536))));
-  const Int size = source.taps * slab * PANEL + padded(slab);
-  float* const target = result.data();
-  call.each(parts(cells, length) * panels, threads, size, [&](Int job, Scratch scratch) {
-    const Int first = job / panels * length, j = job % panels * PANEL,
-              columns = min(PANEL, outputs - j);
-    float *zeros = scratch.take(slab), *packed = scratch.next;
-    memset(zeros, 0, 4 * slab);
-    for (Int k = 0; k < depth; k += slab) {
-      const Int deep = min(slab, depth - k);
-      for (Int tap = 0; tap < source.taps; tap++) {
-        const Matrix<> weight{weights.data() + tap * depth * outputs, weights[3]};
-        pack((turns ? weight.transposed() : weight).from(k, j), deep, columns,
-             packed + tap * deep * PANEL);
+  const Int CELLS = TUNE(1, 48), PACKED = TUNE(2, 48) << 10, DEPTH = TUNE(3, 768);
+  const Grouped c{{call, call.result(0), call.operand(4)}};
+  const bool turns = call.setting(1), is_narrow = c.width <= 4 && c.depth % 4 == 0;
+  const float *const source = c.source.data(), *const bias = call.operand(5).data();
+  float* const result = c.result.data();
+  // A job packs the weights of a block of strips, a slab of channels at a time, after a row for the
+  // bias. So it gets many cells, unless threads would then be idle.
+  const Int pitch = is_narrow ? 4 : PANEL, uses = c.uses();
+  const Int slab = min(c.depth, padded(parts(c.depth, parts(c.taps * c.depth * pitch, DEPTH * PANEL))));
+  const Int size = PANEL + c.taps * slab * pitch, least = parts(c.strips, max(PACKED / size, 1));
+  const Boxes boxes(c.result,
+                    max(clamp(parts(c.jobs, least), parts(uses, TUNE(4, 2048)), parts(uses, 256)),
+                        min(parts(c.threads, c.strips), parts(uses, 24))));
+  const Int blocks = clamp(parts(c.jobs, boxes.count()), least, c.strips);
+  const Int memory = Lists::size(CELLS, c.taps * slab) + parts(c.strips, blocks) * size;
+  call.each(boxes.count() * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
+    Lists lists = Lists::take(scratch, CELLS, c.taps * slab);
+    float* const packed = scratch.next;
+    const auto block = c.block(job % blocks, blocks);
+    block.each([&](Int s, Strip strip) {
+      memset(packed + s * size, 0, 4 * PANEL);
+      for (Int j = 0; bias && j < strip.columns; j++) {
+        packed[s * size + (is_narrow ? 4 * j : j)] = bias[strip.group * c.width + strip.j + j];
       }
-      Int n = first % batch, place = first / batch % width, y = first / batch / width;
-      by_tiles(min(length, cells - first), columns, [&](auto tile, Int) INLINED {
-        constexpr int ROWS = decltype(tile)::ROWS;
-        Int ns[ROWS], ys[ROWS], xs[ROWS];
-        for (int i = 0; i < ROWS; i++) {
-          ns[i] = n, ys[i] = y, xs[i] = order[place];
-          if (++n == batch && (n = 0, ++place == width)) place = 0, y++;
-        }
-        const float* panel = packed;
-        for (Int a = 0; a < source.tall; a++) {
-          for (Int b = 0; b < source.wide; b++, panel += deep * PANEL) {
-            const float* rows[ROWS];
-            bool reads = false;
-            UNROLLED for (int i = 0; i < ROWS; i++) {
-              const float* row = source.at(ns[i], ys[i], xs[i], a, b);
-              rows[i] = row ? row + k : zeros;
-              reads |= row != nullptr;
-            }
-            for (Int c = 0; c < deep * reads; c++) {
-              tile.add([&](int i) { return rows[i][c]; }, panel + c * PANEL);
+    });
+    for (Int k = 0; k < c.depth; k += slab) {
+      const Int deep = min(slab, c.depth - k), together = deep % 4 ? 1 : 4;
+      for (Int tap = 0; tap < c.taps; tap++) {
+        const Matrix<> all{c.weights.data() + tap * c.weights[3] * c.weights[4], c.weights[4]};
+        block.each([&](Int s, Strip strip) {
+          const Matrix<> own = all.from(0, strip.group * (turns ? c.depth : c.width));
+          const Matrix<> from = (turns ? own.transposed() : own).from(k, strip.j);
+          float* panel = packed + s * size + PANEL + tap * deep * pitch;
+          if (!is_narrow) return pack(from, deep, strip.columns, panel);
+          for (Int i = 0; i < deep; i += 4) {
+            UNROLLED for (int at = 0; at < 16; at++) {
+              panel[4 * i + at] = at / 4 < strip.columns ? *from.at(i + at % 4, at / 4) : 0;
             }
           }
+        });
+      }
+      const auto run = is_narrow ? by_fours : together == 4 ? by_panel<4> : by_panel<1>;
+      c.each_region(boxes[job / blocks], c.source_layout, [&](const Region& region) INLINED {
+        lists.length = 0;
+        region.each_tap([&](Int offset, Int tap) INLINED {
+          for (Int i = 0; i < deep; i += together) {
+            lists.terms[lists.length++] = {offset + k + i, PANEL + (tap * deep + i) * pitch};
+          }
+        });
+        for (Int first = 0, end = region.cells(); first < end; first += lists.height) {
+          lists.height = end - first <= CELLS ? end - first : CELLS - TILE_ROWS;
+          region.each_cell(first, lists.height, [&](Int i, Int from, Int to) INLINED {
+            lists.rows[i] = from, lists.places[i] = to;
+          });
+          block.each([&](Int s, Strip strip) INLINED {
+            run(lists, source + strip.group * c.depth, packed + s * size,
+                result + strip.group * c.width + strip.j, strip.columns,
+                k ? nullptr : packed + s * size);
+          });
         }
-        const auto row = [&](int i) {
-          return target + ((ns[i] * height + ys[i]) * width + xs[i]) * outputs + j;
-        };
-        tile.write(row, columns, k > 0);
       });
     }
   });
 }
 
-// (source, rows, columns, the result's gradient) -> the weights' gradient
+// (source, three axes' segments, the result's gradient; groups) -> the weights' gradient
+//
+// Here the taps and channels are the product's rows, and the cells are its terms.
 KERNEL(convolve_backward) {
   using namespace convolving;
-  constexpr Int CELLS = 128, SLAB = 132;
-  const Array given = call.operand(3), result = call.result(0);
-  const Source source{call.operand(0), call.operand(1), call.operand(2), result[2]};
-  const Int height = given[1], width = given[2], outputs = given[3],
-            cells = given[0] * height * width;
-  const Int depth = source.depth, panels = parts(outputs, PANEL), slabs = parts(depth, SLAB);
+  const Int CELLS = TUNE(6, 128), TOTALS = TUNE(7, 32) << 10, ROWS = TUNE(8, 288);
+  const Grouped c{{call, call.operand(4), call.result(0)}};
+  const float* const source = c.source.data();
+  const Int outputs = c.result[4], weights = c.taps * c.depth * outputs;
   // Small weights have too few blocks to go round, so the cells are shared out too.
-  const Int size = source.taps * depth * outputs;
-  const Sums sums(call, result.data(), size, clamp(min((1 << 20) / size, cells / 512), 1, 64));
-  const Int shares = sums.shares;
-  const Int threads = call.threads(1.0 * cells * source.taps * depth * outputs);
-  call.each(shares * slabs * panels, threads, CELLS * PANEL, [&](Int job, Scratch scratch) {
-    const Int share = job / panels / slabs, slab = job / panels % slabs;
-    const Int first = cells * share / shares, end = cells * (share + 1) / shares;
-    const Int k = depth * slab / slabs, deep = depth * (slab + 1) / slabs - k;
-    const Int j = job % panels * PANEL, columns = min(PANEL, outputs - j);
-    for (Int start = first; start < end; start += CELLS) {
-      const Int count = min(CELLS, end - start);
-      pack(Matrix<>{given.data() + start * outputs + j, outputs}, count, columns, scratch.next);
-      for (Int tap = 0; tap < source.taps; tap++) {
-        const float *lefts[CELLS], *rights[CELLS];
-        const Int a = tap / source.wide, b = tap % source.wide;
-        Int pairs = 0, x = start % width, y = start / width % height, n = start / width / height;
-        for (Int i = 0; i < count; i++) {
-          if (const float* left = source.at(n, y, x, a, b)) {
-            lefts[pairs] = left + k, rights[pairs++] = scratch.next + i * PANEL;
-          }
-          if (++x == width && (x = 0, ++y == height)) y = 0, n++;
+  const Boxes boxes(c.result, clamp(min((1 << 19) / weights, c.uses() / 1024), 1, 64));
+  const Sums sums(call, c.weights.data(), weights, boxes.count());
+  const Int slab = min(c.depth, 16 * parts(c.depth, 16 * parts(c.taps * c.depth, ROWS)));
+  const Int slabs = parts(c.depth, slab), size = c.taps * slab * PANEL;
+  const Int blocks =
+      clamp(parts(c.jobs, sums.shares * slabs), parts(c.strips, max(TOTALS / size, 1)), c.strips);
+  const Int memory = Lists::size(c.taps * slab, CELLS) + CELLS * (PANEL + 2) +
+                     parts(c.strips, blocks) * size;
+  call.each(sums.shares * slabs * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
+    Lists lists = Lists::take(scratch, c.taps * slab, CELLS);
+    Int* const cells = reinterpret_cast<Int*>(scratch.take(2 * CELLS));
+    float *const panel = scratch.take(CELLS * PANEL), *const totals = scratch.next;
+    const auto block = c.block(job % blocks, blocks);
+    const Int share = job / blocks / slabs, k = job / blocks % slabs * slab;
+    const Int deep = min(slab, c.depth - k);
+    memset(totals, 0, 4 * block.count * size);
+    c.each_region(boxes[share], c.source_layout, [&](const Region& region) INLINED {
+      lists.height = 0;
+      region.each_tap([&](Int offset, Int tap) INLINED {
+        for (Int i = 0; i < deep; i++, lists.height++) {
+          lists.rows[lists.height] = offset + k + i;
+          lists.places[lists.height] = (tap * deep + i) * PANEL;
         }
-        const Matrix<float> total{sums.share(share) + (tap * depth + k) * outputs + j, outputs};
-        by_tiles(deep, columns, [&](auto tile, Int row) INLINED {
-          for (Int p = 0; p < pairs; p++)
-            tile.add([&](int i) { return lefts[p][row + i]; }, rights[p]);
-          tile.write([&](int i) { return total.at(row + i); }, columns, start > first);
+      });
+      for (Int first = 0, end = region.cells(); first < end && lists.height; first += lists.length) {
+        lists.length = parts(end - first, parts(end - first, CELLS));
+        region.each_cell(first, lists.length, [&](Int i, Int from, Int to) INLINED {
+          lists.terms[i] = {from, i * PANEL}, cells[i] = to;
+        });
+        block.each([&](Int s, Strip strip) INLINED {
+          gather(c.result, strip.group * c.width + strip.j, cells, lists.length, panel);
+          by_panel<1>(lists, source + strip.group * c.depth, panel, totals + s * size,
+                      padded(strip.columns), nullptr);
+        });
+      }
+    });
+    for (Int tap = 0; tap < c.taps; tap++) {
+      for (Int i = 0; i < deep; i++) {
+        float* row = sums.share(share) + (tap * c.depth + k + i) * outputs;
+        block.each([&](Int s, Strip strip) INLINED {
+          copy(totals + s * size + (tap * deep + i) * PANEL, strip.columns,
+               row + strip.group * c.width + strip.j);
         });
       }
     }

@@ -3,6 +3,7 @@
 // no value of a user's decides an address unchecked.
 #include "attention.h"
 #include "convolution.h"
+#include "depthwise.h"
 #include "groups.h"
 #include "integers.h"
 #include "normalization.h"

@@ -1,15 +1,13 @@
 // 3 x 3 convolution by Winograd's F(2 x 2, 3 x 3): 16 products for a square of four cells, not 36.
 //
-// The Source's cells are those squares, and its taps the 4 x 4 cells that each reads. Each cell of
-// the result still depends on its own window alone, so a NaN spreads no further. The
-// channels are whole vectors.
+// Each cell of the result still depends on its own window alone, so a NaN spreads no further. The
+// channels are whole vectors. A volume comes as one tall image, and the weights as (layers, 9, C, O).
 #pragma once
 
-#include "convolution.h"
+#include "call.h"
+#include "tiles.h"
 
 namespace winograd {
-
-using convolving::Source;
 
 // A job holds three factors, each as 16 planes of up to SIDE channels by SIDE channels or SQUARES.
 // The planes are a little apart, or they would share their sets in the cache.
@@ -51,51 +49,86 @@ INLINE void transform(Line<O> (&f)(Line<I>), Get get, Put put) {
   }
 }
 
-// `cells` is the result, or its gradient.
+// The operands begin with the source, and with tables for the squares' rows and columns. An entry
+// has the two places that it covers in the result, and then the four that it reads in the source,
+// for each layer of the kernel. A place beyond the edge is -1.
 struct Squares {
-  Source source;
-  Array cells;
-  const Int down = source.rows[0], across = source.columns[0], count = cells[0] * down * across;
+  const Call& call;
+  Array cells;  // The result, or its gradient.
+  const Array source = call.operand(0), rows = call.operand(1), columns = call.operand(2);
+  const int32_t *const row_table = rows.data<int32_t>(), *const column_table =
+                                                             columns.data<int32_t>();
+  const Int down = rows[0], across = columns[0], count = cells[0] * down * across;
+  const Int channels = source[3], layers = rows[1] / 4, depth = layers * channels;
 
-  // Sets `planes` (squares, channels) from `deep` of the source's channels, from k on.
-  void read(Int first, Int squares, Int k, Int deep, float* planes) const {
-    static constexpr float ZEROS[SIDE] = {};
-    for (Int i = 0; i < squares; i++) {
-      const Int x = (first + i) % across, y = (first + i) / across % down,
-                n = (first + i) / across / down;
-      const float* from[16];
-      UNROLLED for (int p = 0; p < 16; p++) {
-        const float* cell = source.at(n, y, x, p / 4, p % 4);
-        from[p] = cell ? cell + k : ZEROS;
-      }
-      for (Int c = 0; c < deep; c += LANES) {
-        transform(
-            from_image, [&](int p) INLINED { return load(from[p] + c); },
-            [&](int p, Vec v) INLINED { store(planes + p * PLANE + i * SIDE + c, v); });
-      }
+  // The layers' channels follow one another. Calls use(layer, its channel, how many, their place
+  // in the slab) for each layer's part of a slab of them.
+  template <class Use>
+  INLINE void each_layer(Int k, Int deep, Use use) const {
+    for (Int at = 0, length; at < deep; at += length) {
+      const Int channel = (k + at) % channels;
+      use((k + at) / channels, channel, length = min(deep - at, channels - channel), at);
     }
   }
 
-  // A square's cells from channel j on, or null for those beyond the edge.
-  INLINE void find(Int square, Int j, float* (&found)[4]) const {
-    const Int x = square % across * 2, y = square / across % down * 2, n = square / across / down;
-    UNROLLED for (int p = 0; p < 4; p++) {
-      const Int row = y + p / 2, column = x + p % 2;
-      const Int cell = (n * cells[1] + row) * cells[2] + column;
-      found[p] = row < cells[1] && column < cells[2] ? cells.data() + cell * cells[3] + j : nullptr;
+  // Calls use(i, example, its row's entry, its column's entry) for squares from `first` on.
+  template <class Use>
+  INLINE void each(Int first, Int squares, Use use) const {
+    Int x = first % across, y = first / across % down, n = first / across / down;
+    for (Int i = 0, step = rows[1]; i < squares; i++) {
+      use(i, n, row_table + y * step, column_table + x * 6);
+      if (++x == across && (x = 0, ++y == down)) y = 0, n++;
     }
+  }
+
+  // Sets `planes` (squares, channels) from a slab of the source's channels.
+  void read(Int first, Int squares, Int k, Int deep, float* planes) const {
+    static constexpr float ZEROS[SIDE] = {};
+    const Int height = source[1], width = source[2];
+    each_layer(k, deep, [&](Int layer, Int channel, Int length, Int at) INLINED {
+      const float* data = source.data() + channel;
+      each(first, squares, [&](Int i, Int n, const int32_t* row, const int32_t* column) INLINED {
+        const float* from[16];
+        UNROLLED for (int p = 0; p < 16; p++) {
+          const Int y = row[2 + 4 * layer + p / 4], x = column[2 + p % 4];
+          from[p] = (y | x) < 0 ? ZEROS : data + ((n * height + y) * width + x) * channels;
+        }
+        for (Int c = 0; c < length; c += LANES) {
+          transform(
+              from_image, [&](int p) INLINED { return load(from[p] + c); },
+              [&](int p, Vec v) INLINED { store(planes + p * PLANE + i * SIDE + at + c, v); });
+        }
+      });
+    });
+  }
+
+  // Calls use(i, square i's cells from channel j on, with null for those beyond the edge).
+  template <class Use>
+  INLINE void find(Int first, Int squares, Int j, Use use) const {
+    float* const data = cells.data() + j;
+    const Int height = cells[1], width = cells[2], outputs = cells[3];
+    each(first, squares, [&](Int i, Int n, const int32_t* row, const int32_t* column) INLINED {
+      float* found[4];
+      UNROLLED for (int p = 0; p < 4; p++) {
+        const Int y = row[p / 2], x = column[p % 2];
+        found[p] = (y | x) < 0 ? nullptr : data + ((n * height + y) * width + x) * outputs;
+      }
+      use(i, found);
+    });
   }
 };
 
 }  // namespace winograd
 
-// (source, rows, columns, weights; whether those are transposed and turned half round) -> result
+// (source, rows, columns, weights, bias; whether the weights are transposed and turned half round) -> result
 KERNEL(winograd_convolve) {
   using namespace winograd;
   const Array weights = call.operand(3);
   const bool turns = call.setting(0);
-  const Int depth = weights[2 + turns], outputs = weights[3 - turns], blocks = parts(outputs, SIDE);
-  const Squares squares{{call.operand(0), call.operand(1), call.operand(2), depth}, call.result(0)};
+  const float* const bias = call.operand(4).data();
+  const Squares squares{call, call.result(0)};
+  const Int depth = squares.depth, outputs = weights[3 - turns], blocks = parts(outputs, SIDE);
+  const Int slab = padded(parts(depth, parts(depth, SIDE)));
   const Int threads = call.threads(16.0 * squares.count * depth * outputs);
   // Each job transforms its weights, so it gets many squares unless threads would then be idle.
   const Int shares = max(min(parts(8 * threads, blocks), parts(squares.count, 256)),
@@ -105,15 +138,17 @@ KERNEL(winograd_convolve) {
               end = squares.count * (job / blocks + 1) / shares;
     const Int j = job % blocks * SIDE, columns = min(SIDE, outputs - j);
     float *left = scratch.take(16 * PLANE), *right = scratch.take(16 * PLANE), *sums = scratch.next;
-    for (Int k = 0; k < depth; k += SIDE) {
-      const Int deep = min(SIDE, depth - k);
+    for (Int k = 0; k < depth; k += slab) {
+      const Int deep = min(slab, depth - k);
       const Panels layout{right, deep, columns};
-      for (Int tap = 0; tap < 9; tap++) {
-        const Matrix<> weight{weights.data() + (turns ? 8 - tap : tap) * depth * outputs,
-                              weights[3]};
-        Panels{right + tap * PLANE, deep, columns}.fill(
-            (turns ? weight.transposed() : weight).from(k, j), deep);
-      }
+      squares.each_layer(k, deep, [&](Int layer, Int channel, Int length, Int at) {
+        for (Int tap = 0; tap < 9; tap++) {
+          const Int number = turns ? 9 * (squares.layers - layer) - 1 - tap : 9 * layer + tap;
+          const Matrix<> weight{weights.data() + number * weights[2] * weights[3], weights[3]};
+          Panels{right + tap * PLANE + at * PANEL, deep, columns}.fill(
+              (turns ? weight.transposed() : weight).from(channel, j), length);
+        }
+      });
       for (Int i = 0; i < deep; i++) {
         for (Int c = 0; c < columns; c += LANES) {
           float* at = layout.at(i, c);
@@ -129,17 +164,16 @@ KERNEL(winograd_convolve) {
           Panels{right + at, deep, columns}.after({left + at, SIDE}, {sums + at, SIDE}, count, deep,
                                                   false);
         }
-        for (Int i = 0; i < count; i++) {
-          float* to[4];
-          squares.find(start + i, j, to);
+        squares.find(start, count, j, [&](Int i, float* const* to) INLINED {
           for (Int c = 0; c < columns; c += LANES) {
+            const Vec added = bias ? load(bias + j + c) : Vec{};
             transform(
                 to_result, [&](int p) INLINED { return load(sums + p * PLANE + i * SIDE + c); },
                 [&](int p, Vec v) INLINED {
-                  if (to[p]) store(to[p] + c, k ? load(to[p] + c) + v : v);
+                  if (to[p]) store(to[p] + c, (k ? load(to[p] + c) : added) + v);
                 });
           }
-        }
+        });
       }
     }
   });
@@ -149,43 +183,42 @@ KERNEL(winograd_convolve) {
 KERNEL(winograd_convolve_backward) {
   using namespace winograd;
   const Array result = call.result(0);
-  const Int depth = result[2], outputs = result[3], size = 9 * depth * outputs;
-  const Int slabs = parts(depth, SIDE), blocks = parts(outputs, SIDE);
-  const Squares squares{{call.operand(0), call.operand(1), call.operand(2), depth},
-                        call.operand(3)};
+  const Squares squares{call, call.operand(3)};
+  const Int depth = squares.depth, outputs = result[3], size = 9 * depth * outputs;
+  const Int slab = padded(parts(depth, parts(depth, SIDE)));
+  const Int slabs = parts(depth, slab), blocks = parts(outputs, SIDE);
   const Sums totals(call, result.data(), size,
                     clamp(min((1 << 20) / size, squares.count / 256), 1, 64));
   const Int shares = totals.shares, threads = call.threads(16.0 * squares.count * depth * outputs);
   call.each(shares * slabs * blocks, threads, SCRATCH, [&](Int job, Scratch scratch) {
     const Int share = job / blocks / slabs;
     const Int first = squares.count * share / shares, end = squares.count * (share + 1) / shares;
-    const Int k = job / blocks % slabs * SIDE, deep = min(SIDE, depth - k);
+    const Int k = job / blocks % slabs * slab, deep = min(slab, depth - k);
     const Int j = job % blocks * SIDE, columns = min(SIDE, outputs - j);
     float *left = scratch.take(16 * PLANE), *right = scratch.take(16 * PLANE), *sums = scratch.next;
     for (Int start = first; start < end; start += SIDE) {
       const Int count = min(SIDE, end - start);
       const Panels layout{right, count, columns};
       squares.read(start, count, k, deep, left);
-      for (Int i = 0; i < count; i++) {
-        float* from[4];
-        squares.find(start + i, j, from);
+      squares.find(start, count, j, [&](Int i, const float* const* from) INLINED {
         for (Int c = 0; c < columns; c += LANES) {
           transform(
               from_result, [&](int p) INLINED { return from[p] ? load(from[p] + c) : Vec{}; },
               [&](int p, Vec v) INLINED { store(layout.at(i, c) + p * PLANE, v); });
         }
-      }
+      });
       for (Int at = 0; at < 16 * PLANE; at += PLANE) {
         Panels{right + at, count, columns}.after({left + at, 1, SIDE}, {sums + at, SIDE}, deep,
                                                  count, start > first);
       }
     }
     for (Int i = 0; i < deep; i++) {
-      float* to = totals.share(share) + (k + i) * outputs + j;
+      const Int layer = (k + i) / squares.channels, tap = squares.channels * outputs;
+      float* to = totals.share(share) + 8 * layer * tap + (k + i) * outputs + j;
       for (Int c = 0; c < columns; c += LANES) {
         transform(
             to_weights, [&](int p) INLINED { return load(sums + p * PLANE + i * SIDE + c); },
-            [&](int p, Vec v) INLINED { store(to + p * depth * outputs + c, v); });
+            [&](int p, Vec v) INLINED { store(to + p * tap + c, v); });
       }
     }
   });
