@@ -7,10 +7,12 @@ namespace convolving {
 
 // Each term stands for so many neighbours in the left factor, and as many rows of a panel. Without
 // `start`, the product is added to the target.
-template <int TOGETHER>
+template <int TOGETHER, int AHEAD = 0>
 APART void by_panel(const Lists& lists, const float* left, const float* panel, float* target,
                     Int columns, const float* start) {
-  const auto add = [](auto& tile, auto& rows, Int k, const float* right) INLINED {
+  const auto add = [](auto& tile, auto& rows, const Term* term, const float* right) INLINED {
+    const Int k = term->left;
+    if constexpr (AHEAD) prefetch(rows[tile.ROWS - 1], term[AHEAD].left);
     UNROLLED for (int u = 0; u < TOGETHER; u++) {
       tile.add([&](int i) { return rows[i][k + u]; }, right + u * PANEL);
     }
@@ -37,7 +39,8 @@ INLINE Vec repeated(const float* four) {
 // term's four neighbours, and those are added up at the end.
 APART void by_fours(const Lists& lists, const float* left, const float* panel, float* target,
                     Int columns, const float* start) {
-  const auto add = [](auto& tile, auto& rows, Int k, const float* right) INLINED {
+  const auto add = [](auto& tile, auto& rows, const Term* term, const float* right) INLINED {
+    const Int k = term->left;
     UNROLLED for (int i = 0; i < tile.ROWS; i++) {
       const Vec x = repeated(rows[i] + k);
       UNROLLED for (Int j = 0; j < Int(sizeof tile.sums[0] / sizeof(Vec)); j++) {
@@ -174,6 +177,7 @@ KERNEL(convolve) {
 // Here the taps and channels are the product's rows, and the cells are its terms.
 KERNEL(convolve_backward) {
   using namespace convolving;
+  constexpr int AHEAD = 6;
   const Int CELLS = TUNE(6, 128), TOTALS = TUNE(7, 32) << 10, ROWS = TUNE(8, 288);
   const Grouped c{{call, call.operand(4), call.result(0)}};
   const float* const source = c.source.data();
@@ -185,10 +189,11 @@ KERNEL(convolve_backward) {
   const Int slabs = parts(c.depth, slab), size = c.taps * slab * PANEL;
   const Int blocks =
       clamp(parts(c.jobs, sums.shares * slabs), parts(c.strips, max(TOTALS / size, 1)), c.strips);
-  const Int memory = Lists::size(c.taps * slab, CELLS) + CELLS * (PANEL + 2) +
+  const Int memory = Lists::size(c.taps * slab, CELLS + AHEAD) + CELLS * (PANEL + 2) +
                      parts(c.strips, blocks) * size;
   call.each(sums.shares * slabs * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
-    Lists lists = Lists::take(scratch, c.taps * slab, CELLS);
+    Lists lists = Lists::take(scratch, c.taps * slab, CELLS + AHEAD);
+    memset(lists.terms, 0, (CELLS + AHEAD) * sizeof(Term));
     Int* const cells = reinterpret_cast<Int*>(scratch.take(2 * CELLS));
     float *const panel = scratch.take(CELLS * PANEL), *const totals = scratch.next;
     const auto block = c.block(job % blocks, blocks);
@@ -210,7 +215,7 @@ KERNEL(convolve_backward) {
         });
         block.each([&](Int s, Strip strip) INLINED {
           gather(c.result, strip.group * c.width + strip.j, cells, lists.length, panel);
-          by_panel<1>(lists, source + strip.group * c.depth, panel, totals + s * size,
+          by_panel<1, AHEAD>(lists, source + strip.group * c.depth, panel, totals + s * size,
                       padded(strip.columns), nullptr);
         });
       }

@@ -12,11 +12,11 @@ namespace convolving {
 // Without `start`, the product is added to the target.
 APART void by_lanes(const Lists& lists, const float* left, const float* panel, float* target,
                     Int columns, const float* start) {
-  const auto add = [](auto& tile, auto& rows, Int k, const float* right) INLINED {
+  const auto add = [](auto& tile, auto& rows, const Term* term, const float* right) INLINED {
     UNROLLED for (Int j = 0; j < Int(sizeof tile.sums[0] / sizeof(Vec)); j++) {
       const Vec factor = load(right + j * LANES);
       UNROLLED for (int i = 0; i < tile.ROWS; i++) {
-        tile.sums[i][j] += load(rows[i] + k + j * LANES) * factor;
+        tile.sums[i][j] += load(rows[i] + term->left + j * LANES) * factor;
       }
     }
   };
@@ -70,7 +70,7 @@ struct Depthwise : Geometry {
 
   // Cuts until a patch is small, or mostly the overlap with its neighbours.
   Boxes cut() const {
-    if (!copies) return Boxes(result, parts(result[0] * result_layout.steps[0] / channels, TUNE(5, 96)));
+    if (!copies) return Boxes(result, parts(result[0] * result_layout.steps[0] / channels, 512));
     const Int SMALL = (TUNE(0, 16) << 10) / PANEL;
     Boxes some(result, 1);
     Int size = largest_patch(some);

@@ -186,6 +186,11 @@ struct Lists {
   }
 };
 
+// The address need not be in the array.
+INLINE void prefetch(const float* x, Int offset) {
+  __builtin_prefetch((const void*)(uintptr_t(x) + 4 * offset));
+}
+
 INLINE void copy(const float* from, Int count, float* to) {
   along(count, [&](Int j, Int lanes) INLINED { store(to + j, load(from + j, lanes), lanes); });
 }
@@ -193,7 +198,7 @@ INLINE void copy(const float* from, Int count, float* to) {
 // Fills a row of a panel from an array that stops at `end`. Whole vectors are quicker to copy, so
 // the lanes that will not be used get whatever follows in the array.
 INLINE void copy_row(const float* from, const float* end, float* to) {
-  __builtin_prefetch((const void*)(uintptr_t(from) + 4 * PANEL), 0, 2);  // The next panel's row.
+  prefetch(from, PANEL);  // The next panel's row.
   UNROLLED for (Int j = 0; j < PANEL; j += LANES) {
     store(to + j, end - from > j ? load(from + j, end - from - j) : Vec{});
   }
@@ -222,7 +227,7 @@ INLINE void by_terms(const Lists& lists, const float* left, const float* right, 
       }
     }
     for (const Term* term = terms; term < end; term++) {
-      add(tile, rows, term->left, right + term->right);
+      add(tile, rows, term, right + term->right);
     }
     float* to[ROWS];
     UNROLLED for (int i = 0; i < ROWS; i++) to[i] = target + lists.places[row + i];

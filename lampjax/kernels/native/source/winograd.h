@@ -96,7 +96,7 @@ struct Squares {
         for (Int c = 0; c < length; c += LANES) {
           transform(
               from_image, [&](int p) INLINED { return load(from[p] + c); },
-              [&](int p, Vec v) INLINED { store(planes + p * PLANE + i * SIDE + at + c, v); });
+              [&](int p, Vec v) INLINED { store(planes + p * PLANE + i * deep + at + c, v); });
         }
       });
     });
@@ -161,14 +161,14 @@ KERNEL(winograd_convolve) {
         count = end - start <= SIDE ? end - start : SQUARES;
         squares.read(start, count, k, deep, left);
         for (Int at = 0; at < 16 * PLANE; at += PLANE) {
-          Panels{right + at, deep, columns}.after({left + at, SIDE}, {sums + at, SIDE}, count, deep,
+          Panels{right + at, deep, columns}.after({left + at, deep}, {sums + at, columns}, count, deep,
                                                   false);
         }
         squares.find(start, count, j, [&](Int i, float* const* to) INLINED {
           for (Int c = 0; c < columns; c += LANES) {
             const Vec added = bias ? load(bias + j + c) : Vec{};
             transform(
-                to_result, [&](int p) INLINED { return load(sums + p * PLANE + i * SIDE + c); },
+                to_result, [&](int p) INLINED { return load(sums + p * PLANE + i * columns + c); },
                 [&](int p, Vec v) INLINED {
                   if (to[p]) store(to[p] + c, (k ? load(to[p] + c) : added) + v);
                 });
@@ -208,7 +208,7 @@ KERNEL(winograd_convolve_backward) {
         }
       });
       for (Int at = 0; at < 16 * PLANE; at += PLANE) {
-        Panels{right + at, count, columns}.after({left + at, 1, SIDE}, {sums + at, SIDE}, deep,
+        Panels{right + at, count, columns}.after({left + at, 1, deep}, {sums + at, columns}, deep,
                                                  count, start > first);
       }
     }
@@ -217,7 +217,7 @@ KERNEL(winograd_convolve_backward) {
       float* to = totals.share(share) + 8 * layer * tap + (k + i) * outputs + j;
       for (Int c = 0; c < columns; c += LANES) {
         transform(
-            to_weights, [&](int p) INLINED { return load(sums + p * PLANE + i * SIDE + c); },
+            to_weights, [&](int p) INLINED { return load(sums + p * PLANE + i * columns + c); },
             [&](int p, Vec v) INLINED { store(to + p * tap + c, v); });
       }
     }
