@@ -170,10 +170,15 @@ def transposed(rng):
 def _resizing(rng, cells, channels, size, mode, **options):
     values = (math.prod(cells) + math.prod(size)) * channels
     x = normal(rng, batch_for(rng, values, 200_000, 6_000_000), *cells, channels)
+
+    def theirs(x):
+        given = x.float() if "antialias" in options else x  # It has no such kernel for bfloat16.
+        return torch.nn.functional.interpolate(given, size, mode=mode, **options).to(x.dtype)
+
     return Case(
-        f"resize to {size}, {', '.join([mode, *(k for k, v in options.items() if v)])} on {x.shape}",
+        f"resize to {size}, {', '.join([mode, *options])} on {x.shape}",
         functools.partial(lj.resize, size=size, mode=mode, **options),
-        functools.partial(torch.nn.functional.interpolate, size=size, mode=mode, **options),
+        theirs,
         (x,),
         channels_second=True,
     )
@@ -192,7 +197,8 @@ def rescaling(rng):
         rng, (256, 224, 3), (500, 224, 3), (64, 256, 1), (33, 129, 21), (14, 24, 384), (13, 25, 256)
     )
     mode = choose(rng, "nearest", "bilinear", "bilinear", "bicubic")
-    options = {} if mode == "nearest" else {"align_corners": choose(rng, False, True)}
+    options = choose(rng, {}, {"align_corners": True}, {"antialias": True})
+    options = {} if mode == "nearest" else options
     return _resizing(rng, (old, old), channels, (new, new), mode, **options)
 
 

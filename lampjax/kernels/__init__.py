@@ -45,6 +45,7 @@ from lampjax.kernels.native.integers import NATIVE_INTEGERS
 from lampjax.kernels.native.normalization import NATIVE_GROUP_NORM, NATIVE_NORM
 from lampjax.kernels.native.product import MIDDLING_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
+from lampjax.kernels.native.resampling import NATIVE_RESAMPLING
 from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference import (
     activations,
@@ -60,6 +61,7 @@ from lampjax.kernels.reference import (
     pooling,
     products,
     recurrence,
+    resampling,
     rows,
     trees,
 )
@@ -111,6 +113,7 @@ product = Kernel(
     BFLOAT16_PRODUCT,
     NARROW_PRODUCT,
 )
+resample = Kernel(resampling.resample, NATIVE_RESAMPLING)
 rescale = Kernel(batch_norm.rescale, NARROW_RESCALING, NATIVE_RESCALING)
 take_rows = Kernel(rows.take_rows, BFLOAT16_ROWS, PREFETCHED_ROWS)
 unroll = Kernel(recurrence.unroll, UNROLLED_RECURRENCE, NATIVE_RECURRENCE, ONE_PRODUCT_A_STEP)

@@ -1,18 +1,15 @@
 """Resizing sequences, images and volumes, channels last, with the results of PyTorch."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-import numpy.typing as npt
 from jax import Array
 
-from lampjax.core.convert import at_run_time, is_inexact, widened
+from lampjax.core.convert import is_inexact
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Tensor, op
-from lampjax.core.shapes import along, as_shape
+from lampjax.core.shapes import as_shape
+from lampjax.kernels import resample
+from lampjax.kernels.reference.resampling import Resampling
 from lampjax.ops.checks import check_count
 
 MODES = {"nearest": "nearest", "cubic": "cubic", "bicubic": "cubic"} | dict.fromkeys(
@@ -48,43 +45,10 @@ def resize(
     first = x.ndim - 1 - len(lengths)
     if 0 in x.shape[first:-1]:
         raise ShapeError("an empty axis has nothing to resize.")
-    if kind == "nearest":
-        if align_corners or antialias:
-            raise ValueError('align_corners and antialias are not for "nearest".')
-        for axis, new in enumerate(lengths, first):
-            x = _nearest(x, axis, new)
-        return x
-    dtype = x.dtype if is_inexact(x.dtype) else jnp.dtype("float32")
-    y = widened(x.astype(dtype))
-    if antialias:
-        if align_corners:
-            raise ValueError("antialias does not go with align_corners.")
-        return jax.image.resize(y, (*x.shape[:first], *lengths, x.shape[-1]), kind).astype(dtype)
-    for axis, new in enumerate(lengths, first):
-        if new != x.shape[axis]:
-            taps, weights = _taps(x.shape[axis], new, kind, align_corners)
-            terms = [
-                jnp.take(y, at_run_time(places), axis, mode="clip")
-                * along(share.astype(y.real.dtype), axis, y.ndim)
-                for places, share in zip(taps.T, jnp.asarray(weights.T), strict=True)
-            ]
-            y = sum(terms[1:], terms[0])
-    return y.astype(dtype)
-
-
-def _nearest(x: Array, axis: int, new: int) -> Array:
-    old = x.shape[axis]
-    if new % old == 0:  # Its gradient is a sum, where that of a gather is a slow scatter.
-        return jnp.repeat(x, new // old, axis)
-    places = np.arange(new, dtype="f4") * (np.float32(old) / np.float32(new))
-    return jnp.take(x, at_run_time(places.astype(int)), axis, mode="clip")
-
-
-def _taps(old: int, new: int, kind: str, aligned: bool) -> tuple[npt.NDArray[Any], ...]:
-    """The old places that each new one reads, and their weights. Past an edge is the edge."""
-    centres = np.linspace(0, old - 1, new) if aligned else (np.arange(new) + 0.5) * old / new - 0.5
-    taps = np.floor(centres).astype(int)[:, None] + ([0, 1] if kind == "linear" else [-1, 0, 1, 2])
-    d = abs(centres[:, None] - taps)
-    # PyTorch's cubic has a = -0.75, and that of jax.image -0.5.
-    cubic = np.where(d < 1, (1.25 * d - 2.25) * d**2 + 1, -0.75 * (d - 1) * (d - 2) ** 2)
-    return taps.clip(0, old - 1), 1 - d if kind == "linear" else cubic
+    if kind == "nearest" and (align_corners or antialias):
+        raise ValueError('align_corners and antialias are not for "nearest".')
+    if antialias and align_corners:
+        raise ValueError("antialias does not go with align_corners.")
+    if kind != "nearest" and not is_inexact(x.dtype):
+        x = x.astype("float32")
+    return resample(Resampling(tuple(lengths), kind, align_corners, antialias), x)

@@ -12,7 +12,7 @@ APART void by_panel(const Lists& lists, const float* left, const float* panel, f
                     Int columns, const float* start) {
   const auto add = [](auto& tile, auto& rows, const Term* term, const float* right) INLINED {
     const Int k = term->left;
-    if constexpr (AHEAD) prefetch(rows[tile.ROWS - 1], term[AHEAD].left);
+    if constexpr (AHEAD) prefetch(rows[tile.ROWS - 1], 4 * term[AHEAD].left);
     UNROLLED for (int u = 0; u < TOGETHER; u++) {
       tile.add([&](int i) { return rows[i][k + u]; }, right + u * PANEL);
     }

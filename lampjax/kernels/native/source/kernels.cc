@@ -10,5 +10,6 @@
 #include "normalization.h"
 #include "product.h"
 #include "recurrence.h"
+#include "resampling.h"
 #include "trees.h"
 #include "winograd.h"

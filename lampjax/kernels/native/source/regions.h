@@ -186,11 +186,6 @@ struct Lists {
   }
 };
 
-// The address need not be in the array.
-INLINE void prefetch(const float* x, Int offset) {
-  __builtin_prefetch((const void*)(uintptr_t(x) + 4 * offset));
-}
-
 INLINE void copy(const float* from, Int count, float* to) {
   along(count, [&](Int j, Int lanes) INLINED { store(to + j, load(from + j, lanes), lanes); });
 }
@@ -198,7 +193,7 @@ INLINE void copy(const float* from, Int count, float* to) {
 // Fills a row of a panel from an array that stops at `end`. Whole vectors are quicker to copy, so
 // the lanes that will not be used get whatever follows in the array.
 INLINE void copy_row(const float* from, const float* end, float* to) {
-  prefetch(from, PANEL);  // The next panel's row.
+  prefetch(from, 4 * PANEL);  // The next panel's row.
   UNROLLED for (Int j = 0; j < PANEL; j += LANES) {
     store(to + j, end - from > j ? load(from + j, end - from - j) : Vec{});
   }

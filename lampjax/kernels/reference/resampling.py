@@ -1,0 +1,73 @@
+"""Resizing the axes before the channels, as a weighted sum of a few old places for each new one."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+from jax import Array
+
+from lampjax.core.convert import at_run_time, widened
+from lampjax.core.shapes import along
+
+
+class Resampling(NamedTuple):
+    #: The new length of each spatial axis.
+    size: tuple[int, ...]
+    #: "nearest", "linear" or "cubic".
+    kind: str
+    align_corners: bool = False
+    antialias: bool = False
+
+
+def resample(options: Resampling, x: Array) -> Array:
+    """x (..., *spatial, channels) at the new size. "nearest" takes any dtype, and the rest floats."""
+    first = x.ndim - 1 - len(options.size)
+    if options.kind == "nearest":
+        for axis, new in enumerate(options.size, first):
+            x = _nearest(options, x, axis, new)
+        return x
+    y = widened(x)
+    if options.antialias:
+        shape = (*x.shape[:first], *options.size, x.shape[-1])
+        return jax.image.resize(y, shape, options.kind).astype(x.dtype)
+    for axis, new in enumerate(options.size, first):
+        if new != x.shape[axis]:
+            places, weights = taps(options, x.shape[axis], new)
+            terms = [
+                jnp.take(y, at_run_time(place), axis, mode="clip")
+                * along(share.astype(y.real.dtype), axis, y.ndim)
+                for place, share in zip(places.T, jnp.asarray(weights.T), strict=True)
+            ]
+            y = sum(terms[1:], terms[0])
+    return y.astype(x.dtype)
+
+
+def _nearest(options: Resampling, x: Array, axis: int, new: int) -> Array:
+    old = x.shape[axis]
+    if new % old == 0:  # Its gradient is a sum, where that of a gather is a slow scatter.
+        return jnp.repeat(x, new // old, axis)
+    return jnp.take(x, at_run_time(taps(options, old, new)[0][:, 0]), axis, mode="clip")
+
+
+def taps(options: Resampling, old: int, new: int) -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:
+    """The old places that each new one reads, and their weights. Past an edge is the edge."""
+    if options.kind == "nearest" or old == new:
+        rounded = np.arange(new, dtype="f4") * (np.float32(old) / np.float32(new))
+        places = np.arange(new) // (new // old) if new % old == 0 else rounded.astype(int)
+        return places.clip(0, old - 1)[:, None], np.ones((new, 1))
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    centres = np.linspace(0, old - 1, new) if options.align_corners else centres
+    stretch = max(old / new, 1) if options.antialias else 1
+    reach = int(np.ceil(stretch * (1 if options.kind == "linear" else 2)))
+    places = np.floor(centres).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
+    d = abs(centres[:, None] - places) / stretch
+    a = -0.5 if options.antialias else -0.75  # As in PyTorch.
+    outer = a * (d - 1) * np.minimum(d - 2, 0) ** 2
+    cubic = np.where(d < 1, ((a + 2) * d - (a + 3)) * d**2 + 1, outer)
+    weights = np.maximum(1 - d, 0) if options.kind == "linear" else cubic
+    if options.antialias:  # Then nothing is past an edge.
+        weights = weights * ((places >= 0) & (places < old))
+        weights /= weights.sum(1, keepdims=True)
+    return places.clip(0, old - 1), weights
