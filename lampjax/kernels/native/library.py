@@ -23,6 +23,7 @@ KERNELS = (
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
     *("depthwise_convolve", "depthwise_convolve_backward", "resample"),
     *("integer_product", "grouped_product", "grouped_gradient"),
+    *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 #: What a kernel is to give. A shape alone stands for float32, and None for an empty array.

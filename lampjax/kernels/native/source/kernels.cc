@@ -8,6 +8,7 @@
 #include "groups.h"
 #include "integers.h"
 #include "normalization.h"
+#include "pooling.h"
 #include "product.h"
 #include "recurrence.h"
 #include "resampling.h"
