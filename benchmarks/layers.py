@@ -43,6 +43,23 @@ class Relu:
 
 
 @record
+class Gelu:
+    pass
+
+
+@record
+class Upsample:
+    """Bilinear, to twice the height and width."""
+
+
+@record
+class MoveChannels:
+    """For a library that keeps an image's channels second: moves them last, or back."""
+
+    last: bool
+
+
+@record
 class MaxPool:
     window: int
     stride: int
@@ -67,6 +84,24 @@ class GlobalMean:
 @record
 class BatchNorm:
     features: int
+
+
+@record
+class GroupNorm:
+    groups: int
+    features: int
+
+
+@record
+class LayerNorm:
+    features: int
+
+
+@record
+class Skip:
+    """The channels of x and then those of body(x), where that is a list of layers."""
+
+    body: list
 
 
 @record

@@ -40,6 +40,8 @@ def modules_for(workload):
         return {side: SIDES[side] for side in sides} | {"jax": "with_jax"}
     if workload in published.TASKS or workload == "dropout-4096":
         return {side: SIDES[side] for side in ("lampjax", "torch")}
+    if workload in ("u-net", "convnext"):
+        return {side: SIDES[side] for side in ("lampjax", "jax", "torch", "torch.compile")}
     return {side: module for side, module in SIDES.items() if side != "dynet"}
 
 

@@ -116,6 +116,31 @@ def resnet50(rng, depths=(3, 4, 6, 3), stem=64, batch=128, side=224, classes=100
     return Workload(model, images, rng.integers(classes, size=(32, batch), dtype=np.int32))
 
 
+def u_net(rng, widths=(16, 32, 64, 128), batch=8, side=64, classes=4):
+    def block(inputs, outputs):
+        after = layers.GroupNorm(8, outputs), layers.Relu()
+        return [_conv(rng, inputs, outputs), *after, _conv(rng, outputs, outputs), *after]
+
+    def level(inputs, width, *below):
+        if not below:
+            return block(inputs, width)
+        inner = [layers.MaxPool(2, 2), *level(width, *below), layers.Upsample()]
+        return [*block(inputs, width), layers.Skip(inner), *block(width + below[0], width)]
+
+    model = [*level(3, *widths), _conv(rng, widths[0], classes, 1), layers.MoveChannels(last=True)]
+    shape = (16, batch, side, side)
+    labels = rng.integers(classes, size=shape, dtype=np.int32)
+    return Workload(model, _normal(rng, (*shape, 3)), labels)
+
+
+def convnext(rng, width=96, batch=8, side=28):
+    mlp = _linear(rng, width, 4 * width), layers.Gelu(), _linear(rng, 4 * width, width)
+    body = [_conv(rng, width, width, 7, groups=width), layers.MoveChannels(last=True)]
+    body += [layers.LayerNorm(width), *mlp, layers.MoveChannels(last=False)]
+    model = [_conv(rng, 3, width, 1), layers.Residual(body, []), layers.GlobalMean()]
+    return _labelled(rng, [*model, _linear(rng, width, 10)], (64, batch, side, side, 3))
+
+
 def recurrent(rng, cell, gates, width=128):
     weights = [_normal(rng, (width, gates * width), width**-0.5) for _ in range(2)]
     model = [layers.Recurrent(cell, *weights, _normal(rng, gates * width, 0.1))]
@@ -168,6 +193,8 @@ OTHER_SHAPES = {
     "depthwise": depthwise,
     "overlapping-pool": functools.partial(cnn, pool=layers.MaxPool(3, 2, 1)),
     "resnet-18": resnet18,
+    "u-net": u_net,
+    "convnext": convnext,
     "gru": functools.partial(recurrent, cell="gru", gates=3),
     "tokens-1024": functools.partial(transformer, batch=4, tokens=1024),
     "tokens-8192": functools.partial(transformer, depth=1, batch=1, tokens=8192),

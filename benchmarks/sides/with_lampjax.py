@@ -44,6 +44,14 @@ class Encoder(lj.Module):
         return self.head(params, self.dropout(params, pooled))
 
 
+class Skip(lj.Module):
+    def __init__(self, body):
+        self.body = body
+
+    def __call__(self, params, x):
+        return lj.concatenate([x, self.body(params, x)], -1)
+
+
 def build(layer):
     match layer:
         case list():
@@ -54,6 +62,18 @@ def build(layer):
             return nn.Conv2d(*layer.sizes, stride, layer.padding, 1, groups, bias is not None)
         case layers.Relu():
             return lj.relu
+        case layers.Gelu():
+            return lj.gelu
+        case layers.Upsample():
+            return nn.Upsample(2, "bilinear")
+        case layers.MoveChannels():
+            return lambda x: x
+        case layers.GroupNorm(groups, features):
+            return nn.GroupNorm(groups, features)
+        case layers.LayerNorm(features):
+            return nn.LayerNorm(features)
+        case layers.Skip(body):
+            return Skip(build(body))
         case layers.MaxPool(window, stride, padding):
             return lambda x: lj.max_pool2d(x, window, stride=stride, padding=padding)
         case layers.Pixels():
@@ -86,6 +106,8 @@ def values(layer):
             return {k: v for k in ("weight", "bias") if (v := getattr(layer, k, None)) is not None}
         case layers.Residual(body, shortcut):
             parts = {"layer": body, "shortcut": shortcut}
+        case layers.Skip(body):
+            parts = {"body": body}
         case layers.Recurrent(_, weight_ih, weight_hh, bias):
             names = "0.weight_ih_l0", "0.weight_hh_l0", "0.bias_ih_l0", "0.bias_hh_l0"
             return dict(zip(names, (weight_ih, weight_hh, bias, 0 * bias), strict=True))

@@ -52,6 +52,19 @@ def apply(layer, x):
             )(x)
         case layers.Relu():
             return nn.relu(x)
+        case layers.Gelu():
+            return nn.gelu(x, approximate=False)
+        case layers.Upsample():
+            n, height, width, channels = x.shape
+            return jax.image.resize(x, (n, 2 * height, 2 * width, channels), "linear")
+        case layers.MoveChannels():
+            return x
+        case layers.GroupNorm(groups):
+            return nn.GroupNorm(groups, epsilon=1e-5)(x)
+        case layers.LayerNorm():
+            return nn.LayerNorm(1e-5)(x)
+        case layers.Skip(body):
+            return jax.numpy.concatenate([x, apply(body, x)], -1)
         case layers.MaxPool(window, stride, padding):
             return nn.max_pool(x, (window,) * 2, (stride,) * 2, ((padding, padding),) * 2)
         case layers.Flatten():

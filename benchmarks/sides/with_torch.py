@@ -108,6 +108,18 @@ def build(layer):
             return loaded(conv, weight=weight.transpose(3, 2, 0, 1), bias=bias)
         case layers.Relu():
             return nn.ReLU(inplace=True)
+        case layers.Gelu():
+            return nn.GELU()
+        case layers.Upsample():
+            return nn.Upsample(scale_factor=2, mode="bilinear")
+        case layers.MoveChannels(last):
+            return Apply(lambda x: x.movedim(1, -1) if last else x.movedim(-1, 1))
+        case layers.GroupNorm(groups, features):
+            return nn.GroupNorm(groups, features)
+        case layers.LayerNorm(features):
+            return nn.LayerNorm(features)
+        case layers.Skip(body):
+            return Apply(lambda x, f: torch.cat([x, f(x)], 1), build(body))
         case layers.MaxPool(window, stride, padding):
             return nn.MaxPool2d(window, stride, padding)
         case layers.Pixels():

@@ -16,6 +16,7 @@ from lampjax.kernels.reference.integers import GROUP, IntegerMatrix
 from lampjax.kernels.reference.normalization import GroupedNorm, Norm
 from lampjax.kernels.reference.pooling import Windows
 from lampjax.kernels.reference.recurrence import Direction
+from lampjax.kernels.reference.resampling import Resampling
 from lampjax.kernels.reference.trees import Order
 
 
@@ -126,22 +127,24 @@ def climb(rng, trees=5, steps=6, width=9, hidden=40):
     )
 
 
-def _sliding(rng, groups):
-    pads = tuple(sizes(rng, (0, 2), (0, 2)) for _ in range(2))
-    return Sliding(sizes(rng, (1, 3), (1, 2)), pads, sizes(rng, (1, 2), (1, 2)), groups)
+def _sliding(rng, groups, axes=2):
+    pads = tuple(sizes(rng, (0, 2), (0, 2)) for _ in range(axes))
+    return Sliding(sizes(rng, *[(1, 3)] * axes), pads, sizes(rng, *[(1, 2)] * axes), groups)
 
 
 def convolve(rng):
+    axes = one_of(rng, 2, 2, 3)
     groups, reads, writes = sizes(rng, (1, 2), *[one_of(rng, (1, 10), (8, 70)) for _ in "rw"])
-    x = floats(rng, *sizes(rng, (1, 3), (5, 9), (5, 9)), groups * reads)
-    w = floats(rng, *sizes(rng, (1, 3), (1, 3)), reads, groups * writes)
-    return _sliding(rng, groups), (x, w / np.float32(w[..., 0].size ** 0.5))
+    x = floats(rng, *sizes(rng, (1, 3), *[(5, 9)] * axes), groups * reads)
+    w = floats(rng, *sizes(rng, *[(1, 3)] * axes), reads, groups * writes)
+    bias = one_of(rng, None, floats(rng, groups * writes))
+    return _sliding(rng, groups, axes), (x, w / np.float32(w[..., 0].size ** 0.5), bias)
 
 
 def convolve_transposed(rng):
     x = floats(rng, *sizes(rng, (1, 3), (5, 7), (5, 7), (1, 20)))
     w = floats(rng, *sizes(rng, (1, 3), (1, 3)), x.shape[3], *sizes(rng, (1, 20)))
-    return _sliding(rng, 1), (x, w / 4)
+    return _sliding(rng, 1), (x, w / 4, one_of(rng, None, floats(rng, w.shape[3])))
 
 
 def cross_entropies(rng):
@@ -226,6 +229,15 @@ def linear_cross_entropies(rng):
 def moments(rng):
     x = floats(rng, *sizes(rng, (1, 3), (200, 999), (8, 99))) + one_of(rng, 0, 100)
     return None, (x.astype(any_float(rng)),)
+
+
+def resample(rng):
+    lengths = one_of(rng, [(1, 90)], [(1, 20)] * 2, [(1, 7)] * 3)
+    shape = *sizes(rng, *[(1, 3)] * rng.integers(3)), *sizes(rng, *lengths, (1, 70))
+    kind = one_of(rng, "nearest", "linear", "cubic")
+    manner = {} if kind == "nearest" else {one_of(rng, "align_corners", "antialias"): True}
+    options = Resampling(sizes(rng, *lengths), kind, **one_of(rng, {}, manner))
+    return options, (floats(rng, *shape, dtype=any_float(rng)),)
 
 
 def rescale(rng):

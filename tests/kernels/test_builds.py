@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from lampjax import kernels
-from lampjax.kernels.native import build, convolution, library
+from lampjax.kernels.native import build, library
 from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.cells import CELLS
@@ -99,7 +99,6 @@ def _kernels_in_the_runner(runner, monkeypatch):
         return jax.pure_callback(on_host, types, *operands)
 
     monkeypatch.setattr(library, "call", call)
-    monkeypatch.setattr(convolution, "takes", lambda *_: True)
 
 
 def odd(rng, *largest):
@@ -133,19 +132,33 @@ def climb(rng):
 
 def convolve_3_by_3(rng):
     reads, writes = 16 * rng.integers(1, one_of(rng, 3, 10), 2)
-    x = floats(rng, *sizes(rng, (4, 7), (8, 23), (8, 23)), reads)
-    pads = tuple(sizes(rng, (0, 1), (0, 1)) for _ in "hw")
-    return Sliding((1, 1), pads, (1, 1)), (x, floats(rng, 3, 3, reads, writes) / np.float32(40))
+    layers = one_of(rng, 1, 1, 2, 3)
+    x = floats(rng, *sizes(rng, (2, 4), (2 * layers - 1, 5), (10, 23), (10, 23)), reads)
+    pads, dilation = tuple(sizes(rng, (0, 1), (0, 2)) for _ in "dhw"), sizes(rng, *[(1, 2)] * 3)
+    w = floats(rng, layers, 3, 3, reads, writes) / np.float32(40)
+    return Sliding((1, 1, 1), pads, dilation), (x, w, one_of(rng, None, floats(rng, writes)))
 
 
-def convolve(rng):
-    batch, height, width, reads, writes, tall, wide = odd(rng, 7, 14, 14, 150, 80, 4, 4)
-    pads, dilation = tuple(sizes(rng, (0, 4), (0, 4)) for _ in "hw"), sizes(rng, (1, 2), (1, 2))
-    x = floats(
-        rng, batch, height + (tall - 1) * dilation[0], width + (wide - 1) * dilation[1], reads
-    )
-    w = floats(rng, tall, wide, reads, writes) / np.float32(tall * wide * reads) ** 0.5
-    return Sliding(sizes(rng, (1, 3), (1, 3)), pads, dilation), (x, w)
+def convolve(rng, channels=None):
+    """`channels` is the groups, and the channels that each reads and writes."""
+    groups, reads, writes = channels or (1, *odd(rng, 150, 80))
+    cells, kernel = one_of(rng, ((14, 14), (4, 4)), ((1, 300), (1, 20)), ((5, 9, 30), (3, 3, 5)))
+    cells, kernel = odd(rng, *cells), odd(rng, *kernel)
+    pads = tuple(sizes(rng, (0, k), (0, k)) for k in kernel)
+    stride, dilation = sizes(rng, *[(1, 3)] * len(cells)), sizes(rng, *[(1, 2)] * len(cells))
+    cells = [n + (k - 1) * d for n, k, d in zip(cells, kernel, dilation, strict=True)]
+    x = floats(rng, *odd(rng, 7), *cells, groups * reads)
+    w = floats(rng, *kernel, reads, groups * writes) / np.float32(math.prod(kernel) * reads) ** 0.5
+    bias = one_of(rng, None, floats(rng, groups * writes))
+    return Sliding(stride, pads, dilation, groups), (x, w, bias)
+
+
+def convolve_in_groups(rng):
+    return convolve(rng, (*odd(rng, 5), *(one_of(rng, 4, 8, *odd(rng, 5, 20)) for _ in "rw")))
+
+
+def convolve_depthwise(rng):
+    return convolve(rng, (one_of(rng, 16, 48, *odd(rng, 90)), 1, 1))
 
 
 def integer_product(rng):
@@ -204,6 +217,10 @@ CASES = {
     climb: ("climb", "native Tree-LSTM"),
     convolve: ("convolve", "native convolution"),
     convolve_3_by_3: ("convolve", "native convolution"),
+    convolve_depthwise: ("convolve", "native convolution"),
+    convolve_in_groups: ("convolve", "native convolution"),
+    samples.convolve_transposed: ("convolve_transposed", "native transposed convolution"),
+    samples.resample: ("resample", "native resampling"),
     integer_product: ("integer_product", "native product with integers"),
     grouped_product: ("grouped_product", "native groups"),
     moments: ("moments", "native moments"),

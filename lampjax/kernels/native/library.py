@@ -22,7 +22,6 @@ KERNELS = (
     *("normalize", "normalize_backward", "unroll", "unroll_backward"),
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
     *("depthwise_convolve", "depthwise_convolve_backward", "resample"),
-    *("integer_product", "grouped_product", "grouped_gradient"),
     *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
