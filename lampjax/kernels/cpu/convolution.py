@@ -18,15 +18,13 @@ from jax.interpreters import ad, batching, mlir
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.cpu import correlation
-from lampjax.kernels.cpu.correlation import Geometry
+from lampjax.kernels.cpu.correlation import OPERANDS, Geometry
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.native import convolution as native
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.convolution import Sliding, span
 from lampjax.kernels.reference.products import add_bias
 
-#: For each role that the primitive can compute, the roles of its operands.
-_OPERANDS = {"y": "xw", "x": "yw", "w": "xy"}
 
 
 def _convolve(sliding: Sliding, x: Array, w: Array, bias: Array | None, *, is_native: bool = False) -> Array:
@@ -47,8 +45,8 @@ def _convolve_transposed(sliding: Sliding, x: Array, w: Array, bias: Array | Non
     stride, trims, dilation, _ = sliding
     spans = list(map(span, w.shape, dilation))
     image = tuple((x.shape[1 + i] - 1) * stride[i] + spans[i] - sum(trims[i]) for i in (0, 1))
-    geometry = Geometry(image, w.shape[:2], stride, trims, dilation, is_native=is_native)
-    return _in_float32(x, w.mT, bias, "x", geometry)
+    geometry = Geometry(image, w.shape[:2], stride, trims, dilation, is_native=is_native, swapped=True)
+    return _in_float32(x, w, bias, "x", geometry)
 
 
 def _native(name: str, form: Callable[..., Array]) -> Entry:
@@ -97,14 +95,16 @@ def _lower(ctx: Any, *operands: Any, role: str, geometry: Geometry) -> Any:
 
 def _result_type(a: Any, b: Any, *_: Any, role: str, geometry: Geometry) -> Any:
     image, kernel, stride, pads, dilation, groups = geometry[:6]
+    reads, writes = (-1, -2) if geometry.swapped else (-2, -1)
     if role == "y":
         axes = zip(image, pads, map(span, kernel, dilation), stride, strict=True)
         cells = [(size + sum(pad) - reach) // step + 1 for size, pad, reach, step in axes]
-        shape = (a.shape[0], *cells, b.shape[-1])
+        shape = (a.shape[0], *cells, b.shape[writes])
     elif role == "x":
-        shape = (a.shape[0], *image, b.shape[-2] * groups)
+        shape = (a.shape[0], *image, b.shape[reads] * groups)
     else:
-        shape = (*kernel, a.shape[-1] // groups, b.shape[-1])
+        channels = a.shape[-1] // groups, b.shape[-1]
+        shape = (*kernel, channels[reads], channels[writes])
     return a.update(shape=shape, weak_type=False)
 
 
@@ -113,16 +113,16 @@ def _transpose(
 ) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None] * (2 + len(bias))
-    arrays = dict(zip(_OPERANDS[role], (a, b), strict=True)) | {role: cotangent}
+    arrays = dict(zip(OPERANDS[role], (a, b), strict=True)) | {role: cotangent}
 
     def gradient(of: str) -> Array | None:
         if not ad.is_undefined_primal(arrays[of]):
             return None
-        return _convolution_p.bind(*(arrays[r] for r in _OPERANDS[of]), role=of, geometry=geometry)
+        return _convolution_p.bind(*(arrays[r] for r in OPERANDS[of]), role=of, geometry=geometry)
 
     cells = range(cotangent.ndim - 1)
     of_bias = [cotangent.sum(cells) if ad.is_undefined_primal(x) else None for x in bias]
-    return [*map(gradient, _OPERANDS[role]), *of_bias]
+    return [*map(gradient, OPERANDS[role]), *of_bias]
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:

@@ -17,6 +17,8 @@ from lampjax.kernels.cpu.products import EARLY_XLA, inner_over_rows
 from lampjax.kernels.reference.convolution import LAYOUT
 from lampjax.kernels.reference.taps import Pads, padded, taps
 
+#: For each of the input x, the kernel w and the output y, the two arrays that it is computed from.
+OPERANDS = {"y": "xw", "x": "yw", "w": "xy"}
 #: Beyond this, a slice for each cell of the kernel takes too long to compile.
 _MOST_TAPS = 49
 #: A convolution that reads so few values for each output cell would leave the vector units idle.
@@ -37,6 +39,8 @@ class Geometry(NamedTuple):
     sharded: bool = False
     #: Whether the native kernels may compute it.
     is_native: bool = False
+    #: Whether w has y's channels before those of x, as a transposed convolution stores them.
+    swapped: bool = False
 
     def as_volume(self) -> "Geometry":
         """An image's geometry, with a first axis of one cell."""
@@ -48,6 +52,9 @@ class Geometry(NamedTuple):
 
 def compute(role: str, geometry: Geometry, a: Array, b: Array) -> Array:
     """y from x and w, x from y and w, or w from x and y."""
+    if geometry.swapped:
+        plain = geometry._replace(swapped=False)
+        return compute(role, plain, a, b).mT if role == "w" else compute(role, plain, a, b.mT)
     form = {"y": output, "x": input_gradient, "w": kernel_gradient}[role]
     if len(geometry.kernel) == 2:
         return form(a, b, geometry)
@@ -75,7 +82,7 @@ def _layers(geometry: Geometry, x: Array) -> list[Array]:
 
 def output(x: Array, w: Array, geometry: Geometry) -> Array:
     """The convolution of x with w."""
-    _, _, stride, pads, dilation, groups, sharded, _ = geometry
+    _, _, stride, pads, dilation, groups, sharded, *_ = geometry
     if groups == x.shape[3] == w.shape[3] and math.prod(w.shape[:2]) <= _MOST_TAPS:
         cells = taps(padded(x, pads), w.shape[:2], stride, dilation)
         terms = [

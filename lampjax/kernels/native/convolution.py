@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import os
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +9,11 @@ import numpy.typing as npt
 from jax import Array
 
 from lampjax.core.shapes import Shape
-from lampjax.kernels.cpu.correlation import Geometry
+from lampjax.kernels.cpu.correlation import OPERANDS, Geometry
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.taps import padded
 
 Table = npt.NDArray[np.int32]
-_FEW_LINES = 4
 
 
 def compute(
@@ -27,39 +24,49 @@ def compute(
         a, b = a[:, None], b[:, None] if role == "w" else b[None]
         shape = (1, *result) if role == "w" else (result[0], 1, *result[1:])
         return compute(role, geometry.as_volume(), a, b, bias, shape).reshape(result)
-    y, w = {"y": (result, b.shape), "x": (a.shape, b.shape), "w": (b.shape, result)}[role]
+    y, w = _shape_of("y", role, a, b, result), _shape_of("w", role, a, b, result)
     if _suits_winograd(geometry, y, w):
-        return _by_winograd(role, geometry, a, b, bias, result)
-    if geometry.groups == w[4] > 2 and w[3] == 1:
-        return _depthwise(role, geometry, a, b, bias, result)
-    groups, cell = geometry.groups, geometry.kernel[2]
-    is_tiled = cell == geometry.stride[2] > 1 and cell * y[3] == geometry.image[2]
-    if role == "x" and is_tiled and geometry.pads[2] == (0, 0) and groups == 1:
-        # Patches do not overlap, so a row of a patch is one cell with more channels.
-        wide = _with_columns(geometry, image=y[3], kernel=1, stride=1)
-        bias = None if bias is None else jnp.tile(bias, cell)
-        b = b.reshape(*w[:2], 1, -1, w[4])
-        return compute(role, wide, a, b, bias, (*result[:3], y[3], b.shape[3])).reshape(result)
-    reads, writes = w[3], w[4] // groups
-    if role == "w" and writes < min(reads, 8):
-        # The channels of x fill a vector better, so x and y trade places.
-        tables, shape = _segments(geometry, y, transposed=True), (*w[:3], writes, groups * reads)
-        (turned,) = library.call("convolve_backward", [b, *tables, a], [shape], [groups])
-        return turned.reshape(-1, writes, groups, reads).swapaxes(1, 3).reshape(w)
-    tables = _segments(geometry, y, transposed=role == "x")
-    if len(a) * math.prod(result[1:3] if role == "x" else y[1:3]) < _FEW_LINES and cell > 7:
-        # Each cell near an end of a line has taps of its own. Those are too few to fill a tile.
-        tables = _segments(geometry, y, transposed=role == "x", pads_columns=True)
-        a = _padded_for(tables[2], a)
+        form = _by_winograd
+    elif _suits_patches(geometry, w):
+        form = _depthwise_from_patches
+    elif _has_narrow_tiles(geometry, y, w):
+        form = _with_wide_cells
+    else:
+        return _directly(role, geometry, a, b, bias, result)
+    if not geometry.swapped:
+        return form(role, geometry, a, b, bias, result)
+    plain = geometry._replace(swapped=False)
+    if role == "w":
+        return form(role, plain, a, b, bias, (*w[:3], w[4], w[3])).mT
+    return form(role, plain, a, b.mT, bias, result)
+
+
+def _shape_of(which: str, role: str, a: Array, b: Array, result: Shape) -> Shape:
+    return dict(zip(OPERANDS[role] + role, (a.shape, b.shape, result), strict=True))[which]
+
+
+def _directly(
+    role: str, geometry: Geometry, a: Array, b: Array, bias: Array | None, result: Shape
+) -> Array:
+    y, groups = _shape_of("y", role, a, b, result), geometry.groups
+    # For the weights, the vectors lie along y's channels, unless those of x fill them better.
+    is_from_y = role == "x"
+    if role == "w":
+        of_x, of_y = a.shape[4] // groups, b.shape[4] // groups
+        is_from_y = of_y < min(of_x, 8) or (geometry.swapped and of_x >= 8)
+        a, b = (b, a) if is_from_y else (a, b)
+    # Each cell near an end of a line has taps of its own. With few lines, those fill no tile.
+    is_thin = math.prod(y[:3]) < 4 and geometry.kernel[2] > 7
+    tables = _segments(geometry, y, is_from_y, pads_columns=is_thin)
+    operands = [_padded_for(tables[2], a) if is_thin else a, *tables, b]
+    is_turned = is_from_y != geometry.swapped
     if role != "w":
-        return library.call("convolve", [a, *tables, b, bias], [result], [groups, role == "x"])[0]
-    return library.call("convolve_backward", [a, *tables, b], [w], [groups])[0]
-
-
-def _with_columns(geometry: Geometry, **changes: Any) -> Geometry:
-    """The geometry with other sizes for its last axis."""
-    changed = {name: (*getattr(geometry, name)[:2], x) for name, x in changes.items()}
-    return geometry._replace(**changed)
+        return library.call("convolve", [*operands, bias], [result], [groups, is_turned])[0]
+    shape = (*geometry.kernel, a.shape[4] // groups, b.shape[4])
+    (w,) = library.call("convolve_backward", operands, [shape], [groups])
+    if is_turned:
+        w = w.reshape(-1, shape[3], groups, shape[4] // groups).swapaxes(1, 3)
+    return w.reshape(result)
 
 
 def _padded_for(columns: Table, source: Array) -> Array:
@@ -71,16 +78,52 @@ def _padded_for(columns: Table, source: Array) -> Array:
     return padded(source, ((0, 0), (0, 0), (before, after)))
 
 
-def _depthwise(
+def _has_narrow_tiles(geometry: Geometry, y: Shape, w: Shape) -> bool:
+    """Whether windows over few channels cover each row without overlap, as a ViT's patches do."""
+    width = geometry.kernel[2]
+    return (
+        geometry.stride[2] == width > 1
+        and (geometry.image[2], geometry.pads[2], geometry.dilation[2]) == (width * y[3], (0, 0), 1)
+        and geometry.groups == 1
+        and w[4 if geometry.swapped else 3] < 16
+    )
+
+
+def _with_wide_cells(
     role: str, geometry: Geometry, a: Array, b: Array, bias: Array | None, result: Shape
 ) -> Array:
-    y = {"y": result, "x": a.shape, "w": b.shape}[role]
-    # A value that is read often is worth a copy in the cache.
-    copies = math.prod(geometry.kernel) > int(os.environ.get("T", 9)) * math.prod(geometry.stride)
-    tables = _segments(geometry, y, transposed=role == "x", pads_columns=copies)
+    """A row of each window is one cell with more channels."""
+    image, kernel, stride = geometry[:3]
+    cells, outputs = image[2] // kernel[2], _shape_of("y", role, a, b, result)[4]
+    wide = geometry._replace(
+        image=(*image[:2], cells), kernel=(*kernel[:2], 1), stride=(*stride[:2], 1)
+    )
+    channels = kernel[2] * _shape_of("x", role, a, b, result)[4]
+    shapes = {
+        "x": (len(a), *wide.image, channels),
+        "w": (*wide.kernel, channels, outputs),
+        "y": _shape_of("y", role, a, b, result),
+    }
+    a, b = (x.reshape(shapes[name]) for x, name in zip((a, b), OPERANDS[role], strict=True))
+    if role == "x" and bias is not None:
+        bias = jnp.tile(bias, kernel[2])
+    return _directly(role, wide, a, b, bias, shapes[role]).reshape(result)
+
+
+def _suits_patches(geometry: Geometry, w: Shape) -> bool:
+    """Whether it is depthwise, and either reads each value often or has a ragged last vector."""
+    lanes = 16 if library.status().instructions == "avx512" else 8
+    reads = math.prod(geometry.kernel) / math.prod(geometry.stride)
+    return geometry.groups == w[4] > 2 and w[3] == 1 and (reads > 9 or w[4] % lanes > 0)
+
+
+def _depthwise_from_patches(
+    role: str, geometry: Geometry, a: Array, b: Array, bias: Array | None, result: Shape
+) -> Array:
+    tables = _segments(geometry, _shape_of("y", role, a, b, result), role == "x", pads_columns=True)
     if role == "w":
-        return library.call("depthwise_convolve_backward", [a, *tables, b], [result], [copies])[0]
-    return library.call("depthwise_convolve", [a, *tables, b, bias], [result], [copies])[0]
+        return library.call("depthwise_convolve_backward", [a, *tables, b], [result])[0]
+    return library.call("depthwise_convolve", [a, *tables, b, bias], [result])[0]
 
 
 def _segments(geometry: Geometry, y: Shape, transposed: bool, pads_columns: bool = False) -> list[Table]:

@@ -1,37 +1,20 @@
-// Depthwise convolution, in which each lane of a vector is a channel of its own.
+// Depthwise convolution with many taps, or with channels that are not whole vectors.
 //
-// Each product needs a load here, so the source must come from the first cache. A job therefore
+// Each multiplication needs a load, so the source should stay in the L1 cache. A job therefore
 // copies the patch that a box of the result reads, for one panel of channels at a time. The copy has
 // room for zeros, so the segments of the last axis may reach beyond the source.
 #pragma once
 
-#include "regions.h"
+#include "convolution.h"
 
 namespace convolving {
 
-// Without `start`, the product is added to the target.
-APART void by_lanes(const Lists& lists, const float* left, const float* panel, float* target,
-                    Int columns, const float* start) {
-  const auto add = [](auto& tile, auto& rows, const Term* term, const float* right) INLINED {
-    UNROLLED for (Int j = 0; j < Int(sizeof tile.sums[0] / sizeof(Vec)); j++) {
-      const Vec factor = load(right + j * LANES);
-      UNROLLED for (int i = 0; i < tile.ROWS; i++) {
-        tile.sums[i][j] += load(rows[i] + term->left + j * LANES) * factor;
-      }
-    }
-  };
-  by_terms(lists, left, panel, target, columns, start, add,
-           [=](auto& tile, auto to) INLINED { tile.write(to, columns, !start); });
-}
-
 struct Depthwise : Geometry {
   const Int channels = source[4], strips = parts(channels, PANEL);
-  // In place, a last vector that is not whole would be read past the source's end.
-  const bool copies = call.setting(0) || channels % LANES;
   const Boxes boxes = cut();
   const Int threads = call.threads(2.0 * uses() * channels * (taps + 16));
   // The most that a box has of each.
-  const Int patch_cells = copies ? largest_patch(boxes) : 0;
+  const Int patch_cells = largest_patch(boxes);
   const Int regions = segments(0) * segments(1) * segments(2);
   const Int cells = longest(0) * longest(1) * longest(2) * longest(3);
 
@@ -70,8 +53,7 @@ struct Depthwise : Geometry {
 
   // Cuts until a patch is small, or mostly the overlap with its neighbours.
   Boxes cut() const {
-    if (!copies) return Boxes(result, parts(result[0] * result_layout.steps[0] / channels, 512));
-    const Int SMALL = (TUNE(0, 16) << 10) / PANEL;
+    const Int SMALL = (16 << 10) / PANEL;
     Boxes some(result, 1);
     Int size = largest_patch(some);
     some.cuts[0] = parts(result[0], max(SMALL * result[0] / max(size, 1), 1));
@@ -90,12 +72,8 @@ struct Depthwise : Geometry {
     return some;
   }
 
-  Layout layout_of(const Box& patch) const { return copies ? Layout(patch, PANEL) : source_layout; }
-
-  // Gives a patch's channels from j on, in that layout. A copy goes to `room`.
-  const float* read(const Box& patch, Int j, float* room) const {
-    if (!copies) return source.data() + j;
-    float* to = room;
+  // Copies a patch of the source, for the channels from j on.
+  void copy_patch(const Box& patch, Int j, float* to) const {
     const Int* const steps = source_layout.steps;
     const Int before = clamp(-patch.first[3], 0, patch.length(3));
     const Int inside = clamp(source[3] - patch.first[3], before, patch.length(3)) - before;
@@ -108,13 +86,14 @@ struct Depthwise : Geometry {
             if (x < before || x >= before + inside) {
               memset(to, 0, 4 * PANEL);
             } else {
-              copy_row(data + row + (patch.first[3] + x) * steps[3], end, to);
+              const float* from = data + row + (patch.first[3] + x) * steps[3];
+              prefetch(from, 4 * PANEL);  // The next strip will need it.
+              copy_row(from, end, to);
             }
           }
         }
       }
     }
-    return room;
   }
 };
 
@@ -133,7 +112,7 @@ KERNEL(depthwise_convolve) {
     Lists *const first = reinterpret_cast<Lists*>(scratch.take(c.regions * sizeof(Lists) / 4)), *end = first;
     float *const start = scratch.take(PANEL), *const panel = scratch.take(c.taps * PANEL);
     const Box box = c.boxes[job / blocks], patch = c.patch_of(box);
-    c.each_region(box, c.layout_of(patch), [&](const Region& region) INLINED {
+    c.each_region(box, Layout(patch, PANEL), [&](const Region& region) INLINED {
       Lists& lists = *end++ = next;
       region.each_tap([&](Int offset, Int tap) { lists.terms[lists.length++] = {offset, tap * PANEL}; });
       region.each_cell(0, lists.height = region.cells(), [&](Int i, Int from, Int to) {
@@ -146,9 +125,9 @@ KERNEL(depthwise_convolve) {
       memset(start, 0, 4 * PANEL);
       if (bias) copy(bias + j, columns, start);
       pack({c.weights.data() + j, c.channels}, c.taps, columns, panel);
-      const float* const left = c.read(patch, j, scratch.next);
+      c.copy_patch(patch, j, scratch.next);
       for (const Lists* lists = first; lists < end; lists++) {
-        by_lanes(*lists, left, panel, c.result.data() + j, columns, start);
+        by_lanes(*lists, scratch.next, panel, c.result.data() + j, columns, start);
       }
     }
   });
@@ -179,7 +158,7 @@ KERNEL(depthwise_convolve_backward) {
       const Box box = c.boxes[b], patch = c.patch_of(box);
       Lists next = room, *end = first;
       Int count = 0;
-      c.each_region(box, c.layout_of(patch), [&](const Region& region) INLINED {
+      c.each_region(box, Layout(patch, PANEL), [&](const Region& region) INLINED {
         Lists& lists = *end++ = next;
         region.each_tap([&](Int offset, Int tap) {
           lists.rows[lists.height] = offset, lists.places[lists.height++] = tap * PANEL;
@@ -191,10 +170,10 @@ KERNEL(depthwise_convolve_backward) {
       });
       for (Int s = 0; s < strips; s++) {
         const Int j = (strip + s) * PANEL, columns = min(PANEL, c.channels - j);
-        const float* const left = c.read(patch, j, copied);
+        c.copy_patch(patch, j, copied);
         gather(c.result, j, cells, count, panel);
         for (const Lists* lists = first; lists < end; lists++) {
-          by_lanes(*lists, left, panel, totals + s * size, padded(columns), nullptr);
+          by_lanes(*lists, copied, panel, totals + s * size, padded(columns), nullptr);
         }
       }
     }

@@ -193,7 +193,6 @@ INLINE void copy(const float* from, Int count, float* to) {
 // Fills a row of a panel from an array that stops at `end`. Whole vectors are quicker to copy, so
 // the lanes that will not be used get whatever follows in the array.
 INLINE void copy_row(const float* from, const float* end, float* to) {
-  prefetch(from, 4 * PANEL);  // The next panel's row.
   UNROLLED for (Int j = 0; j < PANEL; j += LANES) {
     store(to + j, end - from > j ? load(from + j, end - from - j) : Vec{});
   }
@@ -202,7 +201,10 @@ INLINE void copy_row(const float* from, const float* end, float* to) {
 // Fills a panel with the rows at the offsets `cells` of a volume, from its channel j on.
 APART void gather(Array volume, Int j, const Int* cells, Int count, float* panel) {
   const float *const data = volume.data(), *const end = data + volume[0] * Layout(volume).steps[0];
-  for (Int i = 0; i < count; i++) copy_row(data + cells[i] + j, end, panel + i * PANEL);
+  for (Int i = 0; i < count; i++) {
+ prefetch(data + cells[i] + j, 4 * PANEL);  // The next strip will need it.
+ copy_row(data + cells[i] + j, end, panel + i * PANEL);
+}
 }
 
 // Calls add(tile, its rows of `left`, a term's offset in those, its row of `right`) for each term,
