@@ -262,13 +262,16 @@ KERNEL(convolve_backward) {
   const Int slabs = parts(c.depth, slab), size = c.taps * slab * PANEL;
   const Int blocks =
       clamp(parts(c.jobs, sums.shares * slabs), parts(c.strips, max(TOTALS / size, 1)), c.strips);
-  const Int memory = Lists::size(c.taps * slab, CELLS + AHEAD) + CELLS * (PANEL + 2) +
+  // Cells that are a power of 2 apart share few sets of the cache. Many strips make a copy worth its cost.
+  const bool copies = c.groups == 1 && c.depth % 128 == 0 && c.strips >= 4 * blocks;
+  const Int pitch = copies ? 16 * (parts(c.taps * slab, 16) | 1) : 0;
+  const Int memory = CELLS * pitch + Lists::size(c.taps * slab, CELLS + AHEAD) + CELLS * (PANEL + 2) +
                      parts(c.strips, blocks) * size;
   call.each(sums.shares * slabs * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
     Lists lists = Lists::take(scratch, c.taps * slab, CELLS + AHEAD);
     memset(lists.terms, 0, (CELLS + AHEAD) * sizeof(Term));
     Int* const cells = reinterpret_cast<Int*>(scratch.take(2 * CELLS));
-    float *const panel = scratch.take(CELLS * PANEL), *const totals = scratch.next;
+    float *const copied = scratch.take(CELLS * pitch), *const panel = scratch.take(CELLS * PANEL), *const totals = scratch.next;
     const auto block = c.block(job % blocks, blocks);
     const Int share = job / blocks / slabs, k = job / blocks % slabs * slab;
     const Int deep = min(slab, c.depth - k);
@@ -278,20 +281,23 @@ KERNEL(convolve_backward) {
       lists.height = 0;
       region.each_tap([&](Int offset, Int tap) INLINED {
         for (Int i = 0; i < deep; i++, lists.height++) {
-          lists.rows[lists.height] = offset + k + i;
+          lists.rows[lists.height] = copies ? lists.height : offset + k + i;
           lists.places[lists.height] = (tap * deep + i) * PANEL;
         }
       });
       for (Int first = 0, end = region.cells(); first < end && lists.height; first += lists.length) {
         lists.length = parts(end - first, parts(end - first, CELLS));
         region.each_cell(first, lists.length, [&](Int i, Int from, Int to) INLINED {
-          lists.terms[i] = {from, i * PANEL}, cells[i] = to;
+          lists.terms[i] = {copies ? i * pitch : from, i * PANEL}, cells[i] = to;
+          if (!copies) return;
+          float* row = copied + i * pitch;
+          region.each_tap([&](Int offset, Int) INLINED { copy(source + from + offset + k, deep, row), row += deep; });
         });
         lookahead.move_to(region, first + lists.length);
         block.each([&](Int s, Strip strip) INLINED {
           lookahead.fetch(s, block.count);
           gather(c.result, c.first_written(strip), cells, lists.length, panel);
-          (c.is_depthwise ? by_lanes : by_panel<1, AHEAD>)(lists, source + c.first_read(strip), panel, totals + s * size,
+          (c.is_depthwise ? by_lanes : copies ? by_panel<1> : by_panel<1, AHEAD>)(lists, copies ? copied : source + c.first_read(strip), panel, totals + s * size,
                       padded(strip.columns), nullptr);
         });
       }
