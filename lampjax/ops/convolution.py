@@ -35,9 +35,8 @@ def conv1d(
     """
     _check(x, w, bias, groups, "(N, T, C)", "(K, C / groups, O)")
     strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
-    x, w = promoted(x[:, None], w[None])
-    sliding = Sliding((1, *strides), ((0, 0), *pads), (1, *dilations), groups)
-    return convolve(sliding, x, w, bias)[:, 0]
+    x, w = promoted(x, w)
+    return convolve(Sliding(strides, pads, dilations, groups), x, w, bias)
 
 
 @op

@@ -26,8 +26,9 @@ from lampjax.kernels.reference.convolution import Sliding, span
 from lampjax.kernels.reference.products import add_bias
 
 
-
-def _convolve(sliding: Sliding, x: Array, w: Array, bias: Array | None, *, is_native: bool = False) -> Array:
+def _convolve(
+    sliding: Sliding, x: Array, w: Array, bias: Array | None, *, is_native: bool = False
+) -> Array:
     stride, pads, dilation, groups = sliding
     fitted = []
     for axis, (before, after) in enumerate(pads):
@@ -38,15 +39,19 @@ def _convolve(sliding: Sliding, x: Array, w: Array, bias: Array | None, *, is_na
         # With a copy of its channel for each output, it is depthwise, which fills the vectors.
         x = jnp.repeat(x, w.shape[-1] // groups, -1)
         geometry = geometry._replace(groups=w.shape[-1])
-    return _in_float32(x, w, bias, "y", geometry._replace(is_native=is_native))
+    return _bind(x, w, bias, "y", geometry._replace(is_native=is_native))
 
 
-def _convolve_transposed(sliding: Sliding, x: Array, w: Array, bias: Array | None, *, is_native: bool = False) -> Array:
+def _convolve_transposed(
+    sliding: Sliding, x: Array, w: Array, bias: Array | None, *, is_native: bool = False
+) -> Array:
     stride, trims, dilation, _ = sliding
     spans = list(map(span, w.shape, dilation))
     image = tuple((x.shape[1 + i] - 1) * stride[i] + spans[i] - sum(trims[i]) for i in (0, 1))
-    geometry = Geometry(image, w.shape[:2], stride, trims, dilation, is_native=is_native, swapped=True)
-    return _in_float32(x, w, bias, "x", geometry)
+    geometry = Geometry(
+        image, w.shape[:2], stride, trims, dilation, is_native=is_native, swapped=True
+    )
+    return _bind(x, w, bias, "x", geometry)
 
 
 def _native(name: str, form: Callable[..., Array]) -> Entry:
@@ -64,11 +69,11 @@ NATIVE_CONVOLUTION = _native("native convolution", _convolve)
 NATIVE_TRANSPOSED_CONVOLUTION = _native("native transposed convolution", _convolve_transposed)
 
 
-def _in_float32(a: Array, b: Array, bias: Array | None, role: str, geometry: Geometry) -> Array:
+def _bind(a: Array, b: Array, bias: Array | None, role: str, geometry: Geometry) -> Array:
     geometry = geometry._replace(sharded=mesh_of((a, b)) is not None)
-    bind = functools.partial(
-        _convolution_p.bind, widened(a), widened(b), role=role, geometry=geometry
-    )
+    is_readable = geometry.is_native and a.dtype == b.dtype == jnp.bfloat16
+    operands = (a, b) if is_readable else (widened(a), widened(b))
+    bind = functools.partial(_convolution_p.bind, *operands, role=role, geometry=geometry)
     if bias is not None and bias.dtype == a.dtype:
         return bind(widened(bias)).astype(a.dtype)
     return add_bias(bind().astype(a.dtype), bias)
@@ -82,7 +87,8 @@ def _compute(
         return jnp.zeros(shape, a.dtype)
     if geometry.is_native and not geometry.sharded:
         return native.compute(role, geometry, a, b, bias, shape)
-    return add_bias(correlation.compute(role, geometry, a, b), bias)
+    result = correlation.compute(role, geometry, widened(a), widened(b))
+    return add_bias(result, bias).astype(a.dtype)
 
 
 def _lower(ctx: Any, *operands: Any, role: str, geometry: Geometry) -> Any:
@@ -121,7 +127,7 @@ def _transpose(
         return _convolution_p.bind(*(arrays[r] for r in OPERANDS[of]), role=of, geometry=geometry)
 
     cells = range(cotangent.ndim - 1)
-    of_bias = [cotangent.sum(cells) if ad.is_undefined_primal(x) else None for x in bias]
+    of_bias = [widened(cotangent).sum(cells) if ad.is_undefined_primal(x) else None for x in bias]
     return [*map(gradient, OPERANDS[role]), *of_bias]
 
 
@@ -129,7 +135,11 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     bind = functools.partial(_convolution_p.bind, **params)
     (a, b, *_), (da, db, *of_bias), result = primals, tangents, bind(*primals)
     terms = [bind(*pair) for pair in ((da, b), (a, db)) if ad.Zero not in map(type, pair)]
-    terms += [jnp.broadcast_to(x, result.shape) for x in of_bias if not isinstance(x, ad.Zero)]
+    terms += [
+        jnp.broadcast_to(x, result.shape).astype(result.dtype)
+        for x in of_bias
+        if not isinstance(x, ad.Zero)
+    ]
     return result, sum(terms[1:], terms[0])
 
 

@@ -26,7 +26,7 @@ _FEW_INPUTS = 32
 
 
 class Geometry(NamedTuple):
-    """A convolution's sizes along two or three axes. The last window ends where the padding does."""
+    """A convolution's sizes along one to three axes. The last window ends where the padding does."""
 
     image: tuple[int, ...]
     kernel: tuple[int, ...]
@@ -42,12 +42,12 @@ class Geometry(NamedTuple):
     #: Whether w has y's channels before those of x, as a transposed convolution stores them.
     swapped: bool = False
 
-    def as_volume(self) -> "Geometry":
-        """An image's geometry, with a first axis of one cell."""
+    def with_axes(self, count: int) -> "Geometry":
+        """The same, with first axes of one cell to make up that many."""
         image, kernel, stride, pads, dilation, *rest = self
-        return Geometry(
-            (1, *image), (1, *kernel), (1, *stride), ((0, 0), *pads), (1, *dilation), *rest
-        )
+        ones = (1,) * (count - len(image))
+        pads = ((0, 0),) * len(ones) + pads
+        return Geometry(ones + image, ones + kernel, ones + stride, pads, ones + dilation, *rest)
 
 
 def compute(role: str, geometry: Geometry, a: Array, b: Array) -> Array:
@@ -56,6 +56,9 @@ def compute(role: str, geometry: Geometry, a: Array, b: Array) -> Array:
         plain = geometry._replace(swapped=False)
         return compute(role, plain, a, b).mT if role == "w" else compute(role, plain, a, b.mT)
     form = {"y": output, "x": input_gradient, "w": kernel_gradient}[role]
+    if len(geometry.kernel) == 1:  # A sequence is an image of one row.
+        result = form(a[:, None], b[:, None] if role == "w" else b[None], geometry.with_axes(2))
+        return result[0] if role == "w" else result[:, 0]
     if len(geometry.kernel) == 2:
         return form(a, b, geometry)
     # A volume's convolution is a sum over the kernel's layers, of convolutions of images.

@@ -65,5 +65,5 @@ GRADIENT_IN_THE_KERNELS_LAYOUT = gpu_entry(
     "convolution with a reordered gradient",
     forward=lambda *arguments: (convolve(*arguments), None),
     backward=_backward,
-    supports=lambda _, x, w, bias: x.ndim == 4 and mesh_of((x, w, bias)) is None,
+    supports=lambda _, x, w, bias: x.ndim <= 4 and mesh_of((x, w, bias)) is None,
 )

@@ -2,133 +2,166 @@
 
 import itertools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax import Array
+from jax import Array, lax
 
+from lampjax.core.convert import widened
 from lampjax.core.shapes import Shape
 from lampjax.kernels.cpu.correlation import OPERANDS, Geometry
 from lampjax.kernels.native import library
-from lampjax.kernels.reference.taps import padded
 
 Table = npt.NDArray[np.int32]
+
+
+class _Problem(NamedTuple):
+    """One of x, w and y, to be computed from the other two, which are a and b."""
+
+    role: str
+    #: Along three axes.
+    geometry: Geometry
+    #: Those of x, w and y as volumes. The arrays keep their own, as XLA copies bfloat16 to reshape it.
+    shapes: dict[str, Shape]
+    a: Array
+    b: Array
+    bias: Array | None
+    result: jax.ShapeDtypeStruct
 
 
 def compute(
     role: str, geometry: Geometry, a: Array, b: Array, bias: Array | None, result: Shape
 ) -> Array:
     """y from x and w, x from y and w, or w from x and y. A bias is added to y or x."""
-    if len(geometry.kernel) == 2:  # An image is a volume of one layer.
-        a, b = a[:, None], b[:, None] if role == "w" else b[None]
-        shape = (1, *result) if role == "w" else (result[0], 1, *result[1:])
-        return compute(role, geometry.as_volume(), a, b, bias, shape).reshape(result)
-    y, w = _shape_of("y", role, a, b, result), _shape_of("w", role, a, b, result)
-    if _suits_winograd(geometry, y, w):
+    ones = (1,) * (3 - len(geometry.kernel))
+    shapes = {
+        name: (*ones, *shape) if name == "w" else (shape[0], *ones, *shape[1:])
+        for name, shape in zip(OPERANDS[role] + role, (a.shape, b.shape, result), strict=True)
+    }
+    wanted = jax.ShapeDtypeStruct(result, a.dtype)
+    problem = _Problem(role, geometry.with_axes(3), shapes, a, b, bias, wanted)
+    if _suits_winograd(problem):
         form = _by_winograd
-    elif _suits_patches(geometry, w):
+    elif _suits_patches(problem):
         form = _depthwise_from_patches
-    elif _has_narrow_tiles(geometry, y, w):
+    elif _has_narrow_tiles(problem):
         form = _with_wide_cells
     else:
-        return _directly(role, geometry, a, b, bias, result)
-    if not geometry.swapped:
-        return form(role, geometry, a, b, bias, result)
-    plain = geometry._replace(swapped=False)
+        return _directly(problem).astype(a.dtype)
+    return (_unswapped(form, problem) if geometry.swapped else form(problem)).astype(a.dtype)
+
+
+def _unswapped(form: Callable[[_Problem], Array], problem: _Problem) -> Array:
+    """For a form that needs x's channels before those of y in the weights."""
+    w, result = problem.shapes["w"], problem.result
+    plain = problem._replace(
+        geometry=problem.geometry._replace(swapped=False),
+        shapes=problem.shapes | {"w": (*w[:3], w[4], w[3])},
+    )
+    if problem.role != "w":
+        return form(plain._replace(b=problem.b.mT))
+    return form(plain._replace(result=result.update(shape=(*result.shape[:-2], w[4], w[3])))).mT
+
+
+def _has_pairs(problem: _Problem) -> bool:
+    """Whether the operands are in bfloat16, and the processor multiplies that two at a time."""
+    return problem.a.dtype == jnp.bfloat16 and library.status().instructions == "avx512bf16"
+
+
+def _is_depthwise(problem: _Problem) -> bool:
+    return problem.shapes["x"][4] == problem.shapes["y"][4] == problem.geometry.groups > 1
+
+
+def _directly(problem: _Problem) -> Array:
+    role, geometry, shapes, a, b, bias, result = problem
+    groups, is_from_y = geometry.groups, role == "x"
     if role == "w":
-        return form(role, plain, a, b, bias, (*w[:3], w[4], w[3])).mT
-    return form(role, plain, a, b.mT, bias, result)
-
-
-def _shape_of(which: str, role: str, a: Array, b: Array, result: Shape) -> Shape:
-    return dict(zip(OPERANDS[role] + role, (a.shape, b.shape, result), strict=True))[which]
-
-
-def _directly(
-    role: str, geometry: Geometry, a: Array, b: Array, bias: Array | None, result: Shape
-) -> Array:
-    y, groups = _shape_of("y", role, a, b, result), geometry.groups
-    # For the weights, the vectors lie along y's channels, unless those of x fill them better.
-    is_from_y = role == "x"
-    if role == "w":
-        of_x, of_y = a.shape[4] // groups, b.shape[4] // groups
-        is_from_y = of_y < min(of_x, 8) or (geometry.swapped and of_x >= 8)
+        # The vectors lie along y's channels, unless those of x fill them better.
+        of_x, of_y = shapes["x"][4] // groups, shapes["y"][4] // groups
+        is_from_y = of_y < min(of_x, 16) or (geometry.swapped and of_x >= min(of_y, 16))
         a, b = (b, a) if is_from_y else (a, b)
+    source, cells = (shapes[name] for name in ("yx" if is_from_y else "xy"))
+    depth, is_turned = source[4] // groups, is_from_y != geometry.swapped
+    # A pair is two channels, but for the weights it is two cells, which takes a copy for each group.
+    suits_pairs = depth > 1 if role != "w" else groups == 1 or depth >= 16
+    if not (_is_depthwise(problem) or (_has_pairs(problem) and suits_pairs)):
+        a = widened(a)
     # Each cell near an end of a line has taps of its own. With few lines, those fill no tile.
-    is_thin = math.prod(y[:3]) < 4 and geometry.kernel[2] > 7
-    tables = _segments(geometry, y, is_from_y, pads_columns=is_thin)
-    operands = [_padded_for(tables[2], a) if is_thin else a, *tables, b]
-    is_turned = is_from_y != geometry.swapped
+    is_thin = math.prod(shapes["y"][:3]) < 4 and geometry.kernel[2] > 7
+    tables = _segments(problem, is_from_y, pads_columns=is_thin)
+    if is_thin:
+        a, source = _padded_for(tables[2], a, source)
     if role != "w":
-        return library.call("convolve", [*operands, bias], [result], [groups, is_turned])[0]
-    shape = (*geometry.kernel, a.shape[4] // groups, b.shape[4])
-    (w,) = library.call("convolve_backward", operands, [shape], [groups])
+        settings = [*source, *cells, *shapes["w"], groups, is_turned]
+        return library.call("convolve", [a, *tables, b, bias], [result], settings)[0]
+    shape = (*geometry.kernel, depth, cells[4])
+    settings = [*source, *cells, *shape, groups, False]
+    (w,) = library.call("convolve_backward", [a, *tables, b], [shape], settings)
     if is_turned:
-        w = w.reshape(-1, shape[3], groups, shape[4] // groups).swapaxes(1, 3)
-    return w.reshape(result)
+        w = w.reshape(-1, depth, groups, cells[4] // groups).swapaxes(1, 3)
+    return w.reshape(result.shape)
 
 
-def _padded_for(columns: Table, source: Array) -> Array:
+def _padded_for(columns: Table, source: Array, shape: Shape) -> tuple[Array, Shape]:
     """The source with zeros wherever the segments reach beyond it. Moves the segments to match."""
     cells, _, _, taps, _, _, first, stride, dilation = columns.T
     last = first + (cells - 1) * stride + (taps - 1) * dilation
-    before, after = max(-int(first.min()), 0), max(int(last.max()) + 1 - source.shape[3], 0)
+    before, after = max(-int(first.min()), 0), max(int(last.max()) + 1 - shape[3], 0)
     first += before
-    return padded(source, ((0, 0), (0, 0), (before, after)))
+    edges = [(0, 0, 0)] * (source.ndim - 2) + [(before, after, 0), (0, 0, 0)]
+    wider = (*shape[:3], before + shape[3] + after, shape[4])
+    return lax.pad(source, source.dtype.type(0), edges), wider
 
 
-def _has_narrow_tiles(geometry: Geometry, y: Shape, w: Shape) -> bool:
+def _has_narrow_tiles(problem: _Problem) -> bool:
     """Whether windows over few channels cover each row without overlap, as a ViT's patches do."""
+    geometry, x, y = problem.geometry, problem.shapes["x"], problem.shapes["y"]
     width = geometry.kernel[2]
     return (
         geometry.stride[2] == width > 1
-        and (geometry.image[2], geometry.pads[2], geometry.dilation[2]) == (width * y[3], (0, 0), 1)
+        and (x[3], geometry.pads[2], geometry.dilation[2]) == (width * y[3], (0, 0), 1)
         and geometry.groups == 1
-        and w[4 if geometry.swapped else 3] < 16
+        and x[4] < 16
     )
 
 
-def _with_wide_cells(
-    role: str, geometry: Geometry, a: Array, b: Array, bias: Array | None, result: Shape
-) -> Array:
+def _with_wide_cells(problem: _Problem) -> Array:
     """A row of each window is one cell with more channels."""
-    image, kernel, stride = geometry[:3]
-    cells, outputs = image[2] // kernel[2], _shape_of("y", role, a, b, result)[4]
-    wide = geometry._replace(
-        image=(*image[:2], cells), kernel=(*kernel[:2], 1), stride=(*stride[:2], 1)
+    (image, kernel, stride), x, y = problem.geometry[:3], problem.shapes["x"], problem.shapes["y"]
+    wide = problem.geometry._replace(
+        image=(*image[:2], y[3]), kernel=(*kernel[:2], 1), stride=(*stride[:2], 1)
     )
-    channels = kernel[2] * _shape_of("x", role, a, b, result)[4]
-    shapes = {
-        "x": (len(a), *wide.image, channels),
-        "w": (*wide.kernel, channels, outputs),
-        "y": _shape_of("y", role, a, b, result),
-    }
-    a, b = (x.reshape(shapes[name]) for x, name in zip((a, b), OPERANDS[role], strict=True))
-    if role == "x" and bias is not None:
-        bias = jnp.tile(bias, kernel[2])
-    return _directly(role, wide, a, b, bias, shapes[role]).reshape(result)
+    channels = kernel[2] * x[4]
+    shapes = {"x": (x[0], *wide.image, channels), "w": (*wide.kernel, channels, y[4]), "y": y}
+    if problem.role == "x" and problem.bias is not None:
+        problem = problem._replace(bias=jnp.tile(problem.bias, kernel[2]))
+    return _directly(problem._replace(geometry=wide, shapes=shapes))
 
 
-def _suits_patches(geometry: Geometry, w: Shape) -> bool:
-    """Whether it is depthwise, and either reads each value often or has a ragged last vector."""
-    lanes = 16 if library.status().instructions == "avx512" else 8
-    reads = math.prod(geometry.kernel) / math.prod(geometry.stride)
-    return geometry.groups == w[4] > 2 and w[3] == 1 and (reads > 9 or w[4] % lanes > 0)
+def _suits_patches(problem: _Problem) -> bool:
+    """Whether it is depthwise, and reads each value often enough to repay a copy."""
+    reads = math.prod(problem.geometry.kernel) / math.prod(problem.geometry.stride)
+    return _is_depthwise(problem) and reads > 9
 
 
-def _depthwise_from_patches(
-    role: str, geometry: Geometry, a: Array, b: Array, bias: Array | None, result: Shape
-) -> Array:
-    tables = _segments(geometry, _shape_of("y", role, a, b, result), role == "x", pads_columns=True)
+def _depthwise_from_patches(problem: _Problem) -> Array:
+    role, geometry, shapes, a, b, bias, result = problem
+    tables = _segments(problem, role == "x", pads_columns=True)
+    settings = [n for name in ("yxw" if role == "x" else "xyw") for n in shapes[name]]
+    settings += [geometry.groups, False]
     if role == "w":
-        return library.call("depthwise_convolve_backward", [a, *tables, b], [result])[0]
-    return library.call("depthwise_convolve", [a, *tables, b, bias], [result])[0]
+        operands = [a, *tables, b]
+        return library.call("depthwise_convolve_backward", operands, [result.shape], settings)[0]
+    return library.call("depthwise_convolve", [a, *tables, b, bias], [result], settings)[0]
 
 
-def _segments(geometry: Geometry, y: Shape, transposed: bool, pads_columns: bool = False) -> list[Table]:
-    """For each axis of y, or of x if `transposed`, rows of source/convolution.h's Segment."""
-    tables = []
+def _segments(problem: _Problem, transposed: bool, pads_columns: bool = False) -> list[Table]:
+    """For each axis of y, or of x if `transposed`, rows of source/regions.h's Segment."""
+    geometry, y, tables = problem.geometry, problem.shapes["y"], []
     for axis, cells in enumerate(y[1:4]):
         size, kernel = geometry.image[axis], geometry.kernel[axis]
         stride, dilation = geometry.stride[axis], geometry.dilation[axis]
@@ -147,7 +180,9 @@ def _segments(geometry: Geometry, y: Shape, transposed: bool, pads_columns: bool
     return tables
 
 
-def _cut(cells: range, reads: dict[int, int], stride: int, size: int | None) -> list[tuple[int, ...]]:
+def _cut(
+    cells: range, reads: dict[int, int], stride: int, size: int | None
+) -> list[tuple[int, ...]]:
     """Segments of `cells`, where the i-th reads the source at reads[tap] + i * stride.
 
     Taps are left out where they fall outside the source's `size`, if it has one.
@@ -159,7 +194,9 @@ def _cut(cells: range, reads: dict[int, int], stride: int, size: int | None) -> 
     rows = []
     for first, end in itertools.pairwise(cuts):
         places = {tap: place + first * stride for tap, place in reads.items()}
-        inside = [(tap, place) for tap, place in places.items() if size is None or 0 <= place < size]
+        inside = [
+            (tap, place) for tap, place in places.items() if size is None or 0 <= place < size
+        ]
         (tap, place), (next_tap, next_place) = [*inside[:2], *inside[:1], (0, 0), (0, 0)][:2]
         taps = len(inside), tap, next_tap - tap
         source = place, stride if inside else 0, next_place - place
@@ -167,12 +204,14 @@ def _cut(cells: range, reads: dict[int, int], stride: int, size: int | None) -> 
     return rows
 
 
-def _suits_winograd(geometry: Geometry, y: Shape, w: Shape) -> bool:
+def _suits_winograd(problem: _Problem) -> bool:
     """Whether it saves enough products to pay for transforming the images and the weights."""
-    if geometry.kernel[1:] != (3, 3) or max(*geometry.stride, geometry.groups) > 1:
+    geometry, y, w = problem.geometry, problem.shapes["y"], problem.shapes["w"]
+    is_plain = geometry.kernel[1:] == (3, 3) and max(*geometry.stride, geometry.groups) == 1
+    if not is_plain or _has_pairs(problem):
         return False
     squares = math.prod(len(_pairs(y[1 + axis], geometry.dilation[axis])) for axis in (1, 2))
-    reads = math.prod(int(table[:, 0] @ table[:, 3]) for table in _segments(geometry, y, False))
+    reads = math.prod(int(table[:, 0] @ table[:, 3]) for table in _segments(problem, False))
     return (
         w[3] % 16 == w[4] % 16 == 0
         and y[0] * y[1] * squares >= 32
@@ -185,31 +224,30 @@ def _pairs(cells: int, dilation: int) -> npt.NDArray[np.int_]:
     return np.flatnonzero(np.arange(cells) // dilation % 2 == 0)
 
 
-def _by_winograd(
-    role: str, geometry: Geometry, a: Array, b: Array, bias: Array | None, result: Shape
-) -> Array:
-    source, cells = a.shape[1:4], (b.shape if role == "w" else result)[1:4]
+def _by_winograd(problem: _Problem) -> Array:
+    role, geometry, shapes, a, b, bias, result = problem
+    source, cells = (shapes[name][1:4] for name in ("yx" if role == "x" else "xy"))
     written, read = [], []
     for axis, (kernel, dilation) in enumerate(zip(geometry.kernel, geometry.dilation, strict=True)):
         before = geometry.pads[axis][0]
         before = (kernel - 1) * dilation - before if role == "x" else before
         first = (_pairs(cells[axis], dilation) if axis else np.arange(cells[0]))[:, None]
         written.append(_inside(first + dilation * np.arange(2 if axis else 1), cells[axis]))
-        read.append(_inside(first + dilation * np.arange(4 if axis else kernel) - before, source[axis]))
+        read.append(
+            _inside(first + dilation * np.arange(4 if axis else kernel) - before, source[axis])
+        )
     rows = np.hstack([_stacked(*written[:2], cells[1]), _stacked(*read[:2], source[1])])
     tables = rows, np.hstack([written[2], read[2]])
 
-    def images(shape: Shape) -> Shape:
-        return (shape[0], shape[1] * shape[2], *shape[3:])
-
-    a = a.reshape(images(a.shape))
+    # A volume is one tall image, and a layer of the kernel has nine taps.
+    flat = {name: (n, h * w, *rest) for name, (n, h, w, *rest) in shapes.items()}
+    a, b = (widened(x).reshape(flat[name]) for x, name in zip((a, b), OPERANDS[role], strict=True))
     if role == "w":
-        operands, shape = [a, *tables, b.reshape(images(b.shape))], (result[0], 9, *result[3:])
-        (out,) = library.call("winograd_convolve_backward", operands, [shape])
+        (out,) = library.call("winograd_convolve_backward", [a, *tables, b], [flat[role]])
     else:
-        operands = [a, *tables, b.reshape(len(b), 9, *b.shape[3:]), bias]
-        (out,) = library.call("winograd_convolve", operands, [images(result)], [role == "x"])
-    return out.reshape(result)
+        operands = [a, *tables, b, bias]
+        (out,) = library.call("winograd_convolve", operands, [flat[role]], [role == "x"])
+    return out.reshape(result.shape)
 
 
 def _inside(places: npt.NDArray[np.int_], size: int) -> Table:

@@ -47,7 +47,10 @@ def _call(options: Resampling, source: Array, result: Shape, transposed: bool) -
     axes = list(zip(result[spatial] if transposed else given, options.size, strict=True))
     # The last axis is the columns, but a sequence of many channels is shared out better as rows.
     split = 1 if len(axes) == 1 and result[-1] >= 16 else len(axes) - 1
-    tables = [*_table(options, axes[:split], transposed), *_table(options, axes[split:], transposed)]
+    tables = [
+        *_table(options, axes[:split], transposed),
+        *_table(options, axes[split:], transposed),
+    ]
     copies = options.kind == "nearest" and not transposed
     settings = math.prod(given[:split]), math.prod(given[split:]), copies
     return library.call("resample", [source, *tables], [library.like(source, result)], settings)[0]

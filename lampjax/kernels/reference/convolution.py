@@ -11,7 +11,7 @@ LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
 class Sliding(NamedTuple):
-    """How a kernel moves along each axis of an image or a volume."""
+    """How a kernel moves along each axis of a sequence, an image or a volume."""
 
     stride: tuple[int, ...]
     #: Cells added at each edge of the input or, if transposed, taken from those of the output.
@@ -25,8 +25,14 @@ def span(kernel: int, dilation: int) -> int:
 
 
 def convolve(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> Array:
-    """x (N, H, W, C) convolved with w (KH, KW, C / groups, O). A volume has an axis D before H."""
+    """x (N, H, W, C) convolved with w (KH, KW, C / groups, O).
+
+    A sequence has no axis H, and a volume has an axis D before it.
+    """
     stride, pads, dilation, groups = sliding
+    if x.ndim == 3:
+        as_row = Sliding((1, *stride), ((0, 0), *pads), (1, *dilation), groups)
+        return convolve(as_row, x[:, None], w[None], bias)[:, 0]
     layout = LAYOUT if x.ndim == 4 else ("NDHWC", "DHWIO", "NDHWC")
     y = lax.conv_general_dilated(x, w, stride, pads, None, dilation, layout, groups)
     return add_bias(y, bias)

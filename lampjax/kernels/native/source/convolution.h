@@ -1,125 +1,61 @@
-// Convolution in any groups, with the vectors along a group's output channels.
+// Convolution in any groups, with the vectors along a group's output channels. A source in bfloat16
+// is multiplied as pairs, unless the convolution is depthwise. Sums are in float32.
 #pragma once
 
 #include "regions.h"
+#include "terms.h"
 
 namespace convolving {
 
-// Each term stands for so many neighbours in the left factor, and as many rows of a panel. Without
-// `start`, the product is added to the target.
-template <int TOGETHER, int AHEAD = 0>
-APART void by_panel(const Lists& lists, const float* left, const float* panel, float* target,
-                    Int columns, const float* start) {
-  const auto add = [](auto& tile, auto& rows, const Term* term, const float* right) INLINED {
-    const Int k = term->left;
-    if constexpr (AHEAD) prefetch(rows[tile.ROWS - 1], 4 * term[AHEAD].left);
-    UNROLLED for (int u = 0; u < TOGETHER; u++) {
-      tile.add([&](int i) { return rows[i][k + u]; }, right + u * PANEL);
-    }
-  };
-  by_terms(lists, left, panel, target, columns, start, add,
-           [=](auto& tile, auto to) INLINED { tile.write(to, columns, !start); });
-}
-
-// For a depthwise convolution: each column reads its own channel of the left factor.
-APART void by_lanes(const Lists& lists, const float* left, const float* panel, float* target,
-                    Int columns, const float* start) {
-  const auto add = [](auto& tile, auto& rows, const Term* term, const float* right) INLINED {
-    UNROLLED for (Int j = 0; j < Int(sizeof tile.sums[0] / sizeof(Vec)); j++) {
-      const Vec factor = load(right + j * LANES);
-      UNROLLED for (int i = 0; i < tile.ROWS; i++) {
-        tile.sums[i][j] += load(rows[i] + term->left + j * LANES) * factor;
-      }
-    }
-  };
-  by_terms(lists, left, panel, target, columns, start, add,
-           [=](auto& tile, auto to) INLINED { tile.write(to, columns, !start); });
-}
-
-typedef float Four __attribute__((vector_size(16)));
-
-INLINE Four pair_sums(Four a, Four b) {
-  return __builtin_shufflevector(a, b, 0, 2, 4, 6) + __builtin_shufflevector(a, b, 1, 3, 5, 7);
-}
-
-INLINE Vec repeated(const float* four) {
-  Four x;
-  memcpy(&x, four, sizeof x);
-  Vec all;
-  UNROLLED for (int i = 0; i < LANES; i++) all[i] = x[i % 4];
-  return all;
-}
-
-// Up to four columns would leave most lanes idle. So each column gets four lanes, one for each of a
-// term's four neighbours, and those are added up at the end.
-APART void by_fours(const Lists& lists, const float* left, const float* panel, float* target,
-                    Int columns, const float* start) {
-  const auto add = [](auto& tile, auto& rows, const Term* term, const float* right) INLINED {
-    const Int k = term->left;
-    UNROLLED for (int i = 0; i < tile.ROWS; i++) {
-      const Vec x = repeated(rows[i] + k);
-      UNROLLED for (Int j = 0; j < Int(sizeof tile.sums[0] / sizeof(Vec)); j++) {
-        tile.sums[i][j] += x * load(right + j * LANES);
-      }
-    }
-  };
-  const auto write = [=](auto& tile, auto to) INLINED {
-    UNROLLED for (int i = 0; i < tile.ROWS; i++) {
-      Four lanes[4] = {}, before = {};
-      memcpy(lanes, tile.sums[i], min(sizeof lanes, sizeof tile.sums[i]));
-      Four sums = pair_sums(pair_sums(lanes[0], lanes[1]), pair_sums(lanes[2], lanes[3]));
-      if (columns == 4) {
-        if (!start) memcpy(&before, to(i), sizeof before), sums += before;
-        memcpy(to(i), &sums, sizeof sums);
-        continue;
-      }
-      UNROLLED for (int j = 0; j < 3; j++) {
-        if (j < columns) to(i)[j] = start ? sums[j] : to(i)[j] + sums[j];
-      }
-    }
-  };
-  by_terms(lists, left, panel, target, 4 * min(columns, 4), start, add, write);
-}
-
-// Up to a panel of the result's channels, from channel j of a group on.
+// Up to a panel of the result's channels, from channel j of a set on.
 struct Strip {
-  Int group, j, columns;
+  Int set, j, columns;
 };
 
+// Some strips in a row, which one job takes.
+struct Block {
+  Int set, j, count, width;
+
+  // Calls use(i, strip) for each.
+  template <class Use>
+  INLINE void each(Use use) const {
+    Strip strip{set, j, 0};
+    for (Int i = 0; i < count; i++) {
+      strip.columns = min(PANEL, width - strip.j);
+      use(i, strip);
+      if ((strip.j += PANEL) >= width) strip.set++, strip.j = 0;
+    }
+  }
+};
+
+// The result's channels come in sets, which are the groups. A depthwise convolution has one set,
+// whose columns read one channel each.
 struct Grouped : Geometry {
-  // That counts as one group, whose columns read one channel each.
-  const bool is_depthwise =
-      source[4] == call.setting(0) && result[4] == source[4] && source[4] % LANES == 0;
-  const Int groups = is_depthwise ? 1 : call.setting(0);
-  // The channels that a group reads, and those that it writes.
-  const Int depth = source[4] / call.setting(0), width = result[4] / groups;
-  const Int strips = groups * parts(width, PANEL);
+  using Geometry::Geometry;
+
+  const bool is_depthwise = groups > 1 && source[4] == groups&& result[4] == groups;
+  const bool in_pairs = source.is_half() && !is_depthwise;
+  // The channels that a column reads, and those that a set writes.
+  const Int depth = source[4] / groups, width = is_depthwise ? groups : result[4] / groups;
+  const Int strips = result[4] / width * parts(width, PANEL);
   // To read and write a cell costs as much as some multiplications.
-  const Int threads = call.threads(1.0 * uses() * groups * padded(width) * (taps * depth + 16));
-  const bool looks_ahead = call.setting(0) > 1 && taps * depth <= 40;
+  const Int threads =
+      call.threads(1.0 * uses() * result[4] / width * padded(width) * (taps * depth + 16));
   const Int jobs = threads > 1 ? 4 * threads : 1;
 
-  Int first_read(Strip strip) const { return is_depthwise ? strip.j : strip.group * depth; }
-  Int first_written(Strip strip) const { return strip.group * width + strip.j; }
+  const char* first_read(Strip strip) const {
+    return source.bytes() + (is_depthwise ? strip.j : strip.set * depth) * source.item_size();
+  }
 
-  // Calls use(i, strip) for one of so many blocks of the strips.
-  struct Block {
-    Int group, j, count, width;
-
-    template <class Use>
-    INLINE void each(Use use) const {
-      Strip strip{group, j, 0};
-      for (Int i = 0; i < count; i++) {
-        strip.columns = min(PANEL, width - strip.j);
-        use(i, strip);
-        if ((strip.j += PANEL) >= width) strip.group++, strip.j = 0;
-      }
-    }
-  };
+  Int first_written(Strip strip) const { return strip.set * width + strip.j; }
 
   Block block(Int i, Int blocks) const {
     const Int first = strips * i / blocks, panels = parts(width, PANEL);
     return {first / panels, first % panels * PANEL, strips * (i + 1) / blocks - first, width};
+  }
+
+  Product* depthwise_product() const {
+    return source.is_half() ? by_lanes<BFloat16> : by_lanes<float>;
   }
 };
 
@@ -127,18 +63,20 @@ struct Grouped : Geometry {
 // arithmetic that is their main cost. So each strip prefetches a share of the next run of cells.
 struct Lookahead {
   static constexpr Int CELLS = 24;
-  const float* const source;
+  const char* const source;
   // What a cell reads that the cells before it did not: some stretches, which end at `furthest`.
   Int furthest, stretches, length, step;
   Int cells[CELLS], count = 0, done = 0;
 
-  Lookahead(const Grouped& c, const Region& region, Int blocks) : source(c.source.data()) {
+  static bool suits(const Grouped& c) { return c.groups > 1 && c.taps * c.depth <= 40; }
+
+  Lookahead(const Grouped& c, const Region& region, Int blocks) : source(c.source.bytes()) {
     const auto& [deep, tall, wide] = region.along;
     const Int* const steps = c.source_layout.steps;
     furthest = (deep.taps - 1) * deep.dilation * steps[1] +
                (tall.taps - 1) * tall.dilation * steps[2] +
                ((wide.taps - 1) * wide.dilation + 1) * steps[3];
-    stretches = c.looks_ahead && blocks == 1 ? min(tall.stride, tall.taps) : 0;
+    stretches = suits(c) && blocks == 1 ? min(tall.stride, tall.taps) : 0;
     length = min(wide.stride, wide.taps) * steps[3], step = steps[2];
   }
 
@@ -150,7 +88,167 @@ struct Lookahead {
   INLINE void fetch(Int strip, Int strips) {
     for (; done * strips < count * (strip + 1); done++) {
       for (Int i = 0, end = cells[done] + furthest; i < stretches; i++, end -= step) {
-        for (Int at = end - length; at < end; at += 16) prefetch(source, 4 * at);
+        for (Int at = end - length; at < end; at += 64) prefetch(source, at);
+      }
+    }
+  }
+};
+
+// The result, or the source's gradient. The cells are the product's rows, and the taps and channels
+// are its terms. A job packs the weights of a block of strips, a slab of channels at a time.
+struct Forward : Grouped {
+  using Grouped::Grouped;
+
+  static constexpr Int PACKED = 48 << 10;
+  const Int spread = is_depthwise ? 1
+                                  : spread_for(width, !in_pairs   ? depth
+                                                      : depth % 2 ? 1
+                                                                  : depth / 2);
+  // The channels that one row of a panel stands for.
+  const Int stride = spread << in_pairs;
+  const Int pitch = padded(min(width, PANEL));
+  // With few uses the time goes to reading the weights, which is fastest along their rows.
+  const Int most = PANEL * (uses() >= 256 ? 768 : is_turned ? 2304 : 192);
+  const Int slabs = parts(taps * parts(depth, stride) * pitch, most);
+  const Int slab = min(depth, 16 * parts(depth, 16 * slabs));
+  // A strip's panel comes after a row for its bias.
+  const Int rows = taps * parts(slab, stride), size = PANEL + rows * pitch;
+
+  // A row of a panel, from get(i), which gives the weights of channel i of a slab. An odd channel
+  // at the end shares its word with the channel before it, so that nothing beyond it is read.
+  template <class Get>
+  INLINE Vec panel_row(Int row, Int deep, Get get) const {
+    return interleaved(spread, [&](Int lane) INLINED {
+      const Int i = (row * spread + lane) << in_pairs;
+      return !in_pairs ? get(i) : i + 1 < deep ? paired(get(i), get(i + 1)) : paired(Vec{}, get(i));
+    });
+  }
+
+  // Packs the channels from k on. `room` has a panel of `deep` rows.
+  template <class T>
+  APART void pack_slab(const Block& block, Int k, Int deep, float* packed, float* room) const {
+    const Int height = parts(deep, stride);
+    for (Int tap = 0; tap < taps; tap++) {
+      const Matrix<const T> all{weights.array.data<T>() + tap * weights[3] * weights[4],
+                                weights[4]};
+      const auto fill = [&](Int s, Strip strip, Int row, auto from) INLINED {
+        float* to = packed + s * size + PANEL + (tap * height + row) * padded(strip.columns);
+        along(strip.columns, [&](Int j, Int count) INLINED {
+          const auto get = [&](Int i) INLINED {
+            if (!is_turned) prefetch(from.at(i) + j, 4 * from.down * sizeof(T));
+            return load(from.at(i) + j, count);
+          };
+          store(to + j, panel_row(row, deep, get));
+        });
+      };
+      if (is_turned && !is_depthwise) {
+        block.each([&](Int s, Strip strip) INLINED {
+          pack(all.from(strip.j, strip.set * depth + k).transposed(), deep, strip.columns, room);
+          for (Int row = 0; row < height; row++) fill(s, strip, row, Matrix<>{room, PANEL});
+        });
+        continue;
+      }
+      for (Int row = 0; row < height; row++) {
+        block.each([&](Int s, Strip strip)
+                       INLINED { fill(s, strip, row, all.from(k, first_written(strip))); });
+      }
+    }
+  }
+
+  template <bool PAIRS>
+  Product* product(Int run) const {
+    if (spread > 1) return spread == 2 ? by_spread<PAIRS, 2, true> : by_spread<PAIRS, 4, true>;
+    return run == 4 ? by_panel<PAIRS, 4> : by_panel<PAIRS, 1>;
+  }
+
+  // Adds a slab's part to a box of the result. `target` is for the first of all its channels.
+  void add_slab(const Box& box, const Block& block, Int blocks, Int k, Int deep, Int cells,
+                const float* packed, Lists lists, Target target) const {
+    const Int height = parts(deep, stride), run = spread == 1 && deep % (4 * stride) == 0 ? 4 : 1;
+    Product* const multiply = is_depthwise ? depthwise_product()
+                              : in_pairs   ? product<true>(run)
+                                           : product<false>(run);
+    each_region(box, source_layout, [&](const Region& region) INLINED {
+      Lookahead lookahead(*this, region, blocks);
+      lists.length = 0;
+      region.each_tap([&](Int offset, Int tap) INLINED {
+        for (Int i = 0; i < height; i += run) {
+          const Int channel = min(k + i * stride, depth - stride);
+          lists.terms[lists.length++] =
+              Term::of(offset + channel * source.item_size(), tap * height + i);
+        }
+      });
+      for (Int first = 0, end = region.cells(); first < end; first += lists.height) {
+        lists.height = end - first < cells + TILE_ROWS ? end - first : cells;
+        region.each_cell(first, lists.height, [&](Int i, Int from, Int to) INLINED {
+          lists.rows[i] = from, lists.places[i] = to;
+        });
+        lookahead.move_to(region, first + lists.height);
+        block.each([&](Int s, Strip strip) INLINED {
+          lookahead.fetch(s, block.count);
+          const Int j = first_written(strip);
+          multiply(lists, first_read(strip), packed + s * size + PANEL,
+                   {k ? nullptr : packed + s * size, target.sums ? target.sums + j : nullptr,
+                    target.rounded ? target.rounded + j : nullptr, strip.columns});
+        });
+      }
+    });
+  }
+};
+
+// The weights' gradient. The taps and channels are the product's rows, and the cells are its terms.
+// A job keeps the totals of a block of strips, for one slab of channels.
+struct Backward : Grouped {
+  using Grouped::Grouped;
+
+  static constexpr Int AHEAD = 6, TOTALS = 32 << 10, ROWS = 288;
+  const Int spread = is_depthwise ? 1 : spread_for(width, depth);
+  const Int slab = min(depth, 16 * parts(depth, 16 * parts(taps * depth, ROWS)));
+  const Int pitch = padded(min(width, PANEL)), size = taps * slab / spread * pitch;
+  // The terms that are taken at a time.
+  const Int length = is_depthwise ? Lookahead::CELLS : 128;
+  // The distance between the rows of a copy of the source.
+  const Int copy_pitch = 16 * (parts(taps * slab + LANES, 16) | 1);
+
+  // Copies what each cell reads into a row, or each pair of cells into a row of pairs. The taps
+  // come as `runs` of neighbouring values: an offset in bytes, and a length.
+  template <class T>
+  APART void copy_source(const char* from, const Int* cells, Int count, const Term* runs,
+                         const Term* end, float* copied) const {
+    for (Int i = 0; i < count; i += 4 / sizeof(T), copied += copy_pitch) {
+      const char *const first = from + cells[i], *const second =
+                                                     i + 1 < count ? from + cells[i + 1] : nullptr;
+      float* to = copied;
+      for (const Term* run = runs; run < end; run++) {
+        const auto [offset, values] = *run;
+        const auto at = [=](const char* cell) { return reinterpret_cast<const T*>(cell + offset); };
+        if constexpr (sizeof(T) == 2) {
+          copy_paired(at(first), second ? at(second) : nullptr, values, to);
+        } else {
+          copy_padded(at(first), values, to);
+        }
+        to += values;
+      }
+    }
+  }
+
+  Product* product(bool copies) const {
+    if (is_depthwise) return depthwise_product();
+    if (spread == 2) return in_pairs ? by_spread<true, 2, false> : by_spread<false, 2, false>;
+    if (spread == 4) return in_pairs ? by_spread<true, 4, false> : by_spread<false, 4, false>;
+    return in_pairs ? by_panel<true, 1> : copies ? by_panel<false, 1> : by_panel<false, 1, AHEAD>;
+  }
+
+  // Moves the totals of the channels from k on to their places among the weights.
+  void unpack(const Block& block, Int k, Int deep, const float* totals, float* gradient) const {
+    for (Int tap = 0; tap < taps; tap++) {
+      for (Int i = 0; i < deep; i++) {
+        const float* row = totals + (tap * deep + i) / spread * pitch + i % spread;
+        block.each([&](Int s, Strip strip) INLINED {
+          float* to = gradient + (tap * depth + k + i) * result[4] + first_written(strip);
+          if (spread == 1) return copy(row + s * size, strip.columns, to);
+          for (Int j = 0; j < strip.columns; j++) to[j] = row[s * size + j * spread];
+        });
       }
     }
   }
@@ -158,159 +256,113 @@ struct Lookahead {
 
 }  // namespace convolving
 
-// (source, three axes' segments, weights, bias; groups, whether each group's weights are
-// transposed) -> result
+// (source, three axes' segments, weights, bias; the geometry) -> result
 KERNEL(convolve) {
   using namespace convolving;
-  constexpr Int PACKED = 48 << 10;
-  const Grouped c{{call, call.result(0), call.operand(4)}};
-  const bool turns = call.setting(1) && !c.is_depthwise, is_narrow = c.width <= 4 && c.depth % 4 == 0;
-  const float *const source = c.source.data(), *const bias = call.operand(5).data();
-  float* const result = c.result.data();
-  // A job packs the weights of a block of strips, a slab of channels at a time, after a row for the
-  // bias. So it gets many cells, unless threads would then be idle.
-  const Int pitch = is_narrow ? 4 : PANEL, uses = c.uses();
-  // With few uses the time goes to reading the weights, which is fastest along their rows.
-  const Int rows = uses >= 256 ? 768 : turns ? 2304 : 192;
-  const Int slab = min(c.depth, padded(parts(c.depth, parts(c.taps * c.depth * pitch, rows * PANEL))));
-  const Int CELLS = c.looks_ahead ? Lookahead::CELLS : c.taps * slab > 64 ? 48 : 96;
-  const Int size = PANEL + c.taps * slab * pitch, least = parts(c.strips, max(PACKED / size, 1));
-  const Boxes boxes(c.result,
-                    max(clamp(parts(c.jobs, least), parts(uses, 2048), parts(uses, 256)),
-                        min(parts(c.threads, c.strips), parts(uses, 24))));
+  const Forward c(call, call.result(0), call.operand(4));
+  const float* const bias = call.operand(5).data();
+  // A result in bfloat16 is rounded once, after the last slab.
+  const Memory unrounded(c.result.is_half() && c.slab < c.depth ? c.result.size() : 0);
+  if (!call.has(unrounded)) return;
+  float* const sums = !c.result.is_half() ? c.result.array.data()
+                      : c.slab < c.depth  ? unrounded.floats
+                                          : nullptr;
+  BFloat16* const rounded = c.result.is_half() ? c.result.array.data<BFloat16>() : nullptr;
+  // Each job packs its weights, so it gets many cells, unless threads would then be idle.
+  const Int uses = c.uses(), least = parts(c.strips, max(c.PACKED / c.size, 1));
+  const Boxes boxes(c.result, max(clamp(parts(c.jobs, least), parts(uses, 2048), parts(uses, 256)),
+                                  min(parts(c.threads, c.strips), parts(uses, 24))));
   const Int blocks = clamp(parts(c.jobs, boxes.count()), least, c.strips);
-  const Int memory = Lists::size(CELLS + TILE_ROWS, c.taps * slab) + parts(c.strips, blocks) * size;
+  const Int cells = Lookahead::suits(c) ? Lookahead::CELLS : c.rows > 64 ? 48 : 96;
+  const Int memory =
+      Lists::size(cells + TILE_ROWS, c.rows) + c.slab * PANEL + parts(c.strips, blocks) * c.size;
   call.each(boxes.count() * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
-    Lists lists = Lists::take(scratch, CELLS + TILE_ROWS, c.taps * slab);
-    float* const packed = scratch.next;
-    const auto block = c.block(job % blocks, blocks);
+    const Lists lists = Lists::take(scratch, cells + TILE_ROWS, c.rows);
+    float *const room = scratch.take(c.slab * PANEL), *const packed = scratch.next;
+    const Block block = c.block(job % blocks, blocks);
     block.each([&](Int s, Strip strip) {
-      memset(packed + s * size, 0, 4 * PANEL);
-      for (Int j = 0; bias && j < strip.columns; j++) {
-        packed[s * size + (is_narrow ? 4 * j : j)] = bias[c.first_written(strip) + j];
-      }
+      memset(packed + s * c.size, 0, 4 * PANEL);
+      if (bias) copy_padded(bias + c.first_written(strip), strip.columns, packed + s * c.size);
     });
-    for (Int k = 0; k < c.depth; k += slab) {
-      const Int deep = min(slab, c.depth - k), together = deep % 4 ? 1 : 4;
-      for (Int tap = 0; tap < c.taps; tap++) {
-        const Matrix<> all{c.weights.data() + tap * c.weights[3] * c.weights[4], c.weights[4]};
-        if (!turns && !is_narrow) {
-          const float* const end = c.weights.data() + c.taps * c.depth * all.down;
-          for (Int i = 0; i < deep; i++) {
-            block.each([&](Int s, Strip strip) INLINED {
-              const float* from = all.at(k + i, c.first_written(strip));
-              prefetch(from, 16 * all.down);
-              copy_row(from, end, packed + s * size + (1 + tap * deep + i) * PANEL);
-            });
-          }
-          continue;
-        }
-        block.each([&](Int s, Strip strip) {
-          const Matrix<> own = all.from(0, strip.group * (turns ? c.depth : c.width));
-          const Matrix<> from = (turns ? own.transposed() : own).from(k, strip.j);
-          float* panel = packed + s * size + PANEL + tap * deep * pitch;
-          if (!is_narrow) return pack(from, deep, strip.columns, panel);
-          for (Int i = 0; i < deep; i += 4) {
-            UNROLLED for (int at = 0; at < 16; at++) {
-              panel[4 * i + at] = at / 4 < strip.columns ? *from.at(i + at % 4, at / 4) : 0;
-            }
-          }
-        });
-      }
-      const auto run = c.is_depthwise ? by_lanes : is_narrow ? by_fours : together == 4 ? by_panel<4> : by_panel<1>;
-      c.each_region(boxes[job / blocks], c.source_layout, [&](const Region& region) INLINED {
-        Lookahead lookahead(c, region, blocks);
-        lists.length = 0;
-        region.each_tap([&](Int offset, Int tap) INLINED {
-          for (Int i = 0; i < deep; i += together) {
-            lists.terms[lists.length++] = {offset + k + i, PANEL + (tap * deep + i) * pitch};
-          }
-        });
-        for (Int first = 0, end = region.cells(); first < end; first += lists.height) {
-          lists.height = end - first < CELLS + TILE_ROWS ? end - first : CELLS;
-          region.each_cell(first, lists.height, [&](Int i, Int from, Int to) INLINED {
-            lists.rows[i] = from, lists.places[i] = to;
-          });
-          lookahead.move_to(region, first + lists.height);
-          block.each([&](Int s, Strip strip) INLINED {
-            lookahead.fetch(s, block.count);
-            run(lists, source + c.first_read(strip), packed + s * size,
-                result + c.first_written(strip), strip.columns,
-                k ? nullptr : packed + s * size);
-          });
-        }
-      });
+    for (Int k = 0; k < c.depth; k += c.slab) {
+      const Int deep = min(c.slab, c.depth - k);
+      with_type_of(c.weights.array,
+                   [&]<class T>(T) { c.pack_slab<T>(block, k, deep, packed, room); });
+      c.add_slab(boxes[job / blocks], block, blocks, k, deep, cells, packed, lists,
+                 {nullptr, sums, k + deep == c.depth ? rounded : nullptr, 0});
     }
   });
 }
 
-// (source, three axes' segments, the result's gradient; groups) -> the weights' gradient
-//
-// Here the taps and channels are the product's rows, and the cells are its terms.
+// (source, three axes' segments, the result's gradient; the geometry) -> the weights' gradient
 KERNEL(convolve_backward) {
   using namespace convolving;
-  constexpr int AHEAD = 6;
-  constexpr Int TOTALS = 32 << 10, ROWS = 288;
-  const Grouped c{{call, call.operand(4), call.result(0)}};
-  const float* const source = c.source.data();
-  const Int CELLS = c.is_depthwise ? Lookahead::CELLS : 128;
-  const Int outputs = c.result[4], weights = c.taps * c.depth * outputs;
+  const Backward c(call, call.operand(4), call.result(0));
   // Small weights have too few blocks to go round, so the cells are shared out too.
-  const Boxes boxes(c.result, clamp(min((1 << 19) / weights, c.uses() / 1024), 1, 64));
-  const Sums sums(call, c.weights.data(), weights, boxes.count());
-  const Int slab = min(c.depth, 16 * parts(c.depth, 16 * parts(c.taps * c.depth, ROWS)));
-  const Int slabs = parts(c.depth, slab), size = c.taps * slab * PANEL;
-  const Int blocks =
-      clamp(parts(c.jobs, sums.shares * slabs), parts(c.strips, max(TOTALS / size, 1)), c.strips);
-  // Cells that are a power of 2 apart share few sets of the cache. Many strips make a copy worth its cost.
-  const bool copies = c.groups == 1 && c.depth % 128 == 0 && c.strips >= 4 * blocks;
-  const Int pitch = copies ? 16 * (parts(c.taps * slab, 16) | 1) : 0;
-  const Int memory = CELLS * pitch + Lists::size(c.taps * slab, CELLS + AHEAD) + CELLS * (PANEL + 2) +
-                     parts(c.strips, blocks) * size;
+  const Boxes boxes(c.result, clamp(min((1 << 19) / c.weights.size(), c.uses() / 1024), 1, 64));
+  const Sums sums(call, c.weights.array.data(), c.weights.size(), boxes.count());
+  const Int slabs = parts(c.depth, c.slab), most = c.length << c.in_pairs;
+  const Int blocks = clamp(parts(c.jobs, sums.shares * slabs),
+                           parts(c.strips, max(c.TOTALS / c.size, 1)), c.strips);
+  // Cells that are a power of 2 apart share few sets of the cache. Many strips repay a copy.
+  const bool copies = c.in_pairs || (c.groups == 1 && c.depth % 128 == 0 && c.width >= 256);
+  const Int memory = Lists::size(c.taps * c.slab, c.length + c.AHEAD) + Lists::size(most, c.taps) +
+                     c.length * (c.pitch + copies * c.copy_pitch) +
+                     parts(c.strips, blocks) * c.size;
+  Product* const multiply = c.product(copies);
   call.each(sums.shares * slabs * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
-    Lists lists = Lists::take(scratch, c.taps * slab, CELLS + AHEAD);
-    memset(lists.terms, 0, (CELLS + AHEAD) * sizeof(Term));
-    Int* const cells = reinterpret_cast<Int*>(scratch.take(2 * CELLS));
-    float *const copied = scratch.take(CELLS * pitch), *const panel = scratch.take(CELLS * PANEL), *const totals = scratch.next;
-    const auto block = c.block(job % blocks, blocks);
-    const Int share = job / blocks / slabs, k = job / blocks % slabs * slab;
-    const Int deep = min(slab, c.depth - k);
-    memset(totals, 0, 4 * block.count * size);
+    Lists lists = Lists::take(scratch, c.taps * c.slab, c.length + c.AHEAD);
+    // The cells' offsets in the source and in the result, and the runs of the source.
+    Lists cells = Lists::take(scratch, most, c.taps);
+    float* const copied = scratch.take(c.length * copies * c.copy_pitch);
+    float *const panel = scratch.take(c.length * c.pitch), *const totals = scratch.next;
+    const Block block = c.block(job % blocks, blocks);
+    const Int share = job / blocks / slabs, k = job / blocks % slabs * c.slab;
+    const Int deep = min(c.slab, c.depth - k), item = c.source.item_size();
+    memset(totals, 0, 4 * block.count * c.size);
+    for (Int i = 0; i < c.length + c.AHEAD; i++) lists.terms[i] = Term::of(4 * i * c.copy_pitch, i);
     c.each_region(boxes[share], c.source_layout, [&](const Region& region) INLINED {
       Lookahead lookahead(c, region, blocks);
+      Term* runs = cells.terms;
       lists.height = 0;
       region.each_tap([&](Int offset, Int tap) INLINED {
-        for (Int i = 0; i < deep; i++, lists.height++) {
-          lists.rows[lists.height] = copies ? lists.height : offset + k + i;
-          lists.places[lists.height] = (tap * deep + i) * PANEL;
+        offset += k * item;
+        if (runs > cells.terms && runs[-1].left + runs[-1].right * item == offset) {
+          runs[-1].right += deep;
+        } else {
+          *runs++ = {offset, deep};
+        }
+        for (Int i = 0; i < deep; i += c.spread, lists.height++) {
+          lists.rows[lists.height] = copies ? 4 * c.spread * lists.height : offset + i * item;
+          lists.places[lists.height] = (tap * deep + i) / c.spread * c.pitch;
         }
       });
-      for (Int first = 0, end = region.cells(); first < end && lists.height; first += lists.length) {
-        lists.length = parts(end - first, parts(end - first, CELLS));
-        region.each_cell(first, lists.length, [&](Int i, Int from, Int to) INLINED {
-          lists.terms[i] = {copies ? i * pitch : from, i * PANEL}, cells[i] = to;
-          if (!copies) return;
-          float* row = copied + i * pitch;
-          region.each_tap([&](Int offset, Int) INLINED { copy(source + from + offset + k, deep, row), row += deep; });
+      for (Int first = 0, end = region.cells(), count; first < end && lists.height;
+           first += count) {
+        count = parts(end - first, parts(end - first, most));
+        lists.length = parts(count, 1 + c.in_pairs);
+        region.each_cell(first, count, [&](Int i, Int from, Int to) INLINED {
+          (copies ? cells.rows[i] : lists.terms[i].left) = from, cells.places[i] = to;
         });
-        lookahead.move_to(region, first + lists.length);
+        lookahead.move_to(region, first + count);
         block.each([&](Int s, Strip strip) INLINED {
           lookahead.fetch(s, block.count);
-          gather(c.result, c.first_written(strip), cells, lists.length, panel);
-          (c.is_depthwise ? by_lanes : copies ? by_panel<1> : by_panel<1, AHEAD>)(lists, copies ? copied : source + c.first_read(strip), panel, totals + s * size,
-                      padded(strip.columns), nullptr);
+          if (copies && (s == 0 || strip.j == 0)) {
+            with_type_of(c.source.array, [&]<class T>(T) {
+              c.copy_source<T>(c.first_read(strip), cells.rows, count, cells.terms, runs, copied);
+            });
+          }
+          with_type_of(c.result.array, [&]<class T>(T) {
+            gather(c.result.array.data<T>() + c.first_written(strip), cells.places, count,
+                   strip.columns, c.in_pairs, c.spread, panel);
+          });
+          multiply(lists, copies ? reinterpret_cast<char*>(copied) : c.first_read(strip), panel,
+                   {nullptr, totals + s * c.size, nullptr,
+                    c.is_depthwise ? strip.columns : padded(strip.columns)});
         });
       }
     });
-    for (Int tap = 0; tap < c.taps; tap++) {
-      for (Int i = 0; i < deep; i++) {
-        float* row = sums.share(share) + (tap * c.depth + k + i) * outputs;
-        block.each([&](Int s, Strip strip) INLINED {
-          copy(totals + s * size + (tap * deep + i) * PANEL, strip.columns,
-               row + c.first_written(strip));
-        });
-      }
-    }
+    c.unpack(block, k, deep, totals, sums.share(share));
   });
   sums.finish(call);
 }

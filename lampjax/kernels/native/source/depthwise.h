@@ -1,16 +1,21 @@
-// Depthwise convolution with many taps, or with channels that are not whole vectors.
+// Depthwise convolution with many taps.
 //
 // Each multiplication needs a load, so the source should stay in the L1 cache. A job therefore
-// copies the patch that a box of the result reads, for one panel of channels at a time. The copy has
-// room for zeros, so the segments of the last axis may reach beyond the source.
+// copies the patch that a box of the result reads, for one strip of channels at a time. The copy
+// has room for zeros, so the segments of the last axis may reach beyond the source.
 #pragma once
 
-#include "convolution.h"
+#include "regions.h"
+#include "terms.h"
 
 namespace convolving {
 
 struct Depthwise : Geometry {
-  const Int channels = source[4], strips = parts(channels, PANEL);
+  using Geometry::Geometry;
+
+  // The channels of a strip.
+  static constexpr Int WIDTH = 2 * LANES;
+  const Int channels = source[4], strips = parts(channels, WIDTH);
   const Boxes boxes = cut();
   const Int threads = call.threads(2.0 * uses() * channels * (taps + 16));
   // The most that a box has of each.
@@ -53,7 +58,7 @@ struct Depthwise : Geometry {
 
   // Cuts until a patch is small, or mostly the overlap with its neighbours.
   Boxes cut() const {
-    const Int SMALL = (16 << 10) / PANEL;
+    constexpr Int SMALL = (8 << 10) / WIDTH;
     Boxes some(result, 1);
     Int size = largest_patch(some);
     some.cuts[0] = parts(result[0], max(SMALL * result[0] / max(size, 1), 1));
@@ -72,84 +77,98 @@ struct Depthwise : Geometry {
     return some;
   }
 
-  // Copies a patch of the source, for the channels from j on.
+  // Copies a patch of the source, for the strip of channels from j on.
   void copy_patch(const Box& patch, Int j, float* to) const {
     const Int* const steps = source_layout.steps;
-    const Int before = clamp(-patch.first[3], 0, patch.length(3));
-    const Int inside = clamp(source[3] - patch.first[3], before, patch.length(3)) - before;
-    const float *const data = source.data(), *const end = data + source[0] * steps[0];
-    for (Int n = patch.first[0]; n < patch.end[0]; n++) {
-      for (Int z = patch.first[1]; z < patch.end[1]; z++) {
-        for (Int y = patch.first[2]; y < patch.end[2]; y++) {
-          const Int row = n * steps[0] + z * steps[1] + y * steps[2] + j;
-          for (Int x = 0; x < patch.length(3); x++, to += PANEL) {
-            if (x < before || x >= before + inside) {
-              memset(to, 0, 4 * PANEL);
-            } else {
-              const float* from = data + row + (patch.first[3] + x) * steps[3];
-              prefetch(from, 4 * PANEL);  // The next strip will need it.
-              copy_row(from, end, to);
+    const Int width = patch.length(3), before = clamp(-patch.first[3], 0, width);
+    const Int end = clamp(source[3] - patch.first[3], before, width);
+    const Int left = channels - j, step = channels;
+    with_type_of(source.array, [&]<class T>(T) {
+      for (Int n = patch.first[0]; n < patch.end[0]; n++) {
+        for (Int z = patch.first[1]; z < patch.end[1]; z++) {
+          for (Int y = patch.first[2]; y < patch.end[2]; y++) {
+            const T* row = reinterpret_cast<const T*>(source.bytes() + n * steps[0] + z * steps[1] +
+                                                      y * steps[2]);
+            for (Int x = 0, at = patch.first[3] * step + j; x < width;
+                 x++, at += step, to += WIDTH) {
+              const bool is_inside = before <= x && x < end;
+              UNROLLED for (Int i = 0; i < WIDTH; i += LANES) {
+                prefetch(row, (at + i + WIDTH) * sizeof(T));  // The next strip will need it.
+                store(to + i, is_inside && i < left ? load(row + at + i, left - i) : Vec{});
+              }
             }
           }
         }
       }
-    }
+    });
   }
 };
 
 }  // namespace convolving
 
-// (source, three axes' segments, weights, bias) -> result
+// (source, three axes' segments, weights, bias; the geometry) -> result
 KERNEL(depthwise_convolve) {
   using namespace convolving;
-  const Depthwise c{{call, call.result(0), call.operand(4)}};
+  const Depthwise c(call, call.result(0), call.operand(4));
   const float* const bias = call.operand(5).data();
   const Int blocks = c.blocks(c.boxes.count()), terms = c.regions * c.taps;
   const Int memory = Lists::size(c.cells, terms) + padded(c.regions * sizeof(Lists) / 4) +
-                     (1 + c.taps + c.patch_cells) * PANEL;
+                     (1 + c.taps + c.patch_cells) * c.WIDTH;
   call.each(c.boxes.count() * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
     Lists next = Lists::take(scratch, c.cells, terms);
-    Lists *const first = reinterpret_cast<Lists*>(scratch.take(c.regions * sizeof(Lists) / 4)), *end = first;
-    float *const start = scratch.take(PANEL), *const panel = scratch.take(c.taps * PANEL);
+    Lists *const first = reinterpret_cast<Lists*>(scratch.take(c.regions * sizeof(Lists) / 4)),
+                 *end = first;
+    float *const start = scratch.take(c.WIDTH), *const panel = scratch.take(c.taps * c.WIDTH);
     const Box box = c.boxes[job / blocks], patch = c.patch_of(box);
-    c.each_region(box, Layout(patch, PANEL), [&](const Region& region) INLINED {
+    c.each_region(box, Layout(patch, 4 * c.WIDTH), [&](const Region& region) INLINED {
       Lists& lists = *end++ = next;
-      region.each_tap([&](Int offset, Int tap) { lists.terms[lists.length++] = {offset, tap * PANEL}; });
+      region.each_tap(
+          [&](Int offset, Int tap) { lists.terms[lists.length++] = Term::of(offset, tap); });
       region.each_cell(0, lists.height = region.cells(), [&](Int i, Int from, Int to) {
         lists.rows[i] = lists.length ? from : 0, lists.places[i] = to;
       });
       next.rows += lists.height, next.places += lists.height, next.terms += lists.length;
     });
-    for (Int s = c.strips * (job % blocks) / blocks; s < c.strips * (job % blocks + 1) / blocks; s++) {
-      const Int j = s * PANEL, columns = min(PANEL, c.channels - j);
-      memset(start, 0, 4 * PANEL);
+    for (Int s = c.strips * (job % blocks) / blocks; s < c.strips * (job % blocks + 1) / blocks;
+         s++) {
+      const Int j = s * c.WIDTH, columns = min(c.WIDTH, c.channels - j);
+      memset(start, 0, 4 * c.WIDTH);
       if (bias) copy(bias + j, columns, start);
-      pack({c.weights.data() + j, c.channels}, c.taps, columns, panel);
+      with_type_of(c.weights.array, [&]<class T>(T) {
+        for (Int tap = 0; tap < c.taps; tap++) {
+          copy_padded(c.weights.array.data<T>() + tap * c.channels + j, columns,
+                      panel + tap * padded(columns));
+        }
+      });
+      const Target target =
+          c.result.is_half() ? Target{start, nullptr, c.result.array.data<BFloat16>() + j, columns}
+                             : Target{start, c.result.array.data() + j, nullptr, columns};
       c.copy_patch(patch, j, scratch.next);
       for (const Lists* lists = first; lists < end; lists++) {
-        by_lanes(*lists, scratch.next, panel, c.result.data() + j, columns, start);
+        by_lanes<float, true>(*lists, reinterpret_cast<char*>(scratch.next), panel, target);
       }
     }
   });
 }
 
-// (source, three axes' segments, the result's gradient) -> the weights' gradient
+// (source, three axes' segments, the result's gradient; the geometry) -> the weights' gradient
 //
 // Here the taps are the product's rows, and the cells are its terms.
 KERNEL(depthwise_convolve_backward) {
   using namespace convolving;
-  const Depthwise c{{call, call.operand(4), call.result(0)}};
-  const Int boxes = c.boxes.count(), size = c.taps * PANEL, rows = c.regions * c.taps;
-  const Sums sums(call, c.weights.data(), c.taps * c.channels, clamp(boxes / 2, 1, 64));
+  const Depthwise c(call, call.operand(4), call.result(0));
+  const Int boxes = c.boxes.count(), size = c.taps * c.WIDTH, rows = c.regions * c.taps;
+  const Sums sums(call, c.weights.array.data(), c.taps * c.channels, clamp(boxes / 2, 1, 64));
   const Int blocks = c.blocks(sums.shares);
   const Int memory = Lists::size(rows, c.cells) + padded(c.regions * sizeof(Lists) / 4) +
-                     padded(2 * c.cells) + (c.cells + c.patch_cells) * PANEL +
+                     padded(2 * c.cells) + (c.cells + c.patch_cells) * c.WIDTH +
                      parts(c.strips, blocks) * size;
   call.each(sums.shares * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
     const Lists room = Lists::take(scratch, rows, c.cells);
     Lists* const first = reinterpret_cast<Lists*>(scratch.take(c.regions * sizeof(Lists) / 4));
     Int* const cells = reinterpret_cast<Int*>(scratch.take(2 * c.cells));
-    float *const panel = scratch.take(c.cells * PANEL), *const copied = scratch.take(c.patch_cells * PANEL);
+    float *const panel = scratch.take(c.cells * c.WIDTH), *const copied =
+                                                              scratch.take(c.patch_cells * c.WIDTH);
     const Int share = job / blocks, strip = c.strips * (job % blocks) / blocks;
     const Int strips = c.strips * (job % blocks + 1) / blocks - strip;
     float* const totals = scratch.next;
@@ -158,29 +177,32 @@ KERNEL(depthwise_convolve_backward) {
       const Box box = c.boxes[b], patch = c.patch_of(box);
       Lists next = room, *end = first;
       Int count = 0;
-      c.each_region(box, Layout(patch, PANEL), [&](const Region& region) INLINED {
+      c.each_region(box, Layout(patch, 4 * c.WIDTH), [&](const Region& region) INLINED {
         Lists& lists = *end++ = next;
         region.each_tap([&](Int offset, Int tap) {
-          lists.rows[lists.height] = offset, lists.places[lists.height++] = tap * PANEL;
+          lists.rows[lists.height] = offset, lists.places[lists.height++] = tap * c.WIDTH;
         });
         region.each_cell(0, lists.length = region.cells(), [&](Int i, Int from, Int to) {
-          lists.terms[i] = {from, count * PANEL}, cells[count++] = to;
+          lists.terms[i] = Term::of(from, count), cells[count++] = to;
         });
         next.rows += lists.height, next.places += lists.height, next.terms += lists.length;
       });
       for (Int s = 0; s < strips; s++) {
-        const Int j = (strip + s) * PANEL, columns = min(PANEL, c.channels - j);
+        const Int j = (strip + s) * c.WIDTH, columns = min(c.WIDTH, c.channels - j);
         c.copy_patch(patch, j, copied);
-        gather(c.result, j, cells, count, panel);
+        with_type_of(c.result.array, [&]<class T>(T) {
+          gather(c.result.array.data<T>() + j, cells, count, columns, false, 1, panel);
+        });
         for (const Lists* lists = first; lists < end; lists++) {
-          by_lanes(*lists, copied, panel, totals + s * size, padded(columns), nullptr);
+          by_lanes<float, true>(*lists, reinterpret_cast<char*>(copied), panel,
+                                {nullptr, totals + s * size, nullptr, padded(columns)});
         }
       }
     }
     for (Int s = 0; s < strips; s++) {
-      const Int j = (strip + s) * PANEL;
+      const Int j = (strip + s) * c.WIDTH;
       for (Int tap = 0; tap < c.taps; tap++) {
-        copy(totals + s * size + tap * PANEL, min(PANEL, c.channels - j),
+        copy(totals + s * size + tap * c.WIDTH, min(c.WIDTH, c.channels - j),
              sums.share(share) + tap * c.channels + j);
       }
     }

@@ -1,4 +1,5 @@
-// The geometry of a convolution of volumes (N, D, H, W, C) with weights (KD, KH, KW, C / groups, O).
+// The geometry of a convolution of volumes (N, D, H, W, C) with weights (KD, KH, KW, C / groups,
+// O).
 //
 // Each axis of the result comes cut into segments, whose cells all use the same taps. Padding, and
 // the phases of a transposed convolution, only decide those cuts. Within a region, which is one
@@ -7,12 +8,28 @@
 #pragma once
 
 #include "call.h"
-#include "tiles.h"
 
 namespace convolving {
 
-// Cell i is at `cell + i * cell_step`. Its tap t is the kernel's `tap + t * tap_step`, and reads the
-// source at `source + i * stride + t * dilation`.
+// An array of float32 or bfloat16, under a shape of five axes that the settings give from `setting`
+// on. XLA would copy an array of bfloat16 to reshape it.
+struct Volume {
+  Array array;
+  Int shape[5];
+
+  Volume(const Call& call, Array array, int setting) : array(array) {
+    for (int axis = 0; axis < 5; axis++) shape[axis] = call.setting(setting + axis);
+  }
+
+  Int operator[](int axis) const { return shape[axis]; }
+  Int size() const { return shape[0] * shape[1] * shape[2] * shape[3] * shape[4]; }
+  bool is_half() const { return array.buffer.dtype == xla::BFLOAT16; }
+  Int item_size() const { return is_half() ? 2 : 4; }
+  const char* bytes() const { return static_cast<const char*>(array.buffer.data); }
+};
+
+// Cell i is at `cell + i * cell_step`. Its tap t is the kernel's `tap + t * tap_step`, and reads
+// the source at `source + i * stride + t * dilation`.
 struct Segment {
   int32_t cells, cell, cell_step, taps, tap, tap_step, source, stride, dilation;
 
@@ -33,7 +50,7 @@ struct Box {
   Int length(int axis) const { return end[axis] - first[axis]; }
 };
 
-// The cells of a box, in row-major order and `pitch` floats apart.
+// The cells of a box, in row-major order and `pitch` apart.
 struct Layout {
   Int steps[4], origin = 0;
 
@@ -43,16 +60,16 @@ struct Layout {
     }
   }
 
-  explicit Layout(Array x) : Layout({{}, {x[0], x[1], x[2], x[3]}}, x[4]) {}
+  Layout(const Volume& x, Int unit) : Layout({{}, {x[0], x[1], x[2], x[3]}}, x[4] * unit) {}
 };
 
 // The result, cut into `cuts[axis]` nearly equal parts along each axis.
 struct Boxes {
-  Array result;
+  Volume result;
   Int cuts[4];
 
   // Cuts the outer axes first, into `wanted` boxes or up to twice as many.
-  Boxes(Array result, Int wanted) : result(result) {
+  Boxes(const Volume& result, Int wanted) : result(result) {
     for (int axis = 0; axis < 4; wanted = parts(wanted, cuts[axis++])) {
       cuts[axis] = min(wanted, result[axis]);
     }
@@ -72,7 +89,7 @@ struct Boxes {
 
 struct Region {
   const Layout &source, &result;
-  Array weights;
+  const Volume& weights;
   Int example, examples;
   Segment along[3];
 
@@ -92,7 +109,8 @@ struct Region {
         from += (along[axis].source + at[axis] * along[axis].stride) * source.steps[1 + axis];
         to += (along[axis].cell + at[axis] * along[axis].cell_step) * result.steps[1 + axis];
       }
-      for (const Int end = min(count, i + wide.cells - at[2]); i < end; from += across, to += step) {
+      for (const Int end = min(count, i + wide.cells - at[2]); i < end;
+           from += across, to += step) {
         use(i++, from, to);
       }
       at[2] = 0;
@@ -106,7 +124,8 @@ struct Region {
     const auto& [deep, tall, wide] = along;
     for (Int a = 0; a < deep.taps; a++) {
       for (Int b = 0; b < tall.taps; b++) {
-        const Int offset = a * deep.dilation * source.steps[1] + b * tall.dilation * source.steps[2];
+        const Int offset =
+            a * deep.dilation * source.steps[1] + b * tall.dilation * source.steps[2];
         const Int row = (deep.tap + a * deep.tap_step) * weights[1] + tall.tap + b * tall.tap_step;
         for (Int c = 0; c < wide.taps; c++) {
           use(offset + c * wide.dilation * source.steps[3],
@@ -117,13 +136,21 @@ struct Region {
   }
 };
 
-// A call's operands begin with the source, and the segments of the three axes.
+// A call's operands begin with the source, and the segments of the three axes. Its settings are the
+// shapes of the source, the result and the weights, the groups, and whether each group's weights
+// are transposed. Offsets in the source count bytes, and those in the result count values.
 struct Geometry {
   const Call& call;
-  Array result, weights;  // Either may be a gradient.
-  const Array source = call.operand(0);
-  const Layout source_layout{source}, result_layout{result};
-  const Int taps = weights[0] * weights[1] * weights[2];
+  const Volume source, result, weights;  // The last two may be gradients.
+  const Layout source_layout{source, source.item_size()}, result_layout{result, 1};
+  const Int taps = weights[0] * weights[1] * weights[2], groups = call.setting(15);
+  const bool is_turned = call.setting(16);
+
+  Geometry(const Call& call, Array result, Array weights)
+      : call(call),
+        source(call, call.operand(0), 0),
+        result(call, result, 5),
+        weights(call, weights, 10) {}
 
   Int segments(int axis) const { return call.operand(1 + axis)[0]; }
 
@@ -163,73 +190,5 @@ struct Geometry {
     }
   }
 };
-
-// One term of a sum: the offsets of its two factors.
-struct Term {
-  Int left, right;
-};
-
-// Row i of a product goes to `places[i]`. Its column j is the sum over the terms of
-// left[rows[i] + term.left] * right[term.right + j].
-struct Lists {
-  Int *rows, *places;
-  Term* terms;
-  Int height = 0, length = 0;
-
-  // The scratch that so many rows and terms take.
-  static Int size(Int height, Int length) { return 2 * padded(2 * height) + padded(4 * length); }
-
-  static Lists take(Scratch& scratch, Int height, Int length) {
-    return {reinterpret_cast<Int*>(scratch.take(2 * height)),
-            reinterpret_cast<Int*>(scratch.take(2 * height)),
-            reinterpret_cast<Term*>(scratch.take(4 * length))};
-  }
-};
-
-INLINE void copy(const float* from, Int count, float* to) {
-  along(count, [&](Int j, Int lanes) INLINED { store(to + j, load(from + j, lanes), lanes); });
-}
-
-// Fills a row of a panel from an array that stops at `end`. Whole vectors are quicker to copy, so
-// the lanes that will not be used get whatever follows in the array.
-INLINE void copy_row(const float* from, const float* end, float* to) {
-  UNROLLED for (Int j = 0; j < PANEL; j += LANES) {
-    store(to + j, end - from > j ? load(from + j, end - from - j) : Vec{});
-  }
-}
-
-// Fills a panel with the rows at the offsets `cells` of a volume, from its channel j on.
-APART void gather(Array volume, Int j, const Int* cells, Int count, float* panel) {
-  const float *const data = volume.data(), *const end = data + volume[0] * Layout(volume).steps[0];
-  for (Int i = 0; i < count; i++) {
- prefetch(data + cells[i] + j, 4 * PANEL);  // The next strip will need it.
- copy_row(data + cells[i] + j, end, panel + i * PANEL);
-}
-}
-
-// Calls add(tile, its rows of `left`, a term's offset in those, its row of `right`) for each term,
-// and then write(tile, its rows of `target`). The sums begin at the values in `start`, or at 0.
-template <class Add, class Write>
-INLINE void by_terms(const Lists& lists, const float* left, const float* right, float* target,
-                     Int columns, const float* start, Add add, Write write) {
-  const Term *const terms = lists.terms, *const end = terms + lists.length;
-  by_tiles(lists.height, columns, [&](auto tile, Int row) INLINED {
-    constexpr int ROWS = decltype(tile)::ROWS, VECTORS = sizeof tile.sums[0] / sizeof(Vec);
-    const float* rows[ROWS];
-    UNROLLED for (int i = 0; i < ROWS; i++) {
-      rows[i] = left + lists.rows[row + i];
-      asm("" : "+r"(rows[i]));  // Keeps that sum out of the loop.
-      UNROLLED for (int j = 0; j < VECTORS; j++) {
-        if (start) tile.sums[i][j] = load(start + j * LANES);
-      }
-    }
-    for (const Term* term = terms; term < end; term++) {
-      add(tile, rows, term, right + term->right);
-    }
-    float* to[ROWS];
-    UNROLLED for (int i = 0; i < ROWS; i++) to[i] = target + lists.places[row + i];
-    write(tile, [&](int i) INLINED { return to[i]; });
-  });
-}
 
 }  // namespace convolving

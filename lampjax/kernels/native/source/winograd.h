@@ -1,7 +1,8 @@
 // 3 x 3 convolution by Winograd's F(2 x 2, 3 x 3): 16 products for a square of four cells, not 36.
 //
 // Each cell of the result still depends on its own window alone, so a NaN spreads no further. The
-// channels are whole vectors. A volume comes as one tall image, and the weights as (layers, 9, C, O).
+// channels are whole vectors. A volume comes as one tall image, and the weights as (layers, 9, C,
+// O).
 #pragma once
 
 #include "call.h"
@@ -120,7 +121,8 @@ struct Squares {
 
 }  // namespace winograd
 
-// (source, rows, columns, weights, bias; whether the weights are transposed and turned half round) -> result
+// (source, rows, columns, weights, bias; whether the weights are transposed and turned half round)
+// -> result
 KERNEL(winograd_convolve) {
   using namespace winograd;
   const Array weights = call.operand(3);
@@ -161,8 +163,8 @@ KERNEL(winograd_convolve) {
         count = end - start <= SIDE ? end - start : SQUARES;
         squares.read(start, count, k, deep, left);
         for (Int at = 0; at < 16 * PLANE; at += PLANE) {
-          Panels{right + at, deep, columns}.after({left + at, deep}, {sums + at, columns}, count, deep,
-                                                  false);
+          Panels{right + at, deep, columns}.after({left + at, deep}, {sums + at, columns}, count,
+                                                  deep, false);
         }
         squares.find(start, count, j, [&](Int i, float* const* to) INLINED {
           for (Int c = 0; c < columns; c += LANES) {
