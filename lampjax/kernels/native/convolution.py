@@ -46,8 +46,8 @@ def compute(
     problem = _Problem(role, geometry.with_axes(3), shapes, a, b, bias, wanted)
     if _suits_winograd(problem):
         form = _by_winograd
-    elif _suits_patches(problem):
-        form = _depthwise_from_patches
+    elif _is_depthwise(problem):
+        form = _depthwise
     elif _has_narrow_tiles(problem):
         form = _with_wide_cells
     else:
@@ -88,7 +88,7 @@ def _directly(problem: _Problem) -> Array:
     depth, is_turned = source[4] // groups, is_from_y != geometry.swapped
     # A pair is two channels, but for the weights it is two cells, which takes a copy for each group.
     suits_pairs = depth > 1 if role != "w" else groups == 1 or depth >= 16
-    if not (_is_depthwise(problem) or (_has_pairs(problem) and suits_pairs)):
+    if not (_has_pairs(problem) and suits_pairs):
         a = widened(a)
     # Each cell near an end of a line has taps of its own. With few lines, those fill no tile.
     is_thin = math.prod(shapes["y"][:3]) < 4 and geometry.kernel[2] > 7
@@ -142,21 +142,34 @@ def _with_wide_cells(problem: _Problem) -> Array:
     return _directly(problem._replace(geometry=wide, shapes=shapes))
 
 
-def _suits_patches(problem: _Problem) -> bool:
-    """Whether it is depthwise, and reads each value often enough to repay a copy."""
-    reads = math.prod(problem.geometry.kernel) / math.prod(problem.geometry.stride)
-    return _is_depthwise(problem) and reads > 9
-
-
-def _depthwise_from_patches(problem: _Problem) -> Array:
+def _depthwise(problem: _Problem) -> Array:
     role, geometry, shapes, a, b, bias, result = problem
     tables = _segments(problem, role == "x", pads_columns=True)
+    tables[2] = np.array([part for row in tables[2] for part in _undilated(*row)], np.int32)
     settings = [n for name in ("yxw" if role == "x" else "xyw") for n in shapes[name]]
     settings += [geometry.groups, False]
     if role == "w":
         operands = [a, *tables, b]
         return library.call("depthwise_convolve_backward", operands, [result.shape], settings)[0]
     return library.call("depthwise_convolve", [a, *tables, b, bias], [result], settings)[0]
+
+
+def _undilated(cells: int, cell: int, cell_step: int, *rest: int) -> list[tuple[int, ...]]:
+    """A dilated segment as several, whose cells lie as far apart as its taps and so share values."""
+    *taps, source, stride, dilation = rest
+    parts = dilation if stride == 1 and 1 < dilation <= cells // 5 else 1
+    return [
+        (
+            len(range(i, cells, parts)),
+            cell + i * cell_step,
+            cell_step * parts,
+            *taps,
+            source + i,
+            stride * parts,
+            dilation,
+        )
+        for i in range(parts)
+    ]
 
 
 def _segments(problem: _Problem, transposed: bool, pads_columns: bool = False) -> list[Table]:

@@ -1,5 +1,5 @@
 // Convolution in any groups, with the vectors along a group's output channels. A source in bfloat16
-// is multiplied as pairs, unless the convolution is depthwise. Sums are in float32.
+// is multiplied as pairs. Sums are in float32.
 #pragma once
 
 #include "regions.h"
@@ -7,55 +7,47 @@
 
 namespace convolving {
 
-// Up to a panel of the result's channels, from channel j of a set on.
+// Up to a panel of the result's channels, from channel j of a group on.
 struct Strip {
-  Int set, j, columns;
+  Int group, j, columns;
 };
 
 // Some strips in a row, which one job takes.
 struct Block {
-  Int set, j, count, width;
+  Int group, j, count, width;
 
   // Calls use(i, strip) for each.
   template <class Use>
   INLINE void each(Use use) const {
-    Strip strip{set, j, 0};
+    Strip strip{group, j, 0};
     for (Int i = 0; i < count; i++) {
       strip.columns = min(PANEL, width - strip.j);
       use(i, strip);
-      if ((strip.j += PANEL) >= width) strip.set++, strip.j = 0;
+      if ((strip.j += PANEL) >= width) strip.group++, strip.j = 0;
     }
   }
 };
 
-// The result's channels come in sets, which are the groups. A depthwise convolution has one set,
-// whose columns read one channel each.
 struct Grouped : Geometry {
   using Geometry::Geometry;
 
-  const bool is_depthwise = groups > 1 && source[4] == groups&& result[4] == groups;
-  const bool in_pairs = source.is_half() && !is_depthwise;
-  // The channels that a column reads, and those that a set writes.
-  const Int depth = source[4] / groups, width = is_depthwise ? groups : result[4] / groups;
-  const Int strips = result[4] / width * parts(width, PANEL);
+  const bool in_pairs = source.is_half();
+  // The channels that a group reads, and those that it writes.
+  const Int depth = source[4] / groups, width = result[4] / groups;
+  const Int strips = groups * parts(width, PANEL);
   // To read and write a cell costs as much as some multiplications.
-  const Int threads =
-      call.threads(1.0 * uses() * result[4] / width * padded(width) * (taps * depth + 16));
+  const Int threads = call.threads(1.0 * uses() * groups * padded(width) * (taps * depth + 16));
   const Int jobs = threads > 1 ? 4 * threads : 1;
 
   const char* first_read(Strip strip) const {
-    return source.bytes() + (is_depthwise ? strip.j : strip.set * depth) * source.item_size();
+    return source.bytes() + strip.group * depth * source.item_size();
   }
 
-  Int first_written(Strip strip) const { return strip.set * width + strip.j; }
+  Int first_written(Strip strip) const { return strip.group * width + strip.j; }
 
   Block block(Int i, Int blocks) const {
     const Int first = strips * i / blocks, panels = parts(width, PANEL);
     return {first / panels, first % panels * PANEL, strips * (i + 1) / blocks - first, width};
-  }
-
-  Product* depthwise_product() const {
-    return source.is_half() ? by_lanes<BFloat16> : by_lanes<float>;
   }
 };
 
@@ -100,10 +92,7 @@ struct Forward : Grouped {
   using Grouped::Grouped;
 
   static constexpr Int PACKED = 48 << 10;
-  const Int spread = is_depthwise ? 1
-                                  : spread_for(width, !in_pairs   ? depth
-                                                      : depth % 2 ? 1
-                                                                  : depth / 2);
+  const Int spread = spread_for(width, !in_pairs ? depth : depth % 2 ? 1 : depth / 2);
   // The channels that one row of a panel stands for.
   const Int stride = spread << in_pairs;
   const Int pitch = padded(min(width, PANEL));
@@ -141,9 +130,9 @@ struct Forward : Grouped {
           store(to + j, panel_row(row, deep, get));
         });
       };
-      if (is_turned && !is_depthwise) {
+      if (is_turned) {
         block.each([&](Int s, Strip strip) INLINED {
-          pack(all.from(strip.j, strip.set * depth + k).transposed(), deep, strip.columns, room);
+          pack(all.from(strip.j, strip.group * depth + k).transposed(), deep, strip.columns, room);
           for (Int row = 0; row < height; row++) fill(s, strip, row, Matrix<>{room, PANEL});
         });
         continue;
@@ -165,9 +154,7 @@ struct Forward : Grouped {
   void add_slab(const Box& box, const Block& block, Int blocks, Int k, Int deep, Int cells,
                 const float* packed, Lists lists, Target target) const {
     const Int height = parts(deep, stride), run = spread == 1 && deep % (4 * stride) == 0 ? 4 : 1;
-    Product* const multiply = is_depthwise ? depthwise_product()
-                              : in_pairs   ? product<true>(run)
-                                           : product<false>(run);
+    Product* const multiply = in_pairs ? product<true>(run) : product<false>(run);
     each_region(box, source_layout, [&](const Region& region) INLINED {
       Lookahead lookahead(*this, region, blocks);
       lists.length = 0;
@@ -202,11 +189,11 @@ struct Backward : Grouped {
   using Grouped::Grouped;
 
   static constexpr Int AHEAD = 6, TOTALS = 32 << 10, ROWS = 288;
-  const Int spread = is_depthwise ? 1 : spread_for(width, depth);
+  const Int spread = spread_for(width, depth);
   const Int slab = min(depth, 16 * parts(depth, 16 * parts(taps * depth, ROWS)));
   const Int pitch = padded(min(width, PANEL)), size = taps * slab / spread * pitch;
   // The terms that are taken at a time.
-  const Int length = is_depthwise ? Lookahead::CELLS : 128;
+  const Int length = 128;
   // The distance between the rows of a copy of the source.
   const Int copy_pitch = 16 * (parts(taps * slab + LANES, 16) | 1);
 
@@ -233,7 +220,6 @@ struct Backward : Grouped {
   }
 
   Product* product(bool copies) const {
-    if (is_depthwise) return depthwise_product();
     if (spread == 2) return in_pairs ? by_spread<true, 2, false> : by_spread<false, 2, false>;
     if (spread == 4) return in_pairs ? by_spread<true, 4, false> : by_spread<false, 4, false>;
     return in_pairs ? by_panel<true, 1> : copies ? by_panel<false, 1> : by_panel<false, 1, AHEAD>;
@@ -357,8 +343,7 @@ KERNEL(convolve_backward) {
                    strip.columns, c.in_pairs, c.spread, panel);
           });
           multiply(lists, copies ? reinterpret_cast<char*>(copied) : c.first_read(strip), panel,
-                   {nullptr, totals + s * c.size, nullptr,
-                    c.is_depthwise ? strip.columns : padded(strip.columns)});
+                   {nullptr, totals + s * c.size, nullptr, padded(strip.columns)});
         });
       }
     });

@@ -1,104 +1,226 @@
-// Depthwise convolution with many taps.
+// Depthwise convolution, with the vectors along the channels.
 //
-// Each multiplication needs a load, so the source should stay in the L1 cache. A job therefore
-// copies the patch that a box of the result reads, for one strip of channels at a time. The copy
-// has room for zeros, so the segments of the last axis may reach beyond the source.
+// A plain product would need a load for each multiplication. Here a window of the source slides
+// along a row in registers, so that one load serves all the taps of that row. The segments of the
+// last axis may reach beyond the source, which then reads as zeros.
 #pragma once
 
 #include "regions.h"
-#include "terms.h"
 
+static const int PF = getenv("PF") ? atoi(getenv("PF")) : 7;
 namespace convolving {
 
+// The most sums that a window has. Each takes a register, and so does each value of the window.
+constexpr int WINDOW = REGISTERS == 32 ? 14 : 7;
+
+// A row of the source, and the factors that go with it, as offsets in bytes.
+struct Row {
+  Int source, factors;
+};
+
+// Sum i is that over the rows, and over t up to `length`, of the row's value i + t times factor t.
+struct Sliding {
+  const char *source, *factors;
+  const Row *rows, *end;
+  // In bytes: the place of a row's value 0, the distance to the next, the length of a row, and the
+  // distance between factors.
+  Int first, step, limit, factor_step;
+  Int length, lanes;
+
+  // With few sums, each would wait for its last addition. So they may come as SETS, used in turn.
+  template <class T, int SETS, int R>
+  INLINE void add_to(Vec (&sums)[SETS][R]) const {
+    const Sliding s = *this;
+    for (const Row* row = s.rows; row < s.end; row++) {
+      const char* const values = s.source + row->source;
+      Int at = s.first, factor_at = row->factors, left = s.length;
+      const auto next = [&]() INLINED {
+        Vec x = {};
+        if (__builtin_expect(uint64_t(at) < uint64_t(s.limit), 1)) {
+          x = load(reinterpret_cast<const T*>(values + at), s.lanes);
+        }
+        at += s.step;
+        asm("" : "+r"(at));  // Otherwise the compiler keeps each multiple of the step in memory.
+        return x;
+      };
+      Vec window[R];
+      UNROLLED for (int i = 0; i < R - 1; i++) window[i] = next();
+      while (left) {
+        UNROLLED for (int t = 0; t < max(R, SETS); t++) {
+          const Vec factor = load(reinterpret_cast<const T*>(s.factors + factor_at), s.lanes);
+          window[(t + R - 1) % R] = next();
+          UNROLLED for (int i = 0; i < R; i++) sums[t % SETS][i] += window[(t + i) % R] * factor;
+          factor_at += s.factor_step;
+          if (!--left) break;
+        }
+      }
+    }
+  }
+};
+
+// Calls use.operator()<count>().
+template <int R = WINDOW, class Use>
+INLINE void with_window(Int count, Use use) {
+  if constexpr (R > 1) {
+    if (count < R) return with_window<R - 1>(count, use);
+  }
+  use.template operator()<R>();
+}
+
+// Asks for a stretch of an array in the order of memory, an equal share at a time.
+struct Stream {
+  const char* array;
+  Int at, share;
+
+  INLINE void fetch() {
+    for (Int i = 0; i < share; i += 64) prefetch(array, at + i);
+    at += share;
+  }
+};
+
+template <class T>
 struct Depthwise : Geometry {
   using Geometry::Geometry;
 
-  // The channels of a strip.
-  static constexpr Int WIDTH = 2 * LANES;
-  const Int channels = source[4], strips = parts(channels, WIDTH);
-  const Boxes boxes = cut();
-  const Int threads = call.threads(2.0 * uses() * channels * (taps + 16));
-  // The most that a box has of each.
-  const Int patch_cells = largest_patch(boxes);
-  const Int regions = segments(0) * segments(1) * segments(2);
-  const Int cells = longest(0) * longest(1) * longest(2) * longest(3);
+  static constexpr Int ITEM = sizeof(T);
+  const Int channels = source[4], vectors = parts(channels, LANES);
+  const Int threads = call.threads(2.0 * uses() * padded(channels) * (taps + 16));
+  // The regions of a box go over the same memory, so it should stay in the cache.
+  const Int boxes = parts(max(source.size(), result.size()), 1 << 16);
 
-  Int longest(int axis) const { return parts(result[axis], boxes.cuts[axis]); }
-
-  // So many blocks of the strips, for each of so many shares, keep the threads busy.
-  Int blocks(Int shares) const { return min(parts(threads > 1 ? 4 * threads : 1, shares), strips); }
-
-  // What a box of the result reads.
-  Box patch_of(const Box& box) const {
-    Box patch = box;
-    for (int axis = 1; axis < 4; axis++) {
-      Int first = INT32_MAX, end = INT32_MIN;
-      for (Int i = 0; i < segments(axis - 1); i++) {
-        const Segment s = segment(axis - 1, i).within(box.first[axis], box.end[axis]);
-        if (!s.cells || !s.taps) continue;
-        first = min(first, s.source);
-        end = max(end, s.source + (s.cells - 1) * s.stride + (s.taps - 1) * s.dilation + 1);
-      }
-      patch.first[axis] = first < end ? first : 0, patch.end[axis] = first < end ? end : 0;
-    }
-    return patch;
+  // Taps that lie a whole stride apart can share a window, and there are so many sets of those.
+  static Int phases(const Segment& wide) {
+    return wide.taps > 1 && wide.stride % wide.dilation == 0
+               ? min(wide.stride / wide.dilation, wide.taps)
+               : wide.taps;
   }
 
-  Int largest_patch(const Boxes& some) const {
-    Int total = 1;
-    for (Int axis = 3, step = 1; axis >= 0; step *= some.cuts[axis--]) {
-      Int most = 0;
-      for (Int i = 0; i < some.cuts[axis]; i++) {
-        most = max(most, patch_of(some[i * step]).length(axis));
-      }
-      total *= most;
-    }
-    return total;
+  // A region's first cell and first tap in each row, and the start of the source's rows.
+  static Region rows_of(Region region) {
+    region.along[2].cells = region.along[2].taps = 1, region.along[2].source = 0;
+    return region;
   }
 
-  // Cuts until a patch is small, or mostly the overlap with its neighbours.
-  Boxes cut() const {
-    constexpr Int SMALL = (8 << 10) / WIDTH;
-    Boxes some(result, 1);
-    Int size = largest_patch(some);
-    some.cuts[0] = parts(result[0], max(SMALL * result[0] / max(size, 1), 1));
-    for (size = largest_patch(some); size > SMALL; size = largest_patch(some)) {
-      Int best = 0, least = size * 4 / 5;
-      for (int axis = 1; axis < 4; axis++) {
-        Boxes finer = some;
-        finer.cuts[axis] = min(2 * some.cuts[axis], result[axis]);
-        // Long rows are cheaper to copy.
-        const Int found = largest_patch(finer) * (axis == 3 ? 9 : 8) / 8;
-        if (found < least) best = axis, least = found;
-      }
-      if (!best) break;
-      some.cuts[best] = min(2 * some.cuts[best], result[best]);
-    }
-    return some;
+  Sliding sliding(const Segment& wide, const Row* rows, Int count, Int factor_step) const {
+    const Int cell = source_layout.steps[3];
+    return {nullptr,
+            nullptr,
+            rows,
+            rows + count,
+            0,
+            wide.stride * cell,
+            source[3] * cell,
+            factor_step * cell,
+            0,
+            0};
   }
 
-  // Copies a patch of the source, for the strip of channels from j on.
-  void copy_patch(const Box& patch, Int j, float* to) const {
-    const Int* const steps = source_layout.steps;
-    const Int width = patch.length(3), before = clamp(-patch.first[3], 0, width);
-    const Int end = clamp(source[3] - patch.first[3], before, width);
-    const Int left = channels - j, step = channels;
-    with_type_of(source.array, [&]<class T>(T) {
-      for (Int n = patch.first[0]; n < patch.end[0]; n++) {
-        for (Int z = patch.first[1]; z < patch.end[1]; z++) {
-          for (Int y = patch.first[2]; y < patch.end[2]; y++) {
-            const T* row = reinterpret_cast<const T*>(source.bytes() + n * steps[0] + z * steps[1] +
-                                                      y * steps[2]);
-            for (Int x = 0, at = patch.first[3] * step + j; x < width;
-                 x++, at += step, to += WIDTH) {
-              const bool is_inside = before <= x && x < end;
-              UNROLLED for (Int i = 0; i < WIDTH; i += LANES) {
-                prefetch(row, (at + i + WIDTH) * sizeof(T));  // The next strip will need it.
-                store(to + i, is_inside && i < left ? load(row + at + i, left - i) : Vec{});
-              }
+  // Sets R cells of a row of the result, from `cell` on. The source's rows are counted from `from`.
+  template <int R>
+  APART void set_cells(Sliding s, const Segment& wide, Int cell, Int from, T* to,
+                       const float* bias) const {
+    const Int count = phases(wide), unit = channels * ITEM, width = channels;
+    const Int first = (wide.source + cell * wide.stride) * unit, step = wide.cell_step * width;
+    const Int shorter = count ? wide.taps / count : 0, longer = wide.taps - shorter * count;
+    const Int to_phase = wide.dilation * unit, to_tap = wide.tap_step * unit;
+    const char *const values = source.bytes() + from, *const factors = weights.bytes();
+    Stream reads{values, s.rows < s.end ? s.end[-1].source + first + 2 * R * s.step : 0,
+                 R * wide.stride * LANES * ITEM};
+    Stream writes{reinterpret_cast<char*>(to), R * step * ITEM, R * LANES * ITEM};
+    for (Int j = 0; j < width; j += LANES) {
+      if (PF & 1) reads.fetch();
+      if (PF & 2) writes.fetch();
+      s.lanes = width - j, s.source = values + j * ITEM;
+      Vec sums[1][R];
+      const Vec start = bias ? load(bias + j, s.lanes) : Vec{};
+      UNROLLED for (int i = 0; i < R; i++) sums[0][i] = start;
+      for (Int phase = 0; phase < count; phase++) {
+        s.first = first + phase * to_phase, s.factors = factors + phase * to_tap + j * ITEM;
+        s.length = shorter + (phase < longer);
+        s.add_to<T>(sums);
+      }
+      Int at = j;
+      UNROLLED for (int i = 0; i < R; i++) {
+        store(to + at, sums[0][i], s.lanes), at += step;
+        asm("" : "+r"(at));
+      }
+    }
+  }
+
+  void forward(const Box& box, const float* bias, Row* rows) const {
+    each_region(box, source_layout, [&](const Region& region) INLINED {
+      const Segment& wide = region.along[2];
+      const Region starts = rows_of(region);
+      Int count = 0;
+      starts.each_tap(
+          [&](Int offset, Int tap) { rows[count++] = {offset, tap * channels * ITEM}; });
+      const Sliding s = sliding(wide, rows, count, phases(wide) * wide.tap_step);
+      const Int windows = parts(wide.cells, WINDOW), least = wide.cells / windows;
+      starts.each_cell(0, starts.cells(), [&](Int, Int from, Int to) INLINED {
+        for (Int i = 0, cell = 0; i < windows; i++) {
+          with_window(least + (i < wide.cells - least * windows), [&]<int R>() INLINED {
+            set_cells<R>(s, wide, cell, from,
+                         result.array.data<T>() + to + cell * wide.cell_step * channels, bias);
+            cell += R;
+          });
+        }
+      });
+    });
+  }
+
+  // Adds to the totals of R taps, which are `step` apart, for the channels from j to before `end`.
+  template <int R>
+  APART void add_to_taps(Sliding s, Int j, Int end, float* totals, Int step,
+                         Stream (&streams)[2]) const {
+    constexpr int SETS = R > 3 ? 1 : R == 1 ? 6 : 6 - R;
+    const char *const values = s.source, *const factors = s.factors;
+    for (; j < end; j += LANES) {
+      if (PF & 4) streams[0].fetch(), streams[1].fetch();
+      s.lanes = end - j, s.source = values + j * ITEM, s.factors = factors + j * ITEM;
+      Vec sums[SETS][R] = {};
+      s.add_to<T>(sums);
+      UNROLLED for (int i = 0; i < R; i++) {
+        Vec total = load(totals + i * step + j, s.lanes);
+        UNROLLED for (int set = 0; set < SETS; set++) total += sums[set][i];
+        store(totals + i * step + j, total, s.lanes);
+      }
+    }
+  }
+
+  // Here the taps are the sums, and the result's gradient gives the factors.
+  void backward(const Box& box, Int j, Int end, float* totals) const {
+    constexpr Int CELLS = 64;
+    each_region(box, source_layout, [&](const Region& region) INLINED {
+      const Segment& wide = region.along[2];
+      const Region starts = rows_of(region);
+      const Int count = phases(wide), height = parts(CELLS, wide.cells);
+      const Int calls = max(region.along[0].taps * region.along[1].taps * count * vectors, 1);
+      Row rows[CELLS];
+      for (Int top = 0; top < starts.cells(); top += height) {
+        Sliding s = sliding(wide, rows, min(height, starts.cells() - top), wide.cell_step);
+        starts.each_cell(top, s.end - rows,
+                         [&](Int i, Int from, Int to) { rows[i] = {from, to * ITEM}; });
+        s.factors = result.bytes(), s.length = wide.cells;
+        const Int written = (s.end - rows) * wide.cells * channels * ITEM;
+        const Segment& tall = region.along[1];
+        Stream streams[2] = {
+            {source.bytes(),
+             s.end[-1].source +
+                 (region.along[0].taps - 1) * region.along[0].dilation * source_layout.steps[1] +
+                 ((tall.taps - 1) * tall.dilation + 1) * source_layout.steps[2],
+             parts(written * wide.stride * tall.stride, calls)},
+            {result.bytes(), rows[0].factors + written, parts(written, calls)}};
+        starts.each_tap([&](Int offset, Int tap) INLINED {
+          s.source = source.bytes() + offset;
+          for (Int phase = 0; phase < count; phase++) {
+            for (Int t = phase; t < wide.taps; t += WINDOW * count) {
+              s.first = (wide.source + t * wide.dilation) * channels * ITEM;
+              with_window(parts(wide.taps - t, count), [&]<int R>() INLINED {
+                add_to_taps<R>(s, j, end, totals + (tap + t) * channels, count * channels, streams);
+              });
             }
           }
-        }
+        });
       }
     });
   }
@@ -106,106 +228,36 @@ struct Depthwise : Geometry {
 
 }  // namespace convolving
 
-// (source, three axes' segments, weights, bias; the geometry) -> result
+// (source, three axes' segments, weights of the source's type, bias; the geometry) -> result
 KERNEL(depthwise_convolve) {
   using namespace convolving;
-  const Depthwise c(call, call.result(0), call.operand(4));
-  const float* const bias = call.operand(5).data();
-  const Int blocks = c.blocks(c.boxes.count()), terms = c.regions * c.taps;
-  const Int memory = Lists::size(c.cells, terms) + padded(c.regions * sizeof(Lists) / 4) +
-                     (1 + c.taps + c.patch_cells) * c.WIDTH;
-  call.each(c.boxes.count() * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
-    Lists next = Lists::take(scratch, c.cells, terms);
-    Lists *const first = reinterpret_cast<Lists*>(scratch.take(c.regions * sizeof(Lists) / 4)),
-                 *end = first;
-    float *const start = scratch.take(c.WIDTH), *const panel = scratch.take(c.taps * c.WIDTH);
-    const Box box = c.boxes[job / blocks], patch = c.patch_of(box);
-    c.each_region(box, Layout(patch, 4 * c.WIDTH), [&](const Region& region) INLINED {
-      Lists& lists = *end++ = next;
-      region.each_tap(
-          [&](Int offset, Int tap) { lists.terms[lists.length++] = Term::of(offset, tap); });
-      region.each_cell(0, lists.height = region.cells(), [&](Int i, Int from, Int to) {
-        lists.rows[i] = lists.length ? from : 0, lists.places[i] = to;
-      });
-      next.rows += lists.height, next.places += lists.height, next.terms += lists.length;
+  with_type_of(call.operand(0), [&]<class T>(T) {
+    const Depthwise<T> c(call, call.result(0), call.operand(4));
+    const Boxes boxes(c.result, max(c.boxes, c.threads));
+    call.each(boxes.count(), c.threads, c.taps * sizeof(Row) / 4, [&](Int job, Scratch scratch) {
+      c.forward(boxes[job], call.operand(5).data(), reinterpret_cast<Row*>(scratch.next));
     });
-    for (Int s = c.strips * (job % blocks) / blocks; s < c.strips * (job % blocks + 1) / blocks;
-         s++) {
-      const Int j = s * c.WIDTH, columns = min(c.WIDTH, c.channels - j);
-      memset(start, 0, 4 * c.WIDTH);
-      if (bias) copy(bias + j, columns, start);
-      with_type_of(c.weights.array, [&]<class T>(T) {
-        for (Int tap = 0; tap < c.taps; tap++) {
-          copy_padded(c.weights.array.data<T>() + tap * c.channels + j, columns,
-                      panel + tap * padded(columns));
-        }
-      });
-      const Target target =
-          c.result.is_half() ? Target{start, nullptr, c.result.array.data<BFloat16>() + j, columns}
-                             : Target{start, c.result.array.data() + j, nullptr, columns};
-      c.copy_patch(patch, j, scratch.next);
-      for (const Lists* lists = first; lists < end; lists++) {
-        by_lanes<float, true>(*lists, reinterpret_cast<char*>(scratch.next), panel, target);
-      }
-    }
   });
 }
 
 // (source, three axes' segments, the result's gradient; the geometry) -> the weights' gradient
-//
-// Here the taps are the product's rows, and the cells are its terms.
 KERNEL(depthwise_convolve_backward) {
   using namespace convolving;
-  const Depthwise c(call, call.operand(4), call.result(0));
-  const Int boxes = c.boxes.count(), size = c.taps * c.WIDTH, rows = c.regions * c.taps;
-  const Sums sums(call, c.weights.array.data(), c.taps * c.channels, clamp(boxes / 2, 1, 64));
-  const Int blocks = c.blocks(sums.shares);
-  const Int memory = Lists::size(rows, c.cells) + padded(c.regions * sizeof(Lists) / 4) +
-                     padded(2 * c.cells) + (c.cells + c.patch_cells) * c.WIDTH +
-                     parts(c.strips, blocks) * size;
-  call.each(sums.shares * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
-    const Lists room = Lists::take(scratch, rows, c.cells);
-    Lists* const first = reinterpret_cast<Lists*>(scratch.take(c.regions * sizeof(Lists) / 4));
-    Int* const cells = reinterpret_cast<Int*>(scratch.take(2 * c.cells));
-    float *const panel = scratch.take(c.cells * c.WIDTH), *const copied =
-                                                              scratch.take(c.patch_cells * c.WIDTH);
-    const Int share = job / blocks, strip = c.strips * (job % blocks) / blocks;
-    const Int strips = c.strips * (job % blocks + 1) / blocks - strip;
-    float* const totals = scratch.next;
-    memset(totals, 0, 4 * strips * size);
-    for (Int b = boxes * share / sums.shares; b < boxes * (share + 1) / sums.shares; b++) {
-      const Box box = c.boxes[b], patch = c.patch_of(box);
-      Lists next = room, *end = first;
-      Int count = 0;
-      c.each_region(box, Layout(patch, 4 * c.WIDTH), [&](const Region& region) INLINED {
-        Lists& lists = *end++ = next;
-        region.each_tap([&](Int offset, Int tap) {
-          lists.rows[lists.height] = offset, lists.places[lists.height++] = tap * c.WIDTH;
-        });
-        region.each_cell(0, lists.length = region.cells(), [&](Int i, Int from, Int to) {
-          lists.terms[i] = Term::of(from, count), cells[count++] = to;
-        });
-        next.rows += lists.height, next.places += lists.height, next.terms += lists.length;
-      });
-      for (Int s = 0; s < strips; s++) {
-        const Int j = (strip + s) * c.WIDTH, columns = min(c.WIDTH, c.channels - j);
-        c.copy_patch(patch, j, copied);
-        with_type_of(c.result.array, [&]<class T>(T) {
-          gather(c.result.array.data<T>() + j, cells, count, columns, false, 1, panel);
-        });
-        for (const Lists* lists = first; lists < end; lists++) {
-          by_lanes<float, true>(*lists, reinterpret_cast<char*>(copied), panel,
-                                {nullptr, totals + s * size, nullptr, padded(columns)});
-        }
+  with_type_of(call.operand(0), [&]<class T>(T) {
+    const Depthwise<T> c(call, call.operand(4), call.result(0));
+    const Boxes boxes(c.result, c.boxes);
+    const Int count = boxes.count(), shares = clamp(min(count, c.uses() / 512), 1, 64);
+    const Int blocks = min(parts(c.threads, shares), c.vectors);
+    const Sums sums(call, c.weights.array.data(), c.weights.size(), shares);
+    call.each(shares * blocks, c.threads, 0, [&](Int job, Scratch) {
+      const Int share = job / blocks, j = c.vectors * (job % blocks) / blocks * LANES;
+      const Int end = min(c.vectors * (job % blocks + 1) / blocks * LANES, c.channels);
+      for (Int tap = 0; tap < c.taps; tap++)
+        memset(sums.share(share) + tap * c.channels + j, 0, 4 * (end - j));
+      for (Int i = count * share / shares; i < count * (share + 1) / shares; i++) {
+        c.backward(boxes[i], j, end, sums.share(share));
       }
-    }
-    for (Int s = 0; s < strips; s++) {
-      const Int j = (strip + s) * c.WIDTH;
-      for (Int tap = 0; tap < c.taps; tap++) {
-        copy(totals + s * size + tap * c.WIDTH, min(c.WIDTH, c.channels - j),
-             sums.share(share) + tap * c.channels + j);
-      }
-    }
+    });
+    sums.finish(call);
   });
-  sums.finish(call);
 }

@@ -118,26 +118,6 @@ APART void by_panel(const Lists& lists, const char* left, const float* panel,
   by_terms(lists, left, panel, target.columns, target, add, [](auto&) {});
 }
 
-// For a depthwise convolution: each column reads its own channel of the left factor. Unless that
-// IS_PADDED to whole vectors, nothing is read beyond the columns.
-template <class T, bool IS_PADDED = false>
-APART void by_lanes(const Lists& lists, const char* left, const float* panel,
-                    const Target& target) {
-  const Int columns = target.columns;
-  const auto add = [=]<int R, int V>(Tile<R, V>& tile, auto& rows, const Term* term,
-                                     const float* right) INLINED {
-    UNROLLED for (int j = 0; j < V; j++) {
-      const Vec factor = load(right + j * LANES);
-      UNROLLED for (int i = 0; i < R; i++) {
-        const T* from = reinterpret_cast<const T*>(rows[i] + term->left) + j * LANES;
-        const bool is_whole = IS_PADDED || j < V - 1;
-        tile.sums[i][j] += (is_whole ? load(from) : load(from, columns - j * LANES)) * factor;
-      }
-    }
-  };
-  by_terms(lists, left, panel, columns, target, add, [](auto&) {});
-}
-
 // A vector that is N words over and over.
 template <int N>
 INLINE Words repeated(const char* words) {
