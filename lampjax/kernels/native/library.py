@@ -17,14 +17,15 @@ from lampjax.core.shapes import Shape
 from lampjax.kernels.native import build
 
 KERNELS = (
-    "attend_to_cache",
+    *("attend_to_cache", "write_to_cache"),
     *("attend", "attend_backward", "convolve", "convolve_backward", "product", "short_product"),
     *("column_moments", "column_sums", "normalize_groups", "normalize_groups_backward"),
     *("normalize", "normalize_backward", "unroll", "unroll_backward"),
     *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
     *("depthwise_convolve", "depthwise_convolve_backward", "resample"),
     *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
-    *("exponential_sums", "cross_entropy_backward"),
+    *("exponential_sums", "cross_entropy_backward", "activate", "compare", "rescale_columns"),
+    *("scale_rows", "look_up", "look_up_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 #: What a kernel is to give. A shape alone stands for float32, and None for an empty array.
@@ -51,14 +52,16 @@ def available() -> bool:
     return status().instructions is not None
 
 
-def lacks_bfloat16_products() -> bool:
-    """Whether the processor is known to have no instruction that multiplies bfloat16."""
-    return status().instructions in ("avx2", "avx512") and not _processor().lampjax_bfloat16_level()
-
-
 def multiplies_bfloat16() -> bool:
     """Whether the kernels have the processor's best way to do so. AMX is left to XLA."""
-    return status().instructions in ("avx512bf16", "neon") or lacks_bfloat16_products()
+    if status().instructions in ("avx2", "avx512"):
+        return not _processor().lampjax_bfloat16_level()
+    return available()
+
+
+def multiplies_pairs() -> bool:
+    """Whether the kernels multiply bfloat16 faster than float32."""
+    return status().instructions == "avx512bf16"
 
 
 def _processor() -> ctypes.CDLL:
@@ -80,10 +83,12 @@ def _load() -> Status:
 
 
 def _multiplies_rightly(device: Any) -> bool:
-    """On small whole numbers, which are exact. There are enough rows to be multiplied as pairs."""
+    """On small whole numbers, which are exact."""
     x, y = np.arange(17 * 7).reshape(17, 7) % 11 - 3, np.arange(7 * 19).reshape(7, 19) % 13 - 4
     factors = jax.device_put([x.astype(jnp.bfloat16), y.astype(jnp.bfloat16)], device)
-    return np.array_equal(call("product", factors, [(17, 19)], [False, False])[0], x @ y)
+    return np.array_equal(
+        call("product", [*factors, None], [(17, 19)], [False, False, 1])[0], x @ y
+    )
 
 
 def _chosen() -> Status:
