@@ -69,7 +69,7 @@ def _unswapped(form: Callable[[_Problem], Array], problem: _Problem) -> Array:
 
 def _has_pairs(problem: _Problem) -> bool:
     """Whether the operands are in bfloat16, and the processor multiplies that two at a time."""
-    return problem.a.dtype == jnp.bfloat16 and library.status().instructions == "avx512bf16"
+    return problem.a.dtype == jnp.bfloat16 and library.multiplies_pairs()
 
 
 def _is_depthwise(problem: _Problem) -> bool:

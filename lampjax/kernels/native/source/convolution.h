@@ -51,51 +51,20 @@ struct Grouped : Geometry {
   }
 };
 
-// Groups go through the source in steps that the processor does not foresee, and with so little
-// arithmetic that is their main cost. So each strip prefetches a share of the next run of cells.
-struct Lookahead {
-  static constexpr Int CELLS = 24;
-  const char* const source;
-  // What a cell reads that the cells before it did not: some stretches, which end at `furthest`.
-  Int furthest, stretches, length, step;
-  Int cells[CELLS], count = 0, done = 0;
-
-  static bool suits(const Grouped& c) { return c.groups > 1 && c.taps * c.depth <= 40; }
-
-  Lookahead(const Grouped& c, const Region& region, Int blocks) : source(c.source.bytes()) {
-    const auto& [deep, tall, wide] = region.along;
-    const Int* const steps = c.source_layout.steps;
-    furthest = (deep.taps - 1) * deep.dilation * steps[1] +
-               (tall.taps - 1) * tall.dilation * steps[2] +
-               ((wide.taps - 1) * wide.dilation + 1) * steps[3];
-    stretches = suits(c) && blocks == 1 ? min(tall.stride, tall.taps) : 0;
-    length = min(wide.stride, wide.taps) * steps[3], step = steps[2];
-  }
-
-  INLINE void move_to(const Region& region, Int first) {
-    count = stretches ? min(CELLS, region.cells() - first) : 0, done = 0;
-    if (count) region.each_cell(first, count, [&](Int i, Int from, Int) { cells[i] = from; });
-  }
-
-  INLINE void fetch(Int strip, Int strips) {
-    for (; done * strips < count * (strip + 1); done++) {
-      for (Int i = 0, end = cells[done] + furthest; i < stretches; i++, end -= step) {
-        for (Int at = end - length; at < end; at += 64) prefetch(source, at);
-      }
-    }
-  }
-};
-
 // The result, or the source's gradient. The cells are the product's rows, and the taps and channels
 // are its terms. A job packs the weights of a block of strips, a slab of channels at a time.
 struct Forward : Grouped {
   using Grouped::Grouped;
 
   static constexpr Int PACKED = 48 << 10;
-  const Int spread = spread_for(width, !in_pairs ? depth : depth % 2 ? 1 : depth / 2);
+  const Int spread = spread_for(width,
+                                !in_pairs   ? depth
+                                : depth % 2 ? 1
+                                            : depth / 2,
+                                taps* depth >> in_pairs);
   // The channels that one row of a panel stands for.
   const Int stride = spread << in_pairs;
-  const Int pitch = padded(min(width, PANEL));
+  const Int pitch = padded(min(width, PANEL) * spread);
   // With few uses the time goes to reading the weights, which is fastest along their rows.
   const Int most = PANEL * (uses() >= 256 ? 768 : is_turned ? 2304 : 192);
   const Int slabs = parts(taps * parts(depth, stride) * pitch, most);
@@ -103,14 +72,12 @@ struct Forward : Grouped {
   // A strip's panel comes after a row for its bias.
   const Int rows = taps * parts(slab, stride), size = PANEL + rows * pitch;
 
-  // A row of a panel, from get(i), which gives the weights of channel i of a slab. An odd channel
-  // at the end shares its word with the channel before it, so that nothing beyond it is read.
+  // Word i of a column, from get(channel of a slab). An odd channel at the end shares its word with
+  // the channel before it, so that nothing beyond it is read.
   template <class Get>
-  INLINE Vec panel_row(Int row, Int deep, Get get) const {
-    return interleaved(spread, [&](Int lane) INLINED {
-      const Int i = (row * spread + lane) << in_pairs;
-      return !in_pairs ? get(i) : i + 1 < deep ? paired(get(i), get(i + 1)) : paired(Vec{}, get(i));
-    });
+  INLINE Vec word(Int i, Int deep, Get get) const {
+    if (!in_pairs) return get(i);
+    return 2 * i + 1 < deep ? paired(get(2 * i), get(2 * i + 1)) : paired(Vec{}, get(2 * i));
   }
 
   // Packs the channels from k on. `room` has a panel of `deep` rows.
@@ -121,13 +88,15 @@ struct Forward : Grouped {
       const Matrix<const T> all{weights.array.data<T>() + tap * weights[3] * weights[4],
                                 weights[4]};
       const auto fill = [&](Int s, Strip strip, Int row, auto from) INLINED {
-        float* to = packed + s * size + PANEL + (tap * height + row) * padded(strip.columns);
+        float* to =
+            packed + s * size + PANEL + (tap * height + row) * padded(strip.columns * spread);
         along(strip.columns, [&](Int j, Int count) INLINED {
           const auto get = [&](Int i) INLINED {
             if (!is_turned) prefetch(from.at(i) + j, 4 * from.down * sizeof(T));
             return load(from.at(i) + j, count);
           };
-          store(to + j, panel_row(row, deep, get));
+          store_spread(to + j * spread, spread, count,
+                       [&](Int lane) INLINED { return word(row * spread + lane, deep, get); });
         });
       };
       if (is_turned) {
@@ -144,19 +113,15 @@ struct Forward : Grouped {
     }
   }
 
-  template <bool PAIRS>
-  Product* product(Int run) const {
-    if (spread > 1) return spread == 2 ? by_spread<PAIRS, 2, true> : by_spread<PAIRS, 4, true>;
-    return run == 4 ? by_panel<PAIRS, 4> : by_panel<PAIRS, 1>;
-  }
-
   // Adds a slab's part to a box of the result. `target` is for the first of all its channels.
-  void add_slab(const Box& box, const Block& block, Int blocks, Int k, Int deep, Int cells,
-                const float* packed, Lists lists, Target target) const {
+  void add_slab(const Box& box, const Block& block, Int k, Int deep, Int cells, const float* packed,
+                Lists lists, Target target) const {
     const Int height = parts(deep, stride), run = spread == 1 && deep % (4 * stride) == 0 ? 4 : 1;
-    Product* const multiply = in_pairs ? product<true>(run) : product<false>(run);
+    Product* const multiply =
+        in_pairs ? product_for<true>(spread, run) : product_for<false>(spread, run);
+    Lookahead lookahead(*this, box, block.count == strips && deep == depth ? strips : 0);
+    lists.lookahead = &lookahead;
     each_region(box, source_layout, [&](const Region& region) INLINED {
-      Lookahead lookahead(*this, region, blocks);
       lists.length = 0;
       region.each_tap([&](Int offset, Int tap) INLINED {
         for (Int i = 0; i < height; i += run) {
@@ -170,9 +135,8 @@ struct Forward : Grouped {
         region.each_cell(first, lists.height, [&](Int i, Int from, Int to) INLINED {
           lists.rows[i] = from, lists.places[i] = to;
         });
-        lookahead.move_to(region, first + lists.height);
+
         block.each([&](Int s, Strip strip) INLINED {
-          lookahead.fetch(s, block.count);
           const Int j = first_written(strip);
           multiply(lists, first_read(strip), packed + s * size + PANEL,
                    {k ? nullptr : packed + s * size, target.sums ? target.sums + j : nullptr,
@@ -189,9 +153,9 @@ struct Backward : Grouped {
   using Grouped::Grouped;
 
   static constexpr Int AHEAD = 6, TOTALS = 32 << 10, ROWS = 288;
-  const Int spread = spread_for(width, depth);
+  const Int spread = spread_for(width, depth, 128);
   const Int slab = min(depth, 16 * parts(depth, 16 * parts(taps * depth, ROWS)));
-  const Int pitch = padded(min(width, PANEL)), size = taps * slab / spread * pitch;
+  const Int pitch = padded(min(width, PANEL) * spread), size = taps * slab / spread * pitch;
   // The terms that are taken at a time.
   const Int length = 128;
   // The distance between the rows of a copy of the source.
@@ -209,20 +173,19 @@ struct Backward : Grouped {
       for (const Term* run = runs; run < end; run++) {
         const auto [offset, values] = *run;
         const auto at = [=](const char* cell) { return reinterpret_cast<const T*>(cell + offset); };
-        if constexpr (sizeof(T) == 2) {
-          copy_paired(at(first), second ? at(second) : nullptr, values, to);
-        } else {
-          copy_padded(at(first), values, to);
-        }
+        along(values, [&](Int j, Int lanes) INLINED {
+          store(to + j,
+                words_of(sizeof(T) == 2, at(first), second ? at(second) : nullptr, j, lanes));
+        });
         to += values;
       }
     }
   }
 
   Product* product(bool copies) const {
-    if (spread == 2) return in_pairs ? by_spread<true, 2, false> : by_spread<false, 2, false>;
-    if (spread == 4) return in_pairs ? by_spread<true, 4, false> : by_spread<false, 4, false>;
-    return in_pairs ? by_panel<true, 1> : copies ? by_panel<false, 1> : by_panel<false, 1, AHEAD>;
+    if (!copies && spread < 4)
+      return spread == 1 ? Form<false, 1, 1, AHEAD>::multiply : Form<false, 2, 1, AHEAD>::multiply;
+    return in_pairs ? product_for<true>(spread, 1) : product_for<false>(spread, 1);
   }
 
   // Moves the totals of the channels from k on to their places among the weights.
@@ -232,7 +195,7 @@ struct Backward : Grouped {
         const float* row = totals + (tap * deep + i) / spread * pitch + i % spread;
         block.each([&](Int s, Strip strip) INLINED {
           float* to = gradient + (tap * depth + k + i) * result[4] + first_written(strip);
-          if (spread == 1) return copy(row + s * size, strip.columns, to);
+          if (spread == 1) return void(memcpy(to, row + s * size, 4 * strip.columns));
           for (Int j = 0; j < strip.columns; j++) to[j] = row[s * size + j * spread];
         });
       }
@@ -259,7 +222,7 @@ KERNEL(convolve) {
   const Boxes boxes(c.result, max(clamp(parts(c.jobs, least), parts(uses, 2048), parts(uses, 256)),
                                   min(parts(c.threads, c.strips), parts(uses, 24))));
   const Int blocks = clamp(parts(c.jobs, boxes.count()), least, c.strips);
-  const Int cells = Lookahead::suits(c) ? Lookahead::CELLS : c.rows > 64 ? 48 : 96;
+  const Int cells = c.groups > 1 ? 24 : c.rows > 64 ? 48 : 96;
   const Int memory =
       Lists::size(cells + TILE_ROWS, c.rows) + c.slab * PANEL + parts(c.strips, blocks) * c.size;
   call.each(boxes.count() * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
@@ -268,13 +231,13 @@ KERNEL(convolve) {
     const Block block = c.block(job % blocks, blocks);
     block.each([&](Int s, Strip strip) {
       memset(packed + s * c.size, 0, 4 * PANEL);
-      if (bias) copy_padded(bias + c.first_written(strip), strip.columns, packed + s * c.size);
+      if (bias) memcpy(packed + s * c.size, bias + c.first_written(strip), 4 * strip.columns);
     });
     for (Int k = 0; k < c.depth; k += c.slab) {
       const Int deep = min(c.slab, c.depth - k);
       with_type_of(c.weights.array,
                    [&]<class T>(T) { c.pack_slab<T>(block, k, deep, packed, room); });
-      c.add_slab(boxes[job / blocks], block, blocks, k, deep, cells, packed, lists,
+      c.add_slab(boxes[job / blocks], block, k, deep, cells, packed, lists,
                  {nullptr, sums, k + deep == c.depth ? rounded : nullptr, 0});
     }
   });
@@ -307,8 +270,9 @@ KERNEL(convolve_backward) {
     const Int deep = min(c.slab, c.depth - k), item = c.source.item_size();
     memset(totals, 0, 4 * block.count * c.size);
     for (Int i = 0; i < c.length + c.AHEAD; i++) lists.terms[i] = Term::of(4 * i * c.copy_pitch, i);
+    Lookahead lookahead(c, boxes[share], blocks == 1 && slabs == 1 ? c.strips : 0);
+    lists.lookahead = &lookahead;
     c.each_region(boxes[share], c.source_layout, [&](const Region& region) INLINED {
-      Lookahead lookahead(c, region, blocks);
       Term* runs = cells.terms;
       lists.height = 0;
       region.each_tap([&](Int offset, Int tap) INLINED {
@@ -330,9 +294,8 @@ KERNEL(convolve_backward) {
         region.each_cell(first, count, [&](Int i, Int from, Int to) INLINED {
           (copies ? cells.rows[i] : lists.terms[i].left) = from, cells.places[i] = to;
         });
-        lookahead.move_to(region, first + count);
+        lists.pace = Lookahead::VISIT * count / lists.height;
         block.each([&](Int s, Strip strip) INLINED {
-          lookahead.fetch(s, block.count);
           if (copies && (s == 0 || strip.j == 0)) {
             with_type_of(c.source.array, [&]<class T>(T) {
               c.copy_source<T>(c.first_read(strip), cells.rows, count, cells.terms, runs, copied);
@@ -343,7 +306,7 @@ KERNEL(convolve_backward) {
                    strip.columns, c.in_pairs, c.spread, panel);
           });
           multiply(lists, copies ? reinterpret_cast<char*>(copied) : c.first_read(strip), panel,
-                   {nullptr, totals + s * c.size, nullptr, padded(strip.columns)});
+                   {nullptr, totals + s * c.size, nullptr, padded(strip.columns * c.spread), true});
         });
       }
     });

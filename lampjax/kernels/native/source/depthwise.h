@@ -7,7 +7,6 @@
 
 #include "regions.h"
 
-static const int PF = getenv("PF") ? atoi(getenv("PF")) : 7;
 namespace convolving {
 
 // The most sums that a window has. Each takes a register, and so does each value of the window.
@@ -18,28 +17,49 @@ struct Row {
   Int source, factors;
 };
 
+// One vector of the channels of some cells, from channel j on.
+template <class T>
+struct Reader {
+  const char* data;
+  // A cell's offset is below `limit`, or it reads as zeros. Below `whole`, a whole vector is
+  // quicker to load and safe, though its last lanes may hold the next cell's channels.
+  uint64_t limit, whole;
+  Int lanes;
+
+  Reader(const char* cells, Int limit, Int j, Int lanes)
+      : data(cells + j * sizeof(T)),
+        limit(limit),
+        whole(max(limit + 1 - (j + LANES) * Int(sizeof(T)), 0)),
+        lanes(lanes) {}
+
+  // To the next vector of channels.
+  INLINE void move_on() {
+    data += LANES * sizeof(T), whole = max(whole - LANES * sizeof(T), 0), lanes -= LANES;
+  }
+
+  INLINE Vec operator()(const char* start, Int at) const {
+    if (__builtin_expect(uint64_t(at) < whole, 1))
+      return load(reinterpret_cast<const T*>(start + at));
+    return uint64_t(at) < limit ? load_some(reinterpret_cast<const T*>(start + at), lanes) : Vec{};
+  }
+};
+
 // Sum i is that over the rows, and over t up to `length`, of the row's value i + t times factor t.
 struct Sliding {
-  const char *source, *factors;
   const Row *rows, *end;
-  // In bytes: the place of a row's value 0, the distance to the next, the length of a row, and the
-  // distance between factors.
-  Int first, step, limit, factor_step;
-  Int length, lanes;
+  // In bytes: the offsets of a row's value 0 and factor 0, and the distances to the next ones.
+  Int first_value, first_factor, value_step, factor_step;
+  Int length;
 
   // With few sums, each would wait for its last addition. So they may come as SETS, used in turn.
   template <class T, int SETS, int R>
-  INLINE void add_to(Vec (&sums)[SETS][R]) const {
-    const Sliding s = *this;
-    for (const Row* row = s.rows; row < s.end; row++) {
-      const char* const values = s.source + row->source;
-      Int at = s.first, factor_at = row->factors, left = s.length;
+  INLINE void add_to(Vec (&sums)[SETS][R], const Reader<T> values, const Reader<T> factors) const {
+    for (const Row* row = rows; row < end; row++) {
+      const char* const start = values.data + row->source;
+      Int at = first_value, factor_at = first_factor + row->factors, left = length;
       const auto next = [&]() INLINED {
-        Vec x = {};
-        if (__builtin_expect(uint64_t(at) < uint64_t(s.limit), 1)) {
-          x = load(reinterpret_cast<const T*>(values + at), s.lanes);
-        }
-        at += s.step;
+        const Vec x = values(start, at);
+        at += value_step;
         asm("" : "+r"(at));  // Otherwise the compiler keeps each multiple of the step in memory.
         return x;
       };
@@ -47,10 +67,10 @@ struct Sliding {
       UNROLLED for (int i = 0; i < R - 1; i++) window[i] = next();
       while (left) {
         UNROLLED for (int t = 0; t < max(R, SETS); t++) {
-          const Vec factor = load(reinterpret_cast<const T*>(s.factors + factor_at), s.lanes);
+          const Vec factor = factors(factors.data, factor_at);
           window[(t + R - 1) % R] = next();
           UNROLLED for (int i = 0; i < R; i++) sums[t % SETS][i] += window[(t + i) % R] * factor;
-          factor_at += s.factor_step;
+          factor_at += factor_step;
           if (!--left) break;
         }
       }
@@ -67,100 +87,94 @@ INLINE void with_window(Int count, Use use) {
   use.template operator()<R>();
 }
 
-// Asks for a stretch of an array in the order of memory, an equal share at a time.
-struct Stream {
-  const char* array;
-  Int at, share;
+// A region, row by row.
+struct Rows {
+  const Segment wide;
+  // The region's first cell and first tap in each row. They read the start of the source's rows.
+  Region starts;
+  // Taps that lie a whole stride apart share a window. So many windows cover a row of the kernel.
+  const Int phases = wide.taps > 1 && wide.stride % wide.dilation == 0
+                         ? min(wide.stride / wide.dilation, wide.taps)
+                         : wide.taps;
+  // The taps of each phase. The first few phases have one more.
+  const Int least = phases ? wide.taps / phases : 0, longer = wide.taps - least * phases;
 
-  INLINE void fetch() {
-    for (Int i = 0; i < share; i += 64) prefetch(array, at + i);
-    at += share;
+  explicit Rows(const Region& region) : wide(region.along[2]), starts(region) {
+    starts.along[2].cells = starts.along[2].taps = 1, starts.along[2].source = 0;
   }
+
+  Int taps(Int phase) const { return least + (phase < longer); }
 };
 
 template <class T>
 struct Depthwise : Geometry {
   using Geometry::Geometry;
 
-  static constexpr Int ITEM = sizeof(T);
-  const Int channels = source[4], vectors = parts(channels, LANES);
+  const Int channels = source[4], vectors = parts(channels, LANES),
+            cell_bytes = channels * sizeof(T);
   const Int threads = call.threads(2.0 * uses() * padded(channels) * (taps + 16));
   // The regions of a box go over the same memory, so it should stay in the cache.
   const Int boxes = parts(max(source.size(), result.size()), 1 << 16);
 
-  // Taps that lie a whole stride apart can share a window, and there are so many sets of those.
-  static Int phases(const Segment& wide) {
-    return wide.taps > 1 && wide.stride % wide.dilation == 0
-               ? min(wide.stride / wide.dilation, wide.taps)
-               : wide.taps;
+  // For rows of the source, whose offsets are counted from `from`.
+  Reader<T> values(Int from, Int j) const {
+    return {source.bytes() + from, source[3] * cell_bytes, j, channels - j};
   }
 
-  // A region's first cell and first tap in each row, and the start of the source's rows.
-  static Region rows_of(Region region) {
-    region.along[2].cells = region.along[2].taps = 1, region.along[2].source = 0;
-    return region;
+  Reader<T> factors(const Volume& x, Int j) const {
+    return {x.bytes(), x.size() * Int(sizeof(T)), j, channels - j};
   }
 
-  Sliding sliding(const Segment& wide, const Row* rows, Int count, Int factor_step) const {
-    const Int cell = source_layout.steps[3];
-    return {nullptr,
-            nullptr,
-            rows,
-            rows + count,
-            0,
-            wide.stride * cell,
-            source[3] * cell,
-            factor_step * cell,
-            0,
-            0};
-  }
-
-  // Sets R cells of a row of the result, from `cell` on. The source's rows are counted from `from`.
+  // Sets R cells of a row of the result, from `cell` on, which is at `to`.
   template <int R>
-  APART void set_cells(Sliding s, const Segment& wide, Int cell, Int from, T* to,
-                       const float* bias) const {
-    const Int count = phases(wide), unit = channels * ITEM, width = channels;
-    const Int first = (wide.source + cell * wide.stride) * unit, step = wide.cell_step * width;
-    const Int shorter = count ? wide.taps / count : 0, longer = wide.taps - shorter * count;
-    const Int to_phase = wide.dilation * unit, to_tap = wide.tap_step * unit;
-    const char *const values = source.bytes() + from, *const factors = weights.bytes();
-    Stream reads{values, s.rows < s.end ? s.end[-1].source + first + 2 * R * s.step : 0,
-                 R * wide.stride * LANES * ITEM};
-    Stream writes{reinterpret_cast<char*>(to), R * step * ITEM, R * LANES * ITEM};
-    for (Int j = 0; j < width; j += LANES) {
-      if (PF & 1) reads.fetch();
-      if (PF & 2) writes.fetch();
-      s.lanes = width - j, s.source = values + j * ITEM;
+  APART void set_cells(const Rows& region, const Row* rows, const Row* end, Int cell, Int from,
+                       T* to, const float* bias, Lookahead& lookahead) const {
+    // Copies, which the compiler need not read again after each store.
+    const Segment wide = region.wide;
+    const Int width = channels, step = wide.cell_step * width, phases = region.phases;
+    const Sliding first{.rows = rows,
+                        .end = end,
+                        .first_value = (wide.source + cell * wide.stride) * cell_bytes,
+                        .first_factor = 0,
+                        .value_step = wide.stride * cell_bytes,
+                        .factor_step = phases * wide.tap_step * cell_bytes,
+                        .length = region.taps(0)};
+    Reader<T> cells = values(from, 0), taps = factors(weights, 0);
+    for (Int j = 0; j < width; j += LANES, cells.move_on(), taps.move_on()) {
+      lookahead.advance(R * Lookahead::VISIT);
+      const Int lanes = width - j;
+      const Vec start = bias ? load(bias + j, lanes) : Vec{};
       Vec sums[1][R];
-      const Vec start = bias ? load(bias + j, s.lanes) : Vec{};
       UNROLLED for (int i = 0; i < R; i++) sums[0][i] = start;
-      for (Int phase = 0; phase < count; phase++) {
-        s.first = first + phase * to_phase, s.factors = factors + phase * to_tap + j * ITEM;
-        s.length = shorter + (phase < longer);
-        s.add_to<T>(sums);
+      Sliding sliding = first;
+      for (Int phase = 0; phase < phases;) {
+        sliding.add_to(sums, cells, taps);
+        if (++phase == phases) break;
+        sliding.first_value += wide.dilation * cell_bytes,
+            sliding.first_factor += wide.tap_step * cell_bytes;
+        sliding.length = region.taps(phase);
       }
       Int at = j;
       UNROLLED for (int i = 0; i < R; i++) {
-        store(to + at, sums[0][i], s.lanes), at += step;
+        store(to + at, sums[0][i], lanes), at += step;
         asm("" : "+r"(at));
       }
     }
   }
 
+  // The cells are the sums, and the weights are the factors. `rows` has room for the taps.
   void forward(const Box& box, const float* bias, Row* rows) const {
-    each_region(box, source_layout, [&](const Region& region) INLINED {
-      const Segment& wide = region.along[2];
-      const Region starts = rows_of(region);
-      Int count = 0;
-      starts.each_tap(
-          [&](Int offset, Int tap) { rows[count++] = {offset, tap * channels * ITEM}; });
-      const Sliding s = sliding(wide, rows, count, phases(wide) * wide.tap_step);
-      const Int windows = parts(wide.cells, WINDOW), least = wide.cells / windows;
-      starts.each_cell(0, starts.cells(), [&](Int, Int from, Int to) INLINED {
+    Lookahead lookahead(*this, box, vectors);
+    each_region(box, source_layout, [&](const Region& whole) INLINED {
+      const Rows region(whole);
+      Row* end = rows;
+      region.starts.each_tap([&](Int offset, Int tap) { *end++ = {offset, tap * cell_bytes}; });
+      const Int cells = region.wide.cells, windows = parts(cells, WINDOW), least = cells / windows;
+      region.starts.each_cell(0, region.starts.cells(), [&](Int, Int from, Int to) INLINED {
         for (Int i = 0, cell = 0; i < windows; i++) {
-          with_window(least + (i < wide.cells - least * windows), [&]<int R>() INLINED {
-            set_cells<R>(s, wide, cell, from,
-                         result.array.data<T>() + to + cell * wide.cell_step * channels, bias);
+          with_window(least + (i < cells - least * windows), [&]<int R>() INLINED {
+            T* const first = result.array.data<T>() + to + cell * region.wide.cell_step * channels;
+            set_cells<R>(region, rows, end, cell, from, first, bias, lookahead);
             cell += R;
           });
         }
@@ -170,19 +184,17 @@ struct Depthwise : Geometry {
 
   // Adds to the totals of R taps, which are `step` apart, for the channels from j to before `end`.
   template <int R>
-  APART void add_to_taps(Sliding s, Int j, Int end, float* totals, Int step,
-                         Stream (&streams)[2]) const {
+  APART void add_to_taps(const Sliding& sliding, Int from, Int j, Int end, float* totals, Int step,
+                         Lookahead& lookahead, Int pace) const {
     constexpr int SETS = R > 3 ? 1 : R == 1 ? 6 : 6 - R;
-    const char *const values = s.source, *const factors = s.factors;
     for (; j < end; j += LANES) {
-      if (PF & 4) streams[0].fetch(), streams[1].fetch();
-      s.lanes = end - j, s.source = values + j * ITEM, s.factors = factors + j * ITEM;
+      lookahead.advance(R * pace);
       Vec sums[SETS][R] = {};
-      s.add_to<T>(sums);
+      sliding.add_to(sums, values(from, j), factors(result, j));
       UNROLLED for (int i = 0; i < R; i++) {
-        Vec total = load(totals + i * step + j, s.lanes);
+        Vec total = load(totals + i * step + j, end - j);
         UNROLLED for (int set = 0; set < SETS; set++) total += sums[set][i];
-        store(totals + i * step + j, total, s.lanes);
+        store(totals + i * step + j, total, end - j);
       }
     }
   }
@@ -190,33 +202,32 @@ struct Depthwise : Geometry {
   // Here the taps are the sums, and the result's gradient gives the factors.
   void backward(const Box& box, Int j, Int end, float* totals) const {
     constexpr Int CELLS = 64;
-    each_region(box, source_layout, [&](const Region& region) INLINED {
-      const Segment& wide = region.along[2];
-      const Region starts = rows_of(region);
-      const Int count = phases(wide), height = parts(CELLS, wide.cells);
-      const Int calls = max(region.along[0].taps * region.along[1].taps * count * vectors, 1);
+    Lookahead lookahead(*this, box, end - j == channels ? vectors : 0);
+    each_region(box, source_layout, [&](const Region& whole) INLINED {
+      const Rows region(whole);
+      const Segment wide = region.wide;
+      const Int height = parts(CELLS, wide.cells),
+                used = whole.along[0].taps * whole.along[1].taps * wide.taps;
       Row rows[CELLS];
-      for (Int top = 0; top < starts.cells(); top += height) {
-        Sliding s = sliding(wide, rows, min(height, starts.cells() - top), wide.cell_step);
-        starts.each_cell(top, s.end - rows,
-                         [&](Int i, Int from, Int to) { rows[i] = {from, to * ITEM}; });
-        s.factors = result.bytes(), s.length = wide.cells;
-        const Int written = (s.end - rows) * wide.cells * channels * ITEM;
-        const Segment& tall = region.along[1];
-        Stream streams[2] = {
-            {source.bytes(),
-             s.end[-1].source +
-                 (region.along[0].taps - 1) * region.along[0].dilation * source_layout.steps[1] +
-                 ((tall.taps - 1) * tall.dilation + 1) * source_layout.steps[2],
-             parts(written * wide.stride * tall.stride, calls)},
-            {result.bytes(), rows[0].factors + written, parts(written, calls)}};
-        starts.each_tap([&](Int offset, Int tap) INLINED {
-          s.source = source.bytes() + offset;
-          for (Int phase = 0; phase < count; phase++) {
-            for (Int t = phase; t < wide.taps; t += WINDOW * count) {
-              s.first = (wide.source + t * wide.dilation) * channels * ITEM;
-              with_window(parts(wide.taps - t, count), [&]<int R>() INLINED {
-                add_to_taps<R>(s, j, end, totals + (tap + t) * channels, count * channels, streams);
+      for (Int top = 0, bottom = region.starts.cells(); top < bottom; top += height) {
+        const Int count = min(height, bottom - top);
+        region.starts.each_cell(
+            top, count, [&](Int i, Int from, Int to) { rows[i] = {from, to * Int(sizeof(T))}; });
+        region.starts.each_tap([&](Int from, Int tap) INLINED {
+          for (Int phase = 0; phase < region.phases; phase++) {
+            for (Int done = 0; done < region.taps(phase); done += WINDOW) {
+              const Int t = phase + done * region.phases;
+              const Sliding sliding{.rows = rows,
+                                    .end = rows + count,
+                                    .first_value = (wide.source + t * wide.dilation) * cell_bytes,
+                                    .first_factor = 0,
+                                    .value_step = wide.stride * cell_bytes,
+                                    .factor_step = wide.cell_step * cell_bytes,
+                                    .length = wide.cells};
+              with_window(region.taps(phase) - done, [&]<int R>() INLINED {
+                add_to_taps<R>(sliding, from, j, end, totals + (tap + t) * channels,
+                               region.phases * channels, lookahead,
+                               Lookahead::VISIT * count * wide.cells / used);
               });
             }
           }

@@ -191,4 +191,47 @@ struct Geometry {
   }
 };
 
+// A job goes through its box of the result, and through the source, in steps that the processor
+// does not foresee. So it asks for both in the order of memory, some way ahead of its progress.
+class Lookahead {
+ public:
+  // Progress is counted in these parts of a visit to a cell, and bytes in as many parts.
+  static constexpr Int VISIT = 256;
+
+  // For a job that visits each cell of the box so many times. With 0, it asks for nothing.
+  Lookahead(const Geometry& c, const Box& box, Int visits) {
+    const double cells = c.result.size() / c.result[4];
+    Int before = 0, reach = 0;
+    for (int axis = 0; axis < 4; axis++) {
+      before = before * c.result[axis] + box.first[axis];
+      if (axis) reach += c.weights[axis - 1] / 2 * c.source_layout.steps[axis];
+    }
+    const auto stream = [&](const Volume& x, Int lead, bool is_wanted) {
+      const double cell = x.size() * x.item_size() / cells;
+      const Int start = before * cell + lead;
+      return Stream{x.bytes(), start, start * VISIT * VISIT,
+                    is_wanted ? Int(cell * VISIT / visits) : 0};
+    };
+    // A stride may skip most of the source.
+    const bool reads_all = c.source.size() / c.source[4] <= c.taps * cells;
+    source = stream(c.source, LEAD + reach, visits && reads_all);
+    result = stream(c.result, LEAD, visits);
+  }
+
+  INLINE void advance(Int progress) { source.advance(progress), result.advance(progress); }
+
+ private:
+  static constexpr Int LEAD = 16 << 10;
+
+  struct Stream {
+    const char* array;
+    Int at, goal, rate;
+
+    INLINE void advance(Int progress) {
+      const Int end = uint64_t(goal += progress * rate) / (VISIT * VISIT);
+      for (; at < end; at += 64) prefetch(array, at);
+    }
+  } source, result;
+};
+
 }  // namespace convolving

@@ -1,10 +1,13 @@
-// The inner loops of convolutions: products whose left factor is read through lists of offsets.
+// The inner loop of convolutions: a product whose left factor is read through lists of offsets.
 //
 // A word is 32 bits: one float32, or a pair of bfloat16. A panel's rows are whole vectors of words,
 // with no gaps between them.
+//
+// Few columns would leave lanes idle, or need a load for each multiplication. So each column may be
+// spread over 2 or 4 lanes, which multiply as many neighbouring words of the left factor at once.
 #pragma once
 
-#include "call.h"
+#include "regions.h"
 #include "tiles.h"
 
 namespace convolving {
@@ -23,6 +26,9 @@ struct Lists {
   Int *rows, *places;
   Term* terms;
   Int height = 0, length = 0;
+  // It advances by `pace` for each row.
+  Lookahead* lookahead = nullptr;
+  Int pace = Lookahead::VISIT;
 
   // The scratch that so many rows and terms take.
   static Int size(Int height, Int length) { return 2 * padded(2 * height) + padded(4 * length); }
@@ -41,82 +47,35 @@ struct Target {
   float* sums;
   BFloat16* rounded;
   Int columns;
+  // Whether each lane is a column of its own. Otherwise a spread column's lanes are added up.
+  bool keeps_lanes = false;
 
   template <int R, int V>
   INLINE void write(Tile<R, V>& tile, const Int* places) const {
-    const Target own = *this;
-    Int at[R];
-    UNROLLED for (int i = 0; i < R; i++) at[i] = places[i];
-    const auto each = [&](auto use) INLINED {
+    const Int last = columns - (V - 1) * LANES;
+    if (start) {
+      UNROLLED for (int i = 0; i < R; i++) {
+        UNROLLED for (int j = 0; j < V; j++) tile.sums[i][j] += load(start + j * LANES);
+      }
+    } else {
       UNROLLED for (int i = 0; i < R; i++) {
         UNROLLED for (int j = 0; j < V; j++) {
-          use(tile.sums[i][j], at[i], j * LANES, j < V - 1 ? LANES : own.columns - j * LANES);
+          tile.sums[i][j] += load(sums + places[i] + j * LANES, j < V - 1 ? LANES : last);
         }
       }
-    };
-    if (own.start) {
-      each([&](Vec& x, Int, Int j, Int) INLINED { x += load(own.start + j); });
-    } else {
-      each([&](Vec& x, Int i, Int j, Int count) INLINED { x += load(own.sums + i + j, count); });
     }
-    if (own.rounded) {
-      each([&](Vec x, Int i, Int j, Int count) INLINED { store(own.rounded + i + j, x, count); });
-    } else {
-      each([&](Vec x, Int i, Int j, Int count) INLINED { store(own.sums + i + j, x, count); });
+    rounded ? store_rows(tile, rounded, places, last) : store_rows(tile, sums, places, last);
+  }
+
+  template <int R, int V, class T>
+  static INLINE void store_rows(const Tile<R, V>& tile, T* to, const Int* places, Int last) {
+    UNROLLED for (int i = 0; i < R; i++) {
+      T* const row = to + places[i];
+      UNROLLED for (int j = 0; j < V; j++)
+          store(row + j * LANES, tile.sums[i][j], j < V - 1 ? LANES : last);
     }
   }
 };
-
-// Calls add(tile, its rows of `left`, a term, that term's row of the panel) for each term, and then
-// finish(tile) before it is written.
-template <class Add, class Finish>
-INLINE void by_terms(const Lists& lists, const char* left, const float* panel, Int lanes,
-                     const Target& target, Add add, Finish finish) {
-  const Term *const terms = lists.terms, *const end = terms + lists.length;
-  by_tiles(lists.height, lanes, [&]<int R, int V>(Tile<R, V> tile, Int row) INLINED {
-    const char* rows[R];
-    UNROLLED for (int i = 0; i < R; i++) {
-      rows[i] = left + lists.rows[row + i];
-      asm("" : "+r"(rows[i]));  // Keeps that sum out of the loop.
-    }
-    const Term* term = terms;
-    if constexpr (V == 1) {
-      // So few sums would each wait for its last addition. Every other term gets a second set.
-      Tile<R, V> other;
-      for (; end - term >= 2; term += 2) {
-        add(tile, rows, term, panel + term[0].right);
-        add(other, rows, term + 1, panel + term[1].right);
-      }
-      UNROLLED for (int i = 0; i < R; i++) tile.sums[i][0] += other.sums[i][0];
-    }
-    for (; term < end; term++) add(tile, rows, term, panel + term->right * V);
-    finish(tile);
-    target.write(tile, lists.places + row);
-  });
-}
-
-using Product = void(const Lists&, const char* left, const float* panel, const Target&);
-
-// Each term stands for RUN neighbouring words of the left factor, and as many rows of the panel.
-// The left factor is prefetched for the term that is AHEAD further on.
-template <bool PAIRS, int RUN, int AHEAD = 0>
-APART void by_panel(const Lists& lists, const char* left, const float* panel,
-                    const Target& target) {
-  const auto add = []<int R, int V>(Tile<R, V>& tile, auto& rows, const Term* term,
-                                    const float* right) INLINED {
-    const Int k = term->left;
-    if constexpr (AHEAD) prefetch(rows[R - 1], term[AHEAD].left);
-    UNROLLED for (int u = 0; u < RUN; u++) {
-      const auto word = [&](int i) INLINED {
-        float x;
-        memcpy(&x, rows[i] + k + 4 * u, 4);
-        return x;
-      };
-      tile.template add<PAIRS>(word, right + u * V * LANES);
-    }
-  };
-  by_terms(lists, left, panel, target.columns, target, add, [](auto&) {});
-}
 
 // A vector that is N words over and over.
 template <int N>
@@ -128,86 +87,158 @@ INLINE Words repeated(const char* words) {
   return all;
 }
 
-// The sum of each two neighbouring lanes, in the first half of a vector.
-INLINE Vec neighbour_sums(Vec x) {
+// The sum of each two neighbouring lanes of a, and then of b.
+INLINE Vec neighbour_sums(Vec a, Vec b) {
   Vec even, odd;
-  UNROLLED for (int i = 0; i < LANES; i++) even[i] = x[2 * i % LANES],
-                                           odd[i] = x[(2 * i + 1) % LANES];
+  UNROLLED for (int i = 0; i < LANES; i += 2) {
+    even[i / 2] = a[i], even[(LANES + i) / 2] = b[i];
+    odd[i / 2] = a[i + 1], odd[(LANES + i) / 2] = b[i + 1];
+  }
   return even + odd;
 }
 
-// A few columns would leave most lanes idle. So each column gets SPREAD lanes, one for each of a
-// term's neighbouring words. If it GATHERS them, those lanes are added up at the end.
-template <bool PAIRS, int SPREAD, bool GATHERS>
-APART void by_spread(const Lists& lists, const char* left, const float* panel,
-                     const Target& target) {
-  const auto add = []<int R, int V>(Tile<R, V>& tile, auto& rows, const Term* term,
-                                    const float* right) INLINED {
-    const Vec factor = load(right);
+// The tile with each SPREAD neighbouring lanes added up.
+template <int SPREAD, int R, int V>
+INLINE auto gathered(const Tile<R, V>& tile) {
+  if constexpr (SPREAD == 1) {
+    return tile;
+  } else {
+    Tile<R, parts(V, 2)> half;
     UNROLLED for (int i = 0; i < R; i++) {
-      const Words x = repeated<SPREAD>(rows[i] + term->left);
-      Vec& sums = tile.sums[i][0];
-      sums = PAIRS ? add_pairs(sums, x, (Words)factor) : sums + (Vec)x * factor;
+      UNROLLED for (int j = 0; j < V; j += 2) {
+        half.sums[i][j / 2] = neighbour_sums(tile.sums[i][j], tile.sums[i][min(j + 1, V - 1)]);
+      }
     }
+    return gathered<SPREAD / 2>(half);
+  }
+}
+
+// The most vectors that a tile has, where each column is spread over so many lanes.
+constexpr int most_vectors(Int spread) { return spread == 4 ? 2 : TILE_VECTORS; }
+
+// Each term stands for RUN steps, each of SPREAD neighbouring words and one row of the panel. The
+// left factor is prefetched for the term that is AHEAD further on.
+template <bool PAIRS, int SPREAD, int RUN = 1, int AHEAD = 0>
+struct Form {
+  template <int R, int V>
+  static INLINE void add(Tile<R, V>& tile, const char* const* rows, const Term* term,
+                         const float* panel) {
+    if constexpr (AHEAD) prefetch(rows[R - 1], term[AHEAD].left);
+    UNROLLED for (int step = 0; step < RUN; step++) {
+      Vec right[V];
+      UNROLLED for (int j = 0; j < V; j++) right[j] =
+          load(panel + (term->right + step * LANES) * V + j * LANES);
+      UNROLLED for (int i = 0; i < R; i++) {
+        const Words x = repeated<SPREAD>(rows[i] + term->left + 4 * SPREAD * step);
+        UNROLLED for (int j = 0; j < V; j++) {
+          Vec& sums = tile.sums[i][j];
+          sums = PAIRS ? add_pairs(sums, x, (Words)right[j]) : sums + (Vec)x * right[j];
+        }
+      }
+    }
+  }
+
+  // So many tiles from row `top` on.
+  template <int R, int V>
+  static APART void multiply_tiles(const Lists& lists, const char* left, const float* panel,
+                                   const Target& target, Int top, Int tiles) {
+    const Term *const terms = lists.terms, *const end = terms + lists.length;
+    for (; tiles; tiles--, top += R) {
+      lists.lookahead->advance(R * lists.pace);
+      const char* rows[R];
+      UNROLLED for (int i = 0; i < R; i++) {
+        rows[i] = left + lists.rows[top + i];
+        asm("" : "+r"(rows[i]));  // Keeps that sum out of the loop.
+      }
+      Tile<R, V> tile;
+      const Term* term = terms;
+      if constexpr (V == 1) {
+        // So few sums would each wait for its last addition. Every other term gets a second set.
+        Tile<R, V> other;
+        for (; end - term >= 2; term += 2)
+          add(tile, rows, term, panel), add(other, rows, term + 1, panel);
+        UNROLLED for (int i = 0; i < R; i++) tile.sums[i][0] += other.sums[i][0];
+      }
+      for (; term < end; term++) add(tile, rows, term, panel);
+      if (SPREAD == 1 || target.keeps_lanes) {
+        target.write(tile, lists.places + top);
+      } else {
+        auto columns = gathered<SPREAD>(tile);
+        target.write(columns, lists.places + top);
+      }
+    }
+  }
+
+  // The whole product, in tiles of nearly equal height.
+  static void multiply(const Lists& lists, const char* left, const float* panel,
+                       const Target& target) {
+    const uint32_t tiles = parts(lists.height, TILE_ROWS), least = uint32_t(lists.height) / tiles;
+    const Int taller = lists.height - least * tiles,
+              lanes = target.columns * (target.keeps_lanes ? 1 : SPREAD);
+    const auto add_tiles = [&](Int height, Int top, Int count) {
+      with_tile<TILE_ROWS, most_vectors(SPREAD)>(height, lanes, [&]<int R, int V>(Tile<R, V>) {
+        multiply_tiles<R, V>(lists, left, panel, target, top, count);
+      });
+    };
+    if (taller) add_tiles(least + 1, 0, taller);
+    add_tiles(least, taller * (least + 1), tiles - taller);
+  }
+};
+
+using Product = void(const Lists&, const char* left, const float* panel, const Target&);
+
+template <bool PAIRS>
+Product* product_for(Int spread, Int run) {
+  if (spread > 1) return spread == 2 ? Form<PAIRS, 2>::multiply : Form<PAIRS, 4>::multiply;
+  return run == 4 ? Form<PAIRS, 1, 4>::multiply : Form<PAIRS, 1>::multiply;
+}
+
+// The quickest spread for so many columns, where the left factor's words come in runs of `words`.
+// Adding up the lanes has to be repaid by the `length` words of a sum.
+inline Int spread_for(Int columns, Int words, Int length) {
+  const auto cost = [=](Int spread) {
+    // A narrow tile loses a share of its time to the loads.
+    const double vectors = parts(columns * spread, LANES), step = vectors + 0.4 / vectors;
+    return step * length / spread + (spread > 1 ? 2 * vectors : 0);
   };
-  by_terms(lists, left, panel, LANES, target, add, [](auto& tile) INLINED {
-    UNROLLED for (int lanes = SPREAD; GATHERS && lanes > 1; lanes /= 2) {
-      UNROLLED for (int i = 0; i < tile.ROWS; i++) tile.sums[i][0] =
-          neighbour_sums(tile.sums[i][0]);
-    }
-  });
+  Int best = 1;
+  for (Int spread = 2; spread <= 4; spread *= 2) {
+    const bool fits = words % spread == 0 && columns * spread <= most_vectors(spread) * LANES;
+    if (fits && cost(spread) < cost(best)) best = spread;
+  }
+  return best;
 }
 
-// How many lanes each of so many columns gets, where the left factor has runs of `words`.
-inline Int spread_for(Int columns, Int words) {
-  return 4 * columns <= LANES && words % 4 == 0   ? 4
-         : 2 * columns <= LANES && words % 2 == 0 ? 2
-                                                  : 1;
-}
-
-// A panel's row for by_spread, whose columns have the lanes of get(0), get(1) and so on in turn.
+// Stores so many columns of a panel's row, up to one vector of them. Each has the lanes of get(0),
+// get(1) and so on in turn.
 template <class Get>
-INLINE Vec interleaved(Int spread, Get get) {
-  if (spread == 1) return get(0);
-  if (spread == 2) return low_halves(get(0), get(1));
-  return low_halves(low_halves(get(0), get(2)), low_halves(get(1), get(3)));
+INLINE void store_spread(float* to, Int spread, Int columns, Get get) {
+  if (spread == 1) return store(to, get(0));
+  const Vec a = spread == 2 ? get(0) : low_halves(get(0), get(2));
+  const Vec b = spread == 2 ? get(1) : low_halves(get(1), get(3));
+  store(to, low_halves(a, b));
+  if (columns * spread > LANES) store(to + LANES, high_halves(a, b));
 }
 
-// Each lane's two values, which are widened bfloat16, as a pair.
-INLINE Vec paired(Vec first, Vec second) { return (Vec)((Words)first >> 16 | (Words)second); }
-
-// Copies values, and fills the rest of the last vector with zeros.
+// A vector of `first` from j on, as words. Pairs take their other halves from `second`, or zeros.
 template <class T>
-INLINE void copy_padded(const T* from, Int count, float* to) {
-  along(count, [&](Int j, Int lanes) INLINED { store(to + j, load(from + j, lanes)); });
-}
-
-// The same for pairs of the values of two rows. Without a second row, it counts as zeros.
-template <class T>
-INLINE void copy_paired(const T* first, const T* second, Int count, float* to) {
-  along(count, [&](Int j, Int lanes) INLINED {
-    store(to + j, paired(load(first + j, lanes), second ? load(second + j, lanes) : Vec{}));
-  });
-}
-
-INLINE void copy(const float* from, Int count, float* to) {
-  along(count, [&](Int j, Int lanes) INLINED { store(to + j, load(from + j, lanes), lanes); });
+INLINE Vec words_of(bool in_pairs, const T* first, const T* second, Int j, Int count) {
+  const Vec x = load(first + j, count);
+  return in_pairs ? paired(x, second ? load(second + j, count) : Vec{}) : x;
 }
 
 // Fills a panel with some columns of `values` at the offsets `cells`: a row for each cell, or for
-// each pair of cells. Each value gets `spread` lanes.
+// each pair of cells.
 template <class T>
 APART void gather(const T* values, const Int* cells, Int count, Int columns, bool in_pairs,
                   Int spread, float* panel) {
-  for (Int i = 0; i < count; i += 1 + in_pairs, panel += padded(columns)) {
-    const T* row = values + cells[i];
-    if (in_pairs) {
-      copy_paired(row, i + 1 < count ? values + cells[i + 1] : nullptr, columns, panel);
-    } else {
-      prefetch(row, PANEL * sizeof(T));  // The next strip will need it.
-      copy_padded(row, columns, panel);
-    }
-    if (spread > 1) store(panel, interleaved(spread, [=](int) { return load(panel); }));
+  for (Int i = 0; i < count; i += 1 + in_pairs, panel += padded(columns * spread)) {
+    const T *const first = values + cells[i], *const second =
+                                                  i + 1 < count ? values + cells[i + 1] : nullptr;
+    along(columns, [=](Int j, Int lanes) INLINED {
+      const Vec x = words_of(in_pairs, first, second, j, lanes);
+      store_spread(panel + j * spread, spread, lanes, [=](int) { return x; });
+    });
   }
 }
 
