@@ -112,7 +112,7 @@ def test_new_weights_prompts_and_numbers_compile_nothing(llama, compilations):
 
     compilations.clear()
     complete(params, 0, 9)
-    assert 0 < len(compilations) <= 4
+    assert 0 < len(compilations) <= 3
     compilations.clear()
     complete(others, 1, 31)
     assert not compilations
@@ -124,8 +124,10 @@ def test_a_text_that_fills_its_row_goes_on_in_a_larger_cache(llama, slots, monke
     prompts, limits = random_prompts(1, 4, 20), [200, 5, 130, 60]
     options = {"key": KEY, "slots": slots, "repetition_penalty": 1.1}
     expected = model.complete(params, prompts, limits, **options)
-    rooms, make = [], programs.empty
-    monkeypatch.setattr(programs, "empty", lambda *args: rooms.append(args[2]) or make(*args))
+    rooms, make = [], programs.empty_on_host
+    monkeypatch.setattr(
+        programs, "empty_on_host", lambda *args: rooms.append(args[2]) or make(*args)
+    )
     for name in ("_LARGEST_USUAL_LIMIT", "_FIRST_TOKENS", "_ROOM_FOR_A_CHAT", "_ROOM_FOR_A_BATCH"):
         monkeypatch.setattr(sizes, name, 32)
     assert_same(model.complete(params, prompts, limits, **options), expected)
@@ -211,6 +213,8 @@ def test_ctrl_c_keeps_what_is_finished_and_a_bar_counts_it(llama, monkeypatch, c
         ([[1]], 2, {"min_p": 2, "key": KEY}, ValueError, "min_p"),
         ([[1]], 2, {"do_sample": True}, TypeError, "Use key="),
         ([[1]], 2, {"process": lambda x, _: x[:2]}, lj.ShapeError, "process gets"),
+        ([[1]], 2, {"process": lambda x, _: x > 0}, TypeError, "gave booleans"),
+        ([{"input_ids": [1]}], 2, {}, TypeError, "whole outputs"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(
@@ -240,6 +244,29 @@ class Own(lj.models.Decoder):
 
     def __call__(self, params, ids):
         return self.decode(params, ids, self.init_cache(*ids.shape, "float32"), ids >= 0)[0]
+
+
+@pytest.mark.parametrize("mistake", ["positions", pytest.param("mask", marks=long)])
+def test_a_decoder_that_reads_its_padding_is_refused(mistake):
+    class Wrong(Own):
+        def decode(self, params, ids, cache, mask):
+            if mistake == "mask":
+                return super().decode(params, ids, cache, mask | True)
+            places = cache.position + jnp.arange(ids.shape[1])
+            return super().decode(params, (ids + places[None]) % 23, cache, mask)
+
+    model = Wrong()
+    with pytest.raises(ValueError, match="has padding before it"):
+        model.generate(model.init(KEY), [1, 2, 3], 4)
+
+
+def test_prompts_as_tokenizers_give_them(llama):
+    model, params = llama
+    prompts = random_prompts(0, 4, 9)
+    expected = model.complete(params, prompts, 3, slots=3)
+    for given in (np.array([*map(np.array, prompts)], object), [np.array([x]) for x in prompts]):
+        assert_same(model.complete(params, given, 3, slots=3), expected)
+    assert_same(model.complete(params, [np.array(prompts[:1])] * 3, 3, slots=3), expected[:1] * 3)
 
 
 def test_a_decoder_of_ones_own():

@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
+import sys
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,18 +13,22 @@ import numpy as np
 
 from lampjax.autodiff.passes import state_of
 from lampjax.core.bounds import Faults
+from lampjax.core.convert import is_half
 from lampjax.core.errors import NonFiniteError
 from lampjax.models.generation import chat, programs
-from lampjax.models.generation.layout import Layout
+from lampjax.models.generation.layout import CacheLayout
 from lampjax.models.generation.plan import Plan
 from lampjax.models.generation.samples import Sample
 from lampjax.models.generation.search import BeamState, Texts
 from lampjax.models.generation.sizes import Sizer, Sizes, padded_length
 from lampjax.nn.cache import with_position
+from lampjax.params.module import describe
 from lampjax.params.sharding import in_place_of_ambient
 
 #: A compiled loop returns after this many tokens, so that Ctrl-C does not wait long.
 _MOST_STEPS = 64
+#: The latest of the users' decoders that have been found to ignore their padding.
+_ignore_padding: collections.deque[Any] = collections.deque(maxlen=8)
 
 
 class Sources(NamedTuple):
@@ -46,7 +52,7 @@ class Engine:
         sources: Sources | None,
     ) -> None:
         self.given_params = state_of(params, "generate", own_keys=False).registry.freeze("*")
-        self.layout = Layout.of(self.given_params)
+        self.layout = CacheLayout.of(self.given_params)
         self.params = self.layout.put(self.given_params)
         self.model, self.plan, self.samples, self.sources = model, plan, samples, sources
         self.sizer = Sizer(model, self.params, self.layout.is_gpu)
@@ -101,19 +107,18 @@ class _Round:
             self._sizes, self._staged.cache = sizes._replace(room=kept.room), kept.cache
         else:
             self._already_read = 0
-        self._longest = padded_length(max(len(x.text) for x in samples), sizes.piece)
+        self._longest = sizer.room_taken(max(len(x.text) for x in samples), sizes.piece)
         self._dtype = programs.logits_dtype(engine.params)
         plan = engine.plan.for_room(model.vocabulary, self._sizes.room, self._dtype)
         self._plan = engine.layout.put(plan)
 
-        # The longest go first, so that few slots are idle at the end.
-        by_length = sorted(samples, key=lambda x: (len(x.tokens) - x.limit, -len(x.prompt)))
+        by_length = sorted(samples, key=_place_in_queue)
         alike = itertools.groupby(by_length, lambda x: x if len(x.tokens) else x.prompt_number)
         self._waiting = collections.deque(list(group) for _, group in alike)
         #: For each slot in use, its sample, and how many more steps that may take.
         self._occupants: dict[int, Sample] = {}
         self._steps_left = np.zeros(sizes.slots, int)
-        self._texts = engine.layout.put(idle_texts(self._sizes, width, self._dtype))
+        self._texts = _placed_idle_texts(engine.layout, self._sizes, width, self._dtype)
         #: The large cache and its context. With one row, the small cache serves as both, unless
         #: it must keep a prompt for further samples.
         self._slots: Any = None
@@ -144,7 +149,8 @@ class _Round:
                 yield
 
     def keep_for_the_next_turn(self) -> None:
-        if self._is_chat and self._has_read_all:
+        # An unfinished stream may be closed while Python exits, when JAX is already gone.
+        if self._is_chat and self._has_read_all and not sys.is_finalizing():
             kept = chat.KeptCache(self._slots[0], self._sizes.room, self._samples[0].text[:-1])
             chat.keep(kept, self._setup, self._engine.given_params)
 
@@ -156,20 +162,49 @@ class _Round:
 
     def _read(self) -> None:
         """Takes the next few prompts through the small cache."""
-        engine, staged, (_, _, readers, piece) = self._engine, self._staged, self._sizes
+        engine, staged, sizes = self._engine, self._staged, self._sizes
+        readers, piece = sizes.readers, sizes.piece
         groups = [self._waiting.popleft() for _ in range(min(readers, len(self._waiting)))]
         staged.samples.extend((x, row) for row, group in enumerate(groups) for x in group)
         rows = [groups[min(row, len(groups) - 1)][0] for row in range(readers)]
         if engine.sources is not None:
             self._encode(engine.sources, rows)
+        if not engine.sizer.cache.is_by_row and engine.model not in _ignore_padding:
+            self._check_that_padding_is_ignored(rows)
         # The first piece is written whole, with its padding.
-        start = min(self._already_read, self._sizes.room - piece)
-        self._clear_small_cache(start)
+        start = min(self._already_read, sizes.room - piece)
         texts = [x.text[start:] for x in rows]
-        ids = _ending_together(texts, padded_length(max(map(len, texts)), piece), -1, np.int32)
-        for part in np.split(ids, ids.shape[1] // piece, 1):
+        self._read_texts(texts, padded_length(max(map(len, texts)), piece), start)
+
+    def _read_texts(self, texts: Sequence[Any], width: int, start: int = 0) -> None:
+        """Reads texts, padded to `width`, after the first `start` tokens of the small cache."""
+        staged = self._staged
+        self._clear_small_cache(start)
+        ids = _ending_together(texts, width, -1, np.int32)
+        for part in np.split(ids, width // self._sizes.piece, 1):
             arrays = staged.cache, staged.context, np.maximum(part, 0), part >= 0
-            staged.logits, staged.cache = self._call(programs.read, engine.params, *arrays)
+            staged.logits, staged.cache = self._call(programs.read, self._engine.params, *arrays)
+
+    def _check_that_padding_is_ignored(self, rows: list[Sample]) -> None:
+        """Reads the same tokens with padding and without, which must give the same logits."""
+        model, piece = self._engine.model, self._sizes.piece
+        if not model.reads_in_pieces or self._sizes.room < 2 * piece:
+            return
+        logits = []
+        for width in (piece, 2 * piece):
+            self._read_texts([np.resize(x.text, piece) for x in rows], width)
+            logits.append(np.asarray(self._staged.logits))
+        finite = np.isfinite(logits[0])
+        first, second = (x[finite] for x in logits)
+        share = 0.2 if is_half(programs.weights_dtype(self._engine.params)) else 0.005
+        if first.size and not np.abs(first - second).max() <= share * np.ptp(first) + 1e-5:
+            raise ValueError(
+                f"{describe(model)}.decode gives other logits when a prompt has padding "
+                "before it, and generation pads even a single prompt. Pass the mask on to every "
+                "layer that mixes tokens, and count positions from the real tokens alone: "
+                "cache.positions(mask) does that for a KeyValueCache."
+            )
+        _ignore_padding.append(model)
 
     def _encode(self, sources: Sources, rows: list[Sample]) -> None:
         numbers = np.array([x.prompt_number for x in rows])
@@ -183,7 +218,7 @@ class _Round:
 
     def _clear_small_cache(self, start: int) -> None:
         """Empties it, but for its first `start` tokens. The first call also makes the large one."""
-        engine, staged, (slots, room, readers, _) = self._engine, self._staged, self._sizes
+        engine, staged, (slots, room, readers, *_) = self._engine, self._staged, self._sizes
         facts = engine.sizer.cache
         if self._has_one_row and self._slots is not None:
             staged.cache = self._slots[0]
@@ -197,22 +232,21 @@ class _Round:
                 not x.ndim for x in jax.tree.leaves(staged.context)
             )
             self._setup = self._setup._replace(maps_rows=has_scalars)
+        # Our own caches begin as zeros, which a CPU needs no program for.
+        is_plain = facts.is_by_row and not staged.context and engine.layout.is_one_cpu
+        empty = programs.empty_on_host if is_plain else programs.empty
         shapes = programs.weights_dtype(engine.params), room, readers, rows
-        staged.cache, large = engine.layout.put(
-            programs.empty(self._setup, *shapes, staged.context)
-        )
+        staged.cache, large = engine.layout.put(empty(self._setup, *shapes, staged.context))
         self._slots = large or self._slots
 
     def _admit(self) -> None:
         """Moves as many of the samples that have been read as one call can into free slots."""
         staged, sizes = self._staged, self._sizes
         free = [slot for slot in range(sizes.slots) if slot not in self._occupants]
-        targets = free[: min(sizes.readers, len(staged.samples))]
+        targets = free[: min(sizes.moves, len(staged.samples))]
         moves = [(*staged.samples.popleft(), slot) for slot in targets]
         # A call has a fixed number of moves, so it may make the last one several times.
-        samples, sources, slots = zip(
-            *moves, *moves[-1:] * (sizes.readers - len(moves)), strict=True
-        )
+        samples, sources, slots = zip(*moves, *moves[-1:] * (sizes.moves - len(moves)), strict=True)
         texts = self._texts_of(samples)
         self._occupants.update(zip(slots, samples, strict=True))
         self._steps_left[list(slots)] = texts.capacity - texts.count - 1
@@ -297,6 +331,14 @@ class _Round:
                 self._engine.finished += 1
 
 
+def _place_in_queue(sample: Sample) -> tuple[int, int]:
+    """Long answers go first, so that few slots are idle at the end.
+
+    Those of about the same limit are sorted by their prompts, which then need little padding.
+    """
+    return -(sample.limit - len(sample.tokens)).bit_length(), -len(sample.prompt)
+
+
 def idle_texts(sizes: Sizes, width: int, dtype: Any) -> Texts:
     """The texts of slots that are all free, each of which has `width` beams."""
     zeros, no = np.zeros(sizes.slots, np.int32), np.zeros(sizes.slots, bool)
@@ -316,6 +358,12 @@ def idle_texts(sizes: Sizes, width: int, dtype: Any) -> Texts:
         has_failed=no,
         beams=BeamState(tokens, log_probs, scores, scores, zeros) if width > 1 else None,
     )
+
+
+@functools.lru_cache(maxsize=2)
+def _placed_idle_texts(layout: CacheLayout, sizes: Sizes, width: int, dtype: Any) -> Texts:
+    """To place them takes longer than a small model takes to generate."""
+    return layout.put(idle_texts(sizes, width, dtype))
 
 
 def _ending_together(rows: Sequence[Any], width: int, padding: int, dtype: Any) -> Any:

@@ -11,19 +11,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from lampjax import autodiff
 from lampjax.autodiff.audit import auditing
 from lampjax.core import context as ambient
+from lampjax.core import devices
 from lampjax.core.bounds import Faults, check_index, checked_jit, poison
 from lampjax.core.convert import is_float, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import unwrap
 from lampjax.core.tuning import TunedJit
-from lampjax.models.generation.layout import Layout
+from lampjax.models.generation.layout import CacheLayout
 from lampjax.models.generation.plan import Plan
 from lampjax.models.generation.search import Texts, where_rows
+from lampjax.ops.cache import cpu_skips_empty_slots, written_at
 from lampjax.params.module import architecture_of, describe
 
 if TYPE_CHECKING:
@@ -36,7 +39,7 @@ class Setup(NamedTuple):
     """What the programs are compiled for. It is their static first argument."""
 
     model: Any
-    layout: Layout
+    layout: CacheLayout
     #: Whether each row of the large cache is a cache of its own, for a batch of one, which runs
     #: under `vmap`. A scalar in a cache, such as a position, could not otherwise differ by row.
     maps_rows: bool = False
@@ -74,7 +77,7 @@ def _inference(f: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) ->
 
 def weights_dtype(params: Any) -> jnp.dtype:
     """That of the largest weight, so that small float32 ones beside half precision do not count."""
-    floats = [x for x in params.arrays().values() if is_float(x.dtype)]
+    floats = [x for x in jax.tree.leaves(params) if is_float(x.dtype)]
     return max(floats, key=lambda x: x.size).dtype if floats else jnp.dtype("float32")
 
 
@@ -126,6 +129,15 @@ def empty(setup: Setup, dtype: Any, room: int, readers: int, rows: int, context:
     return setup.layout.split((cache, jax.tree.map(repeated, (cache, context)) if rows else None))
 
 
+def empty_on_host(
+    setup: Setup, dtype: Any, room: int, readers: int, rows: int, context: Any
+) -> Any:
+    """What `empty` gives, if that is all zeros. It compiles nothing."""
+    shapes = empty.eval_shape(setup, dtype, room, readers, rows, context)
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    return jax.device_put(zeros, setup.layout.whole)
+
+
 @functools.partial(_Program, donated=(2,))
 def read(setup: Setup, params: Any, cache: Any, context: Any, ids: Array, real: Array) -> Any:
     """The logits after a piece of some prompts, and their cache."""
@@ -161,14 +173,13 @@ def admit(
         taken = small[sources] if small.ndim else jnp.broadcast_to(small, rows.shape)
         return _with_rows(large, rows, taken.reshape(len(rows), *large.shape[1:]))
 
-    texts = jax.tree.map(lambda old, new: _with_rows(old, move.targets, new), texts, new)
+    texts = jax.tree.map(lambda old, x: _with_rows(old, move.targets, x), texts, new)
     return setup.layout.split(jax.tree.map(placed, slots, staged)), setup.layout.kept_whole(texts)
 
 
 def _with_rows(x: Array, rows: Array, new: Array) -> Array:
-    if len(rows) == 1:
-        return lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), rows[0], 0)
-    return x.at[rows].set(new.astype(x.dtype))
+    new = new.astype(x.dtype)
+    return written_at(rows, x, new, -x.ndim) if len(rows) == 1 else x.at[rows].set(new)
 
 
 def _step(
@@ -250,7 +261,7 @@ def whole(
         has_failed=no,
     )
     texts, _ = plan.extended(model.rules, plan.search.started(texts), logits)
-    setup = Setup(model, Layout())
+    setup = Setup(model, CacheLayout())
     _, texts = _steps(setup, params, plan, context, cache, texts, count, 1)
     # A text that has stopped repeats its last token.
     places = jnp.minimum(jnp.arange(count)[None] - texts.count[:, None], -1) + length + count
@@ -282,7 +293,12 @@ def _check_rows(model: "Decoder", tree: Any, rows: int) -> None:
 
 
 def _while(go_on: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:
-    """XLA reshapes axes of length 1 away by itself, and then copies the cache at every step."""
+    """A loop whose state has no axes of length 1, unless the native kernels write its cache.
+
+    XLA would otherwise reshape those axes away by itself, and then copy the cache at every step.
+    """
+    if cpu_skips_empty_slots() and devices.local_gpu() is None:
+        return lax.while_loop(go_on, step, state)
     shapes = [jnp.shape(x) for x in jax.tree.leaves(state)]
 
     def squeezed(state: Tree) -> Tree:
