@@ -157,19 +157,27 @@ def _sliding(rng, groups, axes=2):
     return Sliding(sizes(rng, *[(1, 3)] * axes), pads, sizes(rng, *[(1, 2)] * axes), groups)
 
 
+def in_any_float(rng, *arrays):
+    dtype = any_float(rng)
+    return tuple(None if x is None else x.astype(dtype) for x in arrays)
+
+
 def convolve(rng):
-    axes = one_of(rng, 2, 2, 3)
+    axes = one_of(rng, 1, 2, 2, 3)
     groups, reads, writes = sizes(rng, (1, 2), *[one_of(rng, (1, 10), (8, 70)) for _ in "rw"])
+    groups, reads, writes = (writes, 1, 1) if rng.random() < 0.25 else (groups, reads, writes)
     x = floats(rng, *sizes(rng, (1, 3), *[(5, 9)] * axes), groups * reads)
     w = floats(rng, *sizes(rng, *[(1, 3)] * axes), reads, groups * writes)
     bias = one_of(rng, None, floats(rng, groups * writes))
-    return _sliding(rng, groups, axes), (x, w / np.float32(w[..., 0].size ** 0.5), bias)
+    arrays = in_any_float(rng, x, w / np.float32(w[..., 0].size ** 0.5), bias)
+    return _sliding(rng, groups, axes), arrays
 
 
 def convolve_transposed(rng):
     x = floats(rng, *sizes(rng, (1, 3), (5, 7), (5, 7), (1, 20)))
     w = floats(rng, *sizes(rng, (1, 3), (1, 3)), x.shape[3], *sizes(rng, (1, 20)))
-    return _sliding(rng, 1), (x, w / 4, one_of(rng, None, floats(rng, w.shape[3])))
+    bias = one_of(rng, None, floats(rng, w.shape[3]))
+    return _sliding(rng, 1), in_any_float(rng, x, w / 4, bias)
 
 
 def cross_entropies(rng):

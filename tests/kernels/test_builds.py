@@ -231,7 +231,7 @@ def convolve_3_by_3(rng):
 def convolve(rng, channels=None):
     """`channels` is the groups, and the channels that each reads and writes."""
     groups, reads, writes = channels or (1, *odd(rng, 150, 80))
-    cells, kernel = one_of(rng, ((14, 14), (4, 4)), ((1, 300), (1, 20)), ((5, 9, 30), (3, 3, 5)))
+    cells, kernel = one_of(rng, ((14, 14), (4, 4)), ((300,), (20,)), ((5, 9, 30), (3, 3, 5)))
     cells, kernel = odd(rng, *cells), odd(rng, *kernel)
     pads = tuple(sizes(rng, (0, k), (0, k)) for k in kernel)
     stride, dilation = sizes(rng, *[(1, 3)] * len(cells)), sizes(rng, *[(1, 2)] * len(cells))
@@ -239,7 +239,15 @@ def convolve(rng, channels=None):
     x = floats(rng, *odd(rng, 7), *cells, groups * reads)
     w = floats(rng, *kernel, reads, groups * writes) / np.float32(math.prod(kernel) * reads) ** 0.5
     bias = one_of(rng, None, floats(rng, groups * writes))
-    return Sliding(stride, pads, dilation, groups), (x, w, bias)
+    return Sliding(stride, pads, dilation, groups), samples.in_any_float(rng, x, w, bias)
+
+
+def convolve_many_channels(rng):
+    """They take several slabs, and a copy of the source for the weights' gradient."""
+    reads, writes = one_of(rng, (256, 260), (one_of(rng, 401, 402), *odd(rng, 40)))
+    x, w = floats(rng, *odd(rng, 2, 6, 7), reads), floats(rng, 3, 2, reads, writes) / np.float32(40)
+    sliding = Sliding(sizes(rng, (1, 2), (1, 2)), ((1, 1), (1, 0)), (1, 1))
+    return sliding, samples.in_any_float(rng, x, w, floats(rng, writes))
 
 
 def convolve_in_groups(rng):
@@ -325,6 +333,7 @@ CASES = {
     convolve_3_by_3: ("convolve", "native convolution"),
     convolve_depthwise: ("convolve", "native convolution"),
     convolve_in_groups: ("convolve", "native convolution"),
+    convolve_many_channels: ("convolve", "native convolution"),
     samples.convolve_transposed: ("convolve_transposed", "native transposed convolution"),
     samples.resample: ("resample", "native resampling"),
     integer_product: ("integer_product", "native product with integers"),

@@ -2,12 +2,21 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
 import lampjax as lj
-from tests.kernels.compare import assert_same, higher_order, mapped, normal
+from tests.kernels.compare import (
+    assert_same,
+    bare,
+    first_order,
+    higher_order,
+    mapped,
+    normal,
+    quickly,
+)
 
 LAYOUT = ("NHWC", "HWIO", "NHWC")
 
@@ -26,7 +35,7 @@ def scattered(x, w, stride=1, padding=0, output_padding=0, dilation=1):
     s, p, extra, d = map(pair, (stride, padding, output_padding, dilation))
     reach = [(x.shape[1 + i] - 1) * s[i] + 1 for i in (0, 1)]
     size = [reach[i] + (w.shape[i] - 1) * d[i] + extra[i] for i in (0, 1)]
-    y = jax.numpy.zeros((len(x), *size, w.shape[3]))
+    y = jnp.zeros((len(x), *size, w.shape[3]))
     for a, b in np.ndindex(w.shape[:2]):
         top, left = a * d[0], b * d[1]
         y = y.at[:, top : top + reach[0] : s[0], left : left + reach[1] : s[1]].add(x @ w[a, b])
@@ -85,6 +94,30 @@ def test_a_3_by_3_convolution_is_exact_on_whole_numbers_and_keeps_to_its_windows
     x, w = (np.round(4 * a) for a in normal(4, (2, 11, 11, 16), (3, 3, 16, 16)))
     x[0, 4, 5, 0], x[1, 10, 0, 3] = np.nan, np.nan
     np.testing.assert_array_equal(lj.conv2d(x, w, padding=1), reference(x, w, padding=1))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        ((2, 7, 9, 3), (3, 3, 3, 24), {"stride": 2, "padding": 1}),
+        ((1, 5, 5, 200), (3, 3, 200, 70), {"padding": 1}),
+        ((3, 5, 6, 16), (2, 3, 16, 16), {"padding": 1}),
+        ((3, 5, 6, 24), (3, 3, 8, 12), {"groups": 3}),
+        ((2, 6, 33, 20), (3, 5, 1, 20), {"groups": 20, "dilation": 2, "padding": 3}),
+        ((2, 4, 40, 5), (1, 31, 1, 5), {"groups": 5, "stride": 2, "padding": (0, 15)}),
+    ],
+)
+def test_bfloat16_is_rounded_once(x, w, options):
+    """On small whole numbers, whose sums are exact in float32."""
+    x, w = (np.round(4 * a) for a in normal(5, x, w))
+    ours, theirs = (functools.partial(f, **options) for f in (lj.conv2d, reference))
+    got = quickly(functools.partial(first_order, bare(ours)))(
+        *(a.astype(jnp.bfloat16) for a in (x, w))
+    )
+    expected = quickly(functools.partial(first_order, theirs))(x, w)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(a, b.astype(jnp.bfloat16))
 
 
 def test_a_nan_reaches_only_the_cells_that_the_kernel_spreads_it_to(both_forms):

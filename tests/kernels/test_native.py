@@ -44,6 +44,10 @@ CASES = {
     "attend": lambda: (functools.partial(lj.attention, causal=True), [(2, 70, 2, 8)] * 3),
     "climb": lambda: (on_trees(), [(3, 8, 8)]),
     "convolve": lambda: (lj.conv2d, [(2, 6, 6, 16), (3, 3, 16, 8)]),
+    "depthwise_convolve": lambda: (
+        functools.partial(lj.conv2d, groups=20),
+        [(2, 6, 9, 20), (3, 3, 1, 20)],
+    ),
     "normalize": lambda: (lj.layer_norm, [(130, 130), (130,)]),
     "product": lambda: (lj.linear, [(64, 200), (200, 200)]),
     "short_product": lambda: (

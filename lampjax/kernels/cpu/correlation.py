@@ -26,7 +26,7 @@ _FEW_INPUTS = 32
 
 
 class Geometry(NamedTuple):
-    """A convolution's sizes along one to three axes. The last window ends where the padding does."""
+    """A convolution's sizes along 1 to 3 axes. The last window ends where the padding does."""
 
     image: tuple[int, ...]
     kernel: tuple[int, ...]

@@ -25,7 +25,7 @@ class _Problem(NamedTuple):
     role: str
     #: Along three axes.
     geometry: Geometry
-    #: Those of x, w and y as volumes. The arrays keep their own, as XLA copies bfloat16 to reshape it.
+    #: x, w and y as volumes. The arrays keep their shapes, as XLA copies bfloat16 to reshape it.
     shapes: dict[str, Shape]
     a: Array
     b: Array
@@ -86,7 +86,7 @@ def _directly(problem: _Problem) -> Array:
         a, b = (b, a) if is_from_y else (a, b)
     source, cells = (shapes[name] for name in ("yx" if is_from_y else "xy"))
     depth, is_turned = source[4] // groups, is_from_y != geometry.swapped
-    # A pair is two channels, but for the weights it is two cells, which takes a copy for each group.
+    # A pair is two channels. For the weights it is two cells, which takes a copy for each group.
     suits_pairs = depth > 1 if role != "w" else groups == 1 or depth >= 16
     if not (_has_pairs(problem) and suits_pairs):
         a = widened(a)
@@ -155,7 +155,7 @@ def _depthwise(problem: _Problem) -> Array:
 
 
 def _undilated(cells: int, cell: int, cell_step: int, *rest: int) -> list[tuple[int, ...]]:
-    """A dilated segment as several, whose cells lie as far apart as its taps and so share values."""
+    """A dilated segment as several, whose cells lie as far apart as its taps, to share loads."""
     *taps, source, stride, dilation = rest
     parts = dilation if stride == 1 and 1 < dilation <= cells // 5 else 1
     return [
