@@ -4,6 +4,7 @@
 """
 
 import functools
+import math
 import os
 import subprocess
 import threading

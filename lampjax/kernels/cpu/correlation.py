@@ -44,10 +44,14 @@ class Geometry(NamedTuple):
 
     def with_axes(self, count: int) -> "Geometry":
         """The same, with first axes of one cell to make up that many."""
-        image, kernel, stride, pads, dilation, *rest = self
-        ones = (1,) * (count - len(image))
-        pads = ((0, 0),) * len(ones) + pads
-        return Geometry(ones + image, ones + kernel, ones + stride, pads, ones + dilation, *rest)
+        ones = (1,) * (count - len(self.image))
+        return self._replace(
+            image=ones + self.image,
+            kernel=ones + self.kernel,
+            stride=ones + self.stride,
+            pads=((0, 0),) * len(ones) + self.pads,
+            dilation=ones + self.dilation,
+        )
 
 
 def compute(role: str, geometry: Geometry, a: Array, b: Array) -> Array:
@@ -62,8 +66,8 @@ def compute(role: str, geometry: Geometry, a: Array, b: Array) -> Array:
     if len(geometry.kernel) == 2:
         return form(a, b, geometry)
     # A volume's convolution is a sum over the kernel's layers, of convolutions of images.
-    image, kernel, stride, pads, dilation, *rest = geometry
-    flat = Geometry(image[1:], kernel[1:], stride[1:], pads[1:], dilation[1:], *rest)
+    image, kernel, stride, pads, dilation, groups, sharded, *_ = geometry
+    flat = Geometry(image[1:], kernel[1:], stride[1:], pads[1:], dilation[1:], groups, sharded)
     layers = functools.partial(_layers, geometry)
     if role == "w":
         return jnp.stack([form(x, lax.collapse(b, 0, 2), flat) for x in layers(a)])

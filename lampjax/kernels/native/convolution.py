@@ -204,7 +204,7 @@ def _cut(
     # The cells at which a tap enters the source, or leaves it.
     edges = {-((place - end) // stride) for place in reads.values() for end in ends}
     cuts = sorted({0, len(cells)} | {i for i in edges if 0 < i < len(cells)})
-    rows = []
+    rows: list[tuple[int, ...]] = []
     for first, end in itertools.pairwise(cuts):
         places = {tap: place + first * stride for tap, place in reads.items()}
         inside = [
@@ -249,7 +249,9 @@ def _by_winograd(problem: _Problem) -> Array:
         read.append(
             _inside(first + dilation * np.arange(4 if axis else kernel) - before, source[axis])
         )
-    rows = np.hstack([_stacked(*written[:2], cells[1]), _stacked(*read[:2], source[1])])
+    rows = np.hstack(
+        [_stacked(written[0], written[1], cells[1]), _stacked(read[0], read[1], source[1])]
+    )
     tables = rows, np.hstack([written[2], read[2]])
 
     # A volume is one tall image, and a layer of the kernel has nine taps.

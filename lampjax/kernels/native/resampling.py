@@ -60,7 +60,8 @@ def _table(
     options: Resampling, axes: Sequence[tuple[int, int]], transposed: bool
 ) -> list[npt.NDArray[Any]]:
     """The Taps of source/resampling.h, for some axes (old, new) that are flattened into one."""
-    reads, weights = np.zeros((1, 1), int), np.ones((1, 1))
+    reads: npt.NDArray[Any] = np.zeros((1, 1), int)
+    weights: npt.NDArray[Any] = np.ones((1, 1))
     for old, new in axes:
         places, shares = taps(options, old, new)
         reads = (reads[:, None, :, None] * old + places[:, None]).reshape(len(reads) * new, -1)

@@ -22,7 +22,7 @@ class Resampling(NamedTuple):
 
 
 def resample(options: Resampling, x: Array) -> Array:
-    """x (..., *spatial, channels) at the new size. "nearest" takes any dtype, and the rest floats."""
+    """x (..., *spatial, channels) at the new size. Only "nearest" takes more than floats."""
     first = x.ndim - 1 - len(options.size)
     if options.kind == "nearest":
         for axis, new in enumerate(options.size, first):
