@@ -88,13 +88,13 @@ def _directly(problem: _Problem) -> Array:
     depth, is_turned = source[4] // groups, is_from_y != geometry.swapped
     # A pair is two channels. For the weights it is two cells, which takes a copy for each group.
     suits_pairs = depth > 1 if role != "w" else groups == 1 or depth >= 16
-    if not (_has_pairs(problem) and suits_pairs):
-        a = widened(a)
     # Each cell near an end of a line has taps of its own. With few lines, those fill no tile.
     is_thin = math.prod(shapes["y"][:3]) < 4 and geometry.kernel[2] > 7
     tables = _segments(problem, is_from_y, pads_columns=is_thin)
     if is_thin:
         a, source = _padded_for(tables[2], a, source)
+    if a.dtype == jnp.bfloat16 and not (_has_pairs(problem) and suits_pairs):
+        a = widened(a.ravel())  # XLA converts a short last axis slowly.
     if role != "w":
         settings = [*source, *cells, *shapes["w"], groups, is_turned]
         return library.call("convolve", [a, *tables, b, bias], [result], settings)[0]
@@ -227,7 +227,7 @@ def _suits_winograd(problem: _Problem) -> bool:
     reads = math.prod(int(table[:, 0] @ table[:, 3]) for table in _segments(problem, False))
     return (
         w[3] % 16 == w[4] % 16 == 0
-        and y[0] * y[1] * squares >= 32
+        and y[0] * y[1] * squares >= (128 if geometry.swapped else 32)
         and reads >= 1.35 * 16 * squares * y[1] * w[0]
     )
 
