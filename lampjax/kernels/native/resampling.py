@@ -22,12 +22,12 @@ def _supports(options: Resampling, x: Array) -> bool:
 
 
 def _suits_xla(options: Resampling, x: Array) -> bool:
-    """Whether XLA's forward pass is as fast. It has the merit of fusing with what comes next."""
+    """Whether XLA's forward pass is faster, as it is where the channels fill no vector."""
     axes = len(options.size)
     shrinks = math.prod(options.size) < math.prod(x.shape[-1 - axes : -1])
     if options.antialias or (shrinks and options.kind != "nearest"):
         return False
-    return x.shape[-1] < 32 or axes <= (2 if x.dtype == jnp.float32 else 1)
+    return x.shape[-1] < 16
 
 
 def _forward(options: Resampling, x: Array) -> tuple[Array, None]:
