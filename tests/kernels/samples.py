@@ -301,7 +301,8 @@ def moments(rng):
 
 
 def rescale(rng):
-    x = floats(rng, *sizes(rng, (1, 3), (200, 999), (8, 99)), dtype=any_float(rng))
+    shape = sizes(rng, (1, 3), (200, 999), one_of(rng, (8, 99), (16, 16)))
+    x = floats(rng, *shape, dtype=any_float(rng))
     mean, var, *affine = floats(rng, 4, x.shape[2])
     narrow = [vector.astype(x.dtype) for vector in affine]
     return 1e-5, (x, mean, 0.5 + var**2, *one_of(rng, affine, narrow, (None, None)))

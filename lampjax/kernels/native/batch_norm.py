@@ -1,6 +1,6 @@
-"""Batch norm's sums over the rows, and its result in bfloat16, which XLA is slow to round.
+"""Batch norm's sums over the rows. XLA fuses the rest with the layers round it.
 
-XLA fuses the rest with the layers round it.
+The result is native too where XLA's loop is slow: in bfloat16, and for 16 channels.
 """
 
 import functools
@@ -41,7 +41,8 @@ def _moments(_: None, x: Array) -> tuple[Array, Array]:
 def _rescale(
     eps: float, x: Array, mean: Array, var: Array, gain: Array | None, bias: Array | None
 ) -> tuple[Array, None]:
-    if gain is None or bias is None or not x.dtype == gain.dtype == jnp.bfloat16:
+    is_slow = x.dtype == jnp.bfloat16 or (x.dtype == jnp.float32 and x.shape[-1] == 16)
+    if gain is None or bias is None or gain.dtype != x.dtype or not is_slow:
         return rescale(eps, x, mean, var, gain, bias), None
     vectors = map(widened, (mean, lax.rsqrt(widened(var) + eps) * gain, bias))
     return library.call("rescale_columns", [x, *vectors], [library.like(x)])[0], None
