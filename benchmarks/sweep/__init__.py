@@ -6,5 +6,5 @@ generator, draws a shape from it, and returns a `Case`.
 
 FAMILIES = (
     *("norms", "pooling", "linear", "activations", "losses", "attention", "recurrent"),
-    *("composites", "reductions"),
+    *("convolutions", "composites", "reductions"),
 )

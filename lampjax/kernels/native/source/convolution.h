@@ -1,138 +1,316 @@
-// Convolution of NHWC images with HWIO weights, as products whose left factor is read in place.
-//
-// The geometry comes as two tables: for each row, and for each column, of the result, which row or
-// column of the source each tap reads, or -1. Taps that read nothing are skipped.
+// Convolution in any groups, with the vectors along a group's output channels. A source in bfloat16
+// is multiplied as pairs. Sums are in float32.
 #pragma once
 
-#include "call.h"
-#include "tiles.h"
+#include "regions.h"
+#include "terms.h"
 
 namespace convolving {
 
-struct Source {
-  Array image, rows, columns;
-  // How many values a tap reads. If that is more than the channels, they run on into the next
-  // cells.
-  Int depth;
-  const float* const data = image.data();
-  const int32_t *const row_table = rows.data<int32_t>(), *const column_table =
-                                                             columns.data<int32_t>();
-  const Int height = image[1], width = image[2], channels = image[3];
-  const Int tall = rows[1], wide = columns[1], taps = tall * wide;
+// Up to a panel of the result's channels, from channel j of a group on.
+struct Strip {
+  Int group, j, columns;
+};
 
-  // What tap (a, b) reads for the result's cell (y, x) in example n, or null.
-  INLINE const float* at(Int n, Int y, Int x, Int a, Int b) const {
-    const Int row = row_table[y * tall + a], column = column_table[x * wide + b];
-    return (row | column) < 0 ? nullptr : data + ((n * height + row) * width + column) * channels;
+// Some strips in a row, which one job takes.
+struct Block {
+  Int group, j, count, width;
+
+  // Calls use(i, strip) for each.
+  template <class Use>
+  INLINE void each(Use use) const {
+    Strip strip{group, j, 0};
+    for (Int i = 0; i < count; i++) {
+      strip.columns = min(PANEL, width - strip.j);
+      use(i, strip);
+      if ((strip.j += PANEL) >= width) strip.group++, strip.j = 0;
+    }
+  }
+};
+
+struct Grouped : Geometry {
+  using Geometry::Geometry;
+
+  const bool in_pairs = source.is_half();
+  // The channels that a group reads, and those that it writes.
+  const Int depth = source[4] / groups, width = result[4] / groups;
+  const Int strips = groups * parts(width, PANEL);
+  // To read and write a cell costs as much as some multiplications.
+  const Int threads = call.threads(1.0 * uses() * groups * padded(width) * (taps * depth + 16));
+  const Int jobs = threads > 1 ? 4 * threads : 1;
+
+  const char* first_read(Strip strip) const {
+    return source.bytes() + strip.group * depth * source.item_size();
+  }
+
+  Int first_written(Strip strip) const { return strip.group * width + strip.j; }
+
+  Block block(Int i, Int blocks) const {
+    const Int first = strips * i / blocks, panels = parts(width, PANEL);
+    return {first / panels, first % panels * PANEL, strips * (i + 1) / blocks - first, width};
+  }
+};
+
+// The result, or the source's gradient. The cells are the product's rows, and the taps and channels
+// are its terms. A job packs the weights of a block of strips, a slab of channels at a time.
+struct Forward : Grouped {
+  using Grouped::Grouped;
+
+  static constexpr Int PACKED = 48 << 10;
+  const Int spread = spread_for(width,
+                                !in_pairs   ? depth
+                                : depth % 2 ? 1
+                                            : depth / 2,
+                                taps* depth >> in_pairs);
+  // The channels that one row of a panel stands for.
+  const Int stride = spread << in_pairs;
+  const Int pitch = padded(min(width, PANEL) * spread);
+  // With few uses the time goes to reading the weights, which is fastest along their rows.
+  const Int most = PANEL * (uses() >= 256 ? 768 : is_turned ? 2304 : 192);
+  const Int slabs = parts(taps * parts(depth, stride) * pitch, most);
+  const Int slab = min(depth, 16 * parts(depth, 16 * slabs));
+  // A strip's panel comes after a row for its bias.
+  const Int rows = taps * parts(slab, stride), size = PANEL + rows * pitch;
+
+  // Word i of a column, from get(channel of a slab). An odd channel at the end shares its word with
+  // the channel before it, so that nothing beyond it is read.
+  template <class Get>
+  INLINE Vec word(Int i, Int deep, Get get) const {
+    if (!in_pairs) return get(i);
+    return 2 * i + 1 < deep ? paired(get(2 * i), get(2 * i + 1)) : paired(Vec{}, get(2 * i));
+  }
+
+  // Packs the channels from k on. `room` has a panel of `deep` rows.
+  template <class T>
+  APART void pack_slab(const Block& block, Int k, Int deep, float* packed, float* room) const {
+    const Int height = parts(deep, stride);
+    for (Int tap = 0; tap < taps; tap++) {
+      const Matrix<const T> all{weights.array.data<T>() + tap * weights[3] * weights[4],
+                                weights[4]};
+      const auto fill = [&](Int s, Strip strip, Int row, auto from) INLINED {
+        float* to =
+            packed + s * size + PANEL + (tap * height + row) * padded(strip.columns * spread);
+        along(strip.columns, [&](Int j, Int count) INLINED {
+          const auto get = [&](Int i) INLINED {
+            if (!is_turned) prefetch(from.at(i) + j, 4 * from.down * sizeof(T));
+            return load(from.at(i) + j, count);
+          };
+          store_spread(to + j * spread, spread, count,
+                       [&](Int lane) INLINED { return word(row * spread + lane, deep, get); });
+        });
+      };
+      if (is_turned) {
+        block.each([&](Int s, Strip strip) INLINED {
+          pack(all.from(strip.j, strip.group * depth + k).transposed(), deep, strip.columns, room);
+          for (Int row = 0; row < height; row++) fill(s, strip, row, Matrix<>{room, PANEL});
+        });
+        continue;
+      }
+      for (Int row = 0; row < height; row++) {
+        block.each([&](Int s, Strip strip)
+                       INLINED { fill(s, strip, row, all.from(k, first_written(strip))); });
+      }
+    }
+  }
+
+  // Adds a slab's part to a box of the result. `target` is for the first of all its channels.
+  void add_slab(const Box& box, const Block& block, Int k, Int deep, Int cells, const float* packed,
+                Lists lists, Target target) const {
+    const Int height = parts(deep, stride), run = spread == 1 && deep % (4 * stride) == 0 ? 4 : 1;
+    Product* const multiply =
+        in_pairs ? product_for<true>(spread, run) : product_for<false>(spread, run);
+    Lookahead lookahead(*this, box, block.count == strips && deep == depth ? strips : 0);
+    lists.lookahead = &lookahead;
+    each_region(box, source_layout, [&](const Region& region) INLINED {
+      lists.length = 0;
+      region.each_tap([&](Int offset, Int tap) INLINED {
+        for (Int i = 0; i < height; i += run) {
+          const Int channel = min(k + i * stride, depth - stride);
+          lists.terms[lists.length++] =
+              Term::of(offset + channel * source.item_size(), tap * height + i);
+        }
+      });
+      for (Int first = 0, end = region.cells(); first < end; first += lists.height) {
+        lists.height = end - first < cells + TILE_ROWS ? end - first : cells;
+        region.each_cell(first, lists.height, [&](Int i, Int from, Int to) INLINED {
+          lists.rows[i] = from, lists.places[i] = to;
+        });
+
+        block.each([&](Int s, Strip strip) INLINED {
+          const Int j = first_written(strip);
+          multiply(lists, first_read(strip), packed + s * size + PANEL,
+                   {k ? nullptr : packed + s * size, target.sums ? target.sums + j : nullptr,
+                    target.rounded ? target.rounded + j : nullptr, strip.columns});
+        });
+      }
+    });
+  }
+};
+
+// The weights' gradient. The taps and channels are the product's rows, and the cells are its terms.
+// A job keeps the totals of a block of strips, for one slab of channels.
+struct Backward : Grouped {
+  using Grouped::Grouped;
+
+  static constexpr Int AHEAD = 6, TOTALS = 32 << 10, ROWS = 288;
+  const Int spread = spread_for(width, depth, 128);
+  const Int slab = min(depth, 16 * parts(depth, 16 * parts(taps * depth, ROWS)));
+  const Int pitch = padded(min(width, PANEL) * spread), size = taps * slab / spread * pitch;
+  // The terms that are taken at a time.
+  const Int length = 128;
+  // The distance between the rows of a copy of the source.
+  const Int copy_pitch = 16 * (parts(taps * slab + LANES, 16) | 1);
+
+  // Copies what each cell reads into a row, or each pair of cells into a row of pairs. The taps
+  // come as `runs` of neighbouring values: an offset in bytes, and a length.
+  template <class T>
+  APART void copy_source(const char* from, const Int* cells, Int count, const Term* runs,
+                         const Term* end, float* copied) const {
+    for (Int i = 0; i < count; i += 4 / sizeof(T), copied += copy_pitch) {
+      const char *const first = from + cells[i], *const second =
+                                                     i + 1 < count ? from + cells[i + 1] : nullptr;
+      float* to = copied;
+      for (const Term* run = runs; run < end; run++) {
+        const auto [offset, values] = *run;
+        const auto at = [=](const char* cell) { return reinterpret_cast<const T*>(cell + offset); };
+        along(values, [&](Int j, Int lanes) INLINED {
+          store(to + j,
+                words_of(sizeof(T) == 2, at(first), second ? at(second) : nullptr, j, lanes));
+        });
+        to += values;
+      }
+    }
+  }
+
+  Product* product(bool copies) const {
+    if (!copies && spread < 4)
+      return spread == 1 ? Form<false, 1, 1, AHEAD>::multiply : Form<false, 2, 1, AHEAD>::multiply;
+    return in_pairs ? product_for<true>(spread, 1) : product_for<false>(spread, 1);
+  }
+
+  // Moves the totals of the channels from k on to their places among the weights.
+  void unpack(const Block& block, Int k, Int deep, const float* totals, float* gradient) const {
+    for (Int tap = 0; tap < taps; tap++) {
+      for (Int i = 0; i < deep; i++) {
+        const float* row = totals + (tap * deep + i) / spread * pitch + i % spread;
+        block.each([&](Int s, Strip strip) INLINED {
+          float* to = gradient + (tap * depth + k + i) * result[4] + first_written(strip);
+          if (spread == 1) return void(memcpy(to, row + s * size, 4 * strip.columns));
+          for (Int j = 0; j < strip.columns; j++) to[j] = row[s * size + j * spread];
+        });
+      }
+    }
   }
 };
 
 }  // namespace convolving
 
-// (source, rows, columns, weights, an order of the result's columns; whether the weights' last two
-// axes are transposed) -> result
-//
-// A tile's rows are one cell of several examples, so that they skip the same taps.
+// (source, three axes' segments, weights, bias; the geometry) -> result
 KERNEL(convolve) {
   using namespace convolving;
-  const Array weights = call.operand(3), result = call.result(0);
-  const bool turns = call.setting(0);
-  const Source source{call.operand(0), call.operand(1), call.operand(2), weights[2 + turns]};
-  const int32_t* const order = call.operand(4).data<int32_t>();
-  const Int batch = result[0], height = result[1], width = result[2], outputs = result[3];
-  const Int cells = batch * height * width, depth = source.depth, panels = parts(outputs, PANEL);
-  const Int threads = call.threads(1.0 * cells * source.taps * depth * outputs);
-  // Each job packs its weights, so it gets many cells unless threads would then be idle.
-  const Int wanted = max(clamp(parts(8 * threads, panels), parts(cells, 2048), parts(cells, 512)),
-                         min(parts(threads, panels), parts(cells, 48)));
-  const Int length = parts(parts(cells, wanted), TILE_ROWS) * TILE_ROWS;
-  const Int slab = min(depth, padded(parts(depth, parts(source.taps * depth, 1536))));
-  const Int size = source.taps * slab * PANEL + padded(slab);
-  float* const target = result.data();
-  call.each(parts(cells, length) * panels, threads, size, [&](Int job, Scratch scratch) {
-    const Int first = job / panels * length, j = job % panels * PANEL,
-              columns = min(PANEL, outputs - j);
-    float *zeros = scratch.take(slab), *packed = scratch.next;
-    memset(zeros, 0, 4 * slab);
-    for (Int k = 0; k < depth; k += slab) {
-      const Int deep = min(slab, depth - k);
-      for (Int tap = 0; tap < source.taps; tap++) {
-        const Matrix<> weight{weights.data() + tap * depth * outputs, weights[3]};
-        pack((turns ? weight.transposed() : weight).from(k, j), deep, columns,
-             packed + tap * deep * PANEL);
-      }
-      Int n = first % batch, place = first / batch % width, y = first / batch / width;
-      by_tiles(min(length, cells - first), columns, [&](auto tile, Int) INLINED {
-        constexpr int ROWS = decltype(tile)::ROWS;
-        Int ns[ROWS], ys[ROWS], xs[ROWS];
-        for (int i = 0; i < ROWS; i++) {
-          ns[i] = n, ys[i] = y, xs[i] = order[place];
-          if (++n == batch && (n = 0, ++place == width)) place = 0, y++;
-        }
-        const float* panel = packed;
-        for (Int a = 0; a < source.tall; a++) {
-          for (Int b = 0; b < source.wide; b++, panel += deep * PANEL) {
-            const float* rows[ROWS];
-            bool reads = false;
-            UNROLLED for (int i = 0; i < ROWS; i++) {
-              const float* row = source.at(ns[i], ys[i], xs[i], a, b);
-              rows[i] = row ? row + k : zeros;
-              reads |= row != nullptr;
-            }
-            for (Int c = 0; c < deep * reads; c++) {
-              tile.add([&](int i) { return rows[i][c]; }, panel + c * PANEL);
-            }
-          }
-        }
-        const auto row = [&](int i) {
-          return target + ((ns[i] * height + ys[i]) * width + xs[i]) * outputs + j;
-        };
-        tile.write(row, columns, k > 0);
-      });
+  const Forward c(call, call.result(0), call.operand(4));
+  const float* const bias = call.operand(5).data();
+  // A result in bfloat16 is rounded once, after the last slab.
+  const Memory unrounded(c.result.is_half() && c.slab < c.depth ? c.result.size() : 0);
+  if (!call.has(unrounded)) return;
+  float* const sums = !c.result.is_half() ? c.result.array.data()
+                      : c.slab < c.depth  ? unrounded.floats
+                                          : nullptr;
+  BFloat16* const rounded = c.result.is_half() ? c.result.array.data<BFloat16>() : nullptr;
+  // Each job packs its weights, so it gets many cells, unless threads would then be idle.
+  const Int uses = c.uses(), least = parts(c.strips, max(c.PACKED / c.size, 1));
+  const Boxes boxes(c.result, max(clamp(parts(c.jobs, least), parts(uses, 2048), parts(uses, 256)),
+                                  min(parts(c.threads, c.strips), parts(uses, 24))));
+  const Int blocks = clamp(parts(c.jobs, boxes.count()), least, c.strips);
+  const Int cells = c.groups > 1 ? 24 : c.rows > 64 ? 48 : 96;
+  const Int memory =
+      Lists::size(cells + TILE_ROWS, c.rows) + c.slab * PANEL + parts(c.strips, blocks) * c.size;
+  call.each(boxes.count() * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
+    const Lists lists = Lists::take(scratch, cells + TILE_ROWS, c.rows);
+    float *const room = scratch.take(c.slab * PANEL), *const packed = scratch.next;
+    const Block block = c.block(job % blocks, blocks);
+    block.each([&](Int s, Strip strip) {
+      memset(packed + s * c.size, 0, 4 * PANEL);
+      if (bias) memcpy(packed + s * c.size, bias + c.first_written(strip), 4 * strip.columns);
+    });
+    for (Int k = 0; k < c.depth; k += c.slab) {
+      const Int deep = min(c.slab, c.depth - k);
+      with_type_of(c.weights.array,
+                   [&]<class T>(T) { c.pack_slab<T>(block, k, deep, packed, room); });
+      c.add_slab(boxes[job / blocks], block, k, deep, cells, packed, lists,
+                 {nullptr, sums, k + deep == c.depth ? rounded : nullptr, 0});
     }
   });
 }
 
-// (source, rows, columns, the result's gradient) -> the weights' gradient
+// (source, three axes' segments, the result's gradient; the geometry) -> the weights' gradient
 KERNEL(convolve_backward) {
   using namespace convolving;
-  constexpr Int CELLS = 128, SLAB = 132;
-  const Array given = call.operand(3), result = call.result(0);
-  const Source source{call.operand(0), call.operand(1), call.operand(2), result[2]};
-  const Int height = given[1], width = given[2], outputs = given[3],
-            cells = given[0] * height * width;
-  const Int depth = source.depth, panels = parts(outputs, PANEL), slabs = parts(depth, SLAB);
+  const Backward c(call, call.operand(4), call.result(0));
   // Small weights have too few blocks to go round, so the cells are shared out too.
-  const Int size = source.taps * depth * outputs;
-  const Sums sums(call, result.data(), size, clamp(min((1 << 20) / size, cells / 512), 1, 64));
-  const Int shares = sums.shares;
-  const Int threads = call.threads(1.0 * cells * source.taps * depth * outputs);
-  call.each(shares * slabs * panels, threads, CELLS * PANEL, [&](Int job, Scratch scratch) {
-    const Int share = job / panels / slabs, slab = job / panels % slabs;
-    const Int first = cells * share / shares, end = cells * (share + 1) / shares;
-    const Int k = depth * slab / slabs, deep = depth * (slab + 1) / slabs - k;
-    const Int j = job % panels * PANEL, columns = min(PANEL, outputs - j);
-    for (Int start = first; start < end; start += CELLS) {
-      const Int count = min(CELLS, end - start);
-      pack(Matrix<>{given.data() + start * outputs + j, outputs}, count, columns, scratch.next);
-      for (Int tap = 0; tap < source.taps; tap++) {
-        const float *lefts[CELLS], *rights[CELLS];
-        const Int a = tap / source.wide, b = tap % source.wide;
-        Int pairs = 0, x = start % width, y = start / width % height, n = start / width / height;
-        for (Int i = 0; i < count; i++) {
-          if (const float* left = source.at(n, y, x, a, b)) {
-            lefts[pairs] = left + k, rights[pairs++] = scratch.next + i * PANEL;
-          }
-          if (++x == width && (x = 0, ++y == height)) y = 0, n++;
+  const Boxes boxes(c.result, clamp(min((1 << 19) / c.weights.size(), c.uses() / 1024), 1, 64));
+  const Sums sums(call, c.weights.array.data(), c.weights.size(), boxes.count());
+  const Int slabs = parts(c.depth, c.slab), most = c.length << c.in_pairs;
+  const Int blocks = clamp(parts(c.jobs, sums.shares * slabs),
+                           parts(c.strips, max(c.TOTALS / c.size, 1)), c.strips);
+  // Cells that are a power of 2 apart share few sets of the cache. Many strips repay a copy.
+  const bool copies = c.in_pairs || (c.groups == 1 && c.depth % 128 == 0 && c.width >= 256);
+  const Int memory = Lists::size(c.taps * c.slab, c.length + c.AHEAD) + Lists::size(most, c.taps) +
+                     c.length * (c.pitch + copies * c.copy_pitch) +
+                     parts(c.strips, blocks) * c.size;
+  Product* const multiply = c.product(copies);
+  call.each(sums.shares * slabs * blocks, c.threads, memory, [&](Int job, Scratch scratch) {
+    Lists lists = Lists::take(scratch, c.taps * c.slab, c.length + c.AHEAD);
+    // The cells' offsets in the source and in the result, and the runs of the source.
+    Lists cells = Lists::take(scratch, most, c.taps);
+    float* const copied = scratch.take(c.length * copies * c.copy_pitch);
+    float *const panel = scratch.take(c.length * c.pitch), *const totals = scratch.next;
+    const Block block = c.block(job % blocks, blocks);
+    const Int share = job / blocks / slabs, k = job / blocks % slabs * c.slab;
+    const Int deep = min(c.slab, c.depth - k), item = c.source.item_size();
+    memset(totals, 0, 4 * block.count * c.size);
+    for (Int i = 0; i < c.length + c.AHEAD; i++) lists.terms[i] = Term::of(4 * i * c.copy_pitch, i);
+    Lookahead lookahead(c, boxes[share], blocks == 1 && slabs == 1 ? c.strips : 0);
+    lists.lookahead = &lookahead;
+    c.each_region(boxes[share], c.source_layout, [&](const Region& region) INLINED {
+      Term* runs = cells.terms;
+      lists.height = 0;
+      region.each_tap([&](Int offset, Int tap) INLINED {
+        offset += k * item;
+        if (runs > cells.terms && runs[-1].left + runs[-1].right * item == offset) {
+          runs[-1].right += deep;
+        } else {
+          *runs++ = {offset, deep};
         }
-        const Matrix<float> total{sums.share(share) + (tap * depth + k) * outputs + j, outputs};
-        by_tiles(deep, columns, [&](auto tile, Int row) INLINED {
-          for (Int p = 0; p < pairs; p++)
-            tile.add([&](int i) { return lefts[p][row + i]; }, rights[p]);
-          tile.write([&](int i) { return total.at(row + i); }, columns, start > first);
+        for (Int i = 0; i < deep; i += c.spread, lists.height++) {
+          lists.rows[lists.height] = copies ? 4 * c.spread * lists.height : offset + i * item;
+          lists.places[lists.height] = (tap * deep + i) / c.spread * c.pitch;
+        }
+      });
+      for (Int first = 0, end = region.cells(), count; first < end && lists.height;
+           first += count) {
+        count = parts(end - first, parts(end - first, most));
+        lists.length = parts(count, 1 + c.in_pairs);
+        region.each_cell(first, count, [&](Int i, Int from, Int to) INLINED {
+          (copies ? cells.rows[i] : lists.terms[i].left) = from, cells.places[i] = to;
+        });
+        lists.pace = Lookahead::VISIT * count / lists.height;
+        block.each([&](Int s, Strip strip) INLINED {
+          if (copies && (s == 0 || strip.j == 0)) {
+            with_type_of(c.source.array, [&]<class T>(T) {
+              c.copy_source<T>(c.first_read(strip), cells.rows, count, cells.terms, runs, copied);
+            });
+          }
+          with_type_of(c.result.array, [&]<class T>(T) {
+            gather(c.result.array.data<T>() + c.first_written(strip), cells.places, count,
+                   strip.columns, c.in_pairs, c.spread, panel);
+          });
+          multiply(lists, copies ? reinterpret_cast<char*>(copied) : c.first_read(strip), panel,
+                   {nullptr, totals + s * c.size, nullptr, padded(strip.columns * c.spread), true});
         });
       }
-    }
+    });
+    c.unpack(block, k, deep, totals, sums.share(share));
   });
   sums.finish(call);
 }
