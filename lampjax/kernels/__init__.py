@@ -56,6 +56,7 @@ from lampjax.kernels.native.normalization import NATIVE_GROUP_NORM, NATIVE_NORM
 from lampjax.kernels.native.pooling import NATIVE_MAXIMUM, NATIVE_MEAN, NATIVE_SUM
 from lampjax.kernels.native.product import FEW_OUTPUTS, MIDDLING_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
+from lampjax.kernels.native.resampling import NATIVE_RESAMPLING
 from lampjax.kernels.native.rows import NATIVE_LOOKUP, NATIVE_SUMS_BY_INDEX
 from lampjax.kernels.native.rowwise import NATIVE_SCALING
 from lampjax.kernels.native.sums import NATIVE_RUNNING_SUMS
@@ -76,6 +77,7 @@ from lampjax.kernels.reference import (
     pooling,
     products,
     recurrence,
+    resampling,
     rows,
     rowwise,
     sums,
@@ -148,6 +150,7 @@ product: Kernel = Kernel(
     BFLOAT16_PRODUCT,
     NARROW_PRODUCT,
 )
+resample = Kernel(resampling.resample, NATIVE_RESAMPLING)
 rescale = Kernel(batch_norm.rescale, NARROW_RESCALING, NATIVE_RESCALING)
 running_sums = Kernel(sums.running_sums, NATIVE_RUNNING_SUMS)
 scale_rows = Kernel(rowwise.scale_rows, NATIVE_SCALING)

@@ -4,10 +4,12 @@ XLA has fast code only for NHWC images and HWIO kernels. It moves other layouts 
 everywhere except in a loop, where JAX's own gradients therefore run some 30 times slower.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,6 +17,8 @@ from lampjax.kernels.cpu.products import EARLY_XLA, inner_over_rows
 from lampjax.kernels.reference.convolution import LAYOUT
 from lampjax.kernels.reference.taps import Pads, padded, taps
 
+#: For each of the input x, the kernel w and the output y, the two arrays that it is computed from.
+OPERANDS = {"y": "xw", "x": "yw", "w": "xy"}
 #: Beyond this, a slice for each cell of the kernel takes too long to compile.
 _MOST_TAPS = 49
 #: A convolution that reads so few values for each output cell would leave the vector units idle.
@@ -22,7 +26,7 @@ _FEW_INPUTS = 32
 
 
 class Geometry(NamedTuple):
-    """A convolution's sizes, as (height, width). The last window ends where the padding does."""
+    """A convolution's sizes along 1 to 3 axes. The last window ends where the padding does."""
 
     image: tuple[int, ...]
     kernel: tuple[int, ...]
@@ -35,11 +39,57 @@ class Geometry(NamedTuple):
     sharded: bool = False
     #: Whether the native kernels may compute it.
     is_native: bool = False
+    #: Whether w has y's channels before those of x, as a transposed convolution stores them.
+    swapped: bool = False
+
+    def with_axes(self, count: int) -> "Geometry":
+        """The same, with first axes of one cell to make up that many."""
+        ones = (1,) * (count - len(self.image))
+        return self._replace(
+            image=ones + self.image,
+            kernel=ones + self.kernel,
+            stride=ones + self.stride,
+            pads=((0, 0),) * len(ones) + self.pads,
+            dilation=ones + self.dilation,
+        )
+
+
+def compute(role: str, geometry: Geometry, a: Array, b: Array) -> Array:
+    """y from x and w, x from y and w, or w from x and y."""
+    if geometry.swapped:
+        plain = geometry._replace(swapped=False)
+        return compute(role, plain, a, b).mT if role == "w" else compute(role, plain, a, b.mT)
+    form = {"y": output, "x": input_gradient, "w": kernel_gradient}[role]
+    if len(geometry.kernel) == 1:  # A sequence is an image of one row.
+        result = form(a[:, None], b[:, None] if role == "w" else b[None], geometry.with_axes(2))
+        return result[0] if role == "w" else result[:, 0]
+    if len(geometry.kernel) == 2:
+        return form(a, b, geometry)
+    # A volume's convolution is a sum over the kernel's layers, of convolutions of images.
+    image, kernel, stride, pads, dilation, groups, sharded, *_ = geometry
+    flat = Geometry(image[1:], kernel[1:], stride[1:], pads[1:], dilation[1:], groups, sharded)
+    layers = functools.partial(_layers, geometry)
+    if role == "w":
+        return jnp.stack([form(x, lax.collapse(b, 0, 2), flat) for x in layers(a)])
+    if role == "y":
+        terms = [form(x, w, flat) for x, w in zip(layers(a), b, strict=True)]
+        return sum(terms[1:], terms[0]).reshape(len(a), -1, *terms[0].shape[1:])
+    parts = [form(lax.collapse(a, 0, 2), w, flat) for w in b]
+    volume = jax.typeof(parts[0]).update(shape=(len(a), *image, parts[0].shape[3]))
+    return jax.linear_transpose(layers, volume)(parts)[0]
+
+
+def _layers(geometry: Geometry, x: Array) -> list[Array]:
+    """For each layer of the kernel, the images that it reads in a batch of volumes."""
+    x = padded(x, (geometry.pads[0], (0, 0), (0, 0)))
+    starts = [layer * geometry.dilation[0] for layer in range(geometry.kernel[0])]
+    length = x.shape[1] - starts[-1]
+    return [lax.collapse(x[:, i : i + length : geometry.stride[0]], 0, 2) for i in starts]
 
 
 def output(x: Array, w: Array, geometry: Geometry) -> Array:
     """The convolution of x with w."""
-    _, _, stride, pads, dilation, groups, sharded, _ = geometry
+    _, _, stride, pads, dilation, groups, sharded, *_ = geometry
     if groups == x.shape[3] == w.shape[3] and math.prod(w.shape[:2]) <= _MOST_TAPS:
         cells = taps(padded(x, pads), w.shape[:2], stride, dilation)
         terms = [

@@ -1,80 +1,276 @@
 """A convolution and its two gradients. The kernels get the geometry as tables."""
 
+import itertools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax import Array
+from jax import Array, lax
 
+from lampjax.core.convert import widened
 from lampjax.core.shapes import Shape
-from lampjax.kernels.cpu.correlation import Geometry
+from lampjax.kernels.cpu.correlation import OPERANDS, Geometry
 from lampjax.kernels.native import library
-from lampjax.kernels.reference.taps import padded
 
 Table = npt.NDArray[np.int32]
 
 
-def takes(role: str, geometry: Geometry, result: Shape) -> bool:
-    """Whether `compute` is the faster way to that result."""
-    if geometry.sharded or result[3] < 8:
-        return False
-    # Otherwise XLA has one plain product to compute.
-    return {"y": geometry.kernel != (1, 1), "x": True, "w": math.prod(result[:3]) > 9}[role]
+class _Problem(NamedTuple):
+    """One of x, w and y, to be computed from the other two, which are a and b."""
+
+    role: str
+    #: Along three axes.
+    geometry: Geometry
+    #: x, w and y as volumes. The arrays keep their shapes, as XLA copies bfloat16 to reshape it.
+    shapes: dict[str, Shape]
+    a: Array
+    b: Array
+    bias: Array | None
+    result: jax.ShapeDtypeStruct
 
 
-def compute(role: str, geometry: Geometry, a: Array, b: Array, result: Shape) -> Array:
-    """y from x and w, x from y and w, or w from x and y."""
-    y, w = {"y": (result, b.shape), "x": (a.shape, b.shape), "w": (b.shape, result)}[role]
-    table_of = _written_by if role == "x" else _read_by
-    tables = [table_of(geometry, axis, y[1 + axis]) for axis in (0, 1)]
-    if _suits_winograd(geometry, len(a), w, tables):
-        tables = [_by_pairs(table[:, ::-1] if role == "x" else table) for table in tables]
-        name = "winograd_convolve_backward" if role == "w" else "winograd_convolve"
-        return library.call(name, [a, *tables, b], [result], [role == "x"])[0]
-    if role == "x":
-        # Cells that the same taps reach go together.
-        order = np.argsort(np.arange(result[2]) % geometry.stride[1], kind="stable")
-        return library.call("convolve", [a, *tables, b, np.int32(order)], [result], [True])[0]
-    shape = w
-    if w[2] < 16 and w[1] > 1 and geometry.dilation[1] == 1:
-        # With few channels, one tap reads a whole row of the window, padding and all.
-        a, shape = padded(a, ((0, 0), geometry.pads[1])), (w[0], 1, w[1] * w[2], w[3])
-        tables[1] = np.arange(y[2], dtype=np.int32)[:, None] * np.int32(geometry.stride[1])
-    if role == "y":
-        order = np.arange(y[2], dtype=np.int32)
-        return library.call("convolve", [a, *tables, b.reshape(shape), order], [y], [False])[0]
-    return library.call("convolve_backward", [a, *tables, b], [shape])[0].reshape(w)
+def compute(
+    role: str, geometry: Geometry, a: Array, b: Array, bias: Array | None, result: Shape
+) -> Array:
+    """y from x and w, x from y and w, or w from x and y. A bias is added to y or x."""
+    ones = (1,) * (3 - len(geometry.kernel))
+    shapes = {
+        name: (*ones, *shape) if name == "w" else (shape[0], *ones, *shape[1:])
+        for name, shape in zip(OPERANDS[role] + role, (a.shape, b.shape, result), strict=True)
+    }
+    wanted = jax.ShapeDtypeStruct(result, a.dtype)
+    problem = _Problem(role, geometry.with_axes(3), shapes, a, b, bias, wanted)
+    if _suits_winograd(problem):
+        form = _by_winograd
+    elif _is_depthwise(problem):
+        form = _depthwise
+    elif _has_narrow_tiles(problem):
+        form = _with_wide_cells
+    else:
+        return _directly(problem).astype(a.dtype)
+    return (_unswapped(form, problem) if geometry.swapped else form(problem)).astype(a.dtype)
 
 
-def _suits_winograd(geometry: Geometry, batch: int, w: Shape, tables: list[Table]) -> bool:
-    """Whether it saves enough products to pay for transforming the images and the weights."""
-    squares = math.prod((len(table) + 1) // 2 for table in tables)
-    reads = math.prod(int((table >= 0).sum()) for table in tables)
+def _unswapped(form: Callable[[_Problem], Array], problem: _Problem) -> Array:
+    """For a form that needs x's channels before those of y in the weights."""
+    w, result = problem.shapes["w"], problem.result
+    plain = problem._replace(
+        geometry=problem.geometry._replace(swapped=False),
+        shapes=problem.shapes | {"w": (*w[:3], w[4], w[3])},
+    )
+    if problem.role != "w":
+        return form(plain._replace(b=problem.b.mT))
+    return form(plain._replace(result=result.update(shape=(*result.shape[:-2], w[4], w[3])))).mT
+
+
+def _has_pairs(problem: _Problem) -> bool:
+    """Whether the operands are in bfloat16, and the processor multiplies that two at a time."""
+    return problem.a.dtype == jnp.bfloat16 and library.multiplies_pairs()
+
+
+def _is_depthwise(problem: _Problem) -> bool:
+    return problem.shapes["x"][4] == problem.shapes["y"][4] == problem.geometry.groups > 1
+
+
+def _directly(problem: _Problem) -> Array:
+    role, geometry, shapes, a, b, bias, result = problem
+    groups, is_from_y = geometry.groups, role == "x"
+    if role == "w":
+        # The vectors lie along y's channels, unless those of x fill them better.
+        of_x, of_y = shapes["x"][4] // groups, shapes["y"][4] // groups
+        is_from_y = of_y < min(of_x, 16) or (geometry.swapped and of_x >= min(of_y, 16))
+        a, b = (b, a) if is_from_y else (a, b)
+    source, cells = (shapes[name] for name in ("yx" if is_from_y else "xy"))
+    depth, is_turned = source[4] // groups, is_from_y != geometry.swapped
+    # A pair is two channels. For the weights it is two cells, which takes a copy for each group.
+    suits_pairs = depth > 1 if role != "w" else groups == 1 or depth >= 16
+    if not (_has_pairs(problem) and suits_pairs):
+        a = widened(a)
+    # Each cell near an end of a line has taps of its own. With few lines, those fill no tile.
+    is_thin = math.prod(shapes["y"][:3]) < 4 and geometry.kernel[2] > 7
+    tables = _segments(problem, is_from_y, pads_columns=is_thin)
+    if is_thin:
+        a, source = _padded_for(tables[2], a, source)
+    if role != "w":
+        settings = [*source, *cells, *shapes["w"], groups, is_turned]
+        return library.call("convolve", [a, *tables, b, bias], [result], settings)[0]
+    shape = (*geometry.kernel, depth, cells[4])
+    settings = [*source, *cells, *shape, groups, False]
+    (w,) = library.call("convolve_backward", [a, *tables, b], [shape], settings)
+    if is_turned:
+        w = w.reshape(-1, depth, groups, cells[4] // groups).swapaxes(1, 3)
+    return w.reshape(result.shape)
+
+
+def _padded_for(columns: Table, source: Array, shape: Shape) -> tuple[Array, Shape]:
+    """The source with zeros wherever the segments reach beyond it. Moves the segments to match."""
+    cells, _, _, taps, _, _, first, stride, dilation = columns.T
+    last = first + (cells - 1) * stride + (taps - 1) * dilation
+    before, after = max(-int(first.min()), 0), max(int(last.max()) + 1 - shape[3], 0)
+    first += before
+    edges = [(0, 0, 0)] * (source.ndim - 2) + [(before, after, 0), (0, 0, 0)]
+    wider = (*shape[:3], before + shape[3] + after, shape[4])
+    return lax.pad(source, source.dtype.type(0), edges), wider
+
+
+def _has_narrow_tiles(problem: _Problem) -> bool:
+    """Whether windows over few channels cover each row without overlap, as a ViT's patches do."""
+    geometry, x, y = problem.geometry, problem.shapes["x"], problem.shapes["y"]
+    width = geometry.kernel[2]
     return (
-        (geometry.kernel, geometry.stride, geometry.dilation) == ((3, 3), (1, 1), (1, 1))
-        and w[2] % 16 == w[3] % 16 == 0
-        and batch * squares >= 32
-        and reads >= 1.35 * 16 * squares
+        geometry.stride[2] == width > 1
+        and (x[3], geometry.pads[2], geometry.dilation[2]) == (width * y[3], (0, 0), 1)
+        and geometry.groups == 1
+        and x[4] < 16
     )
 
 
-def _by_pairs(table: Table) -> Table:
-    """From three taps for each cell, the four for each pair of cells."""
-    last = np.append(table[1::2, 2], np.int32(-1))[: len(table[::2])]
-    return np.column_stack([table[::2], last])
+def _with_wide_cells(problem: _Problem) -> Array:
+    """A row of each window is one cell with more channels."""
+    (image, kernel, stride), x, y = problem.geometry[:3], problem.shapes["x"], problem.shapes["y"]
+    wide = problem.geometry._replace(
+        image=(*image[:2], y[3]), kernel=(*kernel[:2], 1), stride=(*stride[:2], 1)
+    )
+    channels = kernel[2] * x[4]
+    shapes = {"x": (x[0], *wide.image, channels), "w": (*wide.kernel, channels, y[4]), "y": y}
+    if problem.role == "x" and problem.bias is not None:
+        problem = problem._replace(bias=jnp.tile(problem.bias, kernel[2]))
+    return _directly(problem._replace(geometry=wide, shapes=shapes))
 
 
-def _read_by(geometry: Geometry, axis: int, cells: int) -> Table:
-    """(cells, taps): on one axis, the cell of x that each tap reads for each cell of y, or -1."""
-    taps = np.arange(geometry.kernel[axis]) * geometry.dilation[axis] - geometry.pads[axis][0]
-    places = np.arange(cells)[:, None] * geometry.stride[axis] + taps
-    return np.where((places >= 0) & (places < geometry.image[axis]), places, -1).astype(np.int32)
+def _depthwise(problem: _Problem) -> Array:
+    role, geometry, shapes, a, b, bias, result = problem
+    tables = _segments(problem, role == "x", pads_columns=True)
+    tables[2] = np.array([part for row in tables[2] for part in _undilated(*row)], np.int32)
+    settings = [n for name in ("yxw" if role == "x" else "xyw") for n in shapes[name]]
+    settings += [geometry.groups, False]
+    if role == "w":
+        operands = [a, *tables, b]
+        return library.call("depthwise_convolve_backward", operands, [result.shape], settings)[0]
+    return library.call("depthwise_convolve", [a, *tables, b, bias], [result], settings)[0]
 
 
-def _written_by(geometry: Geometry, axis: int, cells: int) -> Table:
-    """The reverse: for each cell of x, the cell of y that reads it through each tap, or -1."""
-    reads = _read_by(geometry, axis, cells)
-    table = np.full((geometry.image[axis], geometry.kernel[axis]), -1, np.int32)
-    cell, tap = np.nonzero(reads >= 0)
-    table[reads[cell, tap], tap] = cell
-    return table
+def _undilated(cells: int, cell: int, cell_step: int, *rest: int) -> list[tuple[int, ...]]:
+    """A dilated segment as several, whose cells lie as far apart as its taps, to share loads."""
+    *taps, source, stride, dilation = rest
+    parts = dilation if stride == 1 and 1 < dilation <= cells // 5 else 1
+    return [
+        (
+            len(range(i, cells, parts)),
+            cell + i * cell_step,
+            cell_step * parts,
+            *taps,
+            source + i,
+            stride * parts,
+            dilation,
+        )
+        for i in range(parts)
+    ]
+
+
+def _segments(problem: _Problem, transposed: bool, pads_columns: bool = False) -> list[Table]:
+    """For each axis of y, or of x if `transposed`, rows of source/regions.h's Segment."""
+    geometry, y, tables = problem.geometry, problem.shapes["y"], []
+    for axis, cells in enumerate(y[1:4]):
+        size, kernel = geometry.image[axis], geometry.kernel[axis]
+        stride, dilation = geometry.stride[axis], geometry.dilation[axis]
+        offsets = [tap * dilation - geometry.pads[axis][0] for tap in range(kernel)]
+        is_padded = pads_columns and axis == 2
+        if not transposed:
+            rows = _cut(range(cells), dict(enumerate(offsets)), stride, None if is_padded else size)
+        else:
+            # Each phase of x is reached through its own taps, from neighbouring cells of y.
+            rows = []
+            for phase in range(min(stride, size)):
+                places = {tap: divmod(phase - offsets[tap], stride) for tap in range(kernel)[::-1]}
+                reads = {tap: place for tap, (place, rest) in places.items() if not rest}
+                rows += _cut(range(phase, size, stride), reads, 1, None if is_padded else cells)
+        tables.append(np.array(rows, np.int32))
+    return tables
+
+
+def _cut(
+    cells: range, reads: dict[int, int], stride: int, size: int | None
+) -> list[tuple[int, ...]]:
+    """Segments of `cells`, where the i-th reads the source at reads[tap] + i * stride.
+
+    Taps are left out where they fall outside the source's `size`, if it has one.
+    """
+    ends = () if size is None else (0, size)
+    # The cells at which a tap enters the source, or leaves it.
+    edges = {-((place - end) // stride) for place in reads.values() for end in ends}
+    cuts = sorted({0, len(cells)} | {i for i in edges if 0 < i < len(cells)})
+    rows: list[tuple[int, ...]] = []
+    for first, end in itertools.pairwise(cuts):
+        places = {tap: place + first * stride for tap, place in reads.items()}
+        inside = [
+            (tap, place) for tap, place in places.items() if size is None or 0 <= place < size
+        ]
+        (tap, place), (next_tap, next_place) = [*inside[:2], *inside[:1], (0, 0), (0, 0)][:2]
+        taps = len(inside), tap, next_tap - tap
+        source = place, stride if inside else 0, next_place - place
+        rows.append((end - first, cells[first], cells.step, *taps, *source))
+    return rows
+
+
+def _suits_winograd(problem: _Problem) -> bool:
+    """Whether it saves enough products to pay for transforming the images and the weights."""
+    geometry, y, w = problem.geometry, problem.shapes["y"], problem.shapes["w"]
+    is_plain = geometry.kernel[1:] == (3, 3) and max(*geometry.stride, geometry.groups) == 1
+    if not is_plain or _has_pairs(problem):
+        return False
+    squares = math.prod(len(_pairs(y[1 + axis], geometry.dilation[axis])) for axis in (1, 2))
+    reads = math.prod(int(table[:, 0] @ table[:, 3]) for table in _segments(problem, False))
+    return (
+        w[3] % 16 == w[4] % 16 == 0
+        and y[0] * y[1] * squares >= 32
+        and reads >= 1.35 * 16 * squares * y[1] * w[0]
+    )
+
+
+def _pairs(cells: int, dilation: int) -> npt.NDArray[np.int_]:
+    """The first cell of each pair along an axis. Its partner is `dilation` further on."""
+    return np.flatnonzero(np.arange(cells) // dilation % 2 == 0)
+
+
+def _by_winograd(problem: _Problem) -> Array:
+    role, geometry, shapes, a, b, bias, result = problem
+    source, cells = (shapes[name][1:4] for name in ("yx" if role == "x" else "xy"))
+    written, read = [], []
+    for axis, (kernel, dilation) in enumerate(zip(geometry.kernel, geometry.dilation, strict=True)):
+        before = geometry.pads[axis][0]
+        before = (kernel - 1) * dilation - before if role == "x" else before
+        first = (_pairs(cells[axis], dilation) if axis else np.arange(cells[0]))[:, None]
+        written.append(_inside(first + dilation * np.arange(2 if axis else 1), cells[axis]))
+        read.append(
+            _inside(first + dilation * np.arange(4 if axis else kernel) - before, source[axis])
+        )
+    rows = np.hstack(
+        [_stacked(written[0], written[1], cells[1]), _stacked(read[0], read[1], source[1])]
+    )
+    tables = rows, np.hstack([written[2], read[2]])
+
+    # A volume is one tall image, and a layer of the kernel has nine taps.
+    flat = {name: (n, h * w, *rest) for name, (n, h, w, *rest) in shapes.items()}
+    a, b = (widened(x).reshape(flat[name]) for x, name in zip((a, b), OPERANDS[role], strict=True))
+    if role == "w":
+        (out,) = library.call("winograd_convolve_backward", [a, *tables, b], [flat[role]])
+    else:
+        operands = [a, *tables, b, bias]
+        (out,) = library.call("winograd_convolve", operands, [flat[role]], [role == "x"])
+    return out.reshape(result.shape)
+
+
+def _inside(places: npt.NDArray[np.int_], size: int) -> Table:
+    return np.where((places >= 0) & (places < size), places, -1).astype(np.int32)
+
+
+def _stacked(layers: Table, rows: Table, height: int) -> Table:
+    """Places in a volume's layers and rows, as rows of one tall image."""
+    layers, rows = layers[:, None, :, None], rows[None, :, None, :]
+    places = np.where((layers < 0) | (rows < 0), -1, layers * height + rows)
+    return places.reshape(len(layers) * rows.shape[1], -1).astype(np.int32)
