@@ -1,6 +1,15 @@
-"""The arithmetic behind the ops, on bare arrays. Kernels trust their arguments: ops check them.
+"""The arithmetic behind the ops, on plain JAX arrays. Ops check arguments, and kernels trust them.
 
-This is the table of all kernels, each with its reference form and its entries, best first.
+This file is the table of all kernels. Each has a *reference*, which is its formula in plain JAX,
+and faster *implementations*, listed best first. Those are in these folders:
+
+- `common/`: plain JAX, shared between platforms.
+- `cpu/`: plain JAX, written for XLA's CPU backend.
+- `cuda/`: plain JAX and calls to cuDNN, for NVIDIA GPUs.
+- `native/`: C++ for CPUs.
+
+Throughout, `g` is the gradient of a kernel's result (its cotangent), and in a backward pass `of_x`
+is the gradient of `x`. To *widen* is to convert half precision to float32.
 """
 
 import functools

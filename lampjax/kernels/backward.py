@@ -1,7 +1,8 @@
-"""A backward pass written by hand, for a function that keeps every other derivative.
+"""Gives a function a hand-written backward pass, and keeps forward mode and higher derivatives.
 
-`jax.custom_vjp` would rule out forward mode. Here the tangent is one primitive: transposing it
-runs the hand-written pass, and anything else differentiates the forward pass as JAX normally does.
+`jax.custom_vjp` would rule out forward mode. Here a custom JVP rule computes the tangent with one
+primitive. Transposing that primitive, as reverse mode does, runs the hand-written pass. Any other
+use of it differentiates the forward pass in JAX's usual way.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 
-# As a function of its own, it is traced and differentiated once for all the layers of a model.
+# With `jit`, a kernel is traced and differentiated once for all the layers that call it.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def with_backward(
     forward: Callable[..., tuple[Any, Any]],
@@ -24,7 +25,7 @@ def with_backward(
     options: Hashable,
     arrays: tuple[Any, ...],
 ) -> Any:
-    """The result of `forward`, whose gradients `backward` gives. Both are as in an Entry."""
+    """Runs `forward`, and takes its gradients from `backward`. See `Entry` for their signatures."""
 
     @jax.custom_jvp
     def result_of(arrays: tuple[Any, ...]) -> Any:
@@ -47,7 +48,7 @@ def with_backward(
         def pull(known: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
             arrays, saved = jax.tree.unflatten(known_tree, known)
             grads = backward(options, arrays, saved, jax.tree.unflatten(result_tree, cotangents))
-            # An array that takes no gradient keeps its place, so that the others keep theirs.
+            # A None would vanish among the leaves and shift the rest, so the array fills its place.
             aligned = jax.tree.leaves(
                 jax.tree.map(lambda x, g: x if g is None else g, arrays, grads)
             )
@@ -62,7 +63,7 @@ def with_backward(
 
 
 def jvp_of_some(f: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    """`jax.jvp` as a primitive's rule needs it, where some of the tangents are symbolic zeros."""
+    """`jax.jvp` for a primitive's JVP rule, in which some of the tangents are symbolic zeros."""
     moving = [i for i, t in enumerate(tangents) if _moves(t)]
     return jax.jvp(*of_some(f, primals, moving), [tangents[i] for i in moving])
 
@@ -74,7 +75,7 @@ def _moves(tangent: Any) -> bool:
 def of_some(
     f: Callable[..., Any], args: Sequence[Any], chosen: Sequence[int]
 ) -> tuple[Callable[..., Any], list[Any]]:
-    """`f` as a function of the chosen arguments alone, and those arguments."""
+    """Returns `f` as a function of only the arguments at the indices `chosen`, and their values."""
 
     def narrowed(*some: Any) -> Any:
         return f(*(dict(enumerate(args)) | dict(zip(chosen, some, strict=True))).values())
@@ -84,12 +85,19 @@ def of_some(
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _LinearMap:
-    """From tangents to tangents, given some known arrays, which come first among the operands."""
+    """The linear map from a kernel's input tangents to its output tangents.
 
-    #: With `split` true, it keeps the linear work apart, so that JAX can transpose that.
+    The primitive's operands are `known` arrays (the inputs and the saved values), then the
+    tangents.
+    """
+
+    #: (known, tangents, split) -> the output tangents. With `split`, it uses `jax.linearize`, which
+    #: separates the linear operations so that JAX can transpose them.
     push: Callable[[Sequence[Array], Sequence[Array], bool], list[Array]]
+    #: (known, cotangents) -> the gradients. This is the hand-written backward pass.
     pull: Callable[[Sequence[Array], Sequence[Array]], list[Array]]
     known: int
+    #: The shapes and dtypes of the results.
     types: tuple[Any, ...]
 
     def __call__(self, *operands: Array, split: bool) -> list[Array]:

@@ -1,4 +1,4 @@
-"""A kernel: a reference form, and the choice among its entries for each call and platform."""
+"""`Kernel`, which chooses an implementation for each call and platform."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -15,27 +15,32 @@ from lampjax.kernels.entry import Entry, OpaqueEntry
 
 
 class Kernel:
-    """Called as `kernel(options, *arrays)`. The options are static, and the arrays are pytrees."""
+    """A reference function and its faster implementations.
+
+    Call it as `kernel(options, *arrays)`. The options are static, and each array may be a pytree.
+    """
 
     def __init__(self, reference: Callable[..., Any], *entries: Entry) -> None:
         self.reference = reference
-        #: A platform takes the first of its entries that applies, and otherwise the reference.
+        #: Each platform uses the first implementation that applies, or else the reference.
         self.entries = entries
 
     def __call__(self, options: Hashable, *arrays: Any) -> Any:
-        # A setting such as eps may be traced, and only the reference takes it then.
+        # An option such as eps may be traced, and only the reference accepts that.
         if not _suits_entries(arrays) or any(
             isinstance(x, jax.Array) for x in jax.tree.leaves(options)
         ):
             return self.reference(options, *arrays)
         run = functools.partial(self._by_platform, options)
         if any(mesh.explicit_axes for mesh in meshes_of(arrays)):
-            # Entries do not follow a sharding in an array's type. The reference gives the result's.
+            # Implementations do not propagate explicit shardings. So let the compiler choose them,
+            # and give the result the sharding that the reference would.
             results = jax.eval_shape(functools.partial(self.reference, options), *arrays)
             run = auto_axes(run, out_sharding=jax.tree.map(lambda y: y.sharding, results))
         return run(*_varying_alike(arrays))
 
     def _by_platform(self, options: Hashable, *arrays: Any) -> Any:
+        """Runs the call. If the platform is not known yet, JAX picks the branch when it lowers."""
         if context.current().gpu is not None:
             return self._form("cuda", options, arrays)(options, *arrays)
         if context.current().on_cpu:
@@ -57,7 +62,10 @@ class Kernel:
     def _form(
         self, platform: str | None, options: Hashable, arrays: tuple[Any, ...], first: int = 0
     ) -> Callable[..., Any]:
-        """What computes this call on `platform`, out of the entries from `first` on."""
+        """The function that computes this call on `platform`.
+
+        The search begins at the implementation with the index `first`.
+        """
         for i, entry in enumerate(self.entries[first:], first):
             wanted = entry.platform in (platform, None) and entry.supports(options, *arrays)
             if not (wanted and entry.available()):
@@ -72,7 +80,10 @@ class Kernel:
 
 
 def _suits_entries(arrays: Any) -> bool:
-    """Whether any entry may take `arrays`. Entries plan by sizes, so they need concrete ones."""
+    """Whether an implementation may be used at all, rather than the reference.
+
+    Implementations need concrete, non-empty shapes and real numbers, and exports use none.
+    """
     types = [jax.typeof(x) for x in jax.tree.leaves(arrays)]
     return (
         not context.current().portable
@@ -82,7 +93,10 @@ def _suits_entries(arrays: Any) -> bool:
 
 
 def _varying_alike(arrays: Any) -> Any:
-    """Inside `shard_map`, all vary over the devices that any does, as a loop's carry must."""
+    """Inside `shard_map`, marks every array as varying over each mesh axis that any array does.
+
+    Otherwise the type of a loop's carry could change between iterations, which JAX refuses.
+    """
 
     def axes(x: Any) -> frozenset[Any]:
         return jax.typeof(x).manual_axis_type.varying

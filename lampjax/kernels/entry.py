@@ -1,4 +1,4 @@
-"""An entry: one way to compute a kernel, and where and when it applies."""
+"""An implementation: one way to compute a kernel, with the conditions under which it applies."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -13,19 +13,19 @@ def _always(*_: object) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
-    """Its functions take the kernel's static options, and then its arrays."""
+    """One implementation of a kernel. Its functions take the static options, then the arrays."""
 
     name: str
-    #: As `lax.platform_dependent` calls it. None stands for all.
+    #: "cpu" or "cuda", as in `lax.platform_dependent`. None means every platform.
     platform: str | None
     #: (options, *arrays) -> result, or (result, saved) if there is a `backward`.
     forward: Callable[..., Any]
     #: (options, arrays, saved, the result's cotangent) -> a gradient for each of the arrays that
     #: holds floats. Without it, JAX differentiates `forward`.
     backward: Callable[..., Any] | None = None
-    #: (options, *arrays) -> whether it takes that call. It sees shapes and dtypes alone.
+    #: (options, *arrays) -> whether to use it for this call, judged by shapes and dtypes alone.
     supports: Callable[..., bool] = _always
-    #: Whether this machine has what it needs.
+    #: Whether the hardware and the libraries that it needs are present.
     available: Callable[[], bool] = _always
 
     def __call__(self, options: Hashable, *arrays: Any) -> Any:
@@ -36,14 +36,14 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class OpaqueEntry(Entry):
-    """An entry that JAX cannot see into, such as a call to a library. It needs a `backward`.
+    """An implementation that JAX cannot transform, such as a call to cuDNN or to our C++.
 
-    If it supports a call on a mesh, the first two axes of its result are the batch and the heads.
-    So are those of each array, except where their length is 1.
+    It must have a `backward`. If it supports a call on a mesh, the first two axes of its result
+    must be the batch and the heads. The same holds for each input, except for axes of length 1.
     """
 
-    #: (options, *arrays) -> (options, shapes of arrays): a small call that takes the same path
-    #: through another maker's library. Each such call is compared with the reference once.
+    #: (options, *arrays) -> (options, shapes of arrays): a small call that takes the same code path
+    #: through a third-party library. Each such call is compared with the reference once.
     trial: Callable[..., tuple[Hashable, tuple[Any, ...]]] | None = None
-    #: Whether `vmap` calls it once for each example. Otherwise the next plain form stands in.
+    #: Whether `vmap` calls it once for each example. If not, `vmap` uses the fallback.
     maps_in_a_loop: bool = False

@@ -1,9 +1,11 @@
-"""Running an entry that JAX cannot see into, under every transform and on a mesh.
+"""Runs an opaque implementation, which JAX cannot transform, under any transform and on a mesh.
 
-Each of its two passes is one primitive that also holds a stand-in in plain JAX. Differentiating or
-exporting the primitive uses the stand-in, and so does mapping it, unless that is done in a loop.
-Whatever replaces the forward pass also replaces the backward pass, which takes the same arrays, so
-no stand-in needs what the entry saved.
+Its forward pass and its backward pass are each one primitive, which also holds a *fallback* that
+computes the same in plain JAX. Differentiating or exporting the primitive uses the fallback. So
+does `vmap`, unless the implementation sets `maps_in_a_loop`.
+
+A transform that replaces the forward pass also replaces the backward pass, since both take the same
+arrays. So a fallback never needs the values that the opaque forward pass saved.
 """
 
 import functools
@@ -27,7 +29,7 @@ from lampjax.kernels.entry import OpaqueEntry
 
 
 def can_split(arrays: Any) -> bool:
-    """Not inside the caller's own `shard_map`, whose types a library's call ignores."""
+    """False inside the caller's own `shard_map`, whose types an opaque call would ignore."""
     return not any(mesh.manual_axes for mesh in meshes_of(arrays))
 
 
@@ -41,7 +43,7 @@ def call(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arra
     mesh = mesh_of(arrays)
     if mesh is None:
         return run(*arrays)
-    # The compiler cannot split what it cannot see into, and would gather the batch on each device.
+    # XLA cannot partition an opaque call, and would gather the whole batch on every device.
     axes = _batch_and_head_axes(mesh, arrays)
 
     def layout(x: Array) -> PartitionSpec:
@@ -54,10 +56,10 @@ def call(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arra
 
 
 def _batch_and_head_axes(mesh: AbstractMesh, arrays: Any) -> list[tuple[str, ...]]:
-    """The mesh's axes that split the arrays' batch, and those that split their heads.
+    """The names of the mesh axes that split the batch, and of the mesh axes that split the heads.
 
-    Each axis takes the first of the two that it divides. If it divides neither, its devices repeat
-    each other's work.
+    A model-parallel axis tries the heads first, and any other axis the batch. If an axis's size
+    divides neither, its devices repeat each other's work.
     """
     shapes = [x.shape for x in jax.tree.leaves(arrays) if x.ndim > 1]
     left = [math.gcd(*(shape[i] for shape in shapes if shape[i] > 1)) or 1 for i in (0, 1)]
@@ -95,7 +97,11 @@ def _where_floats(arrays: Any, gradients: Any) -> Any:
 def _either(
     fast: Callable[..., Any], stand_in: Callable[..., Any], args: Sequence[Any], loops: bool
 ) -> Any:
-    """`fast(*args)`. `stand_in` gives the first of its results, and zeros stand for the others."""
+    """Computes `fast(*args)` as one primitive, with `stand_in` as its fallback.
+
+    The fallback may return only the leading results. The rest, which are saved values, become
+    zeros.
+    """
     operands, structure = jax.tree.flatten(args)
     program, shapes = jax.make_jaxpr(fast, return_shape=True)(*args)
 
@@ -104,7 +110,8 @@ def _either(
         others = program.out_avals[len(results) :]
         return results + [jnp.zeros(t.shape, t.dtype) for t in others]
 
-    # As a jaxpr, `fast` is where JAX looks for primitives that need to know their devices.
+    # `fast` is passed as a jaxpr because JAX searches jaxpr parameters for primitives that need to
+    # know their devices.
     results = _opaque_p.bind(*operands, fast=program, plain=plain, loops=loops)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

@@ -1,4 +1,4 @@
-"""Checking an opaque entry against the reference, on this machine, before it is trusted."""
+"""Compares a third-party implementation with the reference on this machine, before first use."""
 
 import concurrent.futures
 import functools
@@ -19,7 +19,7 @@ from lampjax.kernels.entry import OpaqueEntry
 def passes(
     entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, arrays: tuple[Any, ...]
 ) -> bool:
-    """Whether `entry` is right on a small call like this one. If not, it warns, once."""
+    """Whether the implementation is correct on a small call like this one. If not, warns once."""
     gpu = context.current().gpu
     if entry.trial is None or (gpu is not None and not gpu.is_present):
         return True
@@ -30,7 +30,7 @@ def passes(
 def _passes(
     entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[Any, ...]
 ) -> bool:
-    # Another thread is outside the caller's trace, mesh and settings.
+    # A new thread escapes the caller's trace, mesh and settings, which are thread-local.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         error = thread.submit(_compare, entry, reference, options, shapes).exception()
     if error is not None:
@@ -52,7 +52,7 @@ def _compare(
     def drawn(x: jax.ShapeDtypeStruct) -> Any:
         if is_float(x.dtype):
             return rng.standard_normal(x.shape).astype(x.dtype)
-        if x.shape[-1] == 1:  # Each row's place in a cache.
+        if x.shape[-1] == 1:  # Each row's position in a cache.
             return rng.integers(128, size=x.shape).astype(x.dtype)
         lengths = rng.integers(x.shape[-1] // 4, x.shape[-1], (*x.shape[:-1], 1))
         real = np.arange(x.shape[-1]) < lengths  # A mask, with padding at the end of each row.
@@ -62,7 +62,7 @@ def _compare(
         numbers = np.sort(rng.choice([1, 2, 3, 4], x.shape, p=[0.05, 0.1, 0.6, 0.25]))
         return (real * numbers).astype(x.dtype)
 
-    # Some faults show only in a program that has two such calls.
+    # Some bugs show only in a program that makes the call twice.
     arrays = jax.tree.map(drawn, (shapes, shapes))
     floats = [x.dtype for x in jax.tree.leaves(arrays) if is_float(x.dtype)]
     tolerance = max(1e-4, *(4 * float(jnp.finfo(dtype).eps) for dtype in floats))

@@ -1,1 +1,1 @@
-"""Entries in plain JAX that serve every platform."""
+"""Implementations in plain JAX that are shared between platforms."""

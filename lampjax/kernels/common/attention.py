@@ -1,6 +1,7 @@
-"""Attention a tile at a time, so that its memory grows with the length and not with its square.
+"""Attention one tile at a time, so that memory grows linearly with the length.
 
-The backward pass computes a tile's weights, and its dropout, again.
+The backward pass recomputes each tile's dropout mask and, unless there are few keys, its weights.
+`tiling.py` decides how the tiles are cut.
 """
 
 import dataclasses
@@ -37,7 +38,10 @@ from lampjax.kernels.reference.capping import through_cap
 
 
 class _Tile(NamedTuple):
-    """Where a tile's queries and keys are in its block, where its scores are, and their rules."""
+    """Where one tile lies, with its part of the bias, the mask and the dropout mask.
+
+    `rows` and `keys` are relative to the tile's block, and `scores` to the whole (B, H, T, S).
+    """
 
     rows: Box
     keys: Box
@@ -59,8 +63,9 @@ def _on_tile(
     block: Array,
     row: Array,
 ) -> Any:
-    """`f` of the tile of a block and a strip that begins at the query `row`."""
-    # What does not depend on the block, jax 0.10 computes before the loop, for all tiles at once.
+    """Calls `f` on the tile of this block and strip whose first query is `row`."""
+    # jax 0.10 hoists whatever does not depend on the block out of the loop, and so would compute
+    # every tile's mask at once.
     row += 0 * block
 
     def from_key(column: Any, keys: int) -> Any:
@@ -109,11 +114,13 @@ def _joined(strips: list[Array]) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Tiled:
+    """Tiled attention, with the sizes that suit one platform."""
+
     #: How many scores a tile holds.
     scores: int
-    #: Up to so many scores in all, the reference is as fast and takes as little memory.
+    #: Up to this many scores in all, the reference is as fast and takes as little memory.
     least: int
-    #: Up to so many keys, the weights are kept for the backward pass.
+    #: Up to this many keys, the attention weights are saved for the backward pass.
     kept_keys: int
     #: Whether half precision is widened before the products.
     widens: bool
@@ -215,7 +222,10 @@ class Tiled:
 
 
 def _plus(total: Array, tile: _Tile, small: Array, large: Array) -> Array:
-    """The gradient of keys or values, held transposed so that the large factor never is."""
+    """Adds a tile's share, `small.T @ large`, to the gradient of the keys or of the values.
+
+    That gradient is held transposed, so that the large factor needs no transposing.
+    """
     share = inner_over_rows(small, large.astype(small.dtype), total.dtype)
     if share.shape == total.shape:
         return total + share
@@ -223,6 +233,7 @@ def _plus(total: Array, tile: _Tile, small: Array, large: Array) -> Array:
 
 
 def _grown(sums: tuple[Array, ...], keys: int) -> list[Array]:
+    """The transposed gradients, padded with zeros to this many keys."""
     return [jnp.pad(x, [(0, 0)] * 3 + [(0, keys - x.shape[3])]) for x in sums]
 
 

@@ -13,6 +13,7 @@ Arrays = tuple[Array, Array, Array, Array | None, Array | None]
 
 
 def over(x: Array, vector: Array) -> Array:
+    """`vector`, which has a value for each feature, broadcast to the shape of `x`."""
     return jnp.broadcast_to(vector, x.shape)
 
 

@@ -1,4 +1,7 @@
-"""Cross-entropy by rows: in the shape of the product that made them, logits take less memory."""
+"""Cross-entropy on logits that are flattened to a matrix.
+
+That is the shape of the product that made them, in which they take less memory.
+"""
 
 from jax import Array, lax
 

@@ -1,7 +1,7 @@
-"""Grouped products as batches of equal blocks of rows, for any sizes of the groups.
+"""Grouped products as batched products of equal blocks of rows, whatever the groups' sizes.
 
-Each group has one block of its own, which reads its matrix in place. Its further rows fill spare
-blocks, for which the matrices are gathered. There are as many spare blocks as the worst sizes need,
+Each group has one block of its own, which reads the group's matrix in place. Its other rows fill
+*spare* blocks, whose matrices are gathered. There are as many spare blocks as the worst case needs,
 so no row is dropped, and no shape or branch depends on the data.
 """
 
@@ -19,9 +19,9 @@ from lampjax.kernels.cuda.entry import recomputing
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.experts import Mixture, Weights, hidden_units
 
-#: On an accelerator, gathering a matrix takes about as long as multiplying it by so many rows.
+#: On an accelerator, gathering a matrix takes about as long as multiplying this many rows by it.
 _ROWS_A_GATHER = 360
-#: Tensor cores work on so many rows at once.
+#: Tensor cores work on this many rows at once.
 _TILE = 64
 
 HIDDEN_UNITS = recomputing("experts' hidden units", hidden_units)
@@ -30,12 +30,12 @@ HIDDEN_UNITS = recomputing("experts' hidden units", hidden_units)
 class _Blocks(NamedTuple):
     #: For rows that are sorted by group. Its slots lie in arrays of shape (blocks, height).
     route: Route
-    #: For each of those arrays, the group of each block, or None for the groups' own blocks.
+    #: For each array of slots, the group of each block. It is None for the groups' own blocks.
     owners: tuple[Array | None, ...]
 
 
 def _height(rows: int, groups: int, largest: int) -> int:
-    """That of a block. Taller blocks hold more padding, and shorter ones gather more matrices."""
+    """The rows in a block. Taller blocks hold more padding, and shorter ones gather more matrices."""
     if rows <= groups:
         return 1
     best = math.sqrt(_ROWS_A_GATHER * rows / groups)
@@ -43,7 +43,7 @@ def _height(rows: int, groups: int, largest: int) -> int:
 
 
 def _blocks(sizes: Array, rows: int, largest: int) -> _Blocks:
-    """The layout for so many rows, in groups of `sizes` that do not exceed `largest`."""
+    """Assigns `rows` rows to blocks, for groups with these `sizes`, none above `largest`."""
     groups, ends = len(sizes), sizes.cumsum()
     height, starts = _height(rows, groups, largest), ends - sizes
     # With few rows, as in decoding, every block is a spare one, and only their matrices are read.
@@ -69,7 +69,7 @@ def _blocks(sizes: Array, rows: int, largest: int) -> _Blocks:
 
 
 def _count_passed(ends: Array, count: int) -> Array:
-    """For each of the first `count` places, how many of the `ends` are not beyond it."""
+    """For each `i` in `range(count)`, the number of `ends` that are at most `i`."""
     return (ends[None] <= jnp.arange(count)[:, None]).sum(1)
 
 
@@ -91,7 +91,7 @@ def _spare_forward(_: None, blocks: Array, weights: Array, owners: Array) -> tup
 def _spare_backward(
     _: None, arrays: tuple[Array, Array, Array], matrices: Array, g: Array
 ) -> tuple[Array, Array, None]:
-    """A product adds up each group's blocks. A scatter would be slower, and round at every one."""
+    """Sums each group's blocks with a product. A scatter is slower, and rounds at each addition."""
     blocks, weights, owners = arrays
     is_owner = (jnp.arange(len(weights))[:, None] == owners[None]).astype(g.dtype)
     return g @ matrices.mT, jnp.tensordot(is_owner, blocks.mT @ g, 1), None

@@ -1,4 +1,4 @@
-"""A SwiGLU's gate whose backward pass keeps its two inputs, and nothing computed from them."""
+"""The gate of a SwiGLU, which saves only its two inputs for the backward pass."""
 
 import jax.numpy as jnp
 from jax import Array, lax

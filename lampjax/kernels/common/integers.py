@@ -1,4 +1,4 @@
-"""Products with integer weights that hold no float copy of a weight for longer than they run."""
+"""Products with integer weights, in which a weight's float copy lives only during the product."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -13,12 +13,12 @@ from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.integers import IntegerMatrix
 from lampjax.kernels.reference.products import product
 
-#: As `integer_product`.
+#: A function with the signature of `integer_product`.
 Product: TypeAlias = Callable[[bool, Array, IntegerMatrix, Array | None], Array]
 
 
 def passes_of(multiply: Product) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """An entry's two passes. The second reads the integers again, so the first saves nothing."""
+    """A forward and a backward pass from `multiply`. Both read the integers, so nothing is saved."""
 
     def forward(transposed: bool, *arrays: Any) -> tuple[Array, None]:
         return multiply(transposed, *arrays), None
@@ -41,7 +41,10 @@ def passes_of(multiply: Product) -> tuple[Callable[..., Any], Callable[..., Any]
 def scaled_apart(
     multiply: Product, transposed: bool, rows: Array, weight: IntegerMatrix, sizes: Array | None
 ) -> Array:
-    """`integer_product`, where `multiply` takes float32 or better, and leaves out the scales."""
+    """`integer_product`, with the scales applied to the rows and the result, not to the weight.
+
+    `multiply` takes rows in float32 or better, and ignores the weight's scales.
+    """
 
     def for_each_row(factor: Array) -> Array:
         if sizes is None:
@@ -69,10 +72,10 @@ def _widened_product(
 
 
 def _widened_late(transposed: bool, *arrays: Any) -> Array:
-    """The barrier makes the widening wait for the rows.
+    """Converts the weight to floats behind a barrier, which delays that until the rows exist.
 
-    Otherwise XLA may widen every layer's weight at the start, keep the result for the backward
-    pass, or move the widening out of a loop.
+    Otherwise XLA may convert every layer's weight at the start, save the floats for the backward
+    pass, or hoist the conversion out of a loop.
     """
     return _widened_product(transposed, *lax.optimization_barrier(arrays))
 

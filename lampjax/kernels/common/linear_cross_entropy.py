@@ -1,8 +1,8 @@
-"""The cross-entropy of an output layer, a tile of classes at a time.
+"""The cross-entropy of an output layer, computed one tile of classes at a time.
 
-Tiles cut the classes and not the rows, so that no gradient is summed across them and a batch may be
-split over devices. The forward pass also finds the rows' gradient, which leaves a frozen layer
-nothing to compute again.
+Tiles split the classes and not the rows. So the weight's gradient needs no sum across tiles, and
+the batch may be sharded over devices. The forward pass also computes the gradient of the rows, so
+if the layer is frozen, the backward pass need not recompute any logits.
 """
 
 import dataclasses
@@ -18,13 +18,17 @@ from lampjax.kernels.reference.cross_entropy import OutputLayer, picked
 from lampjax.kernels.reference.products import Product, add_bias, wide_product
 
 _Arrays: TypeAlias = tuple[Array, Array, Array | None, Array]
-#: Each row's log of its total, the mean of the classes' vectors under its softmax, and its label's
-#: logit. Under a cap, each vector is first multiplied by the cap's slope at its logit.
+#: For each row: the logsumexp of its logits, the softmax-weighted mean of the classes' weight
+#: vectors, and its label's logit. With a soft cap, each vector is first multiplied by the cap's
+#: slope at its logit.
 _Saved: TypeAlias = tuple[Array, Array, Array]
 
 
 def weight_gradient(transposed: bool, rows: Array, slopes: Array) -> Array:
-    """That of an output layer, from that of its logits, in the dtype of the latter."""
+    """The gradient of an output layer's weight, from `slopes`, the gradient of its logits.
+
+    The result has the dtype of `slopes`.
+    """
     wide, factors = slopes.dtype, (rows, slopes.astype(rows.dtype))
 
     def plain(*factors: Array) -> Array:
@@ -41,10 +45,12 @@ def weight_gradient(transposed: bool, rows: Array, slopes: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Tiled:
-    #: The logits of a tile, unless that leaves it fewer classes than a fast product needs.
+    """The tiled cross-entropy, with the sizes and the products that suit one platform."""
+
+    #: How many logits a tile holds. Its classes are a multiple of `least_classes`, for speed.
     logits: int = 2**21
     least_classes: int = 1024
-    #: As the functions of those names.
+    #: Replacements for the functions of the same names.
     wide_product: Product = wide_product
     weight_gradient: Product = weight_gradient
 
@@ -111,17 +117,17 @@ class Tiled:
         return -(-weight.shape[0 if transposed else 1] // self._widest(rows))
 
     def _width(self, transposed: bool, rows: Array, weight: Array) -> int:
-        """As narrow as that count allows, since the last tile repeats classes to fill its width."""
+        """The fewest classes that a tile can have, since the last tile repeats classes to fill up."""
         classes, count = weight.shape[0 if transposed else 1], self._count(transposed, rows, weight)
         return min(-(-classes // (128 * count)) * 128, self._widest(rows))
 
     def _tile(
         self, i: Array, layer: OutputLayer, rows: Array, weight: Array, bias: Array | None
     ) -> tuple[Array, Array, Array]:
-        """Its classes (1, width), weights and logits. The last one overlaps the one before."""
+        """The classes (1, width), weights and logits of tile `i`. The last two tiles may overlap."""
         axis, width = 0 if layer.transposed else 1, self._width(layer.transposed, rows, weight)
         first = jnp.minimum(i * width, weight.shape[axis] - width)
-        # Without the barrier, early XLA widens all of a bfloat16 weight before the loop.
+        # Without the barrier, older XLA widens the whole bfloat16 weight before the loop.
         weight, first = lax.optimization_barrier((weight, first))
         part = lax.dynamic_slice_in_dim(weight, first, width, axis)
         bias = None if bias is None else lax.dynamic_slice_in_dim(bias, first, width)

@@ -1,4 +1,4 @@
-"""Pooling whose gradient is a mask. That of `reduce_window` is a slow scatter."""
+"""Pooling whose gradient is a mask, since JAX's gradient of `reduce_window` is a slow scatter."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.pooling import Windows, first_larger, window_sum
 from lampjax.kernels.reference.taps import padded, taps
 
-#: Beyond this, a slice for each cell of a window takes too long to compile.
+#: Each cell of a window is one slice, and more slices than this take too long to compile.
 _MOST_TAPS = 25
 
 
@@ -28,10 +28,11 @@ def _max_and_winner(windows: Windows, x: Array) -> tuple[Array, Array]:
 
 
 def _spread(windows: Windows, arrays: tuple[Array], winner: Array | None, g: Array) -> tuple[Array]:
-    """The input's gradient: g goes to each window's winner, or to all its cells.
+    """The input's gradient: `g` goes to each window's maximum, or for a sum to all its cells.
 
-    The padded input is cut into blocks of one stride, (N, row, cell's row, column, cell's column,
-    C). Each block gathers from the few windows that reach it, so nothing is scattered.
+    The padded input is cut into blocks of one stride, with the axes (N, block row, row in block,
+    block column, column in block, C). Each block gathers from the few windows that cover it, so
+    nothing is scattered.
     """
     (size, stride, pads, divisor), shape = windows, arrays[0].shape
     margins = tuple((reach - 1, reach - 1) for reach in windows.reach)

@@ -1,4 +1,7 @@
-"""A recurrent layer's backward pass, with only the product with the state inside its loop."""
+"""A recurrent layer's backward pass, with a single matrix product in each step of its loop.
+
+The gradients of the weight and of the biases are computed after the loop, for all steps at once.
+"""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
-"""Moving rows to the slots in which their groups multiply them, and back.
+"""Moves rows to the *slots* in which they are multiplied by their group's matrix, and back.
 
-Each move is the other's gradient, so both passes are gathers, and neither needs a scatter.
+Each move is the gradient of the other, so both passes are gathers, and neither needs a scatter.
 """
 
 from typing import NamedTuple
@@ -13,15 +13,15 @@ from lampjax.kernels.backward import with_backward
 
 
 class Route(NamedTuple):
-    """The slots lie in one or more arrays, and are numbered through all of them."""
+    """Maps rows to slots and back. The slots are numbered consecutively across several arrays."""
 
-    #: For each of those arrays, the row in each slot. An empty slot has the number of rows.
+    #: For each array of slots, the row in each slot. An empty slot has an index past the last row.
     rows: tuple[Array, ...]
-    #: (rows, copies): the slots of each row. A row that has none has the number of slots.
+    #: (rows, copies): the slots of each row. A row with no slot has an index past the last slot.
     slots: Array
 
     def of_tokens(self, copies: int) -> "Route":
-        """From a route for rows that are so many copies of each token, the one for the tokens."""
+        """The route for the tokens, given that this route's rows repeat each token `copies` times."""
         return Route(tuple(x // copies for x in self.rows), self.slots.reshape(-1, copies))
 
 
@@ -36,7 +36,7 @@ def from_slots(parts: tuple[Array, ...], route: Route) -> Array:
 
 
 def sorted_by_group(groups: Array, count: int) -> tuple[Route, Array]:
-    """The route that sorts rows by their `groups` (N,), and the sizes of so many groups."""
+    """The route that sorts rows by their `groups` (N,), and the sizes of the `count` groups."""
     order = jnp.argsort(groups).astype(jnp.int32)
     sizes = (groups[None] == jnp.arange(count)[:, None]).sum(1, dtype=jnp.int32)
     return Route((order,), jnp.argsort(order).astype(jnp.int32)[:, None]), sizes

@@ -1,7 +1,8 @@
-"""Cutting attention's scores (B, H, T, S) into tiles.
+"""Decides how attention's scores (B, H, T, S) are cut into tiles.
 
-A tile is a block of examples and heads, some queries, and all the keys that those may see. In
-packed rows, which keys those are is known only when the program runs.
+The examples and heads are cut into *blocks*, and the queries into *strips*. A strip is a loop over
+tiles of one shape. A tile is one block, a run of queries, and all the keys that those queries may
+see. In packed rows, that range of keys is known only when the program runs.
 """
 
 import math
@@ -19,7 +20,7 @@ from lampjax.kernels.reference.attention import (
     text_spans,
 )
 
-#: Causal attention skips hidden keys in this many steps. Each step is compiled separately.
+#: Causal attention uses this many strips, to skip masked keys. Each strip is compiled separately.
 _STRIPS = 4
 _LEAST_ROWS, _MOST_ROWS = 64, 1024
 #: A tile of a packed row takes the narrowest of this many widths, each compiled separately.
@@ -27,7 +28,7 @@ _WIDTHS = 4
 
 
 class Strip(NamedTuple):
-    """`tiles` runs of `rows` queries each, from query `first` on, against `keys` keys."""
+    """`tiles` consecutive tiles from the query `first` on, each of `rows` queries and `keys` keys."""
 
     first: int
     tiles: int
@@ -39,7 +40,7 @@ class Strip(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """The keys that the queries of packed rows may see."""
+    """The range of keys that each query of a packed row may see."""
 
     #: For each query, its first key and the one after its last, (B, 1, T, 1).
     first: Array
@@ -49,12 +50,14 @@ class Reach(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The blocks and strips of one call."""
+
     #: How many blocks there are along the batch, and along the heads.
     blocks: tuple[int, int]
     strips: tuple[Strip, ...]
     #: Whether a tile's keys start where its first query's window does, and not at 0.
     slides: bool
-    #: If set, each tile's keys follow from it, and not from its strip.
+    #: For packed rows. It then decides each tile's keys, in place of the tile's strip.
     reach: Reach | None = None
 
     def split(self, x: Array) -> Array:
@@ -67,7 +70,7 @@ class Plan(NamedTuple):
 
 
 def plan_of(options: Options, x: Operands, scores: int) -> Plan:
-    """Tiles of about so many scores."""
+    """Cuts a call into tiles that each hold about `scores` scores."""
     (batch, heads, queries, _), (_, groups, keys, _) = x.q.shape, x.k.shape
     # A loop over a batch that is split over devices would give each device all of the work.
     on_mesh = mesh_of(x) is not None
@@ -114,7 +117,7 @@ def _packed_plan(options: Options, x: Operands, scores: int, rows: int) -> Plan:
 
 
 def _runs(queries: int, rows: int, steps: int) -> Iterator[tuple[int, int, int]]:
-    """The first query, the tiles and their rows, for each of `steps` strips and for the rest."""
+    """Yields (first query, tiles, rows per tile) for up to `steps` strips and any leftover rows."""
     rows = min(rows, queries)
     tiles, rest = divmod(queries, rows)
     per_strip = math.ceil(tiles / steps)
@@ -125,11 +128,12 @@ def _runs(queries: int, rows: int, steps: int) -> Iterator[tuple[int, int, int]]
 
 
 def _fewest_parts(length: int, most: int) -> int:
+    """The smallest number of equal parts of `length` in which no part is larger than `most`."""
     return next(n for n in range(1, length + 1) if length % n == 0 and length // n <= max(most, 1))
 
 
 class Box(NamedTuple):
-    """A part of an array. Where an array has length 1, to be broadcast, all of that is meant."""
+    """A slice of an array. Along an axis of length 1, which is broadcast, it takes that one item."""
 
     corner: tuple[Array | int, ...]
     shape: tuple[int, ...]

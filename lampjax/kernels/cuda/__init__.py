@@ -1,1 +1,1 @@
-"""Entries for NVIDIA GPUs."""
+"""Implementations for NVIDIA GPUs."""

@@ -1,4 +1,4 @@
-"""Activations that store only their inputs, as narrow as those are."""
+"""Activations that save only their inputs for the backward pass, in the inputs' own dtype."""
 
 from jax import lax
 
@@ -6,7 +6,7 @@ from lampjax.kernels.cuda.entry import recomputing
 from lampjax.kernels.reference.activations import activate, hard_swish, softplus
 from lampjax.kernels.reference.gating import gated
 
-#: Their gradients need no more than their input or their result, so XLA may fuse them freely.
+#: The gradients of these functions need only the input or the result, so nothing is recomputed.
 _LIGHT = (lax.logistic, softplus, hard_swish)
 
 RECOMPUTED_ACTIVATION = recomputing(

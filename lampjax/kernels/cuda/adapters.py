@@ -1,4 +1,4 @@
-"""Adapters that multiply in the bfloat16 of their layer, since their time is all memory traffic."""
+"""LoRA products in the base layer's bfloat16, since their time goes to memory traffic."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,13 +13,13 @@ def _down(product: Product, rows: Array, down: Array) -> Array:
 
 def _up(product: Product, base: Array, low: Array, up: Array) -> Array:
     update = product(False, low.astype(base.dtype), up.astype(base.dtype))
-    # cuBLAS can add a product to an array. The barrier leaves that to the layer's large product,
-    # which has the memory traffic to spare.
+    # cuBLAS can fuse this addition into either product. The barrier makes it choose the base
+    # layer's large product, which has memory bandwidth to spare.
     return base + lax.optimization_barrier(update)
 
 
 def _in_bfloat16(_: Product, rows: Array, *others: Array) -> bool:
-    """In float16, the adapters' gradients could underflow."""
+    """Not float16, in which the adapters' gradients could underflow."""
     return rows.dtype == jnp.bfloat16
 
 

@@ -21,12 +21,13 @@ _LEAST_QUERIES = 16
 
 
 def generation() -> int:
+    """The major number of the target GPU's compute capability, or 0 if there is no GPU."""
     gpu = target_gpu()
     return 0 if gpu is None else gpu.generation
 
 
 def _needs_dense_mask(options: Options, x: Operands) -> bool:
-    """Whether it hides keys in a way that cuDNN has no option for."""
+    """Whether the call masks keys in a way that cuDNN has no option for."""
     if x.segments is not None or (x.mask is not None and not options.padded_at_end):
         return True
     return not is_aligned(options, x) if options.causal else options.window is not None
@@ -35,29 +36,29 @@ def _needs_dense_mask(options: Options, x: Operands) -> bool:
 def _supports(options: Options, x: Operands) -> bool:
     (_, heads, queries, width), keys = x.q.shape, x.k.shape[2]
     if _needs_dense_mask(options, x):
-        # cuDNN reads a mask for every query. One that is made for it may be 16 times the size of
-        # the queries, so that memory still grows with the length.
+        # cuDNN needs a full (queries, keys) mask. If we must build it, we allow it 16 times the
+        # size of the queries, so that memory still grows linearly with the length.
         given = x.segments is None and x.mask is not None and x.mask.shape[2:] == (queries, keys)
         copies = 1 if x.mask is None else x.mask.shape[1]
-        # From a float16 score, a mask takes too little to rely on.
+        # In float16, cuDNN subtracts too little from a masked score to hide it reliably.
         if x.q.dtype != jnp.bfloat16 or not (given or copies * keys <= 16 * heads * width):
             return False
     return suits_cudnn(options, x)
 
 
 def suits_cudnn(options: Options, x: Operands) -> bool:
-    """Whether cuDNN takes those dtypes, sizes and options, whichever keys are hidden."""
+    """Whether cuDNN accepts the call's dtypes, sizes and options, leaving its mask aside."""
     return x.q.shape[2] >= _LEAST_QUERIES and takes_operands(options, x)
 
 
 def takes_operands(options: Options, x: Operands) -> bool:
-    """`suits_cudnn`, for any number of queries."""
+    """Like `suits_cudnn`, but with no minimum number of queries."""
     width = x.q.shape[3]
     return (
         x.q.dtype in (jnp.bfloat16, jnp.float16)
         and x.bias is None
         and options.cap is None
-        and x.dropout is None  # cuDNN's own has a seed that is fixed when it is compiled.
+        and x.dropout is None  # The seed of cuDNN's dropout is fixed at compile time.
         and options.scale > 0
         and width == x.v.shape[3]
         and width % 8 == 0
@@ -68,7 +69,7 @@ def takes_operands(options: Options, x: Operands) -> bool:
 def _trial(options: Options, x: Operands) -> tuple[Options, tuple[Operands]]:
     (_, heads, queries, width), (_, groups, keys, _) = x.q.shape, x.k.shape
     is_dense, causal = _needs_dense_mask(options, x), options.causal and is_aligned(options, x)
-    # cuDNN has other code for lengths that leave a part of a block.
+    # cuDNN takes another code path for lengths that are not a multiple of its block.
     queries, keys = (
         _BLOCK + (74 + n % 2 if n % _BLOCK and not is_dense else _BLOCK) for n in (queries, keys)
     )
@@ -90,7 +91,7 @@ def _fused(implementation: Literal["cudnn", "xla"], options: Options, x: Operand
     # JAX refuses odd lengths in training.
     multiple = _BLOCK if is_dense else 2
     x = zeroing_padding(options, x)
-    # cuDNN needs a key for each query. For a query that has none, the result is zeros anyway.
+    # cuDNN needs a visible key for each query. A query with none gets a result of zeros anyway.
     if is_dense:
         allowed = allowed_pairs(options, x)
         mask = jnp.broadcast_to(allowed, (*allowed.shape[:2], queries, keys))
@@ -120,7 +121,7 @@ def padded(x: Array, axis: int, multiple: int) -> Array:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Empty:
-    """Stands for an empty array that JAX saves, on which XLA would crash under a mesh."""
+    """A placeholder for an empty array that JAX saves, on which XLA would crash under a mesh."""
 
     shape: tuple[int, ...]
     dtype: jnp.dtype
@@ -133,7 +134,7 @@ def _restored(saved: Array | _Empty) -> Array:
 def cudnn_entry(
     name: str, platform: str, form: Callable[[Options, Operands], Array], **fields: Any
 ) -> OpaqueEntry:
-    """An entry for `form`, which calls cuDNN through JAX and has JAX's backward pass."""
+    """Makes an implementation of `form`, which calls cuDNN through JAX and uses JAX's gradient."""
 
     def forward(options: Options, x: Operands) -> tuple[Array, Any]:
         def of_floats(q: Array, k: Array, v: Array) -> Array:
@@ -150,7 +151,7 @@ def cudnn_entry(
 
 
 def fused_attention(implementation: Literal["cudnn", "xla"], platform: str) -> OpaqueEntry:
-    """The entry. With JAX's own "xla" in cuDNN's place, all that is round it runs anywhere."""
+    """Makes the implementation. Tests pass "xla", to run the code around cuDNN on any device."""
 
     def available() -> bool:
         return implementation == "xla" or generation() >= 8

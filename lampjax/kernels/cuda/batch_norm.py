@@ -1,6 +1,6 @@
-"""Batch norm in two passes each way, which stores nothing but its input.
+"""Batch norm that reads its input twice in each direction, and saves nothing but that input.
 
-XLA fuses a ReLU or a residual that follows into those passes.
+XLA fuses a following ReLU or residual addition into those passes over memory.
 """
 
 import functools
@@ -16,7 +16,10 @@ from lampjax.kernels.reference.batch_norm import rescale
 
 
 def _moments(_: None, x: Array) -> tuple[Array, Array]:
-    """From one pass. About the first row, that rounds far less than half precision does."""
+    """The mean and the variance, from one pass over `x`.
+
+    Subtracting the first row keeps the cancellation error far below half precision's own rounding.
+    """
     axes, first = range(x.ndim - 1), widened(lax.stop_gradient(x[(0,) * (x.ndim - 1)]))
     shifted = widened(x) - over(x, first)
     shift = shifted.mean(axes)

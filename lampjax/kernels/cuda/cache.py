@@ -1,4 +1,4 @@
-"""cuDNN's attention for one new token in each row of a cache, which stops at each row's length."""
+"""cuDNN's attention for one new token in each row of a cache. It skips a row's empty slots."""
 
 import functools
 from typing import Any, Literal
@@ -32,9 +32,9 @@ def _supports(options: Options, x: Operands) -> bool:
 def _forward(
     implementation: Literal["cudnn", "xla"], options: Options, x: Operands
 ) -> tuple[Array, None]:
-    """Each key head is an example with one head, so that the cache needs no transposing.
+    """Treats each key head as an example with one head, so that the cache needs no transposing.
 
-    The query heads that share it are that example's queries.
+    The query heads that share a key head become that example's queries.
     """
     batch, groups, keys, width = x.k.shape
     q, k, v = (a.reshape(batch * groups, -1, 1, width) for a in x[:3])
@@ -57,7 +57,7 @@ def _trial(options: Options, x: Operands) -> tuple[Options, tuple[Operands]]:
 
 
 def fused_cache(implementation: Literal["cudnn", "xla"], platform: str) -> OpaqueEntry:
-    """The entry. With JAX's own "xla" in cuDNN's place, all that is round it runs anywhere."""
+    """Makes the implementation. Tests pass "xla", to run the code around cuDNN on any device."""
     return OpaqueEntry(
         "cuDNN's attention to a cache",
         platform,

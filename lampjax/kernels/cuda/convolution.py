@@ -13,14 +13,14 @@ from lampjax.kernels.reference.taps import padded
 
 
 def _supports(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> bool:
-    """A network's first convolution, whose few channels would leave the tensor cores idle."""
+    """True of a network's first convolution, whose few channels would leave tensor cores idle."""
     is_plain = sliding.groups == 1 and sliding.dilation == (1, 1)
     is_covered = all(1 < s <= k for s, k in zip(sliding.stride, w.shape, strict=False))
     return is_plain and is_covered and x.shape[3] <= 4
 
 
 def _as_cells(x: Array, cell: tuple[int, ...]) -> Array:
-    """(N, H, W, C) with each cell of so many rows and columns moved into the channels."""
+    """Space to depth: moves each block of `cell` (rows, columns) of an image into its channels."""
     n, height, width, _ = x.shape
     rows, columns = height // cell[0], width // cell[1]
     x = jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[3] % 4 if cell[0] * cell[1] % 8 else 0)])
@@ -29,9 +29,9 @@ def _as_cells(x: Array, cell: tuple[int, ...]) -> Array:
 
 
 def _over_cells(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> Array:
-    """With a stride's worth of pixels as one cell, it has no stride and many more channels.
+    """A strided convolution as one with stride 1, whose channels hold a stride's worth of pixels.
 
-    The kernel gains zeros to fill whole cells, so a NaN in the image reaches a little further.
+    The weight is padded with zeros to whole cells, so a NaN in the image spreads a little further.
     """
     of_image, of_kernel, in_cells = [], [], []
     for axis, (stride, (before, after)) in enumerate(zip(*sliding[:2], strict=True)):
@@ -57,7 +57,8 @@ def _backward(
     sliding: Sliding, arrays: tuple[Array, Array, Array | None], _: None, g: Array
 ) -> tuple[Array, Array, Array | None]:
     of_x, of_w, of_bias = jax.vjp(functools.partial(convolve, sliding), *arrays)[1](g)
-    # cuDNN gives it in a layout of its own, in which the optimizer cannot update in place.
+    # cuDNN returns the weight's gradient in another memory layout, which would keep the optimizer
+    # from updating in place. Flattening it forces the usual layout.
     return of_x, lax.optimization_barrier(of_w.ravel()).reshape(of_w.shape), of_bias
 
 

@@ -1,4 +1,4 @@
-"""Cross-entropy in few passes over the logits, which stay as narrow as they are."""
+"""Cross-entropy in few passes over the logits, which are never stored in a wider dtype."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,13 +15,13 @@ from lampjax.kernels.reference.capping import capped
 from lampjax.kernels.reference.cross_entropy import OutputLayer
 from lampjax.kernels.reference.products import add_bias, product
 
-#: A device holds all of an output layer's logits, unless they take more than this.
+#: If an output layer's logits take more bytes than this on a device, they are computed in tiles.
 _MOST_BYTES = 2**31
-#: How many logits a guess of the largest reads. It fails only if it is about 69 too low.
+#: The largest logit is guessed from this many. A guess fails only if it is about 69 too low.
 _FIRST_FEW = 128
 #: The backward pass needs the inverse of a sum of exponentials, which must not underflow.
 _LARGEST_TOTAL = 2.0**100
-#: For each row, what is subtracted from its logits, and the sum of their exponentials then.
+#: For each row, the shift that is subtracted from its logits, and the sum of exp(logit - shift).
 _Saved = tuple[Array, Array]
 
 
@@ -30,7 +30,7 @@ def _is_label(logits: Array, labels: Array) -> Array:
 
 
 def _forward(guesses: bool, logits: Array, labels: Array, kept: Array) -> tuple[Array, _Saved]:
-    """If it `guesses` the largest logit from the first few, the result may be infinite."""
+    """With `guesses`, the shift is the largest of the first few logits, and the sum may overflow."""
     known = lax.stop_gradient(logits[..., :_FIRST_FEW] if guesses else logits)
     shift = widened(known.max(-1))
     shifted = widened(logits) - shift[..., None]
@@ -51,7 +51,10 @@ def _backward(
 
 
 def _cross_entropies(_: None, logits: Array, labels: Array, kept: Array) -> Array:
-    """An optimistic step saves the pass that finds the largest logits, where they are many."""
+    """In an optimistic step with many classes, this skips the pass that finds the largest logit.
+
+    An overflow fails an index check, so the Trainer repeats the step with the exact program.
+    """
     guesses = context.current().optimistic and logits.shape[-1] >= 8 * _FIRST_FEW
     rows = lax.collapse(logits, 0, logits.ndim - 1), labels.ravel(), kept.ravel()
     losses = with_backward(_forward, _backward, guesses, rows).reshape(labels.shape)

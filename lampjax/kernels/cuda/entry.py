@@ -1,4 +1,4 @@
-"""Entries in plain JAX for a GPU, where the time goes to passes over memory."""
+"""Helpers for GPU implementations in plain JAX, whose time goes mostly to memory traffic."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -12,7 +12,7 @@ from lampjax.core.convert import is_half
 from lampjax.core.devices import target_gpu
 from lampjax.kernels.entry import Entry
 
-#: A program that cannot run on a GPU does not spend time on tracing these.
+#: Makes an implementation that is traced only if the program may run on a GPU.
 gpu_entry = functools.partial(Entry, platform="cuda", available=lambda: target_gpu() is not None)
 
 
@@ -21,7 +21,10 @@ def in_half_precision(_: Hashable, x: jax.Array, *others: Any) -> bool:
 
 
 def rounded(tree: Any) -> Any:
-    """`tree` as it is. Otherwise XLA may skip a rounding to half precision, and store float32."""
+    """Returns the same values, but forces XLA to round those in half precision.
+
+    XLA may otherwise skip the conversion, and store the array in float32.
+    """
 
     def one(x: jax.Array) -> jax.Array:
         if not is_half(x.dtype):
@@ -32,9 +35,9 @@ def rounded(tree: Any) -> Any:
 
 
 def recomputing(name: str, form: Callable[..., jax.Array], **fields: Any) -> Entry:
-    """`form`, whose backward pass keeps its inputs and computes all else again.
+    """Makes an implementation of `form` that saves only its inputs, and recomputes the rest.
 
-    Left alone, XLA would store the float32 values inside `form`, at twice the bytes of its inputs.
+    XLA would otherwise save the float32 values inside `form`, at twice the bytes of its inputs.
     """
 
     def forward(options: Hashable, *arrays: Any) -> tuple[jax.Array, None]:

@@ -1,7 +1,7 @@
-"""How attention on a GPU keeps padding out of its results.
+"""Keeps padding out of the results of attention on a GPU.
 
-Its products give a hidden key no weight, through which a NaN would pass. So padding is zeroed
-first. A NaN in a key that some query does see may reach other queries too, which is still loud.
+A masked key gets a weight of zero, but zero times NaN is NaN. So the padding is set to zero first.
+A NaN in a key that some queries do see may spread to other queries, which hides no error.
 """
 
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from lampjax.kernels.reference.attention import Operands, Options, allowed_pairs
 
 
 def is_aligned(options: Options, x: Operands) -> bool:
-    """Whether each query stands at the key with its own index."""
+    """Whether query `i` is at the position of key `i`, as in self-attention with no cache."""
     return x.position is None and options.first == 0 and x.q.shape[2] == x.k.shape[2]
 
 

@@ -1,4 +1,4 @@
-"""Decoding one text with integer weights, where a float copy would cost more than the product."""
+"""One row times integer weights, as in decoding, with no float copy of the weights."""
 
 import functools
 
@@ -10,7 +10,10 @@ from lampjax.kernels.reference.integers import GROUP, IntegerMatrix
 
 
 def _sums(transposed: bool, row: Array, weight: IntegerMatrix, sizes: object) -> Array:
-    """XLA fuses the widening into these sums. The barrier keeps it inside a loop over tokens."""
+    """The product as sums, into which XLA fuses the conversion to floats.
+
+    The barrier stops XLA from hoisting that conversion out of a loop over tokens.
+    """
     row, weight = lax.optimization_barrier((row, weight))
     if transposed:
         return (weight.unscaled() * row).sum(1)[None]

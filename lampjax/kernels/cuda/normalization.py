@@ -17,7 +17,7 @@ from lampjax.kernels.reference.normalization import (
     scale_and_shift,
 )
 
-#: The standardized input, in half precision, and the inverse of each row's deviation.
+#: The standardized input, in half precision, and 1 / the standard deviation of each row.
 _Saved = tuple[Array, Array]
 
 
@@ -25,8 +25,8 @@ def _forward(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> tu
     wide = widened(x) - widened(first(x, norm.axes)) if norm.centres else widened(x)
     spread = jnp.square(wide).mean(norm.axes, keepdims=True)
     if norm.centres:
-        # Both moments come from one pass. About one of the row's own values, that rounds far less
-        # than half precision does.
+        # Both moments come from one pass. Since the row's first value was subtracted, the
+        # cancellation error is far below half precision's own rounding.
         mean = wide.mean(norm.axes, keepdims=True)
         wide, spread = wide - mean, jnp.maximum(spread - jnp.square(mean), 0)
     scale = inverse_root(spread + norm.eps)

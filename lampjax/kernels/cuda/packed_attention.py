@@ -1,4 +1,4 @@
-"""cuDNN's attention on packed rows, where it takes each text as a sequence of its own."""
+"""cuDNN's attention on packed rows, which treats each text as a separate sequence."""
 
 from typing import Any
 
@@ -30,7 +30,10 @@ def _trial(options: Options, x: Operands) -> tuple[Options, tuple[Operands]]:
 
 
 def _lengths_and_offsets(segments: Array, slots: int) -> tuple[Array, Array]:
-    """(B, slots) and (B, slots + 1) for the texts of `segments` (B, T), and -1 after the last."""
+    """The lengths (B, slots) and offsets (B, slots + 1) of the texts in `segments` (B, T).
+
+    Both are -1 after a row's last text.
+    """
     ranks = text_starts(segments).cumsum(1) - 1
     lengths = (ranks[:, None] == jnp.arange(slots + 1)[None, :, None]).sum(2, dtype=jnp.int32)
     offsets = lengths.cumsum(1, dtype=jnp.int32) - lengths
@@ -38,16 +41,16 @@ def _lengths_and_offsets(segments: Array, slots: int) -> tuple[Array, Array]:
 
 
 def _by_text(options: Options, x: Operands) -> Array:
-    # JAX's public function takes no offsets. If this import ever fails, so does the entry's check
-    # on first use, and a dense mask takes over.
+    # JAX's public function takes no offsets. If this private import ever fails, so does the check
+    # on first use, and attention falls back to a dense mask.
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     assert x.segments is not None
     assert options.most_texts is not None
     # Padding is zeroed and counts as a text, so that cuDNN writes every row of its results.
     q, k, v = (attention.padded(a.swapaxes(1, 2), 1, 2) for a in zeroing_padding(options, x)[:3])
-    # One more slot is for the token that makes an odd length even. Another always stays empty,
-    # since JAX would otherwise scatter to an index that is out of range.
+    # One extra slot is for the token that pads an odd length. A second always stays empty, since
+    # JAX would otherwise scatter to an index that is out of range.
     segments = attention.padded(x.segments[:, 0, 0], 1, 2)
     lengths, offsets = _lengths_and_offsets(segments, options.most_texts + 2)
     y: Any = cudnn.dot_product_attention(

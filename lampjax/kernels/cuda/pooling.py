@@ -14,12 +14,13 @@ _Cell = tuple[Array, Array]
 
 
 def _winner(a: _Cell, b: _Cell) -> _Cell:
-    """Each is a value and its place. A NaN wins, then the larger value, then the earlier place."""
+    """The better of two (value, index) pairs: a NaN, else the larger value, else the first."""
     is_a = (a[0] > b[0]) | jnp.isnan(a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
     return jnp.where(is_a, a[0], b[0]), jnp.where(is_a, a[1], b[1])
 
 
 def _at_the_winners(windows: Windows, x: Array) -> Array:
+    """Finds the index of each window's maximum, and gathers the values from there."""
     cells = math.prod(x.shape[1:3])
     places = jnp.broadcast_to(
         np.arange(cells, dtype=np.int32).reshape(1, *x.shape[1:3], 1), x.shape

@@ -12,25 +12,25 @@ from lampjax.kernels.reference.products import product
 
 #: With fewer rows, copying the weight to pad it costs more than it saves.
 _MANY_ROWS = 512
-#: One row is cut into parts until there are so many sums, which keep all of the GPU busy.
+#: A single row's product is split into partial sums, until there are enough to fill the GPU.
 _ENOUGH_SUMS, _MOST_PARTS = 2**14, 8
-#: Beside the time to read a larger weight, the launches that fusing saves do not count.
+#: For a larger weight, the kernel launches that fusion saves are negligible beside reading it.
 _MOST_WEIGHTS = 2**24
 
 
 def _shortfall(length: int) -> int:
-    """How many zeros to add for the tensor cores, which read 8 values at once and work in tiles."""
+    """How many zeros to pad a length with for tensor cores, which read 8 values at once."""
     return -length % 128 if length >= 1024 and length % 64 else -length % 8
 
 
 def _is_ragged(_: bool, rows: Array, weight: Array) -> bool:
-    """As an output layer over 50,257 words is."""
+    """Whether a large product has a width that is no multiple of 8, such as 50,257 tokens."""
     is_large = len(rows) >= _MANY_ROWS and weight.size >= 2**10
     return is_large and any(length % 8 for length in weight.shape)
 
 
 def _padded(transposed: bool, rows: Array, weight: Array) -> Array:
-    """XLA fuses the rows' padding and the result's slice with the work round them."""
+    """Pads both factors. XLA fuses the rows' padding and the final slice with their neighbours."""
     outputs = weight.shape[0 if transposed else 1]
     rows = jnp.pad(rows, [(0, 0), (0, _shortfall(rows.shape[1]))])
     weight = jnp.pad(weight, [(0, _shortfall(length)) for length in weight.shape])
@@ -41,9 +41,9 @@ PADDED_PRODUCT = gpu_entry("padded product", forward=_padded, supports=_is_ragge
 
 
 def _behind_a_barrier(_: None, x: Array) -> Array:
-    """In the backward pass, cuBLAS then adds each product's gradient to the sum so far.
+    """Returns `x`. In the backward pass, the barrier makes cuBLAS accumulate its gradients.
 
-    Otherwise XLA leaves every second addition to a kernel of its own.
+    Without it, XLA launches a separate kernel for every second addition.
     """
     return lax.optimization_barrier(x)
 
@@ -56,7 +56,7 @@ GRADIENTS_ADDED_IN_TURN = gpu_entry(
 
 
 def _of_one_row(_: bool, rows: Array, weight: Array) -> Array:
-    """As sums of elementwise products, into which XLA fuses the work before and after them."""
+    """The product as elementwise products and sums, which XLA fuses with their neighbours."""
     outputs = weight.shape[1]
     parts = next((n for n in (1, 2, 4) if n * outputs >= _ENOUGH_SUMS), _MOST_PARTS)
     terms = (widened(weight) * widened(rows).T).reshape(parts, -1, outputs)

@@ -1,4 +1,4 @@
-"""Recurrence with several time steps in each turn of the loop, which a GPU launches as one."""
+"""Recurrence with its loop unrolled, so that a GPU launches several time steps at once."""
 
 import functools
 

@@ -1,4 +1,7 @@
-"""Attention on whole matrices of bfloat16 scores, for the dropout or the bias that cuDNN lacks."""
+"""Attention that builds the whole matrix of bfloat16 scores, for calls that cuDNN cannot take.
+
+Those are mainly calls with dropout or a bias.
+"""
 
 import functools
 import math
@@ -15,9 +18,10 @@ from lampjax.kernels.reference.attention import Operands, Options, allowed_pairs
 from lampjax.kernels.reference.capping import capped
 from lampjax.kernels.reference.dropout import Draws
 
-#: Beyond so many scores on a device, tiles take over.
+#: With more scores than this on a device, tiled attention is used instead.
 _MOST_SCORES = 2**28
-#: With more keys, the backward pass computes the scores again, so that one layer's exist at a time.
+#: With more keys than this, the backward pass recomputes the scores, so that only one layer's
+#: scores are in memory at a time.
 _MOST_KEYS_STORED = 512
 
 
@@ -27,7 +31,8 @@ def _weights(
     scores = capped(widened(products) * options.scale, options.cap)
     scores = scores if bias is None else scores + bias.astype(scores.dtype)
     scores = jnp.where(allowed, scores, -jnp.inf)
-    # XLA makes one kernel of a softmax in this very form. A query with no key must get zeros.
+    # XLA fuses a softmax into one kernel only in this exact form. The next line gives zeros to a
+    # query that sees no key.
     weights = jax.nn.softmax(jnp.maximum(scores, jnp.finfo(scores.dtype).min))
     weights = jnp.where(scores == -jnp.inf, 0, weights)
     if draws is not None:
@@ -43,7 +48,7 @@ def _attend(options: Options, x: Operands) -> Array:
     keys = k.shape[2]
 
     def with_hidden_keys(a: Array, axis: int) -> Array:
-        """Tensor cores read 8 values at once."""
+        """Pads the keys' axis to a multiple of 8, as tensor cores need. The new keys are masked."""
         shape = [keys if i == axis else n for i, n in enumerate(a.shape)]
         widths = [(0, -keys % 8 if i == axis else 0) for i in range(4)]
         return jnp.pad(jnp.broadcast_to(a, shape), widths)
@@ -71,7 +76,7 @@ WHOLE_SCORES = gpu_entry("whole scores", forward=_forward, supports=_supports)
 
 
 def _of_one_query(options: Options, x: Operands) -> Array:
-    """Sums of elementwise products, into which XLA fuses the work before and after them."""
+    """Attention as elementwise products and sums, which XLA fuses with their neighbours."""
     q, k, v = map(widened, x[:3] if options.hides_zeros else zeroing_padding(options, x)[:3])
     products = (by_group(q, k)[:, :, :, None] * k[:, :, None]).sum(-1).reshape(*q.shape[:3], -1)
     weights = _weights(options, products, x.bias, allowed_pairs(options, x), x.dropout)
@@ -80,7 +85,7 @@ def _of_one_query(options: Options, x: Operands) -> Array:
 
 
 def _is_one_small_query(options: Options, x: Operands) -> bool:
-    """So small that a kernel's launch takes longer than its work."""
+    """Whether the call is so small that launching a GPU kernel takes longer than its work."""
     return x.q.shape[2] == 1 and x.q.size * x.k.shape[2] <= 2**22
 
 

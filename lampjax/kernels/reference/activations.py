@@ -17,7 +17,7 @@ def activate(function: Callable[..., Array], *arrays: Array) -> Array:
 
 
 def _normal_cdf(x: Array, approximate: bool) -> tuple[Array, Array]:
-    """Twice the normal distribution function less one, which is odd, and its slope."""
+    """`2 * Phi(x) - 1`, where Phi is the normal CDF, and its derivative. It is an odd function."""
     if not approximate:
         return lax.erf(x * math.sqrt(0.5)), math.sqrt(2 / math.pi) * jnp.exp(-0.5 * x * x)
     x = jnp.clip(x, -10, 10)  # The cube must not overflow.
@@ -35,7 +35,7 @@ def _gelu_jvp(
     approximate: bool, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
     (x,), (tangent,) = primals, tangents
-    # Taken at -x, or XLA would store the forward pass's erf, which costs more than a second one.
+    # Evaluated at -x so that XLA does not save the forward pass's erf: recomputing is cheaper.
     step, slope = _normal_cdf(-x, approximate)
     return _gelu(x, approximate), tangent * (0.5 * (1 - step + x * slope))
 

@@ -1,7 +1,10 @@
-"""Attention that reads nothing from a hidden key or value.
+"""Attention in which a masked key or value cannot affect the result, even if it is NaN.
 
-A weight of zero is not enough for that, since zero times NaN is NaN. So products see zeros in
-place of non-finite numbers, and a NaN reaches the scores of the queries that may see it.
+A weight of zero is not enough for that, since zero times NaN is NaN. So non-finite values become
+zeros before the products, and a NaN is added to the scores of the queries that may see them.
+
+In shapes, B is the batch, H the query heads, G the key heads, T the queries and S the keys. D is
+the width of a key, and E the width of a value.
 """
 
 import functools
@@ -17,17 +20,17 @@ from lampjax.kernels.reference.dropout import Draws
 
 class Options(NamedTuple):
     scale: float
-    #: A query sees no key after its own place.
+    #: Whether a query is barred from the keys after its own position.
     causal: bool = False
-    #: It sees none that is this many places back, or more.
+    #: A query sees no key that is this many positions back, or more.
     window: int | None = None
-    #: The place of the first query among the keys, to which `Operands.position` is added.
+    #: The position of the first query among the keys, to which `Operands.position` is added.
     first: int = 0
-    #: The hidden values are known to be finite, as the empty slots of a cache are.
+    #: Whether the masked values are known to be finite, as the empty slots of a cache are.
     hides_zeros: bool = False
-    #: The mask is (B, 1, 1, S), and known to hide only keys that come after all the others.
+    #: Whether the mask is (B, 1, 1, S), and is known to mask only the last keys of each row.
     padded_at_end: bool = False
-    #: Each row of the segments is known to have at most this many texts and stretches of padding.
+    #: An upper bound on the number of texts and runs of padding in each row of the segments.
     most_texts: int | None = None
     #: The soft cap on the scaled products, to which the bias is then added.
     cap: float | None = None
@@ -42,10 +45,11 @@ class Operands(NamedTuple):
     bias: Array | None = None
     mask: Array | None = None
     dropout: Draws | None = None
-    #: For a cache: one number, or (B, 1, 1, 1) with one for each row.
+    #: How many tokens a cache held before this call: a scalar, or (B, 1, 1, 1) for each row.
     position: Array | None = None
-    #: (B, 1, 1, S), where T equals S. A query sees only the keys that have its number, and these
-    #: are side by side. The number 0 is padding, which sees nothing.
+    #: For packed rows, the number of each token's text, (B, 1, 1, S). T must equal S. A query sees
+    #: only the keys of its own text, which are contiguous. The number 0 is padding, which sees
+    #: nothing.
     segments: Array | None = None
 
 
@@ -84,7 +88,10 @@ def allowed_pairs(options: Options, x: Operands) -> Array:
 def allowed_keys(
     options: Options, mask: Array | None, place: Array | int, count: int, keys: Array
 ) -> Array:
-    """Which `keys`, given by place, `count` queries from `place` on may see. It has rank 4."""
+    """A mask of rank 4: which `keys` each of `count` queries may see.
+
+    `keys` holds the keys' positions, and `place` is the position of the first query.
+    """
     allowed = jnp.ones((1, 1, 1, 1), bool) if mask is None else mask
     queries, keys = place + jnp.arange(count)[None, None, :, None], keys[None, None, None]
     if options.causal:
@@ -95,7 +102,7 @@ def allowed_keys(
 
 
 def same_text(of_queries: Array, of_keys: Array) -> Array:
-    """Whether queries and keys with those numbers, which broadcast, belong to one text."""
+    """Whether queries and keys belong to the same text, given their segment numbers."""
     return (of_queries == of_keys) & (of_queries != 0)
 
 
@@ -106,7 +113,7 @@ def text_starts(segments: Array) -> Array:
 
 
 def text_spans(segments: Array) -> tuple[Array, Array]:
-    """For each token, the place where its text starts, and the place after its last token."""
+    """For each token, the index at which its text starts, and the index after its text ends."""
     axis, length = segments.ndim - 1, segments.shape[-1]
     places, starts = lax.broadcasted_iota(jnp.int32, segments.shape, axis), text_starts(segments)
     ends = jnp.where(jnp.roll(starts, -1, axis), places + 1, length)
@@ -119,7 +126,10 @@ def finite(x: Array) -> Array:
 
 
 def split_values(v: Array, some_hidden: bool) -> tuple[Array, Array | None]:
-    """v (B, G, S, E) made finite, and (B, G, 1, S) with NaN for those that were not, else 0."""
+    """Returns v (B, G, S, E) with zeros for non-finite numbers, and a term to add to the scores.
+
+    The term is (B, G, 1, S). It is NaN for each value that was not finite, and 0 for the others.
+    """
     if not some_hidden:
         return v, None
     return finite(v), (lax.stop_gradient(v).astype(_wide(v)) * 0).sum(-1)[:, :, None]
@@ -128,7 +138,7 @@ def split_values(v: Array, some_hidden: bool) -> tuple[Array, Array | None]:
 def scores_of(
     q: Array, k: Array, options: Options, spoiled: Array | None, bias: Array | None, allowed: Array
 ) -> Array:
-    """(B, H, T, S) in float32 or better, with -inf for what is hidden."""
+    """The scores (B, H, T, S), in float32 or better, with -inf where a key is masked."""
     scores = _products(by_group(q, k), k) * options.scale
     if options.cap is not None:  # The slope of tanh at a hidden NaN would reach the gradients.
         seen = jnp.where(allowed, scores.reshape(*q.shape[:3], k.shape[2]), 0)
@@ -139,7 +149,10 @@ def scores_of(
 
 
 def softmax_terms(scores: Array) -> tuple[Array, Array, Array]:
-    """exp(scores - top), top, and the sum of the first: 1 for a query that sees no key."""
+    """Returns `exp(scores - top)`, each row's maximum `top`, and each row's sum of exponentials.
+
+    The sum is set to 1 for a query that sees no key.
+    """
     lowest = jnp.finfo(scores.dtype).min
     top = jnp.maximum(lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf), lowest)
     terms = jnp.exp(scores - top)
@@ -150,7 +163,7 @@ def softmax_terms(scores: Array) -> tuple[Array, Array, Array]:
 def backward_by_reference(
     options: Options, arrays: tuple[Operands], saved: None, g: Array
 ) -> tuple[Operands]:
-    """The backward pass of an entry that is made for inference."""
+    """The reference's backward pass, for implementations that have only a forward pass."""
     return jax.vjp(functools.partial(attend, options), *arrays)[1](g)
 
 
@@ -167,7 +180,7 @@ def by_group(x: Array, k: Array) -> Array:
 
 
 def dot_products(a: Array, b: Array) -> Array:
-    """Of each row of `a` with each row of `b`."""
+    """The dot product of each row of `a` with each row of `b`."""
     return jnp.einsum("...td,...sd->...ts", a, b, preferred_element_type=_wide(a))
 
 

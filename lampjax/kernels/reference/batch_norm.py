@@ -1,4 +1,7 @@
-"""Batch norm's two halves. Features are the last axis, and statistics are over the rest."""
+"""Batch norm's two halves: computing the statistics, and rescaling by them.
+
+The features are the last axis, and the statistics are taken over all the other axes.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,7 +11,7 @@ from lampjax.kernels.reference.normalization import first
 
 
 def moments(_: None, x: Array, mask: Array | None = None) -> Array:
-    """The mean and the variance, as a pair. A mask has x's rank, and marks the rows that count."""
+    """The mean and the variance, stacked. A mask has the rank of `x`, and is true for real rows."""
     x, axes = widened(x), range(x.ndim - 1)
     if mask is None:
         offset = first(x, axes)

@@ -10,5 +10,5 @@ def capped(x: Array, cap: float | None) -> Array:
 
 
 def through_cap(gradient: Array, result: Array, cap: float | None) -> Array:
-    """The gradient of the input of `capped`, from its `result` and the gradient of that."""
+    """The gradient of the input of `capped`, given its `result` and the result's `gradient`."""
     return gradient if cap is None else gradient * (1 - jnp.square(result / cap))

@@ -11,15 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-#: The hidden vector (batch, hidden), and any memory beside it.
+#: The hidden state (batch, hidden), and for an LSTM also the cell state.
 State: TypeAlias = tuple[Array, ...]
 
 
 class Cell(NamedTuple):
+    """The forward and backward step of a cell, and its numbers of gates and of state arrays.
+
+    Before their activations, the gates are made of two *shares*: the input times its weight, and
+    the state times its weight.
+    """
+
     #: (state, the input's share of the gates, the state's share) -> (next state, saved)
     step: Callable[[State, Array, Array], tuple[State, Any]]
-    #: (state, saved, the next state's gradient) -> (the state's, the shares'). The shares have one
-    #: gradient if the cell only takes their sum.
+    #: (state, saved, the next state's gradient) -> (the state's gradient, the shares' gradients).
+    #: If the cell uses only the sum of the two shares, they have a single gradient.
     back: Callable[[State, Any, State], tuple[State, tuple[Array, ...]]]
     gates: int
     states: int

@@ -1,4 +1,4 @@
-"""Convolution, as JAX has it."""
+"""Convolution by `lax.conv_general_dilated`."""
 
 from typing import NamedTuple
 
@@ -11,16 +11,17 @@ LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
 class Sliding(NamedTuple):
-    """How a kernel moves along each axis of a sequence, an image or a volume."""
+    """How a convolution's window moves along each axis of a sequence, an image or a volume."""
 
     stride: tuple[int, ...]
-    #: Cells added at each edge of the input or, if transposed, taken from those of the output.
+    #: The padding at each edge of the input or, if transposed, what is cropped from the output.
     pads: Pads
     dilation: tuple[int, ...]
     groups: int = 1
 
 
 def span(kernel: int, dilation: int) -> int:
+    """How many input positions a dilated window covers, from its first to its last."""
     return (kernel - 1) * dilation + 1
 
 
@@ -39,7 +40,7 @@ def convolve(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> Array:
 
 
 def convolve_transposed(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> Array:
-    """x (N, H, W, C) spread through w (KH, KW, C, O), in one group."""
+    """The transposed convolution of x (N, H, W, C) with w (KH, KW, C, O), in one group."""
     stride, trims, dilation, _ = sliding
     spans = map(span, w.shape, dilation)
     pads = [(k - 1 - a, k - 1 - b) for k, (a, b) in zip(spans, trims, strict=True)]

@@ -24,9 +24,9 @@ def picked(x: Array, labels: Array) -> Array:
 
 
 def cross_entropies(_: None, logits: Array, labels: Array, kept: Array) -> Array:
-    """-log_softmax(logits)[label] for each row that is `kept`. Other rows give 0, unread.
+    """`-log_softmax(logits)[label]` for each `kept` row, in float32 or better.
 
-    The result is in float32 or better.
+    The other rows give 0, whatever their logits are.
     """
     return _losses(widened(logits), labels, kept)
 
@@ -54,7 +54,8 @@ def _forward(logits: Array, labels: Array, kept: Array) -> tuple[Array, Array, A
 def _jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     logits, labels, kept = primals
     losses, top, log_total = _forward(*primals)
-    # If this were the forward pass's own `top`, XLA would store logits - top for the two to share.
+    # The `where` makes `top` look new to XLA, which would otherwise store `logits - top` in the
+    # forward pass to reuse it here.
     chances = jnp.exp(logits - jnp.where(kept, top, 0)[..., None] - log_total[..., None])
     is_label = (
         lax.broadcasted_iota(labels.dtype, logits.shape, logits.ndim - 1) == labels[..., None]

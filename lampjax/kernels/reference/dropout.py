@@ -1,7 +1,7 @@
-"""Dropout, where each draw is a hash of some seeds and of its place.
+"""Dropout in which each random number is a hash of the key and of the element's index.
 
-So any part of a mask can be made at any time, and none is stored. JAX's own generator could do that
-too, but its arithmetic costs more than the layers round it.
+So any part of a mask can be recomputed at any time, and no mask is stored. JAX's own generator
+allows that too, but costs more than the layers around the dropout.
 """
 
 import functools
@@ -21,12 +21,12 @@ _FIRST, _SECOND = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
 
 def threshold_of(rate: float | Array) -> Array:
-    """A draw below this is dropped."""
+    """The threshold for this rate: an element is dropped if its random bits are below it."""
     return jnp.asarray(rate * 2**_BITS, jnp.float32).astype(jnp.uint32)
 
 
 def key_words(key: Array) -> Array:
-    """Two words that differ widely even between keys as alike as those of the seeds 0 and 1."""
+    """Two 32-bit hashes of a key, which differ widely even for the keys of the seeds 0 and 1."""
     words = jnp.array([_FIRST, _SECOND])
     for word in jax.random.key_data(key):
         words = _mixed(_mixed(words ^ word, _FIRST), _SECOND)
@@ -35,7 +35,7 @@ def key_words(key: Array) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def drop(draws: Shape, x: Array, words: Array, threshold: Array, scale: Array) -> Array:
-    """x * scale, or 0 where a draw is below the threshold. The `draws` broadcast to x."""
+    """`x * scale`, with zeros where an element is dropped. `draws` is the shape of the mask."""
     # A NaN is never dropped: that would hide it on some steps and not on others.
     return jnp.where(_kept(draws, words, threshold) | jnp.isnan(x), x * scale, 0)
 
@@ -45,7 +45,7 @@ def _drop_jvp(draws: Shape, primals: tuple[Array, ...], tangents: tuple[Any, ...
     (x, words, threshold, scale), (of_x, _, _, of_scale) = primals, tangents
     change = jnp.zeros_like(x) if isinstance(of_x, SymbolicZero) else of_x * scale
     change = change if isinstance(of_scale, SymbolicZero) else change + x * of_scale
-    # Behind the barrier the mask is a new one to XLA, which makes it again and does not store it.
+    # The barrier makes XLA recompute the mask, instead of storing it in the forward pass.
     kept = _kept(draws, lax.optimization_barrier(words), threshold)
     return drop(draws, *primals), jnp.where(kept, change, 0)
 
@@ -58,12 +58,12 @@ def _kept(draws: Shape, words: Array, threshold: Array) -> Array:
 
 
 class Draws(NamedTuple):
-    """The dropout of attention's weights."""
+    """The random state from which the dropout mask of attention's weights is computed."""
 
     #: Two random words for each query, (B, H, T, 1).
     seed: Array
     salt: Array
-    #: A draw below this is dropped, (1, 1, 1, 1).
+    #: A weight is dropped if its random bits are below this, (1, 1, 1, 1).
     threshold: Array
 
     @staticmethod
@@ -72,7 +72,7 @@ class Draws(NamedTuple):
         return Draws(words[..., :1], words[..., 1:], threshold_of(rate).reshape(1, 1, 1, 1))
 
     def kept(self, keys: Array) -> Array:
-        """(B, H, T, S): whether each query keeps the keys at those places."""
+        """The mask (B, H, T, S): whether each query keeps the keys at the positions `keys`."""
         places = _mixed(keys.astype(jnp.uint32)[None, None, None], np.uint32(0))
         return _mixed(places ^ self.seed, self.salt) >> (32 - _BITS) >= self.threshold
 

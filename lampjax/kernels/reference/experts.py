@@ -1,6 +1,7 @@
-"""Products in which each row has one of several matrices, and the experts that are made of them.
+"""Grouped products, where each row uses one of several matrices, and mixtures of experts.
 
-These forms multiply every row by every matrix. The entries multiply it by its own alone.
+The references here multiply every row by every matrix, and mask the results. The implementations
+multiply each row only by its own matrix.
 """
 
 import functools
@@ -14,7 +15,7 @@ from lampjax.core.convert import widened
 
 
 class Mixture(NamedTuple):
-    #: That of the experts' gates, from array to array.
+    #: The activation of the experts' gates.
     activation: Callable[[Array], Array]
     #: The kernel `grouped_product`.
     multiply: Callable[..., Array]
@@ -72,7 +73,7 @@ def mix_experts(mixture: Mixture, x: Array, chosen: Array, shares: Array, w: Wei
 def hidden_units(
     activation: Callable[[Array], Array], gate: Array, up: Array, share: Array
 ) -> Array:
-    """An expert's share is applied here, where its rows are narrower than in its result."""
+    """The experts' hidden units, times the router's share: they are narrower than the result."""
     return (activation(widened(gate)) * widened(up) * share).astype(up.dtype)
 
 

@@ -12,8 +12,8 @@ from lampjax.kernels.reference.products import product
 
 #: At 4 bits, this many consecutive rows of a column share a multiplier. As in source/integers.h.
 GROUP = 16
-#: By the bits, what the integers are divided by, so that a scale is about as large as its largest
-#: weight. It then fits any dtype that the weights would.
+#: For each number of bits, the divisor of the integers. It makes a scale about as large as its
+#: largest weight, so the scale fits any dtype that the weights would.
 DIVISORS = {8: 2**7, 4: 2**10}
 
 
@@ -62,7 +62,7 @@ class IntegerMatrix(NamedTuple):
 def integer_product(
     transposed: bool, rows: Array, weight: IntegerMatrix, sizes: Array | None
 ) -> Array:
-    """rows (N, in) times weight (in, out), or one that is transposed, in the dtype of the rows.
+    """rows (N, in) times weight (in, out), or (out, in) if transposed, in the dtype of the rows.
 
     With `sizes`, the weight is a stack, and its matrices take the rows as in `grouped_product`.
     """

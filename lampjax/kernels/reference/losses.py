@@ -1,4 +1,4 @@
-"""Losses that compare each entry with its own target."""
+"""Elementwise losses, which compare each element with its own target."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,11 +9,11 @@ from lampjax.core.convert import widened
 
 
 class Comparison(NamedTuple):
-    #: By which an entry knows it.
+    #: The name by which a native implementation recognises the loss.
     name: str
     function: Callable[[Array, Array], Array]
 
 
 def entry_losses(comparison: Comparison, x: Array, target: Array) -> Array:
-    """For arrays of one shape. The result is in float32 or better."""
+    """The loss of each element, in float32 or better. The two arrays have the same shape."""
     return comparison.function(widened(x), widened(target))

@@ -15,7 +15,7 @@ from lampjax.core.convert import widened
 class Norm(NamedTuple):
     axes: tuple[int, ...]
     eps: float
-    #: A layer norm does, and an RMS norm does not.
+    #: Whether the mean is subtracted: true for layer norm, and false for RMS norm.
     centres: bool
 
 
@@ -25,7 +25,7 @@ class GroupedNorm(NamedTuple):
 
 
 def normalize(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> Array:
-    """Computed in float32 or better, and rounded once."""
+    """Layer norm or RMS norm, computed in float32 or better, and rounded once."""
     dtype, (x, gain, bias) = result_dtype(x, gain, bias), jax.tree.map(widened, (x, gain, bias))
     if norm.centres:
         y = standardize(x, norm.eps, norm.axes, 0)
@@ -41,7 +41,7 @@ def normalize_groups(
     bias: Array | None,
     form: Callable[..., Array] = normalize,
 ) -> Array:
-    """Group norm of x (batch, ..., channels), by a `form` of `normalize`."""
+    """Group norm of x (batch, ..., channels). `form` is `normalize` or an implementation of it."""
     blocks = x.reshape(
         x.shape[0], math.prod(x.shape[1:-1]), norm.groups, x.shape[-1] // norm.groups
     )
@@ -54,7 +54,10 @@ def result_dtype(*arrays: Array | None) -> jnp.dtype:
 
 
 def first(x: Array, axes: Sequence[int]) -> Array:
-    """What to subtract before a mean over `axes`, so that its rounding is not that of an offset."""
+    """The first element along `axes`, with no gradient.
+
+    Subtracting it before taking a mean keeps a large common offset from causing rounding error.
+    """
     place = tuple(slice(1) if axis in axes else slice(None) for axis in range(x.ndim))
     return lax.stop_gradient(x)[place]
 

@@ -1,4 +1,4 @@
-"""Pooling. For exports it is slices, since converters do not read `reduce_window`."""
+"""Pooling. Exports get slices in place of `reduce_window`, which converters cannot read."""
 
 import functools
 import math
@@ -32,11 +32,12 @@ class Windows(NamedTuple):
         return lax.reduce_window(x, np.array(start, x.dtype), combine, shape, strides, pads)
 
     def cells(self, x: Array, fill: float) -> list[Array]:
+        """For each position within a window, the values at that position in every window."""
         return taps(padded(x, self.pads, fill), self.size, self.stride)
 
 
 def window_max(windows: Windows, x: Array) -> Array:
-    """The maximum of each window. Its first maximum takes the gradient."""
+    """The maximum of each window. In a tie, the first maximum takes the gradient."""
     if context.current().portable:
         return functools.reduce(first_larger, windows.cells(x, -np.inf))
 
@@ -52,7 +53,7 @@ def window_max(windows: Windows, x: Array) -> Array:
 
 
 def window_sum(windows: Windows, x: Array) -> Array:
-    """The sum of each window over the divisor, computed in float32 or better."""
+    """The sum of each window divided by `windows.divisor`, computed in float32 or better."""
     if context.current().portable:
         total = functools.reduce(lax.add, windows.cells(widened(x), 0))
     else:
@@ -61,5 +62,5 @@ def window_sum(windows: Windows, x: Array) -> Array:
 
 
 def first_larger(best: Array, cell: Array) -> Array:
-    """Unlike `lax.max`, this keeps a NaN even where XLA fuses it into a large sum."""
+    """The maximum of two arrays. Unlike `lax.max`, it keeps a NaN even when fused into a sum."""
     return jnp.where((cell > best) | jnp.isnan(cell), cell, best)

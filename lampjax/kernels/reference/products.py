@@ -9,7 +9,7 @@ from jax import Array
 
 from lampjax.core.convert import widened
 
-#: As `product`.
+#: A function with the signature of `product`.
 Product: TypeAlias = Callable[[bool, Array, Array], Array]
 
 
@@ -31,7 +31,7 @@ def promoted(*arrays: Array) -> list[Array]:
 
 
 def product(transposed: bool, rows: Array, weight: Array) -> Array:
-    """rows (N, in) times weight (in, out), or one that is transposed."""
+    """rows (N, in) times weight (in, out), or (out, in) if `transposed`."""
     return jnp.einsum("ni,oi->no", rows, weight) if transposed else rows @ weight
 
 
@@ -48,7 +48,7 @@ def matmul(_: None, x: Array, y: Array) -> Array:
 
 
 def einsum(spec: str, *arrays: Array) -> Array:
-    """In float32 or better."""
+    """`jnp.einsum`, computed in float32 or better."""
     return jnp.einsum(spec, *map(widened, arrays)).astype(jnp.result_type(*arrays))
 
 
@@ -59,7 +59,10 @@ def wide_product(transposed: bool, rows: Array, weight: Array) -> Array:
 
 
 def pass_on(_: None, x: Array) -> Array:
-    """`x`, on its way from one product that reads it to the next."""
+    """The identity, placed between products that read the same `x`.
+
+    On a GPU, it changes how their gradients are summed.
+    """
     return x
 
 
@@ -68,5 +71,5 @@ def add_bias(x: Array, bias: Array | None) -> Array:
     if bias is None:
         return x
     dtype = jnp.result_type(x, bias)
-    # Added in the product's own dtype, it becomes a part of cuBLAS's kernel.
+    # If the bias is added in the product's own dtype, XLA fuses it into cuBLAS's kernel.
     return x.astype(dtype) + jnp.broadcast_to(widened(bias), x.shape).astype(dtype)

@@ -12,12 +12,12 @@ from lampjax.kernels.reference.products import add_bias
 class Direction(NamedTuple):
     cell: Cell
     reverse: bool
-    #: Whether the weight was widened from bfloat16. An entry may then multiply in that dtype.
+    #: Whether the weight was widened from bfloat16, so that a product may use that dtype.
     was_bfloat16: bool = False
 
 
 def unroll(direction: Direction, *arrays: Any) -> tuple[Array, State]:
-    """The hidden vectors (time, batch, hidden), and the last state. `steps` names the arrays."""
+    """The hidden states (time, batch, hidden), and the last state. See `steps` for the arrays."""
     return steps(direction, *arrays)[0]
 
 
@@ -30,10 +30,11 @@ def steps(
     active: Array | None,
     unrolled: int = 1,
 ) -> tuple[tuple[Array, State], Any]:
-    """The result of `unroll`, then each step's state and what its cell saved.
+    """Returns the result of `unroll`, and for the backward pass each step's state and saved values.
 
-    `projected` (time, batch, gates * hidden) is the input's share of the gates, and `weight` gives
-    the state's. Each has a bias. A step that is not `active` (time, batch, 1) keeps the state.
+    `projected` (time, batch, gates * hidden) is the input times its weight. `weight` is for the
+    state, and `biases` has one bias for each of those two products. A step that is not `active`
+    (time, batch, 1) leaves the state unchanged.
     """
 
     def step(state: State, now: tuple[Array, Array | None]) -> tuple[State, Any]:

@@ -1,4 +1,4 @@
-"""Resizing the axes before the channels, as a weighted sum of a few old places for each new one."""
+"""Resizing of spatial axes: each output pixel is a weighted sum of a few input pixels."""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ class Resampling(NamedTuple):
 
 
 def resample(options: Resampling, x: Array) -> Array:
-    """x (..., *spatial, channels) at the new size. Only "nearest" takes more than floats."""
+    """x (..., *spatial, channels) at the new size. Only "nearest" accepts integers and booleans."""
     first = x.ndim - 1 - len(options.size)
     if options.kind == "nearest":
         for axis, new in enumerate(options.size, first):
@@ -46,13 +46,16 @@ def resample(options: Resampling, x: Array) -> Array:
 
 def _nearest(options: Resampling, x: Array, axis: int, new: int) -> Array:
     old = x.shape[axis]
-    if new % old == 0:  # Its gradient is a sum, where that of a gather is a slow scatter.
+    if new % old == 0:  # A repeat's gradient is a sum, but a gather's is a slow scatter.
         return jnp.repeat(x, new // old, axis)
     return jnp.take(x, at_run_time(taps(options, old, new)[0][:, 0]), axis, mode="clip")
 
 
 def taps(options: Resampling, old: int, new: int) -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:
-    """The old places that each new one reads, and their weights. Past an edge is the edge."""
+    """For each of `new` outputs, the indices of the inputs that it reads, and their weights.
+
+    An index past an edge is clamped to the edge.
+    """
     if options.kind == "nearest" or old == new:
         rounded = np.arange(new, dtype="f4") * (np.float32(old) / np.float32(new))
         places = np.arange(new) // (new // old) if new % old == 0 else rounded.astype(int)
@@ -67,7 +70,7 @@ def taps(options: Resampling, old: int, new: int) -> tuple[npt.NDArray[Any], npt
     outer = a * (d - 1) * np.minimum(d - 2, 0) ** 2
     cubic = np.where(d < 1, ((a + 2) * d - (a + 3)) * d**2 + 1, outer)
     weights = np.maximum(1 - d, 0) if options.kind == "linear" else cubic
-    if options.antialias:  # Then nothing is past an edge.
+    if options.antialias:  # Inputs past an edge are left out, and not clamped.
         weights = weights * ((places >= 0) & (places < old))
         weights /= weights.sum(1, keepdims=True)
     return places.clip(0, old - 1), weights

@@ -13,13 +13,13 @@ Read: TypeAlias = Callable[[Array, Array], Array]
 
 
 def take_rows(are_cold: bool, table: Array, ids: Array) -> Array:
-    """table[ids], for ids that are not negative. One beyond the end gets the last row.
+    """`table[ids]`, for ids that are not negative. An id past the end gets the last row.
 
-    Rows `are_cold` if they are unlikely to be in the processor's cache.
+    `are_cold` says that the rows are unlikely to be in the processor's cache.
     """
     return jnp.take(table, ids, 0, mode="clip")
 
 
 def look_up(read: Read, table: Array, ids: Array, valid: Array) -> Array:
-    """The rows `ids`, which are in range. Those that are not `valid` are poisoned."""
+    """`table[ids]`, for ids that are in range. A row that is not `valid` is poisoned, as with NaN."""
     return poison(read(table, ids), valid.reshape(valid.shape + (1,) * (table.ndim - 1)))

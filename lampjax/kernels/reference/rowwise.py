@@ -1,4 +1,4 @@
-"""Functions that scale each vector along some axes, computed in float32 or better."""
+"""Softmax, log-softmax and L2 normalisation along some axes, computed in float32 or better."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,7 +26,7 @@ def peak(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def divisor(total: Array) -> Array:
-    """A sum of exponentials is 0 only where every score is -inf; 1 keeps NaN out of there."""
+    """`total` with 1 in place of 0, so that a row whose scores are all -inf gives no NaN."""
     return jnp.where(total == 0, 1, total)
 
 

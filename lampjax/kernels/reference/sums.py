@@ -24,7 +24,7 @@ def empty_totals(x: Array, axis: int, size: int) -> Array:
 
 
 def sums_by_index(axis_and_size: tuple[int, int], x: Array, index: Array, valid: Array) -> Array:
-    """Adds slice i of x to slice index[i] of zeros. It is poisoned unless it is `valid`."""
+    """Adds slice `i` of `x` to slice `index[i]` of zeros. An invalid slice is first poisoned."""
     axis, totals = axis_and_size[0], empty_totals(widened(x), *axis_and_size)
     terms = poison(x.astype(totals.dtype), along(valid, axis, x.ndim))
     return _rounded_like(x, totals.at[(slice(None),) * axis + (index,)].add(terms))

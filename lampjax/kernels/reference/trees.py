@@ -10,7 +10,10 @@ from lampjax.kernels.reference.cells import State
 
 
 class Order(NamedTuple):
-    """The numbers of a forest's nodes, with -1 for none. A tree's start at its root's."""
+    """The order in which a forest's nodes are computed, as node indices, with -1 for none.
+
+    Each tree's indices start at its root.
+    """
 
     roots: Array
     leaves: Array
@@ -20,11 +23,11 @@ class Order(NamedTuple):
 
 
 def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) -> Array:
-    """Every node's h and c (2, nodes, hidden), with 0 for those that `order` leaves out.
+    """The h and c of every node, (2, nodes, hidden), with zeros for nodes that are not in `order`.
 
-    `leaves` has their three gates: input, candidate and output. A parent has five: input, forget
-    left, candidate, output and forget right. They are `own`, which has a row for each place in
-    `order.parents` or one for all, plus both children's h times `weight`.
+    `leaves` holds each leaf's three gates: input, candidate and output. A parent has five gates:
+    input, left forget, candidate, output and right forget. They are its children's h times
+    `weight`, plus `own`, which has a row for each item of `order.parents`, or one row for all.
     """
 
     def real(numbers: Array) -> Nodes:

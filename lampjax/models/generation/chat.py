@@ -1,6 +1,6 @@
-"""The cache of the last single text, from which a prompt that begins in the same way goes on.
+"""Keeps the cache of the last single text, so that a chat's next turn reads only its new tokens.
 
-One cache is kept in the whole process. It is freed with the weights that it was made from.
+The whole process keeps one cache, which is freed when the weights that it was made from are.
 """
 
 import weakref
@@ -14,18 +14,18 @@ import numpy.typing as npt
 class KeptCache(NamedTuple):
     cache: Any
     room: int
-    #: The tokens that it has read.
+    #: The tokens whose keys and values are in the cache.
     tokens: npt.NDArray[np.int32]
 
     def shared_with(self, text: npt.NDArray[np.int32]) -> int:
-        """How many tokens of `text` need no reading. The last always does, for its logits."""
+        """How many leading tokens of `text` are cached. The last is always read, for its logits."""
         length = min(len(self.tokens), len(text) - 1)
         return int(np.append(self.tokens[:length] != text[:length], True).argmax())
 
 
 class _Entry(NamedTuple):
     kept: KeptCache
-    #: The model and all else but the weights that the cache depends on.
+    #: Everything except the weights that the cache depends on: the model and JAX's settings.
     identity: Any
     weights: list[weakref.ref[Any]]
 
@@ -35,7 +35,7 @@ _last: dict[None, _Entry] = {}
 
 def keep(kept: KeptCache, setup: Any, params: Any) -> None:
     arrays, structure = jax.tree.flatten(params)
-    # A NumPy array may be written to, and an interrupted call may have used up the cache.
+    # NumPy weights could change in place, and an interrupted call may have donated the cache.
     if all(
         isinstance(x, jax.Array) and not x.is_deleted()
         for x in (*arrays, *jax.tree.leaves(kept.cache))
@@ -45,7 +45,7 @@ def keep(kept: KeptCache, setup: Any, params: Any) -> None:
 
 
 def take(setup: Any, params: Any) -> KeptCache | None:
-    """The kept cache, if it is of this model and these weights. Nothing is kept afterwards."""
+    """Removes the kept cache, and returns it if it was made by this model with these weights."""
     entry, (arrays, structure) = _last.pop(None, None), jax.tree.flatten(params)
     if entry is None or entry.identity != _identity(setup, structure):
         return None

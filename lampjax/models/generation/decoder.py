@@ -1,4 +1,4 @@
-"""What a model must have to generate, and the methods that it gains."""
+"""`Decoder` and `EncoderDecoder`: the base classes that give a model its generation methods."""
 
 import abc
 import contextlib
@@ -408,7 +408,7 @@ def _check_outside_transforms(method: str) -> None:
 
 
 def _columns(engine: Engine) -> Iterator[Any]:
-    """For each place, the new token of every sample, as soon as they all have one."""
+    """Yields the next new token of every sample, as soon as all the samples have that token."""
     samples, given = engine.samples, 0
     with contextlib.closing(engine.run(usual_size(len(samples)), streams=True)) as news:
         while samples:

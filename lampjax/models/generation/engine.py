@@ -1,4 +1,9 @@
-"""The host's side of generation: it gives free slots to the next prompts, and collects results."""
+"""The loop on the host that drives generation, with continuous batching.
+
+Prompts are *read* (prefilled) a few at a time into a small cache. Each then moves to a free *slot*
+of the large cache, where all slots decode together. A finished text frees its slot for the next
+prompt. `programs.py` has the compiled code for each of those stages.
+"""
 
 import collections
 import dataclasses
@@ -27,7 +32,7 @@ from lampjax.params.sharding import in_place_of_ambient
 
 #: A compiled loop returns after this many tokens, so that Ctrl-C does not wait long.
 _MOST_STEPS = 64
-#: The latest of the users' decoders that have been found to ignore their padding.
+#: The user-defined decoders that most recently passed the check that they ignore padding.
 _ignore_padding: collections.deque[Any] = collections.deque(maxlen=8)
 
 
@@ -36,12 +41,12 @@ class Sources(NamedTuple):
 
     rows: Any
     mask: Any
-    #: Whether the prompts only hold the place of the model's first tokens, which `encode` gives.
+    #: Whether the prompts are placeholders for the decoder's start tokens, which `encode` computes.
     opens: bool
 
 
 class Engine:
-    """Generates the `samples` of one call, and writes what it has into them as it goes."""
+    """Generates the `samples` of one call, and stores the new tokens in them as it goes."""
 
     def __init__(
         self,
@@ -60,7 +65,10 @@ class Engine:
         self.finished = 0
 
     def run(self, slots: int, streams: bool = False) -> Generator[None, None, None]:
-        """Yields whenever it has news. If it `streams`, every token is news."""
+        """Generates, and yields after each result that it reads. With `streams`, after every token.
+
+        A text that outgrows the cache continues in a further round, with a larger cache.
+        """
         for sample in self.samples:
             if not sample.limit:
                 sample.finish(stopped=False)
@@ -77,7 +85,7 @@ class Engine:
 class _Staged:
     """Prompts that have been read, and wait in the small cache for slots."""
 
-    #: Each sample with its row. Those of one prompt share it.
+    #: Each sample with its row of the small cache. Samples of the same prompt share a row.
     samples: collections.deque[tuple[Sample, int]] = dataclasses.field(
         default_factory=collections.deque
     )
@@ -87,7 +95,7 @@ class _Staged:
 
 
 class _Round:
-    """Runs samples in a cache of one size, each until it is finished or fills its row."""
+    """Runs samples in a cache of one size, until each is finished or has filled its row."""
 
     def __init__(self, engine: Engine, samples: list[Sample], slots: int, streams: bool) -> None:
         self._engine, self._streams, self._samples = engine, streams, samples
@@ -115,21 +123,24 @@ class _Round:
         by_length = sorted(samples, key=_place_in_queue)
         alike = itertools.groupby(by_length, lambda x: x if len(x.tokens) else x.prompt_number)
         self._waiting = collections.deque(list(group) for _, group in alike)
-        #: For each slot in use, its sample, and how many more steps that may take.
+        #: The sample in each occupied slot. `_steps_left` is how many more steps each slot may
+        #: take.
         self._occupants: dict[int, Sample] = {}
         self._steps_left = np.zeros(sizes.slots, int)
         self._texts = _placed_idle_texts(engine.layout, self._sizes, width, self._dtype)
-        #: The large cache and its context. With one row, the small cache serves as both, unless
-        #: it must keep a prompt for further samples.
+        #: The large cache and its context. If it would have a single row, the small cache is used
+        #: in its place, unless the small cache must keep a prompt for further samples.
         self._slots: Any = None
         self._has_one_row = sizes.slots * width == 1 and len(self._waiting) == len(samples)
-        #: The results of calls that the host has not looked at yet, and their faults.
+        #: The results of calls that the host has not read yet, with their index checks.
         self._pending: collections.deque[tuple[Texts, list[Faults]]] = collections.deque()
         self._faults: list[Faults] = []
         self._has_read_all = False
 
     def run(self) -> Iterator[None]:
-        ahead = 0  # The first token does not wait for the step to compile.
+        # How many calls may be in flight beyond the one that the host reads next. It starts at 0,
+        # so that the first token does not wait for the step to compile.
+        ahead = 0
         while self._waiting or self._staged.samples or self._occupants:
             with in_place_of_ambient(self._engine.layout.mesh):
                 while len(self._occupants) < self._sizes.slots and (
@@ -161,7 +172,7 @@ class _Round:
         return result
 
     def _read(self) -> None:
-        """Takes the next few prompts through the small cache."""
+        """Reads the next few prompts into the small cache."""
         engine, staged, sizes = self._engine, self._staged, self._sizes
         readers, piece = sizes.readers, sizes.piece
         groups = [self._waiting.popleft() for _ in range(min(readers, len(self._waiting)))]
@@ -171,7 +182,7 @@ class _Round:
             self._encode(engine.sources, rows)
         if not engine.sizer.cache.is_by_row and engine.model not in _ignore_padding:
             self._check_that_padding_is_ignored(rows)
-        # The first piece is written whole, with its padding.
+        # The first piece is written with its padding, so the cache must have room for all of it.
         start = min(self._already_read, sizes.room - piece)
         texts = [x.text[start:] for x in rows]
         self._read_texts(texts, padded_length(max(map(len, texts)), piece), start)
@@ -217,7 +228,7 @@ class _Round:
                 sample.prompt[:] = ids
 
     def _clear_small_cache(self, start: int) -> None:
-        """Empties it, but for its first `start` tokens. The first call also makes the large one."""
+        """Empties the small cache after `start` tokens. The first call also makes the large cache."""
         engine, staged, (slots, room, readers, *_) = self._engine, self._staged, self._sizes
         facts = engine.sizer.cache
         if self._has_one_row and self._slots is not None:
@@ -232,7 +243,7 @@ class _Round:
                 not x.ndim for x in jax.tree.leaves(staged.context)
             )
             self._setup = self._setup._replace(maps_rows=has_scalars)
-        # Our own caches begin as zeros, which a CPU needs no program for.
+        # lampjax's own caches begin as zeros, which on a CPU need no compiled program.
         is_plain = facts.is_by_row and not staged.context and engine.layout.is_one_cpu
         empty = programs.empty_on_host if is_plain else programs.empty
         shapes = programs.weights_dtype(engine.params), room, readers, rows
@@ -240,12 +251,12 @@ class _Round:
         self._slots = large or self._slots
 
     def _admit(self) -> None:
-        """Moves as many of the samples that have been read as one call can into free slots."""
+        """Moves samples from the small cache to free slots, as many as one compiled call can."""
         staged, sizes = self._staged, self._sizes
         free = [slot for slot in range(sizes.slots) if slot not in self._occupants]
         targets = free[: min(sizes.moves, len(staged.samples))]
         moves = [(*staged.samples.popleft(), slot) for slot in targets]
-        # A call has a fixed number of moves, so it may make the last one several times.
+        # A call makes a fixed number of moves, so the last move is repeated as padding.
         samples, sources, slots = zip(*moves, *moves[-1:] * (sizes.moves - len(moves)), strict=True)
         texts = self._texts_of(samples)
         self._occupants.update(zip(slots, samples, strict=True))
@@ -292,13 +303,14 @@ class _Round:
         self._look_later()
 
     def _look_later(self) -> None:
+        """Queues the last call's results for `_collect`, and starts copying them from a GPU."""
         texts, faults, self._faults = self._texts, self._faults, []
         if self._engine.layout.is_gpu:
             jax.copy_to_host_async((texts._replace(beams=None), faults))
         self._pending.append((texts, faults))
 
     def _collect(self, texts: Texts, faults: list[Faults]) -> None:
-        """Notes the new tokens, and frees the slots of the texts that have ended."""
+        """Stores the new tokens in their samples, and frees the slots of the texts that have ended."""
         for fault in faults:
             fault.raise_first()
         numbers, is_running = np.asarray(texts.number), np.asarray(texts.is_running)
@@ -332,15 +344,15 @@ class _Round:
 
 
 def _place_in_queue(sample: Sample) -> tuple[int, int]:
-    """Long answers go first, so that few slots are idle at the end.
+    """The sort key of waiting samples. Long answers go first, so few slots are idle at the end.
 
-    Those of about the same limit are sorted by their prompts, which then need little padding.
+    Samples with similar limits are sorted by the length of their prompts, to reduce padding.
     """
     return -(sample.limit - len(sample.tokens)).bit_length(), -len(sample.prompt)
 
 
 def idle_texts(sizes: Sizes, width: int, dtype: Any) -> Texts:
-    """The texts of slots that are all free, each of which has `width` beams."""
+    """The `Texts` in which every slot is free. Each slot has `width` beams."""
     zeros, no = np.zeros(sizes.slots, np.int32), np.zeros(sizes.slots, bool)
     shape = sizes.slots, width, sizes.room
     tokens, log_probs = np.zeros(shape, np.int32), np.zeros(shape, dtype)
@@ -362,12 +374,12 @@ def idle_texts(sizes: Sizes, width: int, dtype: Any) -> Texts:
 
 @functools.lru_cache(maxsize=2)
 def _placed_idle_texts(layout: CacheLayout, sizes: Sizes, width: int, dtype: Any) -> Texts:
-    """To place them takes longer than a small model takes to generate."""
+    """`idle_texts` on the devices. It is cached, since the transfer can outlast a small call."""
     return layout.put(idle_texts(sizes, width, dtype))
 
 
 def _ending_together(rows: Sequence[Any], width: int, padding: int, dtype: Any) -> Any:
-    """The rows as one array, with the padding before each."""
+    """The rows as one array, padded on the left to `width`."""
     array = np.full((len(rows), width), padding, dtype)
     for i, row in enumerate(rows):
         array[i, width - len(row) :] = row

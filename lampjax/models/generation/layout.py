@@ -1,7 +1,7 @@
 """Where generation keeps its arrays: on the device, or the mesh, of the params.
 
-A program compiles again for arguments that are placed differently. So every array has one place
-from the start, whether it comes from the host or from an earlier call.
+A program is recompiled if its arguments are sharded differently. So each array gets its final
+sharding from the start, whether it comes from the host or from an earlier call.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ Tree = TypeVar("Tree")
 
 @dataclasses.dataclass(frozen=True)
 class CacheLayout:
-    #: The sharding of an array that every device has whole. None leaves all to the compiler.
+    #: The sharding of a replicated array. None leaves every sharding to the compiler.
     whole: Any = None
     #: The axes of the mesh that split weights.
     weight_axes: frozenset[str] = frozenset()
@@ -48,32 +48,33 @@ class CacheLayout:
         return [device.platform for device in self.whole.device_set] == ["cpu"]
 
     def put(self, tree: Tree) -> Tree:
-        """`tree` on the devices. An array that already has a place keeps it."""
+        """Puts `tree` on the devices. An array that is already committed to devices stays there."""
         leaves, structure = jax.tree.flatten(tree)
         return jax.tree.unflatten(structure, map(self._placed, leaves))
 
     def _placed(self, x: Any) -> jax.Array:
         if isinstance(x, jax.Array) and x.committed:
             return x
-        if isinstance(x, jax.Array) and x.sharding == self.whole:  # This takes a third of the time.
+        # A third of the time of `device_put`.
+        if isinstance(x, jax.Array) and x.sharding == self.whole:
             return jax.make_array_from_single_device_arrays(x.shape, self.whole, [x])
         return jax.device_put(x, self.whole)
 
     def kept_whole(self, tree: Tree) -> Tree:
-        """Inside a program, for results that the host reads."""
+        """Inside a compiled program, replicates results that the host will read."""
         return tree if self.mesh is None else jax.lax.with_sharding_constraint(tree, self.whole)
 
     def split(self, tree: Tree) -> Tree:
-        """Inside a program, for caches."""
+        """Inside a compiled program, shards a cache over the mesh."""
         if self.mesh is None:
             return tree
         shardings = jax.tree.map(lambda x: self._of_cache(self.mesh, x.shape), tree)
         return jax.lax.with_sharding_constraint(tree, shardings)
 
     def _of_cache(self, mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
-        """Axes that split weights go to the heads of keys and values, and the rest to the rows.
+        """Mesh axes that split weights prefer the cache's heads, and other axes prefer its rows.
 
-        A vector of positions stays whole, as it is when the host sets it.
+        A vector of positions stays replicated, as it is when the host sets it.
         """
         chosen: list[tuple[str, ...]] = [()] * (2 if len(shape) == 4 else int(len(shape) > 1))
         for name in mesh.axis_names:

@@ -73,6 +73,7 @@ _IN_TRANSFORMERS |= {
 
 
 def planned(vocabulary: int, rules: Rules, options: GenerationOptions) -> Plan:
+    """Checks the options, fills in the checkpoint's defaults, and returns them as a Plan."""
     for name in options.keys() - GenerationOptions.__annotations__.keys():
         choices = f"The options are {', '.join(GenerationOptions.__annotations__)}."
         repair = f"Use {_IN_TRANSFORMERS[name]}=." if name in _IN_TRANSFORMERS else choices
@@ -150,7 +151,7 @@ def _sampling(vocabulary: int, chosen: dict[str, Any]) -> Sampling:
 def _number(
     chosen: dict[str, Any], name: str, allowed: str, is_allowed: Any, off: float | None = None
 ) -> Any:
-    """The option as a float. It is None if absent, or if it is `off`, and so changes nothing."""
+    """The option as a float, or None if it is absent or equals `off`, the value with no effect."""
     if (value := unwrap(chosen.get(name))) is None or isinstance(value, jax.core.Tracer):
         return value
     if not (math.isfinite(value := float(value)) and is_allowed(value)):

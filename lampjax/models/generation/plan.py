@@ -1,4 +1,4 @@
-"""From a model's logits to longer texts: penalties, forced and banned tokens, and stops."""
+"""Turns a model's logits into next tokens: penalties, forced and banned tokens, and stops."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ from lampjax.models.generation.search import Beams, Sampling, Texts, where_rows
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The checked options. It is a pytree, so other numbers reuse the compiled programs."""
+    """The checked options. It is a pytree, so changing a number needs no new compilation."""
 
     search: Sampling | Beams
     stop_ids: Any
@@ -36,7 +36,7 @@ class Plan:
     no_repeat_ngram_size: int = dataclasses.field(metadata={"static": True})
 
     def for_room(self, vocabulary: int, room: int, dtype: Any) -> "Plan":
-        """The plan for texts of that width, and logits of that dtype, as an argument of a jit."""
+        """The plan as an argument of a `jit`: `process` is traced for `room` tokens and `dtype`."""
         if self.process is None:
             return self
         logits = jax.ShapeDtypeStruct((vocabulary,), dtype)
@@ -44,13 +44,13 @@ class Plan:
         return dataclasses.replace(self, process=_as_pytree(self.process, logits, tokens))
 
     def extended(self, rules: Rules, texts: Texts, logits: Array) -> tuple[Texts, Array | None]:
-        """Each running text with one more token, and for beams the row that each row continues."""
+        """Adds a token to each running text. For beams, also returns each row's parent row."""
         log_totals = jax.nn.logsumexp(logits, 1, keepdims=True)
         log_probs = logits - log_totals
         scores = self._adjusted(rules, texts, self.search.scores(logits, log_probs))
         stops = functools.partial(self._has_stopped, texts)
         after, parents = self.search.extended(texts, scores, log_probs, stops)
-        # One beam may have only scores of -inf, as long as another has a way on.
+        # A beam may have only scores of -inf, provided that another beam can continue.
         tops = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(1, keepdims=True)
         tops = jnp.where(jnp.isfinite(log_totals), tops, jnp.inf).reshape(len(texts.count), -1)
         has_failed = after.has_failed | ~jnp.isfinite(tops.max(1))
@@ -58,7 +58,7 @@ class Plan:
         return where_rows(texts.is_running, after, texts), parents
 
     def _adjusted(self, rules: Rules, texts: Texts, scores: Array) -> Array:
-        """The scores (rows, vocabulary) after each rule, in the order that transformers has."""
+        """The scores (rows, vocabulary) after every rule, applied in the order of transformers."""
         tokens = self.search.rows(texts)
 
         def for_rows(x: Array) -> Array:
@@ -85,7 +85,10 @@ class Plan:
         return None
 
     def _has_stopped(self, before: Texts, tokens: Array) -> Array:
-        """For texts (slots, ..., room) that have one token more than those `before`."""
+        """Whether each text in `tokens` (slots, ..., room) has just reached a stop.
+
+        `before` is the state before the last token was added.
+        """
 
         def for_slots(x: Array) -> Array:
             return jnp.expand_dims(x, range(1, tokens.ndim - 1))
@@ -95,7 +98,7 @@ class Plan:
             if len(sequence) <= tokens.shape[-1]:
                 last = tokens[..., -len(sequence) :]
                 matches = (last == jnp.broadcast_to(sequence, last.shape)).all(-1)
-                counts = before.count + 1 >= len(sequence)  # All of it must be new.
+                counts = before.count + 1 >= len(sequence)  # No part may be in the prompt.
                 has_stopped |= matches & for_slots(
                     counts if is_short is None else counts & ~is_short
                 )
@@ -103,14 +106,14 @@ class Plan:
 
 
 def _marked(scores: Array, tokens: Array, counts: Array) -> Array:
-    """In the shape of `scores`, true for those of each row's `tokens` that count."""
+    """A mask in the shape of `scores`, true at each row's `tokens` for which `counts` is true."""
     vocabulary = scores.shape[1]
     places = jnp.arange(len(scores))[:, None], jnp.clip(tokens, 0, vocabulary - 1)
     return jnp.zeros(scores.shape, bool).at[places].max(counts & (tokens < vocabulary))
 
 
 def _would_repeat(tokens: Array, size: int) -> tuple[Array, Array]:
-    """The last token of each run of `size` tokens, and whether the text ends as that run begins."""
+    """The last token of each n-gram of the text, and whether adding it would repeat the n-gram."""
     runs = tokens.shape[1] - size + 1
     matches = tokens[:, :runs] >= 0
     for i in range(size - 1):
@@ -119,7 +122,7 @@ def _would_repeat(tokens: Array, size: int) -> tuple[Array, Array]:
 
 
 class _Program:
-    """A traced function that equals any other which computes the same."""
+    """A traced function that compares equal to any other that computes the same thing."""
 
     def __init__(self, program: jaxprs.Program) -> None:
         self._program, self._key = program, outline_of(program).key
@@ -135,9 +138,9 @@ class _Program:
 
 
 def _as_pytree(process: Callable[..., Any], logits: Any, tokens: Any) -> jax.tree_util.Partial:
-    """`process` as it is now. The arrays that it closes over become the leaves.
+    """Traces `process` now, and returns a pytree whose leaves are the arrays that it closes over.
 
-    So a new lambda, or new values in those arrays, compile nothing, and none is ever out of date.
+    So a new lambda, or new values in those arrays, need no compilation, and are never stale.
     """
 
     def checked(logits: Array, tokens: Array) -> Array:

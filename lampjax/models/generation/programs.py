@@ -1,8 +1,12 @@
 """The compiled programs of generation. None depends on the length of a prompt or of its answer.
 
-`empty` makes the caches. `read` takes a few prompts through a small cache, a piece at a time.
-`admit` copies them from there into free slots of the large cache, and chooses their first tokens.
-`step` adds a token in every slot. Under a JAX transform, `whole` does all of that for one batch.
+- `empty` makes the caches.
+- `encode` runs the encoder of an encoder-decoder.
+- `read` reads a few prompts into the small cache, one fixed-size piece at a time.
+- `admit` copies them into free slots of the large cache, and chooses their first tokens.
+- `step` adds a token in every slot, and `steps` does so in a loop.
+
+The exception is `whole`, which generates one batch from start to end, for use under `jit`.
 """
 
 import functools
@@ -40,13 +44,13 @@ class Setup(NamedTuple):
 
     model: Any
     layout: CacheLayout
-    #: Whether each row of the large cache is a cache of its own, for a batch of one, which runs
-    #: under `vmap`. A scalar in a cache, such as a position, could not otherwise differ by row.
+    #: Whether each row of the large cache is a separate cache, with a batch of one, and runs under
+    #: `vmap`. Otherwise a scalar in a cache, such as a position, could not differ between rows.
     maps_rows: bool = False
 
 
 class _Program:
-    """`f(setup, ...)`, compiled. A call gives its result, and its `Faults` or None."""
+    """Compiles `f(setup, ...)`. A call returns the result, and its `Faults` or None."""
 
     def __init__(self, f: Callable[..., Any], donated: tuple[int, ...] = ()) -> None:
         @functools.wraps(f)
@@ -63,7 +67,10 @@ class _Program:
         self._unchecked = TunedJit(unchecked, **options)
 
     def for_model(self, model: "Decoder") -> TunedJit:
-        """The library's models skip the checks, which take long to trace. The host checks ids."""
+        """The program to run. lampjax's own models skip the checks, which are slow to trace.
+
+        Their ids are checked on the host instead.
+        """
         return self._checked if architecture_of(model) is None else self._unchecked
 
     def __call__(self, setup: Setup, *args: Any) -> tuple[Any, Faults | None]:
@@ -76,7 +83,7 @@ def _inference(f: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) ->
 
 
 def weights_dtype(params: Any) -> jnp.dtype:
-    """That of the largest weight, so that small float32 ones beside half precision do not count."""
+    """The dtype of the largest weight, so that a half-precision model may have float32 norms."""
     floats = [x for x in jax.tree.leaves(params) if is_float(x.dtype)]
     return max(floats, key=lambda x: x.size).dtype if floats else jnp.dtype("float32")
 
@@ -88,7 +95,7 @@ def logits_dtype(params: Any) -> jnp.dtype:
 def encoded(
     model: Any, params: Any, source: Array, mask: Array | None, opens: bool
 ) -> tuple[Any, Array | None]:
-    """The context, and if it `opens`, the decoder's first tokens."""
+    """The encoder's context and, if `opens` is true, the decoder's start tokens."""
     context, rows = _inference(model.context, params, source, mask), len(source)
     if not opens:
         return context, None
@@ -107,14 +114,14 @@ def encoded(
 
 @_Program
 def encode(setup: Setup, params: Any, source: Array, mask: Array | None, opens: Any) -> Any:
-    """`encoded`. So that it is static, `opens` is an empty tuple or None."""
+    """`encoded`, compiled. `opens` is () for true and None for false, which `jit` keeps static."""
     context, opening = encoded(setup.model, params, source, mask, opens is not None)
     return setup.layout.split(context), setup.layout.kept_whole(opening)
 
 
 @functools.partial(jax.jit, static_argnums=range(5))
 def empty(setup: Setup, dtype: Any, room: int, readers: int, rows: int, context: Any) -> Any:
-    """A cache for reading prompts. With `rows`, also the large cache and a context for each row."""
+    """The empty small cache and, unless `rows` is 0, the large cache with a context for each row."""
     cache = unwrap(setup.model.first_cache(readers, room, dtype))
     cache = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), cache)
 
@@ -132,7 +139,7 @@ def empty(setup: Setup, dtype: Any, room: int, readers: int, rows: int, context:
 def empty_on_host(
     setup: Setup, dtype: Any, room: int, readers: int, rows: int, context: Any
 ) -> Any:
-    """What `empty` gives, if that is all zeros. It compiles nothing."""
+    """Like `empty`, for a cache that is all zeros. It compiles nothing."""
     shapes = empty.eval_shape(setup, dtype, room, readers, rows, context)
     zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     return jax.device_put(zeros, setup.layout.whole)
@@ -140,7 +147,7 @@ def empty_on_host(
 
 @functools.partial(_Program, donated=(2,))
 def read(setup: Setup, params: Any, cache: Any, context: Any, ids: Array, real: Array) -> Any:
-    """The logits after a piece of some prompts, and their cache."""
+    """Reads one piece of some prompts, and returns the last logits and the new cache."""
     logits, cache = _decoded(setup.model, params, cache, context, ids, real)
     return setup.layout.kept_whole(logits), setup.layout.split(cache)
 
@@ -157,9 +164,10 @@ class Move(NamedTuple):
 def admit(
     setup: Setup, plan: Plan, slots: Any, texts: Texts, staged: Any, logits: Array, move: Move
 ) -> tuple[Any, Texts]:
-    """The large cache with its context, which are the `slots`, and the texts, after a move.
+    """Applies a move, and returns the new `slots` and `texts`.
 
-    `staged` is the small cache with its context. Both are None if that is the only cache.
+    `slots` is the large cache with its context, and `staged` is the small cache with its context.
+    Both are None if the small cache is the only cache.
     """
     width = plan.search.width
     sources = move.sources.repeat(width)
@@ -196,7 +204,7 @@ def _step(
     texts, parents = plan.extended(setup.model.rules, texts, logits)
 
     def kept(new: Array, old: Array) -> Array:
-        if new.ndim and not is_float(new.dtype):  # An idle row's position must not run on.
+        if new.ndim and not is_float(new.dtype):  # An idle row's position must not advance.
             new = where_rows(is_running, new, old)
         return new[parents] if new.ndim and parents is not None else new
 
@@ -213,7 +221,7 @@ def _steps(
     most: Any,
     least_running: Any,
 ) -> tuple[Any, Texts]:
-    """Up to `most` steps, for as long as enough texts run."""
+    """Runs up to `most` steps, while at least `least_running` texts are running."""
 
     def go_on(state: tuple[Array, Any, Texts]) -> Array:
         return (state[0] < most) & (state[2].is_running.sum() >= least_running)
@@ -293,9 +301,10 @@ def _check_rows(model: "Decoder", tree: Any, rows: int) -> None:
 
 
 def _while(go_on: Callable[[Tree], Array], step: Callable[[Tree], Tree], state: Tree) -> Tree:
-    """A loop whose state has no axes of length 1, unless the native kernels write its cache.
+    """`lax.while_loop`, with axes of length 1 squeezed out of the state.
 
     XLA would otherwise reshape those axes away by itself, and then copy the cache at every step.
+    There is no need to squeeze where the native kernels write the cache.
     """
     if cpu_skips_empty_slots() and devices.local_gpu() is None:
         return lax.while_loop(go_on, step, state)

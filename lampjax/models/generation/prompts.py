@@ -1,6 +1,6 @@
-"""Prompts on their way into generation and out of it.
+"""Converts and checks the caller's prompts, and joins them with the new tokens afterwards.
 
-Concrete ones are handled in NumPy, since JAX would compile each step for each new length.
+Prompts that are not traced stay in NumPy, since JAX would compile each operation for each length.
 """
 
 import math
@@ -28,7 +28,7 @@ class Prompts(NamedTuple):
     mask: Any
     #: The batch axes that the caller gave.
     batch: Shape
-    #: Whether they came as a list of different lengths, which is how the results go back.
+    #: Whether the prompts came as a list with different lengths. The results are then a list too.
     is_ragged: bool = False
 
     def widened(self, width: int) -> tuple[Any, Any]:
@@ -38,7 +38,7 @@ class Prompts(NamedTuple):
         return ids, mask
 
     def rows(self, model: Module, vocabulary: int | None) -> list[npt.NDArray[np.int32]]:
-        """The real ids of each prompt. It must have some, all within any `vocabulary`."""
+        """The ids of each prompt without padding. Raises for an empty prompt or an invalid id."""
         for row, place in np.argwhere((self.mask != 0) & (self.mask != 1))[:1]:
             raise IndexError(
                 f"{describe(model)}: a mask holds 0 and 1, but that of prompt {row} has the value "
@@ -92,7 +92,10 @@ def on_host(x: Any) -> Any:
 
 
 def _as_list_if_ragged(model: Module, ids: Any) -> Any:
-    """Tokenizers give prompts of different lengths as an array of objects, or each as (1, time)."""
+    """Converts the forms in which tokenizers give ragged prompts to a list of vectors.
+
+    Those forms are an array of objects, and a list of arrays of shape (1, time).
+    """
     if isinstance(ids, np.ndarray) and ids.dtype == object and ids.ndim == 1:
         ids = list(ids)
     if not isinstance(ids, list | tuple):
@@ -124,7 +127,7 @@ def _check_not_empty(model: Module, number: int, ids: Any) -> None:
 
 
 def _placed(x: Any) -> Any:
-    """Even `jnp.array` compiles for each new shape."""
+    """`x` as a JAX array, by `device_put`, because `jnp.array` compiles for each new shape."""
     if any(isinstance(leaf, str | Mapping | jax.core.Tracer) for leaf in (x, *jax.tree.leaves(x))):
         return x
     return jax.device_put(np.array(narrow(to_numpy(x))))

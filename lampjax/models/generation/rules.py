@@ -8,13 +8,13 @@ from jax import Array
 
 class Rules(NamedTuple):
     stop_ids: tuple[int, ...] = ()
-    #: These are never generated, and the next never as the first free choice.
+    #: Tokens that are never generated, and tokens that are never the first unforced token.
     suppressed: tuple[int, ...] = ()
     suppressed_first: tuple[int, ...] = ()
-    #: The token that must follow a prompt of one, and the one that must fill the last place.
+    #: The token that is forced after a one-token prompt, and the token that is forced at the limit.
     first_id: int | None = None
     last_id: int | None = None
-    #: What an encoder-decoder puts after its start token. None is the likeliest of the `languages`.
+    #: The tokens after an encoder-decoder's start token. None means the likeliest of `languages`.
     opening: tuple[int | None, ...] = ()
     languages: tuple[int, ...] = ()
     #: (name, value) for each option of generation that the checkpoint sets.
@@ -23,10 +23,10 @@ class Rules(NamedTuple):
     unimplemented: tuple[str, ...] = ()
 
     def applied(self, scores: Array, count: Array, is_last: Array, is_alone: Array) -> Array:
-        """The scores (rows, vocabulary) with the forced and the suppressed tokens.
+        """The scores (rows, vocabulary), after forcing and suppressing tokens.
 
-        The others are (rows, 1): how many new tokens a row has, whether the next must be its last,
-        and whether its prompt is a single token.
+        The other arguments are (rows, 1): how many new tokens a row has, whether its next token
+        must be its last, and whether its prompt is a single token.
         """
         tokens = jnp.arange(scores.shape[1])[None]
         is_forced = is_alone & (self.first_id is not None)

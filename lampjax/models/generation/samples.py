@@ -1,4 +1,4 @@
-"""What the host knows of each text that it was asked for."""
+"""The host's record of each text that is being generated, and its final result."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -24,7 +24,9 @@ class Completion(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Sample:
-    #: Its place among the results, and that of its prompt among the prompts.
+    """One text to generate. A prompt has several if `complete` is given `n`."""
+
+    #: Its index among the results, and its prompt's index among the prompts.
     number: int
     prompt_number: int
     prompt: npt.NDArray[np.int32]
@@ -41,7 +43,7 @@ class Sample:
         return np.concatenate([self.prompt, self.tokens])
 
     def repeating_last(self, places: Any) -> Any:
-        """Its new tokens at `places`, where those beyond the end have the last token."""
+        """The new tokens at the indices `places`. An index past the end gives the last token."""
         return self.tokens[np.minimum(places, len(self.tokens) - 1)]
 
     def finish(self, stopped: bool) -> None:

@@ -1,6 +1,6 @@
-"""The texts that are being generated, and two ways to choose their next tokens.
+"""The texts that are being generated, and two ways to extend them: `Sampling` and `Beams`.
 
-Each way is a pytree of its options, so other numbers compile nothing.
+Both are pytrees of their options, so changing a number needs no new compilation.
 """
 
 import dataclasses
@@ -12,30 +12,30 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-#: Whether each of some texts (..., room) has just come to a stop.
+#: Takes texts (..., room), and says whether each has just reached a stop token or sequence.
 Stops: TypeAlias = Callable[[Array], Array]
 
 
 class Texts(NamedTuple):
-    """One text for each slot, which is the first axis of every array."""
+    """The state of generation on the device. The first axis of every array is the slots."""
 
     #: The sample's number within the call, from which its random draws are made.
     number: Any
     #: (slots, room): the prompt and the new tokens, ending at the last column, with -1 before them.
     tokens: Any
-    #: The same places hold the model's log-probability of each new token.
+    #: The model's log-probability of each new token, laid out like `tokens`.
     log_probs: Any
-    #: How many tokens the prompt has, how many are new, and how many may be.
+    #: The length of the prompt, the number of new tokens, and the limit on new tokens.
     prompt_length: Any
     count: Any
     limit: Any
-    #: The count at which the cache is full. The text must then move to a larger one.
+    #: The `count` at which the cache is full. The text must then move to a larger cache.
     capacity: Any
     is_running: Any
     #: Whether it ended at a stop, and whether it ended because no token could be chosen.
     has_stopped: Any
     has_failed: Any
-    #: During a beam search, `tokens` is the best text that has ended, and these go on.
+    #: The live beams of a beam search. `tokens` is then the best text that has ended.
     beams: "BeamState | None" = None
 
 
@@ -43,17 +43,17 @@ class BeamState(NamedTuple):
     #: (slots, beams, room), laid out as in `Texts`.
     tokens: Any
     log_probs: Any
-    #: (slots, beams): the summed scores of these, and the final scores of the best that have ended.
+    #: (slots, beams): the summed scores of the live beams, and the scores of the best ended texts.
     sums: Any
     ended: Any
-    #: How many new tokens the best that has ended has.
+    #: The number of new tokens in the best ended text.
     best_count: Any
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """One token for each text: drawn with the key, or without one the likeliest."""
+    """Chooses one token for each text: a random draw with the key, or without one the likeliest."""
 
     key: Array | None = None
     temperature: Array | float = 1.0
@@ -76,7 +76,7 @@ class Sampling:
     def extended(
         self, texts: Texts, scores: Array, log_probs: Array, stops: Stops
     ) -> tuple[Texts, Array | None]:
-        """The texts with one more token, and for each row the row that it continues, if another."""
+        """The texts with one more token, and each row's parent row, or None if no rows move."""
         token = jax.vmap(_likeliest)(scores)
         if self.key is not None:
             drawn = jax.vmap(self._drawn)(scores, texts.number, texts.count)
@@ -113,17 +113,17 @@ def _in_blocks(scores: Array) -> Array:
 
 
 def _likeliest(scores: Array) -> Array:
-    """`argmax`, which a CPU does one number at a time, with most of the work left to `max`."""
+    """`argmax`, in two stages. On a CPU, `max` is vectorised and `argmax` is not."""
     blocks = _in_blocks(scores)
     block = blocks.max(1).argmax()
     return block * blocks.shape[1] + blocks[block].argmax()
 
 
 def _categorical(key: Array, scores: Array) -> Array:
-    """A draw from softmax(scores), whose largest is 0: first a block of tokens, and then a token.
+    """Draws from `softmax(scores)`, where the top score is 0: first a block, then a token in it.
 
-    That takes a few hundred random numbers, and not one for each token. Unlike a search through the
-    cumulative sum, it seldom gives another token when the scores are rounded differently.
+    That takes a few hundred random numbers, instead of one for each token. Unlike a search through
+    the cumulative sum, it seldom picks another token when the scores are rounded differently.
     """
     blocks = _in_blocks(scores)
     size = blocks.shape[1]
@@ -133,10 +133,10 @@ def _categorical(key: Array, scores: Array) -> Array:
 
 
 def _in_nucleus(chances: Array, share: Array | float) -> Array:
-    """Whether each is among the fewest, likeliest tokens that hold `share` of the probability.
+    """Top-p: a mask of the fewest, likeliest tokens that hold `share` of the probability.
 
-    Positive floats are ordered as their bits are, so the least of them is found a bit at a time,
-    which is several times faster than a sort.
+    Positive floats sort in the same order as their bits. So the smallest probability to keep is
+    found one bit at a time, which is several times faster than a sort.
     """
     bits = chances.view(jnp.int32)
 
@@ -150,19 +150,21 @@ def _in_nucleus(chances: Array, share: Array | float) -> Array:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Beams:
-    """The `width` likeliest continuations go on, and ended ones are ranked by mean log-probability.
+    """Beam search: keeps the `width` likeliest continuations, and ranks ended texts by score.
 
-    It has the methods of `Sampling`.
+    It has the same methods as `Sampling`.
     """
 
-    #: The power of the length that a sum is divided by.
+    #: An ended text's score is its summed log-probability divided by `length ** length_penalty`.
     length_penalty: Array | float
     width: int = dataclasses.field(metadata={"static": True})
     #: How many stop tokens and stop sequences there are.
     stop_count: int = dataclasses.field(metadata={"static": True})
-    #: When a search is over, as in transformers. False: when the best text that goes on would, if
-    #: it ended now, beat none of the `width` best that have ended. "never": when it could not at
-    #: any length. True: also as soon as `width` texts have ended.
+    #: When the search ends, as in transformers.
+    #: - False: when the best live beam, if it ended now, would beat none of the `width` best ended
+    #:   texts.
+    #: - "never": when that beam could not beat them at any length.
+    #: - True: as for False, or as soon as `width` texts have ended.
     early_stopping: bool | str = dataclasses.field(metadata={"static": True})
 
     def started(self, texts: Texts) -> Texts:
@@ -187,7 +189,7 @@ class Beams:
         assert texts.beams is not None
         beams, (slots, vocabulary) = texts.beams, (len(texts.tokens), scores.shape[1])
         every = (scores + beams.sums.reshape(-1, 1)).reshape(slots, -1)
-        # Enough candidates that `width` go on even if every stop of every beam is among them.
+        # Take enough candidates that `width` beams continue, even if every possible stop is chosen.
         sums, places = lax.top_k(every, min(1 + self.stop_count, vocabulary) * self.width)
         parents, token = jnp.divmod(places, vocabulary)
         tokens = _appended(_taken(beams.tokens, parents), token)

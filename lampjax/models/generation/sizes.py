@@ -13,10 +13,11 @@ from lampjax.models.generation.samples import Sample
 from lampjax.nn.cache import CacheByRow
 from lampjax.ops.cache import cpu_skips_empty_slots
 
-#: A limit beyond this is taken for a generous one, which most texts will not reach. Their cache
-#: then has room for `_FIRST_TOKENS`, and the texts that fill it go on in a larger one.
+#: Most texts will not reach a limit above `_LARGEST_USUAL_LIMIT`. Their cache starts with room for
+#: `_FIRST_TOKENS`, and the texts that fill it continue in a larger cache.
 _LARGEST_USUAL_LIMIT, _FIRST_TOKENS = 1024, 512
-#: Where it costs little, a cache has this much room whatever the call needs.
+#: If it costs little, a cache has at least this much room, so that later calls can reuse its
+#: programs.
 _ROOM_FOR_A_CHAT, _ROOM_FOR_A_BATCH = 4096, 256
 #: With this many slots, padding short prompts costs more than compiling for their length.
 _MANY_SLOTS = 64
@@ -29,12 +30,12 @@ class Sizes(NamedTuple):
     #: How many prompts are read at once, and how many tokens of each in one call.
     readers: int
     piece: int
-    #: How many texts one call moves from those that were read into their slots.
+    #: How many texts one call moves from the small cache to their slots.
     moves: int
 
 
 class CacheFacts(NamedTuple):
-    #: Whether it is made of `CacheByRow`s, and whether any of its arrays is a scalar.
+    #: Whether the cache is made of `CacheByRow`s, and whether any of its arrays is a scalar.
     is_by_row: bool
     has_scalars: bool
     bytes_per_token: int
@@ -53,17 +54,17 @@ def cache_facts(model: Any, dtype: Any) -> CacheFacts:
 
 
 def power_of_two(least: float) -> int:
-    """The smallest that is at least as large."""
+    """The smallest power of two that is at least `least`."""
     return 1 << (max(math.ceil(least), 1) - 1).bit_length()
 
 
 def _power_of_two_within(most: int) -> int:
-    """The largest that is no larger, but at least 1."""
+    """The largest power of two that is at most `most`, or 1."""
     return 1 << max(most.bit_length() - 1, 0)
 
 
 def usual_size(least: int, fine_from: int = 16) -> int:
-    """The next power of two, or beyond `fine_from` perhaps three quarters of that."""
+    """Rounds up to a power of two or, above `fine_from`, to three quarters of one if that fits."""
     size = power_of_two(least)
     return size * 3 // 4 if fine_from < size and least <= size * 3 // 4 else size
 
@@ -81,8 +82,9 @@ class Sizer:
         arrays = jax.tree.leaves(params)
         self._weights = max(sum(x.size for x in arrays), 1)
         self._bytes = sum(x.size * x.dtype.itemsize for x in arrays)
-        #: Whether the host makes a call for each token. A loop would stop a GPU at each token to
-        #: test its condition, and with many weights it takes long to compile and saves little.
+        #: Whether the host makes one call for each token, instead of running a compiled loop. A
+        #: loop stalls a GPU at each token to test its condition, and for a large model it is slow
+        #: to compile and saves little.
         self.calls_for_each_token = is_gpu or self._weights >= 2**25
 
     def sizes(
@@ -95,7 +97,7 @@ class Sizer:
         is_chat: bool = False,
         already_read: int = 0,
     ) -> Sizes:
-        """For at most `slots` texts at once, of which each takes `width` rows of the cache."""
+        """The sizes for at most `slots` texts at once, each of which takes `width` cache rows."""
         slots = min(slots, usual_size(len(samples)))
         lengths = [len(x.prompt) + len(x.tokens) for x in samples]
         piece = self._piece(max(lengths), sum(lengths) / len(lengths) - already_read)
@@ -105,7 +107,8 @@ class Sizer:
         work, least = (2**40, 256) if self._is_gpu else (2**32, 128)
         at_once = min(max(work // self._weights, least), 4096)
         readers = min(_power_of_two_within(at_once // max(piece, source_length)), slots)
-        # A move copies a row of the cache, which on a CPU takes a large model longer than a call.
+        # A padded move would copy a row of the cache, which for a large model on a CPU takes longer
+        # than a further call.
         moves = 1 if self.calls_for_each_token and not self._is_gpu else readers
         # Beams cannot move to another cache.
         new = max(x.limit if width > 1 else _expected_tokens(x) for x in samples)
@@ -126,7 +129,7 @@ class Sizer:
         return min(piece, self._model.max_length or piece)
 
     def _cheap_room(self, rows: int, is_chat: bool) -> int:
-        """Room that is worth having in case a later call needs it, which would compile again."""
+        """A cache length that costs little, and saves a compilation if a later call needs it."""
         skips = self.cache.is_by_row and not self._is_gpu and cpu_skips_empty_slots()
         budget = max(self._bytes // 2, 2**24 if is_chat else 2**21) if skips else self._bytes // 16
         fitting = _power_of_two_within(budget // (self.cache.bytes_per_token * rows))
