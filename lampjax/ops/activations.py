@@ -34,7 +34,7 @@ def relu(x: Floats) -> Array:
     return positive_part(x)
 
 
-@op
+@op(widen=True)
 def leaky_relu(x: Floats, negative_slope: float = 0.01) -> Array:
     """Keeps each entry that is at least 0, and multiplies the others by `negative_slope`.
 
