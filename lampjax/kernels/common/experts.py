@@ -35,7 +35,7 @@ class _Blocks(NamedTuple):
 
 
 def _height(rows: int, groups: int, largest: int) -> int:
-    """The rows in a block. Taller blocks hold more padding, and shorter ones gather more matrices."""
+    """The rows in a block. Tall blocks hold more padding, and short ones gather more matrices."""
     if rows <= groups:
         return 1
     best = math.sqrt(_ROWS_A_GATHER * rows / groups)

@@ -18,7 +18,7 @@ Product: TypeAlias = Callable[[bool, Array, IntegerMatrix, Array | None], Array]
 
 
 def passes_of(multiply: Product) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """A forward and a backward pass from `multiply`. Both read the integers, so nothing is saved."""
+    """Both passes, from `multiply`. Each reads the integers, so nothing is saved."""
 
     def forward(transposed: bool, *arrays: Any) -> tuple[Array, None]:
         return multiply(transposed, *arrays), None

@@ -117,14 +117,14 @@ class Tiled:
         return -(-weight.shape[0 if transposed else 1] // self._widest(rows))
 
     def _width(self, transposed: bool, rows: Array, weight: Array) -> int:
-        """The fewest classes that a tile can have, since the last tile repeats classes to fill up."""
+        """The fewest classes that a tile can have, since the last tile is padded by overlap."""
         classes, count = weight.shape[0 if transposed else 1], self._count(transposed, rows, weight)
         return min(-(-classes // (128 * count)) * 128, self._widest(rows))
 
     def _tile(
         self, i: Array, layer: OutputLayer, rows: Array, weight: Array, bias: Array | None
     ) -> tuple[Array, Array, Array]:
-        """The classes (1, width), weights and logits of tile `i`. The last two tiles may overlap."""
+        """The classes (1, width), weights and logits of tile `i`. The last two may overlap."""
         axis, width = 0 if layer.transposed else 1, self._width(layer.transposed, rows, weight)
         first = jnp.minimum(i * width, weight.shape[axis] - width)
         # Without the barrier, older XLA widens the whole bfloat16 weight before the loop.

@@ -21,7 +21,7 @@ class Route(NamedTuple):
     slots: Array
 
     def of_tokens(self, copies: int) -> "Route":
-        """The route for the tokens, given that this route's rows repeat each token `copies` times."""
+        """The route for tokens, where this route's rows repeat each token `copies` times."""
         return Route(tuple(x // copies for x in self.rows), self.slots.reshape(-1, copies))
 
 

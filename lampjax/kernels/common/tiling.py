@@ -28,7 +28,7 @@ _WIDTHS = 4
 
 
 class Strip(NamedTuple):
-    """`tiles` consecutive tiles from the query `first` on, each of `rows` queries and `keys` keys."""
+    """`tiles` consecutive tiles from query `first` on, each of `rows` queries by `keys` keys."""
 
     first: int
     tiles: int
@@ -133,7 +133,7 @@ def _fewest_parts(length: int, most: int) -> int:
 
 
 class Box(NamedTuple):
-    """A slice of an array. Along an axis of length 1, which is broadcast, it takes that one item."""
+    """A slice of an array. An axis of length 1 is taken whole, to be broadcast."""
 
     corner: tuple[Array | int, ...]
     shape: tuple[int, ...]

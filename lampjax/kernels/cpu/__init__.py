@@ -1,1 +1,1 @@
-"""Entries for a CPU."""
+"""Implementations in plain JAX that avoid the slow paths of XLA's CPU backend."""

@@ -1,8 +1,12 @@
-"""Convolution as a primitive with fast gradients.
+"""Convolution as a JAX primitive whose gradients are fast on a CPU.
 
-A convolution relates three arrays: the input x, the kernel w and the output y. Any two give the
-third, linearly in each, so one primitive with three roles is its own derivative and transpose.
-A bias may follow the two operands, so that a native kernel adds it without another pass.
+A convolution relates three arrays: the input x, the weight w and the output y. Any two give the
+third (or its gradient), linearly in each. The primitive's `role` says which of the three it
+computes, so the same primitive is its own derivative and transpose. A bias may follow the two
+operands, so that a native kernel can add it in the same pass.
+
+When the primitive is lowered, it calls `native/convolution.py` if it can, and otherwise
+`correlation.py`.
 """
 
 import functools
@@ -36,7 +40,7 @@ def _convolve(
         fitted.append((before, after - room % stride[axis]))
     geometry = Geometry(x.shape[1:-1], w.shape[:-2], stride, tuple(fitted), dilation, groups)
     if groups == x.shape[-1] and 1 < groups < w.shape[-1] < 8 * groups:
-        # With a copy of its channel for each output, it is depthwise, which fills the vectors.
+        # Repeating each input channel makes the convolution depthwise, which vectorises better.
         x = jnp.repeat(x, w.shape[-1] // groups, -1)
         geometry = geometry._replace(groups=w.shape[-1])
     return _bind(x, w, bias, "y", geometry._replace(is_native=is_native))
@@ -83,7 +87,7 @@ def _compute(
     a: Array, b: Array, bias: Array | None = None, *, role: str, geometry: Geometry
 ) -> Array:
     shape = _result_type(jax.typeof(a), b, role=role, geometry=geometry).shape
-    if 0 in (a.size, b.size):  # Under a vmap over nothing.
+    if 0 in (a.size, b.size):  # Under a vmap over an axis of length 0.
         return jnp.zeros(shape, a.dtype)
     if geometry.is_native and not geometry.sharded:
         return native.compute(role, geometry, a, b, bias, shape)
@@ -92,7 +96,7 @@ def _compute(
 
 
 def _lower(ctx: Any, *operands: Any, role: str, geometry: Geometry) -> Any:
-    if ctx.module_context.lowering_parameters.for_export:  # It must run without our library.
+    if ctx.module_context.lowering_parameters.for_export:  # An export cannot call our C++.
         geometry = geometry._replace(is_native=False)
     return mlir.lower_fun(_compute, multiple_results=False)(
         ctx, *operands, role=role, geometry=geometry

@@ -1,7 +1,9 @@
 """A convolution and its two gradients, each in the form that XLA runs fastest on a CPU.
 
-XLA has fast code only for NHWC images and HWIO kernels. It moves other layouts into that one
-everywhere except in a loop, where JAX's own gradients therefore run some 30 times slower.
+XLA has fast code only for NHWC images and HWIO kernels. It converts other layouts to those, except
+inside a loop, where JAX's own gradients therefore run about 30 times slower.
+
+A *cell* is one position in an image or a kernel.
 """
 
 import functools
@@ -19,9 +21,9 @@ from lampjax.kernels.reference.taps import Pads, padded, taps
 
 #: For each of the input x, the kernel w and the output y, the two arrays that it is computed from.
 OPERANDS = {"y": "xw", "x": "yw", "w": "xy"}
-#: Beyond this, a slice for each cell of the kernel takes too long to compile.
+#: Each cell of the kernel is one slice, and more slices than this take too long to compile.
 _MOST_TAPS = 49
-#: A convolution that reads so few values for each output cell would leave the vector units idle.
+#: With at most this many inputs to each output, a convolution would leave the vector units idle.
 _FEW_INPUTS = 32
 
 
@@ -31,11 +33,11 @@ class Geometry(NamedTuple):
     image: tuple[int, ...]
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
-    #: A negative number drops cells.
+    #: Negative padding crops.
     pads: Pads
     dilation: tuple[int, ...]
     groups: int = 1
-    #: The batch may be split over devices, so it has to remain an axis of its own.
+    #: Whether the batch may be sharded over devices, and so must remain a separate axis.
     sharded: bool = False
     #: Whether the native kernels may compute it.
     is_native: bool = False
@@ -43,7 +45,7 @@ class Geometry(NamedTuple):
     swapped: bool = False
 
     def with_axes(self, count: int) -> "Geometry":
-        """The same, with first axes of one cell to make up that many."""
+        """The same convolution with `count` axes, by adding leading axes of length 1."""
         ones = (1,) * (count - len(self.image))
         return self._replace(
             image=ones + self.image,
@@ -55,7 +57,7 @@ class Geometry(NamedTuple):
 
 
 def compute(role: str, geometry: Geometry, a: Array, b: Array) -> Array:
-    """y from x and w, x from y and w, or w from x and y."""
+    """Computes the array that `role` names: y from x and w, x from y and w, or w from x and y."""
     if geometry.swapped:
         plain = geometry._replace(swapped=False)
         return compute(role, plain, a, b).mT if role == "w" else compute(role, plain, a, b.mT)
@@ -65,7 +67,7 @@ def compute(role: str, geometry: Geometry, a: Array, b: Array) -> Array:
         return result[0] if role == "w" else result[:, 0]
     if len(geometry.kernel) == 2:
         return form(a, b, geometry)
-    # A volume's convolution is a sum over the kernel's layers, of convolutions of images.
+    # A 3D convolution is a sum of 2D convolutions, one for each layer of the kernel.
     image, kernel, stride, pads, dilation, groups, sharded, *_ = geometry
     flat = Geometry(image[1:], kernel[1:], stride[1:], pads[1:], dilation[1:], groups, sharded)
     layers = functools.partial(_layers, geometry)
@@ -106,7 +108,7 @@ def output(x: Array, w: Array, geometry: Geometry) -> Array:
     x = padded(x, tuple((min(before, 0), min(after, 0)) for before, after in pads))
     pads = tuple((max(before, 0), max(after, 0)) for before, after in pads)
     if EARLY_XLA and not sharded and groups == 1 and min(w.shape[2:]) >= 8:
-        # There, threads share only the cells of a row, so make the batch into one wide image.
+        # These versions of XLA split only a row among threads, so join the batch into a wide image.
         return (_interleaved if stride[1] == 1 else _side_by_side)(x, w, stride, pads, dilation)
     return _convolve(x, w, stride, pads, dilation, groups)
 
@@ -122,6 +124,7 @@ def _patches(x: Array, kernel: Sequence[int], geometry: Geometry) -> Array:
 def _interleaved(
     x: Array, w: Array, stride: Sequence[int], pads: Pads, dilation: Sequence[int]
 ) -> Array:
+    """Convolves the batch as one image in which the columns of the images alternate."""
     n, height, _, channels = x.shape
     wide = x.transpose(1, 2, 0, 3).reshape(1, height, -1, channels)
     pads = (pads[0], (pads[1][0] * n, pads[1][1] * n))
@@ -132,10 +135,11 @@ def _interleaved(
 def _side_by_side(
     x: Array, w: Array, stride: Sequence[int], pads: Pads, dilation: Sequence[int]
 ) -> Array:
+    """Convolves the batch as one image in which the images lie side by side."""
     n, height, width, channels = x.shape
     width, overhang = width + sum(pads[1]), (w.shape[1] - 1) * dilation[1]
     columns = (width - overhang - 1) // stride[1] + 1
-    if overhang > columns:  # Too many of the windows would straddle two images, for nothing.
+    if overhang > columns:  # Too many windows would be wasted on straddling two images.
         return _convolve(x, w, stride, pads, dilation, 1)
     x = padded(x, ((0, 0), (pads[1][0], pads[1][1] + -width % stride[1])))
     wide = x.swapaxes(0, 1).reshape(1, height, -1, channels)
@@ -153,7 +157,7 @@ def _convolve(
 
 
 def kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
-    """The gradient of w, where g is the output's."""
+    """The gradient of w, given the input `x` and the output's gradient `g`."""
     _, kernel, stride, pads, dilation, groups, *_ = geometry
     n, height, width, channels = x.shape
     area, outputs = math.prod(kernel), g.shape[3]
@@ -168,7 +172,7 @@ def kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
     if groups == 1 and area * channels <= _FEW_INPUTS:
         flat = lax.collapse(_patches(x, kernel, geometry), 1) @ lax.collapse(g, 0, 3)
         return flat.reshape(*kernel, channels, outputs)
-    # The batch and the channels trade places, and g is the kernel.
+    # This is itself a convolution, with the batch and the channels swapped, and g as the kernel.
     x = x.reshape(n, height, width, groups, -1).transpose(4, 1, 2, 3, 0)
     x = x.reshape(-1, height, width, groups * n)
     x = x if EARLY_XLA else lax.optimization_barrier(x)
@@ -177,10 +181,11 @@ def kernel_gradient(x: Array, g: Array, geometry: Geometry) -> Array:
 
 
 def input_gradient(g: Array, w: Array, geometry: Geometry) -> Array:
-    """The gradient of x, where g is the output's: a transposed convolution.
+    """The gradient of x, given the output's gradient `g`. It is a transposed convolution.
 
-    With a stride s, the cells of x fall into s phases, each reached by every s-th cell of the
-    kernel. Convolving phase by phase saves multiplying by the zeros of a spread-out g.
+    With a stride s, the cells of x fall into s *phases*, and each phase is reached only by every
+    s-th cell of the kernel. Convolving each phase separately avoids multiplying by the zeros that
+    would otherwise be inserted into `g`.
     """
     image, kernel, stride, pads, dilation, groups, *_ = geometry
     n, channels = len(g), w.shape[2] * groups
@@ -218,7 +223,7 @@ class _Phases(NamedTuple):
     #: For each phase, the first cell of the kernel that reaches it.
     offsets: list[int]
     taps: int
-    #: Through those first cells, block m of x is reached from g[m + shift].
+    #: Through those first cells, the m-th group of `stride` cells of x reads g[m + shift].
     shift: int
     stride: int
 

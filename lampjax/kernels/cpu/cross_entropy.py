@@ -50,6 +50,6 @@ def _fits_one_tile(layer: OutputLayer, rows: Array, weight: Array, *others: Arra
 
 
 def logits_then(affine: Callable[..., Array], cross_entropies: Callable[..., Array]) -> Entry:
-    """For layers too small to be cut into tiles. It hands them to those two kernels in turn."""
+    """Makes the implementation for a layer too small to tile, which calls these two kernels."""
     forward = functools.partial(_of_all_logits, affine, cross_entropies)
     return Entry("logits and then their kernel", "cpu", forward, supports=_fits_one_tile)

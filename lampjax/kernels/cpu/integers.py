@@ -1,6 +1,6 @@
-"""Products with integer weights that widen a tile at a time, while it is in the cache.
+"""Products with integer weights that convert one cache-sized tile at a time to floats.
 
-XLA drops barriers early on a CPU, so only a loop keeps it from widening all the weights at once.
+XLA drops barriers early on a CPU, so only a loop keeps it from converting all the weights at once.
 """
 
 import functools
@@ -25,7 +25,7 @@ def _unscaled_product(transposed: bool, rows: Array, weight: IntegerMatrix, size
     width = min(math.ceil(outputs / tiles / GROUP) * GROUP, outputs)
 
     def write_tile(i: Array, result: Array) -> Array:
-        start = jnp.minimum(i * width, outputs - width)  # The last may overlap the one before.
+        start = jnp.minimum(i * width, outputs - width)  # The last two tiles may overlap.
 
         def part(x: Array) -> Array:
             packing = outputs // x.shape[axis]

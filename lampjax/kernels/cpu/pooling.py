@@ -1,7 +1,7 @@
-"""Large windows as a pass along the rows and then one down the columns.
+"""Pooling with large windows, as one pass along the rows and then one down the columns.
 
-The first maximum of the rows' first maxima is the window's first in row-major order, so the same
-cell takes the gradient.
+Each pass picks the first of tied maxima. That gives the window's first maximum in row-major order,
+so the same element takes the gradient as in a single pass.
 """
 
 import math
@@ -14,7 +14,7 @@ from lampjax.core.convert import widened
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.pooling import Windows
 
-#: The kernel that takes each pass.
+#: The pooling kernel, which runs each of the two passes.
 _Pool: TypeAlias = Callable[[Windows, Array], Array]
 
 
@@ -34,7 +34,7 @@ def maximum_by_axes(pool: _Pool) -> Entry:
 
 
 def sum_by_axes(pool: _Pool) -> Entry:
-    """It saves work only where many windows overlap."""
+    """Makes the implementation for sums. Two passes save work only where many windows overlap."""
     return Entry(
         "sum by axes",
         "cpu",

@@ -1,4 +1,4 @@
-"""Matrix products for which XLA's own choice of library is a slow one."""
+"""Matrix products for which XLA would otherwise pick a slow library on a CPU."""
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +9,20 @@ from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.products import wide_product
 
-#: In these versions XLA gives a convolution's batch to one thread, and hands a product whose left
-#: side is transposed to a slower library.
+#: Before jax 0.11, XLA runs a convolution's whole batch on one thread, and uses a slower library
+#: for a product whose left factor is transposed.
 EARLY_XLA = jax.__version_info__ < (0, 11)
 
 
 def inner_over_rows(a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
     """a.T @ b, for a (..., rows, m) and b (..., rows, n), accumulated in `dtype`."""
-    # A left factor stored by rows is faster. The barrier keeps XLA from folding the copy away.
+    # A row-major left factor is faster. The barrier keeps XLA from optimising the copy away.
     left = lax.platform_dependent(a.mT, cpu=lax.optimization_barrier, default=lambda x: x)
     return jnp.matmul(left, b, preferred_element_type=dtype)
 
 
 def _is_narrow(transposed: bool, rows: Array, weight: Array) -> bool:
-    """As a classifier's last weight is. XLA's own gradient for one is slow."""
+    """Whether the weight has few outputs, as a classifier's has. XLA's gradient is then slow."""
     is_narrow = not transposed and weight.shape[1] < 32 and weight.shape[0] >= 128
     return is_narrow and mesh_of((rows, weight)) is None
 
@@ -41,7 +41,7 @@ def _is_bfloat16(_: bool, rows: Array, weight: Array) -> bool:
 
 
 def _wide_forward(transposed: bool, rows: Array, weight: Array) -> tuple[Array, None]:
-    """Unless there are two rows and the result is float32, XLA first widens the whole weight."""
+    """XLA widens the whole weight first, unless there are two rows or more and a float32 result."""
     padded = jnp.pad(rows, ((0, 1), (0, 0))) if len(rows) == 1 else rows
     return wide_product(transposed, padded, weight)[: len(rows)].astype(rows.dtype), None
 

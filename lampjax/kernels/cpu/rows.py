@@ -9,7 +9,7 @@ from lampjax.kernels.reference.rows import take_rows
 
 
 def _prefetched(are_cold: bool, table: Array, ids: Array) -> Array:
-    """After a loop that only touches each cache line, and so waits for many at once."""
+    """Reads the rows after touching each of their cache lines, so that the cache misses overlap."""
     touched = table.at[ids, :: 64 // table.dtype.itemsize].get(mode="clip").sum(1)
     # Both choices give the same rows. Choosing makes the second read wait for the first.
     ids = jnp.where(jnp.isnan(touched), ids, jnp.minimum(ids, len(table) - 1))
@@ -17,7 +17,7 @@ def _prefetched(are_cold: bool, table: Array, ids: Array) -> Array:
 
 
 def _unwidened(are_cold: bool, table: Array, ids: Array) -> Array:
-    """In a loop, early XLA would first widen the whole table. The barrier ties it to the ids."""
+    """The barrier ties the table to the ids. In a loop, older XLA would widen the whole table."""
     return take_rows(are_cold, *lax.optimization_barrier((table, ids)))
 
 

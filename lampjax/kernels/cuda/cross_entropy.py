@@ -30,7 +30,7 @@ def _is_label(logits: Array, labels: Array) -> Array:
 
 
 def _forward(guesses: bool, logits: Array, labels: Array, kept: Array) -> tuple[Array, _Saved]:
-    """With `guesses`, the shift is the largest of the first few logits, and the sum may overflow."""
+    """With `guesses`, the shift is the largest of the first logits, and the sum may overflow."""
     known = lax.stop_gradient(logits[..., :_FIRST_FEW] if guesses else logits)
     shift = widened(known.max(-1))
     shifted = widened(logits) - shift[..., None]

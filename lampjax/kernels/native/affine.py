@@ -1,4 +1,7 @@
-"""A linear layer in bfloat16. XLA would widen a transposed factor, and round in a second pass."""
+"""A linear layer in bfloat16, with its bias.
+
+XLA would widen a transposed factor, and would round the result in a second pass over memory.
+"""
 
 import jax.numpy as jnp
 from jax import Array

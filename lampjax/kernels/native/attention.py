@@ -36,7 +36,7 @@ def _supports(options: Options, x: Operands) -> bool:
 
 
 def _supports_bias(options: Options, bias: Array, x: Operands) -> bool:
-    """The backward pass stores every score's gradient, which it finds by dividing by the scale."""
+    """The bias's gradient stores a value for every score, and is found by dividing by the scale."""
     keys = x.k.shape[2]
     return (
         bias.shape[3] == keys <= 256
@@ -47,7 +47,7 @@ def _supports_bias(options: Options, bias: Array, x: Operands) -> bool:
 
 
 def _by_time(x: Array) -> Array:
-    """As the op was given it, so that XLA drops both transposes."""
+    """`x` as (B, T, H, D). That undoes the op's own transpose, so XLA removes both."""
     return widened(x).swapaxes(1, 2)
 
 

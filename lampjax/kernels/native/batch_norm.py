@@ -1,6 +1,6 @@
-"""Batch norm's sums over the rows, and its result in bfloat16, which XLA is slow to round.
+"""Batch norm's sums over the rows, and its rescaling in bfloat16, which XLA is slow to round.
 
-XLA fuses the rest with the layers round it.
+The rest is left to XLA, which fuses it with the neighbouring layers.
 """
 
 import functools
@@ -21,7 +21,7 @@ from lampjax.kernels.reference.products import promoted
 def _supports(_: object, x: Array, *others: Array | None) -> bool:
     return (
         x.size >= 2**15
-        and (x.shape[-1] >= 32 or x.shape[-1] % 8 == 0)  # The end of a row is slow.
+        and (x.shape[-1] >= 32 or x.shape[-1] % 8 == 0)  # A partial vector is slow.
         and all(a.dtype.itemsize <= 4 for a in jax.tree.leaves((x, others)))
         and mesh_of((x, others)) is None
     )

@@ -1,4 +1,4 @@
-"""Compiles the kernels. Installing runs this, so it imports nothing else of lampjax.
+"""Compiles the kernels. `pip install` runs this file, so it imports nothing else from lampjax.
 
 After changing the source, `pip install ziglang` and run `python lampjax/kernels/native/build.py`.
 """
@@ -17,7 +17,7 @@ MACHINE = platform.machine().lower().replace("arm64", "aarch64").replace("amd64"
 
 _AVX2 = ("-mavx2", "-mfma")
 _AVX512 = ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")
-#: By machine, each library's flags. The last is the fastest.
+#: For each architecture, each library's compiler flags, from the slowest library to the fastest.
 LIBRARIES: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {
         "processor": (),
@@ -35,7 +35,7 @@ _SYSTEMS = {"linux": "linux-gnu.2.27", "darwin": "macos"}
 
 
 def path_of(library: str) -> Path:
-    """It has a digest of the source, so that a library from other source is never loaded."""
+    """The library's path. Its name has a digest of the source, so a stale build is never loaded."""
     files = sorted(file for file in SOURCE.iterdir() if file.suffix in (".h", ".cc"))
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, files)))
     return BUILT / f"{library}-{digest.hexdigest()[:12]}.so"
@@ -46,7 +46,7 @@ def compiler(target: str) -> list[str]:
 
 
 def build() -> bool:
-    """Whether it worked. If not, FAILURE says why."""
+    """Compiles the missing libraries, and returns whether that worked. If not, FAILURE says why."""
 
     def compile_one(library: str) -> None:
         source = SOURCE / ("processor.cc" if library == "processor" else "kernels.cc")

@@ -1,4 +1,4 @@
-"""Attention while decoding, and the write before it. Neither touches a cache's empty slots."""
+"""Attention to a cache, and writing to a cache. Neither touches the cache's empty slots."""
 
 import functools
 import math
@@ -54,7 +54,7 @@ NATIVE_CACHE = OpaqueEntry(
 
 
 def _supports_write(axis: int, slots: Array, new: Array, position: Array) -> bool:
-    """A mesh splits the batch and the heads, so the write must be along another axis there."""
+    """A mesh splits the batch and the heads, so on a mesh the write must be along the time axis."""
     return slots.ndim == 4 and is_float(slots.dtype) and (axis == -2 or mesh_of(slots) is None)
 
 
@@ -71,8 +71,8 @@ def _write_backward(axis: int, arrays: tuple[Array, ...], saved: None, g: Array)
     return jax.vjp(functools.partial(written_at, axis), *arrays)[1](g)
 
 
-#: XLA's own write may copy the whole cache in a loop, and in early versions widens all of a
-#: bfloat16 one and narrows it again.
+#: XLA's own write may copy the whole cache inside a loop. Older versions also convert a whole
+#: bfloat16 cache to float32 and back.
 NATIVE_WRITE = OpaqueEntry(
     "native write to a cache", "cpu", _write, _write_backward, _supports_write, library.available
 )

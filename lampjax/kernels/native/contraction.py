@@ -21,7 +21,7 @@ def _terms(spec: str, x: Array, y: Array) -> list[str]:
 
 
 def _roles(first: str, second: str, result: str) -> tuple[str, str, str, str]:
-    """The letters of the stack, and of the rows, the depth and the columns of each product."""
+    """The letters of the batch axes, the rows, the contracted axes (depth) and the columns."""
     return (
         "".join(c for c in result if c in first and c in second),
         "".join(c for c in result if c not in second),
@@ -53,7 +53,7 @@ def _contracted(x: Array, y: Array, first: str, second: str, result: str) -> Arr
     lengths = dict(zip(first + second, x.shape + y.shape, strict=True))
 
     def as_stack(a: Array, letters: str, down: str, across: str) -> tuple[Array, bool]:
-        """And whether its matrices are left transposed, which saves a copy."""
+        """`a` as a stack of matrices, and whether they are left transposed, which saves a copy."""
         is_turned = letters[-1] in down
         roles = (stack, across, down) if is_turned else (stack, down, across)
         moved = a.transpose([letters.index(c) for c in "".join(roles)])

@@ -1,4 +1,8 @@
-"""A convolution and its two gradients. The kernels get the geometry as tables."""
+"""A convolution and its two gradients. The C++ receives the geometry as tables of integers.
+
+A *cell* is one position in an image, and a *tap* is one position in the kernel. The *source* is the
+image that is read: x, or for the gradient of x, the gradient of y.
+"""
 
 import itertools
 import math
@@ -20,12 +24,13 @@ Table = npt.NDArray[np.int32]
 
 
 class _Problem(NamedTuple):
-    """One of x, w and y, to be computed from the other two, which are a and b."""
+    """The task of computing one of x, w and y, as `role` says, from the other two, `a` and `b`."""
 
     role: str
-    #: Along three axes.
+    #: The geometry, extended to three spatial axes.
     geometry: Geometry
-    #: x, w and y as volumes. The arrays keep their shapes, as XLA copies bfloat16 to reshape it.
+    #: The 3D shapes of x, w and y. The arrays are not reshaped, as XLA would copy bfloat16 for
+    #: that.
     shapes: dict[str, Shape]
     a: Array
     b: Array
@@ -36,7 +41,7 @@ class _Problem(NamedTuple):
 def compute(
     role: str, geometry: Geometry, a: Array, b: Array, bias: Array | None, result: Shape
 ) -> Array:
-    """y from x and w, x from y and w, or w from x and y. A bias is added to y or x."""
+    """Computes the array that `role` names from the other two. A bias is added to y or x."""
     ones = (1,) * (3 - len(geometry.kernel))
     shapes = {
         name: (*ones, *shape) if name == "w" else (shape[0], *ones, *shape[1:])
@@ -56,7 +61,7 @@ def compute(
 
 
 def _unswapped(form: Callable[[_Problem], Array], problem: _Problem) -> Array:
-    """For a form that needs x's channels before those of y in the weights."""
+    """Runs a `form` that needs w as (..., x's channels, y's channels) on swapped weights."""
     w, result = problem.shapes["w"], problem.result
     plain = problem._replace(
         geometry=problem.geometry._replace(swapped=False),
@@ -68,7 +73,7 @@ def _unswapped(form: Callable[[_Problem], Array], problem: _Problem) -> Array:
 
 
 def _has_pairs(problem: _Problem) -> bool:
-    """Whether the operands are in bfloat16, and the processor multiplies that two at a time."""
+    """Whether the operands are in bfloat16, and the processor multiplies pairs of bfloat16."""
     return problem.a.dtype == jnp.bfloat16 and library.multiplies_pairs()
 
 
@@ -86,11 +91,13 @@ def _directly(problem: _Problem) -> Array:
         a, b = (b, a) if is_from_y else (a, b)
     source, cells = (shapes[name] for name in ("yx" if is_from_y else "xy"))
     depth, is_turned = source[4] // groups, is_from_y != geometry.swapped
-    # A pair is two channels. For the weights it is two cells, which takes a copy for each group.
+    # A pair is normally two channels. For the gradient of w it is two cells, which takes a copy of
+    # the input for each group.
     suits_pairs = depth > 1 if role != "w" else groups == 1 or depth >= 16
     if not (_has_pairs(problem) and suits_pairs):
         a = widened(a)
-    # Each cell near an end of a line has taps of its own. With few lines, those fill no tile.
+    # Each cell near the end of a row needs a segment of its own. With few rows, such segments
+    # cannot fill a tile, so it is faster to pad the source.
     is_thin = math.prod(shapes["y"][:3]) < 4 and geometry.kernel[2] > 7
     tables = _segments(problem, is_from_y, pads_columns=is_thin)
     if is_thin:
@@ -107,7 +114,7 @@ def _directly(problem: _Problem) -> Array:
 
 
 def _padded_for(columns: Table, source: Array, shape: Shape) -> tuple[Array, Shape]:
-    """The source with zeros wherever the segments reach beyond it. Moves the segments to match."""
+    """Pads the source with zeros as far as the segments read, and shifts `columns` in place."""
     cells, _, _, taps, _, _, first, stride, dilation = columns.T
     last = first + (cells - 1) * stride + (taps - 1) * dilation
     before, after = max(-int(first.min()), 0), max(int(last.max()) + 1 - shape[3], 0)
@@ -130,7 +137,7 @@ def _has_narrow_tiles(problem: _Problem) -> bool:
 
 
 def _with_wide_cells(problem: _Problem) -> Array:
-    """A row of each window is one cell with more channels."""
+    """Treats each row of a window as a single cell with more channels."""
     (image, kernel, stride), x, y = problem.geometry[:3], problem.shapes["x"], problem.shapes["y"]
     wide = problem.geometry._replace(
         image=(*image[:2], y[3]), kernel=(*kernel[:2], 1), stride=(*stride[:2], 1)
@@ -155,7 +162,7 @@ def _depthwise(problem: _Problem) -> Array:
 
 
 def _undilated(cells: int, cell: int, cell_step: int, *rest: int) -> list[tuple[int, ...]]:
-    """A dilated segment as several, whose cells lie as far apart as its taps, to share loads."""
+    """Splits a dilated segment into several whose cells are a dilation apart, and share loads."""
     *taps, source, stride, dilation = rest
     parts = dilation if stride == 1 and 1 < dilation <= cells // 5 else 1
     return [
@@ -173,7 +180,7 @@ def _undilated(cells: int, cell: int, cell_step: int, *rest: int) -> list[tuple[
 
 
 def _segments(problem: _Problem, transposed: bool, pads_columns: bool = False) -> list[Table]:
-    """For each axis of y, or of x if `transposed`, rows of source/regions.h's Segment."""
+    """For each axis of y, or of x if `transposed`, a table of `Segment`s (see source/regions.h)."""
     geometry, y, tables = problem.geometry, problem.shapes["y"], []
     for axis, cells in enumerate(y[1:4]):
         size, kernel = geometry.image[axis], geometry.kernel[axis]
@@ -196,9 +203,10 @@ def _segments(problem: _Problem, transposed: bool, pads_columns: bool = False) -
 def _cut(
     cells: range, reads: dict[int, int], stride: int, size: int | None
 ) -> list[tuple[int, ...]]:
-    """Segments of `cells`, where the i-th reads the source at reads[tap] + i * stride.
+    """Cuts `cells` into segments, in each of which all cells use the same taps.
 
-    Taps are left out where they fall outside the source's `size`, if it has one.
+    The i-th cell reads the source at `reads[tap] + i * stride`. Unless `size` is None, a tap that
+    falls outside the source's `size` is left out.
     """
     ends = () if size is None else (0, size)
     # The cells at which a tap enters the source, or leaves it.
@@ -218,7 +226,7 @@ def _cut(
 
 
 def _suits_winograd(problem: _Problem) -> bool:
-    """Whether it saves enough products to pay for transforming the images and the weights."""
+    """Whether Winograd saves enough multiplications to pay for its transforms."""
     geometry, y, w = problem.geometry, problem.shapes["y"], problem.shapes["w"]
     is_plain = geometry.kernel[1:] == (3, 3) and max(*geometry.stride, geometry.groups) == 1
     if not is_plain or _has_pairs(problem):
@@ -233,7 +241,7 @@ def _suits_winograd(problem: _Problem) -> bool:
 
 
 def _pairs(cells: int, dilation: int) -> npt.NDArray[np.int_]:
-    """The first cell of each pair along an axis. Its partner is `dilation` further on."""
+    """The first cell of each pair of outputs along an axis. The second is `dilation` further on."""
     return np.flatnonzero(np.arange(cells) // dilation % 2 == 0)
 
 
@@ -270,7 +278,7 @@ def _inside(places: npt.NDArray[np.int_], size: int) -> Table:
 
 
 def _stacked(layers: Table, rows: Table, height: int) -> Table:
-    """Places in a volume's layers and rows, as rows of one tall image."""
+    """Converts a volume's layer and row indices to the row indices of one tall image."""
     layers, rows = layers[:, None, :, None], rows[None, :, None, :]
     places = np.where((layers < 0) | (rows < 0), -1, layers * height + rows)
     return places.reshape(len(layers) * rows.shape[1], -1).astype(np.int32)

@@ -1,4 +1,4 @@
-"""Cross-entropy in one pass each way. XLA's loop over a row of few classes takes one at a time."""
+"""Cross-entropy in one pass each way. XLA does not vectorise its loop over a few classes."""
 
 from collections.abc import Sequence
 

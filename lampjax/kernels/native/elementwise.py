@@ -1,6 +1,6 @@
 """Activations and losses in one pass each way.
 
-XLA's loops use narrow vectors, round to bfloat16 slowly, and suffer from a short last axis.
+XLA's loops use short vectors, round to bfloat16 slowly, and are slow over a short last axis.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,11 +30,14 @@ _LOSSES = ("squared", "absolute", "smooth", "binary")
 def _entry(
     name: str, kernel: str, number: Callable[[Any], int], suits: Callable[..., bool]
 ) -> Entry:
-    """`number(options)` is that of the kernel's function, wherever the call `suits`."""
+    """Makes an implementation that calls `kernel`, for the calls that `suits` accepts.
+
+    `number(options)` is the index of the function to apply, among those that the kernel knows.
+    """
 
     def supports(options: Any, x: Array, *others: Array) -> bool:
         return (
-            x.size >= 2**15  # A small call is better fused with the work round it.
+            x.size >= 2**15  # A small call is better fused with its neighbours by XLA.
             and x.dtype in (jnp.float32, jnp.bfloat16)
             and all((y.shape, y.dtype) == (x.shape, x.dtype) for y in others)
             and suits(options, x)
@@ -63,7 +66,7 @@ def _suits_activation(function: Callable[..., Array], x: Array) -> bool:
 
 
 def _suits_loss(comparison: Comparison, x: Array) -> bool:
-    """The others are cheap, except over a few channels."""
+    """XLA is fast at all but the binary cross-entropy, unless the last axis is short."""
     return comparison.name == "binary" or 1 < x.shape[-1] < 16
 
 

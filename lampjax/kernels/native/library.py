@@ -28,11 +28,13 @@ KERNELS = (
     *("scale_rows", "look_up", "look_up_backward", "running_sums"),
 )
 _SETTING = "LAMPJAX_KERNELS"
-#: What a kernel is to give. A shape alone stands for float32, and None for an empty array.
+#: The type of one result. A shape alone means float32, and None means an empty array.
 Result: TypeAlias = Shape | jax.ShapeDtypeStruct | None
 
 
 class Status(NamedTuple):
+    """Which build of the native kernels is in use, and why."""
+
     #: A name in `build.LIBRARIES`, such as "avx2"; None if no native kernel is in use.
     instructions: str | None
     reason: str
@@ -40,7 +42,7 @@ class Status(NamedTuple):
 
 @functools.cache
 def status() -> Status:
-    # Another thread is outside the caller's trace, mesh and settings.
+    # A new thread escapes the caller's trace, mesh and settings, which are thread-local.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         loading = thread.submit(_load)
     if (error := loading.exception()) is not None:
@@ -53,7 +55,10 @@ def available() -> bool:
 
 
 def multiplies_bfloat16() -> bool:
-    """Whether the kernels have the processor's best way to do so. AMX is left to XLA."""
+    """Whether to use the native bfloat16 products.
+
+    They are not used if the processor has a faster way that this build lacks, such as AMX.
+    """
     if status().instructions in ("avx2", "avx512"):
         return not _processor().lampjax_bfloat16_level()
     return available()
@@ -83,7 +88,7 @@ def _load() -> Status:
 
 
 def _multiplies_rightly(device: Any) -> bool:
-    """On small whole numbers, which are exact."""
+    """Checks the loaded library on a product of small integers, whose result is exact."""
     x, y = np.arange(17 * 7).reshape(17, 7) % 11 - 3, np.arange(7 * 19).reshape(7, 19) % 13 - 4
     factors = jax.device_put([x.astype(jnp.bfloat16), y.astype(jnp.bfloat16)], device)
     return np.array_equal(
@@ -116,7 +121,7 @@ def _chosen() -> Status:
 
 
 def readable(x: Array) -> Array:
-    """`x` for a kernel that reads float32 and bfloat16."""
+    """`x` in a dtype that the C++ reads: bfloat16 stays as it is, and float16 becomes float32."""
     return x if x.dtype == jnp.bfloat16 else widened(x)
 
 
@@ -138,12 +143,13 @@ def call(
     settings: Sequence[int] = (),
     in_place: dict[int, int] | None = None,
 ) -> Sequence[Array]:
-    """A kernel's results. It sees an empty array in the place of each None.
+    """Calls the C++ kernel `name`, which gets an empty array in place of each None.
 
-    `in_place` gives, for some operands, the result that takes their memory.
+    `in_place` maps the index of an operand to the index of the result that reuses its memory.
     """
     arrays = [np.zeros(0, np.float32) if x is None else x for x in operands]
     kernel = jax.ffi.ffi_call(
         f"lampjax_{name}", [*map(type_of, results)], input_output_aliases=in_place
     )
-    return kernel(*arrays, settings=np.array([*settings, 0], np.int64))  # It may not be empty.
+    # XLA needs at least one setting, so a 0 is appended.
+    return kernel(*arrays, settings=np.array([*settings, 0], np.int64))

@@ -29,13 +29,13 @@ def _supports_arrays(x: Array, gain: Array | None, bias: Array | None) -> bool:
 def _supports_rows(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> bool:
     return (
         norm.axes == (x.ndim - 1,)
-        and (x.shape[-1] >= 128 or x.shape[-1] % 16 == 0)  # The end of a row is slow.
+        and (x.shape[-1] >= 128 or x.shape[-1] % 16 == 0)  # A partial vector is slow.
         and _supports_arrays(x, gain, bias)
     )
 
 
 def _operands(x: Array, gain: Array | None, bias: Array | None) -> tuple[Array, Array, Array]:
-    """A kernel writes the dtype that it reads, so x takes that of the result."""
+    """The C++ writes the dtype that it reads, so `x` is converted to the dtype of the result."""
     return (
         library.readable(x.astype(result_dtype(x, gain, bias))),
         jnp.ones(x.shape[-1], jnp.float32) if gain is None else widened(gain),

@@ -17,14 +17,17 @@ from lampjax.kernels.reference.sums import mean
 def _supports_sum(_: Windows, x: Array) -> bool:
     return (
         x.size >= 2**12
-        and (x.shape[3] >= 24 or x.shape[3] % 8 == 0)  # The end of a cell's channels is slow.
+        and (x.shape[3] >= 24 or x.shape[3] % 8 == 0)  # A partial vector is slow.
         and x.dtype.itemsize <= 4
         and mesh_of(x) is None
     )
 
 
 def _supports_maximum(windows: Windows, x: Array) -> bool:
-    """XLA fuses windows that do not overlap with the layer before. A byte numbers the cells."""
+    """Only overlapping windows gain, since XLA fuses other windows with the layer before.
+
+    The position of each maximum is saved in a byte, so a window has at most 256 cells.
+    """
     return max(windows.reach) > 1 and math.prod(windows.size) <= 256 and _supports_sum(windows, x)
 
 
@@ -56,7 +59,7 @@ def _whole(x: Array) -> Windows:
 
 
 def _supports_mean(axes: tuple[int, ...], x: Array) -> bool:
-    """XLA is as fast for many channels. A longer sum would round too much."""
+    """XLA is as fast for many channels, and over a larger image the sum would round too much."""
     return (
         (axes, x.ndim) == ((1, 2), 4)
         and x.shape[3] < 64
@@ -66,7 +69,7 @@ def _supports_mean(axes: tuple[int, ...], x: Array) -> bool:
 
 
 def _mean_backward(axes: tuple[int, ...], arrays: tuple[Array], _: None, g: Array) -> tuple[Array]:
-    """XLA fuses it with the layer before."""
+    """Left to XLA, which fuses it with the layer before."""
     return jax.linear_transpose(functools.partial(mean, axes), *arrays)(g)
 
 

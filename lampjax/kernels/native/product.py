@@ -1,4 +1,4 @@
-"""A layer's product with its weight, where XLA's own is not the fastest."""
+"""A layer's product with its weight, for the shapes at which XLA's own product is slower."""
 
 import functools
 import math
@@ -14,7 +14,8 @@ from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.products import as_rows
 
-#: As in source/product.h. With so many terms to each sum, threads share them, which needs float32.
+#: As in source/product.h. A sum of `_DEEP` terms or more is split among threads, which needs a
+#: float32 result.
 FEW_ROWS, _DEEP = 4, 1536
 
 
@@ -28,9 +29,10 @@ def multiply(
     dtype: DTypeLike = jnp.float32,
     stacks: bool = False,
 ) -> Array:
-    """a @ b + bias, with either factor transposed first. Both are in float32, or in bfloat16.
+    """`a @ b + bias`, where `turn_a` and `turn_b` transpose a factor first.
 
-    Their leading axes are those of equal `stacks` of matrices, and otherwise count as more rows.
+    Both factors are float32, or both bfloat16. With `stacks`, their leading axes are equal batch
+    axes. Otherwise the leading axes count as more rows.
     """
     stack = a.shape[:-2] if stacks else ()
     rows = (*stack, a.shape[-1]) if turn_a else a.shape[:-1]
@@ -39,7 +41,7 @@ def multiply(
 
 
 def weight_gradient(transposed: bool, x: Array, g: Array) -> Array:
-    """From a layer's input x (..., in) and its result's gradient, in the dtype of both."""
+    """A weight's gradient, from the input x (..., in) and the result's gradient, in their dtype."""
     (a, b), rows = (g, x) if transposed else (x, g), math.prod(x.shape[:-1])
     if x.dtype == jnp.float32 and rows <= FEW_ROWS:
         # The time goes to writing the result, which XLA does in the order of memory.
@@ -49,9 +51,9 @@ def weight_gradient(transposed: bool, x: Array, g: Array) -> Array:
 
 
 def _is_middling(transposed: bool, rows: Array, weight: Array) -> bool:
-    """XLA's product is as fast once it runs, but slower to start and to share among threads.
+    """Whether the product is of medium size, where XLA's time to start its threads matters.
 
-    For up to 64 rows, it is also slower to read a large weight.
+    For up to 64 rows, XLA is also slower to read a large weight.
     """
     if len(rows) <= 64 and weight.size >= 2**16:
         suits = len(rows) > FEW_ROWS
@@ -78,9 +80,9 @@ def _backward(
 
 
 def _is_short(transposed: bool, rows: Array, weight: Array) -> bool:
-    """As in decoding. XLA is slow to read a weight that is large or in bfloat16.
+    """Whether there are few rows, as in decoding, and a weight that XLA is slow to read.
 
-    For one row in float32 it is as fast, but compiles a kernel for every layer.
+    For one row in float32, XLA is as fast, but compiles a kernel for every layer.
     """
     in_float32 = 2**20 if transposed else 2**16 if len(rows) == 1 else 2**18
     least = {"bfloat16": 2**16, "float32": in_float32}.get(weight.dtype.name)
@@ -108,7 +110,7 @@ def _short_backward(
 
 
 def _has_few_outputs(transposed: bool, rows: Array, weight: Array) -> bool:
-    """As the last layer of a regression or of a binary classifier has."""
+    """Whether the layer has few outputs, like the last layer of a regression."""
     return (
         not transposed
         and weight.shape[1] <= FEW_ROWS < len(rows)
@@ -121,7 +123,7 @@ def _has_few_outputs(transposed: bool, rows: Array, weight: Array) -> bool:
 
 
 def _turned_forward(_: bool, rows: Array, weight: Array) -> tuple[Array, None]:
-    """Its transpose is a product of few rows."""
+    """Computes the transpose of the result, which is a product with few rows."""
     return _short_forward(True, weight.T, rows)[0].T, None
 
 

@@ -44,7 +44,7 @@ def _forward(
 ) -> tuple[tuple[Array, State], Any]:
     (time, batch, width), reverse = projected.shape, direction.reverse
     added = [jnp.zeros(width, jnp.float32) if bias is None else bias for bias in biases]
-    rows = lax.collapse(projected, 0, 2)  # As its product made it, or XLA would copy it.
+    rows = lax.collapse(projected, 0, 2)  # The shape that its product gave, so XLA makes no copy.
     operands = [rows, _factor(direction, weight), *added, active, *_pair(start)]
     shapes = [rows.shape, *[(time + 1, batch, len(weight))] * 2]
     saved = library.call("unroll", operands, shapes, [reverse, len(start) == 2], in_place={0: 0})

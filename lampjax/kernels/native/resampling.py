@@ -1,4 +1,4 @@
-"""Resizing. Its gradient is the same kernel with the taps reversed, where XLA would scatter."""
+"""Resizing. Its gradient is the same kernel with transposed tables, where XLA would scatter."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def _supports(options: Resampling, x: Array) -> bool:
 
 
 def _suits_xla(options: Resampling, x: Array) -> bool:
-    """Whether XLA's forward pass is as fast. It has the merit of fusing with what comes next."""
+    """Whether XLA's forward pass is as fast. It is then better, since XLA can fuse it."""
     axes = len(options.size)
     shrinks = math.prod(options.size) < math.prod(x.shape[-1 - axes : -1])
     if options.antialias or (shrinks and options.kind != "nearest"):
@@ -45,7 +45,8 @@ def _call(options: Resampling, source: Array, result: Shape, transposed: bool) -
     spatial = slice(-1 - len(options.size), -1)
     given = source.shape[spatial]
     axes = list(zip(result[spatial] if transposed else given, options.size, strict=True))
-    # The last axis is the columns, but a sequence of many channels is shared out better as rows.
+    # The last axis is normally the columns. A sequence with many channels is treated as rows, which
+    # are easier to split among threads.
     split = 1 if len(axes) == 1 and result[-1] >= 16 else len(axes) - 1
     tables = [
         *_table(options, axes[:split], transposed),
@@ -59,7 +60,7 @@ def _call(options: Resampling, source: Array, result: Shape, transposed: bool) -
 def _table(
     options: Resampling, axes: Sequence[tuple[int, int]], transposed: bool
 ) -> list[npt.NDArray[Any]]:
-    """The Taps of source/resampling.h, for some axes (old, new) that are flattened into one."""
+    """The `Taps` of source/resampling.h, for `axes` of (old, new) lengths, flattened into one."""
     reads: npt.NDArray[Any] = np.zeros((1, 1), int)
     weights: npt.NDArray[Any] = np.ones((1, 1))
     for old, new in axes:

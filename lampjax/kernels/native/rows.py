@@ -1,4 +1,4 @@
-"""Rows that are read or added up by index, a whole row at a time. XLA places each number."""
+"""Gathers and scatter-adds that move a whole row at a time, where XLA indexes each number."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from lampjax.kernels.reference.rows import Read, look_up
 
 
 def _suits(rows: int, vectors: Array, ids: Array) -> bool:
-    """For a table of so many rows, and a matrix of its width and dtype."""
+    """Whether to use the kernel for a table of `rows` rows with the width and dtype of `vectors`."""
     return (
         vectors.ndim == 2
         and vectors.shape[1] >= 16

@@ -1,4 +1,4 @@
-"""Softmax, its logarithm and unit vectors, which read a row from memory once each way."""
+"""Softmax, log-softmax and L2 normalisation, which read each row from memory once each way."""
 
 import jax.numpy as jnp
 from jax import Array

@@ -1,4 +1,4 @@
-"""Running sums in one pass. XLA makes several, over windows."""
+"""Cumulative sums in one pass over memory, where XLA makes several."""
 
 import jax.numpy as jnp
 from jax import Array

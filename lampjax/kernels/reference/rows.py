@@ -21,5 +21,5 @@ def take_rows(are_cold: bool, table: Array, ids: Array) -> Array:
 
 
 def look_up(read: Read, table: Array, ids: Array, valid: Array) -> Array:
-    """`table[ids]`, for ids that are in range. A row that is not `valid` is poisoned, as with NaN."""
+    """`table[ids]`, for ids in range. A row that is not `valid` is poisoned, as with NaN."""
     return poison(read(table, ids), valid.reshape(valid.shape + (1,) * (table.ndim - 1)))

@@ -228,7 +228,7 @@ class _Round:
                 sample.prompt[:] = ids
 
     def _clear_small_cache(self, start: int) -> None:
-        """Empties the small cache after `start` tokens. The first call also makes the large cache."""
+        """Empties the small cache after `start` tokens. The first call also makes the large."""
         engine, staged, (slots, room, readers, *_) = self._engine, self._staged, self._sizes
         facts = engine.sizer.cache
         if self._has_one_row and self._slots is not None:
@@ -310,7 +310,7 @@ class _Round:
         self._pending.append((texts, faults))
 
     def _collect(self, texts: Texts, faults: list[Faults]) -> None:
-        """Stores the new tokens in their samples, and frees the slots of the texts that have ended."""
+        """Stores the new tokens in their samples, and frees the slots of ended texts."""
         for fault in faults:
             fault.raise_first()
         numbers, is_running = np.asarray(texts.number), np.asarray(texts.is_running)

@@ -121,7 +121,7 @@ def encode(setup: Setup, params: Any, source: Array, mask: Array | None, opens: 
 
 @functools.partial(jax.jit, static_argnums=range(5))
 def empty(setup: Setup, dtype: Any, room: int, readers: int, rows: int, context: Any) -> Any:
-    """The empty small cache and, unless `rows` is 0, the large cache with a context for each row."""
+    """The empty small cache and, unless `rows` is 0, the large cache with its context."""
     cache = unwrap(setup.model.first_cache(readers, room, dtype))
     cache = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), cache)
 
