@@ -34,14 +34,14 @@ from lampjax.kernels.cpu.pooling import maximum_by_axes, sum_by_axes
 from lampjax.kernels.cpu.products import BFLOAT16_PRODUCT, NARROW_PRODUCT
 from lampjax.kernels.cpu.rows import BFLOAT16_ROWS, PREFETCHED_ROWS
 from lampjax.kernels.cuda.activations import GATE_FROM_INPUTS, RECOMPUTED_ACTIVATION
-from lampjax.kernels.cuda.adapters import NARROW_DOWN, NARROW_UP
+from lampjax.kernels.cuda.adapters import BFLOAT16_DOWN, BFLOAT16_UP
 from lampjax.kernels.cuda.attention import CUDNN_ATTENTION
-from lampjax.kernels.cuda.batch_norm import NARROW_RESCALING, ONE_PASS_MOMENTS
+from lampjax.kernels.cuda.batch_norm import HALF_RESCALING, ONE_PASS_MOMENTS
 from lampjax.kernels.cuda.cache import CUDNN_CACHE
 from lampjax.kernels.cuda.convolution import CONVOLUTION_OVER_CELLS, GRADIENT_IN_THE_KERNELS_LAYOUT
-from lampjax.kernels.cuda.cross_entropy import ALL_LOGITS, LARGE_TILES, NARROW_LOGITS
+from lampjax.kernels.cuda.cross_entropy import ALL_LOGITS, HALF_LOGITS, LARGE_TILES
 from lampjax.kernels.cuda.integers import INTEGERS_WITH_ONE_ROW
-from lampjax.kernels.cuda.normalization import NARROW_GROUP_NORM, NARROW_NORM
+from lampjax.kernels.cuda.normalization import HALF_GROUP_NORM, HALF_NORM
 from lampjax.kernels.cuda.packed_attention import CUDNN_PACKED_ATTENTION as CUDNN_PACKED_ATTENTION
 from lampjax.kernels.cuda.pooling import MASKED_ON_A_GPU, MAXIMUM_BY_PLACE
 from lampjax.kernels.cuda.products import (
@@ -50,7 +50,7 @@ from lampjax.kernels.cuda.products import (
     PRODUCT_OF_ONE_ROW,
 )
 from lampjax.kernels.cuda.recurrence import UNROLLED_RECURRENCE
-from lampjax.kernels.cuda.scores import ONE_QUERY, WHOLE_SCORES
+from lampjax.kernels.cuda.unfused_attention import ONE_QUERY, WHOLE_SCORES
 from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.native.affine import NATIVE_AFFINE
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
@@ -63,7 +63,7 @@ from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
 from lampjax.kernels.native.normalization import NATIVE_GROUP_NORM, NATIVE_NORM
 from lampjax.kernels.native.pooling import NATIVE_MAXIMUM, NATIVE_MEAN, NATIVE_SUM
-from lampjax.kernels.native.product import FEW_OUTPUTS, MIDDLING_PRODUCT, SHORT_PRODUCT
+from lampjax.kernels.native.product import FEW_OUTPUTS, MEDIUM_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.native.resampling import NATIVE_RESAMPLING
 from lampjax.kernels.native.rows import NATIVE_LOOKUP, NATIVE_SUMS_BY_INDEX
@@ -94,8 +94,8 @@ from lampjax.kernels.reference import (
 )
 
 activate = Kernel(activations.activate, RECOMPUTED_ACTIVATION, NATIVE_ACTIVATION)
-adapter_down = Kernel(adapters.adapter_down, NARROW_DOWN)
-adapter_up = Kernel(adapters.adapter_up, NARROW_UP)
+adapter_down = Kernel(adapters.adapter_down, BFLOAT16_DOWN)
+adapter_up = Kernel(adapters.adapter_up, BFLOAT16_UP)
 affine: Kernel = Kernel(
     functools.partial(products.affine, lambda *arguments: product(*arguments)),
     NATIVE_AFFINE,
@@ -123,11 +123,9 @@ convolve = Kernel(
 convolve_transposed = Kernel(
     convolution.convolve_transposed, NATIVE_TRANSPOSED_CONVOLUTION, TRANSPOSED_CONVOLUTION
 )
-cross_entropies = Kernel(
-    cross_entropy.cross_entropies, NARROW_LOGITS, NATIVE_CROSS_ENTROPY, AS_ROWS
-)
+cross_entropies = Kernel(cross_entropy.cross_entropies, HALF_LOGITS, NATIVE_CROSS_ENTROPY, AS_ROWS)
 einsum = Kernel(products.einsum, NATIVE_EINSUM)
-entry_losses = Kernel(losses.entry_losses, NATIVE_LOSSES)
+elementwise_losses = Kernel(losses.elementwise_losses, NATIVE_LOSSES)
 gated = Kernel(gating.gated, GATE_FROM_INPUTS, NATIVE_GATE, RECOMPUTED_GATE)
 grouped_product = Kernel(experts.grouped_product, NATIVE_GROUPS, GROUPS_IN_BLOCKS)
 integer_product = Kernel(
@@ -146,8 +144,8 @@ matmul = Kernel(products.matmul, NATIVE_MATMUL)
 mean = Kernel(sums.mean, NATIVE_MEAN)
 mix_experts = Kernel(experts.mix_experts, SORTED_EXPERTS, EXPERTS_IN_BLOCKS)
 moments = Kernel(batch_norm.moments, ONE_PASS_MOMENTS, NATIVE_MOMENTS)
-normalize = Kernel(normalization.normalize, NARROW_NORM, NATIVE_NORM)
-normalize_groups = Kernel(normalization.normalize_groups, NARROW_GROUP_NORM, NATIVE_GROUP_NORM)
+normalize = Kernel(normalization.normalize, HALF_NORM, NATIVE_NORM)
+normalize_groups = Kernel(normalization.normalize_groups, HALF_GROUP_NORM, NATIVE_GROUP_NORM)
 pass_on = Kernel(products.pass_on, GRADIENTS_ADDED_IN_TURN)
 product: Kernel = Kernel(
     products.product,
@@ -155,12 +153,12 @@ product: Kernel = Kernel(
     PRODUCT_OF_ONE_ROW,
     SHORT_PRODUCT,
     FEW_OUTPUTS,
-    MIDDLING_PRODUCT,
+    MEDIUM_PRODUCT,
     BFLOAT16_PRODUCT,
     NARROW_PRODUCT,
 )
 resample = Kernel(resampling.resample, NATIVE_RESAMPLING)
-rescale = Kernel(batch_norm.rescale, NARROW_RESCALING, NATIVE_RESCALING)
+rescale = Kernel(batch_norm.rescale, HALF_RESCALING, NATIVE_RESCALING)
 running_sums = Kernel(sums.running_sums, NATIVE_RUNNING_SUMS)
 scale_rows = Kernel(rowwise.scale_rows, NATIVE_SCALING)
 sums_by_index = Kernel(sums.sums_by_index, NATIVE_SUMS_BY_INDEX)

@@ -83,11 +83,11 @@ def _backward(
         assert entry.backward is not None
         return _where_floats(arrays, entry.backward(options, arrays, saved, cotangent))
 
-    def stand_in(arrays: Any, saved: Any, cotangent: Any) -> Any:
+    def fallback(arrays: Any, saved: Any, cotangent: Any) -> Any:
         pullback = jax.vjp(functools.partial(plain, options), *arrays)[1]
         return _where_floats(arrays, pullback(cotangent))
 
-    return _either(fast, stand_in, operands, entry.maps_in_a_loop)
+    return _either(fast, fallback, operands, entry.maps_in_a_loop)
 
 
 def _where_floats(arrays: Any, gradients: Any) -> Any:
@@ -95,9 +95,9 @@ def _where_floats(arrays: Any, gradients: Any) -> Any:
 
 
 def _either(
-    fast: Callable[..., Any], stand_in: Callable[..., Any], args: Sequence[Any], loops: bool
+    fast: Callable[..., Any], fallback: Callable[..., Any], args: Sequence[Any], loops: bool
 ) -> Any:
-    """Computes `fast(*args)` as one primitive, with `stand_in` as its fallback.
+    """Computes `fast(*args)` as one primitive, with `fallback` as its fallback.
 
     The fallback may return only the leading results. The rest, which are saved values, become
     zeros.
@@ -106,7 +106,7 @@ def _either(
     program, shapes = jax.make_jaxpr(fast, return_shape=True)(*args)
 
     def plain(*operands: Array) -> list[Array]:
-        results = jax.tree.leaves(stand_in(*jax.tree.unflatten(structure, operands)))
+        results = jax.tree.leaves(fallback(*jax.tree.unflatten(structure, operands)))
         others = program.out_avals[len(results) :]
         return results + [jnp.zeros(t.shape, t.dtype) for t in others]
 

@@ -16,7 +16,7 @@ from lampjax.core.op import Floats, Index, Mask, Reals, op
 from lampjax.core.shapes import Shape
 from lampjax.core.types import KeyArray
 from lampjax.kernels.reference.attention import Operands, Options, text_starts
-from lampjax.kernels.reference.dropout import Draws
+from lampjax.kernels.reference.dropout import AttentionDropout
 from lampjax.kernels.reference.products import promoted
 from lampjax.ops.checks import check_count, check_range, check_soft_cap, require
 from lampjax.ops.packing import check_segments
@@ -254,6 +254,6 @@ def _attend(
     if not isinstance(rate, Array) and rate == 0:
         options, x = _assuming_few_texts(*_assuming_padding_at_end(options, x))
         return kernels.attend(options, x).swapaxes(1, 2)
-    draws = Draws.of(check_key(key), rate, x.q.shape[:3])
+    draws = AttentionDropout.of(check_key(key), rate, x.q.shape[:3])
     y = kernels.attend(options, x._replace(dropout=draws)).swapaxes(1, 2)
     return (widened(y) / (1 - rate + (rate == 1))).astype(y.dtype)

@@ -8,7 +8,7 @@ from jax import Array
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, Tensor, op
 from lampjax.kernels import convolve, convolve_transposed
-from lampjax.kernels.reference.convolution import Sliding
+from lampjax.kernels.reference.convolution import ConvOptions
 from lampjax.kernels.reference.products import promoted
 from lampjax.kernels.reference.taps import Pads
 from lampjax.ops.windows import Padding, Sizes, per_axis, resolve_padding, spans
@@ -55,7 +55,7 @@ def conv1d(
     _check(x, w, bias, groups, "(N, T, C)", "(K, C / groups, O)")
     strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
     x, w = promoted(x, w)
-    return convolve(Sliding(strides, pads, dilations, groups), x, w, bias)
+    return convolve(ConvOptions(strides, pads, dilations, groups), x, w, bias)
 
 
 @op
@@ -99,7 +99,7 @@ def conv2d(
     _check(x, w, bias, groups, "(N, H, W, C)", "(KH, KW, C / groups, O)")
     strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
     x, w = promoted(x, w)
-    return convolve(Sliding(strides, pads, dilations, groups), x, w, bias)
+    return convolve(ConvOptions(strides, pads, dilations, groups), x, w, bias)
 
 
 @op
@@ -143,7 +143,7 @@ def conv3d(
     _check(x, w, bias, groups, "(N, D, H, W, C)", "(KD, KH, KW, C / groups, O)")
     strides, pads, dilations = _geometry(x, w, stride, padding, dilation)
     x, w = promoted(x, w)
-    return convolve(Sliding(strides, pads, dilations, groups), x, w, bias)
+    return convolve(ConvOptions(strides, pads, dilations, groups), x, w, bias)
 
 
 @op(name="pad")
@@ -202,7 +202,7 @@ def conv2d_transpose(
         if (x.shape[1 + axis] - 1) * strides[axis] + span <= sum(edges[axis]):
             raise ShapeError(f"padding {padding} trims away the whole output. Use less.")
     x, w = promoted(x, w)
-    return convolve_transposed(Sliding(strides, edges, dilations), x, w, bias)
+    return convolve_transposed(ConvOptions(strides, edges, dilations), x, w, bias)
 
 
 def _geometry(

@@ -6,7 +6,7 @@ from jax import Array
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import Axes, as_axes, as_axis, check_features
 from lampjax.kernels import scale_rows
-from lampjax.kernels.reference.rowwise import Scaling, unit
+from lampjax.kernels.reference.rowwise import RowScaling, unit
 from lampjax.ops.checks import check_range
 from lampjax.ops.elementwise import magnitude, squared_magnitude
 from lampjax.ops.reductions import euclidean_norm
@@ -138,5 +138,5 @@ def cosine_similarity(x: Floats, y: Floats, axis: int = -1) -> Array:
     """
     shape = check_features(x, y)
     axes = (as_axis(axis, len(shape)),)
-    x, y = (scale_rows(Scaling(unit, axes), jnp.broadcast_to(v, shape)) for v in (x, y))
+    x, y = (scale_rows(RowScaling(unit, axes), jnp.broadcast_to(v, shape)) for v in (x, y))
     return (x * y).sum(axes)

@@ -17,7 +17,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Inexact, Tensor, Tensors, op
 from lampjax.core.storage import TensorLike, unwrap
 from lampjax.kernels.native.experts import SORTED_EXPERTS
-from lampjax.kernels.reference.experts import Mixture, Weight, Weights
+from lampjax.kernels.reference.experts import ExpertWeight, ExpertWeights, Mixture
 from lampjax.kernels.reference.integers import IntegerMatrix
 from lampjax.kernels.reference.products import promoted
 from lampjax.ops.activations import silu, swish1
@@ -72,7 +72,9 @@ def router_probabilities(x: Floats, router: Tensors) -> Array:
     """
     # Logits in half precision would often tie, and send a token to the wrong expert.
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    logits = Weight(*router).after(x, functools.partial(jnp.matmul, preferred_element_type=wide))
+    logits = ExpertWeight(*router).after(
+        x, functools.partial(jnp.matmul, preferred_element_type=wide)
+    )
     return jax.nn.softmax(logits)
 
 
@@ -113,7 +115,7 @@ def mix_experts(
     def in_dtype(a: Any) -> Any:
         return a if isinstance(a, IntegerMatrix) else a.astype(x.dtype)
 
-    weights = Weights(*(Weight(*map(in_dtype, (w, *factors))) for w, factors in given))
+    weights = ExpertWeights(*(ExpertWeight(*map(in_dtype, (w, *factors))) for w, factors in given))
     on_arrays = jax.nn.silu if activation in (silu, swish1) else _ArrayActivation(activation)
     rows = (a.reshape(math.prod(x.shape[:-1]), a.shape[-1]) for a in (x, chosen, widened(shares)))
     if any(isinstance(w, IntegerMatrix) for w, _ in given):

@@ -9,8 +9,8 @@ from lampjax import kernels
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, op
 from lampjax.core.shapes import Axes, as_axes, check_features
-from lampjax.kernels.reference.normalization import GroupedNorm, Norm, standardize
-from lampjax.kernels.reference.rowwise import Scaling, unit
+from lampjax.kernels.reference.normalization import GroupNormOptions, NormOptions, standardize
+from lampjax.kernels.reference.rowwise import RowScaling, unit
 
 
 @op
@@ -41,7 +41,7 @@ def layer_norm(
         array([-1.342, -0.447,  0.447,  1.342], dtype=float32)
     """
     _check(x, eps, gain, bias)
-    return kernels.normalize(Norm(as_axes(axis, x.ndim), eps, centres=True), x, gain, bias)
+    return kernels.normalize(NormOptions(as_axes(axis, x.ndim), eps, centres=True), x, gain, bias)
 
 
 @op
@@ -62,7 +62,7 @@ def rms_norm(x: Floats, gain: Floats | None = None, *, axis: Axes = -1, eps: flo
         array([0.2, 1.4], dtype=float32)
     """
     _check(x, eps, gain)
-    return kernels.normalize(Norm(as_axes(axis, x.ndim), eps, centres=False), x, gain, None)
+    return kernels.normalize(NormOptions(as_axes(axis, x.ndim), eps, centres=False), x, gain, None)
 
 
 @op
@@ -104,7 +104,7 @@ def group_norm(
     if any(a is not None and a.shape != (channels,) for a in (gain, bias)):
         raise ShapeError(f"gain and bias must be ({channels},), one entry for each channel.")
     _check(x, eps)
-    return kernels.normalize_groups(GroupedNorm(groups, eps), x, gain, bias)
+    return kernels.normalize_groups(GroupNormOptions(groups, eps), x, gain, bias)
 
 
 @op(widen=True)
@@ -154,7 +154,7 @@ def l2_normalize(x: Floats, axis: Axes = -1) -> Array:
         array([[0.6, 0.8],
                [0. , 0. ]], dtype=float32)
     """
-    return kernels.scale_rows(Scaling(unit, as_axes(axis, x.ndim)), x)
+    return kernels.scale_rows(RowScaling(unit, as_axes(axis, x.ndim)), x)
 
 
 @op(widen=True)

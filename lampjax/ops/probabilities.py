@@ -9,7 +9,7 @@ from lampjax.core.op import Floats, Numbers, op
 from lampjax.core.shapes import Axes, along, as_axes, broadcast_to
 from lampjax.kernels import scale_rows
 from lampjax.kernels.reference.rowwise import (
-    Scaling,
+    RowScaling,
     divisor,
     log_probabilities,
     peak,
@@ -78,7 +78,7 @@ def softmax(x: Floats, axis: Axes = -1) -> Array:
         >>> lj.softmax([1000.0, 1000.0, -np.inf]).tolist()
         [0.5, 0.5, 0.0]
     """
-    return scale_rows(Scaling(probabilities, as_axes(axis, x.ndim)), x)
+    return scale_rows(RowScaling(probabilities, as_axes(axis, x.ndim)), x)
 
 
 @op(checks=True)
@@ -107,9 +107,9 @@ def log_softmax(x: Floats, axis: Axes = -1, *, restrict: Numbers | None = None) 
     axes = as_axes(axis, x.ndim)
     x = as_logits(x, "log_softmax")
     if restrict is None:
-        return scale_rows(Scaling(log_probabilities, axes), x)
+        return scale_rows(RowScaling(log_probabilities, axes), x)
     mask, valid = class_set(jnp.asarray(restrict), x, axes, "log_softmax")
-    result = scale_rows(Scaling(log_probabilities, axes), jnp.where(mask, x, -jnp.inf))
+    result = scale_rows(RowScaling(log_probabilities, axes), jnp.where(mask, x, -jnp.inf))
     return poison(jnp.where(mask, result, -jnp.inf), valid)
 
 

@@ -14,7 +14,7 @@ from lampjax.kernels import affine, climb, unroll
 from lampjax.kernels.reference.cells import CELLS as CELLS
 from lampjax.kernels.reference.products import Projection, promoted
 from lampjax.kernels.reference.recurrence import Direction
-from lampjax.kernels.reference.trees import Order, binary_state, node_state
+from lampjax.kernels.reference.trees import NodeOrder, binary_state, node_state
 
 
 @op(widen="later")
@@ -108,4 +108,6 @@ def binary_tree_states(
     ):
         raise ShapeError("the input must be (nodes, features), with one vector for each node.")
     children = jnp.pad(children, ((0, 0), (0, 0), (0, 2 - children.shape[2])), constant_values=-1)
-    return climb(nodes, *promoted(leaf_gates, own, weight), Order(roots, leaves, parents, children))
+    return climb(
+        nodes, *promoted(leaf_gates, own, weight), NodeOrder(roots, leaves, parents, children)
+    )

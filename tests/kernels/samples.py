@@ -10,18 +10,18 @@ from lampjax.kernels.native.rowwise import FUNCTIONS as SCALINGS
 from lampjax.kernels.reference import products
 from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.cells import CELLS
-from lampjax.kernels.reference.convolution import Sliding
+from lampjax.kernels.reference.convolution import ConvOptions
 from lampjax.kernels.reference.cross_entropy import OutputLayer
-from lampjax.kernels.reference.dropout import Draws
-from lampjax.kernels.reference.experts import Mixture, Weight, Weights
+from lampjax.kernels.reference.dropout import AttentionDropout
+from lampjax.kernels.reference.experts import ExpertWeight, ExpertWeights, Mixture
 from lampjax.kernels.reference.integers import GROUP, IntegerMatrix
-from lampjax.kernels.reference.normalization import GroupedNorm, Norm
+from lampjax.kernels.reference.normalization import GroupNormOptions, NormOptions
 from lampjax.kernels.reference.pooling import Windows
 from lampjax.kernels.reference.products import Projection
 from lampjax.kernels.reference.recurrence import Direction
 from lampjax.kernels.reference.resampling import Resampling
-from lampjax.kernels.reference.rowwise import Scaling
-from lampjax.kernels.reference.trees import Order
+from lampjax.kernels.reference.rowwise import RowScaling
+from lampjax.kernels.reference.trees import NodeOrder
 from lampjax.ops import regression
 
 
@@ -99,7 +99,7 @@ def attend(rng):
         floats(rng, batch, groups, keys, one_of(rng, width, 3), dtype=dtype),
         bias=sometimes(floats(rng, *some_axes())),
         mask=sometimes(rng.random(some_axes()) < 0.7, 0.5),
-        dropout=sometimes(Draws(*words, np.full((1, 1, 1, 1), 2**22, np.uint32))),
+        dropout=sometimes(AttentionDropout(*words, np.full((1, 1, 1, 1), 2**22, np.uint32))),
         position=sometimes(np.int32(rng.integers(20)), 0.15),
     )
     options = Options(
@@ -143,7 +143,7 @@ def climb(rng, trees=5, steps=6, width=9, hidden=40):
                     children[step, place, side] = ready[t].pop()
         for node in parents[step][parents[step] >= 0]:
             ready[node // room].insert(0, node)
-    order = Order(*map(np.int32, (np.arange(trees) * room, [*leaves, -1], parents, children)))
+    order = NodeOrder(*map(np.int32, (np.arange(trees) * room, [*leaves, -1], parents, children)))
     return trees * room, (
         floats(rng, len(order.leaves), 3 * hidden),
         floats(rng, one_of(rng, 1, parents.size), 5 * hidden),
@@ -154,7 +154,7 @@ def climb(rng, trees=5, steps=6, width=9, hidden=40):
 
 def _sliding(rng, groups, axes=2):
     pads = tuple(sizes(rng, (0, 2), (0, 2)) for _ in range(axes))
-    return Sliding(sizes(rng, *[(1, 3)] * axes), pads, sizes(rng, *[(1, 2)] * axes), groups)
+    return ConvOptions(sizes(rng, *[(1, 3)] * axes), pads, sizes(rng, *[(1, 2)] * axes), groups)
 
 
 def in_any_float(rng, *arrays):
@@ -204,7 +204,7 @@ def einsum(rng):
     return f"...{x},...{y} -> ...{z}", tuple(x / x.dtype.type(4) for x in arrays)
 
 
-def entry_losses(rng):
+def elementwise_losses(rng):
     shape, dtype = _small_or_large(rng), any_float(rng)
     comparison = one_of(
         rng, *(getattr(regression, x) for x in ("SQUARED", "ABSOLUTE", "SMOOTH", "BINARY"))
@@ -243,9 +243,9 @@ def mix_experts(rng):
 
     def weight(inputs, outputs):
         shapes = [(inputs, outputs), (inputs, 2), (2, outputs)][: one_of(rng, 1, 1, 3)]
-        return Weight(*((floats(rng, experts, *shape) / 4).astype(dtype) for shape in shapes))
+        return ExpertWeight(*((floats(rng, experts, *shape) / 4).astype(dtype) for shape in shapes))
 
-    matrices = Weights(weight(dim, hidden), weight(dim, hidden), weight(hidden, dim))
+    matrices = ExpertWeights(weight(dim, hidden), weight(dim, hidden), weight(hidden, dim))
     x, shares = floats(rng, tokens, dim, dtype=dtype), rng.random(chosen.shape, np.float32)
     return Mixture(jax.nn.silu, kernels.grouped_product), (x, chosen, shares, matrices)
 
@@ -330,7 +330,7 @@ def rescale(rng):
 def normalize(rng):
     *rows, width = sizes(rng, (1, 3), (50, 200), (30, 200))
     gain, bias = (one_of(rng, None, floats(rng, width)) for _ in range(2))
-    norm = Norm(one_of(rng, (2,), (2,), (0, 2)), 1e-5, centres=one_of(rng, False, True))
+    norm = NormOptions(one_of(rng, (2,), (2,), (0, 2)), 1e-5, centres=one_of(rng, False, True))
     x = floats(rng, *rows, width) + one_of(rng, 0, 100)
     return norm, (
         x.astype(one_of(rng, np.float32, np.float32, jnp.bfloat16, np.float16)),
@@ -344,7 +344,7 @@ def normalize_groups(rng):
     cells = sizes(rng, *one_of(rng, [(200, 5000)], [(3, 30)] * 2))
     x = floats(rng, *sizes(rng, (1, 3)), *cells, groups * each) + one_of(rng, 0, 100)
     gain, bias = (one_of(rng, None, floats(rng, groups * each)) for _ in range(2))
-    return GroupedNorm(groups, 1e-5), (x.astype(any_float(rng)), gain, bias)
+    return GroupNormOptions(groups, 1e-5), (x.astype(any_float(rng)), gain, bias)
 
 
 def pass_on(rng):
@@ -373,7 +373,7 @@ def running_sums(rng):
 
 def scale_rows(rng):
     x = 2 * floats(rng, *_small_or_large(rng))
-    return Scaling(one_of(rng, *SCALINGS), (1,)), (x.astype(any_float(rng)),)
+    return RowScaling(one_of(rng, *SCALINGS), (1,)), (x.astype(any_float(rng)),)
 
 
 def sums_by_index(rng):

@@ -22,12 +22,12 @@ from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.cells import CELLS
-from lampjax.kernels.reference.convolution import Sliding
-from lampjax.kernels.reference.dropout import Draws
-from lampjax.kernels.reference.normalization import Norm
+from lampjax.kernels.reference.convolution import ConvOptions
+from lampjax.kernels.reference.dropout import AttentionDropout
+from lampjax.kernels.reference.normalization import NormOptions
 from lampjax.kernels.reference.products import Projection
 from lampjax.kernels.reference.recurrence import Direction
-from lampjax.kernels.reference.trees import Order
+from lampjax.kernels.reference.trees import NodeOrder
 from tests.kernels import samples
 from tests.kernels.compare import assert_close_in_half, first_order, quickly
 from tests.kernels.samples import any_float, floats, one_of, sizes
@@ -130,7 +130,9 @@ def attend(rng):
         *(floats(rng, batch, groups, keys, n) for n in (width, values)),
         bias=one_of(rng, None, bias),
         mask=one_of(rng, None, mask),
-        dropout=one_of(rng, None, Draws(*words, np.full((1, 1, 1, 1), 2**22, np.uint32))),
+        dropout=one_of(
+            rng, None, AttentionDropout(*words, np.full((1, 1, 1, 1), 2**22, np.uint32))
+        ),
         position=np.int32(one_of(rng, 0, 0, keys - queries, keys - queries, -(2**29), 2**30)),
     )
     if queries == keys:
@@ -185,9 +187,9 @@ def cross_entropies(rng):
     )
 
 
-def entry_losses(rng):
+def elementwise_losses(rng):
     x = in_rows(rng)
-    return samples.entry_losses(rng)[0], (x, rng.random(x.shape).astype(x.dtype))
+    return samples.elementwise_losses(rng)[0], (x, rng.random(x.shape).astype(x.dtype))
 
 
 def gated(rng):
@@ -226,7 +228,7 @@ def convolve_3_by_3(rng):
     x = floats(rng, *sizes(rng, (2, 4), (2 * layers - 1, 5), (10, 23), (10, 23)), reads)
     pads, dilation = tuple(sizes(rng, (0, 1), (0, 2)) for _ in "dhw"), sizes(rng, *[(1, 2)] * 3)
     w = floats(rng, layers, 3, 3, reads, writes) / np.float32(40)
-    return Sliding((1, 1, 1), pads, dilation), (x, w, one_of(rng, None, floats(rng, writes)))
+    return ConvOptions((1, 1, 1), pads, dilation), (x, w, one_of(rng, None, floats(rng, writes)))
 
 
 def convolve(rng, channels=None):
@@ -240,14 +242,14 @@ def convolve(rng, channels=None):
     x = floats(rng, *odd(rng, 7), *cells, groups * reads)
     w = floats(rng, *kernel, reads, groups * writes) / np.float32(math.prod(kernel) * reads) ** 0.5
     bias = one_of(rng, None, floats(rng, groups * writes))
-    return Sliding(stride, pads, dilation, groups), samples.in_any_float(rng, x, w, bias)
+    return ConvOptions(stride, pads, dilation, groups), samples.in_any_float(rng, x, w, bias)
 
 
 def convolve_many_channels(rng):
     """They take several slabs, and a copy of the source for the weights' gradient."""
     reads, writes = one_of(rng, (256, 260), (one_of(rng, 401, 402), *odd(rng, 40)))
     x, w = floats(rng, *odd(rng, 2, 6, 7), reads), floats(rng, 3, 2, reads, writes) / np.float32(40)
-    sliding = Sliding(sizes(rng, (1, 2), (1, 2)), ((1, 1), (1, 0)), (1, 1))
+    sliding = ConvOptions(sizes(rng, (1, 2), (1, 2)), ((1, 1), (1, 0)), (1, 1))
     return sliding, samples.in_any_float(rng, x, w, floats(rng, writes))
 
 
@@ -284,7 +286,7 @@ def rescale(rng):
 def normalize(rng):
     rows, width = odd(rng, 900, 200)
     width += 2  # With fewer, the gradient is all rounding.
-    norm = Norm((1,), 1e-5, one_of(rng, False, True))
+    norm = NormOptions((1,), 1e-5, one_of(rng, False, True))
     dtype = any_float(rng)
     return norm, tuple(floats(rng, *shape, width, dtype=dtype) for shape in [(rows,), (), ()])
 
@@ -316,7 +318,7 @@ CASES = {
     activate: ("activate", "native activation"),
     affine: ("affine", "native bfloat16 layer"),
     cross_entropies: ("cross_entropies", "native cross-entropy"),
-    entry_losses: ("entry_losses", "native losses"),
+    elementwise_losses: ("elementwise_losses", "native losses"),
     few_outputs: ("product", "native product with few outputs"),
     gated: ("gated", "native gate"),
     matmul: ("matmul", "native bfloat16 matmul"),
@@ -376,6 +378,6 @@ def test_a_forest_of_arbitrary_numbers_stays_in_bounds(call):
     nodes, (*arrays, order) = climb(rng)
     wild = np.int32([*range(-2, nodes + 2), 2**31 - 1, -(2**31)])
     # In one tree, so that the result does not depend on the number of threads.
-    order = Order(rng.choice(wild, 1), *(rng.choice(wild, x.shape) for x in order[1:]))
+    order = NodeOrder(rng.choice(wild, 1), *(rng.choice(wild, x.shape) for x in order[1:]))
     f, given = samples.on_floats(NATIVE_TREES, nodes, (*arrays, order))
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(first_order(f, *given)))

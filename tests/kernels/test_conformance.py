@@ -11,7 +11,7 @@ import pytest
 from lampjax import kernels
 from lampjax.core.convert import is_half, widened
 from lampjax.kernels import opaque
-from lampjax.kernels.common.attention import Tiled
+from lampjax.kernels.common.attention import TiledAttention
 from lampjax.kernels.cuda.attention import fused_attention
 from lampjax.kernels.cuda.cache import fused_cache
 from lampjax.kernels.cuda.cross_entropy import LARGE_TILES
@@ -36,7 +36,7 @@ ENTRIES = [
     for entry in kernel.entries
     if entry is not LARGE_TILES  # It is TILES_OF_CLASSES, for calls of several GB.
 ] + [
-    ("attend", Tiled(2**13, 0, kept_keys=0, widens=False).entry("many small tiles", None)),
+    ("attend", TiledAttention(2**13, 0, kept_keys=0, widens=False).entry("many small tiles", None)),
     ("attend", fused_attention("xla", "cpu")),
     ("attend", fused_cache("xla", "cpu")),
 ]

@@ -9,7 +9,7 @@ import pytest
 import lampjax as lj
 from lampjax import kernels
 from lampjax.kernels.common.attention import TILES_IN_CACHE
-from lampjax.kernels.common.tiling import plan_of
+from lampjax.kernels.common.tiling import tiling_of
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.reference.attention import Operands, Options
 from tests.kernels.compare import assert_close, bare, first_order, normal, quickly
@@ -65,9 +65,9 @@ def test_dropout_is_that_of_the_same_call_with_a_mask():
 def test_the_tiles_of_short_texts_are_narrow():
     q = jax.ShapeDtypeStruct((1, 2, 4096, 8), np.float32)
     segments = (np.arange(4096) // 100 + 1)[None, None, None]
-    plan = plan_of(Options(1.0, causal=True), Operands(q, q, q, segments=segments), 2**20)
-    first, end = (np.reshape(x, (-1, plan.strips[0].rows)) for x in plan.reach[:2])
-    assert (end.max(1) - first.min(1)).max() <= plan.reach.widths[0] <= 256
+    plan = tiling_of(Options(1.0, causal=True), Operands(q, q, q, segments=segments), 2**20)
+    first, end = (np.reshape(x, (-1, plan.strips[0].rows)) for x in plan.key_ranges[:2])
+    assert (end.max(1) - first.min(1)).max() <= plan.key_ranges.widths[0] <= 256
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ def test_streams_may_overlap_or_be_left_unfinished(llama):
 def test_ctrl_c_keeps_what_is_finished_and_a_bar_counts_it(llama, monkeypatch, capsys):
     model, params = llama
     prompts = random_prompts(0, 21, 30)
-    monkeypatch.setattr(decoder, "_PATIENCE", 0)
+    monkeypatch.setattr(decoder, "_PROGRESS_DELAY", 0)
     expected = model.complete(params, prompts, 9, slots=3, progress=False)
     assert not capsys.readouterr().err
     model.complete(params, prompts, 9, slots=3)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
-from lampjax.kernels.common.tiling import Box, Plan, Strip, plan_of
+from lampjax.kernels.common.tiling import Box, Strip, Tiling, tiling_of
 from lampjax.kernels.cpu.products import inner_over_rows
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.attention import (
@@ -58,7 +58,7 @@ def _on_tile(
     f: Callable[[_Tile], Any],
     options: Options,
     x: Operands,
-    plan: Plan,
+    tiling: Tiling,
     strip: Strip,
     block: Array,
     row: Array,
@@ -69,26 +69,32 @@ def _on_tile(
     row += 0 * block
 
     def from_key(column: Any, keys: int) -> Any:
-        return f(_tile(options, x, plan, strip._replace(keys=keys), block, row, column))
+        return f(_tile(options, x, tiling, strip._replace(keys=keys), block, row, column))
 
     length = x.k.shape[2]
-    if plan.reach is not None:
-        rows = Box((block // plan.blocks[1], 0, row, 0), (1, 1, strip.rows, 1))
-        first, end = rows.of(plan.reach.first).min(), rows.of(plan.reach.end).max()
-        widths = plan.reach.widths
+    if tiling.key_ranges is not None:
+        rows = Box((block // tiling.blocks[1], 0, row, 0), (1, 1, strip.rows, 1))
+        first, end = rows.of(tiling.key_ranges.first).min(), rows.of(tiling.key_ranges.end).max()
+        widths = tiling.key_ranges.widths
         branches = [functools.partial(from_key, jnp.minimum(first, length - n), n) for n in widths]
         return lax.switch((end - first > jnp.array(widths)).sum(), branches)
-    if plan.slides:
+    if tiling.slides:
         end = first_place(options, x) + row + strip.rows
         return from_key(jnp.clip(end - strip.keys, 0, length - strip.keys), strip.keys)
     return from_key(0, strip.keys)
 
 
 def _tile(
-    options: Options, x: Operands, plan: Plan, strip: Strip, block: Array, row: Array, column: Any
+    options: Options,
+    x: Operands,
+    tiling: Tiling,
+    strip: Strip,
+    block: Array,
+    row: Array,
+    column: Any,
 ) -> _Tile:
-    examples, heads = x.q.shape[0] // plan.blocks[0], x.q.shape[1] // plan.blocks[1]
-    corner = block // plan.blocks[1] * examples, block % plan.blocks[1] * heads, row, column
+    examples, heads = x.q.shape[0] // tiling.blocks[0], x.q.shape[1] // tiling.blocks[1]
+    corner = block // tiling.blocks[1] * examples, block % tiling.blocks[1] * heads, row, column
     scores = Box(corner, (examples, heads, strip.rows, strip.keys))
     bias, mask, draws = jax.tree.map(scores.of, (x.bias, x.mask, x.dropout))
     place = first_place(options, x) + row
@@ -113,8 +119,8 @@ def _joined(strips: list[Array]) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiled:
-    """Tiled attention, with the sizes that suit one platform."""
+class TiledAttention:
+    """TiledAttention attention, with the sizes that suit one platform."""
 
     #: How many scores a tile holds.
     scores: int
@@ -132,42 +138,44 @@ class Tiled:
         # The scores of a single query are no larger than its keys.
         return x.q.shape[2] > 1 and math.prod(x.q.shape[:3]) * x.k.shape[2] > self.least
 
-    def _blocks(self, plan: Plan, *arrays: Array) -> tuple[Array, ...]:
-        split = [plan.split(widened(a) if self.widens else a) for a in arrays]
+    def _blocks(self, tiling: Tiling, *arrays: Array) -> tuple[Array, ...]:
+        split = [tiling.split(widened(a) if self.widens else a) for a in arrays]
         return jnp.arange(len(split[0])), *split
 
     def _forward(self, options: Options, x: Operands) -> tuple[Array, Any]:
-        plan = plan_of(options, x, self.scores)
+        tiling = tiling_of(options, x, self.scores)
 
         def of_block(arrays: tuple[Array, ...]) -> tuple[Array, list[Any]]:
             block, q, k, v = arrays
-            v, spoiled = split_values(v, may_hide_nan(options, x))
+            v, nan_terms = split_values(v, may_hide_nan(options, x))
 
             def of_tile(tile: _Tile) -> tuple[Array, Any]:
-                nans = None if spoiled is None else tile.keys.of(spoiled.mT).mT
+                nans = None if nan_terms is None else tile.keys.of(nan_terms.mT).mT
                 queries, keys = tile.rows.of(q), tile.keys.of(k)
                 scores = scores_of(queries, keys, options, nans, tile.bias, tile.allowed)
                 terms, top, total = softmax_terms(scores)
                 output = weighted_sums(tile.dropped(terms), tile.keys.of(v)) / total
-                return output.astype(v.dtype), (terms if self._keeps(x, plan) else top, total)
+                return output.astype(v.dtype), (terms if self._keeps(x, tiling) else top, total)
 
-            step = functools.partial(_on_tile, of_tile, options, x, plan)
-            done = [lax.map(functools.partial(step, s, block), s.first_rows()) for s in plan.strips]
+            step = functools.partial(_on_tile, of_tile, options, x, tiling)
+            done = [
+                lax.map(functools.partial(step, s, block), s.first_rows()) for s in tiling.strips
+            ]
             return _joined([output for output, _ in done]), [kept for _, kept in done]
 
-        output, kept = lax.map(of_block, self._blocks(plan, x.q, x.k, x.v))
-        return plan.joined(output).astype(x.q.dtype), (output, kept)
+        output, kept = lax.map(of_block, self._blocks(tiling, x.q, x.k, x.v))
+        return tiling.joined(output).astype(x.q.dtype), (output, kept)
 
-    def _keeps(self, x: Operands, plan: Plan) -> bool:
-        return x.k.shape[2] <= self.kept_keys and plan.reach is None
+    def _keeps(self, x: Operands, tiling: Tiling) -> bool:
+        return x.k.shape[2] <= self.kept_keys and tiling.key_ranges is None
 
     def _backward(
         self, options: Options, arrays: tuple[Operands], saved: Any, cotangent: Array
     ) -> tuple[Operands]:
         (x,), (output, kept) = arrays, saved
-        plan = plan_of(options, x, self.scores)
-        blocks = self._blocks(plan, x.q, x.k, x.v, cotangent)
-        keeps = self._keeps(x, plan)
+        tiling = tiling_of(options, x, self.scores)
+        blocks = self._blocks(tiling, x.q, x.k, x.v, cotangent)
+        keeps = self._keeps(x, tiling)
         if not keeps:  # Otherwise XLA may keep the forward pass's scores to use again.
             blocks, draws = lax.optimization_barrier((blocks, x.dropout))
             x = x._replace(dropout=draws)
@@ -179,7 +187,7 @@ class Tiled:
             def step(strip: Strip, sums: Any, this: Any) -> tuple[Any, Array]:
                 row, saved = this
                 add = functools.partial(of_tile, sums, saved)
-                return _on_tile(add, options, x, plan, strip, block, row)
+                return _on_tile(add, options, x, tiling, strip, block, row)
 
             def of_tile(sums: Any, saved: Any, tile: _Tile) -> tuple[Any, Array]:
                 (of_k, of_v, of_bias), (terms, total) = sums, saved
@@ -204,8 +212,8 @@ class Tiled:
 
             sums: Any = (*(jnp.zeros_like(a.mT[..., :0], expected.dtype) for a in (k, v)), of_bias)
             of_queries = []
-            for strip, tiles in zip(plan.strips, kept, strict=True):
-                moves = plan.slides or plan.reach is not None
+            for strip, tiles in zip(tiling.strips, kept, strict=True):
+                moves = tiling.slides or tiling.key_ranges is not None
                 sums = (*_grown(sums[:2], k.shape[2] if moves else strip.keys), sums[2])
                 each = strip.first_rows(), tiles
                 sums, part = lax.scan(functools.partial(step, strip), sums, each)
@@ -216,7 +224,7 @@ class Tiled:
         wide = widened(cotangent).dtype
         of_bias = None if x.bias is None else jnp.zeros_like(x.bias, wide)
         of_bias, grads = lax.scan(of_block, of_bias, (*blocks, output, kept))
-        of_q, of_k, of_v = (plan.joined(a.astype(x.q.dtype)) for a in grads)
+        of_q, of_k, of_v = (tiling.joined(a.astype(x.q.dtype)) for a in grads)
         of_bias = jax.tree.map(lambda g, bias: g.astype(bias.dtype), of_bias, x.bias)
         return (x._replace(q=of_q, k=of_k, v=of_v, bias=of_bias),)
 
@@ -237,5 +245,7 @@ def _grown(sums: tuple[Array, ...], keys: int) -> list[Array]:
     return [jnp.pad(x, [(0, 0)] * 3 + [(0, keys - x.shape[3])]) for x in sums]
 
 
-TILES_IN_CACHE = Tiled(2**20, 2**12, kept_keys=256, widens=True).entry("tiles in cache", "cpu")
-TILES = Tiled(2**26, 2**18, kept_keys=0, widens=False).entry("tiles", None)
+TILES_IN_CACHE = TiledAttention(2**20, 2**12, kept_keys=256, widens=True).entry(
+    "tiles in cache", "cpu"
+)
+TILES = TiledAttention(2**26, 2**18, kept_keys=0, widens=False).entry("tiles", None)

@@ -15,9 +15,9 @@ from jax import Array
 from lampjax.core.convert import widened
 from lampjax.kernels.backward import with_backward
 from lampjax.kernels.common.routing import Route, from_slots, rows_or, sorted_by_group, to_slots
-from lampjax.kernels.cuda.entry import recomputing
+from lampjax.kernels.cuda.helpers import recomputing
 from lampjax.kernels.entry import Entry
-from lampjax.kernels.reference.experts import Mixture, Weights, hidden_units
+from lampjax.kernels.reference.experts import ExpertWeights, Mixture, hidden_units
 
 #: On an accelerator, gathering a matrix takes about as long as multiplying this many rows by it.
 _ROWS_A_GATHER = 360
@@ -103,7 +103,9 @@ def _grouped_product(_: None, rows: Array, weights: Array, sizes: Array) -> Arra
     return from_slots(tuple(_multiply(x, weights, groups) for x, groups in parts), route)
 
 
-def _mix_experts(mixture: Mixture, x: Array, chosen: Array, shares: Array, w: Weights) -> Array:
+def _mix_experts(
+    mixture: Mixture, x: Array, chosen: Array, shares: Array, w: ExpertWeights
+) -> Array:
     """The rows stay in their blocks from the first product to the last."""
     ((order,), places), sizes = sorted_by_group(chosen.ravel(), w.experts)
     blocks = _blocks(sizes, chosen.size, largest=len(x))

@@ -44,7 +44,7 @@ def weight_gradient(transposed: bool, rows: Array, slopes: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiled:
+class TiledCrossEntropy:
     """The tiled cross-entropy, with the sizes and the products that suit one platform."""
 
     #: How many logits a tile holds. Its classes are a multiple of `least_classes`, for speed.
@@ -92,8 +92,8 @@ class Tiled:
 
         def fill(i: Array, grads: tuple[Array, Array | None]) -> tuple[Array, Array | None]:
             classes, _, logits = self._tile(i, layer, rows, weight, bias)
-            chances = jnp.exp(logits - log_total[:, None])
-            slopes = g[:, None] * jnp.where(classes == labels[:, None], chances - 1, chances)
+            probs = jnp.exp(logits - log_total[:, None])
+            slopes = g[:, None] * jnp.where(classes == labels[:, None], probs - 1, probs)
             slopes = through_cap(slopes, logits, layer.cap)
             part = self.weight_gradient(transposed, rows, slopes)
 
@@ -135,4 +135,4 @@ class Tiled:
         return first + jnp.arange(width)[None], part, capped(logits, layer.cap)
 
 
-TILES_OF_CLASSES = Tiled().entry("tiles of classes")
+TILES_OF_CLASSES = TiledCrossEntropy().entry("tiles of classes")

@@ -39,7 +39,7 @@ class Strip(NamedTuple):
         return self.first + self.rows * jnp.arange(self.tiles)
 
 
-class Reach(NamedTuple):
+class KeyRanges(NamedTuple):
     """The range of keys that each query of a packed row may see."""
 
     #: For each query, its first key and the one after its last, (B, 1, T, 1).
@@ -49,7 +49,7 @@ class Reach(NamedTuple):
     widths: tuple[int, ...]
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     """The blocks and strips of one call."""
 
     #: How many blocks there are along the batch, and along the heads.
@@ -58,7 +58,7 @@ class Plan(NamedTuple):
     #: Whether a tile's keys start where its first query's window does, and not at 0.
     slides: bool
     #: For packed rows. It then decides each tile's keys, in place of the tile's strip.
-    reach: Reach | None = None
+    key_ranges: KeyRanges | None = None
 
     def split(self, x: Array) -> Array:
         """x (B, heads, time, width) as (blocks, examples, heads, time, width)."""
@@ -69,7 +69,7 @@ class Plan(NamedTuple):
         return x.reshape(self.blocks[0] * x.shape[1], -1, *x.shape[3:])
 
 
-def plan_of(options: Options, x: Operands, scores: int) -> Plan:
+def tiling_of(options: Options, x: Operands, scores: int) -> Tiling:
     """Cuts a call into tiles that each hold about `scores` scores."""
     (batch, heads, queries, _), (_, groups, keys, _) = x.q.shape, x.k.shape
     # A loop over a batch that is split over devices would give each device all of the work.
@@ -81,7 +81,7 @@ def plan_of(options: Options, x: Operands, scores: int) -> Plan:
     # Narrow tiles need few rows, but a GPU's large tiles need enough to keep it busy.
     packed_rows = min(most_rows, math.isqrt(scores) // 8, _MOST_ROWS // 2)
     if x.segments is not None and not on_mesh and min(reach, keys) > 2 * packed_rows:
-        return _packed_plan(options, x, scores, packed_rows)
+        return _packed_tiling(options, x, scores, packed_rows)
     if slides:
         rows = min(most_rows, max(reach // 2, _LEAST_ROWS))
         strips = [Strip(*run, run[2] + reach - 1) for run in _runs(queries, rows, 1)]
@@ -94,13 +94,13 @@ def plan_of(options: Options, x: Operands, scores: int) -> Plan:
     else:
         strips = [Strip(*run, keys) for run in _runs(queries, most_rows, 1)]
     if on_mesh:
-        return Plan((1, 1), tuple(strips), slides)
+        return Tiling((1, 1), tuple(strips), slides)
     most_groups = max(scores // (queries * strips[-1].keys * fewest_heads), 1)
     blocks = _fewest_parts(batch, most_groups // groups), _fewest_parts(groups, most_groups)
-    return Plan(blocks, tuple(strips), slides)
+    return Tiling(blocks, tuple(strips), slides)
 
 
-def _packed_plan(options: Options, x: Operands, scores: int, rows: int) -> Plan:
+def _packed_tiling(options: Options, x: Operands, scores: int, rows: int) -> Tiling:
     """Tiles of one example each, whose keys span only the texts that their queries are in."""
     assert x.segments is not None
     (batch, heads, length, _), groups = x.q.shape, x.k.shape[1]
@@ -113,7 +113,7 @@ def _packed_plan(options: Options, x: Operands, scores: int, rows: int) -> Plan:
     widths = sorted({*(min(rows * round(step), widest) for step in steps), widest})
     strips = tuple(Strip(*run, widest) for run in _runs(length, rows, 1))
     blocks = batch, _fewest_parts(groups, scores // (rows * widest * heads // groups))
-    return Plan(blocks, strips, False, Reach(first.mT, end.mT, tuple(widths)))
+    return Tiling(blocks, strips, False, KeyRanges(first.mT, end.mT, tuple(widths)))
 
 
 def _runs(queries: int, rows: int, steps: int) -> Iterator[tuple[int, int, int]]:

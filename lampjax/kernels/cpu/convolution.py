@@ -26,12 +26,12 @@ from lampjax.kernels.cpu.correlation import OPERANDS, Geometry
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.native import convolution as native
 from lampjax.kernels.native import library
-from lampjax.kernels.reference.convolution import Sliding, span
+from lampjax.kernels.reference.convolution import ConvOptions, span
 from lampjax.kernels.reference.products import add_bias
 
 
 def _convolve(
-    sliding: Sliding, x: Array, w: Array, bias: Array | None, *, is_native: bool = False
+    sliding: ConvOptions, x: Array, w: Array, bias: Array | None, *, is_native: bool = False
 ) -> Array:
     stride, pads, dilation, groups = sliding
     fitted = []
@@ -47,7 +47,7 @@ def _convolve(
 
 
 def _convolve_transposed(
-    sliding: Sliding, x: Array, w: Array, bias: Array | None, *, is_native: bool = False
+    sliding: ConvOptions, x: Array, w: Array, bias: Array | None, *, is_native: bool = False
 ) -> Array:
     stride, trims, dilation, _ = sliding
     spans = list(map(span, w.shape, dilation))
@@ -59,7 +59,7 @@ def _convolve_transposed(
 
 
 def _native(name: str, form: Callable[..., Array]) -> Entry:
-    def supports(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> bool:
+    def supports(sliding: ConvOptions, x: Array, w: Array, bias: Array | None) -> bool:
         return max(x.dtype.itemsize, w.dtype.itemsize) <= 4
 
     return Entry(

@@ -2,7 +2,7 @@
 
 from jax import lax
 
-from lampjax.kernels.cuda.entry import recomputing
+from lampjax.kernels.cuda.helpers import recomputing
 from lampjax.kernels.reference.activations import activate, hard_swish, softplus
 from lampjax.kernels.reference.gating import gated
 

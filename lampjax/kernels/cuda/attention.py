@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from lampjax.core.devices import target_gpu
-from lampjax.kernels.cuda.hiding import is_aligned, zeroing_padding
+from lampjax.kernels.cuda.masking import is_aligned, zeroing_padding
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.reference.attention import Operands, Options, allowed_pairs
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from lampjax.core.convert import widened
 from lampjax.kernels.common.batch_norm import moments_backward, over, rescale_backward
-from lampjax.kernels.cuda.entry import gpu_entry, in_half_precision, rounded
+from lampjax.kernels.cuda.helpers import gpu_entry, in_half_precision, rounded
 from lampjax.kernels.reference.batch_norm import rescale
 
 
@@ -39,7 +39,7 @@ def _sums(x: Array, mean: Array, g: Array) -> tuple[Array, Array]:
 ONE_PASS_MOMENTS = gpu_entry(
     "moments in one pass", forward=_moments, backward=moments_backward, supports=in_half_precision
 )
-NARROW_RESCALING = gpu_entry(
+HALF_RESCALING = gpu_entry(
     "narrow rescaling",
     forward=_rescale,
     backward=functools.partial(rescale_backward, _sums),

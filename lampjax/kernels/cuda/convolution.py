@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.cuda.entry import gpu_entry
-from lampjax.kernels.reference.convolution import Sliding, convolve
+from lampjax.kernels.cuda.helpers import gpu_entry
+from lampjax.kernels.reference.convolution import ConvOptions, convolve
 from lampjax.kernels.reference.taps import padded
 
 
-def _supports(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> bool:
+def _supports(sliding: ConvOptions, x: Array, w: Array, bias: Array | None) -> bool:
     """True of a network's first convolution, whose few channels would leave tensor cores idle."""
     is_plain = sliding.groups == 1 and sliding.dilation == (1, 1)
     is_covered = all(1 < s <= k for s, k in zip(sliding.stride, w.shape, strict=False))
@@ -28,7 +28,7 @@ def _as_cells(x: Array, cell: tuple[int, ...]) -> Array:
     return blocks.reshape(n, rows, columns, -1)
 
 
-def _over_cells(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> Array:
+def _over_cells(sliding: ConvOptions, x: Array, w: Array, bias: Array | None) -> Array:
     """A strided convolution as one with stride 1, whose channels hold a stride's worth of pixels.
 
     The weight is padded with zeros to whole cells, so a NaN in the image spreads a little further.
@@ -44,7 +44,7 @@ def _over_cells(sliding: Sliding, x: Array, w: Array, bias: Array | None) -> Arr
         in_cells.append((first, outputs + taps - 1 - first - cells))
     image = _as_cells(padded(x, tuple(of_image)), sliding.stride)
     kernels = _as_cells(padded(jnp.moveaxis(w, 3, 0), tuple(of_kernel)), sliding.stride)
-    over_cells = Sliding((1, 1), tuple(in_cells), (1, 1))
+    over_cells = ConvOptions((1, 1), tuple(in_cells), (1, 1))
     return convolve(over_cells, image, jnp.moveaxis(kernels, 0, 3), bias)
 
 
@@ -54,7 +54,7 @@ CONVOLUTION_OVER_CELLS = gpu_entry(
 
 
 def _backward(
-    sliding: Sliding, arrays: tuple[Array, Array, Array | None], _: None, g: Array
+    sliding: ConvOptions, arrays: tuple[Array, Array, Array | None], _: None, g: Array
 ) -> tuple[Array, Array, Array | None]:
     of_x, of_w, of_bias = jax.vjp(functools.partial(convolve, sliding), *arrays)[1](g)
     # cuDNN returns the weight's gradient in another memory layout, which would keep the optimizer

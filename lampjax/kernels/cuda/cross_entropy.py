@@ -8,8 +8,8 @@ from lampjax.core.bounds import check_index, poison
 from lampjax.core.convert import widened
 from lampjax.core.sharding import devices_sharing
 from lampjax.kernels.backward import with_backward
-from lampjax.kernels.common.linear_cross_entropy import Tiled
-from lampjax.kernels.cuda.entry import gpu_entry, recomputing
+from lampjax.kernels.common.linear_cross_entropy import TiledCrossEntropy
+from lampjax.kernels.cuda.helpers import gpu_entry, recomputing
 from lampjax.kernels.cuda.products import PADDED_PRODUCT
 from lampjax.kernels.reference.capping import capped
 from lampjax.kernels.reference.cross_entropy import OutputLayer
@@ -45,8 +45,8 @@ def _backward(
 ) -> tuple[Array, None, None]:
     # Without the barrier, XLA would store the forward pass's exponentials to use them here.
     (logits, labels, kept), (shift, total) = arrays, lax.optimization_barrier(saved)
-    chances = jnp.exp(widened(logits) - shift[..., None]) * (1 / total)[..., None]
-    slopes = jnp.where(_is_label(logits, labels), chances - 1, chances) * g[..., None]
+    probs = jnp.exp(widened(logits) - shift[..., None]) * (1 / total)[..., None]
+    slopes = jnp.where(_is_label(logits, labels), probs - 1, probs) * g[..., None]
     return jnp.where(kept[..., None], slopes, 0).astype(logits.dtype), None, None
 
 
@@ -64,10 +64,10 @@ def _cross_entropies(_: None, logits: Array, labels: Array, kept: Array) -> Arra
     return poison(losses, check_index(overflowed, 1, "cross-entropy", "overflow")[1])
 
 
-NARROW_LOGITS = gpu_entry("cross-entropy of narrow logits", forward=_cross_entropies)
+HALF_LOGITS = gpu_entry("cross-entropy of narrow logits", forward=_cross_entropies)
 
 
-_NARROW_CAP = recomputing("soft cap", lambda cap, x: capped(widened(x), cap).astype(x.dtype))
+_HALF_CAP = recomputing("soft cap", lambda cap, x: capped(widened(x), cap).astype(x.dtype))
 
 
 def _fits(layer: OutputLayer, rows: Array, weight: Array, *_: Array | None) -> bool:
@@ -81,12 +81,12 @@ def _of_all_logits(
     transposed = layer.transposed
     multiply = PADDED_PRODUCT if PADDED_PRODUCT.supports(transposed, rows, weight) else product
     logits = add_bias(multiply(transposed, rows, weight), bias)
-    logits = logits if layer.cap is None else _NARROW_CAP(layer.cap, logits)
+    logits = logits if layer.cap is None else _HALF_CAP(layer.cap, logits)
     return _cross_entropies(None, logits, labels, jnp.ones(labels.shape, bool))
 
 
 ALL_LOGITS = gpu_entry("all logits at once", forward=_of_all_logits, supports=_fits)
-_LARGE = Tiled(logits=_MOST_BYTES // 8)
+_LARGE = TiledCrossEntropy(logits=_MOST_BYTES // 8)
 LARGE_TILES = gpu_entry(
     "large tiles of classes",
     forward=_LARGE.forward,

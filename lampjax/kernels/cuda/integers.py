@@ -5,7 +5,7 @@ import functools
 from jax import Array, lax
 
 from lampjax.kernels.common.integers import passes_of, scaled_apart
-from lampjax.kernels.cuda.entry import gpu_entry
+from lampjax.kernels.cuda.helpers import gpu_entry
 from lampjax.kernels.reference.integers import GROUP, IntegerMatrix
 
 

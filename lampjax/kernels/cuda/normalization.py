@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
-from lampjax.kernels.cuda.entry import gpu_entry, in_half_precision, rounded
+from lampjax.kernels.cuda.helpers import gpu_entry, in_half_precision, rounded
 from lampjax.kernels.reference.normalization import (
-    Norm,
+    NormOptions,
     first,
     inverse_root,
     normalize_groups,
@@ -21,7 +21,9 @@ from lampjax.kernels.reference.normalization import (
 _Saved = tuple[Array, Array]
 
 
-def _forward(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> tuple[Array, _Saved]:
+def _forward(
+    norm: NormOptions, x: Array, gain: Array | None, bias: Array | None
+) -> tuple[Array, _Saved]:
     wide = widened(x) - widened(first(x, norm.axes)) if norm.centres else widened(x)
     spread = jnp.square(wide).mean(norm.axes, keepdims=True)
     if norm.centres:
@@ -36,7 +38,7 @@ def _forward(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> tu
 
 
 def _backward(
-    norm: Norm, arrays: tuple[Array, Array | None, Array | None], saved: _Saved, g: Array
+    norm: NormOptions, arrays: tuple[Array, Array | None, Array | None], saved: _Saved, g: Array
 ) -> tuple[Array, Array | None, Array | None]:
     x, gain, bias = arrays
     (y, scale), g = jax.tree.map(widened, lax.optimization_barrier((saved, g)))
@@ -47,14 +49,14 @@ def _backward(
     return rounded((of_x * scale).astype(x.dtype)), of_gain, of_bias
 
 
-def _supports(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> bool:
+def _supports(norm: NormOptions, x: Array, gain: Array | None, bias: Array | None) -> bool:
     shapes = [a.shape for a in (gain, bias) if a is not None]
     return in_half_precision(norm, x) and jnp.broadcast_shapes(x.shape, *shapes) == x.shape
 
 
-NARROW_NORM = gpu_entry("narrow norm", forward=_forward, backward=_backward, supports=_supports)
-NARROW_GROUP_NORM = gpu_entry(
+HALF_NORM = gpu_entry("narrow norm", forward=_forward, backward=_backward, supports=_supports)
+HALF_GROUP_NORM = gpu_entry(
     "narrow group norm",
-    forward=functools.partial(normalize_groups, form=NARROW_NORM),
+    forward=functools.partial(normalize_groups, form=HALF_NORM),
     supports=in_half_precision,
 )

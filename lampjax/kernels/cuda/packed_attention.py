@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.kernels.cuda import attention
-from lampjax.kernels.cuda.hiding import zeroing_padding
+from lampjax.kernels.cuda.masking import zeroing_padding
 from lampjax.kernels.reference.attention import Operands, Options, text_starts
 
 

@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array, lax
 
 from lampjax.kernels.common.pooling import MASKED_MAXIMUM
-from lampjax.kernels.cuda.entry import gpu_entry
+from lampjax.kernels.cuda.helpers import gpu_entry
 from lampjax.kernels.reference.pooling import Windows
 
-_Cell = tuple[Array, Array]
+_Candidate = tuple[Array, Array]
 
 
-def _winner(a: _Cell, b: _Cell) -> _Cell:
+def _winner(a: _Candidate, b: _Candidate) -> _Candidate:
     """The better of two (value, index) pairs: a NaN, else the larger value, else the first."""
     is_a = (a[0] > b[0]) | jnp.isnan(a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
     return jnp.where(is_a, a[0], b[0]), jnp.where(is_a, a[1], b[1])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
-from lampjax.kernels.cuda.entry import gpu_entry
+from lampjax.kernels.cuda.helpers import gpu_entry
 from lampjax.kernels.reference.products import product
 
 #: With fewer rows, copying the weight to pad it costs more than it saves.
@@ -23,7 +23,7 @@ def _shortfall(length: int) -> int:
     return -length % 128 if length >= 1024 and length % 64 else -length % 8
 
 
-def _is_ragged(_: bool, rows: Array, weight: Array) -> bool:
+def _needs_padding(_: bool, rows: Array, weight: Array) -> bool:
     """Whether a large product has a width that is no multiple of 8, such as 50,257 tokens."""
     is_large = len(rows) >= _MANY_ROWS and weight.size >= 2**10
     return is_large and any(length % 8 for length in weight.shape)
@@ -37,7 +37,7 @@ def _padded(transposed: bool, rows: Array, weight: Array) -> Array:
     return product(transposed, rows, weight)[:, :outputs]
 
 
-PADDED_PRODUCT = gpu_entry("padded product", forward=_padded, supports=_is_ragged)
+PADDED_PRODUCT = gpu_entry("padded product", forward=_padded, supports=_needs_padding)
 
 
 def _behind_a_barrier(_: None, x: Array) -> Array:

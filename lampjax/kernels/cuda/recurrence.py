@@ -3,7 +3,7 @@
 import functools
 
 from lampjax.kernels.common.recurrence import backward_steps
-from lampjax.kernels.cuda.entry import gpu_entry
+from lampjax.kernels.cuda.helpers import gpu_entry
 from lampjax.kernels.reference.recurrence import steps
 
 _UNROLLED = 10

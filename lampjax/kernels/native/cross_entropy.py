@@ -7,7 +7,7 @@ from jax import Array
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.common.linear_cross_entropy import Tiled
+from lampjax.kernels.common.linear_cross_entropy import TiledCrossEntropy
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.native.product import multiply, weight_gradient
@@ -43,7 +43,7 @@ NATIVE_CROSS_ENTROPY = OpaqueEntry(
 )
 
 
-_TILED = Tiled(
+_TILED = TiledCrossEntropy(
     wide_product=lambda transposed, rows, weight: multiply(rows, weight, turn_b=transposed),
     weight_gradient=lambda transposed, rows, g: weight_gradient(
         transposed, rows, g.astype(rows.dtype)

@@ -20,7 +20,7 @@ from lampjax.kernels.reference.activations import (
     tanh_gelu,
 )
 from lampjax.kernels.reference.gating import gated
-from lampjax.kernels.reference.losses import Comparison
+from lampjax.kernels.reference.losses import ElementwiseLoss
 
 #: Each kernel's functions, in the order of source/elementwise.h.
 ACTIVATIONS = (lax.logistic, silu, exact_gelu, tanh_gelu, softplus, hard_swish, gated)
@@ -65,9 +65,9 @@ def _suits_activation(function: Callable[..., Array], x: Array) -> bool:
     return function in ACTIVATIONS and not is_cheap
 
 
-def _suits_loss(comparison: Comparison, x: Array) -> bool:
+def _suits_loss(loss: ElementwiseLoss, x: Array) -> bool:
     """XLA is fast at all but the binary cross-entropy, unless the last axis is short."""
-    return comparison.name == "binary" or 1 < x.shape[-1] < 16
+    return loss.name == "binary" or 1 < x.shape[-1] < 16
 
 
 NATIVE_ACTIVATION = _entry("native activation", "activate", ACTIVATIONS.index, _suits_activation)

@@ -8,7 +8,7 @@ from lampjax.kernels.common.experts import HIDDEN_UNITS
 from lampjax.kernels.common.routing import from_slots, sorted_by_group, to_slots
 from lampjax.kernels.entry import Entry, OpaqueEntry
 from lampjax.kernels.native import library
-from lampjax.kernels.reference.experts import Mixture, Weights
+from lampjax.kernels.reference.experts import ExpertWeights, Mixture
 from lampjax.kernels.reference.products import promoted
 
 
@@ -35,7 +35,9 @@ def _backward(
     return _multiply(g, weights, sizes, True), of_weights.astype(weights.dtype), None
 
 
-def _mix_experts(mixture: Mixture, x: Array, chosen: Array, shares: Array, w: Weights) -> Array:
+def _mix_experts(
+    mixture: Mixture, x: Array, chosen: Array, shares: Array, w: ExpertWeights
+) -> Array:
     choices, sizes = sorted_by_group(chosen.ravel(), w.experts)
     tokens = choices.of_tokens(chosen.shape[1])
     (rows,), (share,) = to_slots(x, tokens), to_slots(shares.reshape(-1, 1), choices)

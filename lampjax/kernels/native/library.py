@@ -32,7 +32,7 @@ _SETTING = "LAMPJAX_KERNELS"
 Result: TypeAlias = Shape | jax.ShapeDtypeStruct | None
 
 
-class Status(NamedTuple):
+class LibraryStatus(NamedTuple):
     """Which build of the native kernels is in use, and why."""
 
     #: A name in `build.LIBRARIES`, such as "avx2"; None if no native kernel is in use.
@@ -41,12 +41,12 @@ class Status(NamedTuple):
 
 
 @functools.cache
-def status() -> Status:
+def status() -> LibraryStatus:
     # A new thread escapes the caller's trace, mesh and settings, which are thread-local.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         loading = thread.submit(_load)
     if (error := loading.exception()) is not None:
-        return Status(None, f"they could not be loaded: {error}")
+        return LibraryStatus(None, f"they could not be loaded: {error}")
     return loading.result()
 
 
@@ -73,7 +73,7 @@ def _processor() -> ctypes.CDLL:
     return ctypes.CDLL(str(build.path_of("processor")))
 
 
-def _load() -> Status:
+def _load() -> LibraryStatus:
     chosen = _chosen()
     if chosen.instructions is None:
         return chosen
@@ -82,12 +82,14 @@ def _load() -> Status:
     device = jax.local_devices(backend="cpu")[0]
     for name in (f"lampjax_{kernel}" for kernel in KERNELS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]))
-    if not _multiplies_rightly(device):
-        return Status(None, f"the build {chosen.instructions} gave a wrong result on this machine")
+    if not _passes_self_test(device):
+        return LibraryStatus(
+            None, f"the build {chosen.instructions} gave a wrong result on this machine"
+        )
     return chosen
 
 
-def _multiplies_rightly(device: Any) -> bool:
+def _passes_self_test(device: Any) -> bool:
     """Checks the loaded library on a product of small integers, whose result is exact."""
     x, y = np.arange(17 * 7).reshape(17, 7) % 11 - 3, np.arange(7 * 19).reshape(7, 19) % 13 - 4
     factors = jax.device_put([x.astype(jnp.bfloat16), y.astype(jnp.bfloat16)], device)
@@ -96,28 +98,36 @@ def _multiplies_rightly(device: Any) -> bool:
     )
 
 
-def _chosen() -> Status:
+def _chosen() -> LibraryStatus:
     asked = os.environ.get(_SETTING)
     if asked == "none":
-        return Status(None, f"{_SETTING} is none")
+        return LibraryStatus(None, f"{_SETTING} is none")
     if build.FAILURE.exists():
-        return Status(None, f"they could not be built: {build.FAILURE.read_text(encoding='utf-8')}")
+        return LibraryStatus(
+            None, f"they could not be built: {build.FAILURE.read_text(encoding='utf-8')}"
+        )
     built = [
         name for name in build.LIBRARIES.get(build.MACHINE, ()) if build.path_of(name).exists()
     ]
     if not built:
-        return Status(None, "they have not been built from this source; install lampjax again")
+        return LibraryStatus(
+            None, "they have not been built from this source; install lampjax again"
+        )
     if built[0] == "processor":
         built = built[1 : 1 + _processor().lampjax_level()]
     if asked in built:
-        return Status(asked, f"{_SETTING} asks for it")
+        return LibraryStatus(asked, f"{_SETTING} asks for it")
     if asked:
-        return Status(None, f"{_SETTING} is {asked}, and this machine has {[*built, 'none']}")
+        return LibraryStatus(
+            None, f"{_SETTING} is {asked}, and this machine has {[*built, 'none']}"
+        )
     if built == ["neon"]:
-        return Status(None, f"their speed on ARM is unmeasured; to try them, set {_SETTING}=neon")
+        return LibraryStatus(
+            None, f"their speed on ARM is unmeasured; to try them, set {_SETTING}=neon"
+        )
     if not built:
-        return Status(None, "this processor has no AVX2")
-    return Status(built[-1], "it is the best that this processor has")
+        return LibraryStatus(None, "this processor has no AVX2")
+    return LibraryStatus(built[-1], "it is the best that this processor has")
 
 
 def readable(x: Array) -> Array:

@@ -11,7 +11,7 @@ from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
-from lampjax.kernels.reference.normalization import GroupedNorm, Norm, result_dtype
+from lampjax.kernels.reference.normalization import GroupNormOptions, NormOptions, result_dtype
 
 #: x, gain and bias.
 _Arrays: TypeAlias = tuple[Array, Array | None, Array | None]
@@ -26,7 +26,7 @@ def _supports_arrays(x: Array, gain: Array | None, bias: Array | None) -> bool:
     )
 
 
-def _supports_rows(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> bool:
+def _supports_rows(norm: NormOptions, x: Array, gain: Array | None, bias: Array | None) -> bool:
     return (
         norm.axes == (x.ndim - 1,)
         and (x.shape[-1] >= 128 or x.shape[-1] % 16 == 0)  # A partial vector is slow.
@@ -67,25 +67,27 @@ def _in_dtypes_of(arrays: _Arrays, *gradients: Array) -> tuple[Array | None, ...
 
 
 def _rows_forward(
-    norm: Norm, x: Array, gain: Array | None, bias: Array | None
+    norm: NormOptions, x: Array, gain: Array | None, bias: Array | None
 ) -> tuple[Array, Array]:
     return _forward("normalize", norm.centres, norm.eps, (x, gain, bias), (*x.shape[:-1], 3))
 
 
-def _rows_backward(norm: Norm, arrays: _Arrays, saved: Array, g: Array) -> tuple[Array | None, ...]:
+def _rows_backward(
+    norm: NormOptions, arrays: _Arrays, saved: Array, g: Array
+) -> tuple[Array | None, ...]:
     of_x, sums = _backward("normalize", norm.centres, arrays, saved, g, (2, g.shape[-1]))
     return _in_dtypes_of(arrays, of_x, sums[0], sums[1])
 
 
 def _groups_forward(
-    norm: GroupedNorm, x: Array, gain: Array | None, bias: Array | None
+    norm: GroupNormOptions, x: Array, gain: Array | None, bias: Array | None
 ) -> tuple[Array, Array]:
     saved = (len(x), 3, x.shape[-1])
     return _forward("normalize_groups", norm.groups, norm.eps, (x, gain, bias), saved)
 
 
 def _groups_backward(
-    norm: GroupedNorm, arrays: _Arrays, saved: Array, g: Array
+    norm: GroupNormOptions, arrays: _Arrays, saved: Array, g: Array
 ) -> tuple[Array | None, ...]:
     shape = (len(g), 4, g.shape[-1])
     of_x, sums = _backward("normalize_groups", norm.groups, arrays, saved, g, shape)

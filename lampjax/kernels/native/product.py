@@ -50,7 +50,7 @@ def weight_gradient(transposed: bool, x: Array, g: Array) -> Array:
     return multiply(a, b, turn_a=True, dtype=dtype).astype(x.dtype)
 
 
-def _is_middling(transposed: bool, rows: Array, weight: Array) -> bool:
+def _is_medium(transposed: bool, rows: Array, weight: Array) -> bool:
     """Whether the product is of medium size, where XLA's time to start its threads matters.
 
     For up to 64 rows, XLA is also slower to read a large weight.
@@ -142,8 +142,8 @@ FEW_OUTPUTS = OpaqueEntry(
     _has_few_outputs,
     library.available,
 )
-MIDDLING_PRODUCT = OpaqueEntry(
-    "native product", "cpu", _forward, _backward, _is_middling, library.available
+MEDIUM_PRODUCT = OpaqueEntry(
+    "native product", "cpu", _forward, _backward, _is_medium, library.available
 )
 SHORT_PRODUCT = OpaqueEntry(
     "native product of few rows",

@@ -11,7 +11,7 @@ from lampjax.kernels.reference.rows import Read, look_up
 
 
 def _suits(rows: int, vectors: Array, ids: Array) -> bool:
-    """Whether to use the kernel for a table of `rows` rows with the width and dtype of `vectors`."""
+    """Whether to use the kernel for a table with this many rows, each like those of `vectors`."""
     return (
         vectors.ndim == 2
         and vectors.shape[1] >= 16

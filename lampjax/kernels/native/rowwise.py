@@ -6,13 +6,13 @@ from jax import Array
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
-from lampjax.kernels.reference.rowwise import Scaling, log_probabilities, probabilities, unit
+from lampjax.kernels.reference.rowwise import RowScaling, log_probabilities, probabilities, unit
 
 #: In the order of source/rowwise.h.
 FUNCTIONS = (probabilities, log_probabilities, unit)
 
 
-def _supports(scaling: Scaling, x: Array) -> bool:
+def _supports(scaling: RowScaling, x: Array) -> bool:
     is_light = x.dtype == jnp.float32 and scaling.function is not unit
     return (
         scaling.axes == (x.ndim - 1,)
@@ -23,7 +23,7 @@ def _supports(scaling: Scaling, x: Array) -> bool:
     )
 
 
-def _run(scaling: Scaling, x: Array, g: Array | None = None) -> Array:
+def _run(scaling: RowScaling, x: Array, g: Array | None = None) -> Array:
     number = FUNCTIONS.index(scaling.function)
     return library.call("scale_rows", [x, g], [library.like(x)], [number])[0]
 

@@ -9,10 +9,10 @@ from lampjax.core.sharding import mesh_of
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.native.product import multiply
-from lampjax.kernels.reference.trees import Order
+from lampjax.kernels.reference.trees import NodeOrder
 
 
-def _supports(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) -> bool:
+def _supports(nodes: int, leaves: Array, own: Array, weight: Array, order: NodeOrder) -> bool:
     return (
         weight.dtype == jnp.float32
         and all(x.dtype == jnp.int32 for x in order)
@@ -20,7 +20,7 @@ def _supports(nodes: int, leaves: Array, own: Array, weight: Array, order: Order
     )
 
 
-def _forward(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) -> Any:
+def _forward(nodes: int, leaves: Array, own: Array, weight: Array, order: NodeOrder) -> Any:
     shapes = [leaves.shape, (order.parents.size, weight.shape[1]), (2, nodes, len(weight) // 2)]
     saved = library.call("climb", [leaves, weight, *order, own], shapes, in_place={0: 0})
     return saved[2], saved

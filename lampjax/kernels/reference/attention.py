@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.kernels.reference.capping import capped
-from lampjax.kernels.reference.dropout import Draws
+from lampjax.kernels.reference.dropout import AttentionDropout
 
 
 class Options(NamedTuple):
@@ -44,7 +44,7 @@ class Operands(NamedTuple):
     #: These have rank 4, and broadcast to (B, H, T, S). Dropout does not scale what it keeps.
     bias: Array | None = None
     mask: Array | None = None
-    dropout: Draws | None = None
+    dropout: AttentionDropout | None = None
     #: How many tokens a cache held before this call: a scalar, or (B, 1, 1, 1) for each row.
     position: Array | None = None
     #: For packed rows, the number of each token's text, (B, 1, 1, S). T must equal S. A query sees
@@ -56,8 +56,8 @@ class Operands(NamedTuple):
 def attend(options: Options, x: Operands) -> Array:
     q, k, v = x[:3]
     allowed = allowed_pairs(options, x)
-    v, spoiled = split_values(v, may_hide_nan(options, x))
-    terms, _, total = softmax_terms(scores_of(q, k, options, spoiled, x.bias, allowed))
+    v, nan_terms = split_values(v, may_hide_nan(options, x))
+    terms, _, total = softmax_terms(scores_of(q, k, options, nan_terms, x.bias, allowed))
     # The second mask keeps a huge hidden value, whose product may overflow, out of the gradient.
     weights = jnp.where(allowed, terms / total, 0)
     if x.dropout is not None:
@@ -136,14 +136,19 @@ def split_values(v: Array, some_hidden: bool) -> tuple[Array, Array | None]:
 
 
 def scores_of(
-    q: Array, k: Array, options: Options, spoiled: Array | None, bias: Array | None, allowed: Array
+    q: Array,
+    k: Array,
+    options: Options,
+    nan_terms: Array | None,
+    bias: Array | None,
+    allowed: Array,
 ) -> Array:
     """The scores (B, H, T, S), in float32 or better, with -inf where a key is masked."""
     scores = _products(by_group(q, k), k) * options.scale
     if options.cap is not None:  # The slope of tanh at a hidden NaN would reach the gradients.
         seen = jnp.where(allowed, scores.reshape(*q.shape[:3], k.shape[2]), 0)
         scores = capped(seen, options.cap).reshape(scores.shape)
-    scores = (scores if spoiled is None else scores + spoiled).reshape(*q.shape[:3], k.shape[2])
+    scores = (scores if nan_terms is None else scores + nan_terms).reshape(*q.shape[:3], k.shape[2])
     scores = scores if bias is None else scores + bias.astype(scores.dtype)
     return jnp.where(allowed, scores, -jnp.inf)
 

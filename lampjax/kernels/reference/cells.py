@@ -15,7 +15,7 @@ from jax import Array
 State: TypeAlias = tuple[Array, ...]
 
 
-class Cell(NamedTuple):
+class CellFunctions(NamedTuple):
     """The forward and backward step of a cell, and its numbers of gates and of state arrays.
 
     Before their activations, the gates are made of two *shares*: the input times its weight, and
@@ -31,7 +31,7 @@ class Cell(NamedTuple):
     states: int
 
 
-def _simple(activation: Callable[[Array], Array], slope: Callable[[Array], Array]) -> Cell:
+def _simple(activation: Callable[[Array], Array], slope: Callable[[Array], Array]) -> CellFunctions:
     """h = activation(gates), whose derivative is slope(h)."""
 
     def step(state: State, from_input: Array, from_state: Array) -> tuple[State, Array]:
@@ -41,7 +41,7 @@ def _simple(activation: Callable[[Array], Array], slope: Callable[[Array], Array
     def back(state: State, hidden: Array, later: State) -> tuple[State, tuple[Array]]:
         return (jnp.zeros_like(hidden),), (later[0] * slope(hidden),)
 
-    return Cell(step, back, gates=1, states=1)
+    return CellFunctions(step, back, gates=1, states=1)
 
 
 def _squash(z: Array, scale: Any) -> Array:
@@ -96,6 +96,6 @@ def _gru_back(state: State, saved: Any, later: State) -> tuple[State, tuple[Arra
 CELLS = {
     "tanh": _simple(jnp.tanh, lambda h: 1 - h * h),
     "relu": _simple(lambda z: jnp.where(z <= 0, 0, z), lambda h: h != 0),
-    "gru": Cell(_gru_step, _gru_back, gates=3, states=1),
-    "lstm": Cell(_lstm_step, _lstm_back, gates=4, states=2),
+    "gru": CellFunctions(_gru_step, _gru_back, gates=3, states=1),
+    "lstm": CellFunctions(_lstm_step, _lstm_back, gates=4, states=2),
 }

@@ -56,9 +56,9 @@ def _jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array
     losses, top, log_total = _forward(*primals)
     # The `where` makes `top` look new to XLA, which would otherwise store `logits - top` in the
     # forward pass to reuse it here.
-    chances = jnp.exp(logits - jnp.where(kept, top, 0)[..., None] - log_total[..., None])
+    probs = jnp.exp(logits - jnp.where(kept, top, 0)[..., None] - log_total[..., None])
     is_label = (
         lax.broadcasted_iota(labels.dtype, logits.shape, logits.ndim - 1) == labels[..., None]
     )
-    slopes = jnp.where(kept[..., None], jnp.where(is_label, chances - 1, chances), 0)
+    slopes = jnp.where(kept[..., None], jnp.where(is_label, probs - 1, probs), 0)
     return losses, jnp.where(kept, (slopes * tangents[0]).sum(-1), 0)

@@ -57,7 +57,7 @@ def _kept(draws: Shape, words: Array, threshold: Array) -> Array:
     return _mixed(places * _FIRST + words[0], words[1]) >> (32 - _BITS) >= threshold
 
 
-class Draws(NamedTuple):
+class AttentionDropout(NamedTuple):
     """The random state from which the dropout mask of attention's weights is computed."""
 
     #: Two random words for each query, (B, H, T, 1).
@@ -67,9 +67,11 @@ class Draws(NamedTuple):
     threshold: Array
 
     @staticmethod
-    def of(key: Array, rate: float | Array, queries: tuple[int, ...]) -> "Draws":
+    def of(key: Array, rate: float | Array, queries: tuple[int, ...]) -> "AttentionDropout":
         words = jax.random.bits(key, (*queries, 2), jnp.uint32)
-        return Draws(words[..., :1], words[..., 1:], threshold_of(rate).reshape(1, 1, 1, 1))
+        return AttentionDropout(
+            words[..., :1], words[..., 1:], threshold_of(rate).reshape(1, 1, 1, 1)
+        )
 
     def kept(self, keys: Array) -> Array:
         """The mask (B, H, T, S): whether each query keeps the keys at the positions `keys`."""

@@ -21,7 +21,7 @@ class Mixture(NamedTuple):
     multiply: Callable[..., Array]
 
 
-class Weight(NamedTuple):
+class ExpertWeight(NamedTuple):
     """The experts' matrices (experts, in, out), to which a LoRA may add a @ b."""
 
     #: An array, or an IntegerMatrix where `multiply` takes one.
@@ -37,10 +37,10 @@ class Weight(NamedTuple):
         )
 
 
-class Weights(NamedTuple):
-    gate: Weight
-    up: Weight
-    down: Weight
+class ExpertWeights(NamedTuple):
+    gate: ExpertWeight
+    up: ExpertWeight
+    down: ExpertWeight
 
     @property
     def experts(self) -> int:
@@ -57,7 +57,9 @@ def grouped_product(_: None, rows: Array, weights: Array, sizes: Array) -> Array
     return _own_products(is_member, rows[None], weights).sum(0)
 
 
-def mix_experts(mixture: Mixture, x: Array, chosen: Array, shares: Array, w: Weights) -> Array:
+def mix_experts(
+    mixture: Mixture, x: Array, chosen: Array, shares: Array, w: ExpertWeights
+) -> Array:
     """For each row of x (T, dim), the sum over its `chosen` (T, K) experts of share * expert(row).
 
     No row chooses an expert twice. The shares are in float32 or better.

@@ -8,12 +8,12 @@ from jax import Array
 from lampjax.core.convert import widened
 
 
-class Comparison(NamedTuple):
+class ElementwiseLoss(NamedTuple):
     #: The name by which a native implementation recognises the loss.
     name: str
     function: Callable[[Array, Array], Array]
 
 
-def entry_losses(comparison: Comparison, x: Array, target: Array) -> Array:
+def entry_losses(loss: ElementwiseLoss, x: Array, target: Array) -> Array:
     """The loss of each element, in float32 or better. The two arrays have the same shape."""
-    return comparison.function(widened(x), widened(target))
+    return loss.function(widened(x), widened(target))

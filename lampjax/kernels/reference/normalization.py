@@ -12,19 +12,19 @@ from jax import Array, lax
 from lampjax.core.convert import widened
 
 
-class Norm(NamedTuple):
+class NormOptions(NamedTuple):
     axes: tuple[int, ...]
     eps: float
     #: Whether the mean is subtracted: true for layer norm, and false for RMS norm.
     centres: bool
 
 
-class GroupedNorm(NamedTuple):
+class GroupNormOptions(NamedTuple):
     groups: int
     eps: float
 
 
-def normalize(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> Array:
+def normalize(norm: NormOptions, x: Array, gain: Array | None, bias: Array | None) -> Array:
     """Layer norm or RMS norm, computed in float32 or better, and rounded once."""
     dtype, (x, gain, bias) = result_dtype(x, gain, bias), jax.tree.map(widened, (x, gain, bias))
     if norm.centres:
@@ -35,7 +35,7 @@ def normalize(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> A
 
 
 def normalize_groups(
-    norm: GroupedNorm,
+    norm: GroupNormOptions,
     x: Array,
     gain: Array | None,
     bias: Array | None,
@@ -46,7 +46,7 @@ def normalize_groups(
         x.shape[0], math.prod(x.shape[1:-1]), norm.groups, x.shape[-1] // norm.groups
     )
     gain, bias = (None if a is None else a.reshape(blocks.shape[2:]) for a in (gain, bias))
-    return form(Norm((1, 3), norm.eps, centres=True), blocks, gain, bias).reshape(x.shape)
+    return form(NormOptions((1, 3), norm.eps, centres=True), blocks, gain, bias).reshape(x.shape)
 
 
 def result_dtype(*arrays: Array | None) -> jnp.dtype:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lampjax.kernels.reference.cells import Cell, State
+from lampjax.kernels.reference.cells import CellFunctions, State
 from lampjax.kernels.reference.products import add_bias
 
 
 class Direction(NamedTuple):
-    cell: Cell
+    cell: CellFunctions
     reverse: bool
     #: Whether the weight was widened from bfloat16, so that a product may use that dtype.
     was_bfloat16: bool = False

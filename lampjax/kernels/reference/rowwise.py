@@ -9,13 +9,13 @@ from jax import Array, lax
 from lampjax.core.convert import widened
 
 
-class Scaling(NamedTuple):
+class RowScaling(NamedTuple):
     #: `probabilities`, `log_probabilities` or `unit`.
     function: Callable[[Array, tuple[int, ...]], Array]
     axes: tuple[int, ...]
 
 
-def scale_rows(scaling: Scaling, x: Array) -> Array:
+def scale_rows(scaling: RowScaling, x: Array) -> Array:
     return scaling.function(widened(x), scaling.axes).astype(x.dtype)
 
 

@@ -9,7 +9,7 @@ from lampjax.core.climbing import Nodes, children_in, climbed, start_table
 from lampjax.kernels.reference.cells import State
 
 
-class Order(NamedTuple):
+class NodeOrder(NamedTuple):
     """The order in which a forest's nodes are computed, as node indices, with -1 for none.
 
     Each tree's indices start at its root.
@@ -22,7 +22,7 @@ class Order(NamedTuple):
     children: Array
 
 
-def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) -> Array:
+def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: NodeOrder) -> Array:
     """The h and c of every node, (2, nodes, hidden), with zeros for nodes that are not in `order`.
 
     `leaves` holds each leaf's three gates: input, candidate and output. A parent has five gates:

@@ -23,14 +23,14 @@ class KeptCache(NamedTuple):
         return int(np.append(self.tokens[:length] != text[:length], True).argmax())
 
 
-class _Entry(NamedTuple):
+class _KeptWithOwner(NamedTuple):
     kept: KeptCache
     #: Everything except the weights that the cache depends on: the model and JAX's settings.
     identity: Any
     weights: list[weakref.ref[Any]]
 
 
-_last: dict[None, _Entry] = {}
+_last: dict[None, _KeptWithOwner] = {}
 
 
 def keep(kept: KeptCache, setup: Any, params: Any) -> None:
@@ -41,16 +41,16 @@ def keep(kept: KeptCache, setup: Any, params: Any) -> None:
         for x in (*arrays, *jax.tree.leaves(kept.cache))
     ):
         weights = [weakref.ref(x, lambda _: _last.clear()) for x in arrays]
-        _last[None] = _Entry(kept, _identity(setup, structure), weights)
+        _last[None] = _KeptWithOwner(kept, _identity(setup, structure), weights)
 
 
 def take(setup: Any, params: Any) -> KeptCache | None:
     """Removes the kept cache, and returns it if it was made by this model with these weights."""
-    entry, (arrays, structure) = _last.pop(None, None), jax.tree.flatten(params)
-    if entry is None or entry.identity != _identity(setup, structure):
+    last, (arrays, structure) = _last.pop(None, None), jax.tree.flatten(params)
+    if last is None or last.identity != _identity(setup, structure):
         return None
-    is_same = all(old() is new for old, new in zip(entry.weights, arrays, strict=True))
-    return entry.kept if is_same else None
+    is_same = all(old() is new for old, new in zip(last.weights, arrays, strict=True))
+    return last.kept if is_same else None
 
 
 def _identity(setup: Any, structure: Any) -> Any:

@@ -15,7 +15,7 @@ from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike, unwrap
 from lampjax.core.tuning import is_outside_transforms
 from lampjax.models.generation import programs
-from lampjax.models.generation.engine import Engine, Sources
+from lampjax.models.generation.engine import EncoderInputs, Engine
 from lampjax.models.generation.options import GenerationOptions, planned
 from lampjax.models.generation.plan import Plan
 from lampjax.models.generation.prompts import Prompts, as_prompts, on_host
@@ -28,7 +28,7 @@ from lampjax.train.progress import ProgressBar, Status, progress_bar
 from lampjax.variable import Variable
 
 #: `complete` shows its progress once it has run for this many seconds.
-_PATIENCE = 2.0
+_PROGRESS_DELAY = 2.0
 
 
 class Decoder(Module):
@@ -289,7 +289,7 @@ class Decoder(Module):
 
     def _prompts(
         self, ids: Any, mask: TensorLike | None, decoder_ids: Any
-    ) -> tuple[Prompts, Sources | None]:
+    ) -> tuple[Prompts, EncoderInputs | None]:
         if decoder_ids is not None:
             raise TypeError(f"{describe(self)} has no encoder, so its prompts are the ids alone.")
         return as_prompts(self, ids, mask), None
@@ -316,7 +316,12 @@ class Decoder(Module):
             )
 
     def _generate_in_one_program(
-        self, params: Params, plan: Plan, prompts: Prompts, sources: Sources | None, count: int
+        self,
+        params: Params,
+        plan: Plan,
+        prompts: Prompts,
+        sources: EncoderInputs | None,
+        count: int,
     ) -> Any:
         context: tuple[Any, ...] = ()
         if sources is not None:
@@ -382,7 +387,7 @@ class EncoderDecoder(Decoder):
 
     def _prompts(
         self, ids: Any, mask: TensorLike | None, decoder_ids: Any
-    ) -> tuple[Prompts, Sources | None]:
+    ) -> tuple[Prompts, EncoderInputs | None]:
         *rows, batch = self.source_rows(ids, mask)
         source, mask = jax.tree.map(on_host, unwrap(rows))
         opening = [self.start_id] * (1 + len(self.rules.opening))
@@ -396,7 +401,7 @@ class EncoderDecoder(Decoder):
             prompts = Prompts(
                 prompts.ids.repeat(len(source), 0), prompts.mask.repeat(len(source), 0), batch
             )
-        return prompts._replace(batch=batch), Sources(source, mask, decoder_ids is None)
+        return prompts._replace(batch=batch), EncoderInputs(source, mask, decoder_ids is None)
 
 
 def _check_outside_transforms(method: str) -> None:
@@ -410,9 +415,9 @@ def _check_outside_transforms(method: str) -> None:
 def _columns(engine: Engine) -> Iterator[Any]:
     """Yields the next new token of every sample, as soon as all the samples have that token."""
     samples, given = engine.samples, 0
-    with contextlib.closing(engine.run(usual_size(len(samples)), streams=True)) as news:
+    with contextlib.closing(engine.run(usual_size(len(samples)), streams=True)) as updates:
         while samples:
-            is_over = next(news, news) is news
+            is_over = next(updates, updates) is updates
             running = [len(x.tokens) for x in samples if x.result is None]
             ready = min(running, default=max(len(x.tokens) for x in samples))
             for place in range(given, ready):
@@ -428,7 +433,7 @@ def _completed(engine: Engine, slots: int, progress: bool) -> list[Completion]:
     shows = progress and total > slots and jax.process_index() == 0
     try:
         for _ in engine.run(slots):
-            if bar is None and shows and time.monotonic() - started > _PATIENCE:
+            if bar is None and shows and time.monotonic() - started > _PROGRESS_DELAY:
                 bar = progress_bar(total, engine.finished, unit="text")
             if bar is not None:
                 bar.update(Status(engine.finished, "generating"))

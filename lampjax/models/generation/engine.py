@@ -36,7 +36,7 @@ _MOST_STEPS = 64
 _ignore_padding: collections.deque[Any] = collections.deque(maxlen=8)
 
 
-class Sources(NamedTuple):
+class EncoderInputs(NamedTuple):
     """What an encoder reads, with a row for each prompt."""
 
     rows: Any
@@ -54,7 +54,7 @@ class Engine:
         params: Any,
         plan: Plan,
         samples: Sequence[Sample],
-        sources: Sources | None,
+        sources: EncoderInputs | None,
     ) -> None:
         self.given_params = state_of(params, "generate", own_keys=False).registry.freeze("*")
         self.layout = CacheLayout.of(self.given_params)
@@ -120,7 +120,7 @@ class _Round:
         plan = engine.plan.for_room(model.vocabulary, self._sizes.room, self._dtype)
         self._plan = engine.layout.put(plan)
 
-        by_length = sorted(samples, key=_place_in_queue)
+        by_length = sorted(samples, key=_queue_order)
         alike = itertools.groupby(by_length, lambda x: x if len(x.tokens) else x.prompt_number)
         self._waiting = collections.deque(list(group) for _, group in alike)
         #: The sample in each occupied slot. `_steps_left` is how many more steps each slot may
@@ -191,7 +191,7 @@ class _Round:
         """Reads texts, padded to `width`, after the first `start` tokens of the small cache."""
         staged = self._staged
         self._clear_small_cache(start)
-        ids = _ending_together(texts, width, -1, np.int32)
+        ids = _left_padded(texts, width, -1, np.int32)
         for part in np.split(ids, width // self._sizes.piece, 1):
             arrays = staged.cache, staged.context, np.maximum(part, 0), part >= 0
             staged.logits, staged.cache = self._call(programs.read, self._engine.params, *arrays)
@@ -217,7 +217,7 @@ class _Round:
             )
         _ignore_padding.append(model)
 
-    def _encode(self, sources: Sources, rows: list[Sample]) -> None:
+    def _encode(self, sources: EncoderInputs, rows: list[Sample]) -> None:
         numbers = np.array([x.prompt_number for x in rows])
         given = jax.tree.map(lambda x: x[numbers], (sources.rows, sources.mask))
         opens = () if sources.opens else None
@@ -267,7 +267,7 @@ class _Round:
         arrays = large, self._texts, copied, staged.logits, move
         large, self._texts = self._call(programs.admit, self._plan, *arrays)
         self._slots = large or small
-        self._look_later()
+        self._queue_results()
 
     def _texts_of(self, samples: Sequence[Sample]) -> Texts:
         room = self._sizes.room
@@ -276,8 +276,8 @@ class _Round:
         no = np.zeros(len(samples), bool)
         return Texts(
             number=numbers,
-            tokens=_ending_together([x.text for x in samples], room, -1, np.int32),
-            log_probs=_ending_together([x.log_probs for x in samples], room, 0, self._dtype),
+            tokens=_left_padded([x.text for x in samples], room, -1, np.int32),
+            log_probs=_left_padded([x.log_probs for x in samples], room, 0, self._dtype),
             prompt_length=lengths,
             count=counts,
             limit=limits,
@@ -300,9 +300,9 @@ class _Round:
             most = 1 if self._streams else _MOST_STEPS
             cache, self._texts = self._call(programs.steps, *arrays, most, least_running)
         self._slots = cache, context
-        self._look_later()
+        self._queue_results()
 
-    def _look_later(self) -> None:
+    def _queue_results(self) -> None:
         """Queues the last call's results for `_collect`, and starts copying them from a GPU."""
         texts, faults, self._faults = self._texts, self._faults, []
         if self._engine.layout.is_gpu:
@@ -343,7 +343,7 @@ class _Round:
                 self._engine.finished += 1
 
 
-def _place_in_queue(sample: Sample) -> tuple[int, int]:
+def _queue_order(sample: Sample) -> tuple[int, int]:
     """The sort key of waiting samples. Long answers go first, so few slots are idle at the end.
 
     Samples with similar limits are sorted by the length of their prompts, to reduce padding.
@@ -378,7 +378,7 @@ def _placed_idle_texts(layout: CacheLayout, sizes: Sizes, width: int, dtype: Any
     return layout.put(idle_texts(sizes, width, dtype))
 
 
-def _ending_together(rows: Sequence[Any], width: int, padding: int, dtype: Any) -> Any:
+def _left_padded(rows: Sequence[Any], width: int, padding: int, dtype: Any) -> Any:
     """The rows as one array, padded on the left to `width`."""
     array = np.full((len(rows), width), padding, dtype)
     for i, row in enumerate(rows):

@@ -60,7 +60,7 @@ class CacheLayout:
             return jax.make_array_from_single_device_arrays(x.shape, self.whole, [x])
         return jax.device_put(x, self.whole)
 
-    def kept_whole(self, tree: Tree) -> Tree:
+    def replicate(self, tree: Tree) -> Tree:
         """Inside a compiled program, replicates results that the host will read."""
         return tree if self.mesh is None else jax.lax.with_sharding_constraint(tree, self.whole)
 

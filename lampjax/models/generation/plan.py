@@ -121,7 +121,7 @@ def _would_repeat(tokens: Array, size: int) -> tuple[Array, Array]:
     return tokens[:, size - 1 :], matches
 
 
-class _Program:
+class _TracedFunction:
     """A traced function that compares equal to any other that computes the same thing."""
 
     def __init__(self, program: jaxprs.Program) -> None:
@@ -131,7 +131,7 @@ class _Program:
         return replay(self._program, jax.tree.leaves(args))[0]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Program) and self._key == other._key
+        return isinstance(other, _TracedFunction) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -159,4 +159,4 @@ def _as_pytree(process: Callable[..., Any], logits: Any, tokens: Any) -> jax.tre
 
     jaxpr, arrays = jaxprs.opened(jax.make_jaxpr(checked)(logits, tokens))
     program = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, jaxpr))(arrays, logits, tokens)
-    return jax.tree_util.Partial(_Program(program), arrays)
+    return jax.tree_util.Partial(_TracedFunction(program), arrays)

@@ -116,7 +116,7 @@ def encoded(
 def encode(setup: Setup, params: Any, source: Array, mask: Array | None, opens: Any) -> Any:
     """`encoded`, compiled. `opens` is () for true and None for false, which `jit` keeps static."""
     context, opening = encoded(setup.model, params, source, mask, opens is not None)
-    return setup.layout.split(context), setup.layout.kept_whole(opening)
+    return setup.layout.split(context), setup.layout.replicate(opening)
 
 
 @functools.partial(jax.jit, static_argnums=range(5))
@@ -149,7 +149,7 @@ def empty_on_host(
 def read(setup: Setup, params: Any, cache: Any, context: Any, ids: Array, real: Array) -> Any:
     """Reads one piece of some prompts, and returns the last logits and the new cache."""
     logits, cache = _decoded(setup.model, params, cache, context, ids, real)
-    return setup.layout.kept_whole(logits), setup.layout.split(cache)
+    return setup.layout.replicate(logits), setup.layout.split(cache)
 
 
 class Move(NamedTuple):
@@ -182,7 +182,7 @@ def admit(
         return _with_rows(large, rows, taken.reshape(len(rows), *large.shape[1:]))
 
     texts = jax.tree.map(lambda old, x: _with_rows(old, move.targets, x), texts, new)
-    return setup.layout.split(jax.tree.map(placed, slots, staged)), setup.layout.kept_whole(texts)
+    return setup.layout.split(jax.tree.map(placed, slots, staged)), setup.layout.replicate(texts)
 
 
 def _with_rows(x: Array, rows: Array, new: Array) -> Array:
@@ -208,7 +208,7 @@ def _step(
             new = where_rows(is_running, new, old)
         return new[parents] if new.ndim and parents is not None else new
 
-    return setup.layout.split(jax.tree.map(kept, after, cache)), setup.layout.kept_whole(texts)
+    return setup.layout.split(jax.tree.map(kept, after, cache)), setup.layout.replicate(texts)
 
 
 def _steps(
@@ -230,7 +230,7 @@ def _steps(
         return state[0] + 1, *_step(setup, params, plan, context, *state[1:])
 
     _, cache, texts = _while(go_on, step, (jnp.int32(0), cache, texts))
-    return setup.layout.split(cache), setup.layout.kept_whole(texts)
+    return setup.layout.split(cache), setup.layout.replicate(texts)
 
 
 step, steps = _Program(_step, donated=(4,)), _Program(_steps, donated=(4,))

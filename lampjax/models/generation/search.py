@@ -96,8 +96,8 @@ class Sampling:
         scores, tokens = (scores, None) if self.top_k is None else lax.top_k(scores, self.top_k)
         scores = (scores - scores.max()) / jnp.maximum(self.temperature, 1e-30)
         if self.top_p is not None:
-            chances = jax.nn.softmax(scores).astype("float32")
-            scores = jnp.where(_in_nucleus(chances, self.top_p), scores, -jnp.inf)
+            probs = jax.nn.softmax(scores).astype("float32")
+            scores = jnp.where(_in_nucleus(probs, self.top_p), scores, -jnp.inf)
         if self.min_p is not None:
             scores = jnp.where(jnp.exp(scores) >= self.min_p, scores, -jnp.inf)
         drawn = _categorical(
@@ -132,17 +132,17 @@ def _categorical(key: Array, scores: Array) -> Array:
     return block * size + (blocks[block] + noise[:size]).argmax()
 
 
-def _in_nucleus(chances: Array, share: Array | float) -> Array:
+def _in_nucleus(probs: Array, share: Array | float) -> Array:
     """Top-p: a mask of the fewest, likeliest tokens that hold `share` of the probability.
 
     Positive floats sort in the same order as their bits. So the smallest probability to keep is
     found one bit at a time, which is several times faster than a sort.
     """
-    bits = chances.view(jnp.int32)
+    bits = probs.view(jnp.int32)
 
     def raised(i: Array, least: Array) -> Array:
         higher = least | (1 << (29 - i)).astype(jnp.int32)
-        return jnp.where(jnp.where(bits >= higher, chances, 0).sum() >= share, higher, least)
+        return jnp.where(jnp.where(bits >= higher, probs, 0).sum() >= share, higher, least)
 
     return bits >= lax.fori_loop(0, 30, raised, jnp.int32(0))
 

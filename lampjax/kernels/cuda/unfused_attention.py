@@ -12,11 +12,11 @@ from jax import Array
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import devices_sharing
-from lampjax.kernels.cuda.entry import gpu_entry, recomputing
-from lampjax.kernels.cuda.hiding import zeroing_padding
+from lampjax.kernels.cuda.helpers import gpu_entry, recomputing
+from lampjax.kernels.cuda.masking import zeroing_padding
 from lampjax.kernels.reference.attention import Operands, Options, allowed_pairs, by_group
 from lampjax.kernels.reference.capping import capped
-from lampjax.kernels.reference.dropout import Draws
+from lampjax.kernels.reference.dropout import AttentionDropout
 
 #: With more scores than this on a device, tiled attention is used instead.
 _MOST_SCORES = 2**28
@@ -26,7 +26,11 @@ _MOST_KEYS_STORED = 512
 
 
 def _weights(
-    options: Options, products: Array, bias: Array | None, allowed: Array, draws: Draws | None
+    options: Options,
+    products: Array,
+    bias: Array | None,
+    allowed: Array,
+    draws: AttentionDropout | None,
 ) -> Array:
     scores = capped(widened(products) * options.scale, options.cap)
     scores = scores if bias is None else scores + bias.astype(scores.dtype)
@@ -40,7 +44,7 @@ def _weights(
     return weights.astype(products.dtype)
 
 
-_NARROW_WEIGHTS = recomputing("attention's weights", _weights)
+_HALF_WEIGHTS = recomputing("attention's weights", _weights)
 
 
 def _attend(options: Options, x: Operands) -> Array:
@@ -57,7 +61,7 @@ def _attend(options: Options, x: Operands) -> Array:
     bias = None if x.bias is None else with_hidden_keys(x.bias, 3)
     allowed = with_hidden_keys(allowed_pairs(options, x), 3)
     products = (by_group(q, k) @ k.mT).reshape(*rows, -1)
-    weights = _NARROW_WEIGHTS(options, products, bias, allowed, x.dropout)
+    weights = _HALF_WEIGHTS(options, products, bias, allowed, x.dropout)
     return (by_group(weights, v) @ v).reshape(*rows, -1)
 
 
