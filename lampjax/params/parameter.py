@@ -1,4 +1,4 @@
-"""Declarations: what a weight is and how it starts. Its trained value lives in a Registry."""
+"""Declarations, which say what a weight is and how it starts. Its value lives in a Registry."""
 
 import functools
 import hashlib
@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
 
 from lampjax import ops
 from lampjax.core.convert import (
@@ -25,6 +25,7 @@ from lampjax.core.convert import (
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import Shape, as_shape
 from lampjax.core.storage import TensorLike, unwrap
+from lampjax.core.types import KeyArray, NumpyArray
 from lampjax.params.functions import comparable, portable
 from lampjax.params.init import Initializer, InitMethod, constant, uniform, zeros
 from lampjax.params.quick_init import quick_draw
@@ -35,19 +36,39 @@ _SMALL_UNIFORM = uniform(-0.05, 0.05)
 
 
 class Parameter:
-    """Declares a weight, by `shape` and `init` method or by its starting `value`.
+    """Declares a weight of a Module: its shape, and how it starts.
 
-    Without a `dtype` it takes the one given to `model.init`. If there is none either, a value keeps
-    its 64 bits in x64 mode, and all else is float32. A complex start stays complex.
+    A Parameter is immutable and holds no trained value. Assign it in a Module's `__init__`, and
+    read its value in `__call__` as `params[self.weight]`.
 
-    >>> lj.Parameter((3, 2), init=lj.init.he_normal())
-    Parameter((3, 2), init=he_normal())
+    Args:
+        shape: The weight's shape. It may be left out if there is a `value`.
+        init: The init method: one from `lj.init`, or any function of `(key, shape, dtype)`. The
+            default is uniform on `[-0.05, 0.05)`.
+        value: The starting value itself, in place of `init`. It may be traced.
+        trainable: If False, the entry starts out frozen. See
+            [`Registry.freeze`][lj.Registry.freeze].
+        dtype: The weight's dtype. None is the dtype given to `model.init`, or else float32. In that
+            last case a float64 `value` stays float64 in x64 mode. A complex start stays complex,
+            and a `value` of integers that is not trainable keeps its dtype.
+
+    Attributes:
+        name: The full dotted name in its model, or None until a Module holds the Parameter.
+
+    Raises:
+        TypeError: If there is neither a shape nor a value, or a trainable weight has an integer
+            dtype.
+        ShapeError: If `value` does not have the given `shape`.
+
+    Examples:
+        >>> lj.Parameter((3, 2), init=lj.init.he_normal())
+        Parameter((3, 2), init=he_normal())
     """
 
     kind: ClassVar[str] = "parameter"
     shape: Shape
     init: InitMethod
-    value: npt.NDArray[Any] | None
+    value: NumpyArray | None
     trainable: bool
     dtype: np.dtype[Any] | None
     #: The full dotted name, once a Module has taken this declaration.
@@ -56,11 +77,11 @@ class Parameter:
     layout: str | None = None
     #: Leading axes that the stored value has beyond `shape`, one for each enclosing `nn.Repeat`.
     stack: Shape = ()
-    #: See `Entry.scale`.
+    #: A factor that the model applies to the value, such as a LoRA's alpha / rank.
     scale: float | None = None
     #: A row that starts at zero whatever the init method, as an Embedding's padding row does.
     zero_row: int | None = None
-    #: Shared by all copies of one declaration, which are therefore one entry.
+    #: Shared by all copies of one declaration. Parameters with the same token are tied.
     token: object
 
     def __init__(
@@ -70,7 +91,7 @@ class Parameter:
         init: InitMethod = _SMALL_UNIFORM,
         value: TensorLike | None = None,
         trainable: bool = True,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         what = type(self).__name__
         dtype = None if dtype is None else as_dtype(dtype)
@@ -104,7 +125,14 @@ class Parameter:
         )
 
     def changed(self, **fields: Any) -> Self:
-        """A copy with other fields that is still the same entry."""
+        """Copies the declaration with some attributes changed. Only lampjax itself calls this.
+
+        Args:
+            **fields: The new values of attributes, such as `name`.
+
+        Returns:
+            A copy that is tied to this declaration: in one model, the two share one entry.
+        """
         new = object.__new__(type(self))
         vars(new).update(vars(self), **fields)
         return new
@@ -117,9 +145,19 @@ class Parameter:
 
     @property
     def stored_shape(self) -> Shape:
+        """The shape in a Registry: one axis for each enclosing `nn.Repeat`, and then `shape`."""
         return self.stack + self.shape
 
     def entry(self, name: str, dtype: str) -> Entry:
+        """Describes the Registry entry for this declaration. Only lampjax itself calls this.
+
+        Args:
+            name: The entry's full name.
+            dtype: The name of its value's dtype.
+
+        Returns:
+            The entry's name, shape, dtype, kind, frozen flag and scale.
+        """
         frozen = not self.trainable and self.kind != "buffer"
         return Entry(name, self.stored_shape, dtype, self.kind, frozen, self.scale)
 
@@ -142,9 +180,24 @@ class Parameter:
         return f"{type(self).__name__}({self.stored_shape}, {start}{frozen}{dtype})"
 
     def draw(
-        self, key: jax.Array, name: str, dtype: Any, sharding: NamedSharding | None = None
+        self,
+        key: KeyArray,
+        name: str,
+        dtype: DTypeLike | None,
+        sharding: NamedSharding | None = None,
     ) -> jax.Array:
-        """A starting value. It depends on `key` and `name` alone, not on the other parameters."""
+        """Makes a starting value. Only lampjax itself calls this; use `model.init`.
+
+        Args:
+            key: The random key of the whole model.
+            name: The entry's full name, which is folded into the key. So the value does not depend
+                on the model's other Parameters.
+            dtype: The dtype to use if the declaration has none. None is as for `model.init`.
+            sharding: How to split the value over devices. None puts it on one device.
+
+        Returns:
+            An array of shape `stored_shape`.
+        """
         dtype = dtype if self.dtype is None else self.dtype
         if dtype is None:
             is_wide = self.value is not None and self.value.dtype == np.float64
@@ -156,14 +209,16 @@ class Parameter:
             return jax.make_array_from_callback(
                 whole.shape, sharding, lambda part: whole[part].astype(dtype)
             )
-        words = np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4")
-        place = key, words, self.init, self.stack, self.shape, np.dtype(dtype)
-        if sharding is None and (drawn := quick_draw(*place)) is not None:
+        name_hash = np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4")
+        arguments = key, name_hash, self.init, self.stack, self.shape, np.dtype(dtype)
+        if sharding is None and (drawn := quick_draw(*arguments)) is not None:
             if self.zero_row is not None:
                 drawn[(slice(None),) * len(self.stack) + (self.zero_row,)] = 0
             return jax.device_put(drawn, key.sharding if key.committed else None)
         try:
-            given = (*place, self.zero_row)
+            given = (*arguments, self.zero_row)
+            # Compile lampjax's methods unless their arguments are traced. Compile any other method
+            # only to make its result directly in shards.
             if self.init.is_static if isinstance(self.init, Initializer) else sharding is not None:
                 return _compiled_draw(sharding)(*given)
             return _draw(*given) if sharding is None else jax.device_put(_draw(*given), sharding)
@@ -173,7 +228,23 @@ class Parameter:
 
 
 class Buffer(Parameter):
-    """Declares state that layers write with `params.update` and that no optimizer trains."""
+    """Declares state that a layer writes and no optimizer trains, such as a running mean.
+
+    Read it as `params[self.buffer]`, which gives a Constant. Write it in a pass with
+    [`params.update`][lj.Scope.update].
+
+    Args:
+        shape: The Buffer's shape. It may be left out if there is a `value`.
+        init: The init method. The default is zeros.
+        value: The starting value itself, in place of `init`. Integers and booleans keep their
+            dtype.
+        dtype: The Buffer's dtype, which may be an integer. None is as for a
+            [`Parameter`][lj.Parameter].
+
+    Examples:
+        >>> lj.Buffer(value=0)
+        Buffer((), value=..., dtype=int32)
+    """
 
     kind = "buffer"
 
@@ -183,31 +254,46 @@ class Buffer(Parameter):
         *,
         init: InitMethod = zeros,
         value: TensorLike | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(shape, init=init, value=value, trainable=False, dtype=dtype)
 
 
 class LookupParameter(Parameter):
-    """Declares a table that the Trainer updates only in the rows that `params.rows` read."""
+    """Declares a sparse table, of which the Trainer updates only the rows that a step reads.
+
+    Read it with [`params.rows(table, ids)`][lj.Scope.rows]. In a training step of the Trainer,
+    reading the whole table raises a `ValueError`. `nn.Embedding(..., sparse=True)` declares its
+    table in this way.
+
+    Args:
+        shape: The table's shape, `(rows, ...)`. It may be left out if there is a `value`.
+        init: The init method. The default is uniform on `[-0.05, 0.05)`.
+        value: The starting value itself, in place of `init`.
+        trainable: If False, the table starts out frozen.
+        dtype: The table's dtype. None is as for a [`Parameter`][lj.Parameter].
+    """
 
     kind = "lookup"
 
 
 class DerivedWeight:
-    """The base of what stands in a Parameter's place, and is computed from several entries."""
+    """The base class of a weight that is computed from several entries, as a quantized matrix is.
+
+    It takes a Parameter's place in a layer, which reads it in the same way.
+    """
 
     def read(self, params: Any) -> Variable:
-        """What `params[weight]` gives."""
+        """Computes the value of `params[weight]`."""
         raise NotImplementedError
 
     def read_rows(self, params: Any, ids: TensorLike) -> Variable:
-        """What `params.rows(weight, ids)` gives."""
+        """Computes the value of `params.rows(weight, ids)`."""
         return ops.lookup(self.read(params), ids)
 
 
-def fingerprint(array: npt.NDArray[Any]) -> tuple[Any, ...]:
-    """Equal for arrays of the same dtype, shape and bits."""
+def fingerprint(array: NumpyArray) -> tuple[Any, ...]:
+    """A hashable key that is equal for arrays with the same dtype, shape and bits."""
     return str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).digest()
 
 
@@ -216,7 +302,9 @@ def _starting_value(value: TensorLike, dtype: np.dtype[Any] | None) -> Any:
         return unwrap(value)
     start = np.array(to_numpy(value))
     if dtype is None:
-        narrow(start)  # Only the check: `model.init` may yet ask for float64.
+        # Only check that it can be narrowed. Keep all its bits, since `model.init` may ask for
+        # float64.
+        narrow(start)
     start.flags.writeable = False
     return start
 
@@ -226,17 +314,17 @@ def _method_name(init: InitMethod) -> str:
 
 
 def _draw(
-    key: jax.Array,
-    words: Any,
+    key: KeyArray,
+    name_hash: NumpyArray,
     init: InitMethod,
     stack: Shape,
     shape: Shape,
     dtype: Any,
     zero_row: int | None,
 ) -> jax.Array:
-    key = jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1])
+    key = jax.random.fold_in(jax.random.fold_in(key, name_hash[0]), name_hash[1])
 
-    def one(key: jax.Array) -> jax.Array:
+    def one(key: KeyArray) -> jax.Array:
         value = unwrap(init(key, shape, dtype))
         is_complex = jnp.iscomplexobj(value if hasattr(value, "dtype") else to_operand(value))
         value = to_array(value, jnp.promote_types(dtype, "complex64") if is_complex else dtype)
