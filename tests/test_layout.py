@@ -1,6 +1,7 @@
 """The package's imports run one way, and `import lampjax` stays light."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -55,9 +56,16 @@ def test_only_ops_reach_the_kernels():
 
 
 def test_no_private_module_of_a_dependency_is_imported():
-    """But for one that has no public form, and that is checked and has a fallback."""
-    private = [(path.as_posix(), name[-1]) for path, name in all_imports() if "_src" in name]
-    assert private == [("kernels/cuda/packed_attention.py", "fused_attention_stablehlo")]
+    """But for two that have no public form. lampjax works without either."""
+    private = {
+        (path.as_posix(), ".".join(name))
+        for path, name in all_imports()
+        if name[0] != "lampjax" and any(re.match("_[^_]", part) for part in name)
+    }
+    assert private == {
+        ("kernels/cuda/packed_attention.py", "jax._src.cudnn.fused_attention_stablehlo"),
+        ("variable/jax_interop.py", "einops._backends.JaxBackend"),
+    }
 
 
 def test_heavy_dependencies_load_only_when_used():

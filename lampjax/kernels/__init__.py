@@ -125,7 +125,7 @@ convolve_transposed = Kernel(
 )
 cross_entropies = Kernel(cross_entropy.cross_entropies, HALF_LOGITS, NATIVE_CROSS_ENTROPY, AS_ROWS)
 einsum = Kernel(products.einsum, NATIVE_EINSUM)
-elementwise_losses = Kernel(losses.elementwise_losses, NATIVE_LOSSES)
+entry_losses = Kernel(losses.entry_losses, NATIVE_LOSSES)
 gated = Kernel(gating.gated, GATE_FROM_INPUTS, NATIVE_GATE, RECOMPUTED_GATE)
 grouped_product = Kernel(experts.grouped_product, NATIVE_GROUPS, GROUPS_IN_BLOCKS)
 integer_product = Kernel(

@@ -16,6 +16,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from lampjax.core.types import PyTree
+
 
 # With `jit`, a kernel is traced and differentiated once for all the layers that call it.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -23,12 +25,12 @@ def with_backward(
     forward: Callable[..., tuple[Any, Any]],
     backward: Callable[..., Any],
     options: Hashable,
-    arrays: tuple[Any, ...],
-) -> Any:
+    arrays: tuple[PyTree, ...],
+) -> PyTree:
     """Runs `forward`, and takes its gradients from `backward`. See `Entry` for their signatures."""
 
     @jax.custom_jvp
-    def result_of(arrays: tuple[Any, ...]) -> Any:
+    def result_of(arrays: tuple[PyTree, ...]) -> PyTree:
         return forward(options, *arrays)[0]
 
     def rule(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from jax.sharding import auto_axes
 
 from lampjax.core import context
 from lampjax.core.sharding import meshes_of
+from lampjax.core.types import PyTree
 from lampjax.kernels import opaque, trial
 from lampjax.kernels.entry import Entry, OpaqueEntry
 
@@ -25,7 +26,7 @@ class Kernel:
         #: Each platform uses the first implementation that applies, or else the reference.
         self.entries = entries
 
-    def __call__(self, options: Hashable, *arrays: Any) -> Any:
+    def __call__(self, options: Hashable, *arrays: PyTree) -> PyTree:
         # An option such as eps may be traced, and only the reference accepts that.
         if not _suits_entries(arrays) or any(
             isinstance(x, jax.Array) for x in jax.tree.leaves(options)
@@ -39,7 +40,7 @@ class Kernel:
             run = auto_axes(run, out_sharding=jax.tree.map(lambda y: y.sharding, results))
         return run(*_varying_alike(arrays))
 
-    def _by_platform(self, options: Hashable, *arrays: Any) -> Any:
+    def _by_platform(self, options: Hashable, *arrays: PyTree) -> PyTree:
         """Runs the call. If the platform is not known yet, JAX picks the branch when it lowers."""
         if context.current().gpu is not None:
             return self._form("cuda", options, arrays)(options, *arrays)
@@ -60,7 +61,7 @@ class Kernel:
         )
 
     def _form(
-        self, platform: str | None, options: Hashable, arrays: tuple[Any, ...], first: int = 0
+        self, platform: str | None, options: Hashable, arrays: tuple[PyTree, ...], first: int = 0
     ) -> Callable[..., Any]:
         """The function that computes this call on `platform`.
 
@@ -79,7 +80,7 @@ class Kernel:
         return self.reference
 
 
-def _suits_entries(arrays: Any) -> bool:
+def _suits_entries(arrays: PyTree) -> bool:
     """Whether an implementation may be used at all, rather than the reference.
 
     Implementations need concrete, non-empty shapes and real numbers, and exports use none.
@@ -92,7 +93,7 @@ def _suits_entries(arrays: Any) -> bool:
     )
 
 
-def _varying_alike(arrays: Any) -> Any:
+def _varying_alike(arrays: PyTree) -> PyTree:
     """Inside `shard_map`, marks every array as varying over each mesh axis that any array does.
 
     Otherwise the type of a loop's carry could change between iterations, which JAX refuses.

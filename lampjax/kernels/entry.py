@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from lampjax.core.types import PyTree
 from lampjax.kernels.backward import with_backward
 
 
@@ -28,7 +29,7 @@ class Entry:
     #: Whether the hardware and the libraries that it needs are present.
     available: Callable[[], bool] = _always
 
-    def __call__(self, options: Hashable, *arrays: Any) -> Any:
+    def __call__(self, options: Hashable, *arrays: PyTree) -> PyTree:
         if self.backward is None:
             return self.forward(options, *arrays)
         return with_backward(self.forward, self.backward, options, arrays)

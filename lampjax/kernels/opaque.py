@@ -24,20 +24,23 @@ from lampjax.core import context
 from lampjax.core.convert import is_float
 from lampjax.core.sharding import mesh_of, meshes_of
 from lampjax.core.tracing.visitor import replay
+from lampjax.core.types import PyTree
 from lampjax.kernels.backward import jvp_of_some, of_some, with_backward
 from lampjax.kernels.entry import OpaqueEntry
 
 
-def can_split(arrays: Any) -> bool:
+def can_split(arrays: PyTree) -> bool:
     """False inside the caller's own `shard_map`, whose types an opaque call would ignore."""
     return not any(mesh.manual_axes for mesh in meshes_of(arrays))
 
 
-def call(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:
+def call(
+    entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: PyTree
+) -> PyTree:
     """`entry(options, *arrays)`, where `plain` computes the same in plain JAX."""
     passes = functools.partial(_forward, entry, plain), functools.partial(_backward, entry, plain)
 
-    def run(*arrays: Any) -> Any:
+    def run(*arrays: PyTree) -> PyTree:
         return with_backward(*passes, options, arrays)
 
     mesh = mesh_of(arrays)
@@ -55,7 +58,7 @@ def call(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arra
     return jax.shard_map(run, mesh=mesh, check_vma=False, **layouts)(*arrays)
 
 
-def _batch_and_head_axes(mesh: AbstractMesh, arrays: Any) -> list[tuple[str, ...]]:
+def _batch_and_head_axes(mesh: AbstractMesh, arrays: PyTree) -> list[tuple[str, ...]]:
     """The names of the mesh axes that split the batch, and of the mesh axes that split the heads.
 
     A model-parallel axis tries the heads first, and any other axis the batch. If an axis's size
@@ -71,7 +74,9 @@ def _batch_and_head_axes(mesh: AbstractMesh, arrays: Any) -> list[tuple[str, ...
     return chosen
 
 
-def _forward(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:
+def _forward(
+    entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: PyTree
+) -> PyTree:
     forms = functools.partial(entry.forward, options), functools.partial(plain, options)
     return _either(*forms, arrays, entry.maps_in_a_loop)
 
@@ -79,18 +84,18 @@ def _forward(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *
 def _backward(
     entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *operands: Any
 ) -> Any:
-    def fast(arrays: Any, saved: Any, cotangent: Any) -> Any:
+    def fast(arrays: PyTree, saved: PyTree, cotangent: PyTree) -> PyTree:
         assert entry.backward is not None
         return _where_floats(arrays, entry.backward(options, arrays, saved, cotangent))
 
-    def fallback(arrays: Any, saved: Any, cotangent: Any) -> Any:
+    def fallback(arrays: PyTree, saved: PyTree, cotangent: PyTree) -> PyTree:
         pullback = jax.vjp(functools.partial(plain, options), *arrays)[1]
         return _where_floats(arrays, pullback(cotangent))
 
     return _either(fast, fallback, operands, entry.maps_in_a_loop)
 
 
-def _where_floats(arrays: Any, gradients: Any) -> Any:
+def _where_floats(arrays: PyTree, gradients: PyTree) -> PyTree:
     return jax.tree.map(lambda x, g: g if is_float(x.dtype) else None, arrays, gradients)
 
 
@@ -120,7 +125,7 @@ def _run(*operands: Array, fast: core.ClosedJaxpr, **_: object) -> list[Array]:
     return replay(fast, operands)
 
 
-def _lower(ctx: Any, *operands: Any, **forms: Any) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, **forms: Any) -> Any:
     exporting = ctx.module_context.lowering_parameters.for_export
     form = forms["plain"] if exporting else functools.partial(_run, **forms)
     return mlir.lower_fun(form)(ctx, *operands)

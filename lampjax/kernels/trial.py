@@ -13,11 +13,12 @@ import numpy as np
 from lampjax.core import context
 from lampjax.core.convert import is_float, widened
 from lampjax.core.tuning import TunedJit
+from lampjax.core.types import PyTree
 from lampjax.kernels.entry import OpaqueEntry
 
 
 def passes(
-    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, arrays: tuple[Any, ...]
+    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, arrays: tuple[PyTree, ...]
 ) -> bool:
     """Whether the implementation is correct on a small call like this one. If not, warns once."""
     gpu = context.current().gpu
@@ -28,7 +29,7 @@ def passes(
 
 @functools.cache
 def _passes(
-    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[Any, ...]
+    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[PyTree, ...]
 ) -> bool:
     # A new thread escapes the caller's trace, mesh and settings, which are thread-local.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
@@ -45,7 +46,7 @@ def _passes(
 
 
 def _compare(
-    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[Any, ...]
+    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[PyTree, ...]
 ) -> None:
     rng = np.random.default_rng(0)
 
@@ -77,14 +78,14 @@ def _compare(
             )
 
 
-def _measured(form: Callable[..., Any], options: Hashable, calls: tuple[Any, ...]) -> list[Any]:
+def _measured(form: Callable[..., Any], options: Hashable, calls: tuple[PyTree, ...]) -> list[Any]:
     """Each call's result, and the gradients of the floats for a fixed cotangent."""
 
     def pattern(y: jax.Array) -> jax.Array:
         return (jnp.arange(y.size) % 7 - 3).reshape(y.shape).astype(y.dtype)
 
     @TunedJit
-    def run(calls: Any) -> list[jax.Array]:
+    def run(calls: PyTree) -> list[jax.Array]:
         result, pullback = jax.vjp(lambda calls: [form(options, *x) for x in calls], calls)
         found = jax.tree.leaves((result, pullback(jax.tree.map(pattern, result))))
         return [x for x in found if is_float(x.dtype)]

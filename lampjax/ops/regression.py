@@ -12,7 +12,7 @@ from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import check_shape
-from lampjax.kernels import elementwise_losses
+from lampjax.kernels import entry_losses
 from lampjax.kernels.reference.losses import ElementwiseLoss
 from lampjax.kernels.reference.products import promoted
 from lampjax.ops.checks import as_logits, check_range, check_reduction, is_probability, require
@@ -92,7 +92,7 @@ def mse_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
         >>> lj.mse_loss([[1.0], [4.0]], [1.0, 2.0]).item()
         2.0
     """
-    return reduced(elementwise_losses(SQUARED, x, paired(x, target)), reduction)
+    return reduced(entry_losses(SQUARED, x, paired(x, target)), reduction)
 
 
 @op(widen="later")
@@ -115,7 +115,7 @@ def l1_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
         >>> lj.l1_loss([1.0, 4.0], [1.0, 2.0]).item()
         1.0
     """
-    return reduced(elementwise_losses(ABSOLUTE, x, paired(x, target)), reduction)
+    return reduced(entry_losses(ABSOLUTE, x, paired(x, target)), reduction)
 
 
 @op(widen="later")
@@ -145,7 +145,7 @@ def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: flo
     """
     target, beta = paired(x, target), check_range("beta", beta, 0)
     if not isinstance(beta, Array) and beta == 1:
-        return reduced(elementwise_losses(SMOOTH, x, target), reduction)
+        return reduced(entry_losses(SMOOTH, x, target), reduction)
     difference = widened(x) - widened(target)
     corner = beta + (beta == 0)
     smooth = huber(difference, corner) / corner
@@ -184,7 +184,7 @@ def binary_cross_entropy_with_logits_loss(
     name = "binary_cross_entropy_with_logits_loss"
     x, target = as_logits(x, name), paired(x, target)
     if pos_weights is None:
-        losses = elementwise_losses(BINARY, *promoted(x, target))
+        losses = entry_losses(BINARY, *promoted(x, target))
     else:
         if pos_weights.ndim:
             check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")

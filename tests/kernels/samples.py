@@ -204,7 +204,7 @@ def einsum(rng):
     return f"...{x},...{y} -> ...{z}", tuple(x / x.dtype.type(4) for x in arrays)
 
 
-def elementwise_losses(rng):
+def entry_losses(rng):
     shape, dtype = _small_or_large(rng), any_float(rng)
     comparison = one_of(
         rng, *(getattr(regression, x) for x in ("SQUARED", "ABSOLUTE", "SMOOTH", "BINARY"))

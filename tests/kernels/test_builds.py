@@ -187,9 +187,9 @@ def cross_entropies(rng):
     )
 
 
-def elementwise_losses(rng):
+def entry_losses(rng):
     x = in_rows(rng)
-    return samples.elementwise_losses(rng)[0], (x, rng.random(x.shape).astype(x.dtype))
+    return samples.entry_losses(rng)[0], (x, rng.random(x.shape).astype(x.dtype))
 
 
 def gated(rng):
@@ -318,7 +318,7 @@ CASES = {
     activate: ("activate", "native activation"),
     affine: ("affine", "native bfloat16 layer"),
     cross_entropies: ("cross_entropies", "native cross-entropy"),
-    elementwise_losses: ("elementwise_losses", "native losses"),
+    entry_losses: ("entry_losses", "native losses"),
     few_outputs: ("product", "native product with few outputs"),
     gated: ("gated", "native gate"),
     matmul: ("matmul", "native bfloat16 matmul"),

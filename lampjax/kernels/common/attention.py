@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
+from lampjax.core.types import PyTree
 from lampjax.kernels.common.tiling import Box, Strip, Tiling, tiling_of
 from lampjax.kernels.cpu.products import inner_over_rows
 from lampjax.kernels.entry import Entry
@@ -142,14 +143,14 @@ class TiledAttention:
         split = [tiling.split(widened(a) if self.widens else a) for a in arrays]
         return jnp.arange(len(split[0])), *split
 
-    def _forward(self, options: Options, x: Operands) -> tuple[Array, Any]:
+    def _forward(self, options: Options, x: Operands) -> tuple[Array, PyTree]:
         tiling = tiling_of(options, x, self.scores)
 
         def of_block(arrays: tuple[Array, ...]) -> tuple[Array, list[Any]]:
             block, q, k, v = arrays
             v, nan_terms = split_values(v, may_hide_nan(options, x))
 
-            def of_tile(tile: _Tile) -> tuple[Array, Any]:
+            def of_tile(tile: _Tile) -> tuple[Array, PyTree]:
                 nans = None if nan_terms is None else tile.keys.of(nan_terms.mT).mT
                 queries, keys = tile.rows.of(q), tile.keys.of(k)
                 scores = scores_of(queries, keys, options, nans, tile.bias, tile.allowed)
@@ -170,7 +171,7 @@ class TiledAttention:
         return x.k.shape[2] <= self.kept_keys and tiling.key_ranges is None
 
     def _backward(
-        self, options: Options, arrays: tuple[Operands], saved: Any, cotangent: Array
+        self, options: Options, arrays: tuple[Operands], saved: PyTree, cotangent: Array
     ) -> tuple[Operands]:
         (x,), (output, kept) = arrays, saved
         tiling = tiling_of(options, x, self.scores)
@@ -180,7 +181,7 @@ class TiledAttention:
             blocks, draws = lax.optimization_barrier((blocks, x.dropout))
             x = x._replace(dropout=draws)
 
-        def of_block(of_bias: Array | None, arrays: Any) -> tuple[Array | None, Any]:
+        def of_block(of_bias: Array | None, arrays: PyTree) -> tuple[Array | None, Any]:
             block, q, k, v, cotangent, output, kept = arrays
             expected = (widened(output) * cotangent).sum(-1, keepdims=True)
 
@@ -189,7 +190,7 @@ class TiledAttention:
                 add = functools.partial(of_tile, sums, saved)
                 return _on_tile(add, options, x, tiling, strip, block, row)
 
-            def of_tile(sums: Any, saved: Any, tile: _Tile) -> tuple[Any, Array]:
+            def of_tile(sums: Any, saved: PyTree, tile: _Tile) -> tuple[Any, Array]:
                 (of_k, of_v, of_bias), (terms, total) = sums, saved
                 queries, keys = tile.rows.of(q), tile.keys.of(k)
                 if not keeps:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
+from lampjax.core.types import PyTree
 from lampjax.kernels.common.experts import GROUPS_IN_BLOCKS
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.integers import IntegerMatrix
@@ -20,10 +21,10 @@ Product: TypeAlias = Callable[[bool, Array, IntegerMatrix, Array | None], Array]
 def passes_of(multiply: Product) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Both passes, from `multiply`. Each reads the integers, so nothing is saved."""
 
-    def forward(transposed: bool, *arrays: Any) -> tuple[Array, None]:
+    def forward(transposed: bool, *arrays: PyTree) -> tuple[Array, None]:
         return multiply(transposed, *arrays), None
 
-    def backward(transposed: bool, arrays: tuple[Any, ...], saved: None, g: Array) -> Any:
+    def backward(transposed: bool, arrays: tuple[PyTree, ...], saved: None, g: Array) -> PyTree:
         rows, weight, sizes = arrays
 
         def of_scales(scale: Array, row_scale: Array | None) -> Array:
@@ -71,7 +72,7 @@ def _widened_product(
     return GROUPS_IN_BLOCKS(None, rows, floats.mT if transposed else floats, sizes)
 
 
-def _widened_late(transposed: bool, *arrays: Any) -> Array:
+def _widened_late(transposed: bool, *arrays: PyTree) -> Array:
     """Converts the weight to floats behind a barrier, which delays that until the rows exist.
 
     Otherwise XLA may convert every layer's weight at the start, save the floats for the backward

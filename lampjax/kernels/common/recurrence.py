@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.types import PyTree
 from lampjax.kernels.cpu.products import inner_over_rows
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.cells import State
@@ -16,15 +17,15 @@ from lampjax.kernels.reference.recurrence import Direction, steps, where_active
 
 def backward_steps(
     direction: Direction,
-    arrays: tuple[Any, ...],
-    kept: Any,
+    arrays: tuple[PyTree, ...],
+    kept: PyTree,
     cotangents: tuple[Array, State],
     unrolled: int = 1,
-) -> Any:
+) -> PyTree:
     (_, _, weight, biases, active), (states, saved) = arrays, kept
     transposed = weight.T
 
-    def step(later: State, now: Any) -> tuple[State, Any]:
+    def step(later: State, now: Any) -> tuple[State, PyTree]:
         output, state, saved, active = now
         later = (later[0] + output, *later[1:])
         used = where_active(active, later, tuple(map(jnp.zeros_like, later)))

@@ -21,6 +21,7 @@ from jax.interpreters import ad, batching, mlir
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
+from lampjax.core.types import PyTree
 from lampjax.kernels.cpu import correlation
 from lampjax.kernels.cpu.correlation import OPERANDS, Geometry
 from lampjax.kernels.entry import Entry
@@ -95,7 +96,7 @@ def _compute(
     return add_bias(result, bias).astype(a.dtype)
 
 
-def _lower(ctx: Any, *operands: Any, role: str, geometry: Geometry) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, role: str, geometry: Geometry) -> Any:
     if ctx.module_context.lowering_parameters.for_export:  # An export cannot call our C++.
         geometry = geometry._replace(is_native=False)
     return mlir.lower_fun(_compute, multiple_results=False)(
@@ -119,7 +120,7 @@ def _result_type(a: Any, b: Any, *_: Any, role: str, geometry: Geometry) -> Any:
 
 
 def _transpose(
-    cotangent: Any, a: Any, b: Any, *bias: Any, role: str, geometry: Geometry
+    cotangent: PyTree, a: Any, b: Any, *bias: Any, role: str, geometry: Geometry
 ) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None] * (2 + len(bias))

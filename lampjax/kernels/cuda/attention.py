@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from lampjax.core.devices import target_gpu
+from lampjax.core.types import PyTree
 from lampjax.kernels.cuda.masking import is_aligned, zeroing_padding
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.reference.attention import Operands, Options, allowed_pairs
@@ -136,14 +137,14 @@ def cudnn_entry(
 ) -> OpaqueEntry:
     """Makes an implementation of `form`, which calls cuDNN through JAX and uses JAX's gradient."""
 
-    def forward(options: Options, x: Operands) -> tuple[Array, Any]:
+    def forward(options: Options, x: Operands) -> tuple[Array, PyTree]:
         def of_floats(q: Array, k: Array, v: Array) -> Array:
             return form(options, x._replace(q=q, k=k, v=v))
 
         y, pullback = jax.vjp(of_floats, *x[:3])
         return y, jax.tree.map(lambda a: a if a.size else _Empty(a.shape, a.dtype), pullback)
 
-    def backward(options: Options, arrays: tuple[Operands], pullback: Any, g: Array) -> Any:
+    def backward(options: Options, arrays: tuple[Operands], pullback: PyTree, g: Array) -> PyTree:
         q, k, v = jax.tree.map(_restored, pullback, is_leaf=lambda a: isinstance(a, _Empty))(g)
         return (arrays[0]._replace(q=q, k=k, v=v),)
 

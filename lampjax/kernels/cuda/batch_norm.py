@@ -4,12 +4,12 @@ XLA fuses a following ReLU or residual addition into those passes over memory.
 """
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
+from lampjax.core.types import PyTree
 from lampjax.kernels.common.batch_norm import moments_backward, over, rescale_backward
 from lampjax.kernels.cuda.helpers import gpu_entry, in_half_precision, rounded
 from lampjax.kernels.reference.batch_norm import rescale
@@ -27,7 +27,7 @@ def _moments(_: None, x: Array) -> tuple[Array, Array]:
     return jnp.stack([first + shift, variance]), first + shift
 
 
-def _rescale(eps: float, *arrays: Any) -> tuple[Array, None]:
+def _rescale(eps: float, *arrays: PyTree) -> tuple[Array, None]:
     return rounded(rescale(eps, *arrays)), None
 
 

@@ -10,6 +10,7 @@ from jax import lax
 
 from lampjax.core.convert import is_half
 from lampjax.core.devices import target_gpu
+from lampjax.core.types import PyTree
 from lampjax.kernels.entry import Entry
 
 #: Makes an implementation that is traced only if the program may run on a GPU.
@@ -20,7 +21,7 @@ def in_half_precision(_: Hashable, x: jax.Array, *others: Any) -> bool:
     return is_half(x.dtype)
 
 
-def rounded(tree: Any) -> Any:
+def rounded(tree: PyTree) -> PyTree:
     """Returns the same values, but forces XLA to round those in half precision.
 
     XLA may otherwise skip the conversion, and store the array in float32.
@@ -40,10 +41,10 @@ def recomputing(name: str, form: Callable[..., jax.Array], **fields: Any) -> Ent
     XLA would otherwise save the float32 values inside `form`, at twice the bytes of its inputs.
     """
 
-    def forward(options: Hashable, *arrays: Any) -> tuple[jax.Array, None]:
+    def forward(options: Hashable, *arrays: PyTree) -> tuple[jax.Array, None]:
         return form(options, *arrays), None
 
-    def backward(options: Hashable, arrays: tuple[Any, ...], _: None, g: jax.Array) -> Any:
+    def backward(options: Hashable, arrays: tuple[PyTree, ...], _: None, g: jax.Array) -> PyTree:
         # Behind the barrier, XLA cannot tell that the forward pass computed the same values.
         arrays, g = lax.optimization_barrier((arrays, g))
         return rounded(jax.vjp(functools.partial(form, options), *arrays)[1](g))

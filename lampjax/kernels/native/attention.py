@@ -8,6 +8,7 @@ from jax import Array
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
+from lampjax.core.types import PyTree
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.attention import (
@@ -70,14 +71,16 @@ def _arguments(options: Options, x: Operands) -> tuple[list[Any], list[int]]:
     return operands, [options.causal, options.window or 0, may_hide_nan(options, x)]
 
 
-def _forward(options: Options, x: Operands) -> tuple[Array, Any]:
+def _forward(options: Options, x: Operands) -> tuple[Array, PyTree]:
     (batch, heads, queries, _), (operands, settings) = x.q.shape, _arguments(options, x)
     shapes = [(batch, queries, heads, x.v.shape[3]), *[(batch, heads, queries)] * 2]
     saved = library.call("attend", operands, shapes, settings)
     return saved[0].swapaxes(1, 2).astype(x.q.dtype), saved
 
 
-def _backward(options: Options, arrays: tuple[Operands], saved: Any, g: Array) -> tuple[Operands]:
+def _backward(
+    options: Options, arrays: tuple[Operands], saved: PyTree, g: Array
+) -> tuple[Operands]:
     (x,), (operands, settings) = arrays, _arguments(options, *arrays)
     scores = None if x.bias is None else (*x.q.shape[:3], x.k.shape[2])
     shapes = [*(a.shape for a in operands[:3]), scores]

@@ -3,7 +3,7 @@
 XLA's loops use short vectors, round to bfloat16 slowly, and are slow over a short last axis.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ def _entry(
     `number(options)` is the index of the function to apply, among those that the kernel knows.
     """
 
-    def supports(options: Any, x: Array, *others: Array) -> bool:
+    def supports(options: Hashable, x: Array, *others: Array) -> bool:
         return (
             x.size >= 2**15  # A small call is better fused with its neighbours by XLA.
             and x.dtype in (jnp.float32, jnp.bfloat16)
@@ -44,7 +44,7 @@ def _entry(
             and mesh_of((x, others)) is None
         )
 
-    def run(options: Any, arrays: tuple[Array, ...], g: Array | None) -> Sequence[Array]:
+    def run(options: Hashable, arrays: tuple[Array, ...], g: Array | None) -> Sequence[Array]:
         x = arrays[0]
         result = x.shape if kernel == "compare" else library.like(x)
         results = [result] if g is None else [library.like(x)] * len(arrays)

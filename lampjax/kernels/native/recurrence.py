@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.sharding import mesh_of
+from lampjax.core.types import PyTree
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.native.product import multiply
@@ -53,8 +54,8 @@ def _forward(
 
 
 def _backward(
-    direction: Direction, arrays: tuple[Any, ...], saved: Any, cotangents: tuple[Array, State]
-) -> Any:
+    direction: Direction, arrays: tuple[PyTree, ...], saved: PyTree, cotangents: tuple[Array, State]
+) -> PyTree:
     (projected, start, weight, biases, active), reverse = arrays, direction.reverse
     is_lstm = len(start) == 2
     operands = [*saved, _factor(direction, weight), active, cotangents[0], *_pair(cotangents[1])]

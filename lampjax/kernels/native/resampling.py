@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 from jax import Array
 
 from lampjax.core.shapes import Shape
 from lampjax.core.sharding import mesh_of
+from lampjax.core.types import NumpyArray
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.resampling import Resampling, resample, taps
@@ -59,10 +58,10 @@ def _call(options: Resampling, source: Array, result: Shape, transposed: bool) -
 
 def _table(
     options: Resampling, axes: Sequence[tuple[int, int]], transposed: bool
-) -> list[npt.NDArray[Any]]:
+) -> list[NumpyArray]:
     """The `Taps` of source/resampling.h, for `axes` of (old, new) lengths, flattened into one."""
-    reads: npt.NDArray[Any] = np.zeros((1, 1), int)
-    weights: npt.NDArray[Any] = np.ones((1, 1))
+    reads: NumpyArray = np.zeros((1, 1), int)
+    weights: NumpyArray = np.ones((1, 1))
     for old, new in axes:
         places, shares = taps(options, old, new)
         reads = (reads[:, None, :, None] * old + places[:, None]).reshape(len(reads) * new, -1)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.sharding import mesh_of
+from lampjax.core.types import PyTree
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.native.product import multiply
@@ -26,7 +27,7 @@ def _forward(nodes: int, leaves: Array, own: Array, weight: Array, order: NodeOr
     return saved[2], saved
 
 
-def _backward(nodes: int, arrays: tuple[Any, ...], saved: Any, cotangent: Array) -> Any:
+def _backward(nodes: int, arrays: tuple[PyTree, ...], saved: PyTree, cotangent: Array) -> PyTree:
     leaves, own, weight, order = arrays
     operands = [saved[0], weight, *order, saved[1], cotangent, saved[2]]
     shapes = [*(x.shape for x in saved), (order.parents.size, len(weight))]

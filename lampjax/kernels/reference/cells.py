@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from lampjax.core.types import PyTree
+
 #: The hidden state (batch, hidden), and for an LSTM also the cell state.
 State: TypeAlias = tuple[Array, ...]
 
@@ -23,7 +25,7 @@ class CellFunctions(NamedTuple):
     """
 
     #: (state, the input's share of the gates, the state's share) -> (next state, saved)
-    step: Callable[[State, Array, Array], tuple[State, Any]]
+    step: Callable[[State, Array, Array], tuple[State, PyTree]]
     #: (state, saved, the next state's gradient) -> (the state's gradient, the shares' gradients).
     #: If the cell uses only the sum of the two shares, they have a single gradient.
     back: Callable[[State, Any, State], tuple[State, tuple[Array, ...]]]
@@ -53,7 +55,7 @@ def _lstm_scale(gates: Array) -> Any:
     return np.array([0.5, 0.5, 1, 0.5], gates.dtype).repeat(gates.shape[-1] // 4)
 
 
-def _lstm_step(state: State, from_input: Array, from_state: Array) -> tuple[State, Any]:
+def _lstm_step(state: State, from_input: Array, from_state: Array) -> tuple[State, PyTree]:
     gates = _squash(from_input + from_state, _lstm_scale(from_state))
     write, forget, candidate, read = jnp.split(gates, 4, -1)
     memory = forget * state[1] + write * candidate
@@ -61,7 +63,7 @@ def _lstm_step(state: State, from_input: Array, from_state: Array) -> tuple[Stat
     return (read * shown, memory), (write, forget, candidate, read, shown)
 
 
-def _lstm_back(state: State, saved: Any, later: State) -> tuple[State, tuple[Array]]:
+def _lstm_back(state: State, saved: PyTree, later: State) -> tuple[State, tuple[Array]]:
     write, forget, candidate, read, shown = saved
     memory = later[1] + later[0] * read * (1 - shown * shown)
     parts = (
@@ -73,7 +75,7 @@ def _lstm_back(state: State, saved: Any, later: State) -> tuple[State, tuple[Arr
     return (jnp.zeros_like(memory), memory * forget), (jnp.concatenate(parts, -1),)
 
 
-def _gru_step(state: State, from_input: Array, from_state: Array) -> tuple[State, Any]:
+def _gru_step(state: State, from_input: Array, from_state: Array) -> tuple[State, PyTree]:
     edge = 2 * state[0].shape[-1]
     gates = _squash(from_input[:, :edge] + from_state[:, :edge], 0.5)
     reset, keep = jnp.split(gates, 2, -1)
@@ -82,7 +84,7 @@ def _gru_step(state: State, from_input: Array, from_state: Array) -> tuple[State
     return (candidate + keep * (state[0] - candidate),), (reset, keep, recalled, candidate)
 
 
-def _gru_back(state: State, saved: Any, later: State) -> tuple[State, tuple[Array, Array]]:
+def _gru_back(state: State, saved: PyTree, later: State) -> tuple[State, tuple[Array, Array]]:
     reset, keep, recalled, candidate = saved
     new = later[0] * (1 - keep) * (1 - candidate * candidate)
     parts = (

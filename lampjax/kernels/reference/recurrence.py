@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.types import PyTree
 from lampjax.kernels.reference.cells import CellFunctions, State
 from lampjax.kernels.reference.products import add_bias
 
@@ -16,7 +17,7 @@ class Direction(NamedTuple):
     was_bfloat16: bool = False
 
 
-def unroll(direction: Direction, *arrays: Any) -> tuple[Array, State]:
+def unroll(direction: Direction, *arrays: PyTree) -> tuple[Array, State]:
     """The hidden states (time, batch, hidden), and the last state. See `steps` for the arrays."""
     return steps(direction, *arrays)[0]
 
@@ -37,7 +38,7 @@ def steps(
     (time, batch, 1) leaves the state unchanged.
     """
 
-    def step(state: State, now: tuple[Array, Array | None]) -> tuple[State, Any]:
+    def step(state: State, now: tuple[Array, Array | None]) -> tuple[State, PyTree]:
         shares = add_bias(now[0], biases[0]), add_bias(state[0] @ weight, biases[1])
         new, saved = direction.cell.step(state, *shares)
         return where_active(now[1], new, state), (state, saved)

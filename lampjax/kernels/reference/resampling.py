@@ -1,15 +1,15 @@
 """Resizing of spatial axes: each output pixel is a weighted sum of a few input pixels."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 from jax import Array
 
 from lampjax.core.convert import at_run_time, widened
 from lampjax.core.shapes import along
+from lampjax.core.types import NumpyArray
 
 
 class Resampling(NamedTuple):
@@ -51,7 +51,7 @@ def _nearest(options: Resampling, x: Array, axis: int, new: int) -> Array:
     return jnp.take(x, at_run_time(taps(options, old, new)[0][:, 0]), axis, mode="clip")
 
 
-def taps(options: Resampling, old: int, new: int) -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:
+def taps(options: Resampling, old: int, new: int) -> tuple[NumpyArray, NumpyArray]:
     """For each of `new` outputs, the indices of the inputs that it reads, and their weights.
 
     An index past an edge is clamped to the edge.

@@ -1,11 +1,12 @@
 """A binary Tree-LSTM, after its inputs have been multiplied by their weight."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.bottom_up import Nodes, children_in, scan_bottom_up, start_table
+from lampjax.core.types import PyTree
 from lampjax.kernels.reference.cells import State
 
 
@@ -47,7 +48,7 @@ def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: NodeOrder
     return jnp.stack([x[:nodes] for x in table])
 
 
-def node_state(write: Array, candidate: Array, read: Array, kept: Any = 0) -> State:
+def node_state(write: Array, candidate: Array, read: Array, kept: PyTree = 0) -> State:
     """h and c, from three gates and what a node has `kept` of its children's c."""
     memory = lax.logistic(write) * jnp.tanh(candidate) + kept
     return lax.logistic(read) * jnp.tanh(memory), memory

@@ -4,15 +4,19 @@ The whole process keeps one cache, which is freed when the weights that it was m
 """
 
 import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import numpy.typing as npt
 
+from lampjax.core.types import PyTree
+from lampjax.params import Registry
+
 
 class KeptCache(NamedTuple):
-    cache: Any
+    cache: PyTree
     room: int
     #: The tokens whose keys and values are in the cache.
     tokens: npt.NDArray[np.int32]
@@ -33,7 +37,7 @@ class _KeptWithOwner(NamedTuple):
 _last: dict[None, _KeptWithOwner] = {}
 
 
-def keep(kept: KeptCache, setup: Any, params: Any) -> None:
+def keep(kept: KeptCache, setup: Hashable, params: Registry) -> None:
     arrays, structure = jax.tree.flatten(params)
     # NumPy weights could change in place, and an interrupted call may have donated the cache.
     if all(
@@ -44,7 +48,7 @@ def keep(kept: KeptCache, setup: Any, params: Any) -> None:
         _last[None] = _KeptWithOwner(kept, _identity(setup, structure), weights)
 
 
-def take(setup: Any, params: Any) -> KeptCache | None:
+def take(setup: Hashable, params: Registry) -> KeptCache | None:
     """Removes the kept cache, and returns it if it was made by this model with these weights."""
     last, (arrays, structure) = _last.pop(None, None), jax.tree.flatten(params)
     if last is None or last.identity != _identity(setup, structure):
@@ -53,6 +57,6 @@ def take(setup: Any, params: Any) -> KeptCache | None:
     return last.kept if is_same else None
 
 
-def _identity(setup: Any, structure: Any) -> Any:
+def _identity(setup: Hashable, structure: Any) -> Any:
     config: Any = jax.config
     return setup, structure, config.jax_default_matmul_precision, config.jax_enable_x64

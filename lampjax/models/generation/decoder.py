@@ -9,11 +9,13 @@ from typing import Any, Unpack
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike, unwrap
 from lampjax.core.tuning import is_outside_transforms
+from lampjax.core.types import PyTree
 from lampjax.models.generation import programs
 from lampjax.models.generation.engine import EncoderInputs, Engine
 from lampjax.models.generation.options import GenerationOptions, planned
@@ -52,7 +54,7 @@ class Decoder(Module):
     reads_in_pieces = True
 
     @abc.abstractmethod
-    def init_cache(self, batch: int, length: int, dtype: Any) -> Any:
+    def init_cache(self, batch: int, length: int, dtype: DTypeLike) -> PyTree:
         """Makes an empty cache. A subclass must define this.
 
         Args:
@@ -65,7 +67,7 @@ class Decoder(Module):
         """
 
     @abc.abstractmethod
-    def decode(self, *args: Any, **kwargs: Any) -> tuple[Variable, Any]:
+    def decode(self, *args: Any, **kwargs: Any) -> tuple[Variable, PyTree]:
         """Reads the next tokens of each text. A subclass must define this.
 
         Args:
@@ -78,7 +80,7 @@ class Decoder(Module):
             The logits `(batch, time, vocabulary)`, and the new cache.
         """
 
-    def first_cache(self, batch: int, length: int, dtype: Any) -> Any:
+    def first_cache(self, batch: int, length: int, dtype: DTypeLike) -> PyTree:
         """Makes the empty cache in the form that `next_logits` takes. Generation calls this.
 
         Args:
@@ -92,8 +94,8 @@ class Decoder(Module):
         return self.init_cache(batch, length, dtype)
 
     def next_logits(
-        self, params: Params, ids: TensorLike, cache: Any, *context: Any, mask: TensorLike
-    ) -> tuple[Variable, Any]:
+        self, params: Params, ids: TensorLike, cache: PyTree, *context: PyTree, mask: TensorLike
+    ) -> tuple[Variable, PyTree]:
         """Runs `decode`, and keeps the logits of the last position. Generation calls this.
 
         A model with a large output layer overrides it, so as not to compute the other logits.
@@ -352,7 +354,7 @@ class EncoderDecoder(Decoder):
     reads_in_pieces = False  # Its prompts are short.
 
     @abc.abstractmethod
-    def context(self, params: Params, source: TensorLike, mask: TensorLike | None) -> Any:
+    def context(self, params: Params, source: TensorLike, mask: TensorLike | None) -> PyTree:
         """Encodes the source. A subclass must define this.
 
         Args:

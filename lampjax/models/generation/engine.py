@@ -11,15 +11,17 @@ import functools
 import itertools
 import sys
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from lampjax.autodiff.passes import state_of
 from lampjax.core.bounds import Faults
 from lampjax.core.convert import is_half
 from lampjax.core.errors import NonFiniteError
+from lampjax.core.types import NumpyArray, PyTree
 from lampjax.models.generation import chat, programs
 from lampjax.models.generation.layout import CacheLayout
 from lampjax.models.generation.plan import Plan
@@ -27,8 +29,12 @@ from lampjax.models.generation.samples import Sample
 from lampjax.models.generation.search import BeamState, Texts
 from lampjax.models.generation.sizes import Sizer, Sizes, padded_length
 from lampjax.nn.cache import with_position
+from lampjax.params import Params
 from lampjax.params.module import describe
 from lampjax.params.sharding import in_place_of_ambient
+
+if TYPE_CHECKING:
+    from lampjax.models.generation.decoder import Decoder
 
 #: A compiled loop returns after this many tokens, so that Ctrl-C does not wait long.
 _MOST_STEPS = 64
@@ -50,8 +56,8 @@ class Engine:
 
     def __init__(
         self,
-        model: Any,
-        params: Any,
+        model: "Decoder",
+        params: Params,
         plan: Plan,
         samples: Sequence[Sample],
         sources: EncoderInputs | None,
@@ -89,8 +95,8 @@ class _Staged:
     samples: collections.deque[tuple[Sample, int]] = dataclasses.field(
         default_factory=collections.deque
     )
-    cache: Any = None
-    context: Any = ()
+    cache: PyTree = None
+    context: PyTree = ()
     logits: Any = None
 
 
@@ -130,7 +136,7 @@ class _Round:
         self._texts = _placed_idle_texts(engine.layout, self._sizes, width, self._dtype)
         #: The large cache and its context. If it would have a single row, the small cache is used
         #: in its place, unless the small cache must keep a prompt for further samples.
-        self._slots: Any = None
+        self._slots: PyTree = None
         self._has_one_row = sizes.slots * width == 1 and len(self._waiting) == len(samples)
         #: The results of calls that the host has not read yet, with their index checks.
         self._pending: collections.deque[tuple[Texts, list[Faults]]] = collections.deque()
@@ -187,7 +193,7 @@ class _Round:
         texts = [x.text[start:] for x in rows]
         self._read_texts(texts, padded_length(max(map(len, texts)), piece), start)
 
-    def _read_texts(self, texts: Sequence[Any], width: int, start: int = 0) -> None:
+    def _read_texts(self, texts: Sequence[NumpyArray], width: int, start: int = 0) -> None:
         """Reads texts, padded to `width`, after the first `start` tokens of the small cache."""
         staged = self._staged
         self._clear_small_cache(start)
@@ -351,7 +357,7 @@ def _queue_order(sample: Sample) -> tuple[int, int]:
     return -(sample.limit - len(sample.tokens)).bit_length(), -len(sample.prompt)
 
 
-def idle_texts(sizes: Sizes, width: int, dtype: Any) -> Texts:
+def idle_texts(sizes: Sizes, width: int, dtype: DTypeLike) -> Texts:
     """The `Texts` in which every slot is free. Each slot has `width` beams."""
     zeros, no = np.zeros(sizes.slots, np.int32), np.zeros(sizes.slots, bool)
     shape = sizes.slots, width, sizes.room
@@ -373,12 +379,12 @@ def idle_texts(sizes: Sizes, width: int, dtype: Any) -> Texts:
 
 
 @functools.lru_cache(maxsize=2)
-def _placed_idle_texts(layout: CacheLayout, sizes: Sizes, width: int, dtype: Any) -> Texts:
+def _placed_idle_texts(layout: CacheLayout, sizes: Sizes, width: int, dtype: DTypeLike) -> Texts:
     """`idle_texts` on the devices. It is cached, since the transfer can outlast a small call."""
     return layout.put(idle_texts(sizes, width, dtype))
 
 
-def _left_padded(rows: Sequence[Any], width: int, padding: int, dtype: Any) -> Any:
+def _left_padded(rows: Sequence[NumpyArray], width: int, padding: int, dtype: DTypeLike) -> Any:
     """The rows as one array, padded on the left to `width`."""
     array = np.full((len(rows), width), padding, dtype)
     for i, row in enumerate(rows):

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 
 from lampjax.core import devices
 from lampjax.core.sharding import replicated
+from lampjax.params import Registry
 from lampjax.params.sharding import mesh_under
 
 Tree = TypeVar("Tree")
@@ -26,7 +27,7 @@ class CacheLayout:
     weight_axes: frozenset[str] = frozenset()
 
     @staticmethod
-    def of(params: Any) -> "CacheLayout":
+    def of(params: Registry) -> "CacheLayout":
         arrays = [x for x in jax.tree.leaves(params) if getattr(x, "sharding", None) is not None]
         if (mesh := mesh_under(arrays)) is not None:
             specs = {getattr(x.sharding, "spec", ()) for x in arrays}

@@ -12,6 +12,7 @@ from jax import Array
 from lampjax.core.keys import check_key
 from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike, unwrap
+from lampjax.core.types import NumpyArray
 from lampjax.models.generation.plan import Plan
 from lampjax.models.generation.rules import Rules
 from lampjax.models.generation.search import Beams, Sampling
@@ -149,7 +150,11 @@ def _sampling(vocabulary: int, chosen: dict[str, Any]) -> Sampling:
 
 
 def _number(
-    chosen: dict[str, Any], name: str, allowed: str, is_allowed: Any, off: float | None = None
+    chosen: dict[str, Any],
+    name: str,
+    allowed: str,
+    is_allowed: Callable[[float], bool],
+    off: float | None = None,
 ) -> Any:
     """The option as a float, or None if it is absent or equals `off`, the value with no effect."""
     if (value := unwrap(chosen.get(name))) is None or isinstance(value, jax.core.Tracer):
@@ -159,7 +164,7 @@ def _number(
     return None if value == off else value
 
 
-def _stop_ids(given: Any, vocabulary: int) -> np.ndarray[Any, Any]:
+def _stop_ids(given: Any, vocabulary: int) -> NumpyArray:
     given = unwrap(sorted(given) if isinstance(given, set | frozenset) else given)
     if np.iterable(given) and any(np.ndim(x) for x in given):
         raise TypeError(
@@ -169,7 +174,7 @@ def _stop_ids(given: Any, vocabulary: int) -> np.ndarray[Any, Any]:
     return _tokens("stop_id", np.ravel(given), vocabulary)
 
 
-def _stops(chosen: dict[str, Any], vocabulary: int) -> list[np.ndarray[Any, Any]]:
+def _stops(chosen: dict[str, Any], vocabulary: int) -> list[NumpyArray]:
     given = unwrap(chosen.get("stop", ()))
     sequences = [np.asarray(x) for x in given] if np.iterable(given) else [np.asarray(given)]
     if any(x.ndim != 1 or not x.size for x in sequences):
@@ -180,7 +185,7 @@ def _stops(chosen: dict[str, Any], vocabulary: int) -> list[np.ndarray[Any, Any]
     return [_tokens("stop", x, vocabulary) for x in sequences]
 
 
-def _tokens(name: str, ids: np.ndarray[Any, Any], vocabulary: int) -> np.ndarray[Any, Any]:
+def _tokens(name: str, ids: NumpyArray, vocabulary: int) -> NumpyArray:
     if ids.size and ids.dtype.kind not in "iu":
         raise TypeError(f"{name} takes the ids of tokens, but got {ids.tolist()!r}.")
     for wrong in ids[(ids < 0) | (ids >= vocabulary)]:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import unwrap
@@ -35,7 +36,7 @@ class Plan:
     process: Callable[[Array, Array], Any] | None
     no_repeat_ngram_size: int = dataclasses.field(metadata={"static": True})
 
-    def for_room(self, vocabulary: int, room: int, dtype: Any) -> "Plan":
+    def for_room(self, vocabulary: int, room: int, dtype: DTypeLike) -> "Plan":
         """The plan as an argument of a `jit`: `process` is traced for `room` tokens and `dtype`."""
         if self.process is None:
             return self
@@ -137,7 +138,9 @@ class _TracedFunction:
         return hash(self._key)
 
 
-def _as_pytree(process: Callable[..., Any], logits: Any, tokens: Any) -> jax.tree_util.Partial:
+def _as_pytree(
+    process: Callable[..., Any], logits: jax.ShapeDtypeStruct, tokens: jax.ShapeDtypeStruct
+) -> jax.tree_util.Partial:
     """Traces `process` now, and returns a pytree whose leaves are the arrays that it closes over.
 
     So a new lambda, or new values in those arrays, need no compilation, and are never stale.

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from lampjax import autodiff
 from lampjax.autodiff.audit import auditing
@@ -27,10 +28,12 @@ from lampjax.core.convert import is_float, widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.storage import unwrap
 from lampjax.core.tuning import TunedJit
+from lampjax.core.types import PyTree
 from lampjax.models.generation.layout import CacheLayout
 from lampjax.models.generation.plan import Plan
 from lampjax.models.generation.search import Texts, where_rows
 from lampjax.ops.cache import cpu_skips_empty_slots, written_at
+from lampjax.params import Params, Registry
 from lampjax.params.module import architecture_of, describe
 
 if TYPE_CHECKING:
@@ -42,7 +45,7 @@ Tree = TypeVar("Tree")
 class Setup(NamedTuple):
     """What the programs are compiled for. It is their static first argument."""
 
-    model: Any
+    model: "Decoder"
     layout: CacheLayout
     #: Whether each row of the large cache is a separate cache, with a batch of one, and runs under
     #: `vmap`. Otherwise a scalar in a cache, such as a position, could not differ between rows.
@@ -77,23 +80,23 @@ class _Program:
         return self.for_model(setup.model)(setup, *args)
 
 
-def _inference(f: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> Any:
+def _inference(f: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) -> Any:
     """`f(params, ...)` without dropout or gradients, as bare arrays."""
     return unwrap(autodiff.apply(f, params.freeze("*"), *args, training=False, **kwargs)[0])
 
 
-def weights_dtype(params: Any) -> jnp.dtype:
+def weights_dtype(params: Params) -> jnp.dtype:
     """The dtype of the largest weight, so that a half-precision model may have float32 norms."""
     floats = [x for x in jax.tree.leaves(params) if is_float(x.dtype)]
     return max(floats, key=lambda x: x.size).dtype if floats else jnp.dtype("float32")
 
 
-def logits_dtype(params: Any) -> jnp.dtype:
+def logits_dtype(params: Params) -> jnp.dtype:
     return jnp.promote_types(weights_dtype(params), jnp.float32)
 
 
 def encoded(
-    model: Any, params: Any, source: Array, mask: Array | None, opens: bool
+    model: Any, params: Params, source: Array, mask: Array | None, opens: bool
 ) -> tuple[Any, Array | None]:
     """The encoder's context and, if `opens` is true, the decoder's start tokens."""
     context, rows = _inference(model.context, params, source, mask), len(source)
@@ -113,14 +116,18 @@ def encoded(
 
 
 @_Program
-def encode(setup: Setup, params: Any, source: Array, mask: Array | None, opens: Any) -> Any:
+def encode(
+    setup: Setup, params: Registry, source: Array, mask: Array | None, opens: tuple[()] | None
+) -> Any:
     """`encoded`, compiled. `opens` is () for true and None for false, which `jit` keeps static."""
     context, opening = encoded(setup.model, params, source, mask, opens is not None)
     return setup.layout.split(context), setup.layout.replicate(opening)
 
 
 @functools.partial(jax.jit, static_argnums=range(5))
-def empty(setup: Setup, dtype: Any, room: int, readers: int, rows: int, context: Any) -> Any:
+def empty(
+    setup: Setup, dtype: DTypeLike, room: int, readers: int, rows: int, context: PyTree
+) -> PyTree:
     """The empty small cache and, unless `rows` is 0, the large cache with its context."""
     cache = unwrap(setup.model.first_cache(readers, room, dtype))
     cache = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), cache)
@@ -137,8 +144,8 @@ def empty(setup: Setup, dtype: Any, room: int, readers: int, rows: int, context:
 
 
 def empty_on_host(
-    setup: Setup, dtype: Any, room: int, readers: int, rows: int, context: Any
-) -> Any:
+    setup: Setup, dtype: DTypeLike, room: int, readers: int, rows: int, context: PyTree
+) -> PyTree:
     """Like `empty`, for a cache that is all zeros. It compiles nothing."""
     shapes = empty.eval_shape(setup, dtype, room, readers, rows, context)
     zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
@@ -146,7 +153,9 @@ def empty_on_host(
 
 
 @functools.partial(_Program, donated=(2,))
-def read(setup: Setup, params: Any, cache: Any, context: Any, ids: Array, real: Array) -> Any:
+def read(
+    setup: Setup, params: Params, cache: PyTree, context: PyTree, ids: Array, real: Array
+) -> Any:
     """Reads one piece of some prompts, and returns the last logits and the new cache."""
     logits, cache = _decoded(setup.model, params, cache, context, ids, real)
     return setup.layout.replicate(logits), setup.layout.split(cache)
@@ -162,8 +171,8 @@ class Move(NamedTuple):
 
 @functools.partial(_Program, donated=(2,))
 def admit(
-    setup: Setup, plan: Plan, slots: Any, texts: Texts, staged: Any, logits: Array, move: Move
-) -> tuple[Any, Texts]:
+    setup: Setup, plan: Plan, slots: PyTree, texts: Texts, staged: PyTree, logits: Array, move: Move
+) -> tuple[PyTree, Texts]:
     """Applies a move, and returns the new `slots` and `texts`.
 
     `slots` is the large cache with its context, and `staged` is the small cache with its context.
@@ -191,8 +200,8 @@ def _with_rows(x: Array, rows: Array, new: Array) -> Array:
 
 
 def _step(
-    setup: Setup, params: Any, plan: Plan, context: Any, cache: Any, texts: Texts
-) -> tuple[Any, Texts]:
+    setup: Setup, params: Registry, plan: Plan, context: PyTree, cache: PyTree, texts: Texts
+) -> tuple[PyTree, Texts]:
     ids = jnp.maximum(plan.search.rows(texts)[:, -1:], 0)
     is_running = texts.is_running.repeat(plan.search.width)
     decode = functools.partial(_decoded, setup.model, params)
@@ -213,20 +222,20 @@ def _step(
 
 def _steps(
     setup: Setup,
-    params: Any,
+    params: Registry,
     plan: Plan,
-    context: Any,
-    cache: Any,
+    context: PyTree,
+    cache: PyTree,
     texts: Texts,
-    most: Any,
-    least_running: Any,
-) -> tuple[Any, Texts]:
+    most: int | Array,
+    least_running: int | Array,
+) -> tuple[PyTree, Texts]:
     """Runs up to `most` steps, while at least `least_running` texts are running."""
 
-    def go_on(state: tuple[Array, Any, Texts]) -> Array:
+    def go_on(state: tuple[Array, PyTree, Texts]) -> Array:
         return (state[0] < most) & (state[2].is_running.sum() >= least_running)
 
-    def step(state: tuple[Array, Any, Texts]) -> tuple[Array, Any, Texts]:
+    def step(state: tuple[Array, PyTree, Texts]) -> tuple[Array, PyTree, Texts]:
         return state[0] + 1, *_step(setup, params, plan, context, *state[1:])
 
     _, cache, texts = _while(go_on, step, (jnp.int32(0), cache, texts))
@@ -238,7 +247,13 @@ step, steps = _Program(_step, donated=(4,)), _Program(_steps, donated=(4,))
 
 @functools.partial(autodiff.jit, static_argnums=(0, 6))
 def whole(
-    model: "Decoder", params: Any, plan: Plan, context: Any, ids: Array, mask: Array, count: int
+    model: "Decoder",
+    params: Registry,
+    plan: Plan,
+    context: PyTree,
+    ids: Array,
+    mask: Array,
+    count: int,
 ) -> Array:
     """`count` new tokens for each of the prompts (batch, time). A failed text gets negatives."""
     (batch, length), width = ids.shape, plan.search.width
@@ -278,7 +293,7 @@ def whole(
 
 
 def _decoded(
-    model: "Decoder", params: Any, cache: Any, context: Any, ids: Array, real: Array
+    model: "Decoder", params: Params, cache: PyTree, context: PyTree, ids: Array, real: Array
 ) -> tuple[Array, Any]:
     logits, after = _inference(model.next_logits, params, ids, cache, *context, mask=real)
     if logits.shape != (len(ids), model.vocabulary):
@@ -290,7 +305,7 @@ def _decoded(
     return widened(logits).astype(logits_dtype(params)), after
 
 
-def _check_rows(model: "Decoder", tree: Any, rows: int) -> None:
+def _check_rows(model: "Decoder", tree: PyTree, rows: int) -> None:
     for x in jax.tree.leaves(tree):
         if jnp.ndim(x) and len(x) != rows:
             raise ShapeError(

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from lampjax.core.types import NumpyArray
+
 
 class Completion(NamedTuple):
     """One result of [`complete`][lj.models.Decoder.complete].
@@ -34,7 +36,7 @@ class Sample:
     limit: int
     #: The new tokens so far.
     tokens: npt.NDArray[np.int32] = dataclasses.field(default_factory=lambda: np.zeros(0, "int32"))
-    log_probs: npt.NDArray[Any] = dataclasses.field(default_factory=lambda: np.zeros(0, "float32"))
+    log_probs: NumpyArray = dataclasses.field(default_factory=lambda: np.zeros(0, "float32"))
     #: None until it is finished.
     result: Completion | None = None
 

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.types import PyTree
+
 #: Takes texts (..., room), and says whether each has just reached a stop token or sequence.
 Stops: TypeAlias = Callable[[Array], Array]
 
@@ -232,7 +234,7 @@ class Beams:
         )
 
 
-def where_rows(chosen: Array, first: Any, second: Any) -> Any:
+def where_rows(chosen: Array, first: PyTree, second: PyTree) -> PyTree:
     """For two pytrees, the `chosen` rows of the first and the other rows of the second."""
 
     def either(a: Array, b: Array) -> Array:

@@ -3,15 +3,20 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
+from jax.typing import DTypeLike
 
 from lampjax.core.storage import unwrap
 from lampjax.models.generation.programs import weights_dtype
 from lampjax.models.generation.samples import Sample
 from lampjax.nn.cache import CacheByRow
 from lampjax.ops.cache import cpu_skips_empty_slots
+from lampjax.params import Registry
+
+if TYPE_CHECKING:
+    from lampjax.models.generation.decoder import Decoder
 
 #: Most texts will not reach a limit above `_LARGEST_USUAL_LIMIT`. Their cache starts with room for
 #: `_FIRST_TOKENS`, and the texts that fill it continue in a larger cache.
@@ -42,7 +47,7 @@ class CacheFacts(NamedTuple):
 
 
 @functools.lru_cache(maxsize=32)
-def cache_facts(model: Any, dtype: Any) -> CacheFacts:
+def cache_facts(model: "Decoder", dtype: DTypeLike) -> CacheFacts:
     cache = jax.eval_shape(lambda: unwrap(model.first_cache(1, 64, dtype)))
     parts = jax.tree.leaves(cache, is_leaf=lambda x: isinstance(x, CacheByRow))
     arrays = jax.tree.leaves(cache)
@@ -76,7 +81,7 @@ def padded_length(length: int, piece: int) -> int:
 class Sizer:
     """Chooses the `Sizes` for a model on its device."""
 
-    def __init__(self, model: Any, params: Any, is_gpu: bool) -> None:
+    def __init__(self, model: "Decoder", params: Registry, is_gpu: bool) -> None:
         self._model, self._is_gpu = model, is_gpu
         self.cache = cache_facts(model, weights_dtype(params))
         arrays = jax.tree.leaves(params)
