@@ -1,7 +1,8 @@
-// Attention on a panel of queries and a block of keys at a time, with the reference's rules.
+// Attention for one panel of queries and one block of keys at a time, with an online softmax. It
+// masks as reference/attention.py does.
 //
-// Scores are held as (keys, queries). So a softmax needs no sums within a vector, and keys and
-// values are left factors, which are read where they are. Scores are in units of log 2.
+// Scores are held as (keys, queries). So the softmax needs no sums across lanes, and the keys and
+// values are left factors, which need no packing. Scores are scaled by log2(e), to use powers of 2.
 #pragma once
 
 #include "call.h"
@@ -19,8 +20,8 @@ struct Range {
 // Up to PANEL queries of one head.
 struct Queries {
   Int example, head, first, count;
-  // By their texts and the mask, keys outside `any` are hidden from all of them, and keys inside
-  // `all` from none.
+  // Given the segments and the mask, no query here sees a key outside `any`, and every query sees
+  // the keys inside `all`.
   Range any, all;
 };
 
@@ -30,7 +31,7 @@ struct Attention {
   // For a packed row, the Range of each query's text, as (2, batch, queries). Padding has none.
   const int32_t* texts;
   float scale;
-  // `place` is that of the first query among the keys. A window of 0 is none.
+  // `place` is the position of the first query among the keys. A window of 0 means no window.
   Int place, causal, window, hides_nans;
   Int batch = q[0], queries = q[1], heads = q[2], width = q[3];
   Int keys = k[1], groups = k[2], value_width = v[3], blocks = parts(queries, PANEL);
@@ -83,7 +84,7 @@ struct Attention {
   const int32_t* text_firsts(Queries of) const { return texts + of.example * queries + of.first; }
   const int32_t* text_ends(Queries of) const { return text_firsts(of) + batch * queries; }
 
-  // Out of x (batch, time, heads, width).
+  // One head's matrix (time, width) within x (batch, time, heads, width).
   static Matrix<float> head_of(Array x, Int example, Int head) {
     return {x.data() + (example * x[1] * x[2] + head) * x[3], x[2] * x[3]};
   }
@@ -94,14 +95,15 @@ struct Attention {
     return head_of(x, of.example, of.head / (heads / groups));
   }
 
-  // Their rows of x (batch, heads, queries, keys), whose first three axes may be broadcast.
+  // These queries' rows of x (batch, heads, queries, keys), whose first three axes may be
+  // broadcast.
   template <class T = float>
   Matrix<T> part(Array x, Queries of) const {
     const Int head = of.example % x[0] * x[1] + of.head % x[1];
     return {x.data<T>() + (head * x[2] + of.first % x[2]) * keys, x[2] > 1 ? keys : 0};
   }
 
-  // Where they are in an array (batch, heads, queries).
+  // The offset of these queries in an array (batch, heads, queries).
   Int index(Queries of) const { return (of.example * heads + of.head) * queries + of.first; }
 
   Int first_key(Queries of) const {
@@ -117,14 +119,14 @@ struct Attention {
            (window && key <= place + of.first + of.count - 1 - window);
   }
 
-  // (width, queries), times what turns a product into a score.
+  // Packs the queries as (width, queries), multiplied by the scale and by log2(e).
   void pack_queries(Queries of, float* panel) const {
     const Matrix<> x = rows(q, of);
     by_columns(x.data, x.down, of.count, width,
                [&](Int i, Int j, Vec y) { store(panel + i * PANEL + j, y * (scale * LOG2_E)); });
   }
 
-  // The scores (count, queries) of so many keys.
+  // Computes the scores (count, queries) of `count` keys, from `key` on.
   void score(Queries of, Int key, Int count, const float* queries, float* scores) const {
     multiply(group(k, of).from(key), queries, {scores, PANEL}, count, width, padded(of.count),
              false);
@@ -154,7 +156,7 @@ struct Attention {
       for (Int i = 0; i < count; i++) keep(i, j, (first <= int(key + i)) & (end > int(key + i)));
     }
     for (Int i = 0; i < count && (causal || window); i++) {
-      const Int own = key + i - place - of.first;  // The query at this key's place.
+      const Int own = key + i - place - of.first;  // The query at this key's position.
       const int first = causal ? clamp(own, 0, PANEL) : 0;
       const int end = window ? clamp(own + window, 0, PANEL) : PANEL;
       for (int j = 0; j < of.count; j += LANES) {
@@ -187,7 +189,7 @@ struct Draws {
   }
 };
 
-// A copy of x (count, width) with zeros for what is not finite. It calls spoil(row) for those.
+// Copies x (count, width) with zeros for non-finite numbers. Calls spoil(row) for rows with any.
 template <class Spoil>
 Matrix<> finite_copy(Matrix<> x, Int count, Int width, float* copy, Spoil spoil) {
   for (Int i = 0; i < count; i++) {
@@ -215,7 +217,7 @@ inline void forward(const Attention& a, Queries of, Scratch scratch, const Call&
     Matrix<> v = a.group(a.v, of).from(key);
     a.score(of, key, count, queries, scores);
     if (a.hides_some(of, key, count)) {
-      // A weight of 0 would let a NaN through, so it goes into the score, which can be hidden.
+      // Zero times NaN is NaN. So a value's NaN is moved to its score, which can be masked.
       v = finite_copy(v, count, values, copy, [&](Int i) {
         for (Int j = 0; j < lanes; j++) scores[i * PANEL + j] = __builtin_nanf("");
       });
@@ -250,8 +252,8 @@ inline void forward(const Attention& a, Queries of, Scratch scratch, const Call&
              [&](Int i, Int j, Vec x) { store(output.at(i, j), x, values - j); });
 }
 
-// Adds to the gradients what passes between those queries and the keys from `first` to `end`.
-// `keys` is a finite copy of them.
+// Adds the contributions of these queries and of the keys from `first` to `end` to the gradients.
+// `keys` is a finite copy of those keys.
 inline void backward(const Attention& a, Queries of, Int first, Int end, Matrix<> keys,
                      Scratch scratch, const Call& call) {
   const Int start = max(first, a.first_key(of)), lanes = padded(of.count);
@@ -325,16 +327,18 @@ KERNEL(attend) {
   const Int size = (a.width + a.value_width + KEYS) * PANEL + KEYS * padded(a.value_width);
   const Int jobs = a.batch * a.heads * a.blocks;
   call.each(jobs, call.threads(a.work()), size, [&](Int job, Scratch scratch) {
-    const Int head = job / a.blocks, block = a.blocks - 1 - job % a.blocks;  // The longest first.
+    // The longest job first.
+    const Int head = job / a.blocks, block = a.blocks - 1 - job % a.blocks;
     forward(a, a.block(head / a.heads, head % a.heads, block), scratch, call);
   });
 }
 
-// (the operands and the results of `attend`, the output's gradient) -> those of q, k and v, and
-// with a bias, of all the scores
+// (the operands and the results of `attend`, the output's gradient) -> the gradients of q, k and v
+// and, with a bias, of all the scores
 //
-// The keys are cut into spans, and the queries dealt into as many hands. In each round every span
-// meets another hand, so no two jobs add to one row, and the order of the sums is fixed.
+// The keys are cut into spans, and the queries into the same number of sets. In each round, every
+// span is paired with a different set. So no two jobs add to one row, and the sums have a fixed
+// order.
 KERNEL(attend_backward) {
   using namespace attending;
   const Attention a(call);

@@ -1,11 +1,11 @@
-// One thread's product of two blocks, which are in float32 or bfloat16 and are read as they are
-// stored. Its sums are in float32, and the result is rounded once.
+// One thread's product of two blocks, which are in float32 or bfloat16 and may be transposed. It
+// accumulates in float32, and rounds the result once.
 #pragma once
 
 #include "tiles.h"
 
-// How a product is cut. That changes its sums, so it follows from the shapes of the whole product,
-// and not from those of a thread's block.
+// How a product is cut into blocks. That affects rounding, so it depends only on the shapes of the
+// whole product, and not on a thread's part of it.
 template <class T>
 struct Blocking {
   // Whether neighbours along the depth are multiplied as pairs. A word is a pair, or else a float.
@@ -14,11 +14,11 @@ struct Blocking {
   // The most rows of a block, and the words of the right factor that are packed at once.
   static constexpr Int MOST_ROWS = 384, PACKED = 32768 * IN_A_WORD;
 
-  // The depth that is taken at a time, and the columns.
+  // How much of the depth, and how many columns, are taken at a time.
   Int slab, span;
 
   Blocking(Int rows, Int depth, bool turns_left, bool turns_right) {
-    // Few rows wait for the right factor, which comes fastest in long stretches of its own rows.
+    // With few rows, the time goes to reading the right factor, which is fastest along its rows.
     const bool waits = rows <= 48 && !turns_right;
     const Int deepest = waits ? 64 : !IN_PAIRS ? 256 : turns_left ? 512 : 2 * PACKED / PANEL;
     slab = 2 * parts(depth, 2 * parts(depth, deepest));
@@ -26,7 +26,7 @@ struct Blocking {
     span = min(span, PACKED / words(slab) / PANEL * PANEL);
   }
 
-  // The floats of memory that a block needs. A result in bfloat16 also needs its `columns`.
+  // The scratch floats that a block needs. For a result in bfloat16, also pass its `columns`.
   Int room(Int columns = 0) const { return PACKED + copied() + MOST_ROWS * padded(columns); }
 
   // result (rows, columns) = left (rows, depth) * right (depth, columns) + any bias (columns)
@@ -63,7 +63,8 @@ struct Blocking {
 
   // A slab of the left factor as the inner loop reads it, in words.
   Matrix<> prepared(Matrix<const T> left, Int rows, Int depth, float* copy) const {
-    // If it is turned, its columns lie far apart, and would fall in few sets of the cache.
+    // A transposed factor is copied, since its columns lie far apart and would share few cache
+    // sets.
     const bool is_turned = left.across != 1;
     const bool has_words =
         IN_PAIRS ? (uintptr_t(left.data) / 2 | left.down | depth) % 2 == 0 : sizeof(T) == 4;

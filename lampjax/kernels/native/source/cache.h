@@ -19,7 +19,7 @@ struct Query {
   const float *vector, *bias;
   const uint8_t* mask;
   float* output;
-  // It may see the keys from `first` up to `end`.
+  // The query may see the keys from `first` up to `end`.
   Int first, end;
 
   bool sees(Int key) const { return key >= first && key < end && (!mask || mask[key]); }
@@ -98,7 +98,7 @@ struct Job {
   INLINE void gather(Int column, const float* shares) const {
     const Int count = V > 1 ? LANES : value_width - column;
     Vec sums[R][V] = {};
-    // A weight of 0 would let a hidden NaN through, so `sees` is asked where a key may be hidden.
+    // Zero times NaN is NaN, so a masked key must be skipped, and not just given no weight.
     const auto add = [&](Int from, Int to, bool may_hide) INLINED {
       for (Int key = from; key < to; key++) {
         const T* row = values + key * value_width + column;
@@ -134,7 +134,7 @@ struct Job {
     Int column = 0;
     for (; column + V * LANES <= value_width; column += V * LANES) gather<V>(column, shares);
     for (; column < value_width; column += LANES) gather<1>(column, shares);
-    // As in the reference, a value that is not finite spoils all that its query gives.
+    // As in the reference, a non-finite value makes the query's whole output NaN.
     for (int i = 0; i < R; i++) {
       Vec nans = {};
       along(value_width, [&](Int j, Int n) { nans += load(queries[i].output + j, n) * 0; });
@@ -195,16 +195,19 @@ void attend(Call& call) {
 
 }  // namespace caching
 
-// (q, k, v, bias, mask, each example's first place or one for all, (scale, cap or 0); window or 0)
-// -> the output. It and q are (batch, queries, heads, width). k and v are (batch, groups, length,
-// width), in float32 or bfloat16.
+// (q, k, v, bias, mask, each example's position or one for all, (scale, cap or 0); window or 0) ->
+// the output
+//
+// q and the output are (batch, queries, heads, width). k and v are (batch, groups, length, width),
+// in float32 or bfloat16.
 KERNEL(attend_to_cache) {
   const bool is_half = call.operand(1).buffer.dtype == xla::BFLOAT16;
   is_half ? caching::attend<BFloat16>(call) : caching::attend<float>(call);
 }
 
-// (cache, new rows, each example's first place or one for all; the sizes below) -> the cache with
-// those rows, in its own memory if XLA allows. Both are taken as (examples, heads, rows, bytes).
+// (cache, new rows, each example's position or one for all; the sizes below) -> the updated cache
+//
+// It writes in place if XLA allows. The cache and the rows are (examples, heads, rows, bytes).
 KERNEL(write_to_cache) {
   const Array places = call.operand(2);
   const char *cache = call.operand(0).data<char>(), *rows = call.operand(1).data<char>();

@@ -7,13 +7,13 @@
 #include "vectors.h"
 #include "xla.h"
 
-// Row-major. An operand that was left out has no elements.
+// An operand or a result, in row-major order. An operand that was left out has no elements.
 struct Array {
   const xla::Buffer& buffer;
 
   Int operator[](int axis) const { return buffer.shape[axis]; }
 
-  // As a matrix whose columns are the last axis. XLA copies an array of bfloat16 to reshape it.
+  // These view the array as a matrix (rows, last axis), since XLA copies bfloat16 to reshape it.
   Int last() const { return buffer.shape[buffer.rank - 1]; }
   Int rows() const {
     Int count = 1;
@@ -36,7 +36,7 @@ INLINE void with_type_of(Array x, Use use) {
   x.buffer.dtype == xla::BFLOAT16 ? use(BFloat16()) : use(float());
 }
 
-// Floats that are aligned to a cache line, or null.
+// Owns an array of floats that is aligned to a cache line. It is null if allocation failed.
 struct Memory {
   float* const floats;
 
@@ -73,9 +73,10 @@ struct Flushing {
 #endif
 };
 
-// The caller takes jobs from the same counter as its helpers, and waits only for those that have
-// begun, so a busy pool cannot make it hang. A helper may start after the call has ended, and then
-// finds no job. The last to leave frees this.
+// The jobs of one call. The calling thread takes jobs from the same counter as the pool's threads,
+// and waits only for jobs that have begun, so a busy pool cannot make it hang. A pool thread may
+// start after the call has ended, and then finds no job. The last thread to leave frees this
+// struct.
 struct Jobs {
   void (*run)(const void* body, Int job, float* scratch);
   const void* body;
@@ -112,7 +113,7 @@ struct Jobs {
 
 class Call {
  public:
-  // Waking a thread is worth it for about so many multiplications.
+  // Waking a thread pays off for about this many multiplications.
   static constexpr double WORK_A_THREAD = 1e6;
 
   bool out_of_memory = false;
@@ -126,10 +127,11 @@ class Call {
   Array result(int i) const { return {*frame.results.items[i]}; }
   Int setting(int i) const { return static_cast<const Int*>(frame.attributes.items[0]->data)[i]; }
 
-  // How many threads to give so many multiplications.
+  // How many threads to use for `work` multiplications.
   Int threads(double work) const { return clamp(work / WORK_A_THREAD, 1, max(pool, 1)); }
 
-  // Runs body(job, scratch) for each job, in any order. No result may depend on the thread.
+  // Runs body(job, scratch) for each of `count` jobs, in any order, with `scratch` floats of memory
+  // for each thread. No result may depend on which thread runs a job.
   template <class Body>
   void each(Int count, Int threads, Int scratch, const Body& body) {
     Jobs* jobs = out_of_memory ? nullptr : static_cast<Jobs*>(malloc(sizeof(Jobs)));
@@ -162,7 +164,7 @@ class Call {
   }
 };
 
-// A result that is the sum of several jobs' shares, added in a fixed order.
+// A result that is the sum of several jobs' partial results (shares), added in a fixed order.
 struct Sums {
   float* const result;
   const Int size, shares;

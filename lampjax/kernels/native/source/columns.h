@@ -9,8 +9,8 @@ namespace columns {
 // Rows are added a band at a time, which also keeps the rounding small.
 constexpr Int BAND = 8;
 
-// The processor does not foresee reads down a band. So each vector of columns asks for its share
-// of the next band, in the order of memory.
+// The hardware prefetcher misses reads down a band. So each vector of columns prefetches its part
+// of the next band, in memory order.
 template <class T>
 INLINE void prefetch_next(const T* band, Int width, Int j) {
   UNROLLED for (Int at = 0; at < Int(BAND * LANES * sizeof(T)); at += 64) {
@@ -46,8 +46,8 @@ struct Stack {
   }
 };
 
-// Each column's mean less its first value, and the sum of its squared deviations. Parts are merged
-// as Chan, Golub and LeVeque do, so that an offset costs no accuracy.
+// Each column's mean minus its first value, and the sum of its squared deviations. Partial results
+// are merged by the formula of Chan, Golub and LeVeque, so a large offset costs no accuracy.
 template <class T>
 struct Moments {
   const T* x;
@@ -91,7 +91,7 @@ struct Moments {
   }
 };
 
-// The sums of g, and of g * (x - centre). Each matrix's row of centres is `step` after the last's.
+// The sums of g, and of g * (x - centre). The centres of successive matrices are `step` apart.
 template <class T>
 struct Alignments {
   const T *x, *g;
@@ -164,8 +164,8 @@ void sweep(Call& call, Stack stack, Sums sums, Array result, Settle settle, Writ
 
 constexpr auto NOTHING = [](auto...) {};
 
-// For each example and channel, `saved` has its group's first value, its mean less that, and the
-// inverse of its deviation.
+// For each example and channel, `saved` has the group's first value, its mean minus that value, and
+// 1 / its standard deviation.
 template <class T>
 void normalize(Call& call) {
   const Array x = call.operand(0), saved = call.result(1);
@@ -290,7 +290,7 @@ KERNEL(normalize_groups) {
   with_type_of(call.operand(0), [&]<class T>(T) { columns::normalize<T>(call); });
 }
 
-// (x, gain, saved, the gradient of y; groups) -> (that of x, sums)
+// (x, gain, saved, the gradient of y; groups) -> (the gradient of x, sums)
 KERNEL(normalize_groups_backward) {
   with_type_of(call.operand(0), [&]<class T>(T) { columns::normalize_backward<T>(call); });
 }

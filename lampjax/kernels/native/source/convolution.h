@@ -1,5 +1,5 @@
-// Convolution in any groups, with the vectors along a group's output channels. A source in bfloat16
-// is multiplied as pairs. Sums are in float32.
+// Convolution with any number of groups, vectorised along a group's output channels. A source in
+// bfloat16 is multiplied as pairs. Sums are in float32. regions.h explains the geometry.
 #pragma once
 
 #include "regions.h"
@@ -12,7 +12,7 @@ struct Strip {
   Int group, j, columns;
 };
 
-// Some strips in a row, which one job takes.
+// Consecutive strips, which one job computes.
 struct Block {
   Int group, j, count, width;
 
@@ -65,7 +65,8 @@ struct Forward : Grouped {
   // The channels that one row of a panel stands for.
   const Int stride = spread << in_pairs;
   const Int pitch = padded(min(width, PANEL) * spread);
-  // With few uses the time goes to reading the weights, which is fastest along their rows.
+  // If each weight is used by few cells, the time goes to reading the weights, which is fastest
+  // along their rows.
   const Int most = PANEL * (uses() >= 256 ? 768 : is_turned ? 2304 : 192);
   const Int slabs = parts(taps * parts(depth, stride) * pitch, most);
   const Int slab = min(depth, 16 * parts(depth, 16 * slabs));
@@ -80,7 +81,7 @@ struct Forward : Grouped {
     return 2 * i + 1 < deep ? paired(get(2 * i), get(2 * i + 1)) : paired(Vec{}, get(2 * i));
   }
 
-  // Packs the channels from k on. `room` has a panel of `deep` rows.
+  // Packs the weights of the channels from k on. `room` is scratch for a panel of `deep` rows.
   template <class T>
   APART void pack_slab(const Block& block, Int k, Int deep, float* packed, float* room) const {
     const Int height = parts(deep, stride);
@@ -113,7 +114,7 @@ struct Forward : Grouped {
     }
   }
 
-  // Adds a slab's part to a box of the result. `target` is for the first of all its channels.
+  // Adds a slab's contribution to a box of the result. `target` points at the result's channel 0.
   void add_slab(const Box& box, const Block& block, Int k, Int deep, Int cells, const float* packed,
                 Lists lists, Target target) const {
     const Int height = parts(deep, stride), run = spread == 1 && deep % (4 * stride) == 0 ? 4 : 1;
@@ -156,7 +157,7 @@ struct Backward : Grouped {
   const Int spread = spread_for(width, depth, 128);
   const Int slab = min(depth, 16 * parts(depth, 16 * parts(taps * depth, ROWS)));
   const Int pitch = padded(min(width, PANEL) * spread), size = taps * slab / spread * pitch;
-  // The terms that are taken at a time.
+  // How many terms are taken at a time.
   const Int length = 128;
   // The distance between the rows of a copy of the source.
   const Int copy_pitch = 16 * (parts(taps * slab + LANES, 16) | 1);
@@ -247,13 +248,13 @@ KERNEL(convolve) {
 KERNEL(convolve_backward) {
   using namespace convolving;
   const Backward c(call, call.operand(4), call.result(0));
-  // Small weights have too few blocks to go round, so the cells are shared out too.
+  // Small weights have too few blocks for all the threads, so the cells are split among jobs too.
   const Boxes boxes(c.result, clamp(min((1 << 19) / c.weights.size(), c.uses() / 1024), 1, 64));
   const Sums sums(call, c.weights.array.data(), c.weights.size(), boxes.count());
   const Int slabs = parts(c.depth, c.slab), most = c.length << c.in_pairs;
   const Int blocks = clamp(parts(c.jobs, sums.shares * slabs),
                            parts(c.strips, max(c.TOTALS / c.size, 1)), c.strips);
-  // Cells that are a power of 2 apart share few sets of the cache. Many strips repay a copy.
+  // Cells that are a power of 2 apart collide in the cache. With many strips, a copy pays off.
   const bool copies = c.in_pairs || (c.groups == 1 && c.depth % 128 == 0 && c.width >= 256);
   const Int memory = Lists::size(c.taps * c.slab, c.length + c.AHEAD) + Lists::size(most, c.taps) +
                      c.length * (c.pitch + copies * c.copy_pitch) +

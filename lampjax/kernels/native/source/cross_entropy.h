@@ -62,13 +62,13 @@ void backward(Call& call) {
 
 }  // namespace entropies
 
-// logits -> (each row's largest, the sum of the exponentials of its logits less that)
+// logits -> (each row's maximum, each row's sum of exp(logit - maximum))
 KERNEL(exponential_sums) {
   with_type_of(call.operand(0), [&]<class T>(T) { entropies::forward<T>(call); });
 }
 
-// (logits, the results of `exponential_sums`, labels, which rows are kept, the losses' gradient)
-// -> that of the logits
+// (logits, the results of `exponential_sums`, labels, which rows are kept, the losses' gradient) ->
+// the logits' gradient
 KERNEL(cross_entropy_backward) {
   with_type_of(call.operand(0), [&]<class T>(T) { entropies::backward<T>(call); });
 }

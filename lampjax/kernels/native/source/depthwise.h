@@ -32,7 +32,7 @@ struct Reader {
         whole(max(limit + 1 - (j + LANES) * Int(sizeof(T)), 0)),
         lanes(lanes) {}
 
-  // To the next vector of channels.
+  // Advances to the next vector of channels.
   INLINE void move_on() {
     data += LANES * sizeof(T), whole = max(whole - LANES * sizeof(T), 0), lanes -= LANES;
   }
@@ -44,14 +44,14 @@ struct Reader {
   }
 };
 
-// Sum i is that over the rows, and over t up to `length`, of the row's value i + t times factor t.
+// Computes sum i as the total of value[i + t] * factor[t], over the rows and all t below `length`.
 struct Sliding {
   const Row *rows, *end;
   // In bytes: the offsets of a row's value 0 and factor 0, and the distances to the next ones.
   Int first_value, first_factor, value_step, factor_step;
   Int length;
 
-  // With few sums, each would wait for its last addition. So they may come as SETS, used in turn.
+  // With few sums, each addition would wait for the one before. So SETS sets of sums take turns.
   template <class T, int SETS, int R>
   INLINE void add_to(Vec (&sums)[SETS][R], const Reader<T> values, const Reader<T> factors) const {
     for (const Row* row = rows; row < end; row++) {
@@ -92,7 +92,7 @@ struct Rows {
   const Segment wide;
   // The region's first cell and first tap in each row. They read the start of the source's rows.
   Region starts;
-  // Taps that lie a whole stride apart share a window. So many windows cover a row of the kernel.
+  // How many windows cover a row of the kernel. Taps that lie a whole stride apart share a window.
   const Int phases = wide.taps > 1 && wide.stride % wide.dilation == 0
                          ? min(wide.stride / wide.dilation, wide.taps)
                          : wide.taps;

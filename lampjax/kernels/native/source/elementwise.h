@@ -6,7 +6,7 @@
 
 namespace elementwise {
 
-// A function at some point. The compiler drops whichever part a pass does not use.
+// A function's value and derivatives at one point. The compiler drops what a pass does not use.
 struct Point {
   Vec value, slope, other_slope = {};
 };
@@ -144,7 +144,7 @@ KERNEL(activate) {
   });
 }
 
-// The same for a loss, whose result is in float32.
+// Like `activate`, for a loss, whose result is in float32.
 KERNEL(compare) {
   using namespace elementwise;
   with_type_of(call.operand(0), [&]<class T>(T) {

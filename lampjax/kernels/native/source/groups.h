@@ -6,7 +6,7 @@
 
 namespace groups {
 
-// Up to FEW_ROWS rows read the matrix where it lies.
+// A product with up to FEW_ROWS rows reads the matrix in place, without packing it.
 constexpr Int MOST_ROWS = Blocking<float>::MOST_ROWS, FEW_ROWS = 4;
 
 struct Span {
@@ -102,7 +102,7 @@ void products(Call& call) {
   const Int used = last.first + last.rows, pieces = groups.pieces();
   memset(result.data() + used * columns, 0, 4 * (left[0] - used) * columns);
   if (!pieces) return;
-  // Cutting the columns changes no sum.
+  // Splitting the columns among threads does not affect rounding.
   const Int threads = call.threads((used + 8.0 * pieces) * depth * columns);
   const Int across = threads == 1 ? 1 : min(parts(2 * threads, pieces), panels);
   const Blocking<T> blocking(left[0], depth, false, call.setting(0));

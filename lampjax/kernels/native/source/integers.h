@@ -8,8 +8,8 @@ namespace integers {
 
 // GROUP is as in reference/integers.py. A slab of the depth is a whole number of groups.
 constexpr Int GROUP = 16, SLAB = 10 * GROUP, FEW_ROWS = 4, MOST_ROWS = 384, MOST_COLUMNS = 1024;
-// With few rows, the time goes to reading the matrix. So a job reads one stretch of it from end to
-// end, and asks for what lies some bytes ahead.
+// With few rows, the time goes to reading the matrix. So a job reads one contiguous STRETCH of it,
+// and prefetches AHEAD bytes ahead.
 constexpr Int STRETCH = 1 << 17, AHEAD = 4096, LINE = 64;
 
 // The first `count` bytes, one in each lane.
@@ -97,7 +97,7 @@ void in_blocks(Call& call, const float* left, Weight<BITS> weight, bool transpos
   });
 }
 
-// Adds to `total` what one group of the weight's rows gives to V vectors of columns, from j on.
+// Adds to `total` the products of one group of the weight's rows, for V vectors of columns from j.
 template <int R, int V, int BITS>
 INLINE void add_group(const float* left, Weight<BITS> weight, Int first, Int j, Int count,
                       float* total) {

@@ -1,6 +1,20 @@
-// All the kernels, compiled once for each set of instructions. They trust the shapes that the
-// Python beside them gives, none of which is empty, and the tables of a convolution, but
-// no value of a user's decides an address unchecked.
+// All the kernels, compiled once for each instruction set. They trust the shapes that the Python
+// passes, none of which is empty, and a convolution's tables. Any value of the user's that decides
+// an address is checked first.
+//
+// Read vectors.h, call.h and tiles.h first: the other files build on them.
+//
+// The comment above each KERNEL is its signature, as (operands; integer settings) -> (results). In
+// a backward pass, `of_x` is the gradient of x. Comments use these terms:
+//
+// - job: one piece of a call's work, which runs on one thread.
+// - lane: one number in a SIMD vector.
+// - depth: the contracted axis of a matrix product. A slab is a range of the depth.
+// - panel: up to PANEL columns of a product's right factor, copied (packed) to be contiguous.
+// - tile: the block of a product's result that is accumulated in registers.
+// - pair: two bfloat16 in 32 bits, which some processors multiply with one instruction.
+// - cell: one position in an image. A tap is one position in a convolution's kernel.
+// - turned: transposed.
 #include "attention.h"
 #include "cache.h"
 #include "columns.h"

@@ -1,5 +1,5 @@
 // Rows of a table in float32 or bfloat16, and the table's gradient. An id is clamped to the table,
-// and one that is not valid stands for a factor of NaN.
+// and the row of an invalid id is multiplied by NaN.
 #pragma once
 
 #include "call.h"
@@ -21,7 +21,7 @@ struct Lookup {
   Int row(Int i) const { return clamp(ids[i], 0, rows - 1); }
   float factor(Int i) const { return valid[i] ? 1 : __builtin_nanf(""); }
 
-  // Calls use(i) for each of so many vectors.
+  // Calls use(i) for each i below `total`, in parallel.
   template <class Use>
   INLINE void by_rows(Call& call, Int total, Use use) const {
     const Int jobs = clamp(total * width >> 15, 1, total);
@@ -54,8 +54,8 @@ void forward(Call& call) {
   });
 }
 
-// Each row of the table follows the list of its own lookups, so it is written once, and the order
-// of its sum is fixed.
+// Each row of the table sums a linked list of its own lookups. So it is written once, and its sum
+// has a fixed order.
 template <class T>
 void backward(Call& call) {
   const Lookup lookup(call, call.result(0), call.operand(0));
@@ -94,7 +94,7 @@ KERNEL(look_up) {
   with_type_of(call.operand(0), [&]<class T>(T) { lookups::forward<T>(call); });
 }
 
-// (the gradient of the rows, ids, which of them are valid) -> that of the table
+// (the gradient of the rows, ids, which of them are valid) -> the table's gradient
 KERNEL(look_up_backward) {
   with_type_of(call.operand(0), [&]<class T>(T) { lookups::backward<T>(call); });
 }

@@ -19,7 +19,7 @@ INLINE void by_rows(Int rows, Int job, Int jobs, Use use) {
   for (; i < end; i++) use.template operator()<1>(i);
 }
 
-// A row about its mean. That is kept in two parts, so that an offset costs no accuracy.
+// A row and its mean. The mean is kept as `first + mean`, so a large offset costs no accuracy.
 template <class T>
 struct Row {
   const T* x;
@@ -131,8 +131,8 @@ KERNEL(normalize) {
   with_type_of(call.operand(0), [&]<class T>(T) { normalizing::forward<T>(call); });
 }
 
-// (x, gain, saved, the gradient of y; whether to centre) -> those of x, and of gain and bias as a
-// pair
+// (x, gain, saved, the gradient of y; whether to centre) -> (the gradient of x, the stacked
+// gradients of the gain and the bias)
 KERNEL(normalize_backward) {
   with_type_of(call.operand(0), [&]<class T>(T) { normalizing::backward<T>(call); });
 }

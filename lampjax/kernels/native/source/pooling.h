@@ -38,7 +38,7 @@ struct Pool {
         channels(x[3]),
         divisor(call.setting(6)) {}
 
-  // The row-major number of a cell within its window.
+  // The row-major index of a cell within its window.
   INLINE Vec number(Int row, Int column) const { return splat(row * across.size + column); }
 };
 

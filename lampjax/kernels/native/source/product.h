@@ -8,8 +8,9 @@ namespace products {
 
 constexpr Int MOST_PANELS = 1024 / PANEL, FEW_ROWS = 4;
 
-// A job is a block of one of the results, which changes no sum, and a share of the depth, which
-// depends on the shapes alone. A layer's weight gradient is small and deep, and needs those shares.
+// A job is one block of a result, and one share of the depth. The blocks do not affect rounding,
+// and the shares depend only on the shapes. A weight's gradient is small and deep, so it needs the
+// shares to use several threads.
 template <class T, class R>
 void in_blocks(Call& call) {
   constexpr Int MOST_ROWS = Blocking<T>::MOST_ROWS;
@@ -21,8 +22,8 @@ void in_blocks(Call& call) {
   const Int shares = sizeof(R) == 4 ? clamp(min(depth / 768, (1 << 20) / size) / count, 1, 32) : 1;
   const Sums sums(call, result.data(), count * size, shares);
   const Int threads = call.threads(1.0 * count * size * depth);
-  // One job for each thread: in a loop, the caller then finds its part of a weight in its own
-  // cache.
+  // One job for each thread, so that in a loop the calling thread finds its part of a weight still
+  // in its own cache.
   const Int blocks = count * shares > 1 ? parts(2 * threads, count * shares) : threads;
   const bool splits_rows = rows >= MOST_ROWS * blocks || (panels % blocks && rows >= 32 * blocks);
   const Int across = max(splits_rows ? 1 : min(panels, blocks), parts(panels, MOST_PANELS));
@@ -40,7 +41,7 @@ void in_blocks(Call& call) {
     const Int number = job / jobs, share = job % shares, part = job / shares % across;
     const Int top = job % jobs / shares / across * height, first = panels * part / across * PANEL;
     const Int end = min(panels * (part + 1) / across * PANEL, columns);
-    const Int start = (depth * share / shares) & ~1;  // So that no pair is parted.
+    const Int start = (depth * share / shares) & ~1;  // Even, so that no pair is split.
     const Int stop = share + 1 < shares ? (depth * (share + 1) / shares) & ~1 : depth;
     const float* bias = share ? nullptr : call.operand(2).data();
     const Matrix<R> target{(R*)sums.share(share) + number * size, columns};
@@ -52,8 +53,8 @@ void in_blocks(Call& call) {
   if (shares > 1) sums.finish(call);
 }
 
-// With few rows, the time goes to reading the right factor. So a job reads one stretch of it from
-// end to end, and asks for what lies some bytes ahead.
+// With few rows, the time goes to reading the right factor. So a job reads one contiguous STRETCH
+// of it, and prefetches AHEAD bytes ahead.
 constexpr Int STRETCH = 1 << 16, AHEAD = 4096;
 
 // The right factor is (columns, depth).
@@ -73,7 +74,7 @@ void by_dots(Call& call, const float* left, const T* right, float* result, Int d
   });
 }
 
-// Adds to `total` what K rows of the right factor give.
+// Adds the products with K rows of the right factor to `total`.
 template <int R, int K, class T>
 INLINE void add_rows(Matrix<> left, const T* right, float* total, Int columns) {
   Vec x[R][K];
@@ -119,11 +120,10 @@ void with_few_rows(Call& call) {
 
 }  // namespace products
 
-// (left, right, a bias or nothing; whether each is transposed, a count) -> their product plus the
-// bias
+// (left, right, a bias or nothing; whether each is transposed, count) -> left * right + bias
 //
-// The rows of each array make up that count of matrices. The factors are in float32 or bfloat16,
-// and the result is in their dtype or in float32.
+// Each array is a stack of `count` matrices. The factors are in float32 or bfloat16, and the result
+// is in their dtype or in float32.
 KERNEL(product) {
   with_type_of(call.operand(0), [&]<class T>(T) {
     const bool is_narrow = call.result(0).buffer.dtype == xla::BFLOAT16;

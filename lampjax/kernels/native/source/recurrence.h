@@ -1,9 +1,9 @@
 // LSTM and GRU, by the formulas of reference/cells.py. A job takes some rows of the batch through
-// all the steps, so threads never wait for each other. Only if few rows meet a large weight do they
-// share each step's product instead.
+// all the steps, so threads never wait for each other. The exception is a small batch with a large
+// weight, where the threads split each step's product.
 //
 // One buffer may hold the input's share of the gates, then the gates, and then their gradient. So
-// each vector of it is read before it is written.
+// each vector in that buffer must be read before it is written.
 #pragma once
 
 #include "call.h"
@@ -20,8 +20,8 @@ struct Blocks {
   INLINE void set(int block, Vec x) const { store(row + block * hidden + j, x, hidden - j); }
 };
 
-// One row of the batch at one step, as offsets into arrays (time, batch, hidden). Those of states
-// have one more time: a step reads one slot and writes its neighbour.
+// One row of the batch at one step, as offsets into arrays (time, batch, hidden). Arrays of states
+// have time + 1 slots: a step reads one slot and writes the next.
 struct Place {
   Int row, now, before, after, hidden, j;
   bool is_active;
@@ -33,7 +33,7 @@ struct Layer {
   const bool reverse, is_lstm;
   const uint8_t* const active;
   const Int time, batch, hidden, gates = is_lstm ? 4 : 3, width = gates * hidden;
-  // Every h; and an LSTM's every c or, after each step, the state's share of a GRU's candidate.
+  // `hs` has every h. `others` has an LSTM's every c, or the state's share of a GRU's candidate.
   float *const hs, *const others;
 
   Layer(const Call& call, Array mask, Array hs, Array others)
@@ -61,8 +61,8 @@ struct Layer {
   }
 
   // Packs `weight`, then calls body(first row, rows, product, scratch) for parts of the batch.
-  // product(left, result, adds) multiplies those rows by the weight, or by its transpose if it
-  // `turns`. For a weight in bfloat16, which needs HAS_PAIRS, it rounds them to that.
+  // product(left, result, adds) multiplies those rows by the weight, or by its transpose if
+  // `turns`. A bfloat16 weight needs HAS_PAIRS, and the rows are then rounded to bfloat16.
   template <class Body>
   void by_rows(Call& call, Array weight, bool turns, Body body) const {
     constexpr Int MOST_ROWS = 48;
@@ -74,7 +74,7 @@ struct Layer {
     const Panels panels{packed.floats, words, columns};
     const Int threads = call.threads(1.0 * time * batch * hidden * width);
     const Int count = parts(columns, PANEL), sharers = call.threads(8.0 * depth * columns);
-    // Calls use(first column, panels) for each of so many ranges of the columns.
+    // Calls use(first column, panels) for each of `ranges` ranges of the columns.
     const auto in_ranges = [&](Int ranges, auto use) {
       const auto run = [&](Int i, Scratch) {
         const Int first = count * i / ranges * PANEL, end = count * (i + 1) / ranges * PANEL;
@@ -137,8 +137,8 @@ INLINE void forward(const Layer& layer, Place at, Input input, State state, Bloc
   gates.set(0, first), gates.set(1, second), gates.set(2, candidate);
 }
 
-// Given the gradient of the next h, sets those of the shares and of c, and gives what reaches the
-// last h other than through the weight.
+// Given the gradient of the next h, sets the gradients of the shares and of c. Returns the part of
+// the previous h's gradient that does not pass through the weight.
 INLINE Vec backward(const Layer& layer, Place at, Vec h, Blocks gates, Blocks of_c, Blocks of_input,
                     Blocks of_state) {
   const auto put = [&](Blocks share, int gate, Vec x)
@@ -195,8 +195,8 @@ KERNEL(unroll) {
 }
 
 // (the results of `unroll`, weight, active, the gradients of the outputs and of the last h and c;
-// its settings) -> those of (the input's share, a GRU's state's share, the first h, an LSTM's first
-// c)
+// the settings of `unroll`) -> the gradients of (the input's share, a GRU's state's share, the
+// first h, an LSTM's first c)
 KERNEL(unroll_backward) {
   using namespace recurring;
   const Layer layer(call, call.operand(4), call.operand(1), call.operand(2));

@@ -1,18 +1,19 @@
-// The geometry of a convolution of volumes (N, D, H, W, C) with weights (KD, KH, KW, C / groups,
-// O).
+// The geometry of a 3D convolution of (N, D, H, W, C) with weights (KD, KH, KW, C / groups, O). The
+// source is the image that is read: the input or, for the input's gradient, the output's gradient.
 //
-// Each axis of the result comes cut into segments, whose cells all use the same taps. Padding, and
-// the phases of a transposed convolution, only decide those cuts. Within a region, which is one
-// segment of each axis, an address is a cell's offset plus a tap's. So a convolution and its
-// gradients are all one product, whose left factor is read in place through two lists of offsets.
+// The Python cuts each axis of the result into segments, in which all cells use the same taps.
+// Padding, and the phases of a transposed convolution, only affect those cuts. A region is one
+// segment of each axis. Within a region, an address is a cell's offset plus a tap's offset. So a
+// convolution and both its gradients are the same matrix product, whose left factor is read in
+// place through two lists of offsets.
 #pragma once
 
 #include "call.h"
 
 namespace convolving {
 
-// An array of float32 or bfloat16, under a shape of five axes that the settings give from `setting`
-// on. XLA would copy an array of bfloat16 to reshape it.
+// An array of float32 or bfloat16, viewed with five axes, whose lengths are the settings from
+// `setting` on. XLA would copy an array of bfloat16 to reshape it.
 struct Volume {
   Array array;
   Int shape[5];
@@ -191,14 +192,14 @@ struct Geometry {
   }
 };
 
-// A job goes through its box of the result, and through the source, in steps that the processor
-// does not foresee. So it asks for both in the order of memory, some way ahead of its progress.
+// Prefetches a job's box of the result, and the source, in memory order and ahead of the job. The
+// job's own pattern of access is too irregular for the hardware prefetcher.
 class Lookahead {
  public:
-  // Progress is counted in these parts of a visit to a cell, and bytes in as many parts.
+  // Progress and bytes are fixed-point numbers, in which VISIT is one visit to a cell, or one byte.
   static constexpr Int VISIT = 256;
 
-  // For a job that visits each cell of the box so many times. With 0, it asks for nothing.
+  // For a job that visits each cell of the box `visits` times. With 0, nothing is prefetched.
   Lookahead(const Geometry& c, const Box& box, Int visits) {
     const double cells = c.result.size() / c.result[4];
     Int before = 0, reach = 0;

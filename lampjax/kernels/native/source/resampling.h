@@ -6,7 +6,7 @@
 
 namespace resampling {
 
-// New place i is the sum over t, from starts[i] to starts[i + 1], of weights[t] * old[places[t]].
+// Output i is the sum over t, from starts[i] to starts[i + 1], of weights[t] * old[places[t]].
 struct Taps {
   const int32_t *starts, *places;
   const float* weights;
@@ -18,8 +18,8 @@ struct Taps {
         weights(call.operand(operand + 2).data()),
         count(call.operand(operand)[0] - 1) {}
 
-  // Sets the `width` values of new place i, where the old places are as wide. Whole vectors are
-  // used as far as the values that may be read, and those that may be written.
+  // Computes output i, where each input and output has `width` values. It may load whole vectors up
+  // to `readable` values, and store whole vectors up to `writable` values.
   template <class T, class U>
   INLINE void blend(Int i, const T* old, Int width, Int readable, U* to, Int writable) const {
     const Int first = starts[i], taps = starts[i + 1] - first;

@@ -1,6 +1,6 @@
-// Functions of each row of an array in float32 or bfloat16: running sums; and softmax, its
-// logarithm and unit vectors, by the formulas of reference/rowwise.py. Those three find a row's
-// scale again in the backward pass.
+// Functions of each row of an array in float32 or bfloat16: cumulative sums, and softmax,
+// log-softmax and L2 normalisation by the formulas of reference/rowwise.py. The last three
+// recompute a row's scale in the backward pass.
 #pragma once
 
 #include "call.h"
@@ -20,7 +20,7 @@ struct Row {
     return count == LANES ? y : lane_numbers() < int(count) ? y : splat(filler);
   }
 
-  // Keeps term(a vector of x) in `terms`, and gives the sum of addend(those).
+  // Stores y = term(x) in `terms` for each vector of the row, and returns the sum of addend(y).
   template <class Term, class Addend>
   INLINE float keep(float filler, Term term, Addend addend) const {
     Vec total = {};
@@ -43,8 +43,8 @@ struct Row {
 
 constexpr auto SAME = [](Vec x) INLINED { return x; };
 
-// Each function is made from a Row. It then has the `value` of each vector. The gradient of x is
-// slope(term, g, the sum of share(term, g) along the row).
+// Each function is constructed from a Row, and `value` then gives each vector of the result. The
+// gradient of x is slope(term, g, the sum of share(term, g) along the row).
 struct Softmax {
   float shift, total, scale;
 
@@ -76,7 +76,7 @@ struct LogSoftmax : Softmax {
 };
 
 struct Unit {
-  // `shrink` takes out the row's size, before squaring can overflow.
+  // `shrink` divides by the row's largest magnitude, so that squaring cannot overflow.
   float shrink, scale;
 
   template <class T>
@@ -95,7 +95,7 @@ struct Unit {
   }
 };
 
-// The result, or given its gradient, that of x.
+// Computes the result or, if the result's gradient is given, the gradient of x.
 template <class T, class Function>
 void run(Call& call) {
   const Array x = call.operand(0);
@@ -127,7 +127,7 @@ void run(Call& call) {
             });
 }
 
-// Each lane's sum with those before it, or if BACKWARDS, after it.
+// The cumulative sums of the lanes, from the first lane or, if BACKWARDS, from the last.
 template <bool BACKWARDS>
 INLINE Vec running(Vec x) {
   UNROLLED for (int gap = 1; gap < LANES; gap *= 2) {

@@ -16,7 +16,7 @@ namespace convolving {
 struct Term {
   Int left, right;
 
-  // `right` is held times LANES, so that an address needs only a scale that the processor has.
+  // `right` is stored multiplied by LANES, so that the processor's addressing can do the rest.
   static Term of(Int left, Int row) { return {left, row * LANES}; }
 };
 
@@ -26,11 +26,11 @@ struct Lists {
   Int *rows, *places;
   Term* terms;
   Int height = 0, length = 0;
-  // It advances by `pace` for each row.
+  // The prefetcher, which advances by `pace` for each row.
   Lookahead* lookahead = nullptr;
   Int pace = Lookahead::VISIT;
 
-  // The scratch that so many rows and terms take.
+  // The scratch floats needed for `height` rows and `length` terms.
   static Int size(Int height, Int length) { return 2 * padded(2 * height) + padded(4 * length); }
 
   static Lists take(Scratch& scratch, Int height, Int length) {
@@ -40,8 +40,8 @@ struct Lists {
   }
 };
 
-// Where a product goes. Each row is added to `start`, or without that to its place in `sums`. It is
-// stored at its place in `rounded`, or without that in `sums`.
+// Where a product goes. Each row is added to `start` or, if that is null, to its row of `sums`. It
+// is then stored in `rounded` or, if that is null, in `sums`.
 struct Target {
   const float* start;
   float* sums;
@@ -113,7 +113,7 @@ INLINE auto gathered(const Tile<R, V>& tile) {
   }
 }
 
-// The most vectors that a tile has, where each column is spread over so many lanes.
+// The most vectors across a tile, when each column is spread over `spread` lanes.
 constexpr int most_vectors(Int spread) { return spread == 4 ? 2 : TILE_VECTORS; }
 
 // Each term stands for RUN steps, each of SPREAD neighbouring words and one row of the panel. The
@@ -138,7 +138,7 @@ struct Form {
     }
   }
 
-  // So many tiles from row `top` on.
+  // Computes `tiles` tiles, from row `top` on.
   template <int R, int V>
   static APART void multiply_tiles(const Lists& lists, const char* left, const float* panel,
                                    const Target& target, Int top, Int tiles) {
@@ -153,7 +153,7 @@ struct Form {
       Tile<R, V> tile;
       const Term* term = terms;
       if constexpr (V == 1) {
-        // So few sums would each wait for its last addition. Every other term gets a second set.
+        // With few sums, each addition would wait for the one before. So two sets take turns.
         Tile<R, V> other;
         for (; end - term >= 2; term += 2)
           add(tile, rows, term, panel), add(other, rows, term + 1, panel);
@@ -193,8 +193,8 @@ Product* product_for(Int spread, Int run) {
   return run == 4 ? Form<PAIRS, 1, 4>::multiply : Form<PAIRS, 1>::multiply;
 }
 
-// The quickest spread for so many columns, where the left factor's words come in runs of `words`.
-// Adding up the lanes has to be repaid by the `length` words of a sum.
+// The fastest spread for this many columns, when the left factor's words come in runs of `words`.
+// Adding up the lanes has a fixed cost, which a sum of `length` words must repay.
 inline Int spread_for(Int columns, Int words, Int length) {
   const auto cost = [=](Int spread) {
     // A narrow tile loses a share of its time to the loads.
@@ -209,8 +209,8 @@ inline Int spread_for(Int columns, Int words, Int length) {
   return best;
 }
 
-// Stores so many columns of a panel's row, up to one vector of them. Each has the lanes of get(0),
-// get(1) and so on in turn.
+// Stores `columns` columns of a panel's row, at most LANES of them. Each column takes `spread`
+// lanes, which come from get(0), get(1) and so on.
 template <class Get>
 INLINE void store_spread(float* to, Int spread, Int columns, Get get) {
   if (spread == 1) return store(to, get(0));

@@ -34,7 +34,7 @@ struct Tile {
     }
   }
 
-  // Row i goes to target(i), and if it `adds`, that is first added to start(i).
+  // Stores row i at target(i). With `adds`, it first adds the row at start(i).
   template <class Target, class Start>
   INLINE void write(Target target, Int columns, bool adds, Start start) const {
     UNROLLED for (int i = 0; i < R; i++) {
@@ -161,7 +161,7 @@ APART void pack_pairs(Matrix<const BFloat16> from, Int depth, Int columns, float
     Int j = 0;
     for (; j + PANEL <= columns; j += PANEL, to += step) {
       UNROLLED for (int i = 0; i < PANEL; i += LANES) {
-        // Every second vector starts a cache line, so they take turns to ask for the two rows.
+        // Every second vector starts a cache line, so the vectors alternate between the two rows.
         prefetch(from.data + j + i, (k + 8 + i / LANES % 2) * from.down * 2);
         store(to + i, paired_rows(from, depth, k, j + i, LANES));
       }
@@ -186,7 +186,7 @@ struct Panels {
     pack(from, rows, columns, data, PANEL * depth);
   }
 
-  // result = left (rows, used) * the first `used` rows of this, or is added to.
+  // result = left (rows, used) * the first `used` rows of this factor. With `adds`, it is `+=`.
   template <bool PAIRS = false>
   void after(Matrix<> left, Matrix<float> result, Int rows, Int used, bool adds) const {
     for (Int j = 0; j < columns; j += PANEL) {

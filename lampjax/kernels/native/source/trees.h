@@ -8,7 +8,7 @@ namespace climbing {
 
 using recurring::Blocks;
 
-// The nodes of a job. It takes any other number for none, so no number leads out of bounds.
+// The nodes of a job. Any other index counts as no node, so no index can lead out of bounds.
 struct Range {
   Int first, end;
 
@@ -39,7 +39,8 @@ struct Forest {
     }
   }
 
-  // Calls use(slot, node, how many came before) for those of `numbers` that are in the range.
+  // Calls use(slot, node, how many were found before) for each node in `numbers` that is in
+  // `range`.
   template <class Use>
   static INLINE Int each(Array numbers, Int first, Int count, Range range, Use use) {
     Int found = 0;
@@ -150,7 +151,7 @@ KERNEL(climb_backward) {
   const Forest forest{call, call.operand(8)};
   const Int hidden = forest.hidden, width = forest.width, plane = forest.nodes * hidden;
   float *table = forest.table.data(), *of_table = call.result(2).data(), *none = forest.none.floats;
-  // Sets the gradients of the three gates that every node has, and gives that of its c.
+  // Sets the gradients of the three gates that every node has, and returns the gradient of its c.
   const auto start = [&](Int node, Blocks gates, Blocks of_gates, int step) INLINED {
     const auto at = [&](float* x) { return load(x + node * hidden + gates.j, hidden - gates.j); };
     const Vec write = gates[0], candidate = gates[step], read = gates[step + 1];

@@ -1,4 +1,4 @@
-// Vectors as wide as the processor's, in the compiler's own types, and some functions on them.
+// SIMD vectors as wide as the processor's, as the compiler's vector types, and functions on them.
 #pragma once
 
 #include <stdint.h>
@@ -8,6 +8,7 @@
 #include <immintrin.h>
 #endif
 
+// APART keeps a function out of line. INLINE forces inlining, and INLINED does so for a lambda.
 #define APART inline __attribute__((noinline))
 #define INLINED __attribute__((always_inline))
 #define INLINE inline INLINED
@@ -45,6 +46,7 @@ constexpr float INFINITE = __builtin_inff(), LOWEST = -__FLT_MAX__, LOG2_E = 1.4
 constexpr Int min(Int a, Int b) { return a < b ? a : b; }
 constexpr Int max(Int a, Int b) { return a > b ? a : b; }
 constexpr Int clamp(Int x, Int low, Int high) { return max(low, min(x, high)); }
+// `parts` divides and rounds up. `padded` rounds up to whole vectors.
 constexpr Int parts(Int length, Int size) { return (length + size - 1) / size; }
 constexpr Int padded(Int length) { return parts(length, LANES) * LANES; }
 
@@ -76,7 +78,7 @@ INLINE Vec load(const uint8_t* from) {
 
 INLINE void store(float* to, Vec x) { memcpy(to, &x, sizeof x); }
 
-// It rounds to the nearest, and a tie to the even side. A NaN must not carry into the sign.
+// Rounds to nearest, with ties to even. A NaN is handled apart, or it could carry into the sign.
 INLINE void store(BFloat16* to, Vec x) {
 #if defined(__AVX512BF16__)
   const auto y = _mm512_cvtneps_pbh(x);
@@ -95,8 +97,8 @@ INLINE void store(uint8_t* to, Vec x) {
   memcpy(to, &y, sizeof y);
 }
 
-// Copies fewer than N values, which fill at most one vector, and touches no others in `from`.
-// Among the N of `to`, the others become 0 if CLEARS, and are otherwise not touched either.
+// Copies `count` values, fewer than N, and reads no others. N values fill at most one vector. With
+// CLEARS, the rest of the N values at `to` become 0. Otherwise they are not touched.
 #if defined(__AVX512F__)
 #define PARTIAL INLINE
 
@@ -149,7 +151,7 @@ INLINE void store(T* to, Vec x, Int count) {
   __builtin_expect(count >= LANES, 1) ? store(to, x) : store_some(to, x, count);
 }
 
-// Asks for the cache line some bytes after x, which may be beyond the end of its array.
+// Prefetches the cache line `bytes` after x, which may be beyond the end of the array.
 INLINE void prefetch(const void* x, Int bytes) {
   __builtin_prefetch((const void*)(uintptr_t(x) + bytes));
 }
@@ -202,8 +204,8 @@ INLINE float sum(Vec x) {
   return x[0];
 }
 
-// Calls use(column, row, its values from that row on) for a matrix, of which read(row, column,
-// count) gives a part of a row.
+// Transposes a matrix in registers. read(row, column, count) gives a part of a row, and use(column,
+// row, x) receives a vector of that column's values, from that row on.
 template <class Read, class Use>
 INLINE void by_columns(Read read, Int rows, Int columns, Use use) {
   for (Int row = 0; row < rows; row += LANES) {
@@ -241,13 +243,13 @@ INLINE void by_columns(const T* matrix, Int step, Int rows, Int columns, Use use
   by_columns(read, rows, columns, use);
 }
 
-// In all that follows, a NaN gives a NaN, unless it says otherwise.
+// The functions below propagate NaN, unless their comments say otherwise.
 INLINE Vec at_least(Vec x, Vec low) { return x < low ? low : x; }
 INLINE Vec at_most(Vec x, Vec high) { return x > high ? high : x; }
 
 INLINE Vec magnitude(Vec x) { return (Vec)((Words)x << 1 >> 1); }
 
-// A NaN may be passed over.
+// The largest lane. It may ignore a NaN.
 INLINE float largest(Vec x) {
   UNROLLED for (int left = LANES; left > 1; left /= 2) {
     x = at_least(low_halves(x, x), high_halves(x, x));
@@ -255,7 +257,7 @@ INLINE float largest(Vec x) {
   return x[0];
 }
 
-// With 0 for NaN and the infinities.
+// x with 0 in place of NaN and the infinities.
 INLINE Vec finite(Vec x) { return x * 0 == 0 ? x : Vec{}; }
 
 // 2^x as scale * (1 + rest), for x up to 127. Below -127, the scale is 0.

@@ -1,8 +1,8 @@
 // 3 x 3 convolution by Winograd's F(2 x 2, 3 x 3): 16 products for a square of four cells, not 36.
 //
-// Each cell of the result still depends on its own window alone, so a NaN spreads no further. The
-// channels are whole vectors. A volume comes as one tall image, and the weights as (layers, 9, C,
-// O).
+// Each cell of the result still depends only on its own window, so a NaN spreads no further. The
+// numbers of channels are multiples of LANES. A volume is passed as one tall image, and the weights
+// as (layers, 9, C, O).
 #pragma once
 
 #include "call.h"
@@ -10,8 +10,8 @@
 
 namespace winograd {
 
-// A job holds three factors, each as 16 planes of up to SIDE channels by SIDE channels or SQUARES.
-// The planes are a little apart, or they would share their sets in the cache.
+// A job holds two factors and their product, each as 16 planes of up to SIDE channels by SIDE
+// channels or SQUARES squares. The planes are padded, or they would collide in the cache.
 constexpr Int SIDE = 64, SQUARES = 48, PLANE = SIDE * SIDE + 16, SCRATCH = 3 * 16 * PLANE;
 
 template <int N>
@@ -50,9 +50,9 @@ INLINE void transform(Line<O> (&f)(Line<I>), Get get, Put put) {
   }
 }
 
-// The operands begin with the source, and with tables for the squares' rows and columns. An entry
-// has the two places that it covers in the result, and then the four that it reads in the source,
-// for each layer of the kernel. A place beyond the edge is -1.
+// The operands begin with the source, and tables for the squares' rows and columns. Each row of a
+// table has the two indices that a square covers in the result, and then for each layer of the
+// kernel the four that it reads in the source. An index beyond the edge is -1.
 struct Squares {
   const Call& call;
   Array cells;  // The result, or its gradient.

@@ -1,7 +1,7 @@
-// The little of XLA's foreign function interface that the kernels use, at version 0.3.
+// The parts of XLA's foreign function interface (FFI) that the kernels use, at version 0.3.
 //
 // That is the version of the oldest supported jaxlib, which refuses any later one. With these
-// declarations a build needs no jaxlib. A test compares them with the installed one's header.
+// declarations a build needs no jaxlib. A test compares them with the installed jaxlib's header.
 #pragma once
 
 #include <stddef.h>
