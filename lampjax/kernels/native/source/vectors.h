@@ -165,7 +165,7 @@ INLINE void along(Int width, Use use) {
 }
 
 // A pair is two bfloat16 in 32 bits. add_pairs adds both products of each lane's pairs to `sums`.
-// The tests emulate that one instruction, so that all the code round it runs on any processor.
+// The tests emulate that one instruction, so that the code around it runs on any processor.
 #if defined(__AVX512BF16__)
 constexpr bool HAS_PAIRS = true;
 

@@ -72,7 +72,7 @@ struct Squares {
     }
   }
 
-  // Calls use(i, example, its row's entry, its column's entry) for squares from `first` on.
+  // Calls use(i, example, its row's indices, its column's indices) for squares from `first` on.
   template <class Use>
   INLINE void each(Int first, Int squares, Use use) const {
     Int x = first % across, y = first / across % down, n = first / across / down;
