@@ -1,9 +1,11 @@
-"""Running an entry that JAX cannot see into, under every transform and on a mesh.
+"""Runs an opaque implementation, which JAX cannot transform, under any transform and on a mesh.
 
-Each of its two passes is one primitive that also holds a stand-in in plain JAX. Differentiating or
-exporting the primitive uses the stand-in, and so does mapping it, unless that is done in a loop.
-Whatever replaces the forward pass also replaces the backward pass, which takes the same arrays, so
-no stand-in needs what the entry saved.
+Its forward pass and its backward pass are each one primitive, which also holds a *fallback* that
+computes the same in plain JAX. Differentiating or exporting the primitive uses the fallback. So
+does `vmap`, unless the implementation sets `maps_in_a_loop`.
+
+A transform that replaces the forward pass also replaces the backward pass, since both take the same
+arrays. So a fallback never needs the values that the opaque forward pass saved.
 """
 
 import functools
@@ -22,26 +24,29 @@ from lampjax.core import context
 from lampjax.core.convert import is_float
 from lampjax.core.sharding import mesh_of, meshes_of
 from lampjax.core.tracing.visitor import replay
+from lampjax.core.types import PyTree
 from lampjax.kernels.backward import jvp_of_some, of_some, with_backward
 from lampjax.kernels.entry import OpaqueEntry
 
 
-def can_split(arrays: Any) -> bool:
-    """Not inside the caller's own `shard_map`, whose types a library's call ignores."""
+def can_split(arrays: PyTree) -> bool:
+    """False inside the caller's own `shard_map`, whose types an opaque call would ignore."""
     return not any(mesh.manual_axes for mesh in meshes_of(arrays))
 
 
-def call(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:
+def call(
+    entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: PyTree
+) -> PyTree:
     """`entry(options, *arrays)`, where `plain` computes the same in plain JAX."""
     passes = functools.partial(_forward, entry, plain), functools.partial(_backward, entry, plain)
 
-    def run(*arrays: Any) -> Any:
+    def run(*arrays: PyTree) -> PyTree:
         return with_backward(*passes, options, arrays)
 
     mesh = mesh_of(arrays)
     if mesh is None:
         return run(*arrays)
-    # The compiler cannot split what it cannot see into, and would gather the batch on each device.
+    # XLA cannot partition an opaque call, and would gather the whole batch on every device.
     axes = _batch_and_head_axes(mesh, arrays)
 
     def layout(x: Array) -> PartitionSpec:
@@ -53,11 +58,11 @@ def call(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arra
     return jax.shard_map(run, mesh=mesh, check_vma=False, **layouts)(*arrays)
 
 
-def _batch_and_head_axes(mesh: AbstractMesh, arrays: Any) -> list[tuple[str, ...]]:
-    """The mesh's axes that split the arrays' batch, and those that split their heads.
+def _batch_and_head_axes(mesh: AbstractMesh, arrays: PyTree) -> list[tuple[str, ...]]:
+    """The names of the mesh axes that split the batch, and of the mesh axes that split the heads.
 
-    Each axis takes the first of the two that it divides. If it divides neither, its devices repeat
-    each other's work.
+    A model-parallel axis tries the heads first, and any other axis the batch. If an axis's size
+    divides neither, its devices repeat each other's work.
     """
     shapes = [x.shape for x in jax.tree.leaves(arrays) if x.ndim > 1]
     left = [math.gcd(*(shape[i] for shape in shapes if shape[i] > 1)) or 1 for i in (0, 1)]
@@ -69,7 +74,9 @@ def _batch_and_head_axes(mesh: AbstractMesh, arrays: Any) -> list[tuple[str, ...
     return chosen
 
 
-def _forward(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: Any) -> Any:
+def _forward(
+    entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: PyTree
+) -> PyTree:
     forms = functools.partial(entry.forward, options), functools.partial(plain, options)
     return _either(*forms, arrays, entry.maps_in_a_loop)
 
@@ -77,34 +84,39 @@ def _forward(entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *
 def _backward(
     entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *operands: Any
 ) -> Any:
-    def fast(arrays: Any, saved: Any, cotangent: Any) -> Any:
+    def fast(arrays: PyTree, saved: PyTree, cotangent: PyTree) -> PyTree:
         assert entry.backward is not None
         return _where_floats(arrays, entry.backward(options, arrays, saved, cotangent))
 
-    def stand_in(arrays: Any, saved: Any, cotangent: Any) -> Any:
+    def fallback(arrays: PyTree, saved: PyTree, cotangent: PyTree) -> PyTree:
         pullback = jax.vjp(functools.partial(plain, options), *arrays)[1]
         return _where_floats(arrays, pullback(cotangent))
 
-    return _either(fast, stand_in, operands, entry.maps_in_a_loop)
+    return _either(fast, fallback, operands, entry.maps_in_a_loop)
 
 
-def _where_floats(arrays: Any, gradients: Any) -> Any:
+def _where_floats(arrays: PyTree, gradients: PyTree) -> PyTree:
     return jax.tree.map(lambda x, g: g if is_float(x.dtype) else None, arrays, gradients)
 
 
 def _either(
-    fast: Callable[..., Any], stand_in: Callable[..., Any], args: Sequence[Any], loops: bool
+    fast: Callable[..., Any], fallback: Callable[..., Any], args: Sequence[Any], loops: bool
 ) -> Any:
-    """`fast(*args)`. `stand_in` gives the first of its results, and zeros stand for the others."""
+    """Computes `fast(*args)` as one primitive, with `fallback` as its fallback.
+
+    The fallback may return only the leading results. The rest, which are saved values, become
+    zeros.
+    """
     operands, structure = jax.tree.flatten(args)
     program, shapes = jax.make_jaxpr(fast, return_shape=True)(*args)
 
     def plain(*operands: Array) -> list[Array]:
-        results = jax.tree.leaves(stand_in(*jax.tree.unflatten(structure, operands)))
+        results = jax.tree.leaves(fallback(*jax.tree.unflatten(structure, operands)))
         others = program.out_avals[len(results) :]
         return results + [jnp.zeros(t.shape, t.dtype) for t in others]
 
-    # As a jaxpr, `fast` is where JAX looks for primitives that need to know their devices.
+    # `fast` is passed as a jaxpr because JAX searches jaxpr parameters for primitives that need to
+    # know their devices.
     results = _opaque_p.bind(*operands, fast=program, plain=plain, loops=loops)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -113,7 +125,7 @@ def _run(*operands: Array, fast: core.ClosedJaxpr, **_: object) -> list[Array]:
     return replay(fast, operands)
 
 
-def _lower(ctx: Any, *operands: Any, **forms: Any) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, **forms: Any) -> Any:
     exporting = ctx.module_context.lowering_parameters.for_export
     form = forms["plain"] if exporting else functools.partial(_run, **forms)
     return mlir.lower_fun(form)(ctx, *operands)

@@ -1,4 +1,4 @@
-"""Checking an opaque entry against the reference, on this machine, before it is trusted."""
+"""Compares a third-party implementation with the reference on this machine, before first use."""
 
 import concurrent.futures
 import functools
@@ -13,13 +13,14 @@ import numpy as np
 from lampjax.core import context
 from lampjax.core.convert import is_float, widened
 from lampjax.core.tuning import TunedJit
+from lampjax.core.types import PyTree
 from lampjax.kernels.entry import OpaqueEntry
 
 
 def passes(
-    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, arrays: tuple[Any, ...]
+    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, arrays: tuple[PyTree, ...]
 ) -> bool:
-    """Whether `entry` is right on a small call like this one. If not, it warns, once."""
+    """Whether the implementation is correct on a small call like this one. If not, warns once."""
     gpu = context.current().gpu
     if entry.trial is None or (gpu is not None and not gpu.is_present):
         return True
@@ -28,9 +29,9 @@ def passes(
 
 @functools.cache
 def _passes(
-    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[Any, ...]
+    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[PyTree, ...]
 ) -> bool:
-    # Another thread is outside the caller's trace, mesh and settings.
+    # A new thread escapes the caller's trace, mesh and settings, which are thread-local.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         error = thread.submit(_compare, entry, reference, options, shapes).exception()
     if error is not None:
@@ -45,14 +46,14 @@ def _passes(
 
 
 def _compare(
-    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[Any, ...]
+    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[PyTree, ...]
 ) -> None:
     rng = np.random.default_rng(0)
 
     def drawn(x: jax.ShapeDtypeStruct) -> Any:
         if is_float(x.dtype):
             return rng.standard_normal(x.shape).astype(x.dtype)
-        if x.shape[-1] == 1:  # Each row's place in a cache.
+        if x.shape[-1] == 1:  # Each row's position in a cache.
             return rng.integers(128, size=x.shape).astype(x.dtype)
         lengths = rng.integers(x.shape[-1] // 4, x.shape[-1], (*x.shape[:-1], 1))
         real = np.arange(x.shape[-1]) < lengths  # A mask, with padding at the end of each row.
@@ -62,7 +63,7 @@ def _compare(
         numbers = np.sort(rng.choice([1, 2, 3, 4], x.shape, p=[0.05, 0.1, 0.6, 0.25]))
         return (real * numbers).astype(x.dtype)
 
-    # Some faults show only in a program that has two such calls.
+    # Some bugs show only in a program that makes the call twice.
     arrays = jax.tree.map(drawn, (shapes, shapes))
     floats = [x.dtype for x in jax.tree.leaves(arrays) if is_float(x.dtype)]
     tolerance = max(1e-4, *(4 * float(jnp.finfo(dtype).eps) for dtype in floats))
@@ -77,14 +78,14 @@ def _compare(
             )
 
 
-def _measured(form: Callable[..., Any], options: Hashable, calls: tuple[Any, ...]) -> list[Any]:
+def _measured(form: Callable[..., Any], options: Hashable, calls: tuple[PyTree, ...]) -> list[Any]:
     """Each call's result, and the gradients of the floats for a fixed cotangent."""
 
     def pattern(y: jax.Array) -> jax.Array:
         return (jnp.arange(y.size) % 7 - 3).reshape(y.shape).astype(y.dtype)
 
     @TunedJit
-    def run(calls: Any) -> list[jax.Array]:
+    def run(calls: PyTree) -> list[jax.Array]:
         result, pullback = jax.vjp(lambda calls: [form(options, *x) for x in calls], calls)
         found = jax.tree.leaves((result, pullback(jax.tree.map(pattern, result))))
         return [x for x in found if is_float(x.dtype)]

@@ -13,7 +13,7 @@ from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import check_shape
 from lampjax.kernels import entry_losses
-from lampjax.kernels.reference.losses import Comparison
+from lampjax.kernels.reference.losses import ElementwiseLoss
 from lampjax.kernels.reference.products import promoted
 from lampjax.ops.checks import as_logits, check_range, check_reduction, is_probability, require
 from lampjax.ops.elementwise import magnitude, squared_magnitude
@@ -59,10 +59,10 @@ def _binary_cross_entropy(x: Array, target: Array, positive: Array | None = None
     return if_true + weighted(1 - target, jax.nn.softplus(x))
 
 
-SQUARED = Comparison("squared", lambda x, target: squared_magnitude(x - target))
-ABSOLUTE = Comparison("absolute", lambda x, target: magnitude(x - target))
-SMOOTH = Comparison("smooth", lambda x, target: huber(x - target, 1.0))
-BINARY = Comparison("binary", _binary_cross_entropy)
+SQUARED = ElementwiseLoss("squared", lambda x, target: squared_magnitude(x - target))
+ABSOLUTE = ElementwiseLoss("absolute", lambda x, target: magnitude(x - target))
+SMOOTH = ElementwiseLoss("smooth", lambda x, target: huber(x - target, 1.0))
+BINARY = ElementwiseLoss("binary", _binary_cross_entropy)
 
 
 def reduced(losses: Array, reduction: str) -> Array:

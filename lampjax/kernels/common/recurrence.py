@@ -1,10 +1,14 @@
-"""A recurrent layer's backward pass, with only the product with the state inside its loop."""
+"""A recurrent layer's backward pass, with a single matrix product in each step of its loop.
+
+The gradients of the weight and of the biases are computed after the loop, for all steps at once.
+"""
 
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from lampjax.core.types import PyTree
 from lampjax.kernels.cpu.products import inner_over_rows
 from lampjax.kernels.entry import Entry
 from lampjax.kernels.reference.cells import State
@@ -13,15 +17,15 @@ from lampjax.kernels.reference.recurrence import Direction, steps, where_active
 
 def backward_steps(
     direction: Direction,
-    arrays: tuple[Any, ...],
-    kept: Any,
+    arrays: tuple[PyTree, ...],
+    kept: PyTree,
     cotangents: tuple[Array, State],
     unrolled: int = 1,
-) -> Any:
+) -> PyTree:
     (_, _, weight, biases, active), (states, saved) = arrays, kept
     transposed = weight.T
 
-    def step(later: State, now: Any) -> tuple[State, Any]:
+    def step(later: State, now: Any) -> tuple[State, PyTree]:
         output, state, saved, active = now
         later = (later[0] + output, *later[1:])
         used = where_active(active, later, tuple(map(jnp.zeros_like, later)))

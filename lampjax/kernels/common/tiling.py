@@ -1,7 +1,8 @@
-"""Cutting attention's scores (B, H, T, S) into tiles.
+"""Decides how attention's scores (B, H, T, S) are cut into tiles.
 
-A tile is a block of examples and heads, some queries, and all the keys that those may see. In
-packed rows, which keys those are is known only when the program runs.
+The examples and heads are cut into *blocks*, and the queries into *strips*. A strip is a loop over
+tiles of one shape. A tile is one block, a run of queries, and all the keys that those queries may
+see. In packed rows, that range of keys is known only when the program runs.
 """
 
 import math
@@ -19,7 +20,7 @@ from lampjax.kernels.reference.attention import (
     text_spans,
 )
 
-#: Causal attention skips hidden keys in this many steps. Each step is compiled separately.
+#: Causal attention uses this many strips, to skip masked keys. Each strip is compiled separately.
 _STRIPS = 4
 _LEAST_ROWS, _MOST_ROWS = 64, 1024
 #: A tile of a packed row takes the narrowest of this many widths, each compiled separately.
@@ -27,7 +28,7 @@ _WIDTHS = 4
 
 
 class Strip(NamedTuple):
-    """`tiles` runs of `rows` queries each, from query `first` on, against `keys` keys."""
+    """`tiles` consecutive tiles from query `first` on, each of `rows` queries by `keys` keys."""
 
     first: int
     tiles: int
@@ -38,8 +39,8 @@ class Strip(NamedTuple):
         return self.first + self.rows * jnp.arange(self.tiles)
 
 
-class Reach(NamedTuple):
-    """The keys that the queries of packed rows may see."""
+class KeyRanges(NamedTuple):
+    """The range of keys that each query of a packed row may see."""
 
     #: For each query, its first key and the one after its last, (B, 1, T, 1).
     first: Array
@@ -48,14 +49,16 @@ class Reach(NamedTuple):
     widths: tuple[int, ...]
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
+    """The blocks and strips of one call."""
+
     #: How many blocks there are along the batch, and along the heads.
     blocks: tuple[int, int]
     strips: tuple[Strip, ...]
     #: Whether a tile's keys start where its first query's window does, and not at 0.
     slides: bool
-    #: If set, each tile's keys follow from it, and not from its strip.
-    reach: Reach | None = None
+    #: For packed rows. It then decides each tile's keys, in place of the tile's strip.
+    key_ranges: KeyRanges | None = None
 
     def split(self, x: Array) -> Array:
         """x (B, heads, time, width) as (blocks, examples, heads, time, width)."""
@@ -66,8 +69,8 @@ class Plan(NamedTuple):
         return x.reshape(self.blocks[0] * x.shape[1], -1, *x.shape[3:])
 
 
-def plan_of(options: Options, x: Operands, scores: int) -> Plan:
-    """Tiles of about so many scores."""
+def tiling_of(options: Options, x: Operands, scores: int) -> Tiling:
+    """Cuts a call into tiles that each hold about `scores` scores."""
     (batch, heads, queries, _), (_, groups, keys, _) = x.q.shape, x.k.shape
     # A loop over a batch that is split over devices would give each device all of the work.
     on_mesh = mesh_of(x) is not None
@@ -78,7 +81,7 @@ def plan_of(options: Options, x: Operands, scores: int) -> Plan:
     # Narrow tiles need few rows, but a GPU's large tiles need enough to keep it busy.
     packed_rows = min(most_rows, math.isqrt(scores) // 8, _MOST_ROWS // 2)
     if x.segments is not None and not on_mesh and min(reach, keys) > 2 * packed_rows:
-        return _packed_plan(options, x, scores, packed_rows)
+        return _packed_tiling(options, x, scores, packed_rows)
     if slides:
         rows = min(most_rows, max(reach // 2, _LEAST_ROWS))
         strips = [Strip(*run, run[2] + reach - 1) for run in _runs(queries, rows, 1)]
@@ -91,13 +94,13 @@ def plan_of(options: Options, x: Operands, scores: int) -> Plan:
     else:
         strips = [Strip(*run, keys) for run in _runs(queries, most_rows, 1)]
     if on_mesh:
-        return Plan((1, 1), tuple(strips), slides)
+        return Tiling((1, 1), tuple(strips), slides)
     most_groups = max(scores // (queries * strips[-1].keys * fewest_heads), 1)
     blocks = _fewest_parts(batch, most_groups // groups), _fewest_parts(groups, most_groups)
-    return Plan(blocks, tuple(strips), slides)
+    return Tiling(blocks, tuple(strips), slides)
 
 
-def _packed_plan(options: Options, x: Operands, scores: int, rows: int) -> Plan:
+def _packed_tiling(options: Options, x: Operands, scores: int, rows: int) -> Tiling:
     """Tiles of one example each, whose keys span only the texts that their queries are in."""
     assert x.segments is not None
     (batch, heads, length, _), groups = x.q.shape, x.k.shape[1]
@@ -110,11 +113,11 @@ def _packed_plan(options: Options, x: Operands, scores: int, rows: int) -> Plan:
     widths = sorted({*(min(rows * round(step), widest) for step in steps), widest})
     strips = tuple(Strip(*run, widest) for run in _runs(length, rows, 1))
     blocks = batch, _fewest_parts(groups, scores // (rows * widest * heads // groups))
-    return Plan(blocks, strips, False, Reach(first.mT, end.mT, tuple(widths)))
+    return Tiling(blocks, strips, False, KeyRanges(first.mT, end.mT, tuple(widths)))
 
 
 def _runs(queries: int, rows: int, steps: int) -> Iterator[tuple[int, int, int]]:
-    """The first query, the tiles and their rows, for each of `steps` strips and for the rest."""
+    """Yields (first query, tiles, rows per tile) for up to `steps` strips and any leftover rows."""
     rows = min(rows, queries)
     tiles, rest = divmod(queries, rows)
     per_strip = math.ceil(tiles / steps)
@@ -125,11 +128,12 @@ def _runs(queries: int, rows: int, steps: int) -> Iterator[tuple[int, int, int]]
 
 
 def _fewest_parts(length: int, most: int) -> int:
+    """The smallest number of equal parts of `length` in which no part is larger than `most`."""
     return next(n for n in range(1, length + 1) if length % n == 0 and length // n <= max(most, 1))
 
 
 class Box(NamedTuple):
-    """A part of an array. Where an array has length 1, to be broadcast, all of that is meant."""
+    """A slice of an array. An axis of length 1 is taken whole, to be broadcast."""
 
     corner: tuple[Array | int, ...]
     shape: tuple[int, ...]

@@ -1,22 +1,25 @@
-"""Batch norm in two passes each way, which stores nothing but its input.
+"""Batch norm that reads its input twice in each direction, and saves nothing but that input.
 
-XLA fuses a ReLU or a residual that follows into those passes.
+XLA fuses a following ReLU or residual addition into those passes over memory.
 """
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
+from lampjax.core.types import PyTree
 from lampjax.kernels.common.batch_norm import moments_backward, over, rescale_backward
-from lampjax.kernels.cuda.entry import gpu_entry, in_half_precision, rounded
+from lampjax.kernels.cuda.helpers import gpu_entry, in_half_precision, rounded
 from lampjax.kernels.reference.batch_norm import rescale
 
 
 def _moments(_: None, x: Array) -> tuple[Array, Array]:
-    """From one pass. About the first row, that rounds far less than half precision does."""
+    """The mean and the variance, from one pass over `x`.
+
+    Subtracting the first row keeps the cancellation error far below half precision's own rounding.
+    """
     axes, first = range(x.ndim - 1), widened(lax.stop_gradient(x[(0,) * (x.ndim - 1)]))
     shifted = widened(x) - over(x, first)
     shift = shifted.mean(axes)
@@ -24,7 +27,7 @@ def _moments(_: None, x: Array) -> tuple[Array, Array]:
     return jnp.stack([first + shift, variance]), first + shift
 
 
-def _rescale(eps: float, *arrays: Any) -> tuple[Array, None]:
+def _rescale(eps: float, *arrays: PyTree) -> tuple[Array, None]:
     return rounded(rescale(eps, *arrays)), None
 
 
@@ -36,7 +39,7 @@ def _sums(x: Array, mean: Array, g: Array) -> tuple[Array, Array]:
 ONE_PASS_MOMENTS = gpu_entry(
     "moments in one pass", forward=_moments, backward=moments_backward, supports=in_half_precision
 )
-NARROW_RESCALING = gpu_entry(
+HALF_RESCALING = gpu_entry(
     "narrow rescaling",
     forward=_rescale,
     backward=functools.partial(rescale_backward, _sums),

@@ -1,4 +1,4 @@
-"""Cross-entropy in few passes over the logits, which stay as narrow as they are."""
+"""Cross-entropy in few passes over the logits, which are never stored in a wider dtype."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,20 +8,20 @@ from lampjax.core.bounds import check_index, poison
 from lampjax.core.convert import widened
 from lampjax.core.sharding import devices_sharing
 from lampjax.kernels.backward import with_backward
-from lampjax.kernels.common.linear_cross_entropy import Tiled
-from lampjax.kernels.cuda.entry import gpu_entry, recomputing
+from lampjax.kernels.common.linear_cross_entropy import TiledCrossEntropy
+from lampjax.kernels.cuda.helpers import gpu_entry, recomputing
 from lampjax.kernels.cuda.products import PADDED_PRODUCT
 from lampjax.kernels.reference.capping import capped
 from lampjax.kernels.reference.cross_entropy import OutputLayer
 from lampjax.kernels.reference.products import add_bias, product
 
-#: A device holds all of an output layer's logits, unless they take more than this.
+#: If an output layer's logits take more bytes than this on a device, they are computed in tiles.
 _MOST_BYTES = 2**31
-#: How many logits a guess of the largest reads. It fails only if it is about 69 too low.
+#: The largest logit is guessed from this many. A guess fails only if it is about 69 too low.
 _FIRST_FEW = 128
 #: The backward pass needs the inverse of a sum of exponentials, which must not underflow.
 _LARGEST_TOTAL = 2.0**100
-#: For each row, what is subtracted from its logits, and the sum of their exponentials then.
+#: For each row, the shift that is subtracted from its logits, and the sum of exp(logit - shift).
 _Saved = tuple[Array, Array]
 
 
@@ -30,7 +30,7 @@ def _is_label(logits: Array, labels: Array) -> Array:
 
 
 def _forward(guesses: bool, logits: Array, labels: Array, kept: Array) -> tuple[Array, _Saved]:
-    """If it `guesses` the largest logit from the first few, the result may be infinite."""
+    """With `guesses`, the shift is the largest of the first logits, and the sum may overflow."""
     known = lax.stop_gradient(logits[..., :_FIRST_FEW] if guesses else logits)
     shift = widened(known.max(-1))
     shifted = widened(logits) - shift[..., None]
@@ -45,13 +45,16 @@ def _backward(
 ) -> tuple[Array, None, None]:
     # Without the barrier, XLA would store the forward pass's exponentials to use them here.
     (logits, labels, kept), (shift, total) = arrays, lax.optimization_barrier(saved)
-    chances = jnp.exp(widened(logits) - shift[..., None]) * (1 / total)[..., None]
-    slopes = jnp.where(_is_label(logits, labels), chances - 1, chances) * g[..., None]
+    probs = jnp.exp(widened(logits) - shift[..., None]) * (1 / total)[..., None]
+    slopes = jnp.where(_is_label(logits, labels), probs - 1, probs) * g[..., None]
     return jnp.where(kept[..., None], slopes, 0).astype(logits.dtype), None, None
 
 
 def _cross_entropies(_: None, logits: Array, labels: Array, kept: Array) -> Array:
-    """An optimistic step saves the pass that finds the largest logits, where they are many."""
+    """In an optimistic step with many classes, this skips the pass that finds the largest logit.
+
+    An overflow fails an index check, so the Trainer repeats the step with the exact program.
+    """
     guesses = context.current().optimistic and logits.shape[-1] >= 8 * _FIRST_FEW
     rows = lax.collapse(logits, 0, logits.ndim - 1), labels.ravel(), kept.ravel()
     losses = with_backward(_forward, _backward, guesses, rows).reshape(labels.shape)
@@ -61,10 +64,10 @@ def _cross_entropies(_: None, logits: Array, labels: Array, kept: Array) -> Arra
     return poison(losses, check_index(overflowed, 1, "cross-entropy", "overflow")[1])
 
 
-NARROW_LOGITS = gpu_entry("cross-entropy of narrow logits", forward=_cross_entropies)
+HALF_LOGITS = gpu_entry("cross-entropy of narrow logits", forward=_cross_entropies)
 
 
-_NARROW_CAP = recomputing("soft cap", lambda cap, x: capped(widened(x), cap).astype(x.dtype))
+_HALF_CAP = recomputing("soft cap", lambda cap, x: capped(widened(x), cap).astype(x.dtype))
 
 
 def _fits(layer: OutputLayer, rows: Array, weight: Array, *_: Array | None) -> bool:
@@ -78,12 +81,12 @@ def _of_all_logits(
     transposed = layer.transposed
     multiply = PADDED_PRODUCT if PADDED_PRODUCT.supports(transposed, rows, weight) else product
     logits = add_bias(multiply(transposed, rows, weight), bias)
-    logits = logits if layer.cap is None else _NARROW_CAP(layer.cap, logits)
+    logits = logits if layer.cap is None else _HALF_CAP(layer.cap, logits)
     return _cross_entropies(None, logits, labels, jnp.ones(labels.shape, bool))
 
 
 ALL_LOGITS = gpu_entry("all logits at once", forward=_of_all_logits, supports=_fits)
-_LARGE = Tiled(logits=_MOST_BYTES // 8)
+_LARGE = TiledCrossEntropy(logits=_MOST_BYTES // 8)
 LARGE_TILES = gpu_entry(
     "large tiles of classes",
     forward=_LARGE.forward,

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
-from lampjax.kernels.cuda.entry import gpu_entry, in_half_precision, rounded
+from lampjax.kernels.cuda.helpers import gpu_entry, in_half_precision, rounded
 from lampjax.kernels.reference.normalization import (
-    Norm,
+    NormOptions,
     first,
     inverse_root,
     normalize_groups,
@@ -17,16 +17,18 @@ from lampjax.kernels.reference.normalization import (
     scale_and_shift,
 )
 
-#: The standardized input, in half precision, and the inverse of each row's deviation.
+#: The standardized input, in half precision, and 1 / the standard deviation of each row.
 _Saved = tuple[Array, Array]
 
 
-def _forward(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> tuple[Array, _Saved]:
+def _forward(
+    norm: NormOptions, x: Array, gain: Array | None, bias: Array | None
+) -> tuple[Array, _Saved]:
     wide = widened(x) - widened(first(x, norm.axes)) if norm.centres else widened(x)
     spread = jnp.square(wide).mean(norm.axes, keepdims=True)
     if norm.centres:
-        # Both moments come from one pass. About one of the row's own values, that rounds far less
-        # than half precision does.
+        # Both moments come from one pass. Since the row's first value was subtracted, the
+        # cancellation error is far below half precision's own rounding.
         mean = wide.mean(norm.axes, keepdims=True)
         wide, spread = wide - mean, jnp.maximum(spread - jnp.square(mean), 0)
     scale = inverse_root(spread + norm.eps)
@@ -36,7 +38,7 @@ def _forward(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> tu
 
 
 def _backward(
-    norm: Norm, arrays: tuple[Array, Array | None, Array | None], saved: _Saved, g: Array
+    norm: NormOptions, arrays: tuple[Array, Array | None, Array | None], saved: _Saved, g: Array
 ) -> tuple[Array, Array | None, Array | None]:
     x, gain, bias = arrays
     (y, scale), g = jax.tree.map(widened, lax.optimization_barrier((saved, g)))
@@ -47,14 +49,14 @@ def _backward(
     return rounded((of_x * scale).astype(x.dtype)), of_gain, of_bias
 
 
-def _supports(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> bool:
+def _supports(norm: NormOptions, x: Array, gain: Array | None, bias: Array | None) -> bool:
     shapes = [a.shape for a in (gain, bias) if a is not None]
     return in_half_precision(norm, x) and jnp.broadcast_shapes(x.shape, *shapes) == x.shape
 
 
-NARROW_NORM = gpu_entry("narrow norm", forward=_forward, backward=_backward, supports=_supports)
-NARROW_GROUP_NORM = gpu_entry(
+HALF_NORM = gpu_entry("narrow norm", forward=_forward, backward=_backward, supports=_supports)
+HALF_GROUP_NORM = gpu_entry(
     "narrow group norm",
-    forward=functools.partial(normalize_groups, form=NARROW_NORM),
+    forward=functools.partial(normalize_groups, form=HALF_NORM),
     supports=in_half_precision,
 )

@@ -1,9 +1,9 @@
-"""Recurrence with several time steps in each turn of the loop, which a GPU launches as one."""
+"""Recurrence with its loop unrolled, so that a GPU launches several time steps at once."""
 
 import functools
 
 from lampjax.kernels.common.recurrence import backward_steps
-from lampjax.kernels.cuda.entry import gpu_entry
+from lampjax.kernels.cuda.helpers import gpu_entry
 from lampjax.kernels.reference.recurrence import steps
 
 _UNROLLED = 10

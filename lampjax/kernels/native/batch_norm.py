@@ -1,6 +1,6 @@
-"""Batch norm's sums over the rows. XLA fuses the rest with the layers round it.
+"""Batch norm's sums over the rows. XLA fuses the rest with the neighbouring layers.
 
-The result is native too where XLA's loop is slow: in bfloat16, and for 16 channels.
+The rescaling is native too where XLA's loop is slow: in bfloat16, and for 16 channels.
 """
 
 import functools
@@ -21,7 +21,7 @@ from lampjax.kernels.reference.products import promoted
 def _supports(_: object, x: Array, *others: Array | None) -> bool:
     return (
         x.size >= 2**15
-        and (x.shape[-1] >= 32 or x.shape[-1] % 8 == 0)  # The end of a row is slow.
+        and (x.shape[-1] >= 32 or x.shape[-1] % 8 == 0)  # A partial vector is slow.
         and all(a.dtype.itemsize <= 4 for a in jax.tree.leaves((x, others)))
         and mesh_of((x, others)) is None
     )

@@ -1,9 +1,9 @@
 """Activations and losses in one pass each way.
 
-XLA's loops use narrow vectors, round to bfloat16 slowly, and suffer from a short last axis.
+XLA's loops use short vectors, round to bfloat16 slowly, and are slow over a short last axis.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from lampjax.kernels.reference.activations import (
     tanh_gelu,
 )
 from lampjax.kernels.reference.gating import gated
-from lampjax.kernels.reference.losses import Comparison
+from lampjax.kernels.reference.losses import ElementwiseLoss
 
 #: Each kernel's functions, in the order of source/elementwise.h.
 ACTIVATIONS = (lax.logistic, silu, exact_gelu, tanh_gelu, softplus, hard_swish, gated)
@@ -30,18 +30,21 @@ _LOSSES = ("squared", "absolute", "smooth", "binary")
 def _entry(
     name: str, kernel: str, number: Callable[[Any], int], suits: Callable[..., bool]
 ) -> Entry:
-    """`number(options)` is that of the kernel's function, wherever the call `suits`."""
+    """Makes an implementation that calls `kernel`, for the calls that `suits` accepts.
 
-    def supports(options: Any, x: Array, *others: Array) -> bool:
+    `number(options)` is the index of the function to apply, among those that the kernel knows.
+    """
+
+    def supports(options: Hashable, x: Array, *others: Array) -> bool:
         return (
-            x.size >= 2**15  # A small call is better fused with the work round it.
+            x.size >= 2**15  # A small call is better fused with its neighbours by XLA.
             and x.dtype in (jnp.float32, jnp.bfloat16)
             and all((y.shape, y.dtype) == (x.shape, x.dtype) for y in others)
             and suits(options, x)
             and mesh_of((x, others)) is None
         )
 
-    def run(options: Any, arrays: tuple[Array, ...], g: Array | None) -> Sequence[Array]:
+    def run(options: Hashable, arrays: tuple[Array, ...], g: Array | None) -> Sequence[Array]:
         x = arrays[0]
         result = x.shape if kernel == "compare" else library.like(x)
         results = [result] if g is None else [library.like(x)] * len(arrays)
@@ -62,9 +65,9 @@ def _suits_activation(function: Callable[..., Array], x: Array) -> bool:
     return function in ACTIVATIONS and not is_cheap
 
 
-def _suits_loss(comparison: Comparison, x: Array) -> bool:
-    """The others are cheap, except over a few channels."""
-    return comparison.name == "binary" or 1 < x.shape[-1] < 16
+def _suits_loss(loss: ElementwiseLoss, x: Array) -> bool:
+    """XLA is fast at all but the binary cross-entropy, unless the last axis is short."""
+    return loss.name == "binary" or 1 < x.shape[-1] < 16
 
 
 NATIVE_ACTIVATION = _entry("native activation", "activate", ACTIVATIONS.index, _suits_activation)

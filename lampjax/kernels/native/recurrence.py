@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.sharding import mesh_of
+from lampjax.core.types import PyTree
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.native.product import multiply
@@ -44,7 +45,7 @@ def _forward(
 ) -> tuple[tuple[Array, State], Any]:
     (time, batch, width), reverse = projected.shape, direction.reverse
     added = [jnp.zeros(width, jnp.float32) if bias is None else bias for bias in biases]
-    rows = lax.collapse(projected, 0, 2)  # As its product made it, or XLA would copy it.
+    rows = lax.collapse(projected, 0, 2)  # The shape that its product gave, so XLA makes no copy.
     operands = [rows, _factor(direction, weight), *added, active, *_pair(start)]
     shapes = [rows.shape, *[(time + 1, batch, len(weight))] * 2]
     saved = library.call("unroll", operands, shapes, [reverse, len(start) == 2], in_place={0: 0})
@@ -53,8 +54,8 @@ def _forward(
 
 
 def _backward(
-    direction: Direction, arrays: tuple[Any, ...], saved: Any, cotangents: tuple[Array, State]
-) -> Any:
+    direction: Direction, arrays: tuple[PyTree, ...], saved: PyTree, cotangents: tuple[Array, State]
+) -> PyTree:
     (projected, start, weight, biases, active), reverse = arrays, direction.reverse
     is_lstm = len(start) == 2
     operands = [*saved, _factor(direction, weight), active, cotangents[0], *_pair(cotangents[1])]

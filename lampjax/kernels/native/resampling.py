@@ -1,16 +1,15 @@
-"""Resizing. Its gradient is the same kernel with the taps reversed, where XLA would scatter."""
+"""Resizing. Its gradient is the same kernel with transposed tables, where XLA would scatter."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import numpy.typing as npt
 from jax import Array
 
 from lampjax.core.shapes import Shape
 from lampjax.core.sharding import mesh_of
+from lampjax.core.types import NumpyArray
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.resampling import Resampling, resample, taps
@@ -22,7 +21,7 @@ def _supports(options: Resampling, x: Array) -> bool:
 
 
 def _suits_xla(options: Resampling, x: Array) -> bool:
-    """Whether XLA's forward pass is faster, as it is where the channels fill no vector."""
+    """Whether XLA's forward pass is faster, as it is when the channels do not fill a vector."""
     axes = len(options.size)
     shrinks = math.prod(options.size) < math.prod(x.shape[-1 - axes : -1])
     if options.antialias or (shrinks and options.kind != "nearest"):
@@ -45,7 +44,8 @@ def _call(options: Resampling, source: Array, result: Shape, transposed: bool) -
     spatial = slice(-1 - len(options.size), -1)
     given = source.shape[spatial]
     axes = list(zip(result[spatial] if transposed else given, options.size, strict=True))
-    # The last axis is the columns, but a sequence of many channels is shared out better as rows.
+    # The last axis is normally the columns. A sequence with many channels is treated as rows, which
+    # are easier to split among threads.
     split = 1 if len(axes) == 1 and result[-1] >= 16 else len(axes) - 1
     tables = [
         *_table(options, axes[:split], transposed),
@@ -58,10 +58,10 @@ def _call(options: Resampling, source: Array, result: Shape, transposed: bool) -
 
 def _table(
     options: Resampling, axes: Sequence[tuple[int, int]], transposed: bool
-) -> list[npt.NDArray[Any]]:
-    """The Taps of source/resampling.h, for some axes (old, new) that are flattened into one."""
-    reads: npt.NDArray[Any] = np.zeros((1, 1), int)
-    weights: npt.NDArray[Any] = np.ones((1, 1))
+) -> list[NumpyArray]:
+    """The `Taps` of source/resampling.h, for `axes` of (old, new) lengths, flattened into one."""
+    reads: NumpyArray = np.zeros((1, 1), int)
+    weights: NumpyArray = np.ones((1, 1))
     for old, new in axes:
         places, shares = taps(options, old, new)
         reads = (reads[:, None, :, None] * old + places[:, None]).reshape(len(reads) * new, -1)

@@ -6,13 +6,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.sharding import mesh_of
+from lampjax.core.types import PyTree
 from lampjax.kernels.entry import OpaqueEntry
 from lampjax.kernels.native import library
 from lampjax.kernels.native.product import multiply
-from lampjax.kernels.reference.trees import Order
+from lampjax.kernels.reference.trees import NodeOrder
 
 
-def _supports(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) -> bool:
+def _supports(nodes: int, leaves: Array, own: Array, weight: Array, order: NodeOrder) -> bool:
     return (
         weight.dtype == jnp.float32
         and all(x.dtype == jnp.int32 for x in order)
@@ -20,13 +21,13 @@ def _supports(nodes: int, leaves: Array, own: Array, weight: Array, order: Order
     )
 
 
-def _forward(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) -> Any:
+def _forward(nodes: int, leaves: Array, own: Array, weight: Array, order: NodeOrder) -> Any:
     shapes = [leaves.shape, (order.parents.size, weight.shape[1]), (2, nodes, len(weight) // 2)]
     saved = library.call("climb", [leaves, weight, *order, own], shapes, in_place={0: 0})
     return saved[2], saved
 
 
-def _backward(nodes: int, arrays: tuple[Any, ...], saved: Any, cotangent: Array) -> Any:
+def _backward(nodes: int, arrays: tuple[PyTree, ...], saved: PyTree, cotangent: Array) -> PyTree:
     leaves, own, weight, order = arrays
     operands = [saved[0], weight, *order, saved[1], cotangent, saved[2]]
     shapes = [*(x.shape for x in saved), (order.parents.size, len(weight))]

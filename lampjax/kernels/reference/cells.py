@@ -11,21 +11,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-#: The hidden vector (batch, hidden), and any memory beside it.
+from lampjax.core.types import PyTree
+
+#: The hidden state (batch, hidden), and for an LSTM also the cell state.
 State: TypeAlias = tuple[Array, ...]
 
 
-class Cell(NamedTuple):
+class CellFunctions(NamedTuple):
+    """The forward and backward step of a cell, and its numbers of gates and of state arrays.
+
+    Before their activations, the gates are made of two *shares*: the input times its weight, and
+    the state times its weight.
+    """
+
     #: (state, the input's share of the gates, the state's share) -> (next state, saved)
-    step: Callable[[State, Array, Array], tuple[State, Any]]
-    #: (state, saved, the next state's gradient) -> (the state's, the shares'). The shares have one
-    #: gradient if the cell only takes their sum.
+    step: Callable[[State, Array, Array], tuple[State, PyTree]]
+    #: (state, saved, the next state's gradient) -> (the state's gradient, the shares' gradients).
+    #: If the cell uses only the sum of the two shares, they have a single gradient.
     back: Callable[[State, Any, State], tuple[State, tuple[Array, ...]]]
     gates: int
     states: int
 
 
-def _simple(activation: Callable[[Array], Array], slope: Callable[[Array], Array]) -> Cell:
+def _simple(activation: Callable[[Array], Array], slope: Callable[[Array], Array]) -> CellFunctions:
     """h = activation(gates), whose derivative is slope(h)."""
 
     def step(state: State, from_input: Array, from_state: Array) -> tuple[State, Array]:
@@ -35,7 +43,7 @@ def _simple(activation: Callable[[Array], Array], slope: Callable[[Array], Array
     def back(state: State, hidden: Array, later: State) -> tuple[State, tuple[Array]]:
         return (jnp.zeros_like(hidden),), (later[0] * slope(hidden),)
 
-    return Cell(step, back, gates=1, states=1)
+    return CellFunctions(step, back, gates=1, states=1)
 
 
 def _squash(z: Array, scale: Any) -> Array:
@@ -47,7 +55,7 @@ def _lstm_scale(gates: Array) -> Any:
     return np.array([0.5, 0.5, 1, 0.5], gates.dtype).repeat(gates.shape[-1] // 4)
 
 
-def _lstm_step(state: State, from_input: Array, from_state: Array) -> tuple[State, Any]:
+def _lstm_step(state: State, from_input: Array, from_state: Array) -> tuple[State, PyTree]:
     gates = _squash(from_input + from_state, _lstm_scale(from_state))
     write, forget, candidate, read = jnp.split(gates, 4, -1)
     memory = forget * state[1] + write * candidate
@@ -55,7 +63,7 @@ def _lstm_step(state: State, from_input: Array, from_state: Array) -> tuple[Stat
     return (read * shown, memory), (write, forget, candidate, read, shown)
 
 
-def _lstm_back(state: State, saved: Any, later: State) -> tuple[State, tuple[Array]]:
+def _lstm_back(state: State, saved: PyTree, later: State) -> tuple[State, tuple[Array]]:
     write, forget, candidate, read, shown = saved
     memory = later[1] + later[0] * read * (1 - shown * shown)
     parts = (
@@ -67,7 +75,7 @@ def _lstm_back(state: State, saved: Any, later: State) -> tuple[State, tuple[Arr
     return (jnp.zeros_like(memory), memory * forget), (jnp.concatenate(parts, -1),)
 
 
-def _gru_step(state: State, from_input: Array, from_state: Array) -> tuple[State, Any]:
+def _gru_step(state: State, from_input: Array, from_state: Array) -> tuple[State, PyTree]:
     edge = 2 * state[0].shape[-1]
     gates = _squash(from_input[:, :edge] + from_state[:, :edge], 0.5)
     reset, keep = jnp.split(gates, 2, -1)
@@ -76,7 +84,7 @@ def _gru_step(state: State, from_input: Array, from_state: Array) -> tuple[State
     return (candidate + keep * (state[0] - candidate),), (reset, keep, recalled, candidate)
 
 
-def _gru_back(state: State, saved: Any, later: State) -> tuple[State, tuple[Array, Array]]:
+def _gru_back(state: State, saved: PyTree, later: State) -> tuple[State, tuple[Array, Array]]:
     reset, keep, recalled, candidate = saved
     new = later[0] * (1 - keep) * (1 - candidate * candidate)
     parts = (
@@ -90,6 +98,6 @@ def _gru_back(state: State, saved: Any, later: State) -> tuple[State, tuple[Arra
 CELLS = {
     "tanh": _simple(jnp.tanh, lambda h: 1 - h * h),
     "relu": _simple(lambda z: jnp.where(z <= 0, 0, z), lambda h: h != 0),
-    "gru": Cell(_gru_step, _gru_back, gates=3, states=1),
-    "lstm": Cell(_lstm_step, _lstm_back, gates=4, states=2),
+    "gru": CellFunctions(_gru_step, _gru_back, gates=3, states=1),
+    "lstm": CellFunctions(_lstm_step, _lstm_back, gates=4, states=2),
 }

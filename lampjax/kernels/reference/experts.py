@@ -1,6 +1,7 @@
-"""Products in which each row has one of several matrices, and the experts that are made of them.
+"""Grouped products, where each row uses one of several matrices, and mixtures of experts.
 
-These forms multiply every row by every matrix. The entries multiply it by its own alone.
+The references here multiply every row by every matrix, and mask the results. The implementations
+multiply each row only by its own matrix.
 """
 
 import functools
@@ -14,13 +15,13 @@ from lampjax.core.convert import widened
 
 
 class Mixture(NamedTuple):
-    #: That of the experts' gates, from array to array.
+    #: The activation of the experts' gates.
     activation: Callable[[Array], Array]
     #: The kernel `grouped_product`.
     multiply: Callable[..., Array]
 
 
-class Weight(NamedTuple):
+class ExpertWeight(NamedTuple):
     """The experts' matrices (experts, in, out), to which a LoRA may add a @ b."""
 
     #: An array, or an IntegerMatrix where `multiply` takes one.
@@ -36,10 +37,10 @@ class Weight(NamedTuple):
         )
 
 
-class Weights(NamedTuple):
-    gate: Weight
-    up: Weight
-    down: Weight
+class ExpertWeights(NamedTuple):
+    gate: ExpertWeight
+    up: ExpertWeight
+    down: ExpertWeight
 
     @property
     def experts(self) -> int:
@@ -56,7 +57,9 @@ def grouped_product(_: None, rows: Array, weights: Array, sizes: Array) -> Array
     return _own_products(is_member, rows[None], weights).sum(0)
 
 
-def mix_experts(mixture: Mixture, x: Array, chosen: Array, shares: Array, w: Weights) -> Array:
+def mix_experts(
+    mixture: Mixture, x: Array, chosen: Array, shares: Array, w: ExpertWeights
+) -> Array:
     """For each row of x (T, dim), the sum over its `chosen` (T, K) experts of share * expert(row).
 
     No row chooses an expert twice. The shares are in float32 or better.
@@ -72,7 +75,7 @@ def mix_experts(mixture: Mixture, x: Array, chosen: Array, shares: Array, w: Wei
 def hidden_units(
     activation: Callable[[Array], Array], gate: Array, up: Array, share: Array
 ) -> Array:
-    """An expert's share is applied here, where its rows are narrower than in its result."""
+    """The experts' hidden units, times the router's share: they are narrower than the result."""
     return (activation(widened(gate)) * widened(up) * share).astype(up.dtype)
 
 

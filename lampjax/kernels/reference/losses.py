@@ -1,4 +1,4 @@
-"""Losses that compare each entry with its own target."""
+"""Elementwise losses, which compare each element with its own target."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,12 +8,12 @@ from jax import Array
 from lampjax.core.convert import widened
 
 
-class Comparison(NamedTuple):
-    #: By which an entry knows it.
+class ElementwiseLoss(NamedTuple):
+    #: The name by which a native implementation recognises the loss.
     name: str
     function: Callable[[Array, Array], Array]
 
 
-def entry_losses(comparison: Comparison, x: Array, target: Array) -> Array:
-    """For arrays of one shape. The result is in float32 or better."""
-    return comparison.function(widened(x), widened(target))
+def entry_losses(loss: ElementwiseLoss, x: Array, target: Array) -> Array:
+    """The loss of each element, in float32 or better. The two arrays have the same shape."""
+    return loss.function(widened(x), widened(target))

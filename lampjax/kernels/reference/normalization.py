@@ -12,20 +12,20 @@ from jax import Array, lax
 from lampjax.core.convert import widened
 
 
-class Norm(NamedTuple):
+class NormOptions(NamedTuple):
     axes: tuple[int, ...]
     eps: float
-    #: A layer norm does, and an RMS norm does not.
+    #: Whether the mean is subtracted: true for layer norm, and false for RMS norm.
     centres: bool
 
 
-class GroupedNorm(NamedTuple):
+class GroupNormOptions(NamedTuple):
     groups: int
     eps: float
 
 
-def normalize(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> Array:
-    """Computed in float32 or better, and rounded once."""
+def normalize(norm: NormOptions, x: Array, gain: Array | None, bias: Array | None) -> Array:
+    """Layer norm or RMS norm, computed in float32 or better, and rounded once."""
     dtype, (x, gain, bias) = result_dtype(x, gain, bias), jax.tree.map(widened, (x, gain, bias))
     if norm.centres:
         y = standardize(x, norm.eps, norm.axes, 0)
@@ -35,18 +35,18 @@ def normalize(norm: Norm, x: Array, gain: Array | None, bias: Array | None) -> A
 
 
 def normalize_groups(
-    norm: GroupedNorm,
+    norm: GroupNormOptions,
     x: Array,
     gain: Array | None,
     bias: Array | None,
     form: Callable[..., Array] = normalize,
 ) -> Array:
-    """Group norm of x (batch, ..., channels), by a `form` of `normalize`."""
+    """Group norm of x (batch, ..., channels). `form` is `normalize` or an implementation of it."""
     blocks = x.reshape(
         x.shape[0], math.prod(x.shape[1:-1]), norm.groups, x.shape[-1] // norm.groups
     )
     gain, bias = (None if a is None else a.reshape(blocks.shape[2:]) for a in (gain, bias))
-    return form(Norm((1, 3), norm.eps, centres=True), blocks, gain, bias).reshape(x.shape)
+    return form(NormOptions((1, 3), norm.eps, centres=True), blocks, gain, bias).reshape(x.shape)
 
 
 def result_dtype(*arrays: Array | None) -> jnp.dtype:
@@ -54,7 +54,10 @@ def result_dtype(*arrays: Array | None) -> jnp.dtype:
 
 
 def first(x: Array, axes: Sequence[int]) -> Array:
-    """What to subtract before a mean over `axes`, so that its rounding is not that of an offset."""
+    """The first element along `axes`, with no gradient.
+
+    Subtracting it before taking a mean keeps a large common offset from causing rounding error.
+    """
     place = tuple(slice(1) if axis in axes else slice(None) for axis in range(x.ndim))
     return lax.stop_gradient(x)[place]
 

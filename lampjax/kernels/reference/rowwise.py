@@ -1,4 +1,4 @@
-"""Functions that scale each vector along some axes, computed in float32 or better."""
+"""Softmax, log-softmax and L2 normalisation along some axes, computed in float32 or better."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from jax import Array, lax
 from lampjax.core.convert import widened
 
 
-class Scaling(NamedTuple):
+class RowScaling(NamedTuple):
     #: `probabilities`, `log_probabilities` or `unit`.
     function: Callable[[Array, tuple[int, ...]], Array]
     axes: tuple[int, ...]
 
 
-def scale_rows(scaling: Scaling, x: Array) -> Array:
+def scale_rows(scaling: RowScaling, x: Array) -> Array:
     return scaling.function(widened(x), scaling.axes).astype(x.dtype)
 
 
@@ -26,7 +26,7 @@ def peak(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def divisor(total: Array) -> Array:
-    """A sum of exponentials is 0 only where every score is -inf; 1 keeps NaN out of there."""
+    """`total` with 1 in place of 0, so that a row whose scores are all -inf gives no NaN."""
     return jnp.where(total == 0, 1, total)
 
 

@@ -1,16 +1,20 @@
 """A binary Tree-LSTM, after its inputs have been multiplied by their weight."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.bottom_up import Nodes, children_in, scan_bottom_up, start_table
+from lampjax.core.types import PyTree
 from lampjax.kernels.reference.cells import State
 
 
-class Order(NamedTuple):
-    """The numbers of a forest's nodes, with -1 for none. A tree's start at its root's."""
+class NodeOrder(NamedTuple):
+    """The order in which a forest's nodes are computed, as node indices, with -1 for none.
+
+    Each tree's indices start at its root.
+    """
 
     roots: Array
     leaves: Array
@@ -19,12 +23,12 @@ class Order(NamedTuple):
     children: Array
 
 
-def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) -> Array:
-    """Every node's h and c (2, nodes, hidden), with 0 for those that `order` leaves out.
+def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: NodeOrder) -> Array:
+    """The h and c of every node, (2, nodes, hidden), with zeros for nodes that are not in `order`.
 
-    `leaves` has their three gates: input, candidate and output. A parent has five: input, forget
-    left, candidate, output and forget right. They are `own`, which has a row for each place in
-    `order.parents` or one for all, plus both children's h times `weight`.
+    `leaves` holds each leaf's three gates: input, candidate and output. A parent has five gates:
+    input, left forget, candidate, output and right forget. They are its children's h times
+    `weight`, plus `own`, which has a row for each item of `order.parents`, or one row for all.
     """
 
     def real(numbers: Array) -> Nodes:
@@ -44,7 +48,7 @@ def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: Order) ->
     return jnp.stack([x[:nodes] for x in table])
 
 
-def node_state(write: Array, candidate: Array, read: Array, kept: Any = 0) -> State:
+def node_state(write: Array, candidate: Array, read: Array, kept: PyTree = 0) -> State:
     """h and c, from three gates and what a node has `kept` of its children's c."""
     memory = lax.logistic(write) * jnp.tanh(candidate) + kept
     return lax.logistic(read) * jnp.tanh(memory), memory

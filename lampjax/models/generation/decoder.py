@@ -1,4 +1,4 @@
-"""What a model must have to generate, and the methods that it gains."""
+"""`Decoder` and `EncoderDecoder`: the base classes that give a model its generation methods."""
 
 import abc
 import contextlib
@@ -9,13 +9,15 @@ from typing import Any, Unpack
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from lampjax.core.errors import ShapeError
 from lampjax.core.shapes import at_least
 from lampjax.core.storage import TensorLike, unwrap
 from lampjax.core.tuning import is_outside_transforms
+from lampjax.core.types import PyTree
 from lampjax.models.generation import programs
-from lampjax.models.generation.engine import Engine, Sources
+from lampjax.models.generation.engine import EncoderInputs, Engine
 from lampjax.models.generation.options import GenerationOptions, planned
 from lampjax.models.generation.plan import Plan
 from lampjax.models.generation.prompts import Prompts, as_prompts, on_host
@@ -28,7 +30,7 @@ from lampjax.train.progress import ProgressBar, Status, progress_bar
 from lampjax.variable import Variable
 
 #: `complete` shows its progress once it has run for this many seconds.
-_PATIENCE = 2.0
+_PROGRESS_DELAY = 2.0
 
 
 class Decoder(Module):
@@ -52,7 +54,7 @@ class Decoder(Module):
     reads_in_pieces = True
 
     @abc.abstractmethod
-    def init_cache(self, batch: int, length: int, dtype: Any) -> Any:
+    def init_cache(self, batch: int, length: int, dtype: DTypeLike) -> PyTree:
         """Makes an empty cache. A subclass must define this.
 
         Args:
@@ -65,7 +67,7 @@ class Decoder(Module):
         """
 
     @abc.abstractmethod
-    def decode(self, *args: Any, **kwargs: Any) -> tuple[Variable, Any]:
+    def decode(self, *args: Any, **kwargs: Any) -> tuple[Variable, PyTree]:
         """Reads the next tokens of each text. A subclass must define this.
 
         Args:
@@ -78,7 +80,7 @@ class Decoder(Module):
             The logits `(batch, time, vocabulary)`, and the new cache.
         """
 
-    def first_cache(self, batch: int, length: int, dtype: Any) -> Any:
+    def first_cache(self, batch: int, length: int, dtype: DTypeLike) -> PyTree:
         """Makes the empty cache in the form that `next_logits` takes. Generation calls this.
 
         Args:
@@ -92,8 +94,8 @@ class Decoder(Module):
         return self.init_cache(batch, length, dtype)
 
     def next_logits(
-        self, params: Params, ids: TensorLike, cache: Any, *context: Any, mask: TensorLike
-    ) -> tuple[Variable, Any]:
+        self, params: Params, ids: TensorLike, cache: PyTree, *context: PyTree, mask: TensorLike
+    ) -> tuple[Variable, PyTree]:
         """Runs `decode`, and keeps the logits of the last position. Generation calls this.
 
         A model with a large output layer overrides it, so as not to compute the other logits.
@@ -289,7 +291,7 @@ class Decoder(Module):
 
     def _prompts(
         self, ids: Any, mask: TensorLike | None, decoder_ids: Any
-    ) -> tuple[Prompts, Sources | None]:
+    ) -> tuple[Prompts, EncoderInputs | None]:
         if decoder_ids is not None:
             raise TypeError(f"{describe(self)} has no encoder, so its prompts are the ids alone.")
         return as_prompts(self, ids, mask), None
@@ -316,7 +318,12 @@ class Decoder(Module):
             )
 
     def _generate_in_one_program(
-        self, params: Params, plan: Plan, prompts: Prompts, sources: Sources | None, count: int
+        self,
+        params: Params,
+        plan: Plan,
+        prompts: Prompts,
+        sources: EncoderInputs | None,
+        count: int,
     ) -> Any:
         context: tuple[Any, ...] = ()
         if sources is not None:
@@ -347,7 +354,7 @@ class EncoderDecoder(Decoder):
     reads_in_pieces = False  # Its prompts are short.
 
     @abc.abstractmethod
-    def context(self, params: Params, source: TensorLike, mask: TensorLike | None) -> Any:
+    def context(self, params: Params, source: TensorLike, mask: TensorLike | None) -> PyTree:
         """Encodes the source. A subclass must define this.
 
         Args:
@@ -382,7 +389,7 @@ class EncoderDecoder(Decoder):
 
     def _prompts(
         self, ids: Any, mask: TensorLike | None, decoder_ids: Any
-    ) -> tuple[Prompts, Sources | None]:
+    ) -> tuple[Prompts, EncoderInputs | None]:
         *rows, batch = self.source_rows(ids, mask)
         source, mask = jax.tree.map(on_host, unwrap(rows))
         opening = [self.start_id] * (1 + len(self.rules.opening))
@@ -396,7 +403,7 @@ class EncoderDecoder(Decoder):
             prompts = Prompts(
                 prompts.ids.repeat(len(source), 0), prompts.mask.repeat(len(source), 0), batch
             )
-        return prompts._replace(batch=batch), Sources(source, mask, decoder_ids is None)
+        return prompts._replace(batch=batch), EncoderInputs(source, mask, decoder_ids is None)
 
 
 def _check_outside_transforms(method: str) -> None:
@@ -408,11 +415,11 @@ def _check_outside_transforms(method: str) -> None:
 
 
 def _columns(engine: Engine) -> Iterator[Any]:
-    """For each place, the new token of every sample, as soon as they all have one."""
+    """Yields the next new token of every sample, as soon as all the samples have that token."""
     samples, given = engine.samples, 0
-    with contextlib.closing(engine.run(usual_size(len(samples)), streams=True)) as news:
+    with contextlib.closing(engine.run(usual_size(len(samples)), streams=True)) as updates:
         while samples:
-            is_over = next(news, news) is news
+            is_over = next(updates, updates) is updates
             running = [len(x.tokens) for x in samples if x.result is None]
             ready = min(running, default=max(len(x.tokens) for x in samples))
             for place in range(given, ready):
@@ -428,7 +435,7 @@ def _completed(engine: Engine, slots: int, progress: bool) -> list[Completion]:
     shows = progress and total > slots and jax.process_index() == 0
     try:
         for _ in engine.run(slots):
-            if bar is None and shows and time.monotonic() - started > _PATIENCE:
+            if bar is None and shows and time.monotonic() - started > _PROGRESS_DELAY:
                 bar = progress_bar(total, engine.finished, unit="text")
             if bar is not None:
                 bar.update(Status(engine.finished, "generating"))

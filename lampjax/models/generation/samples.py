@@ -1,10 +1,12 @@
-"""What the host knows of each text that it was asked for."""
+"""The host's record of each text that is being generated, and its final result."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+
+from lampjax.core.types import NumpyArray
 
 
 class Completion(NamedTuple):
@@ -24,7 +26,9 @@ class Completion(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Sample:
-    #: Its place among the results, and that of its prompt among the prompts.
+    """One text to generate. A prompt has several if `complete` is given `n`."""
+
+    #: Its index among the results, and its prompt's index among the prompts.
     number: int
     prompt_number: int
     prompt: npt.NDArray[np.int32]
@@ -32,7 +36,7 @@ class Sample:
     limit: int
     #: The new tokens so far.
     tokens: npt.NDArray[np.int32] = dataclasses.field(default_factory=lambda: np.zeros(0, "int32"))
-    log_probs: npt.NDArray[Any] = dataclasses.field(default_factory=lambda: np.zeros(0, "float32"))
+    log_probs: NumpyArray = dataclasses.field(default_factory=lambda: np.zeros(0, "float32"))
     #: None until it is finished.
     result: Completion | None = None
 
@@ -41,7 +45,7 @@ class Sample:
         return np.concatenate([self.prompt, self.tokens])
 
     def repeating_last(self, places: Any) -> Any:
-        """Its new tokens at `places`, where those beyond the end have the last token."""
+        """The new tokens at the indices `places`. An index past the end gives the last token."""
         return self.tokens[np.minimum(places, len(self.tokens) - 1)]
 
     def finish(self, stopped: bool) -> None:
