@@ -272,8 +272,8 @@ def test_fold_with_padding():
 
 
 def test_the_reference_tree_lstm():
-    nodes, (*arrays, order) = samples.climb(np.random.default_rng(0))
-    (states,), _ = with_gradients(lambda *arrays: trees.climb(nodes, *arrays, order), *arrays)
+    nodes, (*arrays, order) = samples.tree_lstm(np.random.default_rng(0))
+    (states,), _ = with_gradients(lambda *arrays: trees.tree_lstm(nodes, *arrays, order), *arrays)
     listed = np.isin(np.arange(nodes), [*order.leaves, *order.parents.ravel()])
     assert_array_equal(states.any((0, 2)), listed)
 

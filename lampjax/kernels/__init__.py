@@ -112,7 +112,7 @@ attend = Kernel(
     TILES_IN_CACHE,
     TILES,
 )
-climb = Kernel(trees.climb, NATIVE_TREES)
+tree_lstm = Kernel(trees.tree_lstm, NATIVE_TREES)
 convolve = Kernel(
     convolution.convolve,
     CONVOLUTION_OVER_CELLS,

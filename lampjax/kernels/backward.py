@@ -27,7 +27,7 @@ def with_backward(
     options: Hashable,
     arrays: tuple[PyTree, ...],
 ) -> PyTree:
-    """Runs `forward`, with gradients from `backward`. `Entry` describes both."""
+    """Runs `forward`, with gradients from `backward`. `Implementation` describes both."""
 
     @jax.custom_jvp
     def result_of(arrays: tuple[PyTree, ...]) -> PyTree:

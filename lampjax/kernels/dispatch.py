@@ -12,7 +12,7 @@ from lampjax.core import context
 from lampjax.core.sharding import meshes_of
 from lampjax.core.types import PyTree
 from lampjax.kernels import opaque, trial
-from lampjax.kernels.entry import Entry, OpaqueEntry
+from lampjax.kernels.implementation import Implementation, OpaqueImplementation
 
 
 class Kernel:
@@ -21,14 +21,14 @@ class Kernel:
     Call it as `kernel(options, *arrays)`. The options are static, and each array may be a pytree.
     """
 
-    def __init__(self, reference: Callable[..., Any], *entries: Entry) -> None:
+    def __init__(self, reference: Callable[..., Any], *implementations: Implementation) -> None:
         self.reference = reference
         #: Each platform uses the first implementation that applies, or else the reference.
-        self.entries = entries
+        self.implementations = implementations
 
     def __call__(self, options: Hashable, *arrays: PyTree) -> PyTree:
         # An option such as eps may be traced, and only the reference accepts that.
-        if not _suits_entries(arrays) or any(
+        if not _suits_implementations(arrays) or any(
             isinstance(x, jax.Array) for x in jax.tree.leaves(options)
         ):
             return self.reference(options, *arrays)
@@ -46,7 +46,9 @@ class Kernel:
             return self._form("cuda", options, arrays)(options, *arrays)
         if context.current().on_cpu:
             return self._form("cpu", options, arrays)(options, *arrays)
-        platforms = dict.fromkeys(entry.platform for entry in self.entries)
+        platforms = dict.fromkeys(
+            implementation.platform for implementation in self.implementations
+        )
         default = self._form(None, options, arrays)
         forms = {name: self._form(name, options, arrays) for name in platforms if name}
         branches = {
@@ -67,20 +69,24 @@ class Kernel:
 
         The search begins at the implementation with the index `first`.
         """
-        for i, entry in enumerate(self.entries[first:], first):
-            wanted = entry.platform in (platform, None) and entry.supports(options, *arrays)
-            if not (wanted and entry.available()):
+        for i, implementation in enumerate(self.implementations[first:], first):
+            wanted = implementation.platform in (platform, None) and implementation.supports(
+                options, *arrays
+            )
+            if not (wanted and implementation.available()):
                 continue
-            if not isinstance(entry, OpaqueEntry):
-                return entry
-            if opaque.can_split(arrays) and trial.passes(entry, self.reference, options, arrays):
+            if not isinstance(implementation, OpaqueImplementation):
+                return implementation
+            if opaque.can_split(arrays) and trial.passes(
+                implementation, self.reference, options, arrays
+            ):
                 return functools.partial(
-                    opaque.call, entry, self._form(platform, options, arrays, i + 1)
+                    opaque.call, implementation, self._form(platform, options, arrays, i + 1)
                 )
         return self.reference
 
 
-def _suits_entries(arrays: PyTree) -> bool:
+def _suits_implementations(arrays: PyTree) -> bool:
     """Whether an implementation may be used at all, rather than the reference.
 
     Implementations need concrete, non-empty shapes and real numbers, and exports use none.

@@ -26,7 +26,7 @@ from lampjax.core.sharding import mesh_of, meshes_of
 from lampjax.core.tracing.visitor import replay
 from lampjax.core.types import PyTree
 from lampjax.kernels.backward import jvp_of_some, of_some, with_backward
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 
 
 def can_split(arrays: PyTree) -> bool:
@@ -35,10 +35,16 @@ def can_split(arrays: PyTree) -> bool:
 
 
 def call(
-    entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: PyTree
+    implementation: OpaqueImplementation,
+    plain: Callable[..., Any],
+    options: Hashable,
+    *arrays: PyTree,
 ) -> PyTree:
-    """`entry(options, *arrays)`, where `plain` computes the same in plain JAX."""
-    passes = functools.partial(_forward, entry, plain), functools.partial(_backward, entry, plain)
+    """`implementation(options, *arrays)`, where `plain` computes the same in plain JAX."""
+    passes = (
+        functools.partial(_forward, implementation, plain),
+        functools.partial(_backward, implementation, plain),
+    )
 
     def run(*arrays: PyTree) -> PyTree:
         return with_backward(*passes, options, arrays)
@@ -75,24 +81,30 @@ def _batch_and_head_axes(mesh: AbstractMesh, arrays: PyTree) -> list[tuple[str, 
 
 
 def _forward(
-    entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *arrays: PyTree
+    implementation: OpaqueImplementation,
+    plain: Callable[..., Any],
+    options: Hashable,
+    *arrays: PyTree,
 ) -> PyTree:
-    forms = functools.partial(entry.forward, options), functools.partial(plain, options)
-    return _either(*forms, arrays, entry.maps_in_a_loop)
+    forms = functools.partial(implementation.forward, options), functools.partial(plain, options)
+    return _either(*forms, arrays, implementation.maps_in_a_loop)
 
 
 def _backward(
-    entry: OpaqueEntry, plain: Callable[..., Any], options: Hashable, *operands: Any
+    implementation: OpaqueImplementation,
+    plain: Callable[..., Any],
+    options: Hashable,
+    *operands: Any,
 ) -> Any:
     def fast(arrays: PyTree, saved: PyTree, cotangent: PyTree) -> PyTree:
-        assert entry.backward is not None
-        return _where_floats(arrays, entry.backward(options, arrays, saved, cotangent))
+        assert implementation.backward is not None
+        return _where_floats(arrays, implementation.backward(options, arrays, saved, cotangent))
 
     def fallback(arrays: PyTree, saved: PyTree, cotangent: PyTree) -> PyTree:
         pullback = jax.vjp(functools.partial(plain, options), *arrays)[1]
         return _where_floats(arrays, pullback(cotangent))
 
-    return _either(fast, fallback, operands, entry.maps_in_a_loop)
+    return _either(fast, fallback, operands, implementation.maps_in_a_loop)
 
 
 def _where_floats(arrays: PyTree, gradients: PyTree) -> PyTree:

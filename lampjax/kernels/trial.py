@@ -14,29 +14,35 @@ from lampjax.core import context
 from lampjax.core.convert import is_float, widened
 from lampjax.core.tuning import TunedJit
 from lampjax.core.types import PyTree
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 
 
 def passes(
-    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, arrays: tuple[PyTree, ...]
+    implementation: OpaqueImplementation,
+    reference: Callable[..., Any],
+    options: Hashable,
+    arrays: tuple[PyTree, ...],
 ) -> bool:
     """Whether the implementation is correct on a small call like this one. If not, warns once."""
     gpu = context.current().gpu
-    if entry.trial is None or (gpu is not None and not gpu.is_present):
+    if implementation.trial is None or (gpu is not None and not gpu.is_present):
         return True
-    return _passes(entry, reference, *entry.trial(options, *arrays))
+    return _passes(implementation, reference, *implementation.trial(options, *arrays))
 
 
 @functools.cache
 def _passes(
-    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[PyTree, ...]
+    implementation: OpaqueImplementation,
+    reference: Callable[..., Any],
+    options: Hashable,
+    shapes: tuple[PyTree, ...],
 ) -> bool:
     # A new thread escapes the caller's trace, mesh and settings, which are thread-local.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        error = thread.submit(_compare, entry, reference, options, shapes).exception()
+        error = thread.submit(_compare, implementation, reference, options, shapes).exception()
     if error is not None:
         warnings.warn(
-            f"lampjax will not use {entry.name} for calls like {options}, since it failed a check "
+            f"lampjax will not use {implementation.name} for calls like {options}, since it failed a check "
             f"against the reference: {type(error).__name__}: {error}\nThe results stay right, and "
             "those calls are slower.",
             RuntimeWarning,
@@ -46,7 +52,10 @@ def _passes(
 
 
 def _compare(
-    entry: OpaqueEntry, reference: Callable[..., Any], options: Hashable, shapes: tuple[PyTree, ...]
+    implementation: OpaqueImplementation,
+    reference: Callable[..., Any],
+    options: Hashable,
+    shapes: tuple[PyTree, ...],
 ) -> None:
     rng = np.random.default_rng(0)
 
@@ -67,8 +76,8 @@ def _compare(
     arrays = jax.tree.map(drawn, (shapes, shapes))
     floats = [x.dtype for x in jax.tree.leaves(arrays) if is_float(x.dtype)]
     tolerance = max(1e-4, *(4 * float(jnp.finfo(dtype).eps) for dtype in floats))
-    with jax.default_device(jax.local_devices(backend=entry.platform)[0]):
-        got = _measured(entry, options, arrays)
+    with jax.default_device(jax.local_devices(backend=implementation.platform)[0]):
+        got = _measured(implementation, options, arrays)
         with jax.default_matmul_precision("highest"):
             expected = _measured(reference, options, jax.tree.map(widened, arrays))
     for a, b in zip(got, expected, strict=True):

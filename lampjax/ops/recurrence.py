@@ -10,7 +10,7 @@ from lampjax.core.bounds import check_index, poison
 from lampjax.core.convert import widened
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, op
-from lampjax.kernels import affine, climb, unroll
+from lampjax.kernels import affine, tree_lstm, unroll
 from lampjax.kernels.reference.cells import CELLS as CELLS
 from lampjax.kernels.reference.products import Projection, promoted
 from lampjax.kernels.reference.recurrence import Direction
@@ -99,7 +99,7 @@ def binary_tree_states(
     children: Index,
     nodes: int,
 ) -> Array:
-    """A Tree-LSTM's h and c (2, nodes, hidden). `kernels.climb` describes the arguments."""
+    """A Tree-LSTM's h and c (2, nodes, hidden). `kernels.tree_lstm` describes the arguments."""
     hidden = len(weight) // 2
     if (
         (leaf_gates.shape, weight.shape) != ((len(leaves), 3 * hidden), (2 * hidden, 5 * hidden))
@@ -108,6 +108,6 @@ def binary_tree_states(
     ):
         raise ShapeError("the input must be (nodes, features), with one vector for each node.")
     children = jnp.pad(children, ((0, 0), (0, 0), (0, 2 - children.shape[2])), constant_values=-1)
-    return climb(
+    return tree_lstm(
         nodes, *promoted(leaf_gates, own, weight), NodeOrder(roots, leaves, parents, children)
     )

@@ -47,7 +47,7 @@ def kernel_report() -> KernelReport:
     platforms = None, "cuda" if jax.default_backend() == "gpu" else jax.default_backend()
     forms = {
         name: [
-            *(x.name for x in kernel.entries if x.platform in platforms and x.available()),
+            *(x.name for x in kernel.implementations if x.platform in platforms and x.available()),
             "reference",
         ]
         for name, kernel in vars(kernels).items()

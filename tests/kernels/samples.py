@@ -127,7 +127,7 @@ def attend(rng):
     return options, (operands,)
 
 
-def climb(rng, trees=5, steps=6, width=9, hidden=40):
+def tree_lstm(rng, trees=5, steps=6, width=9, hidden=40):
     """Each step gives some of the trees a new root over one or two of their pieces."""
     trees, steps, width, hidden = sizes(rng, (1, trees), (1, steps), (1, width), (1, hidden))
     room = steps * width + 8  # Each tree's share of the numbers.

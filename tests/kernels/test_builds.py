@@ -218,8 +218,8 @@ def few_outputs(rng):
     return False, (floats(rng, rows, inputs, dtype=weight.dtype), weight)
 
 
-def climb(rng):
-    return samples.climb(rng, *one_of(rng, (2, 2, 2, 18), (12, 9, 40, 70)))
+def tree_lstm(rng):
+    return samples.tree_lstm(rng, *one_of(rng, (2, 2, 2, 18), (12, 9, 40, 70)))
 
 
 def convolve_3_by_3(rng):
@@ -331,7 +331,7 @@ CASES = {
     attend: ("attend", "native attention"),
     attend_to_cache: ("attend", "native attention to a cache"),
     samples.write_to_cache: ("write_to_cache", "native write to a cache"),
-    climb: ("climb", "native Tree-LSTM"),
+    tree_lstm: ("tree_lstm", "native Tree-LSTM"),
     convolve: ("convolve", "native convolution"),
     convolve_3_by_3: ("convolve", "native convolution"),
     convolve_depthwise: ("convolve", "native convolution"),
@@ -354,7 +354,7 @@ CASES = {
 @pytest.mark.parametrize("sample", CASES)
 def test_odd_sizes(sample, call):
     name, title = CASES[sample]
-    entry = next(x for x in getattr(kernels, name).entries if x.name == title)
+    entry = next(x for x in getattr(kernels, name).implementations if x.name == title)
     compare(name, entry, *sample(np.random.default_rng(call)), first_order)
 
 
@@ -375,7 +375,7 @@ def test_a_recurrence_in_bfloat16(call):
 @pytest.mark.parametrize("call", range(CALLS))
 def test_a_forest_of_arbitrary_numbers_stays_in_bounds(call):
     rng = np.random.default_rng(call)
-    nodes, (*arrays, order) = climb(rng)
+    nodes, (*arrays, order) = tree_lstm(rng)
     wild = np.int32([*range(-2, nodes + 2), 2**31 - 1, -(2**31)])
     # In one tree, so that the result does not depend on the number of threads.
     order = NodeOrder(rng.choice(wild, 1), *(rng.choice(wild, x.shape) for x in order[1:]))

@@ -16,7 +16,7 @@ from lampjax.kernels.cuda.attention import fused_attention
 from lampjax.kernels.cuda.cache import fused_cache
 from lampjax.kernels.cuda.cross_entropy import LARGE_TILES
 from lampjax.kernels.dispatch import Kernel
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from tests.kernels import samples
 from tests.kernels.compare import (
     assert_close,
@@ -33,10 +33,15 @@ KERNELS = {name: x for name, x in vars(kernels).items() if isinstance(x, Kernel)
 ENTRIES = [
     (name, entry)
     for name, kernel in KERNELS.items()
-    for entry in kernel.entries
+    for entry in kernel.implementations
     if entry is not LARGE_TILES  # It is TILES_OF_CLASSES, for calls of several GB.
 ] + [
-    ("attend", TiledAttention(2**13, 0, kept_keys=0, widens=False).entry("many small tiles", None)),
+    (
+        "attend",
+        TiledAttention(2**13, 0, kept_keys=0, widens=False).implementation(
+            "many small tiles", None
+        ),
+    ),
     ("attend", fused_attention("xla", "cpu")),
     ("attend", fused_cache("xla", "cpu")),
 ]
@@ -51,7 +56,9 @@ every_entry = pytest.mark.parametrize(
 
 
 def supported_calls(name, entry):
-    if (isinstance(entry, OpaqueEntry) or "native" in entry.name) and not entry.available():
+    if (
+        isinstance(entry, OpaqueImplementation) or "native" in entry.name
+    ) and not entry.available():
         pytest.skip(f"{entry.name} is not available here")
     for seed in range(100_000):
         options, arrays = getattr(samples, name)(
@@ -64,7 +71,7 @@ def supported_calls(name, entry):
 
 def compare(name, entry, options, arrays, measure):
     reference, form = KERNELS[name].reference, entry
-    if isinstance(entry, OpaqueEntry):
+    if isinstance(entry, OpaqueImplementation):
         form = functools.partial(opaque.call, entry, reference)
     ours, floats = samples.on_floats(form, options, arrays)
     theirs, _ = samples.on_floats(reference, options, arrays)

@@ -41,9 +41,9 @@ _entry_in_use = jax.make_user_context(None)
 @contextlib.contextmanager
 def using(entry):
     """Puts `entry` in cuDNN's place. The context gives what is traced meanwhile its own caches."""
-    packed, _, *others = kernels.attend.entries
+    packed, _, *others = kernels.attend.implementations
     with pytest.MonkeyPatch.context() as patch, _entry_in_use(entry):
-        patch.setattr(kernels.attend, "entries", (packed, entry, *others))
+        patch.setattr(kernels.attend, "implementations", (packed, entry, *others))
         yield
 
 
@@ -173,7 +173,9 @@ def test_an_optimistic_step_gives_it_offsets_and_checks_the_count(monkeypatch, l
 
     spy = dataclasses.replace(entry, backward=backward)
     monkeypatch.setattr(kernels, "CUDNN_PACKED_ATTENTION", spy)
-    monkeypatch.setattr(kernels.attend, "entries", (spy, *kernels.attend.entries[1:]))
+    monkeypatch.setattr(
+        kernels.attend, "implementations", (spy, *kernels.attend.implementations[1:])
+    )
 
     @quickly
     def optimistic(segments, *arrays):

@@ -42,7 +42,7 @@ def on_trees():
 #: By the kernel that it reaches, a function and the shapes of its arguments.
 CASES = {
     "attend": lambda: (functools.partial(lj.attention, causal=True), [(2, 70, 2, 8)] * 3),
-    "climb": lambda: (on_trees(), [(3, 8, 8)]),
+    "tree_lstm": lambda: (on_trees(), [(3, 8, 8)]),
     "convolve": lambda: (lj.conv2d, [(2, 6, 6, 16), (3, 3, 16, 8)]),
     "depthwise_convolve": lambda: (
         functools.partial(lj.conv2d, groups=20),

@@ -39,7 +39,7 @@ def with_nan_in(text):
     ids=lambda x: getattr(x, "name", str(x)),
 )
 def test_nothing_passes_between_texts_or_from_padding(monkeypatch, entry, rules):
-    monkeypatch.setattr(kernels.attend, "entries", (entry,) if entry else ())
+    monkeypatch.setattr(kernels.attend, "implementations", (entry,) if entry else ())
     attend = bare(functools.partial(lj.attention, segments=SEGMENTS, **rules))
     formula = functools.partial(reference, segments=SEGMENTS, **rules)
     measure = quickly(functools.partial(first_order, attend))

@@ -16,7 +16,7 @@ from tests.nn.values import KEY, normal, random_params
 def _each_form(request, monkeypatch):
     if request.param == "in blocks":
         for kernel in (kernels.grouped_product, kernels.mix_experts):
-            monkeypatch.setattr(kernel, "entries", kernel.entries[-1:])
+            monkeypatch.setattr(kernel, "implementations", kernel.implementations[-1:])
         jax.clear_caches()
 
 

@@ -60,7 +60,7 @@ def test_monitor_alone_returns_the_best_state(watch):
     ("options", "words"),
     [
         ({"monitor": "val_closeness", "patience": 5}, 'mode="max"'),
-        ({"monitor": "nonsense"}, "'nonsense', but the measures"),
+        ({"monitor": "nonsense"}, "'nonsense', but the metrics"),
         ({"monitor": "val_hti"}, "Did you mean 'val_hit'"),
         ({"validation": [AT_SIX[0], (np.ones(1), np.ones(1))]}, "positional argument"),
         ({"validation": (np.ones(3), np.ones(3))}, "lj.data.Batches"),

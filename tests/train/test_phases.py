@@ -125,7 +125,7 @@ def test_carry_and_a_sparse_table_in_one_phase():
         ({"trains": "generatr.*"}, PARAMS, "phase 'b' trains nothing.*Did you mean 'generator"),
         ({"trains": "generator.*"}, PARAMS.freeze("gen*"), "phase 'b' trains nothing.*frozen"),
         ({"loss": lambda p, x: p["critic.w"].sum()}, PARAMS, "phase 'b' has no gradient"),
-        ({"loss": critic}, PARAMS, "two phases give a measure named 'gap'"),
+        ({"loss": critic}, PARAMS, "two phases give a metric named 'gap'"),
         ({"name": "critic"}, PARAMS, "a name of its own"),
         ({"every": 0}, PARAMS, "at least 1"),
     ],

@@ -18,7 +18,7 @@ from lampjax.core.convert import widened
 from lampjax.core.types import PyTree
 from lampjax.kernels.common.tiling import Box, Strip, Tiling, tiling_of
 from lampjax.kernels.cpu.products import inner_over_rows
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.attention import (
     Operands,
     Options,
@@ -132,8 +132,8 @@ class TiledAttention:
     #: Whether half precision is widened before the products.
     widens: bool
 
-    def entry(self, name: str, platform: str | None) -> Entry:
-        return Entry(name, platform, self._forward, self._backward, self._supports)
+    def implementation(self, name: str, platform: str | None) -> Implementation:
+        return Implementation(name, platform, self._forward, self._backward, self._supports)
 
     def _supports(self, options: Options, x: Operands) -> bool:
         # The scores of a single query are no larger than its keys.
@@ -246,7 +246,7 @@ def _grown(sums: tuple[Array, ...], keys: int) -> list[Array]:
     return [jnp.pad(x, [(0, 0)] * 3 + [(0, keys - x.shape[3])]) for x in sums]
 
 
-TILES_IN_CACHE = TiledAttention(2**20, 2**12, kept_keys=256, widens=True).entry(
+TILES_IN_CACHE = TiledAttention(2**20, 2**12, kept_keys=256, widens=True).implementation(
     "tiles in cache", "cpu"
 )
-TILES = TiledAttention(2**26, 2**18, kept_keys=0, widens=False).entry("tiles", None)
+TILES = TiledAttention(2**26, 2**18, kept_keys=0, widens=False).implementation("tiles", None)

@@ -5,7 +5,7 @@ That is the shape of the product that made them, in which they take less memory.
 
 from jax import Array, lax
 
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.cross_entropy import cross_entropies
 
 
@@ -14,4 +14,4 @@ def _as_rows(_: None, logits: Array, labels: Array, kept: Array) -> Array:
     return cross_entropies(None, rows, labels.ravel(), kept.ravel()).reshape(labels.shape)
 
 
-AS_ROWS = Entry("cross-entropy by rows", None, _as_rows)
+AS_ROWS = Implementation("cross-entropy by rows", None, _as_rows)

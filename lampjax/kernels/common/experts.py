@@ -16,7 +16,7 @@ from lampjax.core.convert import widened
 from lampjax.kernels.backward import with_backward
 from lampjax.kernels.common.routing import Route, from_slots, rows_or, sorted_by_group, to_slots
 from lampjax.kernels.cuda.helpers import recomputing
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.experts import ExpertWeights, Mixture, hidden_units
 
 #: On an accelerator, gathering a matrix takes about as long as multiplying this many rows by it.
@@ -122,5 +122,5 @@ def _mix_experts(
     return from_slots(tuple(map(experts, *inputs)), tokens)
 
 
-GROUPS_IN_BLOCKS = Entry("groups in blocks", None, _grouped_product)
-EXPERTS_IN_BLOCKS = Entry("experts in blocks", None, _mix_experts)
+GROUPS_IN_BLOCKS = Implementation("groups in blocks", None, _grouped_product)
+EXPERTS_IN_BLOCKS = Implementation("experts in blocks", None, _mix_experts)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.gating import gated
 
 
@@ -20,4 +20,4 @@ def _backward(_: None, arrays: tuple[Array, Array], saved: None, g: Array) -> tu
     return (share * up * (1 + gate * (1 - sigmoid))).astype(g.dtype), (share * gate).astype(g.dtype)
 
 
-RECOMPUTED_GATE = Entry("recomputed gate", None, _forward, _backward)
+RECOMPUTED_GATE = Implementation("recomputed gate", None, _forward, _backward)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from lampjax.core.convert import widened
 from lampjax.core.types import PyTree
 from lampjax.kernels.common.experts import GROUPS_IN_BLOCKS
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.integers import IntegerMatrix
 from lampjax.kernels.reference.products import product
 
@@ -81,4 +81,4 @@ def _widened_late(transposed: bool, *arrays: PyTree) -> Array:
     return _widened_product(transposed, *lax.optimization_barrier(arrays))
 
 
-WIDENED_LATE = Entry("weight widened for each product", None, *passes_of(_widened_late))
+WIDENED_LATE = Implementation("weight widened for each product", None, *passes_of(_widened_late))

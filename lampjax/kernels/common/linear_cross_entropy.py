@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.kernels.cpu.products import EARLY_XLA, inner_over_rows
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.capping import capped, through_cap
 from lampjax.kernels.reference.cross_entropy import OutputLayer, picked
 from lampjax.kernels.reference.products import Product, add_bias, wide_product
@@ -54,8 +54,8 @@ class TiledCrossEntropy:
     wide_product: Product = wide_product
     weight_gradient: Product = weight_gradient
 
-    def entry(self, name: str) -> Entry:
-        return Entry(name, None, self.forward, self.backward, self.supports)
+    def implementation(self, name: str) -> Implementation:
+        return Implementation(name, None, self.forward, self.backward, self.supports)
 
     def supports(self, layer: OutputLayer, rows: Array, weight: Array, *_: Array | None) -> bool:
         return weight.shape[0 if layer.transposed else 1] >= 2 * self._widest(rows)
@@ -135,4 +135,4 @@ class TiledCrossEntropy:
         return first + jnp.arange(width)[None], part, capped(logits, layer.cap)
 
 
-TILES_OF_CLASSES = TiledCrossEntropy().entry("tiles of classes")
+TILES_OF_CLASSES = TiledCrossEntropy().implementation("tiles of classes")

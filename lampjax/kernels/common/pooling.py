@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from lampjax.core.convert import widened
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.pooling import Windows, first_larger, window_sum
 from lampjax.kernels.reference.taps import padded, taps
 
@@ -56,14 +56,14 @@ def _spread(windows: Windows, arrays: tuple[Array], winner: Array | None, g: Arr
     return (padded(x, edges).astype(g.dtype),)
 
 
-MASKED_MAXIMUM = Entry(
+MASKED_MAXIMUM = Implementation(
     "maximum with a masked gradient",
     "cpu",
     _max_and_winner,
     _spread,
     supports=lambda windows, x: math.prod(windows.size) <= _MOST_TAPS,
 )
-MASKED_SUM = Entry(
+MASKED_SUM = Implementation(
     "sum with a masked gradient",
     "cpu",
     lambda windows, x: (window_sum(windows, x), None),

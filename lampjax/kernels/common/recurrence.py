@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from lampjax.core.types import PyTree
 from lampjax.kernels.cpu.products import inner_over_rows
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.cells import State
 from lampjax.kernels.reference.recurrence import Direction, steps, where_active
 
@@ -45,4 +45,6 @@ def backward_steps(
     return shares[0], start, of_weight, of_biases, None
 
 
-ONE_PRODUCT_A_STEP = Entry("recurrence with one product a step", None, steps, backward_steps)
+ONE_PRODUCT_A_STEP = Implementation(
+    "recurrence with one product a step", None, steps, backward_steps
+)

@@ -24,7 +24,7 @@ from lampjax.core.sharding import mesh_of
 from lampjax.core.types import PyTree
 from lampjax.kernels.cpu import correlation
 from lampjax.kernels.cpu.correlation import OPERANDS, Geometry
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.native import convolution as native
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.convolution import ConvOptions, span
@@ -59,17 +59,17 @@ def _convolve_transposed(
     return _bind(x, w, bias, "x", geometry)
 
 
-def _native(name: str, form: Callable[..., Array]) -> Entry:
+def _native(name: str, form: Callable[..., Array]) -> Implementation:
     def supports(sliding: ConvOptions, x: Array, w: Array, bias: Array | None) -> bool:
         return max(x.dtype.itemsize, w.dtype.itemsize) <= 4
 
-    return Entry(
+    return Implementation(
         name, "cpu", functools.partial(form, is_native=True), None, supports, library.available
     )
 
 
-CONVOLUTION = Entry("convolution in one layout", "cpu", _convolve)
-TRANSPOSED_CONVOLUTION = Entry("convolution by phases", "cpu", _convolve_transposed)
+CONVOLUTION = Implementation("convolution in one layout", "cpu", _convolve)
+TRANSPOSED_CONVOLUTION = Implementation("convolution by phases", "cpu", _convolve_transposed)
 NATIVE_CONVOLUTION = _native("native convolution", _convolve)
 NATIVE_TRANSPOSED_CONVOLUTION = _native("native transposed convolution", _convolve_transposed)
 

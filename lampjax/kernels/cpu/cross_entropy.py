@@ -8,7 +8,7 @@ from jax import Array
 
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.common.linear_cross_entropy import TILES_OF_CLASSES, weight_gradient
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.native.library import multiplies_bfloat16
 from lampjax.kernels.reference.capping import capped
 from lampjax.kernels.reference.cross_entropy import OutputLayer
@@ -22,7 +22,9 @@ def _product_backward(
     return product(not transposed, g, weight), weight_gradient(transposed, rows, g)
 
 
-_LOGITS = Entry("logits", "cpu", lambda *arguments: (product(*arguments), None), _product_backward)
+_LOGITS = Implementation(
+    "logits", "cpu", lambda *arguments: (product(*arguments), None), _product_backward
+)
 
 
 def _of_all_logits(
@@ -49,7 +51,9 @@ def _fits_one_tile(layer: OutputLayer, rows: Array, weight: Array, *others: Arra
     )
 
 
-def logits_then(affine: Callable[..., Array], cross_entropies: Callable[..., Array]) -> Entry:
+def logits_then(
+    affine: Callable[..., Array], cross_entropies: Callable[..., Array]
+) -> Implementation:
     """Makes the implementation for a layer too small to tile, which calls these two kernels."""
     forward = functools.partial(_of_all_logits, affine, cross_entropies)
-    return Entry("logits and then their kernel", "cpu", forward, supports=_fits_one_tile)
+    return Implementation("logits and then their kernel", "cpu", forward, supports=_fits_one_tile)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.common.integers import passes_of, scaled_apart
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.integers import GROUP, IntegerMatrix
 from lampjax.kernels.reference.products import product
 
@@ -44,7 +44,7 @@ def _supports(_: bool, rows: Array, weight: IntegerMatrix, sizes: Array | None) 
     return sizes is None and mesh_of((rows, weight)) is None
 
 
-WIDENED_IN_TILES = Entry(
+WIDENED_IN_TILES = Implementation(
     "weight widened in tiles",
     "cpu",
     *passes_of(functools.partial(scaled_apart, _unscaled_product)),

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from jax import Array
 
 from lampjax.core.convert import widened
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.pooling import Windows
 
 #: The pooling kernel, which runs each of the two passes.
@@ -24,8 +24,8 @@ def _in_two_passes(pool: _Pool, windows: Windows, x: Array) -> Array:
     return pool(Windows((height, 1), (down, 1), (pads[0], (0, 0)), divisor), rows)
 
 
-def maximum_by_axes(pool: _Pool) -> Entry:
-    return Entry(
+def maximum_by_axes(pool: _Pool) -> Implementation:
+    return Implementation(
         "maximum by axes",
         "cpu",
         lambda windows, x: _in_two_passes(pool, windows, x),
@@ -33,9 +33,9 @@ def maximum_by_axes(pool: _Pool) -> Entry:
     )
 
 
-def sum_by_axes(pool: _Pool) -> Entry:
+def sum_by_axes(pool: _Pool) -> Implementation:
     """Makes the implementation for sums. Two passes save work only where many windows overlap."""
-    return Entry(
+    return Implementation(
         "sum by axes",
         "cpu",
         lambda windows, x: _in_two_passes(pool, windows, widened(x)).astype(x.dtype),

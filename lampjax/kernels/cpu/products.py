@@ -6,7 +6,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.products import wide_product
 
 #: Before jax 0.11, XLA runs a convolution's whole batch on one thread, and uses a slower library
@@ -54,5 +54,7 @@ def _wide_backward(
     return _wide_forward(not transposed, g, weight)[0], of_weight.astype(weight.dtype)
 
 
-BFLOAT16_PRODUCT = Entry("bfloat16 product", "cpu", _wide_forward, _wide_backward, _is_bfloat16)
-NARROW_PRODUCT = Entry("narrow product", "cpu", _forward, _backward, _is_narrow)
+BFLOAT16_PRODUCT = Implementation(
+    "bfloat16 product", "cpu", _wide_forward, _wide_backward, _is_bfloat16
+)
+NARROW_PRODUCT = Implementation("narrow product", "cpu", _forward, _backward, _is_narrow)

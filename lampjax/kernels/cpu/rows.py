@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.kernels.cpu.products import EARLY_XLA
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.rows import take_rows
 
 
@@ -21,10 +21,10 @@ def _unwidened(are_cold: bool, table: Array, ids: Array) -> Array:
     return take_rows(are_cold, *lax.optimization_barrier((table, ids)))
 
 
-BFLOAT16_ROWS = Entry(
+BFLOAT16_ROWS = Implementation(
     "bfloat16 rows", "cpu", _unwidened, supports=lambda _, table, ids: table.dtype == jnp.bfloat16
 )
-PREFETCHED_ROWS = Entry(
+PREFETCHED_ROWS = Implementation(
     "prefetched rows",
     "cpu",
     _prefetched,

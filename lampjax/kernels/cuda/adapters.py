@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lampjax.kernels.cuda.helpers import gpu_entry
+from lampjax.kernels.cuda.helpers import for_gpu
 from lampjax.kernels.reference.products import Product
 
 
@@ -23,5 +23,5 @@ def _in_bfloat16(_: Product, rows: Array, *others: Array) -> bool:
     return rows.dtype == jnp.bfloat16
 
 
-BFLOAT16_DOWN = gpu_entry("narrow adapter input", forward=_down, supports=_in_bfloat16)
-BFLOAT16_UP = gpu_entry("narrow adapter output", forward=_up, supports=_in_bfloat16)
+BFLOAT16_DOWN = for_gpu("narrow adapter input", forward=_down, supports=_in_bfloat16)
+BFLOAT16_UP = for_gpu("narrow adapter output", forward=_up, supports=_in_bfloat16)

@@ -13,7 +13,7 @@ from jax import Array
 from lampjax.core.devices import target_gpu
 from lampjax.core.types import PyTree
 from lampjax.kernels.cuda.masking import is_aligned, zeroing_padding
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.reference.attention import Operands, Options, allowed_pairs
 
 #: With a dense mask, cuDNN has given NaN gradients at lengths of 64 modulo 128.
@@ -132,9 +132,9 @@ def _restored(saved: Array | _Empty) -> Array:
     return jnp.zeros(saved.shape, saved.dtype) if isinstance(saved, _Empty) else saved
 
 
-def cudnn_entry(
+def cudnn_implementation(
     name: str, platform: str, form: Callable[[Options, Operands], Array], **fields: Any
-) -> OpaqueEntry:
+) -> OpaqueImplementation:
     """Makes an implementation of `form`, which calls cuDNN through JAX and uses JAX's gradient."""
 
     def forward(options: Options, x: Operands) -> tuple[Array, PyTree]:
@@ -148,17 +148,19 @@ def cudnn_entry(
         q, k, v = jax.tree.map(_restored, pullback, is_leaf=lambda a: isinstance(a, _Empty))(g)
         return (arrays[0]._replace(q=q, k=k, v=v),)
 
-    return OpaqueEntry(name, platform, forward, backward, **fields)
+    return OpaqueImplementation(name, platform, forward, backward, **fields)
 
 
-def fused_attention(implementation: Literal["cudnn", "xla"], platform: str) -> OpaqueEntry:
+def fused_attention(implementation: Literal["cudnn", "xla"], platform: str) -> OpaqueImplementation:
     """Makes the implementation. Tests pass "xla", to run the code around cuDNN on any device."""
 
     def available() -> bool:
         return implementation == "xla" or generation() >= 8
 
     name, form = "cuDNN's attention", functools.partial(_fused, implementation)
-    return cudnn_entry(name, platform, form, supports=_supports, available=available, trial=_trial)
+    return cudnn_implementation(
+        name, platform, form, supports=_supports, available=available, trial=_trial
+    )
 
 
 CUDNN_ATTENTION = fused_attention("cudnn", "cuda")

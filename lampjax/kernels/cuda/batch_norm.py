@@ -11,7 +11,7 @@ from jax import Array, lax
 from lampjax.core.convert import widened
 from lampjax.core.types import PyTree
 from lampjax.kernels.common.batch_norm import moments_backward, over, rescale_backward
-from lampjax.kernels.cuda.helpers import gpu_entry, in_half_precision, rounded
+from lampjax.kernels.cuda.helpers import for_gpu, in_half_precision, rounded
 from lampjax.kernels.reference.batch_norm import rescale
 
 
@@ -36,10 +36,10 @@ def _sums(x: Array, mean: Array, g: Array) -> tuple[Array, Array]:
     return widened(g).sum(axes), (widened(g) * (widened(x) - over(x, mean))).sum(axes)
 
 
-ONE_PASS_MOMENTS = gpu_entry(
+ONE_PASS_MOMENTS = for_gpu(
     "moments in one pass", forward=_moments, backward=moments_backward, supports=in_half_precision
 )
-HALF_RESCALING = gpu_entry(
+HALF_RESCALING = for_gpu(
     "narrow rescaling",
     forward=_rescale,
     backward=functools.partial(rescale_backward, _sums),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.kernels.cuda.attention import generation, takes_operands
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.reference.attention import (
     Operands,
     Options,
@@ -56,9 +56,9 @@ def _trial(options: Options, x: Operands) -> tuple[Options, tuple[Operands]]:
     return options, (Operands(q, k, k, position=position),)
 
 
-def fused_cache(implementation: Literal["cudnn", "xla"], platform: str) -> OpaqueEntry:
+def fused_cache(implementation: Literal["cudnn", "xla"], platform: str) -> OpaqueImplementation:
     """Makes the implementation. Tests pass "xla", to run the code around cuDNN on any device."""
-    return OpaqueEntry(
+    return OpaqueImplementation(
         "cuDNN's attention to a cache",
         platform,
         functools.partial(_forward, implementation),

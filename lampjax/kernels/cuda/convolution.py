@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.cuda.helpers import gpu_entry
+from lampjax.kernels.cuda.helpers import for_gpu
 from lampjax.kernels.reference.convolution import ConvOptions, convolve
 from lampjax.kernels.reference.taps import padded
 
@@ -48,9 +48,7 @@ def _over_cells(sliding: ConvOptions, x: Array, w: Array, bias: Array | None) ->
     return convolve(over_cells, image, jnp.moveaxis(kernels, 0, 3), bias)
 
 
-CONVOLUTION_OVER_CELLS = gpu_entry(
-    "convolution over cells", forward=_over_cells, supports=_supports
-)
+CONVOLUTION_OVER_CELLS = for_gpu("convolution over cells", forward=_over_cells, supports=_supports)
 
 
 def _backward(
@@ -62,7 +60,7 @@ def _backward(
     return of_x, lax.optimization_barrier(of_w.ravel()).reshape(of_w.shape), of_bias
 
 
-GRADIENT_IN_THE_KERNELS_LAYOUT = gpu_entry(
+GRADIENT_IN_THE_KERNELS_LAYOUT = for_gpu(
     "convolution with a reordered gradient",
     forward=lambda *arguments: (convolve(*arguments), None),
     backward=_backward,

@@ -9,7 +9,7 @@ from lampjax.core.convert import widened
 from lampjax.core.sharding import devices_sharing
 from lampjax.kernels.backward import with_backward
 from lampjax.kernels.common.linear_cross_entropy import TiledCrossEntropy
-from lampjax.kernels.cuda.helpers import gpu_entry, recomputing
+from lampjax.kernels.cuda.helpers import for_gpu, recomputing
 from lampjax.kernels.cuda.products import PADDED_PRODUCT
 from lampjax.kernels.reference.capping import capped
 from lampjax.kernels.reference.cross_entropy import OutputLayer
@@ -64,7 +64,7 @@ def _cross_entropies(_: None, logits: Array, labels: Array, kept: Array) -> Arra
     return poison(losses, check_index(overflowed, 1, "cross-entropy", "overflow")[1])
 
 
-HALF_LOGITS = gpu_entry("cross-entropy of narrow logits", forward=_cross_entropies)
+HALF_LOGITS = for_gpu("cross-entropy of narrow logits", forward=_cross_entropies)
 
 
 _HALF_CAP = recomputing("soft cap", lambda cap, x: capped(widened(x), cap).astype(x.dtype))
@@ -85,9 +85,9 @@ def _of_all_logits(
     return _cross_entropies(None, logits, labels, jnp.ones(labels.shape, bool))
 
 
-ALL_LOGITS = gpu_entry("all logits at once", forward=_of_all_logits, supports=_fits)
+ALL_LOGITS = for_gpu("all logits at once", forward=_of_all_logits, supports=_fits)
 _LARGE = TiledCrossEntropy(logits=_MOST_BYTES // 8)
-LARGE_TILES = gpu_entry(
+LARGE_TILES = for_gpu(
     "large tiles of classes",
     forward=_LARGE.forward,
     backward=_LARGE.backward,

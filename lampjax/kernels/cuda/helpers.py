@@ -11,10 +11,12 @@ from jax import lax
 from lampjax.core.convert import is_half
 from lampjax.core.devices import target_gpu
 from lampjax.core.types import PyTree
-from lampjax.kernels.entry import Entry
+from lampjax.kernels.implementation import Implementation
 
 #: Makes an implementation that is traced only if the program may run on a GPU.
-gpu_entry = functools.partial(Entry, platform="cuda", available=lambda: target_gpu() is not None)
+for_gpu = functools.partial(
+    Implementation, platform="cuda", available=lambda: target_gpu() is not None
+)
 
 
 def in_half_precision(_: Hashable, x: jax.Array, *others: Any) -> bool:
@@ -35,7 +37,7 @@ def rounded(tree: PyTree) -> PyTree:
     return jax.tree.map(one, tree)
 
 
-def recomputing(name: str, form: Callable[..., jax.Array], **fields: Any) -> Entry:
+def recomputing(name: str, form: Callable[..., jax.Array], **fields: Any) -> Implementation:
     """Makes an implementation of `form` that saves only its inputs, and recomputes the rest.
 
     XLA would otherwise save the float32 values inside `form`, at twice the bytes of its inputs.
@@ -49,4 +51,4 @@ def recomputing(name: str, form: Callable[..., jax.Array], **fields: Any) -> Ent
         arrays, g = lax.optimization_barrier((arrays, g))
         return rounded(jax.vjp(functools.partial(form, options), *arrays)[1](g))
 
-    return gpu_entry(name, forward=forward, backward=backward, **fields)
+    return for_gpu(name, forward=forward, backward=backward, **fields)

@@ -5,7 +5,7 @@ import functools
 from jax import Array, lax
 
 from lampjax.kernels.common.integers import passes_of, scaled_apart
-from lampjax.kernels.cuda.helpers import gpu_entry
+from lampjax.kernels.cuda.helpers import for_gpu
 from lampjax.kernels.reference.integers import GROUP, IntegerMatrix
 
 
@@ -33,6 +33,6 @@ def _is_one_row(_: bool, rows: Array, weight: IntegerMatrix, sizes: Array | None
 
 
 _forward, _backward = passes_of(functools.partial(scaled_apart, _sums))
-INTEGERS_WITH_ONE_ROW = gpu_entry(
+INTEGERS_WITH_ONE_ROW = for_gpu(
     "one row with integers", forward=_forward, backward=_backward, supports=_is_one_row
 )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
-from lampjax.kernels.cuda.helpers import gpu_entry, in_half_precision, rounded
+from lampjax.kernels.cuda.helpers import for_gpu, in_half_precision, rounded
 from lampjax.kernels.reference.normalization import (
     NormOptions,
     first,
@@ -54,8 +54,8 @@ def _supports(norm: NormOptions, x: Array, gain: Array | None, bias: Array | Non
     return in_half_precision(norm, x) and jnp.broadcast_shapes(x.shape, *shapes) == x.shape
 
 
-HALF_NORM = gpu_entry("narrow norm", forward=_forward, backward=_backward, supports=_supports)
-HALF_GROUP_NORM = gpu_entry(
+HALF_NORM = for_gpu("narrow norm", forward=_forward, backward=_backward, supports=_supports)
+HALF_GROUP_NORM = for_gpu(
     "narrow group norm",
     forward=functools.partial(normalize_groups, form=HALF_NORM),
     supports=in_half_precision,

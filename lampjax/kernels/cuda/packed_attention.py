@@ -66,7 +66,7 @@ def _by_text(options: Options, x: Operands) -> Array:
     return y[:, : x.q.shape[2]].swapaxes(1, 2)
 
 
-CUDNN_PACKED_ATTENTION = attention.cudnn_entry(
+CUDNN_PACKED_ATTENTION = attention.cudnn_implementation(
     "cuDNN's packed attention",
     "cuda",
     _by_text,

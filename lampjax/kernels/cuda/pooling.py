@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from lampjax.kernels.common.pooling import MASKED_MAXIMUM
-from lampjax.kernels.cuda.helpers import gpu_entry
+from lampjax.kernels.cuda.helpers import for_gpu
 from lampjax.kernels.reference.pooling import Windows
 
 _Candidate = tuple[Array, Array]
@@ -37,10 +37,10 @@ def _at_the_winners(windows: Windows, x: Array) -> Array:
     return jnp.take_along_axis(flat, chosen, 1, mode="promise_in_bounds").reshape(winners.shape)
 
 
-MASKED_ON_A_GPU = gpu_entry(
+MASKED_ON_A_GPU = for_gpu(
     MASKED_MAXIMUM.name,
     forward=MASKED_MAXIMUM.forward,
     backward=MASKED_MAXIMUM.backward,
     supports=MASKED_MAXIMUM.supports,
 )
-MAXIMUM_BY_PLACE = gpu_entry("maximum by its place", forward=_at_the_winners)
+MAXIMUM_BY_PLACE = for_gpu("maximum by its place", forward=_at_the_winners)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.convert import widened
-from lampjax.kernels.cuda.helpers import gpu_entry
+from lampjax.kernels.cuda.helpers import for_gpu
 from lampjax.kernels.reference.products import product
 
 #: With fewer rows, copying the weight to pad it costs more than it saves.
@@ -37,7 +37,7 @@ def _padded(transposed: bool, rows: Array, weight: Array) -> Array:
     return product(transposed, rows, weight)[:, :outputs]
 
 
-PADDED_PRODUCT = gpu_entry("padded product", forward=_padded, supports=_needs_padding)
+PADDED_PRODUCT = for_gpu("padded product", forward=_padded, supports=_needs_padding)
 
 
 def _behind_a_barrier(_: None, x: Array) -> Array:
@@ -48,7 +48,7 @@ def _behind_a_barrier(_: None, x: Array) -> Array:
     return lax.optimization_barrier(x)
 
 
-GRADIENTS_ADDED_IN_TURN = gpu_entry(
+GRADIENTS_ADDED_IN_TURN = for_gpu(
     "gradients added in turn",
     forward=_behind_a_barrier,
     supports=lambda _, x: math.prod(x.shape[:-1]) >= _MANY_ROWS,
@@ -68,4 +68,4 @@ def _is_one_row(transposed: bool, rows: Array, weight: Array) -> bool:
     return len(rows) == 1 and not transposed and is_small and len(weight) % _MOST_PARTS == 0
 
 
-PRODUCT_OF_ONE_ROW = gpu_entry("product of one row", forward=_of_one_row, supports=_is_one_row)
+PRODUCT_OF_ONE_ROW = for_gpu("product of one row", forward=_of_one_row, supports=_is_one_row)

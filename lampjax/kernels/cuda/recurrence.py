@@ -3,12 +3,12 @@
 import functools
 
 from lampjax.kernels.common.recurrence import backward_steps
-from lampjax.kernels.cuda.helpers import gpu_entry
+from lampjax.kernels.cuda.helpers import for_gpu
 from lampjax.kernels.reference.recurrence import steps
 
 _UNROLLED = 10
 
-UNROLLED_RECURRENCE = gpu_entry(
+UNROLLED_RECURRENCE = for_gpu(
     "unrolled recurrence",
     forward=functools.partial(steps, unrolled=_UNROLLED),
     backward=functools.partial(backward_steps, unrolled=_UNROLLED),

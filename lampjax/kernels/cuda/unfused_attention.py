@@ -12,7 +12,7 @@ from jax import Array
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import devices_sharing
-from lampjax.kernels.cuda.helpers import gpu_entry, recomputing
+from lampjax.kernels.cuda.helpers import for_gpu, recomputing
 from lampjax.kernels.cuda.masking import zeroing_padding
 from lampjax.kernels.reference.attention import Operands, Options, allowed_pairs, by_group
 from lampjax.kernels.reference.capping import capped
@@ -76,7 +76,7 @@ def _supports(options: Options, x: Operands) -> bool:
     return x.q.dtype == jnp.bfloat16 and x.q.shape[2] > 1 and fits
 
 
-WHOLE_SCORES = gpu_entry("whole scores", forward=_forward, supports=_supports)
+WHOLE_SCORES = for_gpu("whole scores", forward=_forward, supports=_supports)
 
 
 def _of_one_query(options: Options, x: Operands) -> Array:
@@ -93,4 +93,4 @@ def _is_one_small_query(options: Options, x: Operands) -> bool:
     return x.q.shape[2] == 1 and x.q.size * x.k.shape[2] <= 2**22
 
 
-ONE_QUERY = gpu_entry("one query", forward=_of_one_query, supports=_is_one_small_query)
+ONE_QUERY = for_gpu("one query", forward=_of_one_query, supports=_is_one_small_query)

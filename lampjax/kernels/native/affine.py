@@ -8,7 +8,7 @@ from jax import Array
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.native.batch_norm import column_sums
 from lampjax.kernels.native.product import FEW_ROWS, multiply, weight_gradient
@@ -41,6 +41,6 @@ def _backward(how: Projection, arrays: _Arrays, _: None, g: Array) -> _Arrays:
     return of_x, of_weight, None if of_bias is None else of_bias.astype(x.dtype)
 
 
-NATIVE_AFFINE = OpaqueEntry(
+NATIVE_AFFINE = OpaqueImplementation(
     "native bfloat16 layer", "cpu", _forward, _backward, _supports, library.multiplies_bfloat16
 )

@@ -9,7 +9,7 @@ from jax import Array
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
 from lampjax.core.types import PyTree
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.attention import (
     Operands,
@@ -92,7 +92,7 @@ def _backward(
     return (x._replace(q=q, k=k, v=v),)
 
 
-NATIVE_ATTENTION = OpaqueEntry(
+NATIVE_ATTENTION = OpaqueImplementation(
     "native attention",
     "cpu",
     _forward,

@@ -12,7 +12,7 @@ from jax import Array, lax
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.common.batch_norm import moments_backward, rescale_backward
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.batch_norm import rescale
 from lampjax.kernels.reference.products import promoted
@@ -48,10 +48,10 @@ def _rescale(
     return library.call("rescale_columns", [x, *vectors], [library.like(x)])[0], None
 
 
-NATIVE_MOMENTS = OpaqueEntry(
+NATIVE_MOMENTS = OpaqueImplementation(
     "native moments", "cpu", _moments, moments_backward, _supports, library.available
 )
-NATIVE_RESCALING = OpaqueEntry(
+NATIVE_RESCALING = OpaqueImplementation(
     "native rescaling",
     "cpu",
     _rescale,

@@ -11,7 +11,7 @@ from jax import Array
 
 from lampjax.core.convert import is_float, widened
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.attention import (
     Operands,
@@ -43,7 +43,7 @@ def _forward(options: Options, x: Operands) -> tuple[Array, None]:
     return y.swapaxes(1, 2).astype(x.q.dtype), None
 
 
-NATIVE_CACHE = OpaqueEntry(
+NATIVE_CACHE = OpaqueImplementation(
     "native attention to a cache",
     "cpu",
     _forward,
@@ -73,6 +73,6 @@ def _write_backward(axis: int, arrays: tuple[Array, ...], saved: None, g: Array)
 
 #: XLA's own write may copy the whole cache inside a loop. Older versions also convert a whole
 #: bfloat16 cache to float32 and back.
-NATIVE_WRITE = OpaqueEntry(
+NATIVE_WRITE = OpaqueImplementation(
     "native write to a cache", "cpu", _write, _write_backward, _supports_write, library.available
 )

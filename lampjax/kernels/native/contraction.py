@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.native.product import multiply
 
@@ -74,7 +74,7 @@ def _backward(spec: str, arrays: tuple[Array, Array], _: None, g: Array) -> tupl
     return _contracted(g, y, result, second, first), _contracted(x, g, first, result, second)
 
 
-NATIVE_EINSUM = OpaqueEntry(
+NATIVE_EINSUM = OpaqueImplementation(
     "native bfloat16 einsum", "cpu", _forward, _backward, _supports, library.multiplies_bfloat16
 )
 
@@ -83,7 +83,7 @@ def _as_einsum(y: Array) -> str:
     return "...ik,kj->...ij" if y.ndim == 2 else "...ik,...kj->...ij"
 
 
-NATIVE_MATMUL = OpaqueEntry(
+NATIVE_MATMUL = OpaqueImplementation(
     "native bfloat16 matmul",
     "cpu",
     lambda _, x, y: _forward(_as_einsum(y), x, y),

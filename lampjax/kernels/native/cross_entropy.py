@@ -8,7 +8,7 @@ from jax import Array
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.common.linear_cross_entropy import TiledCrossEntropy
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.native.product import multiply, weight_gradient
 from lampjax.kernels.reference.cross_entropy import OutputLayer, picked
@@ -38,7 +38,7 @@ def _backward(
     return slopes.astype(logits.dtype), None, None
 
 
-NATIVE_CROSS_ENTROPY = OpaqueEntry(
+NATIVE_CROSS_ENTROPY = OpaqueImplementation(
     "native cross-entropy", "cpu", _forward, _backward, _supports, library.available
 )
 
@@ -59,7 +59,7 @@ def _supports_tiles(layer: OutputLayer, rows: Array, weight: Array, *others: Arr
     )
 
 
-NATIVE_TILES = OpaqueEntry(
+NATIVE_TILES = OpaqueImplementation(
     "tiles of native bfloat16 products",
     "cpu",
     _TILED.forward,

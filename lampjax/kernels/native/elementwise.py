@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.entry import Entry, OpaqueEntry
+from lampjax.kernels.implementation import Implementation, OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.activations import (
     exact_gelu,
@@ -27,9 +27,9 @@ ACTIVATIONS = (lax.logistic, silu, exact_gelu, tanh_gelu, softplus, hard_swish, 
 _LOSSES = ("squared", "absolute", "smooth", "binary")
 
 
-def _entry(
+def _implementation(
     name: str, kernel: str, number: Callable[[Any], int], suits: Callable[..., bool]
-) -> Entry:
+) -> Implementation:
     """Makes an implementation that calls `kernel`, for the calls that `suits` accepts.
 
     `number(options)` is the index of the function to apply, among those that the kernel knows.
@@ -50,7 +50,7 @@ def _entry(
         results = [result] if g is None else [library.like(x)] * len(arrays)
         return library.call(kernel, [*(*arrays, None)[:2], g], results, [number(options)])
 
-    return OpaqueEntry(
+    return OpaqueImplementation(
         name,
         "cpu",
         lambda options, *arrays: (run(options, arrays, None)[0], None),
@@ -70,6 +70,12 @@ def _suits_loss(loss: ElementwiseLoss, x: Array) -> bool:
     return loss.name == "binary" or 1 < x.shape[-1] < 16
 
 
-NATIVE_ACTIVATION = _entry("native activation", "activate", ACTIVATIONS.index, _suits_activation)
-NATIVE_GATE = _entry("native gate", "activate", lambda _: ACTIVATIONS.index(gated), lambda *_: True)
-NATIVE_LOSSES = _entry("native losses", "compare", lambda x: _LOSSES.index(x.name), _suits_loss)
+NATIVE_ACTIVATION = _implementation(
+    "native activation", "activate", ACTIVATIONS.index, _suits_activation
+)
+NATIVE_GATE = _implementation(
+    "native gate", "activate", lambda _: ACTIVATIONS.index(gated), lambda *_: True
+)
+NATIVE_LOSSES = _implementation(
+    "native losses", "compare", lambda x: _LOSSES.index(x.name), _suits_loss
+)

@@ -6,7 +6,7 @@ from jax import Array
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.common.experts import HIDDEN_UNITS
 from lampjax.kernels.common.routing import from_slots, sorted_by_group, to_slots
-from lampjax.kernels.entry import Entry, OpaqueEntry
+from lampjax.kernels.implementation import Implementation, OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.experts import ExpertWeights, Mixture
 from lampjax.kernels.reference.products import promoted
@@ -50,9 +50,9 @@ def _mix_experts(
     return from_slots((w.down.after(hidden, multiply),), tokens)
 
 
-NATIVE_GROUPS = OpaqueEntry(
+NATIVE_GROUPS = OpaqueImplementation(
     "native groups", "cpu", _forward, _backward, _supports, library.available
 )
-SORTED_EXPERTS = Entry(
+SORTED_EXPERTS = Implementation(
     "experts over native groups", "cpu", _mix_experts, None, _supports, library.available
 )

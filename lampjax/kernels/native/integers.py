@@ -6,7 +6,7 @@ from jax import Array
 
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.common.integers import passes_of, scaled_apart
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.integers import IntegerMatrix
 
@@ -23,7 +23,7 @@ def _unscaled_product(
     return library.call("integer_product", operands, [shape], [transposed])[0]
 
 
-NATIVE_INTEGERS = OpaqueEntry(
+NATIVE_INTEGERS = OpaqueImplementation(
     "native product with integers",
     "cpu",
     *passes_of(functools.partial(scaled_apart, _unscaled_product)),

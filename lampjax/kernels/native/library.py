@@ -21,7 +21,7 @@ KERNELS = (
     *("attend", "attend_backward", "convolve", "convolve_backward", "product", "short_product"),
     *("column_moments", "column_sums", "normalize_groups", "normalize_groups_backward"),
     *("normalize", "normalize_backward", "unroll", "unroll_backward"),
-    *("climb", "climb_backward", "winograd_convolve", "winograd_convolve_backward"),
+    *("tree_lstm", "tree_lstm_backward", "winograd_convolve", "winograd_convolve_backward"),
     *("depthwise_convolve", "depthwise_convolve_backward", "resample"),
     *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
     *("exponential_sums", "cross_entropy_backward", "activate", "compare", "rescale_columns"),

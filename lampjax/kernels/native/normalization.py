@@ -9,7 +9,7 @@ from jax import Array
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.normalization import GroupNormOptions, NormOptions, result_dtype
 
@@ -99,10 +99,10 @@ def _groups_backward(
     return _in_dtypes_of(arrays, of_x, of_gain, of_bias)
 
 
-NATIVE_NORM = OpaqueEntry(
+NATIVE_NORM = OpaqueImplementation(
     "native norm", "cpu", _rows_forward, _rows_backward, _supports_rows, library.available
 )
-NATIVE_GROUP_NORM = OpaqueEntry(
+NATIVE_GROUP_NORM = OpaqueImplementation(
     "native group norm",
     "cpu",
     _groups_forward,

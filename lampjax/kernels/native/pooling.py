@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.pooling import Windows
 from lampjax.kernels.reference.sums import mean
@@ -73,7 +73,7 @@ def _mean_backward(axes: tuple[int, ...], arrays: tuple[Array], _: None, g: Arra
     return jax.linear_transpose(functools.partial(mean, axes), *arrays)(g)
 
 
-NATIVE_MEAN = OpaqueEntry(
+NATIVE_MEAN = OpaqueImplementation(
     "native mean",
     "cpu",
     lambda _, x: (_forward(False, _whole(x), x)[0][:, 0, 0], None),
@@ -81,7 +81,7 @@ NATIVE_MEAN = OpaqueEntry(
     _supports_mean,
     library.available,
 )
-NATIVE_MAXIMUM = OpaqueEntry(
+NATIVE_MAXIMUM = OpaqueImplementation(
     "native maximum",
     "cpu",
     functools.partial(_forward, True),
@@ -89,7 +89,7 @@ NATIVE_MAXIMUM = OpaqueEntry(
     _supports_maximum,
     library.available,
 )
-NATIVE_SUM = OpaqueEntry(
+NATIVE_SUM = OpaqueImplementation(
     "native sum",
     "cpu",
     functools.partial(_forward, False),

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from lampjax.core.convert import widened
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.products import as_rows
 
@@ -134,7 +134,7 @@ def _turned_backward(
     return multiply(g, weight.T, dtype=g.dtype), _short_forward(False, g.T, rows)[0].T
 
 
-FEW_OUTPUTS = OpaqueEntry(
+FEW_OUTPUTS = OpaqueImplementation(
     "native product with few outputs",
     "cpu",
     _turned_forward,
@@ -142,10 +142,10 @@ FEW_OUTPUTS = OpaqueEntry(
     _has_few_outputs,
     library.available,
 )
-MEDIUM_PRODUCT = OpaqueEntry(
+MEDIUM_PRODUCT = OpaqueImplementation(
     "native product", "cpu", _forward, _backward, _is_medium, library.available
 )
-SHORT_PRODUCT = OpaqueEntry(
+SHORT_PRODUCT = OpaqueImplementation(
     "native product of few rows",
     "cpu",
     _short_forward,

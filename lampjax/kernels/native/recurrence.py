@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from lampjax.core.sharding import mesh_of
 from lampjax.core.types import PyTree
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.native.product import multiply
 from lampjax.kernels.reference.cells import CELLS, State
@@ -80,6 +80,6 @@ def _pair(parts: Any) -> list[Any]:
     return [*parts, None][:2]
 
 
-NATIVE_RECURRENCE = OpaqueEntry(
+NATIVE_RECURRENCE = OpaqueImplementation(
     "native recurrence", "cpu", _forward, _backward, _supports, library.available
 )

@@ -10,7 +10,7 @@ from jax import Array
 from lampjax.core.shapes import Shape
 from lampjax.core.sharding import mesh_of
 from lampjax.core.types import NumpyArray
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.resampling import Resampling, resample, taps
 
@@ -75,7 +75,7 @@ def _table(
     return [starts.astype("i4"), reads[order].astype("i4"), weights[is_used][order].astype("f4")]
 
 
-NATIVE_RESAMPLING = OpaqueEntry(
+NATIVE_RESAMPLING = OpaqueImplementation(
     "native resampling",
     "cpu",
     _forward,

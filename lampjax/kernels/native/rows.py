@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.rows import Read, look_up
 
@@ -42,7 +42,7 @@ def _lookup_backward(
     return _added(len(table), g, ids, valid), None, None
 
 
-NATIVE_LOOKUP = OpaqueEntry(
+NATIVE_LOOKUP = OpaqueImplementation(
     "native lookup",
     "cpu",
     lambda _, *arrays: (_read(*arrays), None),
@@ -50,7 +50,7 @@ NATIVE_LOOKUP = OpaqueEntry(
     lambda _, table, ids, valid: _suits(len(table), table, ids),
     library.available,
 )
-NATIVE_SUMS_BY_INDEX = OpaqueEntry(
+NATIVE_SUMS_BY_INDEX = OpaqueImplementation(
     "native sums by index",
     "cpu",
     lambda place, *arrays: (_added(place[1], *arrays), None),

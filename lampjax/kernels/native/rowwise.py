@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.rowwise import RowScaling, log_probabilities, probabilities, unit
 
@@ -28,7 +28,7 @@ def _run(scaling: RowScaling, x: Array, g: Array | None = None) -> Array:
     return library.call("scale_rows", [x, g], [library.like(x)], [number])[0]
 
 
-NATIVE_SCALING = OpaqueEntry(
+NATIVE_SCALING = OpaqueImplementation(
     "native scaling of rows",
     "cpu",
     lambda scaling, x: (_run(scaling, x), None),

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.entry import OpaqueEntry
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 
 
@@ -21,7 +21,7 @@ def _sums(x: Array, backwards: bool) -> Array:
     return library.call("running_sums", [x], [library.like(x)], [backwards])[0]
 
 
-NATIVE_RUNNING_SUMS = OpaqueEntry(
+NATIVE_RUNNING_SUMS = OpaqueImplementation(
     "native running sums",
     "cpu",
     lambda _, x: (_sums(x, False), None),

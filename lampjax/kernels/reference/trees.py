@@ -23,7 +23,7 @@ class NodeOrder(NamedTuple):
     children: Array
 
 
-def climb(nodes: int, leaves: Array, own: Array, weight: Array, order: NodeOrder) -> Array:
+def tree_lstm(nodes: int, leaves: Array, own: Array, weight: Array, order: NodeOrder) -> Array:
     """The h and c of every node, (2, nodes, hidden), with zeros for nodes that are not in `order`.
 
     `leaves` holds each leaf's three gates: input, candidate and output. A parent has five gates:

@@ -4,7 +4,7 @@
 
 #include "recurrence.h"
 
-namespace climbing {
+namespace tree_cells {
 
 using recurring::Blocks;
 
@@ -88,11 +88,11 @@ struct Forest {
   }
 };
 
-}  // namespace climbing
+}  // namespace tree_cells
 
 // (a Forest, the parents' own share of the gates) -> (the leaves' gates, the parents', the table)
-KERNEL(climb) {
-  using namespace climbing;
+KERNEL(tree_lstm) {
+  using namespace tree_cells;
   const Forest forest{call, call.result(2)};
   const Int hidden = forest.hidden, width = forest.width, plane = forest.nodes * hidden;
   const Array own = call.operand(6);
@@ -144,10 +144,10 @@ KERNEL(climb) {
   forest.by_trees({call.operand(1).data(), 5 * hidden}, 2 * hidden, 5 * hidden, run);
 }
 
-// (a Forest with the leaves' gates from `climb`, the parents', the table's gradient, the table)
+// (a Forest with the leaves' gates from `tree_lstm`, the parents', the table's gradient, the table)
 // -> (the gradients of those three, both children's h for each parent)
-KERNEL(climb_backward) {
-  using namespace climbing;
+KERNEL(tree_lstm_backward) {
+  using namespace tree_cells;
   const Forest forest{call, call.operand(8)};
   const Int hidden = forest.hidden, width = forest.width, plane = forest.nodes * hidden;
   float *table = forest.table.data(), *of_table = call.result(2).data(), *none = forest.none.floats;

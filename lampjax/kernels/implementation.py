@@ -13,7 +13,7 @@ def _always(*_: object) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Entry:
+class Implementation:
     """One implementation of a kernel. Its functions take the static options, then the arrays."""
 
     name: str
@@ -36,7 +36,7 @@ class Entry:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class OpaqueEntry(Entry):
+class OpaqueImplementation(Implementation):
     """An implementation that JAX cannot transform, such as a call to cuDNN or to our C++.
 
     It must have a `backward`. If it supports a call on a mesh, the first two axes of its result
