@@ -42,9 +42,9 @@ def _passes(
         error = thread.submit(_compare, implementation, reference, options, shapes).exception()
     if error is not None:
         warnings.warn(
-            f"lampjax will not use {implementation.name} for calls like {options}, since it failed a check "
-            f"against the reference: {type(error).__name__}: {error}\nThe results stay right, and "
-            "those calls are slower.",
+            f"lampjax will not use {implementation.name} for calls like {options}, since it "
+            f"failed a check against the reference: {type(error).__name__}: {error}\nThe results "
+            "stay right, and those calls are slower.",
             RuntimeWarning,
             stacklevel=2,
         )

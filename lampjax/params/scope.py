@@ -129,8 +129,8 @@ class Scope(Mapping[str, Variable]):
         #: The prefix that `under` has taken off the names. The pass knows entries by their full
         #: names.
         self._prefix = prefix
-        #: The leaves that JAX rebuilt this Scope from, as in `jax.tree.map`. Flattening gives them
-        #: back, but layers read the pass's own Buffers and not the mapped ones.
+        #: If `jax.tree.map` made this Scope, the leaves that it gave. They are kept so that
+        #: flattening returns them. Layers still read their Buffers from the pass.
         self._mapped = mapped
 
     # Reading

@@ -389,7 +389,7 @@ class Trainer:
                 return Evaluation(self._step, inputs, loader, self._cache.programs).scores(inputs)
 
     def restore(self, folder: PathLike, *, like: TrainState) -> TrainState:
-        """Reads the state that a folder of checkpoints ends with.
+        """Reads a run's result from its folder of checkpoints: the last state, or the best.
 
         `fit` resumes by itself, so you need this only to use a saved state elsewhere, or to
         continue a run with other settings.

@@ -172,7 +172,7 @@ def _is_plain(atom: Any) -> bool:
 
 
 def _with_scalar_fill(x: _Node, shape: tuple[int, ...]) -> _Node:
-    """Returns `x`. If it is a scalar that is known exactly, it first becomes its own `fill`."""
+    """Returns `x`, after setting `x.fill = x` if it is a scalar with no unknown selection."""
     if not shape and x.selection is None:
         x.fill = x
     return x

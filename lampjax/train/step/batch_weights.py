@@ -72,7 +72,7 @@ class _Count(NamedTuple):
 
     #: The equation that computes the count, or the count's index among the batch's arrays.
     source: _Site | int
-    #: The user's division by the count. Its divisor may differ, as with `maximum(count, 1)`.
+    #: Where the loss divides by the count, or by a number made from it such as `maximum(count, 1)`.
     division: _Site | None = None
     #: Whether the divisor was a mean, as in `mask / mask.mean()`. A plain mean is then expected to
     #: follow, and adds no candidate of its own.
