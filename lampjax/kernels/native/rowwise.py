@@ -13,11 +13,10 @@ FUNCTIONS = (probabilities, log_probabilities, unit)
 
 
 def _supports(scaling: RowScaling, x: Array) -> bool:
-    is_light = x.dtype == jnp.float32 and scaling.function is not unit
     return (
         scaling.axes == (x.ndim - 1,)
         and x.size >= 2**15
-        and x.shape[-1] >= (192 if is_light else 32)  # XLA is faster on short rows.
+        and x.shape[-1] >= 32  # XLA is faster on short rows.
         and x.dtype in (jnp.float32, jnp.bfloat16)
         and mesh_of(x) is None
     )
