@@ -63,7 +63,7 @@ def test_each_result_is_that_of_its_prompt_alone(llama, on_a_gpu, request):
         results = model.complete(params, prompts, limits, slots=3, stop_id=5, stop=[[7, 7]])
         check(model, params, prompts, results)
         for x, limit in zip(results, limits, strict=True):
-            ends = (x.tokens == 5) | (x.tokens == 7) & (np.append(-1, x.tokens[:-1]) == 7)
+            ends = (x.tokens == 5) | (x.tokens == 7) & (np.concatenate([[-1], x.tokens[:-1]]) == 7)
             assert not ends[:-1].any()
             assert x.stopped == ends[-1:].any()
             assert len(x.tokens) <= limit if x.stopped else len(x.tokens) == limit
