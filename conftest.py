@@ -78,6 +78,7 @@ def as_on_a_gpu(monkeypatch):
 def compilations():
     """A list that gains the name of each program that XLA compiles."""
     names = []
+    lj.kernel_report()  # Loading the native kernels compiles a small test of them, once.
 
     def note(event, duration, **details):
         if event.endswith("backend_compile_duration"):

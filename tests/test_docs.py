@@ -22,7 +22,7 @@ def downloads(block):
 def cases():
     for page in filter(blocks, PAGES):
         marks = [pytest.mark.download] * any(map(downloads, blocks(page)))
-        marks += [pytest.mark.long] * (page.name == "finetuning.md")
+        marks += [pytest.mark.long] * (page.name in ("finetuning.md", "generation.md"))
         yield pytest.param(page, id=page.name, marks=marks)
 
 

@@ -76,7 +76,8 @@ def names_by_page() -> dict[str, dict[str, Any]]:
 
 def page(title: str, names: dict[str, Any]) -> str:
     """A table with a line about each name, and then each in full."""
-    lines = [f"# {title}", "", "| name | summary |", "|---|---|"]
+    lines = ["---", "search: {boost: 3}", "---"]  # A search for a name should find it here first.
+    lines += [f"# {title}", "", "| name | summary |", "|---|---|"]
     for name, x in names.items():
         summary = description(name.rpartition(".")[2], x).split("\n\n")[0].replace("\n", " ")
         lines.append(f"| [`{name}`][{name}] | {summary} |")

@@ -41,6 +41,7 @@ def output_of(process):
     return out.split()
 
 
+@pytest.mark.long
 def test_damage_and_a_full_disk_cost_only_time(tmp_path):
     code = """
 import glob, resource, signal

@@ -13,6 +13,7 @@ import lampjax as lj
 from tests.models.cases import DATA
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+pytestmark = pytest.mark.long
 FOLDER, KEY = DATA / "cases" / "gpt2-generate", jax.random.key(0)
 PROMPTS = [[5, 9, 2, 7, 11], [8], [4, 4, 4], [20, 6, 13, 6, 13, 2, 15], [19, 0]]
 
@@ -51,21 +52,18 @@ def plain():
     return compare(FOLDER, {}, {})
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("size", [1, 3])
 def test_no_repeat_ngram_size(size, plain):
     options = {"no_repeat_ngram_size": size}
     assert compare(FOLDER, options, options) != plain
 
 
-@pytest.mark.long
 def test_min_new_tokens(plain):
     stop = plain[0][1]
     ours, theirs = ({"min_new_tokens": 7, name: stop} for name in ("stop_id", "eos_token_id"))
     assert min(map(len, compare(FOLDER, ours, theirs))) == 8
 
 
-@pytest.mark.long
 def test_a_stop_sequence(plain):
     text = max(plain, key=lambda tokens: len(set(tokens)))
     sequence = text[1:3]
@@ -77,7 +75,6 @@ def test_a_stop_sequence(plain):
     assert compare(FOLDER, {"stop": [sequence]}, {"stopping_criteria": [ends]}) != plain
 
 
-@pytest.mark.long
 def test_process_sees_the_tokens_so_far(plain):
     def ours(logits, tokens):
         return (
@@ -94,16 +91,13 @@ def test_process_sees_the_tokens_so_far(plain):
     "settings",
     [
         {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2, "min_length": 8},
-        pytest.param({"num_beams": 3, "min_new_tokens": 4}, marks=pytest.mark.long),
-        pytest.param(
-            {
-                "num_beams": 4,
-                "length_penalty": 2,
-                "early_stopping": True,
-                "no_repeat_ngram_size": 2,
-            },
-            marks=pytest.mark.long,
-        ),
+        {"num_beams": 3, "min_new_tokens": 4},
+        {
+            "num_beams": 4,
+            "length_penalty": 2,
+            "early_stopping": True,
+            "no_repeat_ngram_size": 2,
+        },
     ],
 )
 def test_a_checkpoints_settings_are_the_defaults(settings, plain, tmp_path):
