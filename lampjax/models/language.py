@@ -148,8 +148,8 @@ class LanguageModel(Model, Decoder):
             One cache for each block. Only the first records which slots are filled.
         """
         cache = self.init_cache(batch, length, dtype)
-        # A user's own cache methods may expect one write position for all rows, so a CacheByRow is
-        # used only if every such method is the library's.
+        # A user's override of `init_cache`, `advance` or `decode` may expect one write position for
+        # all rows, so a CacheByRow is used only if all of these methods are lampjax's own.
         handlers = (
             getattr(type(x), name, None)
             for x in (self, *(x for _, x in walk(self)))
@@ -389,8 +389,8 @@ class CausalModel(LanguageModel):
             ()
         """
         ids = self._ids_for_loss(ids)
-        # The last token predicts nothing, so the model need not read it. It is still read if that
-        # keeps the length even, because accelerators are faster on even lengths.
+        # The last token has no target, so the model need not read it. The token is still read if
+        # that keeps the sequence length even, because accelerators are faster on even lengths.
         length = ids.shape[-1]
         reads_last = length % 2 == 0 and length <= (self.max_length or 0)
         if not self.reads_in_pieces:

@@ -105,7 +105,7 @@ class Model(Module):
             raise ValueError(f"{describe(self)}: the task {self._task!r} {needs}.")
         self._labels = None if labels is None else as_labels(labels)
 
-    # Unlike a plain property, a cached one lets a subclass assign a field of the same name.
+    # A `cached_property`, unlike a `property`, lets a subclass assign a field of the same name.
     @functools.cached_property
     def task(self) -> str:
         """The name of the model's task, such as `"classify"`."""

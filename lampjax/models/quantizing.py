@@ -83,7 +83,7 @@ def check_own_params(model: Module, params: Registry, caller: str) -> None:
         lack = "the params lack" if name in declared else f"{describe(model)} lacks"
         raise KeyError(f"{caller} takes a model and its own params, but {lack} {name}.")
     for parameter in declared.values():
-        params.entry(parameter)  # Raises if the shapes are another model's.
+        params.entry(parameter)  # Raises if `params` has the shapes of a different model.
 
 
 def integer_weights(model: Module) -> dict[str, IntegerWeight]:
@@ -123,7 +123,7 @@ def _chosen_weights(model: Module, bits: int) -> dict[str, IntegerWeight]:
 
 
 def _kept_in_floats(model: Model) -> list[str]:
-    """The entries that stay in floats to be trained: a task's head, and newly initialised ones."""
+    """The entries left unquantized so they can be trained: a task's head, and any new entries."""
     prefix = f"{path_of(model)}." if path_of(model) else ""
     has_small_head = model.task not in PREDICTS_TOKENS
     head = [name for name in model.parameters() if name.startswith(f"{prefix}head.")]

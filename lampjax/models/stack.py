@@ -50,8 +50,8 @@ class BlockStack(Module):
     ) -> Variable:
         positions = np.arange(x.shape[-2])
         bias = self._bias(params, x, positions, positions)
-        # The bias depends only on distances, so only the embeddings need each packed text's own
-        # positions.
+        # Positions restart in each packed text for the position embeddings only. The attention bias
+        # depends on relative distances, which packing does not change.
         segments = masks.get("segments")
         x = self._with_positions(
             params, x, positions if segments is None else positions_in_texts(segments)

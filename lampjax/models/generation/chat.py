@@ -39,7 +39,8 @@ _last: dict[None, _KeptWithOwner] = {}
 
 def keep(kept: KeptCache, setup: Hashable, params: Registry) -> None:
     arrays, structure = jax.tree.flatten(params)
-    # NumPy weights could change in place, and an interrupted call may have donated the cache.
+    # Do not keep the cache if the weights are NumPy arrays, which could change in place, or if an
+    # interrupted call has donated the cache's buffers.
     if all(
         isinstance(x, jax.Array) and not x.is_deleted()
         for x in (*arrays, *jax.tree.leaves(kept.cache))

@@ -351,7 +351,7 @@ class EncoderDecoder(Decoder):
     """
 
     start_id: int
-    reads_in_pieces = False  # Its prompts are short.
+    reads_in_pieces = False  # The decoder's prompts are short, so they need no chunked prefill.
 
     @abc.abstractmethod
     def context(self, params: Params, source: TensorLike, mask: TensorLike | None) -> PyTree:

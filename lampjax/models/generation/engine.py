@@ -47,7 +47,8 @@ class EncoderInputs(NamedTuple):
 
     rows: Any
     mask: Any
-    #: Whether the prompts are placeholders for the decoder's start tokens, which `encode` computes.
+    #: Whether the decoder's prompts are placeholders, to be overwritten with the start tokens that
+    #: `programs.encode` computes.
     opens: bool
 
 
@@ -109,7 +110,8 @@ class _Round:
         self._setup = programs.Setup(model, engine.layout)
         can_resume = sizer.cache.is_by_row and model.reads_in_pieces and engine.sources is None
         self._is_chat = can_resume and len(samples) == width == 1
-        # Any other call frees the kept cache, whose memory it may need.
+        # Always take the last chat turn's cache. A call that is not a chat drops that cache,
+        # because the call may need the memory.
         kept = chat.take(self._setup, engine.given_params)
         kept = kept if self._is_chat else None
         self._already_read = 0 if kept is None else kept.shared_with(samples[0].text)
@@ -134,8 +136,8 @@ class _Round:
         self._occupants: dict[int, Sample] = {}
         self._steps_left = np.zeros(sizes.slots, int)
         self._texts = _placed_idle_texts(engine.layout, self._sizes, width, self._dtype)
-        #: The large cache and its context. If it would have a single row, the small cache is used
-        #: in its place, unless the small cache must keep a prompt for further samples.
+        #: The large cache and its encoder context. If only one row is needed, the small cache
+        #: serves as the large cache, unless further samples still need the prompt it holds.
         self._slots: PyTree = None
         self._has_one_row = sizes.slots * width == 1 and len(self._waiting) == len(samples)
         #: The results of calls that the host has not read yet, with their index checks.
@@ -144,8 +146,8 @@ class _Round:
         self._has_read_all = False
 
     def run(self) -> Iterator[None]:
-        # How many calls may be in flight beyond the one that the host reads next. It starts at 0,
-        # so that the first token does not wait for the step to compile.
+        # How many extra compiled calls may be dispatched before the host reads the oldest result.
+        # The count starts at 0, so that the first token does not wait for `step` to compile.
         ahead = 0
         while self._waiting or self._staged.samples or self._occupants:
             with in_place_of_ambient(self._engine.layout.mesh):
@@ -234,7 +236,7 @@ class _Round:
                 sample.prompt[:] = ids
 
     def _clear_small_cache(self, start: int) -> None:
-        """Empties the small cache after `start` tokens. The first call also makes the large."""
+        """Truncates the small cache to `start` tokens. The first call also creates both caches."""
         engine, staged, (slots, room, readers, *_) = self._engine, self._staged, self._sizes
         facts = engine.sizer.cache
         if self._has_one_row and self._slots is not None:
@@ -257,7 +259,7 @@ class _Round:
         self._slots = large or self._slots
 
     def _admit(self) -> None:
-        """Moves samples from the small cache to free slots, as many as one compiled call can."""
+        """Moves samples from the small cache to free slots, at most `sizes.moves` in one call."""
         staged, sizes = self._staged, self._sizes
         free = [slot for slot in range(sizes.slots) if slot not in self._occupants]
         targets = free[: min(sizes.moves, len(staged.samples))]
@@ -300,7 +302,8 @@ class _Round:
             cache, self._texts = self._call(programs.step, *arrays)
             self._steps_left -= 1
         else:
-            # While prompts wait, the loop returns when a few slots are free.
+            # While prompts are waiting, the compiled loop returns as soon as more than an eighth of
+            # the slots have finished, so that those slots can be refilled.
             busy = len(self._occupants) - self._sizes.slots // 8
             least_running = busy if self._waiting or self._staged.samples else 1
             most = 1 if self._streams else _MOST_STEPS
@@ -321,7 +324,7 @@ class _Round:
             fault.raise_first()
         numbers, is_running = np.asarray(texts.number), np.asarray(texts.is_running)
         slots = range(len(numbers)) if self._streams else np.flatnonzero(~is_running).tolist()
-        # The slot may have had another text when this result was made.
+        # Results are read late, so skip a slot that has been given to another sample since.
         slots = [
             i for i in slots if i in self._occupants and self._occupants[i].number == numbers[i]
         ]
@@ -380,7 +383,7 @@ def idle_texts(sizes: Sizes, width: int, dtype: DTypeLike) -> Texts:
 
 @functools.lru_cache(maxsize=2)
 def _placed_idle_texts(layout: CacheLayout, sizes: Sizes, width: int, dtype: DTypeLike) -> Texts:
-    """`idle_texts` on the devices. It is cached, since the transfer can outlast a small call."""
+    """`idle_texts` on the devices. Cached, as the transfer can take longer than a short call."""
     return layout.put(idle_texts(sizes, width, dtype))
 
 

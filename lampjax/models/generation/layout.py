@@ -56,7 +56,7 @@ class CacheLayout:
     def _placed(self, x: Any) -> jax.Array:
         if isinstance(x, jax.Array) and x.committed:
             return x
-        # A third of the time of `device_put`.
+        # For an array that is already in place, this takes a third of the time of `device_put`.
         if isinstance(x, jax.Array) and x.sharding == self.whole:
             return jax.make_array_from_single_device_arrays(x.shape, self.whole, [x])
         return jax.device_put(x, self.whole)
@@ -73,7 +73,7 @@ class CacheLayout:
         return jax.lax.with_sharding_constraint(tree, shardings)
 
     def _of_cache(self, mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
-        """Mesh axes that split weights prefer the cache's heads, and other axes prefer its rows.
+        """Shards a cache array: by head over mesh axes that split weights, else preferably by row.
 
         A vector of positions stays replicated, as it is when the host sets it.
         """

@@ -29,10 +29,11 @@ class Plan:
     #: The sequences of more than one token that end a text.
     stop_sequences: tuple[Any, ...]
     repetition_penalty: Array | float | None
-    #: A text does not stop until it has this many new tokens, and this many in all.
+    #: The minimum number of new tokens, and the minimum length including the prompt, before a text
+    #: may stop. `min_new_tokens` takes precedence.
     min_new_tokens: int | None
     min_length: int | None
-    #: The caller's function, which `for_room` makes into a pytree.
+    #: The caller's logits processor. `for_room` turns it into a pytree, so `jit` can take it.
     process: Callable[[Array, Array], Any] | None
     no_repeat_ngram_size: int = dataclasses.field(metadata={"static": True})
 
@@ -51,7 +52,8 @@ class Plan:
         scores = self._adjusted(rules, texts, self.search.scores(logits, log_probs))
         stops = functools.partial(self._has_stopped, texts)
         after, parents = self.search.extended(texts, scores, log_probs, stops)
-        # A beam may have only scores of -inf, provided that another beam can continue.
+        # A text fails if its best score is not finite. The maximum is over all its beams, so one
+        # beam may have only scores of -inf, provided that another beam can continue.
         tops = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(1, keepdims=True)
         tops = jnp.where(jnp.isfinite(log_totals), tops, jnp.inf).reshape(len(texts.count), -1)
         has_failed = after.has_failed | ~jnp.isfinite(tops.max(1))
@@ -99,7 +101,7 @@ class Plan:
             if len(sequence) <= tokens.shape[-1]:
                 last = tokens[..., -len(sequence) :]
                 matches = (last == jnp.broadcast_to(sequence, last.shape)).all(-1)
-                counts = before.count + 1 >= len(sequence)  # No part may be in the prompt.
+                counts = before.count + 1 >= len(sequence)  # A stop can't begin in the prompt.
                 has_stopped |= matches & for_slots(
                     counts if is_short is None else counts & ~is_short
                 )

@@ -47,8 +47,8 @@ class Setup(NamedTuple):
 
     model: "Decoder"
     layout: CacheLayout
-    #: Whether each row of the large cache is a separate cache, with a batch of one, and runs under
-    #: `vmap`. Otherwise a scalar in a cache, such as a position, could not differ between rows.
+    #: Whether each row of the large cache is a separate cache of batch size 1, decoded under
+    #: `vmap`. This lets a scalar in the cache, such as a position, differ between rows.
     maps_rows: bool = False
 
 
@@ -181,7 +181,7 @@ def admit(
     width = plan.search.width
     sources = move.sources.repeat(width)
     rows = (width * move.targets[:, None] + jnp.arange(width)[None]).ravel()
-    # All the beams of a text are still the same, so it does not matter which each continues.
+    # The parent rows are ignored, because all the beams of a text still have the same cache.
     new, _ = plan.extended(setup.model.rules, plan.search.started(move.texts), logits[sources])
 
     def placed(large: Array, small: Array) -> Array:
@@ -286,7 +286,7 @@ def whole(
     texts, _ = plan.extended(model.rules, plan.search.started(texts), logits)
     setup = Setup(model, CacheLayout())
     _, texts = _steps(setup, params, plan, context, cache, texts, count, 1)
-    # A text that has stopped repeats its last token.
+    # A text that stopped early is padded to `count` tokens by repeating its last token.
     places = jnp.minimum(jnp.arange(count)[None] - texts.count[:, None], -1) + length + count
     is_sound = valid.all(1) & real.any(1) & ~texts.has_failed
     return poison(jnp.take_along_axis(texts.tokens, places, 1).astype(int), is_sound[:, None])

@@ -28,16 +28,16 @@ class Completion(NamedTuple):
 class Sample:
     """One text to generate. A prompt has several if `complete` is given `n`."""
 
-    #: Its index among the results, and its prompt's index among the prompts.
+    #: The sample's index among the results, and its prompt's index among the prompts.
     number: int
     prompt_number: int
     prompt: npt.NDArray[np.int32]
-    #: How many new tokens it may have.
+    #: The maximum number of new tokens.
     limit: int
     #: The new tokens so far.
     tokens: npt.NDArray[np.int32] = dataclasses.field(default_factory=lambda: np.zeros(0, "int32"))
     log_probs: NumpyArray = dataclasses.field(default_factory=lambda: np.zeros(0, "float32"))
-    #: None until it is finished.
+    #: None until the sample is finished.
     result: Completion | None = None
 
     @property

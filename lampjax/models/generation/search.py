@@ -21,7 +21,7 @@ Stops: TypeAlias = Callable[[Array], Array]
 class Texts(NamedTuple):
     """The state of generation on the device. The first axis of every array is the slots."""
 
-    #: The sample's number within the call, from which its random draws are made.
+    #: The sample's index within the call. It is folded into the key for the sample's random draws.
     number: Any
     #: (slots, room): the prompt and the new tokens, ending at the last column, with -1 before them.
     tokens: Any
@@ -34,7 +34,7 @@ class Texts(NamedTuple):
     #: The `count` at which the cache is full. The text must then move to a larger cache.
     capacity: Any
     is_running: Any
-    #: Whether it ended at a stop, and whether it ended because no token could be chosen.
+    #: Whether the text reached a stop token or sequence, and whether no token could be chosen.
     has_stopped: Any
     has_failed: Any
     #: The live beams of a beam search. `tokens` is then the best text that has ended.
@@ -109,7 +109,7 @@ class Sampling:
 
 
 def _in_blocks(scores: Array) -> Array:
-    """A vector as a matrix that is about square, padded with -inf."""
+    """Reshapes a vector into a roughly square matrix, padding the end with -inf."""
     size = 1 << math.ceil(math.log2(len(scores)) / 2)
     return jnp.pad(scores, (0, -len(scores) % size), constant_values=-jnp.inf).reshape(-1, size)
 
@@ -191,7 +191,8 @@ class Beams:
         assert texts.beams is not None
         beams, (slots, vocabulary) = texts.beams, (len(texts.tokens), scores.shape[1])
         every = (scores + beams.sums.reshape(-1, 1)).reshape(slots, -1)
-        # Take enough candidates that `width` beams continue, even if every possible stop is chosen.
+        # Take enough candidates that `width` beams remain even if every beam's stop tokens are
+        # among the candidates.
         sums, places = lax.top_k(every, min(1 + self.stop_count, vocabulary) * self.width)
         parents, token = jnp.divmod(places, vocabulary)
         tokens = _appended(_taken(beams.tokens, parents), token)

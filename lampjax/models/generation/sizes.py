@@ -18,13 +18,15 @@ from lampjax.params import Registry
 if TYPE_CHECKING:
     from lampjax.models.generation.decoder import Decoder
 
-#: Most texts will not reach a limit above `_LARGEST_USUAL_LIMIT`. Their cache starts with room for
-#: `_FIRST_TOKENS`, and the texts that fill it continue in a larger cache.
+#: A text seldom reaches a token limit above `_LARGEST_USUAL_LIMIT`. With such a limit, the cache
+#: starts with room for only `_FIRST_TOKENS` new tokens, and a text that fills the cache continues
+#: in a larger cache.
 _LARGEST_USUAL_LIMIT, _FIRST_TOKENS = 1024, 512
-#: If it costs little, a cache has at least this much room, so that later calls can reuse its
-#: programs.
+#: Caches are enlarged to these lengths if that costs little, so that later calls with longer texts
+#: can reuse the compiled programs.
 _ROOM_FOR_A_CHAT, _ROOM_FOR_A_BATCH = 4096, 256
-#: With this many slots, padding short prompts costs more than compiling for their length.
+#: From this number of slots up, short prompts get a shorter prefill piece, because padding them
+#: would cost more than an extra compilation.
 _MANY_SLOTS = 64
 
 
@@ -108,18 +110,19 @@ class Sizer:
         piece = self._piece(max(lengths), sum(lengths) / len(lengths) - already_read)
         if slots >= _MANY_SLOTS:
             piece = min(piece, power_of_two(max(*lengths, 8)))
-        # Enough tokens that the arithmetic takes longer than reading the weights and making a call.
+        # Prefill enough tokens per call that the arithmetic takes longer than loading the weights
+        # from memory and dispatching the call.
         work, least = (2**40, 256) if self._is_gpu else (2**32, 128)
         at_once = min(max(work // self._weights, least), 4096)
         readers = min(_power_of_two_within(at_once // max(piece, source_length)), slots)
-        # A padded move would copy a row of the cache, which for a large model on a CPU takes longer
-        # than a further call.
+        # `admit` pads its list of moves to a fixed length, and each padding move copies a cache
+        # row. For a large model on a CPU, that copy is slower than one call for each move.
         moves = 1 if self.calls_for_each_token and not self._is_gpu else readers
-        # Beams cannot move to another cache.
+        # Beam search cannot continue in a larger cache, so it needs room for its whole limit.
         new = max(x.limit if width > 1 else _expected_tokens(x) for x in samples)
         needed = max(self.room_taken(max(lengths), piece) + new, piece)
         room = power_of_two(needed) if is_chat else usual_size(needed, _ROOM_FOR_A_BATCH)
-        if width == 1:  # Beams copy their whole cache at each step.
+        if width == 1:  # Spare room would slow beam search, which copies the cache at each step.
             room = max(room, self._cheap_room(slots, is_chat))
         return Sizes(slots, room, readers, piece, moves)
 

@@ -290,7 +290,8 @@ def _copied_paths(model: Model, params: Registry, family: Family) -> list[str]:
     paths = [path for path in _vocabulary_paths(model) if path not in adapted]
     trained = [path for path in paths if not params.is_frozen(f"{path}.weight")]
     if provenance_of(model).is_untied and not trained and not _output_equals_table(model, params):
-        # PEFT would load a weight that is not in modules_to_save into the matrix that both share.
+        # List every matrix that may have changed. PEFT would load an unlisted weight into the
+        # matrix that the embeddings and the output layer share.
         return [path for path in paths if _may_have_changed(model, params, f"{path}.weight")]
     # PEFT ties copied embeddings only to an output layer named lm_head, and never to other lookups.
     if modules.other_lookups or (tying.is_tied(model) and modules.output != "lm_head"):
@@ -514,7 +515,7 @@ def _is_trained_in_full(model: Model, name: str) -> bool:
 
 
 def _may_have_changed(model: Model, params: Registry, name: str) -> bool:
-    parts = (name, f"{name}.scale", f"{name}.row_scale")  # The last two are an integer weight's.
+    parts = (name, f"{name}.scale", f"{name}.row_scale")  # Quantized weights have scales.
     is_trained = any(part in params and not params.is_frozen(part) for part in parts)
     return is_trained or _is_trained_in_full(model, name) or name in provenance_of(model).changed
 
@@ -522,7 +523,7 @@ def _may_have_changed(model: Model, params: Registry, name: str) -> bool:
 def _registry(
     model: Model, arrays: Mapping[str, jax.Array], trained: Mapping[str, jax.Array]
 ) -> Registry:
-    """The Registry of `model`. The `trained` entries are float32 or wider, and the rest frozen."""
+    """The Registry of `model`. `trained` entries are float32 or wider. All others are frozen."""
     pairs = []
     for name, declared in model.parameters().items():
         x = trained[name] if name in trained else arrays[name]
@@ -533,7 +534,7 @@ def _registry(
 
 
 def _locations(model: Model, family: Family) -> list[dict[str, TensorLocation]]:
-    """The entries' locations twice: by the modules' names, and by the names in published files."""
+    """Two maps of the entries' locations: by PyTorch module names, and by published file names."""
     return [
         locations_of(model, x, head_names(model, family)) for x in (family.as_modules(), family)
     ]

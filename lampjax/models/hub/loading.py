@@ -183,7 +183,8 @@ class CheckpointReader:
         self.ignored = [ignore_options] if isinstance(ignore_options, str) else [*ignore_options]
         options = read_json(source.path(CONFIG))
         if source.is_folder:
-            # Opening the weights verifies the config, so damage is not taken for an unknown option.
+            # Opening the weights also checks the config for corruption, which would otherwise be
+            # reported as an unknown option.
             with contextlib.suppress(FileNotFoundError):
                 _ = source.tensors
         _warn_of_an_adapter(source, self.ignored)
@@ -246,8 +247,9 @@ class CheckpointReader:
             return bool(sentence_files.modules_of(self.source))
         if any(name.startswith(self.family.prefix) for name in self.source.tensors):
             return False
-        # Tensors without a prefix suggest an embedding model. But GPT-2's have no prefix either,
-        # and GPT-2 must load offline, when the cache may know nothing of modules.json.
+        # Tensor names without a prefix suggest an embedding model, so look for modules.json. Ignore
+        # a connection error: GPT-2's names have no prefix either, and GPT-2 must load offline, when
+        # the cache may not know whether modules.json exists.
         with contextlib.suppress(ConnectionError):
             return bool(sentence_files.modules_of(self.source))
         return False
@@ -345,7 +347,8 @@ class CheckpointReader:
             return ()
         head = [name for name in locations if name.startswith("head.") and locations[name].is_head]
         absent = [name for name, x in locations.items() if x.tensor not in self.weights.tensors]
-        # If two tasks' heads have the same names, the stored head belongs to the other task.
+        # If the stored task's head has the same tensor names as the requested task's head, the
+        # tensors are present, but were trained for the stored task.
         stored_names = self.family.architectures[self.stored_task].names if self.stored_task else {}
         is_other_tasks_head = bool(head) and stored_names == self.family.architecture(task).names
         lacks_head = any(locations[name].is_head for name in absent)

@@ -31,11 +31,12 @@ MAGNITUDE, ROWS = "lora_magnitude_vector", "trainable_tokens_delta"
 _WRAPPERS = re.compile(r"\.(token_adapter\.|base_layer\.)+")
 # When PEFT copies the embeddings, it also stores the original and a duplicate, which we skip.
 _SECOND_COPIES = re.compile(r"\.(original_module|modules_to_save)\.")
-#: The two parameters of joined experts. PEFT wraps the experts' module once for each, in this
-#: order, so only the depth of the wrapper shows which parameter a tensor adapts.
+#: The two parameters of fused experts. PEFT wraps the experts' module once per parameter, in this
+#: order, so only the nesting depth in a tensor's name shows which parameter the tensor adapts.
 EXPERTS = ("gate_up_proj", "down_proj")
 _EXPERTS_FACTOR = re.compile(r"(.*\.experts)(\.base_layer)?\.(lora_[AB]\.weight)")
-# These keys either mattered only in training, or chose something that the tensors already show.
+# Keys of the adapter's config that loading can ignore: each mattered only in training, or chose
+# something that the stored tensors already show.
 _HARMLESS = """
     auto_mapping base_model_name_or_path bias eva_config exclude_modules
     fan_in_fan_out inference_mode layers_pattern layers_to_transform megatron_core
@@ -64,8 +65,9 @@ class StoredAdapter:
 
     def __init__(self, source: Source, family: Family, ignore_options: Collection[str]) -> None:
         self.source, self._family = source.name, family
-        # Look for the config first, since its absence is the clearest error for a wrong folder.
-        # Open the weights before parsing the config, since that checks the config for damage.
+        # Look for the config first, since a missing config is the clearest error for a wrong
+        # folder. Open the weights before parsing the config, since opening them also checks that
+        # the config is not corrupt.
         path = source.path(ADAPTER_CONFIG)
         stored = source.tensors_in(ADAPTER_WEIGHTS)
         config = Config(f"{source.name}: {ADAPTER_CONFIG}", read_json(path))
@@ -221,7 +223,8 @@ def split(whole: Factors, parts: Mapping[str, TensorLocation]) -> dict[str, Fact
         is_split = len(parts) > 1 and whole.b.any()
         used = b.reshape(len(b), -1).any(1) if is_split else np.ones(len(b), bool)
         magnitude = None if whole.magnitude is None else whole.magnitude[location.part]
-        # DoRA's magnitude changes the part even if its update is zero, so the part is kept.
+        # DoRA's magnitude rescales this part of the fused weight even if the part's low-rank update
+        # is zero, so keep the part's adapter.
         if magnitude is not None and not used.any():
             used = ~used
         if used.any():

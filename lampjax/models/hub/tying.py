@@ -52,7 +52,8 @@ def untied(model: Any, arrays: dict[str, Array], family: Family) -> tuple[Any, d
     if "head.bias" in arrays:
         arrays[f"{path}.bias"] = arrays.pop("head.bias")
     head = with_fields(model.head, out=output, bias=None) if model.task == "fill" else output
-    # If the embeddings differ from the checkpoint's, an adapter must store their copy too.
+    # The output layer starts as a copy of the embeddings. If they differ from the checkpoint's,
+    # mark the output layer as changed too, so that an adapter stores it.
     differs = "tokens.weight" in (*provenance_of(model).new_entries, *provenance_of(model).changed)
     changed = (*provenance_of(model).changed, *[f"{path}.weight"] * differs)
     model = with_provenance(model, arguments=arguments, is_untied=True, changed=changed)
@@ -115,7 +116,8 @@ def _have_one_lora(adapter: peft.StoredAdapter, table: str, output: str) -> bool
         a is not None and b is not None and np.array_equal(a.T, b)
         for a, b in zip(*found, strict=True)
     )
-    # DoRA gives each of the two a magnitude of its own, along different axes.
+    # DoRA cannot stay tied: the embeddings and the output layer each get their own magnitude
+    # vector, along different axes.
     return adapter.keeps_ties and is_alike and are_transposes and not adapter.is_dora
 
 

@@ -252,8 +252,8 @@ def as_integers(name: str, view: Any, dtype: np.dtype[Any], weight: IntegerWeigh
         return together(np.stack, view.views if isinstance(view, StackedViews) else view)
     if weight.bits == 4:
         return weight.named(rounded(view))
-    # Token embeddings are large, so round them in slabs. That is exact at 8 bits, where each row of
-    # a table, or each column of a Linear, has its own scale.
+    # Token embeddings are large, so quantize them in slices to save memory. At 8 bits the result is
+    # the same, because each row of a table, or each column of a Linear, has its own scale.
     axis = 0 if weight.is_table else 1
     step = max(_ROUNDED_AT_ONCE * view.shape[axis] // view.size, 1)
     slabs = np.split(view, range(step, view.shape[axis], step), axis)
