@@ -50,7 +50,8 @@ def with_backward(
         def pull(known: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
             arrays, saved = jax.tree.unflatten(known_tree, known)
             grads = backward(options, arrays, saved, jax.tree.unflatten(result_tree, cotangents))
-            # A None would vanish among the leaves and shift the rest, so the array fills its place.
+            # Flattening drops a None gradient, which would shift the later indices. So the input
+            # array stands in as a placeholder.
             aligned = jax.tree.leaves(
                 jax.tree.map(lambda x, g: x if g is None else g, arrays, grads)
             )
@@ -124,7 +125,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear_map: _LinearMap
 def _batch(operands: Sequence[Array], axes: Sequence[Any], *, linear_map: _LinearMap) -> Any:
     known, fronts = linear_map.known, [0] * len(linear_map.types)
     if None in axes[known:] or all(axis is None for axis in axes[:known]):
-        # `pull` would give a shared weight one gradient for each example.
+        # Differentiate the forward pass instead. Mapping `pull` would give a weight that the
+        # examples share a separate gradient for each example, and not their sum.
         return jax.vmap(functools.partial(linear_map, split=True), tuple(axes))(*operands), fronts
     known_axes, tangent_axes = list(axes[:known]), list(axes[known:])
 

@@ -34,8 +34,8 @@ class Kernel:
             return self.reference(options, *arrays)
         run = functools.partial(self._by_platform, options)
         if any(mesh.explicit_axes for mesh in meshes_of(arrays)):
-            # Implementations do not propagate explicit shardings. So let the compiler choose them,
-            # and give the result the sharding that the reference would.
+            # Implementations do not propagate explicit shardings. So let the compiler choose the
+            # shardings inside the call, and shard the result as the reference would.
             results = jax.eval_shape(functools.partial(self.reference, options), *arrays)
             run = auto_axes(run, out_sharding=jax.tree.map(lambda y: y.sharding, results))
         return run(*_varying_alike(arrays))
@@ -89,7 +89,8 @@ class Kernel:
 def _suits_implementations(arrays: PyTree) -> bool:
     """Whether an implementation may be used at all, rather than the reference.
 
-    Implementations need concrete, non-empty shapes and real numbers, and exports use none.
+    Implementations need concrete, non-empty shapes and real numbers. An exported program always
+    uses the reference.
     """
     types = [jax.typeof(x) for x in jax.tree.leaves(arrays)]
     return (

@@ -22,7 +22,7 @@ class Implementation:
     #: (options, *arrays) -> result, or (result, saved) if there is a `backward`.
     forward: Callable[..., Any]
     #: (options, arrays, saved, the result's cotangent) -> a gradient for each of the arrays that
-    #: holds floats. Without it, JAX differentiates `forward`.
+    #: holds floats. If `backward` is None, JAX differentiates `forward`.
     backward: Callable[..., Any] | None = None
     #: (options, *arrays) -> whether to use it for this call, judged by shapes and dtypes alone.
     supports: Callable[..., bool] = _always
@@ -46,5 +46,6 @@ class OpaqueImplementation(Implementation):
     #: (options, *arrays) -> (options, shapes of arrays): a small call that takes the same code path
     #: through a third-party library. Each such call is compared with the reference once.
     trial: Callable[..., tuple[Hashable, tuple[Any, ...]]] | None = None
-    #: Whether `vmap` calls it once for each example. If not, `vmap` uses the fallback.
+    #: Whether `vmap` calls this implementation once for each example. If not, `vmap` uses the plain
+    #: JAX fallback (see `opaque.py`).
     maps_in_a_loop: bool = False

@@ -67,8 +67,8 @@ def call(
 def _batch_and_head_axes(mesh: AbstractMesh, arrays: PyTree) -> list[tuple[str, ...]]:
     """The names of the mesh axes that split the batch, and of the mesh axes that split the heads.
 
-    A model-parallel axis tries the heads first, and any other axis the batch. If an axis's size
-    divides neither, its devices repeat each other's work.
+    A model-parallel axis splits the heads if it can, and otherwise the batch. Any other axis
+    prefers the batch. If an axis's size divides neither, its devices repeat each other's work.
     """
     shapes = [x.shape for x in jax.tree.leaves(arrays) if x.ndim > 1]
     left = [math.gcd(*(shape[i] for shape in shapes if shape[i] > 1)) or 1 for i in (0, 1)]

@@ -68,7 +68,7 @@ def _compare(
         real = np.arange(x.shape[-1]) < lengths  # A mask, with padding at the end of each row.
         if x.dtype == bool:
             return real
-        # Segments, with a few texts of very different lengths before that padding.
+        # Segment ids of a packed row: a few texts of very different lengths, then padding (id 0).
         numbers = np.sort(rng.choice([1, 2, 3, 4], x.shape, p=[0.05, 0.1, 0.6, 0.25]))
         return (real * numbers).astype(x.dtype)
 

@@ -65,8 +65,8 @@ def _on_tile(
     row: Array,
 ) -> Any:
     """Calls `f` on the tile of this block and strip whose first query is `row`."""
-    # jax 0.10 hoists whatever does not depend on the block out of the loop, and so would compute
-    # every tile's mask at once.
+    # Make `row` depend on the block. jax 0.10 hoists whatever does not depend on the block out of
+    # the loop, and so would compute every tile's mask at once.
     row += 0 * block
 
     def from_key(column: Any, keys: int) -> Any:
@@ -115,17 +115,21 @@ def _tile(
 
 
 def _joined(strips: list[Array]) -> Array:
-    """(examples, heads, queries, width) from each strip's (tiles, examples, heads, rows, width)."""
+    """Joins the strips into one array of shape (examples, heads, queries, width).
+
+    Each strip has the shape (tiles, examples, heads, rows, width).
+    """
     return jnp.concatenate([lax.collapse(jnp.moveaxis(x, 0, 2), 2, 4) for x in strips], 2)
 
 
 @dataclasses.dataclass(frozen=True)
 class TiledAttention:
-    """TiledAttention attention, with the sizes that suit one platform."""
+    """Tiled attention, with the sizes that suit one platform."""
 
     #: How many scores a tile holds.
     scores: int
-    #: Up to this many scores in all, the reference is as fast and takes as little memory.
+    #: A call with at most this many scores uses the reference, which at that size is as fast as
+    #: tiling and needs no more memory.
     least: int
     #: Up to this many keys, the attention weights are saved for the backward pass.
     kept_keys: int
@@ -136,7 +140,7 @@ class TiledAttention:
         return Implementation(name, platform, self._forward, self._backward, self._supports)
 
     def _supports(self, options: Options, x: Operands) -> bool:
-        # The scores of a single query are no larger than its keys.
+        # A single query needs no tiling, since its scores take no more memory than the keys do.
         return x.q.shape[2] > 1 and math.prod(x.q.shape[:3]) * x.k.shape[2] > self.least
 
     def _blocks(self, tiling: Tiling, *arrays: Array) -> tuple[Array, ...]:

@@ -28,14 +28,17 @@ HIDDEN_UNITS = recomputing("experts' hidden units", hidden_units)
 
 
 class _Blocks(NamedTuple):
-    #: For rows that are sorted by group. Its slots lie in arrays of shape (blocks, height).
+    #: Maps the rows, sorted by group, to slots in arrays of shape (blocks, height).
     route: Route
     #: For each array of slots, the group of each block. It is None for the groups' own blocks.
     owners: tuple[Array | None, ...]
 
 
 def _height(rows: int, groups: int, largest: int) -> int:
-    """The rows in a block. Tall blocks hold more padding, and short ones gather more matrices."""
+    """The number of rows in a block.
+
+    Tall blocks hold more padding. Short blocks are more numerous, so more matrices are gathered.
+    """
     if rows <= groups:
         return 1
     best = math.sqrt(_ROWS_A_GATHER * rows / groups)
@@ -46,7 +49,8 @@ def _blocks(sizes: Array, rows: int, largest: int) -> _Blocks:
     """Assigns `rows` rows to blocks, for groups with these `sizes`, none above `largest`."""
     groups, ends = len(sizes), sizes.cumsum()
     height, starts = _height(rows, groups, largest), ends - sizes
-    # With few rows, as in decoding, every block is a spare one, and only their matrices are read.
+    # With few rows, as in decoding, groups get no block of their own. All blocks are spare blocks,
+    # so only the matrices that the rows need are read.
     own = height if rows > groups else 0
     spares = 0 if own >= largest else -(-(rows - own) // height)
     needed = (jnp.maximum(sizes - own, 0) + height - 1) // height
@@ -91,7 +95,10 @@ def _spare_forward(_: None, blocks: Array, weights: Array, owners: Array) -> tup
 def _spare_backward(
     _: None, arrays: tuple[Array, Array, Array], matrices: Array, g: Array
 ) -> tuple[Array, Array, None]:
-    """Sums each group's blocks with a product. A scatter is slower, and rounds at each addition."""
+    """Sums the weight gradients of each group's blocks with a matrix product.
+
+    A scatter-add would be slower, and would round at each addition.
+    """
     blocks, weights, owners = arrays
     is_owner = (jnp.arange(len(weights))[:, None] == owners[None]).astype(g.dtype)
     return g @ matrices.mT, jnp.tensordot(is_owner, blocks.mT @ g, 1), None
@@ -106,7 +113,7 @@ def _grouped_product(_: None, rows: Array, weights: Array, sizes: Array) -> Arra
 def _mix_experts(
     mixture: Mixture, x: Array, chosen: Array, shares: Array, w: ExpertWeights
 ) -> Array:
-    """The rows stay in their blocks from the first product to the last."""
+    """Runs the experts, keeping the rows in their blocks from the first product to the last."""
     ((order,), places), sizes = sorted_by_group(chosen.ravel(), w.experts)
     blocks = _blocks(sizes, chosen.size, largest=len(x))
     in_slots = tuple(rows_or(order, rows, chosen.size) for rows in blocks.route.rows)

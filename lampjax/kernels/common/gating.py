@@ -13,7 +13,8 @@ def _forward(_: None, gate: Array, up: Array) -> tuple[Array, None]:
 
 
 def _backward(_: None, arrays: tuple[Array, Array], saved: None, g: Array) -> tuple[Array, Array]:
-    # Unless the sigmoid depends on g, XLA computes it in the forward pass and keeps it.
+    # The `where` makes the sigmoid depend on g. Otherwise XLA would compute the sigmoid in the
+    # forward pass and keep it in memory.
     gate, up = widened(jnp.where(jnp.isnan(g), g, arrays[0])), widened(arrays[1])
     sigmoid = lax.logistic(gate)
     share = widened(g) * sigmoid

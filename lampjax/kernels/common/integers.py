@@ -19,7 +19,10 @@ Product: TypeAlias = Callable[[bool, Array, IntegerMatrix, Array | None], Array]
 
 
 def passes_of(multiply: Product) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Both passes, from `multiply`. Each reads the integers, so nothing is saved."""
+    """Makes the forward and backward passes from `multiply`.
+
+    Both passes read the integer weights, so the forward pass saves nothing.
+    """
 
     def forward(transposed: bool, *arrays: PyTree) -> tuple[Array, None]:
         return multiply(transposed, *arrays), None

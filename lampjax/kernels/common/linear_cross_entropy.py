@@ -47,10 +47,11 @@ def weight_gradient(transposed: bool, rows: Array, slopes: Array) -> Array:
 class TiledCrossEntropy:
     """The tiled cross-entropy, with the sizes and the products that suit one platform."""
 
-    #: How many logits a tile holds. Its classes are a multiple of `least_classes`, for speed.
+    #: How many logits a tile holds. For speed, a tile's greatest width is a multiple of
+    #: `least_classes`.
     logits: int = 2**21
     least_classes: int = 1024
-    #: Replacements for the functions of the same names.
+    #: The two matrix products, which a platform may replace with faster versions.
     wide_product: Product = wide_product
     weight_gradient: Product = weight_gradient
 
@@ -117,14 +118,20 @@ class TiledCrossEntropy:
         return -(-weight.shape[0 if transposed else 1] // self._widest(rows))
 
     def _width(self, transposed: bool, rows: Array, weight: Array) -> int:
-        """The fewest classes that a tile can have, since the last tile is padded by overlap."""
+        """The number of classes in each tile.
+
+        The last tile overlaps the previous tile, so a small width avoids repeated work.
+        """
         classes, count = weight.shape[0 if transposed else 1], self._count(transposed, rows, weight)
         return min(-(-classes // (128 * count)) * 128, self._widest(rows))
 
     def _tile(
         self, i: Array, layer: OutputLayer, rows: Array, weight: Array, bias: Array | None
     ) -> tuple[Array, Array, Array]:
-        """The classes (1, width), weights and logits of tile `i`. The last two may overlap."""
+        """The classes (1, width), weights and logits of tile `i`.
+
+        The last tile may overlap the previous tile.
+        """
         axis, width = 0 if layer.transposed else 1, self._width(layer.transposed, rows, weight)
         first = jnp.minimum(i * width, weight.shape[axis] - width)
         # Without the barrier, older XLA widens the whole bfloat16 weight before the loop.

@@ -12,7 +12,8 @@ from lampjax.kernels.implementation import Implementation
 from lampjax.kernels.reference.pooling import Windows, first_larger, window_sum
 from lampjax.kernels.reference.taps import padded, taps
 
-#: Each cell of a window is one slice, and more slices than this take too long to compile.
+#: The most cells in a window. Each cell needs its own slice of the input, and more slices than this
+#: take too long to compile.
 _MOST_TAPS = 25
 
 

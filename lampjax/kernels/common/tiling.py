@@ -23,7 +23,8 @@ from lampjax.kernels.reference.attention import (
 #: Causal attention uses this many strips, to skip masked keys. Each strip is compiled separately.
 _STRIPS = 4
 _LEAST_ROWS, _MOST_ROWS = 64, 1024
-#: A tile of a packed row takes the narrowest of this many widths, each compiled separately.
+#: How many tile widths are compiled for packed rows. Each tile uses the narrowest width that covers
+#: its keys.
 _WIDTHS = 4
 
 
@@ -42,7 +43,7 @@ class Strip(NamedTuple):
 class KeyRanges(NamedTuple):
     """The range of keys that each query of a packed row may see."""
 
-    #: For each query, its first key and the one after its last, (B, 1, T, 1).
+    #: For each query, the index of its first key and the index after its last key, (B, 1, T, 1).
     first: Array
     end: Array
     #: The numbers of keys that a tile may have, in rising order. The last is always enough.
@@ -57,7 +58,8 @@ class Tiling(NamedTuple):
     strips: tuple[Strip, ...]
     #: Whether a tile's keys start where its first query's window does, and not at 0.
     slides: bool
-    #: For packed rows. It then decides each tile's keys, in place of the tile's strip.
+    #: Set only for packed rows. These ranges then decide each tile's keys, in place of
+    #: `Strip.keys`.
     key_ranges: KeyRanges | None = None
 
     def split(self, x: Array) -> Array:
@@ -78,7 +80,8 @@ def tiling_of(options: Options, x: Operands, scores: int) -> Tiling:
     reach = options.window if options.causal and options.window else keys
     slides = reach + _LEAST_ROWS <= keys // 2 and not has_place_for_each_row(x)
     most_rows = min(max(scores // ((2 * reach if slides else keys) * fewest_heads), 16), _MOST_ROWS)
-    # Narrow tiles need few rows, but a GPU's large tiles need enough to keep it busy.
+    # In a packed row, a tile with fewer queries spans fewer keys. But a GPU's tiles need enough
+    # queries to keep the GPU busy.
     packed_rows = min(most_rows, math.isqrt(scores) // 8, _MOST_ROWS // 2)
     if x.segments is not None and not on_mesh and min(reach, keys) > 2 * packed_rows:
         return _packed_tiling(options, x, scores, packed_rows)

@@ -21,7 +21,8 @@ from lampjax.kernels.reference.taps import Pads, padded, taps
 
 #: For each of the input x, the kernel w and the output y, the two arrays that it is computed from.
 OPERANDS = {"y": "xw", "x": "yw", "w": "xy"}
-#: Each cell of the kernel is one slice, and more slices than this take too long to compile.
+#: The most cells in a kernel that is applied by slicing. Each cell needs its own slice of the
+#: input, and more slices than this take too long to compile.
 _MOST_TAPS = 49
 #: With at most this many inputs to each output, a convolution would leave the vector units idle.
 _FEW_INPUTS = 32
@@ -39,9 +40,9 @@ class Geometry(NamedTuple):
     groups: int = 1
     #: Whether the batch may be sharded over devices, and so must remain a separate axis.
     sharded: bool = False
-    #: Whether the native kernels may compute it.
+    #: Whether the native kernels may compute this convolution.
     is_native: bool = False
-    #: Whether w has y's channels before those of x, as a transposed convolution stores them.
+    #: Whether w's axes have y's channels before x's channels, as in a transposed convolution.
     swapped: bool = False
 
     def with_axes(self, count: int) -> "Geometry":
@@ -108,7 +109,8 @@ def output(x: Array, w: Array, geometry: Geometry) -> Array:
     x = padded(x, tuple((min(before, 0), min(after, 0)) for before, after in pads))
     pads = tuple((max(before, 0), max(after, 0)) for before, after in pads)
     if EARLY_XLA and not sharded and groups == 1 and min(w.shape[2:]) >= 8:
-        # These versions of XLA split only a row among threads, so join the batch into a wide image.
+        # Before jax 0.11, XLA's threads share only the work within one image row. So join the batch
+        # into one wide image.
         return (_interleaved if stride[1] == 1 else _side_by_side)(x, w, stride, pads, dilation)
     return _convolve(x, w, stride, pads, dilation, groups)
 
@@ -192,7 +194,8 @@ def input_gradient(g: Array, w: Array, geometry: Geometry) -> Array:
     if max(stride) > 1 and max(dilation) > 1:
         g = lax.pad(g, g.dtype.type(0), [(0, 0, s - 1) for s in (1, *stride, 1)])
         stride = (1, 1)
-    # The barrier keeps the transpose apart from the flip: fused, they are a scalar loop.
+    # The barrier stops XLA from fusing this transpose with the flip in `_Phases.take`, which would
+    # give a slow scalar loop.
     w = w.reshape(*w.shape[:3], groups, -1).transpose(0, 1, 4, 3, 2)
     w = lax.optimization_barrier(lax.collapse(w, 3, 5))
     blocks = [math.ceil(length / s) for length, s in zip(image, stride, strict=True)]
@@ -223,12 +226,13 @@ class _Phases(NamedTuple):
     #: For each phase, the first cell of the kernel that reaches it.
     offsets: list[int]
     taps: int
-    #: Through those first cells, the m-th group of `stride` cells of x reads g[m + shift].
+    #: Through the kernel cells at `offsets`, the m-th group of `stride` cells of x reads g[m +
+    #: shift].
     shift: int
     stride: int
 
     def take(self, w: Array, axis: int) -> Array:
-        """`w` with `axis` split into these taps, last first, and these phases."""
+        """Splits `axis` of `w` into (taps, phases), reverses the taps and keeps these phases."""
         edges = [(0, 0, 0)] * w.ndim
         edges[axis] = (0, self.taps * self.stride - w.shape[axis], 0)
         w = lax.pad(w, w.dtype.type(0), edges)

@@ -41,7 +41,10 @@ def _is_bfloat16(_: bool, rows: Array, weight: Array) -> bool:
 
 
 def _wide_forward(transposed: bool, rows: Array, weight: Array) -> tuple[Array, None]:
-    """XLA widens the whole weight first, unless there are two rows or more and a float32 result."""
+    """A bfloat16 product that avoids a float32 copy of the weight.
+
+    XLA makes that copy unless the product has at least two rows and a float32 result.
+    """
     padded = jnp.pad(rows, ((0, 1), (0, 0))) if len(rows) == 1 else rows
     return wide_product(transposed, padded, weight)[: len(rows)].astype(rows.dtype), None
 

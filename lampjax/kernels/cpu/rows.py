@@ -11,13 +11,17 @@ from lampjax.kernels.reference.rows import take_rows
 def _prefetched(are_cold: bool, table: Array, ids: Array) -> Array:
     """Reads the rows after touching each of their cache lines, so that the cache misses overlap."""
     touched = table.at[ids, :: 64 // table.dtype.itemsize].get(mode="clip").sum(1)
-    # Both choices give the same rows. Choosing makes the second read wait for the first.
+    # Both branches of the `where` select the same rows. Its only purpose is to make the real read
+    # wait for `touched`.
     ids = jnp.where(jnp.isnan(touched), ids, jnp.minimum(ids, len(table) - 1))
     return take_rows(are_cold, table, ids)
 
 
 def _unwidened(are_cold: bool, table: Array, ids: Array) -> Array:
-    """The barrier ties the table to the ids. In a loop, older XLA would widen the whole table."""
+    """Reads the rows behind a barrier, which makes the table depend on the ids.
+
+    Otherwise, inside a loop, older XLA would convert the whole table to float32.
+    """
     return take_rows(are_cold, *lax.optimization_barrier((table, ids)))
 
 

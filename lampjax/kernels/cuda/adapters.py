@@ -19,7 +19,7 @@ def _up(product: Product, base: Array, low: Array, up: Array) -> Array:
 
 
 def _in_bfloat16(_: Product, rows: Array, *others: Array) -> bool:
-    """Not float16, in which the adapters' gradients could underflow."""
+    """Whether the rows are bfloat16. In float16, the adapters' gradients could underflow."""
     return rows.dtype == jnp.bfloat16
 
 

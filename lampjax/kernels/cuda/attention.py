@@ -37,8 +37,8 @@ def _needs_dense_mask(options: Options, x: Operands) -> bool:
 def _supports(options: Options, x: Operands) -> bool:
     (_, heads, queries, width), keys = x.q.shape, x.k.shape[2]
     if _needs_dense_mask(options, x):
-        # cuDNN needs a full (queries, keys) mask. If we must build it, we allow it 16 times the
-        # size of the queries, so that memory still grows linearly with the length.
+        # cuDNN needs a full (queries, keys) mask. Unless the caller gave such a mask, limit its
+        # size to 16 times that of `x.q`, so that memory still grows linearly with the length.
         given = x.segments is None and x.mask is not None and x.mask.shape[2:] == (queries, keys)
         copies = 1 if x.mask is None else x.mask.shape[1]
         # In float16, cuDNN subtracts too little from a masked score to hide it reliably.
@@ -92,7 +92,8 @@ def _fused(implementation: Literal["cudnn", "xla"], options: Options, x: Operand
     # JAX refuses odd lengths in training.
     multiple = _BLOCK if is_dense else 2
     x = zeroing_padding(options, x)
-    # cuDNN needs a visible key for each query. A query with none gets a result of zeros anyway.
+    # cuDNN needs a visible key for each query, so a fully masked query gets some keys unmasked.
+    # That query's result is still zero.
     if is_dense:
         allowed = allowed_pairs(options, x)
         mask = jnp.broadcast_to(allowed, (*allowed.shape[:2], queries, keys))

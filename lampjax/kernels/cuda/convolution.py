@@ -13,7 +13,10 @@ from lampjax.kernels.reference.taps import padded
 
 
 def _supports(sliding: ConvOptions, x: Array, w: Array, bias: Array | None) -> bool:
-    """True of a network's first convolution, whose few channels would leave tensor cores idle."""
+    """Whether the convolution is strided and has few input channels, like a network's first layer.
+
+    With so few channels, a direct convolution would leave the tensor cores idle.
+    """
     is_plain = sliding.groups == 1 and sliding.dilation == (1, 1)
     is_covered = all(1 < s <= k for s, k in zip(sliding.stride, w.shape, strict=False))
     return is_plain and is_covered and x.shape[3] <= 4
@@ -29,9 +32,10 @@ def _as_cells(x: Array, cell: tuple[int, ...]) -> Array:
 
 
 def _over_cells(sliding: ConvOptions, x: Array, w: Array, bias: Array | None) -> Array:
-    """A strided convolution as one with stride 1, whose channels hold a stride's worth of pixels.
+    """Computes a strided convolution with stride 1, by moving blocks of pixels into the channels.
 
-    The weight is padded with zeros to whole cells, so a NaN in the image spreads a little further.
+    Each block, or *cell*, is one stride in size. The weight is padded with zeros to whole cells, so
+    a NaN in the image spreads a little further.
     """
     of_image, of_kernel, in_cells = [], [], []
     for axis, (stride, (before, after)) in enumerate(zip(*sliding[:2], strict=True)):

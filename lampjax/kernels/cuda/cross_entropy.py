@@ -17,9 +17,11 @@ from lampjax.kernels.reference.products import add_bias, product
 
 #: If an output layer's logits take more bytes than this on a device, they are computed in tiles.
 _MOST_BYTES = 2**31
-#: The largest logit is guessed from this many. A guess fails only if it is about 69 too low.
+#: A row's largest logit is estimated from this many leading logits. The sum of exponentials exceeds
+#: `_LARGEST_TOTAL` only if the estimate is too low by about 69.
 _FIRST_FEW = 128
-#: The backward pass needs the inverse of a sum of exponentials, which must not underflow.
+#: A larger sum of exponentials counts as an overflow, because the backward pass needs the sum's
+#: reciprocal, which must not underflow.
 _LARGEST_TOTAL = 2.0**100
 #: For each row, the shift that is subtracted from its logits, and the sum of exp(logit - shift).
 _Saved = tuple[Array, Array]

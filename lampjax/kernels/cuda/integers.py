@@ -19,7 +19,8 @@ def _sums(transposed: bool, row: Array, weight: IntegerMatrix, sizes: object) ->
         return (weight.unscaled() * row).sum(1)[None]
     if weight.multipliers is None:
         return (weight.unscaled() * row.T).sum(0)[None]
-    # A group's sum is written out, since XLA would store the matrix in order to reshape it.
+    # Each group is summed term by term. Reshaping the unpacked matrix into groups would make XLA
+    # store that matrix in memory.
     values, inputs = weight.values.reshape(-1, GROUP // 2, weight.shape[1]), row.reshape(-1, GROUP)
     halves = (values << 4) >> 4, values >> 4
     groups = sum(

@@ -33,7 +33,7 @@ def _forward(
         wide, spread = wide - mean, jnp.maximum(spread - jnp.square(mean), 0)
     scale = inverse_root(spread + norm.eps)
     y = scale_and_shift(wide * scale, gain, bias).astype(result_dtype(x, gain, bias))
-    # If x were saved, a residual could not be added to it in place.
+    # Save the standardized input rather than x, so that XLA can add a residual to x in place.
     return rounded(y), ((wide * scale).astype(x.dtype), scale)
 
 

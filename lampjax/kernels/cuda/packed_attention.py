@@ -41,16 +41,16 @@ def _lengths_and_offsets(segments: Array, slots: int) -> tuple[Array, Array]:
 
 
 def _by_text(options: Options, x: Operands) -> Array:
-    # JAX's public function takes no offsets. If this private import ever fails, so does the check
-    # on first use, and attention falls back to a dense mask.
+    # JAX's public function takes no offsets. If this private import ever fails, the check in
+    # `trial.py` fails too, and attention falls back to a dense mask.
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     assert x.segments is not None
     assert options.most_texts is not None
     # Padding is zeroed and counts as a text, so that cuDNN writes every row of its results.
     q, k, v = (attention.padded(a.swapaxes(1, 2), 1, 2) for a in zeroing_padding(options, x)[:3])
-    # One extra slot is for the token that pads an odd length. A second always stays empty, since
-    # JAX would otherwise scatter to an index that is out of range.
+    # There are two extra text slots. The first is for the token that pads an odd length. The second
+    # stays empty, since JAX would otherwise scatter to an index that is out of range.
     segments = attention.padded(x.segments[:, 0, 0], 1, 2)
     lengths, offsets = _lengths_and_offsets(segments, options.most_texts + 2)
     y: Any = cudnn.dot_product_attention(

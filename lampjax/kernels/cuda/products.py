@@ -14,7 +14,8 @@ from lampjax.kernels.reference.products import product
 _MANY_ROWS = 512
 #: A single row's product is split into partial sums, until there are enough to fill the GPU.
 _ENOUGH_SUMS, _MOST_PARTS = 2**14, 8
-#: For a larger weight, the kernel launches that fusion saves are negligible beside reading it.
+#: The largest weight for the one-row product. With a larger weight, reading the weight takes far
+#: longer than the kernel launches that fusion saves.
 _MOST_WEIGHTS = 2**24
 
 

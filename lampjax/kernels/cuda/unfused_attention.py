@@ -35,8 +35,8 @@ def _weights(
     scores = capped(widened(products) * options.scale, options.cap)
     scores = scores if bias is None else scores + bias.astype(scores.dtype)
     scores = jnp.where(allowed, scores, -jnp.inf)
-    # XLA fuses a softmax into one kernel only in this exact form. The next line gives zeros to a
-    # query that sees no key.
+    # XLA fuses a softmax into one kernel only in this exact form. The `where` after the softmax
+    # gives zero weights to a query that sees no key.
     weights = jax.nn.softmax(jnp.maximum(scores, jnp.finfo(scores.dtype).min))
     weights = jnp.where(scores == -jnp.inf, 0, weights)
     if draws is not None:

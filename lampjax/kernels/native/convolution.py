@@ -29,8 +29,8 @@ class _Problem(NamedTuple):
     role: str
     #: The geometry, extended to three spatial axes.
     geometry: Geometry
-    #: The 3D shapes of x, w and y. The arrays are not reshaped, as XLA would copy bfloat16 for
-    #: that.
+    #: The shapes of x, w and y with three spatial axes. The arrays themselves are not reshaped,
+    #: since XLA would copy a bfloat16 array to reshape it.
     shapes: dict[str, Shape]
     a: Array
     b: Array
@@ -85,14 +85,14 @@ def _directly(problem: _Problem) -> Array:
     role, geometry, shapes, a, b, bias, result = problem
     groups, is_from_y = geometry.groups, role == "x"
     if role == "w":
-        # The vectors lie along y's channels, unless those of x fill them better.
+        # The C++ vectorises over y's channels, unless x's channels fill the SIMD vectors better.
         of_x, of_y = shapes["x"][4] // groups, shapes["y"][4] // groups
         is_from_y = of_y < min(of_x, 16) or (geometry.swapped and of_x >= min(of_y, 16))
         a, b = (b, a) if is_from_y else (a, b)
     source, cells = (shapes[name] for name in ("yx" if is_from_y else "xy"))
     depth, is_turned = source[4] // groups, is_from_y != geometry.swapped
-    # A pair is normally two channels. For the gradient of w it is two cells, which takes a copy of
-    # the input for each group.
+    # The bfloat16 instructions multiply pairs of values, normally two channels. For the gradient of
+    # w, a pair is two cells, which requires a copy of the input for each group.
     suits_pairs = depth > 1 if role != "w" else groups == 1 or depth >= 16
     # Each cell near the end of a row needs a segment of its own. With few rows, such segments
     # cannot fill a tile, so it is faster to pad the source.
@@ -162,7 +162,10 @@ def _depthwise(problem: _Problem) -> Array:
 
 
 def _undilated(cells: int, cell: int, cell_step: int, *rest: int) -> list[tuple[int, ...]]:
-    """Splits a dilated segment into several whose cells are a dilation apart, and share loads."""
+    """Splits a dilated segment into several segments, so that neighbouring cells share loads.
+
+    In each new segment, consecutive cells are one dilation apart.
+    """
     *taps, source, stride, dilation = rest
     parts = dilation if stride == 1 and 1 < dilation <= cells // 5 else 1
     return [
@@ -262,7 +265,7 @@ def _by_winograd(problem: _Problem) -> Array:
     )
     tables = rows, np.hstack([written[2], read[2]])
 
-    # A volume is one tall image, and a layer of the kernel has nine taps.
+    # The C++ treats a volume as one tall image, and each 3x3 layer of the kernel as nine taps.
     flat = {name: (n, h * w, *rest) for name, (n, h, w, *rest) in shapes.items()}
     a, b = (widened(x).reshape(flat[name]) for x, name in zip((a, b), OPERANDS[role], strict=True))
     if role == "w":

@@ -78,7 +78,8 @@ def _load() -> LibraryStatus:
     if chosen.instructions is None:
         return chosen
     library = ctypes.CDLL(str(build.path_of(chosen.instructions)))
-    # With the backend running, a handler that XLA refuses raises here, and not when JAX starts.
+    # Start the backend first, so that a handler that XLA refuses raises an error here, and not
+    # later when JAX starts.
     device = jax.local_devices(backend="cpu")[0]
     for name in (f"lampjax_{kernel}" for kernel in KERNELS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]))

@@ -14,8 +14,8 @@ from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.products import as_rows
 
-#: As in source/product.h. A sum of `_DEEP` terms or more is split among threads, which needs a
-#: float32 result.
+#: These constants match source/product.h. A sum of `_DEEP` terms or more is split among threads,
+#: which needs a float32 result.
 FEW_ROWS, _DEEP = 4, 1536
 
 
@@ -44,7 +44,8 @@ def weight_gradient(transposed: bool, x: Array, g: Array) -> Array:
     """A weight's gradient, from the input x (..., in) and the result's gradient, in their dtype."""
     (a, b), rows = (g, x) if transposed else (x, g), math.prod(x.shape[:-1])
     if x.dtype == jnp.float32 and rows <= FEW_ROWS:
-        # The time goes to writing the result, which XLA does in the order of memory.
+        # With so few rows, writing the result takes most of the time, and XLA writes it
+        # sequentially, which is fast.
         return functools.reduce(jnp.add, map(jnp.outer, as_rows(a), as_rows(b)))
     dtype = jnp.float32 if rows >= _DEEP else x.dtype
     return multiply(a, b, turn_a=True, dtype=dtype).astype(x.dtype)

@@ -59,7 +59,10 @@ def _call(options: Resampling, source: Array, result: Shape, transposed: bool) -
 def _table(
     options: Resampling, axes: Sequence[tuple[int, int]], transposed: bool
 ) -> list[NumpyArray]:
-    """The `Taps` of source/resampling.h, for `axes` of (old, new) lengths, flattened into one."""
+    """Builds the `Taps` table of source/resampling.h, treating `axes` as one flattened axis.
+
+    Each of `axes` is a pair of (old, new) lengths.
+    """
     reads: NumpyArray = np.zeros((1, 1), int)
     weights: NumpyArray = np.ones((1, 1))
     for old, new in axes:
