@@ -149,8 +149,8 @@ def capacity(signature: BatchSignature, is_copied: bool) -> int:
 def _mapped(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NumpyArray:
     """An empty array in memory from `mmap`.
 
-    That memory is page-aligned, so XLA uses it without a copy. It also goes back to the system when
-    freed, whereas each reading thread's malloc arena would keep it.
+    Mapped memory is page-aligned, so XLA uses it without a copy. It also returns to the operating
+    system when freed, whereas memory from malloc would stay in the reading thread's arena.
     """
     count = math.prod(shape)
     memory = mmap.mmap(-1, max(1, count * dtype.itemsize), access=mmap.ACCESS_COPY)

@@ -40,7 +40,8 @@ from lampjax.train.state import Bookmark, FrozenState, TrainableState, TrainStat
 from lampjax.train.step.step import EvaluationInputs, TrainingStep
 from lampjax.train.step.traced_step import TracedStep
 
-#: Validation folds this number into the state's key. No training step has the same number.
+#: Validation folds this number into the state's random key. Training folds in the step number,
+#: which stays below this value, so the two never share a key.
 _VALIDATION_KEY = 2**32 - 1
 
 
@@ -74,8 +75,8 @@ class Unfinished(tuple[TrainState, History]):
 
     #: Under `monitor` or `patience`, the best state so far.
     best: TrainState | None
-    #: For a later call that continues from this state: what was monitored, the monitored values so
-    #: far, and the checkpoint folder.
+    #: Kept for a later call that continues from this state: the result of `Fit._monitored`, the
+    #: monitored metric's values so far, and the path of the checkpoint folder.
     _monitored: object
     _values: list[float]
     _folder: object
@@ -124,7 +125,8 @@ class Fit:
             cache.columns = {}
         unread = cache.unread[1] if cache.unread[0] is options.batches else []
         self._loader = Loader(options.batches, "batches", placement, cache.columns, unread)
-        # An iterator keeps its own position, and data of another length starts a new epoch.
+        # Ignore the state's position in two cases: a one-shot iterator tracks its own position, and
+        # data with a different number of batches starts from its first batch.
         position, length = map(int, start.position)
         if self._loader.is_one_shot or length != (self._loader.length or 0):
             position = 0
@@ -133,7 +135,8 @@ class Fit:
         #: The epoch and the position of the call's first batch.
         self._start_position = (epoch + 1, 0) if is_at_end else (epoch, position)
         failed = cache.unfinished
-        #: What the last call left, if it failed and this call continues from its state.
+        #: The unfinished work of the previous call, if that call failed and this call continues
+        #: from its state.
         self._failed_call = failed if failed is not None and failed[0] is given else None
         self._validation: Evaluation | None = None
         path = options.checkpoint
@@ -208,7 +211,8 @@ class Fit:
     def _wants_pause(self) -> bool:
         """Whether to pause early, for a signal or an overdue checkpoint.
 
-        The Runner calls this while the device is busy, so it also updates the progress bar.
+        The Runner calls this method while the device is busy, which makes it a good place to check
+        for stalled training and update the progress bar too.
         """
         self._stall_detector.during_steps(self._record)
         if self._bar is not None:
@@ -276,13 +280,13 @@ class Fit:
             self._note_end_of_epoch()
 
     def _note_end_of_epoch(self) -> None:
-        """Makes the `on_epoch` hooks due, unless no step has run since they last were."""
+        """Marks the `on_epoch` hooks as due, if a step has run since they were last marked."""
         if self._record.steps > self._record.steps_at_last_epoch:
             self._record.due |= self._hooks("on_epoch")
             self._record.steps_at_last_epoch = self._record.steps
 
     def _hooks(self, method: str) -> set[Hook]:
-        """The hooks of that name which apply at this step, in the callbacks that override it."""
+        """A Hook for each callback that overrides `method` and whose period includes this step."""
         return {
             Hook(i, method)  # type: ignore[arg-type]
             for i, each in enumerate(self._options.callbacks)
@@ -463,7 +467,8 @@ class Fit:
                 self._record.best = failed_call.best
                 self._record.earlier_values = failed_call._values
         if self._record.epoch < self._start_position[0]:
-            # The given state has finished its epoch's last batch, but has not counted that epoch.
+            # The given state has trained on its epoch's last batch, but its epoch counter has not
+            # been advanced yet.
             self._end_epoch()
         self._record.position = position
         self._start_callbacks()
@@ -488,7 +493,10 @@ class Fit:
         return opened
 
     def _monitored(self) -> object:
-        """What early stopping watches. A failed call's best state is kept only if this matches."""
+        """The metric, mode and validation data that early stopping uses.
+
+        A failed call's best state is reused only if all three are unchanged.
+        """
         validation_data = self._validation and self._validation.loader.describe()
         return self._stopping and (self._stopping.monitor, self._stopping.mode, validation_data)
 

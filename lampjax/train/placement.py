@@ -139,7 +139,7 @@ class Placement:
         return x if is_there else self._put(jax.device_put(x), replicated(self.mesh))
 
     def on_callers_mesh(self, tree: Tree) -> Tree:
-        """Moves results to the mesh from `jax.set_mesh`, if that is ours with explicit axes."""
+        """Moves results to the caller's `jax.set_mesh` mesh, if it is `mesh` with explicit axes."""
         if self.mesh is None or not jax.sharding.get_abstract_mesh().explicit_axes or compiling():
             return tree
         theirs = jax.sharding.get_mesh()

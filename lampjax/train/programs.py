@@ -22,10 +22,10 @@ from lampjax.train.purity import is_plainly_pure
 # The caches are bounded because each program uses memory mappings, and Linux allows a process only
 # about 65,000.
 _MOST_PROGRAMS, _MOST_SHARED_PROGRAMS = 100, 32
-# Warn at this many shapes of batch. `Buckets` makes at most 11.
+# Warn after compiling for this many different batch shapes. `Buckets` makes at most 11.
 _MANY_SHAPES = 16
-# How often to retrace a function that draws from a global generator. The draw may only choose a
-# branch, and then two traces often agree by chance.
+# How many times to retrace a function that draws from a global random generator. If the random
+# number only selects a branch, two traces often agree by chance, so one retrace is not enough.
 _TRACES_AFTER_A_DRAW = 24
 
 
@@ -83,8 +83,8 @@ class ProgramCache:
     def get(self, key: Hashable, build: Callable[[], Built], outlines: Sequence[Outline]) -> Built:
         """The program with this key, from `build()` if it is not cached.
 
-        It is shared with other Trainers, unless it could hold tracers or `outlines` show that it
-        holds large arrays.
+        The program is shared with other Trainers, unless it could hold tracers of an enclosing JAX
+        transform, or `outlines` show that it closes over large arrays.
         """
         if key not in self._kept and is_outside_transforms() and not _hold_large_arrays(outlines):
             build = functools.partial(shared_cache._get, key, build)

@@ -25,7 +25,7 @@ class Totals:
     """
 
     steps: int = 0
-    #: For each scalar: its weighted sum, the sum of its weights, and the steps in which it ran.
+    #: For each scalar: its weighted sum, the sum of its weights, and how many steps computed it.
     scalars: dict[str, NumpyArray] = dataclasses.field(default_factory=dict)
     #: For each scalar, the least and the greatest `WeightedScalar.ratio`.
     ratios: dict[str, NumpyArray] = dataclasses.field(default_factory=dict)

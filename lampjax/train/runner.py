@@ -42,10 +42,11 @@ from lampjax.train.step.traced_step import TracedStep, trace_step
 
 #: A number of steps that stands for all the rest of the epoch.
 REST_OF_EPOCH = sys.maxsize
-#: Two failures of the optimistic program within this many steps count as a pattern.
+#: If the optimistic program fails again within this many steps, `_switch_to_exact` stays on the
+#: exact program for longer.
 _REPEAT_WINDOW_STEPS = 100
-#: A backup of the state is cheap if its size is at most the first number, plus the second for each
-#: step of the call.
+#: A backup counts as cheap if the state's size is at most `_CHEAP_BACKUP_BYTES`, plus
+#: `_BACKUP_BYTES_PER_STEP` for each step in the compiled call.
 _CHEAP_BACKUP_BYTES, _BACKUP_BYTES_PER_STEP = 2**22, 2**16
 #: The most memory that the metrics' sums of one call may take.
 _REPORT_BYTES = 8 * 2**20
@@ -95,7 +96,7 @@ class _CallInFlight(NamedTuple):
     was_optimistic: bool
 
 
-#: Is called with the batches of the steps that succeeded, and their Report as NumPy arrays.
+#: A function that receives the batches of the successful steps, and their Report as NumPy arrays.
 Listener = Callable[[Chunk, Report, TracedStep], None]
 
 
@@ -133,8 +134,9 @@ class Runner:
         self._calls: collections.deque[_CallInFlight] = collections.deque()
         self._last_was_ok = self._true = placement.put(jnp.asarray(True))
         self._steps_to_dispatch, self._timing_began = 0, 0.0
-        #: The steps still to run with the exact program, the length of the last such series, and
-        #: the optimistic steps that have succeeded since.
+        #: Three step counts: how many steps must still use the exact program, how many the last
+        #: switch to that program asked for, and how many optimistic steps have succeeded since the
+        #: switch.
         self._exact_steps = self._last_exact_steps = self._optimistic_steps = 0
 
     def run(
@@ -192,8 +194,8 @@ class Runner:
     def steps_per_call(self) -> int:
         """How many batches to read at once. On a CPU they then run in one compiled call.
 
-        That is enough to amortise the call, and few enough that the progress bar and Ctrl-C stay
-        responsive.
+        The number is large enough to amortise the call's overhead, and small enough that the
+        progress bar and Ctrl-C stay responsive.
         """
         if self._placement.processes.count > 1:
             # All processes must choose the same number, so timings cannot be used.
@@ -207,7 +209,10 @@ class Runner:
         return max(1, min(MOST_STEPS, int(max(0.5 / seconds, min(32, 3 / seconds)))))
 
     def _is_busy(self) -> bool:
-        """Whether enough calls are in flight. Several short calls queue, to hide their dispatch."""
+        """Whether to wait for a call to finish before dispatching another.
+
+        Several short calls may be queued, so that the device works while the host dispatches.
+        """
         if self._placement.processes.count > 1:
             # All processes must have dispatched the same calls when a step fails.
             return len(self._calls) >= 2
@@ -248,14 +253,16 @@ class Runner:
     def _keeps_backup(self, chunk: Chunk, program: CompiledSteps) -> bool:
         """Whether to copy the state before this call.
 
-        Unguarded steps need the copy. For other steps it saves the work if the device fails.
+        Unguarded steps need the copy to undo a failed step. For guarded steps, the copy only
+        preserves the training progress if the device fails.
         """
         if self._is_unguarded or isinstance(self._step, EvaluationStep):
             return self._is_unguarded
         is_cheap = (
             bytes_in(self.state) <= _CHEAP_BACKUP_BYTES + _BACKUP_BYTES_PER_STEP * chunk.count
         )
-        # If memory ever runs out, it does so in a program's first call, so back that call up too.
+        # A program that runs out of memory does so in its first call, so back up the state before
+        # that call too, unless the state is large.
         return is_cheap or not (program.has_run or is_large(self.state))
 
     def _collect(self, listener: Listener) -> None:

@@ -31,7 +31,7 @@ from lampjax.train.step.traced_step import TracedStep
 
 #: The new state, the losses, and whether the step succeeded.
 _Result = tuple[TrainableState, PyTree, jax.Array]
-#: The compiled step, by whether it is the optimistic one.
+#: The two compiled steps: the optimistic program under True, and the exact program under False.
 _Compiled = dict[bool, Callable[[TrainableState, FrozenState, Batch, HyperparamArrays], _Result]]
 
 
@@ -130,7 +130,11 @@ def lower_step(
 
 
 def _on_the_devices_given(shapes: PyTree, given: PyTree, named: set[Any]) -> PyTree:
-    """Adds shardings to `shapes`: the one `named` device, or else those of the `given` arrays."""
+    """Adds shardings to `shapes`, when there is no mesh.
+
+    If `named` holds a single device, every shape goes on that device. Otherwise a shape takes the
+    sharding of its array in `given`, if that array spans several devices.
+    """
     if len(named) == 1:
         only = make_single_device_sharding(*named)
         return jax.tree.map(lambda x: x.update(sharding=only), shapes)

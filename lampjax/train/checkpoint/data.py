@@ -102,8 +102,8 @@ class DataTracker:
         #: The snapshot that was loaded on resuming. It stays valid until the next read, because
         #: some loaders' `state_dict` reflects a loaded state only from then on.
         self._loaded = LoaderSnapshot.from_metadata(saved.get("now"))
-        #: Snapshots within the current epoch, oldest first. Of those that are from before the last
-        #: batch trained on, only two need to be kept.
+        #: Snapshots within the current epoch, oldest first. Of the snapshots taken before the last
+        #: trained batch, only the newest two need to be kept.
         self._snapshots = collections.deque([recent] if recent else [])
         self._has_position: bool = saved.get("has_position", False)
         self._trained, self._next_snapshot_at, self._seconds_per_snapshot = 0, 0.0, 1e-6
@@ -129,7 +129,8 @@ class DataTracker:
             while len(snapshots) > 2 and snapshots[2].position < self._trained:
                 snapshots.popleft()
             now = time.perf_counter()
-            # Let the estimate at most double, since another thread may have delayed this call.
+            # Limit the estimated cost of a snapshot to twice the previous estimate, since another
+            # thread may have inflated this timing.
             self._seconds_per_snapshot = min(now - began, 2 * self._seconds_per_snapshot)
             self._next_snapshot_at = now + _WORK_PER_SNAPSHOT * self._seconds_per_snapshot
 
@@ -139,9 +140,9 @@ class DataTracker:
         self._trained, self._last_arrays = record.position, chunk.arrays_at(chunk.count - 1)
         if record.epoch != self._opening_epoch:
             return
-        # Resuming reads the opening again, so it is a single batch in two cases. A stream should be
-        # reread as little as possible. And with a global generator, the second batch may depend on
-        # what a callback drew after the first.
+        # Resuming rereads the opening batches, so keep only one batch in two cases. A stream should
+        # be reread as little as possible. And if the loader uses a global random generator, its
+        # second batch may depend on the numbers that a callback drew after the first batch.
         is_brief = loader.is_one_shot or loader.uses_global_rng or has_state_dict(loader)
         wanted = (1 if is_brief else _OPENING_BATCHES) - self._opening_batches
         for i in range(min(wanted, chunk.count)):
@@ -177,7 +178,8 @@ class DataTracker:
             if self._loaded is not None and self._loaded[:2] == now[:2]:
                 now = now._replace(own=self._loaded.own)
         if len(last_two := [*before, *filter(None, [now])][-2:]) == 2 and position:
-            # A state_dict that stays the same from batch to batch describes only the epoch.
+            # If the state_dict does not change between batches, it records only the epoch, and not
+            # the position within the epoch.
             self._has_position |= last_two[0].own != last_two[1].own
         snapshots = {
             "first": self._call_start,

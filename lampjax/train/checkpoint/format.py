@@ -22,7 +22,8 @@ from lampjax.train.state import Bookmark, FrozenState, TrainableState, TrainStat
 
 Arrays = Mapping[str, Any]
 
-# How many rows wait for a sparse update depends on the batches seen, not on the model.
+# Accumulated sparse gradients may be saved with any shape, because their number of rows depends on
+# the batches and not on the model.
 _ANY_SHAPE = re.compile(r"pending/(.*/)?rows/")
 # This array is left out of fingerprints. Format 1 lacks it, and a state must have the same
 # fingerprint in every format.
@@ -30,7 +31,10 @@ RATIO = "pending/ratio"
 
 
 def tree_of(state: TrainState) -> dict[str, PyTree]:
-    """The state's arrays. These keys, and the fields of `Pending` and `LossScale`, are stored."""
+    """The state's arrays, as a dict of pytrees.
+
+    Checkpoints store the dict's keys, and the field names of `Pending` and `LossScale`.
+    """
     trainable, frozen = split(state)
     return {
         "weights": trainable.weights,

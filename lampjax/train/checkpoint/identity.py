@@ -26,7 +26,8 @@ from lampjax.train.step.measures import Batch
 from lampjax.train.step.step import TrainingStep
 from lampjax.train.step.traced_step import outline_without_metrics
 
-#: Sketches may differ this many times more if the platform or a library's version has changed.
+#: The tolerance for comparing sketches is multiplied by this factor if the platform or a library's
+#: version has changed.
 _TOLERANCE_ACROSS_ENVIRONMENTS = 100
 #: Constants that occur inside JAX's own functions, and so say nothing about the user's optimizer.
 _COMMON_CONSTANTS = {0, 0.5, 1, 2, 2**31 - 1, math.inf}
@@ -171,7 +172,7 @@ def _check_across_environments(saved: Metadata, run: Metadata) -> None:
 
 
 def _close(a: float, b: float) -> bool:
-    """Whether two constants are equal to rounding, since one may be computed from the data."""
+    """Whether two constants are equal up to rounding, as they may be computed from the data."""
     whole = a.is_integer() and b.is_integer()
     return a == b or (a != a and b != b) or (not whole and math.isclose(a, b, rel_tol=2e-6))
 
@@ -192,6 +193,6 @@ def _listed(numbers: set[float]) -> str:
 
 
 def name_of(run: Metadata) -> str:
-    """`Run.name`. It is deterministic, so a call that crashed before saving gets the same again."""
+    """Computes `Run.name`. It is deterministic, so a run that crashed unsaved keeps its name."""
     parts: list[Any] = [run[name] for name in ("origin", "settings", "loss", "optimizer")]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

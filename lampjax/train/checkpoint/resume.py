@@ -24,7 +24,8 @@ from lampjax.train.record import FitRecord
 from lampjax.train.state import TrainableState, TrainState, split
 from lampjax.train.step.step import TrainingStep
 
-#: A checkpoint lists the folder's calls by this many characters of their origins.
+#: A checkpoint lists every call of `fit` that has used its folder, by this many leading characters
+#: of the call's origin (the fingerprint of its starting state).
 _SHORT_FINGERPRINT = 16
 
 
@@ -37,10 +38,10 @@ class FitCall(NamedTuple):
     settings: Metadata
     batches: Loader
     validation: Loader | None
-    #: The epoch and the position of its first batch.
+    #: The epoch and the position of the call's first batch.
     first: tuple[int, int]
     steps_left: Callable[[FitRecord], int]
-    #: Whether `start` is the state, saved or not, that a failed call on this folder left.
+    #: Whether `start` was left by a failed call on this folder, even if that call did not save it.
     continues_failed_call: bool
 
 
@@ -59,7 +60,7 @@ class OpenedRun(NamedTuple):
     data: DataTracker
     #: Sketches of this process's training and validation data.
     samples: Metadata
-    #: The position in its epoch of the next batch.
+    #: The index of the next batch within its epoch.
     position: int
     #: The signature of one of the training batches.
     signature: BatchSignature
@@ -131,7 +132,8 @@ def _find(
     if origin[:_SHORT_FINGERPRINT] in calls:
         return None
     # Format 1 has no sketch of the starting state, and its fingerprints differ for states with
-    # entries that were unfrozen during training. So load it and compare what it has.
+    # entries that were unfrozen during training. So load the checkpoint, and compare its converted
+    # fingerprints, then its random key and first step.
     newest = next(iter(stored.values()))
     if newest["format"] == 1 and not format.differences(newest["state"], start):
         saved = _load(folder, [*stored], start, shardings)
@@ -141,8 +143,8 @@ def _find(
         if same_key and saved.metadata["call"]["first_step"] == run["first_step"]:
             return saved
     if newest["run"].get("first_step") == run["first_step"]:
-        # A changed injected learning rate changes the state too. Name that setting if it is the
-        # cause.
+        # An injected learning rate is part of the state, so changing it also changes the starting
+        # state. Check the settings first, so that the error names the real cause.
         identity.check_settings(newest["run"], run["settings"])
     raise identity.RunMismatch("it neither starts nor ends with this state")
 
@@ -226,7 +228,7 @@ def restore(folder: CheckpointFolder, like: TrainState, placement: Placement) ->
 
 
 def _shardings(like: TrainState, placement: Placement) -> dict[str, NamedSharding]:
-    """The sharding of each array, by name: the mesh's, or without a mesh those that `like` has."""
+    """The sharding of each array, by name: from the mesh if there is one, else from `like`."""
     if placement.mesh is None:
         found = {name: getattr(x, "sharding", None) for name, x in format.arrays_of(like).items()}
         return {name: x for name, x in found.items() if isinstance(x, NamedSharding)}

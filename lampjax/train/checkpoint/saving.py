@@ -16,8 +16,8 @@ from lampjax.train.record import FitRecord
 from lampjax.train.signals import Signals
 from lampjax.train.state import TrainState, split
 
-# Without `checkpoint_every`, saving takes at most a twentieth of the time, and a long round is
-# saved every `_LONGEST_UNSAVED` seconds.
+# Without `checkpoint_every`, the time between saves is at least `_WORK_PER_SAVE` times as long as a
+# save takes. Within a long round, a save happens every `_LONGEST_UNSAVED` seconds.
 _WORK_PER_SAVE = 20
 _LONGEST_UNSAVED = 600.0
 
@@ -81,8 +81,8 @@ class CheckpointWriter:
                 trainable, frozen = split(state)
                 state = state.with_parts(self._placement.copy(trainable), frozen)
             start_writing = self._prepared(state, record, finished)
-            # With several processes, checksums use collectives. Those must start in the same order
-            # everywhere, so they cannot run on the writing thread.
+            # With several processes, checksums use collective operations. Every process must start
+            # its collectives in the same order, so they cannot run on the writing thread.
             finish = None if on_cpu and self._processes.count == 1 else start_writing()
 
             def write() -> None:
@@ -99,7 +99,7 @@ class CheckpointWriter:
     ) -> Callable[[], Callable[[], None]]:
         """Copies the record now, and returns a function that starts the save on any thread.
 
-        That function returns another, which waits for the save to finish.
+        The returned function in turn returns a function that waits for the save to finish.
         """
         history, call = format.record_parts(record)
         states = {"state": state, "best": record.best}

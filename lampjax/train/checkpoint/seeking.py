@@ -79,8 +79,8 @@ class LoaderSeeker:
         loader, record, saved = self._loader, self._record, self._saved
         is_same = same_contents(saved["contents"], contents, self._tolerance_scale)
         differs = loader.placement.processes.in_any(not is_same)
-        # The user may have corrected the batch that failed. Accept that if the batches before it
-        # are unchanged.
+        # The user may have corrected the batch that failed. Accept the changed data if the batches
+        # before the failed batch are unchanged.
         may_be_mended = record.next_batch_failed and record.epoch == self._first_epoch
         if differs and (not may_be_mended or self._differs("opening", self._read_opening())):
             raise RunMismatch("its batches held other data, or had another size or order")
@@ -197,7 +197,7 @@ class LoaderSeeker:
 
         if not (first := read()):
             # The state_dict was still at the end of the previous epoch. Reading has moved the
-            # loader past that, so do not load it again.
+            # loader into the new epoch, so do not load that state_dict again.
             self._epoch_start = self._epoch_start and self._epoch_start._replace(own=None)
         elif self._differ(first, read()):
             self._warn_of_other_order()
@@ -207,7 +207,8 @@ class LoaderSeeker:
         loader, recent = self._loader, self._recent
         if recent is not None and recent.position >= loader.position:
             loader.skip_to(recent.position)
-            # Callbacks may have drawn from them in the original run.
+            # Restore the global random generators, because callbacks may have drawn from them
+            # between batches in the original run.
             recent.load_global_generators()
         loader.skip_to(position - 1)
         last = next_sketches(loader, 1)

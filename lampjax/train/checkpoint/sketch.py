@@ -18,7 +18,8 @@ from lampjax.core.types import NumpyArray
 
 #: An array with up to this many elements is read in full.
 _MOST_ELEMENTS = 2**20
-#: From a larger array, this many evenly spaced rows are read, and about this many elements of each.
+#: A larger array is sampled: `_SAMPLED_ROWS` evenly spaced rows, and about `_ROW_LENGTH` elements
+#: of each row.
 _SAMPLED_ROWS, _ROW_LENGTH = 256, 1024
 
 

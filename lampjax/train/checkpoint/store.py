@@ -37,8 +37,8 @@ _READ_BACK_BYTES = 2**28
 _ORBAX_METADATA_FILE = "_CHECKPOINT_METADATA"
 _FINISHED = re.compile(r"checkpoint-(\d{8,})")
 _UNFINISHED = re.compile(r"checkpoint-\d{8,}\.(orbax-checkpoint-tmp.*|pruned)")
-# TensorStore's messages for a failure of the file system. A missing or truncated file is not such a
-# failure, and counts as damage.
+# Matches TensorStore's messages for a file system failure. A missing or truncated file does not
+# match, because it means that the checkpoint itself is damaged.
 _SYSTEM_FAILED = re.compile(
     r"os_error_code='(?!2')|UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED"
 )
@@ -142,7 +142,7 @@ class CheckpointFolder:
         ]
         body = json.dumps({"record": metadata, "arrays": index})
         manifest = {"lampjax_format": FORMAT, "sha256": _sha256(FORMAT, body), "body": body}
-        # Orbax refuses empty arrays, and the index describes them in full.
+        # Leave out empty arrays. Orbax refuses them, and the index has enough to rebuild them.
         stored = {str(i): x for i, x in enumerate(arrays.values()) if x.size}
         self._remove_unfinished()
         others = set(threading.enumerate())
@@ -177,8 +177,8 @@ class CheckpointFolder:
     def _read_back(self, path: Path) -> None:
         """Verifies a new checkpoint's manifest.
 
-        If this run has not read any arrays yet, it verifies those too, smallest first, up to
-        `_READ_BACK_BYTES`.
+        If this run has not read any arrays from the folder yet, it also verifies the checkpoint's
+        arrays, smallest first, up to `_READ_BACK_BYTES` in total.
         """
         index = dict(enumerate(_manifest(path)["arrays"]))
         if not self._has_read:
@@ -339,7 +339,7 @@ def _checkpointer(processes: Processes) -> Any:
     )
     # Patch the instance, because Orbax looks up a handler's arguments by its exact class.
     finalize = handler.finalize
-    # pathlib does not treat the directory's name as a pattern.
+    # Pass a pathlib.Path, whose `glob` does not treat the directory's own name as a pattern.
     handler.finalize = lambda directory: finalize(Path(directory))
     return ocp.AsyncCheckpointer(handler, multiprocessing_options=options)
 

@@ -32,8 +32,8 @@ class Pending(NamedTuple):
     weight: Array
     batches: Array
     #: The `WeightedScalar.ratio` that the batches have in common. It is infinite after resuming
-    #: from format 1, which weighted batches by their number of examples. The remaining batches of
-    #: that update are then weighted in the same way.
+    #: from checkpoint format 1, which weighted batches by their number of examples. The remaining
+    #: batches of the pending update are then also weighted by their number of examples.
     ratio: Array
 
     @staticmethod

@@ -59,7 +59,8 @@ def weighted_scalar(value: Array, candidates: Sequence[Array | float]) -> Weight
     return WeightedScalar(value, sum(counts[1:], counts[0]) / len(counts), ratio)
 
 
-#: Identifies one use of an equation: the ids of the enclosing calls and branches, and then its own.
+#: Identifies one use of an equation: the ids of the enclosing calls and branches, followed by the
+#: id of the equation itself.
 _Site: TypeAlias = tuple[tuple[int, int | None], ...]
 
 
@@ -149,7 +150,8 @@ class _CountReader(Visitor[Any]):
 
     def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[Any]:
         results = self.run_inside(eqn, program, operands)
-        # Any call other than a jit is also kept as a call, to keep its derivative rule or remat.
+        # Inlining a call other than a jit would lose its custom derivative or its gradient
+        # checkpointing. So bind the original call too, and return that call's results.
         return results if eqn.primitive.name == "jit" else bind(eqn, operands)
 
     def cond(
@@ -170,9 +172,9 @@ class _Total(NamedTuple):
     """A sum, or a scalar input in the batch. Either could be the denominator of a mean."""
 
     source: _Site | int
-    #: The number of terms, if it is the sum of a whole array.
+    #: The number of terms, if the total is the sum of a whole array.
     terms: int | None = None
-    #: Whether it grows with the batch, as a sum over its rows does.
+    #: Whether the total grows with the batch size, as a sum over the batch's rows does.
     of_rows: bool = False
 
 
@@ -180,15 +182,15 @@ class _ValueInfo(NamedTuple):
     """What is known of a value in the loss's program."""
 
     from_batch: bool = False
-    #: Whether it derives from the batch, with no sum over a first axis on the way.
+    #: Whether the value derives from the batch, and has not been summed over a first axis.
     has_rows: bool = False
     has_gradient: bool = False
-    #: The denominators of the outermost means in it.
+    #: The denominators of the outermost means that the value is computed from.
     counts: tuple[_Count, ...] = ()
     means: tuple[_Mean, ...] = ()
     #: The total that this value equals, perhaps after scaling or clamping away from 0.
     total: _Total | None = None
-    #: If it is a constant number, that number.
+    #: The value itself, if it is a constant scalar.
     number: float | None = None
 
 
@@ -278,8 +280,8 @@ def _quotient(
         mean = _Mean(summed.source, earlier * abs(bottom.number), is_plain)
         if any(x.is_mean for x in top.counts):
             return info._replace(means=())
-        # A division by a count before this plain mean was a normalisation, and not the batch's
-        # mean.
+        # If this is a plain mean, an earlier division by a count only normalised the terms. So drop
+        # that count as a candidate for the batch's weight.
         counts = tuple(x for x in info.counts if not (is_plain and x.division))
         return info._replace(total=summed._replace(terms=None), counts=counts, means=(mean,))
     if count is None or bottom.has_gradient or not _is_scalar(eqn.invars[-1]):

@@ -19,8 +19,8 @@ from lampjax.train.state import TrainableState
 
 Tree = TypeVar("Tree")
 _MOMENTS = "its moments of "
-#: A product with a vector is the fastest sum on a CPU, but XLA compiles a kernel for each product.
-#: So only this many of the largest arrays are summed that way.
+#: On a CPU, the fastest way to sum an array is to multiply it by a vector. But XLA compiles a
+#: kernel for each such product, so only this many of the largest arrays are summed that way.
 _MOST_PRODUCTS = 16
 _GROUP = 12
 
@@ -52,9 +52,9 @@ def update_if_finite(
         # A sparse table's rows need no select, since rows that are not kept are never written.
         dense = select(applies & finite, new, old)
         return sparse.map_entries(lambda _, rows, __: rows, ids, new, dense), finite
-    # For a large state, storing the proposal, checking it and selecting would take three passes
-    # over memory and a second copy. Instead, compute it once for the check without storing it, and
-    # then again to update the state in place.
+    # For a large state, storing the proposed state, checking it and selecting would take three
+    # passes over memory and a second copy of the state. Instead, compute the update twice: first
+    # for the check, without storing the result, and then to change the state in place.
     if context.current().optimistic:
         finite = _stays_finite_at_the_extremes(propose, old, grads)
     else:
@@ -102,8 +102,8 @@ def in_dtypes_of(old: Tree, new: Tree) -> Tree:
 def all_finite(tree: PyTree) -> Array:
     """Whether every element of `tree` is finite.
 
-    It tests a sum of the elements, which are scaled down so far that finite ones cannot overflow.
-    On a CPU that takes a fraction of the time of `isfinite(x).all()`.
+    It tests the sum of the elements, after scaling them down so that a sum of finite values cannot
+    overflow. On a CPU that takes a fraction of the time of `isfinite(x).all()`.
     """
     inexact = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
     arrays = sorted(inexact, key=lambda x: -x.size)
@@ -137,7 +137,7 @@ def _in_groups(arrays: Iterable[Array]) -> Iterator[list[Array]]:
 
 
 def _norm_of(tree: PyTree) -> Array:
-    """The Euclidean norm of all the arrays together, in few kernels: small ones share a sum."""
+    """The Euclidean norm of all the arrays together. Small arrays share one reduction kernel."""
     squares = [jnp.square(jnp.abs(x).astype(jnp.float32)) for x in jax.tree.leaves(tree)]
     parts = [x.sum(-1) if x.size > 4096 else x for x in squares]
     # Without the barrier, XLA sums each part in a kernel of its own.
@@ -176,7 +176,7 @@ def newly_non_finite(old: Mapping[str, Array], written: Mapping[str, Array]) -> 
 
 
 def any_of(flags: list[Array]) -> Array:
-    """Whether any of the vectors has a true element, from one reduction for them all."""
+    """Whether any vector has a true element. The vectors are joined to need only one reduction."""
     if not flags:
         return jnp.asarray(False)
     return lax.optimization_barrier(jnp.concatenate(flags)).any()

@@ -91,7 +91,8 @@ class Measures(NamedTuple):
     scalars: dict[str, WeightedScalar]
     #: For each Metric, whether its phase ran, and the leaves of its sums.
     sums: dict[str, tuple[Array, list[Array]]]
-    #: The metric "weight", or else the first axis of the batch's first array.
+    #: The number of examples: the metric "weight" if the loss returns it, and otherwise the length
+    #: of the batch's first array.
     examples: Array
 
     def is_ok(self, loss: str) -> Array:

@@ -34,8 +34,8 @@ from lampjax.train.step.measures import (
     with_trace_cache,
 )
 
-#: Phase `i` folds this number plus `i` into the step's key. A pass's own draws fold in smaller
-#: numbers, so the keys never coincide.
+#: Phase `i` folds this number plus `i` into the step's random key. Random draws inside a forward
+#: pass fold in smaller numbers, so the keys never coincide.
 _FIRST_PHASE_KEY = 2**31
 
 
@@ -48,7 +48,7 @@ class Gradients(NamedTuple):
     value_fn: ValueFunction
     #: Whether training may go on: the indices were in range, and the loss and Buffers are finite.
     ok: Array
-    #: Whether to apply the gradients. Those that overflowed float16 are `ok` but not usable.
+    #: Whether to apply the gradients. After a float16 overflow, `ok` is true but `usable` is false.
     usable: Array
 
     def only_if(self, condition: Array | bool) -> "Gradients":
@@ -71,8 +71,8 @@ class TrainingStep:
     """
 
     phases: tuple[Phase, ...]
-    #: Whether `opt_state`, `pending` and `late` are dicts by phase name. For a single loss they are
-    #: not.
+    #: Whether the state's `opt_state`, `pending` and `late` are dicts keyed by phase name. This is
+    #: False for a Trainer with a single loss.
     by_phase: bool
     accumulate: int
     compute_dtype: str | None
@@ -151,8 +151,9 @@ class TrainingStep:
             found = _float16_gradients(phase, pass_state, weights, batch, state.loss_scale)
         else:
             found = _gradients(phase, pass_state, weights, batch)
-            # Under most optimizers a non-finite gradient makes the weights non-finite. Those are
-            # checked anyway, so the gradients need no check of their own.
+            # Under most optimizers a non-finite gradient makes the weights non-finite, and the
+            # weights are checked anyway. So check the gradients only for other optimizers, or when
+            # accumulating.
             if pending or not phase.optimizer.traced(weights, opt_state).propagates_non_finite:
                 found = found.only_if(all_finite(found.grads))
         found, loss = found.only_if(enabled), found.measures.scalars[phase.name]
@@ -180,7 +181,7 @@ class TrainingStep:
         batch: Batch,
         enabled: Array | bool,
     ) -> PhaseResult:
-        # Under jit the phase is traced once, though it is used twice.
+        # `jit` caches the trace, so `eval_shape` and `cond` below trace the phase only once.
         run = jax.jit(lambda state: self.run_phase(phase, state, frozen, batch, enabled))
         blank = jax.eval_shape(run, state).measures.skipped()
 
@@ -218,8 +219,8 @@ class TrainingStep:
                 return guard.update_if_finite(propose, old, grads(), ids, applies, is_cheap)
             return select(applies, propose(old, grads()), old), jnp.asarray(True)
 
-        # A branch makes a GPU wait for the host. That costs more than computing a cheap update and
-        # discarding it.
+        # A branch makes a GPU wait for the host, which costs more than computing a cheap update and
+        # discarding it. So on a GPU, branch only around an expensive update.
         if self.accumulate > 1 and not (context.current().gpu and is_cheap()):
             new, finite = lax.cond(applies, attempt, lambda: (old, jnp.asarray(True)))
         else:
@@ -343,7 +344,11 @@ def _gradients(
 def _float16_gradients(
     phase: Phase, pass_state: PassState, weights: Registry, batch: Batch, loss_scale: LossScale
 ) -> Gradients:
-    """`_gradients` with loss scaling. If the scale made them overflow, they are ok but unusable."""
+    """`_gradients` with loss scaling.
+
+    Gradients that overflow only because of the scale are `ok` but not `usable`, so the update is
+    skipped and training goes on.
+    """
     scale = loss_scale.scale
     found = _gradients(phase, pass_state, weights, batch, scale)
     usable = found.usable & all_finite(found.grads)

@@ -50,11 +50,12 @@ class TracedStep(NamedTuple):
     updates: list[TracedUpdate]
     #: The names of the phases' losses, and then of the other scalars.
     scalars: tuple[str, ...]
-    #: For each metric, which way is better, if that is known.
+    #: For each metric, whether lower ("min") or higher ("max") is better, or None if unknown.
     modes: dict[str, Mode | None]
     #: The Metrics, with shapes in place of their sums.
     metrics: dict[str, Metric]
-    #: For each phase, the names of its results. The key needs them, since an outline has no names.
+    #: For each phase, the names of its results. They are part of `key`, because an outline does not
+    #: record names.
     names: Hashable
     #: The entries that get a gradient in some phase.
     with_gradients: frozenset[str]
@@ -84,7 +85,7 @@ class TracedStep(NamedTuple):
 
 
 class _TracedLoss(NamedTuple):
-    #: Its first inputs are the `params`, and its first results the scalars, sorted by name.
+    #: The program's first inputs are `params`. Its first results are the scalars, sorted by name.
     program: Program
     returned: LossOutput
     params: Registry
@@ -183,9 +184,10 @@ def _loss_at(
 def _users_gradient(
     phase: Phase, forward: Program, weights: Registry, pass_state: PassState, batch: Batch
 ) -> list[Program]:
-    """The traced gradient in a list, if the loss has a custom derivative of the user's, or `[]`.
+    """`[gradient program]` if the loss uses a user-defined derivative rule, otherwise `[]`.
 
-    The forward program does not show that code, so a change in it would otherwise go unnoticed.
+    The forward program does not include the rule's code, so a change to the rule would otherwise go
+    unnoticed.
     """
     equations = jaxprs.distinct_equations(forward)
     if not (pass_state.mode.training and any(map(_has_users_derivative, equations))):
@@ -221,8 +223,8 @@ def _gpu_seconds(forward: Program) -> float:
     """Estimates a step's time on a GPU, which decides how many steps share a compiled call.
 
     The time is estimated and never measured, so that every run compiles the same program. It is
-    infinite for a program that prints or calls back. Each call then has one step, and no disabled
-    step repeats the side effects.
+    infinite for a program with side effects, such as printing or a host callback. Each compiled
+    call then has a single step, so no disabled step can repeat the side effects.
     """
 
     @functools.cache
