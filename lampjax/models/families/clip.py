@@ -174,7 +174,8 @@ class CLIPText(Model):
         """
         ids = as_ids(self, ids)
         if self.end_id is not None and self.end_id >= self.vocabulary:
-            # No text can contain this end token. transformers then reads the first state.
+            # `end_id` is outside the vocabulary, so no text contains it. transformers then uses the
+            # first token's hidden state.
             return as_variable(states)[..., 0, :]
         return _at_end_token(states, ids, real_tokens(self, mask, ids), self.end_id)
 
@@ -351,7 +352,7 @@ class TwoTowers(Model):
     reads_text = False
     image: Any
     text: Any
-    #: The logarithm of the factor on the cosines.
+    #: The logarithm of the scale that turns cosine similarities into logits.
     log_scale: Parameter
 
     def __call__(
@@ -560,7 +561,8 @@ def _read_end_id(config: Config) -> dict[str, Any]:
     end_id = config.get("eos_token_id", 49407)
     if type(end_id) is not int or end_id < 0:
         config.malformed("eos_token_id", "one token's id")
-    # Early configs wrongly give 2 as the end token. transformers then reads the highest id instead.
+    # Early configs wrongly give 2 as the end token's id. transformers then takes the highest id in
+    # each text as the end token.
     return {"end_id": None if end_id == 2 else end_id}
 
 
@@ -627,7 +629,8 @@ _IMAGE_NAMES = IMAGE_NAMES | {
     "input_norm": "pre_layrnorm",
     "pooler": "post_layernorm",
 }
-#: The names that only matching uses. The image tower's are apart, since a classifier has it too.
+#: The tensor names that only image-text matching uses. The image tower's names are listed
+#: separately, because a classifier also has that tower.
 _MATCH_NAMES = under("text", "text_model", TEXT_NAMES) | {
     "text.head": "text_projection",
     "image.head": "visual_projection",

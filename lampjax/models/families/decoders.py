@@ -115,7 +115,8 @@ _variant(
     block={f"attn.{part}": "self_attn.qkv_proj" for part in ("query", "key", "value")}
     | {"mlp.gate": "mlp.gate_up_proj", "mlp.up": "mlp.gate_up_proj"},
     architectures=architectures("Phi3", "classify", "tag"),
-    # auto_map names remote code that transformers now includes. Neither applies embd_pdrop.
+    # auto_map names remote code for a model that transformers now includes. Neither implementation
+    # applies embd_pdrop.
     harmless="auto_map embd_pdrop",
 )
 _variant(
@@ -160,8 +161,8 @@ _variant(
     harmless="max_window_layers",
 )
 
-#: The names that transformers 5 uses, which joins all experts in one tensor and may save them that
-#: way. Published files have a tensor for each expert.
+#: The tensor names of transformers 5, which fuses all experts into one tensor and may also save
+#: them fused. Published checkpoints have a separate tensor for each expert.
 _JOINED_EXPERTS = {
     "mlp.router": "mlp.gate",
     "mlp.gates.weight": "mlp.experts.gate_up_proj",

@@ -134,7 +134,7 @@ FAMILY = Family(
         "answer": Architecture("GPT2ForQuestionAnswering", {"head.out": "qa_outputs"}),
     },
     prefix="transformer.",
-    # reorder_and_upcast_attn only asks for attention scores in float32, which they always are.
+    # reorder_and_upcast_attn only asks for attention scores in float32, which lampjax always uses.
     harmless="""
         is_decoder n_ctx predict_special_tokens reorder_and_upcast_attn summary_activation
         summary_first_dropout summary_proj_to_labels summary_type summary_use_proj

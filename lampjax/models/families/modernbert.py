@@ -397,8 +397,8 @@ FAMILY = Family(
         "fill": Architecture("ModernBertForMaskedLM", _MASKED_TOKEN_HEAD),
     },
     prefix="model.",
-    # These keys are about speed or special tokens, except that the last five are BERT's keys, which
-    # transformers also ignores for ModernBERT.
+    # Most of these keys concern speed or special tokens. The last five belong to BERT, and
+    # transformers also ignores them for ModernBERT.
     harmless="""
         cls_token_id deterministic_flash_attn initializer_cutoff_factor mask_token_id
         reference_compile repad_logits_with_grad sparse_pred_ignore_index sparse_prediction

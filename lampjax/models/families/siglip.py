@@ -359,7 +359,10 @@ register(FAMILY)
 
 
 def _tower_architectures(name: str, old_prefix: str) -> dict[str, Architecture]:
-    """A tower's Architectures. One class serves both tasks, and had a prefix before version 5."""
+    """A tower's Architectures. Both tasks use the same transformers class.
+
+    Before transformers 5, the names of that class's tensors began with `old_prefix`.
+    """
     return {"features": Architecture(name, prefix=old_prefix), "project": Architecture(name)}
 
 

@@ -234,8 +234,8 @@ NAMES = {
     "patches.positions": "embeddings.position_embeddings",
     "norm": "layernorm",
 }
-#: The attention's names in published files. ATTENTION_MODULES has its modules' names in
-#: transformers 5.
+#: The attention layer's tensor names in published checkpoints. ATTENTION_MODULES has the
+#: corresponding module names in transformers 5.
 ATTENTION = projections(
     "attn",
     " ".join(f"attention.attention.{x}" for x in ("query", "key", "value"))

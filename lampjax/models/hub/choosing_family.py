@@ -65,7 +65,7 @@ def _difference(model: Module, rebuilt: Module) -> str | None:
 
 
 def _comparable(x: Module | Parameter) -> Any:
-    """What must be equal for two layers or Parameters to compute the same, ignoring sublayers."""
+    """A layer's or Parameter's settings that affect what it computes, excluding sublayers."""
     if isinstance(x, Parameter):
         return x.name, x.stored_shape
     if isinstance(x, nn.Dropout):

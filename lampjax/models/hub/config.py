@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
-# A model is built before its weights are read, so without limits a damaged number could hang it.
+# A model is built before its weights are read, so without these limits a corrupt layer or label
+# count in the config could make loading hang.
 MAX_LAYERS, _MAX_LABELS = 1000, 10**7
 
 

@@ -61,8 +61,9 @@ class Folder:
                 raise
 
     def _is_being_swapped(self) -> bool:
-        # If another library saved here after a killed save, its config exists, and the staged files
-        # no longer count.
+        # A save deletes the folder's config before it moves the staged files in. If that save was
+        # killed and another library then saved here, a config exists again, and the staged files
+        # are stale.
         return (self._new / self.config).is_file() and not (self.path / self.config).exists()
 
     def _stage(
@@ -73,7 +74,7 @@ class Folder:
         for name in outdated:
             _with_parent(self._outdated / name).touch()
             sync_folder((self._outdated / name).parent)
-        # The config is last, so staging is complete when the config is there.
+        # Write the config last, so that a staged config shows that staging is complete.
         for name in sorted(writers, key=lambda name: name == self.config):
             writers[name](_with_parent(self._new / name))
             if (self.path / name).exists():
@@ -111,7 +112,7 @@ def _with_parent(path: Path) -> Path:
 
 
 def _files_under(folder: Path) -> list[str]:
-    """The files under `folder`, except in hidden folders, which hold a killed writer's scratch."""
+    """The files under `folder`, except hidden ones, which are a killed save's temporary files."""
     names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     return sorted(x.as_posix() for x in names if not any(part[0] == "." for part in x.parts))
 
@@ -125,6 +126,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
             stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            # A process that is forked meanwhile shares the lock, and must not keep it.
+            # Unlock explicitly: a process forked during the save inherits the descriptor, so
+            # closing our copy would not release the lock.
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         yield

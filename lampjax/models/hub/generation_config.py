@@ -88,7 +88,7 @@ def rules_of(config: Config, vocabulary: int, ignore_options: Collection[str]) -
 
 
 def _defaults(config: Config) -> tuple[tuple[str, Any], ...]:
-    """The checkpoint's defaults for generation's options. Generation checks them when it runs."""
+    """The checkpoint's default generation options. They are validated when generation runs."""
     given = {name: config.get(name, off) for name, off in _SETTINGS.items()}
     return tuple(
         (

@@ -325,7 +325,7 @@ _HOW_TO_RUN = """
     dtype gradient_checkpointing is_encoder_decoder output_attentions output_hidden_states
     output_past return_dict tf_legacy_loss torch_dtype torchscript use_bfloat16 use_cache
 """
-#: Older releases of transformers kept what `generate` needs in config.json.
+#: The generation settings, which older releases of transformers kept in config.json.
 GENERATION = """
     bos_token_id decoder_start_token_id eos_token_id eos_token_ids pad_token_id sep_token_id
     bad_words_ids begin_suppress_tokens diversity_penalty do_sample early_stopping

@@ -31,7 +31,8 @@ class Repository:
             return self._first_file(name)
         if self._cache_lists_as_absent(name):
             return None
-        # huggingface_hub does not cache a mirror's plain 404, so an empty marker file records it.
+        # huggingface_hub does not cache a mirror's plain 404, so an empty marker file records that
+        # the file is absent, for later offline loads.
         marker = self._snapshot.parents[1] / ".lampjax-absent" / self._snapshot.name / name
         try:
             path = self._download(name, self._revision)
@@ -59,7 +60,7 @@ class Repository:
         path = self._download(name, commit or self._revision)
         if path and _COMMIT.fullmatch((snapshot := path.parents[name.count("/")]).name):
             self._snapshot, self._revision = snapshot, snapshot.name
-            if commit:  # Offline, this is how the cache finds the branch.
+            if commit:  # Record the branch's commit, so that offline loads can resolve the branch.
                 _write_to_cache(snapshot.parents[1] / "refs" / branch, commit)
         return path
 
@@ -69,7 +70,7 @@ class Repository:
         found = self._hub.try_to_load_from_cache(self.name, name, revision=self._revision)
         if found is not None:
             return not isinstance(found, str)
-        if hasattr(self._hub, "get_cached_repo_tree"):  # `hf download` lists all of a commit.
+        if hasattr(self._hub, "get_cached_repo_tree"):  # `hf download` caches the list of files.
             with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
                 files = self._hub.get_cached_repo_tree(self.name, revision=self._revision)
                 return all(file.path != name for file in files)
@@ -94,7 +95,7 @@ class Repository:
             raise FileNotFoundError(
                 f"{self.name} has no branch, tag or commit {revision!r}."
             ) from error
-        except errors.LocalEntryNotFoundError as error:  # The real failure is its cause.
+        except errors.LocalEntryNotFoundError as error:  # `__cause__` has the real failure.
             status = _status_of(error.__cause__)
             if status != 404 or self._snapshot is None:
                 raise self._failure(name, status) from error

@@ -27,7 +27,7 @@ from lampjax.nn.lora import Adapter
 from lampjax.params import Module, Registry
 from lampjax.params.module import describe, path_of, walk, with_fields
 
-#: Each file is put together in memory, so a large model is written as several.
+#: Each weights file is assembled in memory, so a large model is split into shards of this size.
 SHARD_BYTES = 2 * 10**9
 _OUTDATED = """
     _num_labels auto_map id2label label2id num_labels rope_parameters text_config_dict
@@ -97,7 +97,8 @@ def save(folder: PathLike, model: Model, params: Registry) -> None:
         files[INDEX] = {"metadata": {"total_size": total}, "weight_map": where}
 
     def gathered(file: str) -> Tensors:
-        # An entry's pieces are consecutive, so caching the last entry computes each only once.
+        # The tensors cut from one entry are consecutive, so a cache of size 1 is enough to compute
+        # each entry only once.
         entry = functools.lru_cache(1)(lambda x: on_host(read(x), x))
         return {
             name.rpartition("/")[2]: joined((p, entry(x)) for p, x in tensors[name])

@@ -122,7 +122,8 @@ def files_of(head: Pooling, dim: int, kept: Mapping[str, Any]) -> dict[str, Any]
     """The JSON files that describe `head` to sentence-transformers, by their paths."""
     pooling: dict[str, Any] = {key: mode in head.modes for mode, key in _FLAGS.items()}
     if list(head.modes) != [mode for mode in POOLINGS if mode in head.modes]:
-        # The flags cannot express this order. Only newer versions read pooling_mode, which can.
+        # The boolean pooling flags imply a fixed order of modes, which this head does not follow.
+        # `pooling_mode` keeps the order, but only newer sentence-transformers versions read it.
         pooling = {"pooling_mode": head.modes}
     modules: list[tuple[str, Any]] = [("Pooling", {"word_embedding_dimension": dim} | pooling)]
     names = {function: name for name, function in _ACTIVATIONS.items()}

@@ -54,7 +54,7 @@ def reading(
         try:
             yield opened
         except ValueError:
-            list(checks)  # If a weight seems to be missing or misshapen, damage is the real cause.
+            list(checks)  # Corruption may be what caused the error, so report it first.
             raise
         list(checks)
     finally:
@@ -114,7 +114,8 @@ class Source:
             if self.optional(WEIGHTS):
                 return self.tensors_in(WEIGHTS)
         except ConnectionError:
-            # The cache of a sharded model may not know that there is no single file.
+            # Offline, the cache may not know that a sharded model has no model.safetensors. Ignore
+            # the error if the index of the shards is cached.
             if not (isinstance(self._files, Repository) and self._files.is_cached(INDEX)):
                 raise
         if (index := self.optional(INDEX)) is None:
@@ -152,7 +153,7 @@ class Source:
         return arrays
 
     def _read(self, path: Path) -> tuple[container.Contents, SaveRecord | None]:
-        """Maps a weights file. The first one also checks the JSON files that were saved with it."""
+        """Memory-maps a weights file. The first call also checks the JSON files saved with it."""
         contents = container.read(path)
         if (record := record_in(path, contents)) and not self.opened:
             for name, fingerprint in record.texts.items():

@@ -57,7 +57,7 @@ def write_folder(
 
     writers = {name: functools.partial(write_weights, name) for name in weights}
     writers |= {name: functools.partial(write_text, name) for name in texts}
-    # Every adapter has the same two files, so none is ever left over.
+    # An adapter is always saved as the same two files, so there are no stale files to delete.
     Folder(path, config).replace(writers, _model_files if config == CONFIG else lambda _: ())
 
 
@@ -68,7 +68,8 @@ def _model_files(folder: Path) -> list[str]:
         paths = (path for x in patterns for path in sorted(folder.glob(x)) if path.is_file())
         return [path.relative_to(folder).as_posix() for path in paths]
 
-    # Remove these files whoever wrote them, or a reader could take them for the new weights.
+    # Always list the old weights files for deletion, whichever library wrote them. Otherwise a
+    # loader could mistake them for the new weights.
     weights = [*matching(WEIGHTS), *filter(_SHARD.fullmatch, matching("model-*")), *matching(INDEX)]
     for_embedding, for_generation = (
         matching(*sentence_files.PATTERNS),
@@ -78,7 +79,7 @@ def _model_files(folder: Path) -> list[str]:
         if weights and (record := record_in(x := folder / weights[0], container.read(x))):
             saved = {*record.texts, *record.weights}
             return weights + [name for name in for_embedding + for_generation if name in saved]
-    # Without a record, infer from the kind of model which files were saved with it.
+    # Without a `SaveRecord`, infer from the kind of model which files were saved with the weights.
     if sentence_files.MODULES in for_embedding:
         weights += for_embedding
     return weights + for_generation if _generates(folder) else weights
