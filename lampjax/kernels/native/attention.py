@@ -37,7 +37,11 @@ def _supports(options: Options, x: Operands) -> bool:
 
 
 def _supports_bias(options: Options, bias: Array, x: Operands) -> bool:
-    """The bias's gradient stores a value for every score, and is found by dividing by the scale."""
+    """Whether the C++ kernel can take this bias.
+
+    The backward pass stores a bias gradient for every score, so there must be few keys. It also
+    divides by `options.scale`, so the scale must not be near zero.
+    """
     keys = x.k.shape[2]
     return (
         bias.shape[3] == keys <= 256
@@ -48,7 +52,7 @@ def _supports_bias(options: Options, bias: Array, x: Operands) -> bool:
 
 
 def _by_time(x: Array) -> Array:
-    """`x` as (B, T, H, D). That undoes the op's own transpose, so XLA removes both."""
+    """`x` as (B, T, H, D). The attention op made the opposite transpose, so XLA removes both."""
     return widened(x).swapaxes(1, 2)
 
 

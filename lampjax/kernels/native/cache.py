@@ -54,7 +54,10 @@ NATIVE_CACHE = OpaqueImplementation(
 
 
 def _supports_write(axis: int, slots: Array, new: Array, position: Array) -> bool:
-    """A mesh splits the batch and the heads, so on a mesh the write must be along the time axis."""
+    """Whether the C++ kernel can do this write.
+
+    A mesh shards the batch and the heads, so on a mesh the write must be along the time axis.
+    """
     return slots.ndim == 4 and is_float(slots.dtype) and (axis == -2 or mesh_of(slots) is None)
 
 

@@ -22,7 +22,7 @@ from lampjax.kernels.reference.activations import (
 from lampjax.kernels.reference.gating import gated
 from lampjax.kernels.reference.losses import ElementwiseLoss
 
-#: Each kernel's functions, in the order of source/elementwise.h.
+#: The C++ selects a function by its index here, so the order must match source/elementwise.h.
 ACTIVATIONS = (lax.logistic, silu, exact_gelu, tanh_gelu, softplus, hard_swish, gated)
 _LOSSES = ("squared", "absolute", "smooth", "binary")
 
@@ -66,7 +66,7 @@ def _suits_activation(function: Callable[..., Array], x: Array) -> bool:
 
 
 def _suits_loss(loss: ElementwiseLoss, x: Array) -> bool:
-    """XLA is fast at all but the binary cross-entropy, unless the last axis is short."""
+    """Whether the C++ beats XLA: for binary cross-entropy, or for any loss on a short last axis."""
     return loss.name == "binary" or 1 < x.shape[-1] < 16
 
 

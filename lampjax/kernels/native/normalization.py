@@ -29,7 +29,10 @@ def _supports_arrays(x: Array, gain: Array | None, bias: Array | None) -> bool:
 
 
 def _supports_rows(norm: NormOptions, x: Array, gain: Array | None, bias: Array | None) -> bool:
-    """Includes tiny calls, since XLA copies small norms into each fusion and compiles slowly."""
+    """Whether to use the C++ kernel for this norm over the last axis.
+
+    Tiny calls qualify too, since XLA would copy a small norm into each fusion and compile slowly.
+    """
     return (
         norm.axes == (x.ndim - 1,)
         # A partial vector at the end of a row is slow.

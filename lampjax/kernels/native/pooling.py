@@ -24,9 +24,11 @@ def _supports_sum(_: Windows, x: Array) -> bool:
 
 
 def _supports_maximum(windows: Windows, x: Array) -> bool:
-    """Only overlapping windows gain, since XLA fuses other windows with the layer before.
+    """Whether to use the C++ kernel for this max pooling.
 
-    The position of each maximum is saved in a byte, so a window has at most 256 cells.
+    The kernel is faster only for overlapping windows, since XLA fuses other pooling with the
+    previous layer. The position of each maximum is saved in a byte, so a window has at most 256
+    cells.
     """
     return max(windows.reach) > 1 and math.prod(windows.size) <= 256 and _supports_sum(windows, x)
 
@@ -59,7 +61,11 @@ def _whole(x: Array) -> Windows:
 
 
 def _supports_mean(axes: tuple[int, ...], x: Array) -> bool:
-    """XLA is as fast for many channels, and over a larger image the sum would round too much."""
+    """Whether to use the C++ kernel for this mean over each whole image.
+
+    With many channels, XLA is as fast. Over a large image, the kernel's sum would accumulate too
+    much rounding error.
+    """
     return (
         (axes, x.ndim) == ((1, 2), 4)
         and x.shape[3] < 64
@@ -69,7 +75,7 @@ def _supports_mean(axes: tuple[int, ...], x: Array) -> bool:
 
 
 def _mean_backward(axes: tuple[int, ...], arrays: tuple[Array], _: None, g: Array) -> tuple[Array]:
-    """Left to XLA, which fuses it with the layer before."""
+    """The mean's gradient in plain JAX, so that XLA can fuse it with the previous layer's."""
     return jax.linear_transpose(functools.partial(mean, axes), *arrays)(g)
 
 

@@ -23,7 +23,7 @@ def _supports(
     floats, (time, batch, _) = jax.tree.leaves((projected, start, weight, biases)), projected.shape
     return (
         direction.cell in (CELLS["lstm"], CELLS["gru"])
-        # A large weight must serve enough steps to repay the copy that the kernel makes of it.
+        # The kernel copies the weight, which for a large weight pays off only over many steps.
         and len(weight) <= (1024 if time >= 8 else 256 if batch > 1 else 128)
         and all(x.dtype == jnp.float32 for x in floats)
         and mesh_of(floats) is None

@@ -8,7 +8,7 @@ from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.rowwise import RowScaling, log_probabilities, probabilities, unit
 
-#: In the order of source/rowwise.h.
+#: The C++ selects a function by its index here, so the order must match source/rowwise.h.
 FUNCTIONS = (probabilities, log_probabilities, unit)
 
 

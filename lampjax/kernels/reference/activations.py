@@ -17,7 +17,7 @@ def activate(function: Callable[..., Array], *arrays: Array) -> Array:
 
 
 def _normal_cdf(x: Array, approximate: bool) -> tuple[Array, Array]:
-    """`2 * Phi(x) - 1`, where Phi is the normal CDF, and its derivative. It is an odd function."""
+    """Returns the odd function `2 * Phi(x) - 1` and its derivative. Phi is the normal CDF."""
     if not approximate:
         return lax.erf(x * math.sqrt(0.5)), math.sqrt(2 / math.pi) * jnp.exp(-0.5 * x * x)
     x = jnp.clip(x, -10, 10)  # The cube must not overflow.

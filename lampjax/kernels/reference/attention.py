@@ -32,7 +32,7 @@ class Options(NamedTuple):
     padded_at_end: bool = False
     #: An upper bound on the number of texts and runs of padding in each row of the segments.
     most_texts: int | None = None
-    #: The soft cap on the scaled products, to which the bias is then added.
+    #: The soft cap on the scaled query-key products. The bias is added after the cap.
     cap: float | None = None
 
 
@@ -41,7 +41,8 @@ class Operands(NamedTuple):
     q: Array
     k: Array
     v: Array
-    #: These have rank 4, and broadcast to (B, H, T, S). Dropout does not scale what it keeps.
+    #: The bias, the mask and the dropout mask have rank 4, and broadcast to (B, H, T, S). Dropout
+    #: here does not rescale the weights that it keeps.
     bias: Array | None = None
     mask: Array | None = None
     dropout: AttentionDropout | None = None
@@ -58,7 +59,8 @@ def attend(options: Options, x: Operands) -> Array:
     allowed = allowed_pairs(options, x)
     v, nan_terms = split_values(v, may_hide_nan(options, x))
     terms, _, total = softmax_terms(scores_of(q, k, options, nan_terms, x.bias, allowed))
-    # The second mask keeps a huge hidden value, whose product may overflow, out of the gradient.
+    # Mask again after the softmax. A huge masked value may overflow in the backward pass's product,
+    # and this keeps the overflow out of the gradient.
     weights = jnp.where(allowed, terms / total, 0)
     if x.dropout is not None:
         weights *= x.dropout.kept(jnp.arange(k.shape[2]))

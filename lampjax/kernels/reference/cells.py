@@ -47,7 +47,10 @@ def _simple(activation: Callable[[Array], Array], slope: Callable[[Array], Array
 
 
 def _squash(z: Array, scale: Any) -> Array:
-    """A sigmoid where `scale` is 1/2 and a tanh where it is 1: one pass for all the gates."""
+    """A sigmoid where `scale` is 1/2, and a tanh where `scale` is 1.
+
+    With this form, a single pass activates all the gates.
+    """
     return jnp.tanh(z * scale) * scale + (1 - scale)
 
 

@@ -12,9 +12,9 @@ from lampjax.kernels.reference.products import add_bias, wide_product
 
 
 class OutputLayer(NamedTuple):
-    #: Whether its weight is (classes, in).
+    #: Whether the layer's weight is (classes, in), rather than (in, classes).
     transposed: bool
-    #: The soft cap on its logits.
+    #: The soft cap on the layer's logits.
     cap: float | None = None
 
 

@@ -24,7 +24,7 @@ class Mixture(NamedTuple):
 class ExpertWeight(NamedTuple):
     """The experts' matrices (experts, in, out), to which a LoRA may add a @ b."""
 
-    #: An array, or an IntegerMatrix where `multiply` takes one.
+    #: An array, or an IntegerMatrix if the `multiply` passed to `after` accepts integer weights.
     matrices: Any
     a: Array | None = None
     b: Array | None = None

@@ -12,8 +12,9 @@ from lampjax.kernels.reference.products import product
 
 #: At 4 bits, this many consecutive rows of a column share a multiplier. As in source/integers.h.
 GROUP = 16
-#: For each number of bits, the divisor of the integers. It makes a scale about as large as its
-#: largest weight, so the scale fits any dtype that the weights would.
+#: For each bit width, the number that the stored integers are divided by. Dividing keeps each scale
+#: about as large as the largest weight it scales, so the scale fits any dtype that the weights
+#: would.
 DIVISORS = {8: 2**7, 4: 2**10}
 
 
@@ -22,9 +23,11 @@ class IntegerMatrix(NamedTuple):
 
     #: int8. At 4 bits, the low half of a byte is an even row, and the high half is the next row.
     values: Array
-    #: Floats, (..., 1, columns). For a table, which has 8 bits, they are (..., rows, 1).
+    #: One float for each column, (..., 1, columns). An embedding table, which always has 8 bits,
+    #: has one for each row instead, (..., rows, 1).
     scale: Array
-    #: At 4 bits only: int8 (..., rows / GROUP, columns), and floats (..., rows, 1).
+    #: Used only at 4 bits. `multipliers` is int8 (..., rows / GROUP, columns), and `row_scale` is
+    #: floats (..., rows, 1).
     multipliers: Array | None = None
     row_scale: Array | None = None
 

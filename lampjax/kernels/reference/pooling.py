@@ -45,7 +45,7 @@ def window_max(windows: Windows, x: Array) -> Array:
         return windows.reduce(x, -np.inf, lax.max)
 
     def cpu(x: Array) -> Array:
-        # The library that XLA calls for this maximum skips NaNs.
+        # On a CPU, the library that XLA calls for this maximum skips NaNs, so add them back.
         nans = jnp.where(jnp.isnan(x), lax.stop_gradient(x), 0)
         return plain(x) + windows.reduce(nans, 0, lax.add)
 

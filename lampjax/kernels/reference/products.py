@@ -16,7 +16,7 @@ Product: TypeAlias = Callable[[bool, Array, Array], Array]
 class Projection(NamedTuple):
     #: Whether the weight is (out, in).
     transposed: bool = False
-    #: Whether half precision gives a result in float32.
+    #: Whether half-precision inputs give a float32 result.
     widens: bool = False
 
 

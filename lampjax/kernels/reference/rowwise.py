@@ -41,7 +41,8 @@ def log_probabilities(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def unit(x: Array, axes: tuple[int, ...]) -> Array:
-    # The result does not depend on x's scale, so take that out before squaring can overflow.
+    # The result does not depend on x's scale, so divide by the largest magnitude first. That keeps
+    # the squares from overflowing.
     largest = jnp.abs(lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
     is_zero = largest == 0
     x = x * jnp.where(is_zero, 0, 1 / jnp.clip(largest + is_zero, max=2.0**120))

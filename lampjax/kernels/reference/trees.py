@@ -18,7 +18,8 @@ class NodeOrder(NamedTuple):
 
     roots: Array
     leaves: Array
-    #: (steps, width), and (steps, width, 2). A node's children are leaves, or in earlier steps.
+    #: `parents` (steps, width) holds the nodes computed at each step, and `children` (steps, width,
+    #: 2) their children. A child is either a leaf or computed in an earlier step.
     parents: Array
     children: Array
 
@@ -56,7 +57,7 @@ def node_state(write: Array, candidate: Array, read: Array, kept: PyTree = 0) ->
 
 def binary_state(gates: Array, memories: Array) -> State:
     """h and c, from a parent's five gates and its two children's c, side by side."""
-    # Unlike that of slices, the gradient of a split is one concatenation.
+    # Split rather than slice, because the gradient of a split is a single concatenation.
     write, left, candidate, read, right = jnp.split(gates, 5, -1)
     first, second = jnp.split(memories, 2, -1)
     return node_state(
