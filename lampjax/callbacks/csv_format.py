@@ -10,7 +10,7 @@ from pathlib import Path
 Cells = dict[str, str]
 Table = list[tuple[int, Cells]]
 
-# A spreadsheet begins a cell at a semicolon too, in the locales that have decimal commas.
+# In locales with decimal commas, a spreadsheet also starts a new cell after a semicolon.
 _CELL_START = r"(?:^|(?<=;))"
 # A name that already starts with apostrophes is escaped again, so that removing one apostrophe
 # always restores the original name.

@@ -84,7 +84,7 @@ class CSV(Log):
         try:
             self._names, self._rows = parse(self.path, content)
         except ValueError:
-            if self._first_step:  # Only the file has the rows of the earlier calls.
+            if self._first_step:  # Do not overwrite the only copy of earlier `fit` calls' rows.
                 raise
             self._names, self._rows = [], []
         self._ahead.clear()
@@ -163,7 +163,7 @@ class CSV(Log):
         try:
             with self.path.open("ab") as file:
                 file.write(rows_bytes(self._names, rows))
-        except OSError:  # A full disk may have cut a number short, and it would still look valid.
+        except OSError:  # Undo the write: a number cut short by a full disk would look valid.
             with contextlib.suppress(OSError):
                 os.truncate(self.path, size)
             raise

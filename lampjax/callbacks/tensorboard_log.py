@@ -97,8 +97,8 @@ class TensorBoard(Log):
         """Returns the events that make TensorBoard drop all points from `step` on."""
         _drop_points(self._shown, step)
         self._has_restarted = True
-        # The event is written twice, because a server takes the first such event in a folder for
-        # the start of the run, and drops nothing.
+        # Write the START event twice. TensorBoard treats the first START in a folder as the
+        # beginning of the run, and drops points only at a later START.
         return [_event(step=step, session_log={"status": "START"})] * 2
 
     def _append(self, events: Sequence[Any]) -> None:

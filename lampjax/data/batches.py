@@ -93,8 +93,9 @@ class Batches(Epochs):
         for array, target in zip(self.arrays, targets, strict=True):
             is_plain = array.flags.c_contiguous and array.flags.aligned and array.dtype != bool
             if is_plain and array.dtype == target.dtype:
-                # With mode="raise", NumPy would write to a buffer first. For an array that is not
-                # plain, it would first copy the whole array.
+                # mode="clip" writes straight to `target`, while mode="raise" uses a temporary
+                # buffer. Other arrays skip `np.take`, which copies a non-contiguous or unaligned
+                # array in full.
                 np.take(array, rows, axis=0, out=target, mode="clip")
             else:
                 target[...] = narrow(array[rows])

@@ -149,5 +149,6 @@ def _cuts(ordered: Rows, size: int) -> Rows:
     plain = ending_with(len(ordered) % size or size)
     if cells(plain) * (1 - LITTLE_PADDING) <= ordered.sum() or len(ordered) <= size:
         return plain
-    # A few very long examples get a batch to themselves, rather than pad a whole one.
+    # Try each size for the last batch, so that a few very long examples can get a small batch of
+    # their own instead of forcing padding on a full batch.
     return min([plain, *map(ending_with, range(2, size + 1))], key=cells)

@@ -43,8 +43,8 @@ class Forest(Nodes):
     #: The index of each tree's root, and the indices of the leaves.
     _roots: Any
     _leaves: Group
-    #: The indices of the other nodes, (width, steps), and of their children or -1,
-    #: (width, steps, most children).
+    #: The indices of the nodes that have children, in the shape (width, steps), and the indices of
+    #: their children, padded with -1, in the shape (width, steps, maximum number of children).
     _parents: Group
     _children: Any
     parents_have_values: bool

@@ -48,7 +48,7 @@ class Graph(Nodes):
     _edges: PyTree
     _senders: Any
     _receivers: Any
-    #: These are None for a single example.
+    #: `_batch` and `_edge_mask` are None for a single graph that is not batched.
     _batch: Layout | None
     _edge_mask: Any
 

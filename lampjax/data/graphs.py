@@ -42,7 +42,7 @@ class _GraphStore(Store):
         return [*self._counts, *self._ends, *jax.tree.leaves((self._nodes, self._edges))]
 
     def needs(self, rows: Rows) -> Sizes:
-        # One spare node, for the edges of padding to be attached to.
+        # Reserve one extra node, for the padding edges to attach to.
         return self._counts[:, rows].sum(1) + (1, 0)
 
     def work(self, shapes: Sizes) -> NumpyArray:
@@ -52,8 +52,8 @@ class _GraphStore(Store):
         counts = self._counts[:, rows]
         nodes, edges = map(joined_ranges, self._starts[:, rows], counts)
         most_nodes, most_edges = map(length, shape)
-        # Each edge of padding is a loop on a node of padding. The loops are spread over all such
-        # nodes.
+        # Each padding edge is a self-loop on a padding node. The loops are spread evenly over the
+        # padding nodes.
         loops = len(nodes) + np.arange(most_edges - len(edges)) % (most_nodes - len(nodes))
         ends = self._ends[:, edges] + np.repeat(offsets(counts[0]), counts[1]).astype(np.int32)
         fields = (

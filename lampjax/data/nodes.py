@@ -28,7 +28,8 @@ class Layout:
     owners: Any
     #: The number of nodes in each example.
     counts: Any
-    #: One element for each process. Concatenating batches makes its length count them.
+    #: A dummy array with one element per process. After the processes' batches are concatenated,
+    #: its length is the number of processes.
     parts: Any
 
     @staticmethod

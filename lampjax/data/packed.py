@@ -80,8 +80,8 @@ class Packed(Epochs):
         self._fields = fields_of("Packed", fields, pad)
         self._lengths = _checked_lengths(self._fields, self.length)
         rows = _tight_rows(self._lengths[self._lengths > 0], self.length, self.size)
-        #: A place is the part of a row that holds one text. These are the length of each place, row
-        #: after row, and the number of places in each row.
+        #: A place is the part of a row that holds one text. `_places` has the length of each place,
+        #: row after row, and `_counts` has the number of places in each row.
         self._places, self._counts = np.concatenate(rows), np.array([*map(len, rows)])
         self._batches = -(-len(rows) // self.size)
 

@@ -13,10 +13,10 @@ import numpy.typing as npt
 from lampjax.core.types import NumpyArray
 
 Sizes: TypeAlias = npt.NDArray[np.intp]
-#: Takes shapes of (n, sizes), and returns the cost of one batch in each of the n shapes.
+#: Takes n batch shapes as the rows of an array, and returns the cost of one batch of each shape.
 Work: TypeAlias = Callable[[Sizes], NumpyArray]
 
-#: Shapes are added only while the padding is above this share of the work.
+#: Further batch shapes are added only while padding is more than this fraction of the work.
 LITTLE_PADDING = 0.15
 
 

@@ -15,7 +15,7 @@ from lampjax.data.epochs import Gather, Rows
 from lampjax.data.shapes import Sizes, best_fit, few_shapes, rounded_up
 from lampjax.data.values import joined
 
-# The most shapes for the full batches, and for a last batch of another size.
+# The maximum number of padded shapes: 5 for full batches, and 2 for a last batch of another size.
 _MOST_SHAPES = 5, 2
 #: The shapes are chosen to suit a sample of at least this many shuffled batches.
 _SAMPLES = 256
@@ -119,8 +119,8 @@ class Structures(Batches):
     def take_each(self, batches: Iterable[Rows]) -> Iterator[tuple[Any, ...]]:
         if self._gather is None:
             return (self._padded(rows, self._needs([rows])[0]) for rows in batches)
-        # Processes exchange their sizes here, on the calling thread, and not lazily on the
-        # loader's.
+        # Exchange the batch sizes between processes now, on the calling thread. A lazy generator
+        # would run that collective operation on the loader's thread.
         batches = list(batches)
         return map(self._padded, batches, self._needs(batches) if batches else ())
 
@@ -130,7 +130,7 @@ class Structures(Batches):
         used = {len(rows)}
 
         def length(needed: int) -> int:
-            """Rounds up to a multiple of 8, which divides among devices, that is not yet used.
+            """Rounds up to the next unused multiple of 8, so that the axis divides among devices.
 
             Examples, nodes and edges get different lengths, so that a layer can tell from an
             array's length which mask applies to it.

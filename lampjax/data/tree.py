@@ -86,7 +86,7 @@ class Tree:
 
     def _repr_html_(self) -> str:
         nodes, parents = [self], [-1]
-        for i, node in enumerate(nodes):  # Level by level, so that a large tree shows its top.
+        for i, node in enumerate(nodes):  # Breadth-first, so a large tree shows its top levels.
             shown = node.children[: _MOST_SHOWN - len(nodes)]
             nodes += shown
             parents += [i] * len(shown)

@@ -25,7 +25,7 @@ from lampjax.data.values import joined, joined_ranges, offsets, padded_to
 _WIDTHS = np.array([1, *sorted(n << k for n in (2, 3) for k in range(12))])
 #: The fixed cost of a step, measured in rows: reading the weights and adding up their gradient.
 _STEP_COST = 24
-#: Up to this number, every batch has room for the most children of the whole data set.
+#: Every batch has room for the data set's largest number of children per node, up to this limit.
 _FEW_CHILDREN = 8
 
 
@@ -75,7 +75,8 @@ class _TreeStore(Store):
             )
         kept = np.flatnonzero(is_kept)
         stacked = joined([values[i] for i in kept], lambda i: place(kept[i]), have_rows=False)
-        # A node without a value gets that of the next leaf, which is its own descendant.
+        # A node without a value borrows the value of the next leaf, which is one of its
+        # descendants.
         return jax.tree.map(lambda x: x[np.searchsorted(kept, np.arange(len(values)))], stacked)
 
     def contents(self) -> list[NumpyArray]:
@@ -139,10 +140,11 @@ def _order(
     """
     (nodes,) = np.nonzero(degree)
     nodes = nodes[np.argsort(-depth[nodes], kind="stable")]
-    earliest = [0] * (len(parent) + 1)  # The last element stands for the parent, -1, of the roots.
+    earliest = [0] * (len(parent) + 1)  # Roots have parent -1, which indexes the extra element.
     places, counts, full = [], [0] * steps, 0
     for node, above in zip(nodes.tolist(), parent[nodes].tolist(), strict=True):
-        # No step has more nodes than the one before it, so the full ones come first.
+        # No step has more nodes than the step before it, so the first `full` steps are the full
+        # ones.
         step = earliest[node] if earliest[node] > full else full
         places.append(step * width + counts[step])
         counts[step] += 1

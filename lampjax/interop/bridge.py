@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from lampjax.ops.lifting import lift
 from lampjax.params import Buffer, Module, Parameter, Params, Scope
 
-#: The arguments and fields by which Flax code is told its mode, and their values in training.
+#: The arguments and fields that tell Flax code whether it is training, with their training values.
 MODE_FLAGS = {
     "train": True,
     "training": True,
@@ -32,7 +32,7 @@ class FlaxLayer(Module):
         def call(*args: Any) -> Any:
             return run(*args)
 
-        call.__name__ = kind.__name__  # As `lj.wengert` and `lj.explain` will show it.
+        call.__name__ = kind.__name__  # The name that `lj.wengert` and `lj.explain` show.
         values = {name: params[declared] for name, declared in self.entries.items()}
         output, written = lift(call)(values, *args)
         for name, value in written.items():
@@ -73,8 +73,8 @@ def with_arguments(
     signature = inspect.signature(method)
     given = signature.bind_partial(*args, **kwargs).arguments
     missing = [name for name in signature.parameters if name in offered and name not in given]
-    # Pass them by position where possible, since `static_argnums` of Flax's remat and jit needs
-    # that.
+    # Pass the missing arguments by position where possible, because `static_argnums` in Flax's
+    # remat and jit applies only to positional arguments.
     positional = [
         p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD
     ]

@@ -32,7 +32,8 @@ class LinenLayer(bridge.FlaxLayer):
             starts: Any = [{"init": _VariableInit(self.linen, i)} for i in range(len(paths))]
         else:
             starts = [{"value": x} for x in _matching(variables, shapes)]
-        # A statistic is named like the weights beside it, so that one glob freezes a whole layer.
+        # Drop the collection (such as "batch_stats") from a variable's name unless names would
+        # clash, so that one glob freezes both the weights and the statistics of a layer.
         uses = collections.Counter(bridge.dotted(path[1:]) for path, _ in paths)
         self.entries = {}
         for (path, like), start in zip(paths, starts, strict=True):
@@ -103,7 +104,7 @@ def _intercept(
         return call(*args, **kwargs)
     flag = "deterministic" if isinstance(module, linen.Dropout) else "use_running_average"
     if flag == "use_running_average" and frozen(module.path):
-        # This is safe to change: Flax copied the module for this call.
+        # Mutating the module is safe, because Flax copied it for this call.
         object.__setattr__(module, flag, None)
         args, kwargs = args[:1], kwargs | {flag: True}
     elif getattr(module, flag) is None and len(args) < 2 and kwargs.get(flag) is None:
@@ -147,7 +148,7 @@ class _Linen:
 
 
 def _identity(x: Any) -> Any:
-    """`fields.identity`, also for Linen modules, which do not hash when they hold a list."""
+    """Extends `fields.identity` to Linen modules, which are unhashable if they hold a list."""
     if not isinstance(x, linen.Module):
         return x
     values = {f.name: getattr(x, f.name) for f in dataclasses.fields(x) if f.name != "parent"}

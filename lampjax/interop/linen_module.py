@@ -40,7 +40,7 @@ class Lampjax(linen.Module):
             output, written = apply(run, params, key=key, training=train)[0]
         except ValueError as error:
             if "needs a random key" in str(error):
-                self.make_rng("dropout")  # Raises the error that Flax's users know how to repair.
+                self.make_rng("dropout")  # Raises Flax's familiar error for a missing stream.
             raise
         if not self.is_initializing():
             for name, value in written.items():
@@ -57,6 +57,6 @@ class Lampjax(linen.Module):
             collection = "batch_stats" if entry.kind == "buffer" else "frozen"
             key = functools.partial(self.make_rng, "params")
             return self.variable(collection, entry.name, start, key).value
-        if self.has_variable("params", entry.name):  # Flax only wants the shape to check.
+        if self.has_variable("params", entry.name):  # Flax uses this init only to check the shape.
             return self.param(entry.name, lambda _: jnp.zeros(entry.shape))
         return self.param(entry.name, lambda key: start(lambda: key))

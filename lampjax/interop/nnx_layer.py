@@ -45,8 +45,8 @@ class NNXLayer(bridge.FlaxLayer):
                 positional, named = bridge.with_arguments(bound, args, kwargs, offered)
                 return module, lambda: bound(*positional, **named)
 
-            # A module can hold random streams and never draw from them. Ask the pass for a key only
-            # if it does draw, so that inference needs none.
+            # A module can hold random streams and never draw from them. Request a key from the
+            # forward pass only if the module does draw, so that inference needs no key.
             module, forward = call(keys := _Keys(jax.random.key(0)))
             if keys.count and _draws(lambda: call(_Keys(jax.random.key(0)))[1]()):
                 module, forward = call(_Keys(params.next_key()))

@@ -26,14 +26,14 @@ def convert(f: Callable[..., Any], inputs: Sequence[Any]) -> bytes:
     """The ONNX model of `f`, whose inputs and outputs are the leaves of those of `f`."""
     specs = jax.tree.leaves(inputs)
     traced = jax.make_jaxpr(f)(*inputs)
-    # The converter swaps JAX's functions for its own while it traces. Replaying primitives that
-    # were traced beforehand keeps those out of the model's code and out of JAX's caches.
+    # The converter patches JAX's functions while it traces. Trace the model first and give the
+    # converter only the primitives, so that the patches reach neither the model nor JAX's caches.
     program = jax.make_jaxpr(lambda *args: plain(traced, args))(*specs)
     x64 = jax.dtypes.canonicalize_dtype(float) == "float64"
     double = any(x.dtype == "float64" for x in (*specs, *program.out_avals))
 
     def replay(*args: Any) -> list[Any]:
-        # The converter would otherwise turn x64 mode on only if all floats are float64.
+        # Set x64 mode explicitly, because the converter enables it only if all floats are float64.
         with jax.enable_x64(x64):
             return run_for(range(len(program.out_avals)), program, args)
 
@@ -43,8 +43,8 @@ def convert(f: Callable[..., Any], inputs: Sequence[Any]) -> bytes:
 
         return jax2onnx.to_onnx(replay, specs, model_name="lampjax", enable_double_precision=double)
 
-    # The converter runs in a thread of its own. In the caller's thread, it would make the setting
-    # of an enclosing `with jax.enable_x64()` global.
+    # Run the converter in a separate thread. In the caller's thread, the converter would turn the
+    # setting of an enclosing `with jax.enable_x64()` into the global setting.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(to_onnx).result().SerializeToString()
 

@@ -75,7 +75,7 @@ def read(path: Path) -> Contents:
     """Maps a file, once the safetensors library has validated its header."""
     from safetensors import SafetensorError, safe_open
 
-    # The file is opened twice, and an atomic save may replace it in between.
+    # The file is opened twice, to map it and to parse it. Retry if a save replaces it in between.
     while True:
         before = path.stat()
         data = mapped(path)
@@ -113,7 +113,7 @@ def _header(path: Path, data: Bytes) -> bytes:
     start = data[:32].tobytes()
     length = int.from_bytes(start[:8], "little")
     if start[8:9] == b"{" and length <= data.size - 8:
-        return data[8 : 8 + min(length, 10**8)].tobytes()  # safetensors refuses a longer one.
+        return data[8 : 8 + min(length, 10**8)].tobytes()  # safetensors' limit on header size.
     if start[8:10] == b'{"':
         raise damaged(
             path, f"its header claims {length} bytes, but it is truncated to {data.size} in all"

@@ -72,7 +72,7 @@ def replacing(path: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     try:
         check_replaceable(target)
-        # A folder, so that whatever a writer puts beside the file is cleared away too.
+        # Write in a temporary folder, so that any extra files that the writer creates are removed.
         with tempfile.TemporaryDirectory(prefix=".lampjax-", dir=target.parent) as folder:
             scratch, fresh = Path(folder, "new"), Path(folder, "default-permissions")
             fresh.touch()
@@ -126,7 +126,7 @@ def copied(view: NumpyArray, dtype: npt.DTypeLike | None = None) -> NumpyArray:
     room = np.empty(size + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
     out = room[start : start + size].view(dtype).reshape(view.shape)
-    # Converting from bytes turns every nonzero byte into 1, which XLA assumes of a bool.
+    # XLA assumes that a bool is the byte 0 or 1. Converting from uint8 makes each nonzero byte 1.
     source = view.view(np.uint8) if view.dtype == bool else view
     for part in pieces(view):
         out[part] = source[part]

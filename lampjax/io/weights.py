@@ -59,7 +59,8 @@ def save(path: PathLike, params: PyTree) -> None:
         pairs, layout = [], registry.layout
         for entry, x in zip(registry.entries, registry.arrays().values(), strict=True):
             array = on_host(x, entry.name)
-            # NumPy leaves, which a tree map can leave, are saved as the Registry would read them.
+            # A tree map can put NumPy arrays in a Registry. Narrow their dtype as reading them
+            # would.
             pairs.append((entry, array if isinstance(x, jax.Array) else narrow(array)))
     else:
         pairs, layout = trees.flattened(params), None
@@ -202,7 +203,7 @@ class _WantedEntry(NamedTuple):
     entry: Entry
     #: The shape of the value, which in a stacked ensemble has more axes than the entry.
     shape: Shape
-    #: None accepts any float, because a model leaves the choice of dtype to `init`.
+    #: The dtype, or None to accept any float, because a model leaves that choice to `init`.
     dtype: np.dtype[Any] | None
 
     def adopt(self, saved: Entry, flagged: bool) -> Entry:

@@ -26,10 +26,10 @@ class _Examples(NamedTuple):
     #: The shape is (examples, classes).
     logits: Array
     labels: Array
-    #: 1 for an example that counts, and otherwise 0.
+    #: For each example, 1 if the metric includes it, and otherwise 0.
     kept: Array
-    #: A scalar: 1, or NaN if a label is out of range or a logit is NaN. It is added up with the
-    #: counts, which as integers cannot hold a NaN, and makes the finished metric NaN.
+    #: A scalar: 1, or NaN if a label is out of range or a logit is NaN. Integer counts cannot hold
+    #: a NaN, so this float is summed alongside them to make the final metric NaN.
     validity: Array
 
     @property
@@ -233,7 +233,7 @@ def _by_class(name: str, logits: TensorLike, labels: TensorLike, average: Averag
     return Metric(sums, _finisher(name, average), "max")
 
 
-@functools.cache  # A Metric's function is part of its pytree structure, so batches must share it.
+@functools.cache  # Batches must share one function, as it is in a Metric's pytree structure.
 def _finisher(name: str, average: Average) -> Callable[..., Any]:
     def finish(sums: tuple[NumpyArray, ...]) -> Any:
         right, predicted, labelled, validity = sums

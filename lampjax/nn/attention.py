@@ -545,7 +545,7 @@ def _real_tokens(padding: Variable | None, shape: Shape) -> Array:
 
 
 def _without_masked(x: Variable, mask: Variable | None, across: int) -> Variable:
-    # Without this, a NaN at a masked position would reach the gradients of the projections.
+    # Zero the masked positions, or a NaN there would reach the gradients of the projections.
     return x if mask is None else _zeroed(x, mask, across)
 
 

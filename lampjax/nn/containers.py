@@ -99,7 +99,7 @@ class Sequential(Module):
         """Returns one layer, or a Sequential for a slice. Both take the whole model's Registry."""
         if not isinstance(index, slice):
             return self.layers[index]
-        part = copy.copy(self)  # A newly built Sequential would rename the weights from 0.
+        part = copy.copy(self)  # A new Sequential would renumber the weights' names from 0.
         vars(part).update(layers=self.layers[index], _lj_token=object())
         return part
 

@@ -207,9 +207,9 @@ def _balancing_loss(chances: Floats, chosen: Tensor, mask: Mask | None) -> Array
     if real.shape != tuple(tokens):
         raise ShapeError(f"mask must have shape {tuple(tokens)}, one entry for each token.")
     is_chosen = (chosen[..., None] == jnp.arange(experts)).any(-2)
-    # A power and not a division: the Trainer looks for divisions by a count to find a batch's
-    # weight in a mean. This penalty is on the batch as a whole, so the main loss alone must decide
-    # that weight.
+    # Use `** -1.0` instead of dividing. The Trainer looks for a division by a count to learn how
+    # much to weight each batch in a mean. This penalty applies to the batch as a whole, so only the
+    # main loss should determine that weight.
     share = (layers * jnp.maximum(real.sum(dtype=chances.dtype), 1)) ** -1.0
     load, chance = (
         jnp.where(real[..., None], x, 0).sum(range(x.ndim - 1), dtype=chances.dtype) * share

@@ -109,7 +109,8 @@ class LowRank(Adapter):
         return with_fields(self, magnitude=Parameter(self.lora_b.shape[1:], init=init.ones))
 
     def merged(self, params: Registry) -> Array:
-        # Read the bare arrays: for a layer inside nn.Repeat, only they have the axis of the layers.
+        # Read the Registry's raw arrays: inside nn.Repeat, `params[x]` lacks the leading layer
+        # axis.
         def read(x: Any) -> Array:
             is_entry = isinstance(x, Parameter)
             return params.arrays()[params.entry(x).name] if is_entry else params[x].value
@@ -129,7 +130,7 @@ class LowRank(Adapter):
         return weight + self.scale * jnp.matmul(a, b, precision="highest")
 
     def _with_magnitude(self, params: Params, y: Variable) -> Variable:
-        """Scales the outputs `y` as DoRA does. As in its paper, the norm passes no gradient."""
+        """Applies DoRA's scaling to `y`. As in the paper, no gradient goes through the norm."""
         if self.magnitude is None:
             return y
         lengths = column_lengths(self._summed(lambda x: lax.stop_gradient(params[x].value)))

@@ -70,7 +70,7 @@ class _Scaling:
         return 1.0
 
     def _blend(self, frequencies: Frequencies, unscaled: Frequencies | float) -> Frequencies:
-        """Mixes each frequency with itself divided by `factor`. `unscaled` is the first's share."""
+        """Interpolates from `frequencies / factor` (`unscaled` is 0) to `frequencies` (1)."""
         unscaled = np.clip(unscaled, 0, 1)
         return frequencies * (unscaled + (1 - unscaled) / self.factor)
 
@@ -369,8 +369,8 @@ def _rotated(
     )
     unscaled, amplitude = base ** (-np.arange(0, dim, 2) / dim), 1.0
     frequencies: Frequencies | Array = unscaled
-    # A scaling may depend on the largest position of a text. That is the largest of the row or, in
-    # packed rows, of each token's own text.
+    # A scaling may depend on the largest position in a text. Take that maximum over the whole row
+    # or, if rows are packed, over each token's own text.
     texts = positions
     if segments is not None:
         texts = largest_in_texts(jnp.broadcast_to(positions, segments.shape), segments)[..., None]

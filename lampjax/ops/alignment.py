@@ -12,7 +12,7 @@ from lampjax.kernels.reference.rowwise import log_probabilities
 from lampjax.ops.checks import as_logits, require
 from lampjax.ops.regression import reduced
 
-#: Stands for the logarithm of a probability of 0. A true -inf would make the gradients NaN.
+#: A finite substitute for log(0). A true -inf would make the gradients NaN.
 _LOG_ZERO = -1e30
 
 

@@ -23,8 +23,8 @@ from lampjax.ops.packing import check_segments
 
 Causal: TypeAlias = bool | Literal["start", "end"]
 
-#: The most texts in a row that an optimistic step allows. It is small because cuDNN reserves
-#: memory for each possible text, as if that text filled the row.
+#: The maximum number of packed texts per row that an optimistic step assumes. The limit is small
+#: because cuDNN reserves memory for each possible text, as if that text filled the row.
 _MAX_TEXTS_PER_ROW = 30
 
 
@@ -142,7 +142,8 @@ def cached_attention(
     window = None if window is None or window >= k.shape[1] else window
     rules = {"window": window, "hides_zeros": mask is None and window is None and q.shape[1] == 1}
     y = _attend(x, scale, dropout, key, cap=soft_cap, causal=True, **rules)
-    # JAX shifts a write past the end back over earlier slots, so every query of that row is wrong.
+    # If a write runs past the end of the cache, JAX shifts it back over earlier slots. Every query
+    # of that row is then wrong, so the whole row is poisoned.
     return poison(y, fits.all(-1).reshape(-1, 1, 1, 1))
 
 

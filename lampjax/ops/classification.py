@@ -135,7 +135,7 @@ def _with_class_labels(
     name, traced = "softmax_cross_entropy", isinstance(label_smoothing, Array)
     if not traced:
         check_range("label_smoothing", label_smoothing, 0, 1)
-    # The kernel widens the logits as it reads them. The result is rounded once, at the end.
+    # The kernel upcasts the logits as it reads them, so only the final loss is rounded to `dtype`.
     logits, dtype = as_logits(logits, name), jnp.result_type(*jax.tree.leaves((logits, weights)))
     weights = None if weights is None else widened(weights)
 
@@ -276,7 +276,7 @@ def _classification_loss(
     limits = jnp.iinfo(labels.dtype)
     if isinstance(ignore, Array) or limits.min <= ignore <= limits.max:
         kept = labels != ignore
-    else:  # The comparison would wrap `ignore` round to a real class.
+    else:  # `ignore` does not fit the labels' dtype, and would wrap round to a real class.
         kept = jnp.ones(labels.shape, bool)
     labels, valid = check_index(jnp.where(kept, labels, 0), x.shape[-1], name, "label")
     each = poison(losses(labels, kept, weights), valid)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class _DefaultDtype(str):
-    """Marks the default dtype, with which a large whole number raises instead of rounding."""
+    """Marks a dtype as the default, so that a whole number that it would round raises an error."""
 
 
 _FLOAT32 = _DefaultDtype("float32")
@@ -48,7 +48,7 @@ def _naming_errors(name: str) -> Iterator[None]:
 
 def _converted(data: TensorLike, dtype: DTypeLike) -> Array:
     if dtype is _FLOAT32 and not any(isinstance(x, jax.Array) for x in jax.tree.leaves(data)):
-        if type(data) is float:  # A Python float may round, so this checks only for overflow.
+        if type(data) is float:  # Rounding a Python float is allowed, so check only for overflow.
             to_operand(data)
         elif (array := to_numpy(data)).size:
             check_survives_float32(array.astype(np.float64, copy=False))

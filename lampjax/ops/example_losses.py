@@ -24,7 +24,7 @@ from lampjax.ops.checks import (
 from lampjax.ops.probabilities import class_set, onto_simplex
 from lampjax.ops.regression import NOT_BINARY, paired, pairs_up, weighted
 
-#: The smallest normal float32. `binary_log_loss` takes the logarithm of nothing smaller.
+#: The smallest normal float32. `binary_log_loss` clips probabilities to it before the logarithm.
 _MIN_PROBABILITY = 2.0**-126
 
 
@@ -38,7 +38,7 @@ def _aligned_target(x: Array, target: Array) -> Array:
 
 
 def _class_mask(x: Array, index: Array, name: str) -> tuple[Array, Array]:
-    """A one-hot mask of each example's class, and a mask of the classes that are in range."""
+    """Returns each example's class as a one-hot mask, and whether its class index is in range."""
     size = x.shape[as_axis(-1, x.ndim)]
     safe, valid = check_index(broadcast_to(index, x.shape[:-1], "index"), size, name)
     return safe[..., None] == jnp.arange(size), valid
@@ -74,7 +74,8 @@ def cross_entropy(x: Floats, target: Reals) -> Array:
         )
         if target.shape[-1:] != x.shape[-1:]:
             raise ShapeError(complaint)
-        # The target may also be a one-hot row that all examples share. Its values tell which.
+        # A target of this shape could be class indices (a mistake) or a one-hot row that all
+        # examples share. Only the target's values can tell the two apart.
         is_one_hot = (abs(target).sum(-1) == 1).all()
         x = poison(x, require(is_one_hot, "cross_entropy", complaint))
     check_features(x, target)

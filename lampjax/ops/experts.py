@@ -119,8 +119,8 @@ def mix_experts(
     on_arrays = jax.nn.silu if activation in (silu, swish1) else _ArrayActivation(activation)
     rows = (a.reshape(math.prod(x.shape[:-1]), a.shape[-1]) for a in (x, chosen, widened(shares)))
     if any(isinstance(w, IntegerMatrix) for w, _ in given):
-        # This implementation uses the matrices only through the grouped product that it is given,
-        # so they may be quantized.
+        # SORTED_EXPERTS reads the matrices only through the grouped product passed to it, so it
+        # also works with quantized matrices.
         return SORTED_EXPERTS(Mixture(on_arrays, _grouped_product), *rows, weights).reshape(x.shape)
     mixture = Mixture(on_arrays, kernels.grouped_product)
     return kernels.mix_experts(mixture, *rows, weights).reshape(x.shape)

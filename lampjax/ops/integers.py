@@ -14,7 +14,8 @@ from lampjax.kernels.reference.integers import DIVISORS, IntegerMatrix
 from lampjax.kernels.reference.integers import GROUP as GROUP
 from lampjax.kernels.reference.products import add_bias
 
-#: Candidates for the value, before rounding to -8 to 7, that a group's largest weight is scaled to.
+#: A group's largest weight is scaled to one of these targets, and the group is then rounded to
+#: integers from -8 to 7. `_four_bits` picks the target with the least error.
 _PEAK_TARGETS = (-8.0, -8.4, -7.7, -7.4, -7.0, -6.6, 7.0, 7.4)
 
 
@@ -100,7 +101,8 @@ def _row_scale(weight: Array) -> Array:
     """
     means = jnp.abs(weight).mean(1, keepdims=True)
     relative = jnp.where(means.mean() == 0, 1, jnp.clip(means / means.mean(), 2**-4, 2**10))
-    # With only 4 mantissa bits here, the product of all four fields is exact in float32.
+    # Keep only 4 mantissa bits, so that dequantizing is exact in float32. Dequantizing multiplies
+    # this row scale by the three other fields of the IntegerMatrix.
     return lax.reduce_precision(relative, exponent_bits=8, mantissa_bits=4)
 
 

@@ -122,7 +122,7 @@ def pinv(x: Inexact, rcond: float = 1e-5) -> Array:
         [[0.5], [0.0]]
     """
     check_shape(x.shape, (..., None, None), "x")
-    # LAPACK may never return from a matrix that holds an infinity.
+    # LAPACK can hang on a matrix that contains an infinity.
     finite = jnp.isfinite(x).all((-2, -1), keepdims=True)
     result = jnp.linalg.pinv(jnp.where(finite, x, 0), rtol=check_range("rcond", rcond, 0))
     return poison(result, finite)

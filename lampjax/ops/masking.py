@@ -57,7 +57,7 @@ def clip(x: Reals, min: Numbers | None = None, max: Numbers | None = None) -> Ar
             continue
         if is_float(x.dtype):
             bound = jnp.asarray(bound, x.dtype)
-        elif isinstance(bound, int) and x.dtype != bool:  # As a uint8, 300 would become 44.
+        elif isinstance(bound, int) and x.dtype != bool:  # Else 300 would wrap to 44 in uint8.
             bound = int(np.clip(bound, jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max))
         x = jnp.where(beyond(x, bound) | jnp.isnan(bound), bound, x)
     return x
@@ -175,7 +175,7 @@ def map2(x: TensorLike, y: TensorLike, fn: Callable[[Array, Array], TensorLike])
     result = _map2(x, y, fn)
     if result.needs_grad:
         return result
-    # On Constants, a gradient may still flow into something that fn closes over.
+    # Even if x and y are Constants, `fn` may close over a value that needs a gradient.
     scalars = [np.zeros((), to_array(operand).dtype) for operand in (x, y)]
     if any(isinstance(c, jax.core.Tracer) for c in jax.make_jaxpr(fn)(*scalars).consts):
         return _map2(to_array(x), y, fn)

@@ -175,7 +175,7 @@ def weight_norm(w: Floats, gain: Floats, axis: Axes = None) -> Array:
     """
     check_features(w, gain)
     axes = as_axes(axis, w.ndim)
-    # The result does not depend on w's scale, so take that out before squaring can overflow.
+    # The result does not depend on w's scale, so divide by the maximum to keep squares finite.
     w = w / jnp.abs(lax.stop_gradient(w)).max(axes, keepdims=True, initial=0)
     return w * (gain * lax.rsqrt(jnp.square(w).sum(axes, keepdims=True)))
 

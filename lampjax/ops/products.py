@@ -17,7 +17,7 @@ def _product(x: Array, y: Array) -> Array:
     if x.shape[-1] != inner:
         raise ShapeError(f"the inner lengths {x.shape[-1]} and {inner} differ.")
     jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    # Not widened: XLA accumulates half-precision products in float32 by itself.
+    # The operands need no upcast: XLA already accumulates half-precision products in float32.
     return kernels.matmul(None, *arithmetic_operands(x, y))
 
 

@@ -71,7 +71,7 @@ def uniform(
     width = _parameter("high - low", high - low, draw.shape, 0)
     low, high = _parameter("low", low, draw.shape), _parameter("high", high, draw.shape)
     sample = low + width * draw
-    return jnp.where(sample >= high, low, sample)  # The sum can round up to high.
+    return jnp.where(sample >= high, low, sample)  # Rounding can reach the excluded `high`.
 
 
 @op(name="random.bernoulli")

@@ -36,7 +36,8 @@ def recurrence(
     *batch, time, features = x.shape
     rows, hidden, states = math.prod(batch), len(weight_hh), CELLS[cell].states
     if start is None:
-        # Derived from x, so that under `shard_map` it varies over the devices as x does.
+        # Use `zeros_like(x)`, so that under `shard_map` the state varies over the same mesh axes as
+        # x.
         start = jnp.zeros_like(x, shape=(*batch, states, hidden))
     x, start, weight_ih, weight_hh = promoted(x, start, weight_ih, weight_hh)
     direction = Direction(CELLS[cell], reverse, was_bfloat16=x.dtype == jnp.bfloat16)

@@ -81,7 +81,8 @@ def scatter_add(x: Tensor, index: Index, axis: int, size: int) -> Array:
     x = poison(x.astype(totals.dtype), valid)
     if not isinstance(totals.size, int) or totals.size > jnp.iinfo(safe.dtype).max:
         return totals.at[tuple(places)].add(x)
-    # One flat index is quicker than one for each axis. It may be a constant as large as x.
+    # Scattering with one flat index is faster than with an index for each axis. `at_run_time` keeps
+    # XLA from constant-folding the flat index, which is as large as x and slow to fold.
     flat = at_run_time(sum(p * math.prod(totals.shape[i + 1 :]) for i, p in enumerate(places)))
     return totals.ravel().at[flat].add(x, wrap_negative_indices=False).reshape(totals.shape)
 

@@ -47,7 +47,7 @@ def _check_traced_position(name: str, value: Array) -> Array:
     return value
 
 
-# The ops that take positions are not compiled, since each new position would compile them again.
+# Ops that take positions are not jitted, because each new position would cause a recompilation.
 @op(jit=False)
 def select(x: Source, axis: int, index: int) -> Array:
     """Reads the slice at one position along an axis.

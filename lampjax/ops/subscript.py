@@ -54,8 +54,8 @@ def _getitem(x: Tensor, subscript: Subscript) -> Array:
         valid &= check_index(index, sizes[i], "getitem", from_end=True, kind=SubscriptBounds)[1]
     nearest = {i: jnp.clip(indices[i].astype(int), -n, n - 1) for i, n in sizes.items()}
     result = gathered(read, x, nearest)
-    # The audit follows `valid` to find which entries were read out of range. `poison` only
-    # multiplies, so an entry of 0 would hide the dependence; hence the subtraction as well.
+    # The audit finds out-of-range reads by testing which entries of the result depend on `valid`.
+    # `poison` only multiplies, which can leave an entry of 0 unchanged, so also subtract `invalid`.
     invalid = jnp.logical_not(valid).astype(result.dtype)
     return poison(result - invalid if is_inexact(x.dtype) else result ^ invalid, valid)
 

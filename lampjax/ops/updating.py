@@ -88,13 +88,14 @@ def _at(
     if values is not None and is_inexact(values.dtype) and not is_inexact(x.dtype):
         raise TypeError(f"x holds {x.dtype}, which would cut off these values. Convert x first.")
     if options.get("mode") is None and options.get("fill_value") is not None:
-        options = options | {"mode": "fill"}  # JAX would ignore the value, and read the last entry.
+        options = options | {"mode": "fill"}  # Else JAX ignores `fill_value` and clips the index.
     is_checked = options.get("mode") is None
     parts, valid = checked_parts(x, subscript, "at") if is_checked else (subscript.parts(), {})
     # In half precision, a sum of many small updates to one entry would stop growing.
     wide = jnp.promote_types(x.dtype, "float32") if is_inexact(x.dtype) else x.dtype
     target = x.astype(wide) if method in ("add", "subtract") else x
-    # Clipping is safe here, since a bad index poisons the whole result. Booleans have no poison.
+    # Clipping is safe here, since an out-of-range index poisons the whole result. A boolean result
+    # cannot be poisoned, so it does not take this branch.
     if is_checked and x.dtype != bool:
         y = _indexed(target, parts, values, method, options | {"mode": "clip"})
     elif options.get("mode") in _DROPPING and x.size:
@@ -140,7 +141,8 @@ def _drop_out_of_range(
         values = jnp.where(is_kept, values, jnp.ones_like(values))
     options = options | {"indices_are_sorted": False}
 
-    # Update a copy of the corner. It has a spare row, which absorbs the updates of other entries.
+    # Update a copy of the corner. The copy has a spare row, which receives every update that is not
+    # meant for the corner.
     where = tuple(slice(1 if axis in axes.values() else None) for axis in range(x.ndim))
     is_corner = valid & _all([position == 0 for position in positions.values()])
     first = min(axes)
@@ -148,8 +150,8 @@ def _drop_out_of_range(
     corner = jnp.concatenate([x[where]] * 2, axes[first])
     corner = _indexed(corner, index(within), values, method, options)[where]
 
-    # Both branches give the same indices. Depending on `corner` makes XLA write to x only after
-    # it has read the corner; otherwise it would copy x.
+    # Both branches of this `where` give the same indices. Its purpose is to make the indices depend
+    # on `corner`, so that XLA reads the corner before it writes to x, and need not copy x.
     last = x.shape[axes[first]] - 1
     safe[first] = jnp.where(corner.ravel()[0] == 0, safe[first], jnp.minimum(safe[first], last))
     return _indexed(x, index(safe), values, method, options).at[where].set(corner)
