@@ -41,8 +41,8 @@ def scan_bottom_up(
 
     def step(*arguments: Any) -> tuple[Any, None]:
         *given, carry, (nodes, step_inputs) = arguments
-        # Each step stores the rows of the step before. If a step wrote to the table after reading
-        # it, XLA would copy the whole table.
+        # Each step first stores the states that the previous step computed. If a step wrote to the
+        # table after reading from it, XLA would copy the whole table.
         table = _with_rows(*carry)
         return (table, nodes, parents(*given, table, nodes[1], step_inputs)), None
 
@@ -75,8 +75,8 @@ def _with_rows(table: PyTree, nodes: Nodes, new: PyTree) -> PyTree:
     def one(old: Array, rows: Array) -> Array:
         at = old.at[jnp.where(real, indices, len(old) - 1)]
         rows = jnp.where(along(real, 0, rows.ndim), rows, jnp.zeros_like(rows))
-        # Each row is written once, over zeros, so adding is the same as setting. The gradient of an
-        # addition need not copy the table's gradient to clear those rows.
+        # Each row is written once, over zeros, so `add` gives the same result as `set`. Its
+        # backward pass is cheaper: `set` would copy the table's gradient to zero the written rows.
         return at.add(rows) if is_inexact(old.dtype) else at.set(rows)
 
     return jax.tree.map(one, table, new)

@@ -97,14 +97,16 @@ def poison(x: jax.Array, valid: jax.Array) -> jax.Array:
     return x
 
 
-# Not frozen, because a frozen dataclass is slower to construct, and every call makes one.
+# Not frozen, because a frozen dataclass is slower to construct, and every checked call creates a
+# Faults.
 @dataclasses.dataclass(slots=True)
 class Faults:
     """The outcome of a computation's index checks: for each, an index out of range, or else 0."""
 
     checks: tuple[Bounds, ...]
     offenders: jax.Array | None
-    #: Makes the same checks in NumPy, from the call's arguments. It is None if NumPy cannot.
+    #: Repeats the checks in NumPy, from the call's arguments. None if NumPy cannot compute the
+    #: indices.
     on_host: HostCheck | None = None
 
     def any(self) -> jax.Array:
@@ -126,7 +128,7 @@ class Faults:
             self.raise_first()
 
 
-# Registered by hand, because this unflattens in half the time that `register_dataclass` takes.
+# Faults is registered by hand, which makes unflattening twice as fast as with `register_dataclass`.
 jax.tree_util.register_pytree_node(
     Faults,
     lambda faults: ((faults.offenders,), (faults.checks, faults.on_host)),

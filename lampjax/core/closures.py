@@ -53,8 +53,8 @@ class ClosureJit:
         if self._placed is None:
             found = {id(x): x for x in _large_constants(self._trace(*args).jaxpr)}
             self._constants[:] = found.values()
-            # Copy a NumPy array, which the user may write to, and an array that is also an
-            # argument, which this call may donate.
+            # Two kinds of constant need a copy: a NumPy array, because the user may modify it, and
+            # an array that is also an argument, because this call may donate it.
             given = {id(x) for x in jax.tree.leaves(args)}
             with jax.core.eval_context():
                 self._placed = [

@@ -38,7 +38,8 @@ def check_difference(*operands: Any) -> None:
     """Raises if one of the two operands is a column with a role, and the other a vector of data."""
     for column, vector in (operands, operands[::-1]):
         role = _role(column)
-        # Under the audit, leave predictions to it, since it also accepts pairs that are intended.
+        # If the audit will read this program, let the audit check predictions, because it can
+        # recognise an intended all-pairs broadcast.
         is_suspect = role == "data" or (role == "prediction" and not context.current().audited)
         if is_suspect and _role(vector) == "data":
             shapes = np.shape(column), np.shape(vector)

@@ -26,7 +26,7 @@ class Gpu(NamedTuple):
 
     #: Its major compute capability: 8 for an A100, and 9 for an H100.
     generation: int
-    #: False for a card that a program is only compiled for.
+    #: False if this machine lacks the GPU, and the program is only being compiled for it.
     is_present: bool = True
 
 
@@ -34,7 +34,7 @@ class Context(NamedTuple):
     observer: Observer | None = None
     in_training_pass: bool = False
     #: Whether `Registry.training` raises when the weights are differentiated. `lj.explain` turns
-    #: this off, since its gradient trains nothing.
+    #: this off, because it takes a gradient only to check it, not to train.
     asks_for_mode: bool = True
     #: Whether ops must use only ordinary primitives, with no kernels for particular platforms, so
     #: that converters can translate the program.
@@ -43,9 +43,9 @@ class Context(NamedTuple):
     gpu: Gpu | None = None
     #: Whether the program is certain to run on a CPU.
     on_cpu: bool = False
-    #: Whether code may assume the usual case and check that assumption, in place of a branch that
-    #: would make a GPU wait for the host. If a check fails, the Trainer runs the step again with
-    #: this off.
+    #: Whether code may assume the common case and record a check of that assumption, instead of
+    #: branching, which would make a GPU wait for the host. If a check fails, the Trainer reruns the
+    #: step with `optimistic` off.
     optimistic: bool = False
     #: The axes of the mesh that split weights and not batches, as in tensor parallelism.
     model_axes: tuple[str, ...] = ()

@@ -180,7 +180,8 @@ def check_survives_float32(array: NumpyArray) -> None:
     large = array[np.isfinite(array) & (np.abs(array) > exact_below)]
     with np.errstate(over="ignore"):
         spoiled = large[np.isinf(large.astype(np.float32))]
-    # Past 2**63 a number is a magnitude, such as the -1e30 of a mask.
+    # A number past 2**63 is not an id or a timestamp, so rounding it is harmless. An example is the
+    # -1e30 of an attention mask.
     if not spoiled.size and (large := large[np.abs(large) < 2.0**63]).size:
         changed = large.astype(np.float32) != large
         spoiled = large[changed & (_are_counts(large, changed) | _are_offsets(large, array))]
@@ -195,9 +196,12 @@ def check_survives_float32(array: NumpyArray) -> None:
 
 
 def _are_round(large: NumpyArray) -> npt.NDArray[np.bool_]:
-    """Which numbers have at most six significant digits, as 2.5e11 has. Float32 keeps all six."""
+    """A mask of the numbers with at most six significant digits, such as 2.5e11.
+
+    Float32 preserves six digits, so rounding these numbers is harmless.
+    """
     digits = large / 10.0 ** (np.floor(np.log10(np.abs(large))) - 5)
-    # The tolerance is for the last bits of a computed power, as in np.geomspace.
+    # The tolerance allows for rounding error in computed powers, such as those of np.geomspace.
     return np.abs(digits - np.round(digits)) <= 1e-14 * np.abs(digits)
 
 
@@ -212,7 +216,10 @@ def _are_counts(large: NumpyArray, changed: npt.NDArray[np.bool_]) -> npt.NDArra
 
 
 def _are_offsets(large: NumpyArray, array: NumpyArray) -> bool:
-    """Whether the `large` values of `array` matter by their differences, as timestamps do."""
+    """Whether `large`, the large values of `array`, look like timestamps.
+
+    For such values the small differences are what matters, and float32 would lose them.
+    """
     sizes = np.abs(large)
     top = sizes.max()
     if not ((abs(array) > top / 64) & (abs(array) < top / 2)).any():

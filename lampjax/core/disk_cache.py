@@ -24,11 +24,11 @@ from jax.experimental.compilation_cache import compilation_cache
 _MOST_BYTES, _MOST_PROGRAMS = 2**30, 4000
 _SECONDS_BETWEEN_TRIMS = 30
 _FOLDER = "jax_compilation_cache_dir"
-#: The options that are set along with the folder: JAX's default, and lampjax's value.
+#: The JAX options that are set along with the folder, each as (JAX's default, lampjax's value).
 _OPTIONS = {
     # Most of a script's compile time goes on programs that each take less than a second.
     "jax_persistent_cache_min_compile_time_secs": (1.0, 0.05),
-    # XLA's own files there would make a compilation fail when the disk is full.
+    # Turn off XLA's own caches in the folder, which make compilation fail when the disk is full.
     "jax_persistent_cache_enable_xla_caches": ("xla_gpu_per_fusion_autotune_cache_dir", "none"),
 }
 _CACHE_WARNING = re.compile(
@@ -66,7 +66,10 @@ def _is_made_private(folder: Path) -> bool:
 
 
 def _processor() -> str:
-    """A name for this kind of processor and its number of cores, by which XLA splits loops."""
+    """A name for this kind of processor and its number of cores.
+
+    The number of cores matters because XLA uses it to split loops across threads.
+    """
     try:
         with open("/proc/cpuinfo", encoding="utf-8") as lines:
             first = iter(lines.readline, "\n")
@@ -104,8 +107,9 @@ class _CacheManager:
     def _before_compiling(self, event: str, *args: object, **details: object) -> None:
         if not (self._is_in_use and event.endswith("backend_compile_duration")):
             return
-        # Stop if the user has chosen another folder, or has started several processes. Those
-        # autotune a program together, and would hang if one of them found it in its cache.
+        # Stop if the user has chosen another folder, or has started a multi-process run. The
+        # processes autotune a program together, and would hang if one process skipped autotuning
+        # because of a cache hit.
         if jax.config.values[_FOLDER] != str(self._folder) or jax.distributed.is_initialized():
             self._stop()
         elif warnings.filters[:1] != [self._filter]:
@@ -123,8 +127,9 @@ class _CacheManager:
         with contextlib.suppress(OSError):
             action, program = complaint.groups()
             files = [x for x in self._folder.iterdir() if x.name.startswith(f"{program}-")]
-            # The warning gives the function's name, which several files may have. After a failed
-            # write, the damaged file is the newest.
+            # The warning names only the function, and several cache files may share that name.
+            # After a failed read, delete them all. After a failed write, delete only the newest,
+            # which is the damaged file.
             for file in files if action == "reading" else sorted(files, key=os.path.getmtime)[-1:]:
                 file.unlink(missing_ok=True)
         return True
@@ -134,7 +139,7 @@ class _CacheManager:
         if is_due and event == "/jax/compilation_cache/cache_misses":
             self._next_trim = time.monotonic() + _SECONDS_BETWEEN_TRIMS
             with contextlib.suppress(OSError):  # Another process may be trimming too.
-                # In case the user has deleted the folders.
+                # Recreate the folders, in case the user has deleted them.
                 self._folder.parent.mkdir(0o700, exist_ok=True)
                 self._folder.mkdir(0o700, exist_ok=True)
                 trim(self._folder.parent, _MOST_BYTES, _MOST_PROGRAMS)

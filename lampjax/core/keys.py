@@ -18,8 +18,8 @@ def check_key(key: Any) -> KeyArray:
     """Checks that `key` is one random key, and converts a raw `uint32` key to a typed one."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype == "uint32" and shape in ((2,), (4,)):
-        # Raw bits do not say which generator they are for. Use the default one if the length fits
-        # it.
+        # A raw key does not record its generator, so infer the generator from the length: two words
+        # mean threefry, and four mean JAX's default if that is an rbg variant, or else rbg.
         default = jax.config.values["jax_default_prng_impl"]
         of_four = default if "rbg" in default else "rbg"
         return jax.random.wrap_key_data(key, impl="threefry2x32" if shape == (2,) else of_four)

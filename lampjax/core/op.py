@@ -42,12 +42,12 @@ Reals: TypeAlias = Annotated[Any, "reals"]
 Floats: TypeAlias = Annotated[Any, "floats"]
 #: Floats, or complex numbers.
 Inexact: TypeAlias = Annotated[Any, "inexact"]
-#: An int or a tensor of integers. An op that takes one raises when its `check_index` fails.
+#: An int or a tensor of integers. An op with an Index argument raises if its `check_index` fails.
 Index: TypeAlias = Annotated[Any, "index"]
 #: A tensor of booleans.
 Mask: TypeAlias = Annotated[Any, "mask"]
-#: A tensor of which the op reads a part. A large NumPy array, such as a mapped file, reaches the
-#: body as it is, so that only that part is copied.
+#: A tensor that the op reads only part of. A large NumPy array, such as a memory-mapped file,
+#: reaches the body unconverted, so that only the part that is read gets copied.
 Source: TypeAlias = Annotated[Any, "source"]
 #: An option that is either a number or a tensor of numbers. It does not affect the result's dtype.
 Numbers: TypeAlias = Annotated[Any, "numbers"]
@@ -124,7 +124,8 @@ def _describe_for_callers(wrapper: Any, of_body: inspect.Signature) -> None:
         for name, p in of_body.parameters.items()
     ]
     wrapper.__signature__ = of_body.replace(parameters=parameters, return_annotation="Variable")
-    # Variable is not defined yet, so `typing.get_type_hints` is told where to find the names.
+    # Variable is not defined yet, so use forward references, which `typing.get_type_hints` later
+    # resolves in the `lampjax` module.
     later = {name: typing.ForwardRef(text, module="lampjax") for name, text in names.items()}
     wrapper.__annotations__ = wrapper.__annotations__ | later
 
@@ -147,7 +148,10 @@ def _hashable(option: Any) -> Any:
 
 
 class _Op:
-    """The implementation of one op. `call` runs on every call, and `run` only when it is traced."""
+    """The implementation of one op.
+
+    `call` runs on every call. For a jitted op, `run` normally runs only while JAX traces the op.
+    """
 
     def __init__(
         self,
@@ -266,7 +270,8 @@ class _Op:
         }
         floats = [x for x in jax.tree.leaves(tensors) if is_float(x.dtype)]
         dtype = jnp.result_type(*floats or [jnp.float32])
-        # Half precision would round integers above 256, so use float32 with them.
+        # Half precision can round integers above 256, so compute in float32 if an operand other
+        # than an index holds such integers.
         if is_half(dtype):
             numbers = {name: x for name, x in tensors.items() if self.kinds[name] != "index"}
             if any(map(_is_long_integer, jax.tree.leaves(numbers))):
@@ -279,8 +284,8 @@ class _Op:
         leading = []
         if self.rest is not None and self.rest in arguments:
             leading = [*map(arguments.pop, self.positional), *arguments.pop(self.rest)]
-        # A user who forbids rank promotion means it for `x + y`, not for the inside of an op such
-        # as a layer norm.
+        # The user's `jax_numpy_rank_promotion` setting should apply to operators such as `x + y`,
+        # but not to broadcasts inside an op such as a layer norm.
         with (
             contextlib.nullcontext()
             if self.name in _OPERATORS
@@ -340,7 +345,10 @@ def _gradient_sources(value: Any) -> tuple[bool, bool]:
 
 
 def _int_without_overflow(number: int, kind: str, operands: list[Any]) -> Any:
-    """A Python int in a type that can hold it. Beside a uint8 tensor, JAX would wrap 300 to 44."""
+    """Converts a Python int if it would overflow the dtype that JAX would give it.
+
+    For example, JAX would wrap 300 round to 44 when the other operand is a uint8 tensor.
+    """
     dtypes = [x.dtype for x in operands if hasattr(x, "dtype")]
     if kind in ("floats", "inexact") or (
         kind != "index" and any(dtype.kind not in "biu" for dtype in dtypes)

@@ -35,7 +35,7 @@ class PaddedRows(Tag):
 
     is_outlined: ClassVar[bool] = False
     ndim: int
-    #: True for features. False for the ends of edges, which are indices of nodes.
+    #: True if the array holds features. False if it holds the node indices at the ends of edges.
     are_values: bool
 
 

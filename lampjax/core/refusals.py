@@ -15,8 +15,8 @@ NEEDS_AN_ARRAY = (
 )
 _DIFFERS = "JAX tells a Variable, which a layer or an op gives, from a plain array."
 _VARIABLE = r"lampjax\.variable\.(Variable|Constant)|CustomNode\((Variable|Constant)\["
-#: Each piece of advice, with the patterns that must all occur in JAX's message. The first that fits
-#: is used.
+#: Maps each piece of advice to the patterns that must all occur in JAX's message. Only the first
+#: matching advice is added.
 _REPAIRS = {
     f"{_DIFFERS} lj.scan, lj.fori_loop and lj.while_loop take either. For JAX's loop, start the "
     f"carry as lj.Variable(x), or keep it plain. {_BARE}": (_VARIABLE, "carry|cond_fun|body_fun"),

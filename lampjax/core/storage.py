@@ -20,7 +20,8 @@ class Storage:
 
     __slots__ = ("_role", "_value")
     _value: Any
-    #: "data" or "prediction" where that is known, and otherwise not set. See `core/columns.py`.
+    #: Whether the array is known to be "data" or a "prediction"; unset if unknown.
+    #: `core/columns.py` uses the role to catch accidental broadcasts.
     _role: str
     needs_grad: ClassVar[bool] = True
     _classes: ClassVar[dict[bool, Any]] = {}

@@ -16,14 +16,15 @@ from lampjax.core.tracing import jaxprs
 _OPTIONS = {
     # cuBLAS multiplies faster than the kernels that XLA would generate, and needs no compiling.
     "xla_gpu_enable_triton_gemm": False,
-    # To merge products that share an input, XLA would copy their weights and split the result.
+    # Do not merge matrix products that share an input: XLA would have to copy their weights
+    # together and then split the result.
     "xla_gpu_dot_merger_threshold_mb": 0,
     # This pass copies every activation to pad its rows to a multiple of 8, which cuBLAS does not
     # need. lampjax's kernels pad the lengths that do matter.
     "xla_disable_hlo_passes": "cublas-pad-for-gemms",
 }
 #: Autotuning the matrix products takes longer than the rest of compiling, and gains nothing.
-#: Convolutions do need it: cuDNN's first guess can be slower by orders of magnitude.
+#: Convolutions do need autotuning: cuDNN's first guess can be slower by orders of magnitude.
 _WITHOUT_AUTOTUNING = _OPTIONS | {"xla_gpu_autotune_level": 0}
 
 with jax.core.eval_context():
@@ -35,7 +36,7 @@ def is_outside_transforms() -> bool:
 
 
 class _HasConvolution(Exception):
-    """Abandons a trace for compiling without autotuning, which a convolution needs."""
+    """Raised when a trace finds a convolution, so that TunedJit retries with autotuning on."""
 
 
 class TunedJit:
@@ -77,7 +78,10 @@ class TunedJit:
                 vars(self)[name].clear_cache()
 
     def _staged(self, use: Callable[[Any], Any], arguments: Any) -> Any:
-        """Calls `use` on the jit for the arguments' devices, which this machine need not have."""
+        """Calls `use` on the jit that suits the arguments' devices.
+
+        The devices may be absent from this machine, when a program is compiled ahead of time.
+        """
         named = devices.devices_of(arguments)
         gpu = devices.gpu_among(named) if named else devices.local_gpu()
         if gpu is None:
@@ -96,7 +100,7 @@ class TunedJit:
 
     @functools.cached_property
     def _traced_once(self) -> Any:
-        """The inner jit that both tuned jits call, so that switching does not trace `f` again."""
+        """The inner jit that both tuned jits share, so that `f` is traced only once."""
         static = {name: x for name, x in self._options.items() if name.startswith("static_")}
         return jax.jit(self._f, inline=True, **static)
 

@@ -15,7 +15,7 @@ import jax
 
 #: How long compiling may take before the notice appears.
 _DELAY_SECONDS = 1.0
-#: Stages that follow each other within this time count as one wait.
+#: Compilation stages (tracing, lowering, compiling) with at most this gap count as one wait.
 _GAP_SECONDS = 0.25
 _TICK_SECONDS = 0.1
 _STAGE_EVENTS = "/jax/core/compile/"
@@ -42,7 +42,7 @@ class _CompileWatcher:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        #: How many stages are under way, one inside another.
+        #: The number of nested compilation stages that are running.
         self._depth = 0
         self._began = self._last_ended = 0.0
         self._notice: _TerminalNotice | _NotebookNotice | None = None
@@ -85,7 +85,7 @@ class _CompileWatcher:
 
 
 class _TerminalNotice:
-    """A line below the cursor. The cursor does not move, so a progress bar is not disturbed."""
+    """A notice on the line below the cursor. The cursor stays put, to keep progress bars intact."""
 
     def __init__(self) -> None:
         self._shown: int | None = None
@@ -107,7 +107,7 @@ class _TerminalNotice:
 
 
 class _NotebookNotice:
-    """An output of the cell that is changed in place."""
+    """A notice shown as a notebook cell's output, and updated in place."""
 
     def __init__(self, display: Any) -> None:
         self._display, self._shown = display, ""

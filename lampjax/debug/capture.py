@@ -39,8 +39,8 @@ class _OutputMarker(TraceObserver):
     def __init__(self, globs: Sequence[str]) -> None:
         self.globs = globs
         self.seen: set[str] = set()
-        #: For each marked call: the layer's name, its output's leaves with None for each array, and
-        #: the output's tree structure.
+        #: For each marked call: the layer's name, the output's leaves with every array replaced by
+        #: None, and the output's tree structure.
         self.calls: list[tuple[str, list[Any], Any]] = []
 
     def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:

@@ -126,7 +126,7 @@ def _named(x: Input) -> str:
 def _differentiated(
     inputs: Sequence[Input], argnums: int | Sequence[int] | None, count: int
 ) -> list[int]:
-    """The indices of the inputs whose gradients are checked. `count` is the number of arguments."""
+    """The indices of the inputs whose gradients are checked. `f` was given `count` arguments."""
     numbers = [argnums] if isinstance(argnums, int) else argnums
     if numbers is not None and not all(-count <= i < count for i in numbers):
         raise TypeError(f"argnums is {argnums} but there are {count} positional arguments.")
@@ -147,7 +147,11 @@ def _differentiated(
 def _gradient(
     program: Program, arrays: list[Any], wanted: list[int], outputs: list[int]
 ) -> Program:
-    """A program with the same inputs, for the gradient of the sum of `outputs` by `wanted`."""
+    """Traces the gradient of the sum of some results of `program`, taking the same inputs.
+
+    `outputs` holds the indices of the results to sum, and `wanted` holds the indices of the inputs
+    to differentiate with respect to.
+    """
 
     def gradient(*given: jax.Array) -> PyTree:
         def forward(primals: list[jax.Array]) -> list[jax.Array]:

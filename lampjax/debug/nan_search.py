@@ -32,9 +32,11 @@ from lampjax.debug.sites import SiteRecorder
 from lampjax.display import markup
 from lampjax.display.stats import stats_of, unreadable
 
-#: An equation in a loop gets separate Origins for this many iterations, and one for all later ones.
+#: An equation in a loop gets a separate Origin for each of the first `_MOST_STEPS` iterations in
+#: which it creates a non-finite value. All later iterations share one Origin.
 _MOST_STEPS = 16
-#: Primitives that only pass a value on, and so are not reported as the op that read it first.
+#: Primitives that only pass a value on. A report never names one as the first op to read a
+#: non-finite input.
 _PASS_THROUGH = ("stop_gradient", "convert_element_type", "broadcast_in_dim", "copy")
 
 

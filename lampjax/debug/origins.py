@@ -36,18 +36,18 @@ class Origin:
 
     #: "NaN", "inf" or "-inf".
     kind: str
-    #: The op that produced the value. For a non-finite input or constant, the op that read it
-    #: first.
+    #: The location of the op that produced the value or, for a non-finite input or constant, of the
+    #: first op to read it.
     location: Location | None
     #: For the report: the primitive and its operands' ranges, or the input's name and position.
     description: str
     #: The primitive that produced the value. None for an input or a constant.
     primitive: str | None = None
-    #: Whether it is taken for a deliberate infinity, such as the -inf of an attention mask.
+    #: Whether the value is assumed to be a deliberate infinity, such as an attention mask's -inf.
     is_mask: bool = False
     #: If `primitive` turned a mask's infinity into NaN, the Origin of that mask.
     mask: "Origin | None" = None
-    #: Whether it has passed through the backward pass of a gradient.
+    #: Whether the non-finite value has passed through the backward pass of a gradient.
     backward: bool = False
 
 
@@ -103,8 +103,9 @@ def propagate_labels(
         left = non_finite(results[i])
         if left is None:
             return None
-        # An element is new if it is still non-finite with all non-finite inputs replaced. Try two
-        # replacements, because some functions have a pole at 1 and some are undefined at 0.5.
+        # An element is NEW if it stays non-finite after all non-finite inputs are replaced by a
+        # finite number. Try both 1 and 0.5, because some functions have a pole at 1 and others are
+        # undefined at 0.5.
         new = left & ~np.isfinite(np.asarray(with_only(FINITE)[i]))
         if new.any():
             new = new & ~np.isfinite(np.asarray(with_only(FINITE, 0.5)[i]))

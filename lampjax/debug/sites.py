@@ -62,15 +62,16 @@ class SiteRecorder(TraceObserver):
 
     def __init__(self) -> None:
         self.sites: list[CallSite] = []
-        #: The CallSites that are running, outermost first. After an exception, the ones that it
-        #: passed through.
+        #: The CallSites that are running, outermost first. An exception leaves them on the stack,
+        #: so that the error can be located.
         self.stack: list[CallSite] = []
         self._forward: dict[object, list[str]] = {}
 
     def run_op(self, name: str, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
         site = CallSite(name, *_caller())
         if self.stack and self.stack[-1].op and self.stack[-1].line == site.line:
-            return run()  # Another op called this one.
+            # An op that another op calls gets no CallSite of its own.
+            return run()
         return self.within(site, lambda: self.as_step(run, operands))
 
     def as_step(self, run: Callable[[], PyTree], operands: PyTree) -> PyTree:
@@ -78,8 +79,8 @@ class SiteRecorder(TraceObserver):
         return run()
 
     def layer(self, module: Module, run: Callable[[], PyTree]) -> PyTree:
-        # The observer is part of JAX's key for cached traces. With a new copy, a jitted function
-        # that two layers share is traced for each, and so gets each layer's scopes.
+        # The observer is part of JAX's trace cache key. Giving each layer call a new copy forces a
+        # jitted function that two layers share to be traced for each, with that layer's scopes.
         with context.changed(observer=copy.copy(self)):
             return self.within(CallSite(None, module, _caller()[1]), run)
 

@@ -15,23 +15,23 @@ _COLOURS = {"input": "#22a06b", "parameter": markup.AMBER, "constant": "#888888"
 class Step:
     """One step of a Wengert list."""
 
-    #: Its position in the list.
+    #: The step's position in the list.
     id: int
     #: The op's name, or "input", "parameter" or "constant".
     op: str
-    #: The ids of the steps that it reads, in the order of its arguments.
+    #: The ids of the steps that this step reads, in argument order.
     parents: tuple[int, ...]
     shape: Shape
     dtype: Any
-    #: How often later steps read it.
+    #: How many times later steps read this step's result.
     uses: int = 0
-    #: The dotted name of the layer that it runs in; empty outside any, and for the model itself.
+    #: The dotted name of the enclosing layer. Empty outside all layers, and for the root model.
     layer: str = ""
     #: The user's `file:line`.
     source: str = ""
     #: The name of an input or a parameter.
     name: str = ""
-    #: How often the scans around it run it.
+    #: How many times the step runs: the product of the lengths of the enclosing scans.
     repeats: int = 1
 
 

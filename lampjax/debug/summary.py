@@ -29,14 +29,14 @@ class Row(NamedTuple):
     name: str
     type: str
     depth: int
-    #: The shapes of the arrays that its first call gave. None if it was not called.
+    #: The shapes of the arrays that the layer's first call returned. None if it was never called.
     output: tuple[tuple[int, ...], ...] | None
     calls: int
-    #: The scalars and the bytes in this layer and the layers inside it. Tied weights that an
-    #: earlier layer has counted are left out.
+    #: The parameter count and the size in bytes of this layer and its sublayers. Tied weights
+    #: already counted in an earlier layer are left out.
     parameters: int
     bytes: int
-    #: Whether it uses weights that are counted at another layer.
+    #: Whether the layer uses tied weights that are counted in an earlier layer.
     tied: bool
 
 
@@ -45,8 +45,8 @@ class Summary:
     """The result of `summary`, which shows as a table."""
 
     rows: tuple[Row, ...]
-    #: The number of scalars, as in `params.count`. The next two fields are how many of them are
-    #: trainable, and their total size.
+    #: The total parameter count, as in `params.count`. `trainable` is the trainable parameter
+    #: count, and `bytes` is the size of all the parameters.
     count: int
     trainable: int
     bytes: int
@@ -133,7 +133,7 @@ def summary(model: Module, /, *example_inputs: PyTree, **kwargs: Any) -> Summary
 
 
 def _abstract(model: Module) -> Registry:
-    """The model's Registry, with shapes for values."""
+    """The model's Registry, with a `jax.ShapeDtypeStruct` in place of each array."""
     pairs, layout = [], None
     for name, x in model.parameters().items():
         dtype, layout = jnp.dtype("float32" if x.dtype is None else x.dtype), x.layout

@@ -26,7 +26,7 @@ class Input(NamedTuple):
     name: str
     array: Any
     argnum: int
-    #: The Variable, Constant or Registry entry that holds it; None for a bare array.
+    #: The Variable, Constant or Registry entry that holds the array; None for a bare array.
     holder: Storage | Entry | None
 
 
@@ -125,7 +125,7 @@ class TraceObserver:
 
 
 def _is_decision(result: object) -> bool:
-    """Whether Python could branch on this result, which is so for booleans and integers."""
+    """Whether the result is a boolean or integer array, which Python code could branch on."""
     return isinstance(result, jax.Array) and any(
         jnp.issubdtype(result.dtype, kind) for kind in (jnp.bool_, jnp.integer)
     )

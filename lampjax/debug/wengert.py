@@ -84,7 +84,7 @@ class _Result(Tag):
 
 @dataclasses.dataclass(frozen=True)
 class _Operand(Tag):
-    """Marks an op's operand. This records their order, which the op's body need not follow."""
+    """Marks an op's operand, to record the argument order. The body may read in another order."""
 
 
 class _OpMarker(SiteRecorder):
@@ -99,17 +99,19 @@ class _OpMarker(SiteRecorder):
 
 @dataclasses.dataclass(eq=False)
 class _Provenance:
-    """For one value of the program: the step that it is, or the steps that it was computed from."""
+    """Links one value of the program to its own step, or to the steps that it was computed from."""
 
-    #: The steps that the value was computed from, listed yet or not, and how often each was read.
+    #: The steps that the value was computed from, and how often each was read. Some of these steps
+    #: may not be in the list yet.
     parents: collections.Counter["_Provenance"] = dataclasses.field(
         default_factory=collections.Counter
     )
-    #: If the value is a step's result, that step. It is listed, and gets its `id`, when first read.
+    #: The Step whose result is this value, if any. `_ListBuilder.listed` appends the Step to the
+    #: list and assigns its `id`.
     pending: Step | None = None
     id: int | None = None
-    #: The CallSite of the op whose backward pass computes this value. Only the values that leave
-    #: that backward pass become steps.
+    #: The CallSite number of the op whose backward pass computes this value. Such a value becomes a
+    #: step only if it is used outside that op's backward pass.
     backward_of: int | None = None
 
 
@@ -201,7 +203,10 @@ class _ListBuilder(Visitor[_Provenance]):
 
 
 def _merged(operands: Sequence[_Provenance], backward_of: int | None = None) -> _Parents:
-    """The steps that `operands` come from. One counts twice only if an equation reads it twice."""
+    """The steps that `operands` come from, with counts.
+
+    A step counts twice only if one equation reads it twice, as in `x * x`.
+    """
     direct = collections.Counter(operands)
 
     def behind(value: _Provenance) -> _Parents:

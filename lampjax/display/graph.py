@@ -16,12 +16,12 @@ class Node(NamedTuple):
     detail: str
     tooltip: str
     colour: str
-    #: The indices of its parents, which come earlier in the list.
+    #: The indices of the node's parents, which come earlier in the list.
     parents: Sequence[int]
 
 
-#: A node's index and a row. In the node's own row, the slot holds its box. In a lower row, it holds
-#: the lane along which the node's edges pass.
+#: A place in the layout, as (node index, row). In the node's own row, the slot holds the node's
+#: box. In a lower row, the slot is a narrow lane for the node's edges to pass through.
 _Slot = tuple[int, int]
 
 
@@ -62,7 +62,10 @@ def graph_svg(nodes: Sequence[Node]) -> str:
 
 
 def _rows(nodes: Sequence[Node]) -> list[int]:
-    """The row of each node: below all its parents or, with none, just above its highest child."""
+    """The row of each node, which is below all of its parents.
+
+    A node with no parents goes just above its highest child.
+    """
     rows: list[int] = []
     children = collections.defaultdict(list)
     for i, node in enumerate(nodes):
@@ -75,7 +78,8 @@ def _rows(nodes: Sequence[Node]) -> list[int]:
 def _columns(above: dict[_Slot, list[_Slot]], widths: dict[_Slot, int]) -> dict[_Slot, int]:
     """The x coordinate of each slot's centre.
 
-    A slot goes near the slots above that lead to it. If there are none, it goes at the right end.
+    A slot goes near its parent slots in the row above. A slot with no parents goes at the right end
+    of its row.
     """
     x: dict[_Slot, float] = {}
     by_row = itertools.groupby(sorted(above, key=lambda slot: slot[1]), key=lambda slot: slot[1])

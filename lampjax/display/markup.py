@@ -66,7 +66,7 @@ def frame(title: str, facts: Iterable[str], body: str = "") -> str:
 
 
 def row(cells: Iterable[str]) -> str:
-    # End tags are optional in HTML, and would be a third of a long table.
+    # Omit the end tags, which are optional in HTML and would be a third of a long table's bytes.
     return "<tr>" + "".join(f"<td>{cell}" for cell in cells)
 
 

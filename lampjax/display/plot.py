@@ -118,7 +118,7 @@ def _thinned(values: _Series) -> npt.NDArray[np.int64]:
 def _line(
     values: _Series, x_of: Callable[[float], float], y_of: Callable[[float], float], colour: str
 ) -> str:
-    """The curve, broken where a value is not finite; a tick on the axis marks each such place."""
+    """SVG for a curve. A non-finite value leaves a gap, marked by a tick on the x axis."""
     line, dots, gaps = [], [], []
     move = "M"
     for i in _thinned(values):

@@ -17,7 +17,7 @@ BINS = 16
 class Stats(NamedTuple):
     nans: int
     infinities: int
-    #: The range and root mean square of the finite values; None where there is none.
+    #: The range and root mean square of the finite values; None if no value is finite.
     low: float | None
     high: float | None
     rms: float | None
@@ -77,7 +77,8 @@ def stats_of(x: NumpyArray) -> Stats:
             low, high = piece.min().item(), piece.max().item()
         ends += (low, high)
         if peak := float(max(-low, high)):
-            scaled = piece / peak  # The square of a vanishing gradient would round to zero.
+            # Scale before squaring, or tiny values such as vanishing gradients would underflow.
+            scaled = piece / peak
             norms.append(peak * math.sqrt(float(np.einsum("i,i", scaled, scaled)) / flat.size))
     if not ends:
         return Stats(nans, infinities, None, None, None)

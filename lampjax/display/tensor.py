@@ -14,7 +14,8 @@ from lampjax.display.markup import ALARM, AMBER, BLUE, RULE
 from lampjax.display.plot import line_svg
 from lampjax.display.stats import Stats, real, stats_of, unreadable
 
-#: The most rows and columns that are shown as numbers, and as cells of a heat map.
+#: `_NUMBERS` is the largest (rows, columns) shown as a table of numbers. `_CELLS` is the most cells
+#: along each side of a heat map.
 _NUMBERS, _CELLS = (10, 10), 64
 _SHADES = 16
 
@@ -78,7 +79,7 @@ def _columns(shape: tuple[int, ...]) -> int:
 
 
 def _colour(x: float, stats: Stats, strongest: int = 255) -> str:
-    """Blue above zero and amber below, more opaque with size."""
+    """The colour for `x`: blue if positive, amber if negative, and more opaque if larger."""
     if not math.isfinite(x):
         return f"{ALARM}{strongest:02x}"
     floor = min(abs(stats.low or 0), abs(stats.high or 0)) if _is_narrow(stats) else 0
@@ -87,7 +88,7 @@ def _colour(x: float, stats: Stats, strongest: int = 255) -> str:
 
 
 def _is_narrow(stats: Stats) -> bool:
-    """Whether the values differ, but so little that a colour scale from zero would hide it."""
+    """Whether the values span so small a range that a colour scale from zero would look uniform."""
     return 0 < (stats.high or 0) / 2 - (stats.low or 0) / 2 < stats.peak / 16
 
 

@@ -132,8 +132,8 @@ class Scan(NamedTuple):
 
     @staticmethod
     def of(eqn: Equation, operands: list[Any]) -> "Scan":
-        # JAX versions record the numbers of consts and carries in different ways. Shapes tell them
-        # in every version: a scanned array has one more axis outside the body than inside it.
+        # JAX versions record the numbers of consts and carries in different ways, so infer both
+        # numbers from shapes: only a scanned array has one more axis outside the body than inside.
         def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
             return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
 

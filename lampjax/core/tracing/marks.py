@@ -33,10 +33,11 @@ class Tag:
 
     #: The number that `collect` gives for a mark in a branch that was not taken.
     absent: ClassVar[int] = 0
-    #: The error for collecting this mark from a while loop, which cannot stack its steps' values.
-    #: With None, `collect` gives the maximum over the steps.
+    #: The error message for collecting this mark from a while loop, which cannot stack the values
+    #: of its iterations. If None, `collect` returns the maximum over the iterations instead.
     while_error: ClassVar[str | None] = None
-    #: Whether the mark counts in a program's Outline, and so in telling one run from another.
+    #: Whether the mark is included in a program's Outline, the digest that tells whether two runs
+    #: compute the same thing.
     is_outlined: ClassVar[bool] = True
 
     def on_value(self, x: Any) -> None:
@@ -198,7 +199,7 @@ class _Collector(Rewrite):
     def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[Any]:
         if eqn.primitive.name != "jit":
             return super().call(eqn, program, operands)
-        # Keep it as a jit, so that a block that is called many times is rewritten only once.
+        # Keep the call as a jit, so that a block that is called many times is rewritten only once.
         if (key := (id(program), id(self.live))) not in self._calls:
             self._calls[key] = jax.jit(partial(self._inner, program))
         results, values = self._calls[key](operands)

@@ -31,7 +31,8 @@ from lampjax.core.tracing.visitor import Visitor
 #: the leaf in it, or None if the argument is the array itself; and whether the array is small
 #: enough to fetch from a device.
 _ArgumentPath: TypeAlias = tuple[int | str, int | None, bool]
-#: In elements. Fetching a larger array from a device may take longer than waiting for the step.
+#: The most elements to fetch from a device. Fetching a larger array may take longer than waiting
+#: for the step.
 _MAX_FETCHED_SIZE = 2**17
 
 _NUMPY_NUMBERS = (np.bool_, np.integer, np.floating)
@@ -58,15 +59,15 @@ class _Node:
     inputs: Sequence["_Node"] = ()
     place: _ArgumentPath | None = None
     dtype: Any = None
-    #: If the array only moves or chooses elements, the inputs that they come from. The array is
-    #: then in range whenever those inputs are.
+    #: If this node only moves or selects elements, the input nodes that supply them. This node is
+    #: then in range whenever all of those input nodes are.
     picks_from: Sequence["_Node"] = ()
     #: If every element is the same scalar, as after a broadcast, that scalar.
     fill: "_Node | None" = None
     #: Set if the program's array holds only some of this node's elements, and the host cannot tell
-    #: which. A gather gives such an array, and so does one step's slice of a scan's input. Checking
-    #: the whole node then covers it. Nodes with equal selections line up element by element, so an
-    #: elementwise function can still be applied to them.
+    #: which, as after a gather or in one step's slice of a scan's input. Checking all of the node's
+    #: elements then covers the program's array. Nodes with equal selections line up element by
+    #: element, so an elementwise function can still combine them.
     selection: Hashable = None
 
 
@@ -153,7 +154,7 @@ def in_numpy(eqn: Equation) -> Callable[..., Any] | None:
         return None
     if move := _movement(eqn, 0):
         return move
-    # XLA takes the very smallest floats for 0, even to compare them.
+    # XLA treats subnormal floats as 0, even in comparisons, while NumPy does not.
     if not all(map(_is_plain, atoms)) or _dtypes(eqn)[0].kind == "f":
         return None
     return _elementwise(eqn) or _combination(eqn)
@@ -179,7 +180,7 @@ def _with_scalar_fill(x: _Node, shape: tuple[int, ...]) -> _Node:
 
 
 def _selected(x: _Node, how: Hashable) -> _Node:
-    """A value that holds some unknown elements of `x`. `how` identifies the choice of elements."""
+    """A node for an unknown subset of the elements of `x`. `how` identifies that subset."""
     if x.fill is x:
         return x
     return _Node(None, [x], picks_from=[x], fill=x.fill, selection=(x.selection, how))
@@ -218,7 +219,10 @@ class _NumpyTranslator(Visitor[_Node | None]):
         )
 
     def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[_Node | None]:
-        """Skips a program that had no marks and no NumPy result before, such as a model's block."""
+        """Visits a call, unless an earlier visit found no marks and no NumPy result in its program.
+
+        This avoids translating a model's repeated block again and again.
+        """
         if (key := (program, *(x is None for x in operands))) in self._irrelevant_calls:
             return [None] * len(eqn.outvars)
         results = super().call(eqn, program, operands)
@@ -291,7 +295,8 @@ class HostCheck:
 
     def __init__(self, marked: Sequence[tuple[Any, _Node]]) -> None:
         self._slot_indices: dict[_Node, int] = {}
-        #: A slot for each node's array. Those that depend on no argument are computed once, here.
+        #: A slot for each node's array. An array that depends on no argument is computed only once,
+        #: in this constructor.
         self._slots: list[Any] = []
         #: The slots to fill from the arguments, each with its dtype and its argument's path.
         self._reads: list[tuple[int, Any, _ArgumentPath]] = []
@@ -319,11 +324,11 @@ class HostCheck:
         return self._slot_indices[value]
 
     def _argument_ranges(self, marked: Sequence[tuple[Any, _Node]]) -> list[Any] | None:
-        """Ranges for whole arguments that imply the checks, so that no graph need be evaluated.
+        """Range checks on whole arguments that imply all the marks' checks, or None.
 
-        These exist if every marked value only copies elements of arguments and of valid constants.
-        Otherwise the result is None. Each range comes with a dict that caches, by `id`, the device
-        arrays that have passed it.
+        They let `passes` skip evaluating the graph. They exist only if every marked value just
+        copies elements of arguments and of in-range constants. Each range comes with a dict that
+        caches, by `id`, the device arrays already found to be in that range.
         """
         ranges, waiting = set(), [*marked]
         for tag, value in waiting:
@@ -375,7 +380,7 @@ def _is_within(x: Any, low: int, size: int) -> bool:
 
 
 def _fetched(x: Any, is_small: bool) -> Any:
-    """The argument `x` as a NumPy array, or None if it is traced, gone, or too large to fetch."""
+    """The argument `x` as a NumPy array, or None if it is traced, donated or too large to fetch."""
     if isinstance(x, jax.core.Tracer) or not (is_small or isinstance(x, np.ndarray)):
         return None
     try:

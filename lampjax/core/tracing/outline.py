@@ -54,8 +54,8 @@ class Outline:
     arrays: list[Any] = dataclasses.field(default_factory=list)
     #: A digest of the structure together with the values of the constants.
     exact: str = ""
-    #: What else the compiled code depends on: prints, shardings and host callbacks. These can be
-    #: compared only within one process.
+    #: Other things that the compiled code depends on: prints, shardings and host callbacks. These
+    #: details can be compared only within one process.
     local_details: tuple[Hashable, ...] = ()
 
     @property
@@ -109,7 +109,8 @@ class _OutlineWriter(Visitor[str]):
         return f"v{len(self.words)}"
 
     def constant(self, value: Any) -> str:
-        if isinstance(value, jax.core.Tracer):  # An enclosing transform supplies it.
+        # A traced constant belongs to an enclosing transform, so its value is not known.
+        if isinstance(value, jax.core.Tracer):
             self.local_details.append(_ByIdentity(value))
             return "outer"
         with jax.core.eval_context():
@@ -157,10 +158,10 @@ class _OutlineWriter(Visitor[str]):
         return type(x).__name__
 
     def _note_callback(self, x: Any, depth: int) -> None:
-        """Adds the code of a host callback, and the values that it holds, to `local_details`.
+        """Adds a host callback's code, and the values that it holds, to `local_details`.
 
-        JAX wraps the user's function anew in each trace, so the wrappers themselves are never
-        equal. This looks `depth` levels into them.
+        JAX wraps the user's function anew in each trace, so the wrappers never compare equal. This
+        method therefore unwraps up to `depth` levels and records what is inside.
         """
         inner: Sequence[Any] = ()
         if isinstance(x, types.FunctionType):

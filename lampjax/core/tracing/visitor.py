@@ -27,7 +27,8 @@ from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.jaxprs import Equation, Program, Scan, While
 
 V = TypeVar("V")
-#: Nested equations from the outside in, each with the step of its loop if that is known.
+#: Nested equations, outermost first. Each is paired with its loop's iteration number, or with None
+#: if it is not a loop or the iteration is unknown.
 Path: TypeAlias = tuple[tuple[Equation, int | None], ...]
 
 
@@ -144,8 +145,9 @@ class Rewrite(Visitor[Any]):
 
     def call(self, eqn: Equation, program: Program, operands: list[Any]) -> Sequence[Any]:
         results = self.run(program, operands)
-        # A jit is inlined. Any other call must stay, for its derivative rule or its remat, so the
-        # rewritten body runs beside it. XLA removes the parts of that copy that nothing uses.
+        # A jit is inlined. Any other call must be kept for its custom derivative or its remat, so
+        # the original call runs as well as the rewritten body. XLA removes the unused parts of the
+        # rewritten body.
         return results if eqn.primitive.name == "jit" else jaxprs.bind(eqn, operands)
 
     def scan(self, eqn: Equation, loop: Scan) -> Sequence[Any]:
