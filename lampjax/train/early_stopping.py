@@ -41,7 +41,7 @@ class EarlyStopping:
                 f"monitor is {monitor!r}, which is not known to be a loss. Say which way is "
                 f'better: mode="max" or mode="min".{hint}'
             )
-        #: How many of the values have been compared so far, and the index of the best.
+        #: How many values of `monitor` have been compared so far, and the index of the best value.
         self._compared = self._best = 0
 
     def check_known(self, record: FitRecord) -> None:

@@ -286,7 +286,10 @@ class Fit:
             self._record.steps_at_last_epoch = self._record.steps
 
     def _hooks(self, method: str) -> set[Hook]:
-        """A Hook for each callback that overrides `method` and whose period includes this step."""
+        """A Hook for each callback that overrides `method`.
+
+        For `on_steps`, the current step must also be a multiple of the callback's `every`.
+        """
         return {
             Hook(i, method)  # type: ignore[arg-type]
             for i, each in enumerate(self._options.callbacks)

@@ -29,8 +29,8 @@ _ENOUGH_STEPS = 1000
 _EARLY_ROUNDS = 16
 _NAMES_SHOWN = 8
 _SAMPLED = 4096
-#: The time budget for tracing the loss again: this many seconds, plus this share of the call's
-#: time.
+#: The time budget for retracing the loss: `_TRACING_SECONDS`, plus the fraction `_TRACING_SHARE` of
+#: the time that `fit` has run.
 _TRACING_SECONDS, _TRACING_SHARE = 0.02, 0.05
 
 
@@ -89,7 +89,7 @@ class LossChangeDetector:
 
 
 class StallDetector:
-    """Warns once about weights that get no gradient, and once about an epoch that moved none.
+    """Warns once about weights with no gradient, and once about an epoch in which no weight moved.
 
     `start` has the initial weights, or is None if they were donated. `reported` has the names of
     the unused entries that this Trainer has already warned about.
@@ -125,7 +125,8 @@ class StallDetector:
             return
         self._report_unused()
         # A single update is not enough to expect the weights to move, because a warm-up starts at a
-        # learning rate of 0. It does count if the whole run is one epoch.
+        # learning rate of 0. The exception is a run that consists of one epoch, which is always
+        # checked.
         is_epoch = not record.position and record.step - since >= (self._runner.loader.length or 1)
         is_whole_run = is_last and is_epoch and since == self._first_step
         if self._sample is None or not (
@@ -176,7 +177,8 @@ def _sample_on_devices(arrays: list[jax.Array]) -> jax.Array:
 
     values = jnp.concatenate([spread(x).ravel().real for x in arrays])
     words = lax.bitcast_convert_type(values, jnp.uint32)
-    # Mix the bits first, because equal steps up and down would cancel in a plain sum.
+    # Mix the bits first, because in a plain sum one weight's increase could cancel another weight's
+    # equal decrease.
     return jnp.sum((words ^ (words >> 13)) * (words | 1), dtype=jnp.uint32)
 
 

@@ -18,7 +18,8 @@ from lampjax.train.background import BackgroundThread
 from lampjax.train.chunks import BatchSignature, Chunk, HostBatch, capacity
 from lampjax.train.placement import Placement
 
-#: A slow source's chunk is handed over after this long, however few batches it has.
+#: Stop filling a chunk after this many seconds, so that training can go ahead with the batches that
+#: a slow source has given so far.
 _LONGEST_READ_SECONDS = 1.0
 _END = object()
 
@@ -56,8 +57,8 @@ class Loader:
         self.is_padded = isinstance(batches, Epochs) and batches.is_padded
         #: Whether the source has been seen to draw from a global random generator.
         self.uses_global_rng = False
-        #: Is called on the reading thread before each batch is read, with the batch's position in
-        #: the epoch and whether the thread was idle until now.
+        #: A hook that the reading thread calls before reading each batch. It receives the batch's
+        #: position in the epoch, and whether the thread was idle until now.
         self.before_batch: Callable[[int, bool], None] | None = None
         self.epoch = self._announced_epoch = self._planned_epoch = -1
         #: The position in the epoch of the next batch that the source will give.
@@ -167,7 +168,7 @@ class Loader:
     # The queue
 
     def prefetch(self, most: int) -> None:
-        """Starts reading until `most` batches are queued, unless over half of them are."""
+        """Starts filling the queue to `most` batches, unless it is already more than half full."""
         if self._reading is not None and not self._reading.done():
             return
         chunks = [x for x in self._ready if isinstance(x, Chunk)]
@@ -231,7 +232,7 @@ class Loader:
         return (self._reading is None or self._reading.done()) and not any(tuple(self._ready))
 
     def close(self) -> None:
-        """Ends the reading thread, once it has finished its current batch."""
+        """Ends the reading thread, after the thread has finished its current batch."""
         self.before_batch = None
         self._thread.close()
 
@@ -259,7 +260,8 @@ class Loader:
 
     def _stacked(self, most: int) -> Iterator[Chunk | None]:
         """Reads up to `most` batches, and yields them as chunks. None marks the epoch's end."""
-        # All processes must cut their chunks at the same batches, so several have no deadline.
+        # A multi-process run has no deadline, because every process must end its chunks at the same
+        # batches.
         deadline = time.monotonic() + (_LONGEST_READ_SECONDS if self._processes.count == 1 else 1e9)
         chunk = None
         try:

@@ -35,7 +35,7 @@ def is_large(state: PyTree) -> bool:
 
 
 def outgrows_cache(state: PyTree) -> bool:
-    """Whether the state is too large for the cache, so that every pass reads main memory."""
+    """Whether the state is too large for the processor's cache, so each pass reads main memory."""
     return bytes_in(state) > _MOST_BYTES_TO_COPY // 2
 
 

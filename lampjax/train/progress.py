@@ -62,7 +62,7 @@ class _Terminal(ProgressBar):
         from tqdm import tqdm
 
         super().__init__(total, initial, unit)
-        # Give tqdm a size, because it draws nothing on a terminal that reports none.
+        # Pass tqdm an explicit size, because tqdm draws nothing if the terminal reports no size.
         columns, lines = shutil.get_terminal_size()
         self._bar = tqdm(
             total=self.total, initial=self.initial, unit=unit, ncols=columns - 1, nrows=lines

@@ -24,7 +24,8 @@ from lampjax.params import Module, Parameter, Registry
 from lampjax.params.functions import held_by, is_of_a_library, parts_of
 from lampjax.params.module import fields_of
 
-#: Names through which code can vary between calls, even if it calls nothing but libraries.
+#: Code that uses one of these names may give a different result on each call, even if it calls only
+#: library functions.
 _VARYING_NAMES = {"default_rng", "RandomState", "Generator", "pop", "popleft", "next", "open"}
 _VALUES = (
     numbers.Number,
@@ -46,9 +47,10 @@ class _MayVary(Exception):
 def is_plainly_pure(f: object) -> bool:
     """Whether `f` reaches only library code, plain values, and functions that are pure likewise.
 
-    A mutable or reassigned variable may be mentioned once. One mention can write to it, as for a
-    log, or read it, but cannot do both. Draws from NumPy's global generator are not detected here,
-    since the caller can see those in the generator's state.
+    The code may mention a mutable or reassigned variable only once. A single mention can write to
+    the variable (to append to a log, say) or read it, but not both, so no state carries over
+    between traces. Draws from NumPy's global generator are not detected here, because the caller
+    detects them by comparing the generator's state.
     """
     uses = collections.Counter[object]()
 
@@ -61,7 +63,7 @@ def is_plainly_pure(f: object) -> bool:
             return [*fields_of(x).values(), *filter(_is_code, members)]
         if isinstance(x, functools.partial) and any(type(y) in (list, dict) for y in parts_of(x)):
             raise _MayVary
-        # A library's function may hold the user's code, as an optimizer does a schedule.
+        # A library's function may hold user code. For example, an optimizer holds its schedule.
         if isinstance(x, _HOLDERS) or is_of_a_library(x):
             return parts_of(x)
         if not isinstance(x, types.FunctionType):

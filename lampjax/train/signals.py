@@ -98,7 +98,7 @@ class Signals:
     def deliver_after(self, save: Callable[[], None]) -> None:
         """If any process has a pending signal, every process saves and then receives that signal.
 
-        This returns if the user's handler does, and training then continues.
+        If the user's signal handler returns normally, so does this method, and training continues.
         """
         if self._saves and (number := self._processes.gather(max(self._pending, default=0)).max()):
             save()

@@ -478,7 +478,7 @@ def _phases(loss: Any, optimizer: Any) -> tuple[Phase, ...]:
 
 
 def _compute_dtype(precision: DTypeLike | None) -> str | None:
-    """The name of the dtype to compute in, or None for that of the weights."""
+    """The name of the dtype to compute in, or None to compute in the weights' own dtype."""
     name = (
         precision if precision is None or isinstance(precision, str) else jnp.dtype(precision).name
     )

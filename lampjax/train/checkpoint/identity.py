@@ -193,6 +193,10 @@ def _listed(numbers: set[float]) -> str:
 
 
 def name_of(run: Metadata) -> str:
-    """Computes `Run.name`. It is deterministic, so a run that crashed unsaved keeps its name."""
+    """Computes `Run.name`.
+
+    The name is deterministic, so a call that crashed before its first save gets the same name when
+    it is run again.
+    """
     parts: list[Any] = [run[name] for name in ("origin", "settings", "loss", "optimizer")]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

@@ -32,7 +32,7 @@ class Optimizer:
     def with_fresh_traces(self) -> "Optimizer":
         """An Optimizer with an empty cache, if it has user code that may have changed.
 
-        One that is made only of optax's own code cannot have changed, and keeps its traces.
+        An optimizer made only of optax's own code cannot have changed, so it keeps its traces.
         """
         return self if all(map(_is_of_optax, held_by([self.optax]))) else Optimizer(self.optax)
 
@@ -100,7 +100,7 @@ class Optimizer:
     def _given_their_gradients(self, weights: Registry) -> list[str]:
         """The names of the entries whose update is their raw gradient, as `optax.masked` leaves it.
 
-        It tries a gradient that is too small for any clipping to change.
+        To find them, it runs one update with a gradient so small that clipping cannot change it.
         """
         small = 2.0**-30
 

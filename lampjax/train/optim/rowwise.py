@@ -43,9 +43,9 @@ class _Rows(enum.Enum):
     """How a value in the traced update relates to the rows of a sparse table."""
 
     NOTHING = enum.auto()
-    #: It has a row for each of the table's rows, and is zero wherever the gradient is zero.
+    #: The value has one row for each table row, and is zero wherever the gradient is zero.
     GRADIENT = enum.auto()
-    #: It has a row for each of the table's rows, and may be nonzero where the gradient is zero.
+    #: The value has one row for each table row, and may be nonzero where the gradient is zero.
     OTHER = enum.auto()
 
 
@@ -128,7 +128,10 @@ class _RowLabeller(Visitor[Any]):
 
 
 def _is_bound(operands: list[Any], sign: int) -> bool:
-    """Whether an operand is a constant that is 0 or has that sign, so that clipping keeps a 0."""
+    """Whether an operand is a constant that is 0 or has the given `sign`.
+
+    Clipping to such a bound leaves a zero gradient at zero.
+    """
     return any(
         not isinstance(x, _Rows) and bool(np.all(sign * np.asarray(x) >= 0)) for x in operands
     )

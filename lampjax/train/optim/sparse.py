@@ -132,7 +132,8 @@ def map_entries(
         if not isinstance(nodes[0], Registry):
             return nodes[-1]
         arrays = [node.arrays() for node in nodes]
-        # A masked optimizer holds a placeholder for the entries that it leaves to another.
+        # Skip the entries outside a masked optimizer's mask, for which its state has only a
+        # placeholder.
         held = [name for name in names if jax.tree.leaves(arrays[0].get(name))]
         return nodes[-1].with_arrays({n: fn(n, *(each[n] for each in arrays)) for n in held})
 
@@ -157,8 +158,8 @@ def scattered(tree: Tree, view: Tree, ids: Ids, applies: Array | bool = True) ->
         # that first write stores the row's old values.
         writes = applies & (ids[name] < len(table))
         first = jnp.minimum(ids[name][:2], len(table) - 1)
-        # Read two rows so that this stays a gather. XLA makes a slice of a single row, and for that
-        # a mesh would all-gather the whole table.
+        # Read two rows so that the read stays a gather. XLA turns a gather of one row into a slice,
+        # and slicing a sharded table would all-gather the whole table.
         row = jnp.where(
             writes[0], rows[:1], lax.optimization_barrier(clipped_rows(table, first))[:1]
         )

@@ -15,10 +15,11 @@ import optax
 from lampjax.core.types import PyTree
 from lampjax.params import Registry
 
-#: A pytree of NamedTuples, which holds a Registry wherever it keeps something for each weight.
+#: An optax state: a pytree of NamedTuples. Per-weight values, such as moments, are in Registries.
 OptState: TypeAlias = Any
 
-#: The states that keep running moments elementwise, each with the fields that count its updates.
+#: The optax states whose moments are updated elementwise. Each class name maps to the fields that
+#: count the state's updates.
 _ELEMENTWISE: dict[str, tuple[str, ...]] = {
     "ScaleByAdaDeltaState": (),
     "ScaleByAdamState": ("count",),
@@ -105,7 +106,8 @@ def per_weight(state: OptState) -> Iterator[tuple[str, object, dict[str, PyTree]
     """For each Registry in `state`: its path, the state that owns it, and its arrays by name."""
     for path, owner, node in _nodes(state):
         if _is_registry(node):
-            # A masked optimizer holds an empty node for the entries that it leaves to another.
+            # Skip the entries outside a masked optimizer's mask, for which its state has only an
+            # empty node.
             yield path, owner, {n: x for n, x in node.arrays().items() if jax.tree.leaves(x)}
 
 

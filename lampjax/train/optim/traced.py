@@ -27,8 +27,8 @@ Hyperparam: TypeAlias = tuple[str, float]
 #: For each phase, the arrays that a compiled step takes in place of its optimizer's constants.
 HyperparamArrays: TypeAlias = list[list[jax.Array]]
 _PROPAGATE_FROM_ANY_OPERAND = {"add", "sub", "mul", "neg", "copy"}
-#: The names of the gradients whose non-finite elements are sure to make the same elements of a
-#: value non-finite.
+#: For a value in the update, the names of the gradients that propagate to it: a non-finite element
+#: in such a gradient always makes the same element of the value non-finite.
 _Sources = frozenset[str]
 _NONE: _Sources = frozenset()
 

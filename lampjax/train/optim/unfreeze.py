@@ -18,8 +18,8 @@ from lampjax.train.optim import states
 from lampjax.train.optim.sparse import map_entries
 from lampjax.train.optim.states import OptState
 
-#: For each group of late entries, keyed by a JSON list of their names: how many updates the group
-#: missed, for the path of each count.
+#: `late[group][path]` is the number of updates that a group of entries missed while frozen. `group`
+#: is a JSON list of the entries' names, and `path` locates a step count in the optimizer's state.
 Late: TypeAlias = dict[str, dict[str, jax.Array]]
 Update: TypeAlias = Callable[[OptState], tuple[Registry, OptState]]
 
@@ -71,7 +71,7 @@ def _shapes(state: OptState) -> set[tuple[int, ...]]:
 
 
 def _joining(state: OptState, old: OptState) -> set[str]:
-    """The entries that have moments in a part of `state` which `old` also has, but not for them."""
+    """The entries that newly get moments in a part of the optimizer state that `old` also has."""
     before = {path: held for path, _, held in states.per_weight(old)}
     joining = set()
     for path, owner, held in states.per_weight(state):
