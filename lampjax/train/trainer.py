@@ -453,7 +453,7 @@ def count_updates(
             )
         return steps // accumulate
     whole, rest = (epochs, 0) if steps is None else divmod(steps, length)
-    # Batches that are left at the end of an epoch make an update of their own.
+    # Round up for each whole epoch, because its leftover batches make one extra update.
     return whole * -(-length // accumulate) + rest // accumulate
 
 
