@@ -54,7 +54,7 @@ def _restored(leaf: Any, primal: Any) -> Any:
 
 
 def conjugated(tree: TreeT) -> TreeT:
-    """Conjugates JAX's derivatives of complex numbers, so that a step against them descends."""
+    """Conjugates JAX's complex gradients, so that subtracting a gradient lowers the loss."""
     return jax.tree.map(lambda x: x.conj() if x.dtype.kind == "c" else x, tree)
 
 

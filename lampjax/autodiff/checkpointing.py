@@ -45,7 +45,8 @@ def remat(f: F, **options: Any) -> F:
         >>> list(lj.remat(nn.Linear(3, 2)).parameters())
         ['weight', 'bias']
     """
-    options.pop("static_argnums", None)  # Every argument that is not an array stays as it is.
+    # Not needed: arguments that are not arrays already stay Python values.
+    options.pop("static_argnums", None)
     transform = _Remat(tuple(sorted(options.items())))
     return transformed(f, transform) if isinstance(f, Module) else transform(f)
 
@@ -112,12 +113,13 @@ def _substituted(
 def _with_backward_pass_apart(f: Callable[[], Any]) -> Any:
     """Calls `f()` so that its backward pass is a call that XLA does not inline on a CPU.
 
-    On a CPU, XLA removes the barrier of `jax.checkpoint`. It then merges the recomputation with the
-    first computation, or runs it early, and either way saves no memory.
+    On a CPU, XLA removes the optimization barrier of `jax.checkpoint`. XLA then merges the
+    recomputation with the forward pass, or schedules it early. Either way, no memory is saved.
 
-    The backward call does not exist until JAX differentiates the program, so it cannot be flagged
-    here. Instead the inputs are marked. Their gradients, which are that call's results, then get a
-    mark that flags the call when it is lowered.
+    The backward call does not exist until JAX differentiates the program, so the call cannot be
+    flagged as non-inlineable here. Instead, each input gets an `_Input` mark. The inputs' gradients
+    are the results of the backward call, and get a `_FromBackwardCall` mark, which flags the call
+    during lowering.
     """
     program, structure = jaxprs.trace(f)
     jaxpr, inputs = jaxprs.opened(program)

@@ -92,11 +92,12 @@ def jit(f: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         named = kwargs
         if not are_prepared(args) or (kwargs and not are_prepared(kwargs.values())):
             prepared, named = prepare_arguments(args, kwargs, static(len(args)))
-        # Try the previous call's host check first, as it most likely applies again. It runs several
-        # times faster now than after the step has started and competes for a core.
+        # Run the previous call's host check before dispatch, since the same check most likely
+        # applies again. After dispatch, the check would compete with the compiled function for a
+        # CPU core, and take several times as long.
         try:
             passed = last_check if last_check and last_check.passes(prepared, named) else None
-        # The arguments have another structure this time.
+        # The previous check does not apply, because the arguments' structure has changed.
         except (LookupError, TypeError, ValueError):
             passed = None
         (out, writes), faults = jitted.choose()(*prepared, **named)
@@ -139,7 +140,11 @@ def _is_hashable(x: Any) -> bool:
 def _new_jit(
     f: Callable[..., Any], **options: Any
 ) -> tuple[Any, Callable[[int], Collection[int | str]]]:
-    """The jit of `f`, and a function from a call's number of arguments to its static arguments."""
+    """Returns the jitted `f`, and a function that tells which of its arguments are static.
+
+    That function maps the number of positional arguments in a call to the static positions and
+    names.
+    """
     if "out_shardings" in options:
         options["out_shardings"] = (options["out_shardings"], None)
     jitted = checked_jit(auditing(reopening(f)), **options).deferred
@@ -158,7 +163,8 @@ def _static_arguments(
     chosen: set[Any] = set()
     for given in (numbers, names):
         chosen.update([given] if isinstance(given, int | str) else given or ())
-    # JAX infers the missing option from the other one.
+    # Given only one of `static_argnums` and `static_argnames`, JAX infers the other from the
+    # signature. Do the same here.
     if chosen and (numbers is None or names is None):
         try:
             parameters = list(inspect.signature(f).parameters.values())
@@ -213,8 +219,9 @@ class _Stage:
         prepared, named = prepare_arguments(args, kwargs)
         (out, writes), faults = self._stage(*prepared, **named)
         if faults is not None:
-            # A compiled function takes no static arguments, but the host check counts their
-            # positions.
+            # A compiled function is called without its static arguments, but the host check finds
+            # arguments by their original positions. So insert a placeholder for each static
+            # argument.
             for position in self._static_positions:
                 prepared.insert(position, None)
             faults.raise_for_call(prepared, named)

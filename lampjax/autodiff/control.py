@@ -22,7 +22,7 @@ _Buffers = dict[str, Array]
 
 
 class _BodyRunner:
-    """Calls the body of a loop or a branch with `params`, and brings the body's writes back."""
+    """Calls a loop's or a branch's body with `params`, and collects the Buffers that it writes."""
 
     def __init__(self, params: Params, caller: str) -> None:
         self._params, self._state = params, state_of(params, caller)
@@ -50,7 +50,7 @@ class _BodyRunner:
         return out, written
 
     def commit(self, buffers: _Buffers) -> None:
-        """Writes to the outer Scope those of `buffers` that some body has written."""
+        """Commits `buffers` to the outer Scope, skipping any Buffer that no body wrote."""
         if isinstance(self._params, Scope):
             self._params.commit({n: x for n, x in buffers.items() if n in self._written})
 
@@ -81,9 +81,10 @@ class _Loop(_BodyRunner):
         return _LoopState(state.step + 1, _as_carry(unwrap(carry), state.carry), buffers)
 
     def run(self, loop: Callable[[_LoopState], tuple[_LoopState, Any]]) -> tuple[Any, Any]:
-        """Runs `loop`, which calls one of JAX's loops. Returns the last carry and its other result.
+        """Runs `loop`, which calls one of JAX's loops. Returns the last carry and any outputs.
 
-        If the body widens a dtype of the carry, the loop is traced again from the wider dtype.
+        The outputs are the second result of `loop`, such as a scan's stacked `y`s. If the body
+        widens a dtype of the carry, the loop is traced again from the wider dtype.
         """
 
         def starting_with(carry: PyTree) -> Any:
@@ -345,7 +346,10 @@ def _branch(
     runner: _BodyRunner,
     args: Sequence[Any],
 ) -> Any:
-    """Runs one of `branches`. `choose` passes a function for each to JAX's `cond` or `switch`."""
+    """Runs one of `branches`, and commits the Buffers that it wrote.
+
+    `choose` takes the branches as functions of no arguments, and calls `lax.cond` or `lax.switch`.
+    """
     results: list[Any] = []
 
     def plain(f: Callable[..., Any]) -> Callable[[], Any]:
@@ -382,7 +386,10 @@ def _integer(x: Any, caller: str, noun: str) -> Any:
 
 
 class _WiderCarry(TypeError):
-    """Abandons the trace of a loop whose carry needs `dtypes`. None is a leaf that can stay."""
+    """Raised to abandon the trace of a loop whose carry needs wider dtypes.
+
+    `dtypes` has the new dtype of each leaf of the carry, or None for a leaf to leave unconverted.
+    """
 
     def __init__(self, dtypes: Any) -> None:
         super().__init__(f"the carry of the loop keeps widening; it is now {dtypes}.")
@@ -390,15 +397,15 @@ class _WiderCarry(TypeError):
 
 
 def _as_carry(new: PyTree, old: PyTree) -> PyTree:
-    """`new` in the dtypes of `old`, so that one body works in any precision.
+    """Casts the carry `new` to the dtypes of `old`, so that a loop's body works in any precision.
 
-    Raises `_WiderCarry` if that would round `new`.
+    Raises `_WiderCarry` if the cast would lose precision.
     """
     structure: Any = jax.tree.structure(old)
     if structure != jax.tree.structure(new):
         return new  # JAX will raise, and explain the difference.
     pairs = list(zip(jax.tree.leaves(new), map(jnp.asarray, jax.tree.leaves(old)), strict=True))
-    # Only floats of a definite dtype are converted here. JAX promotes weakly typed ones itself.
+    # Convert only strongly typed floats. JAX promotes a weakly typed carry itself.
     is_fixed = [is_float(b.dtype) and not b.weak_type for _, b in pairs]
     dtypes = [
         jnp.result_type(*pair) if s else None for pair, s in zip(pairs, is_fixed, strict=True)

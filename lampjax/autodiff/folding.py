@@ -81,7 +81,8 @@ def fold(
         return scan(body, params, start, xs)
 
     parent_values = rows_of(values, parents.nodes) if forest.parents_have_values else None
-    # This repeats only to trace again with wider dtypes.
+    # The loop normally runs once. It repeats only if `_WiderState` asks for a new trace with wider
+    # dtypes.
     while len(parents.real):
         try:
             table = scan_bottom_up(
@@ -111,7 +112,10 @@ def _parents(
     table: PyTree,
     like: PyTree,
 ) -> Any:
-    """The states of one step's nodes. `children` has their children's rows in `table`, or -1."""
+    """Calls `node` to compute the states of the parent nodes in one step of the fold.
+
+    `children` holds the row of each child in `table`, or -1 where there is no child.
+    """
 
     def run(mask: Array) -> tuple[Any, dict[str, Array]]:
         below = rewrapped(children_in(table, children, mask), like)
@@ -120,8 +124,8 @@ def _parents(
     state, written = run(children >= 0)
     _check_state("node", state, len(real), like)
     if written and isinstance(params, Scope):
-        # Padding rows repeat real rows, so that they make no NaN. Run again with them masked, so
-        # that they do not count towards the Buffers.
+        # Padding rows are copies of real rows, to avoid NaN. Run `node` again with the padding
+        # masked, so that the copies do not affect the values written to the Buffers.
         _, written = run((children >= 0) & real[:, None])
         params.commit({n: jnp.where(real.any(), x, params[n].value) for n, x in written.items()})
     return state
@@ -150,9 +154,9 @@ class _WiderState(TypeError):
 def _call(
     f: Callable[..., Any], params: Params, real: Array, *args: Any, is_step: bool = False
 ) -> tuple[Any, dict[str, Array]]:
-    """Calls `f` on rows of which `real` masks the padding.
+    """Calls `f` on a padded group of nodes. `real` is False for the rows of padding.
 
-    Returns its result and the Buffers that it wrote, which the caller may commit or drop.
+    Returns the result of `f` and the Buffers that `f` wrote, which the caller may commit or drop.
     """
     if not isinstance(params, Scope):
         with explaining_refusals():

@@ -139,7 +139,7 @@ def with_states(args: Sequence[Any]) -> list[Any]:
 #: in a set is quicker than `isinstance`.
 _prepared_types: set[type] = {int, float, bool, str, type(None), Registry, PassState}
 _sequence_types: set[type] = set()
-#: Common dtypes that JAX takes as they are, and those that it narrows.
+#: Common dtypes that JAX keeps unchanged, and the 64-bit dtypes that JAX narrows to 32 bits.
 _KEPT_DTYPES = {np.dtype(name) for name in ("float32", "int32", "uint8")}
 _NARROWED_DTYPES = {np.dtype(name) for name in ("float64", "int64")}
 
@@ -177,8 +177,8 @@ def prepare_arguments(
 ) -> tuple[list[Any], dict[str, Any]]:
     """Prepares arguments for a JAX transform, except at the positions and names in `static`.
 
-    A Scope becomes a PassState. 64-bit data is narrowed here, with a check, because JAX would
-    narrow it without one.
+    A Scope becomes a PassState. 64-bit data is narrowed to 32 bits here, with a check that the
+    values fit, because JAX would narrow the data silently.
     """
 
     def prepared(place: int | str, x: Any) -> Any:

@@ -25,7 +25,10 @@ _MAX_USES = 8
 
 
 def with_wide_sums(program: Program) -> Program:
-    """`program` rewritten to sum those gradients in float32, or unchanged if it has none."""
+    """Rewrites `program` to sum the gradients of reused half-precision values in float32.
+
+    A program with no such values is returned unchanged.
+    """
     if not _needs_wide_sums(program):
         return program
     inputs = [var.aval for var in jaxprs.opened(program)[0].invars]
@@ -33,7 +36,7 @@ def with_wide_sums(program: Program) -> Program:
 
 
 def summing_widely(loop: Callable[[], Any]) -> Any:
-    """Calls `loop()`, which runs one of JAX's loops, with that rewrite applied."""
+    """Calls `loop()`, which runs one of JAX's loops, with the rewrite of `with_wide_sums`."""
     program, structure = jaxprs.trace(loop)
     return jax.tree.unflatten(structure, _run(program))
 

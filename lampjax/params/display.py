@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from lampjax.params.module import Module
 
 _MAX_HTML_BYTES = 190_000
-#: A table with more rows draws its histograms in block characters and not in SVG, which takes a
-#: third of the bytes.
+#: A table with more rows than this draws its histograms in block characters, which take a third as
+#: many bytes as SVG.
 _MAX_SVG_ROWS = 300
 _BAR_PIXELS = 60
 
@@ -42,12 +42,12 @@ def _totals(entries: Sequence[Entry], leaves: Mapping[str, Any]) -> list[str]:
 
 
 def _is_array(leaf: Any) -> bool:
-    """False for the leaves of a tree of labels or masks."""
+    """Whether `leaf` is an array. A Registry of labels or masks has other leaves, such as str."""
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
 
 
 def registry_text(entries: Sequence[Entry], leaves: Mapping[str, Any]) -> str:
-    """Names, shapes and flags. It reads no values, so it never waits for the device."""
+    """Lists names, shapes and flags. No values are read, so this never waits for the device."""
     rows = [
         (entry.name, f"{x.dtype}{x.shape}" if _is_array(x) else repr(x), _role(entry))
         for entry, x in zip(entries, leaves.values(), strict=True)

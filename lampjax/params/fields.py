@@ -117,7 +117,7 @@ def immutable_leaf(value: Any, path: str) -> Any:
 def identity(value: Any) -> Any:
     """A hashable key by which fields are compared: their type and value.
 
-    A function's key is the function itself, except that an initializer's is its arguments.
+    Functions compare by identity, except that initializers compare by their name and arguments.
     """
     members = _members(value)
     if members is not None:

@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from lampjax.params.init import Initializer
 
 _WRAPPERS = (type(jax.jit(abs)), jax.custom_jvp, jax.custom_vjp, jnp.ufunc)
-#: A pickle refers to a function by one of these public modules where it can, because JAX's private
-#: modules move between releases.
+#: Where possible, a function is pickled by its name in one of these public modules, because JAX's
+#: private modules move between releases.
 _PUBLIC_MODULES = ("jax.nn", "jax.numpy", "jax.lax")
 _LIBRARIES = ("lampjax", "jax", "jaxlib", "optax", "einops", "numpy", "math", "functools")
 _INITIALIZERS = re.compile(r"jax\..*nn\.initializers")
@@ -57,7 +57,8 @@ def portable(x: Any) -> Any:
 
 def is_of_a_library(x: Any) -> bool:
     """Whether a function, class, object or Python module comes from a library known to be pure."""
-    # A wrapper's `__module__` is that of the function it wraps, so go by its globals.
+    # `functools.wraps` copies `__module__` from the wrapped function. A function's globals show
+    # where it was really defined.
     if inspect.isfunction(x):
         name = x.__globals__.get("__name__")
     else:

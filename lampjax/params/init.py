@@ -88,7 +88,8 @@ class Initializer:
         Returns:
             A JAX array of that shape and dtype.
         """
-        if self.name in ("zeros", "ones") or 0 in shape:  # An empty shape has no fan to divide by.
+        # An empty shape may have a fan-in or fan-out of 0, which the variance would be divided by.
+        if self.name in ("zeros", "ones") or 0 in shape:
             return jnp.full(shape, self.name == "ones", dtype)
         if self.name == "constant":
             value = self.args[0]

@@ -83,7 +83,8 @@ class Module(metaclass=_FreezesAfterInit):
         Variable([6., 6.], dtype=float32)
     """
 
-    #: A field whose own name is left out of the names below it, as nn.Sequential's layers are.
+    #: The name of a field that is left out of its children's paths. nn.Sequential uses this so that
+    #: a weight is named `0.weight` and not `layers.0.weight`.
     _unnamed_field: ClassVar[str | None] = None
     #: A transform of `__call__`, such as gradient checkpointing. See `transformed`.
     _lj_transform: Callable[[Any], Any] | None = None
@@ -342,7 +343,10 @@ def children(module: Module, path: str | None = None) -> list[tuple[str, Module 
 
 
 def walk(module: Module, path: str | None = None) -> Iterator[tuple[str, Module | Parameter]]:
-    """Yields every module and Parameter below `module` with its path. A tied one is repeated."""
+    """Yields every module and Parameter below `module`, with its path.
+
+    A tied module or Parameter is yielded once for each place where it is used.
+    """
     for at, child in children(module, path):
         yield at, child
         if isinstance(child, Module):
@@ -382,8 +386,8 @@ def transformed(module: M, transform: Callable[[Any], Any]) -> M:
 def _replaced(module: Module, fn: Callable[[Any], Any], stack: Shape) -> Any:
     """Calls `fn(module)` for `Module.replace`, and checks the result.
 
-    Inside an `nn.Repeat`, whose axes are `stack`, `fn` gets a single layer, and its result is
-    stacked.
+    `stack` has the leading axes that enclosing `nn.Repeat`s add. These axes are removed before the
+    call, so that `fn` gets a single layer, and are then added to the replacement.
     """
     given = module
     if stack:
@@ -398,7 +402,7 @@ def _replaced(module: Module, fn: Callable[[Any], Any], stack: Shape) -> Any:
 
 
 def _check_for_lost_entries(old: Module, new: object) -> None:
-    """Raises or warns if `new` loses the Parameters of `old` without meaning to.
+    """Raises or warns if the replacement `new` seems to drop Parameters of `old` by accident.
 
     A model finds its Parameters in the fields of its modules, and cannot see inside a function.
     """
@@ -451,10 +455,10 @@ def _remade(module: Any, path: str, leaf: Callable[[Any, str], Any], token: obje
 
 
 def _make_root(root: Any) -> Any:
-    """Makes `root` a whole model, in place, and returns it.
+    """Makes `root` the top-level module of a model, in place, and returns it.
 
-    It gets its own copy of every module and Parameter below it. Each copy gets its path from
-    `root`, and each Parameter gets the digest of the model's layout.
+    `root` gets its own copy of every module and Parameter below it. Each copy is named by its path
+    from `root`, and each Parameter gets the digest of the model's layout.
     """
     first: dict[object, tuple[str, Parameter]] = {}
     for path, x in walk(root, ""):
@@ -492,7 +496,11 @@ def _make_root(root: Any) -> Any:
 
 
 def _observed(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a Module's `__call__` to name its scope, tell the observer, and explain its errors."""
+    """Wraps a Module's `__call__` with what every layer's call needs.
+
+    The wrapper applies the module's transform, if any. It runs the call through the context's
+    observer, or else in a `jax.named_scope`, and adds the layer's name to errors.
+    """
     takes_params = call.__code__.co_varnames[1:2] == ("params",)
 
     @functools.wraps(call)

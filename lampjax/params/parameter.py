@@ -71,9 +71,9 @@ class Parameter:
     value: NumpyArray | None
     trainable: bool
     dtype: np.dtype[Any] | None
-    #: The full dotted name, once a Module has taken this declaration.
+    #: The full dotted name, or None until the Parameter is part of a Module.
     name: str | None = None
-    #: The digest of the names and shapes of the whole model that it belongs to.
+    #: The digest of the names and shapes of the whole model that the Parameter belongs to.
     layout: str | None = None
     #: Leading axes that the stored value has beyond `shape`, one for each enclosing `nn.Repeat`.
     stack: Shape = ()
@@ -217,8 +217,9 @@ class Parameter:
             return jax.device_put(drawn, key.sharding if key.committed else None)
         try:
             given = (*arguments, self.zero_row)
-            # Compile lampjax's methods unless their arguments are traced. Compile any other method
-            # only to make its result directly in shards.
+            # Compile lampjax's own init methods, unless their arguments are traced. Compile any
+            # other init method only if there is a sharding, so that the array is created directly
+            # in its shards.
             if self.init.is_static if isinstance(self.init, Initializer) else sharding is not None:
                 return _compiled_draw(sharding)(*given)
             return _draw(*given) if sharding is None else jax.device_put(_draw(*given), sharding)
@@ -302,8 +303,8 @@ def _starting_value(value: TensorLike, dtype: np.dtype[Any] | None) -> Any:
         return unwrap(value)
     start = np.array(to_numpy(value))
     if dtype is None:
-        # Only check that it can be narrowed. Keep all its bits, since `model.init` may ask for
-        # float64.
+        # Check that the value can be narrowed to 32 bits, but keep it at full precision, since
+        # `model.init` may ask for float64.
         narrow(start)
     start.flags.writeable = False
     return start

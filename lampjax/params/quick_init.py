@@ -22,8 +22,8 @@ from lampjax.core.types import KeyArray, NumpyArray
 from lampjax.params.init import Initializer, InitMethod
 
 _PIECE_SIZE = 2**16
-#: In elements. For a larger array on an accelerator, compiling is quicker than copying the pieces
-#: through the host.
+#: The limit of the fast path on an accelerator, in elements. For a larger array, compiling the init
+#: method is quicker than copying the pieces through the host.
 _MAX_SIZE_ON_ACCELERATOR = 2**22
 _F32 = np.float32
 _ROOT_2 = _F32(math.sqrt(2))
@@ -43,13 +43,14 @@ class _Distribution(NamedTuple):
 
 
 _NORMAL = _Distribution(np.nextafter(_F32(-1), _F32(0)), 1, True)
-#: The deviation of a standard normal that is cut off at two deviations.
+#: The standard deviation of a standard normal distribution that is truncated to [-2, 2].
 _TRUNCATED_STD = _F32(0.87962566103423978)
 
 
 @functools.cache
 def _truncated() -> _Distribution:
-    within_two = float(jax.jit(lambda: lax.erf(lax.div(_F32(2), _ROOT_2)))())  # As XLA rounds it.
+    # Compute erf(2 / sqrt(2)) with XLA, so that it is rounded exactly as in JAX's own sampler.
+    within_two = float(jax.jit(lambda: lax.erf(lax.div(_F32(2), _ROOT_2)))())
     return _Distribution(-within_two, within_two, True, True)
 
 
@@ -71,7 +72,8 @@ def quick_draw(
     is_on_cpu = next(iter(key.devices())).platform == "cpu"
     if math.prod(stack + shape) >= (2**32 if is_on_cpu else _MAX_SIZE_ON_ACCELERATOR):
         return None
-    # The rounding of JAX's own initializers depends on its version, so they are always called.
+    # Only lampjax's initializers take the fast path. JAX's initializers round differently from one
+    # JAX version to the next, so their values cannot be reproduced exactly here.
     if not (isinstance(init, Initializer) and init.is_static):
         return None
     if init.name in ("zeros", "ones"):
@@ -129,7 +131,7 @@ def _uniform_piece(key: KeyArray, start: Any, low: Any, high: Any) -> jax.Array:
     """The numbers of `jax.random.uniform` at the flat indices from `start` on."""
     places = start + lax.iota(np.uint32, _PIECE_SIZE)
     first, second = threefry2x32_p.bind(*jax.random.key_data(key), jnp.zeros_like(places), places)
-    # Random bits for the mantissa, with the exponent of 1, give a number from 1 to 2.
+    # Random mantissa bits, combined with the exponent bits of 1.0, give a float in [1, 2).
     from_one = lax.bitcast_convert_type((first ^ second) >> 9 | _F32(1).view(np.uint32), _F32)
     return jnp.maximum(low, (from_one - 1) * (high - low) + low)
 

@@ -160,7 +160,7 @@ class Registry(Mapping[str, Variable], metaclass=_HintInRepr):
         return wrap(leaf, entry.trainable)
 
     def _position(self, key: str | Parameter) -> int:
-        """The index of an entry's leaf. A declaration must be of a model with this layout."""
+        """The index of an entry's leaf. A Parameter must belong to a model with the same layout."""
         if not isinstance(key, Parameter):
             return self._spec.position(key)
         if key.name is None:
@@ -280,8 +280,8 @@ class Registry(Mapping[str, Variable], metaclass=_HintInRepr):
         now = context.current()
         if now.in_training_pass:
             raise _needs_a_mode("inside another training pass")
-        # One guard in each trace is enough. An exported program gets none, since converters would
-        # not know how to translate it.
+        # Call `_forbid_gradient` only once per trace. Skip the call in an exported program, since
+        # converters would not know how to translate it.
         trace = get_opaque_trace_state()
         if (
             now.asks_for_mode

@@ -60,8 +60,8 @@ class PassState:
     #: The sparse tables of a training step, by name.
     sparse: dict[str, RowSource]
     mode: Mode = dataclasses.field(metadata={"static": True})
-    #: For the batch's padded arrays, the mask of real rows, by the arrays' length. It is None where
-    #: two masks have the same length.
+    #: Maps the length of each padded array in the batch to its mask of real rows. The value is None
+    #: if two masks have the same length, since it is then unclear which mask applies.
     real_rows: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
@@ -81,7 +81,8 @@ class PassState:
 class _Progress:
     """The mutable part of a pass, which all the Scopes of that pass share."""
 
-    #: The JAX trace in which the pass was opened. Only there may it draw keys and write Buffers.
+    #: The JAX trace in which the pass was opened. The pass may draw keys and write Buffers only in
+    #: this trace.
     trace: Any
     #: The state that the pass was opened with.
     state: PassState
@@ -129,8 +130,8 @@ class Scope(Mapping[str, Variable]):
         #: The prefix that `under` has taken off the names. The pass knows entries by their full
         #: names.
         self._prefix = prefix
-        #: If `jax.tree.map` made this Scope, the leaves that it gave. They are kept so that
-        #: flattening returns them. Layers still read their Buffers from the pass.
+        #: For a Scope made by `jax.tree.map`, the mapped leaves. They are kept so that flattening
+        #: the Scope returns the same leaves. Layers still read the unmapped Buffers from the pass.
         self._mapped = mapped
 
     # Reading
@@ -153,7 +154,8 @@ class Scope(Mapping[str, Variable]):
         if entry.kind == "buffer":
             return self._current()[key]
         x = self._state.registry[key]
-        # A frozen vector, such as a table of frequencies, is a setting that must not be rounded.
+        # A frozen vector or scalar, such as a table of frequencies, is a fixed setting of the
+        # model. Do not round it to the compute dtype.
         is_setting = entry.frozen and x.ndim <= 1
         return x if is_setting else self._in_compute_dtype(x)
 
@@ -196,9 +198,10 @@ class Scope(Mapping[str, Variable]):
         )
 
     def _dense_entries(self, use: str, *globs: str) -> Registry:
-        """The current entries, or those that match `globs`, for a use that needs whole arrays.
+        """The current entries, or only the entries that match `globs`, as whole arrays.
 
-        Raises if one is a sparse table. `use` describes the use, for that message.
+        Raises if any of these entries is a sparse table. `use` says what the caller does with the
+        entries, for the error message.
         """
         registry = self._current().select(*globs) if globs else self._current()
         for name in self._state.sparse:
@@ -423,7 +426,9 @@ class Scope(Mapping[str, Variable]):
         registry, mode = self._state.registry, self._state.mode
         kept = {e.name for e in registry.entries if e.kind == "buffer"} | self._state.sparse.keys()
         name = float_dtype_name(dtype)
-        # In these cases, weights are converted when they are read.
+        # Under mixed precision, reads cast to the compute dtype, which would undo this conversion.
+        # Sparse tables are cast only when their rows are read. So in both cases, change the compute
+        # dtype too.
         if mode.compute_dtype or self._state.sparse:
             mode = mode._replace(compute_dtype=name)
         converted = registry.converted({weight: name for weight in registry if weight not in kept})
@@ -567,10 +572,10 @@ def _not_sparse(name: str, use: str) -> ValueError:
 
 @dataclasses.dataclass(frozen=True)
 class _Structure:
-    """The static part of a flattened Scope, by which `jax.tree.map` gives a Scope of the same pass.
+    """The static part of a flattened Scope, which lets `jax.tree.map` rebuild it in the same pass.
 
-    JAX keeps tree structures in its caches. So this refers to the pass weakly, and compares without
-    it.
+    JAX keeps tree structures in its caches. So `progress` is a weak reference, which does not keep
+    the pass alive, and is left out of comparisons, so that a new pass still hits the caches.
     """
 
     registry: Any
@@ -602,8 +607,8 @@ def _unflatten(structure: _Structure, leaves: Iterable[Any]) -> Scope:
         # Inside a plain JAX transform, or after one, the Scope can only be read.
         state = PassState(registry, None, None, {}, structure.mode._replace(sealed=True))
         return Scope(state, _Progress(None, state))
-    # Keep the pass's own Buffers, so that noise or rounding that is mapped over the weights does
-    # not build up in running statistics.
+    # Use the pass's original Buffers, not the mapped leaves. Otherwise, noise or rounding that
+    # `jax.tree.map` applies to the weights would also build up in the running statistics.
     first = progress.state.registry.arrays()
     buffers = {e.name: first[prefix + e.name] for e in registry.entries if e.kind == "buffer"}
     read = unwrap(registry).with_arrays(buffers)

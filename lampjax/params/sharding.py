@@ -110,9 +110,10 @@ def mesh_under(tree: object) -> Mesh | None:
 
 
 def in_place_of_ambient(given: MeshLike | None) -> contextlib.AbstractContextManager[object]:
-    """A `with` block in which the given mesh, with Auto axes, replaces that of `jax.set_mesh`.
+    """A `with` block that replaces the mesh set by `jax.set_mesh` with `given`, using Auto axes.
 
-    It does nothing if no mesh is given or set, or while a function is being compiled.
+    The block does nothing if `given` is None, if no mesh is set, or while a function is being
+    compiled.
     """
     if given is None or jax.sharding.get_abstract_mesh().empty or compiling():
         return contextlib.nullcontext()

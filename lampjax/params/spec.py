@@ -25,8 +25,8 @@ class Entry(NamedTuple):
     kind: str = "parameter"
     #: A frozen weight is not trained, and a frozen Buffer is not written.
     frozen: bool = False
-    #: A factor that the model applies to the value, such as a LoRA's alpha / rank. It is kept so
-    #: that the value is not used with another factor by mistake.
+    #: A factor that the model applies to the value, such as a LoRA's alpha / rank. The factor is
+    #: recorded so that using the value in a model with a different factor raises an error.
     scale: float | None = None
 
     @property
@@ -78,8 +78,8 @@ def first_difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -
     return None
 
 
-#: For each layout, how many leading axes `nn.Repeat` added to each entry. A Registry from a file
-#: knows only its layout, so a model records this here when it is built.
+#: For each layout, how many leading axes `nn.Repeat` added to each entry. A model fills this in
+#: when it is built, because a Registry that is loaded from a file has only the layout to look up.
 stacked_axes: dict[str, dict[str, int]] = {}
 
 
@@ -95,8 +95,9 @@ class Spec:
     JAX compares tree structures on every call of a jitted function, so Specs compare by one digest.
     """
 
-    #: The entries of the last Spec that this one was compared with and differed from. JAX's error
-    #: prints each Spec separately, and this lets `__repr__` say what the difference is.
+    #: The entries of the last Spec that compared unequal to this Spec. JAX's error for mismatched
+    #: trees prints each Spec separately, so `__repr__` needs these entries to describe the
+    #: difference.
     _last_mismatch: tuple[Entry, ...] | None = None
 
     def __init__(self, entries: Iterable[Entry], layout: str | None = None) -> None:

@@ -495,7 +495,7 @@ class Variable(Storage):
     tobytes = array_attribute("tobytes")
     weak_type = array_attribute("weak_type")
 
-    # These are the ops of the same names.
+    # Each of these methods is the lampjax op of the same name.
     conj = conjugate = conj
     abs = ops.abs
     assign = ops.assign
@@ -573,7 +573,10 @@ class Variable(Storage):
 
 
 class _ReprWithNote(type):
-    """Adds the note to the repr of Constant, which JAX prints when it expected a Variable."""
+    """Adds `CONSTANT_NOTE` to the repr of the class Constant.
+
+    JAX prints that repr when it expects a Variable in a pytree and finds a Constant.
+    """
 
     def __repr__(cls) -> str:
         return f"{super().__repr__()}{CONSTANT_NOTE!r}"
@@ -602,7 +605,7 @@ def _format_entries(x: jax.Array, prefix: str) -> str:
     """Formats the entries. Of a large tensor, only the corners are fetched from the device."""
     if x.size > _MAX_SHOWN:
         edge = 3 if x.ndim <= 2 else 1
-        # One entry more than is shown makes NumPy print its "...".
+        # Fetch one more entry per axis than is shown, so that NumPy prints "..." in its place.
         corners = [np.r_[: edge + 1, n - edge : n] if n > 2 * edge else np.r_[:n] for n in x.shape]
         if x.ndim > 6:
             return "[...]"

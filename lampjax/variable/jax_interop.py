@@ -34,13 +34,15 @@ _BY_UFUNC = {
 def jax_array(x: Storage) -> Callable[[], jax.Array]:
     """The property `__jax_array__`, which exists for JAX's functions but not for its operators.
 
-    Both look up the same attribute. An operator that found it would compute `array - variable`
-    itself, and skip lampjax's checks. So the answer depends on the caller's code object.
+    JAX's functions and operators both look up this attribute. An operator that found the attribute
+    would compute `array - variable` itself, and skip lampjax's checks. So the property inspects the
+    caller's code object, and raises AttributeError if the caller is an operator.
     """
     operators, caller = operators_of_jax(), sys._getframe(1).f_code
     if operators is None or caller in operators:
         raise AttributeError("__jax_array__")
-    if caller is jax.typeof.__code__:  # It would raise an error that does not say what to do.
+    # `jax.typeof` would raise its own error, which does not say how to fix the call.
+    if caller is jax.typeof.__code__:
         error = ValueError(f"JAX cannot take a {type(x).__name__} here.")
         error.add_note(NEEDS_AN_ARRAY)
         raise error
@@ -61,7 +63,7 @@ class _Probe:
 
 @functools.cache
 def operators_of_jax() -> frozenset[CodeType] | None:
-    """The code objects of JAX's operators, or None if its functions use the same code.
+    """The code objects of JAX's operators, or None if they cannot be told from JAX's functions.
 
     With None, `__jax_array__` is hidden from every caller. `jax.numpy` then refuses Variables with
     an error, which is better than operators that silently skip lampjax's checks.
@@ -79,7 +81,8 @@ def operators_of_jax() -> frozenset[CodeType] | None:
     for function in (jnp.asarray, jnp.shape, jnp.zeros_like):
         with contextlib.suppress(Exception):
             function(by_functions)  # type: ignore[arg-type]
-    # An operator that is not written in Python has no frame, so `ask` would be seen in its place.
+    # An operator that is not written in Python has no frame, so the probe would record `ask` as the
+    # caller. Such an operator cannot be recognised later.
     are_distinct = probe.callers.isdisjoint({ask.__code__, *by_functions.callers})
     return frozenset(probe.callers) if are_distinct else None
 
@@ -123,7 +126,10 @@ def array_ufunc(x: Storage, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs
 
 
 def array_function(x: Storage, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Runs `np.mean(x)` and the like on NumPy arrays, since NumPy would call Variable's method."""
+    """Runs a NumPy function such as `np.mean(x)` with each Variable converted to an array.
+
+    Without the conversion, NumPy would call the Variable's method of the same name.
+    """
     reads_values = func not in (np.shape, np.ndim, np.size, np.result_type)
     bare = _values if reads_values else lambda y: y._value if _is_storage(y) else y
     args, kwargs = jax.tree.map(bare, (args, kwargs), is_leaf=_is_storage)

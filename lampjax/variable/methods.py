@@ -29,7 +29,7 @@ class Method(Protocol):
 
 
 class Reduction(Protocol):
-    """The type of `x.sum` and its kind. Each takes only the keywords that NumPy's version has."""
+    """The type of reductions such as `x.sum`. Each takes only the keywords of its NumPy version."""
 
     def __call__(
         self,

@@ -35,7 +35,8 @@ class WrongEntries(NamedTuple):
     """The entries of an array that are wrong."""
 
     mask: Array
-    #: Whether the mask still covers every entry that went wrong, as nothing could discard one yet.
+    #: Whether the mask still covers every entry that went wrong at the origin. This is True until
+    #: the entries pass through an equation that could discard some of them, such as a `where`.
     is_complete: bool = True
 
 
@@ -92,9 +93,10 @@ def _kept(name: str, i: int, values: Sequence[Any], mask: Array) -> Array | None
 
 
 def _may_mask(x: Any, mask: Array) -> bool:
-    """Whether multiplying by `x` could discard the wrong entries and keep the others.
+    """Whether `x` could be a user's mask, whose zeros discard the wrong entries but not the rest.
 
-    A fixed number cannot, and nor can a vector of gains along an axis where `mask` does not vary.
+    A constant scalar cannot be such a mask. Nor can a per-feature scale, which varies only along
+    axes where `mask` has length 1.
     """
     if x is None or not (isinstance(x, jax.core.Tracer) or jnp.ndim(x)):
         return False
@@ -116,7 +118,8 @@ def _stretched(mask: Array, lengths: dict[int, int]) -> Array:
 def _reshaped(mask: Array, before: Shape, after: Shape) -> Array:
     """The mask of an array that is reshaped from `before` to `after`."""
     for start in range(len(before) + 1):
-        if math.prod(mask.shape[start:]) == 1:  # The mask need not grow along these last axes.
+        # The mask has length 1 on every axis from `start` on, so those axes need no broadcast.
+        if math.prod(mask.shape[start:]) == 1:
             for stop in range(len(after) + 1):
                 if math.prod(after[:stop]) == math.prod(before[:start]):
                     rows = _stretched(mask, dict(enumerate(before[:start])))
@@ -125,7 +128,7 @@ def _reshaped(mask: Array, before: Shape, after: Shape) -> Array:
 
 
 def _multiplied(numbers: Any, i: int, wrong: WrongEntries, other: Any) -> WrongEntries | None:
-    """The rule for `dot_general`, with its dimension `numbers` and its `other` operand."""
+    """Propagates a mask through `dot_general`, given its dimension numbers and other operand."""
     # Both operands have wrong entries, as in attention, so any row may affect any other.
     if other is None:
         return None
@@ -150,7 +153,10 @@ def _multiplied(numbers: Any, i: int, wrong: WrongEntries, other: Any) -> WrongE
 def _picked(
     eqn: Equation, i: int, wrong: WrongEntries, values: Sequence[Any]
 ) -> WrongEntries | None:
-    """The rule for `slice`, `dynamic_slice` and `gather`. Any operand but the first is an index."""
+    """Propagates a mask through `slice`, `dynamic_slice` or `gather`.
+
+    Operand 0 is the array that is read, so `i > 0` means that an index has the wrong entries.
+    """
     name, params, (mask, is_complete) = eqn.primitive.name, eqn.params, wrong
     if i and name == "gather":
         return WrongEntries(

@@ -25,7 +25,8 @@ from lampjax.core.tracing.jaxprs import Equation, Program, Scan
 from lampjax.core.tracing.lines import lines_of, users_line
 from lampjax.core.tracing.marks import is_mark, tags_in
 
-#: Prefixes of the primitives whose results may have their operands' rank, but other axes.
+#: Name prefixes of the primitives through which axes cannot be tracked. A result may have the same
+#: rank as an operand even though its axes mean something else.
 _OPAQUE = ("while", "ffi_call", "conv_", "shard_map", "random", "pure_callback", "io_callback")
 
 
@@ -34,8 +35,8 @@ class _Axes(NamedTuple):
 
     #: The axes that have rows of padding, and that nothing has masked.
     padded: frozenset[int] = frozenset()
-    #: The axes along which the array may be a mask, or may have been masked. That holds for every
-    #: input of the program, since the user may have computed a mask beforehand.
+    #: The axes along which the array may be a mask, or may have been masked. Every input of the
+    #: program is assumed to be a possible mask, since the user may have computed it beforehand.
     masking: frozenset[int] = frozenset()
     #: Whether the array depends on the features of nodes or edges, and not only on the structure.
     has_values: bool = False
@@ -58,7 +59,7 @@ def _shape(x: Any) -> tuple[int, ...]:
 
 
 def _unknown(x: Any, has_values: bool = False) -> _Axes:
-    """The axes of an array that the check knows nothing about, and so may be a mask on any axis."""
+    """The `_Axes` of an unknown array, which is assumed to be a possible mask along any axis."""
     varying = frozenset(i for i, length in enumerate(_shape(x)) if length != 1)
     return _Axes(masking=varying, has_values=has_values)
 
@@ -115,7 +116,7 @@ class _PaddingChecker(PlainVisitor[_Axes]):
             return [_Axes(frozenset([axis]), has_values=tag.are_values)]
         if is_mark(eqn, LayerNodes):
             if options["tag"].is_result:
-                # The axes that vmap has added.
+                # The number of leading axes that vmap has added since the layer's input was marked.
                 added = len(_shape(eqn.invars[0])) - self._layer_rank
                 places = {i: i + added for i in self._layer_input.padded}
                 return [self._layer_input.moved(places)]
@@ -179,7 +180,7 @@ def _result_axes(eqn: Equation, operands: list[_Axes], result: Any) -> _Axes:
 
 
 def _reshaped(x: _Axes, old: Sequence[int], new: Sequence[int]) -> _Axes:
-    """The axes after a reshape. A new axis takes the facts of every old axis that it overlaps."""
+    """The axes after a reshape. A new axis inherits the flags of each old axis that it overlaps."""
     if not all(isinstance(length, int) for length in (*old, *new)):
         return _Axes(masking=frozenset(range(len(new))), has_values=x.has_values)
     before, after = ([1, *itertools.accumulate(shape, operator.mul)] for shape in (old, new))
@@ -203,7 +204,8 @@ def _product(eqn: Equation, operands: list[_Axes]) -> _Axes:
     ):
         free = _other_axes(var, *summed, *batch)
         own = x.moved(_axis_map(free, itertools.count(start)))
-        # A layer's output is not a mask, even if its input was masked, as a BatchNorm's output is.
+        # A product with features, as in a Linear layer, does not count as masked, even if its input
+        # was masked (by a BatchNorm, for example).
         parts.append(own._replace(masking=frozenset()) if x.has_values else own)
         parts.append(x.moved(_axis_map(batch, itertools.count())))
         start += len(free)

@@ -46,8 +46,8 @@ class _Pairs:
 
     eqn: Equation
     shapes: tuple[Shape, Shape]
-    #: Whether one side is a model's output and the other is plain data. If so, it is also a mistake
-    #: to return the pairs from the program.
+    #: Whether one operand is a model's output and the other is plain data. In that case, returning
+    #: the pairs from the program is a mistake, just as summing them is.
     compares_with_data: bool
     #: Whether the program has treated the two axes differently, which shows that it wants all
     #: pairs.
@@ -63,22 +63,22 @@ class _Pairs:
 class _Provenance(NamedTuple):
     """What the check knows about one array of the program.
 
-    Each argument and each constant array of the program has a bit of its own, and a set of such
-    inputs is an int.
+    The program's inputs are its arguments and its constant arrays. A set of inputs is stored as an
+    int bitmask, with one bit for each input.
     """
 
     #: The inputs that the array depends on.
     inputs: int = 0
-    #: The inputs that it depends on with no `stop_gradient` in between.
+    #: The inputs that the array depends on with no `stop_gradient` in between.
     attached: int = 0
     #: Whether a matrix product or a convolution went into the array.
     is_product: bool = False
     #: For a column, the inputs that its last axis of length 1 comes from. The set is empty if the
     #: program added that axis on purpose, as `a[:, None]` and `keepdims` do.
     column_from: int = 0
-    #: If the array is the result of a broadcast: that equation's traceback, and the shape before.
+    #: If a broadcast made the array: the broadcast's traceback, and its operand's shape.
     broadcast: tuple[object, Shape] | None = None
-    #: Set if the array is an elementwise function of some pairs, or their sum along one axis.
+    #: The pairs that the array holds, perhaps after elementwise ops or a sum along one axis.
     pairs: _Pairs | None = None
     #: Whether one of the two axes of `pairs` has been summed.
     is_half_summed: bool = False
@@ -164,7 +164,7 @@ class _PairsChecker(PlainVisitor[_Provenance]):
     def call(
         self, eqn: Equation, program: Program, operands: list[_Provenance]
     ) -> Sequence[_Provenance]:
-        """Summarises a program on its second call, so that a model's blocks are not all read."""
+        """Summarises a program on its second call, so that a repeated block is not read again."""
         key = program, *(x.broadcast for x in operands)
         if key in self._called and not any(x.pairs for x in operands):
             if key not in self._summaries:
@@ -221,7 +221,8 @@ class _PairsChecker(PlainVisitor[_Provenance]):
     def _accept(self, operands: list[_Provenance]) -> list[_Provenance]:
         """Marks the pairs among `operands` as intended, and returns `operands`.
 
-        It is called where an equation uses its operands in a way that tells the two axes apart.
+        Call this for an equation that treats the two axes of the pairs differently, which shows
+        that the user wants all pairs.
         """
         for x in operands:
             if x.pairs:
@@ -245,7 +246,7 @@ class _PairsChecker(PlainVisitor[_Provenance]):
     def _pairs(self, eqn: Equation, operands: list[_Provenance]) -> tuple[_Pairs | None, bool]:
         """The pairs that the equation's result holds, and whether one of their axes is summed.
 
-        Raises if the equation sums the last of the two axes of pairs that are not intended.
+        Raises if both axes have been summed after this equation, unless the pairs are intended.
         """
         name = eqn.primitive.name
         is_elementwise = name in jaxprs.ELEMENTWISE or name == mark_p.name
@@ -275,7 +276,8 @@ class _PairsChecker(PlainVisitor[_Provenance]):
     def _new_pairs(self, eqn: Equation, operands: list[_Provenance]) -> _Pairs | None:
         """The pairs that this elementwise equation makes, if they may be a mistake."""
         if not any(_is_matrix(shape_of(result)) for result in eqn.outvars):
-            # Not pairs: `vmap` turns a batch of scalars into a column, to match another column.
+            # A result that is not a matrix holds no pairs. This happens under `vmap`, which
+            # broadcasts a batch of scalars to a column in order to match another column.
             return None
         for vector in operands:
             if vector.broadcast is None:
@@ -292,8 +294,9 @@ class _PairsChecker(PlainVisitor[_Provenance]):
 
     def _compares_with_data(self, eqn: Equation, a: _Provenance, b: _Provenance) -> bool:
         """Whether one of `a` and `b` is a model's output on data, and the other is plain data."""
-        # Weights that are passed in a plain dict look like data, and a column may rightly scale
-        # them. So without known weights, only a difference counts as a comparison.
+        # Weights that are passed in a plain dict look like data, and multiplying them by a column
+        # may be correct. So if no input is known to be a weight, only a subtraction counts as a
+        # comparison.
         if not self._bits["weight"] and eqn.primitive.name != "sub":
             return False
         both_read_data = all(x.inputs & self._bits["data"] for x in (a, b))
@@ -304,7 +307,7 @@ class _PairsChecker(PlainVisitor[_Provenance]):
         return x.is_product or bool(x.inputs & self._bits["weight"])
 
     def _may_be_mistake(self, column: _Provenance, vector: _Provenance) -> bool:
-        """Whether the two operands come from where predictions and targets would."""
+        """Whether the operands could be predictions and targets, judging by their inputs."""
         if self._is_summarising:
             raise _NeedsOperands
         # Accept a column that was made on purpose, or whose inputs the vector depends on too, as
@@ -312,8 +315,8 @@ class _PairsChecker(PlainVisitor[_Provenance]):
         if not column.column_from & ~vector.attached:
             return False
         data, weights, constants = self._bits.values()
-        # An operand that is computed from weights alone, or from an `arange`, runs over features
-        # and not over examples.
+        # An operand that is computed only from weights, or from an `arange`, has one entry per
+        # feature and not per example. So it is not a prediction or a target.
         if any(x.inputs & weights == x.inputs for x in (column, vector)):
             return False
         if column.inputs & data and vector.inputs & data:

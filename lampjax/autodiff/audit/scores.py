@@ -25,7 +25,8 @@ from lampjax.core.tracing.marks import is_mark, mark_p, tags_in
 from lampjax.core.tracing.visitor import Analysis
 from lampjax.ops.checks import Scores
 
-#: The primitives whose result holds only numbers of their first operand.
+#: The primitives that only move, select or cast the values of their first operand, so that
+#: probabilities stay probabilities.
 _MOVES = {
     *("broadcast_in_dim", "reshape", "transpose"),
     *("squeeze", "slice", "dynamic_slice", "gather", "rev", "split", "unstack", "copy"),
@@ -40,11 +41,11 @@ class _Activation(NamedTuple):
     stage: str
     #: Identifies the `exp` equation, so that a total can be matched with its numerator.
     exp: object = None
-    #: How many numbers the total or the softmax is over.
+    #: The number of classes that the sum or the softmax runs over.
     classes: int = 0
 
 
-#: None stands for any other array.
+#: An array's stage is None if the array is not a sigmoid, a softmax or a step towards a softmax.
 _Stage = _Activation | None
 
 

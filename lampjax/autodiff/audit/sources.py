@@ -41,7 +41,10 @@ class ErrorSource(NamedTuple):
     wrong: Callable[[Equation, Sequence[Any]], Array]
 
     def find(self, eqn: Equation, operands: Sequence[Any]) -> tuple[Array, Array]:
-        """Gives the mask of wrong entries, and an unsigned number that fails `check` if any is."""
+        """Gives the mask of wrong entries, and an unsigned number to pass to `check`.
+
+        The number fails `check` if any entry is wrong.
+        """
         mask = self.wrong(eqn, operands)
         if is_mark(eqn, SubscriptBounds):
             return mask, self.check.collected(jnp.asarray(operands[0]), None)
@@ -62,7 +65,8 @@ def source_of(eqn: Equation) -> ErrorSource | None:
     given: Any = eqn.invars[0].aval
     result: Any = eqn.outvars[0].aval
     if name in ("gather", "dynamic_slice"):
-        wrong, entry = _outside, "getitem"  # Only `x[index]` counts, since `.at[].get` has a mode.
+        # Check only `x[index]`. With `.at[].get`, the user can choose the out-of-range mode.
+        wrong, entry = _outside, "getitem"
         complaint = (
             f"an index is out of range for shape {given.shape}, and JAX would read the nearest "
             'entry. If that is meant, say so: x.at[index].get(mode="clip").'
@@ -77,8 +81,9 @@ def source_of(eqn: Equation) -> ErrorSource | None:
         complaint = f'an integer is rounded to {result.dtype}. Convert it: x.astype("float32").'
     else:
         return None
-    # The equation counts if the user's line called a JAX function whose name contains `entry`. One
-    # that JAX made while tracing a jitted function of its own does not count.
+    # Check the equation only if the user's line called a JAX function whose name contains `entry`.
+    # Skip equations that JAX made while tracing its own jitted functions, since the user did not
+    # write them.
     line, entered = call_into_jax(eqn) or (None, [])
     is_direct = not any(function.startswith("trace_to_jaxpr") for function in entered)
     if line and is_direct and any(entry in function for function in entered[:2]):

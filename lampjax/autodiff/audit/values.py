@@ -63,7 +63,10 @@ class _Origin:
     is_reported: bool = False
 
     def report(self, wrong: WrongEntries | None = None) -> None:
-        """Makes the program raise if `wrong` has any entry. None stands for all wrong entries."""
+        """Makes the program raise if any entry of `wrong.mask` is True.
+
+        Without `wrong`, the program raises if the original equation got any entry wrong.
+        """
         if wrong is None or wrong.is_complete:
             self.is_reported = True
             mark(self.offender, _Fault(self.check))
@@ -101,8 +104,8 @@ def with_value_checks(program: Program) -> Program:
 class _CheckInserter(Rewrite):
     """Rebuilds each loop, branch and remat that holds an error source, with the checks inside.
 
-    Masks do not cross the edge of such a body, so a wrong entry that enters or leaves one counts as
-    used.
+    Masks are not passed into or out of the body of a loop, branch or remat. So a wrong entry that
+    enters or leaves a body counts as used.
     """
 
     def __init__(self, program: Program) -> None:
@@ -111,8 +114,9 @@ class _CheckInserter(Rewrite):
         self.sources = {id(eqn): source for eqn in equations if (source := source_of(eqn))}
         #: Whether each program holds an error source, by the program's `id`.
         self._holding: dict[int, bool] = {}
-        #: The forward pass: all that is needed by something other than a backward pass. An equation
-        #: is listed by its `id`, and a program's result as `(id(jaxpr), position)`.
+        #: The equations and results of the forward pass, which excludes anything that only a
+        #: backward pass needs. An equation is listed by its `id`, and a result as `(id(jaxpr),
+        #: position)`.
         self.forward: set[Any] = set()
         if self.sources:
             self._find_forward(program, [True] * len(jaxprs.opened(program)[0].outvars))
@@ -124,7 +128,8 @@ class _CheckInserter(Rewrite):
         needed = {*_variables([x for x, w in zip(jaxpr.outvars, wanted, strict=True) if w])}
         self.forward |= {(id(jaxpr), i) for i, is_wanted in enumerate(wanted) if is_wanted}
         for eqn in reversed(jaxpr.eqns):
-            # A value that nothing reads may be a loss, of which only the gradient is returned.
+            # Count an unread value as needed: it may be the loss of a program that returns only the
+            # gradient.
             results = [x in needed or x not in read for x in eqn.outvars]
             read.update(_variables(eqn.invars))
             if any(results) and not jaxprs.is_backward(eqn):
@@ -192,8 +197,9 @@ class _TaintTracker(Visitor[Any]):
             if isinstance(x, _Tainted):
                 x.is_read = True
         if is_tainted and (plain := _plain_form(eqn)):
-            # Keep the equation, for its fast kernel or its custom derivative, and get the masks
-            # from a plain copy of it. XLA removes all of the copy that the masks do not need.
+            # Keep the equation, for its fast kernel or its custom derivative. Compute the masks by
+            # also running its plain form. XLA removes the parts of that second run that the masks
+            # do not need.
             count = len(jaxprs.opened(plain)[0].invars)
             copies = _TaintTracker(self._inserter).run(plain, operands[len(operands) - count :])
             return [*map(self._taint, self._inserter.visit(eqn, values), map(_wrong, copies))]
@@ -202,8 +208,9 @@ class _TaintTracker(Visitor[Any]):
             mask, offender = source.find(eqn, values)
             self._origins.append(_Origin(source.check, offender))
             wrong[self._origins[-1]] = WrongEntries(mask)
-        # The mask now does this mark's job. Give the mark's users a zero, which is in range, so
-        # that they make no NaN.
+        # The mask now tracks the bad index, so the `SubscriptBounds` mark is dropped. Replace the
+        # mark's result with zero, which is in range, so that the equations that read the result
+        # produce no NaN.
         if is_mark(eqn, SubscriptBounds):
             return [self._taint(jnp.zeros_like(values[0]), wrong)]
         return [self._taint(x, wrong) for x in self._inserter.visit(eqn, values)]
