@@ -453,7 +453,7 @@ def count_updates(
             )
         return steps // accumulate
     whole, rest = (epochs, 0) if steps is None else divmod(steps, length)
-    # Batches that are left at the end of an epoch make an update of their own.
+    # Round up for each whole epoch, because its leftover batches make one extra update.
     return whole * -(-length // accumulate) + rest // accumulate
 
 
@@ -478,7 +478,7 @@ def _phases(loss: Any, optimizer: Any) -> tuple[Phase, ...]:
 
 
 def _compute_dtype(precision: DTypeLike | None) -> str | None:
-    """The name of the dtype to compute in, or None for that of the weights."""
+    """The name of the dtype to compute in, or None to compute in the weights' own dtype."""
     name = (
         precision if precision is None or isinstance(precision, str) else jnp.dtype(precision).name
     )
