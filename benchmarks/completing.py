@@ -6,20 +6,14 @@ Each side runs in a process of its own.
 """
 
 import argparse
-import concurrent.futures
-import multiprocessing
-import resource
 import time
 
 import numpy as np
 
+from benchmarks.common import in_own_process, log_normal
+from benchmarks.memory import peak_bytes
 from benchmarks.published import SMOLLM2
 from benchmarks.report import number, table
-
-
-def log_normal(rng, count, median, spread):
-    quantiles = np.quantile(rng.lognormal(0, spread, 10**5), (np.arange(count) + 0.5) / count)
-    return rng.permutation(np.maximum(median * quantiles, 1).astype(int))
 
 
 def requests(args):
@@ -31,7 +25,7 @@ def requests(args):
 
 
 def peak_mb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return peak_bytes() / 2**20
 
 
 def many_with_lampjax(args):
@@ -102,11 +96,6 @@ def chat_with_transformers(args):
         return model.generate(torch.tensor([ids]), **options)[0, len(ids) :].tolist()
 
     return chat_waits(lambda ids: reply(ids, 1), reply)
-
-
-def in_own_process(f, args):
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as own:
-        return own.submit(f, args).result()
 
 
 def many(args):

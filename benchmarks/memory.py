@@ -10,7 +10,7 @@ from pathlib import Path
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
-def _highest():
+def peak_bytes():
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
@@ -18,12 +18,12 @@ def _highest():
 
 class Gauge:
     def __init__(self):
-        self.start = self.highest = _highest()
+        self.start = self.highest = peak_bytes()
         self.settled = None
 
     def peak(self):
         """The most that has been added since the start, by the compiler too."""
-        self.highest = max(self.highest, _highest())
+        self.highest = max(self.highest, peak_bytes())
         return self.highest - self.start
 
     def settle(self):
@@ -32,8 +32,8 @@ class Gauge:
             self.peak()
             ctypes.CDLL(None).malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-            self.settled = _highest()
+            self.settled = peak_bytes()
 
     def working(self):
         """The most that has been added since `settle`, or None where that cannot be told."""
-        return None if self.settled is None else _highest() - self.settled
+        return None if self.settled is None else peak_bytes() - self.settled

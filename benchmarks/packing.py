@@ -5,12 +5,11 @@ conversations, four to a step. Each side runs in a process of its own, after a s
 """
 
 import argparse
-import concurrent.futures
-import multiprocessing
 import time
 
 import numpy as np
 
+from benchmarks.common import in_own_process, log_normal
 from benchmarks.published import SMOLLM2
 from benchmarks.report import number, table
 
@@ -20,8 +19,7 @@ BATCH, RANK = 4, 8
 def conversations(count, median):
     """Random tokens, of which the last two thirds are the reply. The lengths are log-normal."""
     rng = np.random.default_rng(0)
-    spread = np.quantile(rng.lognormal(0, 0.8, 10**5), (np.arange(count) + 0.5) / count)
-    lengths = rng.permutation(np.clip(median * spread, 8, 2048).astype(int))
+    lengths = log_normal(rng, count, median, 0.8, least=8, most=2048)
     return [(rng.integers(1000, 30000, n), np.arange(n) >= n // 3) for n in lengths]
 
 
@@ -97,8 +95,7 @@ def main():
     examples = conversations(args.conversations, args.median)
     tokens, rows = sum(len(ids) for ids, _ in examples), []
     for name in args.sides:
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as own:
-            room, seconds = own.submit(SIDES[name], examples, args.dtype, args.rounds).result()
+        room, seconds = in_own_process(SIDES[name], examples, args.dtype, args.rounds)
         rows.append([name, f"{1 - tokens / room:.0%}", *map(number, tokens / seconds)])
     print(table(["", "padding", "real tokens a second", "a second of one core"], rows))
 

@@ -51,7 +51,7 @@ def description(name: str, x: Any) -> str:
 def _stub(name: str, x: Any, public: list[Any]) -> str:
     doc = repr(description(name, x))
     if inspect.isroutine(x):
-        return f"def {name}{_signature(x, inspect.signature(x))}: {doc}"
+        return f"def {name}{_signature(x)}: {doc}"
     if not inspect.isclass(x):
         return f"{name} = ...\n{doc}"
     bases = [base for base in x.__mro__[1:] if any(base is other for other in public)]
@@ -66,16 +66,16 @@ def _stub(name: str, x: Any, public: list[Any]) -> str:
         doc = repr(f"The same as [`lj.{key}`][lj.{key}]." if is_op else description(key, member))
         if isinstance(member, property | functools.cached_property):
             getter = member.fget if isinstance(member, property) else member.func
-            body += ["@property", f"def {key}{_signature(getter, None)}: {doc}"]
+            body += ["@property", f"def {key}{_signature(getter)}: {doc}"]
         else:
-            body.append(f"def {key}{_signature(member, None)}: {doc}")
+            body.append(f"def {key}{_signature(member)}: {doc}")
     if issubclass(x, BaseException):
         bases = list(x.__bases__)
     header = f"class {name}({', '.join(base.__name__ for base in bases[:1])}):\n"
     return header + textwrap.indent("\n".join(body), "    ")
 
 
-def _signature(f: Any, given: inspect.Signature | None) -> str:
+def _signature(f: Any, given: inspect.Signature | None = None) -> str:
     """The signature, with annotations and defaults as the source spells them where it can."""
     signature = given or inspect.signature(f)
     annotations, defaults = _spellings(f)

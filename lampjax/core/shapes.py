@@ -118,3 +118,8 @@ def check_shape(
         wanted = ", ".join("..." if length is ... else str(length) for length in pattern)
         subject = f" for {name}" if name else ""
         raise ShapeError(f"expected shape ({wanted}){subject} but got {shape}.")
+
+
+def power_of_two_within(most: float) -> int:
+    """The largest power of two that is at most `most`, or 1."""
+    return 1 << max(int(most).bit_length() - 1, 0)

@@ -22,6 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from lampjax.core.shapes import power_of_two_within
 from lampjax.core.sharding import shapes_of
 from lampjax.core.tracing.jaxprs import collector_paused
 from lampjax.core.types import PyTree
@@ -403,7 +404,7 @@ def compile_steps(traced: TracedStep, placement: Placement, optimistic: bool) ->
     """
     most = min(MOST_STEPS, _REPORT_BYTES // max(1, bytes_in(traced.metrics)))
     if placement.gpu is not None:
-        most = min(most, _power_of_two_below(_GPU_SECONDS_PER_CALL / traced.gpu_seconds))
+        most = min(most, power_of_two_within(_GPU_SECONDS_PER_CALL / traced.gpu_seconds))
     most, names, step = max(1, most), traced.scalars, traced.step
 
     @functools.partial(jax.jit, inline=True)
@@ -486,7 +487,3 @@ def _loop_of_fixed_length(
 
     (done, ok, state), tables = lax.scan(body, (jnp.uint32(0), enabled, state), length=length)
     return state, Report(ok, done, *tables)
-
-
-def _power_of_two_below(x: float) -> int:
-    return 2 ** max(0, int(x).bit_length() - 1)

@@ -66,7 +66,7 @@ def _write(axis: int, slots: Array, new: Array, position: Array) -> tuple[Array,
     row_bytes = math.prod(slots.shape[axis:][1:]) * slots.dtype.itemsize
     sizes = [examples, math.prod(heads), slots.shape[axis], new.shape[axis], row_bytes]
     operands = [slots, new, position.astype(jnp.int32)]
-    result = jax.ShapeDtypeStruct(slots.shape, slots.dtype)
+    result = library.like(slots)
     return library.call("write_to_cache", operands, [result], sizes, in_place={0: 0})[0], None
 
 

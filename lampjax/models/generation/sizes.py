@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 from jax.typing import DTypeLike
 
+from lampjax.core.shapes import power_of_two_within
 from lampjax.core.storage import unwrap
 from lampjax.models.generation.programs import weights_dtype
 from lampjax.models.generation.samples import Sample
@@ -65,11 +66,6 @@ def power_of_two(least: float) -> int:
     return 1 << (max(math.ceil(least), 1) - 1).bit_length()
 
 
-def _power_of_two_within(most: int) -> int:
-    """The largest power of two that is at most `most`, or 1."""
-    return 1 << max(most.bit_length() - 1, 0)
-
-
 def usual_size(least: int, fine_from: int = 16) -> int:
     """Rounds up to a power of two or, above `fine_from`, to three quarters of one if that fits."""
     size = power_of_two(least)
@@ -114,7 +110,7 @@ class Sizer:
         # from memory and dispatching the call.
         work, least = (2**40, 256) if self._is_gpu else (2**32, 128)
         at_once = min(max(work // self._weights, least), 4096)
-        readers = min(_power_of_two_within(at_once // max(piece, source_length)), slots)
+        readers = min(power_of_two_within(at_once // max(piece, source_length)), slots)
         # `admit` pads its list of moves to a fixed length, and each padding move copies a cache
         # row. For a large model on a CPU, that copy is slower than one call for each move.
         moves = 1 if self.calls_for_each_token and not self._is_gpu else readers
@@ -140,7 +136,7 @@ class Sizer:
         """A cache length that costs little, and saves a compilation if a later call needs it."""
         skips = self.cache.is_by_row and not self._is_gpu and cpu_skips_empty_slots()
         budget = max(self._bytes // 2, 2**24 if is_chat else 2**21) if skips else self._bytes // 16
-        fitting = _power_of_two_within(budget // (self.cache.bytes_per_token * rows))
+        fitting = power_of_two_within(budget // (self.cache.bytes_per_token * rows))
         most = _ROOM_FOR_A_CHAT if is_chat else _ROOM_FOR_A_BATCH
         room = min(max(fitting, power_of_two(_ROOM_FOR_A_BATCH / rows)), most)
         return min(room, 2 * power_of_two(self._model.max_length or room))
