@@ -179,9 +179,7 @@ def test_a_failed_write_loses_nothing(run, crashed):
             train(*run, crashed, checkpoint_every=1)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    # On a busy machine a writer of Orbax may outlast the clean-up. A later save removes its files.
-    left = {path: x for path, x in contents(crashed).items() if "-checkpoint-tmp" not in str(path)}
-    assert left == before
+    assert contents(crashed) == before
     assert caught.value.state.step == 22
 
 

@@ -11,6 +11,7 @@ import json
 import re
 import shutil
 import threading
+import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -34,6 +35,7 @@ FORMAT = 3
 #: `_KEPT_CALLS` calls.
 _KEPT, _KEPT_CALLS = 3, 10
 _READ_BACK_BYTES = 2**28
+_CLEAN_UPS, _SECONDS_FOR_LATE_WRITES = 10, 0.5
 _ORBAX_METADATA_FILE = "_CHECKPOINT_METADATA"
 _FINISHED = re.compile(r"checkpoint-(\d{8,})")
 _UNFINISHED = re.compile(r"checkpoint-\d{8,}\.(orbax-checkpoint-tmp.*|pruned)")
@@ -168,7 +170,12 @@ class CheckpointFolder:
             # Orbax raises at the first failure, while its other writers are still at work.
             for writer in set(threading.enumerate()) - others - {threading.current_thread()}:
                 writer.join(timeout=1)
-            self._remove_unfinished()
+            # TensorStore's own threads cannot be joined, and a late write makes the folder again.
+            for _ in range(_CLEAN_UPS):
+                self._remove_unfinished()
+                time.sleep(_SECONDS_FOR_LATE_WRITES)
+                if not self._unfinished():
+                    break
             raise OSError(
                 f"the checkpoint {path} could not be written (is the disk full?): {error}\n"
                 "The earlier checkpoints are untouched."
@@ -200,10 +207,13 @@ class CheckpointFolder:
         self._remove_unfinished()
 
     def _remove_unfinished(self) -> None:
-        if self._processes.leads:
-            for path in self.path.iterdir():
-                if _UNFINISHED.fullmatch(path.name):
-                    shutil.rmtree(path, ignore_errors=True)
+        for path in self._unfinished():
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _unfinished(self) -> list[Path]:
+        """What failed saves and pruning have left. Only the leading process looks."""
+        paths = self.path.iterdir() if self._processes.leads else ()
+        return [path for path in paths if _UNFINISHED.fullmatch(path.name)]
 
     # Reading
 
