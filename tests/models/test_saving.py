@@ -91,6 +91,13 @@ def test_a_model_that_no_config_describes_is_refused(glob, layer, tmp_path):
     assert not files_in(tmp_path)
 
 
+def test_a_llama_keeps_its_dropout(tmp_path):
+    model = lj.models.Llama(vocabulary=8, dim=8, layers=1, heads=2, hidden=8, dropout=0.25)
+    lj.models.save(tmp_path, model, model.init(KEY))
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "llama"
+    assert lj.models.load(tmp_path)[0].blocks == model.blocks
+
+
 def test_bad_calls(tmp_path):
     model, params = load("llama-generate")
     with pytest.raises(KeyError, match="params lack"):

@@ -40,13 +40,18 @@ def settings(
     tied: bool = False,
     pad_id: int | None = None,
     activation: tuple[str, str] = ("hidden_act", "silu"),
+    dropout_key: str = "lampjax_dropout",
 ) -> list[Option]:
     """The other options that every decoder has, with a family's defaults in transformers.
 
-    `activation` is the config's key for the activation, and that key's default.
+    `activation` is the config's key for the activation, and that key's default. Most families have
+    no dropout on the residual stream in transformers, which ignores the default `dropout_key`.
     """
     return [
         options.fraction("attention_dropout", "attention_dropout", 0.0),
+        options.fraction(dropout_key, "dropout", 0.0)._replace(
+            write=lambda given: {dropout_key: given["dropout"]} if given["dropout"] else {}
+        ),
         options.fraction("classifier_dropout", "head_dropout", 0.1),
         options.activation(activation[0], "activation", activation[1]),
         options.fraction("rms_norm_eps", "eps", eps),

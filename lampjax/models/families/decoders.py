@@ -103,10 +103,9 @@ _variant(
     "phi3",
     options=[
         *rows.sizes(32064, 3072, 32, 32, 8192),
-        *rows.settings(eps=1e-5, pad_id=32000),
+        *rows.settings(eps=1e-5, pad_id=32000, dropout_key="resid_pdrop"),
         rope.partial_rope(4096),
         rows.one_window(None),
-        options.fraction("resid_pdrop", "dropout", 0.0),
         *rows.NO_BIAS,
         options.fixed("lm_head_bias", False),
         options.fixed("full_attn_mod", 1),
