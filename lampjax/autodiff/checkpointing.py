@@ -16,7 +16,8 @@ from lampjax.core.tracing import jaxprs
 from lampjax.core.tracing.marks import Tag, compiling, mark
 from lampjax.core.tracing.visitor import replay
 from lampjax.params import Module, Scope
-from lampjax.params.module import transformed
+from lampjax.params.globs import matches
+from lampjax.params.module import transformed, walk
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,7 +32,8 @@ def remat(f: F, **options: Any) -> F:
 
     Args:
         f: A function or a Module. Of a Module, only `__call__` is checkpointed. For another method,
-            pass the method itself, as in `lj.remat(model.encode)`.
+            pass the method itself, as in `lj.remat(model.encode)`. Of a model of `lj.models`, each
+            block is checkpointed, whichever method runs it.
         **options: Options of `jax.checkpoint`, such as `policy`. `static_argnums` is not needed,
             and is ignored.
 
@@ -48,7 +50,12 @@ def remat(f: F, **options: Any) -> F:
     # Not needed: arguments that are not arrays already stay Python values.
     options.pop("static_argnums", None)
     transform = _Remat(tuple(sorted(options.items())))
-    return transformed(f, transform) if isinstance(f, Module) else transform(f)
+    if not isinstance(f, Module):
+        return transform(f)
+    pattern = getattr(f, "block_pattern", None)
+    if pattern and any(matches(path, pattern) for path, x in walk(f) if isinstance(x, Module)):
+        return f.replace(pattern, lambda block: transformed(block, transform))
+    return transformed(f, transform)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,9 @@ def matching(globs: Sequence[str], names: Collection[str], noun: str = "paramete
             raise TypeError(f"a pattern is a string such as 'encoder.*', but got {glob!r}.")
         chosen = [glob] if glob in names else [name for name in names if matches(name, glob)]
         if not chosen:
-            raise KeyError(f"no {noun} matches {glob!r}.{did_you_mean(glob, _patterns(names))}")
+            patterns = _patterns(names)
+            nearest = patterns & {f"{glob}.*"} or patterns
+            raise KeyError(f"no {noun} matches {glob!r}.{did_you_mean(glob, nearest)}")
         found.update(chosen)
     return found
 

@@ -111,6 +111,15 @@ def test_a_model_with_remat_generates_takes_adapters_pickles_and_saves(tmp_path)
 
 
 @pytest.mark.cpu
+def test_remat_of_a_whole_model_checkpoints_its_blocks():
+    model = lj.models.Llama(vocabulary=8, dim=8, layers=2, heads=2, hidden=8)
+    assert lj.remat(model) == model.replace("blocks.*", lj.remat) != model
+    outer = nn.Sequential(model).replace("0", lj.remat)
+    assert outer == nn.Sequential(model).replace("0.blocks.*", lj.remat)
+    with pytest.raises(KeyError, match=r"Did you mean 'blocks\.\*'"):
+        model.replace("blocks", lj.remat)
+
+
 def test_remat_stores_less_also_on_a_cpu():
     def temporary_bytes(model):
         shapes = jax.eval_shape(model.init, KEY), np.zeros((8, 256), np.int32)

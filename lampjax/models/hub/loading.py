@@ -138,7 +138,7 @@ def load(
 
     with reading(source, revision, CONFIG, open_files) as (checkpoint, model):
         model, params = checkpoint.read(model, dtype, bits, labels is not None, key, mesh)
-    return model.replace(model.block_pattern, autodiff.remat) if remat else model, params
+    return autodiff.remat(model) if remat else model, params
 
 
 def _weight_dtype(given: DTypeLike) -> np.dtype[Any]:
