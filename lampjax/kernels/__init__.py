@@ -67,7 +67,7 @@ from lampjax.kernels.native.product import FEW_OUTPUTS, MEDIUM_PRODUCT, SHORT_PR
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.native.resampling import NATIVE_RESAMPLING
 from lampjax.kernels.native.rows import NATIVE_LOOKUP, NATIVE_SUMS_BY_INDEX
-from lampjax.kernels.native.rowwise import NATIVE_SCALING
+from lampjax.kernels.native.rowwise import NATIVE_COSINES, NATIVE_SCALING
 from lampjax.kernels.native.sums import NATIVE_RUNNING_SUMS
 from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference import (
@@ -123,6 +123,7 @@ convolve = Kernel(
 convolve_transposed = Kernel(
     convolution.convolve_transposed, NATIVE_TRANSPOSED_CONVOLUTION, TRANSPOSED_CONVOLUTION
 )
+cosines = Kernel(rowwise.cosines, NATIVE_COSINES)
 cross_entropies = Kernel(cross_entropy.cross_entropies, HALF_LOGITS, NATIVE_CROSS_ENTROPY, AS_ROWS)
 einsum = Kernel(products.einsum, NATIVE_EINSUM)
 entry_losses = Kernel(losses.entry_losses, NATIVE_LOSSES)

@@ -8,7 +8,8 @@ from jax import Array, lax
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Reals, op
-from lampjax.kernels.reference.rowwise import log_probabilities
+from lampjax.kernels import scale_rows
+from lampjax.kernels.reference.rowwise import RowScaling, log_probabilities
 from lampjax.ops.checks import as_logits, require
 from lampjax.ops.regression import reduced
 
@@ -74,7 +75,8 @@ def ctc_loss(
         "between equal neighbours.",
     )
     logits = jnp.where(frames[..., None], as_logits(logits, "ctc_loss"), 0)
-    each = -_log_likelihoods(log_probabilities(logits, (2,)), frames, labels, real.sum(1), blank)
+    scores = scale_rows(RowScaling(log_probabilities, (2,)), logits)
+    each = -_log_likelihoods(scores, frames, labels, real.sum(1), blank)
     return reduced(poison(each, has_frames & has_labels & known.all(1) & fits), reduction)
 
 

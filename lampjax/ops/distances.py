@@ -5,8 +5,7 @@ from jax import Array
 
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import Axes, as_axes, as_axis, check_features
-from lampjax.kernels import scale_rows
-from lampjax.kernels.reference.rowwise import RowScaling, unit
+from lampjax.kernels import cosines
 from lampjax.ops.checks import check_range
 from lampjax.ops.elementwise import magnitude, squared_magnitude
 from lampjax.ops.reductions import euclidean_norm
@@ -116,7 +115,7 @@ def euclidean_distance(x: Inexact, y: Inexact, axis: Axes = -1, keepdims: bool =
     return euclidean_norm(x - y, axes, keepdims)
 
 
-@op(widen=True)
+@op(widen="later")
 def cosine_similarity(x: Floats, y: Floats, axis: int = -1) -> Array:
     """Computes the dot product of `x` and `y` divided by the product of their lengths.
 
@@ -137,6 +136,4 @@ def cosine_similarity(x: Floats, y: Floats, axis: int = -1) -> Array:
         [1.0, 0.0]
     """
     shape = check_features(x, y)
-    axes = (as_axis(axis, len(shape)),)
-    x, y = (scale_rows(RowScaling(unit, axes), jnp.broadcast_to(v, shape)) for v in (x, y))
-    return (x * y).sum(axes)
+    return cosines(as_axis(axis, len(shape)), *(jnp.broadcast_to(v, shape) for v in (x, y)))

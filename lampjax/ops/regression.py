@@ -72,6 +72,14 @@ def reduced(losses: Array, reduction: str) -> Array:
     return mean_loss(losses) if reduction == "mean" else losses.sum()
 
 
+def _compared(loss: ElementwiseLoss, x: Array, target: Array, reduction: str) -> Array:
+    # A kernel makes the sum only for a mean. Any other sum must stay visible to the Trainer, which
+    # weights each batch by what the user divides that sum by.
+    if reduction == "mean":
+        return mean_loss(entry_losses(loss._replace(is_summed=True), x, target), x.size)
+    return reduced(entry_losses(loss, x, target), reduction)
+
+
 @op(widen="later")
 def mse_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
     """Computes the squared error, `abs(x - target) ** 2`, and by default its mean.
@@ -92,7 +100,7 @@ def mse_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
         >>> lj.mse_loss([[1.0], [4.0]], [1.0, 2.0]).item()
         2.0
     """
-    return reduced(entry_losses(SQUARED, x, paired(x, target)), reduction)
+    return _compared(SQUARED, x, paired(x, target), reduction)
 
 
 @op(widen="later")
@@ -115,7 +123,7 @@ def l1_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
         >>> lj.l1_loss([1.0, 4.0], [1.0, 2.0]).item()
         1.0
     """
-    return reduced(entry_losses(ABSOLUTE, x, paired(x, target)), reduction)
+    return _compared(ABSOLUTE, x, paired(x, target), reduction)
 
 
 @op(widen="later")
@@ -145,7 +153,7 @@ def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: flo
     """
     target, beta = paired(x, target), check_range("beta", beta, 0)
     if not isinstance(beta, Array) and beta == 1:
-        return reduced(entry_losses(SMOOTH, x, target), reduction)
+        return _compared(SMOOTH, x, target, reduction)
     difference = widened(x) - widened(target)
     corner = beta + (beta == 0)
     smooth = huber(difference, corner) / corner
@@ -184,14 +192,13 @@ def binary_cross_entropy_with_logits_loss(
     name = "binary_cross_entropy_with_logits_loss"
     x, target = as_logits(x, name), paired(x, target)
     if pos_weights is None:
-        losses = entry_losses(BINARY, *promoted(x, target))
+        loss = _compared(BINARY, *promoted(x, target), reduction)
     else:
         if pos_weights.ndim:
             check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")
         x, target = widened(x), widened(target)
-        losses = _binary_cross_entropy(x, target, target * lax.stop_gradient(pos_weights))
+        positive = target * lax.stop_gradient(pos_weights)
+        loss = reduced(_binary_cross_entropy(x, target, positive), reduction)
     if reduction == "none":
-        return losses
-    return poison(
-        reduced(losses, reduction), require(is_probability(target).all(), name, NOT_BINARY)
-    )
+        return loss
+    return poison(loss, require(is_probability(target).all(), name, NOT_BINARY))

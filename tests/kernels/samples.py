@@ -180,6 +180,11 @@ def convolve_transposed(rng):
     return _sliding(rng, 1), in_any_float(rng, x, w / 4, bias)
 
 
+def cosines(rng):
+    shape, dtype = _small_or_large(rng), any_float(rng)
+    return 1, (floats(rng, *shape, dtype=dtype), floats(rng, *shape, dtype=dtype))
+
+
 def cross_entropies(rng):
     *rows, classes = sizes(rng, *[one_of(rng, (1, 9), (1, 60))] * int(rng.integers(1, 4)))
     labels = rng.integers(classes, size=rows, dtype=np.int32)
@@ -209,7 +214,7 @@ def entry_losses(rng):
     comparison = one_of(
         rng, *(getattr(regression, x) for x in ("SQUARED", "ABSOLUTE", "SMOOTH", "BINARY"))
     )
-    return comparison, (
+    return comparison._replace(is_summed=one_of(rng, False, True)), (
         floats(rng, *shape, dtype=dtype),
         (rng.integers(3, size=shape) / 2).astype(dtype),
     )

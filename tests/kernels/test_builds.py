@@ -156,6 +156,12 @@ def attend_to_cache(rng):
     return Options(width**-0.5, True, one_of(rng, None, *odd(rng, 200))), (operands,)
 
 
+def attend_with_few_queries(rng):
+    options, (operands,) = attend_to_cache(rng)
+    options = one_of(rng, options, options._replace(causal=False, window=None))
+    return options, (operands._replace(position=None),)
+
+
 def activate(rng):
     return one_of(rng, *ACTIVATIONS[:-1]), (in_rows(rng),)
 
@@ -176,6 +182,11 @@ def matmul(rng):
         floats(rng, count, n, k, dtype=jnp.bfloat16),
         (floats(rng, count, k, m) / k**0.5).astype(jnp.bfloat16),
     )
+
+
+def cosines(rng):
+    x = in_rows(rng)
+    return 1, (x, floats(rng, *x.shape, dtype=x.dtype))
 
 
 def cross_entropies(rng):
@@ -317,6 +328,7 @@ def unroll(rng):
 CASES = {
     activate: ("activate", "native activation"),
     affine: ("affine", "native bfloat16 layer"),
+    cosines: ("cosines", "native cosines"),
     cross_entropies: ("cross_entropies", "native cross-entropy"),
     entry_losses: ("entry_losses", "native losses"),
     few_outputs: ("product", "native product with few outputs"),
@@ -330,6 +342,7 @@ CASES = {
     samples.window_sum: ("window_sum", "native sum"),
     attend: ("attend", "native attention"),
     attend_to_cache: ("attend", "native attention to a cache"),
+    attend_with_few_queries: ("attend", "native attention to a cache"),
     samples.write_to_cache: ("write_to_cache", "native write to a cache"),
     tree_lstm: ("tree_lstm", "native Tree-LSTM"),
     convolve: ("convolve", "native convolution"),

@@ -23,10 +23,12 @@ from lampjax.kernels.reference.cache import written_at
 
 
 def _supports(options: Options, x: Operands) -> bool:
-    keys = x.k.shape[2]
+    queries, keys = x.q.shape[2], x.k.shape[2]
+    # Without a cache, the kernel is faster than XLA for a few queries, as in attention pooling.
+    has_few_queries = queries < 8 and x.k.size >= 2**15 and x.segments is None
     return (
-        x.position is not None
-        and options.causal
+        (options.causal if x.position is not None else has_few_queries)
+        and (options.causal or options.window is None)
         and x.q.dtype in (jnp.float32, jnp.bfloat16)
         and x.dropout is None
         and all(a is None or a.shape[3] == keys for a in (x.bias, x.mask))
@@ -36,10 +38,15 @@ def _supports(options: Options, x: Operands) -> bool:
 def _forward(options: Options, x: Operands) -> tuple[Array, None]:
     q = widened(x.q).swapaxes(1, 2)
     bias = None if x.bias is None else x.bias.astype(jnp.float32)
-    places = jnp.ravel(first_place(options, x)).astype(jnp.int32)
+    # A query that is placed after the last key sees them all.
+    places = jnp.ravel(first_place(options, x) if options.causal else x.k.shape[2])
     numbers = np.array([options.scale, options.cap or 0], np.float32)
-    operands, shape = [q, x.k, x.v, bias, x.mask, places, numbers], (*q.shape[:3], x.v.shape[3])
-    (y,) = library.call("attend_to_cache", operands, [shape], [options.window or 0])
+    # Keys that are not in a cache are stored with time first, and XLA cancels the two transposes.
+    is_by_time = x.position is None
+    k, v = (a.swapaxes(1, 2) if is_by_time else a for a in (x.k, x.v))
+    operands = [q, k, v, bias, x.mask, places.astype(jnp.int32), numbers]
+    shape, settings = (*q.shape[:3], v.shape[3]), [options.window or 0, is_by_time]
+    (y,) = library.call("attend_to_cache", operands, [shape], settings)
     return y.swapaxes(1, 2).astype(x.q.dtype), None
 
 

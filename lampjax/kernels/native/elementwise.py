@@ -3,14 +3,13 @@
 XLA's loops use short vectors, round to bfloat16 slowly, and are slow over a short last axis.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from lampjax.core.sharding import mesh_of
-from lampjax.kernels.implementation import Implementation, OpaqueImplementation
+from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.activations import (
     exact_gelu,
@@ -25,57 +24,70 @@ from lampjax.kernels.reference.losses import ElementwiseLoss
 #: The C++ selects a function by its index here, so the order must match source/elementwise.h.
 ACTIVATIONS = (lax.logistic, silu, exact_gelu, tanh_gelu, softplus, hard_swish, gated)
 _LOSSES = ("squared", "absolute", "smooth", "binary")
+#: How many values one job of the C++ takes.
+_JOB = 2**15
 
 
-def _implementation(
-    name: str, kernel: str, number: Callable[[Any], int], suits: Callable[..., bool]
-) -> Implementation:
-    """Makes an implementation that calls `kernel`, for the calls that `suits` accepts.
-
-    `number(options)` is the index of the function to apply, among those that the kernel knows.
-    """
-
-    def supports(options: Hashable, x: Array, *others: Array) -> bool:
-        return (
-            x.size >= 2**15  # A small call is better fused with its neighbours by XLA.
-            and x.dtype in (jnp.float32, jnp.bfloat16)
-            and all((y.shape, y.dtype) == (x.shape, x.dtype) for y in others)
-            and suits(options, x)
-            and mesh_of((x, others)) is None
-        )
-
-    def run(options: Hashable, arrays: tuple[Array, ...], g: Array | None) -> Sequence[Array]:
-        x = arrays[0]
-        result = x.shape if kernel == "compare" else library.like(x)
-        results = [result] if g is None else [library.like(x)] * len(arrays)
-        return library.call(kernel, [*(*arrays, None)[:2], g], results, [number(options)])
-
-    return OpaqueImplementation(
-        name,
-        "cpu",
-        lambda options, *arrays: (run(options, arrays, None)[0], None),
-        lambda options, arrays, _, g: tuple(run(options, arrays, g)),
-        supports,
-        library.available,
+def _supports(x: Array, *others: Array) -> bool:
+    return (
+        x.size >= _JOB  # A small call is better fused with its neighbours by XLA.
+        and x.dtype in (jnp.float32, jnp.bfloat16)
+        and all((y.shape, y.dtype) == (x.shape, x.dtype) for y in others)
+        and mesh_of((x, others)) is None
     )
 
 
-def _suits_activation(function: Callable[..., Array], x: Array) -> bool:
+def _supports_activation(function: Callable[..., Array], x: Array) -> bool:
     is_cheap = function is hard_swish and x.dtype == jnp.float32
-    return function in ACTIVATIONS and not is_cheap
+    return function in ACTIVATIONS and not is_cheap and _supports(x)
 
 
-def _suits_loss(loss: ElementwiseLoss, x: Array) -> bool:
-    """Whether the C++ beats XLA: for binary cross-entropy, or for any loss on a short last axis."""
-    return loss.name == "binary" or 1 < x.shape[-1] < 16
+def _activate(
+    function: Callable[..., Array], arrays: Sequence[Array], g: Array | None = None
+) -> Sequence[Array]:
+    """The result or, if its gradient `g` is given, the gradient of each array."""
+    results = [library.like(arrays[0])] * (1 if g is None else len(arrays))
+    settings = [ACTIVATIONS.index(function), False]
+    return library.call("activate", [*(*arrays, None)[:2], g], results, settings)
 
 
-NATIVE_ACTIVATION = _implementation(
-    "native activation", "activate", ACTIVATIONS.index, _suits_activation
+def _supports_loss(loss: ElementwiseLoss, x: Array, target: Array) -> bool:
+    """XLA is as fast for each element's own loss, if that is cheap and the last axis is long."""
+    return _supports(x, target) and (
+        loss.is_summed or loss.name == "binary" or 1 < x.shape[-1] < 16
+    )
+
+
+def _losses(loss: ElementwiseLoss, x: Array, target: Array) -> tuple[Array, None]:
+    shape = (-(-x.size // _JOB),) if loss.is_summed else x.shape
+    settings = [_LOSSES.index(loss.name), loss.is_summed]
+    (y,) = library.call("compare", [x, target, None], [shape], settings)
+    return y.sum() if loss.is_summed else y, None
+
+
+def _losses_backward(
+    loss: ElementwiseLoss, arrays: tuple[Array, Array], _: None, g: Array
+) -> tuple[Array, ...]:
+    settings = [_LOSSES.index(loss.name), loss.is_summed]
+    return tuple(library.call("compare", [*arrays, g], [*map(library.like, arrays)], settings))
+
+
+NATIVE_ACTIVATION = OpaqueImplementation(
+    "native activation",
+    "cpu",
+    lambda function, x: (_activate(function, [x])[0], None),
+    lambda function, arrays, _, g: tuple(_activate(function, arrays, g)),
+    _supports_activation,
+    library.available,
 )
-NATIVE_GATE = _implementation(
-    "native gate", "activate", lambda _: ACTIVATIONS.index(gated), lambda *_: True
+NATIVE_GATE = OpaqueImplementation(
+    "native gate",
+    "cpu",
+    lambda _, *arrays: (_activate(gated, arrays)[0], None),
+    lambda _, arrays, saved, g: tuple(_activate(gated, arrays, g)),
+    lambda _, *arrays: _supports(*arrays),
+    library.available,
 )
-NATIVE_LOSSES = _implementation(
-    "native losses", "compare", lambda x: _LOSSES.index(x.name), _suits_loss
+NATIVE_LOSSES = OpaqueImplementation(
+    "native losses", "cpu", _losses, _losses_backward, _supports_loss, library.available
 )

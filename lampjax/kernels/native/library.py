@@ -25,7 +25,7 @@ KERNELS = (
     *("depthwise_convolve", "depthwise_convolve_backward", "resample"),
     *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
     *("exponential_sums", "cross_entropy_backward", "activate", "compare", "rescale_columns"),
-    *("scale_rows", "look_up", "look_up_backward", "running_sums"),
+    *("scale_rows", "cosines", "look_up", "look_up_backward", "running_sums"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 #: The type of one result. A shape alone means float32, and None means an empty array.

@@ -1,4 +1,4 @@
-"""Softmax, log-softmax and L2 normalisation, which read each row from memory once each way."""
+"""Softmax, log-softmax, L2 normalisation and cosines, which read each row once each way."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,13 +12,14 @@ from lampjax.kernels.reference.rowwise import RowScaling, log_probabilities, pro
 FUNCTIONS = (probabilities, log_probabilities, unit)
 
 
-def _supports(scaling: RowScaling, x: Array) -> bool:
+def _supports(axes: tuple[int, ...], x: Array, *others: Array) -> bool:
     return (
-        scaling.axes == (x.ndim - 1,)
+        axes == (x.ndim - 1,)
         and x.size >= 2**15
         and x.shape[-1] >= 32  # XLA is faster on short rows.
         and x.dtype in (jnp.float32, jnp.bfloat16)
-        and mesh_of(x) is None
+        and all(y.dtype == x.dtype for y in others)
+        and mesh_of((x, others)) is None
     )
 
 
@@ -32,6 +33,16 @@ NATIVE_SCALING = OpaqueImplementation(
     "cpu",
     lambda scaling, x: (_run(scaling, x), None),
     lambda scaling, arrays, _, g: (_run(scaling, arrays[0], g),),
-    _supports,
+    lambda scaling, x: _supports(scaling.axes, x),
+    library.available,
+)
+NATIVE_COSINES = OpaqueImplementation(
+    "native cosines",
+    "cpu",
+    lambda _, x, y: (library.call("cosines", [x, y, None], [x.shape[:-1]])[0], None),
+    lambda _, pair, saved, g: tuple(
+        library.call("cosines", [*pair, g], [*map(library.like, pair)])
+    ),
+    lambda axis, x, y: _supports((axis,), x, y),
     library.available,
 )

@@ -12,8 +12,11 @@ class ElementwiseLoss(NamedTuple):
     #: The name by which a native implementation recognises the loss.
     name: str
     function: Callable[[Array, Array], Array]
+    #: Whether the result is the sum of all the losses.
+    is_summed: bool = False
 
 
 def entry_losses(loss: ElementwiseLoss, x: Array, target: Array) -> Array:
-    """The loss of each element, in float32 or better. The two arrays have the same shape."""
-    return loss.function(widened(x), widened(target))
+    """The loss of each element, or their sum, in float32 or better. The shapes are equal."""
+    losses = loss.function(widened(x), widened(target))
+    return losses.sum() if loss.is_summed else losses

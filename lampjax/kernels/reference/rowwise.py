@@ -1,4 +1,4 @@
-"""Softmax, log-softmax and L2 normalisation along some axes, computed in float32 or better."""
+"""Softmax, log-softmax, L2 normalisation and cosines along some axes, in float32 or better."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,6 +17,11 @@ class RowScaling(NamedTuple):
 
 def scale_rows(scaling: RowScaling, x: Array) -> Array:
     return scaling.function(widened(x), scaling.axes).astype(x.dtype)
+
+
+def cosines(axis: int, x: Array, y: Array) -> Array:
+    """The cosines between the vectors of two arrays of one shape, not rounded to their dtype."""
+    return (unit(widened(x), (axis,)) * unit(widened(y), (axis,))).sum(axis)
 
 
 def peak(x: Array, axes: tuple[int, ...]) -> Array:

@@ -1,5 +1,6 @@
 // Causal attention to a cache. It reads the keys and values where they are stored, and only those
-// up to the last query, so its time does not depend on the length of the cache.
+// up to the last query, so its time does not depend on the length of the cache. It also serves a
+// few queries without a cache.
 //
 // A job is up to four queries that share their keys.
 #pragma once
@@ -40,7 +41,10 @@ template <int R, class T>
 struct Job {
   const Query* queries;
   const T *keys, *values;
-  Int width, value_width, first, end;
+  Int width, value_width;
+  // The distance from one key or value to the next, in rows.
+  Int pitch;
+  Int first, end;
   // (R, step). Column 0 is the key `first`.
   float* scores;
   Int step;
@@ -50,7 +54,7 @@ struct Job {
     for (Int key = first; key < end; key += K) {
       Vec dots[LANES] = {};
       const T* rows[K];
-      UNROLLED for (int k = 0; k < K; k++) rows[k] = keys + min(key + k, end - 1) * width;
+      UNROLLED for (int k = 0; k < K; k++) rows[k] = keys + min(key + k, end - 1) * pitch * width;
       along(width, [&](Int j, Int count) INLINED {
         UNROLLED for (int k = 0; k < K; k++) {
           __builtin_prefetch((const void*)(uintptr_t(rows[k] + j) + 2048));
@@ -101,7 +105,7 @@ struct Job {
     // Zero times NaN is NaN, so a masked key must be skipped, and not just given no weight.
     const auto add = [&](Int from, Int to, bool may_hide) INLINED {
       for (Int key = from; key < to; key++) {
-        const T* row = values + key * value_width + column;
+        const T* row = values + key * pitch * value_width + column;
         __builtin_prefetch((const void*)(uintptr_t(row) + 2048));
         UNROLLED for (int i = 0; i < R; i++) {
           if (may_hide && !queries[i].sees(key)) continue;
@@ -148,7 +152,9 @@ void attend(Call& call) {
   const Array q = call.operand(0), k = call.operand(1), v = call.operand(2);
   const Array places = call.operand(5);
   const float scale = call.operand(6).data()[0], cap = call.operand(6).data()[1];
-  const Int batch = q[0], count = q[1], heads = q[2], groups = k[1], length = k[2];
+  const bool is_by_time = call.setting(1);
+  const Int batch = q[0], count = q[1], heads = q[2];
+  const Int groups = k[1 + is_by_time], length = k[2 - is_by_time];
   const Int shared = heads / groups, blocks = parts(count * shared, R), window = call.setting(0);
   const Int step = padded(length) + LANES;
   const auto place_of = [&](Int example) {
@@ -161,11 +167,13 @@ void attend(Call& call) {
   call.each(batch * groups * blocks, threads, R * step, [&](Int number, Scratch scratch) {
     const Int cache = number / blocks, example = cache / groups;
     Query queries[R];
+    const Int start = is_by_time ? example * length * groups + cache % groups : cache * length;
     Job<R, T> job = {queries,
-                     k.data<T>() + cache * length * k[3],
-                     v.data<T>() + cache * length * v[3],
+                     k.data<T>() + start * k[3],
+                     v.data<T>() + start * v[3],
                      k[3],
                      v[3],
+                     is_by_time ? groups : 1,
                      length,
                      0,
                      scratch.next,
@@ -189,17 +197,17 @@ void attend(Call& call) {
 
 template <class T>
 void attend(Call& call) {
-  const Int rows = call.operand(0)[1] * call.operand(0)[2] / call.operand(1)[1];
+  const Int rows = call.operand(0)[1] * call.operand(0)[2] / call.operand(1)[1 + call.setting(1)];
   rows == 1 ? attend<1, T>(call) : rows == 2 ? attend<2, T>(call) : attend<4, T>(call);
 }
 
 }  // namespace caching
 
-// (q, k, v, bias, mask, each example's position or one for all, (scale, cap or 0); window or 0) ->
-// the output
+// (q, k, v, bias, mask, each example's position or one for all, (scale, cap or 0); window or 0,
+// whether k and v are by time) -> the output
 //
 // q and the output are (batch, queries, heads, width). k and v are (batch, groups, length, width),
-// in float32 or bfloat16.
+// or by time (batch, length, groups, width), in float32 or bfloat16.
 KERNEL(attend_to_cache) {
   const bool is_half = call.operand(1).buffer.dtype == xla::BFLOAT16;
   is_half ? caching::attend<BFloat16>(call) : caching::attend<float>(call);

@@ -85,10 +85,12 @@ INLINE Point binary_cross_entropy(Vec x, Vec target) {
           (1 - target) * if_false.slope - target * if_true.slope, first - second};
 }
 
+// How many values one job takes. elementwise.py has the same number.
+constexpr Int LENGTH = 1 << 15;
+
 // Calls use(place, count) for each vector of x.
 template <class Use>
 INLINE void by_vectors(Call& call, Array x, Use use) {
-  constexpr Int LENGTH = 1 << 15;
   const Int size = x.rows() * x.last();
   call.each(parts(size, LENGTH), call.threads(16.0 * size), 0, [=](Int job, Scratch) {
     const Use own = use;  // The compiler can tell that no store changes a local copy.
@@ -109,11 +111,28 @@ INLINE Point point(const T* x, const T* other, Int at, Int count) {
   }
 }
 
+// Writes one sum of the function's values for each job.
+template <class T, auto F>
+void add_up(Call& call) {
+  const Int size = call.operand(0).rows() * call.operand(0).last();
+  call.each(parts(size, LENGTH), call.threads(16.0 * size), 0, [&](Int job, Scratch) {
+    const T *x = call.operand(0).data<T>(), *other = call.operand(1).data<T>();
+    Vec total = {};
+    along(min(LENGTH, size - job * LENGTH), [&](Int j, Int count) INLINED {
+      const Vec y = point<F>(x, other, job * LENGTH + j, count).value;
+      total += count == LANES ? y : lane_numbers() < int(count) ? y : Vec{};
+    });
+    call.result(0).data()[job] = sum(total);
+  });
+}
+
 // R is the type of the function's result.
 template <class T, class R, auto F>
 void run(Call& call) {
   const T *x = call.operand(0).data<T>(), *other = call.operand(1).data<T>();
   const R* given = call.operand(2).data<R>();
+  const bool is_summed = call.setting(1);
+  if (!given && is_summed) return add_up<T, F>(call);
   if (!given) {
     R* y = call.result(0).data<R>();
     return by_vectors(call, call.operand(0), [=](Int at, Int count) INLINED {
@@ -123,7 +142,7 @@ void run(Call& call) {
   T *of_x = call.result(0).data<T>(), *of_other = call.result(TAKES_TWO<F>).template data<T>();
   by_vectors(call, call.operand(0), [=](Int at, Int count) INLINED {
     const Point y = point<F>(x, other, at, count);
-    const Vec g = load(given + at, count);
+    const Vec g = is_summed ? splat(widened(*given)) : load(given + at, count);
     store(of_x + at, g * y.slope, count);
     if (TAKES_TWO<F>) store(of_other + at, g * y.other_slope, count);
   });
@@ -135,7 +154,7 @@ constexpr void (*RUNS[sizeof...(F)])(Call&) = {run<T, R, F>...};
 }  // namespace elementwise
 
 // (x, another like it or nothing, the result's gradient or nothing; the function's number in
-// elementwise.py) -> the result, or else the gradient of each array
+// elementwise.py, whether the result is summed) -> the result, or else the gradient of each array
 KERNEL(activate) {
   using namespace elementwise;
   with_type_of(call.operand(0), [&]<class T>(T) {

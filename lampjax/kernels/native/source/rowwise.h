@@ -1,5 +1,5 @@
 // Functions of each row of an array in float32 or bfloat16: cumulative sums, and softmax,
-// log-softmax and L2 normalisation by the formulas of reference/rowwise.py. The last three
+// log-softmax, L2 normalisation and cosines by the formulas of reference/rowwise.py. The last four
 // recompute a row's scale in the backward pass.
 #pragma once
 
@@ -127,6 +127,38 @@ void run(Call& call) {
             });
 }
 
+// Computes each cosine or, if their gradient is given, the gradients of x and y.
+template <class T>
+void compare_directions(Call& call) {
+  const Array x = call.operand(0);
+  const Int rows = x.rows(), jobs = clamp(rows * x.last() >> 15, 1, rows);
+  const Int threads = call.threads(32.0 * rows * x.last());
+  call.each(jobs, threads, 2 * padded(x.last()), [&](Int job, Scratch scratch) {
+    const Int width = x.last();
+    const T *xs = x.data<T>(), *ys = call.operand(1).data<T>();
+    const float* given = call.operand(2).data();
+    float *const of_x = scratch.take(width), *const of_y = scratch.take(width);
+    for (Int i = rows * job / jobs; i < rows * (job + 1) / jobs; i++) {
+      const Unit first(Row<T>{xs + i * width, width, of_x});
+      const Unit second(Row<T>{ys + i * width, width, of_y});
+      Vec products = {};
+      for (Int j = 0; j < width; j += LANES) products += load(of_x + j) * load(of_y + j);
+      const float dot = sum(products);
+      if (!given) {
+        call.result(0).data()[i] = dot * first.scale * second.scale;
+        continue;
+      }
+      const auto write = [&](T* to, Unit own, const float* terms, const float* others, float g) {
+        along(width, [&](Int j, Int count) INLINED {
+          store(to + j, own.slope(load(terms + j), load(others + j) * g, dot * g), count);
+        });
+      };
+      write(call.result(0).data<T>() + i * width, first, of_x, of_y, given[i] * second.scale);
+      write(call.result(1).data<T>() + i * width, second, of_y, of_x, given[i] * first.scale);
+    }
+  });
+}
+
 // The cumulative sums of the lanes, from the first lane or, if BACKWARDS, from the last.
 template <bool BACKWARDS>
 INLINE Vec running(Vec x) {
@@ -153,6 +185,12 @@ void accumulate(const T* x, T* sums, Int width) {
 }
 
 }  // namespace rowwise
+
+// (x, y, nothing or the result's gradient) -> the cosine between each pair of rows in float32, or
+// the gradients of x and y
+KERNEL(cosines) {
+  with_type_of(call.operand(0), [&]<class T>(T) { rowwise::compare_directions<T>(call); });
+}
 
 // (x; whether from the end) -> the running sums along each row
 KERNEL(running_sums) {
