@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax import Array, lax
+from jax import Array
 
 from lampjax.core.convert import widened
 from lampjax.core.shapes import Shape
@@ -91,19 +91,23 @@ def _directly(problem: _Problem) -> Array:
         a, b = (b, a) if is_from_y else (a, b)
     source, cells = (shapes[name] for name in ("yx" if is_from_y else "xy"))
     depth, is_turned = source[4] // groups, is_from_y != geometry.swapped
-    # The bfloat16 instructions multiply pairs of values, normally two channels. For the gradient of
-    # w, a pair is two cells, which requires a copy of the input for each group.
-    suits_pairs = depth > 1 if role != "w" else groups == 1 or depth >= 16
     # Each cell near the end of a row needs a segment of its own. With few rows, such segments
     # cannot fill a tile, so it is faster to pad the source.
     is_thin = math.prod(shapes["y"][:3]) < 4 and geometry.kernel[2] > 7
-    tables = _segments(problem, is_from_y, pads_columns=is_thin)
-    if is_thin:
+    joins_taps = _gains_by_joining_taps(problem, depth, cells[4])
+    tables, weights = _segments(problem, is_from_y, is_thin or joins_taps), shapes["w"]
+    if is_thin or joins_taps:
         a, source = _padded_for(tables[2], a, source)
+    if joins_taps:
+        b = _with_joined_taps(tables[2], b.reshape(weights).mT if is_turned else b.reshape(weights))
+        weights, depth, is_turned = b.shape, b.shape[3], False
+    # The bfloat16 instructions multiply pairs of values, normally two channels. For the gradient of
+    # w, a pair is two cells, which requires a copy of the input for each group.
+    suits_pairs = depth > 1 if role != "w" else groups == 1 or depth >= 16
     if a.dtype == jnp.bfloat16 and not (_has_pairs(problem) and suits_pairs):
         a = widened(a.ravel())  # XLA converts a short last axis slowly.
     if role != "w":
-        settings = [*source, *cells, *shapes["w"], groups, is_turned]
+        settings = [*source, *cells, *weights, groups, is_turned]
         return library.call("convolve", [a, *tables, b, bias], [result], settings)[0]
     shape = (*geometry.kernel, depth, cells[4])
     settings = [*source, *cells, *shape, groups, False]
@@ -113,15 +117,39 @@ def _directly(problem: _Problem) -> Array:
     return w.reshape(result.shape)
 
 
+def _gains_by_joining_taps(problem: _Problem, depth: int, width: int) -> bool:
+    """Whether to read each row of a window as one tap, which has the channels of all its cells.
+
+    The C++ multiplies several neighbouring values at once if they are pairs, or if the result has
+    few channels. A source with few channels has too few such neighbours in one cell.
+    """
+    geometry = problem.geometry
+    at_once = (4 if width <= 8 else 1) * (1 + _has_pairs(problem))
+    return (
+        (problem.role == "y" or (problem.role == "x" and geometry.stride[2] == 1))
+        and geometry.groups == geometry.dilation[2] == 1 < geometry.kernel[2]
+        and depth < 8
+        and depth % at_once > 0
+    )
+
+
+def _with_joined_taps(columns: Table, w: Array) -> Array:
+    """Joins each row of w (..., source's channels, others). It changes the one segment in place."""
+    in_order = w[:, :, :: int(columns[0, 5])]
+    columns[0, 3:6] = 1, 0, 0
+    return in_order.reshape(*w.shape[:2], 1, -1, w.shape[4])
+
+
 def _padded_for(columns: Table, source: Array, shape: Shape) -> tuple[Array, Shape]:
     """Pads the source with zeros as far as the segments read, and shifts `columns` in place."""
     cells, _, _, taps, _, _, first, stride, dilation = columns.T
     last = first + (cells - 1) * stride + (taps - 1) * dilation
     before, after = max(-int(first.min()), 0), max(int(last.max()) + 1 - shape[3], 0)
     first += before
-    edges = [(0, 0, 0)] * (source.ndim - 2) + [(before, after, 0), (0, 0, 0)]
-    wider = (*shape[:3], before + shape[3] + after, shape[4])
-    return lax.pad(source, source.dtype.type(0), edges), wider
+    if before or after:  # XLA is slow over a short last axis, so each row is flattened.
+        rows = source.reshape(-1, shape[3] * shape[4])
+        source = jnp.pad(rows, ((0, 0), (before * shape[4], after * shape[4])))
+    return source, (*shape[:3], before + shape[3] + after, shape[4])
 
 
 def _has_narrow_tiles(problem: _Problem) -> bool:

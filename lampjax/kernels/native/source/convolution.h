@@ -32,8 +32,9 @@ struct Grouped : Geometry {
   using Geometry::Geometry;
 
   const bool in_pairs = source.is_half();
-  // The channels that a group reads, and those that it writes.
-  const Int depth = source[4] / groups, width = result[4] / groups;
+  // The values that a tap of a group reads, and the channels that it writes. The values are a
+  // cell's channels, or run on into the next cells if the Python has joined a row of taps into one.
+  const Int depth = is_turned ? weights[4] / groups : weights[3], width = result[4] / groups;
   const Int strips = groups * parts(width, PANEL);
   // To read and write a cell costs as much as some multiplications.
   const Int threads = call.threads(1.0 * uses() * groups * padded(width) * (taps * depth + 16));
@@ -57,11 +58,9 @@ struct Forward : Grouped {
   using Grouped::Grouped;
 
   static constexpr Int PACKED = 48 << 10;
-  const Int spread = spread_for(width,
-                                !in_pairs   ? depth
-                                : depth % 2 ? 1
-                                            : depth / 2,
-                                taps* depth >> in_pairs);
+  const Int spread = spread_for(width, [&](Int spread) {
+    return depth < spread << in_pairs ? 0 : taps * parts(depth, spread << in_pairs);
+  });
   // The channels that one row of a panel stands for.
   const Int stride = spread << in_pairs;
   const Int pitch = padded(min(width, PANEL) * spread);
@@ -73,12 +72,15 @@ struct Forward : Grouped {
   // A strip's panel comes after a row for its bias.
   const Int rows = taps * parts(slab, stride), size = PANEL + rows * pitch;
 
-  // Word i of a column, from get(channel of a slab). An odd channel at the end shares its word with
-  // the channel before it, so that nothing beyond it is read.
+  // One lane's word in a row of a panel, from get(channel of a slab). A partial last row is moved
+  // back, so that nothing beyond the channels is read, and has zeros for those that it repeats.
   template <class Get>
-  INLINE Vec word(Int i, Int deep, Get get) const {
-    if (!in_pairs) return get(i);
-    return 2 * i + 1 < deep ? paired(get(2 * i), get(2 * i + 1)) : paired(Vec{}, get(2 * i));
+  INLINE Vec word(Int row, Int lane, Int deep, Get get) const {
+    const auto value = [&](Int i) INLINED {
+      const Int channel = min(row * stride, deep - stride) + i;
+      return channel < row * stride ? Vec{} : get(channel);
+    };
+    return in_pairs ? paired(value(2 * lane), value(2 * lane + 1)) : value(lane);
   }
 
   // Packs the weights of the channels from k on. `room` is scratch for a panel of `deep` rows.
@@ -97,7 +99,7 @@ struct Forward : Grouped {
             return load(from.at(i) + j, count);
           };
           store_spread(to + j * spread, spread, count,
-                       [&](Int lane) INLINED { return word(row * spread + lane, deep, get); });
+                       [&](Int lane) INLINED { return word(row, lane, deep, get); });
         });
       };
       if (is_turned) {
@@ -154,7 +156,8 @@ struct Backward : Grouped {
   using Grouped::Grouped;
 
   static constexpr Int AHEAD = 6, TOTALS = 32 << 10, ROWS = 288;
-  const Int spread = spread_for(width, depth, 128);
+  const Int spread =
+      spread_for(width, [&](Int spread) { return depth % spread ? 0 : 128 / spread; });
   const Int slab = min(depth, 16 * parts(depth, 16 * parts(taps * depth, ROWS)));
   const Int pitch = padded(min(width, PANEL) * spread), size = taps * slab / spread * pitch;
   // How many terms are taken at a time.

@@ -193,17 +193,18 @@ Product* product_for(Int spread, Int run) {
   return run == 4 ? Form<PAIRS, 1, 4>::multiply : Form<PAIRS, 1>::multiply;
 }
 
-// The fastest spread for this many columns, when the left factor's words come in runs of `words`.
-// Adding up the lanes has a fixed cost, which a sum of `length` words must repay.
-inline Int spread_for(Int columns, Int words, Int length) {
+// The fastest spread for this many columns. steps(spread) is the length of a sum, or 0 if that
+// spread is impossible. Adding up the lanes has a fixed cost, which a shorter sum must repay.
+template <class Steps>
+inline Int spread_for(Int columns, Steps steps) {
   const auto cost = [=](Int spread) {
     // A narrow tile loses a share of its time to the loads.
     const double vectors = parts(columns * spread, LANES), step = vectors + 0.4 / vectors;
-    return step * length / spread + (spread > 1 ? 2 * vectors : 0);
+    return step * steps(spread) + (spread > 1 ? 2 * vectors : 0);
   };
   Int best = 1;
   for (Int spread = 2; spread <= 4; spread *= 2) {
-    const bool fits = words % spread == 0 && columns * spread <= most_vectors(spread) * LANES;
+    const bool fits = steps(spread) && columns * spread <= most_vectors(spread) * LANES;
     if (fits && cost(spread) < cost(best)) best = spread;
   }
   return best;
