@@ -53,6 +53,7 @@ from lampjax.kernels.cuda.recurrence import UNROLLED_RECURRENCE
 from lampjax.kernels.cuda.unfused_attention import ONE_QUERY, WHOLE_SCORES
 from lampjax.kernels.dispatch import Kernel
 from lampjax.kernels.native.affine import NATIVE_AFFINE
+from lampjax.kernels.native.alignment import NATIVE_ALIGNMENT
 from lampjax.kernels.native.attention import NATIVE_ATTENTION
 from lampjax.kernels.native.batch_norm import NATIVE_MOMENTS, NATIVE_RESCALING
 from lampjax.kernels.native.cache import NATIVE_CACHE, NATIVE_WRITE
@@ -73,6 +74,7 @@ from lampjax.kernels.native.trees import NATIVE_TREES
 from lampjax.kernels.reference import (
     activations,
     adapters,
+    alignment,
     attention,
     batch_norm,
     cache,
@@ -140,6 +142,7 @@ linear_cross_entropies = Kernel(
     NATIVE_TILES,
     TILES_OF_CLASSES,
 )
+log_likelihoods = Kernel(alignment.log_likelihoods, NATIVE_ALIGNMENT)
 look_up = Kernel(rows.look_up, NATIVE_LOOKUP)
 matmul = Kernel(products.matmul, NATIVE_MATMUL)
 mean = Kernel(sums.mean, NATIVE_MEAN)

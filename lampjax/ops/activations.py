@@ -34,7 +34,7 @@ def relu(x: Floats) -> Array:
     return positive_part(x)
 
 
-@op(widen=True)
+@op(widen="later")
 def leaky_relu(x: Floats, negative_slope: float = 0.01) -> Array:
     """Keeps each entry that is at least 0, and multiplies the others by `negative_slope`.
 
@@ -49,7 +49,7 @@ def leaky_relu(x: Floats, negative_slope: float = 0.01) -> Array:
         >>> lj.leaky_relu([-2.0, 3.0], 0.25).numpy()
         array([-0.5,  3. ], dtype=float32)
     """
-    return jnp.where(x >= 0, x, negative_slope * x).astype(x.dtype)
+    return activate(activations.LeakyReLU(negative_slope), x)
 
 
 def _elu(x: Array, alpha: float) -> Array:

@@ -1,20 +1,15 @@
-"""Connectionist temporal classification, by the forward algorithm of Graves et al. (2006)."""
-
-import functools
+"""Connectionist temporal classification."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from lampjax.core.bounds import check_index, poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Floats, Index, Reals, op
-from lampjax.kernels import scale_rows
+from lampjax.kernels import log_likelihoods, scale_rows
 from lampjax.kernels.reference.rowwise import RowScaling, log_probabilities
 from lampjax.ops.checks import as_logits, require
 from lampjax.ops.regression import reduced
-
-#: A finite substitute for log(0). A true -inf would make the gradients NaN.
-_LOG_ZERO = -1e30
 
 
 @op(widen=True)
@@ -76,44 +71,8 @@ def ctc_loss(
     )
     logits = jnp.where(frames[..., None], as_logits(logits, "ctc_loss"), 0)
     scores = scale_rows(RowScaling(log_probabilities, (2,)), logits)
-    each = -_log_likelihoods(scores, frames, labels, real.sum(1), blank)
+    each = -log_likelihoods(blank, scores, frames, labels, real.sum(1))
     return reduced(poison(each, has_frames & has_labels & known.all(1) & fits), reduction)
-
-
-def _log_likelihoods(
-    scores: Array, frames: Array, labels: Array, counts: Array, blank: int
-) -> Array:
-    """The log-probability of each sequence's labels, summed over all alignments.
-
-    An alignment is a path through the states blank, first label, blank, second label, and so on. It
-    may skip a blank only between labels that differ, and it ends in the last label or in the blank
-    after that. `frames` masks the padding of `scores`, and `counts` has each sequence's number of
-    labels.
-    """
-    states = jnp.full((len(labels), 2 * labels.shape[1] + 1), blank).at[:, 1::2].set(labels)
-    emitted = jnp.take_along_axis(scores, states[:, None], 2, mode="promise_in_bounds")
-
-    def shifted(x: Array, steps: int, fill: float) -> Array:
-        return lax.pad(x, jnp.array(fill, x.dtype), ((0, 0, 0), (steps, -steps, 0)))
-
-    skips = states != shifted(states, 2, blank)
-
-    def step(log_probs: Array, now: tuple[Array, Array]) -> tuple[Array, None]:
-        skipping = jnp.where(skips, shifted(log_probs, 2, _LOG_ZERO), _LOG_ZERO)
-        reached = _logsumexp(log_probs, shifted(log_probs, 1, _LOG_ZERO), skipping) + now[0]
-        return jnp.where(now[1][:, None], jnp.maximum(reached, _LOG_ZERO), log_probs), None
-
-    state_numbers = jnp.arange(states.shape[1])[None]
-    start = jnp.full_like(scores, _LOG_ZERO, shape=states.shape).at[:, 0].set(0)
-    end = lax.scan(step, start, (emitted.swapaxes(0, 1), frames.T))[0]
-    is_last = state_numbers == 2 * counts[:, None]
-    total = jnp.where(is_last, _logsumexp(end, shifted(end, 1, _LOG_ZERO)), 0).sum(1)
-    return jnp.where(total < _LOG_ZERO / 2, -jnp.inf, total)
-
-
-def _logsumexp(*logs: Array) -> Array:
-    top = lax.stop_gradient(functools.reduce(jnp.maximum, logs))
-    return top + jnp.log(sum(jnp.exp(x - top) for x in logs))
 
 
 def _real_positions(given: Array, shape: tuple[int, ...], name: str) -> tuple[Array, Array]:

@@ -8,6 +8,7 @@ from lampjax import kernels
 from lampjax.kernels.native.elementwise import ACTIVATIONS
 from lampjax.kernels.native.rowwise import FUNCTIONS as SCALINGS
 from lampjax.kernels.reference import products
+from lampjax.kernels.reference.activations import LeakyReLU
 from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.cells import CELLS
 from lampjax.kernels.reference.convolution import ConvOptions
@@ -46,7 +47,7 @@ def _small_or_large(rng):
 
 
 def activate(rng):
-    function = one_of(rng, jnp.tanh, jax.nn.gelu, *ACTIVATIONS[:-1])
+    function = one_of(rng, jnp.tanh, jax.nn.gelu, LeakyReLU(0.2), *ACTIVATIONS[:-1])
     return function, ((3 * floats(rng, *_small_or_large(rng))).astype(any_float(rng)),)
 
 
@@ -287,6 +288,16 @@ def linear_cross_entropies(rng):
         one_of(rng, None, floats(rng, classes)),
         rng.integers(classes, size=rows, dtype=np.int32),
     )
+
+
+def log_likelihoods(rng):
+    """Some sequences are empty, and the others have room for a blank after each label."""
+    batch, length, spare, classes = sizes(rng, (1, 4), (1, 20), (0, 9), (2, 9))
+    blank, counts = int(rng.integers(classes)), rng.integers(length + 1, size=batch, dtype="i4")
+    labels = (blank + rng.integers(1, classes, (batch, length), "i4")) % classes
+    time = 2 * length + spare
+    frames = np.arange(time) < rng.integers(2 * counts, time + 1)[:, None]
+    return blank, (floats(rng, batch, time, classes) - 1, frames, labels, counts)
 
 
 def look_up(rng):

@@ -20,6 +20,7 @@ from lampjax.kernels.native import build, library
 from lampjax.kernels.native.elementwise import ACTIVATIONS
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
 from lampjax.kernels.native.trees import NATIVE_TREES
+from lampjax.kernels.reference.activations import LeakyReLU
 from lampjax.kernels.reference.attention import Operands, Options
 from lampjax.kernels.reference.cells import CELLS
 from lampjax.kernels.reference.convolution import ConvOptions
@@ -163,7 +164,7 @@ def attend_with_few_queries(rng):
 
 
 def activate(rng):
-    return one_of(rng, *ACTIVATIONS[:-1]), (in_rows(rng),)
+    return one_of(rng, LeakyReLU(0.2), *ACTIVATIONS[:-1]), (in_rows(rng),)
 
 
 def in_rows(rng):
@@ -333,6 +334,8 @@ CASES = {
     entry_losses: ("entry_losses", "native losses"),
     few_outputs: ("product", "native product with few outputs"),
     gated: ("gated", "native gate"),
+    samples.log_likelihoods: ("log_likelihoods", "native alignment"),
+    samples.look_up: ("look_up", "native lookup"),
     matmul: ("matmul", "native bfloat16 matmul"),
     running_sums: ("running_sums", "native running sums"),
     scale_rows: ("scale_rows", "native scaling of rows"),

@@ -25,7 +25,9 @@ from lampjax.kernels.reference.cache import written_at
 def _supports(options: Options, x: Operands) -> bool:
     queries, keys = x.q.shape[2], x.k.shape[2]
     # Without a cache, the kernel is faster than XLA for a few queries, as in attention pooling.
-    has_few_queries = queries < 8 and x.k.size >= 2**15 and x.segments is None
+    has_few_queries = (
+        queries < 8 and x.k.size >= 2**15 and x.segments is None and mesh_of(x) is None
+    )
     return (
         (options.causal if x.position is not None else has_few_queries)
         and (options.causal or options.window is None)

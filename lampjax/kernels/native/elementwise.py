@@ -6,12 +6,14 @@ XLA's loops use short vectors, round to bfloat16 slowly, and are slow over a sho
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from lampjax.core.sharding import mesh_of
 from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.activations import (
+    LeakyReLU,
     exact_gelu,
     hard_swish,
     silu,
@@ -22,6 +24,7 @@ from lampjax.kernels.reference.gating import gated
 from lampjax.kernels.reference.losses import ElementwiseLoss
 
 #: The C++ selects a function by its index here, so the order must match source/elementwise.h.
+#: The index after the last stands for a LeakyReLU.
 ACTIVATIONS = (lax.logistic, silu, exact_gelu, tanh_gelu, softplus, hard_swish, gated)
 _LOSSES = ("squared", "absolute", "smooth", "binary")
 #: How many values one job of the C++ takes.
@@ -38,6 +41,9 @@ def _supports(x: Array, *others: Array) -> bool:
 
 
 def _supports_activation(function: Callable[..., Array], x: Array) -> bool:
+    if isinstance(function, LeakyReLU):
+        is_number = isinstance(function.negative_slope, int | float)
+        return is_number and x.dtype == jnp.bfloat16 and _supports(x)
     is_cheap = function is hard_swish and x.dtype == jnp.float32
     return function in ACTIVATIONS and not is_cheap and _supports(x)
 
@@ -47,7 +53,10 @@ def _activate(
 ) -> Sequence[Array]:
     """The result or, if its gradient `g` is given, the gradient of each array."""
     results = [library.like(arrays[0])] * (1 if g is None else len(arrays))
-    settings = [ACTIVATIONS.index(function), False]
+    if isinstance(function, LeakyReLU):
+        settings = [len(ACTIVATIONS), False, int(np.float32(function.negative_slope).view("u4"))]
+    else:
+        settings = [ACTIVATIONS.index(function), False]
     return library.call("activate", [*(*arrays, None)[:2], g], results, settings)
 
 

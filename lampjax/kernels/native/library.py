@@ -26,6 +26,7 @@ KERNELS = (
     *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
     *("exponential_sums", "cross_entropy_backward", "activate", "compare", "rescale_columns"),
     *("scale_rows", "cosines", "look_up", "look_up_backward", "running_sums"),
+    *("align", "align_backward"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 #: The type of one result. A shape alone means float32, and None means an empty array.

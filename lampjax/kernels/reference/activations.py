@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +47,13 @@ def exact_gelu(x: Array) -> Array:
 
 def tanh_gelu(x: Array) -> Array:
     return _gelu(x, True)
+
+
+class LeakyReLU(NamedTuple):
+    negative_slope: float
+
+    def __call__(self, x: Array) -> Array:
+        return jnp.where(x >= 0, x, self.negative_slope * x)
 
 
 def silu(x: Array) -> Array:

@@ -55,6 +55,11 @@ INLINE Point hard_swish(Vec x) {
                                                                        : slope};
 }
 
+INLINE Point leaky_relu(Vec x, float negative_slope) {
+  const Vec slope = x >= 0 ? splat(1) : splat(negative_slope);
+  return {x * slope, slope};
+}
+
 INLINE Point gated(Vec gate, Vec up) {
   const Point y = silu(gate);
   return {y.value * up, y.slope * up, y.value};
@@ -102,13 +107,23 @@ INLINE void by_vectors(Call& call, Array x, Use use) {
 template <auto F>
 constexpr bool TAKES_TWO = requires { F(Vec{}, Vec{}); };
 
+template <auto F>
+constexpr bool TAKES_A_NUMBER = requires { F(Vec{}, 0.f); };
+
+// A function from (place, count) to F at that vector of the call's operands.
 template <auto F, class T>
-INLINE Point point(const T* x, const T* other, Int at, Int count) {
-  if constexpr (TAKES_TWO<F>) {
-    return F(load(x + at, count), load(other + at, count));
-  } else {
-    return F(load(x + at, count));
-  }
+INLINE auto points(const Call& call) {
+  const T *x = call.operand(0).data<T>(), *other = call.operand(1).data<T>();
+  const float number = __builtin_bit_cast(float, uint32_t(call.setting(2)));
+  return [=](Int at, Int count) INLINED {
+    if constexpr (TAKES_TWO<F>) {
+      return F(load(x + at, count), load(other + at, count));
+    } else if constexpr (TAKES_A_NUMBER<F>) {
+      return F(load(x + at, count), number);
+    } else {
+      return F(load(x + at, count));
+    }
+  };
 }
 
 // Writes one sum of the function's values for each job.
@@ -116,10 +131,10 @@ template <class T, auto F>
 void add_up(Call& call) {
   const Int size = call.operand(0).rows() * call.operand(0).last();
   call.each(parts(size, LENGTH), call.threads(16.0 * size), 0, [&](Int job, Scratch) {
-    const T *x = call.operand(0).data<T>(), *other = call.operand(1).data<T>();
+    const auto point = points<F, T>(call);
     Vec total = {};
     along(min(LENGTH, size - job * LENGTH), [&](Int j, Int count) INLINED {
-      const Vec y = point<F>(x, other, job * LENGTH + j, count).value;
+      const Vec y = point(job * LENGTH + j, count).value;
       total += count == LANES ? y : lane_numbers() < int(count) ? y : Vec{};
     });
     call.result(0).data()[job] = sum(total);
@@ -129,19 +144,19 @@ void add_up(Call& call) {
 // R is the type of the function's result.
 template <class T, class R, auto F>
 void run(Call& call) {
-  const T *x = call.operand(0).data<T>(), *other = call.operand(1).data<T>();
+  const auto point = points<F, T>(call);
   const R* given = call.operand(2).data<R>();
   const bool is_summed = call.setting(1);
   if (!given && is_summed) return add_up<T, F>(call);
   if (!given) {
     R* y = call.result(0).data<R>();
     return by_vectors(call, call.operand(0), [=](Int at, Int count) INLINED {
-      store(y + at, point<F>(x, other, at, count).value, count);
+      store(y + at, point(at, count).value, count);
     });
   }
   T *of_x = call.result(0).data<T>(), *of_other = call.result(TAKES_TWO<F>).template data<T>();
   by_vectors(call, call.operand(0), [=](Int at, Int count) INLINED {
-    const Point y = point<F>(x, other, at, count);
+    const Point y = point(at, count);
     const Vec g = is_summed ? splat(widened(*given)) : load(given + at, count);
     store(of_x + at, g * y.slope, count);
     if (TAKES_TWO<F>) store(of_other + at, g * y.other_slope, count);
@@ -154,12 +169,13 @@ constexpr void (*RUNS[sizeof...(F)])(Call&) = {run<T, R, F>...};
 }  // namespace elementwise
 
 // (x, another like it or nothing, the result's gradient or nothing; the function's number in
-// elementwise.py, whether the result is summed) -> the result, or else the gradient of each array
+// elementwise.py, whether the result is summed, the bits of any float that the function takes) ->
+// the result, or else the gradient of each array
 KERNEL(activate) {
   using namespace elementwise;
   with_type_of(call.operand(0), [&]<class T>(T) {
-    RUNS<T, T, logistic, silu, exact_gelu, tanh_gelu, softplus, hard_swish, gated>[call.setting(0)](
-        call);
+    RUNS<T, T, logistic, silu, exact_gelu, tanh_gelu, softplus, hard_swish, gated,
+         leaky_relu>[call.setting(0)](call);
   });
 }
 

@@ -15,6 +15,7 @@
 // - pair: two bfloat16 in 32 bits, which some processors multiply with one instruction.
 // - cell: one position in an image. A tap is one position in a convolution's kernel.
 // - turned: transposed.
+#include "alignment.h"
 #include "attention.h"
 #include "cache.h"
 #include "columns.h"

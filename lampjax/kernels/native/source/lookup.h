@@ -6,6 +6,9 @@
 
 namespace lookups {
 
+// How many lookups ahead a row is prefetched.
+constexpr Int AHEAD = 8;
+
 struct Lookup {
   const int32_t* ids;
   const uint8_t* valid;
@@ -38,7 +41,7 @@ void forward(Call& call) {
   const T* table = call.operand(0).data<T>();
   T* vectors = call.result(0).data<T>();
   lookup.by_rows(call, lookup.count, [=](Int i) INLINED {
-    constexpr Int AHEAD = 8, IN_A_LINE = 64 / sizeof(T);
+    constexpr Int IN_A_LINE = 64 / sizeof(T);
     const Int width = lookup.width;
     const T *from = table + lookup.row(i) * width,
             *later = table + lookup.row(min(i + AHEAD, lookup.count - 1)) * width;
@@ -54,18 +57,18 @@ void forward(Call& call) {
   });
 }
 
-// Each row of the table sums a linked list of its own lookups. So it is written once, and its sum
-// has a fixed order.
+// The lookups are sorted by their rows, and each row of the table sums its own. So it is written
+// once, and its sum has a fixed order.
 template <class T>
 void backward(Call& call) {
   const Lookup lookup(call, call.result(0), call.operand(0));
-  const Memory lists(lookup.rows + lookup.count);
+  const Memory lists(lookup.rows + 1 + lookup.count);
   if (!call.has(lists)) return;
-  int32_t *firsts = (int32_t*)lists.floats, *nexts = firsts + lookup.rows;
-  memset(firsts, -1, 4 * lookup.rows);
-  for (Int i = lookup.count - 1; i >= 0; i--) {
-    nexts[i] = firsts[lookup.row(i)], firsts[lookup.row(i)] = i;
-  }
+  int32_t *starts = (int32_t*)lists.floats, *sorted = starts + lookup.rows + 1;
+  memset(starts, 0, 4 * (lookup.rows + 1));
+  for (Int i = 0; i < lookup.count; i++) starts[lookup.row(i)]++;
+  for (Int row = 0, end = 0; row <= lookup.rows; row++) starts[row] = end += starts[row];
+  for (Int i = lookup.count - 1; i >= 0; i--) sorted[--starts[lookup.row(i)]] = i;
   const T* given = call.operand(0).data<T>();
   T* table = call.result(0).data<T>();
   lookup.by_rows(call, lookup.rows, [=](Int row) INLINED {
@@ -73,10 +76,14 @@ void backward(Call& call) {
     const Int width = lookup.width;
     for (Int j = 0; j < width; j += V * LANES) {
       Vec sums[V] = {};
-      for (Int i = firsts[row]; i >= 0; i = nexts[i]) {
+      for (Int k = starts[row], end = starts[row + 1]; k < end; k++) {
+        const Int i = sorted[k];
+        const T* later = given + sorted[min(k + AHEAD, lookup.count - 1)] * width;
         UNROLLED for (int v = 0; v < V; v++) {
           const Int at = j + v * LANES;
-          if (at < width) sums[v] += load(given + i * width + at, width - at) * lookup.factor(i);
+          if (at >= width) break;
+          prefetch(later + at, 0);
+          sums[v] += load(given + i * width + at, width - at) * lookup.factor(i);
         }
       }
       UNROLLED for (int v = 0; v < V; v++) {
