@@ -2,7 +2,9 @@
 
 Blocks with the same architecture are traced and differentiated once, as one function that each
 block calls with its own weights. XLA then inlines those calls. `lax.scan` would also trace once,
-but would copy every weight at every step.
+but would copy every weight at every step, and compiles more slowly while each block's weights are
+entries of their own: every update then reads another slice of the gradients, and so needs
+a kernel of its own.
 """
 
 import dataclasses

@@ -42,25 +42,36 @@ struct Pool {
   INLINE Vec number(Int row, Int column) const { return splat(row * across.size + column); }
 };
 
-// Calls use<V>(example, row, column, channel, count) for V vectors of channels at a time, all over
-// `target`. Each vector has `count` channels, or is full.
-template <class Use>
-INLINE void by_cells(Call& call, Array target, Int reads, Use use) {
+// One cell of the array that a pass writes, and the rows and columns that it reads.
+struct Place {
+  Int example, row, column;
+  Range rows, columns;
+};
+
+// Calls use<V>(place, channel, count) for V vectors of channels at a time, all over `target`. The
+// last of the vectors has `count` channels, or is full. READS is the method of Axis that gives a
+// place's ranges.
+template <auto READS, class Use>
+INLINE void by_cells(Call& call, Pool p, Array target, Int reads, Use use) {
   const Int height = target[1], width = target[2], channels = target[3], rows = target[0] * height;
   const Int jobs = clamp(rows * width * channels * reads >> 16, 1, rows);
-  const Int threads = call.threads(4.0 * rows * width * channels * reads);
-  call.each(jobs, threads, 0, [=](Int job, Scratch) {
+  const Int threads = call.threads(6.0 * rows * width * channels * reads);
+  call.each(jobs, threads, width * sizeof(Range) / 4, [=](Int job, Scratch scratch) {
     const Use own = use;  // The compiler can tell that no store changes a local copy.
+    Range* const columns = reinterpret_cast<Range*>(scratch.next);
+    for (Int i = 0; i < width; i++) columns[i] = (p.across.*READS)(i);
     for (Int i = rows * job / jobs; i < rows * (job + 1) / jobs; i++) {
-      const Int example = i / height, row = i % height;
-      for (Int column = 0; column < width; column++) {
+      Place place{i / height, i % height, 0, (p.down.*READS)(i % height), {}};
+      for (; place.column < width; place.column++) {
+        place.columns = columns[place.column];
         Int j = 0;
         for (; j + 4 * LANES <= channels; j += 4 * LANES) {
-          own.template operator()<4>(example, row, column, j, LANES);
+          own.template operator()<4>(place, j, LANES);
         }
-        for (; j < channels; j += LANES) {
-          own.template operator()<1>(example, row, column, j, channels - j);
+        for (; j + LANES < channels; j += 2 * LANES) {
+          own.template operator()<2>(place, j, channels - j - LANES);
         }
+        if (j < channels) own.template operator()<1>(place, j, channels - j);
       }
     }
   });
@@ -72,8 +83,8 @@ void forward(Call& call) {
   const T* x = call.operand(0).data<T>();
   T* y = call.result(0).data<T>();
   uint8_t* winners = call.result(1).data<uint8_t>();
-  const auto gather = [=]<int V>(Int example, Int row, Int column, Int j, Int count) INLINED {
-    const Range rows = p.down.cells_of(row), columns = p.across.cells_of(column);
+  const auto gather = [=]<int V>(Place place, Int j, Int last) INLINED {
+    const auto [example, row, column, rows, columns] = place;
     const Vec first =
         p.number(p.down.place(rows.first, row), p.across.place(columns.first, column));
     Vec results[V], numbers[V];
@@ -86,7 +97,7 @@ void forward(Call& call) {
       Vec number = start;
       for (Int b = columns.first; b < columns.end; b++, number += 1) {
         UNROLLED for (int v = 0; v < V; v++) {
-          const Vec cell = load(line + b * p.channels + v * LANES, count);
+          const Vec cell = load(line + b * p.channels + v * LANES, v < V - 1 ? LANES : last);
           const Ints wins = (cell > results[v]) | (cell != cell);
           results[v] = IS_MAXIMUM ? (wins ? cell : results[v]) : results[v] + cell;
           numbers[v] = wins ? number : numbers[v];
@@ -95,11 +106,12 @@ void forward(Call& call) {
     }
     const Int at = ((example * p.down.windows + row) * p.across.windows + column) * p.channels + j;
     UNROLLED for (int v = 0; v < V; v++) {
-      store(y + at + v * LANES, IS_MAXIMUM ? results[v] : results[v] / p.divisor, count);
-      if (IS_MAXIMUM) store(winners + at + v * LANES, numbers[v], count);
+      store(y + at + v * LANES, IS_MAXIMUM ? results[v] : results[v] / p.divisor,
+            v < V - 1 ? LANES : last);
+      if (IS_MAXIMUM) store(winners + at + v * LANES, numbers[v], v < V - 1 ? LANES : last);
     }
   };
-  by_cells(call, call.result(0), p.down.size * p.across.size, gather);
+  by_cells<&Axis::cells_of>(call, p, call.result(0), p.down.size * p.across.size, gather);
 }
 
 template <class T, bool IS_MAXIMUM>
@@ -108,8 +120,8 @@ void backward(Call& call) {
   const T* g = call.operand(0).data<T>();
   const uint8_t* winners = call.operand(1).data<uint8_t>();
   T* of_x = call.result(0).data<T>();
-  const auto gather = [=]<int V>(Int example, Int row, Int column, Int j, Int count) INLINED {
-    const Range rows = p.down.windows_over(row), columns = p.across.windows_over(column);
+  const auto gather = [=]<int V>(Place place, Int j, Int last) INLINED {
+    const auto [example, row, column, rows, columns] = place;
     Vec sums[V] = {};
     for (Int a = rows.first; a < rows.end; a++) {
       const Int line = (example * p.down.windows + a) * p.across.windows * p.channels + j;
@@ -117,18 +129,21 @@ void backward(Call& call) {
         const Vec number = p.number(p.down.place(row, a), p.across.place(column, b));
         UNROLLED for (int v = 0; v < V; v++) {
           const Int at = line + b * p.channels + v * LANES;
-          const Vec share = load(g + at, count);
-          sums[v] += !IS_MAXIMUM ? share : load(winners + at, count) == number ? share : Vec{};
+          const Vec share = load(g + at, v < V - 1 ? LANES : last);
+          sums[v] += !IS_MAXIMUM                                              ? share
+                     : load(winners + at, v < V - 1 ? LANES : last) == number ? share
+                                                                              : Vec{};
         }
       }
     }
     T* target = of_x + ((example * p.down.cells + row) * p.across.cells + column) * p.channels + j;
     UNROLLED for (int v = 0; v < V; v++) {
-      store(target + v * LANES, IS_MAXIMUM ? sums[v] : sums[v] / p.divisor, count);
+      store(target + v * LANES, IS_MAXIMUM ? sums[v] : sums[v] / p.divisor,
+            v < V - 1 ? LANES : last);
     }
   };
   const Int reads = parts(p.down.size, p.down.stride) * parts(p.across.size, p.across.stride);
-  by_cells(call, call.result(0), reads, gather);
+  by_cells<&Axis::windows_over>(call, p, call.result(0), reads, gather);
 }
 
 }  // namespace pooling

@@ -84,6 +84,10 @@ KERNEL(resample) {
           }
           continue;
         }
+        if (rows.starts[i % rows.count] == rows.starts[i % rows.count + 1]) {
+          memset(to + i * new_row, 0, new_row * sizeof(T));  // The gradient of a skipped row.
+          continue;
+        }
         rows.blend(i % rows.count, image, old_row, old_row, row, INT64_MAX);
         // A cell's last vector runs on into the next cell, which then overwrites it.
         for (Int x = 0; x < columns.count; x++) {
