@@ -1,5 +1,6 @@
 """Sums, spreads and choices along an axis, and sums by index."""
 
+import math
 from functools import partial
 
 import torch
@@ -21,6 +22,21 @@ def along_rows(rng):
     return Case(f"{name} along the rows of {x.shape}", *sides, (x,))
 
 
+def over_examples(rng):
+    """As in adding a table of positions, whose gradient is a sum over the examples."""
+    shape = choose(rng, (128, 256), (197, 384), (512, 768), (64, 128))
+    x = normal(rng, batch_for(rng, math.prod(shape), 8e5, 4e6), *shape)
+    return Case(f"adding {shape} to {x.shape}", lj.add, torch.add, (x, normal(rng, *shape)))
+
+
+def extreme(rng):
+    """As in pooling the points of a cloud, or the words of a text."""
+    shape, axis = choose(rng, (1024, 64), (128, 300), (49, 512)), choose(rng, 1, 2)
+    x = normal(rng, batch_for(rng, math.prod(shape), 2e5, 4e6), *shape)
+    sides = partial(lj.max, axis=axis), partial(torch.amax, dim=axis)
+    return Case(f"max along axis {axis} of {x.shape}", *sides, (x,))
+
+
 def similarity(rng):
     x = _rows(rng, 128, 384, 768)
     sides = lj.cosine_similarity, functional.cosine_similarity
@@ -39,4 +55,4 @@ def by_index(rng):
     )
 
 
-CASES = [along_rows, similarity, by_index]
+CASES = [along_rows, over_examples, extreme, similarity, by_index]

@@ -71,6 +71,7 @@ def op(body: Callable[P, Any], /) -> "Callable[P, Variable]": ...
 def op(
     *,
     widen: bool | Literal["later"] = False,
+    rounds: bool = True,
     jit: bool = True,
     checks: bool | str = False,
     name: str | None = None,
@@ -80,6 +81,7 @@ def op(
     /,
     *,
     widen: bool | Literal["later"] = False,
+    rounds: bool = True,
     jit: bool = True,
     checks: bool | str = False,
     name: str | None = None,
@@ -91,6 +93,8 @@ def op(
         widen: If True, half precision is computed in float32 and rounded once at the end. With
             "later", the body gets half precision as it is, for a kernel that widens it while
             reading.
+        rounds: False leaves a widened result in float32. Losses do so, since three digits cannot
+            show whether a model still improves.
         jit: False for a body that needs concrete values or takes a function.
         checks: True for a body that checks values although it takes no Index. It may instead name
             an optional argument, so that only calls with that argument pay for checks.
@@ -100,8 +104,8 @@ def op(
         The op, or without `body`, a decorator.
     """
     if body is None:
-        return functools.partial(op, widen=widen, jit=jit, checks=checks, name=name)
-    call = _Op(body, name or body.__name__, widen, jit, checks).call
+        return functools.partial(op, widen=widen, rounds=rounds, jit=jit, checks=checks, name=name)
+    call = _Op(body, name or body.__name__, widen, rounds, jit, checks).call
 
     @functools.wraps(body)
     def wrapper(*args: Any, **kwargs: Any) -> "Variable":
@@ -158,10 +162,12 @@ class _Op:
         body: Callable[..., Any],
         name: str,
         widen: bool | Literal["later"],
+        rounds: bool,
         jit: bool,
         checks: bool | str,
     ) -> None:
-        self.body, self.name, self.widen, self.jit = body, name, widen, jit
+        self.body, self.name, self.jit = body, name, jit
+        self.widen, self.rounds = widen, rounds
         self.signature = inspect.signature(body)
         parameters = self.signature.parameters.values()
         kinds = {p.name: kind for p in parameters if (kind := _kind(p.annotation))}
@@ -277,7 +283,7 @@ class _Op:
             if any(map(_is_long_integer, jax.tree.leaves(numbers))):
                 tensors, dtype = jax.tree.map(widened, tensors), np.dtype(np.float32)
         tensors = {name: self.checked(name, x, dtype) for name, x in tensors.items()}
-        widen = self.widen and is_half(dtype)
+        rounds = self.widen and self.rounds and is_half(dtype)
         if self.widen is True:
             tensors = jax.tree.map(widened, tensors)
         arguments = given | tensors | {name: value for name, _, value in options}
@@ -292,7 +298,7 @@ class _Op:
             else jax.numpy_rank_promotion("allow")
         ):
             result = to_array(self.body(*leading, **arguments))
-        return result.astype(dtype) if widen and is_float(result.dtype) else result
+        return result.astype(dtype) if rounds and is_float(result.dtype) else result
 
     def checked(self, name: str, x: Any, float_dtype: Any) -> Any:
         """Checks the tensor `x` against its annotation, which may convert integers to floats."""

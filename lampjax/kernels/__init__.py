@@ -63,9 +63,10 @@ from lampjax.kernels.native.elementwise import NATIVE_ACTIVATION, NATIVE_GATE, N
 from lampjax.kernels.native.experts import NATIVE_GROUPS, SORTED_EXPERTS
 from lampjax.kernels.native.integers import NATIVE_INTEGERS
 from lampjax.kernels.native.normalization import NATIVE_GROUP_NORM, NATIVE_NORM
-from lampjax.kernels.native.pooling import NATIVE_MAXIMUM, NATIVE_MEAN, NATIVE_SUM
+from lampjax.kernels.native.pooling import NATIVE_MAXIMUM, NATIVE_SUM
 from lampjax.kernels.native.product import FEW_OUTPUTS, MEDIUM_PRODUCT, SHORT_PRODUCT
 from lampjax.kernels.native.recurrence import NATIVE_RECURRENCE
+from lampjax.kernels.native.reduction import NATIVE_REDUCTION, summed_by
 from lampjax.kernels.native.resampling import NATIVE_RESAMPLING
 from lampjax.kernels.native.rows import NATIVE_LOOKUP, NATIVE_SUMS_BY_INDEX
 from lampjax.kernels.native.rowwise import NATIVE_COSINES, NATIVE_SCALING
@@ -145,7 +146,6 @@ linear_cross_entropies = Kernel(
 log_likelihoods = Kernel(alignment.log_likelihoods, NATIVE_ALIGNMENT)
 look_up = Kernel(rows.look_up, NATIVE_LOOKUP)
 matmul = Kernel(products.matmul, NATIVE_MATMUL)
-mean = Kernel(sums.mean, NATIVE_MEAN)
 mix_experts = Kernel(experts.mix_experts, SORTED_EXPERTS, EXPERTS_IN_BLOCKS)
 moments = Kernel(batch_norm.moments, ONE_PASS_MOMENTS, NATIVE_MOMENTS)
 normalize = Kernel(normalization.normalize, HALF_NORM, NATIVE_NORM)
@@ -161,6 +161,8 @@ product: Kernel = Kernel(
     BFLOAT16_PRODUCT,
     NARROW_PRODUCT,
 )
+reduce = Kernel(sums.reduce, NATIVE_REDUCTION)
+repeat_whole = Kernel(sums.repeat_whole, summed_by(reduce))
 resample = Kernel(resampling.resample, NATIVE_RESAMPLING)
 rescale = Kernel(batch_norm.rescale, HALF_RESCALING, NATIVE_RESCALING)
 running_sums = Kernel(sums.running_sums, NATIVE_RUNNING_SUMS)

@@ -12,7 +12,7 @@ from lampjax.ops.checks import as_logits, require
 from lampjax.ops.regression import reduced
 
 
-@op(widen=True)
+@op(widen=True, rounds=False)
 def ctc_loss(
     logits: Floats,
     lengths: Reals,

@@ -1,16 +1,19 @@
 """The ops behind Python's arithmetic and comparison operators."""
 
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from lampjax.core.bounds import poison
 from lampjax.core.convert import is_float, is_half, widened
 from lampjax.core.op import Inexact, Mask, Reals, Tensor, op
-from lampjax.core.shapes import check_broadcast
+from lampjax.core.shapes import Shape, check_broadcast
 from lampjax.core.storage import TensorLike
+from lampjax.kernels import repeat_whole
 from lampjax.ops.checks import require
 
 if TYPE_CHECKING:
@@ -22,11 +25,22 @@ def broadcasting(fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Arr
 
     The gradient of a broadcast is a sum, which would be inaccurate in half precision.
     """
-    check_broadcast(x, y)
-    dtype = jnp.result_type(x, y)
-    if is_half(dtype) and (x.shape != y.shape or x.dtype != y.dtype):
-        return fn(widened(x), widened(y)).astype(dtype)
-    return fn(x, y)
+    shape, dtype = check_broadcast(x, y), jnp.result_type(x, y)
+    widens = is_half(dtype) and (x.shape != y.shape or x.dtype != y.dtype)
+    operands = (widened(x), widened(y)) if widens else (x, y)
+    result = fn(*(_repeated(a, shape) for a in operands))
+    return result.astype(dtype) if widens else result
+
+
+def _repeated(x: Array, shape: Shape) -> Array:
+    """`x`, broadcast by a kernel if all examples share it, as they do a table of positions.
+
+    A vector, such as a bias, is left to `fn`.
+    """
+    own = tuple(itertools.dropwhile(lambda length: length == 1, x.shape))
+    is_shared = 1 < len(own) < len(shape) and own == shape[-len(own) :] and x.shape != shape
+    may_add_axes = x.ndim == len(shape) or jax.config.jax_numpy_rank_promotion == "allow"
+    return repeat_whole(shape, x) if is_shared and may_add_axes and is_float(x.dtype) else x
 
 
 def promote_small_int(x: Array) -> Array:

@@ -51,7 +51,8 @@ def attention(
     every pair of a query and a key.
 
     Args:
-        q: The queries, of shape `(batch, queries, heads, width)`.
+        q: The queries, of shape `(batch, queries, heads, width)`. If the examples share them, or
+            share the keys and values, that batch may be 1.
         k: The keys, of shape `(batch, keys, key_heads, width)`. `key_heads` must divide `heads`,
             and query head `h` reads key and value head `h // (heads // key_heads)`.
         v: The values, of shape `(batch, keys, key_heads, value_width)`.
@@ -92,6 +93,7 @@ def attention(
         >>> lj.attention(q, k, v, causal=True, segments=[[1, 2, 2]]).numpy().ravel()
         array([1. , 3. , 5.5], dtype=float32)
     """
+    q, k, v = _of_one_batch(q, k, v)
     x = _operands(q, k, v, mask, bias)
     if (causal or False) not in (False, True, "start", "end"):
         raise ValueError(f'causal is True, False, "start" or "end", but got {causal!r}.')
@@ -160,6 +162,19 @@ def over_scores(name: str, given: Shape, scores: Shape) -> Shape:
             "(batch, queries, keys)."
         )
     return shape
+
+
+def _of_one_batch(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+    """Repeats the queries, or the keys and values, if all the examples share them."""
+
+    def repeated(x: Array, like: Array) -> Array:
+        if x.shape[0] != 1 or like.shape[0] == 1:
+            return x
+        return jnp.broadcast_to(widened(x), (like.shape[0], *x.shape[1:])).astype(x.dtype)
+
+    if not (q.ndim == k.ndim == v.ndim == 4 and k.shape[0] == v.shape[0]):
+        return q, k, v
+    return repeated(q, k), repeated(k, q), repeated(v, q)
 
 
 def _operands(q: Array, k: Array, v: Array, mask: Array | None, bias: Array | None) -> Operands:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
     from lampjax.variable import Variable
 
 
-@op(widen=True)
+@op(widen=True, rounds=False)
 def nll_loss(
     x: Floats,
     labels: Index,
@@ -135,8 +134,7 @@ def _with_class_labels(
     name, traced = "softmax_cross_entropy", isinstance(label_smoothing, Array)
     if not traced:
         check_range("label_smoothing", label_smoothing, 0, 1)
-    # The kernel upcasts the logits as it reads them, so only the final loss is rounded to `dtype`.
-    logits, dtype = as_logits(logits, name), jnp.result_type(*jax.tree.leaves((logits, weights)))
+    logits = as_logits(logits, name)  # The kernel widens them as it reads them.
     weights = None if weights is None else widened(weights)
 
     def losses(labels: Array, kept: Array, weights: Array | None) -> Array:
@@ -151,11 +149,10 @@ def _with_class_labels(
             unsmoothed, labels, weights
         ) + label_smoothing * spread
 
-    loss = _classification_loss(name, losses, logits, labels, weights, ignore, reduction)
-    return loss.astype(dtype)
+    return _classification_loss(name, losses, logits, labels, weights, ignore, reduction)
 
 
-@op(widen=True, checks=True, name="softmax_cross_entropy")
+@op(widen=True, rounds=False, checks=True, name="softmax_cross_entropy")
 def _with_soft_labels(
     logits: Floats, labels: Floats, weights: Floats | None, label_smoothing: float, reduction: str
 ) -> Array:
@@ -283,7 +280,7 @@ def _classification_loss(
     return _reduced(each, _weighted(kept, labels, weights), reduction)
 
 
-@op(widen=True, checks=True)
+@op(widen=True, rounds=False, checks=True)
 def kl_divergence(
     x: Floats, target: Floats, reduction: str = "mean", *, log_target: bool = False
 ) -> Array:

@@ -3,9 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
+from lampjax.core.convert import widened
 from lampjax.core.op import Floats, Inexact, op
 from lampjax.core.shapes import Axes, as_axes, as_axis, check_features
-from lampjax.kernels import cosines
+from lampjax.kernels import cosines, scale_rows
+from lampjax.kernels.reference.rowwise import RowScaling, unit
 from lampjax.ops.checks import check_range
 from lampjax.ops.elementwise import magnitude, squared_magnitude
 from lampjax.ops.reductions import euclidean_norm
@@ -136,4 +138,14 @@ def cosine_similarity(x: Floats, y: Floats, axis: int = -1) -> Array:
         [1.0, 0.0]
     """
     shape = check_features(x, y)
-    return cosines(as_axis(axis, len(shape)), *(jnp.broadcast_to(v, shape) for v in (x, y)))
+    axis = as_axis(axis, len(shape))
+    if x.shape == y.shape:
+        return cosines(axis, x, y)
+
+    def unit_vectors(v: Array) -> Array:
+        """Normalises each vector once, however many others it meets."""
+        v = jnp.moveaxis(widened(v).reshape((1,) * (len(shape) - v.ndim) + v.shape), axis, -1)
+        v = jnp.broadcast_to(v, (*v.shape[:-1], shape[axis]))
+        return scale_rows(RowScaling(unit, (v.ndim - 1,)), v)
+
+    return jnp.einsum("...i,...i->...", unit_vectors(x), unit_vectors(y), precision="highest")

@@ -44,7 +44,7 @@ def _class_mask(x: Array, index: Array, name: str) -> tuple[Array, Array]:
     return safe[..., None] == jnp.arange(size), valid
 
 
-@op(widen=True, checks=True)
+@op(widen=True, rounds=False, checks=True)
 def cross_entropy(x: Floats, target: Reals) -> Array:
     """Computes `-sum(x * target)` over the last axis, for log-probabilities `x`.
 
@@ -82,7 +82,7 @@ def cross_entropy(x: Floats, target: Reals) -> Array:
     return -weighted(_aligned_target(x, target), as_log_probabilities(x, "cross_entropy")).sum(-1)
 
 
-@op(widen=True)
+@op(widen=True, rounds=False)
 def pick_neg_log_softmax(x: Floats, index: Index) -> Array:
     """Computes `-log_softmax(x)[index]`, the cross-entropy of each example.
 
@@ -113,7 +113,7 @@ def _hinge(x: Array, index: Array, margin: float, name: str) -> Array:
     return jnp.where(chosen & ~jnp.isnan(x), 0, gaps).sum(-1)
 
 
-@op(widen=True)
+@op(widen=True, rounds=False)
 def hinge(x: Floats, index: Index, margin: float = 1.0) -> Array:
     """Computes the multi-class hinge loss of each example.
 
@@ -137,7 +137,7 @@ def hinge(x: Floats, index: Index, margin: float = 1.0) -> Array:
     return _hinge(x, index, margin, "hinge")
 
 
-@op(widen=True)
+@op(widen=True, rounds=False)
 def hinge_dim(x: Floats, index: Index, axis: int = -2, margin: float = 1.0) -> Array:
     """Computes the loss of [`lj.hinge`][lj.hinge] with the classes along any axis.
 
@@ -160,7 +160,7 @@ def hinge_dim(x: Floats, index: Index, axis: int = -2, margin: float = 1.0) -> A
     return _hinge(jnp.moveaxis(x, as_axis(axis, x.ndim), -1), index, margin, "hinge_dim")
 
 
-@op(widen=True, checks=True)
+@op(widen=True, rounds=False, checks=True)
 def sparsemax_loss(x: Floats, support: Numbers) -> Array:
     """Computes the loss that goes with [`lj.sparsemax`][lj.sparsemax], for each example.
 
@@ -191,7 +191,7 @@ def sparsemax_loss(x: Floats, support: Numbers) -> Array:
     return ((q * q - p * p) / 2 + weighted(p - q, x)).sum(-1)
 
 
-@op(widen=True, checks=True)
+@op(widen=True, rounds=False, checks=True)
 def binary_log_loss(p: Floats, target: Floats) -> Array:
     """Computes `-sum(target * log(p) + (1 - target) * log(1 - p))` over the last axis.
 
@@ -226,7 +226,7 @@ def binary_log_loss(p: Floats, target: Floats) -> Array:
     return -(target * log_yes + (1 - target) * log_no).sum(-1)
 
 
-@op(widen=True)
+@op(widen=True, rounds=False)
 def poisson_loss(x: Floats, counts: Numbers) -> Array:
     """Computes the negative log-likelihood of counts under a Poisson distribution.
 
@@ -248,7 +248,7 @@ def poisson_loss(x: Floats, counts: Numbers) -> Array:
     return (jnp.exp(x) - weighted(counts, x) + lax.lgamma(counts + 1)).sum(-1)
 
 
-@op(widen=True)
+@op(widen=True, rounds=False)
 def pairwise_rank_loss(x: Floats, y: Floats, margin: float = 1.0) -> Array:
     """Computes the ranking loss `sum(max(0, margin - x + y))` over the last axis.
 

@@ -5,14 +5,13 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lampjax import kernels
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, Tensors, op
 from lampjax.core.shapes import Axes, as_axes, check_features
 from lampjax.ops.checks import check_count, check_range
 from lampjax.ops.elementwise import squared_magnitude
 from lampjax.ops.lifting import with_array_fallback
-from lampjax.ops.reductions import euclidean_norm
+from lampjax.ops.reductions import euclidean_norm, reduce_axes
 
 
 @with_array_fallback("mean")
@@ -35,9 +34,7 @@ def mean(x: Inexact, axis: Axes = None, keepdims: bool = False) -> Array:
         >>> lj.mean([[1.0, 2.0], [3.0, 4.0]], axis=0).tolist()
         [2.0, 3.0]
     """
-    axes = as_axes(axis, x.ndim)
-    result = kernels.mean(axes, x)
-    return jnp.expand_dims(result, axes) if keepdims else result
+    return reduce_axes("mean", x, as_axes(axis, x.ndim), keepdims)
 
 
 @op(widen=True)

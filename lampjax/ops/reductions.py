@@ -5,17 +5,22 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from lampjax.core.bounds import poison
 from lampjax.core.errors import ShapeError
 from lampjax.core.op import Inexact, Reals, Tensor, op
 from lampjax.core.shapes import Axes, as_axes, as_axis
-from lampjax.kernels import running_sums
+from lampjax.kernels import reduce, running_sums
+from lampjax.kernels.reference.sums import Reduction, ReductionKind
 from lampjax.ops.elementwise import squared_magnitude
 from lampjax.ops.lifting import with_array_fallback
 
 
+def reduce_axes(kind: ReductionKind, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    y = reduce(Reduction(kind, axes), x)
+    return jnp.expand_dims(y, axes) if keepdims else y
+
+
 @with_array_fallback("sum")
-@op(widen=True)
+@op
 def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
     """Sums over the given axes. The sum of no entries is 0.
 
@@ -34,7 +39,7 @@ def sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Array:
         >>> lj.sum([[1.0, 2.0], [3.0, 4.0]], axis=0).tolist()
         [4.0, 6.0]
     """
-    return x.sum(as_axes(axis, x.ndim), keepdims=keepdims)
+    return reduce_axes("sum", x, as_axes(axis, x.ndim), keepdims)
 
 
 @op(widen=True)
@@ -54,7 +59,7 @@ def row_sum(x: Tensor) -> Array:
     return x.sum(as_axis(-1, x.ndim), keepdims=True)
 
 
-@op(widen=True)
+@op
 def col_sum(x: Tensor) -> Array:
     """Sums each column of a matrix.
 
@@ -68,7 +73,7 @@ def col_sum(x: Tensor) -> Array:
         >>> lj.col_sum([[1.0, 2.0], [3.0, 4.0]]).tolist()
         [[4.0, 6.0]]
     """
-    return x.sum(as_axis(-2, x.ndim), keepdims=True)
+    return reduce_axes("sum", x, (as_axis(-2, x.ndim),), keepdims=True)
 
 
 @with_array_fallback("cumsum", lambda args: len(args) < 2)
@@ -101,14 +106,8 @@ def _nonempty_axes(x: Array, axis: Axes) -> tuple[int, ...]:
     return axes
 
 
-def _extreme(find: Callable[..., Array], x: Array, axis: Axes, keepdims: bool) -> Array:
-    axes = _nonempty_axes(x, axis)
-    # On a CPU, XLA skips NaN when it reduces a large tensor, so look for NaN separately.
-    return poison(find(x, axes, keepdims=keepdims), ~jnp.isnan(x).any(axes, keepdims=keepdims))
-
-
 @with_array_fallback("max")
-@op(widen=True)
+@op
 def max(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
     """Takes the largest value over the given axes.
 
@@ -130,11 +129,11 @@ def max(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
         >>> lj.max([[1.0, 5.0], [3.0, 4.0]], axis=1).tolist()
         [5.0, 4.0]
     """
-    return _extreme(jnp.max, x, axis, keepdims)
+    return reduce_axes("max", x, _nonempty_axes(x, axis), keepdims)
 
 
 @with_array_fallback("min")
-@op(widen=True)
+@op
 def min(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
     """Takes the smallest value over the given axes.
 
@@ -156,7 +155,7 @@ def min(x: Reals, axis: Axes = None, keepdims: bool = False) -> Array:
         >>> lj.min([[1.0, 5.0], [3.0, 4.0]], axis=1).tolist()
         [1.0, 3.0]
     """
-    return _extreme(jnp.min, x, axis, keepdims)
+    return reduce_axes("min", x, _nonempty_axes(x, axis), keepdims)
 
 
 def _position(find: Callable[..., Array], x: Array, axis: int | None, keepdims: bool) -> Array:

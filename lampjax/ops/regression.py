@@ -80,7 +80,7 @@ def _compared(loss: ElementwiseLoss, x: Array, target: Array, reduction: str) ->
     return reduced(entry_losses(loss, x, target), reduction)
 
 
-@op(widen="later")
+@op(widen="later", rounds=False)
 def mse_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
     """Computes the squared error, `abs(x - target) ** 2`, and by default its mean.
 
@@ -103,7 +103,7 @@ def mse_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
     return _compared(SQUARED, x, paired(x, target), reduction)
 
 
-@op(widen="later")
+@op(widen="later", rounds=False)
 def l1_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
     """Computes the absolute error, `abs(x - target)`, and by default its mean.
 
@@ -126,7 +126,7 @@ def l1_loss(x: Inexact, target: Inexact, reduction: str = "mean") -> Array:
     return _compared(ABSOLUTE, x, paired(x, target), reduction)
 
 
-@op(widen="later")
+@op(widen="later", rounds=False)
 def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: float = 1.0) -> Array:
     """Computes an error that is quadratic near 0 and linear beyond, and by default its mean.
 
@@ -160,7 +160,7 @@ def smooth_l1_loss(x: Floats, target: Floats, reduction: str = "mean", beta: flo
     return reduced(jnp.where(beta == 0, magnitude(difference), smooth), reduction)
 
 
-@op(widen="later", checks=True)
+@op(widen="later", rounds=False, checks=True)
 def binary_cross_entropy_with_logits_loss(
     x: Floats, target: Floats, pos_weights: Floats | None = None, reduction: str = "mean"
 ) -> Array:

@@ -17,7 +17,8 @@ def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...
     values = tuple(value) if isinstance(value, list | tuple) else (value,) * axes
     if len(values) != axes or any(isinstance(v, bool) or not isinstance(v, int) for v in values):
         pair = " or a (height, width) pair" if axes == 2 else ""
-        raise TypeError(f"{name} is an integer{pair}, but got {value!r}.")
+        advice = " To pad two sides differently, call lj.pad first." * (name == "padding")
+        raise TypeError(f"{name} is an integer{pair}, but got {value!r}.{advice}")
     if min(values) < least:
         raise ValueError(f"{name} must be at least {least}, but got {value!r}.")
     return values

@@ -22,6 +22,7 @@ from lampjax.kernels.reference.products import Projection
 from lampjax.kernels.reference.recurrence import Direction
 from lampjax.kernels.reference.resampling import Resampling
 from lampjax.kernels.reference.rowwise import RowScaling
+from lampjax.kernels.reference.sums import Reduction
 from lampjax.kernels.reference.trees import NodeOrder
 from lampjax.ops import regression
 
@@ -206,7 +207,8 @@ def einsum(rng):
     )
     extra = one_of(rng, (), (2,))
     shapes = [(*extra, *(lengths[c] for c in term)) for term in (x, y)]
-    arrays = (floats(rng, *shape, dtype=jnp.bfloat16) for shape in shapes)
+    dtype = one_of(rng, np.float32, jnp.bfloat16)
+    arrays = (floats(rng, *shape, dtype=dtype) for shape in shapes)
     return f"...{x},...{y} -> ...{z}", tuple(x / x.dtype.type(4) for x in arrays)
 
 
@@ -315,16 +317,27 @@ def _rows_of(table, ids):
 def matmul(rng):
     stack, (n, k, m) = sizes(rng, *[(1, 3)] * one_of(rng, 0, 1, 2)), sizes(rng, *[(8, 99)] * 3)
     y = floats(rng, *one_of(rng, stack, ()), k, m) / 10
-    return None, (floats(rng, *stack, n, k, dtype=jnp.bfloat16), y.astype(jnp.bfloat16))
-
-
-def mean(rng):
-    return (1, 2), window_max(rng)[1]
+    dtype = one_of(rng, np.float32, jnp.bfloat16)
+    return None, (floats(rng, *stack, n, k, dtype=dtype), y.astype(dtype))
 
 
 def moments(rng):
     x = floats(rng, *sizes(rng, (1, 3), (200, 999), (8, 99))) + one_of(rng, 0, 100)
     return None, (x.astype(any_float(rng)),)
+
+
+def reduce(rng):
+    kind, dtype = one_of(rng, "sum", "mean", "max", "min"), one_of(rng, np.float32, jnp.bfloat16)
+    shape = one_of(rng, [(1, 3), (2, 70), (9, 40), (8, 70)], [(2, 5), (1, 2), (99, 140), (99, 200)])
+    axes = one_of(rng, (0,), (0, 1), (1, 2), (2,), (3,), (2, 3), (0, 1, 2, 3), (0, 2))
+    x = floats(rng, *sizes(rng, *shape))
+    # Whole numbers tie often, and rounding to bfloat16 makes no further ties among them.
+    return Reduction(kind, axes), (x if dtype == np.float32 else (4 * x).round().astype(dtype),)
+
+
+def repeat_whole(rng):
+    x = floats(rng, *one_of(rng, (), (1,)), *sizes(rng, (99, 140), (99, 200)))
+    return (*sizes(rng, (1, 3), (2, 4)), *x.shape[-2:]), (x,)
 
 
 def resample(rng):

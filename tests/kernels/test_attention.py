@@ -233,3 +233,10 @@ def test_one_query_is_not_taken_for_the_first():
 def test_bad_arguments(queries, options, error, words):
     with pytest.raises(error, match=words):
         lj.attention(*operands(queries, 5), **options)
+
+
+@pytest.mark.parametrize("batches", [(1, 3), (3, 1)])
+def test_examples_may_share_their_queries_or_their_keys(batches):
+    q, k, v = normal(0, (batches[0], 2, 2, 4), *[(batches[1], 5, 2, 4)] * 2)
+    repeated = (np.broadcast_to(x, (3, *x.shape[1:])) for x in (q, k, v))
+    assert_close(lj.attention(q, k, v).value, jax.nn.dot_product_attention(*repeated))

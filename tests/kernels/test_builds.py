@@ -28,6 +28,7 @@ from lampjax.kernels.reference.dropout import AttentionDropout
 from lampjax.kernels.reference.normalization import NormOptions
 from lampjax.kernels.reference.products import Projection
 from lampjax.kernels.reference.recurrence import Direction
+from lampjax.kernels.reference.sums import Reduction
 from lampjax.kernels.reference.trees import NodeOrder
 from tests.kernels import samples
 from tests.kernels.compare import assert_close_in_half, first_order, quickly
@@ -178,11 +179,15 @@ def affine(rng):
 
 
 def matmul(rng):
-    count, n, k, m = odd(rng, 5, 400, 300, 150)
-    return None, (
-        floats(rng, count, n, k, dtype=jnp.bfloat16),
-        (floats(rng, count, k, m) / k**0.5).astype(jnp.bfloat16),
-    )
+    (count, n, k, m), dtype = odd(rng, 5, 400, 300, 150), one_of(rng, np.float32, jnp.bfloat16)
+    y = floats(rng, count, k, m) / k**0.5
+    return None, (floats(rng, count, n, k, dtype=dtype), y.astype(dtype))
+
+
+def reduce(rng):
+    outer, length, inner = one_of(rng, odd(rng, 9, 200, 1200), (*odd(rng, 3, 150_000), 1))
+    x = floats(rng, outer, length, inner, dtype=one_of(rng, np.float32, jnp.bfloat16))
+    return Reduction(one_of(rng, "mean", "max", "min"), (1,)), (x,)
 
 
 def cosines(rng):
@@ -336,7 +341,8 @@ CASES = {
     gated: ("gated", "native gate"),
     samples.log_likelihoods: ("log_likelihoods", "native alignment"),
     samples.look_up: ("look_up", "native lookup"),
-    matmul: ("matmul", "native bfloat16 matmul"),
+    matmul: ("matmul", "native matmul"),
+    reduce: ("reduce", "native reduction"),
     running_sums: ("running_sums", "native running sums"),
     scale_rows: ("scale_rows", "native scaling of rows"),
     sums_by_index: ("sums_by_index", "native sums by index"),

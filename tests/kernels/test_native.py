@@ -42,6 +42,8 @@ def on_trees():
 #: By the kernel that it reaches, a function and the shapes of its arguments.
 CASES = {
     "attend": lambda: (functools.partial(lj.attention, causal=True), [(2, 70, 2, 8)] * 3),
+    "attend_to_cache": lambda: (lj.attention, [(4, 2, 2, 40), *[(4, 110, 2, 40)] * 2]),
+    "reduce": lambda: (functools.partial(lj.mean, axis=(1, 2)), [(4, 9, 9, 43)]),
     "tree_lstm": lambda: (on_trees(), [(3, 8, 8)]),
     "convolve": lambda: (lj.conv2d, [(2, 6, 6, 16), (3, 3, 16, 8)]),
     "depthwise_convolve": lambda: (
@@ -90,13 +92,52 @@ def test_a_nan_spreads_as_in_the_reference(name):
         assert not (np.isnan(got[1][0]) & ~np.isnan(expected[1][0])).any()
 
 
+def as_in_the_reference(f, *args):
+    """Returns the result and the gradients of `f`, after comparing them with the reference's."""
+    passes = functools.partial(first_order, lambda *args: f(*args).value)
+    with context.changed(portable=True):
+        expected = quickly(lambda *args: passes(*args))(*args)
+    assert_close(got := quickly(passes)(*args), expected, 1e-4)
+    return got
+
+
+@pytest.mark.parametrize(
+    "bias", [(1, 4, 20, 300), (1, 1, 20, 300), (1, 4, 1, 300), (19, 1, 1, 300)]
+)
+def test_the_gradient_of_a_bias_that_many_examples_share(bias):
+    args = normal(0, (19, 20, 4, 8), (19, 300, 2, 8), (19, 300, 2, 8), bias)
+    as_in_the_reference(lambda q, k, v, bias: lj.attention(q, k, v, bias=bias), *args)
+
+
+def test_a_hidden_nan_reaches_no_gradient_of_a_few_queries():
+    q, k, v = normal(0, (4, 3, 2, 40), (4, 210, 1, 40), (4, 210, 1, 40))
+    mask = np.arange(210) < np.array([0, 1, 100, 210])[:, None]
+    k, v = (np.where(mask[..., None, None], x, np.nan) for x in (k, v))
+    got = as_in_the_reference(functools.partial(lj.attention, mask=mask[:, None, None]), q, k, v)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(got))
+
+
+@pytest.mark.parametrize("name", ["max", "min"])
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_an_extreme_finds_a_nan_or_an_infinity_at_any_place(name, axis):
+    (x,), rng = normal(0, (1100, 77)), np.random.default_rng(0)
+    for special in (np.nan, np.inf, -np.inf):
+        for place in (0, x.size - 1, *rng.integers(x.size, size=20)):
+            spoiled = x.copy()
+            spoiled.flat[place] = special
+            expected = getattr(np, name)(spoiled, axis)
+            np.testing.assert_array_equal(getattr(lj, name)(spoiled, axis), expected)
+        gradient = jax.grad(lambda x: getattr(lj, name)(x, axis).sum().value)(spoiled)
+        assert np.isnan(gradient).any() == np.isnan(special)
+
+
 @every_kernel
 def test_no_examples(name):
     f, (x, *others) = both_passes(name)
-    others = [y[:0] if y.shape == x.shape else y for y in others]
+    others = [y[:0] if y.shape == x.shape or name == "attend_to_cache" else y for y in others]
     assert not len(quickly(f)(x[:0], *others)[0])
     mapped = jax.vmap(f, (0, *[None] * len(others)))
-    assert name == "attend" or not len(quickly(mapped)(x[None][:0], *others)[0])
+    assert name.startswith("attend") or not len(quickly(mapped)(x[None][:0], *others)[0])
 
 
 @needs_them

@@ -46,8 +46,7 @@ class Sample:
 
     `batch` lists the tensors that may have further leading axes (by default, all). `partial` is for
     an op that does not read every entry, `true_gradient=False` for one that alters gradients, and
-    `index` says whether an integer argument is an "id", never negative, or a "position". An op
-    that `widens` gives float32 for half precision.
+    `index` says whether an integer argument is an "id", never negative, or a "position".
     """
 
     def __init__(
@@ -58,11 +57,10 @@ class Sample:
         partial=False,
         true_gradient=True,
         index=None,
-        widens=False,
         **kwargs,
     ):
         self.name, self.partial, self.true_gradient = name, partial, true_gradient
-        self.index, self.widens = index, widens
+        self.index = index
         self._leaves, self._structure = jax.tree.flatten((args, kwargs))
         self.tensors = [x for x in self._leaves if isinstance(x, np.ndarray)]
         self.floats = [i for i, x in enumerate(self.tensors) if x.dtype.kind == "f"]
@@ -135,7 +133,6 @@ TABLE = [
         reduction="none",
         batch=(0, 2),
         index="id",
-        widens=True,
     ),
     S("kl_divergence", -P, np.log(np.float32([[0.98, 0.01, 0.01]] * 2)), "none", log_target=True),
     S(
@@ -145,7 +142,6 @@ TABLE = [
         ints(1, 2, 3, 3).reshape(2, 2),
         ints(2, 1),
         batch=NO,
-        widens=True,
     ),
     S("softmax_cross_entropy", X, LABELS, reduction="none", index="id"),
     S("pick_neg_log_softmax", X, LABELS, index="id"),

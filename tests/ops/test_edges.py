@@ -269,3 +269,12 @@ def test_kl_divergence_takes_only_distributions():
     for x, target, message in [(logs, logs, "log_target"), (-logs, np.exp(logs), "above 0")]:
         with pytest.raises(ValueError, match=message):
             lj.kl_divergence(x, target)
+
+
+@pytest.mark.parametrize("shapes", [((4, 1, 5), (3, 5)), ((5,), (2, 5)), ((2, 1), (2, 5))])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_cosines_broadcast_as_if_their_vectors_were_repeated(shapes, axis):
+    x, y = (np.random.default_rng(len(shape)).normal(size=shape) for shape in shapes)
+    a, b = np.broadcast_arrays(x, y)
+    expected = (a * b).sum(axis) / np.linalg.norm(a, axis=axis) / np.linalg.norm(b, axis=axis)
+    np.testing.assert_allclose(lj.cosine_similarity(x, y, axis), expected, atol=1e-6)

@@ -65,7 +65,8 @@ COPIES = {
 @pytest.mark.parametrize("name", SUMS)
 def test_sums_do_not_stall(name):
     result = jax.jit(SUMS[name])(lj.Variable(ONES))
-    assert (result.dtype, result.item()) == (jnp.bfloat16, N)
+    is_loss = name.endswith(("loss", "entropy", "hinge"))
+    assert (result.dtype, result.item()) == (jnp.float32 if is_loss else jnp.bfloat16, N)
 
 
 @pytest.mark.parametrize("name", COPIES)

@@ -2,6 +2,7 @@
 
 import doctest
 import operator
+import re
 
 import jax
 import jax.numpy as jnp
@@ -115,6 +116,9 @@ def test_float64_derivatives_match_finite_differences(sample):
         close(at[1:], [slopes[0], slopes[0], slopes[2]], 1e-6)
 
 
+LOSSES = "_loss|entropy|hinge|kl_divergence|pick_neg_log_softmax"
+
+
 @each(WITH_FLOATS)
 def test_half_precision_is_kept_and_accurate(sample):
     floats = [sample.tensors[i] for i in sample.floats]
@@ -122,7 +126,7 @@ def test_half_precision_is_kept_and_accurate(sample):
     halves = [[x.astype(dtype) for x in floats] for dtype in (jnp.bfloat16, np.float16)]
     results = quick_jit(lambda halves: [sample.on_floats(*xs) for xs in halves])(halves)
     for xs, got in zip(halves, results, strict=True):
-        keeps = want.dtype == np.float32 and not sample.widens
+        keeps = want.dtype == np.float32 and not re.search(LOSSES, sample.name)
         assert got.dtype == (xs[0].dtype if keeps else want.dtype)
         close(got, want, 2 * float(jnp.finfo(xs[0].dtype).eps))
     gradients = jax.eval_shape(jax.grad(lambda xs: score(sample.on_floats(*xs))), halves[0])

@@ -21,6 +21,15 @@ def test_the_model_computes_in_half_precision_over_float32_state(precision):
     assert history["loss"][-1] < history["loss"][0] / 3
 
 
+def test_a_loss_in_bfloat16_shows_a_small_improvement():
+    def loss(params, labels):
+        return lj.softmax_cross_entropy(params["w"] * np.eye(10, dtype=bool)[:1], labels)
+
+    trainer = lj.Trainer(loss, optax.sgd(1e-3), precision="bfloat16")
+    _, history = fit(trainer, one_weight(trainer, 0.0), [(np.zeros(1, int),)], epochs=4)
+    assert history["loss"] == pytest.approx(np.log(10) - 0.81e-3 * np.arange(4), abs=1e-4)
+
+
 def test_updates_too_small_for_bfloat16_still_add_up():
     trainer = lj.Trainer(lambda p: p["w"], optax.sgd(0.001), precision="bfloat16")
     state, _ = fit(trainer, one_weight(trainer), [()], steps=100)

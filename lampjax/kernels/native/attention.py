@@ -1,5 +1,6 @@
 """Attention in one pass, which holds no more than a tile of the scores."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from lampjax.core.sharding import mesh_of
 from lampjax.core.types import PyTree
 from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
+from lampjax.kernels.native.reduction import reduce_natively
 from lampjax.kernels.reference.attention import (
     Operands,
     Options,
@@ -19,6 +21,7 @@ from lampjax.kernels.reference.attention import (
     may_hide_nan,
     text_spans,
 )
+from lampjax.kernels.reference.sums import Reduction
 
 
 def _supports(options: Options, x: Operands) -> bool:
@@ -30,8 +33,7 @@ def _supports(options: Options, x: Operands) -> bool:
         and options.cap is None
         and (x.mask is None or x.mask.shape[3] == keys)
         and queries >= 8
-        and 8 <= x.q.shape[3] <= 128
-        and x.v.shape[3] <= 128
+        and x.q.shape[3] >= 8
         and batch * heads * queries * keys >= 2**12
     )
 
@@ -39,16 +41,28 @@ def _supports(options: Options, x: Operands) -> bool:
 def _supports_bias(options: Options, bias: Array, x: Operands) -> bool:
     """Whether the C++ kernel can take this bias.
 
-    The backward pass stores a bias gradient for every score, so there must be few keys. It also
-    divides by `options.scale`, so the scale must not be near zero.
+    The backward pass stores the gradient of the scores, which must not be much larger than the
+    bias, unless there are few keys. It also divides by `options.scale`, so the scale must not be
+    near zero.
     """
     keys = x.k.shape[2]
     return (
-        bias.shape[3] == keys <= 256
+        bias.shape[3] == keys
+        and (keys <= 256 or math.prod(_summed_scores(bias, x)) <= max(4 * bias.size, 2**24))
         and bias.dtype in (jnp.float32, x.q.dtype)
         and abs(options.scale) > 1e-6
         and mesh_of(x) is None
     )
+
+
+def _summed_scores(bias: Array, x: Operands) -> tuple[int, ...]:
+    """The shape of the scores' gradient, once the C++ has summed some of what shares a bias.
+
+    It sums the examples into a few shares, which with the key heads make 16 jobs or more.
+    """
+    batch, heads = x.q.shape[:2]
+    shares = max(len(bias), min(batch, -(-16 // x.k.shape[1])))
+    return shares, heads, *bias.shape[2:]
 
 
 def _by_time(x: Array) -> Array:
@@ -86,13 +100,14 @@ def _backward(
     options: Options, arrays: tuple[Operands], saved: PyTree, g: Array
 ) -> tuple[Operands]:
     (x,), (operands, settings) = arrays, _arguments(options, *arrays)
-    scores = None if x.bias is None else (*x.q.shape[:3], x.k.shape[2])
+    scores = None if x.bias is None else _summed_scores(x.bias, x)
     shapes = [*(a.shape for a in operands[:3]), scores]
     grads = library.call("attend_backward", [*operands, *saved, _by_time(g)], shapes, settings)
     q, k, v = (a.swapaxes(1, 2).astype(x.q.dtype) for a in grads[:3])
     if x.bias is not None:
-        shared = [axis for axis, length in enumerate(x.bias.shape) if length == 1]
-        x = x._replace(bias=grads[3].sum(shared, keepdims=True).astype(x.bias.dtype))
+        shared = tuple(axis for axis in (0, 1) if x.bias.shape[axis] == 1)
+        of_bias = reduce_natively(Reduction("sum", shared), grads[3]) if shared else grads[3]
+        x = x._replace(bias=of_bias.reshape(x.bias.shape).astype(x.bias.dtype))
     return (x._replace(q=q, k=k, v=v),)
 
 

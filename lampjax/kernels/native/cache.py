@@ -18,6 +18,7 @@ from lampjax.kernels.reference.attention import (
     Options,
     backward_by_reference,
     first_place,
+    may_hide_nan,
 )
 from lampjax.kernels.reference.cache import written_at
 
@@ -37,7 +38,7 @@ def _supports(options: Options, x: Operands) -> bool:
     )
 
 
-def _forward(options: Options, x: Operands) -> tuple[Array, None]:
+def _arguments(options: Options, x: Operands) -> tuple[list[Any], list[int]]:
     q = widened(x.q).swapaxes(1, 2)
     bias = None if x.bias is None else x.bias.astype(jnp.float32)
     # A query that is placed after the last key sees them all.
@@ -47,16 +48,33 @@ def _forward(options: Options, x: Operands) -> tuple[Array, None]:
     is_by_time = x.position is None
     k, v = (a.swapaxes(1, 2) if is_by_time else a for a in (x.k, x.v))
     operands = [q, k, v, bias, x.mask, places.astype(jnp.int32), numbers]
-    shape, settings = (*q.shape[:3], v.shape[3]), [options.window or 0, is_by_time]
+    return operands, [options.window or 0, is_by_time, may_hide_nan(options, x)]
+
+
+def _forward(options: Options, x: Operands) -> tuple[Array, None]:
+    operands, settings = _arguments(options, x)
+    shape = (*operands[0].shape[:3], x.v.shape[3])
     (y,) = library.call("attend_to_cache", operands, [shape], settings)
     return y.swapaxes(1, 2).astype(x.q.dtype), None
+
+
+def _backward(options: Options, arrays: tuple[Operands], saved: None, g: Array) -> tuple[Operands]:
+    (x,) = arrays
+    if x.position is not None or x.bias is not None or options.cap is not None:
+        return backward_by_reference(options, arrays, saved, g)
+    operands, settings = _arguments(options, x)
+    results = [*map(library.like, operands[:3])]
+    operands.append(widened(g).swapaxes(1, 2))
+    grads = library.call("attend_to_cache_backward", operands, results, settings)
+    q, k, v = (a.swapaxes(1, 2).astype(x.q.dtype) for a in grads)
+    return (x._replace(q=q, k=k, v=v),)
 
 
 NATIVE_CACHE = OpaqueImplementation(
     "native attention to a cache",
     "cpu",
     _forward,
-    backward_by_reference,
+    _backward,
     _supports,
     library.available,
 )

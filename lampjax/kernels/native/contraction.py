@@ -1,8 +1,12 @@
-"""An einsum or a matmul of two arrays in bfloat16, which XLA would first widen."""
+"""An einsum or a matmul of two arrays.
+
+XLA widens bfloat16 first, and in float32 it multiplies small matrices on one thread.
+"""
 
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from lampjax.core.sharding import mesh_of
@@ -31,9 +35,9 @@ def _roles(first: str, second: str, result: str) -> tuple[str, str, str, str]:
 
 
 def _supports(spec: str, *arrays: Array) -> bool:
-    if [x.dtype for x in arrays] != [jnp.bfloat16] * 2 or "->" not in spec or spec.count(",") != 1:
+    if len(arrays) != 2 or arrays[0].dtype != arrays[1].dtype or "->" not in spec:
         return False
-    terms = _terms(spec, *arrays)
+    terms, dtype = _terms(spec, *arrays), arrays[0].dtype
     if [*map(len, terms[:2])] != [x.ndim for x in arrays]:
         return False
     axes = {*zip(terms[0] + terms[1], arrays[0].shape + arrays[1].shape, strict=True)}
@@ -42,10 +46,17 @@ def _supports(spec: str, *arrays: Array) -> bool:
         len(axes) == len(lengths)  # Nothing is broadcast.
         and all(len({*term}) == len(term) for term in terms)  # There is no diagonal.
         and all(c in lengths and "".join(terms).count(c) > 1 for c in "".join(terms))
-        and math.prod(lengths.values()) >= 2**18
-        and all(math.prod(lengths[c] for c in role) >= 8 for role in _roles(*terms)[1:])
+        and _gains(dtype, *(math.prod(lengths[c] for c in role) for role in _roles(*terms)))
         and mesh_of(arrays) is None
     )
+
+
+def _gains(dtype: np.dtype, count: int, *sides: int) -> bool:
+    """Whether the C++ is faster for `count` products with these rows, depth and columns."""
+    work = math.prod(sides)
+    if dtype == jnp.bfloat16:
+        return min(sides) >= 8 and count * work >= 2**18 and library.multiplies_bfloat16()
+    return dtype == jnp.float32 and min(sides) >= 16 and count * work >= 2**21 and work <= 2**23
 
 
 def _contracted(x: Array, y: Array, first: str, second: str, result: str) -> Array:
@@ -75,7 +86,7 @@ def _backward(spec: str, arrays: tuple[Array, Array], _: None, g: Array) -> tupl
 
 
 NATIVE_EINSUM = OpaqueImplementation(
-    "native bfloat16 einsum", "cpu", _forward, _backward, _supports, library.multiplies_bfloat16
+    "native einsum", "cpu", _forward, _backward, _supports, library.available
 )
 
 
@@ -84,10 +95,10 @@ def _as_einsum(y: Array) -> str:
 
 
 NATIVE_MATMUL = OpaqueImplementation(
-    "native bfloat16 matmul",
+    "native matmul",
     "cpu",
     lambda _, x, y: _forward(_as_einsum(y), x, y),
     lambda _, arrays, saved, g: _backward(_as_einsum(arrays[1]), arrays, saved, g),
     lambda _, x, y: _supports(_as_einsum(y), x, y),
-    library.multiplies_bfloat16,
+    library.available,
 )

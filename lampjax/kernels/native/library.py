@@ -17,7 +17,7 @@ from lampjax.core.shapes import Shape
 from lampjax.kernels.native import build
 
 KERNELS = (
-    *("attend_to_cache", "write_to_cache"),
+    *("attend_to_cache", "attend_to_cache_backward", "write_to_cache"),
     *("attend", "attend_backward", "convolve", "convolve_backward", "product", "short_product"),
     *("column_moments", "column_sums", "normalize_groups", "normalize_groups_backward"),
     *("normalize", "normalize_backward", "unroll", "unroll_backward"),
@@ -26,7 +26,7 @@ KERNELS = (
     *("integer_product", "grouped_product", "grouped_gradient", "pool", "pool_backward"),
     *("exponential_sums", "cross_entropy_backward", "activate", "compare", "rescale_columns"),
     *("scale_rows", "cosines", "look_up", "look_up_backward", "running_sums"),
-    *("align", "align_backward"),
+    *("align", "align_backward", "reduce"),
 )
 _SETTING = "LAMPJAX_KERNELS"
 #: The type of one result. A shape alone means float32, and None means an empty array.

@@ -11,7 +11,6 @@ from lampjax.core.sharding import mesh_of
 from lampjax.kernels.implementation import OpaqueImplementation
 from lampjax.kernels.native import library
 from lampjax.kernels.reference.pooling import Windows
-from lampjax.kernels.reference.sums import mean
 
 
 def _supports_sum(_: Windows, x: Array) -> bool:
@@ -55,38 +54,6 @@ def _backward(windows: Windows, arrays: tuple[Array], winners: Array, g: Array) 
     return (of_x.astype(x.dtype),)
 
 
-def _whole(x: Array) -> Windows:
-    _, height, width, _ = x.shape
-    return Windows((height, width), (1, 1), ((0, 0), (0, 0)), height * width)
-
-
-def _supports_mean(axes: tuple[int, ...], x: Array) -> bool:
-    """Whether to use the C++ kernel for this mean over each whole image.
-
-    With many channels, XLA is as fast. Over a large image, the kernel's sum would accumulate too
-    much rounding error.
-    """
-    return (
-        (axes, x.ndim) == ((1, 2), 4)
-        and x.shape[3] < 64
-        and x.shape[1] * x.shape[2] <= 2**12
-        and _supports_sum(_whole(x), x)
-    )
-
-
-def _mean_backward(axes: tuple[int, ...], arrays: tuple[Array], _: None, g: Array) -> tuple[Array]:
-    """The mean's gradient in plain JAX, so that XLA can fuse it with the previous layer's."""
-    return jax.linear_transpose(functools.partial(mean, axes), *arrays)(g)
-
-
-NATIVE_MEAN = OpaqueImplementation(
-    "native mean",
-    "cpu",
-    lambda _, x: (_forward(False, _whole(x), x)[0][:, 0, 0], None),
-    _mean_backward,
-    _supports_mean,
-    library.available,
-)
 NATIVE_MAXIMUM = OpaqueImplementation(
     "native maximum",
     "cpu",

@@ -1,4 +1,6 @@
-"""Sums along an axis, which are made in float32 or better."""
+"""Sums and extremes along axes. Sums are made in float32 or better."""
+
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
@@ -7,9 +9,26 @@ from lampjax.core.bounds import poison
 from lampjax.core.convert import is_half, widened
 from lampjax.core.shapes import along
 
+ReductionKind: TypeAlias = Literal["sum", "mean", "max", "min"]
 
-def mean(axes: tuple[int, ...], x: Array) -> Array:
-    return widened(x).mean(axes).astype(x.dtype)
+
+class Reduction(NamedTuple):
+    kind: ReductionKind
+    axes: tuple[int, ...]
+
+
+def reduce(reduction: Reduction, x: Array) -> Array:
+    (kind, axes), wide = reduction, widened(x)
+    y = getattr(wide, kind)(axes)
+    if kind in ("max", "min"):
+        # On a CPU, XLA skips NaN when it reduces a large tensor, so look for NaN separately.
+        y = poison(y, ~jnp.isnan(wide).any(axes))
+    return _rounded_like(x, y)
+
+
+def repeat_whole(shape: tuple[int, ...], x: Array) -> Array:
+    """Broadcasts x along the leading axes of `shape` alone. The gradient is a sum over those."""
+    return jnp.broadcast_to(x, shape)
 
 
 def running_sums(axis: int | None, x: Array) -> Array:

@@ -301,7 +301,8 @@ inline void backward(const Attention& a, Queries of, Int first, Int end, Matrix<
     if (a.bias.data()) {
       const Matrix<float> of_bias = a.part(call.result(3), of);
       by_columns(slopes, PANEL, count, of.count, [&](Int i, Int j, Vec x) {
-        store(of_bias.at(i, key + j), x / a.scale, count - j);
+        float* total = of_bias.at(i, key + j);
+        store(total, load(total, count - j) + x / a.scale, count - j);
       });
     }
     query_rows.after({slopes, PANEL}, a.group(call.result(1), of).from(key), count, of.count, true);
@@ -334,7 +335,10 @@ KERNEL(attend) {
 }
 
 // (the operands and the results of `attend`, the output's gradient) -> the gradients of q, k and v
-// and, with a bias, of all the scores
+// and, with a bias, of the scores
+//
+// The scores' gradient is (shares, heads, queries or 1, keys). One job adds up the examples of a
+// share, which are those whose numbers are equal modulo `shares`.
 //
 // The keys are cut into spans, and the queries into the same number of sets. In each round, every
 // span is paired with a different set. So no two jobs add to one row, and the sums have a fixed
@@ -342,7 +346,8 @@ KERNEL(attend) {
 KERNEL(attend_backward) {
   using namespace attending;
   const Attention a(call);
-  const Int wanted = clamp(parts(128, a.batch * a.groups), 1, parts(a.keys, 1024));
+  const Int shares = a.bias.data() ? call.result(3)[0] : a.batch;
+  const Int wanted = clamp(parts(128, shares * a.groups), 1, parts(a.keys, 1024));
   const Int span = parts(parts(a.keys, wanted), KEYS) * KEYS, spans = parts(a.keys, span);
   const Int shared = a.heads / a.groups, copy = span * padded(a.width);
   const Int size = copy + (2 * a.width + a.value_width + 2 * KEYS + 1) * PANEL +
@@ -353,22 +358,29 @@ KERNEL(attend_backward) {
     }
   };
   for (Int round = 0; round < spans; round++) {
-    const Int jobs = a.batch * a.groups * spans;
+    const Int jobs = shares * a.groups * spans;
     call.each(jobs, call.threads(a.work() / spans), size, [&](Int job, Scratch scratch) {
-      const Int example = job / spans / a.groups, head = job / spans % a.groups * shared;
+      const Int share = job / spans / a.groups, head = job / spans % a.groups * shared;
       const Int first = job % spans * span, count = min(span, a.keys - first);
-      const Queries any = a.block(example, head, 0);
-      if (!round) {
-        clear(a.group(call.result(1), any).from(first), count, a.width);
-        clear(a.group(call.result(2), any).from(first), count, a.value_width);
+      float* room = scratch.take(copy);
+      if (!round && a.bias.data()) {
+        const Array of_scores = call.result(3);
+        float* own = a.part(of_scores, a.block(share, head, 0)).at(0, first);
+        clear({own, a.keys}, shared * of_scores[2], count);
       }
-      const Matrix<> keys = finite_copy(a.group(a.k, any).from(first), count, a.width,
-                                        scratch.take(copy), [](Int) {});
-      for (Int i = (job + round) % spans; i < shared * a.blocks; i += spans) {
-        const Queries of = a.block(example, head + i / a.blocks, i % a.blocks);
-        if (!round) clear(a.rows(call.result(0), of), of.count, a.width);
-        if (!round && a.bias.data()) clear(a.part(call.result(3), of), of.count, a.keys);
-        backward(a, of, first, first + count, keys, scratch, call);
+      for (Int example = share; example < a.batch; example += shares) {
+        const Queries any = a.block(example, head, 0);
+        if (!round) {
+          clear(a.group(call.result(1), any).from(first), count, a.width);
+          clear(a.group(call.result(2), any).from(first), count, a.value_width);
+        }
+        const Matrix<> keys =
+            finite_copy(a.group(a.k, any).from(first), count, a.width, room, [](Int) {});
+        for (Int i = (job + round) % spans; i < shared * a.blocks; i += spans) {
+          const Queries of = a.block(example, head + i / a.blocks, i % a.blocks);
+          if (!round) clear(a.rows(call.result(0), of), of.count, a.width);
+          backward(a, of, first, first + count, keys, scratch, call);
+        }
       }
     });
   }

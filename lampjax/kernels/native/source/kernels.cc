@@ -30,6 +30,7 @@
 #include "pooling.h"
 #include "product.h"
 #include "recurrence.h"
+#include "reduction.h"
 #include "resampling.h"
 #include "rowwise.h"
 #include "trees.h"
