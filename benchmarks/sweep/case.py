@@ -50,4 +50,6 @@ def batch_for(rng, each, low, high):
 
 
 def normal(rng, *shape):
-    return rng.standard_normal(shape, np.float32)
+    """Normal numbers, but never 0, where the libraries give `leaky_relu` different gradients."""
+    x = rng.standard_normal(shape, np.float32)
+    return x + (x == 0)

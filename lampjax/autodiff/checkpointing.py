@@ -17,9 +17,9 @@ from lampjax.core.tracing.marks import Tag, compiling, mark
 from lampjax.core.tracing.visitor import replay
 from lampjax.params import Module, Scope
 from lampjax.params.globs import matches
-from lampjax.params.module import transformed, walk
+from lampjax.params.module import Module, transformed, walk
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any] | Module)
 
 
 def remat(f: F, **options: Any) -> F:

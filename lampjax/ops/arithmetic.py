@@ -39,7 +39,7 @@ def _repeated(x: Array, shape: Shape) -> Array:
     """
     own = tuple(itertools.dropwhile(lambda length: length == 1, x.shape))
     is_shared = 1 < len(own) < len(shape) and own == shape[-len(own) :] and x.shape != shape
-    may_add_axes = x.ndim == len(shape) or jax.config.jax_numpy_rank_promotion == "allow"
+    may_add_axes = x.ndim == len(shape) or jax.numpy_rank_promotion.value == "allow"
     return repeat_whole(shape, x) if is_shared and may_add_axes and is_float(x.dtype) else x
 
 

@@ -192,7 +192,8 @@ def binary_cross_entropy_with_logits_loss(
     name = "binary_cross_entropy_with_logits_loss"
     x, target = as_logits(x, name), paired(x, target)
     if pos_weights is None:
-        loss = _compared(BINARY, *promoted(x, target), reduction)
+        x, target = promoted(x, target)
+        loss = _compared(BINARY, x, target, reduction)
     else:
         if pos_weights.ndim:
             check_shape(pos_weights.shape, x.shape[-1:], "pos_weights")

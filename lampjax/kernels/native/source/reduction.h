@@ -46,15 +46,22 @@ INLINE float along_row(const T* x, Int length) {
 // Reduces each column of x (rows, columns), whose rows are `step` apart.
 template <class Join, class T>
 INLINE void down_columns(const T* x, Int rows, Int columns, Int step, float* result) {
-  for (Int top = 0; top < rows; top += BAND) {
-    const Int height = min(BAND, rows - top);
+  const auto band = [=](Int top, Int height) INLINED {
     along(columns, [&](Int j, Int count) INLINED {
       Vec total = load(x + top * step + j, count);
-      for (Int i = 1; i < height; i++)
+      UNROLLED for (Int i = 1; i < height; i++) {
         total = Join::of(total, load(x + (top + i) * step + j, count));
+      }
       store(result + j, top ? Join::of(load(result + j, count), total) : total, count);
     });
-  }
+    // The hardware prefetcher misses reads down a band of short rows.
+    for (Int at = 0; at < height * step && step < 256; at += 64 / sizeof(T)) {
+      prefetch(x + top * step + at, 4096);
+    }
+  };
+  Int top = 0;
+  for (; top + BAND <= rows; top += BAND) band(top, BAND);
+  for (; top < rows; top++) band(top, 1);
 }
 
 template <class Join, class T>
