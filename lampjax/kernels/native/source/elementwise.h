@@ -114,7 +114,8 @@ constexpr bool TAKES_A_NUMBER = requires { F(Vec{}, 0.f); };
 template <auto F, class T>
 INLINE auto points(const Call& call) {
   const T *x = call.operand(0).data<T>(), *other = call.operand(1).data<T>();
-  const float number = __builtin_bit_cast(float, uint32_t(call.setting(2)));
+  // Only a function that takes a number has that setting.
+  const float number = __builtin_bit_cast(float, uint32_t(TAKES_A_NUMBER<F> ? call.setting(2) : 0));
   return [=](Int at, Int count) INLINED {
     if constexpr (TAKES_TWO<F>) {
       return F(load(x + at, count), load(other + at, count));
