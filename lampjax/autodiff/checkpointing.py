@@ -17,7 +17,7 @@ from lampjax.core.tracing.marks import Tag, compiling, mark
 from lampjax.core.tracing.visitor import replay
 from lampjax.params import Module, Scope
 from lampjax.params.globs import matches
-from lampjax.params.module import Module, transformed, walk
+from lampjax.params.module import transformed, walk
 
 F = TypeVar("F", bound=Callable[..., Any] | Module)
 

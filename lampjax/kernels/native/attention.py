@@ -26,6 +26,7 @@ from lampjax.kernels.reference.sums import Reduction
 
 def _supports(options: Options, x: Operands) -> bool:
     (batch, heads, queries, _), keys = x.q.shape, x.k.shape[2]
+    width = max(x.q.shape[3], x.v.shape[3])
     return (
         jnp.promote_types(x.q.dtype, jnp.float32) == jnp.float32
         and (x.bias is None or _supports_bias(options, x.bias, x))
@@ -34,6 +35,8 @@ def _supports(options: Options, x: Operands) -> bool:
         and (x.mask is None or x.mask.shape[3] == keys)
         and queries >= 8
         and x.q.shape[3] >= 8
+        # AVX2's panels of queries are smaller, so wider heads still fit in the processor's cache.
+        and (width <= 128 or (width <= 256 and library.status().instructions == "avx2"))
         and batch * heads * queries * keys >= 2**12
     )
 

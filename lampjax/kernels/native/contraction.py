@@ -38,7 +38,7 @@ def _supports(spec: str, *arrays: Array) -> bool:
     if len(arrays) != 2 or arrays[0].dtype != arrays[1].dtype or "->" not in spec:
         return False
     terms, dtype = _terms(spec, *arrays), arrays[0].dtype
-    if [*map(len, terms[:2])] != [x.ndim for x in arrays]:
+    if len(terms) != 3 or [*map(len, terms[:2])] != [x.ndim for x in arrays]:
         return False
     axes = {*zip(terms[0] + terms[1], arrays[0].shape + arrays[1].shape, strict=True)}
     lengths = dict(axes)
