@@ -191,8 +191,9 @@ def reduce(rng):
 
 
 def cosines(rng):
-    x = in_rows(rng)
-    return 1, (x, floats(rng, *x.shape, dtype=x.dtype))
+    (rows, width), dtype = odd(rng, 400, 200), any_float(rng)
+    width += 1  # With one value in a row, the gradient is all rounding.
+    return 1, tuple(floats(rng, rows, width, dtype=dtype) for _ in range(2))
 
 
 def cross_entropies(rng):
