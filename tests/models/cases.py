@@ -293,7 +293,7 @@ ADAPTERS = {
     "vit-classify": {"target_modules": ["q_proj", "fc2"], "modules_to_save": ["classifier"]},
 }
 _KEEP_TIED, _HEAD = {"ensure_weight_tying": True}, {"target_modules": ["q_proj", "lm_head"]}
-#: More of them, each with its case. What PEFT computes after a step of gradient descent is stored.
+#: More of them, each with its case. PEFT's gradients are stored beside its output.
 TRAINED_ADAPTERS = {
     "tied-copy": ("llama-biases", {"modules_to_save": ["embed_tokens", "lm_head"]} | _KEEP_TIED),
     "untied-copy": ("llama-biases", {"modules_to_save": ["embed_tokens"]}),
@@ -303,7 +303,6 @@ TRAINED_ADAPTERS = {
     "tokens": ("llama-yarn", {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [4, 2]}}),
     "dora": ("llama-biases", {"target_modules": ["embed_tokens", "up_proj"], "use_dora": True}),
 }
-STEP_SIZE = 0.01
 #: The modules of sentence-transformers that follow "bert-features": pooling modes, then layers.
 EMBEDDERS = {
     "every-mode": (["lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"], []),

@@ -24,7 +24,6 @@ from tests.models.cases import (
     EMBEDDERS,
     GENERATING,
     REAL,
-    STEP_SIZE,
     TEXT,
     TRAINED_ADAPTERS,
     inputs,
@@ -98,11 +97,13 @@ def write_trained_adapter(name):
     out = theirs.output(model, inputs(case))
     (out * torch.tensor(weighing(case, out.shape))).sum().backward()
     for _, x in trained:
-        x.data -= STEP_SIZE * x.grad
-    found = {"output": out, "after a step": theirs.output(model, inputs(case))}
-    save_file(
-        {key: x.detach().numpy() for key, x in found.items()}, folder / "expected.safetensors"
-    )
+        x.data.zero_()
+    for _, x in trained:  # In place, so that tied entries, which share memory, get the sum.
+        x.data += x.grad
+    gradients_by_name = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    found = {"output": out} | {f"gradient of {key}": x for key, x in gradients_by_name.items()}
+    arrays = {key: x.detach().contiguous().numpy() for key, x in found.items()}
+    save_file(arrays, folder / "expected.safetensors")
 
 
 def with_tokenizer(folder):

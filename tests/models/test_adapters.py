@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import lampjax as lj
 from lampjax import nn
-from tests.models.cases import DATA, REAL, STEP_SIZE, TEXT, TRAINED_ADAPTERS, weighing
+from tests.models.cases import DATA, REAL, TEXT, TRAINED_ADAPTERS, weighing
 from tests.nn.values import KEY, random_params
 
 
@@ -25,13 +25,13 @@ def adapted(name):
 
 def assert_same_logits(found, expected):
     is_real = REAL[..., None]
-    tolerance = 3e-5 * np.abs(expected).max()  # That of the gradients, which a step passes on.
+    tolerance = 3e-5 * np.abs(expected).max()
     assert_allclose(np.asarray(found) * is_real, expected * is_real, rtol=0, atol=tolerance)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", TRAINED_ADAPTERS)
-def test_it_computes_trains_and_merges_as_in_peft(name):
+def test_its_output_gradients_and_merge_are_those_of_peft(name, tmp_path):
     (base, _), model, params = adapted(name)
     expected = load_file(DATA / "adapters" / name / "expected.safetensors")
 
@@ -39,16 +39,18 @@ def test_it_computes_trains_and_merges_as_in_peft(name):
         out = model(params, TEXT, REAL)
         return (out * weighing(TRAINED_ADAPTERS[name][0], out.shape)).sum(), out
 
-    @lj.jit
-    def step(params):
-        grads, out = lj.grad(weighed, has_aux=True)(params)
-        return out, params.set({k: params[k] - STEP_SIZE * grads[k] for k in params.trainable})
-
     with jax.numpy_rank_promotion("raise"):
-        out, params = step(params)
+        grads, out = lj.jit(lj.grad(weighed, has_aux=True))(params)
     assert_same_logits(out, expected["output"])
+    # Saving puts the gradients under the names, and in the layout, that PEFT has.
+    lj.models.save_adapter(tmp_path, model, params.set({k: grads[k] for k in params.trainable}))
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    assert set(expected) == {"output"} | {f"gradient of {key}" for key in saved}
+    for key, found in saved.items():
+        wanted = expected[f"gradient of {key}"]
+        assert_allclose(found, wanted, rtol=0, atol=3e-5 * np.abs(wanted).max(), err_msg=key)
     merged, params = lj.models.merge_adapter(model, params)
-    assert_same_logits(jax.jit(merged)(params, TEXT, REAL), expected["after a step"])
+    assert_same_logits(jax.jit(merged)(params, TEXT, REAL), expected["output"])
     assert (merged.head is None) == name.startswith("tied")
 
 
